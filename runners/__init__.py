@@ -1,0 +1,1 @@
+"""What runs a job or runs inside one. Imports nothing from the rest of tracker."""

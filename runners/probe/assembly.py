@@ -1,0 +1,32 @@
+"""Puts the probe together, once per process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+
+from . import script, sketches, waits
+from .budget import Budget
+from .core import Probe
+from .instrument import Instrument
+
+# Instruments are called in this order.
+INSTRUMENTS: tuple[type[Instrument], ...] = (
+    Budget,
+    *sketches.INSTRUMENTS,
+    *script.INSTRUMENTS,
+    *waits.INSTRUMENTS,
+)
+
+_probe: Probe | None = None
+
+
+def install(run_folder: str) -> Probe:
+    """The process's probe. The first call sets it up; nothing is written until there is news."""
+    global _probe
+    if _probe is None:
+        _probe = Probe(run_folder, INSTRUMENTS)
+        _probe.tell("attach")
+        atexit.register(_probe.close)
+        os.register_at_fork(after_in_child=_probe.forked)
+    return _probe

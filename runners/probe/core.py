@@ -1,0 +1,136 @@
+"""The probe of one process: its log, its guard and the calls to its instruments."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any, Callable, TypeVar
+
+from .guard import Guard
+from .imports import ImportWatcher
+from .instrument import Instrument
+from .journal import Journal
+from .readback import Outbox
+
+Hook = Callable[..., Any]
+T = TypeVar("T", bound=Instrument)
+
+
+class Probe:
+    def __init__(self, folder: str, instruments: Iterable[type[Instrument]]) -> None:
+        self.journal = Journal(folder)
+        self.guard = Guard(self.journal)
+        self.completed = 0  # steps
+        self._outbox = Outbox(self.journal.write)
+        self._held: list[dict[str, Any]] = []
+        self._imports = ImportWatcher()
+        self._instruments = {kind: kind(self) for kind in instruments}
+        self._listeners: dict[str, list[tuple[str, Hook]]] = {}
+
+    def instrument(self, kind: type[T]) -> T:
+        found = self._instruments[kind]
+        assert isinstance(found, kind)
+        return found
+
+    def tell(self, moment: str, *args: Any) -> None:
+        """Call the method named `moment` of each instrument that has one of its own."""
+        if moment not in self._listeners:
+            self._listeners[moment] = [
+                (instrument.name, getattr(instrument, moment))
+                for kind, instrument in self._instruments.items()
+                if getattr(kind, moment) is not getattr(Instrument, moment)
+            ]
+        for name, listener in self._listeners[moment]:
+            self.guard.run(name, listener, *args)
+
+    def take_rank(self, place: tuple[int, int] | None = None) -> None:
+        """Become the given (rank, world size), or the one that torch or the launcher gives."""
+        if self.journal.take_rank(place):
+            self.completed = 0
+            if self.guard.switched_off:
+                self.emit("switched_off", instruments=self.guard.switched_off)
+            self.tell("on_rank")
+
+    def emit(self, kind: str, /, **fields: Any) -> None:
+        """Write an event now, from any thread."""
+        self.journal.write(kind, fields)
+
+    def emit_late(self, kind: str, fields: dict[str, Any]) -> None:
+        """Write an event whose fields may be `Late`, in order with the steps."""
+        self._outbox.put(kind, fields)
+        self._outbox.send()
+
+    def hold_step(self, fields: dict[str, Any]) -> None:
+        """Keep a finished step back, because another optimizer may still add to it."""
+        self._held[:] = [fields]
+
+    def take_held_step(self) -> dict[str, Any] | None:
+        try:
+            return self._held.pop()  # atomic, so only one thread gets it
+        except IndexError:
+            return None
+
+    def release_step(self) -> None:
+        """Let a held step go. Makes no device call, so any thread may."""
+        fields = self.take_held_step()
+        if fields is not None:
+            self._outbox.put("step", fields)
+
+    def flush(self, wait: bool = False) -> None:
+        """Write what has arrived from the device, or with `wait` everything."""
+        self.release_step()
+        self._outbox.send(wait)
+
+    def when_imported(self, owner: Instrument, module: str, callback: Hook) -> None:
+        self._imports.when_imported(module, functools.partial(self.guard.run, owner.name, callback))
+
+    def hook(self, owner: Instrument, action: Hook) -> Hook:
+        """`action`, guarded and out of dynamo's sight. Under compilation it breaks the graph."""
+
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            self.guard.run(owner.name, action, *args, **kwargs)
+
+        hidden: Hook = sys.modules["torch"]._disable_dynamo(guarded)
+        return hidden
+
+    def wrap(
+        self,
+        owner: Instrument,
+        holder: Any,
+        attribute: str,
+        before: Hook | None = None,
+        after: Hook | None = None,
+    ) -> Hook:
+        """Surround a torch function or method with guarded calls that compiled code skips.
+
+        `before` gets the call's arguments; `after` gets the result and then the arguments.
+        """
+        torch = sys.modules["torch"]
+        compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+        original, run, name = getattr(holder, attribute), self.guard.run, owner.name
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if compiling():
+                return original(*args, **kwargs)
+            if before is not None:
+                run(name, before, *args, **kwargs)
+            result = original(*args, **kwargs)
+            if after is not None:
+                run(name, after, result, *args, **kwargs)
+            return result
+
+        setattr(holder, attribute, wrapper)
+        return wrapper
+
+    def close(self) -> None:
+        self.guard.run("readback", self.flush, True)
+        self.tell("on_exit")
+
+    def forked(self) -> None:
+        self.journal.forget()
+        self.completed = 0
+        self._held.clear()
+        self._outbox.clear()
+        self.tell("on_fork")

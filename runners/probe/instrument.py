@@ -1,0 +1,64 @@
+"""What an instrument is, and what it is shown of each step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .core import Probe
+
+
+@dataclass
+class Step:
+    """The step in progress. Its tensors are lent for the length of one call: keep none."""
+
+    number: int
+    # What goes into the step's event. Values may be `Late`; see `readback.Outbox`.
+    fields: dict[str, Any] = field(default_factory=dict)
+    # The rows of the last `parameters` event, and the parameters themselves in the same order.
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    parameters: list[Any] = field(default_factory=list)
+    # The optimizer that is stepping, and the positions of its parameters.
+    optimizer: Any = None
+    held: list[int] = field(default_factory=list)
+    # How many optimizers have already stepped in this step.
+    updates: int = 0
+    # The loss scale that the gradients still carry: a tensor, or None when they carry none.
+    gradient_scale: Any = None
+
+
+class Instrument:
+    """One thing that the probe records. Any error in a method turns that instrument off."""
+
+    name = ""  # as TRACKER_OFF and the coverage give it
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+
+    def attach(self) -> None:
+        """Once, perhaps before torch is imported: set up hooks with `probe.when_imported`."""
+
+    def on_rank(self) -> None:
+        """The process has become a rank and has a new log."""
+
+    def before_backward(self) -> None:
+        """An outermost backward pass begins."""
+
+    def after_backward(self) -> None:
+        """It has ended."""
+
+    def on_baseline(self, step: Step) -> None:
+        """Before the first update: `step.number` is 0, and the fields go into `baseline`."""
+
+    def on_gradients(self, step: Step) -> None:
+        """The gradients at `step.held` are those that `step.optimizer` applies or skips."""
+
+    def after_update(self, step: Step) -> None:
+        """An optimizer has stepped or was skipped. With several, it is called for each."""
+
+    def on_exit(self) -> None:
+        """The interpreter is ending."""
+
+    def on_fork(self) -> None:
+        """This is a forked child, which has no log, no rank and no threads."""

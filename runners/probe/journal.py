@@ -1,0 +1,93 @@
+"""Decides who this process is, and opens its log no sooner than it has something to say."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+from typing import Any
+
+from . import variables
+from .attempts import claim_attempt
+from .log import Log, warn
+
+
+def launched_place() -> tuple[int, int] | None:
+    """The rank and world size that a launcher gave this process, not inherited from a rank."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not (rank.isdigit() and size.isdigit()):
+        return None
+    owner, _, taken = os.environ.get(variables.RANK_TAKEN, "").partition(":")
+    if taken == rank and owner != str(os.getpid()):
+        return None
+    return int(rank), int(size)
+
+
+def joined_place() -> tuple[int, int] | None:
+    """The rank and world size in torch's default process group."""
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+class Journal:
+    """This process's log: a driver's until the process takes a rank."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.rank: int | None = None
+        self.world_size = 1
+        self._log: Log | None = None
+        self._unwritable = False
+        self._hide_rank_from_children()
+
+    @property
+    def is_open(self) -> bool:
+        return self._log is not None
+
+    def write(self, kind: str, fields: dict[str, Any]) -> None:
+        if self._log is None and not self._unwritable:
+            self._open("driver")
+        if self._log is not None:
+            self._log.write(kind, fields)
+
+    def take_rank(self, place: tuple[int, int] | None = None) -> bool:
+        """Become a rank, in a new log. False if this process is that rank already."""
+        place = place or joined_place()
+        if self.rank is not None and place in (None, (self.rank, self.world_size)):
+            return False
+        self.rank, self.world_size = place or launched_place() or (0, 1)
+        if self._log is not None:
+            self._log.write("handover", {})
+            self._log.close()
+        attempt = claim_attempt(self.folder, self.rank, self.world_size)
+        self._open("rank", attempt=attempt, rank=self.rank, world_size=self.world_size)
+        return True
+
+    def forget(self) -> None:
+        """After a fork: the log and the rank are the parent's."""
+        if self._log is not None:
+            self._log.close()
+        self._log, self.rank, self.world_size = None, None, 1
+
+    def _hide_rank_from_children(self) -> None:
+        place = launched_place()
+        if place is not None:
+            os.environ[variables.RANK_TAKEN] = f"{os.getpid()}:{place[0]}"
+
+    def _open(self, role: str, **identity: Any) -> None:
+        torch_version = getattr(sys.modules.get("torch"), "__version__", None)
+        try:
+            self._log = Log(
+                self.folder,
+                role,
+                parent=os.getppid(),
+                python=platform.python_version(),
+                torch=torch_version and str(torch_version),
+                **identity,
+            )
+        except OSError as error:
+            if not self._unwritable:
+                warn(f"cannot write in {self.folder}: {error}. The job goes on unrecorded.")
+            self._log, self._unwritable = None, True

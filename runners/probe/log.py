@@ -1,0 +1,96 @@
+"""Writes one process's append-only log. docs/log-format.md describes the events."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import json
+import math
+import os
+import re
+import socket
+import sys
+import time
+import zlib
+from array import array
+from typing import Any
+
+FORMAT = 1
+SUFFIX = ".jsonl"
+
+_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def spell_non_finite(value: Any) -> Any:
+    """Replace NaN and the infinities, which JSON lacks, by strings that `float` reads."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, dict):
+        return {key: spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [spell_non_finite(item) for item in value]
+    return value
+
+
+def encode(event: dict[str, Any]) -> bytes:
+    try:
+        text = _dumps(event)
+    except ValueError:
+        text = _dumps(spell_non_finite(event))
+    body = text[1:].encode("ascii")
+    return b'{"crc":"%08x",%b\n' % (zlib.crc32(body), body)
+
+
+def pack(values: array[Any]) -> str:
+    """An array as little-endian base64."""
+    if sys.byteorder == "big":
+        values = values[:]
+        values.byteswap()
+    return binascii.b2a_base64(values, newline=False).decode("ascii")
+
+
+def warn(message: str) -> None:
+    # Not `warnings` or `logging`: the job may have turned those into errors.
+    with contextlib.suppress(OSError):
+        os.write(2, f"tracker: {message}\n".encode(errors="replace"))
+
+
+class Log:
+    """A new file whose first event says who writes it.
+
+    There is no lock, which would deadlock a signal handler or a forked child: each event is one
+    `write` to a file opened for appending. Events that cannot be written are counted and dropped.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], role: str, **identity: Any) -> None:
+        host, pid = socket.gethostname(), os.getpid()
+        name = f"{role}-{re.sub(r'[^A-Za-z0-9.]', '_', host)}-{pid}-{time.time_ns():x}{SUFFIX}"
+        self.path = os.path.join(folder, name)
+        self._lost = 0
+        self._warned = False
+        self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        self.write(
+            "process", {"format": FORMAT, "role": role, "host": host, "pid": pid, **identity}
+        )
+
+    def write(self, kind: str, fields: dict[str, Any]) -> None:
+        now = round(time.time(), 4)
+        line = encode({"type": kind, "time": now, **fields})
+        if self._lost:
+            # The newline ends whatever part of a line the failed write left behind.
+            line = b"\n" + encode({"type": "gap", "time": now, "events": self._lost}) + line
+        try:
+            if os.write(self._file, line) < len(line):
+                raise OSError("the disk took only part of an event")
+        except OSError as error:
+            self._lost += 1
+            if not self._warned:
+                self._warned = True
+                warn(f"cannot write {self.path}: {error}. The job goes on; its record has a gap.")
+        else:
+            self._lost = 0
+
+    def close(self) -> None:
+        file, self._file = self._file, -1
+        with contextlib.suppress(OSError):
+            os.close(file)

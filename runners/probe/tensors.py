@@ -1,0 +1,26 @@
+"""Reads the job's tensors in ways that start no collective and leave no trace."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+
+def local(tensor: Any) -> Any:
+    """This rank's own values as a plain, detached tensor; None where it has none to read."""
+    torch = sys.modules["torch"]
+    if tensor is None or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        return None
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    tensor = getattr(tensor, "elem", tensor)  # the result of an asynchronous collective
+    if tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    if tensor.layout is torch.strided and tensor.numel() and not tensor.untyped_storage().size():
+        return None  # FSDP frees the storage under tensors that it has gathered
+    return tensor.detach()
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is being captured, which would capture an instrument's work too."""
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())

@@ -1,0 +1,100 @@
+"""Findings, summaries and tables as text for a terminal."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from tracker import phrases
+from tracker.assessment import Assessment, Member
+from tracker.findings import Finding, Severity
+from tracker.runners.probe.log import spell_non_finite
+
+_COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
+_MOST_PLACES = 4
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(spell_non_finite(value), indent=2, allow_nan=False, default=str)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    return phrases.printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
+    """Styled text, for `click.echo`. `members` add each rank's host and device."""
+    head = [click.style(finding.severity.upper(), fg=_COLOURS[finding.severity], bold=True)]
+    head.append(click.style(finding.kind, bold=True))
+    if finding.step is not None:
+        head.append(f"at {_step(finding)}")
+    if finding.attempt:
+        head.append(f"of attempt {finding.attempt}")
+    head.append(f"[{finding.id}]")
+    if finding.caused_by:
+        head.append(f"follows from [{finding.caused_by}]")
+    if finding.resolved:
+        head.append("(resolved)")
+    body = [finding.summary, *finding.evidence.get("details", ())]
+    if places := _places(finding, members):
+        body.append(f"Where: {places}")
+    body.append(f"Advice: {finding.advice}")
+    lines = phrases.printable("\n".join(body)).split("\n")
+    return "\n  ".join([" ".join(head), *lines])
+
+
+def _step(finding: Finding) -> str:
+    if finding.job_step in (None, finding.step):
+        return f"step {finding.step}"
+    return f"job step {finding.job_step} (step {finding.step} since the start)"
+
+
+def _places(finding: Finding, members: Sequence[Member]) -> str:
+    places: dict[tuple[str, str | None], list[int]] = {}
+    for member in members:
+        if member.attempt == finding.attempt and member.rank in finding.ranks:
+            places.setdefault((member.host, member.device), []).append(member.rank)
+    told = [
+        f"{phrases.ranks(ranks)} on {host}" + (f" ({device})" if device else "")
+        for (host, device), ranks in places.items()
+    ]
+    return phrases.listed(told, _MOST_PLACES)
+
+
+def coverage_lines(run: Assessment) -> list[str]:
+    covered = run.coverage
+    if not run.steps:
+        checked = "No step was seen."
+    elif covered.parameters_compared:
+        checked = (
+            f"Checked: copies of {covered.parameters_compared} of "
+            f"{phrases.count(covered.parameters, 'parameter')}, on "
+            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}), at "
+            f"{phrases.count(covered.steps_compared, 'step')}."
+        )
+    else:
+        checked = (
+            f"Checked: {phrases.count(covered.parameters, 'parameter')} on "
+            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}); none has a copy "
+            "to compare with."
+        )
+    return [checked, *(phrases.printable(f"Not checked: {gap}") for gap in covered.not_checked)]
+
+
+def summary_text(run: Assessment) -> str:
+    """The few lines that end a run."""
+    facts = [phrases.count(run.steps, "step")]
+    if run.final_loss is not None:
+        facts.append(f"final loss {run.final_loss:.4g}")
+    facts.append(phrases.count(len(run.findings), "finding") if run.findings else "no findings")
+    name = phrases.printable(run.description.name)
+    head = f"Run {name} ({run.run_id}) {run.status}: {', '.join(facts)}."
+    return "\n".join([head, *coverage_lines(run)])
