@@ -1,32 +1,61 @@
-"""Exact digests and norms of tensors."""
+"""Exact digests and norms of tensors. Every path gives the digest that `definition` describes."""
 
 from __future__ import annotations
 
-import hashlib
+import functools
 import sys
-from array import array
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from ..readback import then
+from .definition import Measures, zeros
 
-class Measures(NamedTuple):
-    """A digest (typecode Q) and an L2 norm (typecode d) per tensor."""
-
-    digests: array[int]
-    norms: array[float]
+__all__ = ["Measures", "measure"]
 
 
 def measure(tensors: Sequence[Any]) -> Any:
-    """`Measures` of plain tensors, or a `Late` of them. None and empty tensors measure 0, 0.0."""
-    torch = sys.modules["torch"]
-    digests, norms = array("Q"), array("d")
-    for t in tensors:
-        if t is None or not t.numel():
-            digests.append(0)
-            norms.append(0.0)
-            continue
-        t = (t.coalesce().values() if t.is_sparse else t).detach().contiguous().reshape(-1)
-        data = t.view(torch.uint8).numpy().tobytes()
-        digests.append(int.from_bytes(hashlib.sha1(data).digest()[:8], "little"))
-        norms.append(float(t.double().norm()))
-    return Measures(digests, norms)
+    """`Measures` of plain tensors, or a `Late` of them. None and empty tensors measure 0, 0.0.
+
+    A norm is finite exactly when every value is, and 0 only when every value is.
+    """
+    kernel = _host_kernel().get()
+    found, left = kernel.measure(tensors) if kernel else (zeros(len(tensors)), range(len(tensors)))
+    return _measure_rest(tensors, left, found) if left else found
+
+
+@functools.cache
+def _host_kernel() -> Any:
+    # Imported late: every Python process of a job loads the probe, and few of them train.
+    from .kernels import HostKernel
+
+    return HostKernel()
+
+
+def _measure_rest(tensors: Sequence[Any], positions: Sequence[int], found: Measures) -> Any:
+    from .portable import measure_alike
+
+    groups: dict[Any, dict[int, Any]] = {}
+    for position in positions:
+        tensor = _readable(tensors[position])
+        if tensor is not None:
+            groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
+    places = [list(group) for group in groups.values()]
+    parts = [measure_alike(list(group.values())) for group in groups.values()]
+    return then(functools.partial(_merge, found, places), *parts)
+
+
+def _readable(tensor: Any) -> Any:
+    if tensor is None or tensor.is_meta or not tensor.numel():
+        return None
+    if tensor.is_mkldnn:
+        return tensor.detach().to_dense()
+    if tensor.layout is sys.modules["torch"].strided and not tensor.untyped_storage().nbytes():
+        return None
+    return tensor.int_repr() if tensor.is_quantized else tensor
+
+
+def _merge(found: Measures, places: list[list[int]], *parts: Measures) -> Measures:
+    for positions, part in zip(places, parts):
+        for position, digest, norm in zip(positions, part.digests, part.norms):
+            found.digests[position], found.norms[position] = digest, norm
+    return found

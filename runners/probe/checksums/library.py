@@ -1,0 +1,104 @@
+"""Finds the compiled C kernel: the one that came with the wheel, or one built once into a cache."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import time
+import zlib
+
+FOLDER = os.path.dirname(os.path.abspath(__file__))
+SOURCE = os.path.join(FOLDER, "kernel.c")
+FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC")
+RETRY_S = 120  # after a build that failed or was killed
+
+# The shell returns at once, so the job has no child to wait for. The rename makes the build atomic.
+_BUILD = 'to=$1; shift; ("$@" -o "$to.$$" -lm && mv -f "$to.$$" "$to"; rm -f "$to.$$") &'
+
+
+def load() -> ctypes.CDLL | None:
+    """The first build that loads here. One may be for another processor or another C library."""
+    shipped = [name for name in os.listdir(FOLDER) if name.startswith("_kernel.")]
+    for path in (*(os.path.join(FOLDER, name) for name in sorted(shipped)), cached_path()):
+        with contextlib.suppress(OSError, AttributeError):
+            return open_library(path)
+    return None
+
+
+def open_library(path: str) -> ctypes.CDLL:
+    # The number in each name changes with the arguments, so that a stale build is never called.
+    library = ctypes.CDLL(path)
+    pointer = ctypes.c_void_p
+    library.tracker_measure_1.argtypes = (pointer, ctypes.c_int64, pointer, pointer)
+    library.tracker_measure_1.restype = library.tracker_prepare_1.restype = None
+    library.tracker_prepare_1(1)
+    return library
+
+
+def cached_path() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(cache):
+        cache = os.path.expanduser("~/.cache")
+    # Without a home, `expanduser` leaves a relative path; nothing can be made under /dev/null.
+    return os.path.join(cache if os.path.isabs(cache) else os.devnull, "tracker", _build_name())
+
+
+@functools.cache
+def _build_name() -> str:
+    with open(SOURCE, "rb") as file:
+        version = zlib.crc32(file.read() + " ".join(FLAGS).encode())
+    return f"kernel-{version:08x}-{sys.platform}-{os.uname().machine}.so"
+
+
+def compiler() -> str | None:
+    import shutil
+
+    found = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
+    # Without the developer tools, macOS's `cc` only opens a dialog that offers them.
+    tools = ("/Library/Developer/CommandLineTools", "/Applications/Xcode.app")
+    return None if sys.platform == "darwin" and not any(map(os.path.isdir, tools)) else found
+
+
+def start_build() -> bool:
+    """Compile in the background, unless another process does. False if no build can come."""
+    import subprocess
+
+    command = compiler()
+    if command is None:
+        return False
+    try:
+        target = cached_path()
+        os.makedirs(os.path.dirname(target), mode=0o700, exist_ok=True)
+        if _claim(f"{target}.started"):
+            subprocess.run(
+                ["/bin/sh", "-c", _BUILD, "sh", target, command, *FLAGS, SOURCE],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                check=False,
+            )
+    except OSError:
+        return False
+    return True
+
+
+def prepare() -> None:
+    """Start a build if one is needed. Before a job starts, it is ready by the first step."""
+    with contextlib.suppress(OSError):
+        if load() is None:
+            start_build()
+
+
+def _claim(marker: str) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        if time.time() - os.stat(marker).st_mtime > RETRY_S:
+            os.unlink(marker)
+    try:
+        os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+    except FileExistsError:
+        return False
+    return True
