@@ -1,0 +1,63 @@
+"""Gets the probe into a job whose environment holds nothing of tracker."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..probe import variables
+
+_SOURCE = Path(__file__).resolve().parents[1] / "probe"
+
+
+def recording_environment(
+    data_path: str | os.PathLike[str], run_path: str | os.PathLike[str], environ: Mapping[str, str]
+) -> dict[str, str]:
+    """`environ`, changed so that every Python started in it records into the run's folder."""
+    data = Path(data_path).absolute()
+    # PYTHONPATH has no way to quote its separator.
+    home = Path.home() / ".cache" / "tracker" if os.pathsep in str(data) else data
+    inherited = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
+    search_path = [str(_copy_probe(home)), *(entry for entry in inherited if not has_probe(entry))]
+    return {name: value for name, value in environ.items() if name != variables.RANK_TAKEN} | {
+        "PYTHONPATH": os.pathsep.join(search_path),
+        "TRACKER_DIR": str(data),
+        variables.RUN_FOLDER: str(Path(run_path).absolute()),
+    }
+
+
+def has_probe(path_entry: str) -> bool:
+    return os.path.isdir(os.path.join(path_entry, variables.PACKAGE))
+
+
+def _copy_probe(home: Path) -> Path:
+    """A copy named for its content, so that an upgrade changes nothing under a running job."""
+    files = _probe_files()
+    content = hashlib.sha256()
+    for name, data in files.items():
+        content.update(b"%b\0%d\0%b" % (name.encode(), len(data), data))
+    target = home / "probe" / content.hexdigest()[:16]
+    if target.is_dir():
+        return target
+    draft = target.with_name(f".{secrets.token_hex(8)}")
+    try:
+        for name, data in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(data)
+        draft.rename(target)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not target.is_dir():  # otherwise another run has just made the same copy
+            raise
+    return target
+
+
+def _probe_files() -> dict[str, bytes]:
+    files = {"sitecustomize.py": (_SOURCE / "boot.py").read_bytes()}
+    for path in sorted(_SOURCE.rglob("*")):
+        name = path.relative_to(_SOURCE)
+        if "__pycache__" not in name.parts and path.is_file():
+            files[f"{variables.PACKAGE}/{name}"] = path.read_bytes()
+    return files

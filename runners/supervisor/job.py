@@ -1,0 +1,180 @@
+"""Runs one command to its end, and writes what happens to it in the supervisor's log."""
+
+import contextlib
+import os
+import queue
+import select
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import psutil
+
+from ..probe import variables
+from ..probe.log import Log
+from .exits import Exits
+from .family import Family, adopt_orphans, send
+from .signals import ENDING, Arrival, Signals
+
+_TICK_S = 0.5
+_QUICK_TICK_S = 0.02
+_SCAN_S = 2.0
+_PATIENCE_S = 5.0  # for processes that are still acting on a signal when the command ends
+_GRACE_S = 30.0  # between SIGTERM and SIGKILL: time to save a checkpoint
+_HUNG_GRACE_S = 5.0
+_UNKILLABLE_S = 30.0  # a process stuck in a driver can outlast SIGKILL
+
+
+class Job:
+    """Create it and `wait` in the main thread. Any thread may call the other public methods."""
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Log) -> None:
+        self.killed_for: str | None = None
+        self._log = log
+        self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._arrivals: list[Arrival] = []
+        self._exits = Exits()
+        self._seen: set[int] = set()
+        self._followed: set[int] = set()
+        self._codes: dict[int, int] = {}
+        self._scanned_at = 0.0
+        self._signals = Signals()
+        adopt_orphans(True)
+        try:
+            # Descriptors that the caller left open are meant for the job.
+            self._command = subprocess.Popen(command, env=environment, close_fds=False)
+        except OSError:
+            self.close()
+            raise
+        self._signals.job_started()
+        self._family = Family(self._command.pid, environment[variables.RUN_FOLDER])
+        log.write("launched", {"pid": self._command.pid})
+
+    def wait(self) -> int:
+        """The command's exit code, -n for signal n, once all that must end with it has ended."""
+        while self._command.poll() is None and self.killed_for is None:
+            self._attend(_TICK_S)
+        if self.killed_for is not None:
+            self._end_all(_HUNG_GRACE_S if self.killed_for == "hang" else _GRACE_S)
+        elif self._was_interrupted():
+            if self._arrivals[-1].reached_job and any(map(_shares_group, self._scan())):
+                was_terminated = self._arrivals[-1].number == signal.SIGTERM
+                self._wait_for_all(_GRACE_S if was_terminated else _PATIENCE_S)
+            self._end_all(_GRACE_S)
+        code = self._command.poll()
+        return -signal.SIGKILL if code is None else code
+
+    def record_end(self, code: int) -> None:
+        """Write `ended`, after the ends of the processes that were followed up to now."""
+        self._attend(0)
+        self._log.write("ended", {"code": code})
+
+    def close(self) -> None:
+        adopt_orphans(False)
+        self._exits.close()
+        self._signals.close()
+
+    def processes(self) -> list[psutil.Process]:
+        """The job's processes as of a moment ago."""
+        return list(self._family.members.values())
+
+    def follow(self, pid: int, parent: int | None) -> None:
+        """Write `reaped` when this process is gone, provided that it is one of the job's."""
+        self._request(lambda: self._follow(pid, parent))
+
+    def kill(self, reason: str) -> None:
+        self._request(lambda: self._kill(reason))
+
+    def send_signal(self, number: int) -> None:
+        self._request(lambda: self._signal_command(number))
+
+    def _request(self, action: Callable[[], None]) -> None:
+        self._requests.put(action)
+        self._signals.wake()
+
+    def _follow(self, pid: int, parent: int | None) -> None:
+        if pid in self._followed:
+            return
+        if pid not in self._family.members:
+            self._scan()
+        if pid in self._family.members:
+            self._followed.add(pid)
+            self._exits.watch(self._family.members[pid])
+        # A pid from inside a container means nothing here, and its parent is unknown as well.
+        elif not self._seen.isdisjoint((pid, parent)) or pid == self._command.pid:
+            self._followed.add(pid)
+            self._write_reaped(pid, None)
+
+    def _kill(self, reason: str) -> None:
+        if self.killed_for is None and self._command.poll() is None:
+            self.killed_for = reason
+            self._log.write("kill", {"reason": reason})
+
+    def _signal_command(self, number: int) -> None:
+        self._log.write("signal", {"number": number})
+        self._command.send_signal(number)
+
+    def _attend(self, longest: float) -> None:
+        """Sleep until something happens, and deal with it."""
+        news = select.poll()
+        for handle in (self._signals.fileno(), *self._exits.handles):
+            news.register(handle, select.POLLIN)
+        news.poll(1000 * (min(longest, _QUICK_TICK_S) if self._exits.needs_polling else longest))
+        ended = self._exits.take()
+        for arrival in self._signals.take():
+            self._pass_on(arrival)
+        while not self._requests.empty():
+            self._requests.get()()
+        self._codes |= self._family.reap_orphans()
+        for pid, code in (ended | self._exits.take()).items():
+            self._write_reaped(pid, code)
+        if time.monotonic() - self._scanned_at > _SCAN_S:
+            self._scan()
+
+    def _pass_on(self, arrival: Arrival) -> None:
+        self._log.write("signal", {"number": arrival.number})
+        if arrival.number not in self._signals.ignored:
+            self._arrivals.append(arrival)
+        command = self._family.members.get(self._command.pid)
+        if not arrival.reached_job or (command is not None and not _shares_group(command)):
+            self._command.send_signal(arrival.number)
+
+    def _write_reaped(self, pid: int, code: int | None) -> None:
+        code = self._command.poll() if pid == self._command.pid else self._codes.pop(pid, code)
+        self._log.write("reaped", {"pid": pid} if code is None else {"pid": pid, "code": code})
+
+    def _scan(self) -> list[psutil.Process]:
+        alive = self._family.scan()
+        self._seen.update(self._family.members)
+        self._scanned_at = time.monotonic()
+        return alive
+
+    def _was_interrupted(self) -> bool:
+        self._attend(0)  # Ctrl-C can end the command before its own copy has been read
+        fatal = (*ENDING, -self._command.returncode)
+        return any(arrival.number in fatal for arrival in self._arrivals)
+
+    def _wait_for_all(self, longest: float) -> None:
+        """Until no process is left, the time is up, or the user presses Ctrl-C once more."""
+        deadline, before = time.monotonic() + longest, len(self._arrivals)
+        while self._scan() and time.monotonic() < deadline:
+            self._attend(_QUICK_TICK_S * 5)
+            if any(arrival.number == signal.SIGINT for arrival in self._arrivals[before:]):
+                return
+
+    def _end_all(self, grace: float) -> None:
+        alive = self._scan()
+        send(alive, signal.SIGTERM)
+        send(alive, signal.SIGCONT)
+        self._wait_for_all(grace)
+        deadline = time.monotonic() + _UNKILLABLE_S
+        while (alive := self._scan()) and time.monotonic() < deadline:
+            send(alive, signal.SIGKILL)
+            self._attend(_QUICK_TICK_S)
+
+
+def _shares_group(process: psutil.Process) -> bool:
+    with contextlib.suppress(OSError):
+        return os.getpgid(process.pid) == os.getpgrp()
+    return False

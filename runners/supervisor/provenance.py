@@ -1,0 +1,80 @@
+"""What it takes to tell later which code ran, and where. Nothing in it is a secret."""
+
+import hashlib
+import os
+import platform
+import re
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .masking import mask
+
+_RECORDED_VARIABLES = re.compile(
+    r"(TORCH_)?NCCL_\w+|GLOO_SOCKET_IFNAME|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING"
+    r"|(OMP|MKL)_NUM_THREADS|CUBLAS_WORKSPACE_CONFIG|PYTORCH_(CUDA_)?ALLOC_CONF|PYTHONHASHSEED"
+    r"|SLURM_(JOB_ID|STEP_ID|ARRAY_JOB_ID|ARRAY_TASK_ID|NODEID|NNODES|NTASKS|RESTART_COUNT)"
+)
+_SCRIPT_SUFFIXES = (".py", ".sh")
+_LAUNCHER_MODULES = ("torch.distributed.", "accelerate.", "deepspeed.")
+_GIT_LIMIT_S = 5
+
+
+def default_name(command: Sequence[str]) -> str:
+    """The script or module that the command runs, or else the program."""
+    words = [word for argument in mask(command) for word in argument.split()]
+    for previous, word in zip(["", *words], words, strict=False):
+        if word.endswith(_SCRIPT_SUFFIXES):
+            return Path(word).stem
+        is_module = previous in ("-m", "--module") and re.fullmatch(r"[A-Za-z_][\w.]*", word)
+        if is_module and not word.startswith(_LAUNCHER_MODULES):
+            return str(word)
+    return Path(command[0]).name
+
+
+def provenance(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, Any]:
+    scripts = [word for word in command if word.endswith(_SCRIPT_SUFFIXES) and _is_readable(word)]
+    recorded = filter(_RECORDED_VARIABLES.fullmatch, sorted(environ))
+    return {
+        "host": socket.gethostname(),
+        "cwd": os.getcwd(),
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "code": {name: hashlib.sha256(Path(name).read_bytes()).hexdigest() for name in scripts},
+        "environment": mask({name: environ[name] for name in recorded}),
+    }
+
+
+def git_provenance() -> dict[str, Any]:
+    """The working folder's commit, if it has one. In a large repository this takes a while."""
+    commit = _git("rev-parse", "--verify", "HEAD")
+    if not commit:
+        return {}
+    changes = _git("status", "--porcelain", "--untracked-files=no")
+    facts = {
+        "git_commit": commit,
+        "git_dirty": None if changes is None else bool(changes),
+        "git_branch": _git("symbolic-ref", "--short", "HEAD"),
+        "git_remote": mask(_git("config", "--get", "remote.origin.url")),
+    }
+    return {key: value for key, value in facts.items() if value is not None}
+
+
+def _is_readable(name: str) -> bool:
+    return os.path.isfile(name) and os.access(name, os.R_OK)
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_LIMIT_S,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()

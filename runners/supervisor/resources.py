@@ -1,0 +1,64 @@
+"""Samples how much CPU, memory and GPU the ranks use, from outside them."""
+
+import contextlib
+import csv
+import shutil
+import subprocess
+from collections.abc import Iterable
+
+import psutil
+
+_MIB = 1 << 20
+_QUERY_LIMIT_S = 5
+
+
+class Resources:
+    def __init__(self) -> None:
+        self._nvidia_smi = shutil.which("nvidia-smi")
+        self._metered: dict[int, psutil.Process] = {}
+
+    def sample(self, processes: Iterable[psutil.Process]) -> dict[int, dict[str, float]]:
+        """Values by pid. A share of CPU is measured between two samples, so the first has none."""
+        earlier, self._metered = self._metered, {}
+        samples: dict[int, dict[str, float]] = {}
+        for process in processes:
+            meter = earlier.get(process.pid, process)
+            with contextlib.suppress(psutil.Error):
+                cpu, memory = meter.cpu_percent(), meter.memory_info().rss
+                samples[meter.pid] = {"memory_bytes": memory}
+                if meter.pid in earlier:
+                    samples[meter.pid]["cpu_percent"] = cpu
+                self._metered[meter.pid] = meter
+        if samples and self._nvidia_smi:
+            self._add_gpus(samples)
+        return samples
+
+    def _add_gpus(self, samples: dict[int, dict[str, float]]) -> None:
+        gpus = self._query("gpu", "uuid", "index", "utilization.gpu", "memory.used")
+        users = self._query("compute-apps", "gpu_uuid", "pid", "used_memory")
+        own = {(uuid, int(pid)): used for uuid, pid, used in users if pid.isdigit()}
+        # In a container the driver gives the host's pids: then one rank stands for all devices.
+        matched = any(pid in samples for _, pid in own)
+        for uuid, index, percent, total in gpus:
+            usage = {pid: own[uuid, pid] for pid in samples if (uuid, pid) in own}
+            for pid, used in (usage if matched else {next(iter(samples)): total}).items():
+                if percent.isdigit():  # otherwise "[N/A]"
+                    samples[pid][f"gpu.{index}.percent"] = int(percent)
+                if used.isdigit():
+                    samples[pid][f"gpu.{index}.memory_bytes"] = int(used) * _MIB
+
+    def _query(self, subject: str, *columns: str) -> list[list[str]]:
+        query = [f"--query-{subject}={','.join(columns)}", "--format=csv,noheader,nounits"]
+        try:
+            answer = subprocess.run(
+                [str(self._nvidia_smi), *query],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=_QUERY_LIMIT_S,
+                check=True,
+            )
+        except (OSError, subprocess.SubprocessError):
+            return []
+        rows = csv.reader(answer.stdout.splitlines(), skipinitialspace=True)
+        return [row for row in rows if len(row) == len(columns)]

@@ -1,0 +1,122 @@
+"""`tracker run`."""
+
+import math
+from typing import Any
+from urllib.parse import urlsplit
+
+import click
+
+from tracker.errors import UsageError
+from tracker.findings import Severity
+from tracker.supervision import Options, supervise
+from tracker.supervision.options import SYSTEM, WEBHOOK_VARIABLE, Rule
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--name", help="The run's name. By default, that of the script.")
+@click.option("--project", help="The project that the run belongs to.")
+@click.option("--tag", "tags", multiple=True, help="A tag. Repeatable.")
+@click.option(
+    "--hang-timeout",
+    type=float,
+    metavar="SECONDS",
+    help="A hard limit on the time without a step or collective. By default the limit adapts to "
+    "the run, and excuses a rank that is working.",
+)
+@click.option(
+    "--on-hang",
+    type=click.Choice(["report", "kill"]),
+    default="report",
+    show_default=True,
+    help="With kill, end a hung job and exit 124.",
+)
+@click.option(
+    "--fail-on",
+    type=click.Choice(["error", "warning"]),
+    help="Exit 123 if the job succeeds with a finding of this severity or worse.",
+)
+@click.option(
+    "--on-finding",
+    "rules",
+    multiple=True,
+    metavar="KINDS=ACTION",
+    help="For findings of these kinds or severities, separated by commas: stop, signal:NAME or "
+    "run:COMMAND. Repeatable.",
+)
+@click.option(
+    "--webhook",
+    metavar="URL",
+    envvar=WEBHOOK_VARIABLE,
+    show_envvar=True,
+    help="Post each error and warning there, in Slack's format.",
+)
+@click.option(
+    "--silence",
+    multiple=True,
+    metavar="KIND|GLOB|KIND:GLOB",
+    help="Report nothing of this kind, or about these parameters. Repeatable.",
+)
+@click.option(
+    "--copies",
+    multiple=True,
+    metavar="GLOB",
+    help="Parameters that must be equal on all ranks that hold them. Repeatable.",
+)
+@click.option(
+    "--shards",
+    multiple=True,
+    metavar="GLOB",
+    help="Parameters that are meant to differ between ranks. Repeatable.",
+)
+@click.option(
+    "--off", multiple=True, metavar="INSTRUMENT", help="Switch an instrument off. Repeatable."
+)
+@click.option(
+    "--module-outputs",
+    is_flag=True,
+    help="Also record each module's outputs in the first steps, for `tracker compare`.",
+)
+@click.argument("job", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def command(
+    job: tuple[str, ...],
+    fail_on: str | None,
+    rules: tuple[str, ...],
+    off: tuple[str, ...],
+    **plain: Any,
+) -> None:
+    """Run a command and record every rank that it starts.
+
+    Exits with the job's code (128 + n for signal n), with 124 after killing a hung job, and with
+    123 where a finding stopped the job or reached --fail-on.
+    """
+    options = Options(
+        fail_on=Severity(fail_on) if fail_on else None,
+        rules=tuple(map(Rule.parse, rules)),
+        off=tuple(name for names in off for name in names.replace(",", " ").split()),
+        **plain,
+    )
+    _check(options)
+    raise SystemExit(supervise(job, options).exit_code)
+
+
+def _check(options: Options) -> None:
+    if options.hang_timeout is not None and not 0 < options.hang_timeout < math.inf:
+        raise UsageError("--hang-timeout takes a number of seconds above 0.")
+    if options.webhook and not _is_web_address(options.webhook):
+        raise UsageError("the webhook must be an http:// or https:// URL.")
+    if options.off:
+        from tracker.runners.probe.assembly import INSTRUMENTS
+
+        known = {SYSTEM, *(instrument.name for instrument in INSTRUMENTS)}
+        if unknown := set(options.off) - known:
+            raise UsageError(
+                f"--off: {min(unknown)!r} is no instrument; choose from {', '.join(sorted(known))}."
+            )
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
