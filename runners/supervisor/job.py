@@ -19,7 +19,7 @@ from .signals import ENDING, Arrival, Signals
 
 _TICK_S = 0.5
 _QUICK_TICK_S = 0.02
-_SCAN_S = 2.0
+_SCAN_S = 5.0
 _PATIENCE_S = 5.0  # for processes that are still acting on a signal when the command ends
 _GRACE_S = 30.0  # between SIGTERM and SIGKILL: time to save a checkpoint
 _HUNG_GRACE_S = 5.0
@@ -47,9 +47,10 @@ class Job:
         except OSError:
             self.close()
             raise
+        self.pid, self._started_at = self._command.pid, time.monotonic()
         self._signals.job_started()
-        self._family = Family(self._command.pid, environment[variables.RUN_FOLDER])
-        log.write("launched", {"pid": self._command.pid})
+        self._family = Family(self.pid, environment[variables.RUN_FOLDER])
+        log.write("launched", {"pid": self.pid})
 
     def wait(self) -> int:
         """The command's exit code, -n for signal n, once all that must end with it has ended."""
@@ -102,7 +103,7 @@ class Job:
             self._followed.add(pid)
             self._exits.watch(self._family.members[pid])
         # A pid from inside a container means nothing here, and its parent is unknown as well.
-        elif not self._seen.isdisjoint((pid, parent)) or pid == self._command.pid:
+        elif not self._seen.isdisjoint((pid, parent)) or pid == self.pid:
             self._followed.add(pid)
             self._write_reaped(pid, None)
 
@@ -112,8 +113,9 @@ class Job:
             self._log.write("kill", {"reason": reason})
 
     def _signal_command(self, number: int) -> None:
-        self._log.write("signal", {"number": number})
-        self._command.send_signal(number)
+        if self._command.poll() is None:
+            self._log.write("signal", {"number": number})
+            self._command.send_signal(number)
 
     def _attend(self, longest: float) -> None:
         """Sleep until something happens, and deal with it."""
@@ -129,19 +131,21 @@ class Job:
         self._codes |= self._family.reap_orphans()
         for pid, code in (ended | self._exits.take()).items():
             self._write_reaped(pid, code)
-        if time.monotonic() - self._scanned_at > _SCAN_S:
+        # Most processes start early, and a scan reads every process of the machine.
+        now = time.monotonic()
+        if now - self._scanned_at > min(_SCAN_S, (now - self._started_at) / 20):
             self._scan()
 
     def _pass_on(self, arrival: Arrival) -> None:
         self._log.write("signal", {"number": arrival.number})
         if arrival.number not in self._signals.ignored:
             self._arrivals.append(arrival)
-        command = self._family.members.get(self._command.pid)
+        command = self._family.members.get(self.pid)
         if not arrival.reached_job or (command is not None and not _shares_group(command)):
             self._command.send_signal(arrival.number)
 
     def _write_reaped(self, pid: int, code: int | None) -> None:
-        code = self._command.poll() if pid == self._command.pid else self._codes.pop(pid, code)
+        code = self._command.poll() if pid == self.pid else self._codes.pop(pid, code)
         self._log.write("reaped", {"pid": pid} if code is None else {"pid": pid, "code": code})
 
     def _scan(self) -> list[psutil.Process]:

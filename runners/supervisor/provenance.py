@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .masking import mask
+from ..probe.masking import mask
 
 _RECORDED_VARIABLES = re.compile(
     r"(TORCH_)?NCCL_\w+|GLOO_SOCKET_IFNAME|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING"

@@ -29,14 +29,14 @@ class Console:
                 self._last_shown = [terminal.finding_text(finding, run.members)]
                 _write(self._last_shown[0])
 
-    def show_ending(self, run: Assessment, job_spoke_since: bool) -> None:
-        """The findings, cause first, unless they are still the last thing on the screen."""
+    def show_ending(self, run: Assessment, buried: bool) -> None:
+        """The findings, cause first, and the summary. What was shown last is only recalled."""
         if self._quiet:
             return
         story = [terminal.finding_text(finding, run.members) for finding in run.findings]
-        if job_spoke_since or story != self._last_shown:
-            for text in story:
-                _write(text)
+        is_repeat = story == self._last_shown and not buried
+        for text in story:
+            _write(text.partition("\n")[0] + " (shown above)" if is_repeat else text)
         _write(terminal.summary_text(run))
 
 

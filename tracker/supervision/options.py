@@ -81,11 +81,17 @@ class Options:
         lists = {"silence": self.silence, "copies": self.copies, "shards": self.shards}
         return {**limit, "on_hang": self.on_hang, **lists}
 
+    def switched_off(self, inherited: Mapping[str, str]) -> set[str]:
+        named = {**inherited, **self.environment}.get(variables.OFF, "")
+        return {*named.replace(",", " ").split(), *self.off}
+
     def job_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         environment = {**inherited, **self.environment}
+        # What the command line gave, `tracker.init` leaves as it is.
+        given = {"name": self.name, "project": self.project}
+        environment["TRACKER_GIVEN"] = ",".join(key for key, value in given.items() if value)
         if self.off:
-            off = [*environment.get(variables.OFF, "").replace(",", " ").split(), *self.off]
-            environment[variables.OFF] = ",".join(dict.fromkeys(off))
+            environment[variables.OFF] = ",".join(sorted(self.switched_off(inherited)))
         if self.module_outputs:
             environment["TRACKER_MODULE_OUTPUTS"] = "1"
         return environment

@@ -1,5 +1,6 @@
 """One run from launch to summary."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Sequence
@@ -9,12 +10,15 @@ from tracker import __version__
 from tracker.assessment import Assessment
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
+from tracker.runners.probe.checksums import library
 from tracker.runners.probe.log import Log
+from tracker.runners.probe.masking import mask
 from tracker.runners.supervisor.injection import recording_environment
 from tracker.runners.supervisor.job import Job
-from tracker.runners.supervisor.masking import mask
 from tracker.runners.supervisor.provenance import default_name, provenance
-from tracker.supervision.options import Options
+from tracker.supervision.console import Console
+from tracker.supervision.options import SYSTEM, Options
+from tracker.supervision.upkeep import Upkeep
 from tracker.supervision.watch import Watch
 
 FAILED_ON_FINDING = 123
@@ -50,14 +54,21 @@ def supervise(
         shutil.rmtree(folder.path, ignore_errors=True)
         raise
     try:
-        watch = Watch(job, log, data, folder, options)
+        console = Console(options.quiet)
+        watch = Watch(job, log, folder, options, console)
+        upkeep = Upkeep(log, data, console.warn)
+        if SYSTEM not in options.switched_off(os.environ):
+            upkeep.sample(job, watch.rank_pids)
         code = job.wait()
-        watch.pause()
-        job.record_end(code)
-        run = watch.conclude()
+        upkeep.stop_recording()
+        run = watch.conclude(code)
     finally:
         job.close()
         log.close()
+    # The record is complete, so Ctrl-C may cut the rest short.
+    with contextlib.suppress(KeyboardInterrupt):
+        upkeep.put_away(folder)
+        watch.finish_responses()
     return Outcome(folder, _exit_code(code, job.killed_for, run, options), run)
 
 
@@ -81,6 +92,7 @@ def _launch(
         "settings": options.settings(),
     }
     log.write("run", {key: value for key, value in description.items() if value is not None})
+    library.prepare()  # before orphans are adopted, as its compiler is no part of the job
     try:
         return log, Job(command, environment, log)
     except OSError as error:

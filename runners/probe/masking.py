@@ -1,5 +1,7 @@
 """Takes tokens and passwords out of commands, URLs and configs before they are stored."""
 
+from __future__ import annotations
+
 import re
 from typing import Any
 
@@ -42,8 +44,8 @@ def mask(value: Any) -> Any:
             key: _hide(item) if _names_secret(str(key)) else mask(item)
             for key, item in value.items()
         }
-    if isinstance(value, list | tuple):
-        return [_mask_argument(*pair) for pair in zip([None, *value], value, strict=False)]
+    if isinstance(value, (list, tuple)):
+        return [_mask_argument(*pair) for pair in zip([None, *value], value)]
     return value
 
 

@@ -1,0 +1,67 @@
+"""What is kept up beside a job without anyone waiting for it: git, resource use and the store."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from tracker.logs.folder import DataFolder, RunFolder
+from tracker.runners.probe.log import Log
+from tracker.runners.supervisor.job import Job
+from tracker.runners.supervisor.provenance import git_provenance
+from tracker.runners.supervisor.resources import Resources
+from tracker.supervision.chores import Chore, Errand
+
+_SAMPLE_S = 10.0
+_SYNC_S = 5.0
+_FIRST_SYNC_S = 1.0
+
+
+class Upkeep:
+    def __init__(self, log: Log, data: DataFolder, warn: Callable[[str], None]) -> None:
+        self._log, self._data, self._warn = log, data, warn
+        self._writing = threading.Lock()
+        self._is_recording = True
+        self._git = threading.Thread(target=Errand("reading git", self._record_git, warn))
+        self._git.start()
+        self._sync = Errand("updating the store", self._sync_store, warn)
+        self._syncing = Chore(self._sync, _SYNC_S, _FIRST_SYNC_S)
+        self._chores = [self._syncing]
+
+    def sample(self, job: Job, rank_pids: Sequence[int]) -> None:
+        """Record the resources of these ranks, a list that grows, from now on."""
+        resources, due = Resources(), 0.0
+
+        def sample() -> None:
+            nonlocal due
+            if time.monotonic() < due:
+                return
+            samples = resources.sample(p for p in job.processes() if p.pid in rank_pids)
+            # A first sample has no share of CPU, so the second follows at once.
+            if samples and all("cpu_percent" in values for values in samples.values()):
+                due = time.monotonic() + _SAMPLE_S
+            with self._writing:
+                for pid, values in samples.items() if self._is_recording else ():
+                    self._log.write("system", {"pid": pid, "values": values})
+
+        self._chores.append(Chore(Errand("sampling resources", sample, self._warn), every=0.5))
+
+    def stop_recording(self) -> None:
+        for chore in self._chores:
+            chore.stop()
+        with self._writing:
+            self._is_recording = False
+        self._git.join()
+
+    def put_away(self, folder: RunFolder) -> None:
+        """Bring the store up to the run's end, and compress its logs."""
+        self._syncing.join()
+        self._sync()
+
+    def _record_git(self) -> None:
+        if facts := git_provenance():
+            self._log.write("update", {"provenance": facts})
+
+    def _sync_store(self) -> None:
+        from tracker.store import Store  # slow to import
+
+        Store(self._data).sync(wait=False)

@@ -1,0 +1,43 @@
+"""Posts a finding to a webhook, in the format that Slack and its likes accept."""
+
+import html
+import json
+import urllib.error
+import urllib.request
+from http.client import HTTPException
+from typing import Any
+
+import click
+
+from tracker import phrases, terminal
+from tracker.assessment import Assessment
+from tracker.errors import TrackerError
+from tracker.findings import Finding
+
+_LIMIT_S = 10
+_MOST_CHARACTERS = 3000
+
+
+def payload(finding: Finding, run: Assessment) -> dict[str, Any]:
+    head = phrases.printable(f"Run {run.description.name} ({run.run_id})")
+    text = f"{head}: {click.unstyle(terminal.finding_text(finding, run.members))}"
+    return {
+        # Unescaped, a run named `<!channel>` would call everyone.
+        "text": html.escape(text[:_MOST_CHARACTERS], quote=False),
+        "mrkdwn": False,
+        "run_id": run.run_id,
+        "finding": {key: value for key, value in finding.to_json().items() if key != "evidence"},
+    }
+
+
+def post(url: str, finding: Finding, run: Assessment) -> None:
+    """No error quotes the URL, which is a secret."""
+    body = json.dumps(payload(finding, run)).encode()
+    try:
+        request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+        urllib.request.urlopen(request, timeout=_LIMIT_S).close()
+    except urllib.error.HTTPError as error:
+        raise TrackerError(f"the server answered {error.code}.") from None
+    except (OSError, HTTPException, ValueError) as error:
+        cause = getattr(error, "reason", error)
+        raise TrackerError(f"{getattr(cause, 'strerror', '') or type(cause).__name__}.") from None
