@@ -1,0 +1,1 @@
+"""Alembic revisions of the store's schema, which is in tracker/store/schema.py."""

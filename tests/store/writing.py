@@ -1,0 +1,75 @@
+"""Writes small runs with the probe's own log."""
+
+import hashlib
+from array import array
+
+from tracker.runners.probe.log import Log, pack
+
+NAMES = ("embed.weight", "head.weight", "head.bias")
+
+
+def digests_at(step, width, drifted=False):
+    """Random-looking digests. A drifted rank differs in its second parameter."""
+    values = array("Q", hashlib.shake_128(b"%d" % step).digest(8 * width))
+    values[1] ^= drifted
+    return values
+
+
+class WrittenRun:
+    def __init__(self, data, name="run", ranks=2, names=NAMES, run_id=None, **description):
+        self.folder = data.new_run(run_id)
+        self.id = self.folder.id
+        self.names = names
+        self.steps = 0
+        self.supervisor = Log(self.folder.path, "supervisor")
+        self.supervisor.write("run", {"name": name, **description})
+        self.ranks = [
+            Log(
+                self.folder.path,
+                "rank",
+                attempt=0,
+                rank=rank,
+                world_size=ranks,
+                pid=5_000_000 + rank,
+            )
+            for rank in range(ranks)
+        ]
+        row = {
+            "model": "Net",
+            "shape": [4],
+            "dtype": "float32",
+            "optimizer": 0,
+            "group": 0,
+            "ddp": 0,
+        }
+        table = {"rows": [row | {"name": name} for name in names], "groups": [list(range(ranks))]}
+        for log in self.ranks:
+            log.write("parameters", table | {"device": "cpu"})
+            log.write("baseline", self.checksums(0))
+
+    def checksums(self, step, drifted=False):
+        digests = digests_at(step, len(self.names), drifted)
+        return {
+            "step": step,
+            "digest": hashlib.sha256(digests).hexdigest()[:16],
+            "digests": pack(digests),
+            "norms": pack(array("f", [step + 0.5] * len(self.names))),
+        }
+
+    def step(self, count=1, drifted=(), each=None, **fields):
+        """`each` gives a rank fields of its own."""
+        for _ in range(count):
+            self.steps += 1
+            shared = {"loss": 1 / self.steps, "lr": 0.1, "seconds": 0.5} | fields
+            sums = [self.checksums(self.steps, drift) for drift in (False, True)]
+            for rank, log in enumerate(self.ranks):
+                log.write("step", sums[rank in drifted] | shared | (each or {}).get(rank, {}))
+        return self
+
+    def end(self, code=0):
+        for log in self.ranks:
+            log.write("exit", {"code": code})
+            log.close()
+        self.supervisor.write("ended", {"code": code})
+        self.supervisor.close()
+        return self

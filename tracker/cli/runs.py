@@ -1,0 +1,96 @@
+"""`tracker runs`: list the runs."""
+
+from fnmatch import fnmatchcase
+
+import click
+
+from tracker import phrases, terminal
+from tracker.assessment import Status
+from tracker.logs.folder import DataFolder
+from tracker.store import RunRow, Store
+from tracker.store.formats import plain
+
+_HEADER = (
+    "ID",
+    "NAME",
+    "PROJECT",
+    "STATUS",
+    "STARTED (UTC)",
+    "RANKS",
+    "STEPS",
+    "LOSS",
+    "FINDINGS",
+    "TAGS",
+)
+
+
+@click.command("runs")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@click.option("--name", metavar="PATTERN", help="Only runs with this name; * and ? are wildcards.")
+@click.option("--project", help="Only runs of this project.")
+@click.option("--group", help="Only runs of this group.")
+@click.option("--tag", "tags", multiple=True, help="Only runs with this tag. Repeat to need all.")
+@click.option(
+    "--status",
+    "statuses",
+    multiple=True,
+    type=click.Choice([status.value for status in Status]),
+    help="Only runs in this state. Repeat to allow several.",
+)
+@click.option("--all", "with_archived", is_flag=True, help="Include archived runs.")
+@click.option("-n", "--limit", type=click.IntRange(min=1), help="Only the newest so many.")
+def command(
+    as_json: bool,
+    name: str | None,
+    project: str | None,
+    group: str | None,
+    tags: tuple[str, ...],
+    statuses: tuple[str, ...],
+    with_archived: bool,
+    limit: int | None,
+) -> None:
+    """List runs, newest first."""
+    store = Store(DataFolder.from_environment())
+    store.sync()
+    every = store.runs()
+    runs = [
+        run
+        for run in every
+        if (name in (None, run.name) or fnmatchcase(run.name, name or ""))
+        and project in (None, run.project)
+        and group in (None, run.group)
+        and set(tags) <= set(run.tags)
+        and (not statuses or run.status in statuses)
+        and (with_archived or not run.archived)
+    ][:limit]
+    report_problems(store)
+    if as_json:
+        click.echo(terminal.json_text([plain(vars(run)) for run in runs]))
+    elif runs:
+        click.echo(terminal.table(_HEADER, map(_line, runs)))
+    elif every:
+        hidden = not with_archived and any(run.archived for run in every)
+        click.echo("No run matches." + (" --all includes archived runs." if hidden else ""))
+    else:
+        click.echo(f"No runs in {store.data.path}. Record one with `tracker run -- COMMAND`.")
+
+
+def report_problems(store: Store) -> None:
+    for run_id, problem in store.problems().items():
+        click.echo(phrases.printable(f"tracker: run {run_id} cannot be read: {problem}"), err=True)
+
+
+def _line(run: RunRow) -> tuple[object, ...]:
+    counts = ((run.errors, "error"), (run.warnings, "warning"))
+    return (
+        run.id,
+        run.name,
+        run.project,
+        run.status,
+        run.started_at and f"{run.started_at:%Y-%m-%d %H:%M}",
+        run.world_size,
+        run.steps,
+        run.final_loss,
+        ", ".join(phrases.count(number, noun) for number, noun in counts if number),
+        ", ".join(run.tags),
+    )

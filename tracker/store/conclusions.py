@@ -1,0 +1,50 @@
+"""An assessment as it is stored: whole, and as rows for SQL."""
+
+import base64
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracker.assessment import Assessment
+from tracker.findings import Severity
+from tracker.store.ledger import digest
+from tracker.store.loader import Row
+
+TABLES = ("runs", "ranks", "findings", "coverage", "assessments")
+
+
+class Conclusions:
+    def __init__(self, assessment: Assessment) -> None:
+        self.assessment = assessment
+        # Placements list every rank for every parameter: too much to copy value by value.
+        self._plain = replace(assessment, placements=()).to_json()
+        self._placements = [vars(placement) for placement in assessment.placements]
+        self._whole = json.dumps(self._plain | {"placements": self._placements}).encode()
+        self.digest = digest(self._whole)
+        self.layout_digest = digest(json.dumps(self._placements).encode())
+
+    def rows(self) -> Iterator[tuple[str, Row]]:
+        plain, findings = self._plain, self.assessment.findings
+        run = {"run_id": self.assessment.run_id}
+        standing = [finding.severity for finding in findings if not finding.resolved]
+        counts = {
+            "errors": standing.count(Severity.ERROR),
+            "warnings": standing.count(Severity.WARNING),
+        }
+        facts = {key: value for key, value in plain.items() if not isinstance(value, list | tuple)}
+        yield "runs", facts | plain["description"] | counts
+        yield "coverage", run | plain["coverage"]
+        yield "assessments", run | {"json": base64.b64encode(zlib.compress(self._whole)).decode()}
+        for member in plain["members"]:
+            yield "ranks", run | member
+        for position, finding in enumerate(plain["findings"], 1):
+            yield "findings", run | finding | {"position": position}
+
+    def layout_rows(self) -> Iterator[Row]:
+        for position, placement in enumerate(self._placements):
+            yield {"run_id": self.assessment.run_id, "position": position} | placement
+
+
+def unpack(stored: bytes) -> Assessment:
+    return Assessment.from_json(json.loads(zlib.decompress(stored)))

@@ -1,0 +1,127 @@
+"""The store's files: where they lie, the lock on them, and the rename that commits a change."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from tracker.logs.folder import DataFolder
+
+NAME = "tracker.duckdb"
+
+Version = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class StoreFiles:
+    home: Path  # the data folder, or what stands in for it
+
+    @classmethod
+    def serving(cls, data: DataFolder) -> Self:
+        """The data folder's own store, or a private one for someone who cannot write there."""
+        shared = cls(data.path.resolve())
+        needed = (shared.home, shared.folder, shared.folder / "lock")
+        if all(os.access(path, os.W_OK) or not os.path.exists(path) for path in needed):
+            return shared
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
+        return cls(cache / "tracker" / hashlib.sha256(bytes(shared.home)).hexdigest()[:16])
+
+    @property
+    def folder(self) -> Path:
+        return self.home / "store"
+
+    @property
+    def state(self) -> Path:
+        """What tracker itself reads. It is replaced, never changed."""
+        return self.folder / "state.duckdb"
+
+    @property
+    def scratch(self) -> Path:
+        """Holds a change until it is committed. Only the holder of the lock may use it."""
+        return self.folder / "scratch"
+
+    @property
+    def work(self) -> Path:
+        return self.scratch / "work.duckdb"
+
+    @property
+    def segments(self) -> Path:
+        return self.folder / "segments"
+
+    @property
+    def link(self) -> Path:
+        """What users open: a link to a copy of the state, which they may lock as they like."""
+        return self.home / NAME
+
+    def version(self) -> Version | None:
+        """Changes whenever the state does; None without one."""
+        try:
+            stat = self.state.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+    @contextlib.contextmanager
+    def locked(self, wait: bool) -> Iterator[bool]:
+        """Whether the lock was taken. The kernel frees it when its holder dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / "lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                yield False
+                return
+            try:
+                yield True
+            finally:
+                # Closing is not enough: a child forked meanwhile shares the descriptor.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+
+    def begin(self, afresh: bool) -> None:
+        self.clear_scratch()
+        self.scratch.mkdir()
+        if not afresh:
+            shutil.copyfile(self.state, self.work)
+
+    def commit(self) -> None:
+        flush(self.work)
+        os.replace(self.work, self.state)
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def is_published(self, generation: str) -> bool:
+        if self.link.is_symlink() and self.link.readlink() != self._snapshot(generation):
+            return False
+        return self.link.exists() and (self.home / self._snapshot(generation)).exists()
+
+    def publish(self, generation: str) -> None:
+        """Point the link at a new copy of the state."""
+        snapshot = self.home / self._snapshot(generation)
+        snapshot.parent.mkdir(parents=True, exist_ok=True)
+        fresh = snapshot.with_name("fresh")
+        fresh.unlink(missing_ok=True)
+        shutil.copyfile(self.state, fresh)
+        os.replace(fresh, snapshot)
+        try:
+            fresh.symlink_to(self._snapshot(generation))
+        except OSError:  # a file system without links
+            shutil.copyfile(self.state, fresh)
+        os.replace(fresh, self.link)
+        # A few stay, for whoever has followed the link and not yet opened the file.
+        others = [path for path in snapshot.parent.parent.iterdir() if path != snapshot.parent]
+        for old in sorted(others)[:-2]:
+            shutil.rmtree(old, ignore_errors=True)
+
+    def _snapshot(self, generation: str) -> Path:
+        return Path("store", "snapshots", generation, NAME)
+
+
+def flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,65 @@
+"""Query results as CSV and JSON."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any, TextIO
+
+from tracker.runners.probe.log import spell_non_finite
+from tracker.store.reading import Answer
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+def plain(value: Any) -> Any:
+    """A value of any SQL type as one that JSON has."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return spell_non_finite(value)
+    if isinstance(value, Decimal):
+        return int(value) if value == value.to_integral_value() else float(value)
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, datetime):
+        return (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)).isoformat()
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def json_rows(answer: Answer) -> list[dict[str, Any]]:
+    """An object per row. JSON columns are nested, and a repeated name gets a number."""
+    names: list[str] = []
+    for column in answer.columns:
+        name, copies = column, 0
+        while name in names or (copies and name in answer.columns):
+            copies += 1
+            name = f"{column}_{copies}"
+        names.append(name)
+    return [
+        {
+            name: plain(json.loads(value) if kind == "JSON" and value is not None else value)
+            for name, kind, value in zip(names, answer.types, row, strict=True)
+        }
+        for row in answer.rows
+    ]
+
+
+def write_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    writer = csv.writer(file)
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) else value
+    value = plain(value)
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value

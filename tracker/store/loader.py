@@ -1,0 +1,70 @@
+"""Gathers rows and loads them into the working copy in batches.
+
+Rows reach DuckDB as JSON. That keeps NaN, turns a value of the wrong type into NULL, and spares
+each sync the second that importing Arrow and pandas would take.
+"""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from tracker.store.connection import Connection, literal, literals, utf8
+
+Row = dict[str, Any]
+
+# Types that travel as another: what is sent, and how it is turned back.
+_SENT_AS = {
+    "TIMESTAMP": ("DOUBLE", "try(make_timestamp(({} * 1e6)::BIGINT))"),
+    "BLOB": ("VARCHAR", "from_base64({})"),
+    # As their bits, which Python prints several times faster than their digits.
+    "FLOAT[]": ("UINTEGER[]", "list_transform({}, lambda bits: bits::BIT::FLOAT)"),
+}
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class Loader:
+    def __init__(self, connection: Connection, scratch: Path) -> None:
+        self._connection = connection
+        self._file = scratch / "rows.json"
+        self._lines: dict[str, list[bytes]] = defaultdict(list)
+        self._cleared: dict[str, list[str]] = defaultdict(list)
+        self.pending_bytes = 0
+
+    def add(self, table: str, row: Row) -> None:
+        line = utf8(_encode(row))
+        self._lines[table].append(line)
+        self.pending_bytes += len(line)
+
+    def clear(self, table: str, run_id: str) -> None:
+        """Drop a run's stored rows. Call it before adding the ones that replace them."""
+        self._cleared[table].append(run_id)
+
+    def flush(self) -> set[str]:
+        """Load what has gathered, and return the tables that grew."""
+        for table, runs in self._cleared.items():
+            self._connection.execute(
+                f"DELETE FROM internal.{table} WHERE run_id IN (SELECT unnest({literals(runs)}))"
+            )
+        for table, lines in self._lines.items():
+            self._insert(table, lines)
+        grown = set(self._lines)
+        self._cleared.clear()
+        self._lines.clear()
+        self.pending_bytes = 0
+        return grown
+
+    def _insert(self, table: str, lines: list[bytes]) -> None:
+        self._file.write_bytes(b"\n".join(lines))
+        sent, values = [], []
+        for name, kind, *_ in self._connection.execute(f"DESCRIBE internal.{table}").fetchall():
+            sent_as, conversion = _SENT_AS.get(kind, (kind, "{}"))
+            sent.append(f"'{name}': '{sent_as}'")
+            values.append(conversion.format(f'"{name}"'))
+        self._connection.execute(
+            f"""INSERT INTO internal.{table} SELECT {", ".join(values)}
+            FROM read_json({literal(self._file)}, columns = {{{", ".join(sent)}}},
+                format = 'newline_delimited', ignore_errors = true, hive_partitioning = false,
+                maximum_object_size = {max(1 << 20, 2 * max(map(len, lines)))})
+            WHERE run_id IS NOT NULL"""
+        )

@@ -1,0 +1,41 @@
+"""Creates the database, or brings an older one to the current revision, with Alembic."""
+
+from pathlib import Path
+
+from alembic import command
+from alembic.config import Config
+from alembic.ddl.impl import DefaultImpl
+from sqlalchemy import URL, NullPool, create_engine
+
+from tracker import migrations
+
+
+class _DuckDB(DefaultImpl):
+    """Alembic knows no DuckDB; defining this class tells it."""
+
+    __dialect__ = "duckdb"
+    transactional_ddl = True
+
+
+def configuration() -> Config:
+    config = Config()
+    folder = str(Path(migrations.__file__).parent)
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    return config
+
+
+def upgrade(path: Path) -> None:
+    settings = {
+        "autoinstall_known_extensions": False,
+        # So that users' older DuckDB clients can open the file.
+        "storage_compatibility_version": "v1.2.0",
+        # Every sync copies the file, and each table takes up at least one block.
+        "default_block_size": 16384,
+    }
+    url = URL.create("duckdb", database=str(path))
+    engine = create_engine(url, poolclass=NullPool, connect_args={"config": settings})
+    with engine.begin() as connection:
+        connection.exec_driver_sql("CREATE SCHEMA IF NOT EXISTS internal")
+        config = configuration()
+        config.attributes["connection"] = connection
+        command.upgrade(config, "head")

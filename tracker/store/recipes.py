@@ -1,0 +1,108 @@
+"""Example queries, for the docs and the dashboard's SQL page."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    title: str
+    sql: str
+
+
+RECIPES = (
+    Recipe(
+        "The best run for each learning rate",
+        """\
+SELECT config->>'lr' AS lr, arg_min(name, final_loss) AS best, min(final_loss) AS loss
+FROM runs
+WHERE status = 'finished' AND isfinite(final_loss)
+GROUP BY ALL ORDER BY loss""",
+    ),
+    Recipe(
+        "The first step at which data-parallel ranks differed",
+        """\
+SELECT run_id, attempt, min(step) AS step
+FROM (
+    SELECT run_id, attempt, step FROM model_checksums
+    GROUP BY ALL HAVING min(digest) <> max(digest)
+)
+GROUP BY ALL ORDER BY ALL""",
+    ),
+    Recipe(
+        "The parameters that differed first in the latest run",
+        """\
+SELECT attempt, model, parameter, min(step) AS step
+FROM (
+    SELECT attempt, model, parameter, step FROM checksums
+    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
+    GROUP BY ALL HAVING min(digest) <> max(digest)
+)
+GROUP BY ALL ORDER BY step, parameter""",
+    ),
+    Recipe(
+        "Overflows per rank",
+        """\
+SELECT run_id, rank, count(*) AS overflows, min(step) AS first_step
+FROM steps WHERE overflow
+GROUP BY ALL ORDER BY overflows DESC, run_id, rank""",
+    ),
+    Recipe(
+        "The hosts that findings name most often",
+        """\
+SELECT host, count(DISTINCT (run_id, id)) AS findings
+FROM (SELECT run_id, attempt, id, unnest(ranks) AS rank FROM findings WHERE severity <> 'info')
+JOIN ranks USING (run_id, attempt, rank)
+GROUP BY host ORDER BY findings DESC, host""",
+    ),
+    Recipe(
+        "The root cause in each run that has one",
+        """\
+SELECT name, kind, step, ranks, findings.summary
+FROM findings JOIN runs USING (run_id)
+WHERE position = 1 AND severity <> 'info'
+ORDER BY started_at DESC""",
+    ),
+    Recipe(
+        "The latest run's loss, with its spread over ranks",
+        """\
+SELECT attempt, step, avg(loss) AS mean, min(loss) AS low, max(loss) AS high
+FROM steps
+WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
+GROUP BY ALL ORDER BY attempt, step""",
+    ),
+    Recipe(
+        "Where the loss first stopped being finite",
+        """\
+SELECT run_id, attempt, rank, min(step) AS step
+FROM steps WHERE NOT isfinite(loss)
+GROUP BY ALL ORDER BY run_id, attempt, step, rank""",
+    ),
+    Recipe(
+        "Step time per run",
+        """\
+SELECT run_id, name, median(step_time) AS median_seconds, max(step_time) AS longest
+FROM steps JOIN runs USING (run_id)
+GROUP BY ALL ORDER BY median_seconds DESC""",
+    ),
+    Recipe(
+        "The last value of every metric",
+        """\
+SELECT run_id, key, arg_max(value, (attempt, step, time)) AS value
+FROM metrics
+GROUP BY ALL ORDER BY run_id, key""",
+    ),
+    Recipe(
+        "Peak memory per rank",
+        """\
+SELECT run_id, rank, max(value) / 2 ** 30 AS gib
+FROM system WHERE key = 'memory_bytes' AND rank IS NOT NULL
+GROUP BY ALL ORDER BY gib DESC""",
+    ),
+    Recipe(
+        "Warnings that ranks printed",
+        """\
+SELECT run_id, line, list(DISTINCT rank ORDER BY rank) AS ranks
+FROM console WHERE line ILIKE '%warning%'
+GROUP BY ALL ORDER BY run_id, line""",
+    ),
+)

@@ -1,0 +1,68 @@
+"""The list of runs, and how a user names one of them."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from tracker import phrases
+from tracker.assessment import Status
+from tracker.errors import UsageError
+
+
+@dataclass(frozen=True)
+class RunRow:
+    id: str
+    name: str
+    project: str | None
+    group: str | None
+    status: Status
+    world_size: int
+    steps: int
+    started_at: datetime | None
+    ended_at: datetime | None
+    final_loss: float | None
+    layout: str
+    tags: list[str]
+    notes: str | None
+    archived: bool
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    errors: int  # findings of that severity that are not resolved
+    warnings: int
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any]) -> Self:
+        for key in ("started_at", "ended_at"):
+            row[key] = row[key] and row[key].replace(tzinfo=UTC)
+        for key in ("config", "summary"):
+            row[key] = json.loads(row[key] or "{}")
+        return cls(**row | {"status": Status(row["status"]), "tags": row["tags"] or []})
+
+
+NEWEST_FIRST = "ORDER BY started_at DESC NULLS LAST, run_id"
+_COLUMNS = ", ".join(f'"{column.name}"' for column in fields(RunRow)[1:])
+QUERY = f"SELECT run_id AS id, {_COLUMNS} FROM runs"
+
+
+def identify(reference: str, names: dict[str, str], unreadable: Collection[str]) -> str:
+    """The id that `reference` means. `names` gives each id's name, newest run first."""
+    ids = [*names, *(run_id for run_id in unreadable if run_id not in names)]
+    if reference in ids:
+        return reference
+    if reference == "latest" and names:
+        return next(iter(names))
+    for run_id, name in names.items():
+        if name == reference:
+            return run_id
+    matches = [run_id for run_id in ids if reference and run_id.startswith(reference)]
+    if len(matches) > 1:
+        raise UsageError(f"{reference!r} could be {phrases.listed(matches)}; give more of the id.")
+    if not matches:
+        raise unknown(reference)
+    return matches[0]
+
+
+def unknown(reference: str) -> UsageError:
+    return UsageError(f"there is no run {reference!r}; `tracker runs` lists them.")
