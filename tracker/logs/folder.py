@@ -1,15 +1,22 @@
 """Where runs and their logs lie in the data folder."""
 
+import io
 import os
+import re
 import secrets
+import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from tracker.errors import TrackerError
+from tracker.logs.chunks import ChunkReader
 from tracker.runners.probe.log import SUFFIX, Log
 
 EDITOR = "editor"  # the role of a log that renames, tags or annotates a run
+
+# A compressed log's name holds its original size, so that listing a run opens no file.
+_COMPRESSED = re.compile(rf"(.+)\.([0-9]+){re.escape(SUFFIX)}\.gz")
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,26 @@ class LogFile:
     def is_edit(self) -> bool:
         return self.name.startswith(f"{EDITOR}-")
 
+    @property
+    def is_compressed(self) -> bool:
+        return self.path.suffix == ".gz"
+
+    @property
+    def compressed_path(self) -> Path:
+        return self.path.with_name(f"{self.name}.{self.size}{SUFFIX}.gz")
+
+    def open(self) -> BinaryIO:
+        """The events' bytes, even if the log has been compressed since it was listed."""
+        if self.is_compressed:
+            return io.BufferedReader(ChunkReader(self.path.open("rb"), self.size))
+        try:
+            return self.path.open("rb")
+        except FileNotFoundError:
+            for log in RunFolder(self.path.parent).logs():
+                if log.name == self.name and log.is_compressed:
+                    return log.open()
+            raise
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -33,17 +60,31 @@ class RunFolder:
         return self.path.name
 
     def logs(self) -> list[LogFile]:
-        found = []
+        began = time.time()
         try:
-            with os.scandir(self.path) as entries:
-                for entry in entries:
-                    if entry.name.endswith(SUFFIX):
-                        stat = entry.stat()
-                        name = entry.name.removesuffix(SUFFIX)
-                        found.append(LogFile(name, Path(entry), stat.st_size, stat.st_mtime))
-        except FileNotFoundError:
+            found = self._scan()
+            # A listing can miss both files of a log that is being compressed; the next one cannot.
+            if self.path.stat().st_mtime > began - 0.05:
+                found |= self._scan()
+        except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(found, key=lambda log: log.name)
+        return [found[name] for name in sorted(found)]
+
+    def _scan(self) -> dict[str, LogFile]:
+        found: dict[str, LogFile] = {}
+        with os.scandir(self.path) as entries:
+            for entry in entries:
+                try:
+                    if entry.name.endswith(SUFFIX):
+                        name, stat = entry.name.removesuffix(SUFFIX), entry.stat()
+                        path = self.path / entry.name
+                        found[name] = LogFile(name, path, stat.st_size, stat.st_mtime)
+                    elif match := _COMPRESSED.fullmatch(entry.name):
+                        name, size, path = match[1], int(match[2]), self.path / entry.name
+                        found.setdefault(name, LogFile(name, path, size, entry.stat().st_mtime))
+                except FileNotFoundError:
+                    continue
+        return found
 
     def edit(self, **changes: Any) -> None:
         """Change the run's description: one `update` event in a log of its own."""

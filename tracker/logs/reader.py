@@ -33,7 +33,7 @@ class LogReader:
         if self.offset >= log.size:
             return []
         try:
-            with log.path.open("rb") as file:
+            with log.open() as file:
                 file.seek(self.offset)
                 data = file.read(min(limit, log.size - self.offset))
                 if not data.endswith(b"\n"):
@@ -41,7 +41,9 @@ class LogReader:
         except FileNotFoundError:
             return []
         whole = data.rfind(b"\n") + 1
-        events = [event for line in data[:whole].split(b"\n") if line for event in self._parse(line)]
+        events = [
+            event for line in data[:whole].split(b"\n") if line for event in self._parse(line)
+        ]
         if not self.offset and events and events[0].get("format", FORMAT) > FORMAT:
             raise NewerFormat(
                 f"{log.path} has log format {events[0]['format']}, and this tracker reads up to "

@@ -1,0 +1,118 @@
+"""Compresses the logs of a run that has ended. They keep their names, sizes and offsets."""
+
+import contextlib
+import fcntl
+import glob
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tracker.logs.chunks import CHUNK, write_chunks
+from tracker.logs.folder import LogFile, RunFolder
+from tracker.logs.reader import LogReader, NewerFormat
+
+SMALLEST = CHUNK  # a smaller log saves little, and stays open to grep
+MOST_AT_ONCE = 4 << 20  # about a tenth of a second
+
+
+def compress_logs(folder: RunFolder) -> None:
+    """Returns at once: much work is left to a process of its own. A failure changes nothing."""
+    with contextlib.suppress(OSError):
+        if sum(log.size for log in _candidates(folder)) <= MOST_AT_ONCE:
+            compress_now(folder)
+            return
+        command = [sys.executable, "-m", "tracker.logs.compression", str(folder.path.absolute())]
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *command],
+            # From there `tracker` is this package, whatever the user's own folder holds.
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            check=False,
+        )
+
+
+def compress_now(folder: RunFolder) -> None:
+    """Compress each large log whose writer is known to be gone, however long that takes."""
+    for log in _candidates(folder):
+        with contextlib.suppress(OSError, NewerFormat, psutil.Error):
+            if _writer_is_gone(log):
+                _compress(log)
+
+
+def _candidates(folder: RunFolder) -> list[LogFile]:
+    return [log for log in folder.logs() if not log.is_compressed and log.size >= SMALLEST]
+
+
+def _writer_is_gone(log: LogFile) -> bool:
+    """Only a process of this host can be asked; each host's supervisor compresses its own."""
+    header = next(iter(LogReader().read(log, limit=1)), {})
+    if header.get("host") != socket.gethostname() or not isinstance(header.get("pid"), int):
+        return False
+    try:
+        writer = psutil.Process(header["pid"])
+        if writer.pid == os.getpid():
+            return all(Path(file.path).name != log.path.name for file in writer.open_files())
+        return writer.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _compress(log: LogFile) -> None:
+    """The plain log goes only once the whole compressed one is on disk under its final name."""
+    folder = log.path.parent
+    partial = folder / f".{log.name}.{secrets.token_hex(4)}.partial"
+    try:
+        with log.path.open("rb") as source, partial.open("xb") as target:
+            write_chunks(source, log.size, target)
+            target.flush()
+            os.fsync(target.fileno())
+        # A writer in a container can share the host's name and not its process ids.
+        if _looks_open(log.path) and not _looks_open(partial):
+            return
+        if log.path.stat().st_size != log.size:
+            return
+        shutil.copystat(log.path, partial)
+        partial.replace(log.compressed_path)
+        _sync(folder)
+        log.path.unlink()
+    finally:
+        # Also those that a killed compression left.
+        for leftover in folder.glob(f".{glob.escape(log.name)}.*.partial"):
+            if leftover == partial or not log.path.exists():
+                leftover.unlink(missing_ok=True)
+
+
+def _looks_open(path: Path) -> bool:
+    """Linux refuses a lease on a file open for writing; some file systems refuse every lease."""
+    if sys.platform != "linux":
+        return False
+    with path.open("rb") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a broken lease must not end us
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+if __name__ == "__main__":
+    os.nice(5)
+    compress_now(RunFolder(Path(sys.argv[1])))
