@@ -1,0 +1,169 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tracker.logs.reader import all_events
+from tracker.runners.probe.budget import DETAIL_WANTED, Budget, detail_bytes
+from tracker.runners.probe.budget.settings import Settings, read_settings
+from tracker.runners.probe.budget.stopwatch import Stopwatch
+from tracker.runners.probe.budget.strides import TimeStride
+from tracker.runners.probe.budget.survey import Survey
+from tracker.runners.probe.core import Probe
+from tracker.runners.probe.instrument import Step
+
+
+class Rank:
+    """A budget under a clock that the test moves, beside a log that grows as a real one does."""
+
+    def __init__(self, folder, world_size, parameters, monkeypatch):
+        self.now, self.number, self.folder = 0.0, 0, folder
+        self.measured, self.detailed = [], []
+        self._rows = [{}] * parameters
+        monkeypatch.setattr(Budget, "clock", staticmethod(lambda: self.now))
+        self.probe = Probe(str(folder.path), [Budget])
+        self.probe.take_rank((0, world_size))
+
+    def train(self, steps, seconds):
+        budget = self.probe.instrument(Budget)
+        for _ in range(steps):
+            self.now += seconds
+            self.number += 1
+            step, size = Step(self.number, rows=self._rows), 300
+            if budget.measures(step):
+                self.measured.append(self.number)
+            if budget.details(step):
+                self.detailed.append(self.number)
+                size += int(detail_bytes(len(self._rows)))
+            self.probe.emit("step", filler="x" * size)
+        assert not self.probe.guard.off - set(self.probe.guard.switched_off)
+
+    def events(self, kind):
+        return [event for event in all_events(self.folder.logs()[0]) if event["type"] == kind]
+
+
+@pytest.fixture
+def rank(data, monkeypatch):
+    def start(world_size=1, parameters=300, **environment):
+        # The default cap also heeds this machine's free disk, which no test may depend on.
+        for name, value in ({"TRACKER_SIZE_CAP": "off"} | environment).items():
+            monkeypatch.setenv(name, value)
+        return Rank(data.new_run(), world_size, parameters, monkeypatch)
+
+    return start
+
+
+def test_a_small_job_is_whole_however_fast_it_steps(rank):
+    job = rank(world_size=8)
+    job.train(2000, seconds=0.001)
+    assert job.detailed == list(range(1, 2001))
+    assert not job.events("thinned")
+
+
+def test_a_thousand_ranks_stay_within_fifty_gigabytes_a_day(rank):
+    job = rank(world_size=1024)
+    job.train(86_400, seconds=1)
+    assert 30e9 < job.folder.logs()[0].size * 1024 <= 50e9
+    assert job.measured == list(range(1, 86_401))
+    changes = job.events("thinned")
+    assert 1 <= len(changes) <= 4
+    last = changes[-1]
+    assert (last["what"], last["reason"]) == ("detail", "disk")
+    since = range(last["step"], 86_401)
+    assert [n for n in job.detailed if n in since] == [n for n in since if n % last["every"] == 0]
+
+
+def test_ranks_that_thin_differently_still_share_steps(rank):
+    detailed = []
+    for seconds in (1, 3):
+        job = rank(world_size=1024)
+        job.train(3000, seconds)
+        detailed.append({number for number in job.detailed if number > 2000})
+    assert set() < detailed[0] < detailed[1]
+
+
+def test_the_first_steps_are_whole_under_any_budget(rank):
+    job = rank(TRACKER_DISK_BUDGET="1KB")
+    job.train(100, seconds=1)
+    assert job.detailed[:8] == list(range(1, 9))
+    assert max(job.detailed) < 20
+
+
+def test_steps_are_whole_for_a_while_after_each_alarm(rank):
+    job = rank(TRACKER_DISK_BUDGET="1KB")
+    job.train(100, seconds=1)
+    for alarm in (1, 2):
+        (job.folder.path / DETAIL_WANTED).touch()
+        os.utime(job.folder.path / DETAIL_WANTED, (alarm, alarm))
+        first = job.number + 1
+        job.train(100, seconds=1)
+        assert [n for n in job.detailed if n >= first] == list(range(first, first + 16))
+    reasons = [(event["step"], event["reason"]) for event in job.events("thinned")]
+    assert reasons[-2:] == [(201, "finding"), (217, "disk")]
+
+
+def test_detail_is_thinned_near_the_size_cap_and_nothing_is_deleted(rank, data):
+    job = rank(TRACKER_SIZE_CAP="10MB")
+    earlier = data.new_run().path / "rank.jsonl"
+    earlier.write_bytes(bytes(8_200_000))
+    Survey(str(job.folder.path), 10e6).walk()
+    job.train(64, seconds=1)
+    assert job.detailed == [*range(1, 9), 16, 32, 48, 64]
+    assert [(e["every"], e["reason"]) for e in job.events("thinned")] == [(16, "size_cap")]
+    assert earlier.stat().st_size == 8_200_000
+
+
+def test_a_disk_smaller_than_the_cap_counts_as_the_cap(data):
+    folder = data.new_run()
+    Path(folder.path, "folder-size").write_text("900 100\n")
+    assert Survey(str(folder.path), 1e6).fullness(written=500) == pytest.approx(0.9)
+
+
+def test_a_time_budget_thins_by_what_measuring_alone_costs():
+    stride = TimeStride(share=0.01)
+    for number in range(1, 2000):
+        measured = number % stride.stride == 0
+        recording = 0.05 + 0.03 * measured
+        stride.count(1 + recording, recording, measured)
+        stride.review()
+    assert stride.stride == 4
+
+
+def test_a_time_budget_skips_whole_measures_and_says_so(rank, monkeypatch):
+    monkeypatch.setattr(
+        Stopwatch, "lap", lambda _: {"weights": 0.1 * (job.number - 1 in job.measured)}
+    )
+    job = rank(TRACKER_TIME_BUDGET="1%")
+    job.train(64, seconds=1)
+    assert job.measured == job.detailed == [*range(1, 9), 16, 32, 48, 64]
+    (event,) = job.events("thinned")
+    assert (event["step"], event["every"], event["what"]) == (9, 16, "measures")
+
+
+def test_a_budget_that_is_switched_off_thins_nothing(rank):
+    job = rank(TRACKER_DISK_BUDGET="1KB", TRACKER_OFF="budget")
+    job.train(50, seconds=1)
+    assert job.detailed == list(range(1, 51))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("TRACKER_TIME_BUDGET", "2%", Settings(time_share=0.02)),
+        ("TRACKER_TIME_BUDGET", "0.05", Settings(time_share=0.05)),
+        ("TRACKER_DISK_BUDGET", "1.5 GB", Settings(bytes_a_day=1.5e9)),
+        ("TRACKER_DISK_BUDGET", "off", Settings(bytes_a_day=None)),
+        ("TRACKER_SIZE_CAP", "2GiB", Settings(size_cap=2**31)),
+        ("TRACKER_SIZE_CAP", "", Settings()),
+    ],
+)
+def test_settings_are_read(name, text, expected):
+    assert read_settings({name: text}) == (expected, [])
+
+
+@pytest.mark.parametrize("text", ["lots", "-1", "0", "nan", "5 parsecs"])
+@pytest.mark.parametrize("name", ["TRACKER_TIME_BUDGET", "TRACKER_SIZE_CAP"])
+def test_a_wrong_setting_is_named_and_left_at_its_default(rank, capfd, name, text):
+    assert read_settings({name: text})[0] == Settings()
+    rank(**{name: text})
+    assert f"{name} is {text!r}" in capfd.readouterr().err
