@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 
-from . import script, sketches, waits
+from . import script, sketches, training, waits
 from .budget import Budget
 from .core import Probe
 from .instrument import Instrument
@@ -13,6 +13,7 @@ from .instrument import Instrument
 # Instruments are called in this order.
 INSTRUMENTS: tuple[type[Instrument], ...] = (
     Budget,
+    *training.INSTRUMENTS,
     *sketches.INSTRUMENTS,
     *script.INSTRUMENTS,
     *waits.INSTRUMENTS,

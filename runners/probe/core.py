@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any, Callable, TypeVar
 
 from .guard import Guard
@@ -12,6 +12,7 @@ from .imports import ImportWatcher
 from .instrument import Instrument
 from .journal import Journal
 from .readback import Outbox
+from .tensors import compiling_check
 
 Hook = Callable[..., Any]
 T = TypeVar("T", bound=Instrument)
@@ -26,6 +27,8 @@ class Probe:
         self._held: list[dict[str, Any]] = []
         self._imports = ImportWatcher()
         self._instruments = {kind: kind(self) for kind in instruments}
+        self._run: Hook = self.guard.run
+        self._uncompiled: set[CodeType] = set()
         self._listeners: dict[str, list[tuple[str, Hook]]] = {}
 
     def instrument(self, kind: type[T]) -> T:
@@ -86,13 +89,13 @@ class Probe:
         self._imports.when_imported(module, functools.partial(self.guard.run, owner.name, callback))
 
     def hook(self, owner: Instrument, action: Hook) -> Hook:
-        """`action`, guarded and out of dynamo's sight. Under compilation it breaks the graph."""
+        """`action`, guarded and out of dynamo's sight. Inside compiled code it breaks the graph."""
 
         def guarded(*args: Any, **kwargs: Any) -> None:
-            self.guard.run(owner.name, action, *args, **kwargs)
+            self._run(owner.name, action, *args, **kwargs)
 
-        hidden: Hook = sys.modules["torch"]._disable_dynamo(guarded)
-        return hidden
+        self._never_compile(guarded)
+        return guarded
 
     def wrap(
         self,
@@ -106,23 +109,54 @@ class Probe:
 
         `before` gets the call's arguments; `after` gets the result and then the arguments.
         """
-        torch = sys.modules["torch"]
-        compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
-        original, run, name = getattr(holder, attribute), self.guard.run, owner.name
+        original, name, compiling = getattr(holder, attribute), owner.name, compiling_check()
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if compiling():
                 return original(*args, **kwargs)
             if before is not None:
-                run(name, before, *args, **kwargs)
+                self._run(name, before, *args, **kwargs)
             result = original(*args, **kwargs)
             if after is not None:
-                run(name, after, result, *args, **kwargs)
+                self._run(name, after, result, *args, **kwargs)
             return result
 
+        self._never_compile(wrapper)
         setattr(holder, attribute, wrapper)
         return wrapper
+
+    def listener(self, owner: Instrument, action: Hook) -> Hook:
+        """`action`, guarded, for a hook that compiled code may skip and must not break on."""
+        compiling = compiling_check()
+
+        def listen(*args: Any) -> None:
+            if not compiling():
+                self._run(owner.name, action, *args)
+
+        self._never_compile(listen)
+        return listen
+
+    def _never_compile(self, function: Hook) -> None:
+        """Dynamo would take a hook that torch calls during compiled code for the job's own."""
+        code = function.__code__
+        if code not in self._uncompiled:
+            self._uncompiled.add(code)
+
+            def skip(dynamo: Any) -> None:
+                dynamo.eval_frame.skip_code(code)
+                self._run = dynamo.disable(self.guard.run)
+
+            self._imports.when_imported(
+                "torch._dynamo", functools.partial(self.guard.run, "compile", skip)
+            )
+
+    def move_to(self, folder: str | None) -> None:
+        """End this run's log and start afresh in another run's folder; None stops recording."""
+        self.guard.run("readback", self.flush, True)
+        self.journal.forget()
+        self.journal.folder = folder
+        self.completed = 0
 
     def close(self) -> None:
         self.guard.run("readback", self.flush, True)

@@ -19,8 +19,11 @@ class Step:
     # The rows of the last `parameters` event, and the parameters themselves in the same order.
     rows: list[dict[str, Any]] = field(default_factory=list)
     parameters: list[Any] = field(default_factory=list)
+    # Whether all of them are ordinary tensors, which can be read without `tensors.local`.
+    plain: bool = False
     # The optimizer that is stepping, and the positions of its parameters.
     optimizer: Any = None
+    optimizer_number: int = 0
     held: list[int] = field(default_factory=list)
     # How many optimizers have already stepped in this step.
     updates: int = 0
@@ -45,11 +48,17 @@ class Instrument:
     def before_backward(self) -> None:
         """An outermost backward pass begins."""
 
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        """The tensors that it starts from, and whether the caller gave their gradients."""
+
     def after_backward(self) -> None:
         """It has ended."""
 
     def on_baseline(self, step: Step) -> None:
         """Before the first update: `step.number` is 0, and the fields go into `baseline`."""
+
+    def before_update(self, step: Step) -> None:
+        """The weights have not yet been touched by `step.optimizer`."""
 
     def on_gradients(self, step: Step) -> None:
         """The gradients at `step.held` are those that `step.optimizer` applies or skips."""

@@ -35,7 +35,7 @@ class Journal:
     """This process's log: a driver's until the process takes a rank."""
 
     def __init__(self, folder: str) -> None:
-        self.folder = folder
+        self.folder: str | None = folder  # None while no run is being recorded
         self.rank: int | None = None
         self.world_size = 1
         self._log: Log | None = None
@@ -47,13 +47,15 @@ class Journal:
         return self._log is not None
 
     def write(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._log is None and not self._unwritable:
-            self._open("driver")
+        if self._log is None and self.folder is not None and not self._unwritable:
+            self._open(self.folder, "driver")
         if self._log is not None:
             self._log.write(kind, fields)
 
     def take_rank(self, place: tuple[int, int] | None = None) -> bool:
         """Become a rank, in a new log. False if this process is that rank already."""
+        if self.folder is None:
+            return False
         place = place or joined_place()
         if self.rank is not None and place in (None, (self.rank, self.world_size)):
             return False
@@ -62,11 +64,11 @@ class Journal:
             self._log.write("handover", {})
             self._log.close()
         attempt = claim_attempt(self.folder, self.rank, self.world_size)
-        self._open("rank", attempt=attempt, rank=self.rank, world_size=self.world_size)
+        self._open(self.folder, "rank", attempt=attempt, rank=self.rank, world_size=self.world_size)
         return True
 
     def forget(self) -> None:
-        """After a fork: the log and the rank are the parent's."""
+        """Have no log and no rank, as after a fork, where they are the parent's."""
         if self._log is not None:
             self._log.close()
         self._log, self.rank, self.world_size = None, None, 1
@@ -76,11 +78,11 @@ class Journal:
         if place is not None:
             os.environ[variables.RANK_TAKEN] = f"{os.getpid()}:{place[0]}"
 
-    def _open(self, role: str, **identity: Any) -> None:
+    def _open(self, folder: str, role: str, **identity: Any) -> None:
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)
         try:
             self._log = Log(
-                self.folder,
+                folder,
                 role,
                 parent=os.getppid(),
                 python=platform.python_version(),
@@ -89,5 +91,5 @@ class Journal:
             )
         except OSError as error:
             if not self._unwritable:
-                warn(f"cannot write in {self.folder}: {error}. The job goes on unrecorded.")
+                warn(f"cannot write in {folder}: {error}. The job goes on unrecorded.")
             self._log, self._unwritable = None, True

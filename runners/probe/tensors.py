@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections import UserDict
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, Callable
 
 
 def local(tensor: Any) -> Any:
@@ -24,3 +27,20 @@ def capturing() -> bool:
     """Whether a CUDA graph is being captured, which would capture an instrument's work too."""
     cuda = sys.modules["torch"].cuda
     return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
+def compiling_check() -> Callable[[], bool]:
+    """torch's own function that says whether dynamo is tracing; dynamo knows it by identity."""
+    torch = sys.modules["torch"]
+    check: Callable[[], bool] = getattr(torch.compiler, "is_compiling", torch._utils.is_compiling)
+    return check
+
+
+def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """The tensors in a batch or in a call's arguments."""
+    if isinstance(value, sys.modules["torch"].Tensor):
+        yield value
+    elif depth and isinstance(value, (dict, UserDict, list, tuple)):
+        items = value if isinstance(value, (list, tuple)) else value.values()
+        for item in islice(items, 16):
+            yield from tensors_in(item, depth - 1)

@@ -40,7 +40,17 @@ class Analysis:
         for e in events:
             kind = e["type"]
             if kind == "process":
-                p = self.processes[log] = Process(log, e["role"], e["host"], e["pid"], e.get("parent"), e["time"], e.get("rank"), e.get("attempt", 0), e.get("world_size", 1))
+                p = self.processes[log] = Process(
+                    log,
+                    e["role"],
+                    e["host"],
+                    e["pid"],
+                    e.get("parent"),
+                    e["time"],
+                    e.get("rank"),
+                    e.get("attempt", 0),
+                    e.get("world_size", 1),
+                )
                 if p.rank is not None:
                     a = self._attempt(p.attempt)
                     a.ranks[p.rank] = p
@@ -85,8 +95,40 @@ class Analysis:
             for step in alignment.ready():
                 for d in self.detectors[n]:
                     d.see_step(step)
-        found = tuple(replace(f, attempt=n) for n, ds in self.detectors.items() for d in ds for f in d.findings(now))
+        found = tuple(
+            replace(f, attempt=n)
+            for n, ds in self.detectors.items()
+            for d in ds
+            for f in d.findings(now)
+        )
         last, ended = self.state.attempts[max(self.state.attempts)], self.state.ended
-        status = Status.RUNNING if not ended else Status.HUNG if self.state.kill else Status.FAILED if ended["code"] else Status.FINISHED
-        members = tuple(Member(p.log, p.attempt, p.rank, p.host, p.pid, p.device, p.steps, p.exit_code) for p in self.processes.values() if p.role in ("rank", "driver"))
-        return Assessment(self.run_id, self.description, status, ended and ended["time"], ended and ended["code"], len(self.state.attempts), last.world_size, max((p.steps for p in last.ranks.values()), default=0), None, "single", Coverage(), found, (), members)
+        status = (
+            Status.RUNNING
+            if not ended
+            else Status.HUNG
+            if self.state.kill
+            else Status.FAILED
+            if ended["code"]
+            else Status.FINISHED
+        )
+        members = tuple(
+            Member(p.log, p.attempt, p.rank, p.host, p.pid, p.device, p.steps, p.exit_code)
+            for p in self.processes.values()
+            if p.role in ("rank", "driver")
+        )
+        return Assessment(
+            self.run_id,
+            self.description,
+            status,
+            ended and ended["time"],
+            ended and ended["code"],
+            len(self.state.attempts),
+            last.world_size,
+            max((p.steps for p in last.ranks.values()), default=0),
+            None,
+            "single",
+            Coverage(),
+            found,
+            (),
+            members,
+        )

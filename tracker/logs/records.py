@@ -48,6 +48,7 @@ class Parameter:
     offset: tuple[int, ...] | None = None
     aliases: tuple[str, ...] = ()
     tied: tuple[str, ...] = ()
+    replaced: bool = False
     flat: bool = False
 
     @classmethod

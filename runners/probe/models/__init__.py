@@ -1,0 +1,1 @@
+"""Finds the job's models, and names and describes their parameters."""

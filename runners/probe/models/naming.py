@@ -1,0 +1,91 @@
+"""Picks the modules that are the user's models, and names their parameters as the user would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .placement import fsdp_parameters
+from .registry import WRAPPER_NAMES, is_wrapper
+
+
+class Slot(NamedTuple):
+    """A place in a model where a parameter sits."""
+
+    name: str
+    module: Any
+    attribute: str
+    parameter: Any
+
+
+class Model(NamedTuple):
+    root: Any
+    slots: list[Slot]
+
+    @property
+    def ids(self) -> set[int]:
+        return {id(slot.parameter) for slot in self.slots}
+
+
+def class_name(module: Any) -> str:
+    """The user's own class, behind torch's wrappers and the subclass that FSDP2 makes."""
+    while inner := [child for name, child in module._modules.items() if _hidden(module, name)]:
+        module = inner[0]
+    name: str = type(module).__name__
+    return name.removeprefix("FSDP") if hasattr(type(module), "_get_fsdp_state") else name
+
+
+def find_models(modules: list[Any], held: set[int]) -> list[Model]:
+    """The fewest and smallest models that cover the held parameters, then any other in training."""
+    children = {id(child) for module in modules for child in module._modules.values()}
+    # Between forward and backward FSDP2 has gathered copies in its modules; take its shards.
+    shards = {
+        (id(info.module), info.param_name): shard.sharded_param
+        for shard in fsdp_parameters(modules)
+        for info in [shard._module_info]
+    }
+    roots = [module for module in modules if id(module) not in children or _is_stage(module)]
+    candidates = [Model(root, list(_slots(root, "", shards, set()))) for root in roots]
+    candidates.sort(key=lambda model: (not _is_distributed(model.root), len(model.slots)))
+    ids = [model.ids for model in candidates]
+    chosen, unnamed = [], set(held)
+    while unnamed and candidates:
+        best = max(range(len(candidates)), key=lambda index: len(ids[index] & unnamed))
+        if ids[best].isdisjoint(unnamed):
+            break
+        chosen.append(candidates[best])
+        unnamed -= ids[best]
+    covered = {key for model in chosen for key in model.ids}
+    for model, own in zip(candidates, ids):
+        learning = (slot.parameter.grad is not None for slot in model.slots)
+        if own.isdisjoint(covered) and any(learning):
+            chosen.append(model)
+            covered |= own
+    return chosen
+
+
+def _hidden(module: Any, child: str) -> bool:
+    return child in WRAPPER_NAMES or (child == "module" and is_wrapper(module))
+
+
+def _is_distributed(module: Any) -> bool:
+    return is_wrapper(module) or hasattr(type(module), "_get_fsdp_state")
+
+
+def _is_stage(module: Any) -> bool:
+    """A piece of a traced pipeline, whose parents add prefixes to the user's names."""
+    return type(module).__name__ in ("GraphModule", "InterpreterModule") and any(
+        node.op == "call_module" and not str(node.target).startswith("submod_")
+        for node in module.graph.nodes
+    )
+
+
+def _slots(module: Any, prefix: str, shards: dict[Any, Any], above: set[int]) -> Iterator[Slot]:
+    for attribute, parameter in module._parameters.items():
+        parameter = shards.get((id(module), attribute), parameter)
+        if parameter is not None and parameter.is_leaf:
+            yield Slot(prefix + attribute, module, attribute, parameter)
+    for name, child in module._modules.items():
+        if child is not None and id(child) not in above:
+            inner = prefix if _hidden(module, name) else f"{prefix}{name}."
+            yield from _slots(child, inner, shards, above | {id(module)})

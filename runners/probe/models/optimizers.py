@@ -1,0 +1,74 @@
+"""The job's optimizers, numbered in the order in which they first step."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@dataclass
+class Known:
+    reference: weakref.ref[Any]
+    number: int | None = None
+    stepped: bool = False
+    follows: bool = False  # it has stepped after another, with no backward pass between
+    inner: bool = False  # another optimizer steps it
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        self._known: dict[int, Known] = {}
+        self._count = 0
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def know(self, optimizer: Any) -> Known:
+        key, known = id(optimizer), self._known
+        if key not in known:
+            known[key] = Known(weakref.ref(optimizer, lambda _: known.pop(key, None)))
+        return known[key]
+
+    def number(self, optimizer: Any) -> int:
+        known = self.know(optimizer)
+        if known.number is None:
+            known.number, self._count = self._count, self._count + 1
+        return known.number
+
+    def restart(self) -> None:
+        self._count = 0
+        for known in list(self._known.values()):
+            known.number, known.stepped, known.follows = None, False, False
+
+    def in_use(self, stepping: Any) -> list[Any]:
+        """The one that is stepping, those that have, then those that wait for their turn.
+
+        One that waits is left out if its parameters are another's, or if it is only a leftover.
+        """
+        used, taken = [stepping], set(map(id, parameters_of(stepping)))
+        for known in sorted(self._known.values(), key=lambda known: not known.stepped):
+            optimizer = known.reference()
+            if optimizer is None or optimizer is stepping or known.inner:
+                continue
+            own = set(map(id, parameters_of(optimizer)))
+            if known.stepped or own.isdisjoint(taken):
+                used.append(optimizer)
+                taken |= own
+        return sorted(used, key=self.number)
+
+    def may_follow(self, stepped: list[int]) -> bool:
+        """Whether another optimizer looks about to step before the next backward pass."""
+        for known in list(self._known.values()):
+            optimizer = known.reference()
+            if optimizer is None or known.number is None or known.number in stepped:
+                continue
+            if (known.follows or not known.stepped) and any(
+                parameter.grad is not None for parameter in parameters_of(optimizer)
+            ):
+                return True
+        return False

@@ -1,0 +1,32 @@
+"""Instruments for the training step: its bounds, loss, gradients, weights, settings and data."""
+
+from __future__ import annotations
+
+from ..instrument import Instrument
+from ..models.registry import Registry
+from .batches import Batches
+from .clipping import Clipping
+from .gradients import Gradients
+from .intentions import Intentions
+from .leftovers import Leftovers
+from .losses import Losses
+from .precision import Precision
+from .scalers import Scalers
+from .settings import Settings
+from .steps import Steps
+from .weights import Weights
+
+INSTRUMENTS: tuple[type[Instrument], ...] = (
+    Registry,
+    Steps,
+    Scalers,
+    Losses,
+    Precision,
+    Gradients,
+    Clipping,
+    Leftovers,
+    Weights,
+    Settings,
+    Batches,
+    Intentions,
+)

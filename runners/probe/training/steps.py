@@ -1,0 +1,187 @@
+"""Tells where one step ends and the next begins, and shows each to the other instruments."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+from ..instrument import Instrument, Step
+from ..models.optimizers import Optimizers
+from ..models.registry import Registry
+from ..models.table import Table
+from ..tensors import capturing
+
+
+class Steps(Instrument):
+    name = "steps"
+
+    def attach(self) -> None:
+        self.calls = 0  # of any optimizer
+        self._optimizers = Optimizers()
+        self._table = Table(self.probe.instrument(Registry), self._optimizers)
+        self._updating = self._nested = False
+        self._roots: list[int] = []  # of the backward pass in progress
+        self.on_rank()
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def on_rank(self) -> None:
+        self._step = Step(0)
+        self._stepped: list[int] = []  # optimizers, since the last backward pass
+        self._written: dict[str, Any] | None = None
+        self._ended_at: float | None = None
+        self._captured = False
+        self._optimizers.restart()
+
+    def _hook(self, torch: Any) -> None:
+        home, probe = sys.modules["torch.optim.optimizer"], self.probe
+        self._task_id = torch._C._current_graph_task_id
+        self._home = home.__file__
+        home.register_optimizer_step_pre_hook(probe.hook(self, self._before_step))
+        home.register_optimizer_step_post_hook(probe.hook(self, self._after_step))
+        probe.wrap(self, home.Optimizer, "__init__", after=self._created)
+        probe.wrap(self, torch.autograd, "backward", self._before_backward, self._after_backward)
+
+    def _created(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._optimizers.know(optimizer)
+
+    def _before_backward(
+        self, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        # Reentrant checkpointing starts passes within a pass.
+        if self._task_id() != -1 or capturing():
+            return
+        roots = list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
+        if self._roots == list(map(id, roots)):  # a torch function mode passes the call on
+            return
+        self._roots = list(map(id, roots))
+        self._stepped = []
+        if self._ended_at is None:
+            self._ended_at = time.perf_counter()
+        self.probe.flush()
+        seeds = grad_tensors if isinstance(grad_tensors, (list, tuple)) else [grad_tensors]
+        self.probe.tell("on_backward_roots", roots, any(seed is not None for seed in seeds))
+        self.probe.tell("before_backward")
+
+    def _after_backward(self, *args: Any, **kwargs: Any) -> None:
+        if self._roots and self._task_id() == -1:
+            self._roots = []
+            self.probe.tell("after_backward")
+            if not self._updating:  # optimizers may have stepped within the pass
+                self.probe.flush()
+
+    def _is_inner(self) -> bool:
+        """By the stack, since a counter would stay up after an exception in `step`."""
+        frame, wrappers = sys._getframe().f_back, 0
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == "wrapper" and code.co_filename == self._home:
+                wrappers += "post_hook" in code.co_varnames
+            frame = frame.f_back
+        return wrappers > 1
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._updating and self._is_inner():
+            self._nested = True
+            known = self._optimizers.know(optimizer)
+            known.inner = optimizer is not self._step.optimizer
+            return
+        self._updating, self._nested = True, False
+        self.calls += 1
+        # A closure computes the gradients inside the step, so they can only be read after it.
+        self._closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if self._recording():
+            self._begin(optimizer, early=self._closure)
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._nested and self._is_inner():
+            return
+        self._updating = False
+        if self._recording():
+            if self._closure:
+                self._enter(optimizer)
+                self.probe.tell("on_gradients", self._step)
+            self._end(optimizer)
+
+    def skipped(self, optimizer: Any) -> None:
+        """A gradient scaler has passed over this optimizer's step."""
+        if self.name not in self.probe.guard.off and self._recording():
+            self._begin(optimizer, early=False)
+            self._end(optimizer)
+
+    def _recording(self) -> bool:
+        if capturing():
+            if not self._captured:
+                self.probe.emit("captured", step=self.probe.completed + 1)
+            self._captured = True
+            return False
+        return self.probe.journal.folder is not None
+
+    def _begin(self, optimizer: Any, early: bool) -> None:
+        self.probe.take_rank()
+        if self._written is None:
+            baseline = Step(0, {"step": 0})
+            self._lend(baseline, optimizer)
+            self.probe.tell("on_baseline", baseline)
+            self.probe.emit_late("baseline", baseline.fields)
+            self._step = baseline
+        if early:
+            self._step.optimizer = optimizer
+            return
+        self._enter(optimizer)
+        self.probe.tell("before_update", self._step)
+        self.probe.tell("on_gradients", self._step)
+
+    def _enter(self, optimizer: Any) -> None:
+        """Add this optimizer to the open step, or open the next."""
+        number = self._optimizers.number(optimizer)
+        if self._stepped and number not in self._stepped:
+            self._optimizers.know(optimizer).follows = True
+            # If the step has been written, the next one's checksums show this update.
+            self._open = self.probe.take_held_step() is not None
+        else:
+            self.probe.flush()
+            next_number = self.probe.completed + 1
+            self._step, self._stepped = Step(next_number, {"step": next_number}), []
+            self._open = True
+        self._lend(self._step, optimizer)
+        self._step.gradient_scale = getattr(optimizer, "grad_scale", None)
+
+    def _lend(self, step: Step, optimizer: Any) -> None:
+        table, number = self._table, self._optimizers.number(optimizer)
+        parameters = None
+        if self._written is not None and table.held_by(number) is not None:
+            parameters = table.fetch()
+        if parameters is None:
+            parameters = table.build(optimizer)
+            if table.event != self._written:
+                self._written = table.event
+                self.probe.emit_late("parameters", table.event)
+        assert self._written is not None
+        step.rows, step.parameters, step.plain = self._written["rows"], parameters, table.plain
+        step.optimizer, step.held = optimizer, table.held_by(number) or []
+        step.optimizer_number = number
+
+    def _end(self, optimizer: Any) -> None:
+        probe, step = self.probe, self._step
+        self._optimizers.know(optimizer).stepped = True
+        self._stepped.append(step.optimizer_number)
+        self._roots = self._roots if self._task_id() != -1 else []
+        if self._stepped != [0]:
+            step.fields["optimizers"] = list(self._stepped)
+        probe.tell("after_update", step)
+        if not step.updates:
+            now, before = time.perf_counter(), self._ended_at
+            step.fields["seconds"] = before and round(now - before, 5)
+            self._ended_at = now
+        step.updates += 1
+        step.parameters, step.optimizer, step.gradient_scale = [], None, None
+        probe.completed = step.number
+        if not self._open:
+            return
+        if len(self._optimizers) > 1 and (
+            self._task_id() != -1 or self._optimizers.may_follow(self._stepped)
+        ):
+            probe.hold_step(step.fields)
+        else:
+            probe.emit_late("step", dict(step.fields))
