@@ -1,0 +1,1 @@
+"""Brings other tools' runs and tracker's archives in as logs, and writes runs out."""

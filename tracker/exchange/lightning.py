@@ -1,0 +1,19 @@
+"""The hparams.yaml that Lightning's loggers leave beside their metrics."""
+
+from pathlib import Path
+from typing import Any
+
+from tracker.errors import UsageError
+from tracker.exchange.records import Reading
+from tracker.exchange.text_files import yaml_mapping
+
+
+def hyperparameters(folder: Path, reading: Reading) -> dict[str, Any]:
+    path = folder / "hparams.yaml"
+    if not path.is_file():
+        return {}
+    try:
+        return yaml_mapping(path, reading.options.encoding)
+    except UsageError as error:
+        reading.note(f"the config is left out, since {error}")
+        return {}

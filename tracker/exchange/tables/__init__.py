@@ -1,0 +1,1 @@
+"""Reads metrics from CSV, JSON and Parquet files, as people and programs really save them."""
