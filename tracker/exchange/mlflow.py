@@ -162,7 +162,9 @@ def _run(
         description={
             "project": None if experiment is None else str(experiment),
             "notes": notes,
-            "tags": [f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")],
+            "tags": [
+                f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")
+            ],
             "config": {key: _typed(value) for key, value in params.items()},
             "provenance": {"mlflow": {"run_id": str(run_id), "status": str(status), "tags": own}},
         },

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +121,9 @@ def _numbers(tensor: Any) -> list[float]:
     if tensor.dtype in (_HALF, _BFLOAT16):
         bits = np.frombuffer(content, "<u2", len(content) // 2) if content else tensor.halves
         wide = np.array(bits, "<i8").astype("<u4")
-        array = wide.astype("<u2").view("<f2") if tensor.dtype == _HALF else (wide << 16).view("<f4")
+        array = (
+            wide.astype("<u2").view("<f2") if tensor.dtype == _HALF else (wide << 16).view("<f4")
+        )
     elif content and tensor.dtype in _DTYPES:
         dtype = np.dtype(_DTYPES[tensor.dtype])
         array = np.frombuffer(content, dtype, len(content) // dtype.itemsize)

@@ -117,7 +117,9 @@ def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
             }
             # A first column without a name is the index that pandas writes.
             if row.pop("", None) and not unnamed:
-                unnamed = any(cell and not name for name, cell in zip(names[1:], cells[1:], strict=False))
+                unnamed = any(
+                    cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)
+                )
             yield line, row
     except csv.Error as error:
         raise UsageError(f"{path}, after line {line}: {error}.") from error

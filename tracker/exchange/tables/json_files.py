@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +78,7 @@ def flattened(item: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterato
     for name, value in item.items():
         key = prefix + name.encode(errors="replace").decode()
         if isinstance(value, dict):
-            yield from flattened(value, f"{key}/", depth + 1)
+            yield from flattened(value, f"{key}.", depth + 1)
         elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
             yield key, value
         elif isinstance(value, list):

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tracker import phrases
 from tracker.errors import UsageError
@@ -99,7 +98,9 @@ def _gather(table: Table, layout: Layout, spelling: Spelling, reading: Reading) 
             owner = owner or label
             run = found.get(owner) or found.setdefault(owner, _Run(name))
             if owner not in rows:
-                rows[owner] = Scalars(step if layout.step else _next_step(run, layout, key), time, {})
+                rows[owner] = Scalars(
+                    step if layout.step else _next_step(run, layout, key), time, {}
+                )
             row = rows[owner]
             if (value := spelling.number(line, column, cells[column])) is None:
                 text = Media(row.step, time, key, "text", {"text": cells[column]})

@@ -1,0 +1,56 @@
+"""The archive: a ZIP file of runs' logs and images, with a manifest. Nothing derived is in it."""
+
+import json
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO
+
+from tracker.errors import TrackerError
+from tracker.exchange import limits
+from tracker.logs.folder import RunFolder
+from tracker.runners.probe.log import SUFFIX
+
+FORMAT = 1
+MANIFEST = "tracker-archive.json"
+
+# No part of a path starts with a dot, so none leads out of its run or hides in it.
+_PART = r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}"
+IMAGE = re.compile(rf"(?:{_PART}/){{1,4}}{_PART}\.png")
+MEMBER = re.compile(
+    rf"runs/(?P<run>\w[\w.-]{{0,199}})/(?:(?P<log>{_PART}){re.escape(SUFFIX)}|{IMAGE.pattern})"
+)
+
+
+def write_archive(runs: Iterable[RunFolder], path: Path, advance: Callable[[int], None]) -> None:
+    # The time at which a log last grew tells whether its run is lost, and ZIP's own is too coarse.
+    modified: dict[str, float] = {}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+        for run in runs:
+            for log in run.logs():
+                name = f"runs/{run.id}/{log.name}{SUFFIX}"
+                if not MEMBER.fullmatch(name):
+                    raise TrackerError(f"an archive cannot hold a file named {name}.")
+                modified[name] = log.modified
+                with log.open() as source, archive.open(name, "w", force_zip64=True) as target:
+                    for chunk in chunks(source, log.size):
+                        target.write(chunk)
+                        advance(len(chunk))
+            for image in _images(run):
+                name = f"runs/{run.id}/{image.relative_to(run.path).as_posix()}"
+                archive.writestr(name, image.read_bytes(), zipfile.ZIP_STORED)
+        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "modified": modified}, indent=1))
+
+
+def chunks(file: IO[bytes], length: int) -> Iterator[bytes]:
+    """The first `length` bytes: a running job's log grows while it is read."""
+    while length and (chunk := file.read(min(length, limits.MIB))):
+        length -= len(chunk)
+        yield chunk
+
+
+def _images(run: RunFolder) -> Iterator[Path]:
+    for path in sorted(run.path.rglob("*.png")):
+        if IMAGE.fullmatch(path.relative_to(run.path).as_posix()) and not path.is_symlink():
+            yield path
