@@ -25,7 +25,8 @@ while os.read(0, 1):
     os.write(1, bytes([0, *[signal.sigwait([number]) for number in signal.sigpending()]]))
 """
 _SWEEP_S = 0.05  # a scheduler signals the processes of a job one after another
-_ANSWER_LIMIT_S = 10
+_MOST_ROUNDS = 5
+_ANSWER_LIMIT_S = 30
 
 
 @dataclass(frozen=True)
@@ -73,12 +74,15 @@ class Signals:
             os.write(self._bell, b"\0")
 
     def take(self) -> list[Arrival]:
-        numbers = self._read()
-        if not numbers:
-            return []
-        time.sleep(_SWEEP_S)
-        witnessed = self._ask_witness()
-        numbers += self._read()
+        numbers: list[int] = []
+        witnessed = b""
+        # The witness may answer for a signal that came after the last read, so read again.
+        for _ in range(_MOST_ROUNDS):
+            if not (news := self._read()):
+                break
+            numbers += news
+            time.sleep(_SWEEP_S)
+            witnessed += self._ask_witness()
         return [Arrival(number, number in witnessed) for number in dict.fromkeys(numbers)]
 
     def close(self) -> None:

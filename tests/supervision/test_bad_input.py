@@ -1,0 +1,31 @@
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "cause"),
+    [
+        ([], 2, "no command"),
+        (["--", "no-such-program"], 127, "no-such-program: command not found"),
+        (["--", "./train.py"], 126, "`python` or `torchrun`"),
+        (["--hang-timeout", "nan", "true"], 2, "--hang-timeout"),
+        (["--on-finding", "hang", "true"], 2, "KINDS=stop"),
+        (["--on-finding", "hnag=stop", "true"], 2, "'hnag' is no kind"),
+        (["--on-finding", "hang=signal:LOUD", "true"], 2, "'LOUD' is no signal"),
+        (["--off", "everything", "true"], 2, "'everything' is no instrument"),
+        (["--webhook", "file:///tmp/x", "true"], 2, "http://"),
+    ],
+)
+def test_a_bad_request_gets_one_sentence_and_leaves_no_run(cli, data, arguments, code, cause):
+    (cli.cwd / "train.py").touch()
+    done = cli("run", *arguments, code=code)
+    assert cause in done.stderr and done.stderr.count("\n") == 1
+    assert data.runs() == []
+
+
+@pytest.mark.parametrize("obstacle", ["runs", "probe"])
+def test_an_unwritable_data_folder_is_named_and_the_job_is_not_started(cli, data, obstacle):
+    data.path.mkdir()
+    (data.path / obstacle).touch()
+    done = cli("run", "echo", "started", code=125)
+    assert str(data.path) in done.stderr and done.stderr.count("\n") == 1
+    assert done.stdout == ""

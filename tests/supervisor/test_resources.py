@@ -1,0 +1,28 @@
+import os
+
+import psutil
+import pytest
+
+from tracker.runners.supervisor.resources import Resources
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("user", "expected"),
+    [
+        ("own", {"gpu.1.percent": 93, "gpu.1.memory_bytes": 700 * MIB}),
+        ("other", {"gpu.0.memory_bytes": MIB, "gpu.1.percent": 93, "gpu.1.memory_bytes": 900 * MIB}),
+    ],
+)
+def test_gpu_figures_are_read_from_the_tables_of_nvidia_smi(tmp_path, monkeypatch, user, expected):
+    pid = os.getpid()
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\ncase $1 in\n"
+        "--query-gpu=*) echo 'GPU-a, 0, [N/A], 1'; echo 'GPU-b, 1, 93, 900';;\n"
+        f"*) echo 'GPU-b, {pid if user == 'own' else pid + 1}, 700';;\nesac\n"
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    values = Resources().sample([psutil.Process()])[pid]
+    assert {key: value for key, value in values.items() if key.startswith("gpu")} == expected
