@@ -50,7 +50,7 @@ def mask(value: Any) -> Any:
 
 
 def _names_secret(name: str) -> bool:
-    *before, last = ["", *(word.lower() for word in _WORDS.findall(name))]
+    *before, last = ["", "", *(word.lower() for word in _WORDS.findall(name))]
     if last == "token":
         return before[-1] not in _TEXT_TOKENS
     if last == "key":

@@ -61,12 +61,18 @@ def test_a_run_is_named_after_its_script(command, name):
     [
         (["--token", "s", "--lr", "1"], ["--token", "***", "--lr", "1"]),
         (["--hub_token=s s", "db.password=s"], ["--hub_token=***", "db.password=***"]),
-        ("WANDB_API_KEY=s python a.py --password 's s'", "WANDB_API_KEY=*** python a.py --password ***"),
+        (
+            "WANDB_API_KEY=s python a.py --password 's s'",
+            "WANDB_API_KEY=*** python a.py --password ***",
+        ),
         ("https://me:s@s@example.com/a?token=s&b=1", "https://***@example.com/a?token=***&b=1"),
         ("--config=hf_" + "a" * 30, "--config=***"),
         ("Authorization: Bearer abcdefghij", "Authorization: Bearer ***"),
         ('{"apiKey": "s", "lr": 1}', '{"apiKey": ***, "lr": 1}'),
-        ({"hub": {"token": "s"}, "secrets": {"a": 1}}, {"hub": {"token": "***"}, "secrets": {"a": "***"}}),
+        (
+            {"hub": {"token": "s"}, "secrets": {"a": 1}},
+            {"hub": {"token": "***"}, "secrets": {"a": "***"}},
+        ),
     ],
 )
 def test_secrets_are_masked(given, stored):

@@ -12,7 +12,10 @@ MIB = 1 << 20
     ("user", "expected"),
     [
         ("own", {"gpu.1.percent": 93, "gpu.1.memory_bytes": 700 * MIB}),
-        ("other", {"gpu.0.memory_bytes": MIB, "gpu.1.percent": 93, "gpu.1.memory_bytes": 900 * MIB}),
+        (
+            "other",
+            {"gpu.0.memory_bytes": MIB, "gpu.1.percent": 93, "gpu.1.memory_bytes": 900 * MIB},
+        ),
     ],
 )
 def test_gpu_figures_are_read_from_the_tables_of_nvidia_smi(tmp_path, monkeypatch, user, expected):

@@ -8,6 +8,7 @@ import click
 
 from tracker.errors import UsageError
 from tracker.findings import Severity
+from tracker.runners.probe.budget.settings import read_settings
 from tracker.supervision import Options, supervise
 from tracker.supervision.options import SYSTEM, WEBHOOK_VARIABLE, Rule
 
@@ -104,6 +105,8 @@ def _check(options: Options) -> None:
         raise UsageError("--hang-timeout takes a number of seconds above 0.")
     if options.webhook and not _is_web_address(options.webhook):
         raise UsageError("the webhook must be an http:// or https:// URL.")
+    if problems := read_settings()[1]:
+        raise UsageError(problems[0])
     if options.off:
         from tracker.runners.probe.assembly import INSTRUMENTS
 

@@ -3,13 +3,18 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
+from tracker.logs.compression import compress_logs
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe.log import Log
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import git_provenance
 from tracker.runners.supervisor.resources import Resources
 from tracker.supervision.chores import Chore, Errand
+
+if TYPE_CHECKING:
+    from tracker.store import Store
 
 _SAMPLE_S = 10.0
 _SYNC_S = 5.0
@@ -19,6 +24,7 @@ _FIRST_SYNC_S = 1.0
 class Upkeep:
     def __init__(self, log: Log, data: DataFolder, warn: Callable[[str], None]) -> None:
         self._log, self._data, self._warn = log, data, warn
+        self._store: Store | None = None
         self._writing = threading.Lock()
         self._is_recording = True
         self._git = threading.Thread(target=Errand("reading git", self._record_git, warn))
@@ -55,13 +61,18 @@ class Upkeep:
     def put_away(self, folder: RunFolder) -> None:
         """Bring the store up to the run's end, and compress its logs."""
         self._syncing.join()
-        self._sync()
+        # Loading the store would cost a very short job more than its length. Readers sync too.
+        if self._store is not None:
+            self._sync()
+        Errand("compressing the logs", lambda: compress_logs(folder), self._warn)()
 
     def _record_git(self) -> None:
         if facts := git_provenance():
             self._log.write("update", {"provenance": facts})
 
     def _sync_store(self) -> None:
-        from tracker.store import Store  # slow to import
+        if self._store is None:
+            from tracker.store import Store  # slow to import
 
-        Store(self._data).sync(wait=False)
+            self._store = Store(self._data)
+        self._store.sync(wait=False)
