@@ -1,6 +1,7 @@
 """An experiment tracker for distributed training: which rank, which step, which parameter, why.
 
-Importing this package imports neither torch nor duckdb; each name loads its module on first use.
+Importing this package imports none of torch, numpy and duckdb; each name loads its module on
+first use.
 """
 
 import importlib
@@ -8,13 +9,29 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "assert_equivalent": "tracker.compare",
-    "sql": "tracker.store",
+_NAMES = {
+    "tracker.api.config": ("Config",),
+    "tracker.api.media": ("Histogram", "Image", "Text"),
+    "tracker.api.run": ("Run",),
+    "tracker.api.session": (
+        *("init", "log", "finish", "define_metric", "watch", "unwatch", "login", "util"),
+        *("run", "config", "summary"),
+    ),
+    "tracker.compare": ("assert_equivalent",),
+    "tracker.store": ("sql",),
 }
+_CHANGING = ("run", "config", "summary")  # with each `init` and `finish`
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tracker' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    home = next((home for home, names in _NAMES.items() if name in names), None)
+    if home is None:
+        return importlib.import_module("tracker.api.unsupported").module_attribute(name)
+    value = getattr(importlib.import_module(home), name)
+    if name not in _CHANGING:
+        globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *(name for names in _NAMES.values() for name in names)})

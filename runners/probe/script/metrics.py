@@ -1,0 +1,156 @@
+"""Writes the values that a script logs, and keeps their summary."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from .. import readback, tensors
+from ..instrument import Instrument
+from ..journal import joined_place, launched_place
+from ..log import SUFFIX
+from .describer import Describer
+from .summary import Summary
+from .values import is_tensor, leaves, number
+
+if TYPE_CHECKING:
+    from ..core import Probe
+
+SUMMARY_EVERY_S = 10.0
+
+
+class Metrics(Instrument):
+    name = "metrics"
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self.reset()
+
+    def reset(self, alone: bool = False) -> None:
+        """Start afresh. `alone`: the run is this process's own, whoever started the process."""
+        self.summary = Summary()
+        self._alone = alone
+        self._since = time.time_ns()
+        self._placed = False
+        self._keys = 0
+        self._summary_due = 0.0
+
+    def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
+        """Write the numbers in `data`, and return what is no number."""
+        numbers: dict[str, Any] = {}
+        rest = {}
+        for key, value in data.items():
+            if type(value) is float and type(key) is str:
+                numbers[key] = value
+            else:
+                rest[key] = value
+        on_device, others = _sort(rest, numbers) if rest else ({}, [])
+        if not self._placed:
+            self._take_place()
+        probe = self.probe
+        where = {"step": step, "train_step": probe.completed, "source": source}
+        if numbers:
+            probe.journal.write("metrics", {**where, "values": numbers})
+            self.summary.see(numbers)
+        if on_device:
+            arrived = functools.partial(self._arrived, list(on_device))
+            late = readback.fetch(arrived, *on_device.values())
+            probe.emit_late("metrics", {**where, "values": late})
+        if len(self.summary.values) != self._keys or time.monotonic() >= self._summary_due:
+            self._keep_summary_current()
+        return others
+
+    def record_media(self, key: str, step: int, fields: dict[str, Any]) -> None:
+        if not self._placed:
+            self._take_place()
+        self.probe.emit("media", step=step, train_step=self.probe.completed, key=key, **fields)
+
+    def set_summary(self, values: dict[str, Any]) -> None:
+        self.summary.set(values)
+        self.write_summary()
+
+    def write_summary(self) -> None:
+        self._summary_due = time.monotonic() + SUMMARY_EVERY_S
+        describer = self.probe.instrument(Describer)
+        if changes := self.summary.take_changes():
+            describer.describe({"summary": changes})
+        describer.flush()
+
+    def _arrived(self, keys: list[str], *copies: Any) -> dict[str, Any]:
+        numbers = {key: number(copy) for key, copy in zip(keys, copies)}
+        self.summary.see(numbers)
+        return numbers
+
+    def _keep_summary_current(self) -> None:
+        describer = self.probe.instrument(Describer)
+        known, self._keys = self._keys, len(self.summary.values)
+        describer.claim("summary", list(self.summary.values)[known:])
+        if not (self._summary_due or describer.leads):
+            # Ranks log in step with each other: rank 0 may not have claimed these keys yet.
+            self._summary_due = time.monotonic() + SUMMARY_EVERY_S
+            describer.flush()
+        elif time.monotonic() >= self._summary_due:
+            self.write_summary()
+
+    def _take_place(self) -> None:
+        """A process that logs is rank 0, unless the ranks are its children or its parent."""
+        self._placed = True
+        if self.probe.journal.rank is None and (
+            joined_place() or launched_place() or self._is_lone()
+        ):
+            self.probe.take_rank()
+
+    def _is_lone(self) -> bool:
+        processes = sys.modules.get("multiprocessing.process")
+        if processes is not None:
+            if processes.parent_process() is not None and not self._alone:
+                return False
+            if _has_spawned(processes):
+                return False
+        try:
+            names = os.listdir(self.probe.journal.folder)
+        except OSError:
+            return True
+        logs = [name[: -len(SUFFIX)].split("-") for name in names if name.endswith(SUFFIX)]
+        return not any(
+            log[0] == "rank" and (log[2] == str(os.getppid()) or int(log[3], 16) > self._since)
+            for log in logs
+        )
+
+    def on_exit(self) -> None:
+        self.write_summary()
+
+    def on_fork(self) -> None:
+        self.reset()
+
+
+def _has_spawned(processes: Any) -> bool:
+    """Whether children such as `mp.spawn` starts are at work. Data workers are daemons."""
+    children = list(processes._children)
+    return any(type(child).__name__ == "SpawnProcess" and not child.daemon for child in children)
+
+
+def _sort(
+    data: dict[Any, Any], numbers: dict[str, Any]
+) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """Add what can be read now to `numbers`; return the scalars on a device, and the rest."""
+    on_device, others = {}, []
+    for key, value in leaves(data):
+        readable = value
+        if is_tensor(value):
+            readable = tensors.local(value)
+            if readable is None or readable.numel() != 1 or readable.is_complex():
+                readable = None
+            elif not readable.is_cpu:
+                if not tensors.capturing():
+                    on_device[key] = readable
+                continue
+        if (found := number(readable)) is None:
+            others.append((key, value))
+        else:
+            numbers[key] = found
+    return on_device, others

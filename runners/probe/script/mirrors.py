@@ -1,0 +1,117 @@
+"""Records what a script sends to TensorBoard or to the W&B client, once they have taken it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from ..instrument import Instrument
+from .counter import StepCounter
+from .describer import Describer
+from .metrics import Metrics
+from .values import entries, plain, whole_number
+
+
+class _Mirror(Instrument):
+    def follow(self, holder: Any, attribute: str, after: Callable[..., None]) -> None:
+        """Call `after` with the result and the arguments of each call that succeeds.
+
+        Not `probe.wrap`, which needs torch: these libraries work without it.
+        """
+        original = getattr(holder, attribute)
+
+        @functools.wraps(original)
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self.probe.guard.run(self.name, after, result, *args, **kwargs)
+            return result
+
+        setattr(holder, attribute, followed)
+
+    def record(self, data: Any, step: int) -> None:
+        self.probe.instrument(Metrics).record(data, step, self.name)
+
+    def describe(self, **changes: Any) -> None:
+        self.probe.instrument(Describer).describe(changes)
+
+
+class TensorBoardMirror(_Mirror):
+    name = "tensorboard"
+
+    def attach(self) -> None:
+        for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+            self.probe.when_imported(self, module, self._follow_writer)
+
+    def _follow_writer(self, module: Any) -> None:
+        self.follow(module.SummaryWriter, "add_scalar", self._scalar)
+        self.follow(module.SummaryWriter, "add_scalars", self._scalars)
+        self.follow(module.SummaryWriter, "add_hparams", self._hparams)
+
+    # The parameters bear the writers' own names, since scripts pass them by keyword too.
+    def _scalar(
+        self, _: None, writer: Any, tag: str, scalar_value: Any, global_step: Any = None,
+        *more: Any, **options: Any,
+    ) -> None:  # fmt: skip
+        self.record({tag: scalar_value}, whole_number(global_step) or 0)
+
+    def _scalars(
+        self, _: None, writer: Any, main_tag: str, tag_scalar_dict: Any, global_step: Any = None,
+        *more: Any, **options: Any,
+    ) -> None:  # fmt: skip
+        values = {f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()}
+        self.record(values, whole_number(global_step) or 0)
+
+    def _hparams(self, _: None, writer: Any, hparam_dict: Any, *more: Any, **options: Any) -> None:
+        self.describe(config=hparam_dict)
+
+
+class WandbMirror(_Mirror):
+    name = "wandb"
+    _run: Any = None  # the client's latest
+
+    def attach(self) -> None:
+        self.probe.when_imported(self, "wandb", self._follow_client)
+
+    def _follow_client(self, wandb: Any) -> None:
+        # The client leaves folders named wandb behind, and `import tracker as wandb` has shims.
+        if not hasattr(wandb, "sdk"):
+            return
+        self.follow(wandb, "init", functools.partial(self._started, wandb))
+        for method in ("__setitem__", "__setattr__", "update", "setdefaults"):
+            self.follow(wandb.sdk.wandb_config.Config, method, self._configured)
+        self.follow(wandb.sdk.wandb_summary.Summary, "update", self._summarised)
+        if wandb.run is not None:
+            self._started(wandb, wandb.run)
+
+    def _started(self, wandb: Any, run: Any, /, *args: Any, **options: Any) -> None:
+        if run is None or run is self._run:
+            return
+        self._run = run
+        counter = StepCounter(whole_number(getattr(run, "starting_step", 0)) or 0)
+        # On the run itself: a disabled one has a `log` of its own.
+        self.follow(run, "log", functools.partial(self._logged, counter))
+        if wandb.run is run:
+            wandb.log = run.log
+        given = {field: options.get(field) for field in ("name", "project", "group", "notes")}
+        self.describe(**given, add_tags=options.get("tags") or (), config=_settings(run.config))
+
+    def _logged(
+        self, counter: StepCounter, _: None, data: Any, step: Any = None, commit: Any = None,
+        *more: Any, **options: Any,
+    ) -> None:  # fmt: skip
+        self.record(data, counter.place(whole_number(step), commit))
+
+    def _configured(self, _: None, config: Any, /, *args: Any, **options: Any) -> None:
+        if self._run is not None and config is self._run.config:
+            changed = _settings(config)
+            if args and isinstance(args[0], str) and args[0] in changed:
+                changed = {args[0]: changed[args[0]]}
+            self.describe(config=changed)
+
+    def _summarised(self, _: None, summary: Any, /, *args: Any, **options: Any) -> None:
+        if self._run is not None and args:
+            self.probe.instrument(Metrics).set_summary(plain(args[0]))
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    return entries(config) or {}

@@ -1,0 +1,71 @@
+"""One value for each logged key: the last, unless the script asks for another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+STATISTICS = ("last", "first", "min", "max", "mean")
+
+
+class _Statistics:
+    def __init__(self, first: float) -> None:
+        self.first = self.last = self.min = self.max = self.mean = first
+        self._count, self._total = 1, first
+
+    def add(self, value: float) -> None:
+        self.last = value
+        self._count, self._total = self._count + 1, self._total + value
+        self.mean = self._total / self._count
+        if value < self.min or math.isnan(self.min):
+            self.min = value
+        if value > self.max or math.isnan(self.max):
+            self.max = value
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self._changed: dict[str, Any] = {}
+        self._rules: dict[str, Sequence[str]] = {}
+        self._statistics: dict[str, _Statistics] = {}
+
+    def define(self, pattern: str, statistics: Sequence[str]) -> None:
+        """Summarise a key, or those that start like `val/*`. With several, as `key.min` etc."""
+        self._rules[pattern] = statistics
+
+    def see(self, logged: dict[str, Any]) -> None:
+        self.set(self._summarised(logged) if self._rules else logged)
+
+    def set(self, values: dict[str, Any]) -> None:
+        self.values.update(values)
+        self._changed.update(values)
+
+    def take_changes(self) -> dict[str, Any]:
+        changed, self._changed = self._changed, {}
+        return changed.copy()  # another thread may still hold the old one
+
+    def _summarised(self, logged: dict[str, Any]) -> dict[str, Any]:
+        found = {}
+        for key, value in logged.items():
+            wanted = self._rule(key)
+            if wanted is None:
+                found[key] = value
+                continue
+            if key in self._statistics:
+                self._statistics[key].add(value)
+            else:
+                self._statistics[key] = _Statistics(value)
+            for name in wanted:
+                shown = key if len(wanted) == 1 else f"{key}.{name}"
+                found[shown] = getattr(self._statistics[key], name)
+        return found
+
+    def _rule(self, key: str) -> Sequence[str] | None:
+        if key in self._rules:
+            return self._rules[key]
+        for pattern in reversed(self._rules):
+            if pattern.endswith("*") and key.startswith(pattern[:-1]):
+                return self._rules[pattern]
+        return None

@@ -1,0 +1,116 @@
+"""Turns whatever a script hands over into values that a log can hold."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_DEEPEST = 16  # levels of a config
+_LARGEST_ARRAY = 256  # values of an array that a config spells out
+_EXACT = 2**63  # integers up to here stay integers
+
+
+def leaves(
+    data: Mapping[Any, Any], prefix: str = "", within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """The values of nested dicts, under keys joined by dots."""
+    within = (*within, id(data))
+    for key, value in data.items():
+        name = prefix + str(key)
+        if isinstance(value, Mapping) and id(value) not in within:
+            yield from leaves(value, f"{name}.", within)
+        else:
+            yield name, value
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def number(value: Any) -> int | float | None:
+    """One real number on the host, or None for anything else."""
+    try:
+        if not isinstance(value, (int, float)) and hasattr(value, "item"):
+            value = value.item()
+        if isinstance(value, int):
+            if -_EXACT <= value < _EXACT:
+                return int(value)
+        elif isinstance(value, complex) or not hasattr(value, "__float__"):
+            return None
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+    except Exception:  # the job's own type, which may raise anything
+        return None
+
+
+def whole_number(value: Any) -> int | None:
+    """A step, in any of the types that scripts count in."""
+    found = number(value)
+    return int(found) if found is not None and abs(found) < _EXACT else None
+
+
+def entries(holder: Any) -> dict[str, Any] | None:
+    """The settings in a dict, an argparse namespace, a dataclass, a named tuple or the like."""
+    if hasattr(holder, "keys") and hasattr(holder, "__getitem__"):
+        return {str(key): _item(holder, key) for key in holder.keys()}  # noqa: SIM118
+    if hasattr(holder, "_asdict"):
+        return dict(holder._asdict())
+    if hasattr(holder, "__dataclass_fields__"):
+        return {name: getattr(holder, name, None) for name in holder.__dataclass_fields__}
+    if hasattr(holder, "__dict__"):
+        return {key: value for key, value in vars(holder).items() if not key.startswith("_")}
+    return None
+
+
+def _item(holder: Any, key: Any) -> Any:
+    try:
+        return holder[key]
+    except Exception:  # OmegaConf raises for a value that is missing or cannot be resolved
+        return None
+
+
+def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """A setting as JSON data; what has no such form becomes its text."""
+    if value is None or type(value) in (bool, str):
+        return value
+    if id(value) in within or len(within) > _DEEPEST:
+        return "..."
+    with contextlib.suppress(Exception):
+        return _plain(value, (*within, id(value)))
+    return f"<{type(value).__name__}>"
+
+
+def _plain(value: Any, within: tuple[int, ...]) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, (int, float)):
+        return number(value)
+    if isinstance(value, (bytes, os.PathLike)):
+        return os.fsdecode(value)
+    if callable(value) and hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    if hasattr(value, "tolist") and hasattr(value, "shape"):
+        shape = tuple(value.shape)
+        if math.prod(shape) > _LARGEST_ARRAY:
+            return f"<{type(value).__name__} of shape {shape}>"
+        return plain(value.tolist(), within)
+    if _holds_settings(value):
+        return {key: plain(item, within) for key, item in (entries(value) or {}).items()}
+    if isinstance(value, (set, frozenset)):
+        return sorted((plain(item, within) for item in value), key=str)
+    if isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":
+        return [plain(item, within) for item in value]
+    return str(value)
+
+
+def _holds_settings(value: Any) -> bool:
+    """Other objects, such as a model or a data set, are not walked."""
+    marks = ("keys", "_asdict", "__dataclass_fields__", "model_dump")
+    kind = type(value)
+    return kind.__name__.endswith("Namespace") or any(hasattr(kind, mark) for mark in marks)

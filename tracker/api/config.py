@@ -1,0 +1,90 @@
+"""A run's config and summary: dicts that record what is put into them."""
+
+import json
+import os
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tracker.api.notices import warn_once
+from tracker.runners.probe.script.values import entries
+
+Record = Callable[[dict[str, Any]], None]
+
+
+def settings_in(source: Any) -> dict[str, Any]:
+    """The settings of a dict, namespace, dataclass or the like, or of the file at a path."""
+    if source is None:
+        return {}
+    try:
+        if isinstance(source, str | os.PathLike):
+            source = _parse(Path(source))
+        found = dict(source) if type(source) in (list, tuple) else entries(source)
+        if found is None:
+            raise TypeError(f"a {type(source).__name__} has no names")
+    except Exception as error:  # the job's own object or file, which may raise anything
+        warn_once("config", f"the config cannot be read and is left out ({error}).")
+        return {}
+    return found
+
+
+def _parse(path: Path) -> Any:
+    text = path.read_text(encoding="utf-8-sig")
+    if path.suffix in (".json", ".toml"):
+        return json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
+    import yaml
+
+    # W&B's own files wrap each setting as `{value: ..., desc: ...}`.
+    return {
+        key: item["value"] if isinstance(item, dict) and "value" in item else item
+        for key, item in yaml.safe_load(text).items()
+    }
+
+
+class Config(dict[str, Any]):
+    """Settings by key or by attribute. The script reads back its own values, never masked ones."""
+
+    __slots__ = ("_record",)
+    _record: Record | None
+
+    def __init__(self, values: Iterable[Any] = (), record: Record | None = None) -> None:
+        super().__init__(values)
+        object.__setattr__(self, "_record", record)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"there is no {name!r} among {sorted(self)}") from None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy, in a checkpoint or a data worker, has the values and no tie to the run.
+        return Config, (list(self.items()),)
+
+    def update(  # type: ignore[override]
+        self, source: Any = None, /, allow_val_change: bool | None = None, **named: Any
+    ) -> None:
+        """`allow_val_change` is W&B's; here a value may always change."""
+        changes = settings_in(source) | named
+        super().update(changes)
+        if changes and self._record is not None:
+            self._record(changes)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        self.setdefaults({key: default})
+        return self[key]
+
+    def setdefaults(self, source: Any) -> None:
+        self.update({key: item for key, item in settings_in(source).items() if key not in self})
+
+    def as_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+    _as_dict = as_dict

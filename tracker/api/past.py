@@ -1,0 +1,54 @@
+"""What a run that is being resumed had come to."""
+
+import re
+from dataclasses import dataclass
+
+from tracker.errors import UsageError
+from tracker.logs.description import Description
+from tracker.logs.folder import DataFolder, RunFolder
+from tracker.logs.reader import Event, all_events
+
+_RUN_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
+
+
+@dataclass(frozen=True)
+class Past:
+    description: Description
+    next_step: int
+
+
+def find_past(data: DataFolder, run_id: str, resume: object, rank: int | None) -> Past | None:
+    """None for an id that is new. Raises where `resume` asks for the opposite."""
+    if not _RUN_ID.fullmatch(run_id) or run_id == "latest":
+        raise UsageError(
+            f"{run_id!r} cannot be a run's id: use up to 128 letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit."
+        )
+    folder = data.run(run_id)
+    past = _read(folder, rank)
+    if resume == "must" and past is None and not (rank and folder.logs()):
+        raise UsageError(f"resume='must', but {data.path} holds no run with the id {run_id!r}.")
+    if resume == "never" and past is not None:
+        raise UsageError(f"resume='never', but a run with the id {run_id!r} exists.")
+    return past
+
+
+def _read(folder: RunFolder, rank: int | None) -> Past | None:
+    """The logs of other ranks are no sign of a past: those ranks may have just started."""
+    said: list[Event] = []
+    next_step, was_here = 0, False
+    for log in folder.logs():
+        events = all_events(log)
+        writer = next(events, {}).get("rank")
+        if writer not in (None, 0, rank):
+            continue
+        was_here |= writer == (rank or 0) or rank is None
+        for event in events:
+            if event["type"] in ("run", "update"):
+                said.append(event)
+            elif writer in (None, rank or 0) and event["type"] in ("metrics", "media"):
+                next_step = max(next_step, (event.get("step") or 0) + 1)
+    description = Description()
+    for event in sorted(said, key=lambda event: event["time"]):
+        description = description.after(event)
+    return Past(description, next_step) if was_here else None

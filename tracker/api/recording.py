@@ -1,0 +1,102 @@
+"""Connects `init` to the probe: the one that `tracker run` loaded, or one that it starts itself."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracker import __version__
+from tracker.logs.folder import DataFolder
+from tracker.runners.probe import variables
+
+if TYPE_CHECKING:
+    from tracker.runners.probe.core import Probe
+    from tracker.runners.probe.script import Console, Describer, Metrics, System
+
+_OWN_PROBE = "tracker.runners.probe"
+
+
+def enclosing_run() -> Path | None:
+    """The run that `tracker run`, or a parent's `init`, is recording this process into."""
+    folder = os.environ.get(variables.RUN_FOLDER)
+    return Path(folder) if folder else None
+
+
+def _probe_module(name: str) -> Any:
+    # Two copies of the probe would hook torch twice and write every step twice.
+    loaded = f"{variables.PACKAGE}.assembly" in sys.modules
+    return importlib.import_module(f"{variables.PACKAGE if loaded else _OWN_PROBE}.{name}")
+
+
+class Recording:
+    """This process's part in a run that someone else started, and will end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.probe: Probe = _probe_module("assembly").install(str(folder))
+        script = _probe_module("script")
+        self.metrics: Metrics = self.probe.instrument(script.Metrics)
+        self.describer: Describer = self.probe.instrument(script.Describer)
+        self._console: Console = self.probe.instrument(script.Console)
+        self._system: System = self.probe.instrument(script.System)
+
+    def describe(self, **changes: Any) -> None:
+        self.probe.guard.run(self.describer.name, self.describer.describe, changes)
+
+    def end(self, code: int) -> None:
+        self.probe.guard.run("readback", self.probe.flush, True)
+        self.probe.guard.run(self.metrics.name, self.metrics.write_summary)
+
+
+class OwnRecording(Recording):
+    """A run that `init` starts, with no supervisor."""
+
+    def __init__(self, data: DataFolder, run_id: str | None, alone: bool) -> None:
+        from tracker.runners.supervisor.injection import recording_environment
+
+        folder = data.new_run(run_id).path
+        wanted = recording_environment(data.path, folder, os.environ)
+        wanted[variables.UNSUPERVISED] = "1"
+        changed = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
+        self._before = {name: os.environ.get(name) for name in changed}
+        self._pid = os.getpid()
+        os.environ.update(changed)
+
+        super().__init__(folder)
+        if self.probe.journal.folder != str(folder):
+            self.probe.move_to(str(folder))
+            self._console.reset()
+        self.metrics.reset(alone)
+        self.describer.reset()
+        journal = _probe_module("journal")
+        if journal.joined_place() or journal.launched_place():
+            self.probe.take_rank()
+        self.probe.guard.run(self._system.name, self._system.start)
+
+    def begin(self, name: str) -> None:
+        """Write the `run` event. Rank 0 says how the run was started."""
+        from tracker.runners.supervisor.masking import mask
+        from tracker.runners.supervisor.provenance import git_provenance, provenance
+
+        if not self.describer.leads:
+            self.probe.emit("run")
+            self.describe(name=name)
+            return
+        facts = provenance(sys.orig_argv, os.environ) | git_provenance() | {"tracker": __version__}
+        self.probe.emit("run", name=name, command=mask(sys.orig_argv), provenance=facts)
+        self.describer.claim("name", [""])
+
+    def end(self, code: int) -> None:
+        super().end(code)
+        if os.getpid() != self._pid:  # a forked child, which ends no more than its own part
+            return
+        for instrument in (self._system, self._console):
+            self.probe.guard.run(instrument.name, instrument.on_exit)
+        self.probe.emit("exit", code=code)
+        self.probe.move_to(None)
+        for name, value in self._before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,235 @@
+"""The run as a script sees it."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from tracker.api.config import Config
+from tracker.api.media import Image, Media, Text, as_media
+from tracker.api.notices import warn_once
+from tracker.api.recording import Recording
+from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
+from tracker.logs.description import Description
+from tracker.runners.probe.script.counter import StepCounter
+from tracker.runners.probe.script.summary import STATISTICS
+from tracker.runners.probe.script.values import plain, whole_number
+
+SOURCE = "tracker"
+_LONGEST_IN_SUMMARY = 200  # characters of logged text
+
+
+class Run:
+    """Made by `tracker.init`. Without a recording it is disabled, and writes nothing."""
+
+    entity = url = sweep_id = None  # W&B's server gives these
+
+    def __init__(
+        self,
+        run_id: str,
+        description: Description,
+        recording: Recording | None,
+        on_finish: Callable[["Run"], None],
+        step: int = 0,
+        resumed: bool = False,
+    ) -> None:
+        self.id = run_id
+        self.project, self.group = description.project, description.group
+        self.job_type: str | None = None
+        self.resumed, self.disabled = resumed, recording is None
+        self.start_time, self.starting_step = time.time(), step
+        self._name, self._notes = description.name, description.notes
+        self._tags = tuple(description.tags)
+        self._recording, self._on_finish, self._finished = recording, on_finish, False
+        self._folder = recording.folder / "files" if recording else None
+        self._counter = StepCounter(step)
+        self._config = Config(description.config.items(), lambda new: self._describe(config=new))
+        self._summary = Config(description.summary.items(), self._summarise)
+
+    def declare(
+        self, given: dict[str, Any], tags: Iterable[str], config: dict[str, Any], job_type: Any
+    ) -> None:
+        """Take what `init` was told."""
+        self._name, self._notes = given.get("name", self._name), given.get("notes", self._notes)
+        self.project = given.get("project", self.project)
+        self.group, self.job_type = given.get("group", self.group), job_type
+        self._tags = tag_tuple([*self._tags, *tags])
+        dict.update(self._config, config)
+        kind = {} if job_type is None else {"job_type": job_type}
+        self._describe(**given, add_tags=self._tags, config=kind | config)
+
+    def log(self, data: Any, step: Any = None, commit: bool | None = None, sync: Any = None) -> None:
+        """Record a dict of values. Its numbers are in the log when the call returns."""
+        if step is not None and (step := whole_number(step)) is None:
+            warn_once("step", "a step that is no whole number is replaced by the run's own count.")
+        if type(data) is not dict and not isinstance(data, Mapping):
+            warn_once("log", f"log takes a dict, not a {type(data).__name__}; nothing is logged.")
+            return
+        step = self._counter.place(step, commit)
+        recording = self._recording
+        if recording is not None:
+            metrics = recording.metrics
+            others = recording.probe.guard.run(metrics.name, metrics.record, data, step, SOURCE)
+            for key, value in others or ():
+                self._log_media(recording, key, value, step)
+        elif self.disabled:
+            self._summary.update(data)
+        else:
+            warn_once("finished", f"run {self.id} has finished; what is logged to it is dropped.")
+
+    def _log_media(self, recording: Recording, key: str, value: Any, step: int) -> None:
+        if isinstance(value, list | tuple) and any(isinstance(v, Media | str) for v in value):
+            for index, item in enumerate(value):
+                self._log_media(recording, f"{key}.{index}", item, step)
+            return
+        if isinstance(value, Unsupported):  # it has said so itself
+            return
+        try:
+            media = as_media(value)
+            if media is None or media.problem is not None:
+                raise ValueError(media.problem if media else f"its type is {type(value).__name__}")
+            recording.metrics.record_media(key, step, media.fields(recording.folder))
+        except (OSError, TypeError, ValueError) as error:
+            warn_once(f"key {key}", f"{key!r} cannot be logged: {error}. The job goes on.")
+            return
+        if isinstance(media, Text) and len(media.text) <= _LONGEST_IN_SUMMARY:
+            recording.metrics.summary.set({key: media.text})
+        for name in media.ignored if isinstance(media, Image) else ():
+            say_unsupported(f"Image({name}=...)")
+
+    def define_metric(
+        self,
+        name: str,
+        step_metric: Any = None,
+        step_sync: bool | None = None,
+        hidden: bool | None = None,
+        summary: str | None = None,
+        goal: str | None = None,
+        overwrite: bool | None = None,
+    ) -> None:
+        """Choose what the summary keeps of a key, or of the keys that start like `val/*`."""
+        if step_metric is not None:
+            say_unsupported("define_metric(step_metric=...)")
+        if summary is None or self._recording is None:
+            return
+        meaning = {"best": "max" if goal == "maximize" else "min", "copy": "last"}
+        words = [meaning.get(word, word) for word in str(summary).replace(",", " ").split()]
+        if set(words) <= {*STATISTICS, "none"}:
+            self._recording.metrics.summary.define(str(name), [w for w in words if w != "none"])
+        else:
+            say_unsupported(f"define_metric(summary={summary!r})")
+
+    def watch(self, models: Any = None, *args: Any, **options: Any) -> None:
+        """Every parameter is recorded without being asked for."""
+
+    unwatch = watch
+
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        if self._finished:
+            return
+        self._finished = True
+        if self._recording is not None:
+            recording, self._recording = self._recording, None
+            recording.end(whole_number(exit_code) or 0)
+            dict.update(self._summary, recording.metrics.summary.values)
+        self._on_finish(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, SystemExit):
+            self.finish(error.code if isinstance(error.code, int) else int(error.code is not None))
+        else:
+            self.finish(int(error is not None))
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @config.setter
+    def config(self, source: Any) -> None:
+        self._config.update(source)
+
+    @property
+    def summary(self) -> Config:
+        if self._recording is not None:
+            dict.update(self._summary, self._recording.metrics.summary.values)
+        return self._summary
+
+    @property
+    def step(self) -> int:
+        return self._counter.current
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = name
+        self._describe(name=name)
+
+    @property
+    def notes(self) -> str | None:
+        return self._notes
+
+    @notes.setter
+    def notes(self, notes: str) -> None:
+        self._notes = notes
+        self._describe(notes=notes)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return self._tags
+
+    @tags.setter
+    def tags(self, tags: Iterable[str]) -> None:
+        before, self._tags = self._tags, tag_tuple(tags)
+        self._describe(add_tags=self._tags, remove_tags=sorted({*before} - {*self._tags}))
+
+    @property
+    def dir(self) -> str:
+        """A folder for the script's own files."""
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="tracker-"))
+        self._folder.mkdir(exist_ok=True)
+        return str(self._folder)
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, [self.project, self.id]))
+
+    def get_url(self) -> None:
+        return None
+
+    def _describe(self, **changes: Any) -> None:
+        if self._recording is not None:
+            self._recording.describe(**changes)
+
+    def _summarise(self, values: dict[str, Any]) -> None:
+        if self._recording is not None:
+            metrics = self._recording.metrics
+            self._recording.probe.guard.run(metrics.name, metrics.set_summary, plain(values))
+
+    def __getattr__(self, name: str) -> Unsupported:
+        if name not in ON_RUN:
+            raise AttributeError(f"a run has no attribute {name!r}")
+        return Unsupported(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tracker.api.session import rejoin
+
+        return rejoin, (self.id, self.name, self.config)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name} ({self.id})>"
+
+
+def tag_tuple(tags: Any) -> tuple[str, ...]:
+    many = isinstance(tags, Iterable) and not isinstance(tags, str)
+    return () if tags is None else tuple(dict.fromkeys(map(str, tags if many else [tags])))

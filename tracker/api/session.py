@@ -1,0 +1,193 @@
+"""The process's current run, and the functions that `import tracker as wandb` expects."""
+
+import itertools
+import os
+import secrets
+import sys
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from tracker.api.config import Config, settings_in
+from tracker.api.launch import own_rank, shared_run_id
+from tracker.api.notices import warn_once
+from tracker.api.recording import OwnRecording, Recording, enclosing_run
+from tracker.api.run import Run, tag_tuple
+from tracker.api.unsupported import say_unsupported
+from tracker.errors import TrackerError
+from tracker.logs.description import Description
+from tracker.logs.folder import DataFolder
+from tracker.phrases import printable
+from tracker.runners.probe.log import warn
+
+_RESUME_MODES = ("allow", "must", "never", "auto")
+# Options of W&B's `init` that concern its server and its own files.
+_WITHOUT_MEANING = {
+    *("entity", "dir", "settings", "anonymous", "force", "save_code", "allow_val_change"),
+    *("sync_tensorboard", "tensorboard"),
+}
+
+run: Run | None = None
+_declared_by: int | None = None  # the process that called `init` for `run`
+_early_config = Config()
+_has_finished = False
+_started = itertools.count()
+
+util = SimpleNamespace(generate_id=lambda length=10: secrets.token_hex(length)[:length])
+
+
+def __getattr__(name: str) -> Config:
+    if name == "config":
+        return _early_config if run is None else run.config
+    if name == "summary":
+        return Config() if run is None else run.summary
+    raise AttributeError(name)
+
+
+def init(
+    project: str | None = None,
+    name: str | None = None,
+    config: Any = None,
+    tags: Any = None,
+    *,
+    notes: str | None = None,
+    group: str | None = None,
+    job_type: str | None = None,
+    id: str | None = None,
+    resume: bool | str | None = None,
+    reinit: bool | str | None = None,
+    mode: str | None = None,
+    config_include_keys: Collection[str] | None = None,
+    config_exclude_keys: Collection[str] | None = None,
+    **options: Any,
+) -> Run:
+    """Start a run, or join the one that `tracker run` or a parent process has started."""
+    global run, _declared_by
+    for option in sorted(options.keys() - _WITHOUT_MEANING):
+        if options[option]:
+            say_unsupported(f"init({option}=...)")
+    if run is not None and _declared_by == os.getpid():
+        if reinit == "create_new":
+            say_unsupported("keeping two runs open at once")
+        in_notebook = reinit in (None, "default") and "ipykernel" in sys.modules
+        if not (in_notebook or reinit in (True, "finish_previous", "create_new")):
+            if reinit != "return_previous":
+                warn_once("init", f"run {run.id} goes on; call finish before the next init.")
+            return run
+        run.finish()
+    if isinstance(resume, str) and resume not in _RESUME_MODES:
+        id = id or resume
+
+    settings = {
+        key: value
+        for key, value in (_early_config | settings_in(config)).items()
+        if key in (config_include_keys or [key]) and key not in (config_exclude_keys or ())
+    }
+    _early_config.clear()
+    given = {"name": name, "project": project, "group": group, "notes": notes}
+    given = {field: str(value) for field, value in given.items() if value not in (None, "")}
+    if run is None or mode == "disabled":
+        run = _open(None if id is None else str(id), resume, given, disabled=mode == "disabled")
+    run.declare(given, tag_tuple(tags), settings, job_type)
+    _declared_by = os.getpid()
+    return run
+
+
+def _open(run_id: str | None, resume: object, given: dict[str, Any], disabled: bool) -> Run:
+    from tracker.runners.supervisor.provenance import default_name
+
+    known = Description(name=given.get("name") or default_name(sys.orig_argv or ["python"]))
+    if disabled:
+        return Run(run_id or util.generate_id(), known, None, _forget)
+    data, rank, enclosing = DataFolder.from_environment(), own_rank(), enclosing_run()
+    past = None
+    if run_id is not None:
+        from tracker.api.past import find_past
+
+        past = find_past(data, run_id, resume, rank)
+    if past is not None:
+        known = replace(past.description, name=past.description.name or known.name)
+    if enclosing is not None:
+        recording = _join(enclosing, run_id)
+    else:
+        try:
+            run_id = run_id or shared_run_id(data.path, next(_started))
+            recording = OwnRecording(data, run_id, alone=rank is None)
+        except (TrackerError, OSError) as error:
+            warn(printable(f"{str(error).rstrip('.')}. The job goes on unrecorded."))
+            return Run(run_id or util.generate_id(), known, None, _forget)
+        recording.probe.guard.run(recording.describer.name, recording.begin, known.name)
+        if not rank:
+            name = given.get("name", known.name)
+            warn(printable(f"recording run {name} ({recording.folder.name}) in {data.path}"))
+    step = past.next_step if past else 0
+    return Run(recording.folder.name, known, recording, _forget, step, resumed=past is not None)
+
+
+def _join(folder: Path, asked_id: str | None) -> Recording:
+    if _has_finished:
+        warn_once("join", f"this process is part of run {folder.name}; a later init adds to it.")
+    elif asked_id not in (None, folder.name) and not own_rank():
+        warn_once("join", f"this process is part of run {folder.name}, and not of {asked_id}.")
+    return Recording(folder)
+
+
+def _forget(finished: Run) -> None:
+    global run, _declared_by, _has_finished
+    if run is finished:
+        run, _declared_by, _has_finished = None, None, True
+
+
+def rejoin(run_id: str, name: str, config: Config) -> Run:
+    """A run that was pickled, to be handed to a child process or kept in a checkpoint."""
+    global run
+    if run is not None and run.id == run_id:
+        return run
+    known, enclosing = Description(name=name, config=config), enclosing_run()
+    if enclosing is None or enclosing.name != run_id:
+        return Run(run_id, known, None, _forget)
+    run = Run(run_id, known, Recording(enclosing), _forget)
+    return run
+
+
+def _current() -> Run | None:
+    """Logging with no `init` starts a run, so that nothing is lost."""
+    global run
+    if _has_finished and enclosing_run() is None:
+        warn_once("finished", "the run has finished; nothing is logged until the next init.")
+    else:
+        run = _open(None, None, {}, disabled=False)
+    return run
+
+
+def log(data: Any, step: Any = None, commit: bool | None = None, sync: Any = None) -> None:
+    """Record a dict of numbers, tensors, text, histograms and images."""
+    current = run or _current()
+    if current is not None:
+        current.log(data, step, commit)
+
+
+def define_metric(name: str, *args: Any, **options: Any) -> None:
+    """Choose what the summary keeps of a key: `summary="min"`, `"max"`, `"mean"` and so on."""
+    if (current := run or _current()) is not None:
+        current.define_metric(name, *args, **options)
+
+
+def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
+    """End the current run. The end of the process does so too."""
+    if run is not None:
+        run.finish(exit_code)
+
+
+def watch(models: Any = None, *args: Any, **options: Any) -> None:
+    """Every parameter is recorded without being asked for."""
+
+
+unwatch = watch
+
+
+def login(*args: Any, **options: Any) -> bool:
+    """There is no account to log in to; a key that is given is not kept."""
+    return True

@@ -1,0 +1,78 @@
+"""The parts of W&B that tracker lacks. Each says so once, and then does nothing."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from tracker.api.notices import warn_once
+
+ON_MODULE = frozenset(
+    {
+        *("Api", "Artifact", "Audio", "Graph", "Html", "Molecule", "Object3D", "Plotly"),
+        *("Table", "Video", "AlertLevel", "Settings", "plot", "plot_table", "sklearn"),
+        *("tensorboard", "agent", "sweep", "controller", "setup", "teardown", "require"),
+        *("alert", "save", "restore", "mark_preempting"),
+        *("log_artifact", "use_artifact", "log_model", "use_model", "link_model"),
+    }
+)
+ON_RUN = frozenset(
+    {
+        *("alert", "save", "restore", "mark_preempting", "log_code", "settings"),
+        *("log_artifact", "use_artifact", "link_artifact", "upsert_artifact", "finish_artifact"),
+        *("log_model", "use_model", "link_model"),
+    }
+)
+
+
+def say_unsupported(what: str) -> None:
+    warn_once(what, f"{what} is not supported and is ignored. The job goes on.")
+
+
+class Unsupported:
+    """Takes any call, attribute or item, as in `Artifact(...).add_file(...)`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: Any, **options: Any) -> Self:
+        say_unsupported(self._name)
+        return self
+
+    def __getattr__(self, attribute: str) -> Self:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return self
+
+    def __getitem__(self, key: Any) -> Self:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def __or__(self, other: Any) -> Any:
+        return Any  # `wandb.Table | None`, in an annotation
+
+    __ror__ = __or__
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, Unsupported) and value._name == self._name
+
+    def __repr__(self) -> str:
+        return f"<unsupported {self._name}>"
+
+
+def module_attribute(name: str) -> Unsupported:
+    if name not in ON_MODULE:
+        raise AttributeError(f"module 'tracker' has no attribute {name!r}")
+    return Unsupported(name)
