@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tracker import __version__
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe import variables
+from tracker.runners.probe.masking import mask
+from tracker.runners.probe.script.system import UNSUPERVISED
 
 if TYPE_CHECKING:
     from tracker.runners.probe.core import Probe
@@ -57,7 +59,7 @@ class OwnRecording(Recording):
 
         folder = data.new_run(run_id).path
         wanted = recording_environment(data.path, folder, os.environ)
-        wanted[variables.UNSUPERVISED] = "1"
+        wanted[UNSUPERVISED] = "1"
         changed = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
         self._before = {name: os.environ.get(name) for name in changed}
         self._pid = os.getpid()
@@ -76,7 +78,6 @@ class OwnRecording(Recording):
 
     def begin(self, name: str) -> None:
         """Write the `run` event. Rank 0 says how the run was started."""
-        from tracker.runners.supervisor.masking import mask
         from tracker.runners.supervisor.provenance import git_provenance, provenance
 
         if not self.describer.leads:

@@ -60,7 +60,9 @@ class Run:
         kind = {} if job_type is None else {"job_type": job_type}
         self._describe(**given, add_tags=self._tags, config=kind | config)
 
-    def log(self, data: Any, step: Any = None, commit: bool | None = None, sync: Any = None) -> None:
+    def log(
+        self, data: Any, step: Any = None, commit: bool | None = None, sync: Any = None
+    ) -> None:
         """Record a dict of values. Its numbers are in the log when the call returns."""
         if step is not None and (step := whole_number(step)) is None:
             warn_once("step", "a step that is no whole number is replaced by the run's own count.")

@@ -107,9 +107,9 @@ class Console(Instrument):
             # Scripts open the streams anew to change their encoding or buffering.
             stream = getattr(sys, name)
             with contextlib.suppress(OSError, ValueError):
-                if type(stream) is io.TextIOWrapper and stream.fileno() == descriptor:
-                    if "write" not in vars(stream):
-                        self._listen(name, stream)
+                is_new = type(stream) is io.TextIOWrapper and "write" not in vars(stream)
+                if is_new and stream.fileno() == descriptor:
+                    self._listen(name, stream)
         self._release()
 
     def _listen(self, name: str, stream: Any) -> None:

@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from .. import variables
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
 from .values import plain
@@ -20,6 +19,7 @@ from .values import plain
 if TYPE_CHECKING:
     from ..core import Probe
 
+GIVEN = "TRACKER_GIVEN"  # the fields that the command line gave, which the script leaves alone
 _SPOKEN_FOR = "described"
 _DICTS = ("config", "summary")
 
@@ -42,7 +42,7 @@ class Describer(Instrument):
         """Rank 0 writes at once. The others wait for `flush`, to let it speak first."""
         from ..masking import mask
 
-        given = os.environ.get(variables.GIVEN, "").split(",")
+        given = os.environ.get(GIVEN, "").split(",")
         for field, value in changes.items():
             if field in _DICTS:
                 value = plain(value)
@@ -58,7 +58,7 @@ class Describer(Instrument):
 
     def flush(self) -> None:
         changes, self._waiting = self._waiting, {}
-        if not changes:
+        if not changes or self.probe.journal.folder is None:
             return
         if self.leads:
             for field, value in changes.items():
@@ -73,7 +73,7 @@ class Describer(Instrument):
 
     def claim(self, field: str, keys: Iterable[str]) -> None:
         new = [key for key in keys if (field, key) not in self._claimed]
-        if new and self.leads:
+        if new and self.leads and self.probe.journal.folder is not None:
             self._claimed.update((field, key) for key in new)
             with contextlib.suppress(OSError), open(self._path(), "a") as file:
                 file.write("".join(f"{_mark(field, key)}\n" for key in new))
@@ -91,7 +91,7 @@ class Describer(Instrument):
         }
 
     def _path(self) -> str:
-        return os.path.join(self.probe.journal.folder, _SPOKEN_FOR)
+        return os.path.join(str(self.probe.journal.folder), _SPOKEN_FOR)
 
     def reset(self) -> None:
         self._waiting, self._claimed = {}, set()

@@ -7,9 +7,9 @@ import sys
 import threading
 import time
 
-from .. import variables
 from ..instrument import Instrument
 
+UNSUPERVISED = "TRACKER_UNSUPERVISED"  # set by `init`, for its process and the children
 SAMPLE_EVERY_S = 10.0
 
 
@@ -21,7 +21,7 @@ class System(Instrument):
         self.start()
 
     def start(self) -> None:
-        if self._thread is None and variables.UNSUPERVISED in os.environ:
+        if self._thread is None and UNSUPERVISED in os.environ:
             self._stop = threading.Event()
             self._last = time.monotonic(), time.process_time()
             self._thread = threading.Thread(target=self._watch, name="tracker-system", daemon=True)

@@ -1,0 +1,99 @@
+"""Runs a script as its author would, with no supervisor, and reads back what it recorded."""
+
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+
+from tests.support.command_line import CommandLine
+from tracker.logs.description import Description
+from tracker.logs.folder import RunFolder
+from tracker.logs.reader import all_events
+
+TRAINING = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+def train_step(model=model):
+    optimizer.zero_grad()
+    loss = model(torch.ones(2, 4)).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss
+"""
+
+
+@dataclass
+class Logged:
+    folder: RunFolder
+
+    @property
+    def writers(self):
+        """The first event of each log."""
+        return [next(all_events(log)) for log in self.folder.logs()]
+
+    def events(self, *kinds):
+        """In order of time, each with the rank of its writer."""
+        found = []
+        for log in self.folder.logs():
+            head, *rest = all_events(log)
+            order = (head["time"], head["role"] == "rank")
+            own = [{"rank": head.get("rank")} | event for event in rest if event["type"] in kinds]
+            found += [(event["time"], order, index, event) for index, event in enumerate(own)]
+        return [entry[-1] for entry in sorted(found, key=lambda entry: entry[:-1])]
+
+    @property
+    def description(self):
+        description = Description()
+        for event in self.events("run", "update"):
+            description = description.after(event)
+        return description
+
+    @property
+    def metrics(self):
+        return [(event["step"], event["values"]) for event in self.events("metrics")]
+
+    def console(self, stream, rank=0):
+        own = [e for e in self.events("console") if (e["stream"], e["rank"]) == (stream, rank)]
+        return [line for event in own for line in event["lines"]]
+
+
+class Scripts:
+    def __init__(self, data):
+        self.data = data
+        self._shell = CommandLine(data)
+
+    def write(self, *parts):
+        path = self.data.path.parent / "train.py"
+        path.write_text("\n".join(map(textwrap.dedent, parts)))
+        return path
+
+    def start(self, command, code=0, env=None):
+        done = subprocess.run(
+            command,
+            cwd=self._shell.cwd,
+            env=self._shell.env | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == code, done.stderr
+        assert "instrument failed" not in done.stderr, done.stderr
+        return done
+
+    def python(self, *parts, **options):
+        return self.start([sys.executable, self.write(*parts)], **options)
+
+    @property
+    def runs(self):
+        """The oldest first. The `record` fixture leaves an empty one where it loads no probe."""
+        found = [Logged(folder) for folder in self.data.runs()]
+        found = [run for run in found if {w["role"] for w in run.writers} != {"supervisor"}]
+        return sorted(found, key=lambda run: min(writer["time"] for writer in run.writers))
+
+    @property
+    def run(self):
+        (only,) = self.runs
+        return only
