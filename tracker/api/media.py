@@ -153,8 +153,9 @@ def _pixels(array: Any, channels_first: bool) -> Any:
         return np.concatenate([_pixels(image, channels_first) for image in array], axis=1)
     if array.ndim == 2:
         array = array[:, :, None]
-    elif array.ndim == 3 and array.shape[0] in _COLOUR_TYPES:
-        if channels_first or array.shape[2] not in _COLOUR_TYPES:
+    elif array.ndim == 3:
+        fits_first, fits_last = (array.shape[axis] in _COLOUR_TYPES for axis in (0, 2))
+        if fits_first and (channels_first or not fits_last):
             array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in _COLOUR_TYPES or not array.size:
         raise ValueError(f"an array of shape {array.shape} is no image")

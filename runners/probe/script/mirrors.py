@@ -73,7 +73,7 @@ class WandbMirror(_Mirror):
         self.probe.when_imported(self, "wandb", self._follow_client)
 
     def _follow_client(self, wandb: Any) -> None:
-        # The client leaves folders named wandb behind, and `import tracker as wandb` has shims.
+        # The client leaves folders named wandb behind, which import as empty packages.
         if not hasattr(wandb, "sdk"):
             return
         self.follow(wandb, "init", functools.partial(self._started, wandb))
@@ -87,7 +87,7 @@ class WandbMirror(_Mirror):
         if run is None or run is self._run:
             return
         self._run = run
-        counter = StepCounter(whole_number(getattr(run, "starting_step", 0)) or 0)
+        counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
         # On the run itself: a disabled one has a `log` of its own.
         self.follow(run, "log", functools.partial(self._logged, counter))
         if wandb.run is run:

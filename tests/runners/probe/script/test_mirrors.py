@@ -1,0 +1,95 @@
+import select
+import socket
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support.scripts import Logged
+
+WANDB_SCRIPT = """
+import os
+import wandb
+
+quiet = wandb.Settings(
+    x_disable_stats=True,
+    x_disable_meta=True,
+    x_disable_machine_info=True,
+    x_stats_coreweave_metadata_base_url=os.environ["WANDB_BASE_URL"],
+)
+run = wandb.init(project="p", name="n", tags=["t"], config={"lr": 0.1, "api_key": "x"}, settings=quiet)
+wandb.config.depth = 2
+run.config.update({"width": 3})
+wandb.log({"loss": 2.0, "eval": {"acc": 0.5}, "histogram": wandb.Histogram([1, 2])})
+run.log({"loss": 1.5}, commit=False)
+wandb.log(data={"loss": float("nan")}, step=7)
+wandb.log({"loss": 1.0})
+run.summary["best"] = 0.25
+assert run.summary["eval"]["acc"] == 0.5 and run.config.api_key == "x"
+wandb.finish()
+"""
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """Keeps the W&B client to itself. Its addresses lead to a socket that nobody may call."""
+    with socket.create_server(("127.0.0.1", 0)) as nobody:
+        folders = ("DIR", "CONFIG_DIR", "DATA_DIR", "CACHE_DIR", "ARTIFACT_DIR")
+        address = f"http://127.0.0.1:{nobody.getsockname()[1]}"
+        yield {f"WANDB_{name}": str(tmp_path) for name in folders} | {
+            "WANDB_ERROR_REPORTING": "false",
+            "WANDB_BASE_URL": address,
+            "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": address,
+            "WANDB__DISABLE_STATS": "true",
+            "WANDB__SERVICE_WAIT": "500",
+            "WANDB_INIT_TIMEOUT": "500",
+            "WANDB_DISABLE_GIT": "true",
+            "HOME": str(tmp_path),
+        }
+        assert not select.select([nobody], [], [], 0)[0]
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_the_wandb_client_is_recorded_and_still_served(scripts, cli, offline, tmp_path, mode):
+    command = ["run", "--", sys.executable, scripts.write(WANDB_SCRIPT)]
+    done = cli(*command, env=offline | {"WANDB_MODE": mode})
+    run, told = scripts.run, scripts.run.description
+    assert "instrument failed" not in done.stderr
+    assert run.metrics == [
+        (0, {"loss": 2.0, "eval.acc": 0.5}),
+        (1, {"loss": 1.5}),
+        (7, {"loss": "NaN"}),
+        (7, {"loss": 1.0}),
+    ]
+    assert {(e["source"], e["rank"]) for e in run.events("metrics")} == {("wandb", 0)}
+    assert (told.name, told.project, told.tags) == ("n", "p", ["t"])
+    assert told.config == {"lr": 0.1, "api_key": "***", "depth": 2, "width": 3}
+    if mode == "offline":
+        assert told.summary == {"loss": 1.0, "eval.acc": 0.5, "best": 0.25}
+        (own_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+        assert b"histogram" in own_file.read_bytes()
+
+
+@pytest.mark.parametrize("library", ["torch.utils.tensorboard", "tensorboardX"])
+def test_tensorboard_scalars_are_recorded_and_still_written(scripts, record, tmp_path, library):
+    script = scripts.write(f"""
+        import numpy, torch
+        from {library} import SummaryWriter
+        with SummaryWriter("board") as writer:
+            writer.add_scalar("loss", torch.tensor(2.0), 1)
+            writer.add_scalar(tag="loss", scalar_value=numpy.float32(0.5), global_step=numpy.int64(2))
+            writer.add_scalars("acc", dict(train=0.75, test=0.25), 3)
+            writer.add_text("note", "only for TensorBoard")
+            writer.add_hparams(dict(lr=0.1), dict(best=1.0))
+    """)
+    run = Logged(record(script).folder)
+    assert run.metrics == [
+        (1, {"loss": 2.0}),
+        (2, {"loss": 0.5}),
+        (3, {"acc/train": 0.75, "acc/test": 0.25}),
+        (0, {"best": 1.0}),
+    ]
+    assert {(e["source"], e["rank"]) for e in run.events("metrics")} == {("tensorboard", 0)}
+    assert run.description.config == {"lr": 0.1}
+    written = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("loss")
+    assert [(scalar.step, scalar.value) for scalar in written] == [(1, 2.0), (2, 0.5)]
