@@ -139,7 +139,7 @@ def test_a_child_of_a_lone_process_is_no_second_rank_zero(scripts, record):
         import os, subprocess, sys, tracker
         tracker.init()
         tracker.log({"parent": 1})
-        subprocess.run([sys.executable, "-c", "import tracker; tracker.log({'child': 1})"], check=True)
+        subprocess.check_call([sys.executable, "-c", "import tracker; tracker.log({'child': 1})"])
     """)
     run = Logged(record(script).folder)
     assert [(*e["values"], e["rank"]) for e in run.events("metrics")] == [

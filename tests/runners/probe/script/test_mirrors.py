@@ -17,7 +17,8 @@ quiet = wandb.Settings(
     x_disable_machine_info=True,
     x_stats_coreweave_metadata_base_url=os.environ["WANDB_BASE_URL"],
 )
-run = wandb.init(project="p", name="n", tags=["t"], config={"lr": 0.1, "api_key": "x"}, settings=quiet)
+config = {"lr": 0.1, "api_key": "x"}
+run = wandb.init(project="p", name="n", tags=["t"], config=config, settings=quiet)
 wandb.config.depth = 2
 run.config.update({"width": 3})
 wandb.log({"loss": 2.0, "eval": {"acc": 0.5}, "histogram": wandb.Histogram([1, 2])})
@@ -73,11 +74,11 @@ def test_the_wandb_client_is_recorded_and_still_served(scripts, cli, offline, tm
 @pytest.mark.parametrize("library", ["torch.utils.tensorboard", "tensorboardX"])
 def test_tensorboard_scalars_are_recorded_and_still_written(scripts, record, tmp_path, library):
     script = scripts.write(f"""
-        import numpy, torch
+        import numpy as np, torch
         from {library} import SummaryWriter
         with SummaryWriter("board") as writer:
             writer.add_scalar("loss", torch.tensor(2.0), 1)
-            writer.add_scalar(tag="loss", scalar_value=numpy.float32(0.5), global_step=numpy.int64(2))
+            writer.add_scalar(tag="loss", scalar_value=np.float32(0.5), global_step=np.int64(2))
             writer.add_scalars("acc", dict(train=0.75, test=0.25), 3)
             writer.add_text("note", "only for TensorBoard")
             writer.add_hparams(dict(lr=0.1), dict(best=1.0))
