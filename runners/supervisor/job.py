@@ -15,6 +15,7 @@ from ..probe import variables
 from ..probe.log import Log
 from .exits import Exits
 from .family import Family, adopt_orphans, send
+from .reach import may_train, obstacle
 from .signals import ENDING, Arrival, Signals
 
 _TICK_S = 0.5
@@ -31,6 +32,8 @@ class Job:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Log) -> None:
         self.killed_for: str | None = None
+        # What will keep the probe out, as far as the command line shows.
+        self.obstacle = obstacle(command, environment, ".") if may_train(command) else None
         self._log = log
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._arrivals: list[Arrival] = []

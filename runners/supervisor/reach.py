@@ -1,5 +1,6 @@
 """Finds the job's Python processes that the probe did not get into, and says why."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from ..probe import variables
 from .injection import has_probe
 
 _PYTHON = re.compile(r"python[\d.]*t?", re.IGNORECASE)
+_TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 _COMMUNICATION_THREADS = ("gloo", "nccl")
 
 
@@ -25,23 +27,30 @@ class Unreached:
 
 
 def unreached(processes: Iterable[psutil.Process]) -> list[Unreached]:
-    found = []
+    found, launchers = [], set()
     for process in processes:
-        try:
+        with contextlib.suppress(psutil.Error, OSError):
             arguments = process.cmdline()
-            # This also passes over a process that has written a title over its environment.
-            if not arguments or not _PYTHON.fullmatch(os.path.basename(arguments[0])):
+            if not may_train(arguments):
                 continue
             environ = process.environ()
             reason = obstacle(arguments, environ, process.cwd())
-            # A process that is ending shows an empty environment.
-            if reason is not None and process.cmdline() == arguments:
+            if reason is None:
+                launchers.add(process.ppid())
+            elif process.cmdline() == arguments:  # one that is ending shows no environment
                 rank = int(environ["RANK"]) if environ.get("RANK", "").isdecimal() else None
                 pid = process.pid
                 found.append(Unreached(pid, reason, rank, _uses_torch(pid), _communicates(pid)))
-        except (psutil.Error, OSError):
-            continue
-    return found
+    return [process for process in found if process.pid not in launchers]
+
+
+def may_train(arguments: Sequence[str]) -> bool:
+    """Whether this is a Python other than torchrun.
+
+    It also passes over a process that has written a title over its arguments and environment.
+    """
+    names = [os.path.basename(argument) for argument in arguments]
+    return bool(names and _PYTHON.fullmatch(names[0])) and _TORCHRUN.isdisjoint(names)
 
 
 def obstacle(arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> str | None:

@@ -13,6 +13,7 @@ from tracker.supervision.blind_spots import BlindSpots
 
 def run_of(ranks, world_size=1, steps=1):
     members = [SimpleNamespace(rank=rank, pid=100 + rank, attempt=0) for rank in ranks]
+    steps = steps if ranks else 0
     return SimpleNamespace(
         members=members, world_size=world_size, steps=steps, attempts=1, ended_at=None
     )
@@ -73,6 +74,11 @@ def test_each_way_of_keeping_the_probe_out_is_told_apart(tmp_path):
     assert "overwritten" in reason(PYTHONPATH="src")
     assert "sitecustomize.py in own" in reason(PYTHONPATH=f"own:{good['PYTHONPATH']}")
     assert "TRACKER_RUN_FOLDER" in reason(TRACKER_RUN_FOLDER="")
+
+
+def test_an_isolated_python_is_reported_however_soon_it_ends(cli, data):
+    assert "Leave -I out" in cli("run", sys.executable, "-I", "-c", "pass").stderr
+    assert len(events(data, "warning")) == 1
 
 
 def test_a_wrapper_that_overwrites_pythonpath_is_reported_while_the_job_runs(cli, data, tmp_path):

@@ -17,9 +17,12 @@ _PATIENCE_S = 40.0
 class BlindSpots:
     """Gives one warning at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, obstacle: str | None = None) -> None:
+        """`obstacle` is what the command line alone shows, should the job end before a look."""
+        self._obstacle = obstacle
         self._suspects: dict[int, Unreached] = {}
         self._first_seen: dict[int, float] = {}
+        self._last_seen: dict[int, float] = {}
         self._missing_since: float | None = None
         self._warned = False
 
@@ -28,21 +31,24 @@ class BlindSpots:
             if process.uses_torch:
                 self._suspects[process.pid] = process
                 self._first_seen.setdefault(process.pid, now)
+                self._last_seen[process.pid] = now
 
     def warning(self, run: Assessment, now: float, over: bool = False) -> str | None:
         if self._warned:
             return None
-        message = self._unreached(run, now, over) or self._missing(run, now)
+        message = self._unreached(run, over) or self._missing(run, now)
+        if message is None and over and self._obstacle and not run.members:
+            message = f"recording was off: {self._obstacle}"
         self._warned = message is not None
         return message
 
-    def _unreached(self, run: Assessment, now: float, over: bool) -> str | None:
+    def _unreached(self, run: Assessment, over: bool) -> str | None:
         pids = {member.pid for member in run.members}
         ranks = {member.rank for member in run.members} - {None}
         complete = bool(ranks) and len(ranks) >= run.world_size
 
         def is_due(process: Unreached) -> bool:
-            waited = now - self._first_seen[process.pid]
+            waited = self._last_seen[process.pid] - self._first_seen[process.pid]
             if process.pid in pids or process.rank in ranks or complete:
                 return False
             if process.communicates or process.rank is not None:

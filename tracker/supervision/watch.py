@@ -30,7 +30,7 @@ class Watch:
         self._job, self._log, self._folder, self._console = job, log, folder, console
         self._monitor: Monitor | None = None
         self._known_logs: set[str] = set()
-        self._blind_spots = BlindSpots()
+        self._blind_spots = BlindSpots(job.obstacle)
         self._looked_at = 0.0
         self._responses = Responses(job, options, console.warn)
         self._detection = Errand("detection", self._detect, console.warn)
