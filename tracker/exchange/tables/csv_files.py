@@ -17,6 +17,7 @@ from tracker.exchange.tables.table import KNOWN, Cell, Row, Table, bare, quoted
 from tracker.exchange.text_files import lines
 
 _DELIMITERS = ",;\t|"
+_END = "\0end"  # read as a last line, which a quote left open swallows
 _SAMPLE = 200  # lines searched for the header
 _EVIDENCE = 5  # rows below a line that show whether it is the header
 # What keeps a spreadsheet from running a cell, or from reformatting it.
@@ -39,12 +40,14 @@ def read(path: Path, reading: Reading) -> Table:
     declared = re.match(r'"?sep=(.)', sample[0], re.IGNORECASE)
     delimiters = reading.options.delimiter or (declared[1] if declared else _DELIMITERS)
     headers = [header for delimiter in delimiters for header in _headers(sample, delimiter)]
-    if not headers or any("\0" in line for line in sample[:_EVIDENCE]):
+    if not headers:
         raise UsageError(
             f"{path} is not a table of metrics: it has no header above rows of numbers, such as "
             '"step,loss". For a delimiter other than , ; | or a tab, give --delimiter.'
         )
     header = max(headers, key=lambda header: header.likelihood)
+    if any("\0" in name for name in header.names):
+        raise UsageError(f"{path} is not text. If it is UTF-16, give --encoding utf-16.")
     columns = [name for name in header.names if name]
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise UsageError(
@@ -99,7 +102,11 @@ def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
     names, line, unnamed = header.names, header.line, False
     text = itertools.islice(lines(path, reading.options.encoding, reading.advance), line, None)
     try:
-        for offset, cells in _split(text, header.delimiter):
+        for offset, cells in _split(itertools.chain(text, [_END]), header.delimiter):
+            if cells == [_END]:
+                break
+            if cells[-1].endswith(_END):
+                raise UsageError(f"{path}: a quote that opens after line {line} is never closed.")
             line = header.line + offset
             if cells == names:
                 continue  # a script that appends wrote its header again

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 MISSING = frozenset({"na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"})
 
 _WORDS = {"true": 1.0, "false": 0.0, "∞": math.inf, "+∞": math.inf, "-∞": -math.inf}
+_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+_TYPESET = _FULL_WIDTH | dict.fromkeys(map(ord, "\u2212\u2013"), ord("-"))
 _NON_FINITE = re.compile(r"[+-]?(nan|inf|infinity)")
 _WRAPPED = re.compile(r"(?:tensor|np\.\w+|array)\(([^,()\[\]]+)(?:, .*)?\)")
 _SPACED = re.compile(r"[+-]?\d{1,3}(?:[ '\u2019\u00a0\u202f\u2009]\d{3})+(?!\d)")
@@ -44,7 +46,7 @@ def plain(text: str) -> float | None:
 def number(text: str) -> Number | None:
     if len(text) > 400:
         return None
-    text = text.casefold().replace("\u2212", "-")
+    text = text.translate(_TYPESET).casefold()
     if wrapped := _WRAPPED.fullmatch(text):
         inside = number(wrapped[1].strip())
         return inside and Number(inside.point, None)
@@ -56,6 +58,8 @@ def number(text: str) -> Number | None:
         text, scale = text[:-1].rstrip(), "e-2"
     if text.startswith("(") and text.endswith(")") and " " not in text:
         text = f"-{text[1:-1]}"  # a spreadsheet's accounting format
+    elif text.endswith("-"):
+        text = f"-{text[:-1]}"
     if spaced := _SPACED.match(text):
         text = re.sub(r"[^\d+-]", "", spaced[0]) + text[spaced.end() :]
     point = float(text.replace(",", "") + scale) if _POINT.fullmatch(text) else None

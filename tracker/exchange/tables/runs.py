@@ -1,5 +1,6 @@
 """Sorts a table's cells into runs."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,9 @@ from tracker.exchange.tables.spelling import Spelling
 from tracker.exchange.tables.table import Cell, Table, quoted
 from tracker.exchange.text_files import lines, readable, size
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
+_CSV, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson")
+SUFFIXES = (*_CSV, *_JSON, ".parquet")
+_NEARLY_A_NUMBER = re.compile(r"[^\w\[]{0,3}\d[\d.,]*\s?\D{0,8}")  # $5, 12 ms
 
 
 @dataclass
@@ -71,14 +74,16 @@ def _open(path: Path, reading: Reading) -> Table:
             f"{path} is one of tracker's own logs. Move runs between data folders with "
             "`tracker export --format archive`."
         )
-    is_json = first.startswith(("{", "[")) and path.suffix.lower() not in (".csv", ".tsv")
+    suffix = path.suffix.lower()
+    is_json = suffix in _JSON or (first.startswith(("{", "[")) and suffix not in _CSV)
     return (json_files if is_json else csv_files).read(path, reading)
 
 
 def _gather(table: Table, layout: Layout, spelling: Spelling, reading: Reading) -> dict[str, _Run]:
     """By each run's id or name in the table, which is empty if it has neither."""
     found: dict[str, _Run] = {}
-    labelled: list[tuple[int, Cell]] = []
+    labelled: list[tuple[int, Cell]] = []  # rows such as "Total"
+    nameless: list[int] = []
     for count, (line, cells) in enumerate(table.rows(reading)):
         if count == limits.TABLE_ROWS:
             raise UsageError(f"{table.path} has over {limits.TABLE_ROWS:,} rows. Split it.")
@@ -88,7 +93,9 @@ def _gather(table: Table, layout: Layout, spelling: Spelling, reading: Reading) 
             if step is None:
                 labelled.append((line, cells[layout.step]))
                 continue
-        if not (logged := list(_logged(table, layout, line, cells))):
+        if layout.value in cells and layout.key not in cells:
+            nameless.append(line)
+        if not (logged := list(_logged(layout, cells))):
             continue
         time = _time(layout, spelling, line, cells)
         name = str(cells[layout.run_name]) if layout.run_name in cells else None
@@ -109,6 +116,9 @@ def _gather(table: Table, layout: Layout, spelling: Spelling, reading: Reading) 
             if not row.values:
                 run.scalars.append(row)
             row.values[key] = float(value)
+    if nameless:
+        left_out = phrases.count(len(nameless), "such row")
+        reading.note(f"{table.at(nameless[0])}: a value has no key; left out {left_out}.")
     if labelled:
         line, cell = labelled[0]
         problem = f"{quoted(cell)} in column {quoted(layout.step or '')} is not a step"
@@ -126,15 +136,11 @@ def _next_step(run: _Run, layout: Layout, key: str) -> int:
     return run.rows[counted] - 1
 
 
-def _logged(
-    table: Table, layout: Layout, line: int, cells: dict[str, Cell]
-) -> Iterator[tuple[str | None, str, str]]:
+def _logged(layout: Layout, cells: dict[str, Cell]) -> Iterator[tuple[str | None, str, str]]:
     """The run, key and column of each value in a row."""
     if layout.value is None:
         yield from ((*layout.metrics[c], c) for c in cells if c in layout.metrics)
-    elif layout.value in cells:
-        if layout.key not in cells:
-            raise table.refusal(line, f"a value has no name in column {quoted(layout.key or '')}.")
+    elif layout.value in cells and layout.key in cells:
         yield None, str(cells[layout.key]), layout.value
 
 
@@ -152,7 +158,7 @@ def _texts(table: Table, run: _Run, reading: Reading) -> Iterator[Record]:
     numeric = {key for row in run.scalars for key in row.values} if run.texts else set()
     for key, texts in run.texts.items():
         line, first = texts[0]
-        if key in numeric:
+        if key in numeric or _NEARLY_A_NUMBER.fullmatch(first.fields["text"]):
             reading.note(
                 f"{table.at(line)}: {quoted(first.fields['text'])} is not a number; kept "
                 f"{phrases.count(len(texts), 'such value')} of {quoted(key)} as text."

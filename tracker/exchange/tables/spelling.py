@@ -75,9 +75,12 @@ class Spelling:
 
     def _decimal_mark(self, column: str, cell: str) -> str | None:
         in_column, in_file = self._marks
-        if marks := in_column[column] or in_file:
-            return next(iter(marks)) if len(marks) == 1 else None
-        return "." if self._table.decimal_point and "," not in cell else None
+        marks = in_column[column]
+        if not marks:
+            # A list such as "1,2" in another column must not turn this one's 2.345 into 2345.
+            usual = {"."} if self._table.decimal_point and "," not in cell else set()
+            marks = in_file | usual
+        return next(iter(marks)) if len(marks) == 1 else None
 
     def _date_order(self, line: int, column: str, cell: str) -> str | None:
         if self._options.date_order or not dates.orders(cell):
