@@ -32,15 +32,19 @@ def _host_kernel() -> Any:
 
 
 def _measure_rest(tensors: Sequence[Any], positions: Sequence[int], found: Measures) -> Any:
-    from .portable import measure_alike
+    from . import portable
+    from .kernels import device_kernel
 
     groups: dict[Any, dict[int, Any]] = {}
     for position in positions:
         tensor = _readable(tensors[position])
         if tensor is not None:
-            groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
+            device, dtype = tensor.device, tensor.dtype
+            kernel = device_kernel(device, dtype) if tensor.is_cuda else None
+            path = kernel if kernel and kernel.accepts(tensor) else portable
+            groups.setdefault((path, device, dtype), {})[position] = tensor
     places = [list(group) for group in groups.values()]
-    parts = [measure_alike(list(group.values())) for group in groups.values()]
+    parts = [path.measure_alike(list(group.values())) for (path, _, _), group in groups.items()]
     return then(functools.partial(_merge, found, places), *parts)
 
 

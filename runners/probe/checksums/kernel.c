@@ -94,15 +94,17 @@ static sums plain_block(const char *data, int count, int kind, double scale) {
 
 #if defined(__x86_64__)
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define AVX512 __attribute__((target("avx2,fma,f16c,avx512f")))
+#define AHEAD 18432 /* bytes, into the second-level cache: far enough to keep memory busy */
 
 /* The dtypes that models are trained in, eight values at a time. */
-AVX2 INLINE sums float_block(const char *data, int count, int kind) {
+AVX2 INLINE sums eight_at_once(const char *data, int count, int kind) {
     __m256i digest = _mm256_setzero_si256();
     __m256d squares[4] = {{0}};
-    for (int at = 0; at < count; at += 16) {
-        __builtin_prefetch(data + at * BYTES[kind] + 2048);
+    for (size_t at = 0; at < (size_t)count; at += 16) {
+        __builtin_prefetch(data + at * BYTES[kind] + AHEAD, 0, 2);
         for (int half = 0; half < 2; half++) {
-            int i = at + 8 * half;
+            size_t i = at + 8 * half;
             __m256i words;
             __m128 low, high;
             if (kind == F32) {
@@ -134,11 +136,55 @@ AVX2 INLINE sums float_block(const char *data, int count, int kind) {
 
 AVX2 static sums avx2_block(const char *data, int count, int kind, double scale) {
     if (count % 16 == 0) {
-        if (kind == F32) return float_block(data, count, F32);
-        if (kind == BF16) return float_block(data, count, BF16);
-        if (kind == F16) return float_block(data, count, F16);
+        if (kind == F32) return eight_at_once(data, count, F32);
+        if (kind == BF16) return eight_at_once(data, count, BF16);
+        if (kind == F16) return eight_at_once(data, count, F16);
     }
     return any_block(data, count, kind, scale);
+}
+
+AVX512 INLINE sums sixteen_at_once(const char *data, int count, int kind) {
+    __m512i digest = _mm512_setzero_si512();
+    __m512d squares[4] = {{0}};
+    for (size_t at = 0; at < (size_t)count; at += 32) {
+        for (int half = 0; half < 2; half++) {
+            size_t i = at + 16 * half;
+            __m512i words;
+            __m256 low, high;
+            __builtin_prefetch(data + i * BYTES[kind] + AHEAD, 0, 2);
+            if (kind == F32) {
+                words = _mm512_loadu_si512(data + 4 * i);
+                low = _mm256_loadu_ps((const float *)data + i);
+                high = _mm256_loadu_ps((const float *)data + i + 8);
+            } else {
+                __m256i packed = _mm256_loadu_si256((const __m256i *)(data + 2 * i));
+                words = _mm512_cvtepi16_epi32(packed);
+                __m512 values = kind == F16 ? _mm512_cvtph_ps(packed)
+                                            : _mm512_castsi512_ps(_mm512_slli_epi32(words, 16));
+                low = _mm512_castps512_ps256(values);
+                high = _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(values), 1));
+            }
+            __m512i even = _mm512_mul_epi32(words, _mm512_load_si512(lane_keys[0] + i / 2));
+            __m512i odd = _mm512_mul_epi32(_mm512_srli_epi64(words, 32),
+                                           _mm512_load_si512(lane_keys[1] + i / 2));
+            digest = _mm512_add_epi64(digest, _mm512_add_epi64(even, odd));
+            __m512d first = _mm512_cvtps_pd(low), second = _mm512_cvtps_pd(high);
+            squares[2 * half] = _mm512_fmadd_pd(first, first, squares[2 * half]);
+            squares[2 * half + 1] = _mm512_fmadd_pd(second, second, squares[2 * half + 1]);
+        }
+    }
+    sums found = {0, _mm512_reduce_add_pd((squares[0] + squares[1]) + (squares[2] + squares[3]))};
+    for (int lane = 0; lane < 8; lane++) found.digest += (uint64_t)digest[lane];
+    return found;
+}
+
+AVX512 static sums avx512_block(const char *data, int count, int kind, double scale) {
+    if (count % 32 == 0) {
+        if (kind == F32) return sixteen_at_once(data, count, F32);
+        if (kind == BF16) return sixteen_at_once(data, count, BF16);
+        if (kind == F16) return sixteen_at_once(data, count, F16);
+    }
+    return avx2_block(data, count, kind, scale);
 }
 #endif
 
@@ -210,17 +256,18 @@ static sums sum_tensor(const char *data, int64_t count, int kind, const int64_t 
     return total;
 }
 
-/* Call once before measuring. With `vector` 0, only what every processor has is used. */
-EXPORT void tracker_prepare_1(int vector) {
+/* Call once before measuring. `widest` allows no extension (0), AVX2 (1) or AVX-512 (2). */
+EXPORT void tracker_prepare_1(int widest) {
     for (int column = 0; column < BLOCK; column++) {
         column_keys[column] = (int32_t)(block_key(column - BLOCK) >> 32) | 1;
         lane_keys[column % 2][column / 2] = column_keys[column];
     }
     sum_block = plain_block;
+    (void)widest;
 #if defined(__x86_64__)
     /* Every processor with these two has F16C, which older compilers cannot ask about. */
-    if (vector && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        sum_block = avx2_block;
+    if (widest > 0 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sum_block = widest > 1 && __builtin_cpu_supports("avx512f") ? avx512_block : avx2_block;
 #endif
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import sys
@@ -9,6 +10,7 @@ import time
 from typing import Any
 
 from ..log import warn
+from ..readback import resolve
 from . import library
 from .definition import BLOCK, Measures
 from .native import KINDS, NativeKernel
@@ -44,19 +46,42 @@ class HostKernel:
                 self._next_look = now + 0.5
             return
         kernel = NativeKernel(loaded)
-        groups = [samples(name, "cpu") for name in KINDS]
+        groups = [samples(getattr(sys.modules["torch"], name), "cpu") for name in KINDS]
         if all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups):
             self._kernel = kernel
         else:
             warn("the C checksum kernel disagrees with torch, so the slower torch path is used.")
 
 
-def samples(dtype: str, device: Any) -> list[Any]:
+@functools.cache
+def device_kernel(device: Any, dtype: Any) -> Any:
+    """The module with the Triton kernel, if it is asked for and proves right; otherwise None.
+
+    The check waits for the device, once. Nothing else in the probe does.
+    """
+    if os.environ.get(SETTING) != "triton":
+        return None
+    try:
+        from . import fused
+
+        if dtype not in fused.DTYPES:
+            return None
+        group = [tensor for tensor in samples(dtype, device) if fused.accepts(tensor)]
+        if agree(resolve(fused.measure_alike(group)), resolve(measure_alike(group))):
+            return fused
+        problem = "it disagrees with torch"
+    except Exception as error:  # Triton's errors share no base class
+        problem = f"{type(error).__name__}: {error}"
+    warn(f"the Triton checksum kernel is not used for {dtype} ({problem}).")
+    return None
+
+
+def samples(dtype: Any, device: Any) -> list[Any]:
     """Tensors of several blocks, with a ragged end, and with strides. No generator is drawn on."""
     torch = sys.modules["torch"]
     values = (torch.arange(3 * BLOCK, device=device) * 7919 % 251 - 125).float() / 3
-    values = values.to(getattr(torch, dtype))
-    return [values, values[1 : BLOCK + 6], values.view(4, 24, -1).transpose(1, 2)]
+    values = values.to(dtype)
+    return [values, values[1 : BLOCK + 6], values.view(4, 3, 8, -1).permute(0, 3, 1, 2)]
 
 
 def agree(found: Measures, expected: Measures) -> bool:

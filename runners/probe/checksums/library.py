@@ -28,13 +28,14 @@ def load() -> ctypes.CDLL | None:
     return None
 
 
-def open_library(path: str) -> ctypes.CDLL:
+def open_library(path: str, widest: int = 2) -> ctypes.CDLL:
+    """`widest` allows no vector extension (0), AVX2 (1) or AVX-512 (2), where there is one."""
     # The number in each name changes with the arguments, so that a stale build is never called.
     library = ctypes.CDLL(path)
     pointer = ctypes.c_void_p
     library.tracker_measure_1.argtypes = (pointer, ctypes.c_int64, pointer, pointer)
     library.tracker_measure_1.restype = library.tracker_prepare_1.restype = None
-    library.tracker_prepare_1(1)
+    library.tracker_prepare_1(widest)
     return library
 
 

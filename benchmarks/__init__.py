@@ -1,0 +1,1 @@
+"""Measures what tracker costs. `python -m benchmarks` rewrites docs/performance.md."""
