@@ -1,0 +1,83 @@
+"""Widgets whose value is a parameter of the address.
+
+Streamlit reads labels as Markdown and the options of a select box as text, so recorded text goes
+into options only.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import streamlit as st
+
+from tracker.dashboard import location
+
+
+def _bound(
+    name: str, value: Any, resets: Sequence[str] = (), written: Callable[[Any], Any] = lambda v: v
+) -> dict[str, Any]:
+    key = f"control-{name}"
+    if key not in st.session_state or st.session_state[key] != value:
+        st.session_state[key] = value
+
+    def store() -> None:
+        location.change(dict.fromkeys(resets) | {name: written(st.session_state[key])})
+
+    return {"key": key, "on_change": store}
+
+
+def choice(
+    label: str,
+    name: str,
+    options: Mapping[str, str],
+    default: str | None = None,
+    resets: Sequence[str] = (),
+    **look: Any,
+) -> str:
+    """One of `options`, which map values to labels. `resets` are parameters that depend on it."""
+    value = location.text(name)
+    if value not in options:
+        value = default if default is not None and default in options else next(iter(options))
+    bound = _bound(name, value, resets)
+    st.selectbox(label, list(options), format_func=options.__getitem__, **bound, **look)
+    return value
+
+
+def choices(
+    label: str, name: str, options: Mapping[str, str], default: Sequence[str] = (), **look: Any
+) -> list[str]:
+    """Any of `options`. The address says `-` for none, where none is not the default."""
+    values = [value for value in location.texts(name) or default if value in options]
+    bound = _bound(name, values, written=lambda picked: picked or ("-" if default else None))
+    st.multiselect(label, list(options), format_func=options.__getitem__, **bound, **look)
+    return values
+
+
+def switch(label: str, name: str, resets: Sequence[str] = ()) -> bool:
+    value = location.text(name) == "1"
+    st.toggle(label, **_bound(name, value, resets, lambda on: "1" if on else None))
+    return value
+
+
+def fraction(label: str, name: str, **look: Any) -> float:
+    """From 0 to 0.99, kept in the address in hundredths."""
+    value = min(location.integer(name) or 0, 99) / 100
+    st.slider(label, 0.0, 0.99, **_bound(name, value, written=lambda v: round(v * 100) or None), **look)
+    return value
+
+
+def number(label: str, name: str, default: int, most: int, **look: Any) -> int:
+    given = location.integer(name)
+    value = min(default if given is None else given, most)
+    st.number_input(label, 0, **_bound(name, value, written=str), **look)
+    return value
+
+
+def search(label: str, name: str, **look: Any) -> str:
+    value = location.text(name)
+    st.text_input(label, **_bound(name, value), **look)
+    return value
+
+
+def zoom_reset() -> None:
+    if location.window():
+        st.button("Reset zoom", on_click=location.change, args=({"from": None, "to": None},))

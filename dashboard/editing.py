@@ -1,0 +1,41 @@
+"""Renames, tags, notes and archiving, for those who may write in the data folder."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import streamlit as st
+
+from tracker.dashboard import live
+
+READ_ONLY = "You may only read this data folder."
+
+
+def may_edit(run_ids: Iterable[str]) -> bool:
+    return all(os.access(live.feed().data.run(run_id).path, os.W_OK) for run_id in run_ids)
+
+
+def apply(run_ids: Iterable[str], **changes: Any) -> None:
+    feed = live.feed()
+    for run_id in run_ids:
+        feed.data.run(run_id).edit(**changes)
+    feed.runs(edited=True)
+
+
+def edit_button(run_id: str) -> None:
+    if not may_edit([run_id]):
+        st.button("Edit", disabled=True, help=READ_ONLY)
+        return
+    about = live.feed().store.assessment(run_id).description
+    known = sorted({tag for run in live.feed().runs() for tag in run.tags} | set(about.tags))
+    before = {"name": about.name, "tags": about.tags, "notes": about.notes or "", "archived": about.archived}
+    with st.popover("Edit"), st.form(f"edit-{run_id}", border=False, width=340):
+        after = {
+            "name": st.text_input("Name", about.name).strip() or about.name,
+            "tags": st.multiselect("Tags", known, about.tags, accept_new_options=True),
+            "notes": st.text_area("Notes", about.notes or ""),
+            "archived": st.checkbox("Archived", about.archived),
+        }
+        if st.form_submit_button("Save", type="primary") and after != before:
+            apply([run_id], **{key: value for key, value in after.items() if value != before[key]})
+            st.rerun()

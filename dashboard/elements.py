@@ -1,0 +1,81 @@
+"""The two things that pages are made of: HTML panels and charts.
+
+`st.plotly_chart` starts afresh whenever its data changes and reports no zoom, so a live chart
+would flicker and could not load detail. These elements update in place.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import Any, TypeVar
+
+import plotly.graph_objects as go
+import streamlit as st
+from markupsafe import Markup
+
+from tracker.dashboard import location
+from tracker.figures import style
+from tracker.figures.markup import join, tag
+
+Item = TypeVar("Item")
+
+
+@functools.cache
+def asset(name: str) -> str:
+    return resources.files("tracker.dashboard").joinpath("assets", name).read_text(encoding="utf-8")
+
+
+def install_styles() -> None:
+    st.html(f"<style>{style.stylesheet()}{asset('frame.css')}</style>")
+
+
+def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
+    # Names may hold recorded text, and a component's key may not hold every character.
+    key = f"{kind}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
+
+    def go_there() -> None:
+        location.request(st.session_state[key].get("go"))
+
+    component = st.components.v2.component(kind, js=asset(f"{kind}.js"), isolate_styles=False)
+    component(key=key, data=data, on_go_change=go_there)
+
+
+def panel(name: str, *content: Markup | None) -> None:
+    """`name` tells the panels of a page apart."""
+    _mount("panel", name, {"html": str(join(content))})
+
+
+def caption(title: str, note: str = "") -> None:
+    panel(f"caption {title}", tag("h3", title), tag("p.muted", note) if note else None)
+
+
+def chart(
+    name: str, figure: go.Figure, zoom: bool = False, click: str | None = None, offset: int = 0
+) -> None:
+    """With `zoom`, the x range goes into the address. A click opens `click` at that step."""
+    # Declaring a component is how Streamlit serves a folder: here, Plotly's own copy of plotly.js.
+    folder = resources.files("plotly") / "package_data"
+    library = st.components.v1.declare_component("plotly", path=str(folder))
+    data = {
+        "figure": figure.to_json(),
+        "height": figure.layout.height,
+        "config": style.CONFIG,
+        "library": f"./component/{library.name}/plotly.min.js",
+    }
+    _mount("chart", name, data | {"zoom": zoom, "click": click, "offset": offset})
+
+
+def titled_chart(title: str, figure: go.Figure, name: str = "", **options: Any) -> None:
+    with st.container(gap=None):
+        panel(f"title {name or title}", tag("h3", title))
+        chart(name or title, figure, **options)
+
+
+def grid(items: Sequence[Item], columns: int = 2) -> Iterator[Item]:
+    """Yields each item while its cell is the place where elements go."""
+    for start in range(0, len(items), columns):
+        cells = st.columns(min(columns, len(items)), gap="medium")
+        for cell, item in zip(cells, items[start : start + columns], strict=False):
+            with cell:
+                yield item

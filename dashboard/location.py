@@ -1,0 +1,76 @@
+"""The page's address holds its whole state, so every view has a link and survives a refresh."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import streamlit as st
+from streamlit.navigation.page import StreamlitPage
+
+from tracker.figures.markup import address
+from tracker.store.series import Window
+
+_PENDING = "pending-move"
+
+
+def text(name: str, default: str = "") -> str:
+    return st.query_params.get(name, default)
+
+
+def texts(name: str) -> list[str]:
+    return list(dict.fromkeys(st.query_params.get_all(name)))
+
+
+def integers(name: str) -> list[int]:
+    return [int(value) for value in texts(name) if value.isdecimal() and len(value) < 16]
+
+
+def integer(name: str) -> int | None:
+    return next(iter(integers(name)), None)
+
+
+def window() -> Window | None:
+    try:
+        start, end = float(text("from")), float(text("to"))
+    except ValueError:
+        return None
+    return (start, end) if start < end and math.isfinite(end - start) else None
+
+
+def _merged(params: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in {**params, **changes}.items() if v not in (None, "", [])}
+
+
+def _params() -> dict[str, list[str]]:
+    return {name: texts(name) for name in st.query_params}
+
+
+def change(changes: Mapping[str, Any]) -> None:
+    """None, or an empty value, takes a parameter away."""
+    st.query_params.from_dict(_merged(_params(), changes))
+
+
+def here(page: str, **changes: Any) -> str:
+    """A link to a page, with the current parameters and some changes."""
+    return address(page, **_merged(_params(), changes))
+
+
+def request(move: Mapping[str, Any]) -> None:
+    """Note where a click leads: `to` a link, with `params` changed. A callback cannot go there."""
+    st.session_state[_PENDING] = move
+
+
+def follow(pages: Mapping[str, StreamlitPage], current: str) -> None:
+    move = st.session_state.pop(_PENDING, None)
+    if not move:
+        return
+    page, params = current, _params()
+    if "to" in move:
+        link = urlsplit(move["to"])
+        page, params = link.path.removeprefix("./") or "runs", parse_qs(link.query)
+    params = _merged(params, move.get("params", {}))
+    if page == current:
+        st.query_params.from_dict(params)
+    elif page in pages:
+        st.switch_page(pages[page], query_params=params)

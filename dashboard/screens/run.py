@@ -1,0 +1,60 @@
+"""One run: its findings, its curves by rank, and the map of agreement and overflow."""
+
+import streamlit as st
+
+from tracker.dashboard import controls, current, elements, location
+from tracker.figures import overview, panels
+from tracker.figures.agreement import agreement_figure
+from tracker.figures.markup import address, folded, table, tag
+from tracker.store.series import Source, quantities
+from tracker.store.series_agreement import agreement
+from tracker.store.series_records import checkpoints
+
+_ALWAYS = ("loss", "grad_norm")
+
+
+def _charts(page: current.Current) -> None:
+    store, run, scope = page.store, page.run, page.scope
+    recorded = quantities(store, [run.run_id], Source.STEPS)
+    first = [quantity for quantity in recorded if quantity.key in _ALWAYS]
+    if not recorded:
+        first = quantities(store, [run.run_id], Source.METRICS)[:4]
+    for quantity in elements.grid(first):
+        figure = overview.run_figure(store, run, scope, quantity)
+        elements.titled_chart(overview.title(quantity), figure, zoom=True)
+    if cells := agreement(store, run, scope):
+        elements.titled_chart(
+            "Agreement and overflow",
+            agreement_figure(cells, scope, run.findings),
+            zoom=True,
+            click=location.here("ranks"),
+            offset=scope.offset,
+        )
+    if not recorded and not first:
+        return
+    with st.container(horizontal=True, vertical_alignment="center"):
+        rest = [quantity for quantity in recorded if quantity not in first]
+        more = bool(rest) and controls.switch("Learning rate, loss scale and step time", "more")
+        controls.zoom_reset()
+        st.caption("Drag across a chart to zoom in. Click the map to see the parameters at a step.")
+    for quantity in elements.grid(rest if more else [], 3):
+        figure = overview.run_figure(store, run, scope, quantity)
+        elements.titled_chart(overview.title(quantity), figure, zoom=True)
+
+
+def show() -> None:
+    with current.run_page() as page:
+        run = page.run
+        elements.panel("findings", panels.findings_panel(run, linked=True))
+        _charts(page)
+        saved = checkpoints(page.store, run.run_id)
+        elements.panel(
+            "about",
+            tag("p", tag("a", "All metrics of this run →", href=address("metrics", run=run.run_id))),
+            panels.about_panel(run),
+            folded("Latest checkpoints", table(("step", "rank", "path", "bytes"), saved, ".wrap")) if saved else None,
+        )
+
+
+if __name__ == "__main__":
+    show()

@@ -1,0 +1,169 @@
+"""Is anything wrong? Then every run, to search, sort and select."""
+
+from collections.abc import Sequence
+
+import streamlit as st
+from markupsafe import Markup
+
+from tracker import phrases
+from tracker.assessment import Status
+from tracker.dashboard import controls, current, editing, elements, listing, live, location
+from tracker.figures import panels
+from tracker.figures.markup import address, join, moment, table, tag, value_text
+from tracker.store import RunRow
+
+_PAGE = 100
+_MOST_CALLED_OUT = 3
+_SHOW = {
+    "active": "Not archived",
+    "attention": "Needs attention",
+    **{str(status): phrases.sentence(status) for status in Status},
+    "archived": "Archived",
+    "all": "All",
+}
+_HEADERS = {
+    "name": "Run",
+    "status": "Status",
+    "health": "Health",
+    "steps": "Steps",
+    "loss": "Loss",
+    "ranks": "Ranks",
+    "started": "Started (UTC)",
+}
+
+
+def needs_attention(run: RunRow) -> bool:
+    broken = run.status in (Status.HUNG, Status.FAILED, Status.LOST)
+    return not run.archived and bool(broken or run.errors or run.warnings)
+
+
+def verdict(runs: Sequence[RunRow]) -> Markup:
+    active = [run for run in runs if not run.archived]
+    running = sum(run.ended_at is None for run in active)
+    counts = f"{phrases.count(len(active), 'run')}, {running} in progress."
+    # Those still holding machines first: there, acting now saves the most.
+    wrong = sorted(filter(needs_attention, runs), key=lambda run: run.ended_at is not None)
+    if not wrong:
+        return join([tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")])
+    title = f"{phrases.count(len(wrong), 'run')} {'needs' if len(wrong) == 1 else 'need'} attention"
+    everything = tag("a", f" Show all {len(wrong):,}.", href=address("", show="attention"))
+    return join(
+        [
+            tag("h1", title),
+            tag("p.muted", counts, len(wrong) > _MOST_CALLED_OUT and everything),
+            [_call_out(run) for run in wrong[:_MOST_CALLED_OUT]],
+        ]
+    )
+
+
+def _call_out(run: RunRow) -> Markup:
+    findings = live.feed().store.assessment(run.id).findings
+    cause = next((finding for finding in findings if finding.is_alarm), None)
+    name = tag("a", tag("b", run.name), href=address("run", run=run.id))
+    return tag(
+        f"div.card.{cause.severity if cause else 'warning'}",
+        tag("div.head", name, panels.status_pill(run.status), cause and tag("span.muted", str(cause.kind))),
+        tag("p", cause.summary if cause else "It did not finish, and no finding says why."),
+    )
+
+
+def _shown(run: RunRow, show: str) -> bool:
+    if show in ("all", "archived"):
+        return show == "all" or run.archived
+    if show == "attention":
+        return needs_attention(run)
+    return not run.archived and show in ("active", run.status)
+
+
+def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
+    projects = sorted({run.project for run in runs if run.project})
+    tags = sorted({name for run in runs for name in run.tags})
+    columns = listing.extra_columns(runs)
+    usual = listing.varying(runs, "config.")[:3] + [c for c in columns if c.startswith("summary.")][:2]
+    quiet = {"label_visibility": "collapsed"}
+    with st.container(horizontal=True):
+        search = controls.search("Search", "q", placeholder="Search, or compare: lr<0.01", **quiet)
+        show = controls.choice("Show", "show", _SHOW, width=170, **quiet)
+        project, tagged = "", []
+        if projects:
+            options = {"": "All projects"} | {name: name for name in projects}
+            project = controls.choice("Project", "project", options, width=170, **quiet)
+        if tags:
+            tagged = controls.choices("Tags", "tag", {t: t for t in tags}, placeholder="Tags", width=200, **quiet)
+        with st.popover("Columns", disabled=not columns):
+            chosen = controls.choices("Config and summary", "column", {c: c for c in columns}, usual, width=420)
+    kept = [
+        run
+        for run in runs
+        if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
+    ]
+    return [run for run in kept if listing.matches(run, search)], chosen
+
+
+def _table(runs: Sequence[RunRow], columns: Sequence[str], picked: Sequence[str], sort: str) -> Markup:
+    def header(column: str, title: str) -> Markup:
+        arrow = {column: " ↑", f"-{column}": " ↓"}.get(sort, "")
+        target = location.here("", sort=f"-{column}" if sort == column else column)
+        return tag("a", title + arrow, href=target, title=column)
+
+    def row(run: RunRow) -> list[object]:
+        values = listing.values(run)
+        box = {"type": "checkbox", "name": "pick", "value": run.id, "checked": run.id in picked}
+        name = tag("a", run.name, href=address("run", run=run.id), title=run.notes or run.id)
+        return [
+            tag("input", **box, aria_label=f"Select {run.name}"),
+            [name, [[" ", tag("span.pill.quiet", label)] for label in run.tags]],
+            panels.status_pill(run.status),
+            panels.health(run.errors, run.warnings),
+            f"{run.steps:,}",
+            value_text(run.final_loss),
+            tag("span", f"{run.world_size:,}" if run.world_size else "", title=run.layout),
+            moment(run.started_at),
+            *(value_text(values.get(column)) for column in columns),
+        ]
+
+    titles = _HEADERS | {column: column.partition(".")[2] for column in columns}
+    return table(["", *(header(*item) for item in titles.items())], map(row, runs))
+
+
+def _actions(picked: Sequence[RunRow]) -> None:
+    ids = [run.id for run in picked]
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if st.button("Overlay", type="primary", disabled=not ids):
+            st.switch_page("screens/metrics.py", query_params={"run": ids})
+        if st.button("Compare", disabled=len(ids) != 2):
+            st.switch_page("screens/compare.py", query_params={"reference": ids[1], "candidate": ids[0]})
+        restore = bool(ids) and all(run.archived for run in picked)
+        allowed = editing.may_edit(ids)
+        if st.button(
+            "Restore" if restore else "Archive",
+            disabled=not (ids and allowed),
+            help=None if allowed else editing.READ_ONLY,
+        ):
+            editing.apply(ids, archived=not restore)
+            location.change({"pick": None})
+            st.rerun()
+        if len(ids) == 1:
+            editing.edit_button(ids[0])
+        st.caption(f"{len(ids)} selected" if ids else "Tick runs to overlay, compare or edit them.")
+
+
+def show() -> None:
+    runs = current.runs_or_stop()
+    elements.panel("verdict", verdict(runs))
+    kept, columns = _filtered(runs)
+    sort, picked = location.text("sort", "-started"), location.texts("pick")
+    most = location.integer("most") or _PAGE
+    _actions([run for run in kept if run.id in picked])
+    more = tag("p", tag("a", f"Show more of {len(kept):,}", href=location.here("", most=most + _PAGE)))
+    nothing = tag("p", "No run matches. ", tag("a", "Show every run.", href=address("", show="all")))
+    elements.panel(
+        "runs",
+        _table(listing.ordered(kept, sort)[:most], columns, picked, sort) if kept else nothing,
+        more if len(kept) > most else None,
+    )
+    live.watch(runs)
+
+
+if __name__ == "__main__":
+    show()

@@ -1,0 +1,28 @@
+"""CPU, memory and GPU use over time, by rank."""
+
+from dataclasses import replace
+
+from tracker.dashboard import controls, current, elements
+from tracker.figures import overview
+from tracker.figures.panels import banner
+from tracker.store.series import Source, quantities
+
+_TITLES = {"cpu_percent": "CPU (% of a core)", "memory_bytes": "Memory (bytes)"}
+
+
+def show() -> None:
+    with current.run_page(by_attempt=False) as page:
+        recorded = quantities(page.store, [page.run.run_id], Source.SYSTEM)
+        if not recorded:
+            how = "`tracker run` samples them while a job runs; a very short job may end before that."
+            elements.panel("none", banner("quiet", "No system metrics were recorded", how))
+        scope = replace(page.scope, attempt=None)
+        for quantity in elements.grid(sorted(recorded, key=lambda q: q.key not in _TITLES)):
+            figure = overview.run_figure(page.store, page.run, scope, quantity)
+            figure.update_yaxes(rangemode="tozero", exponentformat="SI")
+            elements.titled_chart(_TITLES.get(quantity.key, quantity.key), figure, zoom=True)
+        controls.zoom_reset()
+
+
+if __name__ == "__main__":
+    show()

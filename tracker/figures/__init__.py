@@ -1,0 +1,1 @@
+"""Charts and HTML panels, as plain functions that the dashboard and the report share."""

@@ -1,0 +1,136 @@
+"""The map of ranks and steps, and one parameter's drift."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from tracker import phrases
+from tracker.figures import style
+from tracker.findings import Finding
+from tracker.store.series import Scope
+from tracker.store.series_agreement import Agreement, State
+
+_MOST_ROWS = 16
+_MOST_SINGLED_OUT = 6
+_LEGEND = {
+    State.ABSENT: ("no step", "rgba(0,0,0,0)"),
+    State.RECORDED: ("not compared", style.faded(style.GREY, 0.3)),
+    State.AGREES: ("agrees with its copies", style.faded(style.BLUE, 0.42)),
+    State.OVERFLOW: ("overflow", "#f0c437"),
+    State.DIFFERS: ("differs", "#c8480a"),
+}
+
+
+def rank_rows(ranks: int, singled_out: Sequence[int]) -> list[range]:
+    """Few enough rows to label: stretches of ranks, with a row of its own for each suspect."""
+    size = -(-ranks // _MOST_ROWS) if ranks > 2 * _MOST_ROWS else 1
+    alone = [rank for rank in singled_out if 0 <= rank < ranks][:_MOST_SINGLED_OUT]
+    edges = {*range(0, ranks, size), ranks, *alone, *(rank + 1 for rank in alone)}
+    return [range(start, end) for start, end in pairwise(sorted(edges))]
+
+
+def agreement_figure(
+    agreement: Agreement, scope: Scope, findings: Sequence[Finding] = ()
+) -> go.Figure:
+    states, width = agreement.states, agreement.width
+    alarms = [f for f in findings if f.is_alarm and f.attempt == scope.attempt]
+    few = [rank for f in alarms if len(f.ranks) <= _MOST_SINGLED_OUT for rank in f.ranks]
+    differing = np.flatnonzero((states == State.DIFFERS).any(axis=1)).tolist()
+    suspects = few + (differing if len(differing) <= _MOST_SINGLED_OUT else [])
+    rows = rank_rows(len(states), list(dict.fromkeys(suspects)))
+    cells = np.stack([states[row.start : row.stop].max(axis=0) for row in rows])
+    labels = [phrases.ranks(row) for row in rows]
+    first = agreement.first + scope.offset
+    steps = [
+        f"step {start:,}" if width == 1 else f"steps {start:,}-{start + width - 1:,}"
+        for start in range(first, first + cells.shape[1] * width, width)
+    ]
+    text = [[f"{steps[c]}: {_LEGEND[state][0]}" for c, state in enumerate(row)] for row in cells]
+    scale = [[(s + edge) / len(State), _LEGEND[s][1]] for s in State for edge in (0, 1)]
+    figure = style.blank(
+        height=100 + len(rows) * (26 if len(rows) <= 8 else 17),
+        x_title="job step" if scope.offset else "step",
+        xaxis_showgrid=False,
+        yaxis={"type": "category", "autorange": "reversed", "showgrid": False, "dtick": 1},
+        legend={"itemclick": False, "itemdoubleclick": False},
+        showlegend=True,
+    )
+    figure.add_heatmap(
+        z=cells,
+        x0=first + (width - 1) / 2,
+        dx=width,
+        y=labels,
+        text=text,
+        zmin=-0.5,
+        zmax=len(State) - 0.5,
+        colorscale=scale,
+        showscale=False,
+        xgap=1 if cells.shape[1] <= 80 else 0,
+        ygap=2,
+        hovertemplate="%{y}, %{text}<extra></extra>",
+    )
+    for state in np.unique(cells[cells > State.ABSENT]):
+        name, colour = _LEGEND[state]
+        marker = {"symbol": "square", "size": 12, "color": colour}
+        figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=name)
+    _mark_onsets(figure, alarms, rows, labels, scope, range(first, first + len(steps) * width + 1))
+    return style.show_window(figure, scope.window)
+
+
+def _mark_onsets(
+    figure: go.Figure,
+    findings: Sequence[Finding],
+    rows: Sequence[range],
+    labels: Sequence[str],
+    scope: Scope,
+    shown: range,
+) -> None:
+    onsets = [
+        (finding.step + scope.offset, label, str(finding.kind))
+        for finding in findings
+        if finding.step is not None and finding.step + scope.offset in shown
+        for row, label in zip(rows, labels, strict=True)
+        if not set(row).isdisjoint(finding.ranks)
+    ]
+    if onsets:
+        x, y, kinds = zip(*onsets, strict=True)
+        outline = {"color": "#1b1f26", "width": 1.5}
+        figure.add_scatter(
+            x=x,
+            y=y,
+            text=kinds,
+            mode="markers",
+            name="a finding begins",
+            marker={"symbol": "diamond", "size": 9, "color": "white", "line": outline},
+            hovertemplate="%{y}, step %{x:,}: %{text}<extra></extra>",
+        )
+
+
+def drift_figure(rows: pd.DataFrame, column: str, scope: Scope) -> go.Figure:
+    """`norm` or `gap` by step: a line for each rank that differs, and a band for the rest."""
+    figure = style.blank(x_title="job step" if scope.offset else "step", showlegend=True)
+    rows = rows.assign(step=rows["step"] + scope.offset)
+    ranks = rows["rank"].unique().tolist()
+    suspects = rows.loc[rows["differs"]].sort_values("step")["rank"].unique().tolist()
+    alone = (suspects or (ranks if len(ranks) <= 8 else []))[:_MOST_SINGLED_OUT]
+    others = rows[~rows["rank"].isin(alone)]
+    if len(others):
+        spread = others.groupby("step")[column].agg(["min", "max"])
+        name = f"ranks {phrases.spans(others['rank'], 3)}"
+        name = name if others["rank"].nunique() > 1 else phrases.ranks(others["rank"])
+        edge = {"x": spread.index, "mode": "lines", "line_color": style.BLUE, "name": name}
+        figure.add_scatter(y=spread["min"], showlegend=False, legendgroup="rest", **edge)
+        fill = style.faded(style.BLUE, 0.16)
+        figure.add_scatter(y=spread["max"], fill="tonexty", fillcolor=fill, legendgroup="rest", **edge)
+    colours = (style.RED, style.ORANGE, style.PINK, style.GREEN, style.SKY, style.GREY)
+    for rank, colour in zip(sorted(alone), colours, strict=False):
+        own = rows[rows["rank"] == rank]
+        figure.add_scatter(
+            x=own["step"], y=own[column], name=f"rank {rank}", mode="lines", line_color=colour
+        )
+    if suspects:
+        style.mark(figure, rows.loc[rows["differs"], "step"].min(), "bits differ", style.RED)
+    return style.show_window(figure, scope.window)

@@ -1,0 +1,69 @@
+"""Where ranks run, and which of them hold copies of what."""
+
+from collections import defaultdict
+
+from markupsafe import Markup
+
+from tracker import phrases
+from tracker.assessment import Assessment, Member
+from tracker.figures.markup import address, join, table, tag
+from tracker.findings import Severity
+from tracker.store.series_agreement import replicas
+
+_MOST_NUMBERED = 64
+_MOST_PLACEMENTS = 12
+
+
+def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
+    """A tile per rank, in a row per set of replicas; by host where there are no such sets."""
+    members = {m.rank: m for m in run.members if m.attempt == attempt and m.rank is not None}
+    blame: dict[int, tuple[Severity, str]] = {}
+    for finding in reversed(run.findings):
+        if finding.is_alarm and finding.attempt == attempt:
+            blame |= dict.fromkeys(finding.ranks, (finding.severity, str(finding.kind)))
+    rows: dict[str, list[int]] = defaultdict(list)
+    sets = replicas(run, attempt)
+    if len(sets) > 1 and {rank for ranks in sets for rank in ranks} == set(members):
+        rows |= {f"replicas of part {index}": list(ranks) for index, ranks in enumerate(sets)}
+    else:
+        for rank, member in sorted(members.items()):
+            rows[member.host].append(rank)
+    numbered = len(members) <= _MOST_NUMBERED
+
+    def tile(rank: int, member: Member) -> Markup:
+        tone, kind = blame.get(rank, ("calm", None))
+        facts = [f"rank {rank} on {member.host}", member.device, phrases.count(member.steps, "step"), kind]
+        return tag(
+            f"a.tile.{tone}",
+            rank if numbered else kind and "✕",
+            title=", ".join(filter(None, facts)),
+            href=address("logs", run=run.run_id, rank=rank) if linked else None,
+        )
+
+    blocks = [
+        tag("div", tag("small", name), tag("div.tiles", [tile(r, members[r]) for r in ranks]))
+        for name, ranks in rows.items()
+    ]
+    key = bool(blame) and tag("p.muted", f"Findings name {phrases.ranks(blame)}.")
+    return join([tag("div.mesh" if numbered else "div.mesh.dense", blocks), key])
+
+
+def placements_panel(run: Assessment, attempt: int) -> Markup:
+    families: dict[tuple[str, str, tuple[tuple[int, ...], ...]], list[str]] = defaultdict(list)
+    for placement in run.placements:
+        if placement.attempt == attempt:
+            groups = tuple(tuple(group) for group in placement.groups if len(group) > 1)
+            families[placement.role, placement.reason, groups].append(placement.parameter)
+    rows = [
+        (
+            phrases.listed(names, 2),
+            role,
+            phrases.listed([f"[{phrases.spans(group, 3)}]" for group in groups]) or "none",
+            reason,
+        )
+        for (role, reason, groups), names in families.items()
+    ]
+    rest = len(rows) - _MOST_PLACEMENTS
+    more = rest > 0 and tag("p.muted", f"`tracker layout` lists {rest:,} more.")
+    header = ("Parameters", "Role", "Ranks that must be equal", "Why")
+    return join([table(header, rows[:_MOST_PLACEMENTS], ".wrap"), more]) if rows else Markup()

@@ -1,0 +1,76 @@
+"""A run's console lines, media and checkpoints, a screenful at a time."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tracker.store import Store
+
+
+@dataclass(frozen=True)
+class Line:
+    rank: int | None
+    step: int | None
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Media:
+    key: str
+    kind: str
+    step: int | None
+    data: dict[str, Any]
+
+
+def console_lines(
+    store: Store,
+    run_id: str,
+    ranks: list[int] | None = None,
+    stream: str | None = None,
+    containing: str = "",
+    most: int = 500,
+) -> tuple[list[Line], int]:
+    """The last lines that match, oldest first, and how many match in all."""
+    filters = ["run_id = $run", "contains(lower(line), lower($text))"]
+    params = {"run": run_id, "text": containing}
+    if ranks:
+        filters.append(f"rank IN ({', '.join(f'{rank:d}' for rank in ranks)})")
+    if stream:
+        filters.append("stream = $stream")
+        params["stream"] = stream
+    rows = store.rows(
+        f"""SELECT rank, train_step, stream, line, count(*) OVER () FROM (
+            SELECT *, row_number() OVER () AS position FROM console WHERE {" AND ".join(filters)}
+        ) ORDER BY time DESC, position DESC LIMIT {most:d}""",
+        params,
+    )
+    return [Line(*row[:4]) for row in reversed(rows)], rows[0][4] if rows else 0
+
+
+def media_steps(store: Store, run_id: str) -> dict[str, list[int]]:
+    """For each key of an image, a text or a histogram, the steps at which it was logged."""
+    rows = store.rows(
+        """SELECT key, list_sort(list(DISTINCT coalesce(step, 0))) FROM media
+        WHERE run_id = $run GROUP BY key ORDER BY key""",
+        {"run": run_id},
+    )
+    return dict(rows)
+
+
+def media_at(store: Store, run_id: str, key: str, step: int, most: int = 16) -> list[Media]:
+    rows = store.rows(
+        f"""SELECT key, kind, step, data FROM media
+        WHERE run_id = $run AND key = $key AND coalesce(step, 0) = $step LIMIT {most:d}""",
+        {"run": run_id, "key": key, "step": step},
+    )
+    return [Media(key, kind, at, json.loads(data)) for key, kind, at, data in rows]
+
+
+def checkpoints(store: Store, run_id: str, most: int = 20) -> list[tuple[Any, ...]]:
+    """The latest checkpoints: step, rank, path and bytes."""
+    return store.rows(
+        f"""SELECT step, rank, path, bytes FROM checkpoints WHERE run_id = $run
+        ORDER BY attempt DESC, step DESC, rank LIMIT {most:d}""",
+        {"run": run_id},
+    )
