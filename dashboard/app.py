@@ -14,7 +14,6 @@ PAGES = {
     "hang": "Hang",
     "logs": "Logs",
     "system": "System",
-    "compare": "Compare",
     "sql": "SQL",
 }
 

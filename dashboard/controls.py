@@ -78,6 +78,21 @@ def search(label: str, name: str, **look: Any) -> str:
     return value
 
 
+def editor(label: str, name: str, value: str, action: str, resets: Sequence[str] = ()) -> bool:
+    """Text of several lines, which goes into the address when sent. True if it just was."""
+    key, seen = f"control-{name}", f"seen-{name}"
+    if key not in st.session_state or st.session_state.get(seen) != value:
+        st.session_state[key] = st.session_state[seen] = value
+
+    def store() -> None:
+        if st.session_state[key] != value:
+            location.change(dict.fromkeys(resets) | {name: st.session_state[key]})
+
+    with st.form(f"form-{name}", border=False):
+        st.text_area(label, key=key, height=170)
+        return st.form_submit_button(action, type="primary", on_click=store)
+
+
 def zoom_reset() -> None:
     if location.window():
         st.button("Reset zoom", on_click=location.change, args=({"from": None, "to": None},))

@@ -19,13 +19,9 @@ def show() -> None:
         causes = [f for f in page.run.findings if f.id == finding.caused_by]
         cards = [panels.finding_card(f, page.run.members) for f in (*causes, finding)]
         elements.panel("finding", *cards)
-        if finding.evidence.get("waits"):
-            elements.titled_chart("Who waits for whom", waits.waits_figure(finding))
-        elements.panel(
-            "evidence",
-            section("Last collectives", waits.collectives_panel(finding)),
-            section("Stacks", waits.stacks_panel(finding)),
-        )
+        if figure := waits.waits_figure(finding):
+            elements.titled_chart("Who waits for whom", figure)
+        elements.panel("evidence", waits.evidence_panel(finding))
 
 
 if __name__ == "__main__":

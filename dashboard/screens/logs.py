@@ -8,22 +8,12 @@ from markupsafe import Markup
 from tracker import phrases
 from tracker.dashboard import controls, current, elements, location
 from tracker.figures.markup import tag
-from tracker.figures.panels import banner
+from tracker.figures.panels import banner, console_panel
 from tracker.store.series_records import Line, console_lines
 
 _PAGE = 500
 _MOST = 10_000
 _STREAMS = {"": "Both streams", "stdout": "stdout", "stderr": "stderr"}
-_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-
-
-def _row(line: Line) -> Markup:
-    return tag(
-        "div.line.stderr" if line.stream == "stderr" else "div.line",
-        tag("span.muted", "launcher" if line.rank is None else f"rank {line.rank}"),
-        tag("span.muted", f"step {line.step}" if line.step else ""),
-        tag("span", _TERMINAL_STYLE.sub("", line.text)),
-    )
 
 
 def show() -> None:
@@ -48,7 +38,7 @@ def show() -> None:
         earlier = tag("a", " Show earlier ones.", href=location.here("logs", most=most * 2))
         elements.panel(
             "lines",
-            tag("div.console", tag("div", [_row(line) for line in lines])),
+            console_panel(lines),
             tag("p.muted", f"The last {most:,} of {told}." if total > most else f"{told}.", most < min(total, _MOST) and earlier),
         )
 

@@ -52,7 +52,7 @@ def show() -> None:
             "about",
             tag("p", tag("a", "All metrics of this run →", href=address("metrics", run=run.run_id))),
             panels.about_panel(run),
-            folded("Latest checkpoints", table(("step", "rank", "path", "bytes"), saved, ".wrap")) if saved else None,
+            folded("Latest checkpoints", table(("step", "rank", "path", "bytes"), [list(row.values()) for row in saved], ".wrap")) if saved else None,
         )
 
 

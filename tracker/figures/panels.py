@@ -1,5 +1,6 @@
 """A run in words: its state, its findings, what was checked and how it was started."""
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -9,7 +10,9 @@ from tracker import phrases, terminal
 from tracker.assessment import Assessment, Member, Status
 from tracker.figures.markup import address, flattened, folded, join, moment, table, tag, value_text
 from tracker.findings import Finding, Kind, Severity
+from tracker.store.series_records import Line
 
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MOST_PARAMETERS = 8
 _MOST_FINDINGS = 30
 _STATUS_TONES = {
@@ -160,3 +163,16 @@ def about_panel(run: Assessment) -> Markup:
         for title, values in parts.items()
         if values
     )
+
+
+def console_panel(lines: Sequence[Line]) -> Markup:
+    rows = [
+        tag(
+            "div.line.stderr" if line.stream == "stderr" else "div.line",
+            tag("span.muted", "launcher" if line.rank is None else f"rank {line.rank}"),
+            tag("span.muted", f"step {line.step}" if line.step else ""),
+            tag("span", _TERMINAL_STYLE.sub("", line.text)),
+        )
+        for line in lines
+    ]
+    return tag("div.console", tag("div", rows))

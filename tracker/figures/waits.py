@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from tracker import phrases
 from tracker.figures import style
-from tracker.figures.markup import folded, join, table, tag
+from tracker.figures.markup import folded, join, section, table, tag
 from tracker.findings import Finding
 
 _MOST_PARTIES = 10
@@ -60,8 +60,10 @@ def _parties(finding: Finding) -> list[_Party]:
     return sorted(parties, key=lambda party: party.ranks.isdisjoint(at_fault))[:_MOST_PARTIES]
 
 
-def waits_figure(finding: Finding) -> go.Figure:
+def waits_figure(finding: Finding) -> go.Figure | None:
     """An arrow runs from those who wait to those whom they wait for."""
+    if not finding.evidence.get("waits"):
+        return None
     parties = _parties(finding)
     hidden = {"visible": False, "fixedrange": True}
     flat = len(parties) <= 2
@@ -115,7 +117,11 @@ def waits_figure(finding: Finding) -> go.Figure:
     return figure
 
 
-def collectives_panel(finding: Finding) -> Markup:
+def evidence_panel(finding: Finding) -> Markup:
+    return join([section("Last collectives", _collectives(finding)), section("Stacks", _stacks(finding))])
+
+
+def _collectives(finding: Finding) -> Markup:
     """Side by side, oldest first; ranks with the same history share a column."""
     histories: dict[tuple[tuple[Any, ...], ...], list[int]] = defaultdict(list)
     for rank, entries in finding.evidence.get("recent", {}).items():
@@ -144,7 +150,7 @@ def _who(ranks: Sequence[int], finding: Finding) -> Markup:
     return tag("div.head", tag("b", _ranks(ranks)), at_fault)
 
 
-def stacks_panel(finding: Finding) -> Markup:
+def _stacks(finding: Finding) -> Markup:
     stacks = sorted(
         finding.evidence.get("stacks", ()), key=lambda s: set(s["ranks"]).isdisjoint(finding.ranks)
     )

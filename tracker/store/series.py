@@ -64,13 +64,12 @@ class Curve:
 
 def step_offsets(store: Store, run_id: str) -> tuple[int, ...]:
     """By attempt, the steps that the job had taken before it was resumed."""
-    found = dict(
-        store.rows(
-            """SELECT attempt, greatest(0, max(job_step - step)) FROM steps
-            WHERE run_id = $run AND step <= 20 AND job_step IS NOT NULL GROUP BY attempt""",
-            {"run": run_id},
-        )
+    rows = store.rows(
+        """SELECT attempt, greatest(0, max(job_step - step)) AS steps FROM steps
+        WHERE run_id = $run AND step <= 20 AND job_step IS NOT NULL GROUP BY attempt""",
+        {"run": run_id},
     )
+    found = {row["attempt"]: row["steps"] for row in rows}
     return tuple(found.get(attempt, 0) for attempt in range(max(found, default=-1) + 1))
 
 
@@ -81,11 +80,11 @@ def quantities(store: Store, run_ids: list[str], source: Source) -> list[Quantit
     runs = {f"run{index}": run_id for index, run_id in enumerate(run_ids)}
     where = f"run_id IN ({', '.join(f'${name}' for name in runs)})"
     if source is Source.STEPS:
-        counts = ", ".join(f"count({column})" for column in STEP_COLUMNS)
+        counts = ", ".join(f"count({column}) AS {column}" for column in STEP_COLUMNS)
         [found] = store.rows(f"SELECT {counts} FROM steps WHERE {where}", runs)
-        return [Quantity(source, key) for key, n in zip(STEP_COLUMNS, found, strict=True) if n]
+        return [Quantity(source, key) for key, count in found.items() if count]
     keys = store.rows(f"SELECT DISTINCT key FROM {source} WHERE {where} ORDER BY key", runs)
-    return [Quantity(source, key) for (key,) in keys]
+    return [Quantity(source, row["key"]) for row in keys]
 
 
 def curves(
@@ -93,9 +92,8 @@ def curves(
 ) -> list[Curve]:
     """A curve for each of `ranks`; without them, one over all ranks."""
     values, params = _values(scope, quantity, ranks)
-    [(first, last, rank_count)] = store.rows(
-        f"SELECT min(x), max(x), count(DISTINCT rank) FROM ({values})", params
-    )
+    [extent] = store.rows(f"SELECT min(x), max(x), count(DISTINCT rank) FROM ({values})", params)
+    first, last, rank_count = extent.values()
     if first is None:
         return []
     finite = "FILTER (isfinite(value))"

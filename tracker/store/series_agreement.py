@@ -197,20 +197,21 @@ def differences(
     store: Store, run: Assessment, scope: Scope, step: int
 ) -> tuple[int | None, list[Difference]]:
     """The first step from `step` on that has checksums per parameter, and what differs there."""
-    [(found,)] = store.rows(
-        """SELECT min(step) FROM checksums
+    [nearest] = store.rows(
+        """SELECT min(step) AS step FROM checksums
         WHERE run_id = $run AND attempt = $attempt AND rank = $rank AND step >= $step""",
         _key(scope) | {"rank": _longest_rank(run, scope), "step": step},
     )
-    placements = _copied(run, scope)
+    found, placements = nearest["step"], _copied(run, scope)
     if found is None or not placements:
         return found, []
     votes, params = _parameter_votes(placements, [found])
     rows = store.rows(
-        f"SELECT item, list(rank ORDER BY rank) FROM ({votes}) WHERE differs GROUP BY 1 ORDER BY 1",
+        f"""SELECT item, list(rank ORDER BY rank) AS ranks FROM ({votes})
+        WHERE differs GROUP BY item ORDER BY item""",
         _key(scope) | params,
     )
-    named = ((placements[item], tuple(ranks)) for item, ranks in rows)
+    named = ((placements[row["item"]], tuple(row["ranks"])) for row in rows)
     return found, [Difference(p.model, p.parameter, ranks) for p, ranks in named]
 
 

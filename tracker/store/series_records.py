@@ -40,22 +40,22 @@ def console_lines(
         filters.append("stream = $stream")
         params["stream"] = stream
     rows = store.rows(
-        f"""SELECT rank, train_step, stream, line, count(*) OVER () FROM (
-            SELECT *, row_number() OVER () AS position FROM console WHERE {" AND ".join(filters)}
-        ) ORDER BY time DESC, position DESC LIMIT {most:d}""",
+        f"""SELECT rank, train_step, stream, line, count(*) OVER () AS total FROM console
+        WHERE {" AND ".join(filters)} ORDER BY time DESC, rank DESC, number DESC LIMIT {most:d}""",
         params,
     )
-    return [Line(*row[:4]) for row in reversed(rows)], rows[0][4] if rows else 0
+    lines = [Line(row["rank"], row["train_step"], row["stream"], row["line"]) for row in rows]
+    return lines[::-1], rows[0]["total"] if rows else 0
 
 
 def media_steps(store: Store, run_id: str) -> dict[str, list[int]]:
     """For each key of an image, a text or a histogram, the steps at which it was logged."""
     rows = store.rows(
-        """SELECT key, list_sort(list(DISTINCT coalesce(step, 0))) FROM media
+        """SELECT key, list_sort(list(DISTINCT coalesce(step, 0))) AS steps FROM media
         WHERE run_id = $run GROUP BY key ORDER BY key""",
         {"run": run_id},
     )
-    return dict(rows)
+    return {row["key"]: row["steps"] for row in rows}
 
 
 def media_at(store: Store, run_id: str, key: str, step: int, most: int = 16) -> list[Media]:
@@ -64,10 +64,10 @@ def media_at(store: Store, run_id: str, key: str, step: int, most: int = 16) -> 
         WHERE run_id = $run AND key = $key AND coalesce(step, 0) = $step LIMIT {most:d}""",
         {"run": run_id, "key": key, "step": step},
     )
-    return [Media(key, kind, at, json.loads(data)) for key, kind, at, data in rows]
+    return [Media(**row | {"data": json.loads(row["data"])}) for row in rows]
 
 
-def checkpoints(store: Store, run_id: str, most: int = 20) -> list[tuple[Any, ...]]:
+def checkpoints(store: Store, run_id: str, most: int = 20) -> list[dict[str, Any]]:
     """The latest checkpoints: step, rank, path and bytes."""
     return store.rows(
         f"""SELECT step, rank, path, bytes FROM checkpoints WHERE run_id = $run

@@ -1,0 +1,43 @@
+"""`tracker report`"""
+
+from pathlib import Path
+
+import click
+
+from tracker import phrases
+from tracker.errors import UsageError
+from tracker.logs.folder import DataFolder
+from tracker.store import Store
+
+
+@click.command("report")
+@click.argument("reference", metavar="RUN")
+@click.option(
+    "--output",
+    "-o",
+    type=Path,
+    default=".",
+    metavar="PATH",
+    help="A file, or a folder for tracker-report-<id>.html. By default this folder.",
+)
+@click.option("--console/--no-console", default=True, help="Include the last lines of output.")
+@click.option("--force", is_flag=True, help="Replace a file that exists.")
+def command(reference: str, output: Path, console: bool, force: bool) -> None:
+    """Write a run's findings and charts as one HTML file, to attach to a bug report."""
+    from tracker.report import report  # Plotly is slow to import
+
+    store = Store(DataFolder.from_environment())
+    run_id = store.resolve(reference).id
+    if output.is_dir():
+        # This name is ours, so asking twice brings the report up to date.
+        output, force = output / f"tracker-report-{run_id}.html", True
+    page = report(store, run_id, console)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with output.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(page)
+    except OSError as error:
+        if output.is_file() and not force:
+            raise UsageError(f"{output} exists. Give another --output, or --force to replace it.") from error
+        raise UsageError(f"cannot write {output}: {error.strerror}.") from error
+    click.echo(phrases.printable(f"Wrote {output}."))
