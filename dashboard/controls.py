@@ -61,7 +61,9 @@ def switch(label: str, name: str, resets: Sequence[str] = ()) -> bool:
 def fraction(label: str, name: str, **look: Any) -> float:
     """From 0 to 0.99, kept in the address in hundredths."""
     value = min(location.integer(name) or 0, 99) / 100
-    st.slider(label, 0.0, 0.99, **_bound(name, value, written=lambda v: round(v * 100) or None), **look)
+    st.slider(
+        label, 0.0, 0.99, **_bound(name, value, written=lambda v: round(v * 100) or None), **look
+    )
     return value
 
 

@@ -39,11 +39,19 @@ def runs_or_stop() -> list[RunRow]:
         elements.panel(
             "empty",
             tag("h1", "No runs yet"),
-            tag("p", "Put ", tag("code", "tracker run --"), " in front of the command that you already use:"),
+            tag(
+                "p",
+                "Put ",
+                tag("code", "tracker run --"),
+                " in front of the command that you already use:",
+            ),
             tag("pre", "tracker run -- torchrun --nproc-per-node 4 train.py"),
             tag("p", "Or record a healthy and a faulty example, or bring in old runs:"),
             tag("pre", "tracker demo\ntracker import path/to/tensorboard-logs"),
-            tag("p.muted", f"This page watches {live.feed().data.path}. TRACKER_DIR names another folder."),
+            tag(
+                "p.muted",
+                f"This page watches {live.feed().data.path}. TRACKER_DIR names another folder.",
+            ),
         )
         live.watch(runs)
         st.stop()
@@ -76,12 +84,19 @@ def run_page(by_attempt: bool = True) -> Iterator[Current]:
     with left:
         elements.panel("heading", panels.heading(run))
     with right, st.container(horizontal=True, horizontal_alignment="right"):
-        controls.choice("Run", "run", labels(runs), resets=_OF_ONE_RUN, label_visibility="collapsed")
+        controls.choice(
+            "Run", "run", labels(runs), resets=_OF_ONE_RUN, label_visibility="collapsed"
+        )
         editing.edit_button(run_id)
         if by_attempt and run.attempts > 1:
             options = {str(number): f"attempt {number}" for number in range(run.attempts)}
             chosen = controls.choice(
-                "Attempt", "attempt", options, str(attempt), ("from", "to", "step"), label_visibility="collapsed"
+                "Attempt",
+                "attempt",
+                options,
+                str(attempt),
+                ("from", "to", "step"),
+                label_visibility="collapsed",
             )
             attempt = int(chosen)
     scope = Scope(run_id, attempt, location.window(), offsets=step_offsets(store, run_id))

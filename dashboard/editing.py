@@ -28,7 +28,12 @@ def edit_button(run_id: str) -> None:
         return
     about = live.feed().store.assessment(run_id).description
     known = sorted({tag for run in live.feed().runs() for tag in run.tags} | set(about.tags))
-    before = {"name": about.name, "tags": about.tags, "notes": about.notes or "", "archived": about.archived}
+    before = {
+        "name": about.name,
+        "tags": about.tags,
+        "notes": about.notes or "",
+        "archived": about.archived,
+    }
     with st.popover("Edit"), st.form(f"edit-{run_id}", border=False, width=340):
         after = {
             "name": st.text_input("Name", about.name).strip() or about.name,

@@ -56,7 +56,13 @@ def varying(runs: Sequence[RunRow], prefix: str) -> list[str]:
 def matches(run: RunRow, search: str) -> bool:
     """Each word must occur in the run's texts, or be a comparison such as `lr<0.01` that holds."""
     columns = values(run)
-    texts = [run.id, run.notes, run.layout, *run.tags, *(v for v in columns.values() if isinstance(v, str))]
+    texts = [
+        run.id,
+        run.notes,
+        run.layout,
+        *run.tags,
+        *(v for v in columns.values() if isinstance(v, str)),
+    ]
     haystack = "\n".join(filter(None, texts)).casefold()
     return all(word.casefold() in haystack or _holds(word, columns) for word in search.split())
 

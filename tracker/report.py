@@ -25,7 +25,7 @@ _PAGE = Markup("""<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 {title}<style>
 :root {{ color-scheme: light dark; }}
-body {{ max-width: 1200px; margin: 32px auto; padding: 0 24px; font-family: system-ui, sans-serif; }}
+body {{ max-width: 1200px; margin: 32px auto; padding: 0 24px; font-family: sans-serif; }}
 {styles}</style></head>
 {body}
 <script>{plotly}</script>
@@ -67,13 +67,17 @@ def report(store: Store, run_id: str, console: bool = True) -> str:
 
 def _chart(title: str, figure: go.Figure) -> Markup:
     drawn = to_json_plotly(figure.to_plotly_json() | {"config": style.CONFIG})
-    return section(title, tag("div.chart", data_figure=drawn, style=f"height: {figure.layout.height}px"))
+    return section(
+        title, tag("div.chart", data_figure=drawn, style=f"height: {figure.layout.height}px")
+    )
 
 
 def _hang(run: Assessment) -> Markup | None:
     for finding in waits.stalls(run.findings)[:1]:
         figure = waits.waits_figure(finding)
-        return join([figure and _chart("Who waits for whom", figure), waits.evidence_panel(finding)])
+        return join(
+            [figure and _chart("Who waits for whom", figure), waits.evidence_panel(finding)]
+        )
     return None
 
 
@@ -92,7 +96,10 @@ def _ranks(store: Store, run: Assessment, scope: Scope) -> Markup | None:
     placements = {p.parameter: p for p in run.placements if p.attempt == scope.attempt}
     named = dict.fromkeys(name for f in own for name in f.parameters if name in placements)
     drifts = [
-        _chart(f"Norm of {name}", drift_figure(drift(store, run, scope, placements[name]), "norm", scope))
+        _chart(
+            f"Norm of {name}",
+            drift_figure(drift(store, run, scope, placements[name]), "norm", scope),
+        )
         for name in list(named)[:_MOST_DRIFTS]
     ]
     attempt = scope.attempt or 0

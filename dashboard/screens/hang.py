@@ -2,7 +2,6 @@
 
 from tracker.dashboard import controls, current, elements
 from tracker.figures import panels, waits
-from tracker.figures.markup import section
 
 
 def show() -> None:

@@ -1,15 +1,12 @@
 """What each rank printed."""
 
-import re
-
 import streamlit as st
-from markupsafe import Markup
 
 from tracker import phrases
 from tracker.dashboard import controls, current, elements, location
 from tracker.figures.markup import tag
 from tracker.figures.panels import banner, console_panel
-from tracker.store.series_records import Line, console_lines
+from tracker.store.series_records import console_lines
 
 _PAGE = 500
 _MOST = 10_000
@@ -26,12 +23,18 @@ def show() -> None:
             ranks = controls.choices("Ranks", "rank", options, placeholder="All ranks", **quiet)
             stream = controls.choice("Stream", "stream", _STREAMS, width=170, **quiet)
         most = min(location.integer("most") or _PAGE, _MOST)
-        lines, total = console_lines(page.store, page.run.run_id, list(map(int, ranks)), stream, text, most)
+        lines, total = console_lines(
+            page.store, page.run.run_id, list(map(int, ranks)), stream, text, most
+        )
         if not lines:
             if text or ranks or stream:
-                empty = banner("quiet", "No line matches", "Clear the search or choose other ranks.")
+                empty = banner(
+                    "quiet", "No line matches", "Clear the search or choose other ranks."
+                )
             else:
-                empty = banner("quiet", "No output was recorded", "What a rank prints appears here.")
+                empty = banner(
+                    "quiet", "No output was recorded", "What a rank prints appears here."
+                )
             elements.panel("lines", empty)
             return
         told = phrases.count(total, "line")
@@ -39,7 +42,11 @@ def show() -> None:
         elements.panel(
             "lines",
             console_panel(lines),
-            tag("p.muted", f"The last {most:,} of {told}." if total > most else f"{told}.", most < min(total, _MOST) and earlier),
+            tag(
+                "p.muted",
+                f"The last {most:,} of {told}." if total > most else f"{told}.",
+                most < min(total, _MOST) and earlier,
+            ),
         )
 
 

@@ -18,7 +18,10 @@ _MOST_AXES = 8
 
 
 def _lines(
-    store: Store, runs: Sequence[tuple[str, Assessment, Scope]], quantity: Quantity, ranks: list[int]
+    store: Store,
+    runs: Sequence[tuple[str, Assessment, Scope]],
+    quantity: Quantity,
+    ranks: list[int],
 ) -> list[Line]:
     lines = []
     for position, (name, run, scope) in enumerate(runs):
@@ -45,7 +48,9 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> None:
     keys = controls.choices("Metrics", "metric", titles, list(available)[:_USUAL_CHARTS])
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         options = {str(rank): f"rank {rank}" for rank in range(max(r.world_size for r in rows))}
-        picked = controls.choices("Ranks", "rank", options, placeholder="All: mean, min and max", width=300)
+        picked = controls.choices(
+            "Ranks", "rank", options, placeholder="All: mean, min and max", width=300
+        )
         smoothing = controls.fraction("Smoothing", "smoothing", width=200)
         log = controls.switch("Log scale", "log")
         by_time = controls.switch("Time axis", "time", resets=("from", "to"))
@@ -77,7 +82,9 @@ def _config_against_result(rows: Sequence[RunRow]) -> None:
     elements.caption("Config against result", "Drag along an axis to pick out runs.")
     result = controls.choice("Result", "result", results, width=300)
     values = [own for own in values if is_number(own.get(result))]
-    columns = {key.removeprefix("config."): [own.get(key) for own in values] for key in [*axes, result]}
+    columns = {
+        key.removeprefix("config."): [own.get(key) for own in values] for key in [*axes, result]
+    }
     elements.chart("parallel", parallel_figure(columns))
 
 

@@ -48,7 +48,9 @@ def _drift(page: current.Current, placements: Sequence[Placement], suspect: str 
             model = controls.choice("Model", "model", {m: m for m in models}, width=200)
     placement = models[model]
     rows = drift(page.store, page.run, page.scope, placement)
-    elements.panel("role", tag("p.muted", f"{phrases.sentence(placement.role)}: {placement.reason}"))
+    elements.panel(
+        "role", tag("p.muted", f"{phrases.sentence(placement.role)}: {placement.reason}")
+    )
     views = {"norm": "Norm"}
     if rows["gap"].count():
         views["gap"] = "Drift: norm minus the copies' median"
@@ -60,7 +62,9 @@ def show() -> None:
     with current.run_page() as page:
         run, scope = page.run, page.scope
         if not any(member.rank is not None for member in run.members):
-            how = "Ranks appear here when a job trains under `tracker run`; an imported run has none."
+            how = (
+                "Ranks appear here when a job trains under `tracker run`; an imported run has none."
+            )
             elements.panel("none", banner("quiet", "No rank was recorded", how))
             return
         placements = [p for p in run.placements if p.attempt == page.attempt]

@@ -50,9 +50,20 @@ def show() -> None:
         saved = checkpoints(page.store, run.run_id)
         elements.panel(
             "about",
-            tag("p", tag("a", "All metrics of this run →", href=address("metrics", run=run.run_id))),
+            tag(
+                "p", tag("a", "All metrics of this run →", href=address("metrics", run=run.run_id))
+            ),
             panels.about_panel(run),
-            folded("Latest checkpoints", table(("step", "rank", "path", "bytes"), [list(row.values()) for row in saved], ".wrap")) if saved else None,
+            folded(
+                "Latest checkpoints",
+                table(
+                    ("step", "rank", "path", "bytes"),
+                    [list(row.values()) for row in saved],
+                    ".wrap",
+                ),
+            )
+            if saved
+            else None,
         )
 
 

@@ -44,7 +44,9 @@ def verdict(runs: Sequence[RunRow]) -> Markup:
     # Those still holding machines first: there, acting now saves the most.
     wrong = sorted(filter(needs_attention, runs), key=lambda run: run.ended_at is not None)
     if not wrong:
-        return join([tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")])
+        return join(
+            [tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")]
+        )
     title = f"{phrases.count(len(wrong), 'run')} {'needs' if len(wrong) == 1 else 'need'} attention"
     everything = tag("a", f" Show all {len(wrong):,}.", href=address("", show="attention"))
     return join(
@@ -62,7 +64,12 @@ def _call_out(run: RunRow) -> Markup:
     name = tag("a", tag("b", run.name), href=address("run", run=run.id))
     return tag(
         f"div.card.{cause.severity if cause else 'warning'}",
-        tag("div.head", name, panels.status_pill(run.status), cause and tag("span.muted", str(cause.kind))),
+        tag(
+            "div.head",
+            name,
+            panels.status_pill(run.status),
+            cause and tag("span.muted", str(cause.kind)),
+        ),
         tag("p", cause.summary if cause else "It did not finish, and no finding says why."),
     )
 
@@ -79,7 +86,9 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
     projects = sorted({run.project for run in runs if run.project})
     tags = sorted({name for run in runs for name in run.tags})
     columns = listing.extra_columns(runs)
-    usual = listing.varying(runs, "config.")[:3] + [c for c in columns if c.startswith("summary.")][:2]
+    usual = (
+        listing.varying(runs, "config.")[:3] + [c for c in columns if c.startswith("summary.")][:2]
+    )
     quiet = {"label_visibility": "collapsed"}
     with st.container(horizontal=True):
         search = controls.search("Search", "q", placeholder="Search, or compare: lr<0.01", **quiet)
@@ -89,9 +98,13 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
             options = {"": "All projects"} | {name: name for name in projects}
             project = controls.choice("Project", "project", options, width=170, **quiet)
         if tags:
-            tagged = controls.choices("Tags", "tag", {t: t for t in tags}, placeholder="Tags", width=200, **quiet)
+            tagged = controls.choices(
+                "Tags", "tag", {t: t for t in tags}, placeholder="Tags", width=200, **quiet
+            )
         with st.popover("Columns", disabled=not columns):
-            chosen = controls.choices("Config and summary", "column", {c: c for c in columns}, usual, width=420)
+            chosen = controls.choices(
+                "Config and summary", "column", {c: c for c in columns}, usual, width=420
+            )
     kept = [
         run
         for run in runs
@@ -100,7 +113,9 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
     return [run for run in kept if listing.matches(run, search)], chosen
 
 
-def _table(runs: Sequence[RunRow], columns: Sequence[str], picked: Sequence[str], sort: str) -> Markup:
+def _table(
+    runs: Sequence[RunRow], columns: Sequence[str], picked: Sequence[str], sort: str
+) -> Markup:
     def header(column: str, title: str) -> Markup:
         arrow = {column: " ↑", f"-{column}": " ↓"}.get(sort, "")
         target = location.here("", sort=f"-{column}" if sort == column else column)
@@ -132,7 +147,9 @@ def _actions(picked: Sequence[RunRow]) -> None:
         if st.button("Overlay", type="primary", disabled=not ids):
             st.switch_page("screens/metrics.py", query_params={"run": ids})
         if st.button("Compare", disabled=len(ids) != 2):
-            st.switch_page("screens/compare.py", query_params={"reference": ids[1], "candidate": ids[0]})
+            st.switch_page(
+                "screens/compare.py", query_params={"reference": ids[1], "candidate": ids[0]}
+            )
         restore = bool(ids) and all(run.archived for run in picked)
         allowed = editing.may_edit(ids)
         if st.button(
@@ -155,8 +172,12 @@ def show() -> None:
     sort, picked = location.text("sort", "-started"), location.texts("pick")
     most = location.integer("most") or _PAGE
     _actions([run for run in kept if run.id in picked])
-    more = tag("p", tag("a", f"Show more of {len(kept):,}", href=location.here("", most=most + _PAGE)))
-    nothing = tag("p", "No run matches. ", tag("a", "Show every run.", href=address("", show="all")))
+    more = tag(
+        "p", tag("a", f"Show more of {len(kept):,}", href=location.here("", most=most + _PAGE))
+    )
+    nothing = tag(
+        "p", "No run matches. ", tag("a", "Show every run.", href=address("", show="all"))
+    )
     elements.panel(
         "runs",
         _table(listing.ordered(kept, sort)[:most], columns, picked, sort) if kept else nothing,

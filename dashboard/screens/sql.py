@@ -17,7 +17,9 @@ from tracker.store import RECIPES, Answer, Store, formats
 _MOST_FETCHED = 100_000
 _MOST_SHOWN = 500
 _LONGEST_CELL = 2_000
-_FIRST_QUERY = "SELECT name, status, steps, final_loss, errors, warnings\nFROM runs ORDER BY started_at DESC"
+_FIRST_QUERY = (
+    "SELECT name, status, steps, final_loss, errors, warnings\nFROM runs ORDER BY started_at DESC"
+)
 _OF_ONE_QUERY = ("x", "y", "by")
 _LAST_ANSWER = "last-answer"
 
@@ -28,7 +30,11 @@ def _guide(store: Store) -> Markup:
         folded(
             tag("code", view.name),
             tag("p.muted", view.description),
-            table((), ((c.name, [c.type, tag("p.muted", c.description)]) for c in view.columns), ".wrap"),
+            table(
+                (),
+                ((c.name, [c.type, tag("p.muted", c.description)]) for c in view.columns),
+                ".wrap",
+            ),
         )
         for view in store.views()
     ]
@@ -78,10 +84,14 @@ def _chart(answer: Answer) -> None:
         return
     names = {name: name for name in columns}
     with st.container(horizontal=True):
-        x = controls.choice("X", "x", names, next((n for n in ("step", "time") if n in names), None))
+        x = controls.choice(
+            "X", "x", names, next((n for n in ("step", "time") if n in names), None)
+        )
         measures = [name for name in numbers if name not in (x, "attempt", "rank", "step")]
         y = controls.choice("Y", "y", {n: n for n in numbers}, next(iter(measures), None))
-        by = controls.choice("A line for each", "by", {"": "nothing"} | names, "rank" if x != "rank" else "")
+        by = controls.choice(
+            "A line for each", "by", {"": "nothing"} | names, "rank" if x != "rank" else ""
+        )
     elements.chart("answer", answer_figure(x, columns[x], columns[y], columns.get(by)))
 
 

@@ -38,6 +38,8 @@ def command(reference: str, output: Path, console: bool, force: bool) -> None:
             file.write(page)
     except OSError as error:
         if output.is_file() and not force:
-            raise UsageError(f"{output} exists. Give another --output, or --force to replace it.") from error
+            raise UsageError(
+                f"{output} exists. Give another --output, or --force to replace it."
+            ) from error
         raise UsageError(f"cannot write {output}: {error.strerror}.") from error
     click.echo(phrases.printable(f"Wrote {output}."))

@@ -124,7 +124,9 @@ def drift_figure(rows: pd.DataFrame, column: str, scope: Scope) -> go.Figure:
         edge = {"x": spread.index, "mode": "lines", "line_color": style.BLUE, "name": name}
         figure.add_scatter(y=spread["min"], showlegend=False, legendgroup="rest", **edge)
         fill = style.faded(style.BLUE, 0.16)
-        figure.add_scatter(y=spread["max"], fill="tonexty", fillcolor=fill, legendgroup="rest", **edge)
+        figure.add_scatter(
+            y=spread["max"], fill="tonexty", fillcolor=fill, legendgroup="rest", **edge
+        )
     colours = (style.RED, style.ORANGE, style.PINK, style.GREEN, style.SKY, style.GREY)
     for rank, colour in zip(sorted(alone), colours, strict=False):
         own = rows[rows["rank"] == rank]

@@ -23,7 +23,9 @@ def answer_figure(
     points: dict[str, list[tuple[Any, float]]] = defaultdict(list)
     for x, y, group in zip(xs, ys, groups or [None] * len(xs), strict=True):
         if x is not None and y is not None:
-            points[value_text(group)].append((x if ordered else style.plain(value_text(x), 30), float(y)))
+            points[value_text(group)].append(
+                (x if ordered else style.plain(value_text(x), 30), float(y))
+            )
     figure = style.blank(height=340, x_title=style.plain(x_title), showlegend=bool(groups))
     for index, (name, own) in enumerate(list(points.items())[:_MOST_GROUPS]):
         colour, dash = style.pen(index)

@@ -32,7 +32,12 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
 
     def tile(rank: int, member: Member) -> Markup:
         tone, kind = blame.get(rank, ("calm", None))
-        facts = [f"rank {rank} on {member.host}", member.device, phrases.count(member.steps, "step"), kind]
+        facts = [
+            f"rank {rank} on {member.host}",
+            member.device,
+            phrases.count(member.steps, "step"),
+            kind,
+        ]
         return tag(
             f"a.tile.{tone}",
             rank if numbered else kind and "✕",

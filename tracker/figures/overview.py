@@ -35,10 +35,17 @@ def run_lines(store: Store, run: Assessment, scope: Scope, quantity: Quantity) -
     if 0 < len(ranks) <= _MOST_LINES and (own := curves(store, scope, quantity, ranks)):
         return [Line(f"rank {c.rank}", c, c.rank or 0, run.findings) for c in own]
     lines = [
-        Line(f"{phrases.count(c.ranks, 'rank')}: mean, min, max" if c.ranks else "run", c, 0, run.findings)
+        Line(
+            f"{phrases.count(c.ranks, 'rank')}: mean, min, max" if c.ranks else "run",
+            c,
+            0,
+            run.findings,
+        )
         for c in curves(store, scope, quantity)
     ]
-    named = [r for f in run.findings if f.is_alarm and len(f.ranks) <= _MOST_SUSPECTS for r in f.ranks]
+    named = [
+        r for f in run.findings if f.is_alarm and len(f.ranks) <= _MOST_SUSPECTS for r in f.ranks
+    ]
     if suspects := list(dict.fromkeys(named))[:_MOST_SUSPECTS]:
         own = curves(store, scope, quantity, suspects)
         lines += [Line(f"rank {c.rank}", c, pen) for pen, c in enumerate(own, 1)]

@@ -66,7 +66,13 @@ def heading(run: Assessment) -> Markup:
     shown = [tag("div", tag("dt", k), tag("dd", v, data_fact=k)) for k, v in facts.items() if v]
     return join(
         [
-            tag("div.heading", tag("h1", about.name or run.run_id), status_pill(run.status), tags, archived),
+            tag(
+                "div.heading",
+                tag("h1", about.name or run.run_id),
+                status_pill(run.status),
+                tags,
+                archived,
+            ),
             tag("dl.facts", shown),
             about.notes and tag("p.notes", about.notes),
         ]
@@ -146,7 +152,9 @@ def findings_panel(run: Assessment, linked: bool = False) -> Markup:
         code = f" with exit code {run.exit_code}" if run.exit_code else ""
         verdict = banner("warning", f"No findings, but the run is {run.status}{code}", *checked)
     rest = len(run.findings) - shown
-    more = rest > 0 and folded(phrases.count(rest, "more finding" if shown else "note"), cards[shown:])
+    more = rest > 0 and folded(
+        phrases.count(rest, "more finding" if shown else "note"), cards[shown:]
+    )
     return join([cards[:shown], more, verdict] if alarms else [verdict, more])
 
 
@@ -159,7 +167,9 @@ def about_panel(run: Assessment) -> Markup:
         "Command and environment": started | about.provenance,
     }
     return join(
-        folded(title, table((), ((k, value_text(v)) for k, v in flattened(values).items()), ".pairs"))
+        folded(
+            title, table((), ((k, value_text(v)) for k, v in flattened(values).items()), ".pairs")
+        )
         for title, values in parts.items()
         if values
     )

@@ -43,7 +43,12 @@ def _parties(finding: Finding) -> list[_Party]:
     merged: dict[object, list[dict[str, Any]]] = defaultdict(list)
     for index, wait in enumerate(waits):
         on = set(wait.get("on") or ())
-        alike = (wait["op"], wait.get("site"), at_fault.isdisjoint(wait["ranks"]), at_fault.isdisjoint(on))
+        alike = (
+            wait["op"],
+            wait.get("site"),
+            at_fault.isdisjoint(wait["ranks"]),
+            at_fault.isdisjoint(on),
+        )
         merged[alike if len(waits) > _MOST_PARTIES - 2 else index].append(wait)
     parties = [
         _Party(
@@ -118,7 +123,9 @@ def waits_figure(finding: Finding) -> go.Figure | None:
 
 
 def evidence_panel(finding: Finding) -> Markup:
-    return join([section("Last collectives", _collectives(finding)), section("Stacks", _stacks(finding))])
+    return join(
+        [section("Last collectives", _collectives(finding)), section("Stacks", _stacks(finding))]
+    )
 
 
 def _collectives(finding: Finding) -> Markup:
@@ -132,11 +139,17 @@ def _collectives(finding: Finding) -> Markup:
         return tag("p.muted", "No collective was recorded.")
     ordered = sorted(histories.items(), key=lambda item: set(item[1]).isdisjoint(finding.ranks))
     columns = [
-        tag("div", _who(ranks, finding), table(("step", "collective", "called at"), [_entry(*e) for e in history]))
+        tag(
+            "div",
+            _who(ranks, finding),
+            table(("step", "collective", "called at"), [_entry(*e) for e in history]),
+        )
         for history, ranks in ordered[:_MOST_COLUMNS]
     ]
     rest = [rank for _, ranks in ordered[_MOST_COLUMNS:] for rank in ranks]
-    return join([tag("div.columns", columns), bool(rest) and tag("p.muted", f"Not shown: {_ranks(rest)}.")])
+    return join(
+        [tag("div.columns", columns), bool(rest) and tag("p.muted", f"Not shown: {_ranks(rest)}.")]
+    )
 
 
 def _entry(op: str, step: Any, group: Any, seq: Any, site: str | None, done: Any) -> list[object]:
@@ -157,11 +170,17 @@ def _stacks(finding: Finding) -> Markup:
     if not stacks:
         return tag("p.muted", "No stack was recorded.")
     cards = [
-        tag("div.stack", _who(stack["ranks"], finding), tag("pre", [_frame(f) for f in stack["frames"]]))
+        tag(
+            "div.stack",
+            _who(stack["ranks"], finding),
+            tag("pre", [_frame(f) for f in stack["frames"]]),
+        )
         for stack in stacks
     ]
     rest = cards[_MOST_COLUMNS:]
-    return join([cards[:_MOST_COLUMNS], bool(rest) and folded(phrases.count(len(rest), "more stack"), rest)])
+    return join(
+        [cards[:_MOST_COLUMNS], bool(rest) and folded(phrases.count(len(rest), "more stack"), rest)]
+    )
 
 
 def _frame(frame: str) -> Markup:

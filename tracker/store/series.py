@@ -112,7 +112,9 @@ def curves(
     return [Curve(rank, 1, own) for rank in ranks if len(own := buckets[buckets.line == rank])]
 
 
-def _values(scope: Scope, quantity: Quantity, ranks: list[int] | None) -> tuple[str, dict[str, Any]]:
+def _values(
+    scope: Scope, quantity: Quantity, ranks: list[int] | None
+) -> tuple[str, dict[str, Any]]:
     params: dict[str, Any] = {"run": scope.run_id}
     filters = ["run_id = $run"]
     if quantity.source is Source.STEPS:
