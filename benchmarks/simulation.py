@@ -1,0 +1,159 @@
+"""Writes the logs of a large data-parallel run with the probe's own writer. Nothing is trained.
+
+python -m benchmarks.simulation --ranks 1024 --steps 60 --drift 37 40
+"""
+
+import math
+import resource
+import time
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import numpy as np
+
+from tracker.logs.folder import DataFolder
+from tracker.runners.probe import marks
+from tracker.runners.probe.log import Log, pack
+from tracker.runners.probe.training.tally import whole_digest
+
+_RANKS_PER_HOST = 8
+_LAYER = {
+    "norm.weight": ("LayerNorm", [768]),
+    "norm.bias": ("LayerNorm", [768]),
+    "up.weight": ("Linear", [3072, 768]),
+    "up.bias": ("Linear", [3072]),
+    "down.weight": ("Linear", [768, 3072]),
+    "down.bias": ("Linear", [768]),
+}
+_DETAIL = ("digests", "norms", "gradients")
+
+
+@dataclass(frozen=True)
+class Drift:
+    """From this step on, the last parameter differs on this rank."""
+
+    rank: int
+    step: int
+
+
+class SimulatedRun:
+    """One step a second, by a clock that starts `ago` seconds in the past."""
+
+    def __init__(
+        self,
+        data: DataFolder,
+        ranks: int,
+        parameters: int = 300,
+        *,
+        name: str = "simulated",
+        ago: float = 0.0,
+        drift: Drift | None = None,
+    ) -> None:
+        _allow_open_files()
+        self.folder = data.new_run()
+        self.steps, self._started, self._drift = 0, time.time() - ago, drift
+        self._random = np.random.default_rng(0)
+        self._norms = self._random.uniform(1, 30, parameters)
+        self._supervisor = Log(self.folder.path, "supervisor", time=self._started)
+        self._write(self._supervisor, "run", name=name, tags=["simulated"], config={"lr": 3e-4})
+        self.logs = [self._open(rank, ranks) for rank in range(ranks)]
+        table = {"rows": _rows(parameters), "groups": [list(range(ranks))], "device": "cpu"}
+        [weights] = self._weights()
+        for log in self.logs:
+            self._write(log, "group", name="0", ranks=table["groups"][0], description="default_pg")
+            self._write(log, "parameters", **table)
+            self._write(log, "baseline", step=0, constant=[], **_without(weights, "gradients"))
+            self._write(log, "settings", optimizer=0, kind="AdamW", groups=[{"eps": 1e-8}])
+
+    def train(self, steps: int) -> None:
+        for _ in range(steps):
+            self.step()
+
+    def step(self, detailed: bool = True) -> None:
+        """Every rank logs one step; without `detailed`, as on a step that a budget thins."""
+        self.steps += 1
+        versions = [v if detailed else _without(v, *_DETAIL) for v in self._weights()]
+        trend = 2 + 8 / math.sqrt(1 + self.steps / 10)
+        shared = {
+            "step": self.steps,
+            "job_step": self.steps,
+            "grad_norm": trend * self._random.uniform(0.2, 0.3),
+            "lr": 3e-4,
+            "batch_number": self.steps,
+        }
+        losses = self._random.normal(trend, 0.05, len(self.logs)).tolist()
+        batches = self._random.integers(2**32, size=len(self.logs)).tolist()
+        for rank, (log, loss, batch) in enumerate(zip(self.logs, losses, batches, strict=True)):
+            weights = versions[-1 if self._drift and rank == self._drift.rank else 0]
+            own = {"loss": loss, "batch": f"{batch:08x}", "inputs": f"{batch:08x}"}
+            self._write(log, "step", **shared, **own, **weights, seconds=1 + batch % 999 / 1e5)
+
+    def finish(self) -> None:
+        for log in self.logs:
+            self._write(log, "exit", code=0)
+            log.close()
+        self._write(self._supervisor, "ended", code=0)
+        self._supervisor.close()
+
+    def _open(self, rank: int, ranks: int) -> Log:
+        place = {"host": f"node{rank // _RANKS_PER_HOST:03}", "pid": 4000 + rank % _RANKS_PER_HOST}
+        identity = {"attempt": 0, "rank": rank, "world_size": ranks, "time": self._started}
+        return Log(self.folder.path, "rank", **place, **identity)
+
+    def _write(self, log: Log, kind: str, /, **fields: Any) -> None:
+        log.write(kind, {"time": round(self._started + self.steps, 4), **fields})
+
+    def _weights(self) -> list[dict[str, str]]:
+        """This step's fields on a healthy rank, then on one that has drifted."""
+        count = len(self._norms)
+        self._norms *= self._random.normal(1, 1e-4, count)
+        digests = array("Q", self._random.bytes(8 * count))
+        gradients = self._random.integers(marks.REAL, 2**16, count, dtype=np.uint16)
+        rest = {
+            "norms": pack(array("f", self._norms.astype(np.float32).tobytes())),
+            "gradients": pack(array("H", gradients.tobytes())),
+        }
+        versions = [digests]
+        if self._drift and self.steps >= self._drift.step:
+            versions.append(digests[:-1] + array("Q", [digests[-1] ^ 1]))
+        return [{"digest": whole_digest(v), "digests": pack(v), **rest} for v in versions]
+
+
+def _rows(parameters: int) -> list[dict[str, Any]]:
+    layers = range(math.ceil(parameters / len(_LAYER)))
+    shared = {"model": "Transformer", "dtype": "float32", "ddp": 0, "optimizer": 0, "group": 0}
+    rows = [
+        {"name": f"layers.{layer}.{name}", "module": module, "shape": shape, **shared}
+        for layer in layers
+        for name, (module, shape) in _LAYER.items()
+    ]
+    return rows[:parameters]
+
+
+def _without(fields: dict[str, str], *keys: str) -> dict[str, str]:
+    return {key: value for key, value in fields.items() if key not in keys}
+
+
+def _allow_open_files() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@click.command()
+@click.option("--ranks", type=click.IntRange(1), default=1024, show_default=True)
+@click.option("--parameters", type=click.IntRange(1), default=300, show_default=True)
+@click.option("--steps", type=click.IntRange(0), default=60, show_default=True)
+@click.option("--drift", type=click.IntRange(1), nargs=2, metavar="RANK STEP")
+def main(ranks: int, parameters: int, steps: int, drift: tuple[int, int] | None) -> None:
+    """Write a finished run of simulated ranks into $TRACKER_DIR, and print its id."""
+    fault = Drift(*drift) if drift else None
+    run = SimulatedRun(DataFolder.from_environment(), ranks, parameters, ago=steps, drift=fault)
+    run.train(steps)
+    run.finish()
+    click.echo(run.folder.id)
+
+
+if __name__ == "__main__":
+    main()
