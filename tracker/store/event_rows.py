@@ -28,6 +28,7 @@ _FREQUENT = frozenset(
     ]
 )
 _ENVELOPE = ("type", "time")
+_PER_TENSOR = ("tensors", "untouched")  # of a checkpoint, on every rank
 _STEP_FIELDS = ("step", "job_step", "loss", "grad_norm", "overflow", "lr", "scale", "seconds")
 _PARAMETER_FIELDS = ("model", "shape", "dtype", "module", "optimizer", "full_shape", "offset")
 _MOST_REMEMBERED = 500_000
@@ -74,7 +75,7 @@ class EventRows:
                 handler(self, event)
         row: Row = {"type": kind}
         if kind not in _FREQUENT:
-            row["data"] = _without(event, *_ENVELOPE)
+            row["data"] = _without(event, *_ENVELOPE, *_PER_TENSOR)
         self._add("events", event, row)
 
     def _add(self, table: str, event: Event, row: Row) -> None:

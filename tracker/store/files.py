@@ -1,11 +1,8 @@
 """The store's files: where they lie, the lock on them, and the rename that commits a change."""
 
-import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,6 +10,7 @@ from typing import Self
 from tracker.logs.folder import DataFolder
 
 NAME = "tracker.duckdb"
+_MISREAD = frozenset("?\\")  # DuckDB cannot write a database whose path holds one of these
 
 Version = tuple[int, int, int]
 
@@ -25,15 +23,25 @@ class StoreFiles:
     def serving(cls, data: DataFolder) -> Self:
         """The data folder's own store, or a private one for someone who cannot write there."""
         shared = cls(data.path.resolve())
-        needed = (shared.home, shared.folder, shared.folder / "lock")
-        if all(os.access(path, os.W_OK) or not os.path.exists(path) for path in needed):
+        needed = (shared.home, shared.folder, shared.lock)
+        is_writable = all(os.access(path, os.W_OK) or not os.path.exists(path) for path in needed)
+        if is_writable and _MISREAD.isdisjoint(str(shared.home)):
             return shared
+        return cls.private(data)
+
+    @classmethod
+    def private(cls, data: DataFolder) -> Self:
+        """A store of the same logs in this user's cache."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
-        return cls(cache / "tracker" / hashlib.sha256(bytes(shared.home)).hexdigest()[:16])
+        return cls(cache / "tracker" / hashlib.sha256(bytes(data.path.resolve())).hexdigest()[:16])
 
     @property
     def folder(self) -> Path:
         return self.home / "store"
+
+    @property
+    def lock(self) -> Path:
+        return self.folder / "lock"
 
     @property
     def state(self) -> Path:
@@ -65,22 +73,6 @@ class StoreFiles:
         except (FileNotFoundError, NotADirectoryError):
             return None
         return stat.st_ino, stat.st_mtime_ns, stat.st_size
-
-    @contextlib.contextmanager
-    def locked(self, wait: bool) -> Iterator[bool]:
-        """Whether the lock was taken. The kernel frees it when its holder dies."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "lock").open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except BlockingIOError:
-                yield False
-                return
-            try:
-                yield True
-            finally:
-                # Closing is not enough: a child forked meanwhile shares the descriptor.
-                fcntl.flock(lock, fcntl.LOCK_UN)
 
     def begin(self, afresh: bool) -> None:
         self.clear_scratch()

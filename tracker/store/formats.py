@@ -1,11 +1,14 @@
 """Query results as CSV and JSON."""
 
+import contextlib
 import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import chain
 from typing import Any, TextIO
 
 from tracker.runners.probe.log import spell_non_finite
@@ -33,8 +36,17 @@ def plain(value: Any) -> Any:
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
-def json_rows(answer: Answer) -> list[dict[str, Any]]:
-    """An object per row. JSON columns are nested, and a repeated name gets a number."""
+def write_json(parts: Iterable[Answer], file: TextIO) -> None:
+    """A list with an object per row, each on a line."""
+    file.write("[")
+    lines = 0
+    for lines, row in enumerate(chain.from_iterable(map(_objects, parts)), 1):
+        file.write(f"{',' if lines > 1 else ''}\n  {json.dumps(row, allow_nan=False)}")
+    file.write("\n]\n" if lines else "]\n")
+
+
+def _objects(answer: Answer) -> list[dict[str, Any]]:
+    """JSON columns are nested, and a repeated name gets a number."""
     names: list[str] = []
     for column in answer.columns:
         name, copies = column, 0
@@ -44,18 +56,31 @@ def json_rows(answer: Answer) -> list[dict[str, Any]]:
         names.append(name)
     return [
         {
-            name: plain(json.loads(value) if kind == "JSON" and value is not None else value)
+            name: plain(_nested(value) if kind == "JSON" and value is not None else value)
             for name, kind, value in zip(names, answer.types, row, strict=True)
         }
         for row in answer.rows
     ]
 
 
-def write_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]], file: TextIO) -> None:
+def _nested(text: str) -> Any:
+    with contextlib.suppress(ValueError):  # DuckDB's JSON is more lenient than Python's
+        return json.loads(text)
+    return text
+
+
+def write_csv(
+    columns: Sequence[str], rows: Iterable[Sequence[Any]], file: TextIO, ending: str = "\r\n"
+) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    writer = csv.writer(file)
-    writer.writerow(map(_cell, columns))
-    writer.writerows(map(_cell, row) for row in rows)
+    # Given another ending, the writer would leave a carriage return in a cell unquoted.
+    line = io.StringIO()
+    writer = csv.writer(line)
+    for row in chain([columns], rows):
+        writer.writerow(map(_cell, row))
+        file.write(line.getvalue().removesuffix("\r\n") + ending)
+        line.seek(0)
+        line.truncate()
 
 
 def _cell(value: Any) -> Any:

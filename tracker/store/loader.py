@@ -5,6 +5,7 @@ each sync the second that importing Arrow and pandas would take.
 """
 
 import json
+import secrets
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=
 class Loader:
     def __init__(self, connection: Connection, scratch: Path) -> None:
         self._connection = connection
-        self._file = scratch / "rows.json"
+        # DuckDB reads a path as a pattern, so under `a[1]` a fixed name could match one in `a1`.
+        self._file = scratch / f"{secrets.token_hex(8)}.json"
         self._lines: dict[str, list[bytes]] = defaultdict(list)
         self._cleared: dict[str, list[str]] = defaultdict(list)
         self.pending_bytes = 0

@@ -6,6 +6,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.ddl.impl import DefaultImpl
 from sqlalchemy import URL, NullPool, create_engine
+from sqlalchemy.exc import DBAPIError
 
 from tracker import migrations
 
@@ -34,8 +35,11 @@ def upgrade(path: Path) -> None:
     }
     url = URL.create("duckdb", database=str(path))
     engine = create_engine(url, poolclass=NullPool, connect_args={"config": settings})
-    with engine.begin() as connection:
-        connection.exec_driver_sql("CREATE SCHEMA IF NOT EXISTS internal")
-        config = configuration()
-        config.attributes["connection"] = connection
-        command.upgrade(config, "head")
+    try:
+        with engine.begin() as connection:
+            connection.exec_driver_sql("CREATE SCHEMA IF NOT EXISTS internal")
+            config = configuration()
+            config.attributes["connection"] = connection
+            command.upgrade(config, "head")
+    except DBAPIError as error:
+        raise (error.orig or error) from None  # DuckDB's own, which the store knows how to report

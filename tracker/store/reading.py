@@ -1,13 +1,24 @@
 """Runs a user's query, which may read and do nothing else."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import duckdb
 
 from tracker.errors import UsageError
 from tracker.store.connection import Connection, utf8
+
+_BATCH_ROWS = 10_000
+# PIVOT is several statements to DuckDB, so a query is told by its first word and not by its type.
+_READS = re.compile(
+    r"(explain (analy[sz]e |\( [^()]* \) )?)?(\( )*"
+    r"(select|from|with|values|table|(un)?pivot\w*|show|desc|describe|summarize)\b"
+)
+# The database refuses every other change by itself; COPY writes a file, even from inside WITH.
+_COPIES = re.compile(r"[()] copy ")
 
 
 @dataclass(frozen=True)
@@ -18,27 +29,47 @@ class Answer:
     types: tuple[str, ...] = ()  # DuckDB's name for each column's; JSON values are their text
 
 
+def words(query: str) -> str:
+    """The query's tokens in lower case with a space after each, less its comments and strings."""
+    text = utf8(query.replace("\ufeff", " "))
+    tokens = [*duckdb.tokenize(text.decode()), (len(text), None)]
+    return "".join(
+        f"{text[start:end].decode().strip().lower()} "
+        for (start, kind), (end, _) in pairwise(tokens)
+        if kind not in (duckdb.token_type.comment, duckdb.token_type.string_const)
+    )
+
+
 def checked(connection: Connection, query: str) -> str:
     """The query, if it is one statement that only reads."""
     query = utf8(query).decode()
-    explained = re.sub(r"(?is)^\s*explain\s+(analy[sz]e\s+)?", "", query)
-    statements = connection.extract_statements(explained)
+    statements = connection.extract_statements(query)
     if not statements:
         raise UsageError("the query is empty.")
-    kinds = [statement.type for statement in statements]
-    if any(kind != duckdb.StatementType.SELECT for kind in kinds):
-        raise UsageError("the store is read-only: give a query, such as SELECT.")
-    if len(kinds) > 1:
+    for statement in statements:
+        said = words(statement.query)
+        if not _READS.match(said) or _COPIES.search(said):
+            raise UsageError("the store is read-only: give a query, such as SELECT.")
+    if len(statements) > 1:
         raise UsageError("give one query at a time.")
     return query
 
 
-def answer(connection: Connection, query: str, limit: int | None) -> Answer:
+def batches(connection: Connection, query: str, size: int = _BATCH_ROWS) -> Iterator[Answer]:
+    """The answer in parts, at least one, so that a large one need not fit in memory."""
     result = connection.execute(checked(connection, query))
     names = [column[0] for column in result.description]
     types = tuple(str(column[1]) for column in result.description)
-    rows = result.fetchall() if limit is None else result.fetchmany(limit + 1)
-    return Answer(names, rows[:limit], limit is not None and len(rows) > limit, types)
+    yield Answer(names, result.fetchmany(size), types=types)
+    while rows := result.fetchmany(size):
+        yield Answer(names, rows, types=types)
+
+
+def answer(connection: Connection, query: str, limit: int | None) -> Answer:
+    parts = batches(connection, query, _BATCH_ROWS if limit is None else limit + 1)
+    first = next(parts)
+    rows = first.rows + [row for part in (parts if limit is None else ()) for row in part.rows]
+    return Answer(first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types)
 
 
 def refusal(error: duckdb.Error) -> UsageError:

@@ -11,9 +11,10 @@ class Recipe:
 
 RECIPES = (
     Recipe(
-        "The best run for each learning rate",
+        "The best run for each config, whatever its seed",
         """\
-SELECT config->>'lr' AS lr, arg_min(name, final_loss) AS best, min(final_loss) AS loss
+SELECT json_merge_patch(config, '{"seed": null}') AS settings,
+    arg_min(name, final_loss) AS best, min(final_loss) AS loss
 FROM runs
 WHERE status = 'finished' AND isfinite(final_loss)
 GROUP BY ALL ORDER BY loss""",
@@ -85,11 +86,11 @@ FROM steps JOIN runs USING (run_id)
 GROUP BY ALL ORDER BY median_seconds DESC""",
     ),
     Recipe(
-        "The last value of every metric",
+        "The last value of every metric, a column each",
         """\
-SELECT run_id, key, arg_max(value, (attempt, step, time)) AS value
-FROM metrics
-GROUP BY ALL ORDER BY run_id, key""",
+PIVOT (SELECT run_id, key, value, (attempt, step, time) AS moment FROM metrics)
+ON key USING arg_max(value, moment)
+GROUP BY run_id ORDER BY run_id""",
     ),
     Recipe(
         "Peak memory per rank",

@@ -7,6 +7,7 @@ query runs in a process of its own, which can write no byte and is killed at a l
 
 import contextlib
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -27,6 +28,8 @@ SECONDS = 30.0
 MEMORY_BYTES = 2 << 30
 ANSWER_BYTES = 128 << 20
 
+# These run text as SQL, where `reading.checked` cannot see what it does.
+_INDIRECT = re.compile(r'\b(query|json_execute_serialized_sql)"? \( ')
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from tracker.store.sandbox import serve; serve()"
 
 
@@ -77,6 +80,8 @@ def serve() -> None:
 
 
 def _confined(files: StoreFiles, query: str, limit: int | None, memory: int) -> Answer:
+    if found := _INDIRECT.search(reading.words(query)):
+        raise UsageError(f"{found[1]}() is not allowed here; `tracker sql` runs it.")
     connection = connect(
         threads="2",
         memory_limit=f"{memory * 3 // 4}B",

@@ -88,6 +88,8 @@ class Segments:
         self.changed.update(table for (table,) in dropped)
 
     def define_views(self) -> None:
+        # A folder above the store such as `lr=0.1` would be read as a column, and replace ours.
+        hive = "true, hive_types = {'run_id': VARCHAR}" if "=" not in str(self._folder) else "false"
         for table in self.changed:
             # Files of one revision have the same columns, so DuckDB need open only those it reads.
             revisions = self._connection.execute(
@@ -96,7 +98,7 @@ class Segments:
             ).fetchall()
             sources = [
                 f"FROM read_parquet({literals(self._folder / name for name in names)}, "
-                "hive_partitioning = true, hive_types = {'run_id': VARCHAR})"
+                f"hive_partitioning = {hive})"
                 for (names,) in revisions
             ]
             union = " UNION ALL BY NAME ".join([*sources, f"FROM internal.{table}"])

@@ -2,7 +2,8 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +12,7 @@ import duckdb
 from tracker.assessment import Assessment
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
-from tracker.store import conclusions, reading, run_rows, views
+from tracker.store import conclusions, lock, reading, run_rows, views
 from tracker.store.connection import Connection, literal
 from tracker.store.files import StoreFiles
 from tracker.store.ledger import REVISIONS, Ledger, Survey
@@ -48,16 +49,17 @@ class Store:
     def __init__(self, data: DataFolder) -> None:
         self.data = data
         self._state = State()
+        self._stopped: lock.HolderStopped | None = None
 
     def sync(self, wait: bool = True) -> None:
         """Import what is new. Without `wait`, do nothing while another sync is under way."""
         if self._has_data():
-            self._sync(self._files(), wait)
+            self._sync_past_a_stopped_holder(wait)
 
     def rebuild(self) -> None:
         """Derive everything again from the logs. Readers see the old store until it is done."""
         if self._has_data():
-            self._sync(self._files(), afresh=True)
+            self._sync(StoreFiles.serving(self.data), afresh=True)
 
     def resolve(self, reference: str) -> RunFolder:
         """The run with this id, unique prefix or name, or the `latest`."""
@@ -127,6 +129,13 @@ class Store:
         except duckdb.Error as error:
             raise reading.refusal(error) from None
 
+    def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None:
+        """Hand over a user's answer in parts. After a repair, `consume` is called anew."""
+        try:
+            self._query(lambda cursor: consume(reading.batches(cursor, sql)))
+        except duckdb.Error as error:
+            raise reading.refusal(error) from None
+
     def views(self) -> tuple[View, ...]:
         return views.VIEWS
 
@@ -134,9 +143,12 @@ class Store:
         return (self.data.path / "runs").is_dir() or (self.data.path / "store").is_dir()
 
     def _files(self) -> StoreFiles:
-        if self._has_data():
-            return StoreFiles.serving(self.data)
-        return StoreFiles(Path(self._nowhere.name))
+        if not self._has_data():
+            return StoreFiles(Path(self._nowhere.name))
+        files = StoreFiles.serving(self.data)
+        if self._stopped and self._stopped.pulse == lock.pulse(files.lock):
+            return StoreFiles.private(self.data)
+        return files
 
     @functools.cached_property
     def _nowhere(self) -> tempfile.TemporaryDirectory[str]:
@@ -152,7 +164,8 @@ class Store:
     def _query(self, fetch: Callable[[Connection], T]) -> T:
         files = self._files()
         if not _is_usable(self._state.ledger(files), files):
-            self._sync(files)
+            self._sync_past_a_stopped_holder(wait=True)
+            files = self._files()
         version = files.version()
         try:
             with self._state.cursor(files) as cursor:
@@ -168,6 +181,13 @@ class Store:
         with self._state.cursor(files) as cursor:
             return fetch(cursor)
 
+    def _sync_past_a_stopped_holder(self, wait: bool) -> None:
+        try:
+            self._sync(self._files(), wait)
+        except lock.HolderStopped as stopped:
+            self._stopped = stopped
+            self._sync(self._files(), wait)
+
     def _sync(self, files: StoreFiles, wait: bool = True, afresh: bool = False) -> None:
         ledger = self._state.ledger(files)
         if not afresh:
@@ -175,7 +195,7 @@ class Store:
             if not (survey.stale or survey.gone or _needs_commit(ledger, survey, files)):
                 return
         try:
-            with files.locked(wait) as held:
+            with lock.locked(files.lock, wait) as held:
                 if held:
                     self._import_or_rebuild(files, afresh)
         except (OSError, duckdb.Error) as error:
@@ -224,6 +244,8 @@ def sql(query: str, parameters: Parameters = ()) -> "pandas.DataFrame":
     """Import what is new in $TRACKER_DIR, then answer a query. `parameters` fill its `?` marks."""
     store = _store(DataFolder.from_environment())
     store.sync()
+    for run_id, problem in store.problems().items():
+        warnings.warn(f"run {run_id} cannot be read: {problem}", stacklevel=2)
     try:
         return store.frame(store._query(lambda cursor: reading.checked(cursor, query)), parameters)
     except duckdb.Error as error:

@@ -99,6 +99,6 @@ EVENTS = View(
         *PROCESS,
         TIME,
         Column("type", "VARCHAR", "See the log format."),
-        Column("data", "JSON", "Its fields; null for frequent types, such as step and metrics."),
+        Column("data", "JSON", "Its fields, less those per tensor; null for frequent types."),
     ),
 )
