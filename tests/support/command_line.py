@@ -6,6 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from tracker.cli import cli
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -44,6 +48,12 @@ class CommandLine:
                 raise
         assert code in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
         return subprocess.CompletedProcess(args, process.returncode, out, err)
+
+    def here(self, *args, code=0, input=None):
+        """In this process, which is several times faster."""
+        result = CliRunner().invoke(cli, args, input=input, catch_exceptions=False)
+        assert result.exit_code == code, result.output
+        return result
 
     def json(self, *args, **options):
         return json.loads(self(*args, "--json", **options).stdout)

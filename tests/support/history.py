@@ -1,0 +1,46 @@
+"""A small history of runs with rows in every view, and all that a store holds."""
+
+from tests.support.writing import WrittenRun
+
+NAN = float("nan")
+
+
+def log_of_every_kind(run):
+    """What a script and its supervisor record besides steps."""
+    for rank, log in enumerate(run.ranks):
+        at = {"step": 10 * run.steps, "train_step": run.steps}
+        values = {"accuracy": run.steps / 8, "tokens": 100 + rank}
+        log.write("metrics", at | {"source": "tracker", "values": values})
+        log.write("media", at | {"key": "sample", "kind": "text", "text": "héllo"})
+        lines = ["UserWarning: slow", f"rank {rank}"]
+        log.write("console", {"stream": "stderr", "train_step": run.steps, "lines": lines})
+        entry = {"step": run.steps, "group": "0", "seq": run.steps, "op": "all_reduce"}
+        log.write("collectives", {"entries": [entry]})
+        memory = {"memory_bytes": (rank + 1) << 30}
+        run.supervisor.write("system", {"pid": 5_000_000 + rank, "values": memory})
+    saved = {"path": "/out/last.pt", "step": run.steps, "bytes": 4096, "tensors": {}}
+    run.ranks[0].write("saved", saved)
+    return run
+
+
+def write_history(data):
+    """Oldest first. The ids are the names."""
+
+    def start(name, ranks=2, **config):
+        return WrittenRun(data, name, ranks, run_id=name, project="digits", config=config)
+
+    log_of_every_kind(log_of_every_kind(start("short", lr=0.1, seed=1).step(2)).step(2)).end()
+    start("long", lr=0.1, seed=2).step(8, seconds=2.0).end()
+    scaled = start("scaled", lr=0.5).step(1, overflow=False, scale=8.0)
+    scaled.step(1, loss=NAN, overflow=True, scale=8.0).step(1, overflow=False, scale=4.0).end(1)
+    start("drifted", ranks=3, lr=0.2).step(2).step(3, drifted=[2]).end()
+
+
+def contents(store):
+    """Each view's rows as text, in which NaN equals itself."""
+    return {view.name: sorted(map(repr, store.rows(f"FROM {view.name}"))) for view in store.views()}
+
+
+def synced(store):
+    store.sync()
+    return store

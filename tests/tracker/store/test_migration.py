@@ -1,0 +1,90 @@
+import shutil
+from pathlib import Path
+
+import duckdb
+import pytest
+from alembic.script import ScriptDirectory
+from sqlalchemy import create_engine
+
+from tests.support.history import contents, synced
+from tests.support.writing import WrittenRun
+from tracker import migrations
+from tracker.store import Store, change, ledger, migration, schema
+from tracker.store import store as store_module
+from tracker.store.files import StoreFiles
+
+COLUMNS = """SELECT table_name, column_name, data_type FROM duckdb_columns()
+    JOIN duckdb_tables() USING (table_name, table_oid) WHERE table_name <> 'alembic_version'
+    ORDER BY table_name, column_index"""
+
+NEXT_REVISION = """
+from alembic import op
+revision, down_revision = "next", "{head}"
+def upgrade():
+    op.execute("ALTER TABLE internal.steps ADD COLUMN energy DOUBLE")
+    op.execute("{more}")
+"""
+
+
+def test_the_revisions_build_exactly_the_declared_schema(history):
+    with create_engine("duckdb:///:memory:").begin() as connection:
+        connection.exec_driver_sql("CREATE SCHEMA internal")
+        schema.METADATA.create_all(connection, checkfirst=False)
+        declared = [tuple(row) for row in connection.exec_driver_sql(COLUMNS).all()]
+    assert declared and history.ask(COLUMNS).rows == declared
+
+
+def test_the_ledger_lists_every_revision():
+    scripts = ScriptDirectory.from_config(migration.configuration()).walk_revisions()
+    assert tuple(script.revision for script in scripts)[::-1] == ledger.REVISIONS
+
+
+@pytest.fixture
+def upgrade_tracker(tmp_path, monkeypatch):
+    """Makes this process a later tracker, with one more revision."""
+
+    def upgrade(more="SELECT 1"):
+        folder = shutil.copytree(Path(migrations.__file__).parent, tmp_path / "migrations")
+        revision = NEXT_REVISION.format(head=ledger.REVISIONS[-1], more=more)
+        (folder / "versions" / "next.py").write_text(revision)
+        monkeypatch.setattr(migrations, "__file__", str(folder / "__init__.py"))
+        revisions = (*ledger.REVISIONS, "next")
+        for module in (ledger, change, store_module):
+            monkeypatch.setattr(module, "REVISIONS", revisions)
+
+    return upgrade
+
+
+def test_an_older_store_is_migrated_on_open_and_keeps_its_segments(data, sealing, upgrade_tracker):
+    run = WrittenRun(data, ranks=1).step(2)
+    before, sealed = contents(synced(Store(data))), set(data.path.rglob("*.parquet"))
+    upgrade_tracker()
+    store = Store(data)
+    assert contents(store) == before
+    run.step()
+    rows = synced(store).ask("SELECT step, energy FROM internal.all_steps ORDER BY step").rows
+    assert rows == [(step, None) for step in range(4)]
+    assert sealed < set(data.path.rglob("*.parquet"))
+
+
+def test_a_migration_that_fails_leaves_the_store_as_it_was(data, cli, upgrade_tracker):
+    WrittenRun(data).step().end()
+    state = StoreFiles.serving(synced(Store(data)).data).state
+    before = state.read_bytes()
+    upgrade_tracker(more="DROP TABLE no_such_table")
+    error = cli.here("runs", code=125).stderr
+    assert "no_such_table" in error and error.count("\n") == 1
+    assert state.read_bytes() == before
+
+
+def test_a_newer_store_is_refused_and_left_as_it_is(data, cli, tmp_path):
+    run = WrittenRun(data).step()
+    state = StoreFiles.serving(synced(Store(data)).data).state
+    with duckdb.connect(shutil.copy(state, tmp_path / "newer.duckdb")) as connection:
+        connection.execute("UPDATE internal.alembic_version SET version_num = '9999'")
+    before = (tmp_path / "newer.duckdb").replace(state).read_bytes()
+    run.step().end()
+    for command in (["runs"], ["sql", "SELECT 1"], ["rebuild"], ["delete", run.id, "--yes"]):
+        error = cli.here(*command, code=125).stderr
+        assert "newer tracker" in error and error.count("\n") == 1
+    assert state.read_bytes() == before and run.folder.logs()

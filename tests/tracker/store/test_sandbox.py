@@ -1,0 +1,40 @@
+import pytest
+
+from tests.support.history import synced
+from tests.support.writing import WrittenRun
+from tracker.errors import UsageError
+from tracker.store import sandbox
+
+
+def test_it_reads_sealed_rows_and_can_neither_read_nor_write_anything_else(
+    data, store, sealing, tmp_path
+):
+    WrittenRun(data).step(3).end()
+    query = "PIVOT (SELECT rank, step, loss FROM steps) ON rank USING avg(loss) ORDER BY step"
+    answer = synced(store).ask(query, sandboxed=True, limit=2)
+    assert (answer.rows, answer.truncated) == ([(1, 1, 1), (2, 0.5, 0.5)], True)
+
+    (tmp_path / "private.txt").write_text("not for the page")
+    sealed = {path: path.read_bytes() for path in data.path.rglob("*.parquet")}
+    copy = f"WITH a AS (COPY (SELECT 1) TO $${min(sealed)}$$ (USE_TMP_FILE false)) FROM a"
+    for query, cause in [
+        (f"FROM read_text('{tmp_path}/private.txt')", "Permission"),
+        (f"FROM read_text('{data.path}/store/segments/../../../private.txt')", "Permission"),
+        (copy, "read-only"),
+        (f"FROM json_execute_serialized_sql(json_serialize_sql('{copy}'))", "not allowed"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            store.ask(query, sandboxed=True)
+    assert {path: path.read_bytes() for path in data.path.rglob("*.parquet")} == sealed
+
+
+def test_a_query_that_never_ends_is_stopped(history, monkeypatch):
+    monkeypatch.setattr(sandbox, "SECONDS", 1)
+    with pytest.raises(UsageError, match="stopped after 1 s"):
+        history.ask("SELECT max(hash(range)) FROM range(1e15::BIGINT)", sandboxed=True)
+
+
+def test_a_query_that_needs_too_much_memory_is_stopped(history, monkeypatch):
+    monkeypatch.setattr(sandbox, "MEMORY_BYTES", 150 << 20)
+    with pytest.raises(UsageError, match=r"150 MiB|Out of Memory"):
+        history.ask("SELECT list(range) FROM range(1e8::BIGINT)", sandboxed=True)
