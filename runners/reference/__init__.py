@@ -1,0 +1,1 @@
+"""Small transformers on real data, under each kind of parallelism, with faults to inject."""

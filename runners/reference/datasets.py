@@ -1,0 +1,43 @@
+"""Real data that needs no download, in batches that depend on the seed alone."""
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from .recipe import Recipe, Unworkable
+
+PATCHES, PIXELS, DIGITS = 4, 16, 10
+CONTEXT, CHARACTERS = 16, 128
+
+
+def digits() -> TensorDataset:
+    """scikit-learn's handwritten digits, each cut into four patches of 4 × 4 pixels."""
+    from sklearn.datasets import load_digits  # slow to import, and the GPT does without
+
+    pixels, labels = load_digits(return_X_y=True)
+    patches = torch.tensor(pixels / 8 - 1).float().view(-1, 2, 4, 2, 4).transpose(2, 3)
+    return TensorDataset(patches.reshape(-1, PATCHES, PIXELS), torch.tensor(labels).long())
+
+
+def manual() -> TensorDataset:
+    """Python's language reference, as runs of characters and the characters that follow."""
+    from pydoc_data.topics import topics
+
+    text = " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
+    runs = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
+    return TensorDataset(runs[:, :-1].long(), runs[:, 1:].long())
+
+
+DATASETS = {"vit": digits, "gpt": manual}
+
+
+def batches(recipe: Recipe, part: int, parts: int) -> DataLoader[tuple[Tensor, ...]]:
+    """One data-parallel rank's part of each step's global batch."""
+    if recipe.batch % parts:
+        raise Unworkable(f"a batch of {recipe.batch} cannot be split evenly over {parts} ranks.")
+    dataset, needed = DATASETS[recipe.model](), recipe.steps * recipe.batch
+    shuffler = torch.Generator().manual_seed(recipe.seed)
+    size = len(dataset)
+    epochs = [torch.randperm(size, generator=shuffler) for _ in range(0, needed, size)]
+    order = torch.cat(epochs)[:needed].view(recipe.steps, parts, -1)
+    return DataLoader(dataset, batch_sampler=order[:, part].tolist())
