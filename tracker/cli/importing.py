@@ -1,8 +1,10 @@
 """`tracker import`."""
 
 import io
+import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import click
 
@@ -13,6 +15,7 @@ from tracker.exchange.progress import progress_bar
 from tracker.exchange.records import Imported, Options
 from tracker.exchange.sources import find
 from tracker.logs.folder import DataFolder
+from tracker.runners.probe.masking import mask
 
 
 def _delimiter(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
@@ -29,8 +32,21 @@ def _encoding(context: click.Context, option: click.Parameter, value: str | None
         raise click.BadParameter(f"{value} is not a text encoding.") from error
 
 
+def _path(text: str) -> Path:
+    """MLflow's users know their store by its tracking URI."""
+    if text.startswith("sqlite:///"):
+        return Path(text.removeprefix("sqlite:///"))
+    if text.startswith("file:"):
+        return Path(unquote(urlsplit(text).path))
+    if re.match(r"[a-z][a-z0-9+]+://", text):
+        raise UsageError(
+            f"{mask(text)} is not on this machine. Copy its files here, and import those."
+        )
+    return Path(text)
+
+
 @click.command("import")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=_path)
 @click.option("--name", help="The run's name, in place of the one in the source.")
 @click.option("--project", help="Put the runs in this project.")
 @click.option("--tag", "tags", multiple=True, help="Tag the runs. May be repeated.")

@@ -16,11 +16,9 @@ FORMAT = 1
 MANIFEST = "tracker-archive.json"
 
 # No part of a path starts with a dot, so none leads out of its run or hides in it.
-_PART = r"[^./\\\x00-\x1f][^/\\\x00-\x1f]{0,199}"
-IMAGE = re.compile(rf"(?:{_PART}/){{1,4}}{_PART}\.png")
-MEMBER = re.compile(
-    rf"runs/(?P<run>\w[\w.-]{{0,199}})/(?:(?P<log>{_PART}){re.escape(SUFFIX)}|{IMAGE.pattern})"
-)
+_PART = r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,199}"
+IMAGE = re.compile(rf"media/{_PART}\.png")
+MEMBER = re.compile(rf"runs/{_PART}/(?:{_PART}{re.escape(SUFFIX)}|{IMAGE.pattern})")
 
 
 def write_archive(runs: Iterable[RunFolder], path: Path, advance: Callable[[int], None]) -> None:
@@ -51,6 +49,6 @@ def chunks(file: IO[bytes], length: int) -> Iterator[bytes]:
 
 
 def _images(run: RunFolder) -> Iterator[Path]:
-    for path in sorted(run.path.rglob("*.png")):
+    for path in sorted(run.path.glob("media/*.png")):
         if IMAGE.fullmatch(path.relative_to(run.path).as_posix()) and not path.is_symlink():
             yield path

@@ -1,11 +1,12 @@
 """Reads MLflow's two stores, the `mlruns` folder and the SQLite file, and changes neither."""
 
 import contextlib
+import functools
 import json
 import math
 import sqlite3
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def folder_runs(folder: Path, reading: Reading) -> Iterator[SourceRun]:
         end=meta.get("end_time"),
         params={key: "".join(lines(path)) for key, path in _files(folder / "params")},
         tags={key: "".join(lines(path)) for key, path in _files(folder / "tags")},
-        scalars=_folder_scalars(folder / "metrics", reading),
+        scalars=functools.partial(_folder_scalars, folder / "metrics", reading),
         source=folder,
     )
 
@@ -108,7 +109,7 @@ def database_runs(path: Path, reading: Reading) -> Iterator[SourceRun]:
                 }
                 for table in ("params", "tags")
             )
-            scalars = _database_scalars(database, run_id, path)
+            scalars = functools.partial(_database_scalars, database, run_id, path)
             yield _run(run_id, name, experiment, status, start, end, params, tags, scalars, path)
             reading.advance(path.stat().st_size // len(runs))
 
@@ -145,7 +146,7 @@ def _run(
     end: Any,
     params: dict[str, str],
     tags: dict[str, str],
-    scalars: Iterable[Scalars],
+    scalars: Callable[[], Iterable[Scalars]],
     source: Path,
 ) -> SourceRun:
     own = {key: value for key, value in tags.items() if key.startswith("mlflow.")}

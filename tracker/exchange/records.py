@@ -45,15 +45,14 @@ class SourceRun:
     tool: str
     identity: str  # the same whenever this run is read
     name: str
-    records: Iterable[Record]
+    records: Callable[[], Iterable[Record]]  # each call reads them again
     # When the source was last written, for records that do not say when they were.
     modified: float
     started_at: float | None = None
     ended_at: float | None = None
     exit_code: int = 0
     description: Mapping[str, Any] = field(default_factory=dict)  # more fields of `run`
-    # Known only by its path, where another experiment may be written later. Its records can be
-    # read more than once.
+    # Its identity is no real id: another experiment may be written to a path, or go on in a copy.
     replaceable: bool = False
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from tracker.errors import UsageError
 from tracker.exchange import mlflow, tensorboard
@@ -107,13 +108,16 @@ def _name(path: Path, root: Path) -> str:
 
 
 def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(len(mlflow.SQLITE))
+    try:
+        with path.open("rb") as file:
+            return file.read(len(mlflow.SQLITE))
+    except PermissionError as error:
+        _refuse(error)
 
 
 def _size(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in paths if path.is_file())
 
 
-def _refuse(error: OSError) -> None:
+def _refuse(error: OSError) -> NoReturn:
     raise UsageError(f"cannot read {error.filename}: {error.strerror}.") from error

@@ -1,5 +1,6 @@
 """Reads a folder of TensorBoard event files as one run."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -38,9 +39,10 @@ def runs(files: Sequence[Path], name: str, reading: Reading) -> Iterator[SourceR
         # Not the path, so that a folder is still known after it has been moved or copied.
         identity=f"{readable(oldest.name)} {started!r}",
         name=name,
-        records=_records([path for _, path in sorted(starts)], reading),
+        records=functools.partial(_records, [path for _, path in sorted(starts)], reading),
         modified=oldest.stat().st_mtime,
         started_at=started,
+        replaceable=True,
     )
 
 

@@ -64,10 +64,10 @@ def _unpack(archive: zipfile.ZipFile, scratch: Path, reading: Reading) -> list[R
     for member in members:
         # Written as a plain file whatever its entry says, so nothing becomes a link or a program.
         target = scratch / member.filename
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
             _copy(archive, member, target)
-        except (FileExistsError, NotADirectoryError) as error:
+        except FileExistsError as error:
             raise _Refusal(f"holds two things at {member.filename}.") from error
         when = modified.get(member.filename)
         if isinstance(when, int | float) and 0 < when < LAST_TIME:
@@ -118,7 +118,7 @@ def _opened(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
         or member.flag_bits & 1
     ):
         raise _Refusal(
-            f"holds {member.filename} encrypted, or packed in a way that tracker is not."
+            f"holds {member.filename} encrypted, or packed by a method other than deflate."
         )
     if member.header_offset < 0:
         raise zipfile.BadZipFile(f"{member.filename} is misplaced")
@@ -177,8 +177,8 @@ def _keep_what_is_new(staged: RunFolder, run: RunFolder) -> None:
             )
         if log.size <= old.size:
             log.path.unlink()
-    for image in list(staged.path.rglob("*.png")):
-        if image.is_file() and (run.path / image.relative_to(staged.path)).exists():
+    for image in list(staged.path.glob("media/*.png")):
+        if (run.path / image.relative_to(staged.path)).exists():
             image.unlink()
 
 

@@ -39,13 +39,11 @@ def write_run(source: SourceRun, origin: Path, staging: Staging, reading: Readin
             translation = _Translation(source, origin, reading, earlier, staged)
             _write_log(staged, translation.events())
             if source.replaceable and translation.added and earlier.untaken:
-                continue  # the file has not grown, but holds other values now
+                continue  # not the same run grown longer, but another
             if translation.changed:
                 staging.publish(staged)
         if generation and not earlier.exists:
-            reading.note(
-                f"{origin} no longer holds the values imported before, so it is a new run."
-            )
+            reading.note(f"{origin} has other values than were imported before; it is a new run.")
         break
     return Imported(
         run_id, translation.name, not earlier.exists, translation.changed, translation.added
@@ -80,7 +78,7 @@ class _Translation:
 
     def events(self) -> Iterator[_Event]:
         source = self._source
-        records = iter(source.records)
+        records = iter(source.records())
         ahead = list(itertools.islice(records, 1000))
         times = [record.time for record in ahead if not isinstance(record, Config)]
         start = _valid(source.started_at) or min(filter(_valid, times), default=source.modified)

@@ -13,7 +13,7 @@ from tracker.errors import UsageError
 from tracker.exchange import limits
 from tracker.exchange.records import Reading
 from tracker.exchange.tables import numbers
-from tracker.exchange.tables.table import KNOWN, Cell, Row, Table, bare, quoted
+from tracker.exchange.tables.table import KEY, KNOWN, RUN_NAME, Cell, Row, Table, bare, quoted
 from tracker.exchange.text_files import lines
 
 _DELIMITERS = ",;\t|"
@@ -100,6 +100,7 @@ def _headers(sample: list[str], delimiter: str) -> Iterator[_Header]:
 
 def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
     names, line, unnamed = header.names, header.line, False
+    labels = {name for name in names if bare(name) in RUN_NAME + KEY}  # a run may be called "none"
     text = itertools.islice(lines(path, reading.options.encoding, reading.advance), line, None)
     try:
         for offset, cells in _split(itertools.chain(text, [_END]), header.delimiter):
@@ -120,7 +121,7 @@ def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
             row: dict[str, Cell] = {
                 name: cell
                 for name, cell in zip(names, cells, strict=False)
-                if cell and cell.casefold() not in numbers.MISSING
+                if cell and (name in labels or cell.casefold() not in numbers.MISSING)
             }
             # A first column without a name is the index that pandas writes.
             if row.pop("", None) and not unnamed:

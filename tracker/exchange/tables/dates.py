@@ -8,6 +8,8 @@ from dateutil import parser
 
 from tracker.exchange.records import LAST_TIME
 
+EXAMPLE = "2024-03-25 14:30:00+01:00"
+
 _NUMERIC = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
 _YEAR_FIRST = re.compile(r"\d{4}([./-])\d{1,2}\1\d{1,2}(?!\d)")
 _MONTH = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)

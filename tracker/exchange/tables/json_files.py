@@ -13,6 +13,7 @@ from tracker.exchange.tables.table import Cell, Row, Table
 from tracker.exchange.text_files import lines
 
 _DOWNLOAD = ("Wall time", "Step", "Value")  # the lists in TensorBoard's JSON download
+_HISTORY = "log_history"  # the rows in the trainer_state.json of Transformers
 
 
 def read(path: Path, reading: Reading) -> Table:
@@ -27,7 +28,7 @@ def _list(path: Path, reading: Reading) -> list[Any] | None:
     """The rows of a file that is not an object per line."""
     filled = (line.strip() for line in lines(path, reading.options.encoding) if line.strip())
     first = next(filled, "")
-    if not (first.startswith("[") or first == "{"):
+    if not (first.startswith("[") or first == "{" or f'"{_HISTORY}"' in first):
         return None
     text = "".join(lines(path, reading.options.encoding))
     documents, position, decoder = [], 0, json.JSONDecoder()
@@ -40,7 +41,7 @@ def _list(path: Path, reading: Reading) -> list[Any] | None:
     if len(documents) > 1:
         return documents
     if isinstance(only := documents[0], dict):
-        only = only.get("log_history")  # the trainer_state.json of Transformers
+        only = only.get(_HISTORY)
     return only if isinstance(only, list) else documents
 
 
@@ -61,7 +62,7 @@ def _rows(path: Path, listed: list[Any] | None, reading: Reading) -> Iterator[Ro
 
 def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines(path, reading.options.encoding, reading.advance), 1):
-        if not line.strip():
+        if not line.strip() or line.lstrip().startswith(("#", "//")):
             continue
         try:
             yield number, json.loads(line)

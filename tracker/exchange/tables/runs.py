@@ -1,19 +1,21 @@
 """Sorts a table's cells into runs."""
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tracker import phrases
 from tracker.errors import UsageError
 from tracker.exchange import lightning, limits
 from tracker.exchange.records import Config, Media, Reading, Record, Scalars, SourceRun
-from tracker.exchange.tables import csv_files, json_files
+from tracker.exchange.tables import csv_files, dates, json_files
 from tracker.exchange.tables.layout import Layout, layout_of
 from tracker.exchange.tables.spelling import Spelling
-from tracker.exchange.tables.table import Cell, Table, quoted
+from tracker.exchange.tables.table import TIME, Cell, Table, bare, quoted
 from tracker.exchange.text_files import lines, readable, size
 
 _CSV, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson")
@@ -54,7 +56,7 @@ def runs(path: Path, name: str, reading: Reading, chosen: bool = True) -> Iterat
             tool=table.format,
             identity=f"{readable(path.resolve())}\n{label}",
             name=run.name or names.get(label) or label or layout.name or name,
-            records=[Config(config), *run.scalars, *_texts(table, run, reading)],
+            records=functools.partial(_records, table, run, config, reading),
             modified=path.stat().st_mtime,
             replaceable=True,
         )
@@ -75,7 +77,7 @@ def _open(path: Path, reading: Reading) -> Table:
             "`tracker export --format archive`."
         )
     suffix = path.suffix.lower()
-    is_json = suffix in _JSON or (first.startswith(("{", "[")) and suffix not in _CSV)
+    is_json = suffix in (*_JSON, ".json") or (first.startswith(("{", "[")) and suffix not in _CSV)
     return (json_files if is_json else csv_files).read(path, reading)
 
 
@@ -153,6 +155,10 @@ def _time(layout: Layout, spelling: Spelling, line: int, cells: dict[str, Cell])
     return spelling.time(line, layout.time, cell)
 
 
+def _records(table: Table, run: _Run, config: dict[str, Any], reading: Reading) -> list[Record]:
+    return [Config(config), *run.scalars, *_texts(table, run, reading)]
+
+
 def _texts(table: Table, run: _Run, reading: Reading) -> Iterator[Record]:
     """Text that never changes describes the run. Other text was logged, as a number would be."""
     numeric = {key for row in run.scalars for key in row.values} if run.texts else set()
@@ -162,6 +168,11 @@ def _texts(table: Table, run: _Run, reading: Reading) -> Iterator[Record]:
             reading.note(
                 f"{table.at(line)}: {quoted(first.fields['text'])} is not a number; kept "
                 f"{phrases.count(len(texts), 'such value')} of {quoted(key)} as text."
+            )
+        elif bare(key) in TIME:
+            reading.note(
+                f"{table.at(line)}: {quoted(first.fields['text'])} is not a date that tracker can "
+                f"read, such as {dates.EXAMPLE}; kept {quoted(key)} as text."
             )
         elif all(text.fields == first.fields for _, text in texts):
             yield Config({key: first.fields["text"]})

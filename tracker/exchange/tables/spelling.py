@@ -69,7 +69,7 @@ class Spelling:
             raise self._table.refusal(
                 line,
                 f"{quoted(cell)} in column {quoted(column)} is not a date that tracker can read. "
-                "Write it as in 2024-03-25 14:30:00+01:00.",
+                f"Write it as in {dates.EXAMPLE}.",
             )
         return seconds
 

@@ -1,0 +1,87 @@
+import contextlib
+import math
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+VALUES = [0.1, 1 / 3, -2.5e-300, 1e308, math.nan, math.inf, -math.inf]
+START = 1_700_000_000_000
+
+
+@pytest.fixture(params=["mlruns", "mlflow.db"])
+def store(request, tracker):
+    return Path(request.param).absolute()
+
+
+@pytest.fixture
+def uri(store):
+    return f"sqlite:///{store}" if store.suffix else store.as_uri()
+
+
+@pytest.fixture
+def client(uri, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    from mlflow import MlflowClient
+
+    return MlflowClient(uri)
+
+
+def start(client, name, **options):
+    known = client.get_experiment_by_name("vision")
+    experiment = known.experiment_id if known else client.create_experiment("vision")
+    return client.create_run(experiment, START, run_name=name, **options).info.run_id
+
+
+def contents(path):
+    return {file: file.read_bytes() for file in [path, *path.rglob("*")] if file.is_file()}
+
+
+def test_a_store_imports_with_every_value_equal_and_is_left_as_it_was(tracker, client, store):
+    run = start(client, "baseline", tags={"team": "ocr", "mlflow.note.content": "First try"})
+    for step, value in enumerate(VALUES):
+        client.log_metric(run, "train/loss", value, START + 250 * step, step)
+    config = {"lr": 1e-05, "depth": 4, "shuffle": True, "version": "1.10", "data/name": "café"}
+    for key, value in config.items():
+        client.log_param(run, key, value)
+    client.set_terminated(run, end_time=START + 5000)
+    client.delete_run(start(client, "deleted"))
+    before = contents(store)
+
+    tracker("import", store)
+
+    rows = tracker.rows("SELECT key, step, epoch_ms(time), value FROM metrics ORDER BY step")
+    expected = [("train/loss", n, START + 250 * n, value) for n, value in enumerate(VALUES)]
+    assert repr(rows) == repr(expected)
+    assert tracker.configs() == {"baseline": config}
+    assert tracker.rows("SELECT project, tags, notes, epoch_ms(started_at) FROM runs") == [
+        ("vision", ["team=ocr"], "First try", START)
+    ]
+    assert contents(store) == before
+
+
+def test_a_later_import_adds_only_what_was_logged_since(tracker, client, store, uri):
+    run = start(client, "live")
+    client.log_metric(run, "loss", 2, step=0)
+    tracker("import", uri)
+    before = tracker.files()
+    assert tracker("import", store.parent).stdout.startswith("Nothing new in live")
+    assert tracker.files() == before
+
+    client.log_metric(run, "loss", 1, step=1)
+    client.set_terminated(run, "FAILED")
+    assert "1 new value." in tracker("import", store).stdout
+    assert tracker.metrics() == [("live", "loss", 0, "2.0"), ("live", "loss", 1, "1.0")]
+
+
+def test_another_database_is_refused(tracker):
+    with contextlib.closing(sqlite3.connect("other.db")) as database:
+        database.execute("CREATE TABLE runs (id)")
+    assert "not an MLflow store" in tracker.refusal("import", "other.db")
+
+
+def test_the_address_of_a_server_is_refused_without_its_password(tracker):
+    message = tracker.refusal("import", "postgresql://me:hunter2@db.invalid/mlflow")
+    assert "is not on this machine" in message
+    assert "hunter2" not in message

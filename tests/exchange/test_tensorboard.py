@@ -1,0 +1,144 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary import Writer
+from torch.utils.tensorboard import SummaryWriter
+
+VALUES = [0.1, -2.5e-30, 3e38, -0.0, math.nan, math.inf, -math.inf]
+
+
+def write(folder, values, start=0, writer_class=SummaryWriter, **options):
+    with writer_class(folder, **options) as writer:
+        for step, value in enumerate(values, start):
+            writer.add_scalar("train/loss", value, step, walltime=1_700_000_000 + step)
+
+
+def single(name, values):
+    return [(name, "train/loss", step, repr(float(np.float32(v)))) for step, v in enumerate(values)]
+
+
+def test_every_value_and_time_equals_what_tensorboard_reads(tracker):
+    write("logs/a", [*VALUES, *np.random.default_rng(0).normal(size=2000)])
+    tracker("import", "logs")
+    theirs = EventAccumulator("logs/a", size_guidance={"scalars": 0}).Reload().Scalars("train/loss")
+    ours = tracker.rows("SELECT step, epoch(time), value FROM metrics ORDER BY step")
+    assert len(ours) == 2007
+    assert repr(ours) == repr([(event.step, event.wall_time, event.value) for event in theirs])
+    assert tracker.rows("SELECT DISTINCT rank, source FROM metrics") == [(None, "import")]
+
+
+def test_tensorboardx_files_import(tracker):
+    from tensorboardX import SummaryWriter
+
+    write("x", VALUES, writer_class=SummaryWriter)
+    tracker("import", "x")
+    assert tracker.metrics() == single("x", VALUES)
+
+
+def test_scalars_written_as_tensors_keep_their_precision(tracker):
+    with SummaryWriter("logs/torch") as writer:
+        writer.add_scalar("single", 0.1, 2**40, new_style=True)
+        writer.add_scalar("double", 0.1, 1, new_style=True, double_precision=True)
+    writer = Writer("logs/own")
+    writer.add_scalar("précision", 0.5, step=3)
+    writer.close()
+    tracker("import", "logs")
+    assert tracker.metrics() == [
+        ("own", "précision", 3, "0.5"),
+        ("torch", "double", 1, "0.1"),
+        ("torch", "single", 2**40, "0.10000000149011612"),
+    ]
+
+
+def test_text_histograms_and_images_are_kept_and_the_rest_is_named(tracker):
+    with SummaryWriter("run") as writer:
+        writer.add_text("sample", "<b>hello</b>", 1)
+        writer.add_histogram("weights", np.arange(100.0), 2, bins=4)
+        writer.add_image("digit", torch.ones(3, 4, 4), 3)
+        writer.add_pr_curve("curve", np.array([0, 1]), np.array([0.2, 0.8]), 4)
+    assert "left out curve" in tracker("import", "run").stderr
+    media = {key: json.loads(data) for key, data in tracker.rows("SELECT key, data FROM media")}
+    assert media["sample"] == {"text": "<b>hello</b>"}
+    assert sum(media["weights"]["counts"]) == 100
+    assert media["weights"]["edges"][-5:] == [0, 24.75, 49.5, 74.25, 99]
+    [image] = EventAccumulator("run").Reload().Images("digit")
+    [run] = tracker.data.runs()
+    assert (run.path / media["digit"]["file"]).read_bytes() == image.encoded_image_string
+    assert tracker("import", "run").stdout.startswith("Nothing new")
+
+
+def test_hyperparameters_become_the_config_without_their_secrets(tracker):
+    with SummaryWriter("sweep") as writer:
+        given = {"lr": 0.01, "depth": 4, "optimizer": "adam", "api_key": "hunter2"}
+        writer.add_hparams(given, {"accuracy": 0.5}, run_name="trial")
+    tracker("import", "sweep")
+    assert tracker.configs()["trial"] == given | {"api_key": "***"}
+
+
+def test_a_second_import_adds_nothing_even_from_a_moved_folder(tracker):
+    write("logs/a", VALUES)
+    [first] = tracker.imports("logs")
+    before = tracker.files()
+    shutil.move("logs", "moved")
+    for path in ("moved", "moved/a", *Path("moved/a").iterdir()):
+        assert tracker.imports(path) == [first | {"new": False, "changed": False}]
+    assert tracker.files() == before
+
+
+def test_a_resumed_run_adds_only_its_new_values_and_keeps_repeated_steps(tracker):
+    write("run", [3, 2, 1])
+    tracker("import", "run")
+    write("run", [1, 0.5], start=2, filename_suffix=".resumed")
+    assert "2 new values" in tracker("import", "run").stdout
+    assert [row[2:] for row in tracker.metrics()] == [
+        *[(0, "3.0"), (1, "2.0"), (2, "1.0")],
+        *[(2, "1.0"), (3, "0.5")],
+    ]
+
+
+def test_two_runs_forked_from_one_folder_stay_apart(tracker):
+    write("logs/a", [3])
+    shutil.copytree("logs/a", "logs/b")
+    write("logs/a", [2], start=1)
+    write("logs/b", [1], start=1)
+    tracker("import", "logs")
+    assert not any(run["changed"] for run in tracker.imports("logs"))
+    assert tracker.metrics() == single("a", [3, 2]) + single("b", [3, 1])
+
+
+def test_an_event_that_is_still_being_written_arrives_with_the_next_import(tracker):
+    write("run", [3, 2, 1])
+    [path] = Path("run").iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-7])
+    assert not tracker("import", "run").stderr
+    assert tracker.metrics() == single("run", [3, 2])
+    path.write_bytes(whole)
+    tracker("import", "run")
+    assert tracker.metrics() == single("run", [3, 2, 1])
+
+
+@pytest.mark.parametrize("place", ["length", "content"])
+def test_damage_costs_one_event_and_is_reported(tracker, place):
+    write("run", [4, 3, 2, 1], start=1)
+    [path] = Path("run").iterdir()
+    content = bytearray(path.read_bytes())
+    start = 0
+    for _ in range(2):
+        start += 16 + int.from_bytes(content[start : start + 8], "little")
+    content[start + (0 if place == "length" else 20)] ^= 0xFF
+    path.write_bytes(content)
+    assert "left out 1 damaged" in tracker("import", "run").stderr
+    assert [step for _, _, step, _ in tracker.metrics()] == [1, 3, 4]
+
+
+def test_a_file_that_only_has_the_name_of_an_event_file_is_refused(tracker):
+    Path("events.out.tfevents.1.host").write_text("version https://git-lfs.example/spec/v1\n")
+    assert "holds no TensorBoard event" in tracker("import", ".", code=2).stderr
+    assert not tracker.data.runs()
