@@ -4,3 +4,4 @@ PACKAGE = "_tracker_probe"  # what the probe is called inside a job
 RUN_FOLDER = "TRACKER_RUN_FOLDER"  # where the logs go; recording is on where this is set
 OFF = "TRACKER_OFF"  # instruments to switch off, separated by commas
 RANK_TAKEN = "TRACKER_RANK_TAKEN"  # tells a rank's children that RANK is not theirs
+DETAIL_WANTED = "detail-wanted"  # a file in the run's folder, touched when an alarm appears

@@ -1,5 +1,6 @@
 """Where runs and their logs lie in the data folder."""
 
+import contextlib
 import io
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO, Self
 from tracker.errors import TrackerError
 from tracker.logs.chunks import ChunkReader
 from tracker.runners.probe.log import SUFFIX, Log
+from tracker.runners.probe.variables import DETAIL_WANTED
 
 EDITOR = "editor"  # the role of a log that renames, tags or annotates a run
 
@@ -86,6 +88,11 @@ class RunFolder:
                     continue
         return found
 
+    def ask_for_detail(self) -> None:
+        """Ranks that a budget is thinning record their next steps whole."""
+        with contextlib.suppress(OSError):
+            (self.path / DETAIL_WANTED).touch()
+
     def edit(self, **changes: Any) -> None:
         """Change the run's description: one `update` event in a log of its own."""
         try:
@@ -120,8 +127,11 @@ class DataFolder:
         try:
             run.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise TrackerError(
-                f"cannot write in the data folder {self.path}: {error.strerror}. "
-                "Set TRACKER_DIR to a folder that you can write in."
-            ) from error
+            raise self.unwritable(error) from error
         return run
+
+    def unwritable(self, error: OSError) -> TrackerError:
+        return TrackerError(
+            f"cannot write in the data folder {self.path}: {error.strerror}. "
+            "Set TRACKER_DIR to a folder that you can write in."
+        )

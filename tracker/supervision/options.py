@@ -74,6 +74,7 @@ class Options:
     # For callers in Python: more variables for the job, and no findings or summary on stderr.
     environment: Mapping[str, str] = field(default_factory=dict)
     quiet: bool = False
+    most_steps: int | None = None  # `tracker doctor` ends the job once it is past them
 
     def settings(self) -> dict[str, Any]:
         """What the detectors need to know, now and in a rebuild."""

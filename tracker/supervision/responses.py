@@ -28,6 +28,8 @@ class Responses:
         self._under_way: list[tuple[threading.Thread, float]] = []
 
     def respond(self, run: Assessment) -> None:
+        if self._options.most_steps is not None and run.steps > self._options.most_steps:
+            self._job.kill("doctor")
         for finding in run.findings:
             if self._options.webhook and finding.is_alarm and self._is_first(finding, None):
                 post = partial(_post, self._options.webhook, finding, run)

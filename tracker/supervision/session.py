@@ -38,6 +38,7 @@ class Outcome:
     folder: RunFolder
     exit_code: int  # that of `tracker run`
     assessment: Assessment | None  # None where detection itself failed
+    killed_for: str | None = None  # the reason, where tracker ended the job
 
 
 def supervise(
@@ -69,7 +70,7 @@ def supervise(
     with contextlib.suppress(KeyboardInterrupt):
         upkeep.put_away(folder)
         watch.finish_responses()
-    return Outcome(folder, _exit_code(code, job.killed_for, run, options), run)
+    return Outcome(folder, _exit_code(code, job.killed_for, run, options), run, job.killed_for)
 
 
 def _launch(

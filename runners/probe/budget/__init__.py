@@ -7,8 +7,10 @@ import os
 import time
 from typing import TYPE_CHECKING
 
+from ..checksums import path_on
 from ..instrument import Instrument, Step
 from ..log import warn
+from ..variables import DETAIL_WANTED
 from .settings import TIME_INSTRUMENTS, read_settings
 from .stopwatch import Stopwatch
 from .strides import DiskStride, TimeStride, cap_stride
@@ -17,7 +19,6 @@ from .survey import Survey
 if TYPE_CHECKING:
     from ..core import Probe
 
-DETAIL_WANTED = "detail-wanted"  # a file in the run's folder, touched when an alarm appears
 WHOLE_STEPS = 8  # the first ones are never thinned
 REVIEW_S = 5
 # After an alarm. Ranks notice it up to a second apart, and their whole steps must overlap.
@@ -63,7 +64,8 @@ class Budget(Instrument):
         journal, (time_share, bytes_a_day, size_cap) = self.probe.journal, self._settings
         self._time = TimeStride(time_share) if time_share else None
         self._disk = DiskStride(bytes_a_day / journal.world_size) if bytes_a_day else None
-        self._survey = Survey(journal.folder, size_cap) if size_cap else None
+        self._folder = journal.folder or ""
+        self._survey = Survey(self._folder, size_cap) if size_cap else None
         self._step, self._measured, self._detailed = -1, True, True
         # For each of the two things thinned: the stride and its reason, as needed and as logged.
         self._needed = self._logged = {"measures": (1, "time"), "detail": (1, "disk")}
@@ -80,7 +82,7 @@ class Budget(Instrument):
     def _plan(self, step: Step) -> tuple[bool, bool]:
         now, number = self.clock(), step.number
         if self._stopwatch is not None:
-            self._count_time(now - self._stepped, self._stopwatch.lap())
+            self._count_time(step, now - self._stepped, self._stopwatch.lap())
         self._stepped = now
         if number <= WHOLE_STEPS:
             self._reviewed = now
@@ -98,14 +100,16 @@ class Budget(Instrument):
         self._details += detailed
         return number % measures == 0, detailed
 
-    def _count_time(self, seconds: float, instruments: dict[str, float]) -> None:
+    def _count_time(self, step: Step, seconds: float, instruments: dict[str, float]) -> None:
         if self._step < 1:
             return
         if self._time is not None:
             self._time.count(seconds, sum(instruments.values()), self._measured)
         if self._reports_costs:
             rounded = {name: round(spent, 7) for name, spent in instruments.items()}
-            self.probe.emit("cost", step=self._step, seconds=round(seconds, 7), instruments=rounded)
+            cost = {"step": self._step, "seconds": round(seconds, 7), "instruments": rounded}
+            kernel = path_on(step.parameters[0]) if step.parameters else None
+            self.probe.emit_late("cost", {**cost, "kernel": kernel})
 
     def _review(self, now: float, parameters: int) -> None:
         size, detail = max(self._size, self._log_size(), 1), (1, "disk")
@@ -138,7 +142,7 @@ class Budget(Instrument):
         if now >= self._next_look:
             self._next_look = now + 1
             with contextlib.suppress(OSError):
-                touched = os.stat(os.path.join(self.probe.journal.folder, DETAIL_WANTED))
+                touched = os.stat(os.path.join(self._folder, DETAIL_WANTED))
                 if touched.st_mtime_ns != self._alarm:
                     self._alarm = touched.st_mtime_ns
                     self._wanted_until = now + WANTED_S

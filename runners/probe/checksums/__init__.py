@@ -10,7 +10,7 @@ from typing import Any
 from ..readback import then
 from .definition import Measures, zeros
 
-__all__ = ["Measures", "measure"]
+__all__ = ["Measures", "measure", "path_on"]
 
 
 def measure(tensors: Sequence[Any]) -> Any:
@@ -21,6 +21,15 @@ def measure(tensors: Sequence[Any]) -> Any:
     kernel = _host_kernel().get()
     found, left = kernel.measure(tensors) if kernel else (zeros(len(tensors)), range(len(tensors)))
     return _measure_rest(tensors, left, found) if left else found
+
+
+def path_on(tensor: Any) -> str:
+    """What measures ordinary tensors of this one's device and dtype: c, triton or torch."""
+    from .kernels import device_kernel
+
+    if tensor.is_cuda:
+        return "triton" if device_kernel(tensor.device, tensor.dtype) else "torch"
+    return "c" if tensor.is_cpu and _host_kernel().get() else "torch"
 
 
 @functools.cache

@@ -14,8 +14,6 @@ _NOTHING = (0, 0, 0)
 
 
 class NativeKernel:
-    name = "c"
-
     def __init__(self, library: Any) -> None:
         torch = sys.modules["torch"]
         self._measure = library.tracker_measure_1

@@ -4,13 +4,14 @@ from pathlib import Path
 import pytest
 
 from tracker.logs.reader import all_events
-from tracker.runners.probe.budget import DETAIL_WANTED, Budget, detail_bytes
+from tracker.runners.probe.budget import Budget, detail_bytes
 from tracker.runners.probe.budget.settings import Settings, read_settings
 from tracker.runners.probe.budget.stopwatch import Stopwatch
 from tracker.runners.probe.budget.strides import TimeStride
 from tracker.runners.probe.budget.survey import Survey
 from tracker.runners.probe.core import Probe
 from tracker.runners.probe.instrument import Step
+from tracker.runners.probe.variables import DETAIL_WANTED
 
 
 class Rank:
@@ -93,7 +94,7 @@ def test_steps_are_whole_for_a_while_after_each_alarm(rank):
     job = rank(TRACKER_DISK_BUDGET="1KB")
     job.train(100, seconds=1)
     for alarm in (1, 2):
-        (job.folder.path / DETAIL_WANTED).touch()
+        job.folder.ask_for_detail()
         os.utime(job.folder.path / DETAIL_WANTED, (alarm, alarm))
         first = job.number + 1
         job.train(100, seconds=1)
