@@ -1,0 +1,176 @@
+"""Computes sketches with two matrix products per tile, in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from array import array
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..log import pack
+from ..readback import fetch, then
+from .definition import matrix_shape
+from .keys import COLUMN_KEYS, Keys
+
+TILE = 1 << 18  # values converted at a time
+SIDE = 4096  # the most rows or columns in a tile
+STACKED = 1 << 15  # tensors up to this size are stacked, since each call costs more than its work
+
+
+def sketch(tensors: Mapping[int, Any], divisor: Any = None) -> Any:
+    """Packed records of plain tensors by position, or a `Late` of them.
+
+    A record is a whole number of base64 groups, so packed records can be joined as strings.
+    """
+    devices: dict[Any, dict[int, Any]] = {}
+    for position, tensor in tensors.items():
+        if (readable := _readable(tensor)) is not None:
+            devices.setdefault(readable.device, {})[position] = readable
+    parts = [_sketch_on(device, group, divisor) for device, group in devices.items()]
+    return then(joined, *parts)
+
+
+def joined(*packed: str) -> str:
+    return "".join(packed)
+
+
+def _readable(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if (
+        tensor is None
+        or tensor.is_nested
+        or not (tensor.is_floating_point() or tensor.is_complex())
+    ):
+        return None
+    if tensor.is_sparse:
+        # What `nn.Embedding(sparse=True)` gives. Coalescing would make the host wait for a GPU.
+        by_rows = tensor.is_cpu and tensor.dim() == 2 and tensor.sparse_dim() == 1
+        return tensor.coalesce() if by_rows and tensor.is_floating_point() else None
+    if tensor.layout is not torch.strided:
+        return None
+    if tensor.is_complex():
+        pairs = torch.view_as_real(tensor.resolve_conj())
+        return pairs[..., 0] + pairs[..., 1] * 0.5
+    return tensor
+
+
+def _sketch_on(device: Any, tensors: dict[int, Any], divisor: Any) -> Any:
+    torch = sys.modules["torch"]
+    keys = _keys(device, torch.float32 if _float32_is_exact(device) else torch.float64)
+    alike: dict[Any, list[int]] = {}
+    positions, rows = [], []
+    with torch.no_grad(), _without_autocast(device):
+        for position, tensor in tensors.items():
+            size = tensor.numel()
+            small = 0 < size <= STACKED and not tensor.is_sparse
+            if small and max(matrix_shape(tensor.shape)) <= SIDE:
+                alike.setdefault((tensor.shape, tensor.dtype), []).append(position)
+            else:
+                positions.append(position)
+                rows.append(_of_one(tensor, keys))
+        for (shape, _), group in alike.items():
+            height, width = matrix_shape(shape)
+            count = min(256, max(1, TILE // (height * max(width, 2 * COLUMN_KEYS))))
+            for start in range(0, len(group), count):
+                batch = group[start : start + count]
+                positions += batch
+                rows.append(_of_stack([tensors[position] for position in batch], keys))
+        values = torch.cat(rows)
+        if divisor is not None:
+            values = values / divisor.to(device, non_blocking=True)
+    return fetch(functools.partial(_records, positions), values)
+
+
+def _records(positions: list[int], values: Any) -> str:
+    records = array("f")
+    for position, row in zip(positions, values.float().tolist()):
+        records.append(position)
+        records.extend(row)
+    return pack(records)
+
+
+def _of_stack(tensors: list[Any], keys: Keys) -> Any:
+    torch = sys.modules["torch"]
+    rows, columns = matrix_shape(tensors[0].shape)
+    stack = torch.stack(tensors).to(keys.dtype).reshape(len(tensors), rows, columns)
+    products = keys.span(0, rows, columns).T @ (stack @ keys.span(0, columns))
+    norms = torch.linalg.vector_norm(torch.linalg.vector_norm(stack, dim=2), dim=1, keepdim=True)
+    return torch.cat([norms, products.flatten(1) @ keys.of_matrix], 1)
+
+
+def _of_one(tensor: Any, keys: Keys) -> Any:
+    torch = sys.modules["torch"]
+    rows, columns = matrix_shape(tensor.shape)
+    folded = rows == 1 and not tensor.is_sparse
+    selection = keys.of_folded if folded else keys.of_matrix
+    # Summed in float64 where the device has it: float32 loses digits over thousands of tiles.
+    wide = torch.float64 if tensor.is_cpu else keys.dtype
+    products = torch.zeros(len(selection), dtype=wide, device=keys.device)
+    squares = torch.zeros((), dtype=wide, device=keys.device)
+    for block, where in _folded(tensor) if folded else _blocks(tensor):
+        for top, left, tile in _tiles(block):
+            if tensor.is_sparse:
+                row_keys = keys.at(where[top : top + len(tile)], columns)
+            else:
+                row_keys = keys.span(where + top, len(tile), SIDE if folded else columns)
+            tile = tile.to(keys.dtype)
+            products += (row_keys.T @ (tile @ keys.span(left, tile.shape[1]))).view(-1)
+            squares += torch.linalg.vector_norm(tile, dim=1).square().sum()
+    return torch.cat([squares.sqrt().to(keys.dtype)[None], products.to(keys.dtype) @ selection])[
+        None
+    ]
+
+
+def _folded(vector: Any) -> Iterator[tuple[Any, int]]:
+    """A vector as rows of SIDE values, and the shorter row that is left."""
+    flat = vector.reshape(-1)
+    rows = len(flat) // SIDE
+    yield flat[: rows * SIDE].reshape(rows, SIDE), 0
+    yield flat[rows * SIDE :][None], rows
+
+
+def _blocks(tensor: Any) -> Iterator[tuple[Any, Any]]:
+    """The matrix as blocks of rows, each with the index of its first row, or of every row."""
+    rows, columns = matrix_shape(tensor.shape)
+    if tensor.is_sparse:
+        yield tensor.values(), tensor.indices()[0]
+    elif tensor.dim() <= 2 or tensor.is_contiguous():
+        yield tensor.reshape(rows, columns), 0
+    else:  # reshaping copies, so take a slab at a time
+        count = max(1, TILE * len(tensor) // tensor.numel())
+        for start in range(0, len(tensor), count):
+            yield tensor[start : start + count].reshape(-1, columns), start * rows // len(tensor)
+
+
+def _tiles(block: Any) -> Iterator[tuple[int, int, Any]]:
+    rows, columns = block.shape
+    height = min(SIDE, TILE // max(1, min(columns, SIDE)))
+    for left in range(0, columns, SIDE):
+        for top in range(0, rows, height):
+            yield top, left, block[top : top + height, left : left + SIDE]
+
+
+@functools.lru_cache(maxsize=16)
+def _keys(device: Any, dtype: Any) -> Keys:
+    return Keys(device, dtype)
+
+
+def _float32_is_exact(device: Any) -> bool:
+    """A job may let float32 products round to TF32 or bfloat16, and that setting is not ours."""
+    return device.type not in ("cpu", "cuda") or not rounds_products()
+
+
+def rounds_products() -> bool:
+    try:
+        return bool(sys.modules["torch"].get_float32_matmul_precision() != "highest")
+    except RuntimeError:  # raised once the job has chosen a precision per backend
+        return True
+
+
+def _without_autocast(device: Any) -> Any:
+    torch = sys.modules["torch"]
+    if torch._C._is_any_autocast_enabled():
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,77 @@
+"""Sketches each parameter's weights and gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..instrument import Instrument, Step
+from ..readback import then
+from ..tensors import local
+from .kernel import joined, sketch
+from .schedule import is_sketched
+
+
+class Sketches(Instrument):
+    name = "sketches"
+
+    _values = 0  # on this rank
+    _known: frozenset[tuple[Any, ...]] = frozenset()
+
+    def is_due(self, step: int) -> bool:
+        return is_sketched(step, self._values)
+
+    def on_baseline(self, step: Step) -> None:
+        self._known = frozenset()
+        _add(step, "weight_sketches", _weights(step, self._newcomers(step)))
+
+    def on_gradients(self, step: Step) -> None:
+        if not self.is_due(step.number):
+            return
+        earlier = set(self._newcomers(step))
+        if step.number > 1 and not step.updates:
+            # No optimizer here updates these. The script does, once the step is over: it gathers
+            # the shards of other ranks, or copies from master weights.
+            earlier.update(
+                position
+                for position, row in enumerate(step.rows)
+                if row.get("trainable", True) and row.get("optimizer") is None
+            )
+        if earlier:
+            _add(step, "prior_sketches", _weights(step, sorted(earlier)))
+        gradients = {position: step.parameters[position].grad for position in step.held}
+        own = {position: local(gradient) for position, gradient in gradients.items()}
+        _add(step, "gradient_sketches", sketch(own, step.gradient_scale))
+        _note(step, "no_gradients", [at for at, gradient in gradients.items() if gradient is None])
+        _note(step, "partial_gradients", [at for at in gradients if _is_partial(gradients[at])])
+
+    def after_update(self, step: Step) -> None:
+        if self.is_due(step.number):
+            _add(step, "weight_sketches", _weights(step, step.held))
+
+    def _newcomers(self, step: Step) -> list[int]:
+        """The positions of parameters that have not been sketched yet."""
+        names = [(row["model"], row["name"]) for row in step.rows]
+        new = [position for position, name in enumerate(names) if name not in self._known]
+        if new:
+            self._known = frozenset(names)
+            tensors = map(local, step.parameters)
+            self._values = sum(tensor.numel() for tensor in tensors if tensor is not None)
+        return new
+
+
+def _weights(step: Step, positions: Iterable[int]) -> Any:
+    return sketch({position: local(step.parameters[position]) for position in positions})
+
+
+def _is_partial(gradient: Any) -> bool:
+    return any(placement.is_partial() for placement in getattr(gradient, "placements", ()))
+
+
+def _add(step: Step, field: str, packed: Any) -> None:
+    step.fields[field] = then(joined, step.fields.get(field, ""), packed)
+
+
+def _note(step: Step, field: str, positions: list[int]) -> None:
+    if positions:
+        step.fields[field] = [*step.fields.get(field, ()), *positions]

@@ -1,0 +1,1 @@
+"""Does a run under one strategy compute what a run under another does?"""

@@ -1,0 +1,93 @@
+"""What a comparison concludes, and the figures behind it."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any
+
+from tracker.findings import Finding
+from tracker.runners.probe.log import spell_non_finite
+
+
+class Verdict(StrEnum):
+    MATCH = "match"
+    DIVERGED = "diverged"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.MATCH: 0, Verdict.DIVERGED: 1, Verdict.INCONCLUSIVE: 3}[self]
+
+
+class Quantity(StrEnum):
+    WEIGHTS = "weights"  # at step 0
+    GRADIENTS = "gradients"
+    UPDATES = "updates"
+
+
+@dataclass(frozen=True)
+class ComparedRun:
+    id: str
+    name: str
+    world_size: int
+    steps: int
+    # (step, loss), averaged over ranks and brought to the reference's scale. Long runs are thinned.
+    losses: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far one parameter is from the reference's at one step, relative to its size."""
+
+    parameter: str
+    step: int
+    quantity: Quantity
+    distance: float
+    tolerance: float | None  # None where it is not judged, since rounding could explain anything
+
+    @property
+    def exceeds(self) -> bool:
+        return self.tolerance is not None and self.distance > self.tolerance
+
+
+@dataclass(frozen=True)
+class Match:
+    reference: str  # as `Distance.parameter` has it
+    candidate: str
+    by: str  # "name", "content", "order" or "mapping"
+    layout: str  # "whole", "2 shards by rows", ...
+
+
+@dataclass(frozen=True)
+class Unmatched:
+    run: str  # "reference" or "candidate"
+    parameter: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    section: str  # "config", "code", "versions", "optimizer" or "environment"
+    key: str
+    reference: Any
+    candidate: Any
+
+
+@dataclass(frozen=True)
+class Comparison:
+    verdict: Verdict
+    summary: str
+    reference: ComparedRun
+    candidate: ComparedRun
+    advice: str = ""  # what to change, unless the runs match
+    findings: tuple[Finding, ...] = ()  # the first divergence; empty unless `diverged`
+    notes: tuple[str, ...] = ()  # what was not checked, and what was allowed for
+    precision: str | None = None  # the dtype that the tolerance follows from
+    matches: tuple[Match, ...] = ()  # in the reference's order
+    unmatched: tuple[Unmatched, ...] = ()
+    differences: tuple[Difference, ...] = ()
+    distances: tuple[Distance, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        plain: dict[str, Any] = spell_non_finite(asdict(self) | {"findings": findings})
+        return plain
