@@ -12,6 +12,8 @@ from tracker.errors import UsageError
 
 ARCHIVE = "archive"
 SUFFIXES = {"parquet": ".parquet", "csv": ".csv", ARCHIVE: ".zip"}
+# Surely meant as files, so no folder is made under such a name.
+_NOT_WRITTEN = (".xlsx", ".xls", ".ods", ".tsv", ".json", ".jsonl")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Destination:
         implied = next((name for name in SUFFIXES if SUFFIXES[name] == suffix), None)
         if format and implied and format != implied:
             raise UsageError(f"{path} is not a name for --format {format}.")
+        if path and suffix in _NOT_WRITTEN and not path.is_dir():
+            raise UsageError(
+                f"tracker writes no {suffix} files. Give --format csv, parquet or archive, and an "
+                "--output that is a folder or ends in .csv, .parquet or .zip."
+            )
         format = format or implied or "parquet"
         if path is None or (format == ARCHIVE and path.is_dir()):
             ending = SUFFIXES[ARCHIVE] if format == ARCHIVE else ""
