@@ -31,7 +31,7 @@ class Losses(Instrument):
 
     def _scheduled(self, loss: Any, *args: Any, **kwargs: Any) -> None:
         if _is_scalar(loss) and loss.requires_grad:
-            self._microbatches.append(fetch(float, local(loss)))
+            self._microbatches.append(self._scalers.unscaled(loss))
             del self._microbatches[:-MOST_KEPT]
 
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:

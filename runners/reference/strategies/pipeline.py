@@ -4,7 +4,7 @@ import functools
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
@@ -41,7 +41,7 @@ def split_stages(model: Transformer, device: torch.device, mesh: DeviceMesh | No
     return Share(model, learn, ties=ties)
 
 
-def _ties(model: Transformer, mesh: DeviceMesh) -> list[tuple[nn.Parameter, dist.ProcessGroup]]:
+def _ties(model: Transformer, mesh: DeviceMesh) -> list[tuple[Tensor, dist.ProcessGroup]]:
     """A tied embedding becomes two copies, whose gradients the first and last stages add up."""
     assert model.embed is not None and model.head is not None
     weight = model.embed.tokens.weight

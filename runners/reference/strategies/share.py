@@ -21,7 +21,7 @@ class Share:
     learn: Learn
     part: int = 0  # the part of each batch that it reads
     parts: int = 1
-    ties: list[tuple[nn.Parameter, ProcessGroup]] = field(default_factory=list)  # across stages
+    ties: list[tuple[Tensor, ProcessGroup]] = field(default_factory=list)  # across stages
     skip_together: ProcessGroup | None = None  # after an overflow; None is all ranks
 
 

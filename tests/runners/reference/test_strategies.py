@@ -1,0 +1,49 @@
+"""Every strategy ends with the weights that a single process does."""
+
+import pytest
+import torch
+
+from tracker.runners.reference.models import build
+from tracker.runners.reference.recipe import Recipe
+
+# With each, the error allowed in a parameter, as a share of how far training has moved it.
+GPT = {"model": "gpt", "steps": 2, "batch": 12}
+RECIPES = [
+    (GPT | {"optimizer": "sgd", "clip": 0.1, "seed": 1}, 1e-3),
+    (GPT | {"optimizer": "sgd", "precision": "bf16"}, 1e-1),
+    (GPT | {"optimizer": "sgd", "precision": "fp16", "clip": 0.1}, 2e-2),
+    (GPT | {"optimizer": "adamw"}, 5e-2),
+]
+
+
+@pytest.fixture(scope="module")
+def single(trained):
+    return trained(*(recipe for recipe, _ in RECIPES))
+
+
+@pytest.mark.parametrize(
+    ("strategies", "ranks"),
+    [(["ddp", "fsdp"], 3), (["tp", "pp"], 2), (["row", "column-ddp"], 1), (["tp-pp"], 4)],
+)
+def test_a_strategy_computes_what_one_process_does(trained, single, strategies, ranks):
+    recipes = [recipe | {"strategy": name} for name in strategies for recipe, _ in RECIPES]
+    results = iter(trained(*recipes, ranks=ranks))
+    for _ in strategies:
+        for (recipe, tolerance), expected in zip(RECIPES, single, strict=True):
+            assert worst_error(next(results), expected, recipe) < tolerance
+
+
+def test_rows_and_columns_on_four_ranks_compute_what_one_process_does(trained):
+    recipe = {"optimizer": "sgd", "steps": 2, "clip": 0.1}
+    (expected,) = trained(recipe)
+    names = ["row", "column", "row-ddp", "column-ddp"]
+    for weights in trained(*(recipe | {"strategy": name} for name in names), ranks=4):
+        assert worst_error(weights, expected, recipe) < 1e-3
+
+
+def worst_error(weights, expected, recipe):
+    with torch.random.fork_rng(devices=[]):
+        start = build(Recipe(**recipe)).state_dict()
+    assert weights.keys() == start.keys()
+    errors = [(weights[n] - expected[n]).norm() / (expected[n] - start[n]).norm() for n in start]
+    return torch.stack(errors).max()

@@ -1,0 +1,1 @@
+"""Real jobs of the reference trainer, with real faults, for tracker to diagnose."""

@@ -1,0 +1,110 @@
+"""Plays a scenario: runs its jobs as `tracker run` would, and holds tracker to the diagnosis."""
+
+import importlib.util
+import os
+import shlex
+import signal
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from tracker.demo.scenarios import CHECKPOINT, Comparison, Job, Scenario
+from tracker.errors import TrackerError, UsageError
+from tracker.findings import Kind
+from tracker.phrases import listed
+from tracker.supervision import Options, supervise
+
+PROJECT = "demo"
+TRAINER = "tracker.runners.reference"
+_NEEDED = {"torch": "torch", "sklearn": "scikit-learn"}
+_VERDICT_CODES = {"match": 0, "diverged": 1}
+_STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
+
+
+def play(scenario: Scenario) -> None:
+    _check_libraries()
+    ids: dict[str, str] = {}
+    with tempfile.TemporaryDirectory(prefix="tracker-demo-") as scratch:
+        for act in scenario.acts:
+            if isinstance(act, Job):
+                ids[act.name] = _train(act, Path(scratch))
+            else:
+                _compare(act, ids)
+
+
+def trainer_arguments(job: Job, scratch: Path) -> list[str]:
+    words = [str(scratch / word) if word == CHECKPOINT else word for word in job.arguments.split()]
+    return ["-m", TRAINER, *words]
+
+
+def _check_libraries() -> None:
+    if missing := [
+        name for module, name in _NEEDED.items() if not importlib.util.find_spec(module)
+    ]:
+        raise UsageError(
+            f"the demo needs {listed(missing)}; install with `pip install {' '.join(missing)}`."
+        )
+
+
+def _train(job: Job, scratch: Path) -> str:
+    hangs = job.finding is Kind.OVERFLOW_DISAGREEMENT
+    flags = ["--on-hang", "kill"] * hangs + ["--module-outputs"] * job.module_outputs
+    launcher = ["torchrun", "--nproc-per-node", str(job.ranks)] if job.ranks else ["python"]
+    trainer = trainer_arguments(job, scratch)
+    _announce(job.story, ["run", "--name", job.name, *flags, "--", *launcher, *trainer])
+    options = Options(
+        name=job.name,
+        project=PROJECT,
+        on_hang="kill" if hangs else "report",
+        module_outputs=job.module_outputs,
+        environment=_environment(),
+    )
+    # This Python's own torchrun, which need not be on the PATH.
+    torchrun = ["-m", "torch.distributed.run", *launcher[1:]] if job.ranks else []
+    outcome = supervise([sys.executable, *torchrun, *trainer], options)
+    run = outcome.assessment
+    if outcome.exit_code in _STOPPED or (run and run.status == "killed"):
+        raise SystemExit(outcome.exit_code)
+    if outcome.exit_code and not (hangs or job.finding is Kind.CRASH):
+        raise TrackerError(f"the demo's job {job.name} failed, with exit code {outcome.exit_code}.")
+    alarms = [finding.kind for finding in run.findings if finding.is_alarm] if run else []
+    if job.finding and job.finding not in alarms:
+        raise TrackerError(f"{job.name} should have been found to have a {job.finding}.")
+    return outcome.folder.name
+
+
+def _compare(comparison: Comparison, ids: dict[str, str]) -> None:
+    names = [comparison.reference, comparison.candidate]
+    _announce("Do the two compute the same?", ["compare", *names])
+    command = [sys.executable, "-m", "tracker", "compare", *(ids[name] for name in names)]
+    code = subprocess.run(command, env=os.environ | _environment()).returncode
+    if code != _VERDICT_CODES[comparison.verdict]:
+        raise TrackerError(f"the verdict should have been {comparison.verdict}.")
+
+
+def _announce(story: str, arguments: list[str]) -> None:
+    click.secho(f"\n{story}", bold=True)
+    click.secho(f"$ tracker {shlex.join(arguments)}", dim=True)
+
+
+def _environment() -> dict[str, str]:
+    variables = {
+        "OMP_NUM_THREADS": "1",
+        "PYTHONSAFEPATH": "1",  # the working directory may hold a tracker.py
+        # torchrun's options: a free port, and no need for this host's name to resolve.
+        "PET_RDZV_BACKEND": "c10d",
+        "PET_RDZV_ENDPOINT": "127.0.0.1:0",
+        "PET_LOCAL_ADDR": "127.0.0.1",
+    }
+    for _, interface in socket.if_nameindex():
+        if interface in ("lo", "lo0"):
+            variables["GLOO_SOCKET_IFNAME"] = interface
+    home = str(Path(__file__).parents[2])
+    if home not in site.getsitepackages():  # a checkout, which may not be installed
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [home, os.getenv("PYTHONPATH")]))
+    return variables
