@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..instrument import Instrument, Step
-from ..readback import Late, fetch, then
+from ..readback import Late, then
 from ..tensors import local
 from .scalers import Scalers
 

@@ -4,6 +4,8 @@ import json
 import pytest
 import torch
 
+from tracker.logs.folder import DataFolder
+
 # Recipes share one set of ranks, whose start costs more than their training.
 SCRIPT = """
 import json, sys
@@ -20,8 +22,6 @@ with world.joined():
 @pytest.fixture(scope="module")
 def trained(launcher, tmp_path_factory):
     """The final weights of each recipe."""
-    from tracker.logs.folder import DataFolder
-
     folder, numbers = tmp_path_factory.mktemp("trained"), itertools.count()
     (folder / "recipes.py").write_text(SCRIPT)
 

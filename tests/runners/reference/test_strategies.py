@@ -42,8 +42,7 @@ def test_rows_and_columns_on_four_ranks_compute_what_one_process_does(trained):
 
 
 def worst_error(weights, expected, recipe):
-    with torch.random.fork_rng(devices=[]):
-        start = build(Recipe(**recipe)).state_dict()
+    start = build(Recipe(**recipe)).state_dict()
     assert weights.keys() == start.keys()
     errors = [(weights[n] - expected[n]).norm() / (expected[n] - start[n]).norm() for n in start]
     return torch.stack(errors).max()
