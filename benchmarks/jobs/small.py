@@ -14,7 +14,8 @@ VOCABULARY, WIDTH, LENGTH, BATCH = 256, 64, 32, 4
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, required=True)
-    steps = parser.parse_args().steps
+    parser.add_argument("--flip", type=int, help="the step in which a bit flips on rank 1")
+    args = parser.parse_args()
 
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -22,13 +23,15 @@ def main() -> None:
     parts = [nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY)]
     model = DistributedDataParallel(nn.Sequential(*parts))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    tokens = torch.randint(VOCABULARY, (steps * BATCH * dist.get_world_size(), LENGTH + 1))
+    tokens = torch.randint(VOCABULARY, (args.steps * BATCH * dist.get_world_size(), LENGTH + 1))
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])
     loader = DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset))
 
     for step, (inputs, targets) in enumerate(loader, start=1):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
+        if step == args.flip and dist.get_rank() == 1:
+            next(model.parameters()).data.view(torch.int32)[3, 5] ^= 1 << 8
         optimizer.step()
         if dist.get_rank() == 0:
             print(f"step {step}", flush=True)

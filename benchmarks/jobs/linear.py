@@ -1,0 +1,29 @@
+"""Trains two linear layers in one process. Prints its peak memory after each tenth of the steps."""
+
+import argparse
+import resource
+
+import torch
+from torch import nn
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--width", type=int, required=True)
+    parser.add_argument("--steps", type=int, required=True)
+    args = parser.parse_args()
+
+    model = nn.Sequential(nn.Linear(args.width, args.width), nn.Linear(args.width, args.width))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    peaks = []
+    for _ in range(10):
+        for _ in range(args.steps // 10):
+            optimizer.zero_grad()
+            (model(torch.randn(1, args.width)) - 1).square().mean().backward()
+            optimizer.step()
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    print(peaks)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""A measured row, and its place in the table of docs/performance.md."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+_HEADER = "| What | Measured | Beside | Target | Result |"
+_MACHINE = "Measured on "
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    measured: str
+    beside: str
+    target: str
+    met: bool
+
+    def cells(self) -> list[str]:
+        result = "met" if self.met else "**missed**"
+        return [self.what, self.measured, self.beside, self.target, result]
+
+
+def rewrite(page: Path, rows: Iterable[Row], machine: str) -> None:
+    """Replace these rows in the page's table, add those that it lacks, and keep the others."""
+    lines = page.read_text().splitlines()
+    start = end = lines.index(_HEADER) + 2
+    while end < len(lines) and lines[end].startswith("|"):
+        end += 1
+    table = {line.split("|")[1].strip(): line for line in lines[start:end]}
+    table |= {row.what: f"| {' | '.join(row.cells())} |" for row in rows}
+    lines[start:end] = table.values()
+    lines = [f"{_MACHINE}{machine}." if line.startswith(_MACHINE) else line for line in lines]
+    page.write_text("\n".join(lines) + "\n")
