@@ -80,8 +80,8 @@ class _Translation:
         source = self._source
         records = iter(source.records())
         ahead = list(itertools.islice(records, 1000))
-        times = [record.time for record in ahead if not isinstance(record, Config)]
-        start = _valid(source.started_at) or min(filter(_valid, times), default=source.modified)
+        times = [_valid(record.time) for record in ahead if not isinstance(record, Config)]
+        start = _valid(source.started_at) or min(filter(None, times), default=source.modified)
         end = start
         if not self._earlier.exists:
             provenance = {

@@ -13,7 +13,7 @@ from tracker.errors import UsageError
 from tracker.exchange import limits
 from tracker.exchange.records import Reading
 from tracker.exchange.tables import numbers
-from tracker.exchange.tables.table import KEY, KNOWN, RUN_NAME, Cell, Row, Table, bare, quoted
+from tracker.exchange.tables.table import KEY, KNOWN, RUN_NAME, STEP, Cell, Row, Table, bare, quoted
 from tracker.exchange.text_files import lines
 
 _DELIMITERS = ",;\t|"
@@ -30,6 +30,7 @@ class _Header:
     line: int
     names: list[str]
     likelihood: tuple[int, ...]
+    steps: set[str]  # the step columns that it names, if numbers follow it at once
 
 
 def read(path: Path, reading: Reading) -> Table:
@@ -45,7 +46,11 @@ def read(path: Path, reading: Reading) -> Table:
             f"{path} is not a table of metrics: it has no header above rows of numbers, such as "
             '"step,loss". For a delimiter other than , ; | or a tab, give --delimiter.'
         )
-    header = max(headers, key=lambda header: header.likelihood)
+    best = max(headers, key=lambda header: header.likelihood)
+    # An earlier table of steps is no title, and must not be skipped like one.
+    header = next(
+        (h for h in headers if h.delimiter == best.delimiter and h.steps & best.steps), best
+    )
     if any("\0" in name for name in header.names):
         raise UsageError(f"{path} is not text. If it is UTF-16, give --encoding utf-16.")
     columns = [name for name in header.names if name]
@@ -85,17 +90,26 @@ def _headers(sample: list[str], delimiter: str) -> Iterator[_Header]:
         below = slice(index + 1, index + 1 + _EVIDENCE)
         if not known and (numeric[index] or not any(numeric[below])):
             continue
-        filled = sum(map(bool, names))
+        filled, steps = sum(map(bool, names)), _step_names(names)
+        above_numbers = any(numeric[below][:1])
         fitting = sum(filled <= len(row) <= len(names) + 1 for _, row in rows[below])
         likelihood = (
             filled > 1 and not numeric[index],
+            bool(steps),
             known,
             2 * fitting >= len(rows[below]),
             filled,
-            any(numeric[below][:1]),
+            above_numbers,
             all(len(row) <= len(names) for _, row in rows[below]),
         )
-        yield _Header(delimiter, line, names, likelihood)
+        yield _Header(delimiter, line, names, likelihood, steps if above_numbers else set())
+
+
+def _step_names(cells: list[str]) -> set[str]:
+    """Empty unless the row could be a header."""
+    if any(map(numbers.plain, cells)) or any(map(numbers.number, cells)):
+        return set()
+    return set(map(bare, cells)).intersection(STEP)
 
 
 def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
@@ -113,6 +127,11 @@ def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
                 continue  # a script that appends wrote its header again
             if cells[0].startswith("#") and not any(map(numbers.number, cells[1:])):
                 continue
+            if sum(map(bool, cells)) > 1 and _step_names(cells):
+                raise UsageError(
+                    f"{path}, line {line}: a second header, unlike that of line {header.line}. "
+                    "Save each table as a file of its own."
+                )
             if any(cells[len(names) :]):
                 raise UsageError(
                     f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. Put "

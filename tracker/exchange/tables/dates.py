@@ -6,12 +6,11 @@ from datetime import UTC, datetime
 
 from dateutil import parser
 
-from tracker.exchange.records import LAST_TIME
-
 EXAMPLE = "2024-03-25 14:30:00+01:00"
 
 _NUMERIC = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d\d)(?!\d)")
 _YEAR_FIRST = re.compile(r"\d{4}([./-])\d{1,2}\1\d{1,2}(?!\d)")
+_COMPACT = re.compile(r"(20\d{6})(\d{4}|\d{6})?")  # 20240325, and perhaps 1430 or 143000
 _MONTH = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _SPREADSHEET_EPOCH = 25_569  # 1970-01-01, in days as spreadsheets count them
 
@@ -60,8 +59,10 @@ def from_number(value: float, in_days: bool) -> float | None:
     """Unix time in any usual unit. A small number is a duration, or with `in_days` a date."""
     if in_days and 30_000 < value < 70_000:
         return round((value - _SPREADSHEET_EPOCH) * 86_400, 3)
+    if in_days and (found := _COMPACT.fullmatch(f"{value:.15g}")):
+        return from_text(f"{found[1]}T{found[2] or '00'}", None)
     for unit in (1, 1e3, 1e6, 1e9):
-        if 3e8 < value / unit < LAST_TIME:
+        if 3e8 < value / unit < 1e10:  # from 1979 to 2286
             return value / unit
     return None
 

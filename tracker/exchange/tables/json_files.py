@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tracker.exchange.records import Reading
 from tracker.exchange.tables.table import Cell, Row, Table
 from tracker.exchange.text_files import lines
 
+_FILLED = re.compile(r"\S")
 _DOWNLOAD = ("Wall time", "Step", "Value")  # the lists in TensorBoard's JSON download
 _HISTORY = "log_history"  # the rows in the trainer_state.json of Transformers
 
@@ -33,8 +35,8 @@ def _list(path: Path, reading: Reading) -> list[Any] | None:
     text = "".join(lines(path, reading.options.encoding))
     documents, position, decoder = [], 0, json.JSONDecoder()
     try:
-        while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):
-            document, position = decoder.raw_decode(text, position)
+        while start := _FILLED.search(text, position):
+            document, position = decoder.raw_decode(text, start.start())
             documents.append(document)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}.") from error

@@ -91,7 +91,7 @@ def _step_column(table: Table, sample: dict[str, list[Cell]], asked: str | None)
 
 def _is_fraction(cell: Cell) -> bool:
     read = numbers.number(str(cell))
-    return bool(read) and not any(
+    return read is not None and not any(
         v is not None and v.is_integer() for v in (read.point, read.comma)
     )
 

@@ -12,8 +12,10 @@ Cell = str | int | float
 Row = tuple[int, dict[str, Cell]]  # its line, and the cells that are not empty
 
 # The better name comes first.
-STEP = ("step", "globalstep", "trainerglobalstep", "trainglobalstep", "trainstep", "steps")
-STEP += ("iteration", "iter", "trainingiteration", "epoch", "epochs")
+STEP = (
+    *("step", "globalstep", "trainerglobalstep", "trainglobalstep", "trainstep", "steps"),
+    *("iteration", "iter", "trainingiteration", "epoch", "epochs"),
+)
 TIME = ("timestamp", "walltime", "datetime", "date", "time", "createdat", "created")
 KEY = ("key", "metric", "metricname", "metrickey", "tag", "variable", "name")
 VALUE = ("value", "metricvalue")
