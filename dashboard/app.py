@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from tracker.dashboard import elements, location
+from tracker.dashboard import elements, live, location
 from tracker.errors import TrackerError
 from tracker.figures.panels import banner
 
@@ -30,6 +30,7 @@ def main() -> None:
     location.follow(pages, current.url_path or "runs")
     elements.install_styles()
     try:
+        live.begin()
         current.run()
     except TrackerError as error:
         elements.panel("failure", banner("error", "This page cannot be shown", str(error)))

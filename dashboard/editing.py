@@ -19,7 +19,7 @@ def apply(run_ids: Iterable[str], **changes: Any) -> None:
     feed = live.feed()
     for run_id in run_ids:
         feed.data.run(run_id).edit(**changes)
-    feed.runs(edited=True)
+    feed.runs(changed=True)
 
 
 def edit_button(run_id: str) -> None:

@@ -11,6 +11,7 @@ from tracker.figures.markup import flattened, value_text
 from tracker.store import RunRow
 
 _COMPARISON = re.compile(r"([^<>=!]+)(<=|>=|!=|<|>|=)(.+)")
+_SPACED_SIGN = re.compile(r"\s*([<>=!]+)\s*")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "<=": operator.le,
     ">=": operator.ge,
@@ -64,7 +65,8 @@ def matches(run: RunRow, search: str) -> bool:
         *(v for v in columns.values() if isinstance(v, str)),
     ]
     haystack = "\n".join(filter(None, texts)).casefold()
-    return all(word.casefold() in haystack or _holds(word, columns) for word in search.split())
+    words = _SPACED_SIGN.sub(r"\1", search).split()
+    return all(word.casefold() in haystack or _holds(word, columns) for word in words)
 
 
 def _holds(word: str, columns: dict[str, Any]) -> bool:

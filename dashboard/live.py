@@ -11,6 +11,7 @@ from tracker.store import RunRow, Store
 
 REFRESH_S = 3
 _FRESH_S = 1.0
+_BEGAN = "drawing-began"
 
 
 class Feed:
@@ -23,11 +24,11 @@ class Feed:
         self._runs: list[RunRow] = []
         self._read_at = float("-inf")
 
-    def runs(self, edited: bool = False) -> list[RunRow]:
-        """Newest first. After an edit, this waits until the store has it."""
+    def runs(self, changed: bool = False) -> list[RunRow]:
+        """Newest first. When they have `changed`, this waits until the store has that."""
         with self._lock:
-            if edited or time.monotonic() - self._read_at > _FRESH_S:
-                self.store.sync(wait=edited)
+            if changed or time.monotonic() - self._read_at > _FRESH_S:
+                self.store.sync(wait=changed)
                 self._runs = self.store.runs()
                 self._read_at = time.monotonic()
             return self._runs
@@ -42,15 +43,25 @@ def feed() -> Feed:
     return _feed(str(DataFolder.from_environment().path))
 
 
+def begin() -> None:
+    """Called as a page starts to be drawn."""
+    if _BEGAN not in st.session_state:
+        with st.spinner("Reading the logs"):
+            feed().runs()
+    st.session_state[_BEGAN] = time.monotonic()
+
+
 def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
     """Redraw the page once the runs differ from those `shown`; regularly while one is `growing`."""
     # As text, because a NaN loss does not equal itself.
     drawn = repr(shown)
-    drawn_at = time.monotonic()
+    # A page that is slow to draw rests for longer, and so never takes over the job's machine.
+    now = time.monotonic()
+    due = now + max(_FRESH_S, 2 * (now - st.session_state[_BEGAN]))
 
     @st.fragment(run_every=REFRESH_S)
     def check() -> None:
-        if time.monotonic() - drawn_at > _FRESH_S and (growing or repr(feed().runs()) != drawn):
+        if time.monotonic() > due and (growing or repr(feed().runs()) != drawn):
             st.rerun()
 
     check()

@@ -13,7 +13,7 @@ from tracker.figures.parallel import is_number, parallel_figure
 from tracker.store import RunRow, Store
 from tracker.store.series import Quantity, Scope, Source, curves, quantities, step_offsets
 
-_USUAL_CHARTS = 6
+_USUAL_CHARTS = 8
 _MOST_AXES = 8
 
 
@@ -45,7 +45,9 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> None:
         elements.panel("none", banner("quiet", "Nothing to draw yet", how))
         return
     titles = {key: overview.title(quantity) for key, quantity in available.items()}
-    keys = controls.choices("Metrics", "metric", titles, list(available)[:_USUAL_CHARTS])
+    keys = controls.choices(
+        f"Metrics ({len(titles):,} recorded)", "metric", titles, list(available)[:_USUAL_CHARTS]
+    )
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         options = {str(rank): f"rank {rank}" for rank in range(max(r.world_size for r in rows))}
         picked = controls.choices(
@@ -89,11 +91,9 @@ def _config_against_result(rows: Sequence[RunRow]) -> None:
 
 
 def show() -> None:
-    runs, store = current.runs_or_stop(), live.feed().store
-    if not location.texts("run"):
-        location.change({"run": current.last_run(runs)})
-    ids = controls.choices("Runs", "run", current.labels(runs), [current.last_run(runs)])
-    rows = [run for run_id in ids for run in runs if run.id == run_id]
+    rows = current.chosen()
+    runs, store = live.feed().runs(), live.feed().store
+    controls.choices("Runs", "run", current.labels(runs), [runs[0].id])
     if rows:
         _curves(store, rows)
         _config_against_result(rows)

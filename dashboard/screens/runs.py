@@ -52,7 +52,12 @@ def verdict(runs: Sequence[RunRow]) -> Markup:
     return join(
         [
             tag("h1", title),
-            tag("p.muted", counts, len(wrong) > _MOST_CALLED_OUT and everything),
+            tag(
+                "p.muted",
+                counts,
+                " Archive a run once it is dealt with.",
+                len(wrong) > _MOST_CALLED_OUT and everything,
+            ),
             [_call_out(run) for run in wrong[:_MOST_CALLED_OUT]],
         ]
     )
@@ -60,7 +65,9 @@ def verdict(runs: Sequence[RunRow]) -> Markup:
 
 def _call_out(run: RunRow) -> Markup:
     findings = live.feed().store.assessment(run.id).findings
-    cause = next((finding for finding in findings if finding.is_alarm), None)
+    cause = next(
+        (finding for finding in findings if finding.is_alarm and not finding.resolved), None
+    )
     name = tag("a", tag("b", run.name), href=address("run", run=run.id))
     return tag(
         f"div.card.{cause.severity if cause else 'warning'}",
@@ -167,7 +174,7 @@ def _actions(picked: Sequence[RunRow]) -> None:
 
 def show() -> None:
     runs = current.runs_or_stop()
-    elements.panel("verdict", verdict(runs))
+    elements.panel("verdict", verdict(runs), current.unreadable())
     kept, columns = _filtered(runs)
     sort, picked = location.text("sort", "-started"), location.texts("pick")
     most = location.integer("most") or _PAGE

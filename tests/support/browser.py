@@ -96,5 +96,8 @@ class Tab:
 
     def wait_for_chart(self, title, condition):
         """Until `condition`, JavaScript about the chart's `data` and `layout`, holds."""
-        chart, script = self.chart(title), f"({{data, layout}}) => Boolean(data && ({condition}))"
+        chart, script = (
+            self.chart(title),
+            f"({{_fullData: data, layout}}) => Boolean(data && ({condition}))",
+        )
         eventually(lambda: chart.evaluate(script))

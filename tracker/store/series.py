@@ -133,7 +133,7 @@ def _values(
         x = "epoch(time) - (SELECT epoch(started_at) FROM runs WHERE run_id = $run)"
     filters += [f"{value} IS NOT NULL", f"{x} IS NOT NULL"]
     if scope.attempt is not None:
-        filters.append(f"attempt = {scope.attempt:d}")
+        filters.append(f"coalesce(attempt, 0) = {scope.attempt:d}")
     if ranks is not None:
         filters.append(f"rank IN ({', '.join(f'{rank:d}' for rank in ranks) or 'NULL'})")
     if scope.window:
