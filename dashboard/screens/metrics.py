@@ -8,6 +8,7 @@ from tracker.assessment import Assessment
 from tracker.dashboard import controls, current, elements, listing, live, location, media
 from tracker.figures import overview
 from tracker.figures.curves import Line, curve_figure
+from tracker.figures.markup import flattened
 from tracker.figures.panels import banner
 from tracker.figures.parallel import is_number, parallel_figure
 from tracker.store import RunRow, Store
@@ -74,20 +75,29 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> None:
         elements.titled_chart(titles[key], figure, name=key, zoom=True)
 
 
-def _config_against_result(rows: Sequence[RunRow]) -> None:
+def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
     axes = listing.varying(rows, "config.")[:_MOST_AXES]
-    values = [listing.values(row) for row in rows]
-    keys = ["loss", *(key for key in listing.extra_columns(rows) if key.startswith("summary."))]
-    results = {key: key for key in keys if any(is_number(own.get(key)) for own in values)}
-    if not axes or not results:
+    if not axes:
+        return
+    results = [
+        {"final loss": row.final_loss} | store.last_metrics(row.id) | flattened(row.summary)
+        for row in rows
+    ]
+    keys = {key: key for own in results for key, value in own.items() if is_number(value)}
+    if not keys:
         return
     elements.caption("Config against result", "Drag along an axis to pick out runs.")
-    result = controls.choice("Result", "result", results, width=300)
-    values = [own for own in values if is_number(own.get(result))]
-    columns = {
-        key.removeprefix("config."): [own.get(key) for own in values] for key in [*axes, result]
-    }
-    elements.chart("parallel", parallel_figure(columns))
+    key = controls.choice("Result", "result", keys, width=300)
+    kept = [
+        (listing.values(row), own[key])
+        for row, own in zip(rows, results, strict=True)
+        if is_number(own.get(key))
+    ]
+    columns = [
+        (axis.removeprefix("config."), [values.get(axis) for values, _ in kept])
+        for axis in ["name", *axes]
+    ]
+    elements.chart("parallel", parallel_figure([*columns, (key, [result for _, result in kept])]))
 
 
 def show() -> None:
@@ -96,7 +106,7 @@ def show() -> None:
     controls.choices("Runs", "run", current.labels(runs), [runs[0].id])
     if rows:
         _curves(store, rows)
-        _config_against_result(rows)
+        _config_against_result(store, rows)
         media.show(store, rows)
     else:
         elements.panel("none", banner("quiet", "No run is chosen", "Choose one or more above."))

@@ -90,7 +90,7 @@ def _chart(answer: Answer) -> None:
         measures = [name for name in numbers if name not in (x, "attempt", "rank", "step")]
         y = controls.choice("Y", "y", {n: n for n in numbers}, next(iter(measures), None))
         by = controls.choice(
-            "A line for each", "by", {"": "nothing"} | names, "rank" if x != "rank" else ""
+            "A line for each", "by", {"-": "nothing"} | names, "rank" if x != "rank" else None
         )
     elements.chart("answer", answer_figure(x, columns[x], columns[y], columns.get(by)))
 

@@ -73,9 +73,7 @@ def agreement_figure(
         hovertemplate="%{y}, %{text}<extra></extra>",
     )
     for state in np.unique(cells[cells > State.ABSENT]):
-        name, colour = _LEGEND[state]
-        marker = {"symbol": "square", "size": 12, "color": colour}
-        figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=name)
+        style.key(figure, *_LEGEND[state])
     _mark_onsets(figure, alarms, rows, labels, scope, range(first, first + len(steps) * width + 1))
     return style.show_window(figure, scope.window)
 
@@ -97,14 +95,12 @@ def _mark_onsets(
     ]
     if onsets:
         x, y, kinds = zip(*onsets, strict=True)
-        outline = {"color": "#1b1f26", "width": 1.5}
         figure.add_scatter(
             x=x,
             y=y,
             text=kinds,
-            mode="markers",
             name="a finding begins",
-            marker={"symbol": "diamond", "size": 9, "color": "white", "line": outline},
+            **style.ONSET,
             hovertemplate="%{y}, step %{x:,}: %{text}<extra></extra>",
         )
 

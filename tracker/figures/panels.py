@@ -9,6 +9,7 @@ from markupsafe import Markup
 from tracker import phrases, terminal
 from tracker.assessment import Assessment, Member, Status
 from tracker.figures.markup import address, flattened, folded, join, moment, table, tag, value_text
+from tracker.figures.waits import stalls
 from tracker.findings import Finding, Kind, Severity
 from tracker.store.series_records import Line
 
@@ -101,14 +102,14 @@ def finding_card(
         tag("p.summary", finding.summary),
         bool(details) and tag("pre", "\n".join(map(str, details))),
         bool(traceback) and folded("Traceback", tag("pre", traceback)),
-        _parameters(finding, run_id),
+        parameter_chips(finding, run_id),
         bool(where) and tag("p", tag("span.label", "Where"), where),
         bool(finding.advice) and tag("p", tag("span.label", "Advice"), finding.advice),
         _next_page(finding, run_id) if run_id else None,
     )
 
 
-def _parameters(finding: Finding, run_id: str | None) -> Markup | None:
+def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | None:
     if not finding.parameters:
         return None
     names = [tag("code", name) for name in finding.parameters[:_MOST_PARAMETERS]]
@@ -124,7 +125,7 @@ def _parameters(finding: Finding, run_id: str | None) -> Markup | None:
 
 
 def _next_page(finding: Finding, run_id: str) -> Markup | None:
-    if finding.evidence.get("waits") or finding.evidence.get("stacks"):
+    if stalls([finding]):
         label, target = "Who waits for whom", address("hang", run=run_id, finding=finding.id)
     elif finding.kind is Kind.CRASH:
         label, target = "Output of the rank", address("logs", run=run_id, rank=finding.ranks[:8])

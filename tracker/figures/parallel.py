@@ -14,9 +14,9 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def parallel_figure(columns: dict[str, Sequence[Any]]) -> go.Figure:
+def parallel_figure(columns: Sequence[tuple[str, Sequence[Any]]]) -> go.Figure:
     """A line per run and an axis per column. The last column gives the colour."""
-    axes = [_axis(name, values) for name, values in columns.items()]
+    axes = [_axis(name, values) for name, values in columns]
     line = {"color": axes[-1]["values"], "colorscale": [style.BLUE, style.PINK, style.ORANGE]}
     figure = style.blank(height=380, margin={"l": 90, "r": 70, "t": 56, "b": 24})
     return figure.add_parcoords(dimensions=axes, line=line, labelfont_size=13, tickfont_size=11)

@@ -27,6 +27,15 @@ CONFIG = {
     "showTips": False,
     "typesetMath": False,
 }
+ONSET = {
+    "mode": "markers",
+    "marker": {
+        "symbol": "diamond",
+        "size": 9,
+        "color": "white",
+        "line": {"color": "#1b1f26", "width": 1.5},
+    },
+}
 _DASHES = ("solid", "dot", "dash")
 
 
@@ -86,6 +95,12 @@ def show_window(figure: go.Figure, window: tuple[float, float] | None) -> go.Fig
     return figure.update_layout(
         xaxis={"range": window, "autorange": not window, "uirevision": str(window)}
     )
+
+
+def key(figure: go.Figure, name: str, colour: str) -> None:
+    """An entry in the legend for one of a map's colours."""
+    marker = {"symbol": "square", "size": 12, "color": colour}
+    figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=name)
 
 
 def mark(figure: go.Figure, x: float, label: str, colour: str, row: int = 0) -> None:

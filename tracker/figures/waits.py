@@ -1,9 +1,11 @@
 """A hang: who waits for whom, each rank's last collectives, and where each stands."""
 
 import math
+import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import plotly.graph_objects as go
@@ -11,57 +13,70 @@ from markupsafe import Markup
 
 from tracker import phrases
 from tracker.figures import style
-from tracker.figures.markup import folded, join, section, table, tag
+from tracker.figures.markup import folded, join, section, table, tag, value_text
 from tracker.findings import Finding
 
 _MOST_PARTIES = 10
 _MOST_COLUMNS = 6
-_MOST_ENTRIES = 12
+_MOST_ENTRIES = 8
+
+Evidence = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Party:
     ranks: frozenset[int]
     doing: str
-    site: str = ""
+    site: str | None = None
     on: frozenset[int] = frozenset()
 
 
 def stalls(findings: Sequence[Finding]) -> list[Finding]:
     """The findings that have something for this view."""
-    return [f for f in findings if any(map(f.evidence.get, ("waits", "stacks", "recent")))]
+    return [f for f in findings if any(map(f.evidence.get, ("waits", "stacks", "recent", "calls")))]
 
 
 def _ranks(ranks: Any) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {phrases.spans(ranks, 3)}"
 
 
+def _short(site: str | None) -> str:
+    return (site or "").rsplit("/", 1)[-1]
+
+
+def _own_line(finding: Finding, ranks: frozenset[int]) -> str | None:
+    """The innermost line of the user's code on which these ranks all stand."""
+    for stack in finding.evidence.get("stacks", ()):
+        if ranks <= set(stack["ranks"]):
+            own = [frame for frame in stack["frames"] if frame.get("own")]
+            return f"{own[-1]['file']}:{own[-1]['line']}" if own else None
+    return None
+
+
 def _parties(finding: Finding) -> list[_Party]:
-    """Those at fault first. Waits in one call of one line are one party, whatever their group."""
+    """Those at fault first. Many waits in one call of one line are one party."""
     at_fault = frozenset(finding.ranks)
-    waits = finding.evidence.get("waits", ())
-    merged: dict[object, list[dict[str, Any]]] = defaultdict(list)
+    waits = finding.evidence["waits"]
+    merged: dict[object, list[Evidence]] = defaultdict(list)
     for index, wait in enumerate(waits):
-        on = set(wait.get("on") or ())
-        alike = (
-            wait["op"],
-            wait.get("site"),
-            at_fault.isdisjoint(wait["ranks"]),
-            at_fault.isdisjoint(on),
-        )
+        blamed = (at_fault.isdisjoint(wait["waiting"]), at_fault.isdisjoint(wait["absent"]))
+        alike = (wait["op"], wait.get("site"), blamed)
         merged[alike if len(waits) > _MOST_PARTIES - 2 else index].append(wait)
     parties = [
         _Party(
-            frozenset(rank for wait in same for rank in wait["ranks"]),
+            frozenset(rank for wait in same for rank in wait["waiting"]),
             f"in {same[0]['op']}",
-            same[0].get("site") or "",
-            frozenset(rank for wait in same for rank in wait.get("on") or ()),
+            same[0].get("site"),
+            frozenset(rank for wait in same for rank in wait["absent"]),
         )
         for same in merged.values()
     ]
     absent = at_fault.union(*(p.on for p in parties)).difference(*(p.ranks for p in parties))
-    if absent:
-        parties.insert(0, _Party(absent, "in no collective"))
+    rest = {"ranks": absent, "reason": "in no collective"}
+    for told in (*finding.evidence.get("reasons", ()), rest):
+        if ranks := absent.intersection(told["ranks"]):
+            parties.append(_Party(ranks, told["reason"], _own_line(finding, ranks)))
+            absent -= ranks
     return sorted(parties, key=lambda party: party.ranks.isdisjoint(at_fault))[:_MOST_PARTIES]
 
 
@@ -96,8 +111,11 @@ def waits_figure(finding: Finding) -> go.Figure | None:
                     yshift=shift,
                     text="",
                 )
-        lines = [f"<b>{_ranks(party.ranks)}</b>", style.plain(party.doing)]
-        lines += [style.plain(party.site.rsplit("/", 1)[-1], 44)] if party.site else []
+        lines = [
+            f"<b>{_ranks(party.ranks)}</b>",
+            *map(style.plain, textwrap.wrap(party.doing, 48, max_lines=2)),
+        ]
+        lines += [style.plain(_short(party.site), 44)] if party.site else []
         above = y > 0.1
         figure.add_annotation(
             x=x,
@@ -123,66 +141,80 @@ def waits_figure(finding: Finding) -> go.Figure | None:
 
 
 def evidence_panel(finding: Finding) -> Markup:
+    evidence = finding.evidence
+    calls = [{"ranks": call["ranks"], "calls": [call]} for call in evidence.get("calls", ())]
     return join(
-        [section("Last collectives", _collectives(finding)), section("Stacks", _stacks(finding))]
+        [
+            _side_by_side("Stacks", finding, evidence.get("stacks", ()), _stack),
+            _side_by_side("The calls that differ", finding, calls, _calls),
+            _side_by_side("Last collectives", finding, evidence.get("recent", ()), _calls),
+        ]
     )
 
 
-def _collectives(finding: Finding) -> Markup:
-    """Side by side, oldest first; ranks with the same history share a column."""
-    histories: dict[tuple[tuple[Any, ...], ...], list[int]] = defaultdict(list)
-    for rank, entries in finding.evidence.get("recent", {}).items():
-        fields = ("op", "step", "group", "seq", "site", "done")
-        history = tuple(tuple(map(entry.get, fields)) for entry in entries[-_MOST_ENTRIES:])
-        histories[history].append(int(rank))
-    if not histories:
-        return tag("p.muted", "No collective was recorded.")
-    ordered = sorted(histories.items(), key=lambda item: set(item[1]).isdisjoint(finding.ranks))
-    columns = [
-        tag(
-            "div",
-            _who(ranks, finding),
-            table(("step", "collective", "called at"), [_entry(*e) for e in history]),
+def _side_by_side(
+    title: str,
+    finding: Finding,
+    groups: Sequence[Evidence],
+    body: Callable[[Finding, Evidence], Markup],
+) -> Markup | None:
+    """A column for each group of ranks, those at fault first."""
+    columns = []
+    for group in sorted(groups, key=lambda group: set(group["ranks"]).isdisjoint(finding.ranks)):
+        blamed = not set(group["ranks"]).isdisjoint(finding.ranks)
+        head = tag(
+            "div.head",
+            tag("b", _ranks(group["ranks"])),
+            blamed and tag("span.pill.error", "at fault"),
         )
-        for history, ranks in ordered[:_MOST_COLUMNS]
-    ]
-    rest = [rank for _, ranks in ordered[_MOST_COLUMNS:] for rank in ranks]
-    return join(
-        [tag("div.columns", columns), bool(rest) and tag("p.muted", f"Not shown: {_ranks(rest)}.")]
-    )
+        columns.append(tag("div.blamed" if blamed else "div", head, body(finding, group)))
+    rest = columns[_MOST_COLUMNS:]
+    more = bool(rest) and folded(f"{len(rest):,} more", tag("div.columns", rest))
+    return section(title, tag("div.columns", columns[:_MOST_COLUMNS]), more) if columns else None
 
 
-def _entry(op: str, step: Any, group: Any, seq: Any, site: str | None, done: Any) -> list[object]:
-    name = tag("span", op, title=f"group {group}, number {seq}")
-    waiting = done is False and tag("span.pill.warning", "waiting")
-    return [step, [name, " ", waiting], tag("code", (site or "").rsplit("/", 1)[-1], title=site)]
+def _calls(finding: Finding, group: Evidence) -> Markup:
+    waits = [w for w in finding.evidence.get("waits", ()) if group["ranks"][0] in w["waiting"]]
 
-
-def _who(ranks: Sequence[int], finding: Finding) -> Markup:
-    at_fault = not set(ranks).isdisjoint(finding.ranks) and tag("span.pill.error", "at fault")
-    return tag("div.head", tag("b", _ranks(ranks)), at_fault)
-
-
-def _stacks(finding: Finding) -> Markup:
-    stacks = sorted(
-        finding.evidence.get("stacks", ()), key=lambda s: set(s["ranks"]).isdisjoint(finding.ranks)
-    )
-    if not stacks:
-        return tag("p.muted", "No stack was recorded.")
-    cards = [
-        tag(
-            "div.stack",
-            _who(stack["ranks"], finding),
-            tag("pre", [_frame(f) for f in stack["frames"]]),
+    def row(call: Evidence) -> list[object]:
+        pending = any(
+            all(w.get(key) == call.get(key) for key in ("op", "group", "seq")) for w in waits
         )
-        for stack in stacks
-    ]
-    rest = cards[_MOST_COLUMNS:]
-    return join(
-        [cards[:_MOST_COLUMNS], bool(rest) and folded(phrases.count(len(rest), "more stack"), rest)]
+        peer = f" with rank {call['peer']}" if call.get("peer") is not None else ""
+        number = f"group {call.get('group')}, number {call.get('seq')}"
+        return [
+            call.get("step"),
+            [
+                tag("span", call["op"], peer, title=number),
+                " ",
+                pending and tag("span.pill.warning", "waiting"),
+            ],
+            " ".join(value_text(call.get(key)) for key in ("dtype", "shape")),
+            tag("code", _short(call.get("site")), title=call.get("site")),
+        ]
+
+    return table(
+        ("step", "collective", "tensor", "called at"), map(row, group["calls"][-_MOST_ENTRIES:])
     )
 
 
-def _frame(frame: str) -> Markup:
-    library = "-packages/" in frame or "/lib/python" in frame
-    return tag("span.muted" if library else "b", frame, "\n")
+def _stack(finding: Finding, group: Evidence) -> Markup:
+    """The user's frames stand out. Between them, libraries' frames are folded away."""
+    parts: list[Markup] = []
+    for own, stretch in groupby(group["frames"], lambda frame: bool(frame.get("own"))):
+        frames = list(stretch)
+        shown = [
+            tag(
+                "div.frame",
+                tag(
+                    "span.muted",
+                    f"{_short(frame['file'])}:{frame['line']} in {frame['function']}",
+                    title=frame["file"],
+                ),
+                tag("b" if own else "span", frame.get("code")),
+            )
+            for frame in frames
+        ]
+        inner = f"{phrases.count(len(frames), 'library frame')}, down to {frames[-1]['function']}"
+        parts += shown if own else [folded(inner, shown)]
+    return tag("div.stack", parts)

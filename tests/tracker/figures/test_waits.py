@@ -1,0 +1,38 @@
+from tracker.figures.waits import waits_figure
+from tracker.findings import Finding, Kind, Severity
+
+
+def picture(at_fault, **evidence):
+    """The labels, and each arrow as the first lines of the labels at its ends."""
+    hang = Finding(Kind.HANG, Severity.ERROR, "", "", ranks=at_fault, evidence=evidence)
+    notes = waits_figure(hang).layout.annotations
+    labels = {(note.x, note.y): note.text.split("<br>") for note in notes if note.text}
+    arrows = {(labels[n.ax, n.ay][0], labels[n.x, n.y][0]) for n in notes if not n.text}
+    return list(labels.values()), arrows
+
+
+def test_a_deadlock_has_an_arrow_each_way():
+    waits = [{"op": "recv", "waiting": [rank], "absent": [1 - rank]} for rank in (0, 1)]
+    _, arrows = picture((0, 1), waits=waits)
+    assert arrows == {("<b>rank 0</b>", "<b>rank 1</b>"), ("<b>rank 1</b>", "<b>rank 0</b>")}
+
+
+def test_a_thousand_ranks_that_wait_in_many_groups_are_three_parties():
+    first = {"op": "all_reduce", "site": "/src/tp.py:7", "waiting": [1], "absent": [0]}
+    rest = [
+        {"op": "recv", "site": "/src/pp.py:9", "waiting": [rank], "absent": [rank - 1]}
+        for rank in range(2, 1024)
+    ]
+    frame = {"file": "/src/data.py", "line": 3, "function": "load", "own": True}
+    labels, arrows = picture(
+        (0,),
+        waits=[first, *rest],
+        reasons=[{"ranks": [0], "reason": "ran out of batches"}],
+        stacks=[{"ranks": [0], "frames": [frame]}],
+    )
+    assert labels == [
+        ["<b>rank 0</b>", "ran out of batches", "data.py:3"],
+        ["<b>rank 1</b>", "in all_reduce", "tp.py:7"],
+        ["<b>ranks 2-1023</b>", "in recv", "pp.py:9"],
+    ]
+    assert arrows == {("<b>ranks 2-1023</b>", "<b>rank 1</b>"), ("<b>rank 1</b>", "<b>rank 0</b>")}

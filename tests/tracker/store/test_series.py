@@ -1,0 +1,58 @@
+import math
+
+import pytest
+
+from tests.support.writing import WrittenRun
+from tracker.store import Store
+from tracker.store.series import BUCKETS, Quantity, Scope, Source, curves, quantities, step_offsets
+
+LOSS = Quantity(Source.STEPS, "loss")
+
+
+def synced(data):
+    store = Store(data)
+    store.sync()
+    return store
+
+
+@pytest.fixture
+def spiky(data):
+    """3,000 steps at a loss of 1. Rank 1 has one spike, and rank 0 one NaN."""
+    run = WrittenRun(data).step(1233, loss=1.0).step(loss=1.0, each={1: {"loss": 50.0}})
+    run.step(765, loss=1.0).step(loss=1.0, each={0: {"loss": math.nan}}).step(1000, loss=1.0).end()
+    return synced(data), run.id
+
+
+def test_a_long_curve_is_reduced_and_keeps_a_spike_and_a_nan_of_one_step(spiky):
+    store, run_id = spiky
+    [curve] = curves(store, Scope(run_id), LOSS)
+    buckets = curve.buckets
+    assert curve.ranks == 2
+    assert len(buckets) <= BUCKETS + 1
+    assert buckets.loc[buckets["high"] > 1, ["high_x", "high"]].values.tolist() == [[1234, 50]]
+    assert buckets["broken_x"].dropna().tolist() == [2000]
+    assert buckets["low"].eq(1).all()
+
+
+def test_a_window_gives_every_step_of_each_rank(spiky):
+    store, run_id = spiky
+    found = curves(store, Scope(run_id, window=(1233, 1235)), LOSS, ranks=[0, 1, 7])
+    assert {c.rank: c.buckets["mean"].tolist() for c in found} == {0: [1, 1, 1], 1: [1, 50, 1]}
+
+
+def test_a_resumed_run_is_drawn_at_the_jobs_own_steps(data):
+    run = WrittenRun(data).step(job_step=101).step(job_step=102).end()
+    store = synced(data)
+    [curve] = curves(store, Scope(run.id, offsets=step_offsets(store, run.id)), LOSS)
+    assert curve.buckets[["x", "first_step"]].values.tolist() == [[101, 1], [102, 2]]
+
+
+def test_only_what_was_recorded_is_offered(data):
+    run = WrittenRun(data).step()
+    run.supervisor.write("metrics", {"step": 5, "values": {"it's": 2.0}})
+    run.end()
+    store = synced(data)
+    assert [q.key for q in quantities(store, [run.id], Source.STEPS)] == ["loss", "lr", "step_time"]
+    [logged] = quantities(store, [run.id], Source.METRICS)
+    [curve] = curves(store, Scope(run.id, attempt=0), logged)
+    assert curve.buckets[["x", "mean"]].values.tolist() == [[5, 2]]
