@@ -48,7 +48,7 @@ def command(port: int) -> None:
     from streamlit.web import cli
 
     # Streamlit would ask a public service for this host's address when a foreign page connects.
-    net_util.get_external_ip = net_util.get_internal_ip = lambda: None
+    vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
     threading.Thread(target=_announce, daemon=True).start()
     # As flags, these outrank the user's own Streamlit settings.
     flags = {

@@ -76,7 +76,7 @@ def moment(when: float | datetime | None) -> str:
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested dicts as one, with dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
             flat |= flattened(value, f"{prefix}{key}.")

@@ -72,7 +72,7 @@ def _parties(finding: Finding) -> list[_Party]:
         for same in merged.values()
     ]
     absent = at_fault.union(*(p.on for p in parties)).difference(*(p.ranks for p in parties))
-    rest = {"ranks": absent, "reason": "in no collective"}
+    rest: Evidence = {"ranks": absent, "reason": "in no collective"}
     for told in (*finding.evidence.get("reasons", ()), rest):
         if ranks := absent.intersection(told["ranks"]):
             parties.append(_Party(ranks, told["reason"], _own_line(finding, ranks)))
