@@ -94,7 +94,7 @@ class Probe:
         def guarded(*args: Any, **kwargs: Any) -> None:
             self._run(owner.name, action, *args, **kwargs)
 
-        self._never_compile(guarded)
+        self.never_compile(guarded)
         return guarded
 
     def wrap(
@@ -122,7 +122,7 @@ class Probe:
                 self._run(name, after, result, *args, **kwargs)
             return result
 
-        self._never_compile(wrapper)
+        self.never_compile(wrapper)
         setattr(holder, attribute, wrapper)
         return wrapper
 
@@ -134,10 +134,10 @@ class Probe:
             if not compiling():
                 self._run(owner.name, action, *args)
 
-        self._never_compile(listen)
+        self.never_compile(listen)
         return listen
 
-    def _never_compile(self, function: Hook) -> None:
+    def never_compile(self, function: Hook) -> None:
         """Dynamo would take a hook that torch calls during compiled code for the job's own."""
         code = function.__code__
         if code not in self._uncompiled:

@@ -3,5 +3,12 @@
 from __future__ import annotations
 
 from ..instrument import Instrument
+from .calls import Calls
+from .collectives import Collectives
+from .endings import Endings
+from .groups import Groups
+from .heartbeat import Heartbeat
+from .phases import Phases
 
-INSTRUMENTS: tuple[type[Instrument], ...] = ()
+# `Endings` is last, because `exit` closes a log.
+INSTRUMENTS: tuple[type[Instrument], ...] = (Groups, Phases, Calls, Heartbeat, Collectives, Endings)

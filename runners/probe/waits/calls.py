@@ -1,0 +1,231 @@
+"""Follows the collectives, sends and receives that Python code issues, and its waits for them.
+
+The Flight Recorder sees no send or receive on gloo, and dies with its process. So a call that
+breaks the pattern so far is logged before it starts: gloo aborts a rank on a mismatch of sizes.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections import deque
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ..instrument import Instrument
+from . import frames
+from .groups import Group, Groups
+from .methods import surround
+from .phases import Phases
+
+MOST_KEPT = 2000
+MOST_PATTERNS = 400
+MOST_CHANNELS = 256
+MOST_UNFINISHED = 1024
+
+# The method, its name in the log, and the argument whose size must be equal on every rank.
+_COLLECTIVES = (
+    ("allreduce", "all_reduce", 0),
+    ("broadcast", "broadcast", 0),
+    ("reduce", "reduce", 0),
+    ("allgather", "all_gather", 1),
+    ("_allgather_base", "all_gather", 1),
+    ("all_gather_single", "all_gather", 1),
+    ("reduce_scatter", "reduce_scatter", None),
+    ("_reduce_scatter_base", "reduce_scatter", None),
+    ("reduce_scatter_single", "reduce_scatter", None),
+    ("gather", "gather", None),
+    ("scatter", "scatter", None),
+    ("alltoall", "all_to_all", None),
+    ("alltoall_base", "all_to_all", None),
+    ("all_to_all_single", "all_to_all", None),
+    ("barrier", "barrier", None),
+)
+
+
+class Call(NamedTuple):
+    number: int  # among all of this process's calls
+    step: int
+    group: str
+    seq: int
+    op: str
+    shape: Any
+    dtype: Any
+    caller: frames.Place | None
+    peer: int | None = None
+    tag: int = 0
+
+    def fields(self) -> dict[str, Any]:
+        fields = {"step": self.step, "group": self.group, "seq": self.seq, "op": self.op}
+        if self.shape is not None:
+            fields.update(shape=list(self.shape), dtype=str(self.dtype).rpartition(".")[2])
+        site = frames.site([self.caller]) if self.caller else None
+        more = {"peer": self.peer, "tag": self.tag or None, "site": site}
+        return fields | {key: value for key, value in more.items() if value is not None}
+
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in ("send", "recv")
+
+
+def channel_name(group: str, op: str, rank: int | None, peer: int | None, tag: int = 0) -> str:
+    """The same for a sender and its receiver, who therefore count their calls alike."""
+    other = "any" if peer is None else peer
+    return f"{group}:{rank}>{other}:{tag}" if op == "send" else f"{group}:{other}>{rank}:{tag}"
+
+
+class Calls(Instrument):
+    name = "calls"
+
+    def attach(self) -> None:
+        self._groups, self._phases = self.probe.instrument(Groups), self.probe.instrument(Phases)
+        self.count = self.finished = 0
+        self.on_fork()
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def on_rank(self) -> None:
+        self.recent: deque[Call] = deque(maxlen=MOST_KEPT)
+        self._patterns: set[Any] = set()
+        self._previous: dict[str, Any] = {}
+
+    def on_fork(self) -> None:
+        self.on_rank()
+        self.transferred: dict[str, int] = {}  # by channel
+        self._unfinished: dict[int, Call] = {}  # by the id of its work, until someone has waited
+        self.awaited: dict[int, Call] = {}  # by thread
+        self._starting: dict[int, tuple[Call, Group, int]] = {}
+
+    def _hook(self, torch: Any) -> None:
+        if self._groups.c10d is None:
+            return
+        home = torch._C._distributed_c10d
+        hooks = {name: functools.partial(self._collective, *rest) for name, *rest in _COLLECTIVES}
+        for name in ("send", "recv", "recv_anysource"):
+            hooks[name] = functools.partial(self._transfer, name)
+        hooks["monitored_barrier"] = functools.partial(self._collective, "monitored_barrier", None)
+        for name, before in hooks.items():
+            if hasattr(home.ProcessGroup, name):
+                surround(self, home.ProcessGroup, name, before, self._started)
+        surround(self, home.Work, "wait", self._waiting, self._waited)
+
+    def _collective(self, op: str, sized: int | None, handle: Any, args: Any, _: Any) -> None:
+        group = self._groups.of(handle)
+        if group is None or not group.gloo or len(group.ranks) < 2:
+            return
+        seq = group.issued(handle) + 1
+        tensor = _only_tensor(args[sized]) if sized is not None and len(args) > sized else None
+        call, direct = self._begin(group, seq, op, tensor)
+        self._starting[threading.get_ident()] = (call, group, seq)
+        if op == "monitored_barrier":  # it blocks by itself
+            self.awaited[threading.get_ident()] = call
+            self._phases.begin_wait()
+        elif direct:  # torch's own algorithms may answer one rank's call from C++ on another
+            self._compare(group.name, call, _options(op, args[-1], group) if args else None)
+
+    def _transfer(self, method: str, handle: Any, args: Any, _: Any) -> None:
+        group = self._groups.of(handle)
+        if group is None:
+            return
+        op, peer, tag = method[:4], None, 0
+        if len(args) == 3 and 0 <= args[1] < len(group.ranks):
+            peer, tag = group.ranks[args[1]], int(args[2])
+        channel, seq = channel_name(group.name, op, self.probe.journal.rank, peer, tag), 0
+        if channel in self.transferred or len(self.transferred) < MOST_CHANNELS:
+            seq = self.transferred.get(channel, 0) + 1
+        call, _ = self._begin(group, seq, op, _only_tensor(args[0]) if args else None, peer, tag)
+        if seq:
+            self._compare(channel, call, None)
+            self.transferred[channel] = seq
+        if group.gloo:
+            self._starting[threading.get_ident()] = (call, group, group.issued(handle))
+
+    def _begin(
+        self, group: Group, seq: int, op: str, tensor: Any, *route: Any
+    ) -> tuple[Call, bool]:
+        self.count += 1
+        caller, direct = _caller(sys._getframe(2))
+        shape, dtype = (None, None) if tensor is None else (tensor.shape, tensor.dtype)
+        step = self.probe.completed + 1
+        call = Call(self.count, step, group.name, seq, op, shape, dtype, caller, *route)
+        self.recent.append(call)
+        return call, direct
+
+    def _compare(self, channel: str, call: Call, options: str | None) -> None:
+        """Log a call unless one like it has followed one like the last before."""
+        size = None if call.shape is None else call.shape.numel()
+        signature = (call.op, size, call.dtype, options)
+        pattern = (channel, self._previous.get(channel), signature)
+        self._previous[channel] = signature
+        if pattern not in self._patterns and len(self._patterns) < MOST_PATTERNS:
+            self._patterns.add(pattern)
+            fields = call.fields() | {"channel": channel}
+            if options is not None:
+                fields["options"] = options
+            if len(self._patterns) == MOST_PATTERNS:
+                fields["last"] = True
+            self.probe.emit("call", **fields)
+
+    def _started(self, handle: Any, work: Any) -> None:
+        call, group, seq = self._starting.pop(threading.get_ident(), (None, None, 0))
+        if call is None or group is None:
+            return
+        if call.is_transfer:
+            group.transfers += group.issued(handle) - seq
+        elif call.op == "monitored_barrier":  # two collectives, made of sends and receives
+            group.transfers += group.issued(handle) - (seq + 1)
+            self._waited(None, None)
+        if work is not None:  # NCCL's waits do not block the host, so they are not followed
+            if len(self._unfinished) >= MOST_UNFINISHED:
+                self._unfinished.pop(next(iter(self._unfinished.copy())), None)
+            self._unfinished[id(work)] = call
+
+    def _waiting(self, work: Any, *_: Any) -> None:
+        call = self._unfinished.get(id(work))
+        if call is not None:
+            self.awaited[threading.get_ident()] = call
+        self._phases.begin_wait()
+
+    def _waited(self, work: Any, succeeded: Any) -> None:
+        self._phases.end_wait()
+        self.awaited.pop(threading.get_ident(), None)
+        if succeeded and self._unfinished.pop(id(work), None) is not None:
+            self.finished += 1
+
+
+def _only_tensor(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        value = value[0] if len(value) == 1 else None
+    return value if type(value) in _plain_types() and not value.is_nested else None
+
+
+@functools.cache
+def _plain_types() -> tuple[type, ...]:
+    torch = sys.modules["torch"]
+    return torch.Tensor, torch.nn.Parameter
+
+
+def _options(op: str, options: Any, group: Group) -> str | None:
+    """What else the ranks must agree on, and the Flight Recorder does not keep."""
+    if op == "all_reduce" and hasattr(options, "reduceOp"):
+        return str(options.reduceOp.op.name).lower()
+    if op in ("broadcast", "reduce", "gather", "scatter") and hasattr(options, "rootRank"):
+        root = options.rootRank
+        return f"root {group.ranks[root] if 0 <= root < len(group.ranks) else root}"
+    return None
+
+
+def _caller(frame: FrameType | None) -> tuple[frames.Place | None, bool]:
+    """The user's line, and whether code outside torch called `torch.distributed` itself."""
+    outside, direct = None, True
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if frames.is_own(file):
+            return (file, frame.f_lineno, ""), direct
+        if outside is None:
+            if inside := frames.within_torch(file):
+                direct = direct and inside.endswith(("_c10d.py", "c10d_logger.py", "eval_frame.py"))
+            elif not frames.is_probe(file):
+                outside = (file, frame.f_lineno, "")
+        frame = frame.f_back
+    return outside, direct

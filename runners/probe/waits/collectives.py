@@ -1,0 +1,79 @@
+"""Logs collectives: all of the first steps', and the latest on a stall, a failure and exit."""
+
+from __future__ import annotations
+
+import bisect
+import time
+from collections import deque
+from typing import Any
+
+from ..instrument import Instrument, Step
+from .calls import MOST_KEPT, Calls
+from .groups import Groups
+from .recorder import Recorder, is_incomplete
+
+WHOLE_STEPS = 3
+LATEST = 24
+MOST_INCOMPLETE = 16
+
+
+class Collectives(Instrument):
+    name = "collectives"
+
+    def attach(self) -> None:
+        self._groups, self._calls = self.probe.instrument(Groups), self.probe.instrument(Calls)
+        self.recorder = Recorder(self._groups)
+        self.on_rank()
+
+    def on_rank(self) -> None:
+        self._step_ends_ns: deque[int] = deque(maxlen=MOST_KEPT)
+        self._last_step = 0
+        self._logged_ns, self._logged_call = time.time_ns(), 0
+
+    def after_update(self, step: Step) -> None:
+        if step.number != self._last_step:
+            self._step_ends_ns.append(time.time_ns())
+            self._last_step = step.number
+        if step.number <= WHOLE_STEPS and self.probe.journal.world_size > 1:
+            self._log(self.recorder.entries(), MOST_KEPT)
+
+    def on_exit(self) -> None:
+        self.log_latest()
+
+    def log_latest(self) -> None:
+        if self.probe.journal.rank is not None and self.probe.journal.world_size > 1:
+            self._log(self.recorder.entries(), LATEST)
+
+    def standing(self, thread: int) -> dict[str, Any]:
+        """Log the latest calls, and say how far each group has got and what is incomplete."""
+        if self.probe.journal.world_size == 1:
+            return {}
+        awaited = self._calls.awaited.get(thread)  # first: what came before it must be counted
+        entries = self.recorder.entries()
+        self._log(entries, LATEST)
+        collectives = [entry for entry in entries if not entry.get("is_p2p")]
+        reached = self._groups.issued() | dict(map(self.recorder.position, collectives))
+        incomplete = [entry for entry in entries if is_incomplete(entry)]
+        own = [entry for entry in incomplete if str(entry.get("thread_id")) == str(thread)]
+        pending = [self._call(entry) for entry in (own or incomplete)[:MOST_INCOMPLETE]]
+        if awaited is not None:
+            pending = [awaited.fields()]
+        return {"reached": reached, "pending": pending, "blocked": awaited is not None}
+
+    def _call(self, entry: dict[str, Any]) -> dict[str, Any]:
+        ends = list(self._step_ends_ns)
+        later = len(ends) - bisect.bisect(ends, entry["time_created_ns"])
+        return {"step": self._last_step - later + 1, **self.recorder.call(entry)}
+
+    def _log(self, entries: list[dict[str, Any]], most: int) -> None:
+        """Each call once. Without a Flight Recorder, those made in Python stand in."""
+        new = [one for one in entries if one["time_created_ns"] > self._logged_ns]
+        calls = [self._call(entry) for entry in new[-most:] if not entry.get("is_p2p")]
+        made = [call for call in self._calls.recent.copy() if call.number > self._logged_call]
+        calls += [call.fields() for call in made if call.is_transfer or not entries][-most:]
+        if new:
+            self._logged_ns = new[-1]["time_created_ns"]
+        if made:
+            self._logged_call = made[-1].number
+        if calls:
+            self.probe.emit("collectives", entries=sorted(calls, key=lambda call: call["step"]))

@@ -1,0 +1,167 @@
+"""Records how a process ends: its own exception, and its exit."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+from typing import Any, Callable, NoReturn
+
+from ..instrument import Instrument
+from ..journal import joined_place, launched_place
+from . import errors
+from .calls import Calls
+from .collectives import Collectives
+from .groups import Groups
+
+
+class Endings(Instrument):
+    name = "endings"
+
+    def attach(self) -> None:
+        self.on_fork()
+        self._hook_interpreter()
+        self.probe.when_imported(self, "multiprocessing.process", self._hook_children)
+        self.probe.when_imported(self, "torch", self._hook_torch)
+
+    def on_fork(self) -> None:
+        self._code = 0
+        self._failed = False
+
+    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+        self.probe.guard.run(self.name, action, *args)
+
+    def _hook_interpreter(self) -> None:
+        report, leave = sys.excepthook, sys.exit
+
+        def excepthook(kind: Any, error: Any, trace: Any) -> None:
+            # Libraries also call the hook to print an error that they go on from.
+            if not hasattr(sys, "ps1") and _is_outermost(trace):
+                self._guarded(self._fail, error)
+            report(kind, error, trace)
+
+        @functools.wraps(leave)
+        def exit(code: Any = None, /) -> NoReturn:
+            try:
+                leave(code)
+            except SystemExit as stop:
+                self._guarded(self._exiting, stop)
+                raise
+
+        sys.excepthook, sys.exit = excepthook, exit
+
+    def _exiting(self, stop: SystemExit) -> None:
+        if _code_of(stop) and self.probe.journal.is_open:
+            self._suspect(stop.__context__)
+            vars(stop)["_tracker"] = _Uncaught(self, _code_of(stop))
+
+    def exits_with(self, code: int) -> None:
+        self._code = code
+
+    def _hook_children(self, module: Any) -> None:
+        """A child of `multiprocessing` calls no excepthook, and a forked one skips `atexit`."""
+        bootstrap = module.BaseProcess._bootstrap
+
+        @functools.wraps(bootstrap)
+        def watched(process: Any, *args: Any, **kwargs: Any) -> Any:
+            process.run = functools.partial(self._run_child, process.run)
+            code = bootstrap(process, *args, **kwargs)
+            if self.probe.journal.is_open:
+                self._code = code
+                atexit.unregister(self.probe.close)
+                self.probe.close()
+            return code
+
+        module.BaseProcess._bootstrap = watched
+
+    def _run_child(self, run: Callable[[], None]) -> None:
+        try:
+            run()
+        except SystemExit as stop:
+            # `mp.spawn` catches a rank's exception, and exits from the handler.
+            if _code_of(stop) and isinstance(stop.__context__, Exception):
+                self._guarded(self._fail, stop.__context__)
+            raise
+        except BaseException as error:
+            if self.probe.journal.is_open:
+                self._guarded(self._fail, error)
+            raise
+
+    def _hook_torch(self, torch: Any) -> None:
+        if torch.distributed.is_available():
+            # Called by `destroy_process_group`, which in a `finally` block takes the peers down;
+            # the launcher may then end this rank before its exception has reached the top.
+            c10d = torch.distributed.distributed_c10d
+            wrapper = self.probe.wrap(self, c10d, "destroy_process_group", before=self._leaving)
+            torch.distributed.destroy_process_group = wrapper
+
+    def _leaving(self, *args: Any, **kwargs: Any) -> None:
+        self._suspect(sys.exc_info()[1])
+        if self.probe.journal.rank is not None:
+            self._count()
+
+    def _suspect(self, error: BaseException | None) -> None:
+        """An exception that is being handled, and counts only if the process then fails."""
+        if isinstance(error, Exception) and self.probe.journal.is_open and not self._failed:
+            self._write(error, handled=True)
+
+    def _fail(self, error: BaseException) -> None:
+        self._code = -2 if isinstance(error, KeyboardInterrupt) else 1
+        if self._failed or self.probe.journal.folder is None:
+            return
+        self._failed = True
+        if self.probe.journal.rank is None and (joined_place() or launched_place()):
+            self.probe.take_rank()
+        if self.probe.journal.is_open or "torch" in sys.modules:
+            self._write(error)
+            self.probe.guard.run(Collectives.name, self.probe.instrument(Collectives).log_latest)
+
+    def _write(self, error: BaseException, **more: Any) -> None:
+        self.probe.release_step()
+        step = {} if self.probe.journal.rank is None else {"step": self.probe.completed + 1}
+        self.probe.emit("exception", **step, **errors.described(error), **more)
+        if step:
+            self._count()
+
+    def _count(self) -> None:
+        issued = self.probe.guard.run(Groups.name, self.probe.instrument(Groups).issued) or {}
+        if issued := issued | self.probe.instrument(Calls).transferred:
+            self.probe.emit("issued", issued=issued)
+
+    def on_exit(self) -> None:
+        # Set for an uncaught exception even where the script has replaced the excepthook.
+        error = getattr(sys, "last_value", None)
+        if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
+            self._fail(error)
+        if self.probe.journal.rank is not None:
+            self._count()
+        if self.probe.journal.is_open:
+            self.probe.emit("exit", code=self._code)
+
+
+class _Uncaught:
+    """Rides on a SystemExit. If no code is running when that is freed, nothing caught it."""
+
+    def __init__(self, endings: Endings, code: int) -> None:
+        self._endings, self._code = endings, code
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None:
+            self._endings.exits_with(self._code)
+
+
+def _code_of(stop: SystemExit) -> int:
+    return stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
+
+
+def _is_outermost(trace: Any) -> bool:
+    """Whether an exception has passed through the script's top level."""
+    while trace is not None:
+        frame = trace.tb_frame
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            return True
+        trace = trace.tb_next
+    return False

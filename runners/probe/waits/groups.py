@@ -1,0 +1,127 @@
+"""Takes the rank before the rendezvous can block, and knows the process groups."""
+
+from __future__ import annotations
+
+import bisect
+import time
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+from ..instrument import Instrument
+from ..journal import launched_place
+from .frames import Place, within_torch
+
+
+@dataclass
+class Group:
+    name: str
+    ranks: list[int]
+    gloo: bool
+    # gloo counts sends and receives along with collectives, and ranks make different numbers.
+    transfers: int = 0
+
+    def issued(self, handle: Any) -> int:
+        """How many collectives this rank has issued in it, those made in C++ included."""
+        return int(handle._get_sequence_number_for_group()) - self.transfers
+
+
+class Groups(Instrument):
+    name = "groups"
+
+    def attach(self) -> None:
+        self.c10d: Any = None
+        self._known: dict[int, Group] = {}  # by id: a reference would keep its sockets open
+        self._started_ns: list[int] = []  # each default group; torch then reuses all names
+        self._forming: dict[str, Any] = {}
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def _hook(self, torch: Any) -> None:
+        if not torch.distributed.is_available():
+            return
+        # These are looked up at each call, however the script imported the public functions.
+        c10d = self.c10d = torch.distributed.distributed_c10d
+        self.probe.wrap(self, c10d, "rendezvous", before=self._meeting)
+        self.probe.wrap(self, c10d, "_new_process_group_helper", self._creating, self._created)
+        if torch.distributed.is_initialized():
+            self._started_ns.append(0)
+
+    def _meeting(self, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> None:
+        given = {key: values[0] for key, values in parse_qs(urlparse(url).query).items()}
+        launched = launched_place() or (-1, -1)
+        place = [
+            int(given[key]) if given.get(key, "").isdigit() else value if value >= 0 else inherited
+            for key, value, inherited in zip(("rank", "world_size"), (rank, world_size), launched)
+        ]
+        if 0 <= place[0] < place[1]:
+            self.probe.take_rank((place[0], place[1]))
+
+    def _creating(
+        self, size: int, rank: int | None, ranks: list[int], *args: Any, **kwargs: Any
+    ) -> None:
+        name = kwargs.get("group_name", args[2] if len(args) > 2 else "")
+        if not ranks:
+            self._started_ns.append(time.time_ns())
+            if rank is not None and 0 <= rank < size:
+                self.probe.take_rank((rank, size))
+        self._forming = {"group": self.named(name, time.time_ns()), "members": list(ranks)}
+        alive = set(map(id, self.c10d._world.pg_group_ranks))
+        self._known = {key: group for key, group in self._known.copy().items() if key in alive}
+
+    def _created(self, result: Any, size: int, rank: Any, ranks: Any, *_: Any, **__: Any) -> None:
+        handle = result[0]
+        if isinstance(handle, self.c10d.ProcessGroup):
+            if not ranks:
+                self.probe.take_rank((handle.rank(), handle.size()))
+            self._learn(handle, list(ranks or range(handle.size())))
+
+    def on_rank(self) -> None:
+        for group in self._known.copy().values():
+            if self.c10d.is_initialized():
+                self.probe.emit("group", name=group.name, ranks=group.ranks)
+
+    def on_fork(self) -> None:
+        self._known = {}
+
+    def named(self, name: str, at_ns: int) -> str:
+        """torch's name for a group, made unique over several calls of `init_process_group`."""
+        start = bisect.bisect(self._started_ns, at_ns)
+        return f"{name}/{start}" if start > 1 else str(name)
+
+    def of(self, handle: Any) -> Group | None:
+        """None for a group that torch does not list, or while nothing is being recorded."""
+        if self.probe.journal.rank is None:
+            return None
+        group = self._known.get(id(handle))
+        if group is None and handle in self.c10d._world.pg_group_ranks:
+            places = self.c10d._world.pg_group_ranks[handle]
+            return self._learn(handle, sorted(places, key=places.get))
+        return group
+
+    def _learn(self, handle: Any, ranks: list[int]) -> Group:
+        name = self.named(self.c10d._world.pg_names.get(handle, ""), time.time_ns())
+        backends = str(self.c10d._world.pg_backend_config.get(handle, "")).split(",")
+        gloo = type(handle) is self.c10d.ProcessGroup and all("gloo" in one for one in backends)
+        group = self._known[id(handle)] = Group(name, ranks, gloo)
+        purpose = {"description": handle.group_desc} if hasattr(handle, "group_desc") else {}
+        if self.probe.journal.rank is not None:
+            self.probe.emit("group", name=name, ranks=ranks, **purpose)
+        return group
+
+    def current(self) -> list[tuple[Group, Any]]:
+        """The groups that this rank is in, each with torch's object."""
+        handles = list(self.c10d._world.pg_group_ranks) if self.c10d else []
+        real = (handle for handle in handles if isinstance(handle, self.c10d.ProcessGroup))
+        return [(group, handle) for handle in real if (group := self.of(handle)) is not None]
+
+    def issued(self) -> dict[str, int]:
+        return {group.name: group.issued(handle) for group, handle in self.current() if group.gloo}
+
+    def joining(self, stack: list[Place]) -> dict[str, Any] | None:
+        """The call in which a thread with this stack waits for a group to form."""
+        inside = {name for file, _, name in stack if within_torch(file).endswith("_c10d.py")}
+        if "init_process_group" in inside:
+            return {"op": "init_process_group"}
+        if "_new_process_group_helper" in inside:
+            return {"op": "new_group", **self._forming}
+        return None

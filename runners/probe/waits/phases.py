@@ -1,0 +1,136 @@
+"""Splits each step's time into the rank's own phases and its waits for other ranks."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import Any
+
+from ..instrument import Instrument, Step
+from .methods import surround
+
+DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)
+SHORTEST_S = 0.02  # in a shorter step or backward pass, no one waits long
+
+
+class Phases(Instrument):
+    name = "phases"
+
+    def attach(self) -> None:
+        self.thread = threading.get_ident()  # the one that trains
+        self.activity = 0  # batches and backward passes
+        # The last DataLoader: batches drawn from it, and whether it has no more.
+        self.batches, self.exhausted = 0, False
+        self.began = False  # the step in progress has had a batch or a backward pass
+        self._length: int | None = None
+        self._hook_handle: Any = None
+        self._watch_backward = False
+        self.on_rank()
+        self.probe.when_imported(self, "torch", self._hook)
+        self.probe.when_imported(self, "torch.distributed._functional_collectives", self._lazy)
+
+    def on_rank(self) -> None:
+        self.thread = threading.get_ident()
+        self._phase = self._before_wait = FORWARD
+        self._since, self._cpu = time.perf_counter(), time.process_time()
+        self._spent = [0.0] * 5
+
+    def _hook(self, torch: Any) -> None:
+        loading = torch.utils.data.dataloader._BaseDataLoaderIter
+        surround(self, loading, "__next__", self._loading, self._loaded)
+        ddp = torch.nn.parallel.DistributedDataParallel
+        self._waits_in(ddp, "_distributed_broadcast_coalesced")
+
+    def _lazy(self, module: Any) -> None:
+        for name in ("trigger_wait", "wait"):
+            self._waits_in(module.AsyncCollectiveTensor, name)
+
+    def _waits_in(self, holder: type, name: str) -> None:
+        if name in vars(holder):
+            self.probe.wrap(self, holder, name, self.begin_wait, self.end_wait)
+
+    def _enter(self, phase: int) -> None:
+        if threading.get_ident() == self.thread:
+            now = time.perf_counter()
+            self._spent[self._phase] += now - self._since
+            self._phase, self._since = phase, now
+
+    def begin_wait(self, *args: Any, **kwargs: Any) -> None:
+        if self._phase != WAITING and threading.get_ident() == self.thread:
+            self._before_wait = self._phase
+            self._enter(WAITING)
+
+    def end_wait(self, *args: Any, **kwargs: Any) -> None:
+        if self._phase == WAITING:
+            self._enter(self._before_wait)
+
+    def _loading(self, iterator: Any, *_: Any) -> None:
+        self._enter(DATA)
+        self.batches = iterator._num_yielded
+        if not self.batches:
+            self._length = _length(iterator)
+
+    def _loaded(self, iterator: Any, batch: Any) -> None:
+        self._enter(FORWARD)
+        drawn = iterator._num_yielded > self.batches
+        self.batches = iterator._num_yielded
+        self.exhausted = self.batches == self._length or (not drawn and _stopped())
+        self.began = self.began or drawn
+        self.activity += drawn
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        self.thread, self.began = threading.get_ident(), True
+        self.activity += 1
+        self._enter(BACKWARD)
+        node = getattr(roots[0], "grad_fn", None) if self._watch_backward and roots else None
+        if node is not None and roots[0].is_cpu and not _compiles_backward():
+            self._hook_handle = node.register_prehook(self.probe.listener(self, self._queue_mark))
+
+    def _queue_mark(self, *_: Any) -> None:
+        """DDP waits in a callback that ends the pass. This one is queued, and runs, before it."""
+        engine = sys.modules["torch"].autograd.Variable._execution_engine
+        engine.queue_callback(self.probe.listener(self, self.begin_wait))
+
+    def after_backward(self) -> None:
+        if self._hook_handle is not None:
+            self._hook_handle.remove()
+            self._hook_handle = None
+        self._enter(FORWARD)
+
+    def before_update(self, step: Step) -> None:
+        self._enter(OPTIMIZER)
+
+    def after_update(self, step: Step) -> None:
+        self.thread, self.began = threading.get_ident(), False
+        self._enter(FORWARD)
+        if step.updates or self.probe.journal.world_size == 1:
+            return
+        spent, self._spent = self._spent, [0.0] * 5
+        used, self._cpu = self._cpu, time.process_time()
+        self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
+        if sum(spent) >= SHORTEST_S:
+            step.fields["spent"] = [round(1000 * part) for part in (*spent, self._cpu - used)]
+
+
+def _length(iterator: Any) -> int | None:
+    """Only where torch's own sampler knows it: the script's `__len__` could do anything."""
+    sampler = iterator._index_sampler
+    inner = getattr(sampler, "sampler", sampler)
+    known = ("SequentialSampler", "RandomSampler", "DistributedSampler")
+    if type(inner).__name__ not in known or not type(sampler).__module__.startswith("torch."):
+        return None
+    try:
+        return len(sampler)
+    except Exception:  # the loader is about to raise it to the script
+        return None
+
+
+def _stopped() -> bool:
+    return sys.exc_info()[0] is StopIteration
+
+
+def _compiles_backward() -> bool:
+    """Compiled autograd would trace a hook into its graph."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))

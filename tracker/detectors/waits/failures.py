@@ -1,0 +1,75 @@
+"""How each process ended badly, and whether that was its own doing."""
+
+import re
+import signal
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tracker.detectors.state import Process, RunState
+from tracker.logs.reader import Event
+
+SWEEP_S = 1.0  # a scheduler may signal a rank this long before the supervisor has heard of it
+SHUTDOWN_S = 120.0
+
+_INTERRUPTIONS = ("KeyboardInterrupt", "SignalException")
+_REPORTS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+_LOST_PEER = re.compile(
+    r"connection (was )?(closed|reset|refused)|broken pipe|socket (closed|timeout)"
+    r"|remote process exit|ncclRemoteError|communicator was aborted|pair closure"
+    r"|failed to (recv|pass monitoredBarrier)|connectFullMesh|timed out|wait timeout",
+    re.IGNORECASE,
+)
+_IN_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|torch.distributed|^Dist[A-Z]", re.IGNORECASE)
+
+
+class Origin(IntEnum):
+    OWN = 0
+    TERMINATED = 1  # as a launcher ends the survivors, but so may anyone
+    ECHO = 2  # it lost a peer, or gave up waiting for one
+
+
+@dataclass(frozen=True)
+class Failure:
+    process: Process
+    code: int | None
+    exception: Event | None
+    time: float  # on its own host
+
+    @property
+    def origin(self) -> Origin:
+        if self.exception is not None:
+            message, trace = self.exception.get("message", ""), self.exception.get("traceback", "")
+            # The error of a data store can read the same; only the last lines show whose it is.
+            context = "\n".join([self.exception["error"], message, *trace.splitlines()[-6:]])
+            lost = _LOST_PEER.search(message) and _IN_A_COLLECTIVE.search(context)
+            return Origin.ECHO if lost or self.exception["error"] in _REPORTS else Origin.OWN
+        terminated = self.code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+        return Origin.TERMINATED if terminated else Origin.OWN
+
+    @property
+    def step(self) -> int:
+        return int((self.exception or {}).get("step", self.process.steps + 1))
+
+    def was_asked_for(self, run: RunState, interruptions: list[tuple[str, float]]) -> bool:
+        """Ctrl-C, a scheduler's signal and tracker's own kill are no crash."""
+        if is_interruption(self.exception) or self.code == -signal.SIGINT:
+            return True
+        raised = self.exception is not None and not re.search(
+            r"signal|SIG[A-Z]{3}", self.exception.get("message", "")
+        )
+        host = run.supervisor.host if run.supervisor else ""
+        moments = [(host, e["time"]) for e in run.signals if e["number"] in _ENDING or not raised]
+        moments += interruptions
+        if host != self.process.host and (run.kill or moments):  # clocks cannot tell, then
+            return not (raised and self.origin is Origin.OWN)
+        if run.kill and self.time >= run.kill["time"]:
+            return True
+        margin = 0 if raised and self.origin is Origin.OWN else SWEEP_S
+        return any(
+            h == self.process.host and -margin <= self.time - t <= SHUTDOWN_S for h, t in moments
+        )
+
+
+def is_interruption(exception: Event | None) -> bool:
+    return exception is not None and exception["error"] in _INTERRUPTIONS

@@ -1,0 +1,119 @@
+"""A job that has stopped making progress."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from tracker import phrases
+from tracker.detectors.base import Detector
+from tracker.detectors.state import AlignedStep, Attempt, Process
+from tracker.detectors.waits import standing
+from tracker.detectors.waits.chains import Chains
+from tracker.detectors.waits.explanation import explain
+from tracker.detectors.waits.limits import Limit
+from tracker.detectors.waits.standing import SILENT_S, Standings
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.reader import Event
+
+MOST_HANGS = 20
+
+
+class Hang(Detector):
+    """It rests on silence, so once the run is over only what the supervisor recorded counts."""
+
+    EVENTS = (*standing.EVENTS, "finding")
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self.standings = Standings(attempt)
+        self._limit = Limit()
+        self._recorded: dict[str, Finding] = {}
+        self._seen: dict[str, Finding] = {}
+        self._asked_at: float | None = None
+        self._woke_at: float | None = None
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if event["type"] != "finding":
+            self.standings.see(process, event)
+            return
+        finding = Finding.from_json(event["finding"])
+        if finding.kind is Kind.HANG and finding.attempt == self.attempt.number:
+            self._recorded[finding.key] = replace(finding, caused_by=None)
+
+    def see_step(self, step: AlignedStep) -> None:
+        self._limit.see_step(max(one.event.get("seconds", 0) for one in step.ranks.values()))
+
+    def findings(self, now: float) -> Iterable[Finding]:
+        run = self.attempt.run
+        self.standings.complete()
+        if run.kill:
+            return list(self._recorded.values())
+        if run.over:
+            return [self._settled(hang) for hang in self._recorded.values()]
+        hangs = {key: self._settled(hang) for key, hang in (self._recorded | self._seen).items()}
+        self._seen = dict(list(hangs.items())[-MOST_HANGS:])
+        if (hang := self._detect(now)) is not None:
+            # While the ranks of a hung job are being ended, it stays the hang that it was.
+            earlier = next((old for old in hangs.values() if not old.resolved), None)
+            if earlier is None or not self._is_ending():
+                hang = replace(hang, key=earlier.key if earlier else str(hang.step))
+                self._seen[hang.key] = hangs[hang.key] = hang
+        return list(hangs.values())
+
+    def not_checked(self) -> Iterator[str]:
+        if mute := [rank for rank, one in self.standings.items() if not one.has_pulse]:
+            yield f"Hangs, because {phrases.ranks(mute)} had no heartbeat."
+
+    def _detect(self, now: float) -> Finding | None:
+        run, standings = self.attempt.run, self.standings
+        live = [one for one in standings.values() if not one.process.ended]
+        if not live or self.attempt.number < max(run.attempts, default=0):
+            return None
+        if self._was_suspended(now, live) or not all(one.has_pulse for one in live):
+            return None
+        explicit = run.settings.get("hang_timeout")
+        idle = min(one.idle(now) for one in live)
+        overdue = idle >= self._limit.shortest(explicit)
+        if not overdue and not any(one.is_settled for one in live):
+            return None
+        chains = Chains(standings, self.attempt.world_size, now)
+        if stuck := chains.deadlocked():
+            # The ranks that a deadlock holds up come to a halt a moment apart.
+            if len(stuck) < len(live) and min(standings[r].idle(now) for r in stuck) < SILENT_S:
+                return None
+            waits = {rank: chains.waits[rank] for rank in stuck}
+            idle = min(standings[rank].idle(now) for rank in stuck)
+        elif overdue and (
+            explicit is not None or self._limit.is_passed(idle, standings, chains, now)
+        ):
+            waits = chains.waits
+        else:
+            return None
+        hang = explain(standings, waits, bool(stuck), idle, now)
+        watched = waits or [rank for rank, one in standings.items() if not one.process.ended]
+        hang.evidence["progress"] = {str(rank): self._progress(rank) for rank in sorted(watched)}
+        return hang
+
+    def _was_suspended(self, now: float, live: list[standing.Standing]) -> bool:
+        """After Ctrl-Z or a laptop's sleep, the ranks get a moment to speak again."""
+        asked_at, self._asked_at = self._asked_at, now
+        if not all(one.silence(now) for one in live):
+            self._woke_at = None
+        elif self._woke_at is None and asked_at is not None and now - asked_at > SILENT_S:
+            self._woke_at = now
+        return self._woke_at is not None and now - self._woke_at < SILENT_S
+
+    def _is_ending(self) -> bool:
+        return any(one.failed or one.process.ended for one in self.standings.values())
+
+    def _progress(self, rank: int) -> int:
+        return self.standings[rank].progress + self.standings[rank].process.steps
+
+    def _settled(self, hang: Finding) -> Finding:
+        """Resolved, if a rank that it held up has moved on. A timeout is no moving on."""
+        for name, progress in hang.evidence.get("progress", {}).items():
+            one = self.standings.get(int(name))
+            if one is not None and (one.process.steps >= (hang.step or 0) + 2 or not one.failed):
+                finished = one.process.exit_code == 0 and not self.attempt.run.signals
+                if finished or self._progress(int(name)) > progress:
+                    return replace(hang, resolved=True, severity=Severity.WARNING)
+        return hang

@@ -1,0 +1,186 @@
+"""Ranks that issued different calls at the same position."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from tracker import phrases
+from tracker.detectors.base import Detector
+from tracker.detectors.state import Attempt, Process
+from tracker.detectors.waits import wording
+from tracker.detectors.waits.calls import Call
+from tracker.detectors.waits.reasons import SAME_ORDER
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.reader import Event
+
+MOST_OPEN = 20_000
+
+
+@dataclass(frozen=True)
+class Position:
+    members: tuple[int, ...]
+    channel: str
+    seq: int
+    announced: bool  # by `call` events, whose names for a call differ from the Flight Recorder's
+
+
+class CollectiveMismatch(Detector):
+    """Only the first counts: after it, the ranks' positions no longer correspond."""
+
+    EVENTS = ("group", "call", "collectives", "stall", "heartbeat", "issued", "instrument_failed")
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._groups: dict[tuple[int, str | None], tuple[int, ...]] = {}
+        self._memberships: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._open: dict[Position, dict[int, Call]] = {}  # until all are known to agree
+        self._conflicts: set[Position] = set()
+        self._unanswered: set[Position] = set()  # announced, but not by every member
+        self._announced: dict[tuple[int, str], list[Call]] = defaultdict(list)
+        self._issued: dict[tuple[int, str], int] = {}
+        self._mute: set[int] = set()  # ranks whose silence about a call proves nothing
+        self._takes_any: set[tuple[int, str | None]] = set()
+
+    def see_event(self, process: Process, event: Event) -> None:
+        rank = process.rank
+        if rank is None:
+            return
+        self._issued.update(((rank, name), n) for name, n in event.get("issued", {}).items())
+        if event["type"] == "group":
+            members = tuple(event["ranks"])
+            self._groups[rank, event["name"]] = self._memberships.setdefault(members, members)
+        elif event["type"] == "call":
+            self._see_announcement(rank, Call.from_entry(event), event)
+        elif event.get("instrument") == "calls":
+            self._mute.add(rank)
+        # NCCL numbers batched sends and receives as collectives, so only a stall's calls compare.
+        done = [entry for entry in event.get("entries", ()) if "backend" not in entry]
+        for call in map(Call.from_entry, (*done, *event.get("pending", ()))):
+            members = self._groups.get((rank, call.group), ())
+            if members and call.seq and not call.is_transfer and "blocked" not in event:
+                self._add(Position(members, call.group or "", call.seq, False), rank, call)
+
+    def _see_announcement(self, rank: int, call: Call, event: Event) -> None:
+        if event.get("last"):
+            self._mute.add(rank)
+        members = self._groups.get((rank, call.group), ())
+        if call.is_transfer and call.peer is None:
+            self._takes_any.add((rank, call.group))
+            return
+        if call.is_transfer and call.peer is not None:
+            members = tuple(sorted({rank, call.peer}))
+        if len(members) > 1:
+            self._announced[rank, event["channel"]].append(call)
+            self._add(Position(members, event["channel"], call.seq, True), rank, call)
+
+    def _add(self, position: Position, rank: int, call: Call) -> None:
+        calls = self._open.setdefault(position, {})
+        if calls and call.conflicts_with(next(iter(calls.values()))):
+            self._conflicts.add(position)
+        calls[rank] = call
+        if len(calls) == len(position.members):
+            self._unanswered.discard(position)
+            if position not in self._conflicts:
+                del self._open[position]
+        elif position.announced:
+            self._unanswered.add(position)
+        if len(self._open) > MOST_OPEN:
+            oldest = next(p for p in self._open if p not in self._conflicts or p == position)
+            if oldest not in self._conflicts:
+                del self._open[oldest]
+                self._unanswered.discard(oldest)
+
+    def findings(self, now: float) -> Iterable[Finding]:
+        found = list(self._mismatches())
+        return [_finding(*min(found, key=_order))] if found else []
+
+    def _mismatches(self) -> Iterator[tuple[Position, dict[int, Call]]]:
+        for position in self._conflicts | self._unanswered:
+            calls = self._open[position]
+            first = calls[min(calls)]
+            if first.is_transfer and any(
+                (r, first.group) in self._takes_any for r in position.members
+            ):
+                continue
+            implied = {}
+            if position.announced:
+                for rank in set(position.members) - calls.keys():
+                    if call := self._implied(rank, position, first, min(calls)):
+                        implied[rank] = call
+            if implied or position in self._conflicts:
+                yield position, calls | implied
+
+    def _implied(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
+        """A rank that passed a position without a word made a call that it had made before."""
+        process, earlier = self.attempt.ranks.get(rank), self._announced[rank, position.channel]
+        earlier = [call for call in earlier if call.seq < position.seq]
+        if process is None or rank in self._mute or not earlier:
+            return None
+        aborted = (
+            process.exit_code == -signal.SIGABRT
+            and process.steps + 1 == news.step
+            and self._announced[teller, position.channel][-1] is news
+        )
+        passed = self._issued.get((rank, position.channel), 0) >= position.seq
+        if not (passed or aborted) or not all(call.conflicts_with(news) for call in earlier):
+            return None
+        # Which of them is known only where one stands on the same line, or there is but one.
+        alike = [call for call in earlier if call.site == news.site] or earlier
+        if len({call.signature for call in alike}) > 1:
+            return Call("another call", news.step, news.group, news.seq)
+        return replace(alike[-1], step=news.step, seq=news.seq)
+
+
+def _order(found: tuple[Position, dict[int, Call]]) -> tuple[object, ...]:
+    position, calls = found
+    step = min(call.step or 0 for call in calls.values())
+    # Of a chain of sends, the first is the cause. Announcements say more than the recorder.
+    return (
+        step,
+        position.channel,
+        position.seq,
+        -len(calls),
+        not position.announced,
+        position.members,
+    )
+
+
+def _finding(position: Position, calls: dict[int, Call]) -> Finding:
+    sides = wording.grouped((rank, call.signature) for rank, call in calls.items())
+    told = wording.grouped((rank, call.what) for rank, call in calls.items())
+    first = calls[min(calls)]
+    step = min(call.step or 0 for call in calls.values())
+    clauses = [f"{phrases.ranks(ranks)} issued {what}" for what, ranks in told.items()]
+    noun = "message" if first.is_transfer else "collective"
+    among = "between" if first.is_transfer else "of"
+    return Finding(
+        Kind.COLLECTIVE_MISMATCH,
+        Severity.ERROR,
+        summary=f"{phrases.sentence(clauses[0])}, where {phrases.listed(clauses[1:], 2)}.",
+        advice=_advice(first, list(sides)),
+        step=step,
+        ranks=tuple(wording.odd_ones(sides.values())),
+        evidence={
+            "group": list(position.members),
+            "seq": position.seq,
+            "calls": [calls[ranks[0]].to_json() | {"ranks": ranks} for ranks in told.values()],
+            "details": [
+                f"This is {noun} {position.seq} {among} {phrases.ranks(position.members)}."
+            ],
+        },
+    )
+
+
+def _advice(call: Call, signatures: list[tuple[object, ...]]) -> str:
+    ops, sizes, dtypes, _ = map(set, zip(*signatures, strict=True))
+    if len(ops) > 1:
+        return SAME_ORDER
+    if len(sizes) == len(dtypes) == 1:
+        return "Give every rank the same reduction and the same source or destination rank."
+    if call.is_transfer:
+        return "Give the receiver a buffer of the sender's shape and dtype; send the shape first."
+    return (
+        "Give every rank a tensor of the same size and dtype: pad it, or gather the sizes first. "
+        "If they should be equal already, a rank has skipped a collective."
+    )

@@ -1,0 +1,100 @@
+"""Why a rank is not coming, and what to do about it."""
+
+from dataclasses import dataclass
+
+from tracker import phrases
+from tracker.detectors.waits import wording
+from tracker.detectors.waits.standing import Standing
+from tracker.runners.probe.waits.effort import BUSY_SHARE
+from tracker.runners.probe.waits.heartbeat import BEAT_S
+
+
+@dataclass(frozen=True)
+class Reason:
+    clause: str  # follows "rank 1" and "ranks 1-2" alike
+    advice: str
+
+    def about(self, ranks: list[int]) -> str:
+        clause = self.clause
+        if len(ranks) > 1:
+            for one, several in (("is", "are"), ("has", "have"), ("stands", "stand")):
+                if clause.startswith(f"{one} "):
+                    clause = several + clause.removeprefix(one)
+        return f"{phrases.ranks(ranks)} {clause}"
+
+
+SAME_ORDER = (
+    "Every rank of a group must issue the same collectives in the same order. Look for a "
+    "condition around these lines that differs between the ranks."
+)
+_SAME_BATCHES = (
+    "Give every rank the same number of batches (DistributedSampler, or drop_last=True), or "
+    "train inside DDP's join()."
+)
+_NEVER_JOINED = Reason(
+    "never joined the process group",
+    "Look at what the missing ranks do before init_process_group, and check that they were "
+    "started with the same address, port and world size.",
+)
+
+
+def divergence(standing: Standing, waiting: list[Standing], step: int | None) -> Reason | None:
+    """What sent a rank down another path than those that wait for it."""
+    if standing.overflowed(step) and not all(other.overflowed(step) for other in waiting):
+        return Reason(
+            f"overflowed at step {step} and skipped it",
+            "All-reduce the overflow flag over every rank before deciding to skip anything.",
+        )
+    if error := standing.stall.get("handling"):
+        return Reason(
+            f"is handling an exception ({error})",
+            "A rank that catches an exception skips the collectives that the others still issue. "
+            "Let it end the job, or have the ranks agree before they go on.",
+        )
+    done = standing.stall.get("exhausted") and standing.is_held
+    if done and not all(other.stall.get("exhausted") for other in waiting):
+        return Reason(f"ran out of batches after {standing.stall.get('batches', 0)}", _SAME_BATCHES)
+    return None
+
+
+def whereabouts(standing: Standing | None, now: float) -> Reason:
+    """What a rank that waits for no one is doing."""
+    if standing is None:
+        return _NEVER_JOINED
+    if standing.process.ended:
+        steps = phrases.count(standing.process.steps, "step")
+        clause = f"{wording.ending(standing.process.exit_code)} after {steps}"
+        if standing.process.exit_code == 0:
+            return Reason(clause, f"Let no rank leave before the others. {_SAME_BATCHES}")
+        return Reason(clause, "Have the launcher end the job when a rank fails.")
+    if standing.silence(now):
+        return _silence(standing)
+    place = f"at {standing.site}" if standing.site else "outside the script"
+    if standing.still < BEAT_S:
+        return Reason(
+            f"is still working, {place}",
+            "If that work is meant to take this long, raise --hang-timeout, or leave it out: the "
+            "default limit excuses a rank that is working.",
+        )
+    if any(frame["file"].endswith("data/dataloader.py") for frame in standing.stack):
+        return Reason(
+            f"stands in its DataLoader, {place}",
+            "Check the data's storage, and any lock that the DataLoader's workers inherit.",
+        )
+    return Reason(
+        f"{'is spinning' if standing.is_busy else 'stands'} {place}",
+        "Find out what that line is waiting for. `tracker status` shows where each rank stands.",
+    )
+
+
+def _silence(standing: Standing) -> Reason:
+    advice = "`tracker status` on its host tells which, and with py-spy shows its native frames."
+    if standing.outside_cpu is None:
+        return Reason("has gone silent: stopped, holding the GIL, or cut off", advice)
+    if standing.outside_cpu >= 100 * BUSY_SHARE:
+        return Reason(
+            "is holding the GIL: silent, but using CPU",
+            "A native call or a regular expression is running away. With py-spy installed, "
+            "`tracker status` shows which.",
+        )
+    return Reason("is stopped, or blocked while holding the GIL: silent, and using no CPU", advice)

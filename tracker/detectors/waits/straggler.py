@@ -1,0 +1,159 @@
+"""A rank that the others wait for, step after step."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from statistics import median_low
+
+from tracker import phrases
+from tracker.detectors.base import Detector
+from tracker.detectors.state import AlignedStep, Attempt
+from tracker.detectors.waits import wording
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.records import Step
+from tracker.runners.probe.waits.phases import DATA, WAITING
+
+WARM_UP_STEPS = 2
+WINDOW, LATE_IN_WINDOW = 10, 8
+LEAST_S = 0.05
+LEAST_SHARE = 0.25  # of the step
+RECOVERED_STEPS = 50
+
+_CPU = WAITING + 1
+_PHASES = (
+    (
+        "data loading",
+        "Give it faster storage, a local copy of its data or more DataLoader workers.",
+    ),
+    (
+        "the forward pass or the script's own code",
+        "Look for work that only it does at every step, for larger inputs, and for a slower or "
+        "shared processor.",
+    ),
+    (
+        "the backward pass",
+        "Look for hooks that only it runs, and for a slower or shared processor.",
+    ),
+    ("the optimizer", "Look for more optimizer state than the others have, or for a slow hook."),
+)
+
+
+@dataclass(frozen=True)
+class Delay:
+    step: int
+    seconds: float
+    phase: int
+    step_seconds: float
+
+
+@dataclass
+class Record:
+    """One rank's delays."""
+
+    window: deque[Delay | None] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    first_step: int | None = None  # once it is a straggler
+    steps: int = 0
+    lost: float = 0.0
+    spent: float = 0.0
+    phases: Counter[int] = field(default_factory=Counter)
+    on_time: int = 0
+
+    def add(self, delay: Delay | None) -> None:
+        self.window.append(delay)
+        self.on_time = 0 if delay else self.on_time + 1
+        delays = [delay] if delay else []
+        if self.first_step is None:
+            delays = [one for one in self.window if one]
+            if len(delays) < LATE_IN_WINDOW:
+                return
+            self.first_step = delays[0].step
+        for one in delays:
+            self.steps += 1
+            self.lost += one.seconds
+            self.spent += one.step_seconds
+            self.phases[one.phase] += 1
+
+
+class Straggler(Detector):
+    """Steps take equally long on every rank, so it compares the time spent outside waits."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._records: dict[int, Record] = {}
+        self._kinds: dict[int, tuple[object, int]] = {}
+
+    def see_step(self, step: AlignedStep) -> None:
+        if step.number <= WARM_UP_STEPS:
+            return
+        timed = {rank: one for rank, one in step.ranks.items() if "spent" in one.event}
+        delays = dict(self._delays(step.number, timed)) if len(timed) > 1 else {}
+        for rank in delays.keys() | self._records.keys():
+            self._records.setdefault(rank, Record()).add(delays.get(rank))
+
+    def _delays(self, number: int, steps: dict[int, Step]) -> Iterator[tuple[int, Delay]]:
+        spent = {rank: [ms / 1000 for ms in one.event["spent"]] for rank, one in steps.items()}
+        # On a GPU the host runs ahead, and waits wherever the script next reads a value.
+        on_host = not any(self._is_on_device(rank) for rank in steps)
+        own = {r: sum(parts[:WAITING]) if on_host else parts[DATA] for r, parts in spent.items()}
+        peers: dict[int, list[int]] = defaultdict(list)
+        for rank, one in steps.items():
+            peers[self._kind(rank, one)].append(rank)
+        fastest = min(own, key=own.__getitem__)
+        for ranks in peers.values():
+            # Slow ranks may be the majority, as when all of one host's share a slow disk.
+            usual = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 4]
+            usual = usual if len(ranks) > 1 else fastest
+            for rank in ranks:
+                excess = [a - b for a, b in zip(spent[rank], spent[usual], strict=True)]
+                late, whole = own[rank] - own[usual], sum(spent[rank][:_CPU])
+                if len(ranks) > 1 and on_host:  # a wait in C++ counts as the waiter's own time
+                    late = max(late, excess[DATA])
+                if on_host:
+                    late = min(late, max(-excess[WAITING], excess[DATA]))
+                # The stages of a pipeline compute for different times by design.
+                by_design = len(ranks) == 1 and (not on_host or excess[_CPU] > late / 10)
+                if late >= max(LEAST_S, LEAST_SHARE * whole) and not by_design:
+                    phase = max(range(WAITING), key=excess.__getitem__) if on_host else DATA
+                    yield rank, Delay(number, late, phase, whole)
+
+    def _is_on_device(self, rank: int) -> bool:
+        return not (self.attempt.ranks[rank].device or "cpu").startswith("cpu")
+
+    def _kind(self, rank: int, step: Step) -> int:
+        """Equal for ranks that do the same work."""
+        if self._kinds.get(rank, (None,))[0] is not step.table:
+            self._kinds[rank] = step.table, hash(tuple(step.table.positions))
+        return self._kinds[rank][1] + (step.loss is None)
+
+    def findings(self, now: float) -> Iterable[Finding]:
+        slow = {r: one for r, one in self._records.items() if one.first_step is not None}
+        if not slow:
+            return []
+        worst = max(slow.values(), key=lambda record: record.lost)
+        index = max(sorted(worst.phases), key=worst.phases.__getitem__)
+        phase, advice = _PHASES[index]
+        seconds = median_low(record.lost / record.steps for record in slow.values())
+        share = worst.lost / worst.spent
+        return [
+            Finding(
+                Kind.STRAGGLER,
+                Severity.WARNING,
+                summary=f"{phrases.sentence(wording.doing(slow, 'spends', 'spend'))} "
+                f"{phrases.duration(seconds)} more per step in {phase} than the others, which "
+                f"wait for {share:.0%} of each step.",
+                advice=advice,
+                step=min(record.first_step or 0 for record in slow.values()),
+                ranks=tuple(sorted(slow)),
+                evidence={
+                    "phase": phase,
+                    "seconds": round(seconds, 3),
+                    "share": round(share, 3),
+                    "steps": worst.steps,
+                    "details": [
+                        f"That has cost {phrases.duration(worst.lost)} over "
+                        f"{phrases.count(worst.steps, 'step')}."
+                    ],
+                },
+                resolved=all(record.on_time >= RECOVERED_STEPS for record in slow.values()),
+            )
+        ]
