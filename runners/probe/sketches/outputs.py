@@ -14,6 +14,7 @@ from ..tensors import capturing, local, tensors_in
 from .definition import INPUT
 from .kernel import joined, sketch
 from .parameters import Sketches
+from .randomness import generator_states
 
 SWITCH = "TRACKER_MODULE_OUTPUTS"
 MOST_PASSES = 64  # between two steps
@@ -29,6 +30,7 @@ class ModuleOutputs(Instrument):
         self._names: dict[int, str] = {}  # of the modules in the pass under way, by id
         self._rows: list[list[Any]] = []
         self._sketches: list[Any] = []
+        self._states: list[int] = []  # of the generators, as the pass began
         self._step = self._passes = 0
         if os.environ.get(SWITCH, "") not in ("", "0"):
             self.probe.when_imported(self, "torch", self._watch)
@@ -42,6 +44,7 @@ class ModuleOutputs(Instrument):
         self._depth += 1
         if self._depth == 1 and self._wants(module):
             self._names = dict(_names(self._outermost(module), "", set()))
+            self._states = generator_states()
             self._add(INPUT, args)
 
     def _outermost(self, module: Any) -> Any:
@@ -92,6 +95,7 @@ class ModuleOutputs(Instrument):
         fields = {
             "step": self._step,
             "training": bool(training) and sys.modules["torch"].is_grad_enabled(),
+            "random": generator_states() != self._states or None,
             "modules": self._rows,
             "sketches": then(joined, *self._sketches),
         }

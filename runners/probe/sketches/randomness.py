@@ -27,11 +27,11 @@ class Randomness(Instrument):
 
     def _mark(self, step: int) -> None:
         due = self.probe.instrument(Sketches).is_due(step) and not capturing()
-        self._states = _generator_states() if due else None
+        self._states = generator_states() if due else None
 
     def on_gradients(self, step: Step) -> None:
         if self._states is not None and not step.updates:
-            states = _generator_states()
+            states = generator_states()
             moved = [now for before, now in zip(self._states, states) if now != before]
             if moved:
                 step.fields["random"] = sum(moved)
@@ -40,7 +40,7 @@ class Randomness(Instrument):
         self._mark(step.number + 1)
 
 
-def _generator_states() -> list[int]:
+def generator_states() -> list[int]:
     torch = sys.modules["torch"]
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():  # a CUDA generator's state is a seed and a counter on the host

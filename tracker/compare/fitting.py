@@ -1,0 +1,186 @@
+"""Finds the layouts under which two runs' pieces of a parameter are the same tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+
+import numpy as np
+
+from tracker.compare.layouts import Copy, Cut, Layout
+from tracker.compare.pieces import GRADIENTS, START
+from tracker.compare.precision import weight_tolerance
+from tracker.compare.sketch import Sketch, ratio, relative_distance
+from tracker.compare.units import Unit
+
+ALIKE = 0.15  # gradients this near in direction are those of one parameter
+MOST_PADDING = 2  # times the true size
+
+
+class View(Enum):
+    """How the candidate's whole relates to the reference's."""
+
+    SAME = ""
+    RESHAPED = "reshaped"
+    TRANSPOSED = "transposed"
+    PADDED = "padded"
+    # As in a fused qkv whose shards each hold a third of q, of k and of v.
+    ROWS_MIXED = "with its rows in another order"
+    COLUMNS_MIXED = "with its columns in another order"
+    MIXED = "with its values in another order"
+
+
+_MIXED = {View.ROWS_MIXED: (None, 0), View.COLUMNS_MIXED: (0, None), View.MIXED: (None, None)}
+
+
+@dataclass(frozen=True)
+class Fit:
+    reference: Layout
+    candidate: Layout
+    view: View
+    tolerance: float  # of the initial weights
+    # Padding that is not zero hides the weights, though not the gradients.
+    hides_weights: bool = False
+
+    @cached_property
+    def pairs(self) -> list[tuple[Sketch, Copy]]:
+        """Each copy in the candidate, beside the one in the reference that it should equal."""
+        ours, theirs = self.reference.copies, self.candidate.copies
+        ours = ours if len(ours) == len(theirs) else [_fullest(ours)] * len(theirs)
+        viewed = [self._viewed(a.sketch, b.sketch) for a, b in zip(ours, theirs, strict=True)]
+        return [(a, Copy(copy.ranks, b)) for (a, b), copy in zip(viewed, theirs, strict=True)]
+
+    def _viewed(self, a: Sketch, b: Sketch) -> tuple[Sketch, Sketch]:
+        if self.view is View.RESHAPED:
+            a, b = a.flattened(), b.flattened()
+        elif self.view is View.TRANSPOSED:
+            b = b.transposed()
+        elif self.view in _MIXED:
+            b = b.placed(b.shape, *_MIXED[self.view])
+        if a.shape != b.shape:
+            a, b = (a, b) if 1 not in (a.shape[0], b.shape[0]) else (a.flattened(), b.flattened())
+            whole = max(a.shape, b.shape)
+            a, b = a.placed(whole, 0, 0), b.placed(whole, 0, 0)
+        return a.keeping(b.valid), b.keeping(a.valid)
+
+    @cached_property
+    def start_distances(self) -> list[float]:
+        found = (float(relative_distance(a[START], b.sketch[START])) for a, b in self.pairs)
+        return [distance if np.isfinite(distance) else np.inf for distance in found]
+
+    @cached_property
+    def starts_equal(self) -> bool:
+        a, b = self._viewed(self.reference.first[START], self.candidate.first[START])
+        hopeful = relative_distance(a, b) <= self.tolerance  # spares joining the other copies
+        return bool(hopeful) and max(self.start_distances) <= self.tolerance
+
+    @cached_property
+    def misfit(self) -> float:
+        """How far the first gradients are from pointing the same way; 0 without any."""
+        worst = 0.0
+        for reference, copy in self.pairs:
+            a, b = reference[GRADIENTS], copy.sketch[GRADIENTS]
+            size = a.norm() * b.norm()
+            for at in np.flatnonzero(a.seen & b.seen & np.isfinite(size) & (size > 0))[:1]:
+                turned = a[at].times(abs(ratio(a[at], b[at])))
+                worst = max(worst, float(relative_distance(turned, b[at])))
+        return worst
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.view in _MIXED
+
+    def __str__(self) -> str:
+        order = "with the shards out of rank order" if self.candidate.order else ""
+        return ", ".join(filter(None, [str(self.candidate), order, self.view.value]))
+
+
+def _fullest(copies: list[Copy]) -> Copy:
+    return max(copies, key=lambda copy: copy.sketch.seen.sum())
+
+
+def start_tolerance(reference: Unit, candidate: Unit) -> float:
+    return weight_tolerance(reference.parameter.dtype, candidate.parameter.dtype)
+
+
+def may_be_equal(reference: Unit, candidate: Unit) -> bool:
+    """A quick test, by the norms of the initial weights."""
+    gaps = np.abs(reference.norms[:, None] - candidate.norms)
+    return bool((gaps <= 2 * start_tolerance(reference, candidate) * candidate.norms).any())
+
+
+def fit(reference: Unit, candidate: Unit, mixed: bool = False) -> Fit | None:
+    """The likeliest fit, even if the values differ; None if no shapes agree.
+
+    Constant weights fit any layout, so there the gradients choose. Should those differ anyway,
+    `mixed` says that the values are likely to be in another order.
+    """
+    tolerance = start_tolerance(reference, candidate)
+    options = [
+        Fit(ours, theirs, view, tolerance)
+        for theirs in candidate.layouts
+        for ours in reference.layouts
+        for view in _views(ours, theirs)
+    ]
+    plain = [option for option in options if option.view is View.SAME]
+    others = [option for option in options if option.view is not View.SAME]
+    if reference.is_constant and candidate.is_constant:
+        if found := _by_gradients(plain, others, mixed):
+            return found
+    elif may_be_equal(reference, candidate):
+        for option in (*plain, *others, *_rearranged(plain)):
+            if option.starts_equal:
+                return option
+    for option in others:
+        if option.view is View.PADDED and reference.learns and 0 < option.misfit < ALIKE:
+            return replace(option, hides_weights=True)
+    exact = plain or [
+        option for option in others if option.view is View.RESHAPED and _is_flat(option)
+    ]
+    return min(exact, key=lambda option: np.median(option.start_distances), default=None)
+
+
+def _by_gradients(plain: list[Fit], others: list[Fit], mixed: bool) -> Fit | None:
+    best = None
+    for option in plain:
+        if option.starts_equal and (best is None or option.misfit < best.misfit / 2):
+            best = option
+    if best is not None and best.misfit < ALIKE / 10:
+        return best
+    rearranged = [option for option in (*others, *_rearranged(plain)) if option.starts_equal]
+    if mixed and (likely := [option for option in rearranged if option.is_mixed]):
+        return min(likely, key=lambda option: option.misfit)
+    if best is not None and best.misfit < ALIKE:
+        return best
+    for option in rearranged:
+        if option.misfit < ALIKE / 5 or (best is None and not option.is_mixed):
+            return option
+    return best
+
+
+def _is_flat(option: Fit) -> bool:
+    return 1 in (option.reference.shape[0], option.candidate.shape[0])
+
+
+def _views(reference: Layout, candidate: Layout) -> Iterator[View]:
+    (rows, columns), (height, width) = reference.shape, candidate.shape
+    if (rows, columns) == (height, width):
+        yield View.SAME
+    elif rows * columns == height * width:
+        yield View.RESHAPED
+    if (rows, columns) == (width, height) and 1 not in (rows, columns):
+        yield View.TRANSPOSED
+    small, large = sorted((reference, candidate), key=lambda side: side.shape[0] * side.shape[1])
+    if large.cut is not Cut.NONE or large.groups[0][0].parameter.flat:
+        same_side = rows == height or columns == width or large.shape[0] == 1
+        size = small.shape[0] * small.shape[1]
+        if same_side and size < large.shape[0] * large.shape[1] < MOST_PADDING * size:
+            yield View.PADDED
+
+
+def _rearranged(plain: list[Fit]) -> Iterator[Fit]:
+    for option in plain:
+        for layout in option.candidate.permuted():
+            yield replace(option, candidate=layout)
+    for view in _MIXED:
+        yield from (replace(option, view=view) for option in plain)

@@ -1,0 +1,147 @@
+"""Distances against tolerances, by parameter and step. docs/compare.md gives the reasoning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracker.compare.losses import Losses
+from tracker.compare.precision import SKETCH_ERROR, Precision, roundoff
+from tracker.compare.sketch import Flags, Floats
+from tracker.compare.tracks import Gaps, Track
+
+CEILING = 0.5  # a step that needs a wider tolerance than this is not judged
+_UPDATE_CEILING = 0.9
+_CARRIED = 30  # how much an error in the weights can grow on its way into the gradients
+_UNSEEN = 10  # and how much more, after steps that were not sketched
+_MOST_GROWTH = 4  # of the error, from one step to the next
+_KINKED, _MOST_KINKED = 60, 0.3
+_CLIPPING_ERROR = 1.5e-10  # of torch's float32 norm on a CPU, per value in a tensor
+_CALIBRATED = 3  # times what two references are apart
+_LOSS = 16  # a loss is this much more exact than a gradient
+_SMALL = 64  # values; the gradient of so small a tensor can pass near zero
+_ADAPTIVE, _SIGNS = 0.03, 6
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Arrays by track and step. A tolerance is NaN where nothing is judged."""
+
+    distances: Floats
+    tolerances: Floats
+    scales: Floats  # what the distances are relative to
+
+    @property
+    def exceeded(self) -> Flags:
+        return self.distances > self.tolerances
+
+
+@dataclass(frozen=True)
+class Limits:
+    gradients: Grid
+    strict: Floats  # by step, without the allowance for kinks; NaN once the runs have drifted apart
+    loss_differs: list[bool | None]  # by step; None where the loss tells nothing
+
+
+def relative(tracks: Sequence[Track], gaps: Sequence[Gaps], full: bool) -> tuple[Floats, Floats]:
+    """Distances, and their scales. A gradient that is all rounding error is held to the model's."""
+    sizes = np.array([own.sizes for own in gaps])
+    counts = np.array([[track.sketch.size] for track in tracks])
+    finite = np.where(np.isfinite(sizes), sizes, 0)
+    typical = np.sqrt((finite**2).sum(0) / np.maximum(((finite > 0) * counts).sum(0), 1))
+    floors = (1e-3 if full else 1e-2) * typical * np.sqrt(counts)
+    earlier = np.maximum.accumulate(finite, 1)
+    nearby = np.where(
+        counts < _SMALL, np.maximum(earlier, finite[:, :6].max(1, keepdims=True)), earlier
+    )
+    scales = np.fmax(np.maximum(floors, nearby / 2), finite)
+    worst = np.array([own.worst for own in gaps])
+    return np.where(worst == 0, 0, worst / scales), scales
+
+
+def gradient_limits(
+    tracks: Sequence[Track],
+    steps: Sequence[int],
+    precision: Precision,
+    losses: Losses,
+    noise: Floats,
+) -> Limits:
+    """`noise` is, by step, the largest distance between two references."""
+    distances, scales = relative(tracks, [track.gradients for track in tracks], precision.is_full)
+    follows = np.diff(steps, prepend=0) == 1
+    drift = _drift(tracks)
+    carried = np.where(follows, np.roll(drift, 1), _UNSEEN * drift)
+    largest = np.nan_to_num(np.fmax.reduce(distances), posinf=0)
+    earlier = np.concatenate([[0], np.maximum.accumulate(largest)[:-1]])
+    growth = np.clip(np.array(steps) - 1, 0, _MOST_GROWTH)
+    base = precision.tolerance
+    if precision.clips_on_cpu:
+        base += _CLIPPING_ERROR * max(track.sketch.size for track in tracks)
+    strict = base + _CARRIED * carried + growth * earlier + _CALIBRATED * noise
+    strict[np.logical_or.accumulate(~(strict <= max(CEILING, base)))] = np.nan
+    loss_differs = _loss_differs(losses, steps, strict)
+    tolerances = np.tile(strict, (len(tracks), 1))
+    if precision.kinks:
+        jitter = 4 * roundoff(precision.dtype) + carried
+        allowance = np.minimum(_KINKED * np.sqrt(jitter), _MOST_KINKED)
+        # A kink changes neither the loss nor a whole gradient by one factor.
+        allowance[[bool(differs) and precision.is_full for differs in loss_differs]] = 0
+        tolerances += np.where([track.gradients.all_multiples for track in tracks], 0, allowance)
+    return Limits(Grid(distances, tolerances, scales), strict, loss_differs)
+
+
+def _drift(tracks: Sequence[Track]) -> Floats:
+    """By step, how far the weights have come apart.
+
+    Vectors are left out: Adam walks a bias at random if the loss does not depend on it.
+    """
+    learning = [track for track in tracks if track.pair.reference.learns] or tracks
+    tracks = [
+        track for track in learning if len(track.pair.reference.parameter.shape) > 1
+    ] or learning
+    roots = np.sqrt([[track.sketch.size] for track in tracks])
+    sizes = np.nan_to_num([track.weights.sizes for track in tracks], posinf=0) / roots
+    sizes = np.maximum(sizes, np.median(sizes, 0))
+    gaps = np.array([track.weights.worst for track in tracks]) / roots
+    squares = np.where(gaps == 0, 0, gaps / sizes) ** 2
+    drift: Floats = np.sqrt(np.nansum(squares, 0) / np.maximum((~np.isnan(squares)).sum(0), 1))
+    return drift
+
+
+def _loss_differs(losses: Losses, steps: Sequence[int], strict: Floats) -> list[bool | None]:
+    found: list[bool | None] = []
+    for step, tolerance in zip(steps, strict, strict=True):
+        gap = losses.gap(step)
+        # Once it has differed with no effect, the two scripts define their loss differently.
+        found.append(None if gap is None or any(found) else bool(gap > tolerance / _LOSS))
+    return found
+
+
+def update_limits(
+    tracks: Sequence[Track],
+    limits: Limits,
+    precision: Precision,
+    kinds: set[str],
+    told_apart: Flags,
+) -> Grid:
+    """`told_apart` marks where the optimizers' settings differ, which needs no more proof."""
+    distances, scales = relative(tracks, [track.updates for track in tracks], precision.is_full)
+    allowed = 3 * np.fmax.accumulate(np.fmax(limits.strict, limits.gradients.distances), 1)
+    if kinds != {"SGD"}:
+        # Adam and its like divide by the gradient's size, so values near zero change sign.
+        apart = np.array([track.gradients.worst / track.gradients.sizes for track in tracks])
+        allowed += _ADAPTIVE + _SIGNS * np.sqrt(np.maximum.accumulate(np.nan_to_num(apart), 1))
+        allowed += CEILING * any("muon" in kind.lower() for kind in kinds)  # works in bfloat16
+    for row, track in enumerate(tracks):
+        # Part of a fused bias can be all rounding error, and sums alone cannot size an update.
+        is_bias = kinds != {"SGD"} and "bias" in track.pair.reference.leaf
+        if is_bias or not track.sketch.sees_order:
+            allowed[row, ~track.updates.all_multiples] = np.nan
+    allowed[told_apart] = 100 * SKETCH_ERROR
+    pairs = [(track.pair.reference, track.pair.candidate) for track in tracks]
+    stored = [[2 * max(roundoff(unit.parameter.dtype) for unit in pair)] for pair in pairs]
+    # An update is the difference of two weights, each of them rounded.
+    cancelled = (SKETCH_ERROR + np.array(stored)) * [track.weights.sizes for track in tracks]
+    tolerances = allowed + cancelled / scales
+    tolerances[~(tolerances <= _UPDATE_CEILING) | np.isnan(limits.strict)] = np.nan
+    return Grid(distances, tolerances, scales)

@@ -1,0 +1,156 @@
+"""Compares what modules returned, to name the first at which two forward passes part."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from tracker.compare.layouts import groupings
+from tracker.compare.matching import Pair
+from tracker.compare.pieces import stored_records
+from tracker.compare.recording import Recording
+from tracker.compare.sketch import Sketch, joined, relative_distance
+from tracker.runners.probe.sketches.definition import INPUT
+
+_CARRIED = 50  # an error does not grow more than this on its way to the last module
+
+
+@dataclass(frozen=True)
+class OutputGaps:
+    distances: dict[str, float]  # by the reference's name, in the order of their return
+    tolerance: float
+    same_input: bool | None
+    random: bool
+    reaches_the_end: bool  # of the reference's pass
+
+    @property
+    def first(self) -> str | None:
+        """The first module that differs, if the difference reaches the last."""
+        last = [0.0, *self.distances.values()][-1]
+        if last <= self.tolerance:
+            return None
+        least = max(self.tolerance, min(last, 1) / _CARRIED)
+        return next(name for name, distance in self.distances.items() if distance > least)
+
+    @property
+    def is_comparable(self) -> bool:
+        """A first module that agrees shows that the inputs do."""
+        begins_alike = next(iter(self.distances.values())) <= self.tolerance
+        return self.first is None or (not self.random and (self.same_input or begins_alike))
+
+
+def module_name(name: str) -> str:
+    return name or "the model itself"
+
+
+def evaluated_steps(run: Recording) -> set[int]:
+    events = (event for rank in run.ranks.values() for event in rank.outputs)
+    return {event["step"] for event in events if not event["training"]}
+
+
+def compare_outputs(
+    runs: tuple[Recording, Recording],
+    pairs: Sequence[Pair],
+    step: int,
+    training: bool,
+    tolerance: float,
+) -> OutputGaps | None:
+    ours = _outputs(runs[0], step, training, {})
+    theirs = _outputs(runs[1], step, training, _renamings(pairs))
+    inputs = ours.pop(INPUT, None), theirs.pop(INPUT, None)
+    same_input = None
+    if inputs[0] and inputs[1]:
+        same_input = min(_distances(*inputs, some=True), default=np.inf) <= tolerance
+    for side in (ours, theirs):
+        if len({len(held) for held in side.values()}) > 1:
+            side.pop("", None)  # each stage has a root of its own
+    found = {name: list(_distances(ours[name], theirs[name])) for name in ours if name in theirs}
+    distances = {name: min(options) for name, options in found.items() if options}
+    events = (event for run in runs for rank in run.ranks.values() for event in rank.outputs)
+    random = any(e.get("random") for e in events if (e["step"], e["training"]) == (step, training))
+    ends = not distances.keys().isdisjoint(list(ours)[-2:])
+    return OutputGaps(distances, tolerance, same_input, random, ends) if distances else None
+
+
+def _renamings(pairs: Sequence[Pair]) -> dict[int, dict[str, str]]:
+    """For each rank whose modules were renamed, the reference's names for those it can tell."""
+    names: dict[int, dict[str, str]] = {}
+    for pair in pairs:
+        if pair.candidate.name in pair.reference.parameter.aliases or len(pair.names) > 1:
+            continue
+        ours, theirs = pair.reference.name.split("."), pair.candidate.name.split(".")
+        while ours and theirs and (ours.pop() == theirs.pop()) and ours and theirs:
+            for rank in pair.candidate.ranks:
+                names.setdefault(rank, {}).setdefault(".".join(theirs), ".".join(ours))
+    return {rank: own for rank, own in names.items() if any(a != b for a, b in own.items())}
+
+
+def _renamed(name: str, names: dict[str, str] | None) -> str | None:
+    if names is None or name in (INPUT, ""):
+        return name
+    head, tail = name, ""
+    while head and head not in names:
+        head, _, last = head.rpartition(".")
+        tail = f".{last}{tail}"
+    if head:
+        return names[head] + tail
+    return None if any(part.isdigit() for part in name.split(".")) else name
+
+
+def _outputs(
+    run: Recording, step: int, training: bool, renamings: dict[int, dict[str, str]]
+) -> dict[str, list[Sketch]]:
+    """By module, each rank's outputs in all the step's passes, as one matrix."""
+    found: dict[str, list[Sketch]] = {}
+    for rank, log in run.ranks.items():
+        calls: dict[str, list[Sketch]] = {}
+        for event in log.outputs:
+            if (event["step"], event["training"]) == (step, training):
+                for position, record in zip(*stored_records(event["sketches"]), strict=True):
+                    own, rows, columns, _ = event["modules"][position]
+                    if (name := _renamed(own, renamings.get(rank))) is not None:
+                        sketch = Sketch.from_records((rows, columns), record, np.array(True))
+                        calls[name] = [*calls.pop(name, ()), sketch]  # ordered by its last call
+        for name, sketches in calls.items():
+            found.setdefault(name, []).append(_stacked(sketches))
+    return found
+
+
+def _stacked(sketches: Sequence[Sketch]) -> Sketch:
+    """Samples may come in any order. Where widths differ, only sums and norms are left."""
+    size, widths = sum(sketch.size for sketch in sketches), {s.shape[1] for s in sketches}
+    width = max(widths) if len(widths) == 1 else 1
+    left = 0 if len(widths) == 1 else None
+    return joined([sketch.placed((size // width, width), None, left) for sketch in sketches])
+
+
+def _distances(ours: list[Sketch], theirs: list[Sketch], some: bool = False) -> Iterator[float]:
+    """Under each way of joining the ranks that gives the right size. `some` needs but one copy."""
+    wholes = [copies[0] for copies in _wholes(ours)]
+    for copies in _wholes(theirs):
+        for whole in wholes:
+            gaps = [_distance(whole, copy) for copy in copies if copy.size == whole.size]
+            if gaps and (some or len(gaps) == len(copies)):
+                yield min(gaps) if some else max(gaps)
+
+
+def _distance(ours: Sketch, theirs: Sketch) -> float:
+    if ours.shape != theirs.shape:
+        theirs = theirs.placed(ours.shape, None, None)
+    return float(np.nan_to_num(relative_distance(ours, theirs), nan=np.inf, posinf=np.inf))
+
+
+def _wholes(held: list[Sketch]) -> Iterator[list[Sketch]]:
+    """Ranks hold other samples or features of an output, or terms of it before an all-reduce."""
+    for groups in groupings(len(held)):
+        members = [[held[index] for index in group] for group in groups]
+        yield [_stacked(group) for group in members]
+        for across in groupings(len(groups[0]))[1:]:
+            terms = [[[group[index] for index in line] for line in across] for group in members]
+            line = terms[0][0]
+            if len({s.shape for s in line}) == 1 and not np.allclose(
+                line[0].values, line[1].values
+            ):
+                yield [_stacked([reduce(add, line) for line in lines]) for lines in terms]
