@@ -1,9 +1,9 @@
 """What import and detection cost, on simulated ranks, and how that grows."""
 
 import os
-import resource
 import time
 
+from benchmarks.peak import peak_bytes
 from benchmarks.results import Row
 from benchmarks.simulation import Drift, SimulatedRun
 from benchmarks.timing import in_new_process, interleave, noise, seconds
@@ -48,7 +48,7 @@ def _follow_a_thousand(data: DataFolder) -> tuple[float, float, int]:
     found = [(f.kind, f.step, *f.ranks) for f in follower.monitor.poll().findings]
     if found != [(Kind.REPLICA_DESYNC, drift.step, drift.rank)]:
         raise RuntimeError(f"the detectors found {found}, and not {drift} alone")
-    return follower.first_pass, each, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return follower.first_pass, each, peak_bytes()
 
 
 def scaling(workspace: Workspace) -> list[Row]:

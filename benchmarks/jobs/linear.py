@@ -1,10 +1,11 @@
 """Trains two linear layers in one process. Prints its peak memory after each tenth of the steps."""
 
 import argparse
-import resource
 
 import torch
 from torch import nn
+
+from benchmarks.peak import peak_bytes
 
 
 def main() -> None:
@@ -21,7 +22,7 @@ def main() -> None:
             optimizer.zero_grad()
             (model(torch.randn(1, args.width)) - 1).square().mean().backward()
             optimizer.step()
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        peaks.append(peak_bytes())
     print(peaks)
 
 
