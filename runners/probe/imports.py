@@ -35,6 +35,10 @@ class ImportWatcher:
         return None
 
     def _imported(self, name: str) -> None:
+        package = name.partition(".")[0]
+        if package != name and package in self._waiting:  # still loading, and of no use yet
+            self._waiting[package].append(lambda _: self._imported(name))
+            return
         # The entry goes only now: libraries look a module up long before they import it.
         for callback in self._waiting.pop(name, ()):
             callback(sys.modules[name])

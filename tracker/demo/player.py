@@ -75,7 +75,7 @@ def _train(job: Job, scratch: Path) -> str:
     alarms = [finding.kind for finding in run.findings if finding.is_alarm] if run else []
     if job.finding and job.finding not in alarms:
         raise TrackerError(f"{job.name} should have been found to have a {job.finding}.")
-    return outcome.folder.name
+    return outcome.folder.id
 
 
 def _compare(comparison: Comparison, ids: dict[str, str]) -> None:
