@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 
-from . import script, sketches, training, waits
+from . import checkpoints, script, sketches, training, waits
 from .budget import Budget
 from .core import Probe
 from .instrument import Instrument
@@ -14,6 +14,7 @@ from .instrument import Instrument
 INSTRUMENTS: tuple[type[Instrument], ...] = (
     Budget,
     *training.INSTRUMENTS,
+    *checkpoints.INSTRUMENTS,
     *sketches.INSTRUMENTS,
     *script.INSTRUMENTS,
     *waits.INSTRUMENTS,

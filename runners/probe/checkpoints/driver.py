@@ -1,0 +1,64 @@
+"""Watches the models of a process that starts workers, to see whether training ever reaches them."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..instrument import Instrument
+from ..models.registry import Registry
+from .contents import Contents
+
+MOST_MODELS = 8
+
+
+class Driver(Instrument):
+    name = "driver"
+
+    def attach(self) -> None:
+        self.on_fork()
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def on_fork(self) -> None:
+        self.has_workers = False
+        self._before: set[str] = set()  # digests of its weights when its first worker started
+        self._evaluated = False
+
+    def _hook(self, torch: Any) -> None:
+        process = sys.modules["multiprocessing.process"].BaseProcess
+        self.probe.wrap(self, process, "start", before=self._starting)
+
+    def _starting(self, process: Any) -> None:
+        target = getattr(getattr(process, "_target", None), "__name__", "")
+        if self.probe.journal.rank is not None or target == "_worker_loop" or self.has_workers:
+            return
+        self.has_workers = True
+        self._before = {digest for *_, digest in self._weights(self._models())}
+        if self._before:
+            self.probe.wrap(self, sys.modules["torch"].nn.Module, "eval", before=self._evaluating)
+
+    def _models(self) -> list[Any]:
+        modules = self.probe.instrument(Registry).modules()
+        children = {id(child) for module in modules for child in module._modules.values()}
+        roots = [module for module in modules if id(module) not in children]
+        return [root for root in roots if next(root.parameters(), None) is not None][:MOST_MODELS]
+
+    def _weights(self, models: list[Any]) -> list[Any]:
+        return [entry for model in models for entry in Contents(model).describe()["tensors"]]
+
+    def untouched(self, tensors: list[Any]) -> list[int]:
+        """Which of these described tensors it has held, unchanged, since before its workers."""
+        return [place for place, (*_, digest) in enumerate(tensors) if digest in self._before]
+
+    def _evaluating(self, model: Any) -> None:
+        if not self._evaluated:
+            self._evaluated = True
+            self._report("eval", [model])
+
+    def on_exit(self) -> None:
+        if self._before:
+            self._report("exit", self._models())
+
+    def _report(self, when: str, models: list[Any]) -> None:
+        if self.probe.journal.rank is None and self._before and (tensors := self._weights(models)):
+            self.probe.emit("held", when=when, tensors=tensors, untouched=self.untouched(tensors))
