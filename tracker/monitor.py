@@ -1,12 +1,22 @@
 """Follows a run's logs and keeps its assessment current."""
 
+import contextlib
 import time
+from dataclasses import replace
+from pathlib import Path
 
+from tracker import published
 from tracker.assessment import Assessment
 from tracker.detectors.analysis import Analysis
-from tracker.logs.folder import RunFolder
-from tracker.logs.reader import LogReader
+from tracker.findings import Kind
+from tracker.logs.folder import LogFile, RunFolder
+from tracker.logs.reader import CHUNK, LogReader, all_events
+from tracker.runners.probe.budget import DETAIL_WANTED
 from tracker.runners.probe.log import Log
+
+# Logs are read in turns, so that few steps wait in memory for those of the other ranks.
+_BYTES_A_ROUND = 8 << 20
+_STEPS_AHEAD = 16
 
 
 class Monitor:
@@ -16,19 +26,91 @@ class Monitor:
         """With the supervisor's log, it records hangs there and leaves its assessment to others."""
         self.folder = folder
         self.analysis = Analysis(folder.id)
+        self._log = supervisor_log
         self._readers: dict[str, LogReader] = {}
+        self._polled_at = float("-inf")
+        self._hangs: dict[str, object] = {}
+        self._alarms: set[str] = set()
+        self._publisher = published.Publisher(folder)
 
     def poll(self) -> Assessment:
-        for log in self.folder.logs():
-            reader = self._readers.setdefault(log.name, LogReader())
-            while not log.is_edit and (events := reader.read(log)):
-                self.analysis.see(log.name, events, log.modified)
-        return self.analysis.assess(time.time())
+        began, logs = time.time(), self._logs()
+        # What the supervisor says has ended must be read before the ended processes' last words.
+        if self._read([log for log in logs if log.name.startswith("supervisor-")]):
+            logs = self._logs()
+        self._read([log for log in logs if not log.name.startswith("supervisor-")])
+        self._polled_at = began
+        damaged = sum(reader.damaged for reader in self._readers.values())
+        # Not the time after reading: a long read would make every log seem silent.
+        run = self.analysis.assess(began, damaged)
+        if self._log is not None:
+            self._record_hangs(run, self._log)
+            self._ask_for_detail(run)
+        if self._log is not None or run.ended_at is not None:
+            self._publisher.offer(run, logs)
+        return run
+
+    def _logs(self) -> list[LogFile]:
+        return [log for log in self.folder.logs() if not log.is_edit]
+
+    def _read(self, logs: list[LogFile]) -> bool:
+        """Whether anything was new."""
+        readers = self._readers
+        unread = [log for log in logs if readers.setdefault(log.name, LogReader()).offset < log.size]
+        found = bool(unread)
+        while unread:
+            limit = min(CHUNK // 8, _BYTES_A_ROUND // len(unread))
+            behind = [log for log in unread if not self.analysis.is_ahead(log.name, _STEPS_AHEAD)]
+            done = {log.name for log in behind or unread if not self._read_some(log, limit)}
+            unread = [log for log in unread if log.name not in done]
+            self.analysis.advance()
+        return found
+
+    def _read_some(self, log: LogFile, limit: int) -> bool:
+        """Whether there is more."""
+        reader = self._readers[log.name]
+        before = reader.offset
+        # The file system's clock may be another host's, so it is held to what this one has seen.
+        heard_at = max(self._polled_at, min(log.modified, time.time()))
+        self.analysis.see(log.name, reader.read(log, limit), heard_at)
+        return before < reader.offset < log.size
+
+    def _record_hangs(self, run: Assessment, log: Log) -> None:
+        if self.analysis.state.kill or self.analysis.state.over:
+            return
+        for finding in run.findings:
+            state = (finding.resolved, finding.ranks, finding.step)
+            if finding.kind is Kind.HANG and self._hangs.get(finding.id) != state:
+                self._hangs[finding.id] = state
+                log.write("finding", {"finding": finding.to_json()})
+
+    def _ask_for_detail(self, run: Assessment) -> None:
+        alarms = {finding.id for finding in run.findings if finding.is_alarm}
+        if alarms - self._alarms and run.ended_at is None:
+            with contextlib.suppress(OSError):
+                (self.folder.path / DETAIL_WANTED).touch()
+        self._alarms |= alarms
 
 
 class Assessor:
     """Assesses any run at the least cost. Keep one for as long as the process lives."""
 
+    def __init__(self) -> None:
+        self._live: dict[Path, Monitor] = {}
+
     def assess(self, folder: RunFolder, afresh: bool = False) -> Assessment:
         """The run as it stands now, edits included. `afresh` reads its logs from the start."""
-        return Monitor(folder).poll()
+        logs = folder.logs()
+        monitor = self._live.pop(folder.path, None)
+        run = None if afresh else published.current(folder, logs)
+        if run is None:
+            monitor = Monitor(folder) if afresh or monitor is None else monitor
+            run = monitor.poll()
+            if run.ended_at is None:
+                self._live[folder.path] = monitor
+        edits = [event for log in logs if log.is_edit for event in all_events(log)]
+        description = run.description
+        for event in sorted(edits, key=lambda event: event["time"]):
+            if event["type"] == "update":
+                description = description.after(event)
+        return replace(run, description=description)

@@ -35,7 +35,7 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     head = [click.style(finding.severity.upper(), fg=_COLOURS[finding.severity], bold=True)]
     head.append(click.style(finding.kind, bold=True))
     if finding.step is not None:
-        head.append(f"at {_step(finding)}")
+        head.append(f"at {step_text(finding)}")
     if finding.attempt:
         head.append(f"of attempt {finding.attempt}")
     head.append(f"[{finding.id}]")
@@ -44,27 +44,27 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     if finding.resolved:
         head.append("(resolved)")
     body = [finding.summary, *finding.evidence.get("details", ())]
-    if places := _places(finding, members):
-        body.append(f"Where: {places}")
+    if where := places(finding, members):
+        body.append(f"Where: {where}")
     body.append(f"Advice: {finding.advice}")
     lines = phrases.printable("\n".join(body)).split("\n")
     return "\n  ".join([" ".join(head), *lines])
 
 
-def _step(finding: Finding) -> str:
+def step_text(finding: Finding) -> str:
     if finding.job_step in (None, finding.step):
         return f"step {finding.step}"
     return f"job step {finding.job_step} (step {finding.step} since the start)"
 
 
-def _places(finding: Finding, members: Sequence[Member]) -> str:
-    places: dict[tuple[str, str | None], list[int]] = {}
+def places(finding: Finding, members: Sequence[Member]) -> str:
+    hosts: dict[tuple[str, str | None], list[int]] = {}
     for member in members:
         if member.attempt == finding.attempt and member.rank in finding.ranks:
-            places.setdefault((member.host, member.device), []).append(member.rank)
+            hosts.setdefault((member.host, member.device), []).append(member.rank)
     told = [
         f"{phrases.ranks(ranks)} on {host}" + (f" ({device})" if device else "")
-        for (host, device), ranks in places.items()
+        for (host, device), ranks in hosts.items()
     ]
     return phrases.listed(told, _MOST_PLACES)
 

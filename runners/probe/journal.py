@@ -46,6 +46,10 @@ class Journal:
     def is_open(self) -> bool:
         return self._log is not None
 
+    @property
+    def path(self) -> str | None:
+        return self._log.path if self._log else None
+
     def write(self, kind: str, fields: dict[str, Any]) -> None:
         if self._log is None and self.folder is not None and not self._unwritable:
             self._open(self.folder, "driver")

@@ -1,134 +1,141 @@
 """Hands one run's events to the detectors of its attempts, and gathers what they conclude."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tracker.assessment import Assessment, Coverage, Member, Status
-from tracker.detectors.alignment import Alignment
-from tracker.detectors.base import Detector
-from tracker.detectors.catalogue import DETECTORS
-from tracker.detectors.state import Attempt, Process, RunState
-from tracker.logs.description import Description
+from tracker import phrases
+from tracker.assessment import Assessment, Member
+from tracker.detectors.inspection import WANTED, Inspection
+from tracker.detectors.outcome import outcome
+from tracker.detectors.roster import Roster
+from tracker.detectors.state import Attempt, Process
+from tracker.logs.description import Chronicle
 from tracker.logs.reader import Event
-from tracker.logs.records import Step, Table
+
+# The supervisor's word that something has ended. It counts only once the ranks' logs have been
+# read to their ends, or their last steps would seem never to have happened.
+_ENDINGS = frozenset({"reaped", "signal", "kill", "finding", "ended"})
+_MOST_SHARED = 10_000
 
 
 class Analysis:
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
-        self.state = RunState()
-        self.processes: dict[str, Process] = {}
-        self.description = Description(name=run_id)
-        self.detectors: dict[int, list[Detector]] = {}
-        self.alignments: dict[int, Alignment] = {}
-        self.shared: list[tuple[Process, Event]] = []
-        self._attempt(0)
-
-    def _attempt(self, number: int) -> Attempt:
-        if number not in self.state.attempts:
-            attempt = self.state.attempts[number] = Attempt(number, self.state)
-            self.detectors[number] = [kind(attempt) for kind in DETECTORS]
-            self.alignments[number] = Alignment(attempt)
-            for p, e in self.shared:
-                for d in self.detectors[number]:
-                    if e["type"] in d.EVENTS:
-                        d.see_event(p, e)
-        return self.state.attempts[number]
+        self._roster = Roster()
+        self.state, self.processes = self._roster.run, self._roster.processes
+        self._chronicle = Chronicle(run_id)
+        self._inspections = {0: Inspection(self.state.attempts[0])}
+        # Events of drivers and the supervisor, for attempts that have yet to begin.
+        self._shared: deque[tuple[Process, Event]] = deque(maxlen=_MOST_SHARED)
+        self._endings: list[tuple[Process, Event]] = []
 
     def see(self, log: str, events: Iterable[Event], heard_at: float) -> None:
-        for e in events:
-            kind = e["type"]
-            if kind == "process":
-                p = self.processes[log] = Process(
-                    log,
-                    e["role"],
-                    e["host"],
-                    e["pid"],
-                    e.get("parent"),
-                    e["time"],
-                    e.get("rank"),
-                    e.get("attempt", 0),
-                    e.get("world_size", 1),
-                )
-                if p.rank is not None:
-                    a = self._attempt(p.attempt)
-                    a.ranks[p.rank] = p
-                    a.world_size = p.world_size
-                elif p.role == "supervisor":
-                    self.state.supervisor = p
-                else:
-                    self.state.drivers.append(p)
-            p = self.processes[log]
-            p.heard_at, p.last_time = heard_at, e["time"]
-            if kind in ("run", "update"):
-                self.description = self.description.after(e)
-                self.state.settings = self.description.settings
-            elif kind == "parameters":
-                p.table = Table.from_event(e)
-            elif kind in ("step", "baseline") and p.rank is not None:
-                p.last_step = Step(p.rank, e, p.table)
-                self.alignments[p.attempt].add(p.last_step)
-            elif kind in ("exit", "handover"):
-                p.ended, p.exit_code = True, e.get("code")
-            elif kind == "reaped":
-                for q in self.processes.values():
-                    if q.pid == e["pid"]:
-                        q.ended, q.exit_code = True, e.get("code", q.exit_code)
-            elif kind == "signal":
-                self.state.signals.append(e)
-            elif kind == "kill":
-                self.state.kill = e
-            elif kind == "ended":
-                self.state.ended = e
-                self.state.over = True
-            if p.rank is None:
-                self.shared.append((p, e))
-            for n, ds in self.detectors.items():
-                if p.rank is None or n == p.attempt:
-                    for d in ds:
-                        if kind in d.EVENTS:
-                            d.see_event(p, e)
+        process = self.processes.get(log)
+        for event in events:
+            if process is None:
+                if event["type"] != "process":  # damage took the line that says who wrote it
+                    continue
+                process = self._join(log, event)
+            process.heard_at, process.last_time = heard_at, event["time"]
+            if event["type"] in _ENDINGS and process.role == "supervisor":
+                self._endings.append((process, event))
+            else:
+                self._apply(process, event)
 
-    def assess(self, now: float) -> Assessment:
-        for n, alignment in self.alignments.items():
-            for step in alignment.ready():
-                for d in self.detectors[n]:
-                    d.see_step(step)
-        found = tuple(
-            replace(f, attempt=n)
-            for n, ds in self.detectors.items()
-            for d in ds
-            for f in d.findings(now)
-        )
-        last, ended = self.state.attempts[max(self.state.attempts)], self.state.ended
-        status = (
-            Status.RUNNING
-            if not ended
-            else Status.HUNG
-            if self.state.kill
-            else Status.FAILED
-            if ended["code"]
-            else Status.FINISHED
-        )
-        members = tuple(
-            Member(p.log, p.attempt, p.rank, p.host, p.pid, p.device, p.steps, p.exit_code)
-            for p in self.processes.values()
-            if p.role in ("rank", "driver")
-        )
+    def is_ahead(self, log: str, steps: int) -> bool:
+        """Whether more than `steps` of this log's steps wait for those of other ranks."""
+        process = self.processes.get(log)
+        if process is None or process.rank is None:
+            return False
+        return self._inspections[process.attempt].alignment.backlog(process.rank) > steps
+
+    def advance(self) -> None:
+        for inspection in self._inspections.values():
+            inspection.advance()
+
+    def assess(self, now: float, damaged_lines: int = 0) -> Assessment:
+        """Call it once every log has been read to its end."""
+        endings, self._endings = self._endings, []
+        for process, event in endings:
+            self._apply(process, event)
+        self._roster.review(now)
+        self.advance()
+        inspections = [inspection for _, inspection in sorted(self._inspections.items())]
+        findings = tuple(found for one in inspections for found in one.findings(now))
+        members, last = self._members(), inspections[-1]
+        result, coverage = outcome(self.state, members, findings), last.coverage()
+        if damaged_lines:
+            gap = f"{phrases.count(damaged_lines, 'damaged line')} in the logs."
+            coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
+        description = self._chronicle.description
+        if description.started_at is None and self.processes:
+            started_at = min(process.started for process in self.processes.values())
+            description = replace(description, started_at=started_at)
         return Assessment(
-            self.run_id,
-            self.description,
-            status,
-            ended and ended["time"],
-            ended and ended["code"],
-            len(self.state.attempts),
-            last.world_size,
-            max((p.steps for p in last.ranks.values()), default=0),
-            None,
-            "single",
-            Coverage(),
-            found,
-            (),
-            members,
+            run_id=self.run_id,
+            description=description,
+            status=result.status,
+            ended_at=result.ended_at,
+            exit_code=result.exit_code,
+            attempts=last.attempt.number + 1,
+            world_size=last.attempt.world_size,
+            steps=max((process.steps for process in last.attempt.ranks.values()), default=0),
+            final_loss=_final_loss(last.attempt),
+            layout=last.layout.name(),
+            coverage=coverage,
+            findings=findings,
+            placements=tuple(row for one in inspections for row in one.layout.placements()),
+            members=tuple(
+                Member(p.log, p.attempt, p.rank, p.host, p.pid, p.device, p.steps, p.exit_code)
+                for p in members
+                if p.role != "import"
+            ),
         )
+
+    def _join(self, log: str, event: Event) -> Process:
+        process = self._roster.join(log, event)
+        if process.rank is not None and process.attempt not in self._inspections:
+            inspection = Inspection(self.state.attempts[process.attempt])
+            self._inspections[process.attempt] = inspection
+            for writer, earlier in self._shared:
+                inspection.see_event(writer, earlier)
+        return process
+
+    def _apply(self, process: Process, event: Event) -> None:
+        kind = event["type"]
+        if (step := self._roster.see(process, event)) is not None:
+            self._inspections[process.attempt].alignment.add(step)
+        elif kind in ("run", "update"):
+            # An import's events carry the times of their source.
+            self._chronicle.add(event, max(event["time"], process.started), process.log)
+            if "settings" in event:
+                self.state.settings = self._chronicle.description.settings
+        if kind not in WANTED:
+            return
+        if process.rank is not None:
+            self._inspections[process.attempt].see_event(process, event)
+            return
+        self._shared.append((process, event))
+        for inspection in self._inspections.values():
+            inspection.see_event(process, event)
+
+    def _members(self) -> list[Process]:
+        members = [
+            process
+            for log, process in self.processes.items()
+            if process.role != "supervisor"
+            and (process.rank is not None or log not in self._roster.handed_over)
+        ]
+        return sorted(members, key=lambda p: (p.attempt, -1 if p.rank is None else p.rank, p.log))
+
+
+def _final_loss(attempt: Attempt) -> float | None:
+    """The mean over the ranks that came furthest and have a loss."""
+    steps = [process.last_step for _, process in sorted(attempt.ranks.items())]
+    losses = [(step.number, step.loss) for step in steps if step and step.loss is not None]
+    if not losses:
+        return None
+    furthest = max(number for number, _ in losses)
+    last = [loss for number, loss in losses if number == furthest]
+    return sum(last) / len(last)

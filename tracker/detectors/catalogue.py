@@ -2,5 +2,32 @@
 
 from tracker.detectors import waits
 from tracker.detectors.base import Detector
+from tracker.detectors.gaps import Gaps
+from tracker.detectors.topology.inference import TopologyDetector
+from tracker.detectors.training.desync import Desync
+from tracker.detectors.training.duplicate_data import DuplicateData
+from tracker.detectors.training.frozen import FrozenParameters
+from tracker.detectors.training.hyperparameters import HyperparameterDesync
+from tracker.detectors.training.loss_spike import LossSpike
+from tracker.detectors.training.non_finite import NonFinite
+from tracker.detectors.training.overflow import OverflowDisagreement
+from tracker.detectors.training.resumes import Resumes
+from tracker.detectors.training.stale_gradients import StaleGradients
+from tracker.detectors.training.stale_saves import StaleSaves
 
-DETECTORS: tuple[type[Detector], ...] = (*waits.DETECTORS,)
+TOPOLOGY_DETECTORS: tuple[type[TopologyDetector], ...] = (
+    Desync,
+    OverflowDisagreement,
+    HyperparameterDesync,
+    FrozenParameters,
+    DuplicateData,
+    StaleSaves,
+)
+DETECTORS: tuple[type[Detector], ...] = (
+    Gaps,
+    NonFinite,
+    StaleGradients,
+    Resumes,
+    LossSpike,
+    *waits.DETECTORS,
+)

@@ -48,6 +48,7 @@ class RunState:
     signals: list[Event] = field(default_factory=list)
     kill: Event | None = None
     ended: Event | None = None
+    saved: set[str] = field(default_factory=set)  # the paths of its checkpoints
     # Nothing more will be written: the supervisor said so, or every process is gone.
     over: bool = False
 

@@ -85,11 +85,11 @@ def finding_card(
 ) -> Markup:
     """With `run_id`, the card links to the pages that show more."""
     details = finding.evidence.get("details", ())
-    where = terminal._places(finding, members)
+    where = terminal.places(finding, members)
     head = [
         tag(f"span.pill.{finding.severity}", str(finding.severity)),
         tag("b", str(finding.kind)),
-        finding.step is not None and tag("span", f"at {terminal._step(finding)}"),
+        finding.step is not None and tag("span", f"at {terminal.step_text(finding)}"),
         finding.attempt > 0 and tag("span", f"of attempt {finding.attempt}"),
         finding.resolved and tag("span.pill.quiet", "resolved"),
         finding.caused_by and tag("span.muted", f"follows from {finding.caused_by}"),

@@ -6,6 +6,8 @@ from typing import Any, Self
 from tracker.logs.reader import Event
 
 _MERGED = ("config", "summary", "provenance", "settings")
+_TAGS = {"tags", "add_tags", "remove_tags"}
+_Stamp = tuple[float, str, int]
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,54 @@ class Description:
         if event["type"] == "run":
             changes["started_at"] = self.started_at or event["time"]
         return replace(self, **changes)
+
+
+_FIELDS = {key.name for key in fields(Description)}
+
+
+class Chronicle:
+    """The description that `run` and `update` events add up to, in whatever order logs are read.
+
+    The latest word on each field and key wins. Only that word is kept, since a script may update
+    its summary at every step.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._first = Description(name=name)
+        # By field and key: when it was first said, when last, and what.
+        self._said: dict[tuple[str, str | None], tuple[_Stamp, _Stamp, Any]] = {}
+        self._others: list[tuple[_Stamp, Event]] = []  # tags and starts, which depend on the past
+        self._description: Description | None = self._first
+        self._count = 0
+
+    def add(self, event: Event, time: float, log: str) -> None:
+        self._description = None
+        for name in _FIELDS & event.keys() - {"tags"}:
+            entries = event[name].items() if name in _MERGED else [(None, event[name])]
+            for key, value in entries:
+                stamp = self._stamp(time, log)
+                first, last, old = self._said.get((name, key), (stamp, stamp, value))
+                newest = value if stamp >= last else old
+                self._said[name, key] = (min(first, stamp), max(last, stamp), newest)
+        if event["type"] == "run" or _TAGS & event.keys():
+            kept = {key: event[key] for key in (*_TAGS, "type", "time") if key in event}
+            self._others.append((self._stamp(time, log), kept))
+
+    def _stamp(self, time: float, log: str) -> _Stamp:
+        self._count += 1
+        return time, log, self._count
+
+    @property
+    def description(self) -> Description:
+        if self._description is None:
+            update: Event = {"type": "update"}
+            for (name, key), (*_, value) in sorted(self._said.items(), key=lambda e: e[1][0]):
+                if key is None:
+                    update[name] = value
+                else:
+                    update.setdefault(name, {})[key] = value
+            description = self._first.after(update)
+            for _, event in sorted(self._others, key=lambda entry: entry[0]):
+                description = description.after(event)
+            self._description = description
+        return self._description

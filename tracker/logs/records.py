@@ -1,7 +1,8 @@
 """The events about parameters and steps, as typed records."""
 
 import binascii
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -50,6 +51,7 @@ class Parameter:
     tied: tuple[str, ...] = ()
     replaced: bool = False
     flat: bool = False
+    local: bool = False
 
     @classmethod
     def from_row(cls, row: dict[str, Any], groups: list[tuple[int, ...]]) -> Self:
@@ -81,6 +83,11 @@ class Table:
     @cached_property
     def positions(self) -> dict[tuple[str, str], int]:
         return {(p.model, p.name): index for index, p in enumerate(self.parameters)}
+
+    @cached_property
+    def skeleton(self) -> tuple[Parameter, ...]:
+        """The rows without what a script may switch back and forth at every step."""
+        return tuple(p if p.trainable else replace(p, trainable=True) for p in self.parameters)
 
     @cached_property
     def _distributed_optimizers(self) -> set[int]:
@@ -120,6 +127,16 @@ class Step:
     def optimizers(self) -> list[int]:
         """Those that stepped or were skipped."""
         return list(self.event.get("optimizers", (0,)))
+
+    def rates(self, optimizer: int) -> list[float | str | None]:
+        """The learning rate of each group of an optimizer that stepped, as it was logged."""
+        if "lrs" in self.event:
+            return list(self.event["lrs"].get(str(optimizer), ()))
+        return [self.event.get("lr")]
+
+    def names(self, positions: Iterable[int]) -> list[str]:
+        parameters = self.table.parameters
+        return [parameters[position].name for position in positions if position < len(parameters)]
 
     @cached_property
     def digests(self) -> NDArray[np.uint64] | None:

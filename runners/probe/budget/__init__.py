@@ -132,9 +132,9 @@ class Budget(Instrument):
         self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
 
     def _log_size(self) -> int:
-        log = self.probe.journal._log
+        path = self.probe.journal.path
         try:
-            return os.stat(log.path).st_size if log else 0
+            return os.stat(path).st_size if path else 0
         except OSError:
             return 0
 

@@ -60,6 +60,7 @@ class Resuming(Instrument):
             "states": sum(map(bool, step.optimizer.state.values())),
             "lr": rate if isinstance(rate, float) else None,
             "schedulers": [s.last_epoch for s in own if isinstance(s.last_epoch, int)],
+            "filled": self._restored,
             "elsewhere": bool(filled - set(map(id, step.parameters))),
         }
         self.probe.emit_late("resumed", fields)

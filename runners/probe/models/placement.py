@@ -26,6 +26,7 @@ class Placements:
         self._meshes: dict[int, list[tuple[str, int]]] = {}
         self._ddp: dict[int, int] = {}
         self._flat: set[int] = set()
+        self._ignored: set[int] = set()
         # FSDP2 puts its own axes first in a parameter's mesh.
         self._data_axes = {
             id(shard.sharded_param): shard.mesh_info.mesh.ndim for shard in fsdp_parameters(modules)
@@ -45,6 +46,8 @@ class Placements:
         fields: dict[str, Any] = {}
         if id(parameter) in self._ddp:
             fields["ddp"] = self._ddp[id(parameter)]
+        elif id(parameter) in self._ignored:
+            fields["local"] = True
         if id(parameter) in self._flat:
             fields["flat"] = True
         if hasattr(parameter, "_local_tensor") and parameter.device_mesh.get_coordinate():
@@ -59,7 +62,9 @@ class Placements:
         with contextlib.suppress(AttributeError, KeyError, ValueError):
             group = self._group(dist.get_process_group_ranks(ddp.process_group))
             for name, parameter in ddp.module.named_parameters():
-                if name not in ddp.parameters_to_ignore:
+                if name in ddp.parameters_to_ignore:
+                    self._ignored.add(id(parameter))
+                else:
                     self._ddp[id(parameter)] = group
 
     def _axes(self, mesh: Any) -> list[tuple[str, int]]:

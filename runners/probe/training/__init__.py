@@ -10,6 +10,7 @@ from .gradients import Gradients
 from .intentions import Intentions
 from .leftovers import Leftovers
 from .losses import Losses
+from .own_gradient import OwnGradient
 from .precision import Precision
 from .scalers import Scalers
 from .settings import Settings
@@ -23,6 +24,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Losses,
     Precision,
     Gradients,
+    OwnGradient,
     Clipping,
     Leftovers,
     Weights,

@@ -88,7 +88,9 @@ class Scalers(Instrument):
     def _skip(self, optimizer: Any) -> None:
         inner = getattr(optimizer, "optimizer", optimizer)
         if id(optimizer) in self._checked:
-            self._checked[id(inner)] = self._checked.pop(id(optimizer))
+            # Whatever `unscale_` found here: the script may have shared another rank's overflow.
+            reference, _, scale = self._checked.pop(id(optimizer))
+            self._checked[id(inner)] = (reference, True, scale)
         self.probe.guard.run(Steps.name, self._steps.skipped, inner)
 
     def on_gradients(self, step: Step) -> None:

@@ -1,0 +1,73 @@
+"""Collects what the probe and the supervisor say that they could not record."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tracker import phrases
+from tracker.detectors.base import Detector
+from tracker.detectors.state import Attempt, Process
+from tracker.logs.reader import Event
+
+_BUDGETS = {
+    "time": "the budget of time",
+    "disk": "the budget of disk",
+    "size_cap": "the data folder's size cap",
+}
+
+
+class Gaps(Detector):
+    EVENTS = ("gap", "instrument_failed", "switched_off", "captured", "thinned", "warning")
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._lost: Counter[int | None] = Counter()
+        self._failed: dict[str, dict[int | None, str]] = defaultdict(dict)
+        self._off: set[str] = set()
+        self._captured: list[int] = []
+        self._thinned: dict[tuple[str, str], tuple[int, int]] = {}  # first step, widest stride
+        self._warnings: list[str] = []
+
+    def see_event(self, process: Process, event: Event) -> None:
+        match event["type"]:
+            case "gap":
+                self._lost[process.rank] += event["events"]
+            case "instrument_failed":
+                self._failed[event["instrument"]].setdefault(process.rank, event["reason"])
+            case "switched_off":
+                self._off.update(event["instruments"])
+            case "captured":
+                self._captured.append(event["step"])
+            case "thinned" if event["every"] > 1:
+                key, step = (event["what"], event["reason"]), event["step"]
+                first, every = self._thinned.get(key, (step, 1))
+                self._thinned[key] = min(first, step), max(every, event["every"])
+            case "warning":
+                self._warnings.append(event["message"])
+
+    def not_checked(self) -> Iterator[str]:
+        attempt = self.attempt
+        missing = set(range(attempt.world_size)) - attempt.ranks.keys()
+        if attempt.ranks and missing:
+            yield f"{phrases.ranks(missing)}, from which nothing was recorded."
+        yield from self._warnings
+        if self._lost:
+            events = phrases.count(self._lost.total(), "event")
+            yield f"{events} that {_who(self._lost)} could not write."
+        for instrument, reasons in sorted(self._failed.items()):
+            reason = min(reasons.values())
+            yield f"what the {instrument} instrument records; it failed on {_who(reasons)} ({reason})."
+        if self._off:
+            yield f"what is switched off: {', '.join(sorted(self._off))}."
+        if self._captured:
+            yield f"steps replayed from a CUDA graph, from step {min(self._captured)} on."
+        for (what, reason), (first, every) in sorted(self._thinned.items()):
+            kept = "weights were measured" if what == "measures" else "each parameter was recorded"
+            yield (
+                f"some steps from step {first} on: {kept} at as few as one step in {every}, to "
+                f"keep within {_BUDGETS.get(reason, reason)}."
+            )
+
+
+def _who(ranks: Counter[int | None] | dict[int | None, str]) -> str:
+    known = [rank for rank in ranks if rank is not None]
+    return phrases.ranks(known) if known else "a process that is no rank"

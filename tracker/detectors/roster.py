@@ -1,0 +1,120 @@
+"""Keeps the state of a run's processes current: who they are, how far they are, who has ended."""
+
+import json
+import socket
+from collections import OrderedDict
+
+import psutil
+
+from tracker.detectors.state import Attempt, Process, RunState
+from tracker.logs.reader import Event
+from tracker.logs.records import Step, Table
+
+# A process in a container can share this host's name and not be seen from it; its log still grows.
+SILENT_BEFORE_LOOKING_S = 3.0
+# Of a process on another host nothing is known but its silence.
+SILENT_BEFORE_LOST_S = 600.0
+_START_SLACK_S = 5.0
+_TABLES_KEPT = 64
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.run = RunState()
+        self.run.attempts[0] = Attempt(0, self.run)
+        self.processes: dict[str, Process] = {}
+        self.handed_over: set[str] = set()  # logs whose writer went on in another
+        self._by_pid: dict[tuple[str, int], Process] = {}
+        self._tables: OrderedDict[str, Table] = OrderedDict()
+
+    def join(self, log: str, event: Event) -> Process:
+        process = self.processes[log] = Process(
+            log=log,
+            role=event["role"],
+            host=event["host"],
+            pid=event["pid"],
+            parent=event.get("parent"),
+            started=event["time"],
+            rank=event.get("rank"),
+            attempt=event.get("attempt", 0),
+            world_size=event.get("world_size", 1),
+        )
+        known = self._by_pid.setdefault((process.host, process.pid), process)
+        if (process.started, process.rank is not None) > (known.started, known.rank is not None):
+            self._by_pid[process.host, process.pid] = process
+        if process.rank is not None:
+            attempts = self.run.attempts
+            attempt = attempts.setdefault(process.attempt, Attempt(process.attempt, self.run))
+            attempt.ranks[process.rank], attempt.world_size = process, process.world_size
+        elif process.role == "supervisor":
+            self.run.supervisor = process
+        else:
+            self.run.drivers.append(process)
+        return process
+
+    def see(self, process: Process, event: Event) -> Step | None:
+        """Apply an event, and return it as a step if it is one."""
+        match event["type"]:
+            case "step" | "baseline" if process.rank is not None:
+                process.last_step = Step(process.rank, event, process.table, process.settings)
+                return process.last_step
+            case "parameters":
+                process.table, process.device = self._table(event), event.get("device")
+            case "settings":
+                # A new dict: the steps that wait for the other ranks keep the old one.
+                process.settings = process.settings | {event["optimizer"]: event["groups"]}
+            case "exit":
+                process.ended, process.exit_code = True, event.get("code")
+            case "handover":
+                process.ended = True
+                self.handed_over.add(process.log)
+            case "reaped" if gone := self._by_pid.get((process.host, event["pid"])):
+                gone.ended, gone.exit_code = True, event.get("code", gone.exit_code)
+            case "signal":
+                self.run.signals.append(event)
+            case "kill":
+                self.run.kill = self.run.kill or event
+            case "ended":
+                process.ended, self.run.ended = True, event
+        return None
+
+    def _table(self, event: Event) -> Table:
+        """Replicas describe the same parameters, and a thousand ranks can share one table."""
+        key = json.dumps([event["rows"], event.get("groups")])
+        if key not in self._tables:
+            self._tables[key] = Table.from_event(event)
+            if len(self._tables) > _TABLES_KEPT:
+                self._tables.popitem(last=False)
+        return self._tables[key]
+
+    def review(self, now: float) -> None:
+        """Decide whether the run is over, once all that was written has been seen."""
+        run, supervisor = self.run, self.run.supervisor
+        if supervisor and not supervisor.ended and not _has_vanished(supervisor, now):
+            run.over = False
+            return
+        # A script can resume a run long after its supervisor has ended it.
+        ended_at = run.ended["time"] if run.ended else float("-inf")
+        left = [p for p in self.processes.values() if not p.ended and p.started > ended_at]
+        for process in left:
+            process.ended = _has_vanished(process, now)
+        host = socket.gethostname()
+        run.over = bool(self.processes) and all(
+            p.ended or (p.host != host and now - p.heard_at > SILENT_BEFORE_LOST_S) for p in left
+        )
+
+
+def _has_vanished(process: Process, now: float) -> bool:
+    silence = now - process.heard_at
+    if process.host != socket.gethostname():
+        return process.role == "supervisor" and silence > SILENT_BEFORE_LOST_S
+    if silence < SILENT_BEFORE_LOOKING_S:
+        return False
+    try:
+        found = psutil.Process(process.pid)
+        is_another = found.create_time() > process.started + _START_SLACK_S
+        return is_another or found.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.Error:
+        return False

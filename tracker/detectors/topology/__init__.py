@@ -1,0 +1,1 @@
+"""Works out which values must be equal between ranks, and notices when they stop being so."""

@@ -1,0 +1,1 @@
+"""Detectors of faults in the weights, gradients, settings and data of training steps."""

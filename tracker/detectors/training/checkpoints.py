@@ -1,0 +1,30 @@
+"""Pairs the tensors of a checkpoint with the parameters that they stand for."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tracker.logs.reader import Event
+from tracker.logs.records import Parameter
+
+_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+class Entry(NamedTuple):
+    """A tensor of a checkpoint, with the positions of the parameters that it could be."""
+
+    place: int
+    digest: int
+    positions: list[int]
+
+
+def entries(event: Event, parameters: Sequence[Parameter]) -> Iterator[Entry]:
+    """A key is a parameter's name behind any prefix, such as `state_dict.model.`."""
+    named: dict[tuple[str, tuple[int, ...], str], list[int]] = {}
+    for position, parameter in enumerate(parameters):
+        for name in (parameter.name, *parameter.aliases):
+            named.setdefault((name, parameter.shape, parameter.dtype), []).append(position)
+    for place, (key, shape, dtype, digest) in enumerate(event.get("tensors", ())):
+        parts = [part for part in key.split(".") if part not in _WRAPPERS]
+        endings = ((".".join(parts[start:]), tuple(shape), dtype) for start in range(len(parts)))
+        if positions := next(filter(None, map(named.get, endings)), None):
+            yield Entry(place, int(digest, 16), positions)

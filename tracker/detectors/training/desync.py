@@ -1,0 +1,189 @@
+"""Copies of a parameter must stay equal to the bit, and so must weights that are tied."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracker import phrases
+from tracker.detectors.silence import is_silenced
+from tracker.detectors.state import AlignedStep, Attempt, Process
+from tracker.detectors.topology.bonds import Basis, Split
+from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.detectors.training.drifts import Drift
+from tracker.detectors.training.precursors import Precursors
+from tracker.detectors.training.suspicions import Suspicion, Suspicions
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.reader import Event
+
+_MOST_DRIFTS = 16
+# By reason: what the record shows, and the advice.
+_REASONS = {
+    "start": (
+        "They were different from the start.",
+        "Build the model from one seed on every rank, or broadcast it, and load any checkpoint on "
+        "every rank.",
+    ),
+    "outside": (
+        "The weights were changed outside the optimizer.",
+        "Make every load, cast, clamp and re-initialisation on every rank alike, or broadcast "
+        "afterwards.",
+    ),
+    "gradients": (
+        "Their gradients differed at the update: they were not reduced, or were changed afterwards.",
+        "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "
+        "reduce these gradients over all their copies, and clip them alike on every rank.",
+    ),
+    "update": (
+        "Their gradients were equal and their updates were not.",
+        "Compare the optimizer's settings and state between the ranks, and look for code that "
+        "writes to the weights on some ranks only. If there is none, test that rank's hardware.",
+    ),
+    "unknown": (
+        "",
+        "Look for code that changes these weights, or their gradients, on some ranks only.",
+    ),
+}
+_IF_MEANT = "If they are meant to differ, say so with --shards."
+
+
+class Desync(TopologyDetector):
+    EVENTS = ("saved",)
+
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt, topology)
+        self._precursors, self._suspicions = Precursors(), Suspicions(topology)
+        self._replicas: list[Drift] = []
+        self._ties: list[Drift] = []
+        self._suspected: tuple[list[Suspicion], list[tuple[Drift, Suspicion]]] = ([], [])
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if process.rank is not None:
+            self._precursors.see_save(event["step"], event["path"])
+
+    def see_step(self, step: AlignedStep) -> None:
+        self._precursors.see_step(step)
+        splits = [split for split in self.topology.splits if not self._is_silenced(split)]
+        self._suspicions.see(step.number, [s for s in splits if s.basis is Basis.CANDIDATE])
+        if not splits:
+            return
+        splits = [split for split in splits if split.basis is not Basis.CANDIDATE]
+        replicas = [split for split in splits if not split.tie]
+        self._add(self._replicas, replicas)
+        # A rank that leaves its replicas breaks its tie too, which is no second fault.
+        left = {(copy.rank, copy.name) for split in replicas for copy in split.copies}
+        ties = [split for split in splits if split.tie]
+        own = [s for s in ties if left.isdisjoint((copy.rank, copy.name) for copy in s.copies)]
+        self._add(self._ties, own)
+
+    def _is_silenced(self, split: Split) -> bool:
+        kind = Kind.TIED_WEIGHT_DESYNC if split.tie else Kind.REPLICA_DESYNC
+        return all(is_silenced(self.attempt.run, kind, equal[0].name) for equal in split.classes)
+
+    def _add(self, drifts: list[Drift], splits: list[Split]) -> None:
+        """A split is part of an earlier drift unless it shows that other ranks have left."""
+        new = []
+        for split in splits:
+            ranks = split.outvoted or {copy.rank for copy in split.copies}
+            earlier = (d for d in drifts if d.step <= split.step and not ranks.isdisjoint(d.ranks))
+            if drift := next(earlier, drifts[-1] if len(drifts) >= _MOST_DRIFTS else None):
+                drift.later.update(equal[0].name for equal in split.classes)
+                drift.open = [*(known for known in drift.open if not known.mended), split]
+            else:
+                new.append(split)
+        for step in sorted({split.step for split in new}):
+            together = [split for split in new if split.step == step]
+            involved = {copy.rank for split in together for copy in split.copies}
+            exact = step and all(split.exact for split in together)
+            deeds = self._precursors.recent(involved) if exact else {}
+            drifts.append(Drift(together, deeds, self._precursors.last_save(together[0].after)))
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        for drift in self._replicas:
+            yield self._replica_finding(drift)
+        yield from map(_tie_finding, self._ties)
+        for drift, suspicion in self._suspected_drifts():
+            known = self._ties if suspicion.tie else self._replicas
+            if all(other.step > drift.step or other.severity is drift.severity for other in known):
+                found = _tie_finding(drift) if suspicion.tie else self._replica_finding(drift)
+                summary, advice = f"{found.summary} {suspicion.reason}", f"{found.advice} {_IF_MEANT}"
+                yield replace(found, summary=summary, advice=advice, key="suspected")
+        if not self._replicas:
+            yield from self._unseen()
+
+    def _suspected_drifts(self) -> list[tuple[Drift, Suspicion]]:
+        upheld = self._suspicions.upheld()
+        if upheld != self._suspected[0]:
+            drifts = []
+            for tie in (False, True):
+                if own := [suspicion for suspicion in upheld if suspicion.tie == tie]:
+                    step = own[0].split.step
+                    drift = Drift([one.split for one in own if one.split.step == step])
+                    drift.later = {one.split.classes[0][0].name for one in own}
+                    drifts.append((drift, own[0]))
+            self._suspected = upheld, drifts
+        return self._suspected[1]
+
+    def _replica_finding(self, drift: Drift) -> Finding:
+        names, (reason, advice) = phrases.listed(drift.parameters), _REASONS[drift.reason]
+        if drift.culprits:
+            others = phrases.ranks(drift.involved - drift.culprits)
+            summary = f"{phrases.ranks(drift.culprits)} parted from {others} {drift.when}, in {names}."
+        else:
+            summary = f"{phrases.ranks(drift.involved)} parted {drift.when}, in {names}."
+        severity = drift.severity
+        if drift.involved <= self.topology.intentions.averaging and drift.reason == "gradients":
+            severity = Severity.INFO
+            reason = "The script makes their weights equal between steps, as local SGD does."
+            advice = f"Nothing, if that is meant. Otherwise: {advice}"
+        return Finding(
+            kind=Kind.REPLICA_DESYNC,
+            severity=severity,
+            summary=f"{phrases.sentence(summary)} {reason}".strip(),
+            advice=advice,
+            step=drift.step,
+            ranks=drift.ranks,
+            parameters=drift.parameters,
+            evidence=drift.evidence(),
+            key=str(drift.step),
+            resolved=drift.resolved,
+        )
+
+    def _unseen(self) -> Iterator[Finding]:
+        """Whole digests have parted, and no step since has had each parameter's."""
+        bonds = self.topology.bonds.values()
+        if self.topology.parted_unseen and all(bond.is_certain for bond in bonds):
+            ranks, (_, step) = min(self.topology.parted_unseen.items(), key=lambda item: item[1][1])
+            yield Finding(
+                kind=Kind.REPLICA_DESYNC,
+                severity=Severity.ERROR,
+                summary=f"{phrases.sentence(phrases.ranks(ranks))} parted by step {step}. A budget "
+                "has thinned the record, so the parameters are not yet known.",
+                advice=_REASONS["unknown"][1],
+                step=step,
+                ranks=ranks,
+                key=str(step),
+            )
+
+
+def _tie_finding(drift: Drift) -> Finding:
+    holders: dict[str, set[int]] = {}
+    for copy in (copy for split in drift.splits for copy in split.copies):
+        holders.setdefault(copy.name, set()).add(copy.rank)
+    places = phrases.listed([f"{name} on {phrases.ranks(on)}" for name, on in holders.items()], 4)
+    was = "were one tensor" if drift.splits[0].basis is Basis.TIED else "were equal"
+    reason = " Each got a gradient of its own." if drift.reason == "gradients" else ""
+    if len(drift.involved) > 1 and len({frozenset(ranks) for ranks in holders.values()}) > 1:
+        advice = "Give the copies the same values, and all-reduce their gradients before each update."
+    else:
+        advice = "Tie them again after the model has been moved, loaded or wrapped."
+    return Finding(
+        kind=Kind.TIED_WEIGHT_DESYNC,
+        severity=drift.severity,
+        summary=f"{places} {was}, and parted {drift.when}.{reason}",
+        advice=advice,
+        step=drift.step,
+        ranks=tuple(sorted(drift.involved)),
+        parameters=drift.parameters,
+        evidence=drift.evidence(),
+        key=str(drift.step),
+        resolved=drift.resolved,
+    )

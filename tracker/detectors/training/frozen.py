@@ -1,0 +1,189 @@
+"""A parameter that gets gradients is meant to change."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracker import phrases
+from tracker.detectors.silence import is_silenced
+from tracker.detectors.state import AlignedStep, Attempt
+from tracker.detectors.topology.history import NEVER
+from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.detectors.topology.slots import carried
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.records import Parameter, Step
+from tracker.runners.probe.marks import REAL
+
+UNHELD_STEPS = 3
+HELD_STEPS = 10  # an update can be too small to show for a while, as in a warm-up
+PATIENCE_STEPS = 100  # for an optimizer's first step, or a learning rate above zero
+
+# By reason: its severity, what is wrong, and the advice.
+_REASONS = {
+    "orphans": (
+        Severity.ERROR,
+        "The optimizer holds other tensors in their place.",
+        "Make the optimizer after the model has been built, moved, copied and given its last layers.",
+    ),
+    "unheld": (
+        Severity.WARNING,
+        "No optimizer holds them.",
+        "Give them to the optimizer. If they are meant to stay, set requires_grad to False, which "
+        "also saves computing their gradients.",
+    ),
+    "unstepped": (
+        Severity.WARNING,
+        "Their optimizer has never stepped.",
+        "Call that optimizer's step too.",
+    ),
+    "no_rate": (
+        Severity.WARNING,
+        "The learning rate has been zero throughout.",
+        "Step the scheduler, or set a learning rate.",
+    ),
+    "lost": (
+        Severity.WARNING,
+        "Their optimizer steps, and its updates are lost.",
+        "Keep the weights in float32 where updates are below their dtype's rounding, and look for "
+        "code that writes old values back.",
+    ),
+    "bystander": (
+        Severity.INFO,
+        "They belong to a model that no optimizer trains.",
+        "Set requires_grad to False on that model, which saves computing its gradients.",
+    ),
+}
+
+
+class FrozenParameters(TopologyDetector):
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt, topology)
+        # By slot: steps with a real gradient, the first of them, and the last digest before it.
+        self._steps = np.zeros(0, np.int64)
+        self._since = np.zeros(0, np.int64)
+        self._before = np.zeros(0, np.uint64)
+        self._moved = np.zeros(0, bool)
+        self._rates: dict[int, dict[int, dict[int, int]]] = defaultdict(dict)
+        self._holders: list[int | None] = []
+        self._last = 0
+        self._judged: tuple[object, dict[str, Finding]] = (None, {})
+        self._looks = 0
+
+    def see_step(self, step: AlignedStep) -> None:
+        self._last, frame = step.number, self.topology.frame
+        if self.topology.origins is not None:
+            self._renumber()
+        if frame is None:
+            return
+        # Until its first gradient, a parameter may be loaded or edited and still be frozen later.
+        waiting = frame.present & (self._since == NEVER)
+        learning = (frame.marks >= REAL) & ~self._moved
+        self._moved |= frame.present & (frame.digests != self._before) & (learning | ~waiting)
+        self._before[waiting & ~learning] = frame.digests[waiting & ~learning]
+        stuck = learning & ~self._moved
+        if not any(own.overflow for own in step.ranks.values()):
+            self._since[stuck & waiting] = step.number
+            self._steps += stuck
+        self._looks += 1
+        if stuck.any():
+            for own in step.ranks.values():
+                self._count_rates(own)
+
+    def _renumber(self) -> None:
+        origins, history = self.topology.origins, self.topology.history
+        assert origins is not None
+        holders = [parameter.optimizer for _, parameter in self.topology.slots.items()]
+        # A parameter that has left its optimizer, as one that was replaced has, starts afresh.
+        dropped = [
+            slot
+            for slot, was in enumerate(origins.tolist())
+            if was >= 0 and holders[slot] is None and self._holders[was] is not None
+        ]
+        origins, self._holders = origins.copy(), holders
+        origins[dropped] = -1
+        self._steps, self._since = carried(self._steps, origins, 0), carried(self._since, origins, NEVER)
+        self._moved, self._before = carried(self._moved, origins, False), carried(self._before, origins, 0)
+        self._before[origins < 0] = history.last[origins < 0]
+
+    def _count_rates(self, step: Step) -> None:
+        """By rank and optimizer, how many updates each group has had at a rate above zero."""
+        for optimizer in step.optimizers if step.number else ():
+            counts = self._rates[step.rank].setdefault(optimizer, {})
+            for group, rate in enumerate(step.rates(optimizer)):
+                counts[group] = counts.get(group, 0) + (rate != 0 and not step.overflow)
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        late = self.attempt.over or self._last >= PATIENCE_STEPS
+        if self._judged[0] != (self._looks, late):
+            self._judged = (self._looks, late), self._judge(late)
+        yield from self._judged[1].values()
+
+    def _judge(self, late: bool) -> dict[str, Finding]:
+        slots, stuck = self.topology.slots, defaultdict(list)
+        suspects = np.flatnonzero(~self._moved & (self._steps >= UNHELD_STEPS)).tolist()
+        standing = {rank: self._standing(rank) for rank in {slots.ranks[s] for s in suspects}}
+        for slot in suspects:
+            parameter = slots[slot]
+            reason = standing[slots.ranks[slot]].reason(parameter, late)
+            if reason and not is_silenced(self.attempt.run, Kind.FROZEN_PARAMETERS, parameter.name):
+                stuck[reason].append(slot)
+        # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
+        lost = stuck.get("lost", ())
+        findings = {reason: self._finding(reason, members) for reason, members in stuck.items()}
+        if lost and all(len(slots[slot].shape) < 2 for slot in lost) and self._moved.any():
+            findings["lost"] = replace(findings["lost"], severity=Severity.INFO)
+        return findings
+
+    def _standing(self, rank: int) -> "_Standing":
+        own = list(self.topology.slots.of_rank(rank))
+        held = [(slot, p) for slot, p in own if p.optimizer is not None and p.trainable]
+        idle = [p for slot, p in held if not self._moved[slot] and not self._steps[slot]]
+        return _Standing(
+            rates=self._rates[rank],
+            trained_models={parameter.model for _, parameter in held},
+            has_orphans=len(idle) == len(held) or any(not p.module for p in idle),
+            none_moves=not any(self._moved[slot] for slot, _ in own),
+        )
+
+    def _finding(self, reason: str, members: list[int]) -> Finding:
+        slots, (severity, why, advice) = self.topology.slots, _REASONS[reason]
+        names = tuple(dict.fromkeys(slots[slot].name for slot in members))
+        step = int(self._since[members].min())
+        verb = "has" if len(names) == 1 else "have"
+        return Finding(
+            kind=Kind.FROZEN_PARAMETERS,
+            severity=severity,
+            summary=f"{phrases.listed(names)} {verb} had gradients since step {step}, and {verb} "
+            f"never changed. {why}",
+            advice=advice,
+            step=step,
+            ranks=tuple(sorted({slots.ranks[slot] for slot in members})),
+            parameters=names,
+            evidence={"reason": reason},
+            key=reason,
+        )
+
+
+@dataclass(frozen=True)
+class _Standing:
+    """How one rank's parameters and optimizers stand to each other."""
+
+    rates: dict[int, dict[int, int]]
+    trained_models: set[str]
+    has_orphans: bool  # its optimizer holds tensors that no model uses
+    none_moves: bool
+
+    def reason(self, parameter: Parameter, late: bool) -> str | None:
+        if parameter.optimizer is None:
+            if self.has_orphans:
+                return "orphans"
+            in_training = parameter.model in self.trained_models or parameter.ddp
+            return "unheld" if in_training else "bystander"
+        if parameter.optimizer not in self.rates:
+            return "unstepped" if late else None
+        updates = self.rates[parameter.optimizer].get(parameter.group or 0, 0)
+        if updates == 0:  # a rate of zero is also a way to freeze some layers
+            return "no_rate" if late and self.none_moves else None
+        return "lost" if updates >= HELD_STEPS else None

@@ -1,0 +1,79 @@
+"""Notes a loss far above its recent level, with the rank and batch that stood out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tracker import phrases
+from tracker.detectors.base import Detector
+from tracker.detectors.state import AlignedStep, Attempt
+from tracker.findings import Finding, Kind, Severity
+
+SETTLING_STEPS = 8
+DEVIATIONS = 8
+MEMORY = 0.1  # the weight of the newest loss
+MOST_SPIKES = 5
+
+
+@dataclass
+class _Level:
+    mean: float
+    highest: float  # decays towards the mean, so that a converged loss may wobble
+    deviation: float = 0.0
+    steps: int = 0
+
+    def is_spike(self, loss: float) -> bool:
+        rise = loss - self.mean
+        far = rise > max(DEVIATIONS * self.deviation, abs(self.mean))
+        return far and loss > self.highest and self.steps >= SETTLING_STEPS
+
+    def add(self, loss: float, usual: float) -> None:
+        self.steps += 1
+        self.deviation += MEMORY * (abs(usual - self.mean) - self.deviation)
+        self.mean += MEMORY * (usual - self.mean)
+        self.highest = max(loss, self.highest + MEMORY**2 * (self.mean - self.highest))
+
+
+class LossSpike(Detector):
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._levels: dict[tuple[int, ...], _Level] = {}  # by the optimizers that stepped
+        self._found: list[Finding] = []
+        self._last_spike = -SETTLING_STEPS
+
+    def see_step(self, step: AlignedStep) -> None:
+        if len(self._found) >= MOST_SPIKES:
+            return
+        losses = {r: v for r, own in step.ranks.items() if isinstance(v := own.event.get("loss"), float)}
+        if not losses:
+            return
+        worst = max(losses, key=losses.__getitem__)
+        usual = sum(losses.values()) / len(losses)
+        key = tuple(step.ranks[worst].optimizers)
+        level = self._levels.setdefault(key, _Level(usual, usual))
+        if level.is_spike(losses[worst]):
+            if step.number >= self._last_spike + SETTLING_STEPS:
+                ranks = tuple(rank for rank, loss in losses.items() if level.is_spike(loss))
+                self._found.append(_finding(step, ranks, worst, level.mean))
+            self._last_spike = step.number
+        level.add(losses[worst], usual)
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        return iter(self._found)
+
+
+def _finding(step: AlignedStep, ranks: tuple[int, ...], worst: int, usual: float) -> Finding:
+    event = step.ranks[worst].event
+    batch = event.get("batch_number")
+    where = f", in batch {batch} of the epoch" if batch else ""
+    return Finding(
+        kind=Kind.LOSS_SPIKE,
+        severity=Severity.INFO,
+        summary=f"The loss on {phrases.ranks(ranks)} rose from about {usual:.3g} to "
+        f"{event['loss']:.3g} at step {step.number}{where}.",
+        advice="Look at that batch for outliers or wrong labels; if spikes recur, lower the "
+        "learning rate or clip the gradients.",
+        step=step.number,
+        ranks=ranks,
+        evidence={"loss": event["loss"], "usual": usual, "batch_number": batch},
+        key=str(step.number),
+    )

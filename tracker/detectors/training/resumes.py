@@ -1,0 +1,147 @@
+"""A resume must restore what was saved: weights, optimizer state, learning rate and loss scale."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tracker import phrases
+from tracker.detectors.base import Detector
+from tracker.detectors.state import Attempt, Process
+from tracker.detectors.training.checkpoints import entries
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.reader import Event
+from tracker.logs.records import Table, unpack
+
+_MOST_LOADS = 64  # before one update; a large checkpoint is many files
+_MOST_RESUMES = 64
+_ADVICE = {
+    "weights": "Load the state dict into the model that is trained, with strict=True, and mind a "
+    "`module.` in front of its keys.",
+    "optimizer": "Pass the saved state to optimizer.load_state_dict.",
+    "schedule": "Save the scheduler's state dict, and load it after the scheduler has been made.",
+    "scale": "Pass the saved state to scaler.load_state_dict.",
+}
+
+
+@dataclass(frozen=True)
+class _Lapse:
+    what: str
+    told: str
+    path: str
+    # Starting afresh from another run's weights is fine-tuning, and no fault.
+    certain: bool = False
+    parameters: tuple[str, ...] = ()
+
+
+class Resumes(Detector):
+    EVENTS = ("saved", "loaded", "resumed", "step")
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._loads: dict[int, deque[Event]] = defaultdict(lambda: deque(maxlen=_MOST_LOADS))
+        self._scales: dict[int, Event] = {}  # by rank, the load whose scale its next step must have
+        self._lapses: dict[int, dict[int, list[_Lapse]]] = defaultdict(dict)  # by step and rank
+
+    def see_event(self, process: Process, event: Event) -> None:
+        rank, kind = process.rank, event["type"]
+        if kind == "step":
+            if rank in self._scales and rank is not None:
+                self._note(event["step"], rank, list(_lost_scale(self._scales.pop(rank), event)))
+        elif kind == "saved":
+            self.attempt.run.saved.add(event["path"])
+        elif kind == "loaded" and rank is not None:
+            self._loads[rank].append(event)
+        elif rank is not None and (loads := list(self._loads.pop(rank, ()))):
+            self._note(event["step"], rank, self._judge(rank, loads, event, process.table))
+
+    def _note(self, step: int, rank: int, lapses: list[_Lapse]) -> None:
+        steps = [known for known, ranks in self._lapses.items() if rank in ranks]
+        if lapses and len(steps) < _MOST_RESUMES:
+            self._lapses[step].setdefault(rank, []).extend(lapses)
+
+    def _judge(self, rank: int, loads: list[Event], now: Event, table: Table) -> list[_Lapse]:
+        digests = unpack(now["digests"], "<u8").tolist()
+        if len(digests) != len(table.parameters):
+            return []
+        restored, missed, source = set(), {}, None
+        for load in loads:
+            for entry in entries(load, table.parameters):
+                # Vectors often start as constants, and are equal without being restored.
+                if len(table.parameters[entry.positions[0]].shape) < 2:
+                    continue
+                if equal := {p for p in entry.positions if digests[p] == entry.digest}:
+                    restored, source = restored | equal, load
+                else:
+                    missed[entry.positions[0]] = load
+        if source is not None:
+            if source.get("scales"):
+                self._scales[rank] = source
+            lapses = [*_lost_state(source, now)]
+            # A new head on pretrained weights is no resume.
+            missed = {p: load for p, load in missed.items() if load is source and "optimizers" in load}
+        else:
+            lapses = []
+            missed = {} if now.get("elsewhere") else missed
+        if names := tuple(table.parameters[p].name for p in missed if p not in restored):
+            load = next(iter(missed.values()))
+            told = f"{phrases.listed(names)} did not get the saved values"
+            certain = source is None and (load["step"] == 0 or now.get("filled", False))
+            if certain or source is not None:
+                lapses.insert(0, _Lapse("weights", told, load["path"], certain, names))
+        return lapses
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        """The first step's lapses, and the first that are alarms if those are not."""
+        told = set()
+        for step, ranks in sorted(self._lapses.items()):
+            finding = self._finding(step, ranks)
+            if finding.is_alarm not in told:
+                told.add(finding.is_alarm)
+                yield finding
+
+    def _finding(self, step: int, ranks: dict[int, list[_Lapse]]) -> Finding:
+        found = (lapse for _, own in sorted(ranks.items(), reverse=True) for lapse in own)
+        lapses = list({lapse.what: lapse for lapse in found}.values())
+        path = lapses[0].path
+        is_resume = path in self.attempt.run.saved or any(lapse.certain for lapse in lapses)
+        # Ranks that restore different things are at fault wherever the checkpoint came from.
+        is_resume |= len(ranks) < len(self.attempt.ranks) and self.attempt.over
+        return Finding(
+            kind=Kind.STALE_CHECKPOINT,
+            severity=Severity.WARNING if is_resume else Severity.INFO,
+            summary=f"{phrases.sentence(phrases.ranks(ranks))} loaded {path} before step {step}, "
+            f"but {phrases.listed([lapse.told for lapse in lapses], 4)}.",
+            advice=" ".join(_ADVICE[lapse.what] for lapse in lapses),
+            step=step,
+            ranks=tuple(sorted(ranks)),
+            parameters=tuple(name for lapse in lapses for name in lapse.parameters),
+            evidence={"path": path, "not_restored": [lapse.what for lapse in lapses]},
+            key=f"resume {step}",
+        )
+
+
+def _lost_state(load: Event, now: Event) -> Iterator[_Lapse]:
+    saved, path = load.get("optimizers", ()), load["path"]
+    if saved and all(one["states"] for one in saved) and not now["states"]:
+        yield _Lapse("optimizer", "the optimizer's state started empty", path)
+    epochs, epochs_now = load.get("schedulers"), now.get("schedulers")
+    rates, rate = [one["lr"] for one in saved if "lr" in one], now.get("lr")
+    rate_differs = bool(rates and rate) and not any(math.isclose(rate, old) for old in rates)
+    if epochs and epochs_now and max(epochs_now) < min(epochs):
+        told = f"the schedule started at {max(epochs_now)} instead of {min(epochs)}"
+        yield _Lapse("schedule", told, path, certain=bool(now["states"]))
+    elif rate_differs and _began_anew(saved, rate, epochs_now):
+        told = f"the learning rate was {rate:g} instead of {rates[0]:g}"
+        yield _Lapse("schedule", told, path)
+
+
+def _began_anew(saved: list[Event], rate: float, epochs: list[int] | None) -> bool:
+    """A script may choose another rate. Its first one again, or a new schedule, is no choice."""
+    return epochs == [0] or any(one.get("initial_lr") == rate for one in saved)
+
+
+def _lost_scale(load: Event, step: Event) -> Iterator[_Lapse]:
+    if "scale" in step and step["scale"] not in load["scales"]:
+        told = f"the loss scale was {float(step['scale']):g} instead of {load['scales'][0]:g}"
+        yield _Lapse("scale", told, load["path"])

@@ -1,0 +1,123 @@
+"""What a process saves, or a driver is left with, must be what was trained."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from tracker import phrases
+from tracker.detectors.state import AlignedStep, Attempt, Process
+from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.detectors.training.checkpoints import entries
+from tracker.findings import Finding, Kind, Severity
+from tracker.logs.reader import Event
+
+_MOST_KEPT = 16  # of a driver's events, which are judged at the end
+_FROM_WORKERS = (
+    "The workers trained copies of their own. Save in rank 0, or load its weights into the "
+    "driver's model before using it."
+)
+
+
+class StaleSaves(TopologyDetector):
+    EVENTS = ("saved", "held")
+
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt, topology)
+        self._waiting: dict[int, deque[Event]] = defaultdict(deque)  # by rank, until judged
+        self._drivers: deque[tuple[Process, Event]] = deque(maxlen=_MOST_KEPT)
+        self._trained_at: float | None = None
+        self._trained_saves = 0
+        self._found: Finding | None = None
+        self._step = 0
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if process.rank is not None:
+            self._waiting[process.rank].append(event)
+        elif "untouched" in event:
+            self._drivers.append((process, event))
+
+    def see_step(self, step: AlignedStep) -> None:
+        self._step = step.number
+        if step.number and self._trained_at is None:
+            self._trained_at = min(own.event["time"] for own in step.ranks.values())
+        if self._waiting:
+            self._judge_ranks(before=step.number)
+
+    def _judge_ranks(self, before: float) -> None:
+        """One save of trained weights excuses the others of its step, such as the initial ones."""
+        stale: dict[int, list[tuple[int, Event, list[str]]]] = defaultdict(list)
+        excused = set()
+        for rank, events in sorted(self._waiting.items()):
+            while events and events[0]["step"] < before:
+                event = events.popleft()
+                names = self._untrained(rank, event, event["step"])
+                if names:
+                    stale[event["step"]].append((rank, event, names))
+                elif names is not None:
+                    excused.add(event["step"])
+            if not events:
+                del self._waiting[rank]
+        self._trained_saves += len(excused)
+        if self._found is None and (step := min(stale.keys() - excused, default=None)):
+            (_, event, names), ranks = stale[step][0], sorted({save[0] for save in stale[step]})
+            self._found = Finding(
+                kind=Kind.STALE_CHECKPOINT,
+                severity=Severity.ERROR,
+                summary=f"{phrases.sentence(phrases.ranks(ranks))} saved {event['path']} after "
+                f"step {step} with the weights of step 0, not the trained ones.",
+                advice="Save the model that the optimizer trains, not an earlier copy of it or of "
+                "its state dict.",
+                step=step,
+                ranks=tuple(ranks),
+                parameters=tuple(names),
+                evidence={"path": event["path"]},
+                key="saved",
+            )
+
+    def _untrained(self, rank: int, event: Event, step: int) -> list[str] | None:
+        """The trained parameters in it, if all are as at the start. None if it holds none."""
+        slots, history = self.topology.slots, self.topology.history
+        if rank not in slots.tables:
+            return None
+        start, untouched, names = slots.starts[rank], set(event.get("untouched", ())), {}
+        for entry in entries(event, slots.tables[rank].parameters):
+            own = [start + position for position in entry.positions]
+            if trained := [slot for slot in own if history.changed_at[slot] <= step]:
+                if entry.place not in untouched and entry.digest not in history.first[own].tolist():
+                    return []
+                names[slots[trained[0]].name] = None
+        return list(names) or None
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        if self.attempt.over:
+            self._judge_ranks(before=float("inf"))
+        if self._found is not None:
+            yield self._found
+        if self.attempt.number == max(self.attempt.run.attempts) and self._trained_at is not None:
+            yield from self._judge_drivers(self._trained_at)
+
+    def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:
+        rank, run = min(self.topology.slots.tables, default=0), self.attempt.run
+        ended = [(p, e) for p, e in self._drivers if (p.ended or run.over) and e["time"] > trained_at]
+        judged = [(event, self._untrained(rank, event, self._step)) for _, event in ended]
+        if any(names == [] and event["type"] == "saved" for event, names in judged):
+            return
+        stale = [(event, names) for event, names in judged if names]
+        for event, names in sorted(stale, key=lambda pair: pair[0]["type"] != "saved")[:1]:
+            if event["type"] == "saved":
+                severity, deed = Severity.ERROR, f"saved {event['path']} with"
+            elif event["when"] == "eval":
+                severity, deed = Severity.WARNING, "went on to evaluate a model with"
+            else:
+                # If a rank saved what it trained, nothing is lost.
+                severity = Severity.INFO if self._trained_saves else Severity.WARNING
+                deed = "ended with a model that has"
+            yield Finding(
+                kind=Kind.STALE_CHECKPOINT,
+                severity=severity,
+                summary=f"The driver {deed} its initial weights, not those that the ranks trained "
+                f"for {phrases.count(self._step, 'step')}.",
+                advice=_FROM_WORKERS,
+                parameters=tuple(names),
+                evidence={"path": event.get("path")},
+                key="driver",
+            )
