@@ -56,7 +56,9 @@ class Monitor:
     def _read(self, logs: list[LogFile]) -> bool:
         """Whether anything was new."""
         readers = self._readers
-        unread = [log for log in logs if readers.setdefault(log.name, LogReader()).offset < log.size]
+        unread = [
+            log for log in logs if readers.setdefault(log.name, LogReader()).offset < log.size
+        ]
         found = bool(unread)
         while unread:
             limit = min(CHUNK // 8, _BYTES_A_ROUND // len(unread))

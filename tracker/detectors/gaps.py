@@ -55,7 +55,7 @@ class Gaps(Detector):
             yield f"{events} that {_who(self._lost)} could not write."
         for instrument, reasons in sorted(self._failed.items()):
             reason = min(reasons.values())
-            yield f"what the {instrument} instrument records; it failed on {_who(reasons)} ({reason})."
+            yield f"the {instrument} instrument's part: it failed on {_who(reasons)} ({reason})."
         if self._off:
             yield f"what is switched off: {', '.join(sorted(self._off))}."
         if self._captured:

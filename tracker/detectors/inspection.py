@@ -16,8 +16,9 @@ from tracker.findings import Finding
 from tracker.logs.reader import Event
 
 # The types of event that any detector wants to see.
-WANTED = frozenset(
-    kind for detector in (Topology, *TOPOLOGY_DETECTORS, *DETECTORS) for kind in detector.EVENTS
+WANTED = frozenset(Topology.EVENTS).union(
+    *(detector.EVENTS for detector in TOPOLOGY_DETECTORS),
+    *(detector.EVENTS for detector in DETECTORS),
 )
 
 

@@ -1,4 +1,4 @@
-"""Describes what a checkpoint holds: weights by digest, and optimizer, scheduler and scaler state."""
+"""Describes a checkpoint: its weights by digest, and its optimizer, scheduler and scaler state."""
 
 from __future__ import annotations
 

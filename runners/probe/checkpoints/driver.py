@@ -1,4 +1,4 @@
-"""Watches the models of a process that starts workers, to see whether training ever reaches them."""
+"""Watches the models of a process that starts workers, to see whether training reaches them."""
 
 from __future__ import annotations
 

@@ -50,9 +50,9 @@ class Resuming(Instrument):
         if not self.expected:
             return
         filled, self._filled, self.expected = self._filled, set(), False
-        schedulers = [reference() for reference in self._schedulers]
+        schedulers: list[Any] = [reference() for reference in self._schedulers]
         own = [s for s in schedulers if getattr(s, "optimizer", None) is step.optimizer]
-        rate = next(iter(step.optimizer.param_groups), {}).get("lr")
+        rate = step.optimizer.param_groups[0].get("lr")
         measures = measure(list(map(local, step.parameters)))
         fields = {
             "step": max(step.number, 1),

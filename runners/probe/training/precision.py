@@ -30,7 +30,7 @@ class Precision(Instrument):
         self._walks += 1
         if self._walks > STEPS:
             return
-        nodes = [getattr(root, "grad_fn", None) for root in roots]
+        nodes: list[Any] = [getattr(root, "grad_fn", None) for root in roots]
         visited = {None}
         while nodes and len(visited) < MOST_NODES:
             node = nodes.pop()

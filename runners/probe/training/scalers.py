@@ -30,7 +30,7 @@ class Scalers(Instrument):
             self.probe.when_imported(self, module, lambda m, n=name: self._hook(getattr(m, n)))
 
     def _hook(self, scaler: type) -> None:
-        hooks = {
+        hooks: dict[str, tuple[Any, Any]] = {
             "scale": (None, self._after_scale),
             "unscale_": (None, self._after_unscale),
             "step": (self._before_step, self._after_step),

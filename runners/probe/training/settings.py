@@ -20,6 +20,7 @@ class Settings(Instrument):
 
     def on_rank(self) -> None:
         self._written: dict[int, list[dict[str, Any]]] = {}
+        self._only_rate: Any = {}
         self._start: Any = None  # the job's count before step 1, once an optimizer shows one
 
     def on_baseline(self, step: Step) -> None:

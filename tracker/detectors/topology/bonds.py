@@ -1,6 +1,6 @@
 """Sets of slots whose values must be equal, or may have to be."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from itertools import chain
@@ -75,7 +75,8 @@ class Split:
 
 def classes_of(slots: Iterable[int], values: NDArray[Any]) -> list[tuple[int, ...]]:
     """The slots grouped by value, the largest group first."""
-    members, groups = list(slots), {}
+    members = list(slots)
+    groups: dict[int, list[int]] = {}
     for slot, value in zip(members, values[members].tolist(), strict=True):
         groups.setdefault(value, []).append(slot)
     return sorted(map(tuple, groups.values()), key=len, reverse=True)
@@ -84,7 +85,7 @@ def classes_of(slots: Iterable[int], values: NDArray[Any]) -> list[tuple[int, ..
 class BondArrays:
     """Many bonds, checked at once."""
 
-    def __init__(self, bonds: Sequence[Bond], slots: Slots) -> None:
+    def __init__(self, bonds: list[Bond], slots: Slots) -> None:
         self.bonds = bonds
         sizes = np.array([len(bond.slots) for bond in bonds], np.intp)
         self._slots = np.fromiter(chain.from_iterable(bond.slots for bond in bonds), np.intp)

@@ -100,7 +100,9 @@ class Topology(Detector):
         for bond in bonds:
             bond.slots = tuple(sorted(now[slot] for slot in bond.slots if slot in now))
         settings = self.attempt.run.settings
-        declared = declared_bonds(self.slots, settings.get("copies", ()), settings.get("shards", ()))
+        declared = declared_bonds(
+            self.slots, settings.get("copies", ()), settings.get("shards", ())
+        )
         self._add([*bonds, *declared])
         self._close_until = step.number + CLOSE_STEPS
         self._changed()
@@ -194,7 +196,9 @@ class Topology(Detector):
         for index in np.flatnonzero(unequal & ~arrays.broken):
             self._split(arrays.bonds[index], frame)
         if arrays.broken.any():
-            for index in np.flatnonzero(arrays.broken & ~unequal & arrays.everywhere(frame.present)):
+            for index in np.flatnonzero(
+                arrays.broken & ~unequal & arrays.everywhere(frame.present)
+            ):
                 bond = arrays.bonds[index]
                 assert bond.split is not None
                 bond.split.mended, bond.split = True, None

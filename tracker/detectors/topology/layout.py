@@ -96,14 +96,19 @@ class Layout:
                 bonds[key].setdefault((bond.tie, bond.basis), []).append(bond)
         for key, members in holders.items():
             rows = list(self._bound(bonds[key]))
-            if not rows or (rows[0][0] == "tied" and len(members) > 1) or _is_sharded(slots[members[0]]):
+            if (
+                not rows
+                or (rows[0][0] == "tied" and len(members) > 1)
+                or _is_sharded(slots[members[0]])
+            ):
                 rows.append((*self._unbound(members), []))
-            yield from (Placement(number, *key, *row) for row in rows)
+            yield from (Placement(number, key[0], key[1], *row) for row in rows)
 
     def _bound(
         self, bonds: dict[tuple[bool, Basis], list[Bond]]
     ) -> Iterator[tuple[str, str, list[list[int]]]]:
-        ranks, told = self._topology.slots.ranks, []
+        ranks = self._topology.slots.ranks
+        told: list[set[int]] = []
         for tie, basis in sorted(bonds, key=lambda key: (key[0], list(Basis).index(key[1]))):
             groups = []
             # What is left of a bond that split adds nothing to it.

@@ -28,7 +28,7 @@ _REASONS = {
         "afterwards.",
     ),
     "gradients": (
-        "Their gradients differed at the update: they were not reduced, or were changed afterwards.",
+        "Their gradients differed at the update: either not reduced, or changed afterwards.",
         "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "
         "reduce these gradients over all their copies, and clip them alike on every rank.",
     ),
@@ -104,7 +104,10 @@ class Desync(TopologyDetector):
             known = self._ties if suspicion.tie else self._replicas
             if all(other.step > drift.step or other.severity is drift.severity for other in known):
                 found = _tie_finding(drift) if suspicion.tie else self._replica_finding(drift)
-                summary, advice = f"{found.summary} {suspicion.reason}", f"{found.advice} {_IF_MEANT}"
+                summary, advice = (
+                    f"{found.summary} {suspicion.reason}",
+                    f"{found.advice} {_IF_MEANT}",
+                )
                 yield replace(found, summary=summary, advice=advice, key="suspected")
         if not self._replicas:
             yield from self._unseen()
@@ -126,7 +129,9 @@ class Desync(TopologyDetector):
         names, (reason, advice) = phrases.listed(drift.parameters), _REASONS[drift.reason]
         if drift.culprits:
             others = phrases.ranks(drift.involved - drift.culprits)
-            summary = f"{phrases.ranks(drift.culprits)} parted from {others} {drift.when}, in {names}."
+            summary = (
+                f"{phrases.ranks(drift.culprits)} parted from {others} {drift.when}, in {names}."
+            )
         else:
             summary = f"{phrases.ranks(drift.involved)} parted {drift.when}, in {names}."
         severity = drift.severity
@@ -172,7 +177,9 @@ def _tie_finding(drift: Drift) -> Finding:
     was = "were one tensor" if drift.splits[0].basis is Basis.TIED else "were equal"
     reason = " Each got a gradient of its own." if drift.reason == "gradients" else ""
     if len(drift.involved) > 1 and len({frozenset(ranks) for ranks in holders.values()}) > 1:
-        advice = "Give the copies the same values, and all-reduce their gradients before each update."
+        advice = (
+            "Give the copies the same values, and all-reduce their gradients before each update."
+        )
     else:
         advice = "Tie them again after the model has been moved, loaded or wrapped."
     return Finding(

@@ -36,7 +36,9 @@ class Drift:
     def _doers(self) -> set[int]:
         """With no majority, the ranks that alone touched their weights just then."""
         deeds = self.deeds.items()
-        return {r for (step, deed), who in deeds if step == self.step and deed in OWN_DOING for r in who}
+        return {
+            r for (step, deed), who in deeds if step == self.step and deed in OWN_DOING for r in who
+        }
 
     @property
     def severity(self) -> Severity:

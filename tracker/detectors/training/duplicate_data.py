@@ -68,7 +68,7 @@ class DuplicateData(TopologyDetector):
             severity=Severity.WARNING,
             summary=f"Data-parallel {phrases.ranks(streak.ranks)} have trained on the same batches "
             f"since step {streak.first}, so they repeat each other's work.",
-            advice="Give the DataLoader a DistributedSampler, or split an iterable data set by rank."
+            advice="Give the DataLoader a DistributedSampler, or split its stream by rank."
             if streak.has_loader
             else "Slice each batch by rank, or seed its sampling with the data-parallel rank.",
             step=streak.first,

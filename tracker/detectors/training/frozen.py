@@ -25,7 +25,7 @@ _REASONS = {
     "orphans": (
         Severity.ERROR,
         "The optimizer holds other tensors in their place.",
-        "Make the optimizer after the model has been built, moved, copied and given its last layers.",
+        "Make the optimizer after the model has been moved, copied and given its last layers.",
     ),
     "unheld": (
         Severity.WARNING,
@@ -103,8 +103,14 @@ class FrozenParameters(TopologyDetector):
         ]
         origins, self._holders = origins.copy(), holders
         origins[dropped] = -1
-        self._steps, self._since = carried(self._steps, origins, 0), carried(self._since, origins, NEVER)
-        self._moved, self._before = carried(self._moved, origins, False), carried(self._before, origins, 0)
+        self._steps, self._since = (
+            carried(self._steps, origins, 0),
+            carried(self._since, origins, NEVER),
+        )
+        self._moved, self._before = (
+            carried(self._moved, origins, False),
+            carried(self._before, origins, 0),
+        )
         self._before[origins < 0] = history.last[origins < 0]
 
     def _count_rates(self, step: Step) -> None:

@@ -34,7 +34,9 @@ class HyperparameterDesync(TopologyDetector):
             rules = {r: _rule(step.ranks[r], o, g) for r, o, g in holders if r in step.ranks}
             stepped = {rank: rule for rank, rule in rules.items() if rule}
             for key in ("lr", *_SETTINGS):
-                values = {rank: _hashable(rule[key]) for rank, rule in stepped.items() if key in rule}
+                values = {
+                    rank: _hashable(rule[key]) for rank, rule in stepped.items() if key in rule
+                }
                 if len(set(values.values())) > 1:
                     self._found = _finding(step.number, key, values, names)
                     return
@@ -52,7 +54,9 @@ class HyperparameterDesync(TopologyDetector):
             sharing: dict[tuple[_Holder, ...], list[str]] = {}
             for members in sorted(sets, key=len, reverse=True):
                 held = ((slots.ranks[slot], slots[slot]) for slot in members)
-                holders = tuple((r, p.optimizer, p.group or 0) for r, p in held if p.optimizer is not None)
+                holders = tuple(
+                    (r, p.optimizer, p.group or 0) for r, p in held if p.optimizer is not None
+                )
                 sharing.setdefault(holders, []).append(slots[members[0]].name)
             self._sharing = topology.version, sharing
         return self._sharing[1]

@@ -43,7 +43,9 @@ class LossSpike(Detector):
     def see_step(self, step: AlignedStep) -> None:
         if len(self._found) >= MOST_SPIKES:
             return
-        losses = {r: v for r, own in step.ranks.items() if isinstance(v := own.event.get("loss"), float)}
+        losses = {
+            r: v for r, own in step.ranks.items() if isinstance(v := own.event.get("loss"), float)
+        }
         if not losses:
             return
         worst = max(losses, key=losses.__getitem__)

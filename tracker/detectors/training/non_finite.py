@@ -40,7 +40,7 @@ class Origin:
     parameters: tuple[str, ...]
     batch: int | None = None
 
-    def finding(self, severity: Severity, outcome: str) -> Finding:
+    def finding(self, outcome: str) -> Finding:
         batch = f", in batch {self.batch} of the epoch" if self.batch else ""
         began = _SOURCES[self.source].format(
             ranks=phrases.ranks(self.ranks), step=self.step, batch=batch
@@ -50,7 +50,7 @@ class Origin:
             details.append(f"The backward pass met it first at {self.parameters[0]}.")
         return Finding(
             kind=Kind.NON_FINITE,
-            severity=severity,
+            severity=Severity.ERROR,
             summary=f"{began} {outcome}",
             advice=_ADVICE[self.source],
             step=self.step,
@@ -88,9 +88,10 @@ class NonFinite(Detector):
         self._bad_losses = self._bad_losses + 1 if any(map(_has_bad_loss, troubled)) else 0
         if broken:
             self._spread(origin, step, broken)
-        elif outcome := self._collapse(origin, step.number, max(scales)):
-            if self._found is None or self._found.resolved:
-                self._found = origin.finding(Severity.ERROR, outcome)
+        elif (self._found is None or self._found.resolved) and (
+            outcome := self._collapse(origin, step.number, max(scales))
+        ):
+            self._found = origin.finding(outcome)
 
     def _recover(self, scale: float) -> None:
         self._origin = self._unset = None
@@ -108,7 +109,7 @@ class NonFinite(Detector):
             f"infinity on {phrases.ranks(weights.ranks)}."
         )
         origin = replace(origin, parameters=origin.parameters or weights.parameters)
-        self._found, self._fatal = origin.finding(Severity.ERROR, outcome), True
+        self._found, self._fatal = origin.finding(outcome), True
 
     def _collapse(self, origin: Origin, step: int, scale: float) -> str | None:
         fell_from = self._working_scale if scale >= 1 else self._highest_scale

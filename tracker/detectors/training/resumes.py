@@ -64,7 +64,8 @@ class Resumes(Detector):
         digests = unpack(now["digests"], "<u8").tolist()
         if len(digests) != len(table.parameters):
             return []
-        restored, missed, source = set(), {}, None
+        restored: set[int] = set()
+        missed, source = {}, None
         for load in loads:
             for entry in entries(load, table.parameters):
                 # Vectors often start as constants, and are equal without being restored.
@@ -79,7 +80,9 @@ class Resumes(Detector):
                 self._scales[rank] = source
             lapses = [*_lost_state(source, now)]
             # A new head on pretrained weights is no resume.
-            missed = {p: load for p, load in missed.items() if load is source and "optimizers" in load}
+            missed = {
+                p: load for p, load in missed.items() if load is source and "optimizers" in load
+            }
         else:
             lapses = []
             missed = {} if now.get("elsewhere") else missed
@@ -126,7 +129,7 @@ def _lost_state(load: Event, now: Event) -> Iterator[_Lapse]:
     if saved and all(one["states"] for one in saved) and not now["states"]:
         yield _Lapse("optimizer", "the optimizer's state started empty", path)
     epochs, epochs_now = load.get("schedulers"), now.get("schedulers")
-    rates, rate = [one["lr"] for one in saved if "lr" in one], now.get("lr")
+    rates, rate = [one["lr"] for one in saved if "lr" in one], now.get("lr") or 0.0
     rate_differs = bool(rates and rate) and not any(math.isclose(rate, old) for old in rates)
     if epochs and epochs_now and max(epochs_now) < min(epochs):
         told = f"the schedule started at {max(epochs_now)} instead of {min(epochs)}"

@@ -22,12 +22,15 @@ class StaleGradients(Detector):
 
     def see_step(self, step: AlignedStep) -> None:
         carrying = [own for own in step.ranks.values() if "carried" in own.event]
-        ranks, names = set(), []
+        ranks: set[int] = set()
+        names: list[str] = []
         for own in carrying:
             if (own.table, own.event["carried"]) != self._last_seen or not names:
                 self._last_seen = own.table, own.event["carried"]
                 found = own.names(own.event["carried"])
-                names = [n for n in found if not is_silenced(self.attempt.run, Kind.STALE_GRADIENTS, n)]
+                names = [
+                    n for n in found if not is_silenced(self.attempt.run, Kind.STALE_GRADIENTS, n)
+                ]
                 self._names.update(dict.fromkeys(names))
             if names:
                 ranks.add(own.rank)

@@ -78,7 +78,8 @@ class StaleSaves(TopologyDetector):
         slots, history = self.topology.slots, self.topology.history
         if rank not in slots.tables:
             return None
-        start, untouched, names = slots.starts[rank], set(event.get("untouched", ())), {}
+        start, untouched = slots.starts[rank], set(event.get("untouched", ()))
+        names: dict[str, None] = {}
         for entry in entries(event, slots.tables[rank].parameters):
             own = [start + position for position in entry.positions]
             if trained := [slot for slot in own if history.changed_at[slot] <= step]:
@@ -97,7 +98,9 @@ class StaleSaves(TopologyDetector):
 
     def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:
         rank, run = min(self.topology.slots.tables, default=0), self.attempt.run
-        ended = [(p, e) for p, e in self._drivers if (p.ended or run.over) and e["time"] > trained_at]
+        ended = [
+            (p, e) for p, e in self._drivers if (p.ended or run.over) and e["time"] > trained_at
+        ]
         judged = [(event, self._untrained(rank, event, self._step)) for _, event in ended]
         if any(names == [] and event["type"] == "saved" for event, names in judged):
             return

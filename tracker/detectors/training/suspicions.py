@@ -127,7 +127,9 @@ class _Pair:
     @cached_property
     def _copies(self) -> list[Parameter]:
         others = dict(self._common)
-        bound = (own for bond in self.certain for own in bond & others.keys() if others[own] in bond)
+        bound = (
+            own for bond in self.certain for own in bond & others.keys() if others[own] in bond
+        )
         return [self.topology.slots[own] for own in sorted(set(bound))]
 
     @cached_property
