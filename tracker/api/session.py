@@ -1,5 +1,6 @@
 """The process's current run, and the functions that `import tracker as wandb` expects."""
 
+import functools
 import itertools
 import os
 import secrets
@@ -122,8 +123,16 @@ def _open(run_id: str | None, resume: object, given: dict[str, Any], disabled: b
         if not rank:
             name = given.get("name", known.name)
             warn(printable(f"recording run {name} ({recording.folder.name}) in {data.path}"))
+    recording.probe.when_imported(recording.metrics, "torch._dynamo", _hide_from_dynamo)
     step = past.next_step if past else 0
     return Run(recording.folder.name, known, recording, _forget, step, resumed=past is not None)
+
+
+@functools.cache
+def _hide_from_dynamo(dynamo: Any) -> None:
+    """In compiled code `log` is one graph break, where dynamo would compile our code as well."""
+    Run.log = dynamo.disable(Run.log)  # type: ignore[method-assign]
+    dynamo.eval_frame.skip_code(log.__code__)
 
 
 def _join(folder: Path, asked_id: str | None) -> Recording:
