@@ -59,14 +59,13 @@ _TABLES = {
         run_id VARCHAR, list BIGINT, step BIGINT, names VARCHAR, content VARCHAR,
         digests UBIGINT[], norms FLOAT[]
     """,
-    "checksum_names": """
-        run_id VARCHAR, names VARCHAR, position INTEGER, model VARCHAR, parameter VARCHAR
+    "parameter_tables": """
+        run_id VARCHAR, attempt INTEGER, rank INTEGER, version INTEGER, names VARCHAR
     """,
     "parameters": """
-        run_id VARCHAR, attempt INTEGER, rank INTEGER, version INTEGER, position INTEGER,
-        model VARCHAR, parameter VARCHAR, shape BIGINT[], dtype VARCHAR, module VARCHAR,
-        trainable BOOLEAN, optimizer INTEGER, full_shape BIGINT[], "offset" BIGINT[],
-        placements VARCHAR[]
+        run_id VARCHAR, names VARCHAR, position INTEGER, model VARCHAR, parameter VARCHAR,
+        shape BIGINT[], dtype VARCHAR, module VARCHAR, trainable BOOLEAN, optimizer INTEGER,
+        full_shape BIGINT[], "offset" BIGINT[], placements VARCHAR[]
     """,
     "collectives": """
         run_id VARCHAR, attempt INTEGER, rank INTEGER, step BIGINT, process_group VARCHAR,

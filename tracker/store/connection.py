@@ -13,10 +13,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def connect(**settings: str) -> Connection:
     """A database in memory that fetches no extension and sees no Python variable."""
-    connection = duckdb.connect(
-        config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
-        | settings
-    )
+    always = {"autoinstall_known_extensions": "false", "python_enable_replacements": "false"}
+    connection = duckdb.connect(config={**always, **settings})
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
     return connection
 

@@ -2,6 +2,7 @@
 
 import binascii
 import contextlib
+import json
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ class Known:
     # Forgetting a list is harmless: it is stored again under a new number.
     lists: dict[str, int] = field(default_factory=dict)
     next_list: int = 0
+    last_table: tuple[list[Row], str] | None = None  # comparing is cheaper than a digest
 
 
 class EventRows:
@@ -91,22 +93,22 @@ class EventRows:
         cursor.host, cursor.pid = event.get("host"), event.get("pid")
 
     def parameters(self, event: Event) -> None:
-        cursor, rows = self._cursor, event["rows"]
-        names = [(row.get("model"), row["name"]) for row in rows]
-        cursor.names, cursor.width = digest(ascii(names).encode()), len(names)
+        cursor, known, rows = self._cursor, self._known, event["rows"]
+        if not known.last_table or known.last_table[0] != rows:
+            known.last_table = rows, digest(json.dumps(rows).encode())
+        cursor.names, cursor.width = known.last_table[1], len(rows)
         cursor.tables += 1
-        if cursor.names not in self._known.names:
-            self._known.names.add(cursor.names)
-            for position, (model, name) in enumerate(names):
-                place = {"run_id": cursor.run_id, "names": cursor.names, "position": position}
-                self._loader.add("checksum_names", place | {"model": model, "parameter": name})
+        self._add("parameter_tables", event, {"version": cursor.tables, "names": cursor.names})
+        if cursor.names in known.names:
+            return
+        known.names.add(cursor.names)
         for position, row in enumerate(rows):
             stored = _only(row, *_PARAMETER_FIELDS)
-            stored.update(parameter=row["name"], position=position, version=cursor.tables)
-            stored["trainable"] = row.get("trainable", True)
+            stored.update(run_id=cursor.run_id, names=cursor.names, position=position)
+            stored.update(parameter=row["name"], trainable=row.get("trainable", True))
             if "mesh" in row:
                 stored["placements"] = [axis["placement"] for axis in row["mesh"]]
-            self._add("parameters", event, stored)
+            self._loader.add("parameters", stored)
 
     def step(self, event: Event) -> None:
         row = _only(event, "digest", *_STEP_FIELDS)

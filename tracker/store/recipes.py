@@ -20,22 +20,26 @@ WHERE status = 'finished' AND isfinite(final_loss)
 GROUP BY ALL ORDER BY loss""",
     ),
     Recipe(
-        "The first step at which data-parallel ranks differed",
+        "The first step at which ranks differed, in runs where each holds the whole model",
         """\
 SELECT run_id, attempt, min(step) AS step
 FROM (
     SELECT run_id, attempt, step FROM model_checksums
+    WHERE run_id NOT IN (SELECT run_id FROM layout WHERE role <> 'copy')
     GROUP BY ALL HAVING min(digest) <> max(digest)
 )
 GROUP BY ALL ORDER BY ALL""",
     ),
     Recipe(
-        "The parameters that differed first in the latest run",
+        "The parameters whose copies differed first in the latest run, under any layout",
         """\
 SELECT attempt, model, parameter, min(step) AS step
 FROM (
-    SELECT attempt, model, parameter, step FROM checksums
-    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
+    SELECT attempt, model, parameter, step, copies
+    FROM checksums
+    JOIN (SELECT *, unnest(groups) AS copies FROM layout WHERE role = 'copy')
+        USING (run_id, attempt, model, parameter)
+    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs) AND rank IN copies
     GROUP BY ALL HAVING min(digest) <> max(digest)
 )
 GROUP BY ALL ORDER BY step, parameter""",
@@ -83,12 +87,12 @@ GROUP BY ALL ORDER BY run_id, attempt, step, rank""",
         """\
 SELECT run_id, name, median(step_time) AS median_seconds, max(step_time) AS longest
 FROM steps JOIN runs USING (run_id)
-GROUP BY ALL ORDER BY median_seconds DESC""",
+GROUP BY ALL ORDER BY median_seconds DESC, name""",
     ),
     Recipe(
         "The last value of every metric, a column each",
         """\
-PIVOT (SELECT run_id, key, value, (attempt, step, time) AS moment FROM metrics)
+PIVOT (SELECT run_id, key, value, (attempt, step, -rank) AS moment FROM metrics)
 ON key USING arg_max(value, moment)
 GROUP BY run_id ORDER BY run_id""",
     ),

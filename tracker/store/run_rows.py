@@ -38,7 +38,8 @@ class RunRow:
             row[key] = row[key] and row[key].replace(tzinfo=UTC)
         for key in ("config", "summary"):
             row[key] = json.loads(row[key] or "{}")
-        return cls(**row | {"status": Status(row["status"]), "tags": row["tags"] or []})
+        row.update(status=Status(row["status"]), tags=row["tags"] or [])
+        return cls(**row)
 
 
 NEWEST_FIRST = "ORDER BY started_at DESC NULLS LAST, run_id"

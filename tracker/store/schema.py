@@ -169,14 +169,13 @@ CHECKSUM_LISTS = _table(
     digests=ARRAY(UBigInteger),
     norms=ARRAY(REAL),
 )
-# The parameter that each position of such a list stands for.
-CHECKSUM_NAMES = _table(
-    "checksum_names", run_id=String, names=String, position=Integer, model=String, parameter=String
-)
+# Each `parameters` event. `names` says which rows of `parameters` it lists.
+PARAMETER_TABLES = _table("parameter_tables", **_PROCESS, version=Integer, names=String)
+# Once for all the ranks that list the same. They name the positions of a checksum list.
 PARAMETERS = _table(
     "parameters",
-    **_PROCESS,
-    version=Integer,
+    run_id=String,
+    names=String,
     position=Integer,
     model=String,
     parameter=String,

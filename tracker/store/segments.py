@@ -26,8 +26,8 @@ class Bulk:
 BULK = {
     "steps": Bulk("attempt, step, rank"),
     "checksum_lists": Bulk("step, list", weight="1 + len(digests) // 2"),
-    "checksum_names": Bulk("names, position"),
-    "parameters": Bulk("attempt, position, rank"),
+    "parameter_tables": Bulk("attempt, rank, version"),
+    "parameters": Bulk("position, names"),
     "metrics": Bulk("key, attempt, step, rank, time"),
     "collectives": Bulk("attempt, step, process_group, seq, rank"),
     "events": Bulk("type, time", weight="1 + coalesce(strlen(data), 0) // 20"),

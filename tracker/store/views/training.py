@@ -34,7 +34,7 @@ CHECKSUMS = View(
             SELECT run_id, step, list, names, unnest(range(len(digests))) AS position,
                 unnest(digests) AS bits, unnest(norms) AS norm
             FROM internal.all_checksum_lists
-        ) JOIN internal.all_checksum_names USING (run_id, names, position)
+        ) JOIN internal.all_parameters USING (run_id, names, position)
     ) USING (run_id, step, list)""",
     (
         *PROCESS,
@@ -56,7 +56,8 @@ MODEL_CHECKSUMS = View(
 PARAMETERS = View(
     "parameters",
     "A row per rank and parameter, as it was last seen.",
-    """internal.all_parameters QUALIFY 1 = row_number() OVER (
+    """internal.all_parameter_tables JOIN internal.all_parameters USING (run_id, names)
+    QUALIFY 1 = row_number() OVER (
         PARTITION BY run_id, attempt, rank, model, parameter ORDER BY version DESC, position)""",
     (
         *PROCESS,
