@@ -32,7 +32,7 @@ def write_history(data):
     log_of_every_kind(log_of_every_kind(start("short", lr=0.1, seed=1).step(2)).step(2)).end()
     start("long", lr=0.1, seed=2).step(8, seconds=2.0).end()
     scaled = start("scaled", lr=0.5).step(1, overflow=False, scale=8.0)
-    scaled.step(1, loss=NAN, overflow=True, scale=8.0).step(1, overflow=False, scale=4.0).end(1)
+    scaled.step(1, loss=NAN, overflow=True, scale=8.0).step(1, overflow=False, scale=4.0).end()
     start("drifted", ranks=3, lr=0.2).step(2).step(3, drifted=[2]).end()
 
 

@@ -1,0 +1,47 @@
+import time
+
+import pytest
+
+from tracker.runners.probe.log import Log
+
+
+def write_run(data, run_id, days_ago, code=0, **description):
+    """With code None it is still going."""
+    then = {"time": time.time() - days_ago * 86_400}
+    log = Log(data.new_run(run_id).path, "supervisor", **then)
+    log.write("run", then | description)
+    if code is not None:
+        log.write("ended", then | {"code": code})
+    log.close()
+
+
+def test_it_deletes_only_old_runs_that_no_one_has_marked(cli, data):
+    write_run(data, "recent", 6)
+    write_run(data, "going", 40, code=None)
+    write_run(data, "plain", 8)
+    write_run(data, "failed", 40, code=1)
+    write_run(data, "archived", 40, archived=True)
+    write_run(data, "other", 40, project="other")
+    write_run(data, "tagged", 40, tags=["paper"])
+    write_run(data, "noted", 40, notes="keep")
+
+    def deleted_by(*options, code=0):
+        before = set(data.runs())
+        cli.here("prune", "--older-than", *options, code=code)
+        return {folder.id for folder in before - set(data.runs())}
+
+    assert deleted_by("1w", "--dry-run", "--yes") == deleted_by("1w", code=2) == set()
+    assert deleted_by("30d", "--yes", "--status", "failed") == {"failed"}
+    assert deleted_by("30d", "--yes", "--archived") == {"archived"}
+    assert deleted_by("30d", "--yes", "--project", "other") == {"other"}
+    assert "Keeping 2" in cli.here("prune", "--older-than", "30d").stdout
+    assert deleted_by("168 H", "--yes") == {"plain"}
+    assert deleted_by("1w", "--yes", "--include-tagged") == {"tagged", "noted"}
+
+
+@pytest.mark.parametrize("age", ["30", "3m", "-1d", "soon", ""])
+def test_an_age_that_could_mean_anything_is_refused(cli, data, age):
+    write_run(data, "old", 400)
+    error = cli.here("prune", "--older-than", age, "--yes", code=2).stderr
+    assert "such as 30d" in error and error.count("\n") == 1
+    assert data.runs()
