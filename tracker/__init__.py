@@ -15,7 +15,11 @@ _NAMES = {
     "tracker.api.run": ("Run",),
     "tracker.api.session": (
         *("init", "log", "finish", "define_metric", "watch", "unwatch", "login", "util"),
-        *("run", "config", "summary"),
+        *("join", "run", "config", "summary"),
+    ),
+    "tracker.api.spellings": (
+        *("Error", "errors", "data_types", "sdk", "wandb_sdk", "wandb_run"),
+        *("termlog", "termwarn", "termerror"),
     ),
     "tracker.compare": ("assert_equivalent",),
     "tracker.store": ("sql",),

@@ -11,3 +11,7 @@ class UsageError(TrackerError):
     """The request cannot be met as it stands: an unknown run, bad SQL, a file that is no import."""
 
     exit_code = 2
+
+
+# What a script written for W&B names in its `except` clauses.
+Error = CommError = AuthenticationError = TrackerError

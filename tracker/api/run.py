@@ -24,7 +24,8 @@ _LONGEST_IN_SUMMARY = 200  # characters of logged text
 class Run:
     """Made by `tracker.init`. Without a recording it is disabled, and writes nothing."""
 
-    entity = url = sweep_id = None  # W&B's server gives these
+    entity = url = project_url = sweep_id = sweep_url = None  # W&B's server gives these
+    offline = True
 
     def __init__(
         self,
@@ -138,6 +139,8 @@ class Run:
             dict.update(self._summary, recording.metrics.summary.values)
         self._on_finish(self)
 
+    join = finish
+
     def __enter__(self) -> Self:
         return self
 
@@ -206,8 +209,19 @@ class Run:
     def path(self) -> str:
         return "/".join(filter(None, [self.project, self.id]))
 
+    sync_dir = dir
+
+    @property
+    def config_static(self) -> Config:
+        return Config(self._config.items())
+
+    def project_name(self) -> str:
+        return self.project or ""
+
     def get_url(self) -> None:
         return None
+
+    get_project_url = get_sweep_url = get_url
 
     def _describe(self, **changes: Any) -> None:
         if self._recording is not None:

@@ -29,6 +29,12 @@ _WITHOUT_MEANING = {
     *("entity", "dir", "settings", "anonymous", "force", "save_code", "allow_val_change"),
     *("sync_tensorboard", "tensorboard"),
 }
+_VARIABLES = {
+    "name": "WANDB_NAME",
+    "project": "WANDB_PROJECT",
+    "group": "WANDB_RUN_GROUP",
+    "notes": "WANDB_NOTES",
+}
 
 run: Run | None = None
 _declared_by: int | None = None  # the process that called `init` for `run`
@@ -81,6 +87,7 @@ def init(
     if isinstance(resume, str) and resume not in _RESUME_MODES:
         id = id or resume
 
+    _take_assigned_config()
     settings = {
         key: value
         for key, value in (_early_config | settings_in(config)).items()
@@ -89,11 +96,20 @@ def init(
     _early_config.clear()
     given = {"name": name, "project": project, "group": group, "notes": notes}
     given = {field: str(value) for field, value in given.items() if value not in (None, "")}
+    given = {f: os.environ[v] for f, v in _VARIABLES.items() if os.environ.get(v)} | given
+    if tags is None:
+        tags = filter(None, map(str.strip, os.environ.get("WANDB_TAGS", "").split(",")))
     if run is None or mode == "disabled":
         run = _open(None if id is None else str(id), resume, given, disabled=mode == "disabled")
     run.declare(given, tag_tuple(tags), settings, job_type)
     _declared_by = os.getpid()
     return run
+
+
+def _take_assigned_config() -> None:
+    """`wandb.config = {...}` is common, and leaves a plain dict in place of the run's config."""
+    if (assigned := vars(sys.modules["tracker"]).pop("config", None)) is not None:
+        __getattr__("config").update(assigned)
 
 
 def _open(run_id: str | None, resume: object, given: dict[str, Any], disabled: bool) -> Run:
@@ -187,7 +203,11 @@ def define_metric(name: str, *args: Any, **options: Any) -> None:
 def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
     """End the current run. The end of the process does so too."""
     if run is not None:
+        _take_assigned_config()
         run.finish(exit_code)
+
+
+join = finish
 
 
 def watch(models: Any = None, *args: Any, **options: Any) -> None:

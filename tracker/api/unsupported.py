@@ -10,7 +10,8 @@ ON_MODULE = frozenset(
         *("Api", "Artifact", "Audio", "Graph", "Html", "Molecule", "Object3D", "Plotly"),
         *("Table", "Video", "AlertLevel", "Settings", "plot", "plot_table", "sklearn"),
         *("tensorboard", "agent", "sweep", "controller", "setup", "teardown", "require"),
-        *("alert", "save", "restore", "mark_preempting"),
+        *("alert", "save", "restore", "mark_preempting", "ensure_configured"),
+        *("ArtifactTTL", "EvalTable", "box3d"),
         *("log_artifact", "use_artifact", "log_model", "use_model", "link_model"),
     }
 )
@@ -19,6 +20,7 @@ ON_RUN = frozenset(
         *("alert", "save", "restore", "mark_preempting", "log_code", "settings"),
         *("log_artifact", "use_artifact", "link_artifact", "upsert_artifact", "finish_artifact"),
         *("log_model", "use_model", "link_model"),
+        *("status", "display", "to_html", "pin_config_keys", "write_logs"),
     }
 )
 
