@@ -14,6 +14,7 @@ PAGES = {
     "hang": "Hang",
     "logs": "Logs",
     "system": "System",
+    "compare": "Compare",
     "sql": "SQL",
 }
 
