@@ -58,7 +58,8 @@ def test_an_archive_imports_into_an_empty_store_with_every_view_equal(tracker, c
     colleague("import", "all.zip")
 
     assert views(colleague) == views(tracker)
-    assert len(colleague.rows("FROM runs")) == 3
+    assert ("renamed", ["best"]) in colleague.rows("SELECT name, tags FROM runs")
+    assert ("replica_desync", [2]) in colleague.rows("SELECT kind, ranks FROM findings")
     assert len(colleague.rows("FROM checksums")) == 2 * 3 * 7 * 3
     assert (colleague.data.run(first.id).path / "media/a1.png").read_bytes() == b"picture"
     for desk in (tracker, colleague):

@@ -1,7 +1,6 @@
 import gzip
 import os
 import pty
-import shutil
 import zipfile
 from pathlib import Path
 
@@ -47,7 +46,7 @@ def test_another_experiment_written_to_the_same_path_is_another_run(tracker, tab
 
 def test_a_deleted_run_can_be_imported_again(tracker, table):
     tracker("import", table)
-    shutil.rmtree(tracker.data.runs()[0].path)
+    tracker("delete", "t", "--yes")
     assert tracker.metrics() == []
     tracker("import", table)
     assert tracker.metrics() == VALUES
@@ -58,6 +57,19 @@ def test_options_describe_the_run_and_outlast_a_later_import(tracker, table):
     table.write_text(f"{TABLE}3,0.5\n")
     tracker("import", table)
     assert tracker.rows("SELECT name, project, tags FROM runs") == [("old", "ocr", ["a", "b"])]
+
+
+def test_an_imported_run_has_finished_without_findings(tracker, table):
+    tracker("import", table)
+    assert tracker.rows("SELECT status, errors, warnings FROM runs") == [("finished", 0, 0)]
+
+
+def test_edits_outlast_a_later_import(tracker, table):
+    tracker("import", table, "--tag", "a")
+    tracker.data.runs()[0].edit(name="mine", remove_tags=["a"])
+    table.write_text(f"{TABLE}3,0.5\n")
+    tracker("import", table)
+    assert tracker.rows("SELECT name, tags FROM runs") == [("mine", [])]
 
 
 def test_a_refused_file_leaves_no_half_run_and_the_others_are_imported(tracker, table):

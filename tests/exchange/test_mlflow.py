@@ -73,6 +73,7 @@ def test_a_later_import_adds_only_what_was_logged_since(tracker, client, store, 
     client.set_terminated(run, "FAILED")
     assert "1 new value." in tracker("import", store).stdout
     assert tracker.metrics() == [("live", "loss", 0, "2.0"), ("live", "loss", 1, "1.0")]
+    assert tracker.rows("SELECT status FROM runs") == [("failed",)]
 
 
 def test_another_database_is_refused(tracker):
