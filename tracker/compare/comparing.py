@@ -42,8 +42,9 @@ def compare_runs(
         )
     names = NameMapping(mapping or {})
     ours, theirs = Recording.read(reference), Recording.read(candidate)
+    second = Recording.read(calibration) if calibration else None
     with np.errstate(all="ignore"):  # a run's NaNs are data
-        study = Study(ours, theirs, names, calibration and Recording.read(calibration), tolerance)
+        study = Study(ours, theirs, names, second, tolerance)
         judgement = judge(study)
         return Comparison(
             verdict=judgement.verdict,

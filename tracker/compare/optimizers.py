@@ -22,11 +22,10 @@ def settings_of(run: Recording, unit: Unit, step: int) -> list[dict[str, Any]]:
     """Those of the parameter's group at a sketched step, on each rank that updates it."""
     found = []
     for rank in sorted(unit.ranks):
-        record = run.ranks[rank].sketched.get(step)
-        position = record and record.table.positions.get((unit.parameter.model, unit.name))
-        if record is None or position is None:
+        record, key = run.ranks[rank].sketched.get(step), (unit.parameter.model, unit.name)
+        if record is None or key not in record.table.positions:
             continue
-        row = record.table.parameters[position]
+        row = record.table.parameters[record.table.positions[key]]
         groups = record.settings.get(-1 if row.optimizer is None else row.optimizer, [])
         if row.optimizer in record.optimizers and row.group is not None and row.group < len(groups):
             rates = record.event.get("lrs", {}).get(str(row.optimizer)) or [record.event.get("lr")]

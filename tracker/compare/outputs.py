@@ -21,7 +21,7 @@ _CARRIED = 50  # an error does not grow more than this on its way to the last mo
 class OutputGaps:
     distances: dict[str, float]  # by the reference's name, in the order of their return
     tolerance: float
-    same_input: bool | None
+    same_input: bool
     random: bool
     reaches_the_end: bool  # of the reference's pass
 
@@ -59,10 +59,8 @@ def compare_outputs(
 ) -> OutputGaps | None:
     ours = _outputs(runs[0], step, training, {})
     theirs = _outputs(runs[1], step, training, _renamings(pairs))
-    inputs = ours.pop(INPUT, None), theirs.pop(INPUT, None)
-    same_input = None
-    if inputs[0] and inputs[1]:
-        same_input = min(_distances(*inputs, some=True), default=np.inf) <= tolerance
+    given, taken = ours.pop(INPUT, []), theirs.pop(INPUT, [])
+    same_input = min(_distances(given, taken, some=True), default=np.inf) <= tolerance
     for side in (ours, theirs):
         if len({len(held) for held in side.values()}) > 1:
             side.pop("", None)  # each stage has a root of its own

@@ -41,7 +41,7 @@ class Precision:
             for step in list(rank.sketched.values())[:5]:
                 event = step.event
                 dtypes.update(parameter.dtype for parameter in step.table.parameters)
-                dtypes.update([event.get("autocast"), *event.get("compute_dtypes", ())])
+                dtypes.update([event.get("autocast", ""), *event.get("compute_dtypes", ())])
                 kinks |= event.get("kinks", False)
                 clips |= event.get("clipped", False) and rank.device == "cpu"
         dtype = next(dtype for dtype in reversed(_DTYPES) if dtype in dtypes)

@@ -20,7 +20,8 @@ SUM = definition.COMPONENTS  # the plain sum is kept as one more component, of f
 
 def _flags(*families: slice) -> Flags:
     flags = np.zeros(SUM + 1, bool)
-    for family in (*families, SUM):
+    flags[SUM] = True
+    for family in families:
         flags[family] = True
     return flags
 
@@ -54,7 +55,7 @@ class Sketch:
         """From stored records without their positions."""
         wide = records.astype(np.float64)
         components = np.ascontiguousarray(wide[..., 2:]).view(np.complex128)
-        values = np.concatenate([components, wide[..., 1:2]], -1)
+        values = np.concatenate([components, wide[..., 1:2].astype(np.complex128)], -1)
         return cls(shape, values, wide[..., 0] ** 2, seen, _EVERY)
 
     def __getitem__(self, index: Any) -> "Sketch":

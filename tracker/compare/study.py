@@ -100,7 +100,7 @@ class Study:
     def judged(self) -> list[int]:
         """The indices of the steps whose gradients can be held against a tolerance."""
         grid = self.limits.gradients
-        usable = ~np.isnan(grid.distances + grid.tolerances).all(0)
+        usable = (~np.isnan(grid.distances + grid.tolerances)).sum(0)
         return [
             at
             for at, step in enumerate(self.steps)

@@ -9,8 +9,8 @@ from typing import Any
 
 def nodes(roots: list[Any], most: int) -> Iterator[Any]:
     """The nodes nearest to the loss first."""
-    waiting = deque(getattr(root, "grad_fn", None) for root in roots)
-    visited = {None}
+    waiting: deque[Any] = deque(getattr(root, "grad_fn", None) for root in roots)
+    visited: set[Any] = {None}
     while waiting and len(visited) <= most:
         node = waiting.popleft()
         if node not in visited:

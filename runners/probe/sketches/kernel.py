@@ -109,7 +109,8 @@ def _of_one(tensor: Any, keys: Keys) -> Any:
     wide = torch.float64 if tensor.is_cpu else keys.dtype
     products = torch.zeros(len(selection), dtype=wide, device=keys.device)
     squares = torch.zeros((), dtype=wide, device=keys.device)
-    for block, where in _folded(tensor) if folded else _blocks(tensor):
+    blocks: Iterator[tuple[Any, Any]] = _folded(tensor) if folded else _blocks(tensor)
+    for block, where in blocks:
         for top, left, tile in _tiles(block):
             if tensor.is_sparse:
                 row_keys = keys.at(where[top : top + len(tile)], columns)

@@ -77,7 +77,7 @@ class ModuleOutputs(Instrument):
     def _add(self, name: str, value: Any) -> None:
         torch = sys.modules["torch"]
         tensor = next(tensors_in(value), None)
-        pending = getattr(tensor, "_local_tensor", tensor)
+        pending: Any = getattr(tensor, "_local_tensor", tensor)
         if hasattr(pending, "trigger_wait"):
             pending.trigger_wait()  # an asynchronous collective, whose result is not there yet
         if tensor is None or torch._C._functorch.is_functorch_wrapped_tensor(tensor):

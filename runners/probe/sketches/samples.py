@@ -50,7 +50,7 @@ class Samples(Instrument):
             return
         for node in nodes(roots, NEAR_THE_LOSS):
             # Under a hook, such as checkpointing's, reading a saved tensor would run the hook.
-            saved = getattr(node, "_raw_saved_target", None)
+            saved: Any = getattr(node, "_raw_saved_target", None)
             if type(node).__name__.startswith("NllLoss") and _is_unhooked(saved):
                 labels = local(saved.data)
                 if _is_plain(labels):

@@ -185,7 +185,7 @@ def _passes(crossing: Crossing) -> Finding:
     """The forward pass or the backward pass."""
     study, step, at = crossing.study, crossing.step, crossing.at
     outputs = study.outputs(step, True, float(study.limits.strict[at]))
-    module = outputs and outputs.first
+    module = outputs.first if outputs else None
     loss_differs = study.limits.loss_differs[at]
     details = list(_circumstances(crossing))
     if loss_differs or module is not None:

@@ -11,7 +11,7 @@ from tracker.findings import Finding
 
 def other_updates(crossing: Crossing) -> Finding:
     study, multiples = crossing.study, crossing.multiples
-    changed = {}
+    changed: dict[str, tuple[object, object]] = {}
     for track in reversed(crossing.tracks):
         changed |= study.changed_settings(track, crossing.at)
     told = [f"{key} is {theirs} against {ours}" for key, (ours, theirs) in changed.items()]
