@@ -17,6 +17,7 @@ from tracker.logs.folder import DataFolder
 from tracker.runners.probe import marks
 from tracker.runners.probe.log import Log, pack
 from tracker.runners.probe.training.tally import whole_digest
+from tracker.runners.probe.waits.heartbeat import STEPPING_BEAT_S
 
 _RANKS_PER_HOST = 8
 _LAYER = {
@@ -88,7 +89,15 @@ class SimulatedRun:
         for rank, (log, loss, batch) in enumerate(zip(self.logs, losses, batches, strict=True)):
             weights = versions[-1 if self._drift and rank == self._drift.rank else 0]
             own = {"loss": loss, "batch": f"{batch:08x}", "inputs": f"{batch:08x}"}
-            self._write(log, "step", **shared, **own, **weights, seconds=1 + batch % 999 / 1e5)
+            waited = 60 + batch % 20
+            pace = {
+                "seconds": 1 + batch % 999 / 1e5,
+                "spent": [4, 310, 646 - waited, 40, waited, 990],
+            }
+            self._write(log, "step", **shared, **own, **weights, **pace)
+            if self.steps % STEPPING_BEAT_S == 0:
+                beat = {"step": self.steps + 1, "progress": self.steps}
+                self._write(log, "heartbeat", **beat, issued={"0": 12 * self.steps})
 
     def finish(self) -> None:
         for log in self.logs:

@@ -1,6 +1,5 @@
 """Follows a run's logs and keeps its assessment current."""
 
-import contextlib
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,6 @@ from tracker.detectors.analysis import Analysis
 from tracker.findings import Kind
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import CHUNK, LogReader, all_events
-from tracker.runners.probe.budget import DETAIL_WANTED
 from tracker.runners.probe.log import Log
 
 # Logs are read in turns, so that few steps wait in memory for those of the other ranks.
@@ -89,8 +87,7 @@ class Monitor:
     def _ask_for_detail(self, run: Assessment) -> None:
         alarms = {finding.id for finding in run.findings if finding.is_alarm}
         if alarms - self._alarms and run.ended_at is None:
-            with contextlib.suppress(OSError):
-                (self.folder.path / DETAIL_WANTED).touch()
+            self.folder.ask_for_detail()
         self._alarms |= alarms
 
 

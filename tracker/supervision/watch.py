@@ -30,7 +30,6 @@ class Watch:
         self._job, self._log, self._folder, self._console = job, log, folder, console
         self._monitor: Monitor | None = None
         self._known_logs: set[str] = set()
-        self._alarms: set[str] = set()
         self._blind_spots = BlindSpots(job.obstacle)
         self._looked_at = 0.0
         self._responses = Responses(job, options, console.warn)
@@ -58,9 +57,6 @@ class Watch:
         run, now = self._poll(), time.monotonic()
         # First, since a write to stderr can block.
         self._responses.respond(run)
-        if alarms := {finding.id for finding in run.findings if finding.is_alarm} - self._alarms:
-            self._alarms |= alarms
-            self._folder.ask_for_detail()
         self._console.show_news(run)
         if now - self._looked_at > _LOOK_S:
             self._looked_at = now
