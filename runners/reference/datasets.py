@@ -1,5 +1,9 @@
 """Real data that needs no download, in batches that depend on the seed alone."""
 
+import gzip
+import importlib.util
+from pathlib import Path
+
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
@@ -8,15 +12,19 @@ from .recipe import Recipe, Unworkable
 
 PATCHES, PIXELS, DIGITS = 4, 16, 10
 CONTEXT, CHARACTERS = 16, 128
+_DIGITS_FILE = "datasets/data/digits.csv.gz"
 
 
 def digits() -> TensorDataset:
     """scikit-learn's handwritten digits, each cut into four patches of 4 × 4 pixels."""
-    from sklearn.datasets import load_digits  # slow to import, and the GPT does without
-
-    pixels, labels = load_digits(return_X_y=True)
-    patches = torch.tensor(pixels / 8 - 1).float().view(-1, 2, 4, 2, 4).transpose(2, 3)
-    return TensorDataset(patches.reshape(-1, PATCHES, PIXELS), torch.tensor(labels).long())
+    # Its file, and not `load_digits`: importing scikit-learn takes longer than the training.
+    package = importlib.util.find_spec("sklearn")
+    if package is None or package.origin is None:
+        raise Unworkable("the ViT's digits come with scikit-learn, which is not installed.")
+    lines = gzip.decompress((Path(package.origin).parent / _DIGITS_FILE).read_bytes()).split()
+    rows = torch.tensor([[int(value) for value in line.split(b",")] for line in lines])
+    patches = (rows[:, :-1] / 8 - 1).view(-1, 2, 4, 2, 4).transpose(2, 3)
+    return TensorDataset(patches.reshape(-1, PATCHES, PIXELS), rows[:, -1])
 
 
 def manual() -> TensorDataset:
