@@ -21,7 +21,8 @@ class Follower:
     """Does what a supervisor does for a run that takes one step a second."""
 
     def __init__(self, data: DataFolder, run: SimulatedRun) -> None:
-        self.run, self.monitor, self._store = run, Monitor(run.folder), Store(data)
+        self.run, self._store = run, Store(data)
+        self.monitor = Monitor(run.folder, run.supervisor)
         self.first_pass = seconds(self.monitor.poll) + seconds(self._store.sync)
 
     def follow(self) -> float:
@@ -43,7 +44,7 @@ def thousand_ranks(workspace: Workspace) -> list[Row]:
 def _follow_a_thousand(data: DataFolder) -> tuple[float, float, int]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     drift = Drift(rank=37, step=28)
-    follower = Follower(data, SimulatedRun(data, 1024, ago=30, drift=drift))
+    follower = Follower(data, SimulatedRun(data, 1024, drift=drift))
     each = interleave({"step": follower.follow}, rounds=6)["step"]
     found = [(f.kind, f.step, *f.ranks) for f in follower.monitor.poll().findings]
     if found != [(Kind.REPLICA_DESYNC, drift.step, drift.rank)]:
@@ -72,7 +73,7 @@ def scaling(workspace: Workspace) -> list[Row]:
 def late_pass(workspace: Workspace) -> list[Row]:
     def follower(steps: int) -> Follower:
         data = workspace.new_data()
-        run = SimulatedRun(data, ranks=2, ago=steps + 100)
+        run = SimulatedRun(data, ranks=2)
         run.train(steps)
         return Follower(data, run)
 

@@ -57,8 +57,8 @@ class SimulatedRun:
         self.steps, self._started, self._drift = 0, time.time() - ago, drift
         self._random = np.random.default_rng(0)
         self._norms = self._random.uniform(1, 30, parameters)
-        self._supervisor = Log(self.folder.path, "supervisor", time=self._started)
-        self._write(self._supervisor, "run", name=name, tags=["simulated"], config={"lr": 3e-4})
+        self.supervisor = Log(self.folder.path, "supervisor", time=self._started)
+        self._write(self.supervisor, "run", name=name, tags=["simulated"], config={"lr": 3e-4})
         self.logs = [self._open(rank, ranks) for rank in range(ranks)]
         table = {"rows": _rows(parameters), "groups": [list(range(ranks))], "device": "cpu"}
         [weights] = self._weights()
@@ -103,8 +103,8 @@ class SimulatedRun:
         for log in self.logs:
             self._write(log, "exit", code=0)
             log.close()
-        self._write(self._supervisor, "ended", code=0)
-        self._supervisor.close()
+        self._write(self.supervisor, "ended", code=0)
+        self.supervisor.close()
 
     def _open(self, rank: int, ranks: int) -> Log:
         place = {"host": f"node{rank // _RANKS_PER_HOST:03}", "pid": 4000 + rank % _RANKS_PER_HOST}
