@@ -6,35 +6,36 @@ import shlex
 import signal
 import site
 import socket
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import click
 
+from tracker.compare import compare_runs
+from tracker.compare.report import report_text
 from tracker.demo.scenarios import CHECKPOINT, Comparison, Job, Scenario
 from tracker.errors import TrackerError, UsageError
 from tracker.findings import Kind
+from tracker.logs.folder import RunFolder
 from tracker.phrases import listed
 from tracker.supervision import Options, supervise
 
 PROJECT = "demo"
 TRAINER = "tracker.runners.reference"
 _NEEDED = {"torch": "torch", "sklearn": "scikit-learn"}
-_VERDICT_CODES = {"match": 0, "diverged": 1}
 _STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
 
 
 def play(scenario: Scenario) -> None:
     _check_libraries()
-    ids: dict[str, str] = {}
+    runs: dict[str, RunFolder] = {}
     with tempfile.TemporaryDirectory(prefix="tracker-demo-") as scratch:
         for act in scenario.acts:
             if isinstance(act, Job):
-                ids[act.name] = _train(act, Path(scratch))
+                runs[act.name] = _train(act, Path(scratch))
             else:
-                _compare(act, ids)
+                _compare(act, runs)
 
 
 def trainer_arguments(job: Job, scratch: Path) -> list[str]:
@@ -51,16 +52,15 @@ def _check_libraries() -> None:
         )
 
 
-def _train(job: Job, scratch: Path) -> str:
-    hangs = job.finding is Kind.OVERFLOW_DISAGREEMENT
-    flags = ["--on-hang", "kill"] * hangs + ["--module-outputs"] * job.module_outputs
+def _train(job: Job, scratch: Path) -> RunFolder:
+    flags = ["--on-hang", "kill"] * job.hangs + ["--module-outputs"] * job.module_outputs
     launcher = ["torchrun", "--nproc-per-node", str(job.ranks)] if job.ranks else ["python"]
     trainer = trainer_arguments(job, scratch)
     _announce(job.story, ["run", "--name", job.name, *flags, "--", *launcher, *trainer])
     options = Options(
         name=job.name,
         project=PROJECT,
-        on_hang="kill" if hangs else "report",
+        on_hang="kill" if job.hangs else "report",
         module_outputs=job.module_outputs,
         environment=_environment(),
     )
@@ -70,21 +70,20 @@ def _train(job: Job, scratch: Path) -> str:
     run = outcome.assessment
     if outcome.exit_code in _STOPPED or (run and run.status == "killed"):
         raise SystemExit(outcome.exit_code)
-    if outcome.exit_code and not (hangs or job.finding is Kind.CRASH):
+    if outcome.exit_code and not (job.hangs or job.finding is Kind.CRASH):
         raise TrackerError(f"the demo's job {job.name} failed, with exit code {outcome.exit_code}.")
     alarms = [finding.kind for finding in run.findings if finding.is_alarm] if run else []
     if job.finding and job.finding not in alarms:
         raise TrackerError(f"{job.name} should have been found to have a {job.finding}.")
-    return outcome.folder.id
+    return outcome.folder
 
 
-def _compare(comparison: Comparison, ids: dict[str, str]) -> None:
-    names = [comparison.reference, comparison.candidate]
-    _announce("Do the two compute the same?", ["compare", *names])
-    command = [sys.executable, "-m", "tracker", "compare", *(ids[name] for name in names)]
-    code = subprocess.run(command, env=os.environ | _environment()).returncode
-    if code != _VERDICT_CODES[comparison.verdict]:
-        raise TrackerError(f"the verdict should have been {comparison.verdict}.")
+def _compare(act: Comparison, runs: dict[str, RunFolder]) -> None:
+    _announce("Do the two compute the same?", ["compare", act.reference, act.candidate])
+    comparison = compare_runs(runs[act.reference], runs[act.candidate])
+    click.echo(report_text(comparison))
+    if comparison.verdict != act.verdict:
+        raise TrackerError(f"the verdict should have been {act.verdict}.")
 
 
 def _announce(story: str, arguments: list[str]) -> None:

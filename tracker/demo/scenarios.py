@@ -15,6 +15,7 @@ class Job:
     ranks: int = 0  # under torchrun; 0 is plain `python`
     finding: Kind | None = None
     module_outputs: bool = False
+    hangs: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ SCENARIOS = {
                 "--fault local-overflow --at 86",
                 ranks=4,
                 finding=Kind.OVERFLOW_DISAGREEMENT,
+                hangs=True,
             ),
         ),
         "ColossalAI #1175",
