@@ -83,7 +83,7 @@ class Launcher:
         rendezvous = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(store.port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "TORCHELASTIC_USE_AGENT_STORE": str(bool(ranks)),
             "TORCHELASTIC_RESTART_COUNT": "0",
         }
         with tempfile.TemporaryDirectory() as scratch:

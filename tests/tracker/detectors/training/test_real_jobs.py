@@ -1,0 +1,191 @@
+"""Each kind of fault on real ranks, beside the healthy jobs that look most like it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+JOBS = Path(__file__).with_name("jobs")
+STEM, NORM, HEAD = ((f"{name}.weight", f"{name}.bias") for name in ("stem", "norm", "head"))
+ALL = (*STEM, *NORM, *HEAD)
+
+
+@pytest.fixture
+def run(record):
+    def run(job, world_size=2, **options):
+        script, function = job.split(".")
+        recorded = record(JOBS / f"{script}.py", function, ranks=world_size, **options)
+        assert not any("tracker:" in output for output in recorded.outputs), recorded.outputs
+        return recorded
+
+    return run
+
+
+def alarms(recorded):
+    """A rank that a busy machine holds back is truly a straggler, and no concern of these tests."""
+    return [alarm for alarm in recorded.alarms if alarm.kind != "straggler"]
+
+
+@dataclass
+class Fault:
+    job: str
+    world_size: int
+    kinds: str  # the cause first
+    step: int | None
+    ranks: tuple[int, ...]
+    parameters: tuple[str, ...] | None
+    says: str
+
+
+DESYNC, OVERFLOW = "replica_desync", "overflow_disagreement"
+RULE, FROZEN, STALE = "hyperparameter_desync", "frozen_parameters", "stale_checkpoint"
+FAULTS = [
+    Fault("replicas.rollback_on_rank_zero", 2, DESYNC, 5, (0,), ALL, "outside the optimizer"),
+    Fault("replicas.seeded_by_rank", 2, DESYNC, 0, (0, 1), (*STEM, *HEAD), "from the start"),
+    Fault("replicas.one_layer_not_averaged", 2, DESYNC, 1, (0, 1), HEAD, "not reduced"),
+    Fault("replicas.never_averaged", 2, DESYNC, 1, (0, 1), ALL, "never been made equal"),
+    Fault("replicas.layer_outside_ddp", 2, DESYNC, 1, (0, 1), ("1.weight", "1.bias"), "equal"),
+    Fault("replicas.backward_all_reduce_missing", 2, DESYNC, 1, (0, 1), NORM, "looks whole"),
+    Fault("replicas.dtensor_norm_seeded_by_rank", 2, DESYNC, 0, (0, 1), ("0.weight",), "start"),
+    Fault("replicas.hsdp_shard_drifts", 4, DESYNC, 4, (1, 3), STEM[:1], "were equal"),
+    Fault(
+        "replicas.untied_by_assignment",
+        2,
+        "tied_weight_desync",
+        1,
+        (0, 1),
+        ("embed.weight", "out.weight"),
+        "were one tensor",
+    ),
+    Fault("replicas.fsdp_rate_on_one_rank", 3, RULE, 1, (0,), ALL, "0.05 on rank 0"),
+    Fault("replicas.decay_on_one_rank", 3, f"{RULE} {DESYNC}", 1, (1,), ALL, "weight_decay"),
+    Fault("replicas.same_loader_other_dropout", 2, "duplicate_data", 1, (0, 1), (), "same batches"),
+    Fault("replicas.same_batches_by_hand", 2, "duplicate_data", 1, (0, 1), (), "same batches"),
+    Fault(
+        "updates.overflow_after_the_all_reduce", 3, f"{OVERFLOW} {DESYNC}", 4, (2,), (), "did not"
+    ),
+    Fault("updates.scale_set_by_rank", 3, f"{OVERFLOW} {DESYNC}", 1, (1,), (), "512 on rank 1"),
+    Fault("updates.gradient_not_finite", 3, "non_finite", 5, (1,), ALL[::-1], "loss was finite"),
+    Fault("updates.scale_collapses", 2, "non_finite", 4, (1,), ALL[::-1], "from 1024 to 4"),
+    Fault("updates.epsilon_too_small", 0, "non_finite", 1, (0,), None, "update of step 1"),
+    Fault("updates.optimizer_of_a_copy", 2, FROZEN, 1, (0, 1), ALL, "holds other tensors"),
+    Fault("updates.second_optimizer_never_steps", 2, FROZEN, 1, (0, 1), HEAD, "never stepped"),
+    Fault("updates.updates_below_rounding", 2, FROZEN, 1, (0, 1), None, "updates are lost"),
+    Fault("updates.one_optimizer_not_cleared", 2, "stale_gradients", 2, (0, 1), HEAD, "already"),
+    Fault("checkpoints.early_copy_saved", 2, STALE, 8, (0,), ALL, "weights of step 0"),
+    Fault("checkpoints.driver_evaluates_its_own", 0, STALE, None, (), ALL, "to evaluate"),
+    Fault("checkpoints.resume_without_optimizer", 2, STALE, 5, (0, 1), (), "started empty"),
+    Fault("checkpoints.resume_without_scheduler", 2, STALE, 5, (0, 1), (), "at 0 instead of 4"),
+    Fault("checkpoints.resume_without_scaler", 2, STALE, 5, (0, 1), (), "4 instead of 16"),
+    Fault(
+        "checkpoints.resume_with_other_keys",
+        2,
+        STALE,
+        5,
+        (0, 1),
+        ("stem.weight", "head.weight"),
+        "did not get the saved values",
+    ),
+]
+HEALTHY = [
+    ("replicas.averaged_by_hand", 2, "dp2"),
+    ("replicas.ignored_by_ddp", 2, "dp2"),
+    ("replicas.experts_from_one_seed", 2, "dp2"),
+    ("replicas.experts_behind_all_to_all", 2, "dp2"),
+    ("replicas.local_sgd_by_hand", 2, "dp2"),
+    ("replicas.local_sgd", 2, "dp2"),
+    ("replicas.joined", 2, "dp2"),
+    ("replicas.zero_redundancy", 2, "dp2"),
+    ("replicas.zero_by_hand", 2, "dp2"),
+    ("replicas.split_by_hand", 2, "tp2"),
+    ("replicas.split_and_replicated", 4, "dp2 × tp2"),
+    ("replicas.dtensor", 2, "tp2"),
+    ("replicas.hsdp", 4, "dp4"),
+    ("replicas.stages_with_their_own_rates", 2, "pp2"),
+    ("replicas.tied", 2, "dp2"),
+    ("replicas.untied_on_purpose", 2, "dp2"),
+    ("replicas.loader_shuffled_by_rank", 2, "dp2"),
+    ("replicas.one_fixed_batch", 2, "dp2"),
+    ("replicas.loss_shared_by_all", 2, "dp2"),
+    ("updates.overflow_flag_shared", 2, "dp2"),
+    ("updates.overflows_handled", 2, "dp2"),
+    ("updates.first_scale_far_too_high", 2, "dp2"),
+    ("updates.mask_held_as_a_parameter", 2, "dp2"),
+    ("updates.frozen_then_unfrozen", 2, "dp2"),
+    ("updates.warm_up_and_a_group_at_rate_zero", 2, "dp2"),
+    ("updates.master_weights", 2, "dp2"),
+    ("updates.teacher_with_gradients", 2, "dp2"),
+    ("updates.cleared_through_data", 2, "dp2"),
+    ("checkpoints.initial_and_trained_saved", 2, "dp2"),
+    ("checkpoints.driver_loads_the_result", 0, "single"),
+    ("checkpoints.resume", 2, "dp2"),
+    ("checkpoints.teacher_loaded", 2, "dp2"),
+    ("checkpoints.pretrained_with_a_new_head", 2, "dp2"),
+]
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.job)
+def test_a_fault_is_named_with_its_step_ranks_and_parameters(run, fault):
+    found = alarms(run(fault.job, fault.world_size))
+    assert [alarm.kind for alarm in found] == fault.kinds.split(), [f.summary for f in found]
+    cause, *effects = found
+    assert (cause.step, cause.ranks) == (fault.step, fault.ranks), cause.summary
+    assert fault.parameters in (None, cause.parameters)
+    assert fault.says in cause.summary
+    assert all(effect.caused_by == cause.id for effect in effects)
+
+
+@pytest.mark.parametrize(("job", "world_size", "layout"), HEALTHY, ids=[job for job, *_ in HEALTHY])
+def test_a_healthy_look_alike_raises_no_alarm(run, job, world_size, layout):
+    recorded = run(job, world_size)
+    assert [alarm.summary for alarm in alarms(recorded)] == []
+    assert (recorded.assessment.status, recorded.assessment.layout) == ("finished", layout)
+    assert recorded.assessment.steps >= 6
+
+
+def test_a_drift_says_what_came_just_before_and_where_to_resume(run):
+    (drift,) = alarms(run("replicas.rollback_on_rank_zero"))
+    assert drift.evidence["just_before"] == ["rank 0 loaded a state dict (step 5)"]
+    assert drift.evidence["last_checkpoint"].endswith("early.pt")
+
+
+def test_a_second_rank_that_leaves_is_a_second_finding(run):
+    found = alarms(run("replicas.two_ranks_leave_in_turn", 4))
+    assert [(alarm.step, alarm.ranks) for alarm in found] == [(3, (1,)), (6, (3,))]
+
+
+def test_a_drift_resolves_once_the_copies_agree_again(run):
+    (drift,) = alarms(run("replicas.drift_mended_by_broadcast", 3))
+    assert (drift.step, drift.ranks, drift.resolved) == (3, (1,), True)
+
+
+def test_a_loss_spike_names_its_rank_and_is_no_alarm(run):
+    recorded = run("updates.outlier_batch")
+    (spike,) = (found for found in recorded.assessment.findings if found.kind == "loss_spike")
+    assert (spike.severity, spike.step, spike.ranks) == ("info", 12, (1,))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"shards": ["head.*"]}, {"silence": ["head.*"]}, {"silence": ["replica_desync"]}],
+    ids=str,
+)
+def test_a_user_can_say_that_a_difference_is_meant(run, settings):
+    assert alarms(run("replicas.one_layer_not_averaged", settings=settings)) == []
+
+
+def test_a_user_can_say_that_parameters_are_copies(run):
+    (drift,) = alarms(run("replicas.experts_from_one_seed", settings={"copies": ["expert.w*"]}))
+    assert (drift.severity, drift.step, drift.parameters) == ("error", 1, ("expert.weight",))
+
+
+def test_the_layout_says_why_each_parameter_is_a_copy_or_a_shard(run):
+    placements = run("replicas.split_and_replicated", 4).assessment.placements
+    told = [(row.parameter, row.role, row.reason, row.groups) for row in placements]
+    assert ("up.weight", "copy", "declared by DistributedDataParallel", [[0, 2], [1, 3]]) in told
+    assert ("norm.weight", "copy", "stayed equal through an update", [[0, 1, 2, 3]]) in told
+
+
+def test_what_cannot_be_told_apart_is_listed_as_not_checked(run):
+    (gap,) = run("replicas.experts_from_one_seed").assessment.coverage.not_checked
+    assert gap.startswith("expert.weight and expert.bias: nothing shows")
