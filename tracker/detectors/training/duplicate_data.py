@@ -49,7 +49,9 @@ class DuplicateData(TopologyDetector):
             return
         streak = self._streak = self._streak or _Streak(step.number)
         first = step.ranks[next(iter(alike.values()))[0]].event
-        streak.batches.add(first.get("inputs") or first.get("batch") or first.get("loss"))
+        # Equal losses alone may begin a streak, and do not prove one.
+        if batch := first.get("inputs") or first.get("batch") or first.get("own_gradient"):
+            streak.batches.add(batch)
         streak.ranks.update(rank for ranks in alike.values() for rank in ranks)
         streak.has_loader |= "batch" in first
 

@@ -1,0 +1,141 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.writing import WrittenRun
+from tracker import published
+from tracker.logs.reader import LogReader
+from tracker.monitor import Assessor, Monitor
+from tracker.runners.probe.budget import DETAIL_WANTED
+from tracker.runners.probe.log import Log
+
+
+def thinned_step(run, drifted=(), measured=True):
+    run.steps += 1
+    for rank, log in enumerate(run.ranks):
+        digest = {"digest": run.checksums(run.steps, rank in drifted)["digest"]} if measured else {}
+        log.write("step", {"step": run.steps, **digest})
+
+
+def age(folder, seconds):
+    for log in folder.logs():
+        os.utime(log.path, (time.time() - seconds,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("events", "code", "status"),
+    [
+        ([], 0, "finished"),
+        ([], 3, "failed"),
+        ([], -11, "failed"),
+        ([], -9, "killed"),
+        ([("signal", {"number": 15})], 1, "killed"),
+        ([("signal", {"number": 10})], 1, "failed"),
+        ([("kill", {"reason": "finding"})], -15, "killed"),
+        ([("kill", {"reason": "hang"})], -15, "hung"),
+    ],
+)
+def test_the_status_says_how_the_job_ended(data, events, code, status):
+    run = WrittenRun(data).step(2)
+    for event in events:
+        run.supervisor.write(*event)
+    assessment = Monitor(run.end(code).folder).poll()
+    assert (assessment.status, assessment.exit_code, assessment.steps) == (status, code, 2)
+
+
+def test_a_run_whose_processes_are_gone_is_lost(data):
+    folder = data.new_run()
+    with subprocess.Popen([sys.executable, "-c", ""]) as gone:
+        Log(folder.path, "rank", attempt=0, rank=0, world_size=1, pid=gone.pid).close()
+    age(folder, 60)
+    assert Monitor(folder).poll().status == "lost"
+
+
+def test_silence_on_another_host_is_not_at_once_a_loss(data):
+    folder = data.new_run()
+    Log(folder.path, "driver", host="elsewhere").close()
+    age(folder, 60)
+    assert Monitor(folder).poll().status == "running"
+    age(folder, 3600)
+    assert Monitor(folder).poll().status == "lost"
+
+
+def test_a_drift_that_lasts_is_one_finding_that_keeps_its_id(data):
+    run = WrittenRun(data, ranks=3).step(4).step(drifted=[1])
+    monitor = Monitor(run.folder, run.supervisor)
+    (first,) = monitor.poll().findings
+    assert (run.folder.path / DETAIL_WANTED).exists()
+    run.step(500, drifted=[1]).end()
+    (last,) = monitor.poll().findings
+    assert (last.id, last.step, last.ranks, last.parameters) == (
+        first.id,
+        5,
+        (1,),
+        ("head.weight",),
+    )
+
+
+def test_a_drift_is_found_at_its_exact_step_when_only_detail_is_thinned(data):
+    run = WrittenRun(data, ranks=3).step(4)
+    run.ranks[0].write("thinned", {"step": 5, "every": 4, "what": "detail", "reason": "disk"})
+    monitor = Monitor(run.folder)
+    for drifted in ((), [2], [2]):
+        thinned_step(run, drifted)
+    (early,) = monitor.poll().findings
+    assessment = Monitor(run.step(drifted=[2]).end().folder).poll()
+    (found,) = assessment.findings
+    assert (early.id, early.step) == (found.id, 6)
+    assert (found.step, found.ranks, found.parameters) == (6, (2,), ("head.weight",))
+    assert "one step in 4, to keep within the budget of disk" in assessment.coverage.not_checked[0]
+
+
+def test_a_drift_is_found_with_its_interval_when_steps_go_unmeasured(data):
+    run = WrittenRun(data, ranks=3).step(4)
+    for _ in range(3):
+        thinned_step(run, measured=False)
+    (found,) = Monitor(run.step(drifted=[2]).end().folder).poll().findings
+    assert "between steps 5 and 8" in found.summary
+    assert found.evidence["last_equal_step"] == 4
+
+
+def test_the_coverage_names_what_was_not_recorded(data):
+    run = WrittenRun(data, ranks=3).step(2)
+    run.ranks[1].write("instrument_failed", {"instrument": "loss", "reason": "KeyError: 3"})
+    run.ranks[0].write("gap", {"events": 2})
+    run.end()
+    os.unlink(run.ranks[2].path)
+    with open(run.ranks[0].path, "a") as file:
+        file.write("damage\n")
+    coverage = Monitor(run.folder).poll().coverage
+    assert (coverage.ranks_recorded, coverage.ranks_expected, coverage.steps_compared) == (2, 3, 2)
+    assert coverage.not_checked == [
+        "rank 2, from which nothing was recorded.",
+        "2 events that rank 0 could not write.",
+        "the loss instrument's part: it failed on rank 1 (KeyError: 3).",
+        "1 damaged line in the logs.",
+    ]
+
+
+def test_the_latest_word_on_a_run_wins_whichever_log_holds_it(data):
+    run = WrittenRun(data, config={"lr": 1, "depth": 2})
+    now = time.time()
+    run.ranks[0].write("update", {"time": now + 2, "config": {"lr": 3}})
+    run.ranks[1].write("update", {"time": now + 1, "config": {"lr": 2}, "add_tags": ["a"]})
+    run.end().folder.edit(name="renamed", add_tags=["b"])
+    described = Assessor().assess(run.folder).description
+    assert (described.name, described.tags) == ("renamed", ["a", "b"])
+    assert list(described.config.items()) == [("lr", 3), ("depth", 2)]
+
+
+def test_a_large_run_is_read_once_and_again_only_if_it_changes(data, monkeypatch):
+    monkeypatch.setattr(published, "LARGE", 0)
+    run = WrittenRun(data, ranks=3).step(3).step(drifted=[0]).end()
+    first = Assessor().assess(run.folder)
+    with monkeypatch.context() as unreadable:
+        unreadable.delattr(LogReader, "read")
+        assert Assessor().assess(run.folder) == first
+    os.unlink(run.ranks[0].path)
+    assert Assessor().assess(run.folder).findings == ()
