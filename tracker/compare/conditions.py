@@ -34,9 +34,11 @@ def _sample_totals(run: Recording, step: int) -> Iterator[int]:
 def _readings(rank: RankLog, step: int) -> list[int]:
     """A rank's sum if it trained on all that it drew, on the last of it, or one batch behind."""
     drawn = {n: record.event.get("samples", []) for n, record in rank.sketched.items()}
-    if not (batches := drawn.get(step)):
+    sizes = [len(found) for found in drawn.values() if found]
+    # A script that reads all its batches beforehand does not show which it uses when.
+    if not (batches := drawn.get(step)) or (len(sizes) == 1 and len(batches) > 1 and 2 in drawn):
         return []
-    usual = min(len(found) for found in drawn.values() if found)
+    usual = min(sizes)
     behind = batches
     if len(drawn.get(1, ())) == usual + 1:
         if step > 1 and step - 1 not in drawn:

@@ -21,7 +21,8 @@ def fusions(whole: Unit, loose: Sequence[Unit]) -> Iterator[Unit]:
     for leaf in dict.fromkeys(unit.leaf for unit in loose):
         alike = [unit for unit in loose if unit.leaf == leaf]
         yield from _runs(alike, sizes)
-    yield from _runs(loose, sizes)
+    # A flat buffer is padded until it divides among the ranks.
+    yield from _runs(loose, {size - pad for size in sizes for pad in range(len(whole.pieces))})
 
 
 def _runs(units: Sequence[Unit], sizes: set[int]) -> Iterator[Unit]:

@@ -130,6 +130,7 @@ def update_limits(
     if kinds != {"SGD"}:
         # Adam and its like divide by the gradient's size, so values near zero change sign.
         apart = np.array([track.gradients.worst / track.gradients.sizes for track in tracks])
+        apart[np.isnan(limits.gradients.distances).all(1)] = limits.strict
         allowed += _ADAPTIVE + _SIGNS * np.sqrt(np.maximum.accumulate(np.nan_to_num(apart), 1))
         allowed += CEILING * any("muon" in kind.lower() for kind in kinds)  # works in bfloat16
     for row, track in enumerate(tracks):

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
+from tracker.compare.precision import Precision
 from tracker.compare.recording import Recording
 
 _NEAR = 0.03
 # A jump out of rounding error: this much of the loss, and this many times any gap before it.
-_JUMP, _SUDDEN = 1e-3, 300
+_JUMP, _KINKED_JUMP, _SUDDEN = 1e-3, 1e-2, 300
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,12 @@ class Losses:
         size = max(abs(ours), abs(next(iter(self.reference.values()))) / 10)
         return abs(theirs - ours) / (size or 1) if math.isfinite(theirs) else math.inf
 
-    def first_jump(self) -> int | None:
+    def first_jump(self, precision: Precision) -> int | None:
         """The first step at which the losses part too suddenly for rounding."""
-        largest = 0.0
+        largest, least = 0.0, max(_KINKED_JUMP if precision.kinks else _JUMP, precision.tolerance)
         for step in self.reference:
             if (gap := self.gap(step)) is not None:
-                if step - 1 in self.reference and gap > max(_JUMP, _SUDDEN * largest):
+                if step - 1 in self.reference and gap > max(least, _SUDDEN * largest):
                     return step
                 largest = max(largest, gap)
         return None

@@ -156,7 +156,9 @@ class _Matcher:
             self._pair(ours, unit, found, "content")
 
     def _as_fused(self, unit: Unit) -> None:
-        for ours in fusions(unit, self._untaken()):
+        # What an optimizer holds outside any module is a second copy of the model's parameters.
+        loose = self._untaken() if unit.parameter.module else [u for u in self._ours if u.learns]
+        for ours in fusions(unit, loose):
             if (found := self._fit(ours, unit)) and self._is_fusion(ours, found):
                 return self._pair(ours, unit, found, "content")
         return None

@@ -65,7 +65,8 @@ class Unit:
     def is_constant(self) -> bool:
         """Whether it starts as all ones, or the like, which says nothing of what it is."""
         starts = [piece.sketch[START] for piece in self.pieces]
-        return all(abs(s.values[SUM]) ** 2 >= (1 - 1e-5) * s.squares * s.size for s in starts)
+        total, size = sum(s.values[SUM] for s in starts), sum(s.size for s in starts)
+        return bool(abs(total) ** 2 >= (1 - 1e-5) * sum(s.squares for s in starts) * size)
 
     @cached_property
     def learns(self) -> bool:

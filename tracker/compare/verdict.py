@@ -36,7 +36,7 @@ def judge(study: Study) -> Judgement:
     if findings := tuple(start.initial_findings(study.matching)):
         return _diverged(*findings)
     last = study.steps[study.judged[-1]] if study.judged else 0
-    events = [*_in_training(study), *_in_evaluation(study)]
+    events = [*_in_training(study), *updates.half_skipped(study), *_in_evaluation(study)]
     if events:
         step, event = min(events, key=lambda event: event[0])
         return (
@@ -210,7 +210,7 @@ def _too_little(study: Study) -> Iterator[Obstacle]:
             "those of the second reference.",
             "Compare runs that learn, with fixed data and no dropout.",
         )
-    jump = study.losses.first_jump()
+    jump = study.losses.first_jump(study.precision)
     judged = {study.steps[at] for at in study.judged}
     if jump and jump not in judged and jump < (study.parted_at or jump + 1):
         seen = conditions.other_data(*runs, jump)

@@ -16,6 +16,7 @@ from tracker.compare.fitting import View
 from tracker.compare.losses import backward_passes, counts
 from tracker.compare.outputs import module_name
 from tracker.compare.pieces import GRADIENTS
+from tracker.compare.recording import Recording
 from tracker.compare.sketch import distance
 from tracker.compare.study import Study
 from tracker.compare.tracks import Track
@@ -83,18 +84,13 @@ def scaled_before_clipping(study: Study, at: int) -> Finding | None:
     """Clipping brings gradients of any scale to one norm, but takes the norm first."""
     step, factors = study.steps[at], []
     for later in study.steps[at : at + 3]:
-        norms = [
-            [
-                float(e["grad_norm"])
-                for e in events
-                if e.get("clipped") and not e.get("partial_norm")
-            ]
-            for run in (study.reference, study.candidate)
-            for events in [[found.event for found in run.at(later)]]
-        ]
-        if not (norms[0] and norms[1] and all(norms[0])):
+        ours, theirs = (_clipped_norms(run, later) for run in (study.reference, study.candidate))
+        if not (ours and theirs and all(ours)):
             return None
-        factors += [theirs / norms[0][0] * study.gradient_scale for theirs in norms[1]]
+        factors += [norm / ours[0] * study.gradient_scale for norm in theirs]
+    sizes = {track.pair.reference: track.sketch[GRADIENTS, at].norm() for track in study.tracks}
+    if not math.hypot(*sizes.values()) < 0.99 * _clipped_norms(study.reference, step)[0]:
+        return None  # nothing was clipped, so the norms differ only in the shards that they cover
     spread = 2 * study.precision.tolerance
     factor, why = _explained(study, factors[0], spread)
     if not why or max(abs(seen / factor - 1) for seen in factors) > spread:
@@ -109,6 +105,11 @@ def scaled_before_clipping(study: Study, at: int) -> Finding | None:
         ranks=study.candidate.ranks,
         ratio=factor,
     )
+
+
+def _clipped_norms(run: Recording, step: int) -> list[float]:
+    events = (found.event for found in run.at(step))
+    return [float(e["grad_norm"]) for e in events if e.get("clipped") and not e.get("partial_norm")]
 
 
 def other_gradients(crossing: Crossing) -> Finding:

@@ -1,7 +1,10 @@
 """Why the weights part at a step whose gradients agree."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from tracker import phrases
 from tracker.compare import optimizers
 from tracker.compare.causes.crossing import Crossing
 from tracker.compare.causes.divergence import Cause, divergence, factor_text
@@ -38,6 +41,27 @@ def other_updates(crossing: Crossing) -> Finding:
         advice,
         settings={key: list(values) for key, values in changed.items()},
     )
+
+
+def half_skipped(study: Study) -> Iterator[tuple[int, Finding]]:
+    """The first step that only some of the candidate's ranks skip, while the reference's agree."""
+    logs = study.candidate.ranks
+    for step in study.candidate.curve_steps:
+        ours, theirs = (
+            set(run.curve("overflow", step)) for run in (study.reference, study.candidate)
+        )
+        if len(theirs) > 1 >= len(ours):
+            skipping = [n for n, log in logs.items() if log.curve.get(step, {}).get("overflow")]
+            finding = divergence(
+                Cause.UPDATES,
+                f"At step {step} the gradient scaler skipped the update on "
+                f"{phrases.ranks(skipping)} alone.",
+                "All-reduce the overflow flag over every rank before deciding to skip.",
+                step=step,
+                ranks=skipping,
+            )
+            yield step, finding
+            return
 
 
 def later_rate(study: Study, after: int) -> Finding | None:
