@@ -63,7 +63,8 @@ class WrittenRun:
             shared = {"loss": 1 / self.steps, "lr": 0.1, "seconds": 0.5} | fields
             sums = [self.checksums(self.steps, drift) for drift in (False, True)]
             for rank, log in enumerate(self.ranks):
-                log.write("step", sums[rank in drifted] | shared | (each or {}).get(rank, {}))
+                own = {"batch": f"{rank:04x}{self.steps:04x}"}
+                log.write("step", sums[rank in drifted] | own | shared | (each or {}).get(rank, {}))
         return self
 
     def end(self, code=0):

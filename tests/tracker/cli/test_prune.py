@@ -17,7 +17,7 @@ def write_run(data, run_id, days_ago, code=0, **description):
 
 def test_it_deletes_only_old_runs_that_no_one_has_marked(cli, data):
     write_run(data, "recent", 6)
-    write_run(data, "going", 40, code=None)
+    write_run(data, "going", 0, code=None)
     write_run(data, "plain", 8)
     write_run(data, "failed", 40, code=1)
     write_run(data, "archived", 40, archived=True)
@@ -37,6 +37,7 @@ def test_it_deletes_only_old_runs_that_no_one_has_marked(cli, data):
     assert "Keeping 2" in cli.here("prune", "--older-than", "30d").stdout
     assert deleted_by("168 H", "--yes") == {"plain"}
     assert deleted_by("1w", "--yes", "--include-tagged") == {"tagged", "noted"}
+    assert deleted_by("0s", "--yes") == {"recent"}
 
 
 @pytest.mark.parametrize("age", ["30", "3m", "-1d", "soon", ""])

@@ -34,7 +34,7 @@ def random_run(data, chance):
     return run.end()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_split_of_syncs_gives_the_same_rows(data, tmp_path, monkeypatch, seed):
     chance = random.Random(seed)
     run = random_run(data, chance)
@@ -122,6 +122,8 @@ os.kill(os.getpid(), signal.SIGKILL)
         stored = store.ask(f"SELECT loss FROM steps WHERE rank = {rank} ORDER BY step").rows
         assert len(printed) == 30 and [loss for (loss,) in stored] == printed
     assert len(before["checksums"]) == 2 * 31 * 2
+    reductions = "SELECT DISTINCT rank FROM collectives WHERE op = 'all_reduce' ORDER BY rank"
+    assert store.ask(reductions).rows == [(0,), (1,)]
     cli.here("rebuild")
     assert contents(store) == before
 

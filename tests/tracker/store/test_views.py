@@ -52,7 +52,7 @@ def test_a_run_and_its_ranks_are_described(history):
     assert json.loads(run["config"]) == {"lr": 0.1, "seed": 1}
     query = "SELECT attempt, rank, host, pid, exit_code FROM ranks WHERE run_id = 'scaled'"
     assert sorted(rows(history, query)) == [
-        (0, rank, socket.gethostname(), 5_000_000 + rank, 1) for rank in range(2)
+        (0, rank, socket.gethostname(), 5_000_000 + rank, 0) for rank in range(2)
     ]
 
 
@@ -88,6 +88,22 @@ def test_what_a_script_logs_prints_and_saves_is_there_by_rank(history):
     ]
     assert rows(history, "SELECT rank, step, path, bytes FROM checkpoints WHERE step = 2") == [
         (0, 2, "/out/last.pt", 4096)
+    ]
+
+
+def test_findings_layout_and_coverage_are_rows(history):
+    def of_drifted(columns, view):
+        return rows(history, f"SELECT {columns} FROM {view} WHERE run_id = 'drifted' ORDER BY ALL")
+
+    assert of_drifted("attempt, kind, severity, step, ranks, parameters", "findings") == [
+        (0, "replica_desync", "error", 3, [2], ["head.weight"])
+    ]
+    assert of_drifted("layout, errors", "runs") == [("dp3", 1)]
+    assert of_drifted("parameter, role, groups, reason <> ''", "layout") == [
+        (name, "copy", [[0, 1, 2]], True) for name in sorted(NAMES)
+    ]
+    assert of_drifted("ranks_expected, ranks_recorded, parameters_compared", "coverage") == [
+        (3, 3, 3)
     ]
 
 

@@ -77,7 +77,7 @@ PARAMETERS = View(
 
 COLLECTIVES = View(
     "collectives",
-    "A row per recorded collective: a rank's last ones before a stall, an exception or its exit.",
+    "A row per recorded collective: of the first steps, and before a stall, an error or an exit.",
     "internal.all_collectives",
     (
         *PROCESS,
