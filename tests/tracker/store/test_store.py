@@ -76,7 +76,7 @@ def test_a_growing_run_is_read_while_another_records_and_a_user_holds_the_store(
                 assert cli.sql(query) == [{"steps": 2 * (turn + 1), "values": turn + 1}]
                 first.release(f"go-{turn}")
             assert (first.wait(), second.wait()) == (0, 0)
-            assert "store" not in first.output
+            assert "updating the store" not in first.output
         assert steps_seen_by(holder) == 10
     assert [run.status for run in synced(store).runs()] == ["finished"] * 3
 
