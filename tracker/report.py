@@ -8,15 +8,15 @@ from plotly.offline import get_plotlyjs
 from tracker import __version__
 from tracker.assessment import Assessment
 from tracker.figures import mesh, overview, panels, style, waits
-from tracker.figures.agreement import agreement_figure, drift_figure
+from tracker.figures.agreement import agreement_figure
+from tracker.figures.drift import drift_figures
 from tracker.figures.markup import folded, join, section, tag
 from tracker.store import Store
 from tracker.store.series import Scope, Source, quantities, step_offsets
-from tracker.store.series_agreement import agreement, drift
+from tracker.store.series_agreement import agreement
 from tracker.store.series_records import console_lines
 
 _MOST_METRICS = 12
-_MOST_DRIFTS = 2
 _MOST_LINES = 200
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 _PAGE = Markup("""<!doctype html>
@@ -93,15 +93,11 @@ def _ranks(store: Store, run: Assessment, scope: Scope) -> Markup | None:
     if cells is None:
         return None
     own = [f for f in run.findings if f.is_alarm and f.attempt == scope.attempt]
-    placements = {p.parameter: p for p in run.placements if p.attempt == scope.attempt}
-    named = dict.fromkeys(name for f in own for name in f.parameters if name in placements)
-    drifts = [
-        _chart(
-            f"Norm of {name}",
-            drift_figure(drift(store, run, scope, placements[name]), "norm", scope),
-        )
-        for name in list(named)[:_MOST_DRIFTS]
-    ]
+    named = [name for finding in own for name in finding.parameters][:1]
+    placed = (p for p in run.placements if p.attempt == scope.attempt and p.parameter in named)
+    first = next(placed, None)
+    figures = drift_figures(store, run, scope, first) if first else {}
+    drifts = [_chart(f"{named[0]}. {title}", figure) for title, figure in figures.items()]
     attempt = scope.attempt or 0
     return join(
         [

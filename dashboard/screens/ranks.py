@@ -8,10 +8,11 @@ from tracker import phrases
 from tracker.assessment import Placement
 from tracker.dashboard import controls, current, elements, location
 from tracker.figures import mesh
-from tracker.figures.agreement import agreement_figure, drift_figure
+from tracker.figures.agreement import agreement_figure
+from tracker.figures.drift import drift_figures
 from tracker.figures.markup import folded, section, table, tag
 from tracker.figures.panels import banner
-from tracker.store.series_agreement import Difference, agreement, differences, drift
+from tracker.store.series_agreement import Difference, agreement, differences
 
 _MOST_LISTED = 200
 
@@ -42,20 +43,16 @@ def _drift(page: current.Current, placements: Sequence[Placement], suspect: str 
     names = {p.parameter: p.parameter for p in placements}
     with st.container(horizontal=True):
         name = controls.choice("Parameter", "parameter", names, suspect)
-        models = {p.model: p for p in placements if p.parameter == name}
-        model = next(iter(models))
+        own = [p for p in placements if p.parameter == name]
+        models = {p.model: p.model for p in own}
         if len(models) > 1:
-            model = controls.choice("Model", "model", {m: m for m in models}, width=200)
-    placement = models[model]
-    rows = drift(page.store, page.run, page.scope, placement)
-    elements.panel(
-        "role", tag("p.muted", f"{phrases.sentence(placement.role)}: {placement.reason}")
-    )
-    views = {"norm": "Norm"}
-    if rows["gap"].count():
-        views["gap"] = "Drift: norm minus the copies' median"
-    for column in elements.grid(list(views)):
-        elements.titled_chart(views[column], drift_figure(rows, column, page.scope), zoom=True)
+            model = controls.choice("Model", "model", models, width=200)
+            own = [p for p in own if p.model == model]
+    roles = [tag("p.muted", f"{phrases.sentence(p.role)}: {p.reason}.") for p in own]
+    elements.panel("role", *roles)
+    figures = drift_figures(page.store, page.run, page.scope, own[0])
+    for title in elements.grid(list(figures)):
+        elements.titled_chart(title, figures[title], zoom=True)
 
 
 def show() -> None:

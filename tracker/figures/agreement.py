@@ -1,10 +1,9 @@
-"""The map of ranks and steps, and one parameter's drift."""
+"""The map of ranks and steps: who agrees, who differs, who overflowed."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-import pandas as pd
 import plotly.graph_objects as go
 
 from tracker import phrases
@@ -103,32 +102,3 @@ def _mark_onsets(
             **style.ONSET,
             hovertemplate="%{y}, step %{x:,}: %{text}<extra></extra>",
         )
-
-
-def drift_figure(rows: pd.DataFrame, column: str, scope: Scope) -> go.Figure:
-    """`norm` or `gap` by step: a line for each rank that differs, and a band for the rest."""
-    figure = style.blank(x_title="job step" if scope.offset else "step", showlegend=True)
-    rows = rows.assign(step=rows["step"] + scope.offset)
-    ranks = rows["rank"].unique().tolist()
-    suspects = rows.loc[rows["differs"]].sort_values("step")["rank"].unique().tolist()
-    alone = (suspects or (ranks if len(ranks) <= 8 else []))[:_MOST_SINGLED_OUT]
-    others = rows[~rows["rank"].isin(alone)]
-    if len(others):
-        spread = others.groupby("step")[column].agg(["min", "max"])
-        name = f"ranks {phrases.spans(others['rank'], 3)}"
-        name = name if others["rank"].nunique() > 1 else phrases.ranks(others["rank"])
-        edge = {"x": spread.index, "mode": "lines", "line_color": style.BLUE, "name": name}
-        figure.add_scatter(y=spread["min"], showlegend=False, legendgroup="rest", **edge)
-        fill = style.faded(style.BLUE, 0.16)
-        figure.add_scatter(
-            y=spread["max"], fill="tonexty", fillcolor=fill, legendgroup="rest", **edge
-        )
-    colours = (style.RED, style.ORANGE, style.PINK, style.GREEN, style.SKY, style.GREY)
-    for rank, colour in zip(sorted(alone), colours, strict=False):
-        own = rows[rows["rank"] == rank]
-        figure.add_scatter(
-            x=own["step"], y=own[column], name=f"rank {rank}", mode="lines", line_color=colour
-        )
-    if suspects:
-        style.mark(figure, rows.loc[rows["differs"], "step"].min(), "bits differ", style.RED)
-    return style.show_window(figure, scope.window)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from tracker.assessment import Assessment, Placement
+from tracker.findings import Finding, Kind
 from tracker.store import Store
 from tracker.store.series import Scope
 
 COLUMNS = 160
 _MOST_CHECKSUMS = 2_000_000  # read for one picture; beyond that, steps are sampled
+# One rank's steps that have a checksum per parameter, without unnesting those.
+_DETAILED = """internal.all_steps
+    WHERE run_id = $run AND attempt = $attempt AND rank = $rank AND list IS NOT NULL"""
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -40,26 +45,33 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Difference:
-    model: str
+    model: str | None
     parameter: str
     ranks: tuple[int, ...]  # those outside the majority; all of a group that has none
 
 
-def _copied(run: Assessment, scope: Scope) -> list[Placement]:
-    return [p for p in run.placements if p.attempt == scope.attempt and _groups(p)]
+def _copied(run: Assessment, attempt: int | None) -> list[Placement]:
+    return [p for p in run.placements if p.attempt == attempt and p.role == "copy" and _groups(p)]
 
 
 def _groups(placement: Placement) -> Groups:
     return tuple(tuple(group) for group in placement.groups if len(group) > 1)
 
 
+def broken_ties(run: Assessment, attempt: int | None) -> list[Finding]:
+    """Only a finding says which names were one tensor."""
+    own = (f for f in run.findings if f.attempt == attempt and f.step is not None)
+    return [f for f in own if f.kind is Kind.TIED_WEIGHT_DESYNC and not f.resolved]
+
+
 def replicas(run: Assessment, attempt: int | None) -> Groups:
-    """Sets of ranks whose every parameter must be equal, so that one digest compares them."""
-    placements = [p for p in run.placements if p.attempt == attempt]
-    if not all(p.groups for p in placements):
+    """Sets of ranks that have the same copies, in a model that has a copy of everything."""
+    placements = _copied(run, attempt)
+    names = {(p.model, p.parameter) for p in run.placements if p.attempt == attempt}
+    if names != {(p.model, p.parameter) for p in placements}:
         return ()
     memberships: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for index, groups in enumerate({tuple(map(tuple, p.groups)) for p in placements}):
+    for index, groups in enumerate(dict.fromkeys(map(_groups, placements))):
         for position, group in enumerate(groups):
             for rank in group:
                 memberships[rank].append((index, position))
@@ -67,6 +79,22 @@ def replicas(run: Assessment, attempt: int | None) -> Groups:
     for rank, membership in sorted(memberships.items()):
         alike[tuple(membership)].append(rank)
     return tuple(tuple(ranks) for ranks in alike.values() if len(ranks) > 1)
+
+
+def _whole_replicas(store: Store, run: Assessment, scope: Scope) -> Groups:
+    """Those that one digest compares. A name can be a copy on one stage and a shard on another."""
+    sets = replicas(run, scope.attempt)
+    rows = store.rows(
+        f"""SELECT rank, count(*) AS held FROM checksums WHERE run_id = $run AND attempt = $attempt
+        AND step = 0 AND rank IN ({_listed([ranks[0] for ranks in sets])}) GROUP BY rank""",
+        _key(scope),
+    )
+    copies: dict[int, set[tuple[str, str]]] = {row["rank"]: set() for row in rows}
+    for placement in _copied(run, scope.attempt):
+        for rank in copies.keys() & chain.from_iterable(placement.groups):
+            copies[rank].add((placement.model, placement.parameter))
+    partial = {row["rank"] for row in rows if row["held"] > len(copies[row["rank"]])}
+    return tuple(ranks for ranks in sets if ranks[0] not in partial)
 
 
 def _votes(digests: str, sets: Sequence[Groups]) -> tuple[str, dict[str, Any]]:
@@ -134,8 +162,7 @@ def recorded_steps(store: Store, run: Assessment, scope: Scope, most: int) -> li
     """Steps with a checksum per parameter: evenly spread, and those at which findings begin."""
     first, last = step_range(run, scope)
     rows = store.frame(
-        """SELECT DISTINCT step FROM checksums WHERE run_id = $run AND attempt = $attempt
-        AND rank = $rank AND step BETWEEN $first AND $last ORDER BY step""",
+        f"SELECT step FROM {_DETAILED} AND step BETWEEN $first AND $last ORDER BY step",
         _key(scope) | {"rank": _longest_rank(run, scope), "first": first, "last": last},
     )
     steps = rows["step"].to_numpy()
@@ -183,13 +210,20 @@ def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
         states[rank, cell] = np.maximum(states[rank, cell], state)
 
     paint(f"FROM steps WHERE {inside}", {}, "overflow", State.OVERFLOW, State.RECORDED)
-    whole = replicas(run, scope.attempt)
+    whole = _whole_replicas(store, run, scope)
     if whole:
-        digests = f"SELECT *, 0 AS item, 0 AS layout FROM model_checksums WHERE {inside}"
+        # A cell's digests are folded into one, and compared among ranks that have the same steps.
+        digests = f"""SELECT rank, min(step) AS step, hash(count(*), sum(step)) AS item,
+                0 AS layout, bit_xor(hash(step, digest)) AS digest
+            FROM model_checksums WHERE {inside} GROUP BY rank, (step - {first}) // {width}"""
         paint(*_votes(digests, [whole]), "differs", State.DIFFERS, State.AGREES)
-    if rest := [p for p in _copied(run, scope) if not set(_groups(p)) <= set(whole)]:
+    if rest := [p for p in _copied(run, scope.attempt) if not set(_groups(p)) <= set(whole)]:
         steps = recorded_steps(store, run, scope, _affordable_steps(run, scope))
         paint(*_parameter_votes(rest, steps), "differs", State.DIFFERS, State.AGREES)
+    for tie in broken_ties(run, scope.attempt):
+        for rank in tie.ranks:
+            since = states[rank, max(0, (tie.step or 0) - first) // width :]
+            since[since > State.ABSENT] = State.DIFFERS
     return Agreement(first, width, states)
 
 
@@ -198,21 +232,37 @@ def differences(
 ) -> tuple[int | None, list[Difference]]:
     """The first step from `step` on that has checksums per parameter, and what differs there."""
     [nearest] = store.rows(
-        """SELECT min(step) AS step FROM checksums
-        WHERE run_id = $run AND attempt = $attempt AND rank = $rank AND step >= $step""",
+        f"SELECT min(step) AS step FROM {_DETAILED} AND step >= $step",
         _key(scope) | {"rank": _longest_rank(run, scope), "step": step},
     )
-    found, placements = nearest["step"], _copied(run, scope)
-    if found is None or not placements:
-        return found, []
-    votes, params = _parameter_votes(placements, [found])
-    rows = store.rows(
-        f"""SELECT item, list(rank ORDER BY rank) AS ranks FROM ({votes})
-        WHERE differs GROUP BY item ORDER BY item""",
-        _key(scope) | params,
+    found, placements = nearest["step"], _copied(run, scope.attempt)
+    if found is None:
+        return None, []
+    differing: dict[tuple[str | None, str], set[int]] = defaultdict(set)
+    if placements:
+        votes, params = _parameter_votes(placements, [found])
+        query = (
+            f"SELECT item, list(rank) AS ranks FROM ({votes}) WHERE differs GROUP BY 1 ORDER BY 1"
+        )
+        for row in store.rows(query, _key(scope) | params):
+            placement = placements[row["item"]]
+            differing[placement.model, placement.parameter].update(row["ranks"])
+    for tie in broken_ties(run, scope.attempt):
+        for name in tie.parameters if (tie.step or 0) <= found else ():
+            differing[None, name].update(tie.ranks)
+    return found, [Difference(*key, tuple(sorted(ranks))) for key, ranks in differing.items()]
+
+
+def tied_norms(store: Store, run: Assessment, scope: Scope, tie: Finding) -> pd.DataFrame:
+    """The `norm` of each `parameter` of a broken tie, by `step`."""
+    steps = recorded_steps(store, run, scope, _affordable_steps(run, scope))
+    return store.frame(
+        f"""SELECT parameter, step, avg(norm) AS norm FROM checksums
+        WHERE run_id = $run AND attempt = $attempt AND list_contains($names, parameter)
+        AND step IN ({_listed(steps)}) AND rank IN ({_listed(tie.ranks)})
+        GROUP BY ALL ORDER BY ALL""",
+        _key(scope) | {"names": list(tie.parameters)},
     )
-    named = ((placements[row["item"]], tuple(row["ranks"])) for row in rows)
-    return found, [Difference(p.model, p.parameter, ranks) for p, ranks in named]
 
 
 def drift(store: Store, run: Assessment, scope: Scope, placement: Placement) -> pd.DataFrame:
@@ -224,7 +274,7 @@ def drift(store: Store, run: Assessment, scope: Scope, placement: Placement) -> 
         AND step IN ({_listed(steps)}) ORDER BY rank, step""",
         _key(scope) | {"model": placement.model, "name": placement.parameter},
     )
-    if not _groups(placement) or rows.empty:
+    if placement.role != "copy" or not _groups(placement) or rows.empty:
         return rows.assign(gap=np.nan, differs=False)
     teams = {rank: team for team, group in enumerate(_groups(placement)) for rank in group}
     medians = rows.groupby(["step", rows["rank"].map(teams)])["norm"].transform("median")
