@@ -35,6 +35,7 @@ class Phases(Instrument):
         self._phase = self._before_wait = FORWARD
         self._since, self._cpu = time.perf_counter(), time.process_time()
         self._spent = [0.0] * 5
+        self._queued = _seconds_queued()
 
     def _hook(self, torch: Any) -> None:
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -110,7 +111,18 @@ class Phases(Instrument):
         used, self._cpu = self._cpu, time.process_time()
         self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
         if sum(spent) >= SHORTEST_S:
-            step.fields["spent"] = [round(1000 * part) for part in (*spent, self._cpu - used)]
+            queued, self._queued = self._queued, _seconds_queued()
+            parts = (*spent, self._cpu - used, self._queued - queued)
+            step.fields["spent"] = [round(1000 * part) for part in parts]
+
+
+def _seconds_queued() -> float:
+    """How long this thread has been ready to run with no core free; 0 where that is not told."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
 
 
 def _length(iterator: Any) -> int | None:

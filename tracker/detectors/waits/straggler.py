@@ -16,10 +16,10 @@ from tracker.runners.probe.waits.phases import DATA, WAITING
 WARM_UP_STEPS = 2
 WINDOW, LATE_IN_WINDOW = 10, 8
 LEAST_S = 0.05
-LEAST_SHARE = 0.25  # of the step
+LEAST_SHARE = 0.3  # of the step
 RECOVERED_STEPS = 50
 
-_CPU = WAITING + 1
+_CPU, _QUEUED = WAITING + 1, WAITING + 2
 _PHASES = (
     (
         "data loading",
@@ -27,12 +27,11 @@ _PHASES = (
     ),
     (
         "the forward pass or the script's own code",
-        "Look for work that only it does at every step, for larger inputs, and for a slower or "
-        "shared processor.",
+        "Look for work that only it does at every step, for larger inputs, or a slower processor.",
     ),
     (
         "the backward pass",
-        "Look for hooks that only it runs, and for a slower or shared processor.",
+        "Look for hooks that only it runs, or for a slower processor.",
     ),
     ("the optimizer", "Look for more optimizer state than the others have, or for a slow hook."),
 )
@@ -104,17 +103,9 @@ class Straggler(Detector):
             usual = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 4]
             usual = usual if len(ranks) > 1 else fastest
             for rank in ranks:
-                excess = [a - b for a, b in zip(spent[rank], spent[usual], strict=True)]
-                late, whole = own[rank] - own[usual], sum(spent[rank][:_CPU])
-                if len(ranks) > 1 and on_host:  # a wait in C++ counts as the waiter's own time
-                    late = max(late, excess[DATA])
-                if on_host:
-                    late = min(late, max(-excess[WAITING], excess[DATA]))
-                # The stages of a pipeline compute for different times by design.
-                by_design = len(ranks) == 1 and (not on_host or excess[_CPU] > late / 10)
-                if late >= max(LEAST_S, LEAST_SHARE * whole) and not by_design:
-                    phase = max(range(WAITING), key=excess.__getitem__) if on_host else DATA
-                    yield rank, Delay(number, late, phase, whole)
+                delay = _delay(number, spent[rank], spent[usual], on_host, len(ranks) > 1)
+                if delay is not None:
+                    yield rank, delay
 
     def _is_on_device(self, rank: int) -> bool:
         return not (self.attempt.ranks[rank].device or "cpu").startswith("cpu")
@@ -157,3 +148,19 @@ class Straggler(Detector):
                 resolved=all(record.on_time >= RECOVERED_STEPS for record in slow.values()),
             )
         ]
+
+
+def _delay(
+    step: int, spent: list[float], usual: list[float], on_host: bool, same_work: bool
+) -> Delay | None:
+    excess = [own - other for own, other in zip(spent, usual, strict=True)]
+    phase = max(range(WAITING), key=excess.__getitem__) if on_host else DATA
+    # It is late by as much as the other waited; a wait in C++ hides, but never as data loading.
+    late = max(excess[DATA], min(sum(excess[:WAITING]), -excess[WAITING]) if on_host else 0)
+    # Which rank has to share a core on a crowded machine is chance.
+    unexcused, whole = late - spent[_QUEUED], sum(spent[:_CPU])
+    # The stages of a pipeline compute, and load data, for different times by design.
+    by_design = not same_work and (not on_host or excess[_CPU] > unexcused / 10)
+    if by_design or unexcused < max(LEAST_S, LEAST_SHARE * whole):
+        return None
+    return Delay(step, late, phase, whole)

@@ -1,0 +1,68 @@
+import signal
+
+import pytest
+
+from tests.support.waiting import Scene, call
+
+KIND = "collective_mismatch"
+
+
+def reduce(seq, shape=(8,), **more):
+    return call("all_reduce", seq, shape=list(shape), dtype="float32", **more)
+
+
+def announce(scene, rank, entry, **more):
+    scene.tell(rank, "call", channel="0", **entry, **more)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_only_the_first_mismatch_is_told_whichever_log_is_read_first(order):
+    scene = Scene(3)
+    for rank in order:
+        calls = [reduce(5), reduce(6), call("barrier", 7)]
+        if rank == 1:
+            calls[1:] = [call("broadcast", 6, site="train.py:14"), reduce(7)]
+        scene.tell(rank, "collectives", entries=calls)
+    (mismatch,) = scene.found(KIND)
+    assert mismatch.summary == (
+        "Ranks 0, 2 issued all_reduce of float32 [8] at train.py:10, where rank 1 issued "
+        "broadcast at train.py:14."
+    )
+    assert (mismatch.ranks, mismatch.evidence["seq"]) == ((1,), 6)
+
+
+def test_groups_of_one_name_with_other_members_are_not_compared():
+    scene = Scene(4)
+    for rank in range(4):
+        scene.tell(rank, "group", name="1", ranks=[0, 1] if rank < 2 else [2, 3])
+        scene.tell(rank, "collectives", entries=[reduce(1, [1 + rank // 2], group="1")])
+    assert scene.found(KIND) == []
+
+
+def rank_1_breaks_the_pattern(**more):
+    scene = Scene(2)
+    announce(scene, 0, reduce(1, step=1), **more)
+    announce(scene, 1, reduce(1, step=1))
+    announce(scene, 1, reduce(9, [16]))
+    assert scene.found(KIND) == []  # rank 0 may yet do the same
+    return scene
+
+
+def test_a_rank_that_aborted_without_a_word_is_known_to_have_kept_to_its_pattern():
+    scene = rank_1_breaks_the_pattern()
+    scene.reap(0, -signal.SIGABRT)
+    (mismatch,) = scene.found(KIND)
+    assert [one["shape"] for one in mismatch.evidence["calls"]] == [[8], [16]]
+
+
+def test_a_rank_that_was_killed_before_it_came_proves_nothing():
+    scene = rank_1_breaks_the_pattern()
+    scene.reap(0, -signal.SIGKILL)
+    assert scene.found(KIND) == []
+
+
+@pytest.mark.parametrize(("more", "expected"), [({}, 1), ({"last": True}, 0)])
+def test_passing_a_position_in_silence_counts_unless_the_rank_has_stopped_telling(more, expected):
+    scene = rank_1_breaks_the_pattern(**more)
+    scene.tell(0, "issued", issued={"0": 9})
+    assert len(scene.found(KIND)) == expected

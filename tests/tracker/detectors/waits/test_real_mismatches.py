@@ -1,0 +1,118 @@
+import signal
+
+import pytest
+
+from tests.support.ranks import never, of_kind, script, site
+
+
+def only_mismatch(recorded):
+    (mismatch,) = of_kind(recorded.assessment, "collective_mismatch")
+    return mismatch
+
+
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        ("all_reduce(torch.ones(4, dtype=torch.int32 if odd else torch.float32))", "of int32 [4]"),
+        ("all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)", "(max)"),
+    ],
+)
+def test_a_mismatch_that_gloo_completes_in_silence_is_found_late_in_a_run(
+    record, tmp_path, call, told
+):
+    path = script(
+        tmp_path,
+        f"""
+        net = DDP(model)
+        for step in range(1, 23):
+            odd = (rank, step) == (2, 20)
+            dist.{call}
+            train(net)
+        """,
+    )
+    mismatch = only_mismatch(record(path, ranks=3))
+    assert (mismatch.step, mismatch.ranks) == (20, (2,))
+    assert told in mismatch.summary.partition("rank 2 issued")[2]
+    assert {call["site"] for call in mismatch.evidence["calls"]} == {site(path, "all_reduce")}
+
+
+def test_a_message_shorter_than_its_buffer_is_named_with_both_call_sites(record, tmp_path):
+    path = script(
+        tmp_path,
+        """
+        for step in range(1, 9):
+            if rank == 0:
+                dist.send(torch.ones(3 if step == 6 else 8), dst=1)
+            else:
+                dist.recv(torch.ones(8), src=0)
+            train(model)
+        """,
+    )
+    mismatch = only_mismatch(record(path, ranks=2))
+    assert mismatch.step == 6
+    assert mismatch.summary == (
+        f"Rank 0 issued send of float32 [3] at {site(path, 'dist.send')}, "
+        f"where rank 1 issued recv of float32 [8] at {site(path, 'dist.recv')}."
+    )
+
+
+def test_a_mismatch_is_named_although_gloo_aborts_the_rank_before_it_can_speak(record, tmp_path):
+    # Only a receiver can abort, so no race decides who dies.
+    path = script(
+        tmp_path,
+        """
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for step in range(1, 7):
+            if rank == 0:
+                dist.send(torch.ones(64 if step == 6 else 8), dst=1)
+                while step == 6:
+                    time.sleep(1)
+            else:
+                dist.recv(torch.ones(8), src=0)
+            train(model)
+        """,
+    )
+
+    def has_died(run):
+        return any(member.exit_code == -signal.SIGABRT for member in run.members)
+
+    recorded = record(path, ranks=2, until=has_died)
+    mismatch, (crash,) = only_mismatch(recorded), of_kind(recorded.assessment, "crash")
+    assert [call["shape"] for call in mismatch.evidence["calls"]] == [[64], [8]]
+    assert (crash.ranks, crash.step, crash.caused_by) == ((1,), 6, mismatch.id)
+
+
+def test_calls_that_rightly_differ_between_ranks_and_steps_are_quiet(record, tmp_path):
+    path = script(
+        tmp_path,
+        """
+        net = DDP(model, find_unused_parameters=True)
+        for step in range(1, 9):
+            dist.all_reduce(torch.ones(step, 2).view(-1) if rank else torch.ones(step, 2))
+            dist.all_gather_object([None] * size, "x" * 100 * rank)
+            dist.gather(torch.ones(2), [torch.ones(2)] * size if rank == 0 else None)
+            sizes = [1 + rank] * size
+            dist.all_to_all_single(torch.ones(6), torch.ones(sum(sizes)), [1, 2, 3], sizes)
+            if rank == 0:
+                for _ in range(2):
+                    dist.recv(torch.ones(step))
+            else:
+                dist.send(torch.ones(step), dst=0)
+            dist.monitored_barrier()
+            dist.broadcast(torch.ones(step), src=step % size)
+            train(net)
+        with net.join():
+            for _ in range(2 + rank):
+                train(net)
+        dist.all_reduce(torch.ones(77))
+        """,
+    )
+    recorded = record(path, ranks=3, until=never)
+    assert recorded.codes == [0, 0, 0], recorded.outputs
+    assert of_kind(recorded.assessment, "collective_mismatch") == []
+    # The count of each call is the Flight Recorder's, whatever was sent and received before it.
+    for rank in range(3):
+        last = recorded.events("collectives", rank)[-1]["entries"]
+        (entry,) = [entry for entry in last if entry.get("shape") == [77]]
+        assert recorded.events("call", rank)[-1]["seq"] == entry["seq"]

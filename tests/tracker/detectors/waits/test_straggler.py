@@ -1,0 +1,52 @@
+import pytest
+
+from tests.support.waiting import Scene
+
+
+def spent(data=1, forward=20, backward=40, waiting=1, cpu=65, queued=0):
+    return {"spent": [data, forward, backward, 4, waiting, cpu, queued]}
+
+
+def play(ranks, steps=12, tables=None, device="cpu"):
+    scene = Scene(len(ranks), steps=0)
+    for rank, name in enumerate(tables or "w" * len(ranks)):
+        row = {"model": "Net", "name": name, "shape": [1], "dtype": "float32"}
+        scene.tell(rank, "parameters", rows=[row], device=device)
+        scene.tell(rank, "baseline", step=0)
+    for _ in range(steps):
+        scene.step(each=dict(enumerate(ranks)))
+    return scene
+
+
+def test_the_slow_rank_is_named_with_its_phase_and_its_cost():
+    scene = play([spent(waiting=301), spent(data=301), spent(waiting=301)])
+    (straggler,) = scene.found("straggler")
+    assert straggler.summary == (
+        "Rank 1 spends 300 ms more per step in data loading than the others, which wait for 82% "
+        "of each step."
+    )
+    assert straggler.evidence["details"] == ["That has cost 3.0 s over 10 steps."]
+
+
+def test_it_resolves_once_the_rank_has_kept_up_for_a_while():
+    scene = play([spent(waiting=301), spent(forward=320)])
+    for _ in range(50):
+        scene.step()
+    assert [one.resolved for one in scene.found("straggler")] == [True]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_wait_that_cannot_be_seen_is_not_held_against_the_rank_that_waits(device):
+    scene = play([spent(forward=320), spent(data=301)], device=device)
+    assert [one.ranks for one in scene.found("straggler")] == [(1,)]
+
+
+def test_a_rank_that_only_had_to_share_its_core_is_no_straggler():
+    scene = play([spent(waiting=301), spent(forward=320, queued=290)])
+    assert scene.found("straggler") == []
+
+
+@pytest.mark.parametrize(("cpu", "expected"), [(365, []), (65, [(1,)])])
+def test_a_pipeline_stage_may_compute_for_longer_but_not_idle(cpu, expected):
+    scene = play([spent(waiting=301), spent(forward=320, cpu=cpu)], tables="ab")
+    assert [one.ranks for one in scene.found("straggler")] == expected
