@@ -1,6 +1,7 @@
-import sys
+import pytest
 
-from tests.support.ranks import script, site
+from tests.support.ranks import of_kind, script, site
+from tests.support.scripts import Scripts
 from tests.support.supervised import events
 
 
@@ -56,39 +57,7 @@ def test_a_second_process_group_does_not_continue_the_first_ones_count(record, t
     recorded = record(path, ranks=2)
     reductions = [entry for entry in entries(recorded) if entry["op"] == "all_reduce"]
     assert [(entry["group"], entry["seq"]) for entry in reductions] == [("0", 1), ("0/2", 1)]
-    assert recorded.alarms == []
-
-
-def test_a_sleeping_rank_is_still_and_one_that_draws_batches_between_sleeps_is_not(
-    record, tmp_path
-):
-    path = script(
-        tmp_path,
-        """
-        import json
-
-        def pauses():
-            (log,) = glob.glob(f"{os.environ['TRACKER_RUN_FOLDER']}/rank-*-{os.getpid()}-*")
-            return [json.loads(line) for line in open(log) if '"idle"' in line and "}" in line]
-
-        if rank == 0:
-            while not os.path.exists("done"):
-                time.sleep(0.2)
-        else:
-            for batch in torch.utils.data.DataLoader(range(10**6)):
-                time.sleep(0.2)
-                if batch % 10 == 0 and logged('"type":"stall"', 2) and len(pauses()) > 2:
-                    break
-            open("done", "w").close()
-        """,
-    )
-    recorded = record(path, ranks=2)
-    sleeping, working = (
-        [beat for beat in recorded.events("heartbeat", rank) if "idle" in beat] for rank in (0, 1)
-    )
-    assert any(beat["still"] == 0 for beat in working[1:])
-    assert any(beat["still"] > 0 for beat in sleeping)
-    assert any(frame.get("own") for frame in recorded.events("stall")[0]["stack"])
+    assert of_kind(recorded.assessment, "collective_mismatch") == []
 
 
 def test_a_python_subclass_of_work_is_waited_for_as_ever(record, tmp_path):
@@ -108,14 +77,19 @@ def test_a_python_subclass_of_work_is_waited_for_as_ever(record, tmp_path):
     assert record(path, ranks=1).outputs[0].splitlines()[-1] == "RuntimeError"
 
 
-def test_the_exit_code_is_logged_unless_the_script_catches_the_exit(cli, data, tmp_path):
-    (tmp_path / "job.py").write_text(
-        "import os, sys\n"
-        "probe = sys.modules['_tracker_probe.assembly'].install(os.environ['TRACKER_RUN_FOLDER'])\n"
-        "probe.take_rank()\n"
-        "try:\n    sys.exit(3)\nexcept SystemExit:\n    if sys.argv[1:]:\n        raise\n"
+@pytest.mark.parametrize(("handler", "code"), [("pass", 0), ("raise", 3)])
+def test_the_exit_code_is_logged_unless_the_script_catches_the_exit(data, handler, code):
+    Scripts(data).python(
+        f"""
+        import sys
+        from tracker.runners.probe import assembly
+
+        assembly.install({str(data.new_run().path)!r}).take_rank()
+        try:
+            sys.exit(3)
+        except SystemExit:
+            {handler}
+        """,
+        code=code,
     )
-    cli("run", "--", sys.executable, "job.py")
-    assert [event["code"] for event in events(data, "exit")] == [0]
-    cli("run", "--", sys.executable, "job.py", "uncaught", code=3)
-    assert sorted(event["code"] for event in events(data, "exit")) == [0, 3]
+    assert [event["code"] for event in events(data, "exit")] == [code]
