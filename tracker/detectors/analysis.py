@@ -50,6 +50,11 @@ class Analysis:
             return False
         return self._inspections[process.attempt].alignment.backlog(process.rank) > steps
 
+    @property
+    def latest(self) -> Inspection:
+        """That of the last attempt."""
+        return self._inspections[max(self._inspections)]
+
     def advance(self) -> None:
         for inspection in self._inspections.values():
             inspection.advance()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import TypeVar
 
 from tracker import phrases
 from tracker.assessment import Coverage
@@ -14,6 +15,8 @@ from tracker.detectors.topology.inference import Topology
 from tracker.detectors.topology.layout import Layout
 from tracker.findings import Finding
 from tracker.logs.reader import Event
+
+D = TypeVar("D", bound=Detector)
 
 # The types of event that any detector wants to see.
 WANTED = frozenset(Topology.EVENTS).union(
@@ -37,6 +40,9 @@ class Inspection:
         for detector in self._detectors:
             for kind in detector.EVENTS:
                 self._listeners[kind].append(detector)
+
+    def detector(self, kind: type[D]) -> D:
+        return next(detector for detector in self._detectors if isinstance(detector, kind))
 
     def see_event(self, process: Process, event: Event) -> None:
         for detector in self._listeners.get(event["type"], ()):

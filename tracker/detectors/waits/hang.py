@@ -78,10 +78,10 @@ class Hang(Detector):
         chains = Chains(standings, self.attempt.world_size, now)
         if stuck := chains.deadlocked():
             # The ranks that a deadlock holds up come to a halt a moment apart.
-            if len(stuck) < len(live) and min(standings[r].idle(now) for r in stuck) < SILENT_S:
+            idle = min(standings[rank].idle(now) for rank in stuck)
+            if idle < SILENT_S and not all(one.is_settled for one in live):
                 return None
             waits = {rank: chains.waits[rank] for rank in stuck}
-            idle = min(standings[rank].idle(now) for rank in stuck)
         elif overdue and (
             explicit is not None or self._limit.is_passed(idle, standings, chains, now)
         ):

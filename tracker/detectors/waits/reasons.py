@@ -6,7 +6,6 @@ from tracker import phrases
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.standing import Standing
 from tracker.runners.probe.waits.effort import BUSY_SHARE
-from tracker.runners.probe.waits.heartbeat import BEAT_S
 
 
 @dataclass(frozen=True)
@@ -70,9 +69,9 @@ def whereabouts(standing: Standing | None, now: float) -> Reason:
     if standing.silence(now):
         return _silence(standing)
     place = f"at {standing.site}" if standing.site else "outside the script"
-    if standing.still < BEAT_S:
+    if standing.is_moving:
         return Reason(
-            f"is still working, {place}",
+            f"is working {place}",
             "If that work is meant to take this long, raise --hang-timeout, or leave it out: the "
             "default limit excuses a rank that is working.",
         )

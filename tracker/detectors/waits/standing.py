@@ -99,6 +99,10 @@ class Standing:
         """Seconds since it last showed a sign of getting anywhere."""
         return 0.0 if self.beat.get("interactive") else float(self.beat.get("still", 0))
 
+    @property
+    def is_moving(self) -> bool:
+        return self.still < min(BEAT_S, self.beat.get("idle", 0) / 4) or not self.beat.get("idle")
+
     def silence(self, now: float) -> float:
         """Seconds without a word, or 0 while that is no longer than usual."""
         quiet = now - self.process.heard_at

@@ -28,7 +28,11 @@ def test_the_first_failure_is_told_from_echoes_that_were_written_before_it(skews
     scene.reap(1, -signal.SIGTERM)
     (crash,) = ended(scene)
     assert crash.summary == "Rank 2 raised ValueError at train.py:9: bad batch."
-    assert (crash.step, crash.evidence["traceback"], crash.evidence["echoes"]) == (4, "mine", [0, 1])
+    assert (crash.step, crash.evidence["traceback"], crash.evidence["echoes"]) == (
+        4,
+        "mine",
+        [0, 1],
+    )
 
 
 def test_ranks_that_raise_the_same_error_are_named_together():

@@ -64,6 +64,17 @@ def test_the_chain_is_followed_across_groups_to_the_rank_that_is_not_coming():
     ]
 
 
+def test_identical_stacks_are_grouped_and_the_absent_ranks_comes_first():
+    scene = others_wait_for_rank_2()
+    scene.pause(2, "queue.get()")
+    (hang,) = scene.after(62)
+    assert [stack["ranks"] for stack in hang.evidence["stacks"]] == [[2], [0, 1]]
+    assert hang.evidence["details"][:2] == [
+        "Stack of rank 2:",
+        "  train.py:20 in main: queue.get()",
+    ]
+
+
 def test_a_broadcast_that_does_not_need_the_absent_rank_proves_nothing():
     scene = Scene(3)
     scene.wait(0, call("broadcast"))
