@@ -57,7 +57,7 @@ def supervise(
     try:
         console = Console(options.quiet)
         watch = Watch(job, log, folder, options, console)
-        upkeep = Upkeep(log, data, console.warn)
+        upkeep = Upkeep(log, data, folder, console.warn)
         if SYSTEM not in options.switched_off(os.environ):
             upkeep.sample(job, watch.rank_pids)
         code = job.wait()
@@ -68,7 +68,7 @@ def supervise(
         log.close()
     # The record is complete, so Ctrl-C may cut the rest short.
     with contextlib.suppress(KeyboardInterrupt):
-        upkeep.put_away(folder)
+        upkeep.put_away()
         watch.finish_responses()
     return Outcome(folder, _exit_code(code, job.killed_for, run, options), run, job.killed_for)
 

@@ -12,25 +12,28 @@ from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import git_provenance
 from tracker.runners.supervisor.resources import Resources
 from tracker.supervision.chores import Chore, Errand
+from tracker.supervision.pacing import LEAST_S, Pacing
 
 if TYPE_CHECKING:
     from tracker.store import Store
 
 _SAMPLE_S = 10.0
-_SYNC_S = 5.0
 _FIRST_SYNC_S = 1.0
 
 
 class Upkeep:
-    def __init__(self, log: Log, data: DataFolder, warn: Callable[[str], None]) -> None:
-        self._log, self._data, self._warn = log, data, warn
+    def __init__(
+        self, log: Log, data: DataFolder, folder: RunFolder, warn: Callable[[str], None]
+    ) -> None:
+        self._log, self._data, self._folder, self._warn = log, data, folder, warn
+        self._pacing = Pacing(time.monotonic())
         self._store: Store | None = None
         self._writing = threading.Lock()
         self._is_recording = True
         self._git = threading.Thread(target=Errand("reading git", self._record_git, warn))
         self._git.start()
-        self._sync = Errand("updating the store", self._sync_store, warn)
-        self._syncing = Chore(self._sync, _SYNC_S, _FIRST_SYNC_S)
+        self._sync = Errand("updating the store", self._sync_if_due, warn)
+        self._syncing = Chore(self._sync, LEAST_S, _FIRST_SYNC_S)
         self._chores = [self._syncing]
 
     def sample(self, job: Job, rank_pids: Sequence[int]) -> None:
@@ -58,17 +61,21 @@ class Upkeep:
             self._is_recording = False
         self._git.join()
 
-    def put_away(self, folder: RunFolder) -> None:
+    def put_away(self) -> None:
         """Bring the store up to the run's end, and compress its logs."""
         self._syncing.join()
         # Loading the store would cost a very short job more than its length. Readers sync too.
         if self._store is not None:
-            self._sync()
-        Errand("compressing the logs", lambda: compress_logs(folder), self._warn)()
+            self._sync.attempt(self._sync_store)
+        Errand("compressing the logs", lambda: compress_logs(self._folder), self._warn)()
 
     def _record_git(self) -> None:
         if facts := git_provenance():
             self._log.write("update", {"provenance": facts})
+
+    def _sync_if_due(self) -> None:
+        if self._pacing.take_turn(time.monotonic(), sum(log.size for log in self._folder.logs())):
+            self._sync_store()
 
     def _sync_store(self) -> None:
         if self._store is None:
