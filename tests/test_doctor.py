@@ -25,7 +25,7 @@ def test_an_endless_job_is_ended_and_priced_and_leaves_no_run(cli, data):
     job = python_job(cli.cwd, ENDLESS)
     out = cli("doctor", "--steps", 10, "--", *job, env={"TRACKER_KERNEL": "torch"}).stdout
     assert "tracker ended the job" in out
-    assert "Checked: " in out
+    assert "Checked: 2 parameters" in out
     assert "(mean of steps 6-10)" in out
     assert {"steps", "weights", "gradients"} <= set(re.findall(r"^(\w+) +\d+\.\d{3}$", out, re.M))
     assert "Checksums are taken by torch operations" in out

@@ -12,11 +12,14 @@ from typing import Any, Callable
 def local(tensor: Any) -> Any:
     """This rank's own values as a plain, detached tensor; None where it has none to read."""
     torch = sys.modules["torch"]
-    if tensor is None or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
-        return None
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    tensor = getattr(tensor, "elem", tensor)  # the result of an asynchronous collective
-    if tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        if tensor is None or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            return None
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        tensor = getattr(tensor, "elem", tensor)  # the result of an asynchronous collective
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+    if tensor.is_meta:
         return None
     if tensor.layout is torch.strided and tensor.numel() and not tensor.untyped_storage().size():
         return None  # FSDP frees the storage under tensors that it has gathered

@@ -1,6 +1,6 @@
 """Keeps the state of a run's processes current: who they are, how far they are, who has ended."""
 
-import json
+import marshal
 import socket
 from collections import OrderedDict
 
@@ -25,7 +25,7 @@ class Roster:
         self.processes: dict[str, Process] = {}
         self.handed_over: set[str] = set()  # logs whose writer went on in another
         self._by_pid: dict[tuple[str, int], Process] = {}
-        self._tables: OrderedDict[str, Table] = OrderedDict()
+        self._tables: OrderedDict[bytes, Table] = OrderedDict()
 
     def join(self, log: str, event: Event) -> Process:
         process = self.processes[log] = Process(
@@ -80,7 +80,8 @@ class Roster:
 
     def _table(self, event: Event) -> Table:
         """Replicas describe the same parameters, and a thousand ranks can share one table."""
-        key = json.dumps([event["rows"], event.get("groups")])
+        # Several times faster than JSON. Its version 2 gives equal values equal bytes.
+        key = marshal.dumps([event["rows"], event.get("groups")], 2)
         if key not in self._tables:
             self._tables[key] = Table.from_event(event)
             if len(self._tables) > _TABLES_KEPT:

@@ -8,7 +8,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from tracker.errors import TrackerError
 from tracker.logs.chunks import ChunkReader
@@ -21,12 +21,17 @@ EDITOR = "editor"  # the role of a log that renames, tags or annotates a run
 _COMPRESSED = re.compile(rf"(.+)\.([0-9]+){re.escape(SUFFIX)}\.gz")
 
 
-@dataclass(frozen=True)
-class LogFile:
+class LogFile(NamedTuple):
+    """Cheap to make: a thousand of them are listed several times a second."""
+
     name: str  # unique in its run, and never changes
-    path: Path
+    location: str
     size: int  # bytes of events
     modified: float
+
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
 
     @property
     def is_edit(self) -> bool:
@@ -34,7 +39,7 @@ class LogFile:
 
     @property
     def is_compressed(self) -> bool:
-        return self.path.suffix == ".gz"
+        return self.location.endswith(".gz")
 
     @property
     def compressed_path(self) -> Path:
@@ -45,7 +50,7 @@ class LogFile:
         if self.is_compressed:
             return io.BufferedReader(ChunkReader(self.path.open("rb"), self.size))
         try:
-            return self.path.open("rb")
+            return open(self.location, "rb")
         except FileNotFoundError:
             for log in RunFolder(self.path.parent).logs():
                 if log.name == self.name and log.is_compressed:
@@ -79,10 +84,9 @@ class RunFolder:
                 try:
                     if entry.name.endswith(SUFFIX):
                         name, stat = entry.name.removesuffix(SUFFIX), entry.stat()
-                        path = self.path / entry.name
-                        found[name] = LogFile(name, path, stat.st_size, stat.st_mtime)
+                        found[name] = LogFile(name, entry.path, stat.st_size, stat.st_mtime)
                     elif match := _COMPRESSED.fullmatch(entry.name):
-                        name, size, path = match[1], int(match[2]), self.path / entry.name
+                        name, size, path = match[1], int(match[2]), entry.path
                         found.setdefault(name, LogFile(name, path, size, entry.stat().st_mtime))
                 except FileNotFoundError:
                     continue

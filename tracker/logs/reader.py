@@ -14,7 +14,7 @@ Event = dict[str, Any]
 CHUNK = 1 << 20
 _START = b'{"crc":"'
 _BODY = len(b'{"crc":"00000000",')
-_decode = json.JSONDecoder().decode
+_decode = json.JSONDecoder().raw_decode
 
 
 class NewerFormat(TrackerError):
@@ -66,7 +66,7 @@ def _intact(line: bytes) -> Event | None:
     if line[:_BODY] != b'%b%08x",' % (_START, zlib.crc32(line[_BODY:])):
         return None
     try:
-        event: Event = _decode("{" + line[_BODY:].decode())
+        event: Event = _decode("{" + line[_BODY:].decode())[0]
     except (ValueError, RecursionError):
         return None
     return event if "type" in event and "time" in event else None

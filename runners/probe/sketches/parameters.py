@@ -16,10 +16,13 @@ class Sketches(Instrument):
     name = "sketches"
 
     _values = 0  # on this rank
+    _asked, _due = (-1, 0), False
     _known: frozenset[tuple[Any, ...]] = frozenset()
 
     def is_due(self, step: int) -> bool:
-        return is_sketched(step, self._values)
+        if self._asked != (step, self._values):  # several instruments ask at every step
+            self._asked, self._due = (step, self._values), is_sketched(step, self._values)
+        return self._due
 
     def on_baseline(self, step: Step) -> None:
         self._known = frozenset()
