@@ -33,13 +33,15 @@ GROUP BY ALL ORDER BY ALL""",
     Recipe(
         "The parameters whose copies differed first in the latest run, under any layout",
         """\
+WITH copies AS (
+    SELECT run_id, attempt, model, parameter, ranks[1] AS first_rank, unnest(ranks) AS rank
+    FROM (SELECT *, unnest(groups) AS ranks FROM layout WHERE role = 'copy')
+    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
+)
 SELECT attempt, model, parameter, min(step) AS step
 FROM (
-    SELECT attempt, model, parameter, step, copies
-    FROM checksums
-    JOIN (SELECT *, unnest(groups) AS copies FROM layout WHERE role = 'copy')
-        USING (run_id, attempt, model, parameter)
-    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs) AND rank IN copies
+    SELECT attempt, model, parameter, step, first_rank
+    FROM checksums JOIN copies USING (run_id, attempt, model, parameter, rank)
     GROUP BY ALL HAVING min(digest) <> max(digest)
 )
 GROUP BY ALL ORDER BY step, parameter""",
