@@ -11,7 +11,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
+from tests.support.browser import Tab, chromium, serving
 from tests.support.command_line import ROOT
 from tests.support.supervised import events, python_job
 
@@ -23,8 +25,12 @@ TORCH_ALONE = [
 ]
 
 
+def outside_the_checkout():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
 def call(*command, cwd, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = outside_the_checkout()
     done = subprocess.run(
         command, cwd=cwd, env=environment | variables, capture_output=True, text=True
     )
@@ -72,6 +78,31 @@ def test_without_a_compiler_the_wheel_has_every_file_in_one_package(source, trac
         for name in tracked
         if name.split("/")[0] in FOLDERS and not (ROOT / name).is_symlink()
     }
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_installed_elsewhere_it_runs_the_demo_and_serves_the_dashboard(source, tmp_path, origin):
+    python, packages = empty_environment(tmp_path / "environment")
+    # The dependencies are borrowed. A folder named in a .pth file has its own ones left unread,
+    # so an editable install of the checkout stays out of sight.
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    requirement = build_wheel(source) if origin == "wheel" else f"git+{source.as_uri()}"
+    work = tmp_path / "work"
+    work.mkdir()
+    call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", requirement, cwd=work)
+    shutil.rmtree(source)
+    assert call(python, "-c", "import tracker; print(tracker.__file__)", cwd=work).startswith(
+        str(packages)
+    )
+    tracker, variables = python.with_name("tracker"), {"TRACKER_DIR": str(work / "data")}
+    call(tracker, "demo", cwd=work, **variables)
+    command = [tracker, "dashboard", "--port", "0"]
+    with (
+        serving(command, cwd=work, env=outside_the_checkout() | variables) as address,
+        chromium() as browser,
+        Tab(browser, address) as tab,
+    ):
+        expect(tab.open("run", run="latest").get_by_text("replica_desync").first).to_be_visible()
 
 
 def test_a_job_with_torch_alone_and_a_tracker_py_of_its_own_is_recorded(cli, data, tmp_path):

@@ -1,0 +1,120 @@
+"""What `tracker run` does about findings: it tells, posts, runs, signals, stops and fails."""
+
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from tests.support.command_line import torchrun
+from tests.support.supervised import Supervised, eventually, python_job
+
+# Logs one step whose weights are not finite, with no need of torch.
+POISONED = """
+    probe = become_rank()
+    probe.emit("parameters", rows=[{"model": "Net", "name": "w", "shape": [2], "dtype": "float32"}])
+    probe.emit("baseline", step=0)
+    signal.signal(signal.SIGUSR1, lambda *_: open("go", "w").close())
+    announce("rank")
+    probe.emit("step", step=1, loss="NaN", non_finite=[0])
+    wait_for("go")
+"""
+# At tp2 × pp2, the second stage overflows in step 3 and skips the all-reduce in clipping.
+OVERFLOW_HANG = [
+    *("-m", "tracker.runners.reference", "--strategy", "tp-pp", "--precision", "fp16"),
+    *("--clip", "1", "--steps", "6", "--fault", "local-overflow", "--at", "3"),
+]
+WAITS_FOR_EVER = """
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    announce(f"rank{dist.get_rank()}")
+    wait_for("go")
+    dist.barrier() if dist.get_rank() else time.sleep(3600)
+"""
+
+
+@pytest.fixture
+def hook():
+    posts = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/", posts
+        server.shutdown()
+
+
+def test_a_finding_is_shown_and_posted_once_while_the_job_runs(cli, data, tmp_path, hook):
+    url, posts = hook
+    options = ["--name", "<!channel>", "--webhook", url, "--fail-on", "error"]
+    job = python_job(tmp_path, POISONED)
+    with Supervised(cli, data, *options, "--", *job, env={"no_proxy": "*"}) as run:
+        eventually(lambda: posts and "ERROR non_finite at step 1" in run.output)
+        run.release()
+        assert run.wait() == 123
+    (post,) = posts
+    assert "&lt;!channel&gt;" in post["text"]
+    assert post["finding"]["kind"] == "non_finite"
+    assert "finished: 1 step, final loss nan, 1 finding." in run.output
+
+
+def test_a_rule_stops_the_job(cli, data, tmp_path):
+    job = python_job(tmp_path, POISONED)
+    cli("run", "--on-finding", "non_finite=stop", "--", *job, code=123)
+    assert [run["status"] for run in cli.json("runs")] == ["killed"]
+
+
+def test_rules_signal_the_job_and_run_a_command(cli, data, tmp_path):
+    rules = ["error=signal:USR1", "non_finite=run:cat > finding.json", "hang=stop"]
+    options = [part for rule in rules for part in ("--on-finding", rule)]
+    cli("run", *options, "--", *python_job(tmp_path, POISONED))
+    assert json.loads((tmp_path / "finding.json").read_text())["parameters"] == ["w"]
+
+
+def test_a_silenced_finding_fails_nothing(cli, data, tmp_path):
+    job = python_job(tmp_path, POISONED)
+    (tmp_path / "go").touch()
+    result = cli("run", "--fail-on", "warning", "--silence", "non_finite:w", "--", *job)
+    assert "no findings" in result.stderr
+
+
+def test_the_overflow_hang_is_told_cause_first_and_killed(cli):
+    result = cli("run", "--on-hang", "kill", "--", *torchrun(4, *OVERFLOW_HANG), code=124)
+    first = result.stderr.partition("tracker: ERROR ")[2].partition("Advice:")[0]
+    assert first.startswith("overflow_disagreement at step 3")
+    assert "Ranks 2-3 overflowed at step 3; ranks 0-1 did not." in first
+    assert "skipped the all_reduce at " in first
+    findings = cli.json("findings", "latest")
+    site = findings[0]["evidence"]["awaited"]["site"]
+    assert "reference" in site
+    assert site in first
+    assert [found["caused_by"] for found in findings if found["kind"] == "hang"] != [None]
+    assert [run["status"] for run in cli.json("runs")] == ["hung"]
+
+
+def test_a_job_that_hangs_after_its_supervisor_died_is_shown_as_hung(cli, data, tmp_path):
+    _, script = python_job(tmp_path, WAITS_FOR_EVER)
+    with Supervised(cli, data, "--hang-timeout", "3", "--", *torchrun(2, script)) as run:
+        run.announced("rank0"), run.announced("rank1")
+        run.process.kill()
+        run.release()
+
+        def is_named():
+            hangs = [f for f in cli.json("findings", "latest") if f["kind"] == "hang"]
+            return [(f["ranks"], f["resolved"]) for f in hangs][-1:] == [([0], False)]
+
+        eventually(is_named)
+        assert [row["status"] for row in cli.json("runs")] == ["hung"]
+
+
+def test_a_job_that_never_trains_is_recorded_and_says_so(cli):
+    assert "No step was seen." in cli("run", "--", sys.executable, "-c", "").stderr
+    assert cli.json("findings", "latest") == []
+    assert cli.json("layout", "latest")["parameters"] == []
