@@ -56,6 +56,7 @@ class Resuming(Instrument):
         measures = measure(list(map(local, step.parameters)))
         fields = {
             "step": max(step.number, 1),
+            "optimizer": step.optimizer_number,
             "digests": then(lambda measures: pack(measures.digests), measures),
             "states": sum(map(bool, step.optimizer.state.values())),
             "lr": rate if isinstance(rate, float) else None,

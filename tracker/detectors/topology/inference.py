@@ -190,7 +190,11 @@ class Topology(Detector):
             same_gradient = arrays.same_real_gradient(frame)
             for index in np.flatnonzero(arrays.unproven & ~arrays.broken & (moved | unequal)):
                 bond = arrays.bonds[index]
-                if same_gradient[index] or (not unequal[index] and self._proves(bond, frame)):
+                if unequal[index]:
+                    is_proven = same_gradient[index] and not self._are_twins(bond, frame)
+                else:
+                    is_proven = same_gradient[index] or self._proves(bond, frame)
+                if is_proven:
                     bond.basis = Basis.OBSERVED
                     self._changed()
         for index in np.flatnonzero(unequal & ~arrays.broken):
@@ -203,6 +207,12 @@ class Topology(Detector):
                 assert bond.split is not None
                 bond.split.mended, bond.split = True, None
                 self._changed()
+
+    def _are_twins(self, bond: Bond, frame: Frame) -> bool:
+        """Ranks that run one job each, as in a sweep, get equal gradients without reducing any."""
+        ranks = {self.slots.ranks[slot] for slot in bond.slots} & frame.step.ranks.keys()
+        lives = {(self.first_digests.get(rank), frame.step.ranks[rank].loss) for rank in ranks}
+        return len(ranks) > 1 and len(lives) == 1
 
     def _proves(self, bond: Bond, frame: Frame) -> bool:
         members = list(bond.slots)

@@ -65,6 +65,7 @@ class FrozenParameters(TopologyDetector):
         self._since = np.zeros(0, np.int64)
         self._before = np.zeros(0, np.uint64)
         self._moved = np.zeros(0, bool)
+        self._marks = np.zeros(0, np.uint16)
         self._rates: dict[int, dict[int, dict[int, int]]] = defaultdict(dict)
         self._holders: list[int | None] = []
         self._last = 0
@@ -79,7 +80,9 @@ class FrozenParameters(TopologyDetector):
             return
         # Until its first gradient, a parameter may be loaded or edited and still be frozen later.
         waiting = frame.present & (self._since == NEVER)
-        learning = (frame.marks >= REAL) & ~self._moved
+        # A model that has been put aside keeps its last gradients, which are no new ones.
+        learning = (frame.marks >= REAL) & (frame.marks != self._marks) & ~self._moved
+        self._marks = frame.marks
         self._moved |= frame.present & (frame.digests != self._before) & (learning | ~waiting)
         self._before[waiting & ~learning] = frame.digests[waiting & ~learning]
         stuck = learning & ~self._moved
@@ -111,6 +114,7 @@ class FrozenParameters(TopologyDetector):
             carried(self._moved, origins, False),
             carried(self._before, origins, 0),
         )
+        self._marks = carried(self._marks, origins, 0)
         self._before[origins < 0] = history.last[origins < 0]
 
     def _count_rates(self, step: Step) -> None:

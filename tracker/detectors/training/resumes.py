@@ -41,11 +41,13 @@ class Resumes(Detector):
         super().__init__(attempt)
         self._loads: dict[int, deque[Event]] = defaultdict(lambda: deque(maxlen=_MOST_LOADS))
         self._scales: dict[int, Event] = {}  # by rank, the load whose scale its next step must have
+        self._first_rates: dict[int | None, float | None] = {}
         self._lapses: dict[int, dict[int, list[_Lapse]]] = defaultdict(dict)  # by step and rank
 
     def see_event(self, process: Process, event: Event) -> None:
         rank, kind = process.rank, event["type"]
         if kind == "step":
+            self._first_rates.setdefault(rank, event.get("lr"))
             if rank in self._scales and rank is not None:
                 self._note(event["step"], rank, list(_lost_scale(self._scales.pop(rank), event)))
         elif kind == "saved":
@@ -66,19 +68,18 @@ class Resumes(Detector):
             return []
         restored: set[int] = set()
         missed, source = {}, None
+        judged = _in_training(table, now["optimizer"])
         for load in loads:
             for entry in entries(load, table.parameters):
-                # Vectors often start as constants, and are equal without being restored.
-                if len(table.parameters[entry.positions[0]].shape) < 2:
-                    continue
-                if equal := {p for p in entry.positions if digests[p] == entry.digest}:
+                positions = [position for position in entry.positions if position in judged]
+                if equal := {p for p in positions if digests[p] == entry.digest}:
                     restored, source = restored | equal, load
-                else:
-                    missed[entry.positions[0]] = load
+                elif positions:
+                    missed[positions[0]] = load
         if source is not None:
             if source.get("scales"):
                 self._scales[rank] = source
-            lapses = [*_lost_state(source, now)]
+            lapses = [*_lost_state(source, now, self._first_rates.get(rank))]
             # A new head on pretrained weights is no resume.
             missed = {
                 p: load for p, load in missed.items() if load is source and "optimizers" in load
@@ -124,7 +125,17 @@ class Resumes(Detector):
         )
 
 
-def _lost_state(load: Event, now: Event) -> Iterator[_Lapse]:
+def _in_training(table: Table, optimizer: int) -> set[int]:
+    """The matrices of the optimizer's models. Vectors often start equal without being restored."""
+    models = {p.model for p in table.parameters if p.optimizer == optimizer and p.module}
+    return {
+        position
+        for position, parameter in enumerate(table.parameters)
+        if len(parameter.shape) > 1 and (parameter.model in models or not models)
+    }
+
+
+def _lost_state(load: Event, now: Event, first_rate: float | None) -> Iterator[_Lapse]:
     saved, path = load.get("optimizers", ()), load["path"]
     if saved and all(one["states"] for one in saved) and not now["states"]:
         yield _Lapse("optimizer", "the optimizer's state started empty", path)
@@ -134,7 +145,7 @@ def _lost_state(load: Event, now: Event) -> Iterator[_Lapse]:
     if epochs and epochs_now and max(epochs_now) < min(epochs):
         told = f"the schedule started at {max(epochs_now)} instead of {min(epochs)}"
         yield _Lapse("schedule", told, path, certain=bool(now["states"]))
-    elif rate_differs and _began_anew(saved, rate, epochs_now):
+    elif rate_differs and (rate == first_rate or _began_anew(saved, rate, epochs_now)):
         told = f"the learning rate was {rate:g} instead of {rates[0]:g}"
         yield _Lapse("schedule", told, path)
 

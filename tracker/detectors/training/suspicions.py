@@ -93,9 +93,7 @@ class _Pair:
         if self._shards:
             if _module(name) in {_module(shard.name) for shard in self._shards}:
                 return None
-            if (constant and not self._spans_the_model(parameter)) or not (
-                self._copies or self._same_loss
-            ):
+            if constant and not self._spans_the_model(parameter):
                 return None
             return False, "These ranks hold shards of other layers, and this one looks whole."
         if self._same_loss is not False:  # shards that were all made from one seed

@@ -80,6 +80,11 @@ def never_averaged():
     train(network())
 
 
+def sweep_over_ranks():
+    model = network()
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1 * (1 + rank())), loss=same_batch)
+
+
 def layer_outside_ddp():
     body, head = ddp(network()), nn.Linear(CLASSES, CLASSES)
     train(nn.Sequential(body, head))
