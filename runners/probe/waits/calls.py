@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from types import FrameType
 from typing import Any, NamedTuple
+from zlib import crc32
 
 from ..instrument import Instrument
 from . import frames
@@ -137,7 +138,7 @@ class Calls(Instrument):
         if seq:
             self._compare(channel, call, None)
             self.transferred[channel] = seq
-        if group.gloo:
+        if group.gloo:  # NCCL's waits do not block the host, and its recorder sees these calls
             self._starting[threading.get_ident()] = (call, group, group.issued(handle))
 
     def _begin(
@@ -154,12 +155,13 @@ class Calls(Instrument):
     def _compare(self, channel: str, call: Call, options: str | None) -> None:
         """Log a call unless one like it has followed one like the last before."""
         size = None if call.shape is None else call.shape.numel()
-        signature = (call.op, size, call.dtype, options)
-        pattern = (channel, self._previous.get(channel), signature)
+        signature = ("" if call.is_transfer else call.op, size, call.dtype, options)
+        previous = self._previous.get(channel)
+        pattern = (channel, previous, signature)
         self._previous[channel] = signature
         if pattern not in self._patterns and len(self._patterns) < MOST_PATTERNS:
             self._patterns.add(pattern)
-            fields = call.fields() | {"channel": channel}
+            fields = call.fields() | {"channel": channel, "after": crc32(repr(previous).encode())}
             if options is not None:
                 fields["options"] = options
             if len(self._patterns) == MOST_PATTERNS:
@@ -175,7 +177,7 @@ class Calls(Instrument):
         elif call.op == "monitored_barrier":  # two collectives, made of sends and receives
             group.transfers += group.issued(handle) - (seq + 1)
             self._waited(None, None)
-        if work is not None:  # NCCL's waits do not block the host, so they are not followed
+        if work is not None:
             if len(self._unfinished) >= MOST_UNFINISHED:
                 self._unfinished.pop(next(iter(self._unfinished.copy())), None)
             self._unfinished[id(work)] = call

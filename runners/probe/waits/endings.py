@@ -8,7 +8,7 @@ import sys
 from typing import Any, Callable, NoReturn
 
 from ..instrument import Instrument
-from ..journal import joined_place, launched_place
+from ..journal import launched_place
 from . import errors
 from .calls import Calls
 from .collectives import Collectives
@@ -110,7 +110,7 @@ class Endings(Instrument):
         if self._failed or self.probe.journal.folder is None:
             return
         self._failed = True
-        if self.probe.journal.rank is None and (joined_place() or launched_place()):
+        if self.probe.journal.rank is None and launched_place():
             self.probe.take_rank()
         if self.probe.journal.is_open or "torch" in sys.modules:
             self._write(error)

@@ -93,8 +93,7 @@ class Groups(Instrument):
         if self.probe.journal.rank is None:
             return None
         group = self._known.get(id(handle))
-        if group is None and handle in self.c10d._world.pg_group_ranks:
-            places = self.c10d._world.pg_group_ranks[handle]
+        if group is None and (places := self.c10d._world.pg_group_ranks.get(handle)):
             return self._learn(handle, sorted(places, key=places.get))
         return group
 

@@ -154,7 +154,7 @@ class Pulse:
             call = {"step": self._marker[0] + 1, "site": frames.site(stack), **joining}
             stall.update(pending=[call], blocked=True)
         stall.update(in_torch=_in_wait(stack), stack=frames.described(stack))
-        stall.update(batches=phases.batches, exhausted=phases.exhausted and not phases.began)
+        stall["exhausted"] = phases.exhausted and not phases.began
         stall["handling"] = _handled_by(thread)
         told = {key: value for key, value in stall.items() if value}
         self._probe.emit("stall", step=self._marker[0] + 1, progress=self._progress, **told)

@@ -20,8 +20,8 @@ class Phases(Instrument):
     def attach(self) -> None:
         self.thread = threading.get_ident()  # the one that trains
         self.activity = 0  # batches and backward passes
-        # The last DataLoader: batches drawn from it, and whether it has no more.
-        self.batches, self.exhausted = 0, False
+        self.exhausted = False  # the last DataLoader has no more batches
+        self._batches = 0
         self.began = False  # the step in progress has had a batch or a backward pass
         self._length: int | None = None
         self._hook_handle: Any = None
@@ -68,15 +68,15 @@ class Phases(Instrument):
 
     def _loading(self, iterator: Any, *_: Any) -> None:
         self._enter(DATA)
-        self.batches = iterator._num_yielded
-        if not self.batches:
+        self._batches = iterator._num_yielded
+        if not self._batches:
             self._length = _length(iterator)
 
     def _loaded(self, iterator: Any, batch: Any) -> None:
         self._enter(FORWARD)
-        drawn = iterator._num_yielded > self.batches
-        self.batches = iterator._num_yielded
-        self.exhausted = self.batches == self._length or (not drawn and _stopped())
+        drawn = iterator._num_yielded > self._batches
+        self._batches = iterator._num_yielded
+        self.exhausted = self._batches == self._length or (not drawn and _stopped())
         self.began = self.began or drawn
         self.activity += drawn
 

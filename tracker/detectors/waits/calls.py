@@ -21,6 +21,7 @@ class Call:
     tag: int = 0
     site: str | None = None
     backend: str | None = field(default=None, compare=False)  # None for gloo
+    after: int = 0  # stands for the call before it
     members: tuple[int, ...] | None = None  # of a group that is being formed
 
     @classmethod
@@ -30,8 +31,8 @@ class Call:
         return cls(**typed)
 
     def to_json(self) -> dict[str, Any]:
-        plain = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
-        return {k: v for k, v in plain.items() if v is not None and (k, v) != ("tag", 0)}
+        told = vars(self) | {"after": None, "tag": self.tag or None}
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in told.items() if v is not None}
 
     @property
     def is_transfer(self) -> bool:

@@ -7,7 +7,7 @@ from tracker.detectors.waits.standing import SILENT_S, Standing, Standings
 from tracker.runners.probe.waits.calls import channel_name
 
 # A rank may get through these before every other rank has come.
-_PARTIAL = {"broadcast", "reduce", "gather", "scatter", "recv", "monitored_barrier"}
+_PARTIAL = {"broadcast", "reduce", "gather", "scatter", "send", "recv", "monitored_barrier"}
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,11 @@ class Chains:
         """The ranks whose every wait needs a rank that has left, or is deadlocked itself."""
         stuck = {rank for rank in self.waits if self._standings[rank].is_settled}
         heard = min((self._standings[rank].process.heard_at for rank in stuck), default=0.0)
-        # A launcher gets a moment to end the job after a failure, which is then no hang.
+        # After a failure it is the launcher's turn to end the job, and that can take a while.
         left = {
             rank
             for rank, one in self._standings.items()
-            if one.process.ended and not one.handed_over and heard - one.process.heard_at > SILENT_S
+            if one.process.exit_code == 0 and heard - one.process.heard_at > SILENT_S
         }
         while stuck:
             never = stuck | left

@@ -112,10 +112,10 @@ class CollectiveMismatch(Detector):
                 yield position, calls | implied
 
     def _implied(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
-        """A rank that passed a position without a word made a call that it had made before."""
-        process, earlier = self.attempt.ranks.get(rank), self._announced[rank, position.channel]
-        earlier = [call for call in earlier if call.seq < position.seq]
-        if process is None or rank in self._mute or not earlier:
+        """A rank that passed a position without a word repeated an earlier pair of calls."""
+        process, told = self.attempt.ranks.get(rank), self._announced[rank, position.channel]
+        known = [call for call in told if call.seq < position.seq and call.after == news.after]
+        if process is None or rank in self._mute or not known:
             return None
         aborted = (
             process.exit_code == -signal.SIGABRT
@@ -123,13 +123,13 @@ class CollectiveMismatch(Detector):
             and self._announced[teller, position.channel][-1] is news
         )
         passed = self._issued.get((rank, position.channel), 0) >= position.seq
-        if not (passed or aborted) or not all(call.conflicts_with(news) for call in earlier):
+        if not (passed or aborted) or not all(call.conflicts_with(news) for call in known):
             return None
-        # Which of them is known only where one stands on the same line, or there is but one.
-        alike = [call for call in earlier if call.site == news.site] or earlier
-        if len({call.signature for call in alike}) > 1:
-            return Call("another call", news.step, news.group, news.seq)
-        return replace(alike[-1], step=news.step, seq=news.seq)
+        call = replace(known[-1], step=news.step, seq=news.seq)
+        if len(known) == 1:
+            return call
+        same_op = all(other.op == call.op for other in known)
+        return Call(f"another {call.op if same_op else 'call'}", news.step, news.group, news.seq)
 
 
 def _order(found: tuple[Position, dict[int, Call]]) -> tuple[object, ...]:
@@ -174,7 +174,7 @@ def _finding(position: Position, calls: dict[int, Call]) -> Finding:
 
 def _advice(call: Call, signatures: list[tuple[object, ...]]) -> str:
     ops, sizes, dtypes, _ = map(set, zip(*signatures, strict=True))
-    if len(ops) > 1:
+    if len(ops) > 1 and not call.is_transfer:
         return SAME_ORDER
     if len(sizes) == len(dtypes) == 1:
         return "Give every rank the same reduction and the same source or destination rank."

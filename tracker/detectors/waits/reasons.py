@@ -52,7 +52,7 @@ def divergence(standing: Standing, waiting: list[Standing], step: int | None) ->
         )
     done = standing.stall.get("exhausted") and standing.is_held
     if done and not all(other.stall.get("exhausted") for other in waiting):
-        return Reason(f"ran out of batches after {standing.stall.get('batches', 0)}", _SAME_BATCHES)
+        return Reason(f"ran out of batches after step {standing.step - 1}", _SAME_BATCHES)
     return None
 
 

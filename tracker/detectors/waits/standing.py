@@ -15,7 +15,7 @@ RECENT_CALLS = 8
 
 EVENTS = (
     *("heartbeat", "stall", "issued", "group", "collectives", "overflow", "exception"),
-    *("handover", "system", "instrument_failed", "switched_off"),
+    *("system", "instrument_failed", "switched_off"),
 )
 
 
@@ -28,7 +28,6 @@ class Standing:
     overflows: deque[int] = field(default_factory=lambda: deque(maxlen=8))
     progress: int = 0
     failed: bool = False
-    handed_over: bool = False
     has_pulse: bool = True
     outside_cpu: float | None = None  # percent, as the supervisor measured it in its silence
     _beat: Event = field(default_factory=dict)
@@ -52,8 +51,6 @@ class Standing:
                 self.overflows.append(event["step"])
             case "exception":
                 self.failed = True
-            case "handover":
-                self.handed_over = True
             case "instrument_failed" | "switched_off":
                 self.has_pulse &= "heartbeat" not in event.get(
                     "instruments", [event.get("instrument")]

@@ -43,7 +43,7 @@ def test_ranks_that_overflowed_and_went_ahead_are_blamed_for_the_collective_they
 
 def test_a_rank_out_of_batches_is_blamed_although_it_waits_too():
     scene = Scene(2)
-    scene.wait(0, call("barrier"), exhausted=True, batches=3)
+    scene.wait(0, call("barrier"), exhausted=True)
     scene.wait(1, call("all_reduce"))
     (hang,) = scene.after(6)
     assert hang.ranks == (0,) and "Rank 0 ran out of batches" in hang.summary
@@ -147,7 +147,7 @@ def test_a_rank_that_never_joins_is_named_under_the_default_limit():
     assert (hang.ranks, hang.step) == ((1,), 1)
 
 
-def test_a_rank_that_has_exited_is_named_once_the_launcher_has_had_time_to_act():
+def test_a_rank_that_has_exited_is_a_deadlock():
     scene = others_wait_for_rank_2()
     scene.pause(2, works=True)
     scene.after(30)
@@ -156,6 +156,14 @@ def test_a_rank_that_has_exited_is_named_once_the_launcher_has_had_time_to_act()
     assert scene.after(4) == []
     (hang,) = scene.after(4)
     assert "Rank 2 exited with code 0 after 3 steps. This is a deadlock." in hang.summary
+
+
+def test_after_a_crash_the_launcher_has_the_whole_limit_to_end_the_job():
+    scene = others_wait_for_rank_2()
+    scene.reap(2, 1)
+    assert scene.after(58) == []
+    (hang,) = scene.after(4)
+    assert "Rank 2 exited with code 1 after 3 steps." in hang.summary
 
 
 def test_a_notebook_may_idle_and_a_lone_script_may_not():

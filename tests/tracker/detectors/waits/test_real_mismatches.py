@@ -40,6 +40,7 @@ def test_a_message_shorter_than_its_buffer_is_named_with_both_call_sites(record,
     path = script(
         tmp_path,
         """
+        dist.recv(torch.ones(5), 0) if rank else dist.send(torch.ones(5), 1)
         for step in range(1, 9):
             if rank == 0:
                 dist.send(torch.ones(3 if step == 6 else 8), dst=1)
@@ -51,8 +52,8 @@ def test_a_message_shorter_than_its_buffer_is_named_with_both_call_sites(record,
     mismatch = only_mismatch(record(path, ranks=2))
     assert mismatch.step == 6
     assert mismatch.summary == (
-        f"Rank 0 issued send of float32 [3] at {site(path, 'dist.send')}, "
-        f"where rank 1 issued recv of float32 [8] at {site(path, 'dist.recv')}."
+        f"Rank 0 issued send of float32 [3] at {site(path, 'dst=1')}, "
+        f"where rank 1 issued recv of float32 [8] at {site(path, 'src=0')}."
     )
 
 
