@@ -12,8 +12,10 @@ from tracker.compare.tracks import Gaps, Track
 
 CEILING = 0.5  # a step that needs a wider tolerance than this is not judged
 _UPDATE_CEILING = 0.9
-_CARRIED = 30  # how much an error in the weights can grow on its way into the gradients
-_UNSEEN = 10  # and how much more, after steps that were not sketched
+# How much an error in the weights can grow on its way into the gradients. That of low precision is
+# mostly noise, which grows less.
+_CARRIED, _CARRIED_NOISE = 30, 8
+_UNSEEN = 10  # times more, after steps that were not sketched
 _MOST_GROWTH = 4  # of the error, from one step to the next
 _KINKED, _MOST_KINKED = 60, 0.3
 _CLIPPING_ERROR = 1.5e-10  # of torch's float32 norm on a CPU, per value in a tensor
@@ -77,7 +79,8 @@ def gradient_limits(
     base = precision.tolerance
     if precision.clips_on_cpu:
         base += _CLIPPING_ERROR * max(track.sketch.size for track in tracks)
-    strict = base + _CARRIED * carried + growth * earlier + _CALIBRATED * noise
+    gain = _CARRIED if precision.is_full else _CARRIED_NOISE
+    strict = base + gain * carried + growth * earlier + _CALIBRATED * noise
     strict[np.logical_or.accumulate(~(strict <= max(CEILING, base)))] = np.nan
     loss_differs = _loss_differs(losses, steps, strict)
     tolerances = np.tile(strict, (len(tracks), 1))

@@ -139,14 +139,14 @@ def _missing_parameters(crossing: Crossing) -> Finding | None:
         (matching.only_candidate, "candidate", "reference"),
     ):
         names = [unit.name for unit in units if unit.learns]
-        if names and crossing.step == 1:
+        if names and crossing.step <= 2:
             return divergence(
                 Cause.MISSING_PARAMETERS,
-                f"The {has} trains {named(names)}, which the {lacks} lacks, and the gradients of "
-                "the rest differ at step 1.",
-                "Check that every layer is on some stage. If these parameters only have other "
-                "names, pair them with --map.",
-                step=1,
+                f"The {has} trains {named(names)}, which the {lacks} lacks or does not train, and "
+                f"the gradients of the rest differ at step {crossing.step}.",
+                "Check that every layer is on some stage and in its optimizer. If these only have "
+                "other names, pair them with --map.",
+                step=crossing.step,
                 parameters=names,
                 ranks=crossing.study.candidate.ranks,
             )
