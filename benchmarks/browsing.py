@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from benchmarks.simulation import SimulatedRun
 from benchmarks.timing import in_new_process, interleave, noise, seconds
 from benchmarks.workspace import ROOT, TRACKER, Workspace, environment, output, script
 from tracker.logs.folder import DataFolder
+from tracker.store import Store
 
 _LENGTHS = [1_000_000, *[20] * 999]
 
@@ -53,7 +55,7 @@ def _row(what: str, times: dict[str, float], limit: float) -> Row:
 
 
 def _require_every_run(listing: str) -> None:
-    if not all(f"run{number}" in listing for number in range(len(_LENGTHS))):
+    if len(set(re.findall(r"\brun\d+", listing))) != len(_LENGTHS):
         raise RuntimeError(f"runs are missing from this list:\n{listing[:1000]}")
 
 
@@ -74,13 +76,15 @@ def _draw_run_page(data: DataFolder) -> float:
     from streamlit.testing.v1 import AppTest
 
     def draw(run: str) -> float:
-        page = AppTest.from_file(ROOT / "dashboard" / "screens" / "run.py", default_timeout=600)
-        page.query_params["run"] = run
+        run_id = Store(data).resolve(run).id
+        page.query_params["run"] = run_id
         took = seconds(page.run)
-        if page.exception:
-            raise RuntimeError(page.exception[0].value)
+        if page.exception or page.selectbox[0].value != run_id:
+            raise RuntimeError(f"the page of {run} was not drawn: {page.exception}")
         return took
 
     os.environ["TRACKER_DIR"] = str(data.path)
+    page = AppTest.from_file(ROOT / "dashboard" / "app.py", default_timeout=600).run()
+    page.switch_page("screens/run.py")
     draw("run1")
     return draw("run0")
