@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import re
+import sys
 from typing import Any
 
 from . import frames
@@ -31,6 +32,8 @@ class Recorder:
         if self._groups.c10d is None:
             return []
         home = self._groups.c10d.torch._C._distributed_c10d
+        if entries and "_inductor" not in vars(self._groups.c10d.torch):
+            _refuse_lazy_imports(self._groups.c10d.torch)
         names = ["_dump_fr_trace"]
         if not all(group.gloo for group, _ in current):
             names.append("_dump_nccl_trace")
@@ -74,6 +77,23 @@ class Recorder:
         stack = ((one["filename"], one["line"], one["name"]) for one in entry.get("frames", ()))
         call["site"] = frames.site(stack)
         return {key: value for key, value in call.items() if value is not None}
+
+
+def _refuse_lazy_imports(torch: Any) -> None:
+    """To name frames, a dump looks for `torch._inductor`, and torch imports it to answer.
+
+    From our thread, that breaks a job that is itself in the middle of importing dynamo.
+    """
+    lazy = vars(torch).get("__getattr__")
+    if lazy is None or lazy.__module__ == __name__:
+        return
+
+    def unless_dumping(name: str) -> Any:
+        if name == "_inductor" and sys._getframe(1).f_code is Recorder._dumps.__code__:
+            raise AttributeError(name)
+        return lazy(name)
+
+    torch.__getattr__ = unless_dumping
 
 
 def is_incomplete(entry: dict[str, Any]) -> bool:
