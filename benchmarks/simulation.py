@@ -88,11 +88,12 @@ class SimulatedRun:
         batches = self._random.integers(2**32, size=len(self.logs)).tolist()
         for rank, (log, loss, batch) in enumerate(zip(self.logs, losses, batches, strict=True)):
             weights = versions[-1 if self._drift and rank == self._drift.rank else 0]
-            own = {"loss": loss, "batch": f"{batch:08x}", "inputs": f"{batch:08x}"}
+            own: dict[str, Any] = {"loss": loss, "own_gradient": marks.mark(batch, 1.0)}
+            own |= dict.fromkeys(("batch", "inputs"), f"{batch:08x}")
             waited = 60 + batch % 20
             pace = {
                 "seconds": 1 + batch % 999 / 1e5,
-                "spent": [4, 310, 646 - waited, 40, waited, 990],
+                "spent": [4, 310, 646 - waited, 40, waited, 990, 2],
             }
             self._write(log, "step", **shared, **own, **weights, **pace)
             if self.steps % STEPPING_BEAT_S == 0:
