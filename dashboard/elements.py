@@ -1,4 +1,4 @@
-"""The two things that pages are made of: HTML panels and charts.
+"""What pages are made of: HTML panels, charts, and the pulse that keeps them live.
 
 `st.plotly_chart` starts afresh whenever its data changes and reports no zoom, so a live chart
 would flicker and could not load detail. These elements update in place.
@@ -44,6 +44,12 @@ def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
 def panel(name: str, *content: Markup | None) -> None:
     """`name` tells the panels of a page apart."""
     _mount("panel", name, {"html": str(join(content))})
+
+
+def pulse(seconds: float) -> bool:
+    """Has the browser run the script at this interval. True in a run that it asked for."""
+    component = st.components.v2.component("pulse", js=asset("pulse.js"), isolate_styles=False)
+    return bool(component(key="pulse", data={"seconds": seconds}, on_beat_change=lambda: None).beat)
 
 
 def caption(title: str, note: str = "") -> None:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 import streamlit as st
 
+from tracker.dashboard import elements
 from tracker.logs.folder import DataFolder
 from tracker.store import RunRow, Store
 
-REFRESH_S = 3
+_REFRESH_S = 3
+_LONGEST_REST_S = 30
 _FRESH_S = 1.0
 _BEGAN = "drawing-began"
 
@@ -56,12 +58,11 @@ def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
     # As text, because a NaN loss does not equal itself.
     drawn = repr(shown)
     # A page that is slow to draw rests for longer, and so never takes over the job's machine.
-    now = time.monotonic()
-    due = now + max(_FRESH_S, 2 * (now - st.session_state[_BEGAN]))
+    rest = max(_REFRESH_S, 2 * (time.monotonic() - st.session_state[_BEGAN]))
 
-    @st.fragment(run_every=REFRESH_S)
+    @st.fragment
     def check() -> None:
-        if time.monotonic() > due and (growing or repr(feed().runs()) != drawn):
+        if elements.pulse(min(rest, _LONGEST_REST_S)) and (growing or repr(feed().runs()) != drawn):
             st.rerun()
 
     check()
