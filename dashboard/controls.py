@@ -36,7 +36,7 @@ def choice(
     """One of `options`, which map values to labels. `resets` are parameters that depend on it."""
     value = location.text(name)
     if value not in options:
-        value = default if default is not None and default in options else next(iter(options))
+        value = str(default) if default in options else next(iter(options))
     bound = _bound(name, value, resets)
     st.selectbox(label, list(options), format_func=options.__getitem__, **bound, **look)
     return value

@@ -47,5 +47,8 @@ export default function ({ parentElement, data, setTriggerValue }) {
     Plotly.react(plot, { ...JSON.parse(figure), config });
     if (first) listen(plot);
   });
-  return () => window.Plotly?.purge(plot);
+  return () => {
+    window.Plotly?.purge(plot);
+    plot.source = undefined;
+  };
 }

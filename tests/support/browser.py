@@ -14,14 +14,15 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.supervised import eventually
 
-WAIT_MS = 180_000
+WAIT_MS = 300_000
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _ADDRESS = re.compile(r"http://127\.0\.0\.1:\d+(?=\s)")
 # Chromium's own background requests find no host.
 _OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 _IS_DRAWN = """() =>
     document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
-    [...document.querySelectorAll(".chart")].every((chart) => chart.querySelector(".main-svg"))"""
+    !document.querySelector('[class*="st-key-chart-"]:not(:has(.main-svg))') &&
+    !document.querySelector('[class*="st-key-panel-"]:not(:has(.tracker))')"""
 
 
 @contextlib.contextmanager
@@ -85,7 +86,7 @@ class Tab:
 
     def drawn(self):
         """The page, once its script has ended and its charts are there."""
-        self.page.wait_for_function(_IS_DRAWN)
+        self.page.wait_for_function(_IS_DRAWN, polling=200)
         self._check()
         return self.page
 

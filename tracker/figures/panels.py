@@ -84,7 +84,8 @@ def finding_card(
     finding: Finding, members: Sequence[Member] = (), run_id: str | None = None
 ) -> Markup:
     """With `run_id`, the card links to the pages that show more."""
-    details = finding.evidence.get("details", ())
+    # A hang's details repeat its stacks, which have a view of their own.
+    details = () if finding.evidence.get("stacks") else finding.evidence.get("details", ())
     where = terminal.places(finding, members)
     head = [
         tag(f"span.pill.{finding.severity}", str(finding.severity)),
