@@ -11,7 +11,7 @@ import sys
 import threading
 from collections import deque
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
 from ..instrument import Instrument
@@ -19,6 +19,9 @@ from . import frames
 from .groups import Group, Groups
 from .methods import surround
 from .phases import Phases
+
+if TYPE_CHECKING:
+    from ..core import Probe
 
 MOST_KEPT = 2000
 MOST_PATTERNS = 400
@@ -79,10 +82,13 @@ def channel_name(group: str, op: str, rank: int | None, peer: int | None, tag: i
 class Calls(Instrument):
     name = "calls"
 
-    def attach(self) -> None:
-        self._groups, self._phases = self.probe.instrument(Groups), self.probe.instrument(Phases)
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
         self.count = self.finished = 0
         self.on_fork()
+
+    def attach(self) -> None:
+        self._groups, self._phases = self.probe.instrument(Groups), self.probe.instrument(Phases)
         self.probe.when_imported(self, "torch", self._hook)
 
     def on_rank(self) -> None:

@@ -22,7 +22,7 @@ class Collectives(Instrument):
 
     def attach(self) -> None:
         self._groups, self._calls = self.probe.instrument(Groups), self.probe.instrument(Calls)
-        self.recorder = Recorder(self._groups)
+        self._recorder = Recorder(self._groups)
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -35,24 +35,27 @@ class Collectives(Instrument):
             self._step_ends_ns.append(time.time_ns())
             self._last_step = step.number
         if step.number <= WHOLE_STEPS and self.probe.journal.world_size > 1:
-            self._log(self.recorder.entries(), MOST_KEPT)
+            self._log(self._recorder.entries(), MOST_KEPT)
 
     def on_exit(self) -> None:
         self.log_latest()
 
     def log_latest(self) -> None:
         if self.probe.journal.rank is not None and self.probe.journal.world_size > 1:
-            self._log(self.recorder.entries(), LATEST)
+            self._log(self._recorder.entries(), LATEST)
+
+    def status(self) -> tuple[list[Any], bool]:
+        return self._recorder.status()
 
     def standing(self, thread: int) -> dict[str, Any]:
         """Log the latest calls, and say how far each group has got and what is incomplete."""
         if self.probe.journal.world_size == 1:
             return {}
         awaited = self._calls.awaited.get(thread)  # first: what came before it must be counted
-        entries = self.recorder.entries()
+        entries = self._recorder.entries()
         self._log(entries, LATEST)
         collectives = [entry for entry in entries if not entry.get("is_p2p")]
-        reached = self._groups.issued() | dict(map(self.recorder.position, collectives))
+        reached = self._groups.issued() | dict(map(self._recorder.position, collectives))
         incomplete = [entry for entry in entries if is_incomplete(entry)]
         own = [entry for entry in incomplete if str(entry.get("thread_id")) == str(thread)]
         pending = [self._call(entry) for entry in (own or incomplete)[:MOST_INCOMPLETE]]
@@ -63,7 +66,7 @@ class Collectives(Instrument):
     def _call(self, entry: dict[str, Any]) -> dict[str, Any]:
         ends = list(self._step_ends_ns)
         later = len(ends) - bisect.bisect(ends, entry["time_created_ns"])
-        return {"step": self._last_step - later + 1, **self.recorder.call(entry)}
+        return {"step": self._last_step - later + 1, **self._recorder.call(entry)}
 
     def _log(self, entries: list[dict[str, Any]], most: int) -> None:
         """Each call once. Without a Flight Recorder, those made in Python stand in."""

@@ -32,7 +32,7 @@ class Endings(Instrument):
         self.probe.guard.run(self.name, action, *args)
 
     def _hook_interpreter(self) -> None:
-        report, leave = sys.excepthook, sys.exit
+        report = sys.excepthook
 
         def excepthook(kind: Any, error: Any, trace: Any) -> None:
             # Libraries also call the hook to print an error that they go on from.
@@ -40,15 +40,8 @@ class Endings(Instrument):
                 self._guarded(self._fail, error)
             report(kind, error, trace)
 
-        @functools.wraps(leave)
-        def exit(code: Any = None, /) -> NoReturn:
-            try:
-                leave(code)
-            except SystemExit as stop:
-                self._guarded(self._exiting, stop)
-                raise
-
-        sys.excepthook, sys.exit = excepthook, exit
+        sys.excepthook = excepthook
+        sys.exit = _Exit(sys.exit, functools.partial(self._guarded, self._exiting))
 
     def _exiting(self, stop: SystemExit) -> None:
         if _code_of(stop) and self.probe.journal.is_open:
@@ -137,6 +130,24 @@ class Endings(Instrument):
             self._count()
         if self.probe.journal.is_open:
             self.probe.emit("exit", code=self._code)
+
+
+class _Exit:
+    """Stands in for `sys.exit`. A function would turn into a method as a class's attribute."""
+
+    def __init__(self, leave: Callable[[Any], NoReturn], see: Callable[[SystemExit], None]) -> None:
+        functools.update_wrapper(self, leave)
+        self._leave, self._see = leave, see
+
+    def __call__(self, code: Any = None, /) -> NoReturn:
+        try:
+            self._leave(code)
+        except SystemExit as stop:
+            self._see(stop)
+            raise
+
+    def __reduce__(self) -> str:
+        return "exit"
 
 
 class _Uncaught:

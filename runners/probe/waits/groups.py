@@ -5,12 +5,15 @@ from __future__ import annotations
 import bisect
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, urlparse
 
 from ..instrument import Instrument
 from ..journal import launched_place
 from .frames import Place, within_torch
+
+if TYPE_CHECKING:
+    from ..core import Probe
 
 
 @dataclass
@@ -29,11 +32,14 @@ class Group:
 class Groups(Instrument):
     name = "groups"
 
-    def attach(self) -> None:
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
         self.c10d: Any = None
         self._known: dict[int, Group] = {}  # by id: a reference would keep its sockets open
         self._started_ns: list[int] = []  # each default group; torch then reuses all names
         self._forming: dict[str, Any] = {}
+
+    def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
 
     def _hook(self, torch: Any) -> None:

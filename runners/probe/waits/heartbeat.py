@@ -99,7 +99,7 @@ class Pulse:
         return CLOSE_TICK_S if unclear and not _is_interactive() else TICK_S
 
     def _check(self, now: float) -> None:
-        status = self._probe.guard.run(Collectives.name, self._collectives.recorder.status)
+        status = self._probe.guard.run(Collectives.name, self._collectives.status)
         completed, incomplete = status or ([], False)
         self._incomplete = incomplete or self._phases.thread in self._calls.awaited
         marker = (self._probe.completed, self._calls.finished, completed)

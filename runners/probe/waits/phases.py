@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument, Step
 from .methods import surround
+
+if TYPE_CHECKING:
+    from ..core import Probe
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)
 SHORTEST_S = 0.02  # in a shorter step or backward pass, no one waits long
@@ -17,7 +20,8 @@ SHORTEST_S = 0.02  # in a shorter step or backward pass, no one waits long
 class Phases(Instrument):
     name = "phases"
 
-    def attach(self) -> None:
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
         self.thread = threading.get_ident()  # the one that trains
         self.activity = 0  # batches and backward passes
         self.exhausted = False  # the last DataLoader has no more batches
@@ -27,6 +31,8 @@ class Phases(Instrument):
         self._hook_handle: Any = None
         self._watch_backward = False
         self.on_rank()
+
+    def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
         self.probe.when_imported(self, "torch.distributed._functional_collectives", self._lazy)
 

@@ -60,6 +60,14 @@ def test_a_second_process_group_does_not_continue_the_first_ones_count(record, t
     assert of_kind(recorded.assessment, "collective_mismatch") == []
 
 
+@pytest.mark.parametrize("off", ["calls,phases", "groups,collectives"])
+def test_a_stall_is_logged_whichever_other_instruments_are_off(record, tmp_path, off):
+    path = script(tmp_path, """train(model)\nwait_until_logged('"type":"stall"', size)""")
+    recorded = record(path, ranks=2, env={"TRACKER_OFF": off})
+    assert recorded.events("stall")[-1]["stack"]
+    assert recorded.events("instrument_failed") == [] and len(recorded.events("exit")) == 1
+
+
 def test_a_python_subclass_of_work_is_waited_for_as_ever(record, tmp_path):
     path = script(
         tmp_path,
@@ -81,12 +89,15 @@ def test_a_python_subclass_of_work_is_waited_for_as_ever(record, tmp_path):
 def test_the_exit_code_is_logged_unless_the_script_catches_the_exit(data, handler, code):
     Scripts(data).python(
         f"""
-        import sys
+        import pickle, sys
         from tracker.runners.probe import assembly
 
         assembly.install({str(data.new_run().path)!r}).take_rank()
+        class Application:
+            quit = pickle.loads(pickle.dumps(sys.exit))
+
         try:
-            sys.exit(3)
+            Application().quit(3)
         except SystemExit:
             {handler}
         """,
