@@ -17,7 +17,8 @@ _UPDATE_CEILING = 0.9
 _CARRIED, _CARRIED_NOISE = 30, 8
 _UNSEEN = 10  # times more, after steps that were not sketched
 _MOST_GROWTH = 4  # of the error, from one step to the next
-_KINKED, _MOST_KINKED = 60, 0.3
+_KINK, _FIRST_KINK = 0.3, 0.03
+_AT_THE_KINK = 10  # times what it does to the layers before it
 _CLIPPING_ERROR = 1.5e-10  # of torch's float32 norm on a CPU, per value in a tensor
 _CALIBRATED = 3  # times what two references are apart
 _LOSS = 16  # a loss is this much more exact than a gradient
@@ -85,12 +86,20 @@ def gradient_limits(
     loss_differs = _loss_differs(losses, steps, strict)
     tolerances = np.tile(strict, (len(tracks), 1))
     if precision.kinks:
-        jitter = 4 * roundoff(precision.dtype) + carried
-        allowance = np.minimum(_KINKED * np.sqrt(jitter), _MOST_KINKED)
-        # A kink changes neither the loss nor a whole gradient by one factor.
-        allowance[[bool(differs) and precision.is_full for differs in loss_differs]] = 0
+        allowance = _kink_allowance(distances, loss_differs) if precision.is_full else _KINK
+        # A kink never changes a whole gradient by one factor.
         tolerances += np.where([track.gradients.all_multiples for track in tracks], 0, allowance)
     return Limits(Grid(distances, tolerances, scales), strict, loss_differs)
+
+
+def _kink_allowance(distances: Floats, loss_differs: list[bool | None]) -> Floats:
+    """By step, in float32. On weights that are still exactly equal, few units switch."""
+    allowance = np.full(len(loss_differs), _KINK)
+    if len(allowance) > 1:
+        spread = np.quantile(np.nan_to_num(distances[:, 1]), 0.75, method="lower")
+        allowance[1] = _FIRST_KINK + (_AT_THE_KINK * spread if spread < _FIRST_KINK else 0)
+    allowance[[bool(differs) for differs in loss_differs]] = 0  # the loss has no jump at a kink
+    return allowance
 
 
 def _drift(tracks: Sequence[Track]) -> Floats:

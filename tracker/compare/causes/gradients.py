@@ -243,7 +243,8 @@ def _circumstances(crossing: Crossing) -> Iterator[str]:
     if ranks := [found.rank for found in study.candidate.at(step) if found.event.get("carried")]:
         yield f"On {phrases.ranks(ranks)} the gradients of the step before were not cleared."
     norms = [t for t in study.tracks if t.pair.candidate.parameter.module.startswith("BatchNorm")]
-    if norms and study.candidate.world_size * backward_passes(study.candidate) > 1:
+    is_split = study.candidate.world_size * backward_passes(study.candidate) > 1
+    if norms and is_split and study.limits.loss_differs[crossing.at] is not False:
         yield (
             "BatchNorm takes its statistics from each rank's or micro-batch's own samples. If the "
             "batch is split, use SyncBatchNorm or put those layers in eval mode."
