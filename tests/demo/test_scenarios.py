@@ -10,14 +10,15 @@ from tracker.demo.scenarios import SCENARIOS, Job
 from tracker.findings import Kind
 
 
+def is_stuck(run):
+    return any(found.kind is Kind.HANG for found in run.findings)
+
+
 @pytest.fixture
 def play(record, tmp_path):
     """The last act's findings. Every act must end as the scenario says."""
 
     def run(job):
-        def is_stuck(run):
-            return job.hangs and any(found.kind is Kind.HANG for found in run.findings)
-
         return record(
             *trainer_arguments(job, tmp_path),
             ranks=job.ranks,
@@ -44,7 +45,7 @@ def play(record, tmp_path):
 
 
 def test_lost_weights_differ_at_step_zero_and_look_fresh(play):
-    first = play("lost-weights")[0]
+    first = play("lost-weights", "--steps 40")[0]
     assert first.step == 0 and "blocks.0.up.weight" in first.parameters
     assert "freshly initialised" in first.summary
 

@@ -59,6 +59,7 @@ SCENARIOS = {
                 "The same in two stages, which are constructed anew after the loading.",
                 f"--load {CHECKPOINT} --strategy pp --fault lost-weights",
                 ranks=2,
+                finding=Kind.STALE_CHECKPOINT,
             ),
             Comparison("fine-tuning", "pipeline", "diverged"),
         ),
