@@ -12,6 +12,7 @@ from tracker.demo.scenarios import SCENARIOS
 def test_the_demo_trains_under_torchrun_and_names_the_rank_that_drifts(data, cli):
     (cli.cwd / "tracker.py").write_text("raise SystemExit('the user\\'s own file')")
     done = Scripts(data).start([sys.executable, "-P", "-m", "tracker", "demo"])
+    (cli.cwd / "tracker.py").unlink()
     assert "replica_desync at step 25" in done.stderr
     assert "tracker dashboard" in done.stdout
     assert cli.sql("SELECT name, status, world_size FROM runs ORDER BY started_at") == [
