@@ -27,6 +27,10 @@ _REASONS = {
         "Make every load, cast, clamp and re-initialisation on every rank alike, or broadcast "
         "afterwards.",
     ),
+    "skipped": (
+        "Only some of them skipped the update.",
+        "Skip an update on every rank or on none.",
+    ),
     "gradients": (
         "Their gradients differed at the update: either not reduced, or changed afterwards.",
         "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracker import phrases
 from tracker.detectors.topology.bonds import Basis, Split
-from tracker.detectors.training.precursors import OWN_DOING, told
+from tracker.detectors.training.precursors import OWN_DOING, SKIPPED, told
 from tracker.findings import Severity
 from tracker.runners.probe.marks import REAL
 
@@ -60,7 +60,7 @@ class Drift:
 
     @property
     def reason(self) -> str:
-        """One of `start`, `outside`, `gradients`, `update` and `unknown`."""
+        """One of `start`, `outside`, `skipped`, `gradients`, `update` and `unknown`."""
         return str(self._evidence["reason"])
 
     def evidence(self) -> dict[str, Any]:
@@ -98,6 +98,8 @@ class Drift:
             return "start"
         if self._doers() and self._doers() != self.involved:
             return "outside"
+        if 0 < len(self.deeds.get((self.step, SKIPPED), ())) < len(self.involved):
+            return "skipped"
         marks = [{copy.mark for copy in split.copies} for split in self.splits if split.exact]
         if any(len(distinct) > 1 for distinct in marks):
             return "gradients"

@@ -12,6 +12,7 @@ _SIGNS = {
     "restored": "loaded a state dict",
     "edited": "changed the weights outside the optimizer",
 }
+SKIPPED = "skipped the update"
 OWN_DOING = (*_SIGNS.values(), "cast parameters")
 
 
@@ -52,7 +53,7 @@ def _deeds(before: Step, step: Step) -> Iterator[str]:
     # A load also shows as an edit.
     yield from [deed for field, deed in _SIGNS.items() if field in step.event][:1]
     if step.overflow:
-        yield "skipped the update"
+        yield SKIPPED
     if step.table is before.table:
         return
     earlier = {(p.model, p.name): p for p in before.table.parameters}

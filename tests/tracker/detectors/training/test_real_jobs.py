@@ -1,13 +1,30 @@
 """Each kind of fault on real ranks, beside the healthy jobs that look most like it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from tests.support.command_line import ROOT
+
 JOBS = Path(__file__).with_name("jobs")
 STEM, NORM, HEAD = ((f"{name}.weight", f"{name}.bias") for name in ("stem", "norm", "head"))
 ALL = (*STEM, *NORM, *HEAD)
+
+
+PAGE = " ".join((ROOT / "docs" / "findings.md").read_text().split())
+SHOWN = {  # in that page
+    *("replicas.rollback_on_rank_zero", "replicas.untied_by_assignment"),
+    *("replicas.decay_on_one_rank", "replicas.same_loader_other_dropout"),
+    *("updates.overflow_after_the_all_reduce", "updates.gradient_not_finite"),
+    *("updates.optimizer_of_a_copy", "updates.one_optimizer_not_cleared"),
+    "checkpoints.resume_without_scheduler",
+}
+
+
+def without_paths(text):
+    return re.sub(r"\S*/", "", text)
 
 
 @pytest.fixture
@@ -134,6 +151,8 @@ def test_a_fault_is_named_with_its_step_ranks_and_parameters(run, fault):
     assert fault.parameters in (None, cause.parameters)
     assert fault.says in cause.summary
     assert all(effect.caused_by == cause.id for effect in effects)
+    if fault.job in SHOWN:
+        assert without_paths(cause.summary) in without_paths(PAGE)
 
 
 @pytest.mark.parametrize(("job", "world_size", "layout"), HEALTHY, ids=[job for job, *_ in HEALTHY])
