@@ -16,6 +16,7 @@ from pathlib import Path
 from torch.distributed import TCPStore
 
 from tracker.assessment import Assessment
+from tracker.detectors.inspection import FAILED
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
@@ -105,6 +106,7 @@ class Launcher:
         assert until or not any(codes), "\n".join(outputs)
         recorded = Recorded(folder, codes, outputs, live, Monitor(folder).poll())
         assert recorded.assessment.findings == live.findings
+        assert not [gap for gap in live.coverage.not_checked if FAILED in gap]
         return recorded
 
     def _supervise(self, pids, monitor, log, until):

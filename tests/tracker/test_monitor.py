@@ -119,6 +119,13 @@ def test_the_coverage_names_what_was_not_recorded(data):
     ]
 
 
+def test_a_detector_that_fails_is_named_and_the_others_go_on(data):
+    run = WrittenRun(data, ranks=3).step(carried="no positions").step(drifted=[1]).end()
+    assessment = Monitor(run.folder).poll()
+    assert [finding.kind for finding in assessment.findings] == ["replica_desync"]
+    assert "the StaleGradients detector's part: it failed" in assessment.coverage.not_checked[0]
+
+
 def test_the_latest_word_on_a_run_wins_whichever_log_holds_it(data):
     run = WrittenRun(data, config={"lr": 1, "depth": 2})
     now = time.time()

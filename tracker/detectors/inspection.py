@@ -1,8 +1,9 @@
 """The detectors of one attempt, fed together."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tracker import phrases
 from tracker.assessment import Coverage
@@ -11,7 +12,7 @@ from tracker.detectors.alignment import Alignment
 from tracker.detectors.base import Detector
 from tracker.detectors.catalogue import DETECTORS, TOPOLOGY_DETECTORS
 from tracker.detectors.state import Attempt, Process
-from tracker.detectors.topology.inference import Topology
+from tracker.detectors.topology.inference import Topology, TopologyDetector
 from tracker.detectors.topology.layout import Layout
 from tracker.findings import Finding
 from tracker.logs.reader import Event
@@ -23,6 +24,7 @@ WANTED = frozenset(Topology.EVENTS).union(
     *(detector.EVENTS for detector in TOPOLOGY_DETECTORS),
     *(detector.EVENTS for detector in DETECTORS),
 )
+FAILED = "detector's part: it failed"
 
 
 class Inspection:
@@ -36,6 +38,7 @@ class Inspection:
             *(kind(attempt, topology) for kind in TOPOLOGY_DETECTORS),
             *(kind(attempt) for kind in DETECTORS),
         ]
+        self._failures: dict[Detector, str] = {}
         self._listeners: dict[str, list[Detector]] = defaultdict(list)
         for detector in self._detectors:
             for kind in detector.EVENTS:
@@ -46,16 +49,30 @@ class Inspection:
 
     def see_event(self, process: Process, event: Event) -> None:
         for detector in self._listeners.get(event["type"], ()):
-            detector.see_event(process, event)
+            self._ask(detector, detector.see_event, process, event)
 
     def advance(self) -> None:
         """Show the detectors each iteration that every rank has now reported."""
         for step in self.alignment.ready():
             for detector in self._detectors:
-                detector.see_step(step)
+                self._ask(detector, detector.see_step, step)
+
+    def _ask(self, detector: Detector, method: Callable[..., Any], *args: Any) -> list[Any]:
+        """A detector that fails is turned off, so that the others and the run's curves go on."""
+        if detector in self._failures:
+            return []
+        try:
+            return list(method(*args) or ())
+        except Exception as error:
+            name, reason = type(detector).__name__, f"{type(error).__name__}: {error}"
+            self._failures[detector] = f"the {name} {FAILED} ({reason})."
+            if detector is self._topology:
+                others = (one for one in self._detectors if isinstance(one, TopologyDetector))
+                self._failures |= dict.fromkeys(others, self._failures[detector])
+            return []
 
     def findings(self, now: float) -> list[Finding]:
-        found = (finding for detector in self._detectors for finding in detector.findings(now))
+        found = (f for one in self._detectors for f in self._ask(one, one.findings, now))
         heard = (silence.audible(self.attempt.run, finding) for finding in found)
         ahead = self._job_steps_ahead()
         placed = [
@@ -77,7 +94,8 @@ class Inspection:
         return None
 
     def coverage(self) -> Coverage:
-        gaps = [gap for detector in self._detectors for gap in detector.not_checked()]
+        gaps = [gap for one in self._detectors for gap in self._ask(one, one.not_checked)]
+        gaps += dict.fromkeys(self._failures.values())
         if late := self.alignment.late:
             gaps.append(f"{phrases.count(late, 'step')} that came long after the other ranks'.")
         if silenced := self.attempt.run.settings.get("silence"):
