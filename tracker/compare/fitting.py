@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -109,11 +110,14 @@ def may_be_equal(reference: Unit, candidate: Unit) -> bool:
     return bool((gaps <= 2 * start_tolerance(reference, candidate) * candidate.norms).any())
 
 
-def fit(reference: Unit, candidate: Unit, mixed: bool = False) -> Fit | None:
+def fit(
+    reference: Unit, candidate: Unit, mixed: bool = False, rearranged: bool = True
+) -> Fit | None:
     """The likeliest fit, even if the values differ; None if no shapes agree.
 
     Constant weights fit any layout, so there the gradients choose. Should those differ anyway,
-    `mixed` says that the values are likely to be in another order.
+    `mixed` says that the values are likely to be in another order. Without `rearranged`, no other
+    order is tried.
     """
     tolerance = start_tolerance(reference, candidate)
     options = [
@@ -124,11 +128,12 @@ def fit(reference: Unit, candidate: Unit, mixed: bool = False) -> Fit | None:
     ]
     plain = [option for option in options if option.view is View.SAME]
     others = [option for option in options if option.view is not View.SAME]
+    exotic = chain(others, _rearranged(plain) if rearranged else ())
     if reference.is_constant and candidate.is_constant:
-        if found := _by_gradients(plain, others, mixed):
+        if found := _by_gradients(plain, exotic, mixed):
             return found
     elif may_be_equal(reference, candidate):
-        for option in (*plain, *others, *_rearranged(plain)):
+        for option in chain(plain, exotic):
             if option.starts_equal:
                 return option
     for option in others:
@@ -140,14 +145,14 @@ def fit(reference: Unit, candidate: Unit, mixed: bool = False) -> Fit | None:
     return min(exact, key=lambda option: np.median(option.start_distances), default=None)
 
 
-def _by_gradients(plain: list[Fit], others: list[Fit], mixed: bool) -> Fit | None:
+def _by_gradients(plain: list[Fit], exotic: Iterator[Fit], mixed: bool) -> Fit | None:
     best = None
     for option in plain:
         if option.starts_equal and (best is None or option.misfit < best.misfit / 2):
             best = option
-    if best is not None and best.misfit < ALIKE / 10:
-        return best
-    rearranged = [option for option in (*others, *_rearranged(plain)) if option.starts_equal]
+            if best.misfit < ALIKE / 10:
+                return best
+    rearranged = [option for option in exotic if option.starts_equal]
     if mixed and (likely := [option for option in rearranged if option.is_mixed]):
         return min(likely, key=lambda option: option.misfit)
     if best is not None and best.misfit < ALIKE:

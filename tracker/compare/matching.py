@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
+
+import numpy as np
 
 from tracker.compare.fitting import ALIKE, Fit, fit, may_be_equal
 from tracker.compare.fusion import fusions
 from tracker.compare.mapping import NameMapping
 from tracker.compare.pieces import Piece
+from tracker.compare.precision import weight_tolerance
 from tracker.compare.units import Unit, stagings, units_of
+
+_MOST_TRIED = 4  # ways of forming stages
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,18 +63,31 @@ def match(reference: Sequence[Piece], candidate: Sequence[Piece], mapping: NameM
     if mapping.ranks:  # a rank that is named does not share its names with every other
         their_options = their_options[1:] or their_options
     mapping.check(our_options[0], their_options[0])
-    best = None
-    for ours in our_options:
-        for theirs in their_options:
-            matching = _Matcher(ours, theirs, mapping).run()
-            if best is None or matching.quality > best.quality:
-                best = matching
-            named = all(pair.by in ("name", "mapping") for pair in matching.pairs)
-            equal = all(pair.starts_equal for pair in matching.pairs)
-            if matching.is_complete and (equal or (named and len(our_options) == 1)):
-                return matching if matching.quality >= best.quality else best
-    assert best is not None
-    return best
+    plainest = our_options[0], their_options[0]
+    options = sorted(product(our_options, their_options), key=lambda units: -_explained(*units))
+    if {unit.name for unit in plainest[0]} <= {unit.name for unit in plainest[1]}:
+        options.sort(key=lambda units: units != plainest)
+    tried = []
+    for ours, theirs in options[:_MOST_TRIED]:
+        tried.append(matching := _Matcher(ours, theirs, mapping).run())
+        named = all(pair.by in ("name", "mapping") for pair in matching.pairs)
+        equal = all(pair.starts_equal for pair in matching.pairs)
+        if matching.is_complete and (equal or (named and len(our_options) == 1)):
+            break
+    return max(tried, key=lambda matching: matching.quality)
+
+
+def _explained(reference: list[Unit], candidate: list[Unit]) -> int:
+    """How many pieces make up a whole whose norm the other run has too. It is quick to tell."""
+    sides = [[unit for unit in units if not unit.is_constant] for units in (reference, candidate)]
+    dtypes = {unit.parameter.dtype for units in sides for unit in units}
+    tolerance, count = weight_tolerance(*dtypes), 0
+    for own, other in (sides, sides[::-1]):
+        norms = np.array([norm for unit in other for norm in unit.agreed_norms])
+        for unit in own:
+            if any((abs(norms - norm) <= tolerance * norm).any() for norm in unit.agreed_norms):
+                count += len(unit.pieces)
+    return count
 
 
 class _Matcher:
@@ -120,7 +138,8 @@ class _Matcher:
 
     def _namesake(self, unit: Unit) -> Unit | None:
         name = self._mapping.target(unit) or unit.name
-        found = self._named.get(name, [])
+        known = (self._named[own] for own in (name, *unit.parameter.tied) if own in self._named)
+        found = next(known, [])
         for narrower in (
             [ours for ours in found if ours.name == name],
             [ours for ours in found if ours.parameter.model == unit.parameter.model],
@@ -138,18 +157,19 @@ class _Matcher:
         """Among equal weights, as in layers that began as copies, the gradients choose."""
         namesake = self._namesake(unit)
         options = []
-        for ours in sorted(self._ours, key=lambda ours: ours is not namesake):
+        for ours in sorted(
+            self._ours, key=lambda ours: (ours is not namesake, ours in self._taken)
+        ):
             if ours.is_constant != unit.is_constant or not may_be_equal(ours, unit):
                 continue
-            found = self._fit(ours, unit)
+            # A sum and a norm are too little to tell constants apart by.
+            found = fit(ours, unit, rearranged=not unit.is_constant)
             if found is None or not found.starts_equal:
                 continue
             alike = ours.learns and unit.learns and found.misfit < ALIKE
-            # A sum and a norm are too little to tell constants apart by.
-            alike &= not (unit.is_constant and found.is_mixed)
             if alike or not unit.is_constant:
                 options.append((found.misfit if alike else ALIKE, ours in self._taken, ours, found))
-            if alike and ours is namesake and found.misfit < ALIKE / 100:
+            if alike and ours not in self._taken and found.misfit < ALIKE / 1000:
                 break
         if options:
             _, _, ours, found = min(options, key=lambda option: (round(option[0], 3), option[1]))

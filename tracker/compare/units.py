@@ -58,8 +58,17 @@ class Unit:
     @cached_property
     def norms(self) -> Floats:
         """Those that its initial weights have under some layout."""
+        return np.array([copies[0] for copies in self._norms_of_copies])
+
+    @cached_property
+    def agreed_norms(self) -> list[float]:
+        """Those that all copies have."""
+        return [norms[0] for norms in self._norms_of_copies if np.ptp(norms) <= 1e-6 * norms[0]]
+
+    @cached_property
+    def _norms_of_copies(self) -> list[Floats]:
         squares = np.array([piece.sketch.squares[START] for piece in self.pieces])
-        return np.sqrt([squares[list(groups[0])].sum() for groups in groupings(len(squares))])
+        return [np.sqrt(squares[np.array(groups)].sum(1)) for groups in groupings(len(squares))]
 
     @cached_property
     def is_constant(self) -> bool:

@@ -166,6 +166,8 @@ def _unreduced(crossing: Crossing) -> Finding | None:
                 if distance(whole, total.times(share)) <= crossing.limit(track):
                     found.setdefault(word, []).append(track)
     for word, tracks in found.items():
+        if len(tracks) < 0.8 * len(crossing.tracks):
+            continue  # a missing all-reduce inside the backward pass, which spoils others too
         tied = len({track.pair.candidate.name for track in tracks}) > 1 and all(
             track.pair.reference.parameter.aliases for track in tracks
         )

@@ -1,0 +1,66 @@
+"""The kernel computes what the definition says, for every kind of tensor."""
+
+import numpy as np
+import pytest
+import torch
+
+from tracker.compare.pieces import stored_records
+from tracker.runners.probe.sketches.definition import MODULUS, frequencies, matrix_shape
+from tracker.runners.probe.sketches.kernel import sketch
+from tracker.runners.probe.sketches.schedule import is_sketched
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def by_definition(tensor):
+    matrix = tensor.to_dense().double().reshape(matrix_shape(tensor.shape)).numpy()
+    record = [np.linalg.norm(matrix), matrix.sum()]
+    for pair in frequencies(matrix.shape[1]):
+        down, across = (
+            np.exp(2j * np.pi * (np.arange(count) * f % MODULUS) / MODULUS)
+            for count, f in zip(matrix.shape, pair, strict=True)
+        )
+        component = down @ matrix @ across
+        record += [component.real, component.imag]
+    return np.array(record)
+
+
+TENSORS = {
+    "scalar": lambda: noise(),
+    "empty": lambda: noise(0, 4),
+    "long vector": lambda: noise(50_001),
+    "tall": lambda: noise(9000, 40),
+    "wide": lambda: noise(3, 9000),
+    "transposed": lambda: noise(300, 200).T,
+    "channels last": lambda: noise(64, 32, 5, 5).to(memory_format=torch.channels_last),
+    "bfloat16": lambda: noise(20, 30).bfloat16(),
+    "sparse": lambda: (noise(50, 8) * (noise(50, 1) > 0)).to_sparse(1),
+}
+
+
+@pytest.mark.parametrize("kind", TENSORS)
+def test_a_sketch_is_what_its_definition_says_even_under_autocast(kind):
+    tensor = TENSORS[kind]()
+    with torch.autocast("cpu"):
+        positions, records = stored_records(sketch({7: tensor, 2: None, 3: torch.arange(3)}))
+    expected = by_definition(tensor)
+    assert positions.tolist() == [7]
+    assert np.abs(records[0] - expected).max() <= 5e-6 * expected[0]
+
+
+def test_sketching_draws_no_random_number_and_changes_no_value():
+    tensor, state = noise(300, 300), torch.get_rng_state()
+    sketch({0: tensor}, torch.tensor(8.0))
+    assert torch.equal(tensor, noise(300, 300)) and torch.equal(state, torch.get_rng_state())
+
+
+def test_every_rank_sketches_the_first_steps_and_the_powers_of_two(monkeypatch):
+    def steps(values):
+        return [step for step in range(1, 100) if is_sketched(step, values)]
+
+    assert steps(10**8) == [1, 2, 3, 4, 5, 8, 16, 32, 64]
+    assert steps(1000) == [*range(1, 33), 64]
+    monkeypatch.setenv("TRACKER_SKETCH_STEPS", "9")
+    assert steps(10**8) == steps(1000) == [*range(1, 10), 16, 32, 64]

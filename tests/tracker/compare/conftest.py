@@ -1,0 +1,27 @@
+import functools
+from pathlib import Path
+
+import pytest
+
+from tracker.logs.folder import DataFolder
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+
+@pytest.fixture(scope="session")
+def shared_data(tmp_path_factory):
+    return DataFolder(tmp_path_factory.mktemp("compare") / "data")
+
+
+@pytest.fixture(scope="session")
+def recorded(launcher, shared_data):
+    """Records a script once, however many tests ask for that run."""
+
+    @functools.cache
+    def record(script, arguments="", ranks=0, **env):
+        command = [SCRIPTS / f"{script}.py", *arguments.split()]
+        run = launcher.record(shared_data, *command, ranks=ranks, env=env)
+        assert not run.events("instrument_failed")
+        return run.folder
+
+    return record
