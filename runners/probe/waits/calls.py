@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import time
 from collections import deque
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,7 +50,7 @@ _COLLECTIVES = (
 
 
 class Call(NamedTuple):
-    number: int  # among all of this process's calls
+    time_ns: int  # on the Flight Recorder's clock
     step: int
     group: str
     seq: int
@@ -84,7 +85,7 @@ class Calls(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self.count = self.finished = 0
+        self.finished = 0
         self.on_fork()
 
     def attach(self) -> None:
@@ -150,11 +151,10 @@ class Calls(Instrument):
     def _begin(
         self, group: Group, seq: int, op: str, tensor: Any, *route: Any
     ) -> tuple[Call, bool]:
-        self.count += 1
         caller, direct = _caller(sys._getframe(2))
         shape, dtype = (None, None) if tensor is None else (tensor.shape, tensor.dtype)
         step = self.probe.completed + 1
-        call = Call(self.count, step, group.name, seq, op, shape, dtype, caller, *route)
+        call = Call(time.time_ns(), step, group.name, seq, op, shape, dtype, caller, *route)
         self.recent.append(call)
         return call, direct
 
@@ -216,11 +216,16 @@ def _plain_types() -> tuple[type, ...]:
 def _options(op: str, options: Any, group: Group) -> str | None:
     """What else the ranks must agree on, and the Flight Recorder does not keep."""
     if op == "all_reduce" and hasattr(options, "reduceOp"):
-        return str(options.reduceOp.op.name).lower()
+        return _reduction(options.reduceOp.op)
     if op in ("broadcast", "reduce", "gather", "scatter") and hasattr(options, "rootRank"):
         root = options.rootRank
         return f"root {group.ranks[root] if 0 <= root < len(group.ranks) else root}"
     return None
+
+
+@functools.cache
+def _reduction(kind: Any) -> str:
+    return str(kind.name).lower()  # pybind11 searches for the name each time
 
 
 def _caller(frame: FrameType | None) -> tuple[frames.Place | None, bool]:

@@ -28,7 +28,7 @@ class Collectives(Instrument):
     def on_rank(self) -> None:
         self._step_ends_ns: deque[int] = deque(maxlen=MOST_KEPT)
         self._last_step = 0
-        self._logged_ns, self._logged_call = time.time_ns(), 0
+        self._recorded_ns = self._made_ns = time.time_ns()  # what came before is logged
 
     def after_update(self, step: Step) -> None:
         if step.number != self._last_step:
@@ -70,13 +70,16 @@ class Collectives(Instrument):
 
     def _log(self, entries: list[dict[str, Any]], most: int) -> None:
         """Each call once. Without a Flight Recorder, those made in Python stand in."""
-        new = [one for one in entries if one["time_created_ns"] > self._logged_ns]
-        calls = [self._call(entry) for entry in new[-most:] if not entry.get("is_p2p")]
-        made = [call for call in self._calls.recent.copy() if call.number > self._logged_call]
-        calls += [call.fields() for call in made if call.is_transfer or not entries][-most:]
-        if new:
-            self._logged_ns = new[-1]["time_created_ns"]
+        recorded = [(entry["time_created_ns"], entry) for entry in entries]
+        recorded = [pair for pair in recorded if pair[0] > self._recorded_ns]
+        made = [call for call in self._calls.recent.copy() if call.time_ns > self._made_ns]
+        calls = [(ns, self._call(one)) for ns, one in recorded[-most:] if not one.get("is_p2p")]
+        own = [call for call in made if call.is_transfer or not entries]
+        calls += [(call.time_ns, call.fields()) for call in own[-most:]]
+        if recorded:
+            self._recorded_ns = recorded[-1][0]
         if made:
-            self._logged_call = made[-1].number
+            self._made_ns = made[-1].time_ns
         if calls:
-            self.probe.emit("collectives", entries=sorted(calls, key=lambda call: call["step"]))
+            calls.sort(key=lambda pair: pair[0])
+            self.probe.emit("collectives", entries=[call for _, call in calls])

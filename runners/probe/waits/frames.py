@@ -76,7 +76,8 @@ def site(stack: Iterable[Place]) -> str | None:
 def described(stack: list[Place]) -> list[dict[str, Any]]:
     """Outermost first, as Python prints them."""
     frames = []
-    for file, line, function in reversed(stack[:MOST_FRAMES]):
+    outer = [place for place in stack[MOST_FRAMES:] if is_own(place[0])]
+    for file, line, function in reversed(stack[:MOST_FRAMES] + outer[:MOST_FRAMES]):
         frame: dict[str, Any] = {"file": shown(file), "line": line, "function": function}
         if is_own(file):
             frame.update(own=True, code=linecache.getline(file, line).strip()[:200])

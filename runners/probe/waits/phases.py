@@ -39,9 +39,9 @@ class Phases(Instrument):
     def on_rank(self) -> None:
         self.thread = threading.get_ident()
         self._phase = self._before_wait = FORWARD
-        self._since, self._cpu = time.perf_counter(), time.process_time()
+        self._since = time.perf_counter()
         self._spent = [0.0] * 5
-        self._queued = _seconds_queued()
+        self._scheduled = _scheduled()
 
     def _hook(self, torch: Any) -> None:
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
@@ -114,21 +114,21 @@ class Phases(Instrument):
         if step.updates or self.probe.journal.world_size == 1:
             return
         spent, self._spent = self._spent, [0.0] * 5
-        used, self._cpu = self._cpu, time.process_time()
         self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
         if sum(spent) >= SHORTEST_S:
-            queued, self._queued = self._queued, _seconds_queued()
-            parts = (*spent, self._cpu - used, self._queued - queued)
+            before, self._scheduled = self._scheduled, _scheduled()
+            parts = (*spent, *(new - old for new, old in zip(self._scheduled, before)))
             step.fields["spent"] = [round(1000 * part) for part in parts]
 
 
-def _seconds_queued() -> float:
-    """How long this thread has been ready to run with no core free; 0 where that is not told."""
+def _scheduled() -> list[float]:
+    """This thread's seconds on a core, and ready to run with no core free."""
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            return int(file.read(128).split()[1]) / 1e9
-    except (OSError, IndexError, ValueError):
-        return 0.0
+            running, queued = map(int, file.read(128).split()[:2])
+    except (OSError, ValueError):
+        running = queued = 0
+    return [running / 1e9 or time.thread_time(), queued / 1e9]
 
 
 def _length(iterator: Any) -> int | None:

@@ -27,12 +27,12 @@ def test_the_first_steps_calls_are_all_logged_and_then_only_the_last(record, tmp
         ("0", [0, 1]),
         ("1", [0, 1]),
     ]
-    third = {(e["op"], e["site"], e.get("peer")) for e in entries(recorded, 1) if e["step"] == 3}
-    assert third == {
+    third = [(e["op"], e["site"], e.get("peer")) for e in entries(recorded, 1) if e["step"] == 3]
+    assert third == [
         ("recv", site(path, "batch_isend_irecv"), 0),
         ("all_to_all", site(path, "all_to_all"), None),
         ("all_reduce", site(path, ".backward()"), None),
-    }
+    ]
     logged = [(entry["op"], entry["group"], entry["seq"]) for entry in entries(recorded)]
     assert len(logged) == len(set(logged))
     assert max(entry["step"] for entry in entries(recorded)) == 20
