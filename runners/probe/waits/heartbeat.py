@@ -102,7 +102,7 @@ class Pulse:
         status = self._probe.guard.run(Collectives.name, self._collectives.status)
         completed, incomplete = status or ([], False)
         self._incomplete = incomplete or self._phases.thread in self._calls.awaited
-        marker = (self._probe.completed, self._calls.finished, completed)
+        marker: tuple[Any, ...] = (self._probe.completed, self._calls.finished, completed)
         if marker[0] != self._marker[0]:
             self._stepped = now
         if marker != self._marker:

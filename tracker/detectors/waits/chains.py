@@ -23,7 +23,7 @@ class Wait:
 
 class Chains:
     def __init__(self, standings: Standings, world_size: int, now: float) -> None:
-        self._standings, self._world, self._now = standings, range(world_size), now
+        self._standings, self._world, self._now = standings, tuple(range(world_size)), now
         self._pending = {
             rank: one.pending for rank, one in standings.items() if not one.silence(now)
         }

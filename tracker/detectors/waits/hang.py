@@ -52,9 +52,8 @@ class Hang(Detector):
         hangs = {key: self._settled(hang) for key, hang in (self._recorded | self._seen).items()}
         self._seen = dict(list(hangs.items())[-MOST_HANGS:])
         if (hang := self._detect(now)) is not None:
-            # While the ranks of a hung job are being ended, it stays the hang that it was.
             earlier = next((old for old in hangs.values() if not old.resolved), None)
-            if earlier is None or not self._is_ending():
+            if earlier is None or not self._is_blurred(earlier, now):
                 hang = replace(hang, key=earlier.key if earlier else str(hang.step))
                 self._seen[hang.key] = hangs[hang.key] = hang
         return list(hangs.values())
@@ -102,8 +101,13 @@ class Hang(Detector):
             self._woke_at = now
         return self._woke_at is not None and now - self._woke_at < SILENT_S
 
-    def _is_ending(self) -> bool:
-        return any(one.failed or one.process.ended for one in self.standings.values())
+    def _is_blurred(self, hang: Finding, now: float) -> bool:
+        """Ranks that are being ended, or fall silent as they wait, leave a hang as it was."""
+        waiting = {rank for wait in hang.evidence.get("waits", ()) for rank in wait["waiting"]}
+        return any(
+            one.failed or one.process.ended or (rank in waiting and one.silence(now))
+            for rank, one in self.standings.items()
+        )
 
     def _progress(self, rank: int) -> int:
         return self.standings[rank].progress + self.standings[rank].process.steps

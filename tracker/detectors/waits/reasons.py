@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tracker import phrases
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.standing import Standing
-from tracker.runners.probe.waits.effort import BUSY_SHARE
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ def _silence(standing: Standing) -> Reason:
     advice = "`tracker status` on its host tells which, and with py-spy shows its native frames."
     if standing.outside_cpu is None:
         return Reason("has gone silent: stopped, holding the GIL, or cut off", advice)
-    if standing.outside_cpu >= 100 * BUSY_SHARE:
+    if standing.outside_cpu >= 1:  # it may get little of a crowded machine
         return Reason(
             "is holding the GIL: silent, but using CPU",
             "A native call or a regular expression is running away. With py-spy installed, "

@@ -192,6 +192,15 @@ def test_a_hang_keeps_its_id_and_resolves_when_progress_resumes():
     assert scene.analysis.assess(scene.now).status == "running"
 
 
+def test_the_blame_stays_where_it_is_when_a_waiting_rank_falls_silent():
+    scene = others_wait_for_rank_2()
+    scene.pause(2)
+    scene.after(62)
+    scene.silence(0)
+    scene.silence(1)
+    assert [hang.evidence["awaited"]["absent"] for hang in scene.after(200)] == [[2]]
+
+
 def test_a_collective_that_times_out_does_not_resolve_the_hang():
     scene = others_wait_for_rank_2()
     scene.pause(2)
