@@ -51,7 +51,8 @@ def test_a_rank_that_caught_an_exception_and_left_the_loop_is_named(record, tmp_
     )
 
     def all_have_spoken(run):
-        return [finding.ranks for finding in run.findings] == [(1,), (1,)]
+        found = of_kind(run, "hang") + of_kind(run, "collective_mismatch")
+        return [finding.ranks for finding in found] == [(1,), (1,)]
 
     recorded = record(path, ranks=3, until=all_have_spoken)
     hang = only_hang(recorded)
