@@ -15,9 +15,9 @@ _INTERRUPTIONS = ("KeyboardInterrupt", "SignalException")
 _REPORTS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
 _ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _LOST_PEER = re.compile(
-    r"connection (was )?(closed|reset|refused)|broken pipe|socket (closed|timeout)"
+    r"connection (was )?(closed|reset|refused)|broken pipe|socket (unexpectedly )?closed"
     r"|remote process exit|ncclRemoteError|communicator was aborted|pair closure"
-    r"|failed to (recv|pass monitoredBarrier)|connectFullMesh|timed out|wait timeout",
+    r"|failed to (recv|pass monitoredBarrier)|connectFullMesh|timed out|(wait|read|socket) timeout",
     re.IGNORECASE,
 )
 _IN_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|torch.distributed|^Dist[A-Z]", re.IGNORECASE)
