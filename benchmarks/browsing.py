@@ -62,7 +62,8 @@ def _require_every_run(listing: str) -> None:
 def _write_history(data: DataFolder) -> None:
     for number, steps in enumerate(_LENGTHS):
         run = SimulatedRun(data, ranks=1, parameters=2, name=f"run{number}", ago=steps)
-        run.train(steps)
+        for _ in range(steps):
+            run.step(detailed=False)
         run.finish()
 
 

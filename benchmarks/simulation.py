@@ -4,6 +4,7 @@ python -m benchmarks.simulation --ranks 1024 --steps 60 --drift 37 40
 """
 
 import math
+import random
 import resource
 import time
 from array import array
@@ -28,7 +29,6 @@ _LAYER = {
     "down.weight": ("Linear", [768, 3072]),
     "down.bias": ("Linear", [768]),
 }
-_DETAIL = ("digests", "norms", "gradients")
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,19 @@ class SimulatedRun:
         _allow_open_files()
         self.folder = data.new_run()
         self.steps, self._started, self._drift = 0, time.time() - ago, drift
-        self._random = np.random.default_rng(0)
-        self._norms = self._random.uniform(1, 30, parameters)
+        self._random, self._arrays = random.Random(0), np.random.default_rng(0)
+        self._norms = self._arrays.uniform(1, 30, parameters)
         self.supervisor = Log(self.folder.path, "supervisor", time=self._started)
         self._write(self.supervisor, "run", name=name, tags=["simulated"], config={"lr": 3e-4})
         self.logs = [self._open(rank, ranks) for rank in range(ranks)]
-        table = {"rows": _rows(parameters), "groups": [list(range(ranks))], "device": "cpu"}
-        [weights] = self._weights()
+        everyone = list(range(ranks))
+        table = {"rows": _rows(parameters), "groups": [everyone], "device": "cpu"}
+        [weights] = self._weights(detailed=True)
+        del weights["gradients"]
         for log in self.logs:
-            self._write(log, "group", name="0", ranks=table["groups"][0], description="default_pg")
+            self._write(log, "group", name="0", ranks=everyone, description="default_pg")
             self._write(log, "parameters", **table)
-            self._write(log, "baseline", step=0, constant=[], **_without(weights, "gradients"))
+            self._write(log, "baseline", step=0, constant=[], **weights)
             self._write(log, "settings", optimizer=0, kind="AdamW", groups=[{"eps": 1e-8}])
 
     def train(self, steps: int) -> None:
@@ -75,7 +77,7 @@ class SimulatedRun:
     def step(self, detailed: bool = True) -> None:
         """Every rank logs one step; without `detailed`, as on a step that a budget thins."""
         self.steps += 1
-        versions = [v if detailed else _without(v, *_DETAIL) for v in self._weights()]
+        versions = self._weights(detailed)
         trend = 2 + 8 / math.sqrt(1 + self.steps / 10)
         shared = {
             "step": self.steps,
@@ -84,9 +86,8 @@ class SimulatedRun:
             "lr": 3e-4,
             "batch_number": self.steps,
         }
-        losses = self._random.normal(trend, 0.05, len(self.logs)).tolist()
-        batches = self._random.integers(2**32, size=len(self.logs)).tolist()
-        for rank, (log, loss, batch) in enumerate(zip(self.logs, losses, batches, strict=True)):
+        for rank, log in enumerate(self.logs):
+            loss, batch = self._random.gauss(trend, 0.05), self._random.getrandbits(32)
             weights = versions[-1 if self._drift and rank == self._drift.rank else 0]
             own: dict[str, Any] = {"loss": loss, "own_gradient": marks.mark(batch, 1.0)}
             own |= dict.fromkeys(("batch", "inputs"), f"{batch:08x}")
@@ -115,19 +116,20 @@ class SimulatedRun:
     def _write(self, log: Log, kind: str, /, **fields: Any) -> None:
         log.write(kind, {"time": round(self._started + self.steps, 4), **fields})
 
-    def _weights(self) -> list[dict[str, str]]:
+    def _weights(self, detailed: bool) -> list[dict[str, str]]:
         """This step's fields on a healthy rank, then on one that has drifted."""
         count = len(self._norms)
-        self._norms *= self._random.normal(1, 1e-4, count)
-        digests = array("Q", self._random.bytes(8 * count))
-        gradients = self._random.integers(marks.REAL, 2**16, count, dtype=np.uint16)
+        versions = [digests := array("Q", self._random.randbytes(8 * count))]
+        if self._drift and self.steps >= self._drift.step:
+            versions.append(digests[:-1] + array("Q", [digests[-1] ^ 1]))
+        if not detailed:
+            return [{"digest": whole_digest(version)} for version in versions]
+        self._norms *= self._arrays.normal(1, 1e-4, count)
+        gradients = self._arrays.integers(marks.REAL, 2**16, count, dtype=np.uint16)
         rest = {
             "norms": pack(array("f", self._norms.astype(np.float32).tobytes())),
             "gradients": pack(array("H", gradients.tobytes())),
         }
-        versions = [digests]
-        if self._drift and self.steps >= self._drift.step:
-            versions.append(digests[:-1] + array("Q", [digests[-1] ^ 1]))
         return [{"digest": whole_digest(v), "digests": pack(v), **rest} for v in versions]
 
 
@@ -140,10 +142,6 @@ def _rows(parameters: int) -> list[dict[str, Any]]:
         for name, (module, shape) in _LAYER.items()
     ]
     return rows[:parameters]
-
-
-def _without(fields: dict[str, str], *keys: str) -> dict[str, str]:
-    return {key: value for key, value in fields.items() if key not in keys}
 
 
 def _allow_open_files() -> None:

@@ -55,7 +55,7 @@ class Parameter:
 
     @classmethod
     def from_row(cls, row: dict[str, Any], groups: list[tuple[int, ...]]) -> Self:
-        known = {
+        known: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in row.items()
             if key in cls.__dataclass_fields__
