@@ -1,0 +1,45 @@
+"""`tracker compare` and `tracker.assert_equivalent`."""
+
+import shutil
+
+import pytest
+
+import tracker
+from tracker.errors import UsageError
+
+
+@pytest.fixture
+def runs(recorded, data):
+    arguments = {"plain": "", "same": " renamed", "wrong": " frozen", "other": " shuffled"}
+    for name, own in arguments.items():
+        shutil.copytree(recorded("classifier", own).path, data.run(name).path, symlinks=True)
+        data.run(name).edit(name=name, config={"model": {"variant": name}, "width": 24})
+
+
+def test_the_exit_code_is_the_verdict(runs, cli):
+    assert "MATCH: same" in cli("compare", "plain", "same", "--map", "a=stem").stdout
+    assert cli.json("compare", "plain", "other", code=3)["verdict"] == "inconclusive"
+    report = cli.json("compare", "plain", "wrong", code=1)
+    assert report["verdict"] == "diverged"
+    (finding,) = report["findings"]
+    assert (finding["kind"], finding["step"], finding["ranks"]) == ("strategy_divergence", 1, [0])
+    assert [d for d in report["differences"] if d["section"] == "config"] == [
+        {"section": "config", "key": "model.variant", "reference": "plain", "candidate": "wrong"}
+    ]
+
+
+def test_a_bad_request_gets_one_sentence(runs, cli):
+    result = cli("compare", "plain", "same", "--map=a", code=2)
+    assert (result.stdout, len(result.stderr.splitlines())) == ("", 1)
+    with pytest.raises(UsageError, match="tolerance"):
+        tracker.assert_equivalent("plain", "same", tolerance=float("nan"))
+    with pytest.raises(UsageError, match="nobody"):
+        tracker.assert_equivalent("plain", "nobody")
+
+
+def test_assert_equivalent_fails_with_the_report_unless_the_runs_match(runs):
+    assert tracker.assert_equivalent("plain", "same").verdict == "match"
+    with pytest.raises(AssertionError, match=r"(?s)^DIVERGED.*no gradient for stem\.weight"):
+        tracker.assert_equivalent("plain", "wrong")
+    with pytest.raises(AssertionError, match=r"^INCONCLUSIVE"):
+        tracker.assert_equivalent("plain", "other")
