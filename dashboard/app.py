@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from tracker.dashboard import elements, live, location
+from tracker.dashboard import elements, live
 from tracker.errors import TrackerError
 from tracker.figures.panels import banner
 
@@ -23,12 +23,11 @@ def main() -> None:
     icon = elements.asset("icon.svg")
     st.set_page_config(page_icon=icon, layout="wide")
     st.logo(icon)
-    pages = {
-        name: st.Page(f"screens/{name}.py", title=title, url_path=name, default=name == "runs")
+    pages = [
+        st.Page(f"screens/{name}.py", title=title, url_path=name, default=name == "runs")
         for name, title in PAGES.items()
-    }
-    current = st.navigation(list(pages.values()), position="top")
-    location.follow(pages, current.url_path or "runs")
+    ]
+    current = st.navigation(pages, position="top")
     elements.install_styles()
     try:
         live.begin()

@@ -26,7 +26,7 @@ def edit_button(run_id: str) -> None:
     if not may_edit([run_id]):
         st.button("Edit", disabled=True, help=READ_ONLY)
         return
-    about = live.feed().store.assessment(run_id).description
+    about = live.feed().store.run(run_id)
     known = sorted({tag for run in live.feed().runs() for tag in run.tags} | set(about.tags))
     before = {
         "name": about.name,

@@ -14,7 +14,6 @@ import plotly.graph_objects as go
 import streamlit as st
 from markupsafe import Markup
 
-from tracker.dashboard import location
 from tracker.figures import style
 from tracker.figures.markup import join, tag
 
@@ -34,11 +33,8 @@ def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
     # Names may hold recorded text, and a component's key may not hold every character.
     key = f"{kind}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
 
-    def go_there() -> None:
-        location.request(st.session_state[key].get("go"))
-
-    component = st.components.v2.component(kind, js=asset(f"{kind}.js"), isolate_styles=False)
-    component(key=key, data=data, on_go_change=go_there)
+    script = asset("go.js") + asset(f"{kind}.js")
+    st.components.v2.component(kind, js=script, isolate_styles=False)(key=key, data=data)
 
 
 def panel(name: str, *content: Markup | None) -> None:

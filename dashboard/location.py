@@ -3,15 +3,11 @@
 import math
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qs, urlsplit
 
 import streamlit as st
-from streamlit.navigation.page import StreamlitPage
 
 from tracker.figures.markup import address
 from tracker.store.series import Window
-
-_PENDING = "pending-move"
 
 
 def text(name: str, default: str = "") -> str:
@@ -54,23 +50,3 @@ def change(changes: Mapping[str, Any]) -> None:
 def here(page: str, **changes: Any) -> str:
     """A link to a page, with the current parameters and some changes."""
     return address(page, **_merged(_params(), changes))
-
-
-def request(move: Mapping[str, Any]) -> None:
-    """Note where a click leads: `to` a link, with `params` changed. A callback cannot go there."""
-    st.session_state[_PENDING] = move
-
-
-def follow(pages: Mapping[str, StreamlitPage], current: str) -> None:
-    move = st.session_state.pop(_PENDING, None)
-    if not move:
-        return
-    page, params = current, _params()
-    if "to" in move:
-        link = urlsplit(move["to"])
-        page, params = link.path.removeprefix("./") or "runs", parse_qs(link.query)
-    params = _merged(params, move.get("params", {}))
-    if page == current:
-        st.query_params.from_dict(params)
-    elif page in pages:
-        st.switch_page(pages[page], query_params=params)

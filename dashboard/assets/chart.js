@@ -1,4 +1,4 @@
-// Draws a Plotly figure in place, and reports zooms and clicks.
+// Draws a Plotly figure in place, and puts zooms and clicks into the address.
 
 function plotly(source) {
   window.trackerPlotly ??= new Promise((resolve, reject) => {
@@ -17,19 +17,19 @@ function listen(plot) {
   plot.on("plotly_relayout", (change) => {
     if (!plot.options.zoom) return;
     const edges = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-    if (change["xaxis.autorange"]) plot.report({ params: { from: null, to: null } });
+    if (change["xaxis.autorange"]) go(location.href, { from: null, to: null });
     else if (edges.some((edge) => edge !== undefined)) {
       const [from, to] = plot.layout.xaxis.range.map((edge) => Math.round(edge * 100) / 100);
-      plot.report({ params: { from, to } });
+      go(location.href, { from, to });
     }
   });
   plot.on("plotly_click", ({ points }) => {
     const { click, offset } = plot.options;
-    if (click) plot.report({ to: click, params: { step: Math.round(points[0].x) - offset } });
+    if (click) go(click, { step: Math.round(points[0].x) - offset });
   });
 }
 
-export default function ({ parentElement, data, setTriggerValue }) {
+export default function ({ parentElement, data }) {
   let plot = parentElement.querySelector(".chart");
   if (!plot) {
     parentElement.classList.add("tracker");
@@ -38,7 +38,6 @@ export default function ({ parentElement, data, setTriggerValue }) {
   }
   plot.style.height = `${data.height}px`;
   plot.options = data;
-  plot.report = (where) => setTriggerValue("go", where);
   plotly(data.library).then((Plotly) => {
     const { figure, config } = plot.options;
     if (plot.source === figure || !plot.isConnected) return;

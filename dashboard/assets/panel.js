@@ -1,4 +1,4 @@
-// Shows HTML built by tracker.figures.markup, and reports clicks on its links and tick boxes.
+// Shows HTML built by tracker.figures.markup, whose links and tick boxes change the address.
 
 // Changing only what differs keeps scroll positions, open sections and a click in progress.
 function update(shown, wanted) {
@@ -22,7 +22,7 @@ function update(shown, wanted) {
   while (shown.childNodes.length > fresh.length) shown.lastChild.remove();
 }
 
-export default function ({ parentElement, data, setTriggerValue }) {
+export default function ({ parentElement, data }) {
   let root = parentElement.querySelector(".tracker");
   if (!root) {
     root = parentElement.appendChild(document.createElement("div"));
@@ -39,10 +39,10 @@ export default function ({ parentElement, data, setTriggerValue }) {
     const link = event.target.closest("a[href]");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
-    setTriggerValue("go", { to: link.getAttribute("href") });
+    go(link.href);
   };
   root.onchange = ({ target }) => {
     const ticked = [...root.querySelectorAll("input:checked")].map((box) => box.value);
-    setTriggerValue("go", { params: { [target.name]: ticked } });
+    go(location.href, { [target.name]: ticked });
   };
 }

@@ -13,6 +13,7 @@ from tracker.figures.markup import address, join, moment, table, tag, value_text
 from tracker.store import RunRow
 
 _PAGE = 100
+_MOST_PICKED = 30
 _MOST_CALLED_OUT = 3
 _SHOW = {
     "active": "Not archived",
@@ -145,18 +146,24 @@ def _table(
         ]
 
     titles = _HEADERS | {column: column.partition(".")[2] for column in columns}
-    return table(["", *(header(*item) for item in titles.items())], map(row, runs))
+    first = [run.id for run in runs[:_MOST_PICKED]]
+    every = tag(
+        "a", "none" if picked else "all", href=location.here("", pick=None if picked else first)
+    )
+    return table([every, *(header(*item) for item in titles.items())], map(row, runs))
 
 
 def _actions(picked: Sequence[RunRow]) -> None:
     ids = [run.id for run in picked]
     with st.container(horizontal=True, vertical_alignment="center"):
-        if st.button("Overlay", type="primary", disabled=not ids):
-            st.switch_page("screens/metrics.py", query_params={"run": ids})
-        if st.button("Compare", disabled=len(ids) != 2):
-            st.switch_page(
-                "screens/compare.py", query_params={"reference": ids[1], "candidate": ids[0]}
-            )
+        overlay = address("metrics", run=ids) if ids else None
+        pair = address("compare", reference=ids[1], candidate=ids[0]) if len(ids) == 2 else None
+        with st.container(width=190):
+            links = [
+                tag("a.button.primary", "Overlay", href=overlay),
+                tag("a.button", "Compare", href=pair),
+            ]
+            elements.panel("actions", tag("div.buttons", links))
         restore = bool(ids) and all(run.archived for run in picked)
         allowed = editing.may_edit(ids)
         if st.button(

@@ -59,6 +59,8 @@ def test_from_the_list_of_runs_to_the_parameter_that_drifts(tab, served):
 
     page.go_back()
     expect(page.locator(".finding .summary")).to_contain_text("Rank 2")
+    page.go_back()
+    expect(page.get_by_placeholder("Search")).to_have_value("drifting")
 
 
 def test_a_job_that_hangs_after_its_supervisor_died_is_traced_to_its_line(tab, served):
@@ -93,7 +95,7 @@ def test_two_ticked_runs_are_compared_down_to_the_parameter(tab, served, launche
     for count, name in enumerate(("pair-plain", "pair-scaled"), 1):
         page.get_by_label(f"Select {name}").click()
         expect(page.get_by_text(f"{count} selected")).to_be_visible()
-    page.get_by_role("button", name="Compare").click()
+    page.locator(".buttons").get_by_role("link", name="Compare").click()
     verdict = page.locator('[data-fact="Verdict"]')
     expect(verdict).to_have_text("Diverged")
     expect(page.locator(".finding .chips code")).to_have_text(["0.weight"])

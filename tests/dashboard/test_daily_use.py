@@ -40,7 +40,7 @@ def test_runs_are_searched_sorted_and_overlaid(tab, served):
     for count, name in enumerate(("slow", "fast"), 1):
         page.get_by_label(f"Select {name}").click()
         expect(page.get_by_text(f"{count} selected")).to_be_visible()
-    page.get_by_role("button", name="Overlay").click()
+    page.get_by_role("link", name="Overlay").click()
     expect(tab.chart("Loss").locator(".legendtext")).to_have_text(["fast", "slow"])
     tab.wait_for_chart("accuracy", "data.map((line) => line.y[0]).join() == '0.1,0.01'")
     expect(page.get_by_role("heading", name="Config against result")).to_be_visible()

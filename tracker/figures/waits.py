@@ -176,10 +176,15 @@ def _side_by_side(
 def _calls(finding: Finding, group: Evidence) -> Markup:
     waits = [w for w in finding.evidence.get("waits", ()) if group["ranks"][0] in w["waiting"]]
 
+    def same(one: Evidence, other: Evidence) -> bool:
+        return all(one.get(key) == other.get(key) for key in ("op", "group", "seq"))
+
+    # What a rank waits in comes last, even if it issued other calls afterwards.
+    done = [call for call in group["calls"] if not any(same(call, wait) for wait in waits)]
+    awaited = [next((c for c in group["calls"] if same(c, wait)), wait) for wait in waits]
+
     def row(call: Evidence) -> list[object]:
-        pending = any(
-            all(w.get(key) == call.get(key) for key in ("op", "group", "seq")) for w in waits
-        )
+        pending = call in awaited
         peer = f" with rank {call['peer']}" if call.get("peer") is not None else ""
         number = f"group {call.get('group')}, number {call.get('seq')}"
         return [
@@ -194,7 +199,7 @@ def _calls(finding: Finding, group: Evidence) -> Markup:
         ]
 
     return table(
-        ("step", "collective", "tensor", "called at"), map(row, group["calls"][-_MOST_ENTRIES:])
+        ("step", "collective", "tensor", "called at"), map(row, (done + awaited)[-_MOST_ENTRIES:])
     )
 
 
