@@ -26,7 +26,7 @@ def _differences(page: current.Current) -> list[Difference]:
 
     def row(difference: Difference) -> list[object]:
         target = location.here("ranks", model=difference.model, parameter=difference.parameter)
-        return [tag("a", difference.parameter, href=target), phrases.spans(difference.ranks, 4)]
+        return [tag("a", difference.parameter, href=target), phrases.ranks(difference.ranks)]
 
     if found is None:
         told = f"No checksums per parameter were recorded from step {step:,} on."
@@ -34,7 +34,7 @@ def _differences(page: current.Current) -> list[Difference]:
         told = f"Copies of {phrases.count(len(differing), 'parameter')} differ at step {found:,}."
     else:
         told = f"No parameter differs from its copies at step {found:,}."
-    rows = table(("Parameter", "Ranks that differ"), map(row, differing[:_MOST_LISTED]), ".short")
+    rows = table(("Parameter", "Differs on"), map(row, differing[:_MOST_LISTED]), ".short")
     elements.panel("differences", tag("p", tag("b", told)), rows if differing else None)
     return differing
 

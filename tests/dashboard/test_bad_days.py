@@ -53,7 +53,7 @@ def test_from_the_list_of_runs_to_the_parameter_that_drifts(tab, served):
 
     page.get_by_role("link", name=NAMES[1]).click()
     expect(page.get_by_text("Copies of 1 parameter differ at step 12.")).to_be_visible()
-    expect(page.locator(".short tbody td")).to_have_text([NAMES[1], "2"])
+    expect(page.locator(".short tbody td")).to_have_text([NAMES[1], "rank 2"])
     expect(tab.chart("Norm").locator(".legendtext")).to_have_text(["ranks 0-1, 3", "rank 2"])
     expect(page.locator(".tile.error")).to_have_text(["2"])
 

@@ -71,6 +71,6 @@ def _by_rank(rows: pd.DataFrame, column: str, scope: Scope) -> go.Figure:
         figure.add_scatter(
             x=own["step"], y=own[column], name=f"rank {rank}", mode="lines", line_color=colour
         )
-    if suspects:
+    if suspects and column == "norm":
         style.mark(figure, rows.loc[rows["differs"], "step"].min(), "bits differ", style.RED)
     return figure
