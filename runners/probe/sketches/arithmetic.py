@@ -9,7 +9,7 @@ from ..instrument import Instrument, Step
 from .graph import nodes
 from .kernel import rounds_products
 
-PASSES = 4  # the backward passes that are looked at
+STEPS, PASSES = 4, 2  # the steps that are looked at, and the backward passes in each
 MOST_NODES = 5000
 # Operations whose gradient jumps, and those that hide what is inside them.
 _KINKED = re.compile(
@@ -46,18 +46,14 @@ class Arithmetic(Instrument):
         if policy.reduce_dtype is not None:
             self._dtypes.add(str(policy.reduce_dtype).removeprefix("torch."))
 
-    def on_rank(self) -> None:
-        if self._passes > PASSES:
-            self._passes, self._kinks = 0, False
-
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
-        self._passes += 1
-        if self._passes <= PASSES and not self._kinks:
+        if self.probe.completed < STEPS and self._passes < PASSES and not self._kinks:
+            self._passes += 1
             names = (type(node).__name__ for node in nodes(roots, MOST_NODES))
             self._kinks = any(map(_KINKED.match, names))
 
     def on_gradients(self, step: Step) -> None:
-        if step.number > PASSES:
+        if step.number > STEPS or step.updates:
             return
         dtypes = set(self._dtypes)
         # cuDNN's convolutions use TF32 unless told not to.
@@ -68,3 +64,4 @@ class Arithmetic(Instrument):
         step.fields["compute_dtypes"] = sorted(dtypes) or None
         # A graph that was never seen may hold anything.
         step.fields["kinks"] = self._kinks or not self._passes or None
+        self._passes, self._kinks = 0, False

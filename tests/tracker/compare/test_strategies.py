@@ -13,8 +13,8 @@ def test_every_strategy_matches_and_an_error_of_the_stated_size_is_caught(record
     ]
     where = "blocks.0.up.weight"
     faulty = [
-        Recipe("gpt", "tp", precision, steps=4, fault="gradient-scale", where=where, size=size)
-        for precision, size in (("fp32", 0.001), ("bf16", 0.1))
+        Recipe("gpt", "tp", precision, steps=4, fault=f"gradient-{kind}", where=where, size=size)
+        for precision, kind, size in (("fp32", "noise", 0.001), ("bf16", "scale", 0.1))
     ]
     results = compare_recipes(
         [*correct, *faulty], data, lambda job, ranks: record(*job, ranks=ranks, probe=False)
