@@ -11,9 +11,11 @@ from tracker import phrases
 from tracker.assessment import Assessment
 from tracker.dashboard import controls, editing, elements, live, location
 from tracker.figures import panels
+from tracker.figures.agreement import agreement_figure
 from tracker.figures.markup import tag
 from tracker.store import RunRow, Store
 from tracker.store.series import Scope, step_offsets
+from tracker.store.series_agreement import agreement
 
 _MOST_PROBLEMS = 5
 _LAST_RUN = "last-run"
@@ -29,6 +31,17 @@ class Current:
     @property
     def attempt(self) -> int:
         return self.scope.attempt or 0
+
+    def draw_agreement(self) -> None:
+        """The map of ranks and steps. A click opens the parameters at that step."""
+        if cells := agreement(self.store, self.run, self.scope):
+            elements.titled_chart(
+                "Agreement and overflow",
+                agreement_figure(cells, self.scope, self.run.findings),
+                zoom=True,
+                click=location.here("ranks"),
+                offset=self.scope.offset,
+            )
 
 
 def labels(runs: Sequence[RunRow]) -> dict[str, str]:

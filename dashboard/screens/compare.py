@@ -35,14 +35,20 @@ def _charts(comparison: Comparison) -> None:
     options = {str(q): f"Initial weights and {q}" for q in Quantity if q is not Quantity.WEIGHTS}
     with st.container(horizontal=True):
         quantity = Quantity(
-            controls.choice("Compare", "quantity", options, first and first.quantity, width=280)
+            controls.choice(
+                "Compare", "quantity", options, first.quantity if first else None, width=280
+            )
         )
         cells = figures.cells_of(comparison, quantity)
         names = {name: name for name in figures.farthest_first(cells)}
         if not names:
             return
         name = controls.choice(
-            "Parameter, farthest first", "parameter", names, first and first.parameter, width=420
+            "Parameter, farthest first",
+            "parameter",
+            names,
+            first.parameter if first else None,
+            width=420,
         )
     with right:
         own = [cell for cell in cells if cell.parameter == name]

@@ -8,11 +8,10 @@ from tracker import phrases
 from tracker.assessment import Placement
 from tracker.dashboard import controls, current, elements, location
 from tracker.figures import mesh
-from tracker.figures.agreement import agreement_figure
 from tracker.figures.drift import drift_figures
 from tracker.figures.markup import folded, section, table, tag
 from tracker.figures.panels import banner
-from tracker.store.series_agreement import Difference, agreement, differences
+from tracker.store.series_agreement import Difference, differences
 
 _MOST_LISTED = 200
 
@@ -57,7 +56,7 @@ def _drift(page: current.Current, placements: Sequence[Placement], suspect: str 
 
 def show() -> None:
     with current.run_page() as page:
-        run, scope = page.run, page.scope
+        run = page.run
         if not any(member.rank is not None for member in run.members):
             how = (
                 "Ranks appear here when a job trains under `tracker run`; an imported run has none."
@@ -71,14 +70,7 @@ def show() -> None:
             section("Mesh", mesh.mesh_panel(run, page.attempt, linked=True)),
             folded("Copies and shards", roles) if roles else None,
         )
-        if cells := agreement(page.store, run, scope):
-            elements.titled_chart(
-                "Agreement and overflow",
-                agreement_figure(cells, scope, run.findings),
-                zoom=True,
-                click=location.here("ranks"),
-                offset=scope.offset,
-            )
+        page.draw_agreement()
         controls.zoom_reset()
         if placements:
             left, right = st.columns([1, 2], gap="large")

@@ -2,12 +2,10 @@
 
 import streamlit as st
 
-from tracker.dashboard import controls, current, elements, location
+from tracker.dashboard import controls, current, elements
 from tracker.figures import overview, panels
-from tracker.figures.agreement import agreement_figure
 from tracker.figures.markup import address, folded, table, tag
 from tracker.store.series import Source, quantities
-from tracker.store.series_agreement import agreement
 from tracker.store.series_records import checkpoints
 
 _ALWAYS = ("loss", "grad_norm")
@@ -22,14 +20,7 @@ def _charts(page: current.Current) -> None:
     for quantity in elements.grid(first):
         figure = overview.run_figure(store, run, scope, quantity)
         elements.titled_chart(overview.title(quantity), figure, zoom=True)
-    if cells := agreement(store, run, scope):
-        elements.titled_chart(
-            "Agreement and overflow",
-            agreement_figure(cells, scope, run.findings),
-            zoom=True,
-            click=location.here("ranks"),
-            offset=scope.offset,
-        )
+    page.draw_agreement()
     if not recorded and not first:
         return
     with st.container(horizontal=True, vertical_alignment="center"):

@@ -57,6 +57,13 @@ def test_from_the_list_of_runs_to_the_parameter_that_drifts(tab, served):
     expect(tab.chart("Norm").locator(".legendtext")).to_have_text(["ranks 0-1, 3", "rank 2"])
     expect(page.locator(".tile.error")).to_have_text(["2"])
 
+    tab.drawn()
+    click = "(chart) => chart.emit('plotly_click', {points: [{x: 5}]})"
+    tab.chart("Agreement and overflow").evaluate(click)
+    expect(page.get_by_text("No parameter differs from its copies at step 5.")).to_be_visible()
+
+    page.go_back()
+    expect(page.get_by_text("Copies of 1 parameter differ at step 12.")).to_be_visible()
     page.go_back()
     expect(page.locator(".finding .summary")).to_contain_text("Rank 2")
     page.go_back()

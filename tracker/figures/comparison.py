@@ -129,6 +129,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
     figure = style.blank(
         height=max(220, 90 + 18 * len(names)),
         x_title="step (0: the initial weights)",
+        margin_r=130,
         showlegend=True,
         legend={"itemclick": False, "itemdoubleclick": False},
     )

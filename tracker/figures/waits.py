@@ -176,12 +176,16 @@ def _side_by_side(
 def _calls(finding: Finding, group: Evidence) -> Markup:
     waits = [w for w in finding.evidence.get("waits", ()) if group["ranks"][0] in w["waiting"]]
 
-    def same(one: Evidence, other: Evidence) -> bool:
-        return all(one.get(key) == other.get(key) for key in ("op", "group", "seq"))
+    def issued(wait: Evidence) -> Evidence:
+        """A wait can stand for several groups, so its group and number may be another's."""
+        calls = reversed(group["calls"])
+        return next(
+            (c for c in calls if all(c.get(k) == wait.get(k) for k in ("op", "step", "site"))), wait
+        )
 
     # What a rank waits in comes last, even if it issued other calls afterwards.
-    done = [call for call in group["calls"] if not any(same(call, wait) for wait in waits)]
-    awaited = [next((c for c in group["calls"] if same(c, wait)), wait) for wait in waits]
+    awaited = [issued(wait) for wait in waits]
+    done = [call for call in group["calls"] if call not in awaited]
 
     def row(call: Evidence) -> list[object]:
         pending = call in awaited

@@ -1,4 +1,4 @@
-from tracker.figures.waits import waits_figure
+from tracker.figures.waits import evidence_panel, waits_figure
 from tracker.findings import Finding, Kind, Severity
 
 
@@ -36,3 +36,12 @@ def test_a_thousand_ranks_that_wait_in_many_groups_are_three_parties():
         ["<b>ranks 2-1023</b>", "in recv", "pp.py:9"],
     ]
     assert arrows == {("<b>ranks 2-1023</b>", "<b>rank 1</b>"), ("<b>rank 1</b>", "<b>rank 0</b>")}
+
+
+def test_the_call_that_a_rank_waits_in_is_listed_once_and_last():
+    calls = [{"op": "all_reduce", "step": 3, "group": "2"}, {"op": "send", "step": 3, "group": "1"}]
+    wait = {"op": "all_reduce", "step": 3, "group": "5", "waiting": [0, 1], "absent": [2]}
+    evidence = {"waits": [wait], "recent": [{"ranks": [1], "calls": calls}]}
+    text = evidence_panel(Finding(Kind.HANG, Severity.ERROR, "", "", evidence=evidence)).striptags()
+    assert text.count("all_reduce") == 1
+    assert text.index("send") < text.index("all_reduce waiting")
