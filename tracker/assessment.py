@@ -82,7 +82,7 @@ class Assessment:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         loss = data["final_loss"]
-        typed = {
+        typed: dict[str, Any] = {
             "description": Description(**data["description"]),
             "status": Status(data["status"]),
             "final_loss": None if loss is None else float(loss),

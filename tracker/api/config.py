@@ -68,7 +68,7 @@ class Config(dict[str, Any]):
         # A copy, in a checkpoint or a data worker, has the values and no tie to the run.
         return Config, (list(self.items()),)
 
-    def update(  # type: ignore[override]
+    def update(
         self, source: Any = None, /, allow_val_change: bool | None = None, **named: Any
     ) -> None:
         """`allow_val_change` is W&B's; here a value may always change."""

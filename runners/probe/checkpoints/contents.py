@@ -52,7 +52,7 @@ class Contents:
 
     def _is_state(self, value: Mapping[Any, Any]) -> bool:
         if isinstance(value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
-            first = next(iter(value["param_groups"]), {})
+            first: Any = next(iter(value["param_groups"]), {})
             rates = {key: first[key] for key in ("lr", "initial_lr") if _is_number(first.get(key))}
             self._state["optimizers"].append({"states": len(value["state"]), **rates})
         elif "base_lrs" in value and _is_number(value.get("last_epoch")):

@@ -84,7 +84,7 @@ class Registry(Instrument):
         if name in node.ties:
             node.replaced.add(name)
         owner_ref, owner_name = self._first_owners.get(id(parameter), (None, ""))
-        owner = owner_ref and owner_ref()
+        owner = None if owner_ref is None else owner_ref()
         if owner is None or owner._parameters.get(owner_name) is not parameter:
             self._first_owners[id(parameter)] = (weakref.ref(module), name)
             return

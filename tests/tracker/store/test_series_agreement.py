@@ -6,7 +6,13 @@ from tracker.store import Store
 from tracker.store.series import Scope
 from tracker.store.series_agreement import Difference, State, agreement, differences, drift
 
-MARKS = {State.ABSENT: " ", State.RECORDED: "?", State.AGREES: ".", State.OVERFLOW: "o", State.DIFFERS: "X"}
+MARKS = {
+    State.ABSENT: " ",
+    State.RECORDED: "?",
+    State.AGREES: ".",
+    State.OVERFLOW: "o",
+    State.DIFFERS: "X",
+}
 
 
 def opened(data, written, groups=None):
