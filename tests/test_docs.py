@@ -22,8 +22,9 @@ def test_every_link_leads_to_a_file(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_examples_of_running_a_job_run(cli):
-    examples = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "running.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/running.md"])
+def test_the_examples_of_running_a_job_run(cli, page):
+    examples = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (cli.cwd / "train.py").write_text("")
     script = "\n".join(['tracker() { "$0" -m tracker "$@"; }', *examples])
     script = script.replace("-- python", '-- "$0"')

@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
+from tracker.detectors.roster import system_status
 from tracker.detectors.state import Process
 
-_START_SLACK_S = 5.0
 _LIMIT_S = 30
 
 
@@ -24,12 +24,10 @@ class Sighting:
 
 def look_at(process: Process) -> Sighting | None:
     """None for a process that this host cannot see."""
+    if process.host != socket.gethostname():
+        return None
     try:
-        found = psutil.Process(process.pid)
-        is_another = found.create_time() > process.started + _START_SLACK_S
-        if process.host != socket.gethostname() or is_another:
-            return None
-        stopped = found.status() == psutil.STATUS_STOPPED
+        stopped = system_status(process) == psutil.STATUS_STOPPED
     except psutil.Error:
         return None
     program = shutil.which("py-spy")

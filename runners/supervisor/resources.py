@@ -25,6 +25,8 @@ class Resources:
             meter = earlier.get(process.pid, process)
             with contextlib.suppress(psutil.Error):
                 cpu, memory = meter.cpu_percent(), meter.memory_info().rss
+                if not memory:  # it has ended, and waits to be reaped
+                    continue
                 samples[meter.pid] = {"memory_bytes": memory}
                 if meter.pid in earlier:
                     samples[meter.pid]["cpu_percent"] = cpu

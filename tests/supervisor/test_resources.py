@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import psutil
 import pytest
@@ -29,3 +30,9 @@ def test_gpu_figures_are_read_from_the_tables_of_nvidia_smi(tmp_path, monkeypatc
     monkeypatch.setenv("PATH", str(tmp_path))
     values = Resources().sample([psutil.Process()])[pid]
     assert {key: value for key, value in values.items() if key.startswith("gpu")} == expected
+
+
+def test_a_process_that_has_ended_is_not_drawn_as_using_no_memory():
+    with subprocess.Popen(["true"]) as child:
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        assert Resources().sample([psutil.Process(child.pid)]) == {}

@@ -25,11 +25,15 @@ class Losses:
         reference: Recording,
         candidate: Recording,
         last_stages: tuple[Collection[int], Collection[int]] = ((), ()),
+        same_start: bool = True,
     ) -> Self:
-        """A script may divide its loss by the ranks or the micro-batches, or scale it by hand."""
+        """A script may divide its loss by the ranks or the micro-batches, or scale it by hand.
+
+        Other initial weights give another loss, and a round ratio is then mere chance.
+        """
         ours, theirs = map(_curve, (reference, candidate), last_stages)
         factor = 1.0
-        for step in sorted(ours.keys() & theirs.keys())[:1]:
+        for step in sorted(ours.keys() & theirs.keys())[:1] if same_start else ():
             seen = theirs[step] / ours[step] if ours[step] else 1
             shares = {a / b for a in counts(candidate) for b in counts(reference)}
             options = {*shares, *(1 / n for n in shares), *(2.0**n for n in range(-24, 25))}

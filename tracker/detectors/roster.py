@@ -105,6 +105,14 @@ class Roster:
         )
 
 
+def system_status(process: Process) -> str:
+    """psutil's status of a process of this host. One whose pid was given to another is gone."""
+    found = psutil.Process(process.pid)
+    if found.create_time() > process.started + _START_SLACK_S:
+        raise psutil.NoSuchProcess(process.pid)
+    return found.status()
+
+
 def _has_vanished(process: Process, now: float) -> bool:
     silence = now - process.heard_at
     if process.host != socket.gethostname():
@@ -112,9 +120,7 @@ def _has_vanished(process: Process, now: float) -> bool:
     if silence < SILENT_BEFORE_LOOKING_S:
         return False
     try:
-        found = psutil.Process(process.pid)
-        is_another = found.create_time() > process.started + _START_SLACK_S
-        return is_another or found.status() == psutil.STATUS_ZOMBIE
+        return system_status(process) == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
     except psutil.Error:
