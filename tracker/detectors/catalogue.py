@@ -9,6 +9,7 @@ from tracker.detectors.training.duplicate_data import DuplicateData
 from tracker.detectors.training.frozen import FrozenParameters
 from tracker.detectors.training.hyperparameters import HyperparameterDesync
 from tracker.detectors.training.loss_spike import LossSpike
+from tracker.detectors.training.no_gradients import NoGradients
 from tracker.detectors.training.non_finite import NonFinite
 from tracker.detectors.training.overflow import OverflowDisagreement
 from tracker.detectors.training.resumes import Resumes
@@ -26,6 +27,7 @@ TOPOLOGY_DETECTORS: tuple[type[TopologyDetector], ...] = (
 DETECTORS: tuple[type[Detector], ...] = (
     Gaps,
     NonFinite,
+    NoGradients,
     StaleGradients,
     Resumes,
     LossSpike,

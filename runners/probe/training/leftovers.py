@@ -22,6 +22,15 @@ class _Used:
         self.optimizer = weakref.ref(optimizer)
         self.versions = versions
         self.looks: list[tuple[list[int], Any]] = []
+        self.unwritten: dict[int, tuple[int, ...]] = {}  # before the pass in progress
+        # A master copy's gradient is never cleared either, but is replaced and not added to.
+        self.added_to: set[int] = set()
+
+    def note_writes(self) -> None:
+        unwritten, self.unwritten = self.unwritten, {}
+        if unwritten and (optimizer := self.optimizer()) is not None:
+            kept = (p for p in parameters_of(optimizer) if id(p) in unwritten)
+            self.added_to.update(id(p) for p in kept if _stamp(p.grad) != unwritten[id(p)])
 
 
 class Leftovers(Instrument):
@@ -46,12 +55,20 @@ class Leftovers(Instrument):
                 # Zeroing through `.data` leaves the version as it was, so look at the values.
                 used.versions = {id(p): used.versions[id(p)] for p in kept}
                 used.looks.append((list(used.versions), measure([local(p.grad) for p in kept])))
+                used.unwritten = {id(p): _stamp(p.grad) for p in kept}
+
+    def after_backward(self) -> None:
+        for used in self._used.values():
+            used.note_writes()
 
     def on_gradients(self, step: Step) -> None:
         used = self._used.pop(step.optimizer_number, None)
         if used is not None and used.looks:
+            used.note_writes()  # an optimizer may step within the pass
             held = ((step.parameters[place], place) for place in step.held)
-            positions = {id(p): place for p, place in held if p.grad is not None}
+            positions = {
+                id(p): at for p, at in held if p.grad is not None and id(p) in used.added_to
+            }
             keys, looks = zip(*used.looks)
             earlier = step.fields.get("carried")
             step.fields["carried"] = then(partial(_carried, positions, keys), earlier, *looks)
@@ -63,6 +80,13 @@ class Leftovers(Instrument):
             if (gradient := parameter.grad) is not None
         }
         self._used[step.optimizer_number] = _Used(step.optimizer, versions)
+
+
+def _stamp(gradient: Any) -> tuple[int, ...]:
+    """Changes when a backward pass writes to the gradient, or to a DTensor's own shard."""
+    if gradient is None:
+        return ()
+    return id(gradient), gradient._version, getattr(gradient, "_local_tensor", gradient)._version
 
 
 def _carried(

@@ -15,6 +15,8 @@ from ..readback import fetch, then
 from ..tensors import local
 from .tally import Tally, whole_digest
 
+_IDENTITY = ("model", "name", "shape", "dtype")
+
 
 class Weights(Instrument):
     name = "weights"
@@ -45,7 +47,7 @@ class Weights(Instrument):
         if step.updates or self.latest is None:
             return
         number, rows, measures = self.latest
-        if number == step.number - 1 and rows is step.rows and self._sentinel < len(rows):
+        if number == step.number - 1 and _is_same_parameter(self._sentinel, rows, step.rows):
             now = measure([local(step.parameters[self._sentinel])])
             step.fields["edited"] = then(partial(_edited, self._sentinel), measures, now)
 
@@ -70,6 +72,13 @@ class Weights(Instrument):
         fields["non_finite"] = sorted(newly) or None
         self._non_finite = broken
         return fields
+
+
+def _is_same_parameter(position: int, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> bool:
+    """The rows change with a new optimizer, as in each round of federated averaging."""
+    if position >= min(len(old), len(new)):
+        return False
+    return old is new or all(old[position][key] == new[position][key] for key in _IDENTITY)
 
 
 def _first_value(tensor: Any) -> Any:

@@ -15,6 +15,9 @@ from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
 MOST_OPEN = 20_000
+AT_ONCE_S = 5.0  # gloo aborts as the data arrives; an abort after a long wait is a timeout
+# The calls that the Flight Recorder names as an announcement does.
+_NAMED_ALIKE = {"all_reduce", "broadcast", "reduce", "all_gather", "barrier"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class CollectiveMismatch(Detector):
         self._conflicts: set[Position] = set()
         self._unanswered: set[Position] = set()  # announced, but not by every member
         self._announced: dict[tuple[int, str], list[Call]] = defaultdict(list)
+        self._latest: dict[int, tuple[Call, float]] = {}  # each rank's last announcement
         self._issued: dict[tuple[int, str], int] = {}
         self._mute: set[int] = set()  # ranks whose silence about a call proves nothing
         self._takes_any: set[tuple[int, str | None]] = set()
@@ -72,6 +76,7 @@ class CollectiveMismatch(Detector):
             members = tuple(sorted({rank, call.peer}))
         if len(members) > 1:
             self._announced[rank, event["channel"]].append(call)
+            self._latest[rank] = call, event["time"]
             self._add(Position(members, event["channel"], call.seq, True), rank, call)
 
     def _add(self, position: Position, rank: int, call: Call) -> None:
@@ -106,10 +111,33 @@ class CollectiveMismatch(Detector):
             implied = {}
             if position.announced:
                 for rank in set(position.members) - calls.keys():
-                    if call := self._implied(rank, position, first, min(calls)):
+                    if call := self._answer(rank, position, first, min(calls)):
                         implied[rank] = call
             if implied or position in self._conflicts:
                 yield position, calls | implied
+
+    def _answer(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
+        """What a rank that announced nothing issued instead, if that is known to conflict."""
+        recorded = self._open.get(replace(position, announced=False), {}).get(rank)
+        if recorded and {recorded.op, news.op} <= _NAMED_ALIKE and recorded.conflicts_with(news):
+            return recorded
+        if implied := self._implied(rank, position, news, teller):
+            return implied
+        return None if recorded else self._unseen(rank, position, news, teller)
+
+    def _unseen(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
+        """The teller aborted inside its call, and the other was ended before it could speak."""
+        process, other = self.attempt.ranks[teller], self.attempt.ranks.get(rank)
+        latest, since = self._latest[teller]
+        aborted = process.exit_code == -signal.SIGABRT and process.last_time - since < AT_ONCE_S
+        if not (aborted and latest is news and process.steps + 1 == news.step):
+            return None
+        if news.is_transfer or other is None or not other.ended or rank in self._mute:
+            return None
+        told = self._announced[rank, position.channel]
+        if any(call.after == news.after and not call.conflicts_with(news) for call in told):
+            return None
+        return Call("another collective", news.step, news.group, news.seq)
 
     def _implied(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
         """A rank that passed a position without a word repeated an earlier pair of calls."""

@@ -66,3 +66,28 @@ def test_passing_a_position_in_silence_counts_unless_the_rank_has_stopped_tellin
     scene = rank_1_breaks_the_pattern(**more)
     scene.tell(0, "issued", issued={"0": 9})
     assert len(scene.found(KIND)) == expected
+
+
+def rank_0_adds_a_call_of_its_own():
+    scene = Scene(2)
+    announce(scene, 0, reduce(9, [1]))
+    return scene
+
+
+@pytest.mark.parametrize(("size", "expected"), [(1796, 1), (1, 0)])
+def test_a_scripts_call_is_held_against_what_ddp_issued_on_the_other_rank(size, expected):
+    scene = rank_0_adds_a_call_of_its_own()
+    scene.tell(1, "collectives", entries=[reduce(9, [size])])
+    scene.reap(0, -signal.SIGABRT)
+    scene.reap(1, 1)
+    assert len(scene.found(KIND)) == expected
+
+
+@pytest.mark.parametrize(("waited", "expected"), [(0, 1), (600, 0)])
+def test_an_abort_inside_an_unanswered_call_is_a_mismatch_unless_it_is_a_timeout(waited, expected):
+    scene = rank_0_adds_a_call_of_its_own()
+    scene.now += waited
+    scene.tell(0, "heartbeat", step=4, progress=3, idle=waited)
+    scene.reap(0, -signal.SIGABRT)
+    scene.reap(1, -signal.SIGTERM)
+    assert len(scene.found(KIND)) == expected

@@ -84,6 +84,24 @@ def test_a_mismatch_is_named_although_gloo_aborts_the_rank_before_it_can_speak(r
     assert (crash.ranks, crash.step, crash.caused_by) == ((1,), 6, mismatch.id)
 
 
+def test_a_call_on_one_rank_that_meets_the_all_reduce_of_ddp_is_named(record, tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        net = DDP(model)
+        for step in range(1, 9):
+            if (rank, step) == (0, 6):
+                dist.all_reduce(torch.ones(1))
+            train(net)
+        """,
+    )
+    mismatch = only_mismatch(record(path, ranks=2, until=never))
+    assert mismatch.step == 6
+    assert "Rank 0 issued all_reduce" in mismatch.summary
+
+
 def test_calls_that_rightly_differ_between_ranks_and_steps_are_quiet(record, tmp_path):
     path = script(
         tmp_path,

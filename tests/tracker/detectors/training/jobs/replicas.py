@@ -120,6 +120,13 @@ def local_sgd_by_hand():
     train(model, after=lambda step: step % 3 or average(model.parameters()))
 
 
+def federated_rounds():
+    model = network()
+    for _ in range(3):
+        train(model, steps=3)
+        average(model.parameters())
+
+
 def local_sgd():
     model, averager = network(), PeriodicModelAverager(period=3)
     wrapped = ddp(model)

@@ -170,6 +170,45 @@ def master_weights():
     train(ddp(model), torch.optim.Adam(masters, lr=0.01), 14, loss, before, after)
 
 
+def master_gradients_overwritten():
+    model = ddp(network())
+    masters = [p.detach().clone().requires_grad_() for p in model.parameters()]
+    optimizer = torch.optim.Adam(masters, lr=0.01)
+    for step in range(1, 9):
+        model.zero_grad()
+        loss_of(model, step).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad.clone()
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            parameter.data.copy_(master)
+
+
+def cleared_before_the_step():
+    model = ddp(network())
+    train(model, before=lambda step: model.zero_grad())
+
+
+def head_cleared_before_the_step():
+    model = ddp(network())
+    train(model, before=lambda step: model.module.head.zero_grad())
+
+
+def flat_loss_at_first():
+    train(ddp(network()), loss=lambda model, step: loss_of(model, step) * (step > 5))
+
+
+def shards_not_cleared():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for step in range(1, 9):
+        loss_of(model, step).backward()
+        optimizer.step()
+
+
 def teacher_with_gradients():
     student, teacher = ddp(network()), network(seed=1)
 
