@@ -24,6 +24,7 @@ class OutputGaps:
     same_input: bool
     random: bool
     reaches_the_end: bool  # of the reference's pass
+    drifted: frozenset[str] = frozenset()  # modules whose own weights have come apart
 
     @property
     def first(self) -> str | None:
@@ -32,7 +33,13 @@ class OutputGaps:
         if last <= self.tolerance:
             return None
         least = max(self.tolerance, min(last, 1) / _CARRIED)
-        return next(name for name, distance in self.distances.items() if distance > least)
+        following = [*list(self.distances.values())[1:], last]
+        # Adam walks a key bias at random, which changes one module's output and no later one's.
+        return next(
+            name
+            for (name, distance), after in zip(self.distances.items(), following, strict=True)
+            if distance > least and (name not in self.drifted or after > self.tolerance)
+        )
 
     @property
     def is_comparable(self) -> bool:

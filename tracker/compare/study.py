@@ -1,6 +1,7 @@
 """Everything that is measured about two runs, before anything is concluded."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -111,7 +112,12 @@ class Study:
 
     def outputs(self, step: int, training: bool, tolerance: float) -> OutputGaps | None:
         runs = self.reference, self.candidate
-        return compare_outputs(runs, self.matching.pairs, step, training, tolerance)
+        gaps = compare_outputs(runs, self.matching.pairs, step, training, tolerance)
+        if gaps is None or not training or step - 1 not in self.steps:
+            return gaps
+        at = self.steps.index(step - 1)
+        apart = [t for t in self.tracks if t.weights.worst[at] > tolerance * t.weights.sizes[at]]
+        return replace(gaps, drifted=frozenset(t.pair.names[0].rpartition(".")[0] for t in apart))
 
     def distances(self, through: int) -> Iterator[Distance]:
         """Steps after `through` are shown, but not judged."""
