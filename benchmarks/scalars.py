@@ -11,7 +11,7 @@ from benchmarks.timing import interleave, noise
 from benchmarks.turns import Job
 from benchmarks.workspace import Workspace, environment, output, script
 
-_WARM, _TURN, _ROUNDS, _LAST = 5, 50, 4, 25
+_WARM, _TURN, _ROUNDS, _LAST = 5, 25, 40, 25
 
 
 def log(workspace: Workspace) -> list[Row]:

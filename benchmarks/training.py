@@ -82,17 +82,17 @@ def _fine_tune(workspace: Workspace, model: str, tokens: int, rounds: int) -> St
 
 
 def gpt2(workspace: Workspace) -> list[Row]:
-    times = _fine_tune(workspace, "openai-community/gpt2", tokens=512, rounds=4)
+    times = _fine_tune(workspace, "openai-community/gpt2", tokens=512, rounds=12)
     return [times.row("Step time, GPT-2 small, 512 tokens a rank", 1.02)]
 
 
 def distilgpt2(workspace: Workspace) -> list[Row]:
-    times = _fine_tune(workspace, "distilbert/distilgpt2", tokens=256, rounds=4)
+    times = _fine_tune(workspace, "distilbert/distilgpt2", tokens=256, rounds=16)
     return [times.row("Step time, distilgpt2, 256 tokens a rank", 1.02)]
 
 
 def small(workspace: Workspace) -> list[Row]:
-    times = step_times(workspace, Plan(warm=64, turn=450, rounds=4, twin=True), "small")
+    times = step_times(workspace, Plan(warm=64, turn=450, rounds=8, twin=True), "small")
     return [times.row("Step time, a model whose step takes about 10 ms", 1.05)]
 
 
@@ -120,7 +120,7 @@ def start_and_end(workspace: Workspace) -> list[Row]:
     output([*RECORDED, *job], env)  # the first run in a data folder also creates the store
     commands = {"plain": job, "recorded": [*RECORDED, *job], "again": job}
     turns = {name: partial(seconds, partial(output, line, env)) for name, line in commands.items()}
-    times = interleave(turns, rounds=2)
+    times = interleave(turns, rounds=6)
     plain = (times["plain"] + times["again"]) / 2
     added = times["recorded"] - plain
     beside = f"a job of {plain:.1f} s, {noise(times['plain'], times['again'])}"

@@ -13,12 +13,25 @@ import sys
 import time
 import zlib
 from array import array
-from typing import Any
+from typing import Any, Callable
 
 FORMAT = 1
 SUFFIX = ".jsonl"
 
-_dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+def _make_dumps() -> Callable[[Any], str]:
+    """Compact JSON that refuses NaN. `JSONEncoder` would build its C encoder anew at each call."""
+    usual = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+    try:
+        make, quote = vars(json.encoder)["c_make_encoder"], json.encoder.encode_basestring_ascii
+        parts = make(None, usual.default, quote, None, ":", ",", False, False, False)
+        parts({}, 0)
+    except (KeyError, TypeError):  # it is no public interface
+        return usual.encode
+    return lambda value: "".join(parts(value, 0))
+
+
+_dumps = _make_dumps()
 
 
 def spell_non_finite(value: Any) -> Any:
@@ -74,7 +87,7 @@ class Log:
         )
 
     def write(self, kind: str, fields: dict[str, Any]) -> None:
-        now = round(time.time(), 4)
+        now = time.time_ns() // 100_000 / 10_000
         line = encode({"type": kind, "time": now, **fields})
         if self._lost:
             # The newline ends whatever part of a line the failed write left behind.
