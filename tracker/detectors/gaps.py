@@ -49,6 +49,9 @@ class Gaps(Detector):
         missing = set(range(attempt.world_size)) - attempt.ranks.keys()
         if attempt.ranks and missing:
             yield f"{phrases.ranks(missing)}, from which nothing was recorded."
+        idle = [rank for rank, process in attempt.ranks.items() if not process.steps]
+        if idle and any(process.steps > 1 for process in attempt.ranks.values()):
+            yield f"the weights of {phrases.ranks(idle)}, where no optimizer has stepped."
         yield from self._warnings
         if self._lost:
             events = phrases.count(self._lost.total(), "event")
