@@ -17,6 +17,7 @@ _UPDATE_CEILING = 0.9
 _CARRIED, _CARRIED_NOISE = 30, 8
 _UNSEEN = 10  # times more, after steps that were not sketched
 _MOST_GROWTH = 4  # of the error, from one step to the next
+_KINKED_GROWTH = 12  # in float32, where one unit that switches sets off others
 _KINK, _FIRST_KINK = 0.3, 0.03
 _AT_THE_KINK = 10  # times what it does to the layers before it
 _CLIPPING_ERROR = 1.5e-10  # of torch's float32 norm on a CPU, per value in a tensor
@@ -77,6 +78,8 @@ def gradient_limits(
     largest = np.nan_to_num(np.fmax.reduce(distances), posinf=0)
     earlier = np.concatenate([[0], np.maximum.accumulate(largest)[:-1]])
     growth = np.clip(np.array(steps) - 1, 0, _MOST_GROWTH)
+    if precision.kinks and precision.is_full:
+        growth = np.sign(growth) * _KINKED_GROWTH
     base = precision.tolerance
     if precision.clips_on_cpu:
         base += _CLIPPING_ERROR * max(track.sketch.size for track in tracks)
@@ -86,19 +89,24 @@ def gradient_limits(
     loss_differs = _loss_differs(losses, steps, strict)
     tolerances = np.tile(strict, (len(tracks), 1))
     if precision.kinks:
-        allowance = _kink_allowance(distances, loss_differs) if precision.is_full else _KINK
+        # A loss has no jump at a kink, but follows the updates that earlier kinks have changed.
+        jumps = [
+            bool(differs) and (losses.gap(step) or 0) > before
+            for step, differs, before in zip(steps, loss_differs, earlier, strict=True)
+        ]
+        allowance = _kink_allowance(distances, jumps) if precision.is_full else _KINK
         # A kink never changes a whole gradient by one factor.
         tolerances += np.where([track.gradients.all_multiples for track in tracks], 0, allowance)
     return Limits(Grid(distances, tolerances, scales), strict, loss_differs)
 
 
-def _kink_allowance(distances: Floats, loss_differs: list[bool | None]) -> Floats:
+def _kink_allowance(distances: Floats, loss_jumps: list[bool]) -> Floats:
     """By step, in float32. On weights that are still exactly equal, few units switch."""
-    allowance = np.full(len(loss_differs), _KINK)
+    allowance = np.full(len(loss_jumps), _KINK)
     if len(allowance) > 1:
         spread = np.quantile(np.nan_to_num(distances[:, 1]), 0.75, method="lower")
         allowance[1] = _FIRST_KINK + (_AT_THE_KINK * spread if spread < _FIRST_KINK else 0)
-    allowance[[bool(differs) for differs in loss_differs]] = 0  # the loss has no jump at a kink
+    allowance[loss_jumps] = 0
     return allowance
 
 

@@ -110,6 +110,11 @@ class Study:
             if not conditions.skipped(self.reference, step)
         ]
 
+    def furthest_before(self, step: int) -> float:
+        """The largest distance of a gradient at an earlier step."""
+        earlier = self.limits.gradients.distances[:, np.array(self.steps) < step]
+        return float(np.nan_to_num(earlier, posinf=0).max(initial=0))
+
     def outputs(self, step: int, training: bool, tolerance: float) -> OutputGaps | None:
         runs = self.reference, self.candidate
         gaps = compare_outputs(runs, self.matching.pairs, step, training, tolerance)

@@ -212,6 +212,12 @@ def _too_little(study: Study) -> Iterator[Obstacle]:
         )
     jump = study.losses.first_jump(study.precision)
     judged = {study.steps[at] for at in study.judged}
+    if (
+        jump
+        and study.precision.kinks
+        and (study.losses.gap(jump) or 0) < study.furthest_before(jump)
+    ):
+        return
     if jump and jump not in judged and jump < (study.parted_at or jump + 1):
         seen = conditions.other_data(*runs, jump)
         yield seen or Obstacle(
