@@ -14,9 +14,7 @@ def show() -> None:
     with current.run_page(by_attempt=False) as page:
         recorded = quantities(page.store, [page.run.run_id], Source.SYSTEM)
         if not recorded:
-            how = (
-                "`tracker run` samples them while a job runs; a very short job may end before that."
-            )
+            how = "They are sampled while a job runs; a very short job may end before that."
             elements.panel("none", banner("quiet", "No system metrics were recorded", how))
         scope = replace(page.scope, attempt=None)
         for quantity in elements.grid(sorted(recorded, key=lambda q: q.key not in _TITLES)):

@@ -40,7 +40,7 @@ class Study:
             self.matching = match(self._pieces, pieces_of(candidate, self.steps), mapping)
         last = self.matching.pairs[-1:]
         stages = (last[0].reference.ranks, last[0].candidate.ranks) if last else ((), ())
-        same_start = all(pair.starts_equal for pair in self.matching.pairs)
+        same_start = bool(last) and all(pair.starts_equal for pair in self.matching.pairs)
         self.losses = Losses.of(reference, candidate, stages, same_start)
         self.tracks = tracks_of(self.matching.pairs, self.steps)
         self.gradient_scale = 1.0

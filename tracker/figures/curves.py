@@ -12,6 +12,7 @@ from tracker.findings import Finding
 from tracker.store.series import Curve, Window
 
 _MOST_MARKS = 4
+_FLAT = 1e-9
 _HOVER = "%{y:.6~g} at %{x:,.6~f}"
 
 
@@ -42,7 +43,22 @@ def curve_figure(
                 trace.update(uid=f"line-{line.pen}-{index}-{attempt}-{order}")
             figure.add_traces(traces)
     _mark_findings(figure, lines)
+    _widen_flat_axes(figure, lines)
     return style.show_window(figure, window)
+
+
+def _widen_flat_axes(figure: go.Figure, lines: Sequence[Line]) -> None:
+    """Plotly would stretch the rounding of a constant's mean, or of one moment, over an axis."""
+    buckets = [line.curve.buckets for line in lines if len(line.curve.buckets)]
+    if not buckets:
+        return
+    rows = pd.concat(buckets)
+    low, high = rows["low"].min(), rows["high"].max()
+    if high and high - low <= _FLAT * abs(high):
+        figure.update_yaxes(autorangeoptions_include=[high / 2, high * 1.5])
+    first, last = rows["x"].min(), rows["x"].max()
+    if last - first < 1:
+        figure.update_xaxes(autorangeoptions_include=[first - 1, last + 1])
 
 
 def _traces(

@@ -85,6 +85,11 @@ def test_what_cannot_be_told_is_inconclusive(compare, arguments, ranks, both, wo
     assert comparison.advice and not comparison.findings
 
 
+def test_a_loss_may_follow_a_unit_that_switched_but_may_not_jump_by_itself(compare):
+    assert compare("switched parted", both="relu").verdict is Verdict.MATCH
+    assert compare("parted", both="relu").verdict is Verdict.DIVERGED
+
+
 def test_other_data_do_not_excuse_other_initial_weights(compare):
     assert compare("--seed 1 shuffled").findings[0].step == 0
 

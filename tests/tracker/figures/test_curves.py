@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.writing import WrittenRun
 from tracker.figures.curves import Line, curve_figure
 from tracker.findings import Finding, Kind, Severity
@@ -33,3 +35,9 @@ def test_alarms_are_marked_and_a_hang_is_marked_at_the_last_step(data):
     curve = loss_curve(data, WrittenRun(data).step(5).end())
     marks = curve_figure([Line("run", curve, 0, findings)]).layout.annotations
     assert [(mark.text, mark.x) for mark in marks] == [("replica_desync", 3), ("hang", 5)]
+
+
+def test_a_constant_is_drawn_on_an_axis_of_its_own_size(data):
+    run = WrittenRun(data, ranks=3).step(5, loss=0.004).end()
+    axis = curve_figure([Line("all", loss_curve(data, run), 0)]).layout.yaxis
+    assert axis.autorangeoptions.include == pytest.approx([0.002, 0.006])

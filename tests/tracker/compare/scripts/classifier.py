@@ -69,9 +69,16 @@ for step in range(1, args.steps + 1):
         inputs, labels = next(batches)
         with torch.autocast("cpu", enabled="bf16" in traits):
             loss = F.cross_entropy(model(inputs), labels)
+        if step == 3 and "parted" in traits:
+            loss = loss + 0.006 * loss.detach()
         scaler.scale(loss / (1 if "summed" in traits else args.accumulate)).backward()
     if step >= start and args.error:
         layers[1].weight.grad *= 1 + args.error
+    # What rounding did to a correct ResNet-50: one unit switches, and a step later many have.
+    if step == 2 and "switched" in traits:
+        layers[1].weight.grad[::2] *= 1.03
+    if step == 3 and "parted" in traits:
+        layers[1].weight.grad[::2] *= 1.3
     if step == start and "slower" in traits:
         optimizer.param_groups[0]["lr"] /= 2
     if args.clip:
