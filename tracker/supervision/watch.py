@@ -1,5 +1,6 @@
 """Follows a running job: detects, tells the user, and responds as the user asked."""
 
+import os
 import socket
 import time
 from typing import TYPE_CHECKING
@@ -43,7 +44,9 @@ class Watch:
         self._detection.attempt(self._catch_up)
         self._job.record_end(code)
         run = self._detection.attempt(self._poll)
-        if run is not None:
+        if not os.path.exists(self._folder.path):
+            self._console.warn(f"{self._folder.path} was deleted, so this run's record is lost.")
+        elif run is not None:
             self._detection.attempt(lambda: self._responses.respond(run))
             # A launcher reports a failure at length, below whatever was said before.
             buried = code != 0 and any(member.pid != self._job.pid for member in run.members)

@@ -29,3 +29,11 @@ def test_an_unwritable_data_folder_is_named_and_the_job_is_not_started(cli, data
     done = cli("run", "echo", "started", code=125)
     assert str(data.path) in done.stderr and done.stderr.count("\n") == 1
     assert done.stdout == ""
+
+
+def test_a_job_whose_data_folder_is_deleted_goes_on_and_the_loss_is_told(cli, data):
+    # The supervisor may write in the folder while it is being removed, so it is moved instead.
+    job = 'mv "$TRACKER_RUN_FOLDER" gone && echo done'
+    done = cli("run", "--", "sh", "-c", job)
+    assert done.stdout == "done\n"
+    assert "was deleted, so this run's record is lost" in done.stderr
