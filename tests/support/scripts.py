@@ -12,8 +12,9 @@ from tracker.logs.reader import all_events
 
 TRAINING = """
 import torch
+torch.manual_seed(0)
 model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
 def train_step(model=model):
     optimizer.zero_grad()

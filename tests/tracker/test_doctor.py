@@ -11,6 +11,7 @@ from tracker.runners.probe.budget.settings import DISK_BUDGET
 ENDLESS = """
     import torch
 
+    torch.manual_seed(0)
     model = torch.nn.Linear(4, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     while True:

@@ -35,6 +35,9 @@ class Losses(Instrument):
             del self._microbatches[:-MOST_KEPT]
 
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        if self.probe.journal.folder is None:  # between two runs, where no step is recorded
+            self._forget()
+            return
         self._backwards += 1
         if not seeded:
             self._losses += [self._scalers.unscaled(root) for root in roots if _is_scalar(root)]

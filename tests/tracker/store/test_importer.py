@@ -101,6 +101,7 @@ def test_after_every_rank_is_killed_each_step_is_stored_and_a_rebuild_changes_no
     script.write_text("""
 import glob, os, signal, time, torch
 torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for _ in range(30):
