@@ -2,6 +2,7 @@
 
 python dev.py demo [OPTIONS OF tracker demo]
 python dev.py test [OPTIONS OF pytest]
+python dev.py heavy [OPTIONS OF pytest]
 python dev.py lint
 """
 
@@ -65,6 +66,11 @@ def test(arguments: list[str]) -> int:
     return run(PYTHON, "-m", "pytest", "--numprocesses=2", *arguments)
 
 
+def heavy(arguments: list[str]) -> int:
+    """The tests that need a framework's environment, a cluster or a server."""
+    return test(["-m", "heavy", *arguments])
+
+
 def lint(arguments: list[str]) -> int:
     set_up("demo,dev")
     checks = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
@@ -72,7 +78,7 @@ def lint(arguments: list[str]) -> int:
 
 
 def main() -> int:
-    tasks = {"demo": demo, "test": test, "lint": lint}
+    tasks = {"demo": demo, "test": test, "heavy": heavy, "lint": lint}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         print(__doc__, file=sys.stderr)
         return 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 
-from . import checkpoints, script, sketches, training, waits
+from . import adapters, checkpoints, script, sketches, training, waits
 from .budget import Budget
 from .core import Probe
 from .instrument import Instrument
@@ -17,6 +17,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     *checkpoints.INSTRUMENTS,
     *sketches.INSTRUMENTS,
     *script.INSTRUMENTS,
+    *adapters.ADAPTERS,
     *waits.INSTRUMENTS,
 )
 

@@ -1,0 +1,21 @@
+"""What an adapter is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..instrument import Instrument
+
+
+class Adapter(Instrument):
+    """What the probe knows of one framework. It is an instrument, so a failure turns it off."""
+
+    modules: tuple[str, ...] = ()  # the framework's; the probe never imports them itself
+
+    def attach(self) -> None:
+        for module in self.modules:
+            self.probe.when_imported(self, module, self.hook)
+
+    def hook(self, module: Any) -> None:
+        """The job has imported one of `modules`: surround its functions with `probe.wrap`."""
+        raise NotImplementedError

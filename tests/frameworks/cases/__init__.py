@@ -1,0 +1,3 @@
+"""The cases of the framework suite, one module for each framework."""
+
+CASES = ()
