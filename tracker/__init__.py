@@ -14,13 +14,14 @@ _NAMES = {
     "tracker.api.media": ("Histogram", "Image", "Text"),
     "tracker.api.run": ("Run",),
     "tracker.api.session": (
-        *("init", "log", "finish", "define_metric", "watch", "unwatch", "login", "util"),
+        *("init", "log", "finish", "define_metric", "unwatch", "login", "util"),
         *("join", "run", "config", "summary"),
     ),
     "tracker.api.spellings": (
         *("Error", "errors", "data_types", "sdk", "wandb_sdk", "wandb_run"),
         *("termlog", "termwarn", "termerror"),
     ),
+    "tracker.api.watch": ("watch",),
     "tracker.compare": ("assert_equivalent",),
     "tracker.store": ("sql",),
 }

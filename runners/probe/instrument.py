@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .core import Probe
+    from .models.placement import Placements
 
 
 @dataclass
@@ -25,6 +26,10 @@ class Step:
     optimizer: Any = None
     optimizer_number: int = 0
     held: list[int] = field(default_factory=list)
+    # For `on_gradients`: one for each parameter, or None where they cannot be seen; and whether
+    # an optimizer is about to apply them.
+    gradients: list[Any] | None = None
+    applied: bool = True
     # How many optimizers have already stepped in this step.
     updates: int = 0
     # The loss scale that the gradients still carry: a tensor, or None when they carry none.
@@ -53,6 +58,9 @@ class Instrument:
 
     def after_backward(self) -> None:
         """It has ended."""
+
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        """The parameters are being described: declare what a framework knows of them."""
 
     def on_baseline(self, step: Step) -> None:
         """Before the first update: `step.number` is 0, and the fields go into `baseline`."""

@@ -25,7 +25,7 @@ def enclosing_run() -> Path | None:
     return Path(folder) if folder else None
 
 
-def _probe_module(name: str) -> Any:
+def probe_module(name: str) -> Any:
     # Two copies of the probe would hook torch twice and write every step twice.
     loaded = f"{variables.PACKAGE}.assembly" in sys.modules
     return importlib.import_module(f"{variables.PACKAGE if loaded else _OWN_PROBE}.{name}")
@@ -36,8 +36,8 @@ class Recording:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.probe: Probe = _probe_module("assembly").install(str(folder))
-        script = _probe_module("script")
+        self.probe: Probe = probe_module("assembly").install(str(folder))
+        script = probe_module("script")
         self.metrics: Metrics = self.probe.instrument(script.Metrics)
         self.describer: Describer = self.probe.instrument(script.Describer)
         self._console: Console = self.probe.instrument(script.Console)
@@ -71,7 +71,7 @@ class OwnRecording(Recording):
             self._console.reset()
         self.metrics.reset(alone)
         self.describer.reset()
-        journal = _probe_module("journal")
+        journal = probe_module("journal")
         if journal.joined_place() or journal.launched_place():
             self.probe.take_rank()
         self.probe.guard.run(self._system.name, self._system.start)

@@ -12,6 +12,7 @@ from tracker.api.media import Image, Media, Text, as_media
 from tracker.api.notices import warn_once
 from tracker.api.recording import Recording
 from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
+from tracker.api.watch import watch
 from tracker.logs.description import Description
 from tracker.runners.probe.script.counter import StepCounter
 from tracker.runners.probe.script.summary import STATISTICS
@@ -124,10 +125,10 @@ class Run:
         else:
             say_unsupported(f"define_metric(summary={summary!r})")
 
-    def watch(self, models: Any = None, *args: Any, **options: Any) -> None:
-        """Every parameter is recorded without being asked for."""
+    watch = staticmethod(watch)
 
-    unwatch = watch
+    def unwatch(self, models: Any = None, *args: Any, **options: Any) -> None:
+        """Every parameter is recorded without being asked for."""
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         if self._finished:

@@ -210,11 +210,8 @@ def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
 join = finish
 
 
-def watch(models: Any = None, *args: Any, **options: Any) -> None:
+def unwatch(models: Any = None, *args: Any, **options: Any) -> None:
     """Every parameter is recorded without being asked for."""
-
-
-unwatch = watch
 
 
 def login(*args: Any, **options: Any) -> bool:

@@ -3,5 +3,16 @@
 from __future__ import annotations
 
 from .adapter import Adapter
+from .colossalai import ColossalAI
+from .deepspeed import DeepSpeed
+from .fsdp import Fsdp
+from .megatron import Megatron
+from .watched import Watched
 
-ADAPTERS: tuple[type[Adapter], ...] = ()
+ADAPTERS: tuple[type[Adapter], ...] = (
+    ColossalAI,
+    DeepSpeed,
+    Fsdp,
+    Megatron,
+    Watched,
+)

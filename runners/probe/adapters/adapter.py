@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from ..instrument import Instrument
@@ -19,3 +20,9 @@ class Adapter(Instrument):
     def hook(self, module: Any) -> None:
         """The job has imported one of `modules`: surround its functions with `probe.wrap`."""
         raise NotImplementedError
+
+
+def ranks_of(group: Any) -> list[int]:
+    """The global ranks in a process group; None is the default one."""
+    dist = sys.modules["torch.distributed"]
+    return list(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))

@@ -1,11 +1,27 @@
-"""What DDP, FSDP and DTensor declare about where a parameter's copies and shards are."""
+"""What DDP, DTensor and adapters declare about where a parameter's copies and shards are."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable, NamedTuple
+
+
+class Axis(NamedTuple):
+    """Ranks that each hold a copy of a parameter, or each a shard of it."""
+
+    name: str
+    ranks: list[int]
+    placement: str = "replicate"
+    data_parallel: bool = False
+
+
+class Pieces(NamedTuple):
+    """Flat slices that this rank holds of the user's parameters, in place of one parameter."""
+
+    read: Callable[[Any], list[Any]]  # given that parameter, of which it keeps nothing
+    names: list[str] | None = None  # within its module; None for one piece under its own name
 
 
 def fsdp_parameters(modules: list[Any]) -> Iterator[Any]:
@@ -25,7 +41,8 @@ class Placements:
         self._groups: dict[tuple[int, ...], int] = {}
         self._meshes: dict[int, list[tuple[str, int]]] = {}
         self._ddp: dict[int, int] = {}
-        self._flat: set[int] = set()
+        self._declared: dict[int, dict[str, Any]] = {}
+        self.pieces: dict[int, Pieces] = {}
         self._ignored: set[int] = set()
         # FSDP2 puts its own axes first in a parameter's mesh.
         self._data_axes = {
@@ -35,12 +52,23 @@ class Placements:
         for module in modules:
             if isinstance(module, torch.nn.parallel.DistributedDataParallel):
                 self._add_ddp(module, torch.distributed)
-            elif type(module).__name__ == "FullyShardedDataParallel":
-                self._flat.update(map(id, module.parameters()))
 
     @property
     def groups(self) -> list[list[int]]:
         return [list(group) for group in self._groups]
+
+    def declare(
+        self, parameter: Any, *axes: Axis, pieces: Pieces | None = None, **fields: Any
+    ) -> None:
+        """An adapter's word on a parameter. `fields` go into its row as they are."""
+        declared = self._declared.setdefault(id(parameter), {})
+        declared.update(fields)
+        for axis in axes:
+            if len(axis.ranks) > 1:
+                row = {**axis._asdict(), "ranks": self._group(axis.ranks)}
+                declared.setdefault("mesh", []).append(row)
+        if pieces is not None:
+            self.pieces[id(parameter)], declared["flat"] = pieces, True
 
     def of(self, parameter: Any) -> dict[str, Any]:
         fields: dict[str, Any] = {}
@@ -48,8 +76,7 @@ class Placements:
             fields["ddp"] = self._ddp[id(parameter)]
         elif id(parameter) in self._ignored:
             fields["local"] = True
-        if id(parameter) in self._flat:
-            fields["flat"] = True
+        fields.update(self._declared.get(id(parameter), ()))
         if hasattr(parameter, "_local_tensor") and parameter.device_mesh.get_coordinate():
             fields.update(self._of_dtensor(parameter))
         return fields

@@ -10,12 +10,12 @@ from typing import Any
 from ..instrument import Instrument
 
 WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# Classes that hold the user's model under the name `module`. Adapters add their frameworks'.
+WRAPPERS: set[type | str] = {"DistributedDataParallel", "DataParallel"}
 
 
 def is_wrapper(module: Any) -> bool:
-    """Whether a module holds the user's model under the name `module`."""
-    names = {kind.__name__ for kind in type(module).__mro__}
-    return bool(names & {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"})
+    return any(kind in WRAPPERS or kind.__name__ in WRAPPERS for kind in type(module).__mro__)
 
 
 class Node:

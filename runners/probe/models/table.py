@@ -5,20 +5,24 @@ from __future__ import annotations
 import sys
 import weakref
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..tensors import local
 from .naming import Model, Slot, class_name, find_models
 from .optimizers import Optimizers, parameters_of
-from .placement import Placements
+from .placement import Pieces, Placements
 from .registry import Registry
+
+if TYPE_CHECKING:
+    from ..core import Probe
 
 _traits = attrgetter("requires_grad", "dtype")
 
 
 class Table:
-    def __init__(self, registry: Registry, optimizers: Optimizers) -> None:
-        self._registry, self._optimizers = registry, optimizers
+    def __init__(self, probe: Probe, optimizers: Optimizers) -> None:
+        self._probe, self._optimizers = probe, optimizers
+        self._registry = probe.instrument(Registry)
         self._model_names: list[tuple[weakref.ref[Any], str]] = []
         self.event: dict[str, Any] = {}
         self.rows: list[dict[str, Any]] = []
@@ -28,6 +32,7 @@ class Table:
         self._in_use: list[weakref.ref[Any]] = []
         self._unheld: list[tuple[weakref.ref[Any], str]] = []
         self._order: list[int] = []
+        self._pieces: dict[int, Pieces] = {}  # by place in that order
         self._signature: Any = None
 
     def held_by(self, number: int) -> list[int] | None:
@@ -38,7 +43,13 @@ class Table:
         found = None if self._registry.changed else self._gather()
         if found is None or _signature(found) != self._signature:
             return None
-        return [found[index] for index in self._order]
+        return self._arrange(found)
+
+    def _arrange(self, found: list[Any]) -> list[Any]:
+        parameters = [found[index] for index in self._order]
+        for place in reversed(self._pieces):
+            parameters[place : place + 1] = self._pieces[place].read(parameters[place])
+        return parameters
 
     def _gather(self) -> list[Any] | None:
         found: list[Any] = []
@@ -61,6 +72,7 @@ class Table:
         sources = {id(parameter): index for index, parameter in enumerate(found)}
         models = self._find_models(set(sources))
         placements = Placements(self._registry.modules())
+        self._probe.tell("on_modules", self._registry.modules(), placements)
         rows: dict[int, dict[str, Any]] = {}
         self._unheld = []
         for model in models:
@@ -78,13 +90,20 @@ class Table:
                         self._unheld.append((weakref.ref(slot.module), slot.attribute))
         for optimizer in in_use:
             self._assign(optimizer, rows, placements)
-        self._index(in_use, list(rows))
         self._order = [sources[key] for key in rows]
+        pieces = placements.pieces
+        self._pieces = {place: pieces[key] for place, key in enumerate(rows) if key in pieces}
+        keyed = [
+            (key, own)
+            for key, row in rows.items()
+            for own in (_split(row, found[sources[key]], pieces[key]) if key in pieces else [row])
+        ]
+        self._index(in_use, [key for key, _ in keyed])
         self._signature = _signature(found)
         self._registry.watched = {id(part) for model in models for part in model.root.modules()}
         self._registry.changed = False
-        parameters = [found[index] for index in self._order]
-        self._summarise(list(rows.values()), parameters, placements)
+        parameters = self._arrange(found)
+        self._summarise([row for _, row in keyed], parameters, placements)
         return parameters
 
     def _find_models(self, held: set[int]) -> list[Model]:
@@ -122,14 +141,12 @@ class Table:
                 rows[id(parameter)].update(optimizer=number, group=group_number)
 
     def _index(self, in_use: list[Any], keys: list[int]) -> None:
-        positions = {key: position for position, key in enumerate(keys)}
         self._in_use = [weakref.ref(optimizer) for optimizer in in_use]
-        self._held = {
-            self._optimizers.number(optimizer): sorted(
-                {positions[id(parameter)] for parameter in parameters_of(optimizer)}
-            )
-            for optimizer in in_use
-        }
+        self._held = {}
+        for optimizer in in_use:
+            own = set(map(id, parameters_of(optimizer)))
+            held = [position for position, key in enumerate(keys) if key in own]
+            self._held[self._optimizers.number(optimizer)] = held
 
     def _summarise(self, rows: list[Any], parameters: list[Any], placements: Placements) -> None:
         torch = sys.modules["torch"]
@@ -146,6 +163,14 @@ class Table:
 
 def _signature(parameters: list[Any]) -> Any:
     return list(map(id, parameters)), list(map(_traits, parameters))
+
+
+def _split(row: dict[str, Any], parameter: Any, pieces: Pieces) -> list[dict[str, Any]]:
+    module, dot, own = row["name"].rpartition(".")
+    return [
+        {**row, "name": module + dot + name, "shape": list(piece.shape)}
+        for name, piece in zip(pieces.names or [own], pieces.read(parameter))
+    ]
 
 
 def _row(model: str, name: str, parameter: Any, placements: Placements) -> dict[str, Any]:

@@ -42,7 +42,9 @@ class Sketches(Instrument):
             )
         if earlier:
             _add(step, "prior_sketches", _weights(step, sorted(earlier)))
-        gradients = {position: step.parameters[position].grad for position in step.held}
+        if step.gradients is None:
+            return
+        gradients = {position: step.gradients[position] for position in step.held}
         own = {position: local(gradient) for position, gradient in gradients.items()}
         _add(step, "gradient_sketches", sketch(own, step.gradient_scale))
         _note(step, "no_gradients", [at for at, gradient in gradients.items() if gradient is None])

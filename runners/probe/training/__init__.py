@@ -6,6 +6,7 @@ from ..instrument import Instrument
 from ..models.registry import Registry
 from .batches import Batches
 from .clipping import Clipping
+from .engines import Engines
 from .gradients import Gradients
 from .intentions import Intentions
 from .leftovers import Leftovers
@@ -31,4 +32,5 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Settings,
     Batches,
     Intentions,
+    Engines,
 )

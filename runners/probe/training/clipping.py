@@ -40,6 +40,11 @@ class Clipping(Instrument):
         if isinstance(tensors, (list, tuple)) and tensors and not tensors[0].requires_grad:
             self._count(norm, tensors, norm_type)
 
+    def take(self, norm: Any) -> None:
+        """The norm over all ranks, from a framework's own clipping."""
+        if not capturing():
+            self._norms = [fetch(float, local(norm)) if hasattr(norm, "numel") else float(norm)]
+
     def _count(self, norm: Any, tensors: Any, norm_type: Any) -> None:
         """Norms of separate tensors add up; a second norm of the same ones is passed over."""
         counted = set(map(id, tensors if isinstance(tensors, (list, tuple)) else [None]))

@@ -25,9 +25,9 @@ class Gradients(Instrument):
         self._absent: set[int] = set()
 
     def on_gradients(self, step: Step) -> None:
-        if not self._budget.measures(step):
+        gradients = step.gradients
+        if gradients is None or not self._budget.measures(step):
             return
-        gradients = [parameter.grad for parameter in step.parameters]
         measures = self._tally.update(step, gradients)
         absent = {position for position, gradient in enumerate(gradients) if gradient is None}
         if step.updates:  # the earlier optimizers' gradients may have been cleared since

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..instrument import Instrument, Step
-from ..readback import Late, then
+from ..readback import Late, fetch, then
 from ..tensors import local
 from .scalers import Scalers
 
@@ -24,6 +24,12 @@ class Losses(Instrument):
         self._backwards = 0
         self._losses: list[Any] = []
         self._microbatches: list[Any] = []
+        self._expected: Any = None
+
+    def expect(self, loss: Any, divisor: float = 1.0) -> None:
+        """A framework will scale this loss, in its own way, for the next backward pass."""
+        if _is_scalar(loss):
+            self._expected = fetch(lambda value: float(value) / divisor, local(loss))
 
     def _hook(self, schedules: Any) -> None:
         # Zero-bubble schedules never call `backward` on the last stage.
@@ -39,9 +45,12 @@ class Losses(Instrument):
             self._forget()
             return
         self._backwards += 1
-        if not seeded:
+        expected, self._expected = self._expected, None
+        if expected is not None:
+            self._losses.append(expected)
+        elif not seeded:
             self._losses += [self._scalers.unscaled(root) for root in roots if _is_scalar(root)]
-            del self._losses[:-MOST_KEPT]
+        del self._losses[:-MOST_KEPT]
 
     def after_update(self, step: Step) -> None:
         if step.updates:

@@ -14,6 +14,7 @@ from .. import marks
 from ..checksums import measure
 from ..instrument import Instrument, Step
 from ..readback import then
+from .engine import Engine
 
 CANDIDATES = 4  # the first parameters that learn
 MOST_VALUES = 1 << 20
@@ -65,7 +66,8 @@ class OwnGradient(Instrument):
 
 
 def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:
-    if not step.plain:
+    # An engine may reduce a gradient before this hook would see it.
+    if not step.plain or isinstance(step.optimizer, Engine):
         return None
     learning = [place for place in step.held if step.parameters[place].grad is not None]
     sizes = {place: math.prod(step.rows[place]["shape"]) for place in learning[:CANDIDATES]}

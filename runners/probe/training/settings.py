@@ -7,9 +7,10 @@ from typing import Any
 from ..instrument import Instrument, Step
 from ..readback import fetch, then
 from ..tensors import local
+from .engine import innermost
 
 _PLAIN = (bool, int, float, str, type(None))
-_NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr"}
+_NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "step"}
 
 
 class Settings(Instrument):
@@ -31,7 +32,7 @@ class Settings(Instrument):
         settings = [plain_settings(group) for group in groups]
         if settings != self._written.get(number):
             self._written[number] = settings
-            kind = type(step.optimizer).__name__
+            kind = type(innermost(step.optimizer)).__name__
             event = {"optimizer": number, "kind": kind, "groups": settings}
             self.probe.emit_late("settings", event)
         rates = [_number(group.get("lr")) for group in groups]

@@ -8,9 +8,9 @@ from typing import Any
 
 from ..instrument import Instrument, Step
 from ..models.optimizers import Optimizers
-from ..models.registry import Registry
 from ..models.table import Table
 from ..tensors import capturing
+from .engine import Engine
 
 
 class Steps(Instrument):
@@ -19,8 +19,10 @@ class Steps(Instrument):
     def attach(self) -> None:
         self.calls = 0  # of any optimizer
         self._optimizers = Optimizers()
-        self._table = Table(self.probe.instrument(Registry), self._optimizers)
+        self._table = Table(self.probe, self._optimizers)
         self._updating = self._nested = False
+        self._engine: Engine | None = None  # whose step is under way
+        self._engine_is_stale = False  # a backward pass has begun since: the step never ended
         self._roots: list[int] = []  # of the backward pass in progress
         self.on_rank()
         self.probe.when_imported(self, "torch", self._hook)
@@ -40,7 +42,11 @@ class Steps(Instrument):
         home.register_optimizer_step_pre_hook(probe.hook(self, self._before_step))
         home.register_optimizer_step_post_hook(probe.hook(self, self._after_step))
         probe.wrap(self, home.Optimizer, "__init__", after=self._created)
-        probe.wrap(self, torch.autograd, "backward", self._before_backward, self._after_backward)
+        self.follow_backward(torch.autograd, "backward")
+
+    def follow_backward(self, module: Any, function: str) -> None:
+        """A function that runs a backward pass from its first argument, seeded by its second."""
+        self.probe.wrap(self, module, function, self._before_backward, self._after_backward)
 
     def _created(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         self._optimizers.know(optimizer)
@@ -55,7 +61,7 @@ class Steps(Instrument):
         if self._roots == list(map(id, roots)):  # a torch function mode passes the call on
             return
         self._roots = list(map(id, roots))
-        self._stepped = []
+        self._stepped, self._engine_is_stale = [], True
         if self._ended_at is None:
             self._ended_at = time.perf_counter()
         self.probe.flush()
@@ -81,6 +87,13 @@ class Steps(Instrument):
         return wrappers > 1
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._engine_is_stale:
+            self._drop_engine()
+        if self._engine is not None:
+            self.calls += 1
+            self._optimizers.know(optimizer).inner = True
+            self.show_engine_gradients()
+            return
         if self._updating and self._is_inner():
             self._nested = True
             known = self._optimizers.know(optimizer)
@@ -92,22 +105,65 @@ class Steps(Instrument):
         self._closure = any(map(callable, (*args[1:], *kwargs.values())))
         if self._recording():
             self._begin(optimizer, early=self._closure)
+            if not self._closure:
+                self._show_gradients()
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self._nested and self._is_inner():
+        if self._engine is not None or (self._nested and self._is_inner()):
             return
         self._updating = False
         if self._recording():
             if self._closure:
                 self._enter(optimizer)
-                self.probe.tell("on_gradients", self._step)
+                self._show_gradients()
             self._end(optimizer)
 
     def skipped(self, optimizer: Any) -> None:
         """A gradient scaler has passed over this optimizer's step."""
-        if self.name not in self.probe.guard.off and self._recording():
-            self._begin(optimizer, early=False)
+        if self._engine is not None:
+            self._step.fields["overflow"] = True
+        elif self.name not in self.probe.guard.off and self._recording():
+            self._begin(optimizer)
+            self._show_gradients()
             self._end(optimizer)
+
+    def begin_engine(self, engine: Engine) -> None:
+        """Until `end_engine`, torch's optimizers are parts of this one's step."""
+        self._drop_engine()
+        if not self._recording():
+            return
+        for inner in engine.optimizers():
+            self._optimizers.know(inner).inner = True
+        engine.pinned = engine.param_groups
+        self._begin(engine)
+        self._engine, self._shown, self._engine_is_stale = engine, False, False
+
+    def _drop_engine(self) -> None:
+        if self._engine is not None:
+            self._engine.pinned = None
+            self._engine = None
+
+    def show_engine_gradients(self, applied: bool = True) -> None:
+        if self._engine is not None and not self._shown:
+            self._shown, step = True, self._step
+            step.gradients = self._engine.gradients(step.parameters) if applied else None
+            step.applied = applied
+            self.probe.tell("on_gradients", step)
+            step.gradients, step.applied = None, True
+
+    def end_engine(self, engine: Engine) -> None:
+        if engine is self._engine:
+            self.show_engine_gradients(applied=False)
+            self._engine = None
+            self._lend(self._step, engine)  # a partition may be a new tensor by now
+            self._end(engine)
+            engine.pinned = None
+
+    def _show_gradients(self) -> None:
+        step = self._step
+        step.gradients = [parameter.grad for parameter in step.parameters]
+        self.probe.tell("on_gradients", step)
+        step.gradients = None
 
     def _recording(self) -> bool:
         if capturing():
@@ -117,7 +173,7 @@ class Steps(Instrument):
             return False
         return self.probe.journal.folder is not None
 
-    def _begin(self, optimizer: Any, early: bool) -> None:
+    def _begin(self, optimizer: Any, early: bool = False) -> None:
         self.probe.take_rank()
         if self._written is None:
             baseline = Step(0, {"step": 0})
@@ -130,7 +186,6 @@ class Steps(Instrument):
             return
         self._enter(optimizer)
         self.probe.tell("before_update", self._step)
-        self.probe.tell("on_gradients", self._step)
 
     def _enter(self, optimizer: Any) -> None:
         """Add this optimizer to the open step, or open the next."""

@@ -22,6 +22,8 @@ class Intentions:
         if self._drift is None:
             if any("local_sgd" in event for event in events.values()):
                 self._drift = step.number, "under local SGD they are meant to drift"
+            elif why := next((e["unsettled"] for e in events.values() if "unsettled" in e), None):
+                self._drift = step.number, why
             elif len({event.get("joins") for event in events.values()}) > 1:
                 self._drift = step.number, "after Join, the ranks have taken unequal steps"
         edits = {r: e["edited"] for r, e in events.items() if "edited" in e and "restored" not in e}

@@ -124,10 +124,10 @@ class Layout:
         parameter = topology.slots[members[0]]
         if matches(parameter.name, topology.attempt.run.settings.get("shards", ())):
             return "shard", "named by --shards"
+        if parameter.flat:
+            return "shard", "a flat slice, as FSDP1 and ZeRO keep"
         if _is_sharded(parameter):
             return "shard", "sharded on its device mesh"
-        if parameter.flat:
-            return "shard", "a slice of FSDP's flat parameter"
         if len(members) == 1:
             return "single", "held by one rank"
         if parameter.local:

@@ -1,0 +1,105 @@
+"""ColossalAI's booster: its optimizer wrappers, its gradient scaler and its hybrid parallelism."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..models.placement import Axis, Placements
+from ..models.registry import WRAPPERS
+from ..training import Engines, Losses
+from ..training.engine import Engine
+from .adapter import Adapter, ranks_of
+
+_HYBRID = "colossalai.booster.plugin.hybrid_parallel_plugin"
+_SCALER = "colossalai.amp.naive_amp.mixed_precision_mixin.fp16"
+_WRAPPER = "colossalai.interface.model"
+_OPTIMIZERS = {
+    "colossalai.amp.naive_amp.mixed_precision_optimizer": "MixedPrecisionOptimizer",
+    "colossalai.zero.low_level.low_level_optim": "LowLevelZeroOptimizer",
+    _HYBRID: "HybridParallelNaiveOptimizer",
+}
+
+
+class ColossalAI(Adapter):
+    name = "colossalai"
+    modules = (_WRAPPER, _SCALER, *_OPTIMIZERS)
+
+    _hybrid: Any = None
+
+    def hook(self, module: Any) -> None:
+        name, wrap = module.__name__, self.probe.wrap
+        self._engines, self._losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
+        if name == _WRAPPER:
+            WRAPPERS.add(module.ModelWrapper)
+        elif name == _SCALER:
+            scaler = module.FP16MixedPrecisionMixin
+            wrap(self, scaler, "pre_backward", lambda _, loss: self._losses.expect(loss))
+            wrap(self, scaler, "should_skip_step", self._checking, self._checked)
+        else:
+            wrap(self, getattr(module, _OPTIMIZERS[name]), "step", self._before, self._after)
+        if name == _HYBRID:
+            self._hybrid = module.HybridParallelModule
+
+    def _before(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(optimizer, "require_grad_sync", True):  # otherwise it is accumulating
+            self._skipped = False
+            self._engines.begin(optimizer, _Engine)
+
+    def _checking(self, scaler: Any) -> None:
+        self._engines.note(scale=scaler.grad_scaler.scale)
+
+    def _checked(self, found: bool, scaler: Any) -> None:
+        self._skipped = found
+        self._engines.note_overflow(bool(found))
+
+    def _after(self, _: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if getattr(optimizer, "require_grad_sync", True):
+            if not self._skipped:
+                self._engines.note_norm(getattr(optimizer, "_current_grad_norm", None))
+            self._engines.end(optimizer)
+
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        for model in modules if self._hybrid else ():
+            if isinstance(model, self._hybrid) and "module" in model._modules:
+                _declare(model, placements)
+
+
+def _declare(model: Any, placements: Placements) -> None:
+    copies = Axis("dp", ranks_of(model.dp_group), data_parallel=True)
+    across = ranks_of(model.tp_group)
+    for parameter in model.parameters():
+        own = vars(parameter)
+        if "ep_group" in own:
+            placements.declare(parameter, local=True)
+        elif "dist_layout" in own or "shard_fn" in own:
+            dims = (
+                own["dist_layout"].sharding_spec.dim_partition_dict if "dist_layout" in own else ()
+            )
+            shards = Axis("tp", across, f"shard:{next(iter(dims), parameter.dim() - 1)}")
+            placements.declare(parameter, copies, shards)
+        else:
+            placements.declare(parameter, copies)
+
+
+class _Engine(Engine):
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner)
+        if getattr(owner, "_overlap_allgather", False):
+            self.unsettled = "overlap_allgather brings the weights together after the step"
+
+    def optimizers(self) -> list[Any]:
+        return [self.owner.optim]
+
+    def trained(self) -> list[list[Any]]:
+        own = vars(self.owner)
+        if "_working_param_groups" in own:  # ZeRO
+            return list(own["_working_param_groups"].values())
+        working = own.get("master_to_working_map", {})
+        return [[working.get(held, held) for held in group["params"]] for group in self.settings()]
+
+    def gradients(self, parameters: list[Any]) -> list[Any] | None:
+        own = vars(self.owner)
+        if "_working_param_groups" in own:
+            return None
+        masters = own.get("working_to_master_map", {})
+        return [masters.get(parameter, parameter).grad for parameter in parameters]

@@ -1,0 +1,119 @@
+"""DeepSpeed's engine, with and without ZeRO."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..models.placement import Axis, Pieces, Placements
+from ..models.registry import WRAPPERS
+from ..training import Engines, Losses
+from ..training.engine import Engine
+from .adapter import Adapter, ranks_of
+
+# Where each of its optimizers keeps the model's parameters: ZeRO 1 and 2, bf16, fp16 and ZeRO 3.
+_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
+
+
+class DeepSpeed(Adapter):
+    name = "deepspeed"
+    modules = ("deepspeed.runtime.engine",)
+
+    _kind: Any = None
+
+    def hook(self, module: Any) -> None:
+        self._kind, wrap = module.DeepSpeedEngine, self.probe.wrap
+        self._engines, self._losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
+        WRAPPERS.add(self._kind)
+        wrap(self, self._kind, "backward", self._before_backward)
+        wrap(self, self._kind, "_take_model_step", self._before_step, self._after_step)
+        wrap(self, module, "clip_grad_norm_", after=self._clipped)
+        if hasattr(self._kind, "scale"):
+            wrap(self, self._kind, "scale", self._scaling)
+
+    def _before_backward(self, engine: Any, loss: Any, *args: Any, **options: Any) -> None:
+        divided = options.get("scale_wrt_gas", True)
+        self._losses.expect(loss, engine.gradient_accumulation_steps() if divided else 1)
+
+    def _scaling(self, engine: Any, loss: Any) -> None:
+        self._losses.expect(loss, engine.gradient_accumulation_steps())
+
+    def _before_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
+        self._engines.begin(engine, _Engine)
+        if engine.fp16_enabled():
+            self._engines.note(scale=_loss_scale(engine.optimizer))
+
+    def _clipped(self, norm: Any, *args: Any, **kwargs: Any) -> None:
+        self._engines.note_norm(norm)
+
+    def _after_step(self, _: None, engine: Any, *args: Any, **kwargs: Any) -> None:
+        skipped = not engine.was_step_applied()
+        if skipped or engine.fp16_enabled():
+            self._engines.note(overflow=skipped)
+        if not skipped:
+            self._engines.note_norm(engine.get_global_grad_norm() or None)
+        self._engines.note(job_step=engine.global_steps)
+        self._engines.end(engine)
+
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        if self._kind is None:
+            return
+        for engine in modules:
+            if isinstance(engine, self._kind) and "module" in engine._modules:
+                group = vars(engine).get("data_parallel_group")
+                copies = Axis("dp", ranks_of(group) if group else [], data_parallel=True)
+                for parameter in engine.module.parameters():
+                    _declare(parameter, copies, placements)
+
+
+def _declare(parameter: Any, copies: Axis, placements: Placements) -> None:
+    if getattr(parameter, "ds_tensor", None) is not None:
+        shards = Axis("dp", ranks_of(parameter.ds_process_group), "shard:0", True)
+        place = sys.modules["torch.distributed"].get_rank(parameter.ds_process_group)
+        placements.declare(parameter, shards, pieces=Pieces(lambda own: [_partition(own, place)]))
+    elif getattr(parameter, "allreduce", True):
+        placements.declare(parameter, copies)
+    else:  # an expert
+        placements.declare(parameter, local=True)
+
+
+def _partition(parameter: Any, place: int) -> Any:
+    """Without its padding, which may be memory that was never written."""
+    partition = parameter.ds_tensor
+    return partition.detach()[: max(0, parameter.ds_numel - place * partition.ds_numel)]
+
+
+def _loss_scale(optimizer: Any) -> Any:
+    for holder in (optimizer, getattr(optimizer, "loss_scale_config", None)):
+        if hasattr(holder, "cur_scale"):
+            return float(holder.cur_scale)
+    return None
+
+
+class _Engine(Engine):
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner)
+        if getattr(owner, "zenflow", False):
+            self.unsettled = "ZenFlow applies a part of each update later"
+        elif type(owner.basic_optimizer).__name__ == "ZeroOneAdam":
+            self.unsettled = "under 0/1 Adam they are meant to drift"
+
+    def optimizers(self) -> list[Any]:
+        return [self.owner.basic_optimizer]
+
+    def trained(self) -> list[list[Any]]:
+        optimizer = self.owner.optimizer
+        name = next((name for name in _GROUPS if name in vars(optimizer)), None)
+        if name is None:
+            return [group["params"] for group in optimizer.param_groups]
+        parts = getattr(optimizer, name)
+        numbers = getattr(optimizer, "sub_group_to_group_id", range(len(parts)))
+        groups: list[list[Any]] = [[] for _ in self.settings()]
+        for place, part in enumerate(parts):
+            groups[numbers[place]] += part
+        return groups
+
+    def gradients(self, parameters: list[Any]) -> list[Any] | None:
+        if self.owner.optimizer is not self.owner.basic_optimizer:
+            return None
+        return [parameter.grad for parameter in parameters]

@@ -1,0 +1,55 @@
+"""torch's first FSDP, which keeps each unit's parameters in one flat tensor."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from ..models.placement import Axis, Pieces, Placements
+from ..models.registry import WRAPPER_NAMES
+from ..training import Clipping
+from .adapter import Adapter, ranks_of
+
+
+class Fsdp(Adapter):
+    name = "fsdp1"
+    modules = ("torch.distributed.fsdp.fully_sharded_data_parallel",)
+
+    _kind: Any = None
+
+    def hook(self, module: Any) -> None:
+        self._kind = module.FullyShardedDataParallel
+        self.probe.wrap(self, self._kind, "clip_grad_norm_", after=self._clipped)
+
+    def _clipped(self, norm: Any, unit: Any, max_norm: Any, norm_type: Any = 2) -> None:
+        if norm_type == 2:
+            self.probe.instrument(Clipping).take(norm)
+
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        for unit in modules if self._kind else ():
+            if isinstance(unit, self._kind) and vars(unit).get("_handle") is not None:
+                _declare(unit, placements)
+
+
+def _declare(unit: Any, placements: Placements) -> None:
+    handle, flat = unit._handle, unit._handle.flat_param
+    placement = "shard:0" if handle.uses_sharded_strategy else "replicate"
+    axes = [Axis("dp", ranks_of(unit.process_group), placement, True)]
+    if (replicas := vars(unit).get("_inter_node_pg")) is not None:
+        axes.append(Axis("dp_replicate", ranks_of(replicas), "replicate", True))
+    if handle._use_orig_params:
+        for parameter in flat._params:
+            placements.declare(parameter, *axes, flat=handle.uses_sharded_strategy or None)
+        return
+    names = [".".join(n for n in fqn.split(".") if n not in WRAPPER_NAMES) for fqn in flat._fqns]
+    spans = [(i.offset_in_shard or 0, i.numel_in_shard or 0) for i in flat._shard_param_infos]
+    placements.declare(flat, *axes, pieces=Pieces(partial(_slices, spans), names))
+
+
+def _slices(spans: list[tuple[int, int]], flat: Any) -> list[Any]:
+    values, gradient = flat._local_shard.detach(), flat.grad
+    slices = [values[start : start + size] for start, size in spans]
+    if gradient is not None and (gradient.shape, gradient.dtype) == (values.shape, values.dtype):
+        for piece, (start, size) in zip(slices, spans):
+            piece.grad = gradient.detach()[start : start + size]
+    return slices

@@ -1,0 +1,45 @@
+"""A loop that marks its own steps, through `tracker.watch`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..training import Engines, Steps
+from ..training.engine import Engine
+from .adapter import Adapter
+
+
+class Watched(Adapter):
+    name = "watch"
+
+    def begin(self, watcher: Any, overflow: Any, norm: Any, fields: dict[str, Any]) -> None:
+        engines = self.probe.instrument(Engines)
+        engines.begin(watcher, _Engine)
+        engines.note(**fields)
+        engines.note_norm(norm)
+        if overflow is not None:
+            engines.note_overflow(overflow)
+        self.probe.instrument(Steps).show_engine_gradients()
+
+    def end(self, watcher: Any) -> None:
+        self.probe.instrument(Engines).end(watcher)
+
+
+class _Engine(Engine):
+    """Its owner has `models` and an `optimizer`, which may be anything."""
+
+    def optimizers(self) -> list[Any]:
+        optimizer = self.owner.optimizer
+        return [optimizer] if isinstance(getattr(optimizer, "param_groups", None), list) else []
+
+    def settings(self) -> list[dict[str, Any]]:
+        return super().settings()[:1] or [{"lr": getattr(self.owner.optimizer, "lr", None)}]
+
+    def trained(self) -> list[list[Any]]:
+        """All that can learn: the optimizer's own list may be of master weights."""
+        found = {id(p): p for model in self.owner.models for p in model.parameters()}
+        return [[parameter for parameter in found.values() if parameter.requires_grad]]
+
+    def gradients(self, parameters: list[Any]) -> list[Any] | None:
+        gradients = [parameter.grad for parameter in parameters]
+        return gradients if any(gradient is not None for gradient in gradients) else None

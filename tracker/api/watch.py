@@ -1,0 +1,48 @@
+"""Lets a loop whose update tracker cannot see mark its own steps."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from tracker.api.notices import warn_once
+from tracker.api.recording import enclosing_run, probe_module
+
+
+class Watcher:
+    """Made by `tracker.watch`."""
+
+    def __init__(self, models: Any, optimizer: Any) -> None:
+        self.models = list(models) if isinstance(models, (list, tuple)) else [models]
+        self.optimizer = optimizer
+
+    @contextlib.contextmanager
+    def step(
+        self,
+        *,
+        loss: Any = None,
+        grad_norm: Any = None,
+        lr: Any = None,
+        overflow: Any = None,
+        scale: Any = None,
+    ) -> Iterator[None]:
+        """Surround one update, applied or skipped. The values are numbers or scalar tensors."""
+        folder = enclosing_run()
+        if folder is None:
+            warn_once("watch", "steps are not recorded without `tracker run` or `tracker.init`.")
+        elif not all(hasattr(model, "parameters") for model in self.models):
+            warn_once("watch", "watch takes a torch module or a list of them; no step is marked.")
+            folder = None
+        if folder is None:
+            yield
+            return
+        probe = probe_module("assembly").install(str(folder))
+        watched = probe.instrument(probe_module("adapters").Watched)
+        fields = {"loss": loss, "lr": lr, "scale": scale}
+        probe.guard.run(watched.name, watched.begin, self, overflow, grad_norm, fields)
+        yield
+        probe.guard.run(watched.name, watched.end, self)
+
+
+def watch(models: Any = None, optimizer: Any = None, *args: Any, **options: Any) -> Watcher:
+    """Nothing changes until the result's `step` is used. W&B's further arguments are ignored."""
+    return Watcher(models, optimizer)
