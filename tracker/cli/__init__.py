@@ -27,6 +27,8 @@ COMMANDS = {
     "prune": "prune",
     "import": "importing",
     "export": "export",
+    "publish": "publish",
+    "pull": "pull",
     "rebuild": "rebuild",
     "doctor": "doctor",
     "demo": "demo",

@@ -39,6 +39,7 @@ _HEADER = (
 )
 @click.option("--all", "with_archived", is_flag=True, help="Include archived runs.")
 @click.option("-n", "--limit", type=click.IntRange(min=1), help="Only the newest so many.")
+@click.option("--history", metavar="LOCATION", help="List the runs published there instead.")
 def command(
     as_json: bool,
     name: str | None,
@@ -48,11 +49,10 @@ def command(
     statuses: tuple[str, ...],
     with_archived: bool,
     limit: int | None,
+    history: str | None,
 ) -> None:
     """List runs, newest first."""
-    store = Store(DataFolder.from_environment())
-    store.sync()
-    every = store.runs()
+    every, without_any = _stored() if history is None else _published(history)
     runs = [
         run
         for run in every
@@ -63,7 +63,6 @@ def command(
         and (not statuses or run.status in statuses)
         and (with_archived or not run.archived)
     ][:limit]
-    report_problems(store)
     if as_json:
         click.echo(terminal.json_text([plain(vars(run)) for run in runs]))
     elif runs:
@@ -72,7 +71,23 @@ def command(
         hidden = not with_archived and any(run.archived for run in every)
         click.echo("No run matches." + (" --all includes archived runs." if hidden else ""))
     else:
-        click.echo(f"No runs in {store.data.path}. Record one with `tracker run -- COMMAND`.")
+        click.echo(without_any)
+
+
+def _stored() -> tuple[list[RunRow], str]:
+    """The runs, and what to say if there is none."""
+    store = Store(DataFolder.from_environment())
+    store.sync()
+    report_problems(store)
+    return store.runs(), f"No runs in {store.data.path}. Record one with `tracker run -- COMMAND`."
+
+
+def _published(address: str) -> tuple[list[RunRow], str]:
+    from tracker.cli.history import open_history  # fsspec is slow to import
+
+    history = open_history(address)
+    runs = history.views(history.newest()).runs()
+    return runs, f"No runs in {history.location}. Add some with `tracker publish`."
 
 
 def report_problems(store: Store) -> None:

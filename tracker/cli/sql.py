@@ -1,5 +1,6 @@
 """`tracker sql`: query the store."""
 
+import contextlib
 import json
 import sys
 import tempfile
@@ -14,8 +15,10 @@ from tracker.cli.runs import report_problems
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
 from tracker.store import Answer, Store, formats
+from tracker.store.reading import Engine
 
 _MOST_IN_A_TABLE = 100_000
+_PLANS = (["explain_key", "explain_value"], ["plan"])  # DuckDB's and Spark's answers to EXPLAIN
 
 
 @click.command("sql")
@@ -27,22 +30,47 @@ _MOST_IN_A_TABLE = 100_000
     show_default=True,
     help="How to print the rows.",
 )
+@click.option("--history", metavar="LOCATION", help="Query the runs published there instead.")
+@click.option(
+    "--spark",
+    "master",
+    metavar="URL",
+    help="Query the published runs, in Spark SQL, on the cluster with this master. They are those "
+    "of --history, or else of $TRACKER_HISTORY.",
+)
 @click.argument("query")
-def command(form: str, query: str) -> None:
+def command(form: str, history: str | None, master: str | None, query: str) -> None:
     """Run a read-only DuckDB QUERY over all runs; - reads it from standard input.
 
     `SHOW TABLES` lists the views, and `DESCRIBE steps` the columns of one.
     """
     query = _standard_input() if query == "-" else query
-    store = Store(DataFolder.from_environment())
-    store.sync()
-    report_problems(store)
+    with _engine(history, master) as engine:
+        _print(form, engine, query)
+
+
+def _engine(address: str | None, master: str | None) -> contextlib.AbstractContextManager[Engine]:
+    if address is None and master is None:
+        store = Store(DataFolder.from_environment())
+        store.sync()
+        report_problems(store)
+        return contextlib.nullcontext(store)
+    from tracker.cli.history import open_history, warn  # fsspec is slow to import
+    from tracker.history.spark import spark_views
+
+    history = open_history(address)
+    if master is None:
+        return contextlib.nullcontext(history.views(history.newest()))
+    return spark_views(master, history.files(history.newest()), warn)
+
+
+def _print(form: str, engine: Engine, query: str) -> None:
     if form == "table":
-        _print_table(store.ask(query, limit=_MOST_IN_A_TABLE))
+        _print_table(engine.ask(query, limit=_MOST_IN_A_TABLE))
         return
     # By way of a file, so that a query that fails late prints no half of an answer.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as file:
-        store.stream(query, lambda parts: _write(form, parts, file))
+        engine.stream(query, lambda parts: _write(form, parts, file))
         file.seek(0)
         is_shown = sys.stdout.isatty()
         while text := file.read(1 << 16):
@@ -69,8 +97,8 @@ def _write(form: str, parts: Iterator[Answer], file: TextIO) -> None:
 
 
 def _print_table(answer: Answer) -> None:
-    if answer.columns == ["explain_key", "explain_value"]:
-        click.echo(phrases.printable("\n".join(plan for _, plan in answer.rows)))
+    if answer.columns in _PLANS:
+        click.echo(phrases.printable("\n".join(str(row[-1]) for row in answer.rows)))
         return
     click.echo(terminal.table(answer.columns, answer.rows))
     if answer.truncated:

@@ -3,30 +3,33 @@
 import json
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from tracker.errors import TrackerError
 from tracker.exchange import limits
-from tracker.logs.folder import RunFolder
+from tracker.logs.folder import LogFile, RunFolder
 from tracker.runners.probe.log import SUFFIX
 
 FORMAT = 1
 MANIFEST = "tracker-archive.json"
 
 # No part of a path starts with a dot, so none leads out of its run or hides in it.
-_PART = r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,199}"
-IMAGE = re.compile(rf"media/{_PART}\.png")
-MEMBER = re.compile(rf"runs/{_PART}/(?:{_PART}{re.escape(SUFFIX)}|{IMAGE.pattern})")
+PART = r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,199}"
+IMAGE = re.compile(rf"media/{PART}\.png")
+MEMBER = re.compile(rf"runs/{PART}/(?:{PART}{re.escape(SUFFIX)}|{IMAGE.pattern})")
 
 
-def write_archive(runs: Iterable[RunFolder], path: Path, advance: Callable[[int], None]) -> None:
+def write_archive(
+    runs: Mapping[RunFolder, Sequence[LogFile]], path: Path, advance: Callable[[int], None]
+) -> None:
+    """The given logs of each run. Its images go with the job's logs, and not with edits alone."""
     # The time at which a log last grew tells whether its run is lost, and ZIP's own is too coarse.
     modified: dict[str, float] = {}
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
-        for run in runs:
-            for log in run.logs():
+        for run, logs in runs.items():
+            for log in logs:
                 name = f"runs/{run.id}/{log.name}{SUFFIX}"
                 if not MEMBER.fullmatch(name):
                     raise TrackerError(f"an archive cannot hold a file named {name}.")
@@ -35,7 +38,7 @@ def write_archive(runs: Iterable[RunFolder], path: Path, advance: Callable[[int]
                     for chunk in chunks(source, log.size):
                         target.write(chunk)
                         advance(len(chunk))
-            for image in _images(run):
+            for image in () if all(log.is_edit for log in logs) else _images(run):
                 name = f"runs/{run.id}/{image.relative_to(run.path).as_posix()}"
                 archive.writestr(name, image.read_bytes(), zipfile.ZIP_STORED)
         archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "modified": modified}, indent=1))

@@ -22,9 +22,10 @@ _UNSORTED = ("checksums",)  # a row per rank, step and parameter can outgrow mem
 
 
 def export_archive(runs: Sequence[RunFolder], destination: Destination) -> None:
-    total = sum(log.size for run in runs for log in run.logs())
+    logs = {run: run.logs() for run in runs}
+    total = sum(log.size for found in logs.values() for log in found)
     with destination.drafts([destination.path]) as drafts, progress_bar("Exporting", total) as done:
-        write_archive(runs, drafts / destination.path.name, done)
+        write_archive(logs, drafts / destination.path.name, done)
 
 
 def export_views(
@@ -36,8 +37,8 @@ def export_views(
     counts = {}
     with destination.drafts(files) as drafts, progress_bar("Exporting", len(views)) as done:
         for view, file in zip(views, files, strict=True):
-            write = _write_csv if destination.format == "csv" else _write_parquet
-            counts[view.name] = write(store, _query(view, runs), drafts / file.name)
+            write = _write_csv if destination.format == "csv" else write_parquet
+            counts[view.name] = write(store, view, runs, drafts / file.name)
             done(1)
     return counts
 
@@ -65,21 +66,22 @@ def _query(view: View, runs: Sequence[RunFolder]) -> str:
     return f"{query} ORDER BY {', '.join(name for name in _ORDER if name in columns)}"
 
 
-def _write_parquet(store: Store, query: str, path: Path) -> int:
+def write_parquet(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
+    """Returns the number of rows."""
     # By DuckDB, since pyarrow's statistics leave NaN out and so hide it from queries.
     try:
         [result] = store.rows(
-            f"COPY ({query}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd)"
+            f"COPY ({_query(view, runs)}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd)"
         )
     except duckdb.Error as error:
         raise TrackerError(f"cannot write {path.name}: {' '.join(str(error).split())}") from error
     return int(result["Count"])
 
 
-def _write_csv(store: Store, query: str, path: Path) -> int:
+def _write_csv(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
     """By way of Parquet, which can be read back a batch at a time."""
     between = path.with_name(f".{path.name}.parquet")
-    count = _write_parquet(store, query, between)
+    count = write_parquet(store, view, runs, between)
     with (
         pyarrow.parquet.ParquetFile(between) as table,
         path.open("w", encoding="utf-8", newline="") as file,

@@ -28,18 +28,24 @@ class _Refusal(Exception):
     """Why an archive is not imported."""
 
 
-def import_archive(path: Path, staging: Staging, reading: Reading) -> Iterator[Imported]:
+def import_archive(
+    path: Path, staging: Staging, reading: Reading, source: str = "", only: str | None = None
+) -> Iterator[Imported]:
+    """`source` is where a fetched archive came from, and `only` the one run that it must hold."""
+    source = source or str(path)
     with staging.scratch() as scratch:
         try:
             with zipfile.ZipFile(path) as archive:
                 runs = _unpack(archive, scratch, reading)
+            if only and [run.id for run in runs] != [only]:
+                raise _Refusal(f"does not hold run {only} alone.")
             names = [_checked_name(run) for run in runs]
             for run in runs:
                 _keep_what_is_new(run, staging.data.run(run.id))
         except _Refusal as error:
-            raise UsageError(f"{path} {error}") from error
+            raise UsageError(f"{source} {error}") from error
         except _DAMAGE as error:
-            raise UsageError(f"{path} is damaged or cut short: {error}.") from error
+            raise UsageError(f"{source} is damaged or cut short: {error}.") from error
         for staged, name in zip(runs, names, strict=True):
             run = staging.data.run(staged.id)
             new, logs, before = not run.path.exists(), staged.logs(), run.logs()

@@ -1,17 +1,18 @@
 """Runs a user's query, which may read and do nothing else."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import duckdb
 
 from tracker.errors import UsageError
 from tracker.store.connection import Connection, utf8
 
-_BATCH_ROWS = 10_000
+READ_ONLY = "the store is read-only: give a query, such as SELECT."
+BATCH_ROWS = 10_000
 # PIVOT is several statements to DuckDB, so a query is told by its first word and not by its type.
 _READS = re.compile(
     r"(explain (analy[sz]e |\( [^()]* \) )?)?(\( )*"
@@ -27,6 +28,14 @@ class Answer:
     rows: list[tuple[Any, ...]]
     truncated: bool = False
     types: tuple[str, ...] = ()  # DuckDB's name for each column's; JSON values are their text
+
+
+class Engine(Protocol):
+    """What answers a user's query over the views."""
+
+    def ask(self, sql: str, *, limit: int | None = None) -> Answer: ...
+
+    def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None: ...
 
 
 def words(query: str) -> str:
@@ -49,13 +58,13 @@ def checked(connection: Connection, query: str) -> str:
     for statement in statements:
         said = words(statement.query)
         if not _READS.match(said) or _COPIES.search(said):
-            raise UsageError("the store is read-only: give a query, such as SELECT.")
+            raise UsageError(READ_ONLY)
     if len(statements) > 1:
         raise UsageError("give one query at a time.")
     return query
 
 
-def batches(connection: Connection, query: str, size: int = _BATCH_ROWS) -> Iterator[Answer]:
+def batches(connection: Connection, query: str, size: int = BATCH_ROWS) -> Iterator[Answer]:
     """The answer in parts, at least one, so that a large one need not fit in memory."""
     result = connection.execute(checked(connection, query))
     names = [column[0] for column in result.description]
@@ -66,7 +75,7 @@ def batches(connection: Connection, query: str, size: int = _BATCH_ROWS) -> Iter
 
 
 def answer(connection: Connection, query: str, limit: int | None) -> Answer:
-    parts = batches(connection, query, _BATCH_ROWS if limit is None else limit + 1)
+    parts = batches(connection, query, BATCH_ROWS if limit is None else limit + 1)
     first = next(parts)
     rows = first.rows + [row for part in (parts if limit is None else ()) for row in part.rows]
     return Answer(first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types)

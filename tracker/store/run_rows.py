@@ -42,12 +42,15 @@ class RunRow:
         return cls(**row)
 
 
+_LISTING = "tracker runs"
 NEWEST_FIRST = "ORDER BY started_at DESC NULLS LAST, run_id"
 _COLUMNS = ", ".join(f'"{column.name}"' for column in fields(RunRow)[1:])
 QUERY = f"SELECT run_id AS id, {_COLUMNS} FROM runs"
 
 
-def identify(reference: str, names: dict[str, str], unreadable: Collection[str]) -> str:
+def identify(
+    reference: str, names: dict[str, str], unreadable: Collection[str], listing: str = _LISTING
+) -> str:
     """The id that `reference` means. `names` gives each id's name, newest run first."""
     ids = [*names, *(run_id for run_id in unreadable if run_id not in names)]
     if reference in ids:
@@ -61,9 +64,9 @@ def identify(reference: str, names: dict[str, str], unreadable: Collection[str])
     if len(matches) > 1:
         raise UsageError(f"{reference!r} could be {phrases.listed(matches)}; give more of the id.")
     if not matches:
-        raise unknown(reference)
+        raise unknown(reference, listing)
     return matches[0]
 
 
-def unknown(reference: str) -> UsageError:
-    return UsageError(f"there is no run {reference!r}; `tracker runs` lists them.")
+def unknown(reference: str, listing: str = _LISTING) -> UsageError:
+    return UsageError(f"there is no run {reference!r}; `{listing}` lists them.")

@@ -34,7 +34,7 @@ class State:
         with self._lock:
             opened, version = self._opened, files.version()
             if not opened or (opened.files, opened.version) != (files, version):
-                connection = connect(temp_directory=_spill_folder())
+                connection = connect(temp_directory=spill_folder())
                 attach(connection, files.state)
                 opened = self._opened = _Opened(files, version, connection, Ledger.read(connection))
             return opened
@@ -72,6 +72,6 @@ def is_intact(files: StoreFiles) -> bool:
         return False
 
 
-def _spill_folder() -> str:
+def spill_folder() -> str:
     """DuckDB makes it only if a query outgrows memory; its default is in the user's own folder."""
     return f"{tempfile.gettempdir()}/tracker-{secrets.token_hex(8)}"

@@ -1,0 +1,1 @@
+"""A team's history: finished runs from many stores, as one Parquet data set."""
