@@ -34,6 +34,8 @@ def capturing() -> bool:
 
 def compiling_check() -> Callable[[], bool]:
     """torch's own function that says whether dynamo is tracing; dynamo knows it by identity."""
+    if "torch._utils" not in sys.modules:  # no torch, or another library under its name
+        return bool
     torch = sys.modules["torch"]
     check: Callable[[], bool] = getattr(torch.compiler, "is_compiling", torch._utils.is_compiling)
     return check

@@ -18,7 +18,7 @@ _RECORDED_VARIABLES = re.compile(
     r"|SLURM_(JOB_ID|STEP_ID|ARRAY_JOB_ID|ARRAY_TASK_ID|NODEID|NNODES|NTASKS|RESTART_COUNT)"
 )
 _SCRIPT_SUFFIXES = (".py", ".sh")
-_LAUNCHER_MODULES = ("torch.distributed.", "accelerate.", "deepspeed.")
+_LAUNCHER_MODULES = ("torch.distributed.", "accelerate.", "deepspeed.", "oneflow.distributed.")
 _GIT_LIMIT_S = 5
 
 

@@ -38,12 +38,13 @@ def test_a_healthy_job_raises_no_alarm_and_is_recorded_as_the_framework_saw_it(c
     assert run(cli, case) == []
 
     assert not rows("SELECT * FROM events WHERE type = 'instrument_failed'")
-    steps = {(row["rank"], row["step"]): row for row in rows("SELECT * FROM steps")}
+    recorded = rows("SELECT *, avg(loss) OVER (PARTITION BY step) AS mean_loss FROM steps")
+    steps = {(row["rank"], row["step"]): row for row in recorded}
     expected = [(rank, step + 1) for rank in range(case.ranks) for step in range(case.steps)]
     assert sorted(steps) == expected
     lines = [line for file in cli.cwd.glob("reported-*") for line in file.read_text().splitlines()]
     reported = list(map(json.loads, lines))
-    assert len({row["step"] for row in reported if "loss" in row}) == case.steps
+    assert len({row["step"] for row in reported if {"loss", "mean_loss"} & {*row}}) == case.steps
     for own in reported:
         recorded = {key: float(steps[own["rank"], own["step"]][key]) for key in own}
         assert recorded == pytest.approx(own, rel=case.tolerance, nan_ok=True)

@@ -7,6 +7,7 @@ from .colossalai import ColossalAI
 from .deepspeed import DeepSpeed
 from .fsdp import Fsdp
 from .megatron import Megatron
+from .oneflow import OneFlow
 from .watched import Watched
 
 ADAPTERS: tuple[type[Adapter], ...] = (
@@ -14,5 +15,6 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     DeepSpeed,
     Fsdp,
     Megatron,
+    OneFlow,
     Watched,
 )

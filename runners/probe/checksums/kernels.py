@@ -23,11 +23,11 @@ class HostKernel:
     """The C kernel, from the moment that it has been built and checked."""
 
     def __init__(self) -> None:
-        self._kernel: NativeKernel | None = None
+        self._kernel: Any = None
         self._next_look = 0.0
         self._give_up: float | None = None
 
-    def get(self) -> NativeKernel | None:
+    def get(self) -> Any:
         if self._kernel is None and (now := time.monotonic()) >= self._next_look:
             self._next_look = math.inf
             if os.environ.get(SETTING) != "torch" and sys.byteorder == "little":
@@ -45,12 +45,15 @@ class HostKernel:
             if now < self._give_up:
                 self._next_look = now + 0.5
             return
+        self._kernel = self._checked(loaded)
+
+    def _checked(self, loaded: Any) -> Any:
         kernel = NativeKernel(loaded)
         groups = [samples(getattr(sys.modules["torch"], name), "cpu") for name in KINDS]
         if all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups):
-            self._kernel = kernel
-        else:
-            warn("the C checksum kernel disagrees with torch, so the slower torch path is used.")
+            return kernel
+        warn("the C checksum kernel disagrees with torch, so the slower torch path is used.")
+        return None
 
 
 @functools.cache

@@ -16,7 +16,7 @@ _NOTHING = (0, 0, 0)
 class NativeKernel:
     def __init__(self, library: Any) -> None:
         torch = sys.modules["torch"]
-        self._measure = library.tracker_measure_1
+        self._library = library
         self._kinds = {getattr(torch, name): kind for kind, name in enumerate(KINDS)}
         self._kinds[torch.bool] = KINDS.index("uint8")
         self._strided = torch.strided
@@ -44,14 +44,16 @@ class NativeKernel:
             else:
                 table += (tensor.data_ptr(), tensor.numel(), ~kind, tensor.dim())
                 table += (*tensor.shape, *tensor.stride())
-        packed, found = array("q", table), zeros(len(tensors))
-        self._measure(
-            packed.buffer_info()[0],
-            len(tensors),
-            found.digests.buffer_info()[0],
-            found.norms.buffer_info()[0],
-        )
-        return found, left
+        return measure_table(self._library, table, len(tensors)), left
+
+
+def measure_table(library: Any, table: list[int], count: int) -> Measures:
+    """For each of `count` tensors, the table starts with its address, its size and its kind."""
+    packed, found = array("q", table), zeros(count)
+    library.tracker_measure_1(
+        packed.buffer_info()[0], count, found.digests.buffer_info()[0], found.norms.buffer_info()[0]
+    )
+    return found
 
 
 def is_freed(tensor: Any) -> bool:

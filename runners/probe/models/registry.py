@@ -41,6 +41,7 @@ class Node:
 
 class Registry(Instrument):
     name = "modules"
+    library = "torch"
 
     def attach(self) -> None:
         # By id, since a module may define `__eq__`; and no reference to a parameter, since even
@@ -51,7 +52,7 @@ class Registry(Instrument):
         self._searched = False
         self.watched: set[int] = set()
         self.changed = False  # one of the watched modules got a new child or parameter
-        self.probe.when_imported(self, "torch", self._hook)
+        self.probe.when_imported(self, self.library, self._hook)
 
     def _hook(self, torch: Any) -> None:
         hooks, listen = torch.nn.modules.module, self.probe.listener
@@ -107,7 +108,7 @@ class Registry(Instrument):
         if self._searched:
             return False
         self._searched = True
-        base = sys.modules["torch"].nn.Module
+        base = sys.modules[self.library].nn.Module
         for found in gc.get_objects():
             if issubclass(type(found), base):  # `isinstance` would wake up lazy proxies
                 self._node(found)

@@ -105,7 +105,7 @@ class Endings(Instrument):
         self._failed = True
         if self.probe.journal.rank is None and launched_place():
             self.probe.take_rank()
-        if self.probe.journal.is_open or "torch" in sys.modules:
+        if self.probe.journal.is_open or not sys.modules.keys().isdisjoint(errors.LIBRARIES):
             self._write(error)
             self.probe.guard.run(Collectives.name, self.probe.instrument(Collectives).log_latest)
 

@@ -14,8 +14,10 @@ from . import frames
 LONGEST_MESSAGE = 1000
 LONGEST_TRACEBACK = 20_000
 MOST_NAMES = 32
+LIBRARIES = ("torch", "oneflow")  # of tensors and modules
 
-_ABOUT_DEVICES = re.compile(r"\bdevices?\b|Input type .* weight type", re.IGNORECASE)
+_ABOUT_DEVICES = re.compile(r"\b(device|placement)s?\b|Input type .* weight type", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PROBE_FRAME = re.compile(r'^  File "(.*)", line \d+, in .*\n(?:    .*\n)*', re.MULTILINE)
 
 
@@ -25,7 +27,7 @@ def headline(error: BaseException) -> str:
 
 def _message(error: BaseException) -> str:
     try:
-        return str(mask(str(error).strip()[:LONGEST_MESSAGE]))
+        return str(mask(_COLOUR.sub("", str(error)).strip()[:LONGEST_MESSAGE]))
     except Exception:  # the script's own `__str__`
         return ""
 
@@ -34,13 +36,14 @@ def described(error: BaseException) -> dict[str, Any]:
     """The fields of an `exception` event."""
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     text = _PROBE_FRAME.sub(lambda frame: "" if frames.is_probe(frame[1]) else frame[0], text)
+    text = _COLOUR.sub("", text)
     if len(text) > LONGEST_TRACEBACK:
         text = f"{text[: LONGEST_TRACEBACK // 4]}\n...\n{text[-LONGEST_TRACEBACK // 2 :]}"
     walked = list(traceback.walk_tb(error.__traceback__))
     stack = [(frame.f_code.co_filename, line, "") for frame, line in reversed(walked)]
     fields: dict[str, Any] = {"error": type(error).__name__, "message": _message(error)}
     fields.update(site=frames.site(stack), traceback=mask(text), children=_children(error))
-    if "torch" in sys.modules and _ABOUT_DEVICES.search(fields["message"]):
+    if _ABOUT_DEVICES.search(fields["message"]):
         fields.update(_split_module([frame.f_locals.get("self") for frame, _ in walked]))
     return {key: value for key, value in fields.items() if value}
 
@@ -59,7 +62,7 @@ def _children(error: Any) -> list[dict[str, int]]:
 
 def _split_module(callers: list[Any]) -> dict[str, Any]:
     """The innermost running module whose tensors are not all on one device."""
-    base = sys.modules["torch"].nn.Module
+    base = tuple(sys.modules[name].nn.Module for name in LIBRARIES if name in sys.modules)
     running = [one for one in callers if issubclass(type(one), base) and not is_wrapper(one)]
     running = [module for module in running if "_modules" in vars(module)]
     for module in reversed(running):
@@ -68,15 +71,21 @@ def _split_module(callers: list[Any]) -> dict[str, Any]:
         )
         devices: dict[str, list[str]] = {}
         for name, tensor in (*module.named_parameters(path), *module.named_buffers(path)):
-            devices.setdefault(str(tensor.device), []).append(_unwrapped(name))
+            devices.setdefault(_home(tensor), []).append(_unwrapped(name))
         if len(devices) > 1:
-            homes = [str(parameter.device) for parameter in running[0].parameters()]
+            homes = [_home(parameter) for parameter in running[0].parameters()]
             order = sorted(devices, key=homes.count)  # the odd one out comes first
             return {
                 "module": _unwrapped(path) or type(module).__name__,
                 "devices": {device: devices[device][:MOST_NAMES] for device in order},
             }
     return {}
+
+
+def _home(tensor: Any) -> str:
+    if getattr(tensor, "is_global", False):  # OneFlow's tensors that span ranks
+        return f"{tensor.placement.type} ranks {tensor.placement.ranks.tolist()}"
+    return str(tensor.device)
 
 
 def _unwrapped(name: str) -> str:

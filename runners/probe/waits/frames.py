@@ -24,8 +24,9 @@ def is_probe(file: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def within_torch(file: str) -> str:
     """A file's path inside torch's package; empty for any other file."""
-    home = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or "?") + os.sep
-    return file[len(home) :] if file.startswith(home) else ""
+    start = getattr(sys.modules.get("torch"), "__file__", None)
+    home = os.path.dirname(start or "") + os.sep
+    return file[len(home) :] if start and file.startswith(home) else ""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,7 +22,10 @@ def options(**defaults):
 
 
 def report(rank, step, folder=".", **values):
-    """The framework's own `loss`, and perhaps `grad_norm`, `lr` or `overflow`, for a step."""
+    """The framework's own `loss`, and perhaps `grad_norm`, `lr` or `overflow`, for a step.
+
+    A loss that the framework has taken over all the ranks is a `mean_loss`.
+    """
     row = {"rank": rank, "step": step, **{key: float(value) for key, value in values.items()}}
     with open(os.path.join(folder, f"reported-{rank}.jsonl"), "a") as file:
         file.write(json.dumps(row) + "\n")

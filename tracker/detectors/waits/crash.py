@@ -167,7 +167,7 @@ def _cause(failure: Failure) -> tuple[Any, ...]:
 
 def _headline(exception: Event) -> str:
     site = f" at {exception['site']}" if "site" in exception else ""
-    message = exception.get("message", "").partition("\n")[0][:300].rstrip(".")
+    message = exception.get("message", "").partition("\n")[0][:300].rstrip(".!")
     return f"{exception['error']}{site}" + (f": {message}." if message else ".")
 
 
