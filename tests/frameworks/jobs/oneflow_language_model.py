@@ -6,7 +6,6 @@
 """
 
 import hashlib
-import time
 from pathlib import Path
 
 import after_master  # noqa: F401
@@ -80,8 +79,6 @@ def misbehave(model):
         own(model.block[2].bias).add_(0.01)
     elif given.fault == "crash":
         raise ValueError("a bad batch")
-    elif given.fault == "hang":
-        time.sleep(600)
 
 
 flow.manual_seed(0)
