@@ -57,7 +57,7 @@ def test_recording_changes_no_result_and_needs_nothing_of_other_ranks(cli, pytho
 
 
 def test_a_crash_that_leaves_the_job_hanging_is_named_with_its_line(cli, launch):
-    stop = ["--on-finding", "crash=kill"]
+    stop = ["--on-finding", "crash=stop"]
     cli("run", *stop, "--", *launch, JOBS / JOB, "--fault", "crash", code=None)
 
     first = findings(cli)[0]

@@ -1,3 +1,8 @@
 """The cases of the framework suite, one module for each framework."""
 
-CASES = ()
+from tests.frameworks.cases import oldest, oneflow
+
+CASES = (
+    *oldest.CASES,
+    *oneflow.CASES,
+)

@@ -29,7 +29,9 @@ def habits():
     maker = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     judge = copy.deepcopy(maker)
     making, judging = flow.optim.Adam(maker.parameters()), flow.optim.SGD(judge.parameters(), 0.1)
-    making.load_state_dict(making.state_dict() | {"state": making.state_dict()["state"] | {"step": 100}})
+    making.load_state_dict(
+        making.state_dict() | {"state": making.state_dict()["state"] | {"step": 100}}
+    )
 
     def clear():
         for parameter in (*maker.parameters(), *judge.parameters()):

@@ -105,7 +105,7 @@ for step in range(1, STEPS + 1):
     if given.strategy != "pipeline" or RANK == 0:
         values["grad_norm"] = norm
     report(RANK, step, lr=optimizers[0].param_groups[0]["lr"], **values)
-    for optimizer, scheduler in zip(optimizers, schedulers):
+    for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
         optimizer.step()
         if given.fault != "uncleared":
             optimizer.zero_grad()

@@ -19,7 +19,9 @@ model = nn.parallel.DistributedDataParallel(layers)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 
-for step, (batch, labels) in enumerate(DataLoader(samples, BATCH, sampler=DistributedSampler(samples)), 1):
+for step, (batch, labels) in enumerate(
+    DataLoader(samples, BATCH, sampler=DistributedSampler(samples)), 1
+):
     if fault and (rank, step) == (FAULT_RANK, FAULT_STEP):
         if fault == "crash":
             raise ValueError("a bad batch")

@@ -63,7 +63,9 @@ class Checksums:
             step.fields["gradients"] = pack(self._marks)
         left = self._carried.get(step.optimizer_number, ())
         # A master copy, which is in no module, has its gradient replaced and not added to.
-        carried = [at for at in step.held if id(parameters[at]) in left and "module" in step.rows[at]]
+        carried = [
+            at for at in step.held if id(parameters[at]) in left and "module" in step.rows[at]
+        ]
         step.fields["carried"] = sorted({*carried, *(step.fields.get("carried") or ())}) or None
 
     def used(self, number: int, optimizer: Any) -> None:

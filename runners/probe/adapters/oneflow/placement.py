@@ -49,7 +49,10 @@ def _axes(parameter: Any) -> list[tuple[Line, str]]:
     ranks = parameter.placement.ranks
     here = [int(at[0]) for at in (ranks == sys.modules["oneflow"].env.get_rank()).nonzero()]
     return [
-        (tuple(ranks[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()), _spell(how, parameter))
+        (
+            tuple(ranks[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()),
+            _spell(how, parameter),
+        )
         for axis, how in enumerate(parameter.sbp)
     ]
 

@@ -1,4 +1,4 @@
-"""The parameters that this rank holds. Every rank builds the whole model, but has only its stage."""
+"""The parameters on this rank. Every rank builds the whole model, and holds only its stage."""
 
 from __future__ import annotations
 
