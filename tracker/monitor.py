@@ -27,6 +27,7 @@ class Monitor:
         self._log = supervisor_log
         self._readers: dict[str, LogReader] = {}
         self._polled_at = float("-inf")
+        self._was_live = False
         self._hangs: dict[str, object] = {}
         self._alarms: set[str] = set()
         self._publisher = published.Publisher(folder)
@@ -41,6 +42,10 @@ class Monitor:
         damaged = sum(reader.damaged for reader in self._readers.values())
         # Not the time after reading: a long read would make every log seem silent.
         run = self.analysis.assess(began, damaged)
+        if run.ended_at is not None and self._was_live and self.analysis.has_missed_steps:
+            self.analysis, self._readers, self._was_live = Analysis(self.folder.id), {}, False
+            return self.poll()
+        self._was_live |= run.ended_at is None
         if self._log is not None:
             self._record_hangs(run, self._log)
             self._ask_for_detail(run)
@@ -76,7 +81,7 @@ class Monitor:
         return before < reader.offset < log.size
 
     def _record_hangs(self, run: Assessment, log: Log) -> None:
-        if self.analysis.state.kill or self.analysis.state.over:
+        if self.analysis.latest.attempt.kill or self.analysis.state.over:
             return
         for finding in run.findings:
             state = (finding.resolved, finding.ranks, finding.step)

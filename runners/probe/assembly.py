@@ -9,6 +9,7 @@ from . import adapters, checkpoints, script, sketches, training, waits
 from .budget import Budget
 from .core import Probe
 from .instrument import Instrument
+from .rounds import Rounds
 
 # Instruments are called in this order.
 INSTRUMENTS: tuple[type[Instrument], ...] = (
@@ -19,6 +20,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     *script.INSTRUMENTS,
     *adapters.ADAPTERS,
     *waits.INSTRUMENTS,
+    Rounds,
 )
 
 _probe: Probe | None = None

@@ -12,6 +12,8 @@ if __name__ == "sitecustomize" and sys.version_info[0] >= 3:
     _folder = os.environ.get("TRACKER_RUN_FOLDER")
     if _folder and sys.version_info[1] >= 9:
         try:
+            if "TRACKER_RELAY" in os.environ:
+                _folder = __import__(_PACKAGE + ".handover").handover.relay(_folder)
             __import__(_PACKAGE + ".assembly").assembly.install(_folder)
         except Exception as _error:
             if sys.stderr is not None:

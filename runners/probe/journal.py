@@ -84,6 +84,8 @@ class Journal:
 
     def _open(self, folder: str, role: str, **identity: Any) -> None:
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)
+        if variables.NODE in os.environ:
+            identity["node"] = os.environ[variables.NODE]
         try:
             self._log = Log(
                 folder,

@@ -10,6 +10,10 @@ from pathlib import Path
 from ..probe import variables
 
 _SOURCE = Path(__file__).resolve().parents[1] / "probe"
+_OF_ANOTHER_RUN = {
+    *(variables.RANK_TAKEN, variables.NODE, variables.FIRST_ATTEMPT),
+    *(variables.ROUND, variables.RELAY),
+}
 
 
 def recording_environment(
@@ -21,7 +25,7 @@ def recording_environment(
     home = Path.home() / ".cache" / "tracker" if os.pathsep in str(data) else data
     inherited = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
     search_path = [str(_copy_probe(home)), *(entry for entry in inherited if not has_probe(entry))]
-    return {name: value for name, value in environ.items() if name != variables.RANK_TAKEN} | {
+    return {name: value for name, value in environ.items() if name not in _OF_ANOTHER_RUN} | {
         "PYTHONPATH": os.pathsep.join(search_path),
         "TRACKER_DIR": str(data),
         variables.RUN_FOLDER: str(Path(run_path).absolute()),

@@ -28,10 +28,11 @@ _UNKILLABLE_S = 30.0  # a process stuck in a driver can outlast SIGKILL
 
 
 class Job:
-    """Create it and `wait` in the main thread. Any thread may call the other public methods."""
+    """Create it, `wait` and `linger` in the main thread. Any thread may call the other methods."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Log) -> None:
         self.killed_for: str | None = None
+        self.interrupted_at: float | None = None  # when a signal last asked it to end
         # What will keep the probe out, as far as the command line shows.
         self.obstacle = obstacle(command, environment, ".") if may_train(command) else None
         self._log = log
@@ -73,6 +74,12 @@ class Job:
         """Write `ended`, after the ends of the processes that were followed up to now."""
         self._attend(0)
         self._log.write("ended", {"code": code})
+
+    def linger(self, seconds: float) -> None:
+        """Sleep, once the job has ended, and note a signal that asks the supervisor to go."""
+        time.sleep(seconds)
+        if any(arrival.number in ENDING for arrival in self._signals.take()):
+            self.interrupted_at = time.monotonic()
 
     def close(self) -> None:
         adopt_orphans(False)
@@ -143,6 +150,8 @@ class Job:
         self._log.write("signal", {"number": arrival.number})
         if arrival.number not in self._signals.ignored:
             self._arrivals.append(arrival)
+            if arrival.number in ENDING:
+                self.interrupted_at = time.monotonic()
         command = self._family.members.get(self.pid)
         if not arrival.reached_job or (command is not None and not _shares_group(command)):
             self._command.send_signal(arrival.number)

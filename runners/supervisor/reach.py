@@ -13,7 +13,7 @@ from ..probe import variables
 from .injection import has_probe
 
 _PYTHON = re.compile(r"python[\d.]*t?", re.IGNORECASE)
-_TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
+TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 _COMMUNICATION_THREADS = ("gloo", "nccl")
 
 
@@ -50,7 +50,7 @@ def may_train(arguments: Sequence[str]) -> bool:
     It also passes over a process that has written a title over its arguments and environment.
     """
     names = [os.path.basename(argument) for argument in arguments]
-    return bool(names and _PYTHON.fullmatch(names[0])) and _TORCHRUN.isdisjoint(names)
+    return bool(names and _PYTHON.fullmatch(names[0])) and TORCHRUN.isdisjoint(names)
 
 
 def obstacle(arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> str | None:

@@ -1,14 +1,11 @@
 """What a run that is being resumed had come to."""
 
-import re
 from dataclasses import dataclass
 
 from tracker.errors import UsageError
 from tracker.logs.description import Description
-from tracker.logs.folder import DataFolder, RunFolder
+from tracker.logs.folder import DataFolder, RunFolder, check_run_id
 from tracker.logs.reader import Event, all_events
-
-_RUN_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
 
 
 @dataclass(frozen=True)
@@ -19,11 +16,7 @@ class Past:
 
 def find_past(data: DataFolder, run_id: str, resume: object, rank: int | None) -> Past | None:
     """None for an id that is new. Raises where `resume` asks for the opposite."""
-    if not _RUN_ID.fullmatch(run_id) or run_id == "latest":
-        raise UsageError(
-            f"{run_id!r} cannot be a run's id: use up to 128 letters, digits, '_', '-' and '.', "
-            "starting with a letter or digit."
-        )
+    check_run_id(run_id)
     folder = data.run(run_id)
     past = _read(folder, rank)
     if resume == "must" and past is None and not (rank and folder.logs()):

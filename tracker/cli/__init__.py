@@ -13,6 +13,8 @@ from tracker.phrases import printable
 
 COMMANDS = {
     "run": "run",
+    "hook": "hook",
+    "sync": "sync",
     "runs": "runs",
     "show": "show",
     "findings": "findings",

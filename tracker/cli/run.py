@@ -6,8 +6,10 @@ from urllib.parse import urlsplit
 
 import click
 
+from tracker.cluster.storage import STORAGE_VARIABLE
 from tracker.errors import UsageError
 from tracker.findings import Severity
+from tracker.logs.folder import check_run_id
 from tracker.runners.probe.budget.settings import read_settings
 from tracker.supervision import Options, supervise
 from tracker.supervision.options import SYSTEM, WEBHOOK_VARIABLE, Rule
@@ -17,6 +19,23 @@ from tracker.supervision.options import SYSTEM, WEBHOOK_VARIABLE, Rule
 @click.option("--name", help="The run's name. By default, that of the script.")
 @click.option("--project", help="The project that the run belongs to.")
 @click.option("--tag", "tags", multiple=True, help="A tag. Repeatable.")
+@click.option(
+    "--id",
+    "run_id",
+    metavar="ID",
+    envvar="TRACKER_ID",
+    show_envvar=True,
+    help="The run's id. Nodes that give the same one share a run, and a later start adds an "
+    "attempt to it.",
+)
+@click.option(
+    "--storage",
+    metavar="PLACE",
+    envvar=STORAGE_VARIABLE,
+    show_envvar=True,
+    help="A folder or s3://BUCKET/PATH that every node ships its logs to. By default, the nodes "
+    "of a job must share the data folder.",
+)
 @click.option(
     "--hang-timeout",
     type=float,
@@ -78,18 +97,18 @@ from tracker.supervision.options import SYSTEM, WEBHOOK_VARIABLE, Rule
     help="Also record each module's outputs in the first steps, for `tracker compare`.",
 )
 @click.argument("job", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def command(
-    job: tuple[str, ...],
-    fail_on: str | None,
-    rules: tuple[str, ...],
-    off: tuple[str, ...],
-    **plain: Any,
-) -> None:
+def command(job: tuple[str, ...], **given: Any) -> None:
     """Run a command and record every rank that it starts.
 
     Exits with the job's code (128 + n for signal n), with 124 after killing a hung job, and with
     123 where a finding stopped the job or reached --fail-on.
     """
+    raise SystemExit(supervise(job, options_from(**given)).exit_code)
+
+
+def options_from(
+    fail_on: str | None, rules: tuple[str, ...], off: tuple[str, ...], **plain: Any
+) -> Options:
     options = Options(
         fail_on=Severity(fail_on) if fail_on else None,
         rules=tuple(map(Rule.parse, rules)),
@@ -97,10 +116,12 @@ def command(
         **plain,
     )
     _check(options)
-    raise SystemExit(supervise(job, options).exit_code)
+    return options
 
 
 def _check(options: Options) -> None:
+    if options.run_id is not None:
+        check_run_id(options.run_id)
     if options.hang_timeout is not None and not 0 < options.hang_timeout < math.inf:
         raise UsageError("--hang-timeout takes a number of seconds above 0.")
     if options.webhook and not _is_web_address(options.webhook):

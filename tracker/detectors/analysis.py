@@ -55,6 +55,12 @@ class Analysis:
         """That of the last attempt."""
         return self._inspections[max(self._inspections)]
 
+    @property
+    def has_missed_steps(self) -> bool:
+        """Whether steps were shipped so late that the other ranks' had been judged without them."""
+        is_shipped = any(node.is_shipped for node in self.state.nodes.values())
+        return is_shipped and any(one.alignment.late for one in self._inspections.values())
+
     def advance(self) -> None:
         for inspection in self._inspections.values():
             inspection.advance()
@@ -67,7 +73,8 @@ class Analysis:
         self._roster.review(now)
         self.advance()
         inspections = [inspection for _, inspection in sorted(self._inspections.items())]
-        findings = tuple(found for one in inspections for found in one.findings(now))
+        judged = (one for one in inspections if not one.attempt.is_mixed)
+        findings = tuple(found for one in judged for found in one.findings(now))
         members, last = self._members(), inspections[-1]
         result, coverage = outcome(self.state, members, findings), last.coverage()
         if damaged_lines:

@@ -57,6 +57,13 @@ class Gaps(Detector):
         idle = [rank for rank, process in attempt.ranks.items() if not process.steps]
         if idle and any(process.steps > 1 for process in attempt.ranks.values()):
             yield f"the weights of {phrases.ranks(idle)}, where no optimizer has stepped."
+        if attempt.is_mixed:
+            yield (
+                f"anything in attempt {attempt.number}: several nodes gave the same rank. Give "
+                "each job an --id of its own."
+            )
+        if gone := sorted({node.host for node in attempt.nodes if node.has_vanished}):
+            yield f"the last moments of {phrases.listed(gone)}, from which nothing more has come."
         yield from self._warnings
         if self._lost:
             events = phrases.count(self._lost.total(), "event")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracker.assessment import Status
-from tracker.detectors.state import Process, RunState
+from tracker.detectors.state import Node, Process, RunState, exit_code, first_kill
 from tracker.findings import Finding, Kind
 
 _STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL}
@@ -20,15 +20,21 @@ class Outcome:
 
 def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Finding]) -> Outcome:
     last = max(run.attempts)
-    stalled = any(f.kind is Kind.HANG and f.attempt == last and not f.resolved for f in findings)
+    has_no_ranks_yet = run.attempts[last].is_superseded
+    nodes = run.latest_launch if has_no_ranks_yet else run.attempts[last].nodes
+    hangs = (f for f in findings if f.kind is Kind.HANG and f.attempt == last and not f.resolved)
+    stalled = not has_no_ranks_yet and any(hangs)
     if not run.over:
         return Outcome(Status.HUNG if stalled else Status.RUNNING)
+    members = [process for process in members if process.node in nodes or not process.node.key]
     newest = max(members, key=lambda process: process.started, default=None)
-    if run.ended and (newest is None or newest.started <= run.ended["time"]):
-        code = run.ended["code"]
-        return Outcome(_supervised(run, code, stalled), run.ended["time"], code)
+    if (code := exit_code(nodes)) is not None:
+        ended_at = max(node.ended["time"] for node in nodes if node.ended)
+        if newest is None or newest.node.key or newest.started <= ended_at:
+            return Outcome(_supervised(nodes, code, stalled), ended_at, code)
     if newest is None:
-        return Outcome(Status.LOST, run.supervisor.last_time if run.supervisor else None)
+        heard = (node.supervisor.last_time for node in nodes if node.supervisor)
+        return Outcome(Status.LOST, max(heard, default=None))
     # A run that was resumed, or imported again, ends as its latest processes did.
     latest = [
         process
@@ -46,12 +52,13 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     return Outcome(Status.FINISHED, ended_at, 0)
 
 
-def _supervised(run: RunState, code: int, stalled: bool) -> Status:
-    if run.kill:
-        return Status.HUNG if run.kill["reason"] == "hang" else Status.KILLED
+def _supervised(nodes: Sequence[Node], code: int, stalled: bool) -> Status:
+    if kill := first_kill(nodes):
+        return Status.HUNG if kill["reason"] == "hang" else Status.KILLED
     if code == 0:
         return Status.FINISHED
-    if _was_stopped(code) or any(event["number"] in _STOPPING for event in run.signals):
+    signals = (event["number"] for node in nodes for event in node.signals)
+    if _was_stopped(code) or not _STOPPING.isdisjoint(signals):
         return Status.HUNG if stalled else Status.KILLED
     return Status.FAILED
 

@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 import psutil
 
-from tracker.detectors.state import Attempt, Process, RunState
+from tracker.detectors.state import Attempt, Node, Place, Process, RunState
 from tracker.logs.reader import Event
 from tracker.logs.records import Step, Table
 
@@ -24,10 +24,11 @@ class Roster:
         self.run.attempts[0] = Attempt(0, self.run)
         self.processes: dict[str, Process] = {}
         self.handed_over: set[str] = set()  # logs whose writer went on in another
-        self._by_pid: dict[tuple[str, int], Process] = {}
+        self._by_pid: dict[Place, Process] = {}
         self._tables: OrderedDict[bytes, Table] = OrderedDict()
 
     def join(self, log: str, event: Event) -> Process:
+        node = self._node(event.get("node", ""))
         process = self.processes[log] = Process(
             log=log,
             role=event["role"],
@@ -38,22 +39,31 @@ class Roster:
             rank=event.get("rank"),
             attempt=event.get("attempt", 0),
             world_size=event.get("world_size", 1),
+            node=node,
         )
-        known = self._by_pid.setdefault((process.host, process.pid), process)
+        known = self._by_pid.setdefault(process.place, process)
         if (process.started, process.rank is not None) > (known.started, known.rank is not None):
-            self._by_pid[process.host, process.pid] = process
+            self._by_pid[process.place] = process
         if process.rank is not None:
             attempts = self.run.attempts
             attempt = attempts.setdefault(process.attempt, Attempt(process.attempt, self.run))
+            attempt.is_mixed |= attempt.ranks.get(process.rank, process).node is not node
             attempt.ranks[process.rank], attempt.world_size = process, process.world_size
+            node.has_ranks = True
         elif process.role == "supervisor":
-            self.run.supervisor = process
+            node.supervisor, node.launch = process, event.get("launch", 0)
+            node.within, node.expected = event.get("within"), event.get("nodes", 0)
+            node.is_shipped = event.get("shipped", False)
         else:
             self.run.drivers.append(process)
         return process
 
+    def _node(self, key: str) -> Node:
+        return self.run.nodes.setdefault(key, Node(key))
+
     def see(self, process: Process, event: Event) -> Step | None:
         """Apply an event, and return it as a step if it is one."""
+        node = process.node
         match event["type"]:
             case "step" | "baseline" if process.rank is not None:
                 process.last_step = Step(process.rank, event, process.table, process.settings)
@@ -68,14 +78,19 @@ class Roster:
             case "handover":
                 process.ended = True
                 self.handed_over.add(process.log)
-            case "reaped" if gone := self._by_pid.get((process.host, event["pid"])):
+            case "reaped" if gone := self._by_pid.get(process.beside(event["pid"])):
                 gone.ended, gone.exit_code = True, event.get("code", gone.exit_code)
             case "signal":
-                self.run.signals.append(event)
+                node.signals.append(event)
             case "kill":
-                self.run.kill = self.run.kill or event
+                node.kill = node.kill or event
             case "ended":
-                process.ended, self.run.ended = True, event
+                process.ended, node.ended = True, event
+            case "pulse":
+                node.pulses, node.is_cut_off = (node.pulses[1], event["time"]), "cut_off" in event
+            case "vanished":
+                other = self._node(event["node"])
+                other.given_up_after = max(other.given_up_after, event["after"])
         return None
 
     def _table(self, event: Event) -> Table:
@@ -90,18 +105,16 @@ class Roster:
 
     def review(self, now: float) -> None:
         """Decide whether the run is over, once all that was written has been seen."""
-        run, supervisor = self.run, self.run.supervisor
-        if supervisor and not supervisor.ended and not _has_vanished(supervisor, now):
+        run, latest = self.run, set(self.run.latest_launch)
+        supervisors = (n.supervisor for n in latest if n.supervisor and not n.has_vanished)
+        if any(not (one.ended or _is_gone(one, now)) for one in supervisors):
             run.over = False
             return
-        # A script can resume a run long after its supervisor has ended it.
-        ended_at = run.ended["time"] if run.ended else float("-inf")
-        left = [p for p in self.processes.values() if not p.ended and p.started > ended_at]
+        left = [process for process in self.processes.values() if _may_go_on(process, latest)]
         for process in left:
-            process.ended = _has_vanished(process, now)
-        host = socket.gethostname()
+            process.ended = _is_gone(process, now)
         run.over = bool(self.processes) and all(
-            p.ended or (p.host != host and now - p.heard_at > SILENT_BEFORE_LOST_S) for p in left
+            p.ended or (_is_remote(p) and now - p.heard_at > SILENT_BEFORE_LOST_S) for p in left
         )
 
 
@@ -113,9 +126,24 @@ def system_status(process: Process) -> str:
     return found.status()
 
 
-def _has_vanished(process: Process, now: float) -> bool:
+def _may_go_on(process: Process, latest: set[Node]) -> bool:
+    node = process.node
+    if process.ended or node.has_vanished or (node.supervisor and node not in latest):
+        return False
+    # A script can resume a run long after its supervisor has ended it.
+    return node.ended is None or (not node.key and process.started > node.ended["time"])
+
+
+def _is_remote(process: Process) -> bool:
+    """A shipped log may still be on its way when its process has gone, on this host too."""
+    node = process.node
+    is_shipped = node.is_shipped if node.supervisor else bool(node.key)
+    return is_shipped or process.host != socket.gethostname()
+
+
+def _is_gone(process: Process, now: float) -> bool:
     silence = now - process.heard_at
-    if process.host != socket.gethostname():
+    if _is_remote(process):
         return process.role == "supervisor" and silence > SILENT_BEFORE_LOST_S
     if silence < SILENT_BEFORE_LOOKING_S:
         return False

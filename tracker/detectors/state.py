@@ -1,10 +1,65 @@
 """What every detector may read: the processes of an attempt and what the supervisor saw."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tracker.logs.reader import Event
 from tracker.logs.records import Step, Table
+
+# Logs that are shipped every few seconds are late after this long.
+LATE_S = 20.0
+
+Place = tuple[str, str, int]  # a node's key, a host and a pid
+
+
+@dataclass(eq=False)
+class Node:
+    """One supervisor and what it started. A plain run has one, whose key is empty."""
+
+    key: str = ""
+    supervisor: "Process | None" = None
+    launch: int = 0  # shared by the nodes that were started together
+    within: str | None = None  # the key of the supervisor around its `srun`
+    expected: int = 0  # nodes in its launch, where that is known
+    is_shipped: bool = False
+    has_ranks: bool = False
+    # The supervisor's `signal`, `kill` and `ended` events.
+    signals: list[Event] = field(default_factory=list)
+    kill: Event | None = None
+    ended: Event | None = None
+    # The times of its last two `pulse` events. All that it wrote before them has come.
+    pulses: tuple[float, float] = (0.0, 0.0)
+    is_cut_off: bool = False  # it could not reach the storage
+    # The time of its last word, as of when another supervisor gave it up.
+    given_up_after: float = float("-inf")
+
+    @property
+    def host(self) -> str:
+        return self.supervisor.host if self.supervisor else ""
+
+    @property
+    def has_vanished(self) -> bool:
+        """One more word from it proves otherwise."""
+        last = self.supervisor
+        return last is not None and not self.ended and last.last_time <= self.given_up_after
+
+    def is_late(self, now: float) -> bool:
+        """Whether it may have written much that has yet to come."""
+        if self.supervisor is None:
+            return bool(self.key)
+        is_due = self.is_shipped and not (self.ended or self.has_vanished)
+        return is_due and now - self.supervisor.heard_at > LATE_S
+
+
+def first_kill(nodes: Iterable[Node]) -> Event | None:
+    return next((node.kill for node in nodes if node.kill), None)
+
+
+def exit_code(nodes: Iterable[Node]) -> int | None:
+    """The first that is not 0, or None while no node has ended."""
+    codes = [node.ended["code"] for node in nodes if node.ended]
+    return next(filter(None, codes), 0) if codes else None
 
 
 @dataclass(eq=False)
@@ -20,6 +75,7 @@ class Process:
     rank: int | None = None
     attempt: int = 0
     world_size: int = 1
+    node: Node = field(default_factory=Node)
     # When its log last grew, by the reader's clock. `last_time` is by the writer's.
     heard_at: float = 0.0
     last_time: float = 0.0
@@ -35,22 +91,45 @@ class Process:
     def steps(self) -> int:
         return self.last_step.number if self.last_step else 0
 
+    def beside(self, pid: int) -> Place:
+        """Names a process that this one knows by its pid. Pods reuse host names and pids."""
+        return self.node.key, self.host, pid
+
+    @property
+    def place(self) -> Place:
+        return self.beside(self.pid)
+
+    def quiet(self, now: float) -> float:
+        """Seconds since it last wrote. Time that its log spends on the way does not count."""
+        node = self.node
+        if node.is_shipped and node.host == self.host and not node.has_vanished:
+            # The earlier pulse: after a suspension, the first may come before the ranks wake.
+            return node.pulses[0] - self.last_time
+        return now - self.heard_at
+
 
 @dataclass(eq=False)
 class RunState:
     """What the attempts of a run share."""
 
     settings: dict[str, Any] = field(default_factory=dict)
-    supervisor: Process | None = None
+    nodes: dict[str, Node] = field(default_factory=dict)
     drivers: list[Process] = field(default_factory=list)
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
-    # The supervisor's `signal`, `kill` and `ended` events.
-    signals: list[Event] = field(default_factory=list)
-    kill: Event | None = None
-    ended: Event | None = None
     saved: set[str] = field(default_factory=set)  # the paths of its checkpoints
     # Nothing more will be written: the supervisor said so, or every process is gone.
     over: bool = False
+
+    @property
+    def latest_launch(self) -> list[Node]:
+        supervised = [node for node in self.nodes.values() if node.supervisor]
+        launch = max((node.launch for node in supervised), default=0)
+        return self.with_outer(node for node in supervised if node.launch == launch)
+
+    def with_outer(self, nodes: Iterable[Node]) -> list[Node]:
+        """These nodes and the supervisors around them, in the order of their keys."""
+        keys = {key for node in nodes for key in (node.key, node.within) if key is not None}
+        return [self.nodes[key] for key in sorted(keys & self.nodes.keys())]
 
 
 @dataclass(eq=False)
@@ -59,6 +138,29 @@ class Attempt:
     run: RunState
     world_size: int = 1
     ranks: dict[int, Process] = field(default_factory=dict)
+    is_mixed: bool = False  # two nodes gave the same rank, so they ran different jobs
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Those of its ranks, and those started with them on which no rank was ever seen."""
+        own = {process.node for process in self.ranks.values()}
+        if not own:
+            return self.run.latest_launch if self.number == max(self.run.attempts) else []
+        launches = {node.launch for node in own if node.supervisor}
+        idle = (n for n in self.run.nodes.values() if n.launch in launches and not n.has_ranks)
+        return self.run.with_outer([*own, *idle])
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether the job has been started again since."""
+        if self.number < max(self.run.attempts):
+            return True
+        launches = [node.launch for node in self.nodes if node.supervisor]
+        return bool(launches) and max(launches) < max(n.launch for n in self.run.latest_launch)
+
+    @property
+    def kill(self) -> Event | None:
+        return first_kill(self.nodes)
 
     @property
     def over(self) -> bool:

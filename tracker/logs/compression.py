@@ -16,7 +16,7 @@ import psutil
 
 from tracker.logs.chunks import CHUNK, write_chunks
 from tracker.logs.folder import LogFile, RunFolder
-from tracker.logs.reader import LogReader, NewerFormat
+from tracker.logs.reader import NewerFormat, header
 
 SMALLEST = CHUNK  # a smaller log saves little, and stays open to grep
 MOST_AT_ONCE = 4 << 20  # about a tenth of a second
@@ -45,7 +45,7 @@ def compress_now(folder: RunFolder) -> None:
     """Compress each large log whose writer is known to be gone, however long that takes."""
     for log in _candidates(folder):
         with contextlib.suppress(OSError, NewerFormat, psutil.Error):
-            if _writer_is_gone(log):
+            if writer_is_gone(log):
                 _compress(log)
 
 
@@ -53,13 +53,13 @@ def _candidates(folder: RunFolder) -> list[LogFile]:
     return [log for log in folder.logs() if not log.is_compressed and log.size >= SMALLEST]
 
 
-def _writer_is_gone(log: LogFile) -> bool:
+def writer_is_gone(log: LogFile) -> bool:
     """Only a process of this host can be asked; each host's supervisor compresses its own."""
-    header = next(iter(LogReader().read(log, limit=1)), {})
-    if header.get("host") != socket.gethostname() or not isinstance(header.get("pid"), int):
+    identity = header(log)
+    if identity.get("host") != socket.gethostname() or not isinstance(identity.get("pid"), int):
         return False
     try:
-        writer = psutil.Process(header["pid"])
+        writer = psutil.Process(identity["pid"])
         if writer.pid == os.getpid():
             return all(Path(file.path).name != log.path.name for file in writer.open_files())
         return writer.status() == psutil.STATUS_ZOMBIE

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
-from tracker.errors import TrackerError
+from tracker.errors import TrackerError, UsageError
 from tracker.logs.chunks import ChunkReader
 from tracker.runners.probe.log import SUFFIX, Log
 from tracker.runners.probe.variables import DETAIL_WANTED
@@ -19,6 +19,19 @@ EDITOR = "editor"  # the role of a log that renames, tags or annotates a run
 
 # A compressed log's name holds its original size, so that listing a run opens no file.
 _COMPRESSED = re.compile(rf"(.+)\.([0-9]+){re.escape(SUFFIX)}\.gz")
+_RUN_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@-]{0,127}")
+
+
+def is_run_id(text: str) -> bool:
+    return _RUN_ID.fullmatch(text) is not None and text != "latest"
+
+
+def check_run_id(text: str) -> None:
+    if not is_run_id(text):
+        raise UsageError(
+            f"{text!r} cannot be a run's id: use up to 128 letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit."
+        )
 
 
 class LogFile(NamedTuple):

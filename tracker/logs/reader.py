@@ -72,6 +72,11 @@ def _intact(line: bytes) -> Event | None:
     return event if "type" in event and "time" in event else None
 
 
+def header(log: LogFile) -> Event:
+    """The `process` event that says who writes the log. Empty until it is there."""
+    return next(iter(LogReader().read(log, limit=1)), {})
+
+
 def all_events(log: LogFile) -> Iterator[Event]:
     reader = LogReader()
     while True:

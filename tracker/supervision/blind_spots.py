@@ -17,9 +17,9 @@ _PATIENCE_S = 40.0
 class BlindSpots:
     """Gives one warning at most."""
 
-    def __init__(self, obstacle: str | None = None) -> None:
+    def __init__(self, obstacle: str | None = None, is_shipped: bool = False) -> None:
         """`obstacle` is what the command line alone shows, should the job end before a look."""
-        self._obstacle = obstacle
+        self._obstacle, self._is_shipped = obstacle, is_shipped
         self._suspects: dict[int, Unreached] = {}
         self._first_seen: dict[int, float] = {}
         self._last_seen: dict[int, float] = {}
@@ -66,7 +66,8 @@ class BlindSpots:
         """Ranks that cannot be seen from here, as on another host or in a container."""
         recorded = {member.rank for member in run.members if member.attempt == run.attempts - 1}
         missing = set(range(run.world_size)) - recorded
-        if not missing or not run.steps or run.ended_at is not None:
+        # Shipped logs may only be late. The coverage names their ranks until they come.
+        if not missing or not run.steps or run.ended_at is not None or self._is_shipped:
             self._missing_since = None
             return None
         if self._missing_since is None:

@@ -29,6 +29,10 @@ class Console:
                 self._last_shown = [terminal.finding_text(finding, run.members)]
                 _write(self._last_shown[0])
 
+    def show_elsewhere(self, run_id: str) -> None:
+        if not self._quiet:
+            _write(f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here.")
+
     def show_ending(self, run: Assessment, buried: bool) -> None:
         """The findings, cause first, and the summary. What was shown last is only recalled."""
         if self._quiet:

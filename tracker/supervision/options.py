@@ -71,10 +71,15 @@ class Options:
     webhook: str | None = None
     off: tuple[str, ...] = ()
     module_outputs: bool = False
+    run_id: str | None = None
+    storage: str | None = None
     # For callers in Python: more variables for the job, and no findings or summary on stderr.
     environment: Mapping[str, str] = field(default_factory=dict)
     quiet: bool = False
     most_steps: int | None = None  # `tracker doctor` ends the job once it is past them
+    # A Python has started the supervisor for itself, and may turn out not to train.
+    is_unasked: bool = False
+    within: str | None = None  # the key of the supervisor around this task's `srun`
 
     def settings(self) -> dict[str, Any]:
         """What the detectors need to know, now and in a rebuild."""

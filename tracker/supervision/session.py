@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from tracker import __version__
 from tracker.assessment import Assessment
+from tracker.cluster.seats import Seat, Wishes, take_seat
+from tracker.cluster.spools import Spool
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe.checksums import library
@@ -17,7 +19,9 @@ from tracker.runners.supervisor.injection import recording_environment
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import default_name, provenance
 from tracker.supervision.console import Console
+from tracker.supervision.crew import Crew
 from tracker.supervision.options import SYSTEM, Options
+from tracker.supervision.unasked import relay_variables
 from tracker.supervision.upkeep import Upkeep
 from tracker.supervision.watch import Watch
 
@@ -48,56 +52,90 @@ def supervise(
     if not command or not command[0]:
         raise UsageError("no command to run; try `tracker run -- torchrun train.py`.")
     options, data = options or Options(), data or DataFolder.from_environment()
-    folder = data.new_run()
+    console, name = Console(options.quiet), options.name or default_name(command)
+    wishes = Wishes(options.run_id, options.storage, options.within)
+    seat = take_seat(command, name, wishes, data, os.environ, console.warn)
+    folder = data.new_run(seat.run_id if seat else None)
+    spool = Spool.create(seat.run_id, seat.storage, seat.pulse) if seat and seat.storage else None
+    own = spool.folder if spool else folder
     try:
-        log, job = _launch(list(command), options, data, folder)
+        log, job = _launch(list(command), name, options, data, own, seat)
     except TrackerError:
-        shutil.rmtree(folder.path, ignore_errors=True)
+        _discard(folder, spool)
         raise
+    crew = None
     try:
-        console = Console(options.quiet)
-        watch = Watch(job, log, folder, options, console)
-        upkeep = Upkeep(log, data, folder, console.warn)
+        if seat and spool:
+            crew = Crew(seat, spool, folder, log, job, console.warn, options.is_unasked)
+        watch = Watch(job, log, own, folder, options, console, seat, crew)
+        upkeep = Upkeep(log, data, folder, console.warn, lambda: watch.leads, not options.within)
         if SYSTEM not in options.switched_off(os.environ):
             upkeep.sample(job, watch.rank_pids)
         code = job.wait()
         upkeep.stop_recording()
         run = watch.conclude(code)
+        if crew:
+            crew.leave()
     finally:
         job.close()
         log.close()
+    if options.is_unasked and not watch.has_recorded:
+        if spool is None:
+            os.unlink(log.path)
+        _discard(folder, None)
     # The record is complete, so Ctrl-C may cut the rest short.
     with contextlib.suppress(KeyboardInterrupt):
-        upkeep.put_away()
+        upkeep.put_away(compress=crew is None or bool(run and run.ended_at))
         watch.finish_responses()
-    return Outcome(folder, _exit_code(code, job.killed_for, run, options), run, job.killed_for)
+    killed_for = job.killed_for or (crew.kill if crew and code else None)
+    news = run and watch.of_this_launch(run)
+    return Outcome(folder, _exit_code(code, killed_for, news, options), run, killed_for)
+
+
+def _discard(folder: RunFolder, spool: Spool | None) -> None:
+    """What other nodes or earlier launches have put in the run's folder stays."""
+    if spool is not None:
+        spool.remove()
+    with contextlib.suppress(OSError):
+        folder.path.rmdir()
 
 
 def _launch(
-    command: list[str], options: Options, data: DataFolder, folder: RunFolder
+    command: list[str],
+    name: str,
+    options: Options,
+    data: DataFolder,
+    folder: RunFolder,
+    seat: Seat | None,
 ) -> tuple[Log, Job]:
     environment = options.job_environment(os.environ)
     try:
         environment = recording_environment(data.path, folder.path, environment)
-        log = Log(folder.path, "supervisor")
+        log = Log(folder.path, "supervisor", **seat.identity if seat else {})
     except OSError as error:
         raise TrackerError(
             f"cannot write in the data folder {data.path}: {error.strerror}."
         ) from error
+    if seat is not None:
+        environment |= seat.variables
+        if seat.relays:
+            environment |= relay_variables(seat, data.run(seat.run_id))
     description = {
-        "name": options.name or default_name(command),
+        "name": name,
         "project": options.project,
         "tags": options.tags,
         "command": mask(command),
         "provenance": provenance(command, environment) | {"tracker": __version__},
         "settings": options.settings(),
     }
-    log.write("run", {key: value for key, value in description.items() if value is not None})
+    if options.within is None:
+        log.write("run", {key: value for key, value in description.items() if value is not None})
     library.prepare()  # before orphans are adopted, as its compiler is no part of the job
     try:
         return log, Job(command, environment, log)
     except OSError as error:
         log.close()
+        os.unlink(log.path)
         raise _refusal(command[0], error) from error
 
 

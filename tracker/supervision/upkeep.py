@@ -23,8 +23,16 @@ _FIRST_SYNC_S = 1.0
 
 class Upkeep:
     def __init__(
-        self, log: Log, data: DataFolder, folder: RunFolder, warn: Callable[[str], None]
+        self,
+        log: Log,
+        data: DataFolder,
+        folder: RunFolder,
+        warn: Callable[[str], None],
+        leads: Callable[[], bool],
+        reads_git: bool,
     ) -> None:
+        """Of the nodes of a run, only the one that `leads` updates the store."""
+        self._leads, self._reads_git = leads, reads_git
         self._log, self._data, self._folder, self._warn = log, data, folder, warn
         self._pacing = Pacing(time.monotonic())
         self._store: Store | None = None
@@ -61,19 +69,22 @@ class Upkeep:
             self._is_recording = False
         self._git.join()
 
-    def put_away(self) -> None:
+    def put_away(self, compress: bool) -> None:
         """Bring the store up to the run's end, and compress its logs."""
         self._syncing.join()
         # Loading the store would cost a very short job more than its length. Readers sync too.
         if self._store is not None:
             self._sync.attempt(self._sync_store)
-        Errand("compressing the logs", lambda: compress_logs(self._folder), self._warn)()
+        if compress:
+            Errand("compressing the logs", lambda: compress_logs(self._folder), self._warn)()
 
     def _record_git(self) -> None:
-        if facts := git_provenance():
+        if self._reads_git and (facts := git_provenance()):
             self._log.write("update", {"provenance": facts})
 
     def _sync_if_due(self) -> None:
+        if not self._leads():
+            return
         if self._pacing.take_turn(time.monotonic(), sum(log.size for log in self._folder.logs())):
             self._sync_store()
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from tracker import phrases
 from tracker.detectors.base import Detector
-from tracker.detectors.state import Attempt, Process
-from tracker.detectors.waits import wording
+from tracker.detectors.state import Attempt, Node, Place, Process, exit_code
+from tracker.detectors.waits import reasons, wording
 from tracker.detectors.waits.failures import SHUTDOWN_S, Failure, Origin, is_interruption
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
@@ -35,52 +35,64 @@ class Crash(Detector):
         super().__init__(attempt)
         self._exceptions: dict[Process, Event] = {}
         self._exits: dict[Process, Event] = {}
-        self._reaped: dict[tuple[str, int], Event] = {}
-        self._reported: dict[tuple[str, int], tuple[int, int]] = {}  # by a launcher: order, code
+        self._reaped: dict[Place, Event] = {}
+        self._reported: dict[Place, tuple[int, int]] = {}  # by a launcher: order, code
 
     def see_event(self, process: Process, event: Event) -> None:
         if event["type"] == "reaped":
-            self._reaped[process.host, event["pid"]] = event
+            self._reaped[process.beside(event["pid"])] = event
         elif event["type"] != "exception":
             self._exits[process] = event
         else:
             self._exceptions[process] = event
             for order, child in enumerate(event.get("children", ())):
-                self._reported[process.host, child["pid"]] = order, child["code"]
+                self._reported[process.beside(child["pid"])] = order, child["code"]
 
     def findings(self, now: float) -> Iterable[Finding]:
-        if not (self._exceptions or self._exits or self._reaped):
-            return []
         attempt, run = self.attempt, self.attempt.run
-        failures = self._failures(attempt.ranks.values())
+        if not (self._exceptions or self._exits or self._reaped or len(run.nodes) > 1):
+            return []
+        nodes = attempt.nodes
+        failures = self._failures(attempt.ranks.values(), nodes)
         own = [failure for failure in failures if failure.origin is Origin.OWN]
         restarted = attempt.number < max(run.attempts, default=0)
         if own:
             return [self._of_its_own(self._first(own), failures)]
+        if gone := self._vanished(restarted):
+            return [_of_a_node(gone, failures)]
         if not (run.over or restarted):  # the cause may have yet to be read
             return []
         # An elastic launcher also terminates every rank when a node joins.
         terminated = [one for one in failures if one.origin is Origin.TERMINATED and not restarted]
         echoes = [failure for failure in failures if failure.origin is Origin.ECHO]
-        failed = not restarted and (run.ended is None or run.ended["code"])
-        drivers = self._failures(run.drivers) if failed else []
+        failed = not restarted and exit_code(nodes) != 0
+        scripts = (one for one in run.drivers if one.node in nodes or not one.node.key)
+        drivers = self._failures(scripts, nodes) if failed else []
         if own := [one for one in drivers if one.exception and one.origin is Origin.OWN]:
             return [self._of_its_own(self._first(own), failures)]
         if failures and (first := self._first(failures)) in terminated:
             return [self._of_its_own(first, failures)]
         return [self._of_a_peer(self._first(echoes), echoes)] if echoes else []
 
-    def _failures(self, processes: Iterable[Process]) -> list[Failure]:
+    def _vanished(self, restarted: bool) -> list[Process]:
+        """The ranks that went with their node, once that has ended the attempt."""
+        ranks = self.attempt.ranks.values()
+        gone = [process for process in ranks if process.node.has_vanished and not process.ended]
+        others = [process for process in ranks if not process.node.has_vanished]
+        has_failed = all(p.ended for p in others) and any(p.exit_code != 0 for p in others)
+        return gone if restarted or has_failed else []
+
+    def _failures(self, processes: Iterable[Process], nodes: list[Node]) -> list[Failure]:
         interruptions = [
             (process.host, event["time"] - SHUTDOWN_S / 2)  # it raises once its ranks have ended
             for process, event in self._exceptions.items()
             if process.rank is None and is_interruption(event)
         ]
         found = filter(None, map(self._failure, processes))
-        return [one for one in found if not one.was_asked_for(self.attempt.run, interruptions)]
+        return [one for one in found if not one.was_asked_for(nodes, interruptions)]
 
     def _failure(self, process: Process) -> Failure | None:
-        place, exception = (process.host, process.pid), self._exceptions.get(process)
+        place, exception = process.place, self._exceptions.get(process)
         left, reaped = self._exits.get(process, {}), self._reaped.get(place, {})
         if left.get("type") == "handover":
             return None
@@ -90,7 +102,7 @@ class Crash(Detector):
             return Failure(process, code, exception, exception["time"])
         if code == 0 or not (left or reaped or code):
             return None
-        if code is None and (self.attempt.run.ended or {"code": 0})["code"] == 0:
+        if code is None and (process.node.ended or {"code": 0})["code"] == 0:
             return None  # os._exit(0) leaves no more trace than a kill does
         if exception is not None and exception.get("step", 0) <= process.steps:
             exception = None  # it went on from there
@@ -106,7 +118,7 @@ class Crash(Detector):
     def _moment(self, failure: Failure) -> tuple[float, int]:
         """A launcher's first failure came before the others, though it was seen to end later."""
         process = failure.process
-        order, _ = self._reported.get((process.host, process.pid), (1, 0))
+        order, _ = self._reported.get(process.place, (1, 0))
         unseen = order == 0 and failure.exception is None
         return 0.0 if unseen else failure.time or float("inf"), process.rank or 0
 
@@ -158,6 +170,25 @@ class Crash(Detector):
         ranks = tuple(left or others or lost)
         evidence = _evidence(first, [])
         return Finding(Kind.CRASH, Severity.ERROR, summary, advice, first.step, ranks, (), evidence)
+
+
+def _of_a_node(gone: list[Process], failures: list[Failure]) -> Finding:
+    hosts = sorted({process.host for process in gone})
+    ranks = tuple(sorted(process.rank or 0 for process in gone))
+    steps = max(process.steps for process in gone)
+    echoes = sorted(one.process.rank or 0 for one in failures)
+    details = [f"{phrases.sentence(phrases.ranks(echoes))} failed after it."] if echoes else []
+    return Finding(
+        Kind.CRASH,
+        Severity.ERROR,
+        summary=f"{phrases.sentence(phrases.ranks(ranks))} vanished with {phrases.listed(hosts)}, "
+        f"last heard from after {phrases.count(steps, 'step')}.",
+        advice=reasons.VANISHED,
+        # Its last steps were never shipped, so those that lost it know better.
+        step=min((one.step for one in failures), default=steps + 1),
+        ranks=ranks,
+        evidence={"hosts": hosts, "echoes": echoes, "details": details},
+    )
 
 
 def _cause(failure: Failure) -> tuple[Any, ...]:

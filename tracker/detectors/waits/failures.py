@@ -2,10 +2,11 @@
 
 import re
 import signal
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tracker.detectors.state import Process, RunState
+from tracker.detectors.state import Node, Process
 from tracker.logs.reader import Event
 
 SWEEP_S = 1.0  # a scheduler may signal a rank this long before the supervisor has heard of it
@@ -51,24 +52,34 @@ class Failure:
     def step(self) -> int:
         return int((self.exception or {}).get("step", self.process.steps + 1))
 
-    def was_asked_for(self, run: RunState, interruptions: list[tuple[str, float]]) -> bool:
+    def was_asked_for(self, nodes: Sequence[Node], interruptions: list[tuple[str, float]]) -> bool:
         """Ctrl-C, a scheduler's signal and tracker's own kill are no crash."""
         if is_interruption(self.exception) or self.code == -signal.SIGINT:
             return True
         raised = self.exception is not None and not re.search(
             r"signal|SIG[A-Z]{3}", self.exception.get("message", "")
         )
-        host = run.supervisor.host if run.supervisor else ""
-        moments = [(host, e["time"]) for e in run.signals if e["number"] in _ENDING or not raised]
+        own = self.process.node
+        # Ending one node takes down the ranks of the others, by clocks that cannot be compared.
+        if self.origin is not Origin.OWN and any(
+            node is not own and _was_ended(node) for node in nodes
+        ):
+            return True
+        host, kill = own.host, own.kill
+        moments = [(host, e["time"]) for e in own.signals if e["number"] in _ENDING or not raised]
         moments += interruptions
-        if host != self.process.host and (run.kill or moments):  # clocks cannot tell, then
+        if host != self.process.host and (kill or moments):  # clocks cannot tell, then
             return not (raised and self.origin is Origin.OWN)
-        if run.kill and self.time >= run.kill["time"]:
+        if kill and self.time >= kill["time"]:
             return True
         margin = 0 if raised and self.origin is Origin.OWN else SWEEP_S
         return any(
             h == self.process.host and -margin <= self.time - t <= SHUTDOWN_S for h, t in moments
         )
+
+
+def _was_ended(node: Node) -> bool:
+    return node.kill is not None or any(event["number"] in _ENDING for event in node.signals)
 
 
 def is_interruption(exception: Event | None) -> bool:

@@ -15,6 +15,7 @@ from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
 MOST_HANGS = 20
+UNDELIVERED_S = 120.0  # for the first word of a node whose ranks are missing
 
 
 class Hang(Detector):
@@ -30,6 +31,7 @@ class Hang(Detector):
         self._seen: dict[str, Finding] = {}
         self._asked_at: float | None = None
         self._woke_at: float | None = None
+        self._late_hosts: list[str] = []
 
     def see_event(self, process: Process, event: Event) -> None:
         if event["type"] != "finding":
@@ -45,7 +47,8 @@ class Hang(Detector):
     def findings(self, now: float) -> Iterable[Finding]:
         run = self.attempt.run
         self.standings.complete()
-        if run.kill:
+        self._late_hosts = []
+        if self.attempt.kill:
             return list(self._recorded.values())
         if run.over:
             return [self._settled(hang) for hang in self._recorded.values()]
@@ -61,11 +64,16 @@ class Hang(Detector):
     def not_checked(self) -> Iterator[str]:
         if mute := [rank for rank, one in self.standings.items() if not one.has_pulse]:
             yield f"Hangs, because {phrases.ranks(mute)} had no heartbeat."
+        if self._late_hosts:
+            yield f"Hangs, while the logs of {phrases.listed(self._late_hosts)} are late."
 
     def _detect(self, now: float) -> Finding | None:
         run, standings = self.attempt.run, self.standings
         live = [one for one in standings.values() if not one.process.ended]
-        if not live or self.attempt.number < max(run.attempts, default=0):
+        if all(one.process.node.has_vanished for one in live) or self.attempt.is_superseded:
+            return None
+        if late := {one.process.host for one in live if one.process.node.is_late(now)}:
+            self._late_hosts = sorted(late)
             return None
         if self._was_suspended(now, live) or not all(one.has_pulse for one in live):
             return None
@@ -73,6 +81,8 @@ class Hang(Detector):
         idle = min(one.idle(now) for one in live)
         overdue = idle >= self._limit.shortest(explicit)
         if not overdue and not any(one.is_settled for one in live):
+            return None
+        if self._awaits_a_node(idle):
             return None
         chains = Chains(standings, self.attempt.world_size, now)
         if stuck := chains.deadlocked():
@@ -91,6 +101,17 @@ class Hang(Detector):
         watched = waits or [rank for rank, one in standings.items() if not one.process.ended]
         hang.evidence["progress"] = {str(rank): self._progress(rank) for rank in sorted(watched)}
         return hang
+
+    def _awaits_a_node(self, idle: float) -> bool:
+        """Ranks without a log may be at work on a node whose first shipment has yet to come."""
+        attempt = self.attempt
+        nodes = [node for node in attempt.nodes if node.is_shipped]
+        if not nodes or len(attempt.ranks) >= attempt.world_size:
+            return False
+        if any(node.is_cut_off for node in nodes):
+            return True
+        is_complete = 0 < max(node.expected for node in nodes) <= len(nodes)
+        return idle < UNDELIVERED_S and not (is_complete and all(n.has_ranks for n in nodes))
 
     def _was_suspended(self, now: float, live: list[standing.Standing]) -> bool:
         """After Ctrl-Z or a laptop's sleep, the ranks get a moment to speak again."""
@@ -114,10 +135,11 @@ class Hang(Detector):
 
     def _settled(self, hang: Finding) -> Finding:
         """Resolved, if a rank that it held up has moved on. A timeout is no moving on."""
+        was_signalled = any(node.signals for node in self.attempt.nodes)
         for name, progress in hang.evidence.get("progress", {}).items():
             one = self.standings.get(int(name))
             if one is not None and (one.process.steps >= (hang.step or 0) + 2 or not one.failed):
-                finished = one.process.exit_code == 0 and not self.attempt.run.signals
+                finished = one.process.exit_code == 0 and not was_signalled
                 if finished or self._progress(int(name)) > progress:
                     return replace(hang, resolved=True, severity=Severity.WARNING)
         return hang

@@ -25,6 +25,10 @@ SAME_ORDER = (
     "Every rank of a group must issue the same collectives in the same order. Look for a "
     "condition around these lines that differs between the ranks."
 )
+VANISHED = (
+    "Nothing more has come from that machine: it is down, was taken away, or is cut off from the "
+    "network. Look at the scheduler's log and at the machine's own."
+)
 _SAME_BATCHES = (
     "Give every rank the same number of batches (DistributedSampler, or drop_last=True), or "
     "train inside DDP's join()."
@@ -86,6 +90,8 @@ def whereabouts(standing: Standing | None, now: float) -> Reason:
 
 
 def _silence(standing: Standing) -> Reason:
+    if standing.process.node.has_vanished:
+        return Reason(f"has vanished with {standing.process.host}", VANISHED)
     advice = "`tracker status` on its host tells which, and with py-spy shows its native frames."
     if standing.outside_cpu is None:
         return Reason("has gone silent: stopped, holding the GIL, or cut off", advice)

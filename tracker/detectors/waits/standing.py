@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracker.detectors.state import Attempt, Process
+from tracker.detectors.state import Attempt, Place, Process
 from tracker.detectors.waits.calls import Call
 from tracker.logs.reader import Event
 from tracker.runners.probe.waits.effort import BUSY_SHARE
@@ -102,7 +102,7 @@ class Standing:
 
     def silence(self, now: float) -> float:
         """Seconds without a word, or 0 while that is no longer than usual."""
-        quiet = now - self.process.heard_at
+        quiet = self.process.quiet(now)
         return quiet if quiet > SILENT_S and not self.process.ended else 0.0
 
     def idle(self, now: float) -> float:
@@ -136,7 +136,7 @@ class Standings(dict[int, Standing]):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__()
         self._attempt = attempt
-        self._by_place: dict[tuple[str, int], Standing] = {}
+        self._by_place: dict[Place, Standing] = {}
 
     def see(self, process: Process, event: Event) -> None:
         if process.rank is not None:
@@ -144,7 +144,7 @@ class Standings(dict[int, Standing]):
             standing.see(event)
             standing.outside_cpu = None
         elif event["type"] == "system":
-            found = self._by_place.get((process.host, event.get("pid", 0)))
+            found = self._by_place.get(process.beside(event.get("pid", 0)))
             # Its measure reaches back to the sample before, which must lie in the silence too.
             if found is not None and event["time"] - found.process.last_time > 2 * SILENT_S:
                 found.outside_cpu = event["values"].get("cpu_percent")
@@ -157,5 +157,5 @@ class Standings(dict[int, Standing]):
 
     def _of(self, rank: int, process: Process) -> Standing:
         if rank not in self or self[rank].process is not process:
-            self[rank] = self._by_place[process.host, process.pid] = Standing(process)
+            self[rank] = self._by_place[process.place] = Standing(process)
         return self[rank]

@@ -1,0 +1,62 @@
+"""Starts a Python again under a supervisor, before it has run a line of its program.
+
+`tracker hook` copies this file alone into an environment, so it imports nothing of the probe.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import sys
+
+_NOT_A_JOB = re.compile(r"tracker(\..*)?|pip[\d.]*|ipykernel.*|jupyter.*")
+
+
+def record(supervisor: list[str]) -> None:
+    """TRACKER_RECORD is set."""
+    if os.environ["TRACKER_RECORD"] != "0" and "TRACKER_RUN_FOLDER" not in os.environ:
+        _start_again(supervisor)
+
+
+def relay(spool: str) -> str:
+    """A supervisor is around the job. Returns where to record, if this process goes on."""
+    outer = json.loads(os.environ["TRACKER_RELAY"])
+    if os.environ.get("SLURM_STEP_ID") != outer["step"]:
+        _start_again(outer["supervisor"])
+    if not os.path.isdir(spool):  # it is on another node, or outside this container
+        spool = os.environ["TRACKER_RUN_FOLDER"] = outer["folder"]
+    return spool
+
+
+def _start_again(supervisor: list[str]) -> None:
+    with contextlib.suppress(OSError):
+        arguments = _arguments()
+        program = _program(arguments)
+        if program and not _NOT_A_JOB.fullmatch(os.path.basename(program)):
+            os.execv(supervisor[0], [*supervisor, sys.executable, *arguments])
+
+
+def _arguments() -> list[str]:
+    if hasattr(sys, "orig_argv"):
+        return sys.orig_argv[1:]
+    with open("/proc/self/cmdline", "rb") as file:
+        return [os.fsdecode(word) for word in file.read().split(b"\0")[1:-1]]
+
+
+def _program(arguments: list[str]) -> str | None:
+    """The script or module. None for `-c`, a prompt or standard input."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        options = re.fullmatch(r"-([^cmWX]*)([cmWX]?)(.*)", argument, re.DOTALL)
+        if options is None:
+            return argument
+        flags, taker, value = options.groups()
+        if argument == "-" or "i" in flags or taker == "c":
+            return None
+        if taker and not value:
+            value = next(remaining, "")
+        if taker == "m":
+            return value
+    return None

@@ -1,0 +1,115 @@
+"""Two real torchrun agents, each under its own `tracker run`, that share no data folder."""
+
+import sys
+import time
+
+import pytest
+
+from tests.support.nodes import RESUMING, Machine, agent, losses
+from tests.support.s3 import S3Server, free_ports
+from tests.support.supervised import eventually
+
+pytestmark = pytest.mark.heavy
+
+OUTAGE_S = 60
+
+
+def recorded_losses(machine, rank):
+    query = f"SELECT job_step, loss FROM steps WHERE rank = {rank} ORDER BY attempt, step"
+    return [(row["job_step"], pytest.approx(row["loss"])) for row in machine.cli.sql(query)]
+
+
+def test_over_s3_an_outage_loses_nothing_and_a_hang_across_the_nodes_is_explained(tmp_path):
+    [port] = free_ports(1)
+    job = [RESUMING, "--until=never", "--pause=0.1", "--hang-when=hang"]
+    with S3Server(tmp_path / "s3") as s3:
+        variables = s3.variables | {"TRACKER_STORAGE": s3.url("team")}
+        with (
+            Machine(tmp_path, "first", **variables) as first,
+            Machine(tmp_path, "second", **variables) as second,
+        ):
+            for position, machine in enumerate((first, second)):
+                options = ["--hang-timeout=20", "--on-hang=kill"]
+                machine.start(*options, "--", *agent(position, port), *job)
+            eventually(lambda: (run := first.run()) and run.coverage.steps_compared > 5)
+
+            s3.stop()
+            before, back_at = len(losses(tmp_path, 1)), time.monotonic() + OUTAGE_S
+            eventually(lambda: time.monotonic() > back_at)
+            assert len(losses(tmp_path, 1)) > before + 20
+            during = first.run()
+            assert (during.status, during.findings) == ("running", ())
+            assert any("are late" in gap for gap in during.coverage.not_checked)
+            s3.start()
+
+            (tmp_path / "hang").touch()
+            assert (first.wait(), second.wait()) == (124, 124), first.output + second.output
+        laptop = Machine(tmp_path, "laptop", **variables)
+        laptop.cli("sync")
+        refused = laptop.cli("run", "true", env={"AWS_SECRET_ACCESS_KEY": "mistyped"}, code=125)
+        assert refused.stderr.startswith(f"tracker: cannot use {s3.url('team')}: ")
+
+    for machine in (first, second, laptop):
+        run = machine.run()
+        assert (run.status, run.world_size, run.attempts) == ("hung", 2, 1)
+        [hang] = run.findings
+        assert (hang.kind, hang.ranks) == ("hang", (1,))
+        assert "Rank 0 waits in" in hang.summary
+        assert "Rank 1 stands at" in hang.summary
+        assert run.coverage.steps_compared >= len(losses(tmp_path, 1))
+        assert not machine.spools
+    for rank in (0, 1):
+        assert losses(tmp_path, rank) == recorded_losses(laptop, rank)
+
+
+def test_two_elastic_restarts_are_three_attempts_of_one_run_with_one_curve(tmp_path):
+    [port] = free_ports(1)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=4"]
+    launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job"]
+    job = [*launcher, "--local-addr=127.0.0.1", RESUMING, "--crash-at", 12, 23]
+    storage = {"TRACKER_STORAGE": str(tmp_path / "shared")}
+    with (
+        Machine(tmp_path, "first", **storage) as first,
+        Machine(tmp_path, "second", **storage) as second,
+    ):
+        first.start("--", *job)
+        second.start("--", *job)
+        assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
+
+    for machine in (first, second):
+        run = machine.run()
+        assert (run.status, run.attempts) == ("finished", 3)
+        found = [(f.kind, f.attempt, f.ranks) for f in run.findings]
+        assert found == [("crash", 0, (1,)), ("crash", 1, (1,))]
+    assert first.cli.sql(
+        "SELECT attempt, min(job_step) AS first, max(job_step) AS last, count(DISTINCT rank) AS n "
+        "FROM steps GROUP BY attempt ORDER BY attempt"
+    ) == [
+        {"attempt": attempt, "first": start, "last": end, "n": 2}
+        for attempt, (start, end) in enumerate([(1, 12), (11, 23), (21, 30)])
+    ]
+    assert losses(tmp_path, 0) == recorded_losses(second, 0)
+
+
+def test_a_node_that_loses_power_is_named_and_its_spool_can_be_shipped_later(tmp_path):
+    [port] = free_ports(1)
+    storage = {"TRACKER_STORAGE": str(tmp_path / "shared")}
+    with (
+        Machine(tmp_path, "first", **storage) as first,
+        Machine(tmp_path, "second", **storage) as second,
+    ):
+        for position, machine in enumerate((first, second)):
+            machine.start("--", *agent(position, port), RESUMING, "--until=never", "--pause=0.1")
+        eventually(lambda: (run := first.run()) and run.coverage.steps_compared > 5)
+        first.lose_power()  # the one that leads
+        assert second.wait() == 1
+
+    run = second.run()
+    [crash] = run.findings
+    assert (run.status, crash.kind, crash.ranks) == ("failed", "crash", (0,))
+    assert f"Rank 0 vanished with {run.members[0].host}" in crash.summary in second.output
+
+    first.cli("sync")
+    second.cli("sync")
+    assert not first.spools
+    assert recorded_losses(second, 0)[: len(losses(tmp_path, 0))] == losses(tmp_path, 0)

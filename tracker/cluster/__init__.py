@@ -1,0 +1,1 @@
+"""One run on many machines: how its nodes find each other, and how their logs come together."""

@@ -1,0 +1,131 @@
+"""Pieces of a node's files, as they travel. Each names its place, so a repeat does no harm."""
+
+import gzip
+import io
+import json
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tracker.exchange.archive import MEMBER
+from tracker.logs.folder import RunFolder
+from tracker.runners.probe.log import SUFFIX
+
+MOST_BYTES = 8 << 20
+CRATE = 64  # parcels that are later stored as one file
+
+
+class Gap(OSError):
+    """A file lacks what should come before a piece."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    file: str  # relative to the run's folder
+    offset: int
+    content: bytes
+
+
+def parcel_name(run_id: str, node: str, number: int) -> str:
+    return f"runs/{run_id}/parcels/{node}/{number}.gz"
+
+
+def crate_name(run_id: str, node: str, number: int) -> str:
+    """Of the crate that holds this parcel."""
+    first = number - number % CRATE
+    return f"runs/{run_id}/parcels/{node}/{first}-{first + CRATE - 1}.gz"
+
+
+def pack(pieces: Iterable[Piece]) -> bytes:
+    parts = []
+    for piece in pieces:
+        label = {"file": piece.file, "offset": piece.offset, "bytes": len(piece.content)}
+        parts += [json.dumps(label).encode(), b"\n", piece.content]
+    return gzip.compress(b"".join(parts), 1, mtime=0)
+
+
+def unpack(parcel: bytes) -> list[Piece]:
+    """Raises OSError for one that is damaged, or not yet visible in full."""
+    pieces = []
+    try:
+        stream = io.BytesIO(gzip.decompress(parcel))
+        while line := stream.readline():
+            label = json.loads(line)
+            if not MEMBER.fullmatch(f"runs/id/{label['file']}") or label["offset"] < 0:
+                raise ValueError(label["file"])
+            pieces.append(Piece(label["file"], int(label["offset"]), stream.read(label["bytes"])))
+    except (EOFError, zlib.error, gzip.BadGzipFile, ValueError, KeyError, TypeError):
+        pieces = []
+    if not pieces:
+        raise OSError("a parcel is damaged or incomplete")
+    return pieces
+
+
+class Tail:
+    """Cuts what is new in a spool into pieces."""
+
+    def __init__(self, spool: RunFolder) -> None:
+        self._spool = spool
+        self._taken: dict[str, int] = {}
+        self._due: dict[str, int] = {}
+
+    def look(self) -> None:
+        """The supervisor's log is measured first and taken last, since it vouches for the rest."""
+        first = [log for log in self._spool.logs() if log.name.startswith("supervisor-")]
+        logs = [log for log in self._spool.logs() if not log.name.startswith("supervisor-")]
+        images = (f"media/{path.name}" for path in self._spool.path.glob("media/*.png"))
+        sizes = {n: (self._spool.path / n).stat().st_size for n in images if n not in self._due}
+        self._due |= sizes
+        for log in (*logs, *first):
+            self._due.pop(log.name + SUFFIX, None)
+            self._due[log.name + SUFFIX] = log.size
+
+    def take(self) -> list[Piece]:
+        """The next pieces, up to the last look. Empty once there are no more."""
+        pieces, room = [], MOST_BYTES
+        for name, size in self._due.items():
+            offset = self._taken.get(name, 0)
+            if room and offset < size:
+                with (self._spool.path / name).open("rb") as file:
+                    file.seek(offset)
+                    content = file.read(min(room, size - offset))
+                pieces += [Piece(name, offset, content)] if content else []
+                room -= len(content)
+        return pieces
+
+    def confirm(self, pieces: Iterable[Piece]) -> None:
+        self._taken |= {piece.file: piece.offset + len(piece.content) for piece in pieces}
+
+
+def deliver(piece: Piece, folder: RunFolder) -> None:
+    """It writes at the piece's own offset, so several hosts may fill one shared folder."""
+    path = folder.path / piece.file
+    end = piece.offset + len(piece.content)
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for log in folder.logs():
+            if log.name + SUFFIX == piece.file and log.is_compressed:
+                if log.size >= end:
+                    return
+                draft = path.with_name(f".{secrets.token_hex(8)}")
+                with log.open() as source, draft.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+                draft.replace(path)
+                log.path.unlink(missing_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        size = file.seek(0, os.SEEK_END)
+        if size < piece.offset:
+            raise Gap(f"{path} is shorter than it was")
+        file.write(piece.content[size - piece.offset :])
+
+
+def copy_news(tail: Tail, folder: RunFolder) -> None:
+    """From a spool straight into the data folder."""
+    tail.look()
+    while pieces := tail.take():
+        for piece in pieces:
+            deliver(piece, folder)
+        tail.confirm(pieces)

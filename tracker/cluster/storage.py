@@ -1,0 +1,142 @@
+"""A folder or bucket that every node can reach.
+
+All that is asked of it is to store whole files under new names, and to show them sooner or later.
+"""
+
+import contextlib
+import os
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+from tracker.errors import TrackerError, UsageError
+from tracker.runners.probe.masking import mask
+
+STORAGE_VARIABLE = "TRACKER_STORAGE"
+_S3_LIMITS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
+
+
+class Storage(ABC):
+    """Its methods raise OSError."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    @abstractmethod
+    def put(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def get(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """It need not be there."""
+
+    @abstractmethod
+    def list(self, folder: str) -> dict[str, float]:
+        """The names in a folder, each with when it was stored, by the storage's own clock."""
+
+    def now(self) -> float | None:
+        """By its own clock, if it shows a new file at once."""
+        name = secrets.token_hex(8)
+        self.put(f"clock/{name}", b"")
+        try:
+            return self.list("clock").get(name)
+        finally:
+            self.remove(f"clock/{name}")
+
+    def trouble(self, error: OSError) -> str:
+        return f"cannot use {self.address}: {str(error.strerror or error).rstrip('.')}."
+
+
+class Folder(Storage):
+    def put(self, name: str, content: bytes) -> None:
+        path = Path(self.address, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{secrets.token_hex(8)}")
+        try:
+            draft.write_bytes(content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def get(self, name: str) -> bytes:
+        return Path(self.address, name).read_bytes()
+
+    def remove(self, name: str) -> None:
+        Path(self.address, name).unlink(missing_ok=True)
+
+    def list(self, folder: str) -> dict[str, float]:
+        found = {}
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(Path(self.address, folder)):
+                with contextlib.suppress(FileNotFoundError):
+                    found[name] = Path(self.address, folder, name).stat().st_mtime
+        return {name: stored for name, stored in found.items() if not name.startswith(".")}
+
+
+class Bucket(Storage):
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        try:
+            import fsspec
+
+            self._files = fsspec.filesystem(
+                "s3", config_kwargs=_S3_LIMITS, use_listings_cache=False, skip_instance_cache=True
+            )
+        except ImportError:
+            raise UsageError(
+                f"{address} needs tracker's s3 extra: in its checkout, pip install '.[s3]'."
+            ) from None
+        self._files.retries = 1  # the next round is the retry
+
+    def put(self, name: str, content: bytes) -> None:
+        with _as_os_errors():
+            self._files.pipe_file(f"{self.address}/{name}", content)
+
+    def get(self, name: str) -> bytes:
+        with _as_os_errors():
+            return bytes(self._files.cat_file(f"{self.address}/{name}"))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _as_os_errors():
+            self._files.rm_file(f"{self.address}/{name}")
+
+    def list(self, folder: str) -> dict[str, float]:
+        try:
+            with _as_os_errors():
+                entries = self._files.ls(f"{self.address}/{folder}", detail=True)
+        except FileNotFoundError:
+            return {}
+        times = {entry["name"].rpartition("/")[2]: entry.get("LastModified") for entry in entries}
+        return {name: stored.timestamp() if stored else 0.0 for name, stored in times.items()}
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    from botocore.exceptions import NoCredentialsError, ParamValidationError
+
+    try:
+        yield
+    except OSError:
+        raise
+    except (NoCredentialsError, ParamValidationError) as error:
+        raise PermissionError(" ".join(str(error).split())) from error
+    except Exception as error:  # botocore and aiohttp have many kinds, with no common base
+        raise ConnectionError(str(error) or type(error).__name__) from error
+
+
+def open_storage(address: str) -> Storage:
+    if re.fullmatch(r"s3://[^/@]+(/.*)?", address):
+        return Bucket(address.rstrip("/"))
+    if "://" in address:
+        raise UsageError(f"the storage must be a folder or s3://BUCKET/PATH, not {mask(address)}.")
+    return Folder(str(Path(address).expanduser().absolute()))
+
+
+def refusal(storage: Storage, error: OSError) -> TrackerError | None:
+    """For an error that waiting will not mend."""
+    lasting = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
+    return TrackerError(storage.trouble(error)) if isinstance(error, lasting) else None
