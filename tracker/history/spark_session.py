@@ -1,7 +1,6 @@
 """Starts a Spark driver for one command, and says in a sentence why when it cannot."""
 
 import contextlib
-import importlib.util
 import ipaddress
 import os
 import re
@@ -10,6 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -35,7 +35,7 @@ _SETTINGS = {
 
 
 def check_installed() -> None:
-    if importlib.util.find_spec("pyspark") is None:
+    if find_spec("pyspark") is None:
         raise UsageError("Spark is not installed. Install tracker's `spark` extra.")
     if home := os.environ.get("JAVA_HOME"):
         if not shutil.which(Path(home, "bin", "java")):

@@ -6,10 +6,13 @@ import subprocess
 import sys
 
 import duckdb
+import pytest
 
-from tests.support.command_line import ROOT
+from tests.support.command_line import ROOT, CommandLine
+from tests.support.desk import Desk
 from tests.support.extremes import DIGESTS, write_extremes
 from tests.support.history import contents, synced, write_history
+from tests.support.s3 import S3Server
 from tracker.cli.history import open_history
 from tracker.store.views import VIEWS
 
@@ -122,3 +125,36 @@ def test_a_run_that_is_removed_as_the_docs_say_is_gone(one, history):
         record.unlink()
     shutil.rmtree(history / "data" / "removed")
     assert one.published(history).keys() == {"kept"}
+
+
+@pytest.mark.heavy
+def test_a_bucket_holds_the_same_and_a_failure_to_reach_it_is_one_line(one, other, tmp_path):
+    write_extremes(one.data)
+    write_history(other.data)
+    third = Desk(tmp_path / "third")
+    with S3Server(tmp_path / "s3") as s3:
+        variables = s3.variables | {"TRACKER_HISTORY": s3.url("team/history")}
+        first, second, reader = (CommandLine(desk.data) for desk in (one, other, third))
+        for process in [line.start("publish", env=variables) for line in (first, second)]:
+            _, errors = process.communicate()
+            assert (process.returncode, errors) == (0, "")
+        other("tag", "long", "--name", "renamed")
+        assert second("publish", env=variables).stdout.startswith("Updated renamed (long).")
+
+        where = ("--history", s3.url("team/history/"))
+        ids = [run["id"] for run in reader.json("runs", *where, env=variables)]
+        reader("pull", *ids, env=variables)
+        ours, theirs = contents(synced(one.store)), contents(synced(other.store))
+        both = {view: sorted(ours[view] + theirs[view]) for view in ours}
+        assert contents(synced(third.store)) == both
+        query = ("sql", "--format=csv", "FROM checksums JOIN runs USING (run_id) ORDER BY ALL")
+        assert reader(*query, *where, env=variables).stdout == third(*query).stdout
+
+        wrong_key = variables | {"AWS_SECRET_ACCESS_KEY": "wrong"}
+        failures = [
+            first("publish", env=wrong_key, code=125),
+            first("publish", "--history", "s3://absent/history", env=variables, code=125),
+        ]
+    failures.append(first("publish", env=variables, code=125))
+    for failure in failures:
+        assert re.fullmatch(r"tracker: cannot (read|write in) s3://.*\n", failure.stderr)
