@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tracker import phrases
-from tracker.assessment import Assessment, Member
+from tracker.assessment import Assessment, Member, Status
 from tracker.detectors.inspection import WANTED, Inspection
 from tracker.detectors.outcome import outcome
 from tracker.detectors.roster import Roster
@@ -76,7 +76,10 @@ class Analysis:
         judged = (one for one in inspections if not one.attempt.is_mixed)
         findings = tuple(found for one in judged for found in one.findings(now))
         members, last = self._members(), inspections[-1]
-        result, coverage = outcome(self.state, members, findings), last.coverage()
+        result = outcome(self.state, members, findings)
+        if result.status is Status.FINISHED:
+            last = self._inspections[self.state.last_to_train.number]
+        coverage = last.coverage()
         if damaged_lines:
             gap = f"{phrases.count(damaged_lines, 'damaged line')} in the logs."
             coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
@@ -90,7 +93,7 @@ class Analysis:
             status=result.status,
             ended_at=result.ended_at,
             exit_code=result.exit_code,
-            attempts=last.attempt.number + 1,
+            attempts=max(self._inspections) + 1,
             world_size=last.attempt.world_size,
             steps=max((process.steps for process in last.attempt.ranks.values()), default=0),
             final_loss=_final_loss(last.attempt),

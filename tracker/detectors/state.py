@@ -131,6 +131,14 @@ class RunState:
         keys = {key for node in nodes for key in (node.key, node.within) if key is not None}
         return [self.nodes[key] for key in sorted(keys & self.nodes.keys())]
 
+    @property
+    def last_to_train(self) -> "Attempt":
+        """A driver may start its workers once more, only to test or predict."""
+        return max(
+            self.attempts.values(),
+            key=lambda attempt: (any(p.steps for p in attempt.ranks.values()), attempt.number),
+        )
+
 
 @dataclass(eq=False)
 class Attempt:

@@ -6,8 +6,11 @@ from .adapter import Adapter
 from .colossalai import ColossalAI
 from .deepspeed import DeepSpeed
 from .fsdp import Fsdp
+from .huggingface import Accelerate, Transformers
+from .lightning import Lightning
 from .megatron import Megatron
 from .oneflow import OneFlow
+from .ray import Ray
 from .watched import Watched
 
 ADAPTERS: tuple[type[Adapter], ...] = (
@@ -17,4 +20,8 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     Megatron,
     OneFlow,
     Watched,
+    Lightning,
+    Transformers,
+    Accelerate,
+    Ray,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -30,12 +31,25 @@ class Driver(Instrument):
 
     def _starting(self, process: Any) -> None:
         target = getattr(getattr(process, "_target", None), "__name__", "")
-        if self.probe.journal.rank is not None or target == "_worker_loop" or self.has_workers:
+        if target != "_worker_loop":
+            self.worker_starting()
+
+    def worker_starting(self) -> None:
+        """Workers for other ends, such as reading data, may start before there is a model."""
+        if self.probe.journal.rank is not None or self._before:
+            return
+        if self.has_workers and self._has_ranks():  # its models may hold what they have trained
             return
         self.has_workers = True
         self._before = {digest for *_, digest in self._weights(self._models())}
         if self._before:
             self.probe.wrap(self, sys.modules["torch"].nn.Module, "eval", before=self._evaluating)
+
+    def _has_ranks(self) -> bool:
+        try:
+            return any(name.startswith("rank-") for name in os.listdir(self.probe.journal.folder))
+        except OSError:
+            return True
 
     def _models(self) -> list[Any]:
         modules = self.probe.instrument(Registry).modules()

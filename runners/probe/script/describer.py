@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
-from .values import plain
+from .values import entries, plain
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -29,8 +29,7 @@ class Describer(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self._waiting: dict[str, Any] = {}
-        self._claimed: set[tuple[str, str]] = set()
+        self.reset()
 
     @property
     def leads(self) -> bool:
@@ -39,6 +38,19 @@ class Describer(Instrument):
         return not (rank if rank is not None else (joined_place() or launched_place() or (0,))[0])
 
     def describe(self, changes: dict[str, Any]) -> None:
+        self._chosen.update(field for field, value in changes.items() if value is not None)
+        self._chosen_settings.update(changes.get("config") or ())
+        self._take(changes)
+
+    def suggest(self, config: Any, **fields: Any) -> None:
+        """What a framework says of the run, where the script has not said otherwise."""
+        settings = (entries(config) or {}).items()
+        self._take(
+            {field: value for field, value in fields.items() if field not in self._chosen}
+            | {"config": {key: item for key, item in settings if key not in self._chosen_settings}}
+        )
+
+    def _take(self, changes: dict[str, Any]) -> None:
         """Rank 0 writes at once. The others wait for `flush`, to let it speak first."""
         from ..masking import mask
 
@@ -94,7 +106,10 @@ class Describer(Instrument):
         return os.path.join(str(self.probe.journal.folder), _SPOKEN_FOR)
 
     def reset(self) -> None:
-        self._waiting, self._claimed = {}, set()
+        self._waiting: dict[str, Any] = {}
+        self._claimed: set[tuple[str, str]] = set()
+        self._chosen: set[str] = set()  # the fields that the script has set
+        self._chosen_settings: set[Any] = set()
 
     def on_exit(self) -> None:
         self.flush()

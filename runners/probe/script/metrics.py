@@ -14,6 +14,7 @@ from ..instrument import Instrument
 from ..journal import joined_place, launched_place
 from ..log import SUFFIX
 from .describer import Describer
+from .echoes import ON_DEVICE, Echoes
 from .summary import Summary
 from .values import is_tensor, leaves, number
 
@@ -38,6 +39,12 @@ class Metrics(Instrument):
         self._placed = False
         self._keys = 0
         self._summary_due = 0.0
+        self._echoes: Echoes | None = None
+
+    def mind_echoes(self) -> Echoes:
+        """A framework logs, so from now on a value that comes by two ways is written once."""
+        self._echoes = self._echoes or Echoes()
+        return self._echoes
 
     def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
         """Write the numbers in `data`, and return what is no number."""
@@ -49,7 +56,12 @@ class Metrics(Instrument):
             else:
                 rest[key] = value
         on_device, others = _sort(rest, numbers) if rest else ({}, [])
-        if not self._placed:
+        if self._echoes is not None:
+            is_new = functools.partial(self._echoes.is_new, step=step, source=source)
+            numbers = {key: value for key, value in numbers.items() if is_new(key, value)}
+            for key in on_device:
+                is_new(key, ON_DEVICE)
+        if not self._placed and (numbers or on_device):
             self._take_place()
         probe = self.probe
         where = {"step": step, "train_step": probe.completed, "source": source}

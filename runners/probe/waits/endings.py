@@ -37,7 +37,7 @@ class Endings(Instrument):
         def excepthook(kind: Any, error: Any, trace: Any) -> None:
             # Libraries also call the hook to print an error that they go on from.
             if not hasattr(sys, "ps1") and _is_outermost(trace):
-                self._guarded(self._fail, error)
+                self._guarded(self.fail, error)
             report(kind, error, trace)
 
         sys.excepthook = excepthook
@@ -73,11 +73,11 @@ class Endings(Instrument):
         except SystemExit as stop:
             # `mp.spawn` catches a rank's exception, and exits from the handler.
             if _code_of(stop) and isinstance(stop.__context__, Exception):
-                self._guarded(self._fail, stop.__context__)
+                self._guarded(self.fail, stop.__context__)
             raise
         except BaseException as error:
             if self.probe.journal.is_open:
-                self._guarded(self._fail, error)
+                self._guarded(self.fail, error)
             raise
 
     def _hook_torch(self, torch: Any) -> None:
@@ -98,7 +98,7 @@ class Endings(Instrument):
         if isinstance(error, Exception) and self.probe.journal.is_open and not self._failed:
             self._write(error, handled=True)
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         self._code = -2 if isinstance(error, KeyboardInterrupt) else 1
         if self._failed or self.probe.journal.folder is None:
             return
@@ -125,7 +125,7 @@ class Endings(Instrument):
         # Set for an uncaught exception even where the script has replaced the excepthook.
         error = getattr(sys, "last_value", None)
         if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
-            self._fail(error)
+            self.fail(error)
         if self.probe.journal.rank is not None:
             self._count()
         if self.probe.journal.is_open:

@@ -93,7 +93,7 @@ class StaleSaves(TopologyDetector):
             self._judge_ranks(before=float("inf"))
         if self._found is not None:
             yield self._found
-        if self.attempt.number == max(self.attempt.run.attempts) and self._trained_at is not None:
+        if self.attempt is self.attempt.run.last_to_train and self._trained_at is not None:
             yield from self._judge_drivers(self._trained_at)
 
     def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:

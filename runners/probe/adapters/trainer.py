@@ -1,0 +1,77 @@
+"""What the adapters share of frameworks that run the loop, and log metrics of their own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Callable
+
+from ..instrument import Step
+from ..readback import Late, resolve
+from ..script import Describer, Metrics
+from ..script.values import whole_number
+from .adapter import Adapter
+
+
+class TrainerAdapter(Adapter):
+    def attach(self) -> None:
+        self.on_fork()
+        super().attach()
+
+    def on_fork(self) -> None:
+        self._ahead: int | None = None  # the framework's count of steps, less the probe's
+        self._job_step: Any = 0
+        self._unplaced = 0
+
+    def hear(
+        self,
+        holder: Any,
+        attribute: str,
+        before: Callable[..., None] | None = None,
+        after: Callable[[], None] | None = None,
+    ) -> None:
+        """Like `probe.wrap`, which needs torch. `before` runs ahead of the framework's loggers."""
+        original = getattr(holder, attribute)
+
+        @functools.wraps(original)
+        def heard(*args: Any, **kwargs: Any) -> Any:
+            if before is not None:
+                self.probe.guard.run(self.name, before, *args, **kwargs)
+            result = original(*args, **kwargs)
+            if after is not None:
+                self.probe.guard.run(self.name, after)
+            return result
+
+        setattr(holder, attribute, heard)
+
+    def steps_done(self) -> int | None:
+        """The framework's own count of steps, if it is training now and keeps one."""
+        return None
+
+    def on_baseline(self, step: Step) -> None:
+        self._ahead = self.steps_done()
+
+    def after_update(self, step: Step) -> None:
+        if self._ahead is not None:
+            step.fields["job_step"] = step.number + self._ahead
+        self._job_step = step.fields.get("job_step", step.number)
+
+    def record(self, values: Any, step: Any = None) -> None:
+        """With no step, values stand at the job's own; in a job that takes none, they count up."""
+        if isinstance(values, Mapping) and self.probe.journal.folder is not None:
+            if (place := whole_number(step)) is None:
+                place = self._place()
+            metrics = self.probe.instrument(Metrics)
+            metrics.mind_echoes()
+            metrics.record(values, place, self.name)
+
+    def _place(self) -> int:
+        if not self.probe.completed:
+            self._unplaced += 1
+            return self._unplaced - 1
+        if isinstance(self._job_step, Late) and not self._job_step.ready():
+            return self.probe.completed
+        return int(resolve(self._job_step))
+
+    def describe(self, config: Any, **fields: Any) -> None:
+        self.probe.instrument(Describer).suggest(config, **fields)
