@@ -82,4 +82,5 @@ class Lightning(TrainerAdapter):
             self.probe.instrument(Metrics).mind_echoes().expect("hp_metric", -1, 0, "")
 
     def _saved(self, _: None, storage: Any, checkpoint: Any, path: Any, *a: Any, **k: Any) -> None:
-        self.probe.guard.run(Files.name, self.probe.instrument(Files).saved, None, checkpoint, path)
+        saved = self.probe.instrument(Files).saved
+        self.probe.guard.run(Files.name, saved, checkpoint, path, automatic=True)

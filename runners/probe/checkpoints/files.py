@@ -31,12 +31,12 @@ class Files(Instrument):
             self.probe.when_imported(self, module, hook)
 
     def _hook_torch(self, torch: Any) -> None:
-        torch.save = self.probe.wrap(self, torch.serialization, "save", after=self.saved)
+        torch.save = self.probe.wrap(self, torch.serialization, "save", after=self._saved)
         torch.load = self.probe.wrap(self, torch.serialization, "load", after=self._loaded)
 
     def _hook_safetensors(self, module: Any) -> None:
         def saved(_: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-            self.saved(None, tensors, filename)
+            self._saved(None, tensors, filename)
 
         def loaded(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
             self._loaded(tensors, filename)
@@ -46,7 +46,7 @@ class Files(Instrument):
 
     def _hook_distributed_save(self, module: Any) -> None:
         def saved(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-            self.saved(None, state_dict, _folder(kwargs, "storage_writer"))
+            self._saved(None, state_dict, _folder(kwargs, "storage_writer"))
 
         if hasattr(module, "save"):
             self.probe.wrap(self, module, "save", after=saved)
@@ -58,10 +58,13 @@ class Files(Instrument):
         if hasattr(module, "load"):
             self.probe.wrap(self, module, "load", after=loaded)
 
-    def saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if (path := _path(f)) is None or not (contents := Contents(obj)).has_weights:
+    def _saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        self.saved(obj, f)
+
+    def saved(self, obj: Any, file: Any, **more: Any) -> None:
+        if (path := _path(file)) is None or not (contents := Contents(obj)).has_weights:
             return
-        fields = {"path": path, "step": self.probe.completed, **contents.describe()}
+        fields = {"path": path, "step": self.probe.completed, **contents.describe(), **more}
         with contextlib.suppress(OSError):
             fields["bytes"] = os.path.getsize(path) if os.path.isfile(path) else None
         driver = self.probe.instrument(Driver)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
-from .values import entries, plain
+from .values import abridged, entries, plain
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -44,11 +44,13 @@ class Describer(Instrument):
 
     def suggest(self, config: Any, **fields: Any) -> None:
         """What a framework says of the run, where the script has not said otherwise."""
-        settings = (entries(config) or {}).items()
-        self._take(
-            {field: value for field, value in fields.items() if field not in self._chosen}
-            | {"config": {key: item for key, item in settings if key not in self._chosen_settings}}
-        )
+        settings = {
+            key: abridged(value)
+            for key, value in (entries(config) or {}).items()
+            if key not in self._chosen_settings
+        }
+        free = {field: value for field, value in fields.items() if field not in self._chosen}
+        self._take({**free, "config": settings})
 
     def _take(self, changes: dict[str, Any]) -> None:
         """Rank 0 writes at once. The others wait for `flush`, to let it speak first."""

@@ -75,6 +75,13 @@ def _item(holder: Any, key: Any) -> Any:
         return None
 
 
+def abridged(value: Any) -> Any:
+    """Among a framework's settings there may be data, or the names of 20,000 classes."""
+    if isinstance(value, (list, tuple, set, dict)) and len(value) > _LARGEST_ARRAY:
+        return f"<{type(value).__name__} of {len(value)}>"
+    return value
+
+
 def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
     """A setting as JSON data; what has no such form becomes its text."""
     if value is None or type(value) in (bool, str):

@@ -36,7 +36,9 @@ def variables(home):
 
 @contextlib.contextmanager
 def cluster(home):
-    options = "--head --block --num-cpus=2 --include-dashboard=false --object-store-memory=104857600"
+    options = (
+        "--head --block --num-cpus=2 --include-dashboard=false --object-store-memory=104857600"
+    )
     ray = Path(sys.executable).with_name("ray")
     subprocess.run([ray, "get-auth-token", "--generate"], check=True, stdout=subprocess.DEVNULL)
     with subprocess.Popen([ray, "start", *options.split()], cwd=home) as head:
@@ -53,7 +55,9 @@ def cluster(home):
 
 def main(first, *rest):
     if first != "--inside":
-        os.execvp("unshare", [*OWN_NETWORK, "sh", sys.executable, __file__, "--inside", first, *rest])
+        os.execvp(
+            "unshare", [*OWN_NETWORK, "sh", sys.executable, __file__, "--inside", first, *rest]
+        )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         os.environ.update(variables(home))
         if rest[0] != "--cluster":

@@ -41,7 +41,9 @@ def texts(count):
 
 transformers.set_seed(0)
 sizes = {"vocab_size": 64, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
-model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+model = transformers.GPT2LMHeadModel(
+    transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+)
 arguments = transformers.TrainingArguments(
     "out",
     use_cpu=True,

@@ -51,7 +51,9 @@ class Resumes(Detector):
             if rank in self._scales and rank is not None:
                 self._note(event["step"], rank, list(_lost_scale(self._scales.pop(rank), event)))
         elif kind == "saved":
-            self.attempt.run.saved.add(event["path"])
+            # A framework saves the optimizer unasked, so taking the weights alone is no lapse.
+            if not event.get("automatic"):
+                self.attempt.run.saved.add(event["path"])
         elif kind == "loaded" and rank is not None:
             self._loads[rank].append(event)
         elif rank is not None and (loads := list(self._loads.pop(rank, ()))):
