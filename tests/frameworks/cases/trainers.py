@@ -4,20 +4,28 @@ from tests.frameworks.case import Case, Fault
 
 LIGHTNING = {
     "parameters": ("body.0.weight", "head.bias"),
-    "faults": (Fault(parameter="head.weight"),),
     "launcher": "python",
     "metrics": ("train_loss", "val_loss", "epoch", "lr-SGD"),
     "config": {"width": 16, "lr": 0.05},
 }
 
+DRIFT = (Fault(parameter="head.weight"),)
+
 CASES = (
-    Case("lightning-ddp_fork", "lightning_fit.py --strategy ddp_fork", **LIGHTNING, heavy=False),
-    Case("lightning-ddp", "lightning_fit.py --precision 16-mixed", **LIGHTNING),
+    Case(
+        "lightning-ddp_fork",
+        "lightning_fit.py --strategy ddp_fork",
+        **LIGHTNING,
+        faults=(),
+        heavy=False,
+    ),
+    Case("lightning-ddp", "lightning_fit.py --precision 16-mixed", **LIGHTNING, faults=DRIFT),
     Case(
         "lightning-ddp_spawn",
         "lightning_fit.py --package lightning.pytorch --strategy ddp_spawn --precision bf16-mixed",
         environment="trainers",
         **LIGHTNING,
+        faults=DRIFT,
     ),
     Case(
         "transformers",

@@ -98,10 +98,13 @@ class StaleSaves(TopologyDetector):
 
     def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:
         rank, run = min(self.topology.slots.tables, default=0), self.attempt.run
-        ended = [
-            (p, e) for p, e in self._drivers if (p.ended or run.over) and e["time"] > trained_at
+        judged = [
+            (event, self._untrained(rank, event, self._step))
+            for driver, event in self._drivers
+            if (driver.ended or run.over) and event["time"] > trained_at
+            # One that failed or was interrupted never came to take the weights back.
+            if not (driver.exit_code and event.get("when") == "exit")
         ]
-        judged = [(event, self._untrained(rank, event, self._step)) for _, event in ended]
         if any(names == [] and event["type"] == "saved" for event, names in judged):
             return
         stale = [(event, names) for event, names in judged if names]
