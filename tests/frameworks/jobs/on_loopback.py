@@ -31,6 +31,7 @@ def variables(home):
         # A TPU is described by a metadata service.
         "TPU_VISIBLE_CHIPS": "",
         "RAY_ADDRESS": "local",
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
     }
 
 
