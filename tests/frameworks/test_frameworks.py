@@ -24,7 +24,7 @@ def run(cli, case, *arguments, code=0):
     script, *own = case.job.split()
     variables = home.variables | {"PYTHONPATH": cli.env["PYTHONPATH"]} | case.variables
     command = [home.program(program), *launcher, JOBS / script, *own, *arguments]
-    cli("run", "--", *command, env=variables, code=code)
+    cli("run", "--on-hang=kill", "--", *command, env=variables, code=code)
     findings = json.loads(cli.here("findings", "latest", "--json").stdout)
     return [finding for finding in findings if finding["severity"] != "info"]
 

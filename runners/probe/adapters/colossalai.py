@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
+from ..readback import fetch, then
 from ..training import Engines, Losses
 from ..training.engine import Engine
 from .adapter import Adapter, ranks_of
@@ -42,11 +44,12 @@ class ColossalAI(Adapter):
 
     def _before(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(optimizer, "require_grad_sync", True):  # otherwise it is accumulating
-            self._skipped = False
+            self._skipped, self._scale = False, 1.0
             self._engines.begin(optimizer, _Engine)
 
     def _checking(self, scaler: Any) -> None:
-        self._engines.note(scale=scaler.grad_scaler.scale)
+        self._scale = fetch(float, scaler.grad_scaler.scale)
+        self._engines.note(scale=self._scale)
 
     def _checked(self, found: bool, scaler: Any) -> None:
         self._skipped = found
@@ -54,8 +57,10 @@ class ColossalAI(Adapter):
 
     def _after(self, _: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(optimizer, "require_grad_sync", True):
-            if not self._skipped:
-                self._engines.note_norm(getattr(optimizer, "_current_grad_norm", None))
+            scaled = getattr(optimizer, "_current_grad_norm", None)
+            if scaled is not None and not self._skipped:
+                norm = fetch(float, scaled) if hasattr(scaled, "numel") else scaled
+                self._engines.note_norm(then(operator.truediv, norm, self._scale))
             self._engines.end(optimizer)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
@@ -67,6 +72,11 @@ class ColossalAI(Adapter):
 def _declare(model: Any, placements: Placements) -> None:
     copies = Axis("dp", ranks_of(model.dp_group), data_parallel=True)
     across = ranks_of(model.tp_group)
+    for number, stages in enumerate(model.shared_params):
+        if (stage := model.stage_manager.stage) in stages:
+            # The other stages' modules, and so their names, are gone from this rank.
+            labels = [f"shared{number}@stage{own}" for own in sorted(stages, key=stage.__ne__)]
+            placements.declare(stages[stage], tied=labels)
     for parameter in model.parameters():
         own = vars(parameter)
         if "ep_group" in own:

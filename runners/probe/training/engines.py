@@ -6,7 +6,7 @@ import weakref
 from typing import Any, Callable
 
 from ..instrument import Instrument, Step
-from ..readback import fetch
+from ..readback import fetch, then
 from ..tensors import local
 from .engine import Engine
 from .steps import Steps
@@ -40,7 +40,7 @@ class Engines(Instrument):
             if hasattr(value, "numel"):
                 self._fields[key] = fetch(_KINDS.get(key, float), local(value))
             elif value is not None:
-                self._fields[key] = _KINDS.get(key, float)(value)
+                self._fields[key] = then(_KINDS.get(key, float), value)
 
     def note_norm(self, norm: Any) -> None:
         """The gradients' norm over all ranks, before clipping."""

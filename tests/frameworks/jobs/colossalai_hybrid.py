@@ -24,6 +24,9 @@ class Cpu(CpuAccelerator):
 
 
 set_accelerator(Cpu())
+# Its pipeline also makes these calls, which a torch without CUDA cannot answer.
+dist.is_hccl_available = lambda: False
+torch.cuda.set_device = lambda device: None
 colossalai.launch_from_torch(seed=0)
 rank = dist.get_rank()
 plugin = HybridParallelPlugin(
@@ -65,12 +68,13 @@ for step in range(1, witness.STEPS + 1):
         plain.transformer.ln_f.weight.grad.fill_(float("inf"))
     if options.fault == "drift" and (rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP):
         plain.transformer.h[0].ln_1.bias.grad += 1.0
+    scale = scaler.loss_scale if scaler else 1.0
     optimizer.step()
     optimizer.zero_grad()
     own = {"loss": loss} if is_last else {}
     if scaler:
         own["overflow"] = scaler.found_overflow
     if not own.get("overflow"):
-        own["grad_norm"] = optimizer.get_grad_norm()
+        own["grad_norm"] = optimizer.get_grad_norm() / scale
     witness.report(rank, step, **own)
 dist.barrier()
