@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,10 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _is_parameter(tensor: Any) -> bool:
+    return isinstance(tensor, sys.modules["torch"].nn.Parameter)
+
+
 @dataclass
 class Known:
     reference: weakref.ref[Any]
@@ -18,6 +23,7 @@ class Known:
     stepped: bool = False
     follows: bool = False  # it has stepped after another, with no backward pass between
     inner: bool = False  # another optimizer steps it
+    outer: bool = False  # it is an engine, which steps others
 
 
 class Optimizers:
@@ -55,8 +61,11 @@ class Optimizers:
             optimizer = known.reference()
             if optimizer is None or optimizer is stepping or known.inner:
                 continue
-            own = set(map(id, parameters_of(optimizer)))
-            if known.stepped or own.isdisjoint(taken):
+            held = parameters_of(optimizer)
+            own = set(map(id, held))
+            # Master weights are plain tensors, and their optimizer may be the engine's.
+            is_part = self.know(stepping).outer and not any(map(_is_parameter, held))
+            if known.stepped or (own.isdisjoint(taken) and not is_part):
                 used.append(optimizer)
                 taken |= own
         return sorted(used, key=self.number)

@@ -132,6 +132,7 @@ class Steps(Instrument):
         self._drop_engine()
         if not self._recording():
             return
+        self._optimizers.know(engine).outer = True
         for inner in engine.optimizers():
             self._optimizers.know(inner).inner = True
         engine.pinned = engine.param_groups

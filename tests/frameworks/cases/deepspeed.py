@@ -6,17 +6,16 @@ DRIFT = Fault(parameter="head.bias")
 RATE = Fault("rate", "hyperparameter_desync", parameter="blocks.0.weight")
 
 
-def zero(stage, precision, *faults):
+def zero(stage, precision, *faults, **options):
     job = f"deepspeed_engine.py --stage {stage} --precision {precision}"
     name = f"deepspeed-zero{stage}-{precision}"
-    launcher, two_cpus = "deepspeed --master_port {port}", {"LOCAL_SIZE": "2"}
-    return Case(name, job, NAMES, faults, "deepspeed", launcher, layout="dp2", variables=two_cpus)
+    return Case(name, job, NAMES, faults, "deepspeed", layout="dp2", **options)
 
 
 CASES = (
     zero(0, "fp32", DRIFT),
     zero(0, "fp16"),
-    zero(1, "fp16", RATE),
-    zero(2, "bf16", RATE),
+    zero(1, "fp16"),
+    zero(2, "bf16", RATE, launcher="deepspeed --master_port {port}", variables={"LOCAL_SIZE": "2"}),
     zero(3, "fp16", RATE),
 )

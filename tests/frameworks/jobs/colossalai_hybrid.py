@@ -14,10 +14,16 @@ OVERFLOW_STEP = 3
 
 
 class Cpu(CpuAccelerator):
-    """ColossalAI's own refuses these calls, which its scaler and its pipeline make."""
+    """ColossalAI's own refuses these calls, which its scaler, layers and pipeline make."""
 
     def device_count(self):
         return 1
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def manual_seed(self, seed):
+        torch.manual_seed(seed)
 
     def synchronize(self, device=None):
         pass

@@ -10,6 +10,8 @@ ACCUMULATED = 2
 OVERFLOW_STEP = 3
 
 torch.manual_seed(0)
+# DeepSpeed refuses fp16 on a CPU that is slow at it.
+deepspeed.get_accelerator().is_fp16_supported = lambda: True
 deepspeed.init_distributed("gloo")
 model = Classifier()
 groups = [
