@@ -85,8 +85,8 @@ def _partition(parameter: Any, place: int) -> Any:
 
 def _loss_scale(optimizer: Any) -> Any:
     for holder in (optimizer, getattr(optimizer, "loss_scale_config", None)):
-        if hasattr(holder, "cur_scale"):
-            return float(holder.cur_scale)
+        if (scale := getattr(holder, "cur_scale", None)) is not None:
+            return float(scale)
     return None
 
 

@@ -44,7 +44,7 @@ class Transformers(TrainerAdapter):
 
 
 def _hyperparameters(args: Any, model: Any) -> dict[str, Any]:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     return {**(config.to_dict() if hasattr(config, "to_dict") else {}), **args.to_dict()}
 
 

@@ -29,6 +29,7 @@ class Describer(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
+        self._waiting: dict[str, Any] = {}
         self.reset()
 
     @property
@@ -108,7 +109,7 @@ class Describer(Instrument):
         return os.path.join(str(self.probe.journal.folder), _SPOKEN_FOR)
 
     def reset(self) -> None:
-        self._waiting: dict[str, Any] = {}
+        self._waiting = {}
         self._claimed: set[tuple[str, str]] = set()
         self._chosen: set[str] = set()  # the fields that the script has set
         self._chosen_settings: set[Any] = set()
