@@ -35,6 +35,7 @@ class Megatron(Adapter):
     def attach(self) -> None:
         self._groups: dict[int, int] = {}  # of sharded optimizers, by the id of a parameter
         self._kinds: list[type] = []
+        self._freed: dict[int, Any] = {}  # losses, by the id of the tensor that held them
         super().attach()
 
     def hook(self, module: Any) -> None:
@@ -54,6 +55,7 @@ class Megatron(Adapter):
         if name == _SHARDED:
             wrap(self, module.DistributedOptimizer, "__init__", self._sharding)
         elif name == _SCHEDULES:
+            wrap(self, module, "deallocate_output_tensor", self._freeing)
             wrap(self, module, "backward_step", self._before_backward)
             self.probe.instrument(Steps).follow_backward(module, "custom_backward")
         elif name == _DATA_PARALLEL:
@@ -66,10 +68,15 @@ class Megatron(Adapter):
         for number, group in enumerate(optimizer.param_groups if optimizer else ()):
             self._groups.update(dict.fromkeys(map(id, group["params"]), number))
 
+    def _freeing(self, output: Any, *args: Any, **kwargs: Any) -> None:
+        """A pipeline's last stage also overwrites its loss, before the backward pass."""
+        if getattr(output, "requires_grad", False) and output.numel() == 1:
+            self._freed.setdefault(id(output), output.detach())
+
     def _before_backward(self, inputs: Any, outputs: Any, seeds: Any, *a: Any, **k: Any) -> None:
         output, seed = (own[0] if isinstance(own, list) else own for own in (outputs, seeds))
         if seed is None and getattr(output, "requires_grad", False):
-            self._losses.expect(output)
+            self._losses.expect(self._freed.pop(id(output), output))
 
     def _is_outermost(self, kind: type, optimizer: Any) -> bool:
         """A subclass's step calls that of its base."""
@@ -79,6 +86,7 @@ class Megatron(Adapter):
         if not self._is_outermost(kind, optimizer):
             return
         self._stepping = id(optimizer)
+        self._freed.clear()
         self._engines.begin(optimizer, partial(_Engine, self._groups))
         if _is_scaled(optimizer):
             self._engines.note(scale=optimizer.get_loss_scale())
