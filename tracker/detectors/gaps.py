@@ -16,10 +16,7 @@ _BUDGETS = {
 
 
 class Gaps(Detector):
-    EVENTS = (
-        *("gap", "instrument_failed", "switched_off", "captured"),
-        *("thinned", "unseen", "warning"),
-    )
+    EVENTS = ("gap", "instrument_failed", "switched_off", "captured", "thinned", "warning")
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -44,9 +41,7 @@ class Gaps(Detector):
                 key, step = (event["what"], event["reason"]), event["step"]
                 first, every = self._thinned.get(key, (step, 1))
                 self._thinned[key] = min(first, step), max(every, event["every"])
-            case "unseen" if event["what"] not in self._warnings:
-                self._warnings.append(event["what"])
-            case "warning":
+            case "warning" if event["message"] not in self._warnings:
                 self._warnings.append(event["message"])
 
     def not_checked(self) -> Iterator[str]:

@@ -11,6 +11,7 @@ from .lightning import Lightning
 from .megatron import Megatron
 from .oneflow import OneFlow
 from .ray import Ray
+from .torchtitan import TorchTitan
 from .watched import Watched
 
 ADAPTERS: tuple[type[Adapter], ...] = (
@@ -19,6 +20,7 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     Fsdp,
     Megatron,
     OneFlow,
+    TorchTitan,
     Watched,
     Lightning,
     Transformers,

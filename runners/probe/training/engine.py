@@ -56,4 +56,11 @@ def innermost(optimizer: Any) -> Any:
     """The optimizer whose rule an update follows."""
     if isinstance(optimizer, Engine):
         return next(iter(optimizer.optimizers()), optimizer.owner)
-    return optimizer
+    return members(optimizer)[0]
+
+
+def members(optimizer: Any) -> list[Any]:
+    """Those that a container steps, which has no settings of its own; or the optimizer itself."""
+    held = None if getattr(optimizer, "defaults", True) else vars(optimizer).get("optimizers")
+    is_container = isinstance(held, list) and all(hasattr(one, "param_groups") for one in held)
+    return held if held and is_container else [optimizer]

@@ -64,7 +64,8 @@ class Engines(Instrument):
     def on_gradients(self, step: Step) -> None:
         if step.gradients is None and step.applied and not self._told:
             self._told = True
-            self.probe.emit("unseen", what="each parameter's gradient, which no rank holds whole.")
+            unseen = "each parameter's gradient, which no rank holds whole."
+            self.probe.emit("warning", message=unseen)
 
     def after_update(self, step: Step) -> None:
         if isinstance(step.optimizer, Engine):

@@ -7,7 +7,7 @@ from typing import Any
 from ..instrument import Instrument, Step
 from ..readback import fetch, then
 from ..tensors import local
-from .engine import innermost
+from .engine import innermost, members
 
 _PLAIN = (bool, int, float, str, type(None))
 _NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "step"}
@@ -28,7 +28,8 @@ class Settings(Instrument):
         self._start = _step_count(step.optimizer)
 
     def on_gradients(self, step: Step) -> None:
-        number, groups = step.optimizer_number, step.optimizer.param_groups
+        number = step.optimizer_number
+        groups = [group for member in members(step.optimizer) for group in member.param_groups]
         settings = [plain_settings(group) for group in groups]
         if settings != self._written.get(number):
             self._written[number] = settings
@@ -74,6 +75,6 @@ def _number(value: Any) -> Any:
 
 
 def _step_count(optimizer: Any) -> Any:
-    state = next(iter(optimizer.state.values()), None)
+    state = next(iter(members(optimizer)[0].state.values()), None)
     count = _number(state.get("step")) if isinstance(state, dict) else None
     return None if count is None else then(int, count)

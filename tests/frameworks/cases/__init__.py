@@ -8,6 +8,7 @@ from tests.frameworks.cases import (
     oldest,
     oneflow,
     ray,
+    torchtitan,
     trainers,
 )
 
@@ -19,5 +20,6 @@ CASES = (
     *oldest.CASES,
     *oneflow.CASES,
     *ray.CASES,
+    *torchtitan.CASES,
     *trainers.CASES,
 )
