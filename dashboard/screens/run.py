@@ -1,5 +1,7 @@
 """One run: its findings, its curves by rank, and the map of agreement and overflow."""
 
+from dataclasses import replace
+
 import streamlit as st
 
 from tracker.dashboard import controls, current, elements
@@ -12,7 +14,7 @@ _ALWAYS = ("loss", "grad_norm")
 
 
 def _charts(page: current.Current) -> None:
-    store, run, scope = page.store, page.run, page.scope
+    store, run, scope = page.store, page.run, replace(page.scope, attempt=None)
     recorded = quantities(store, [run.run_id], Source.STEPS)
     first = [quantity for quantity in recorded if quantity.key in _ALWAYS]
     if not recorded:

@@ -20,17 +20,22 @@ class WrittenRun:
         self.folder = data.new_run(run_id)
         self.id = self.folder.id
         self.names = names
-        self.steps = 0
+        self.attempt = -1
         self.supervisor = Log(self.folder.path, "supervisor")
         self.supervisor.write("run", {"name": name, **description})
+        self.start(ranks)
+
+    def start(self, ranks, resumed_at=0):
+        """The next attempt, with the weights of this step."""
+        self.attempt, self.steps, self._resumed_at = self.attempt + 1, 0, resumed_at
         self.ranks = [
             Log(
                 self.folder.path,
                 "rank",
-                attempt=0,
+                attempt=self.attempt,
                 rank=rank,
                 world_size=ranks,
-                pid=5_000_000 + rank,
+                pid=5_000_000 + self.attempt * ranks + rank,
             )
             for rank in range(ranks)
         ]
@@ -42,13 +47,15 @@ class WrittenRun:
             "group": 0,
             "ddp": 0,
         }
-        table = {"rows": [row | {"name": name} for name in names], "groups": [list(range(ranks))]}
+        rows = [row | {"name": name} for name in self.names]
+        table = {"rows": rows, "groups": [list(range(ranks))]}
         for log in self.ranks:
             log.write("parameters", table | {"device": "cpu"})
             log.write("baseline", self.checksums(0))
+        return self
 
     def checksums(self, step, drifted=False):
-        digests = digests_at(step, len(self.names), drifted)
+        digests = digests_at(self._resumed_at + step, len(self.names), drifted)
         return {
             "step": step,
             "digest": hashlib.sha256(digests).hexdigest()[:16],

@@ -13,6 +13,7 @@ from tracker.store.series import Curve, Window
 
 _MOST_MARKS = 4
 _FLAT = 1e-9
+_UNDONE_OPACITY = 0.45
 _HOVER = "%{y:.6~g} at %{x:,.6~f}"
 
 
@@ -35,16 +36,27 @@ def curve_figure(
     figure.update_layout(yaxis_type="log" if log else "linear")
     for index, line in enumerate(lines):
         colour, dash = style.pen(line.pen)
-        for position, (attempt, rows) in enumerate(line.curve.buckets.groupby("attempt")):
+        for position, rows in enumerate(_stretches(line.curve.buckets)):
             traces = _traces(rows, line.curve.ranks > 1, colour, dash, smoothing)
             for order, trace in enumerate(traces):
                 trace.update(name=style.plain(line.name), legendgroup=str(index))
                 trace.update(showlegend=not (position or order))
-                trace.update(uid=f"line-{line.pen}-{index}-{attempt}-{order}")
+                trace.update(uid=f"line-{line.pen}-{index}-{position}-{order}")
+                trace.update(opacity=_UNDONE_OPACITY if position else None)
             figure.add_traces(traces)
     _mark_findings(figure, lines)
     _widen_flat_axes(figure, lines)
     return style.show_window(figure, window)
+
+
+def _stretches(buckets: pd.DataFrame) -> list[pd.DataFrame]:
+    """One curve through all attempts; then, for each, the steps that a later one took again."""
+    kept, undone, resumed_at = [], [], np.inf
+    for _, rows in reversed(list(buckets.groupby("attempt"))):
+        kept.append(rows[rows["x"] < resumed_at])
+        undone.append(rows[rows["x"] >= resumed_at])
+        resumed_at = min(resumed_at, rows["x"].min())
+    return [pd.concat(kept[::-1]), *filter(len, undone[::-1])] if kept else []
 
 
 def _widen_flat_axes(figure: go.Figure, lines: Sequence[Line]) -> None:

@@ -78,6 +78,17 @@ WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
 GROUP BY ALL ORDER BY attempt, step""",
     ),
     Recipe(
+        "The latest run's loss as one curve across its restarts",
+        """\
+SELECT job_step, arg_max(loss, attempt) AS loss
+FROM (
+    SELECT attempt, coalesce(job_step, step) AS job_step, avg(loss) AS loss FROM steps
+    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
+    GROUP BY ALL
+)
+GROUP BY job_step ORDER BY job_step""",
+    ),
+    Recipe(
         "Where the loss first stopped being finite",
         """\
 SELECT run_id, attempt, rank, min(step) AS step

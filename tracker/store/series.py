@@ -65,12 +65,28 @@ class Curve:
 def step_offsets(store: Store, run_id: str) -> tuple[int, ...]:
     """By attempt, the steps that the job had taken before it was resumed."""
     rows = store.rows(
-        """SELECT attempt, greatest(0, max(job_step - step)) AS steps FROM steps
-        WHERE run_id = $run AND step <= 20 AND job_step IS NOT NULL GROUP BY attempt""",
+        """SELECT attempt, greatest(0, max(job_step - step)) AS steps, count(job_step) > 0 AS known
+        FROM steps WHERE run_id = $run AND step <= 20 GROUP BY attempt""",
         {"run": run_id},
     )
-    found = {row["attempt"]: row["steps"] for row in rows}
+    found = {row["attempt"]: row["steps"] for row in rows if row["known"]}
+    if any(row["attempt"] and not row["known"] for row in rows):
+        for row in _resumes(store, run_id):
+            found.setdefault(row["attempt"], found.get(row["earlier"], 0) + row["step"])
     return tuple(found.get(attempt, 0) for attempt in range(max(found, default=-1) + 1))
+
+
+def _resumes(store: Store, run_id: str) -> list[dict[str, Any]]:
+    """SGD counts no steps, but an attempt starts with the very weights of an earlier one's step."""
+    return store.rows(
+        """SELECT later.attempt, one.attempt AS earlier, one.step
+        FROM model_checksums one JOIN model_checksums later USING (run_id, rank, digest)
+        WHERE run_id = $run AND later.step = 0 AND one.attempt < later.attempt
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY later.attempt ORDER BY one.attempt DESC, one.step DESC)
+        ORDER BY later.attempt""",
+        {"run": run_id},
+    )
 
 
 def quantities(store: Store, run_ids: list[str], source: Source) -> list[Quantity]:

@@ -4,19 +4,31 @@ from tests.support.writing import WrittenRun
 from tracker.figures.curves import Line, curve_figure
 from tracker.findings import Finding, Kind, Severity
 from tracker.store import Store
-from tracker.store.series import Quantity, Scope, Source, curves
+from tracker.store.series import Quantity, Scope, Source, curves, step_offsets
 
 
 def loss_curve(data, run, ranks=None):
     store = Store(data)
     store.sync()
-    return curves(store, Scope(run.id), Quantity(Source.STEPS, "loss"), ranks)[0]
+    scope = Scope(run.id, offsets=step_offsets(store, run.id))
+    return curves(store, scope, Quantity(Source.STEPS, "loss"), ranks)[0]
 
 
 def test_several_ranks_are_a_mean_within_a_band(data):
     run = WrittenRun(data, ranks=3).step(2, loss=2.0, each={0: {"loss": 1.0}, 2: {"loss": 6.0}})
     figure = curve_figure([Line("all", loss_curve(data, run.end()), 0)])
     assert [list(trace.y) for trace in figure.data] == [[3, 3], [1, 1], [6, 6]]
+
+
+def test_attempts_make_one_curve_even_where_the_optimizer_counts_no_steps(data):
+    run = WrittenRun(data, ranks=1).step(4, loss=9.0)
+    run.start(1, resumed_at=2).step(1, loss=8.0)  # ended before its first checkpoint
+    run.start(1, resumed_at=2).step(3, loss=7.0)
+    run.start(1, resumed_at=5).step(2, loss=6.0)
+    whole, *undone = curve_figure([Line("run", loss_curve(data, run.end()), 0)]).data
+    assert (list(whole.x), list(whole.y)) == ([1, 2, 3, 4, 5, 6, 7], [9, 9, 7, 7, 7, 6, 6])
+    assert [(list(one.x), list(one.y)) for one in undone] == [([3, 4], [9, 9]), ([3], [8])]
+    assert all(one.opacity < 1 for one in undone) and whole.opacity is None
 
 
 def test_smoothing_leaves_the_spike_in_view(data):

@@ -24,6 +24,9 @@ EXPECTED = {
     "The latest run's loss, with its spread over ranks": [
         (0, step, pytest.approx(1 / step), 1 / step, 1 / step) for step in range(1, 6)
     ],
+    "The latest run's loss as one curve across its restarts": [
+        (step, pytest.approx(1 / step)) for step in range(1, 6)
+    ],
     "Where the loss first stopped being finite": [("scaled", 0, 0, 2), ("scaled", 0, 1, 2)],
     "Step time per run": [
         ("long", "long", 2, 2),
