@@ -24,6 +24,7 @@ _SCAN_S = 5.0
 _PATIENCE_S = 5.0  # for processes that are still acting on a signal when the command ends
 _GRACE_S = 30.0  # between SIGTERM and SIGKILL: time to save a checkpoint
 _HUNG_GRACE_S = 5.0
+_RELAY_S = 20.0  # for word of a kill to reach other nodes, and their last logs to leave them
 _UNKILLABLE_S = 30.0  # a process stuck in a driver can outlast SIGKILL
 
 
@@ -33,6 +34,7 @@ class Job:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Log) -> None:
         self.killed_for: str | None = None
         self.interrupted_at: float | None = None  # when a signal last asked it to end
+        self.has_remote_tasks = False  # whose own supervisors end them after a kill
         # What will keep the probe out, as far as the command line shows.
         self.obstacle = obstacle(command, environment, ".") if may_train(command) else None
         self._log = log
@@ -61,7 +63,10 @@ class Job:
         while self._command.poll() is None and self.killed_for is None:
             self._attend(_TICK_S)
         if self.killed_for is not None:
-            self._end_all(_HUNG_GRACE_S if self.killed_for == "hang" else _GRACE_S)
+            grace = _HUNG_GRACE_S if self.killed_for == "hang" else _GRACE_S
+            if self.has_remote_tasks:  # srun answers SIGTERM by killing them outright
+                self._wait_for_all(grace + _RELAY_S)
+            self._end_all(grace)
         elif self._was_interrupted():
             if self._arrivals[-1].reached_job and any(map(_shares_group, self._scan())):
                 was_terminated = self._arrivals[-1].number == signal.SIGTERM

@@ -5,12 +5,14 @@ import signal
 import sys
 
 import psutil
+import pytest
 
 from tests.support.command_line import ROOT, CommandLine
-from tests.support.supervised import LIMIT_S, default_signals
+from tests.support.supervised import LIMIT_S, default_signals, eventually
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
-from tracker.runners.supervisor.family import send
+from tracker.runners.supervisor.family import is_alive, send
+from tracker.store import RECIPES
 
 RESUMING = ROOT / "tests/tracker/cluster/jobs/resuming.py"
 
@@ -26,6 +28,24 @@ def losses(folder, rank):
     file = folder / f"losses-{rank}.txt"
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return [(int(step), float(loss)) for step, loss in map(str.split, lines)]
+
+
+def recorded_losses(cli, rank):
+    query = f"SELECT job_step, loss FROM steps WHERE rank = {rank} ORDER BY attempt, step"
+    return [(row["job_step"], pytest.approx(row["loss"])) for row in cli.sql(query)]
+
+
+def whole_curve(cli):
+    """By the query that the docs give."""
+    [recipe] = (one for one in RECIPES if "one curve" in one.title)
+    return [(row["job_step"], row["loss"]) for row in cli.sql(recipe.sql)]
+
+
+def only_run(data):
+    """The assessment of the one run in a data folder, or None while there is none."""
+    folders = [folder for folder in data.runs() if folder.logs()]
+    assert len(folders) < 2
+    return Monitor(folders[0]).poll() if folders else None
 
 
 class Machine:
@@ -64,16 +84,15 @@ class Machine:
         return list(self.disk.glob("tracker-spool-*"))
 
     def run(self):
-        """The assessment of the one run in its data folder, or None while there is none."""
-        folders = [folder for folder in self.data.runs() if folder.logs()]
-        assert len(folders) < 2
-        return Monitor(folders[0]).poll() if folders else None
+        return only_run(self.data)
 
     def lose_power(self):
         if self.process is not None and self.process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 supervisor = psutil.Process(self.process.pid)
-                send([supervisor, *supervisor.children(recursive=True)], signal.SIGKILL)
+                everything = [supervisor, *supervisor.children(recursive=True)]
+                send(everything, signal.SIGKILL)
+                eventually(lambda: not any(map(is_alive, everything)))
             self.process.wait()
 
     def __enter__(self):

@@ -6,13 +6,12 @@ from urllib.parse import urlsplit
 
 import click
 
-from tracker.cluster.storage import STORAGE_VARIABLE
 from tracker.errors import UsageError
 from tracker.findings import Severity
 from tracker.logs.folder import check_run_id
 from tracker.runners.probe.budget.settings import read_settings
 from tracker.supervision import Options, supervise
-from tracker.supervision.options import SYSTEM, WEBHOOK_VARIABLE, Rule
+from tracker.supervision.options import STORAGE_VARIABLE, SYSTEM, WEBHOOK_VARIABLE, Rule
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

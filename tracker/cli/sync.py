@@ -8,9 +8,10 @@ from tracker import phrases
 from tracker.cluster.fetching import fetch
 from tracker.cluster.pulses import read_pulses
 from tracker.cluster.spools import Spool
-from tracker.cluster.storage import STORAGE_VARIABLE, Folder, Storage, open_storage
+from tracker.cluster.storage import Folder, Storage, open_storage
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, is_run_id
+from tracker.supervision.options import STORAGE_VARIABLE
 
 _FOLLOW_S = 5.0
 

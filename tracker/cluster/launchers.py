@@ -2,6 +2,8 @@
 
 import os
 import re
+import socket
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -10,6 +12,7 @@ from tracker.runners.probe import variables
 from tracker.runners.supervisor.reach import TORCHRUN
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, or the shell of `salloc`
+_LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]|)(:.*)?")
 
 
 @dataclass(frozen=True)
@@ -18,27 +21,33 @@ class Rendezvous:
 
     name: str
     nodes: int  # at most; 0 where the command line does not show it
-    position: int = 0
+    position: int | None = None  # where each node is told its own
     is_elastic: bool = False  # a node may leave or join while the others go on
 
     @classmethod
     def of(cls, command: Sequence[str], environ: Mapping[str, str]) -> Self | None:
-        words = _words(command)
+        # In `sh -c '...'` the variables are still to be filled in.
+        words = _words([string.Template(word).safe_substitute(environ) for word in command])
         start = next((i for i, w in enumerate(words) if os.path.basename(w) in TORCHRUN), None)
         if start is None:
             return cls._of_variables(environ)
-        text = " ".join(words[start : len(words) - len(script_words(words[start:]))])
+        text = " ".join(words[start : len(words) - len(_script_words(words[start:]))])
 
         def option(name: str, default: str = "") -> str:
             found = re.findall(rf" --{name.replace('_', '[-_]')}[= ](\S+)", text)
             return str(found[-1]) if found else environ.get(f"PET_{name.upper()}", default)
 
         sizes = option("nnodes", "1").split(":")
-        address = f"{option('master_addr')}:{option('master_port')}"
+        address = option("rdzv_endpoint") or f"{option('master_addr')}:{option('master_port')}"
+        name, position = f"{option('rdzv_id')} {_anywhere(address)}", option("node_rank")
+        if "--standalone" in text.split() or address.endswith(":0"):
+            sizes = ["1"]
+        elif sizes != ["1"] and re.search(r"[$`]", name):  # other jobs may have the same words
+            return None
         return cls(
-            f"{option('rdzv_id')} {option('rdzv_endpoint') or address}",
-            1 if "--standalone" in text.split() else _number(sizes[-1]),
-            _number(option("node_rank")),
+            name,
+            _number(sizes[-1]),
+            int(position) if position.isdecimal() and option("rdzv_backend") != "c10d" else None,
             len(set(sizes)) > 1 or option("max_restarts", "0") != "0",
         )
 
@@ -48,7 +57,8 @@ class Rendezvous:
         size, address = _number(environ.get("WORLD_SIZE", "")), environ.get("MASTER_ADDR")
         if size < 2 or not address or "RANK" not in environ or variables.RANK_TAKEN in environ:
             return None
-        return cls(f"{address}:{environ.get('MASTER_PORT')}", size, _number(environ["RANK"]))
+        name = _anywhere(f"{address}:{environ.get('MASTER_PORT')}")
+        return cls(name, size, _number(environ["RANK"]))
 
 
 @dataclass(frozen=True)
@@ -87,6 +97,7 @@ class Start:
     rendezvous: Rendezvous | None  # one that several nodes share
     is_alone: bool  # a torchrun for one node
     relays: bool  # its command may start tasks on other nodes
+    script: tuple[str, ...]  # with its arguments; the whole command if it names none
 
     @classmethod
     def of(cls, command: Sequence[str], environ: Mapping[str, str], is_task: bool) -> Self:
@@ -96,7 +107,8 @@ class Start:
         # A batch script's command may call `srun` itself.
         has_nodes = slurm is not None and slurm.step is None and slurm.nodes > 1 and nodes != 1
         relays = not is_task and (is_srun or has_nodes)
-        return cls(slurm, rendezvous if nodes > 1 else None, nodes == 1, relays)
+        script = tuple(_script_words(command) or command)
+        return cls(slurm, rendezvous if nodes > 1 else None, nodes == 1, relays, script)
 
     @property
     def together(self) -> bool:
@@ -111,7 +123,7 @@ class Start:
     def position(self) -> int:
         if self.slurm and self.together:
             return self.slurm.task
-        return self.rendezvous.position if self.rendezvous else 0
+        return self.rendezvous.position or 0 if self.rendezvous else 0
 
     @property
     def nodes(self) -> int:
@@ -121,7 +133,7 @@ class Start:
         return self.rendezvous.nodes if self.rendezvous else int(self.is_alone)
 
 
-def script_words(command: Sequence[str]) -> list[str]:
+def _script_words(command: Sequence[str]) -> list[str]:
     """The script or module and its arguments, without the launchers in front of it."""
     words = _words(command)
     for index, word in enumerate(words):
@@ -129,6 +141,11 @@ def script_words(command: Sequence[str]) -> list[str]:
         if word.endswith((".py", ".sh")) or is_module:
             return words[index:]
     return []
+
+
+def _anywhere(address: str) -> str:
+    """Loopback is another place on each of the hosts that share a storage."""
+    return f"{socket.gethostname()} {address}" if _LOOPBACK.fullmatch(address) else address
 
 
 def _words(command: Sequence[str]) -> list[str]:

@@ -42,7 +42,10 @@ class Arrival:
             return self._goes_on(run_id, running)
         if len(running) < len(launch):
             return False
-        return len(launch) < rendezvous.nodes if rendezvous else self._goes_on(run_id, running)
+        if rendezvous is None:
+            return self._goes_on(run_id, running)
+        is_taken = any(pulse.position == rendezvous.position for pulse in launch)
+        return len(launch) < rendezvous.nodes and not is_taken
 
     def _is_fresh(self, stored_at: float) -> bool:
         return self._now is None or self._now - stored_at < QUIET_S
@@ -90,9 +93,9 @@ class _Ticket:
         return ".".join(map(str, vars(self).values()))
 
 
-def step_of(slurm: Slurm, nth: int = 0) -> str:
+def step_of(slurm: Slurm, name: str, nth: int = 0) -> str:
     """Stands for the `nth` job of this name that the tasks of a step run together."""
-    return digest(slurm.job, slurm.restarts, slurm.step, nth)
+    return digest(slurm.job, slurm.restarts, slurm.step, name, nth)
 
 
 def by_slurm(
@@ -103,7 +106,7 @@ def by_slurm(
     found = filter(None, map(_TICKET.fullmatch, storage.list(folder)))
     tickets = sorted(_Ticket(int(m[1]), int(m[2]), int(m[3]), m[4], m[5], m[6]) for m in found)
     own = [t.step for t in tickets if (t.restarts, t.task) == (slurm.restarts, slurm.task)]
-    steps = (step_of(slurm, nth) for nth in range(len(own) + 1))
+    steps = (step_of(slurm, name, nth) for nth in range(len(own) + 1))
     step = next(one for one in steps if one not in own) if together else secrets.token_hex(5)
     run_id = _requeued(tickets, slurm.restarts, step, digest(arguments)) or step
     ticket = _Ticket(slurm.restarts, len(own), slurm.task, step, digest(arguments), run_id)

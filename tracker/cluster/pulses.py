@@ -1,6 +1,8 @@
 """What each node tells the others. It is all in a file's name, so one listing shows every node."""
 
 import re
+import secrets
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
@@ -8,6 +10,7 @@ from typing import Self
 from tracker.cluster.storage import Storage
 
 PULSE_S = 2.0
+FOLLOWER = "z"  # starts the key of a node that never leads
 
 
 class Stage(StrEnum):
@@ -17,7 +20,8 @@ class Stage(StrEnum):
 
 
 _NAME = re.compile(
-    rf"([0-9a-z]+)\.(\d+)\.([0-9a-f]*)\.(\d+)\.(\d+)\.(\d+)\.([a-z]*)\.({'|'.join(Stage)})",
+    rf"({FOLLOWER}?\d{{5}}[0-9a-f]+)\.(\d+)\.([0-9a-f]*)\.(\d+)\.(\d+)\.(\d+)\.([a-z]*)"
+    rf"\.({'|'.join(Stage)})",
     re.ASCII,
 )
 
@@ -35,6 +39,10 @@ class Pulse:
     stored_at: float = field(default=0.0, compare=False)
 
     @property
+    def position(self) -> int:
+        return int(self.node.removeprefix(FOLLOWER)[:5])
+
+    @property
     def name(self) -> str:
         counts = f"{self.parcels}.{self.attempts}.{self.alarms}"
         return f"{self.node}.{self.launch}.{self.step}.{counts}.{self.kill}.{self.stage}"
@@ -46,6 +54,12 @@ class Pulse:
         node, launch, step, parcels, attempts, alarms, kill, stage = found.groups()
         counts = int(parcels), int(attempts), int(alarms)
         return cls(node, int(launch), step, *counts, kill, Stage(stage), stored_at)
+
+
+def new_key(position: int, follows: bool) -> str:
+    """Keys sort by position, then by the time of arrival."""
+    order = f"{position:05d}{time.time_ns() // 1000:x}"
+    return f"{FOLLOWER if follows else ''}{order}{secrets.token_hex(2)}"
 
 
 def pulses_folder(run_id: str) -> str:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from tracker.cluster.pulses import Pulse, Stage
+from tracker.cluster.pulses import FOLLOWER, Pulse, Stage
 
 QUIET_S = 30.0  # a node that has been silent for this long no longer leads, and is not waited for
 VANISHED_S = 120.0
-FOLLOWER = "z"  # starts the key of a node that never leads
 _LONGEST_ROUND_S = 10.0
 
 
@@ -41,6 +40,10 @@ class Roll:
         present = (node for node, pulse in self.pulses.items() if pulse.stage is not Stage.GONE)
         heard = [node for node in present if self._silence.get(node, 0.0) < QUIET_S]
         return min((n for n in (*heard, self._node) if not n.startswith(FOLLOWER)), default=None)
+
+    @property
+    def has_followers(self) -> bool:
+        return any(node.startswith(FOLLOWER) for node in self.running())
 
     def running(self) -> dict[str, float]:
         """The other nodes whose job has not ended, each with the seconds since its last pulse."""

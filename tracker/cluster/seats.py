@@ -1,15 +1,13 @@
 """Finds a supervisor's place: in which run, in which launch of it, and among which nodes."""
 
 import secrets
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tracker.cluster import naming
-from tracker.cluster.launchers import Start, script_words
-from tracker.cluster.pulses import Pulse, read_pulses
-from tracker.cluster.roll import FOLLOWER
+from tracker.cluster.launchers import Start
+from tracker.cluster.pulses import Pulse, new_key, read_pulses
 from tracker.cluster.storage import Folder, Storage, open_storage, refusal
 from tracker.logs.folder import DataFolder
 from tracker.logs.reader import header
@@ -31,6 +29,7 @@ class Seat:
     nodes: int = 0  # in the launch, where that is known
     within: str | None = None
     relays: bool = False  # its command may start tasks on other nodes
+    is_in_a_step: bool = False  # with other tasks of Slurm's, whose output is shown together
     step: str = ""
     launch: int = 0
     first_attempt: int = 0
@@ -52,37 +51,29 @@ class Seat:
 
 
 def take_seat(
-    command: Sequence[str],
-    name: str,
-    wishes: Wishes,
-    data: DataFolder,
-    environ: Mapping[str, str],
-    warn: Callable[[str], None],
-) -> Seat | None:
-    """None for a plain run: one supervisor, on one machine, once."""
-    start = Start.of(command, environ, is_task=wishes.within is not None)
+    start: Start, name: str, wishes: Wishes, data: DataFolder, warn: Callable[[str], None]
+) -> Seat:
     is_shipped = bool(wishes.run_id or wishes.storage or start.spans_nodes)
-    if not (is_shipped or start.slurm):
-        return None
     storage = open_storage(wishes.storage) if wishes.storage else Folder(str(data.path))
-    step = naming.step_of(start.slurm) if start.slurm and start.together else secrets.token_hex(5)
+    step = secrets.token_hex(5)
+    if start.slurm and start.together:
+        step = naming.step_of(start.slurm, name)
     # Without a step, it looks for a launch that it can join.
     may_have_peers = start.rendezvous or (wishes.run_id and not (start.relays or start.is_alone))
-    order = f"{start.position:05d}{time.time_ns() // 1000:x}"
     seat = Seat(
         run_id=wishes.run_id or step,
-        node=f"{FOLLOWER if wishes.within else ''}{order}{secrets.token_hex(2)}",
+        node=new_key(start.position, follows=wishes.within is not None),
         storage=storage if is_shipped else None,
         nodes=start.nodes,
         within=wishes.within,
         relays=start.relays,
+        is_in_a_step=start.together,
         step="" if may_have_peers and not start.together else step,
     )
     try:
         arrival = naming.Arrival(storage, start.rendezvous)
         if start.slurm and seat.step:
-            arguments = script_words(command) or list(command)
-            run_id, step = naming.by_slurm(storage, start.slurm, name, arguments, start.together)
+            run_id, step = naming.by_slurm(storage, start.slurm, name, start.script, start.together)
             seat = replace(seat, run_id=wishes.run_id or run_id, step=step)
         elif start.rendezvous and not wishes.run_id:
             seat = replace(seat, run_id=arrival.run_at(start.rendezvous))

@@ -14,7 +14,6 @@ from pathlib import Path
 from tracker.errors import TrackerError, UsageError
 from tracker.runners.probe.masking import mask
 
-STORAGE_VARIABLE = "TRACKER_STORAGE"
 _S3_LIMITS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
 
 

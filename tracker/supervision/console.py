@@ -29,8 +29,12 @@ class Console:
                 self._last_shown = [terminal.finding_text(finding, run.members)]
                 _write(self._last_shown[0])
 
-    def show_elsewhere(self, run_id: str) -> None:
-        if not self._quiet:
+    def show_elsewhere(self, run_id: str, shares_folder: bool) -> None:
+        if self._quiet:
+            return
+        if shares_folder:
+            _write(f"This node's part has ended; `tracker show {run_id}` has the whole run.")
+        else:
             _write(f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here.")
 
     def show_ending(self, run: Assessment, buried: bool) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from tracker import phrases
 from tracker.cluster.fetching import fetch
 from tracker.cluster.parcels import Tail, copy_news
-from tracker.cluster.pulses import PULSE_S, Stage, read_pulses
-from tracker.cluster.roll import FOLLOWER, QUIET_S, VANISHED_S, Roll
+from tracker.cluster.pulses import FOLLOWER, PULSE_S, Stage, read_pulses
+from tracker.cluster.roll import QUIET_S, VANISHED_S, Roll
 from tracker.cluster.seats import Seat
 from tracker.cluster.shipping import Shipper
 from tracker.cluster.spools import Spool
@@ -49,6 +49,9 @@ class Crew:
         assert seat.storage is not None
         self._storage, self._spool, self._folder = seat.storage, spool, folder
         self._node, self._log, self._job, self._warn = seat.node, log, job, warn
+        self._relays = seat.relays
+        # The nodes ship into the data folder itself.
+        self.shares_folder = seat.storage.address == str(folder.path.parents[1])
         self._is_unasked, self._is_known = is_unasked, False
         self._shipper = Shipper(seat.storage, spool.folder, seat.pulse)
         self._roll = Roll(seat.pulse, seat.within)
@@ -113,10 +116,12 @@ class Crew:
                 is_shipped, is_safe = is_safe, False
                 shutil.copytree(files, self._folder.path / "files", dirs_exist_ok=True)
                 is_safe = is_shipped
+        # The leader may have left before this node's last shipment.
+        if not is_safe or (self.shares_folder and self._has_news()):
+            Errand("copying the logs", self.copy_own_logs, self._warn)()
         if is_safe:
             self._spool.remove()
             return
-        Errand("copying the logs", self.copy_own_logs, self._warn)()
         self._spool.release()
         self._warn(
             f"this node's logs are in {self._folder.path}, but not all are in "
@@ -161,6 +166,7 @@ class Crew:
             outage = phrases.duration(time.monotonic() - self._failing_since)
             self._warn(f"{self._storage.address} is back after {outage}.")
         self._failing_since, self._has_told, self._shipped_stage = None, False, stage
+        self._job.has_remote_tasks = self._relays and self._roll.has_followers
         if self._roll.kill:
             self._job.kill(self._roll.kill)
         if (alarms := self._alarms + self._roll.alarms) != self._alarms_heeded:
@@ -187,7 +193,7 @@ class Crew:
     def _wants_a_copy(self) -> bool:
         if self.leads:
             return True
-        if not self._is_known or self._node.startswith(FOLLOWER):
+        if not self._is_known or self._node.startswith(FOLLOWER) or self.shares_folder:
             return False
         if self._has_copied:
             return True

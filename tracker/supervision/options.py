@@ -10,6 +10,7 @@ from tracker.findings import Finding, Kind, Severity
 from tracker.runners.probe import variables
 
 SYSTEM = "system"  # the supervisor's own instrument: CPU, memory and GPU use
+STORAGE_VARIABLE = "TRACKER_STORAGE"
 WEBHOOK_VARIABLE = "TRACKER_WEBHOOK"
 
 

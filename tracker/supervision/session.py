@@ -1,15 +1,17 @@
 """One run from launch to summary."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tracker import __version__
 from tracker.assessment import Assessment
-from tracker.cluster.seats import Seat, Wishes, take_seat
-from tracker.cluster.spools import Spool
+from tracker.cluster.launchers import Start
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe.checksums import library
@@ -19,11 +21,13 @@ from tracker.runners.supervisor.injection import recording_environment
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import default_name, provenance
 from tracker.supervision.console import Console
-from tracker.supervision.crew import Crew
 from tracker.supervision.options import SYSTEM, Options
-from tracker.supervision.unasked import relay_variables
 from tracker.supervision.upkeep import Upkeep
 from tracker.supervision.watch import Watch
+
+if TYPE_CHECKING:
+    from tracker.cluster.seats import Seat
+    from tracker.cluster.spools import Spool
 
 FAILED_ON_FINDING = 123
 KILLED_FOR_HANG = 124
@@ -53,10 +57,8 @@ def supervise(
         raise UsageError("no command to run; try `tracker run -- torchrun train.py`.")
     options, data = options or Options(), data or DataFolder.from_environment()
     console, name = Console(options.quiet), options.name or default_name(command)
-    wishes = Wishes(options.run_id, options.storage, options.within)
-    seat = take_seat(command, name, wishes, data, os.environ, console.warn)
+    seat, spool = _take_place(command, name, options, data, console)
     folder = data.new_run(seat.run_id if seat else None)
-    spool = Spool.create(seat.run_id, seat.storage, seat.pulse) if seat and seat.storage else None
     own = spool.folder if spool else folder
     try:
         log, job = _launch(list(command), name, options, data, own, seat)
@@ -66,6 +68,8 @@ def supervise(
     crew = None
     try:
         if seat and spool:
+            from tracker.supervision.crew import Crew
+
             crew = Crew(seat, spool, folder, log, job, console.warn, options.is_unasked)
         watch = Watch(job, log, own, folder, options, console, seat, crew)
         upkeep = Upkeep(log, data, folder, console.warn, lambda: watch.leads, not options.within)
@@ -90,6 +94,21 @@ def supervise(
     killed_for = job.killed_for or (crew.kill if crew and code else None)
     news = run and watch.of_this_launch(run)
     return Outcome(folder, _exit_code(code, killed_for, news, options), run, killed_for)
+
+
+def _take_place(
+    command: Sequence[str], name: str, options: Options, data: DataFolder, console: Console
+) -> tuple[Seat | None, Spool | None]:
+    """A plain run has neither, and does not wait for their code to load."""
+    start = Start.of(command, os.environ, is_task=options.within is not None)
+    if not (options.run_id or options.storage or start.spans_nodes or start.slurm):
+        return None, None
+    from tracker.cluster.seats import Wishes, take_seat
+    from tracker.cluster.spools import Spool
+
+    wishes = Wishes(options.run_id, options.storage, options.within)
+    seat = take_seat(start, name, wishes, data, console.warn)
+    return seat, Spool.create(seat.run_id, seat.storage, seat.pulse) if seat.storage else None
 
 
 def _discard(folder: RunFolder, spool: Spool | None) -> None:
@@ -119,6 +138,8 @@ def _launch(
     if seat is not None:
         environment |= seat.variables
         if seat.relays:
+            from tracker.supervision.unasked import relay_variables
+
             environment |= relay_variables(seat, data.run(seat.run_id))
     description = {
         "name": name,

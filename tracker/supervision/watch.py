@@ -1,5 +1,7 @@
 """Follows a running job: detects, tells the user, and responds as the user asked."""
 
+from __future__ import annotations
+
 import os
 import time
 from dataclasses import replace
@@ -7,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from tracker import phrases
 from tracker.assessment import Assessment
-from tracker.cluster.seats import Seat
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe.log import Log
 from tracker.runners.supervisor.job import Job
@@ -15,13 +16,14 @@ from tracker.runners.supervisor.reach import unreached
 from tracker.supervision.blind_spots import BlindSpots
 from tracker.supervision.chores import Chore, Errand
 from tracker.supervision.console import Console
-from tracker.supervision.crew import Crew
 from tracker.supervision.members import Members
 from tracker.supervision.options import Options
 from tracker.supervision.responses import Responses
 
 if TYPE_CHECKING:
+    from tracker.cluster.seats import Seat
     from tracker.monitor import Monitor
+    from tracker.supervision.crew import Crew
 
 _POLL_S = 0.25
 _LOOK_S = 0.5
@@ -44,6 +46,7 @@ class Watch:
         self._members = Members(job, own, seat.node if seat else None)
         self.rank_pids = self._members.rank_pids
         self._crew, self._is_unasked = crew, options.is_unasked
+        self._is_in_a_step = bool(seat and seat.is_in_a_step)
         self._first_attempt = seat.first_attempt if seat else 0
         self._monitor: Monitor | None = None
         self._blind_spots = BlindSpots(job.obstacle, is_shipped=crew is not None)
@@ -77,7 +80,8 @@ class Watch:
         if self._is_unasked and not self.has_recorded:
             return None
         if self._crew is not None and not self._crew.gather():
-            self._console.show_elsewhere(self._folder.id)
+            if not self._is_in_a_step:
+                self._console.show_elsewhere(self._folder.id, self._crew.shares_folder)
             return None
         run = self._detection.attempt(self._poll)
         if not os.path.exists(self._folder.path):
@@ -89,7 +93,7 @@ class Watch:
             buried = code != 0 and any(member.pid != self._job.pid for member in run.members)
             self._detection.attempt(lambda: self._console.show_ending(run, buried))
             if run.ended_at is None and self._crew is not None:
-                self._console.show_elsewhere(self._folder.id)
+                self._console.show_elsewhere(self._folder.id, self._crew.shares_folder)
         return run
 
     def finish_responses(self) -> None:
@@ -125,7 +129,7 @@ class Watch:
         run = self._monitor.poll()
         return self._poll() if self._give_up(self._crew.vanished(), self._monitor) else run
 
-    def _give_up(self, keys: list[str], monitor: "Monitor") -> bool:
+    def _give_up(self, keys: list[str], monitor: Monitor) -> bool:
         """Whether any of these nodes is newly missed. Only a supervisor can time its silence."""
         nodes, hosts = monitor.analysis.state.nodes, set()
         for node in filter(None, map(nodes.get, keys)):

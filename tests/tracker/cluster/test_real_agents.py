@@ -1,22 +1,21 @@
-"""Two real torchrun agents, each under its own `tracker run`, that share no data folder."""
+"""Real torchrun agents, each under its own `tracker run`, that share no data folder."""
 
 import sys
 import time
 
 import pytest
 
-from tests.support.nodes import RESUMING, Machine, agent, losses
+from tests.support.command_line import torchrun
+from tests.support.nodes import RESUMING, Machine, agent, losses, recorded_losses, whole_curve
 from tests.support.s3 import S3Server, free_ports
 from tests.support.supervised import eventually
+from tracker.figures.overview import run_figure
+from tracker.store import Store
+from tracker.store.series import Quantity, Scope, Source, step_offsets
 
 pytestmark = pytest.mark.heavy
 
 OUTAGE_S = 60
-
-
-def recorded_losses(machine, rank):
-    query = f"SELECT job_step, loss FROM steps WHERE rank = {rank} ORDER BY attempt, step"
-    return [(row["job_step"], pytest.approx(row["loss"])) for row in machine.cli.sql(query)]
 
 
 def test_over_s3_an_outage_loses_nothing_and_a_hang_across_the_nodes_is_explained(tmp_path):
@@ -59,7 +58,7 @@ def test_over_s3_an_outage_loses_nothing_and_a_hang_across_the_nodes_is_explaine
         assert run.coverage.steps_compared >= len(losses(tmp_path, 1))
         assert not machine.spools
     for rank in (0, 1):
-        assert losses(tmp_path, rank) == recorded_losses(laptop, rank)
+        assert losses(tmp_path, rank) == recorded_losses(laptop.cli, rank)
 
 
 def test_two_elastic_restarts_are_three_attempts_of_one_run_with_one_curve(tmp_path):
@@ -77,18 +76,38 @@ def test_two_elastic_restarts_are_three_attempts_of_one_run_with_one_curve(tmp_p
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
 
     for machine in (first, second):
-        run = machine.run()
-        assert (run.status, run.attempts) == ("finished", 3)
-        found = [(f.kind, f.attempt, f.ranks) for f in run.findings]
-        assert found == [("crash", 0, (1,)), ("crash", 1, (1,))]
-    assert first.cli.sql(
+        check_two_resumes(machine, tmp_path)
+
+
+def test_two_restarts_on_one_machine_are_three_attempts_with_one_curve(tmp_path):
+    with Machine(tmp_path, "only") as machine:
+        machine.start("--", *torchrun(2, "--max-restarts=2", RESUMING, "--crash-at", 12, 23))
+        assert machine.wait() == 0, machine.output
+    check_two_resumes(machine, tmp_path)
+
+
+def check_two_resumes(machine, folder):
+    run = machine.run()
+    assert (run.status, run.attempts) == ("finished", 3)
+    found = [(f.kind, f.attempt, f.ranks, f.job_step) for f in run.findings]
+    assert found == [("crash", 0, (1,), 13), ("crash", 1, (1,), 24)]
+    assert machine.cli.sql(
         "SELECT attempt, min(job_step) AS first, max(job_step) AS last, count(DISTINCT rank) AS n "
         "FROM steps GROUP BY attempt ORDER BY attempt"
     ) == [
         {"attempt": attempt, "first": start, "last": end, "n": 2}
         for attempt, (start, end) in enumerate([(1, 12), (11, 23), (21, 30)])
     ]
-    assert losses(tmp_path, 0) == recorded_losses(second, 0)
+    assert losses(folder, 0) == recorded_losses(machine.cli, 0)
+    own = [dict(losses(folder, rank)) for rank in (0, 1)]
+    means = [(step, pytest.approx((own[0][step] + own[1][step]) / 2)) for step in range(1, 31)]
+    assert whole_curve(machine.cli) == means
+
+    store = Store(machine.data)
+    scope = Scope(run.run_id, offsets=step_offsets(store, run.run_id))
+    figure = run_figure(store, run, scope, Quantity(Source.STEPS, "loss"))
+    drawn = [dict(zip(line.x, line.y, strict=True)) for line in figure.data if line.showlegend]
+    assert drawn == list(map(pytest.approx, own))
 
 
 def test_a_node_that_loses_power_is_named_and_its_spool_can_be_shipped_later(tmp_path):
@@ -112,4 +131,4 @@ def test_a_node_that_loses_power_is_named_and_its_spool_can_be_shipped_later(tmp
     first.cli("sync")
     second.cli("sync")
     assert not first.spools
-    assert recorded_losses(second, 0)[: len(losses(tmp_path, 0))] == losses(tmp_path, 0)
+    assert recorded_losses(second.cli, 0)[: len(losses(tmp_path, 0))] == losses(tmp_path, 0)
