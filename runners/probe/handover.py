@@ -11,7 +11,10 @@ import os
 import re
 import sys
 
-_NOT_A_JOB = re.compile(r"tracker(\..*)?|pip[\d.]*|ipykernel.*|jupyter.*")
+# Ray's workers are among them: Ray follows each by its pid.
+_NOT_A_JOB = re.compile(
+    r"tracker(\..*)?|pip[\d.]*|ipykernel.*|jupyter.*|(setup|default)_worker\.py"
+)
 
 
 def record(supervisor: list[str]) -> None:

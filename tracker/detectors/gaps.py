@@ -55,7 +55,7 @@ class Gaps(Detector):
         if attempt.is_mixed:
             yield (
                 f"anything in attempt {attempt.number}: several nodes gave the same rank. Give "
-                "each job an --id of its own."
+                "each job its own `tracker run` and --id."
             )
         if gone := sorted({node.host for node in attempt.nodes if node.has_vanished}):
             yield f"the last moments of {phrases.listed(gone)}, from which nothing more has come."

@@ -31,7 +31,8 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     if (code := exit_code(nodes)) is not None:
         ended_at = max(node.ended["time"] for node in nodes if node.ended)
         if newest is None or newest.node.key or newest.started <= ended_at:
-            return Outcome(_supervised(nodes, code, stalled), ended_at, code)
+            crashed = any(f.kind is Kind.CRASH and f.attempt == last for f in findings)
+            return Outcome(_supervised(nodes, code, stalled, crashed), ended_at, code)
     if newest is None:
         heard = (node.supervisor.last_time for node in nodes if node.supervisor)
         return Outcome(Status.LOST, max(heard, default=None))
@@ -52,11 +53,13 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     return Outcome(Status.FINISHED, ended_at, 0)
 
 
-def _supervised(nodes: Sequence[Node], code: int, stalled: bool) -> Status:
+def _supervised(nodes: Sequence[Node], code: int, stalled: bool, crashed: bool) -> Status:
     if kill := first_kill(nodes):
         return Status.HUNG if kill["reason"] == "hang" else Status.KILLED
     if code == 0:
         return Status.FINISHED
+    if crashed and len(nodes) > 1:  # a scheduler answers a crash by signalling the other nodes
+        return Status.FAILED
     signals = (event["number"] for node in nodes for event in node.signals)
     if _was_stopped(code) or not _STOPPING.isdisjoint(signals):
         return Status.HUNG if stalled else Status.KILLED

@@ -80,7 +80,9 @@ class Crew:
         return self._roll.kill
 
     def vanished(self) -> list[str]:
-        longest = QUIET_S if self._has_waited else VANISHED_S
+        # Once srun has ended, so have its tasks.
+        after_the_job = _SLOWEST_PULSE_S if self._relays else QUIET_S
+        longest = after_the_job if self._has_waited else VANISHED_S
         return [node for node, silence in self._roll.running().items() if silence >= longest]
 
     def copy_own_logs(self) -> None:

@@ -6,6 +6,8 @@ from tests.support.waiting import Scene, call
 from tracker.cluster.pulses import Pulse
 from tracker.cluster.roll import QUIET_S, Roll
 
+LOST = "[gloo/transport/tcp/pair.cc] Connection closed by peer"
+
 
 class Nodes(Scene):
     """Two nodes with a rank each, seen from the first. The second's clock is an hour ahead."""
@@ -88,14 +90,45 @@ def test_ranks_that_wait_for_a_vanished_node_name_it():
 def test_ranks_that_fail_after_a_node_has_gone_are_not_blamed():
     nodes = Nodes()
     nodes.held = []
-    lost = "[gloo/transport/tcp/pair.cc] Connection closed by peer"
-    nodes.tell(0, "exception", step=4, error="RuntimeError", message=lost)
+    nodes.tell(0, "exception", step=4, error="RuntimeError", message=LOST)
     nodes.reap(0, code=1)
     nodes.tell("supervisor", "ended", code=1)
     nodes.give_up()
     [crash] = nodes.run.findings
     assert (nodes.run.status, crash.kind, crash.ranks) == ("failed", "crash", (1,))
     assert crash.summary.startswith("Rank 1 vanished with b.invalid")
+
+
+def test_a_crash_is_a_failure_though_the_scheduler_then_signals_the_other_node():
+    nodes = Nodes()
+    nodes.tell(1, "exception", step=4, error="ValueError", message="no batch")
+    nodes.tell("second", "reaped", pid=101, code=1)
+    nodes.tell("second", "ended", code=1)
+    nodes.tell("supervisor", "signal", number=15)
+    nodes.reap(0, code=-15)
+    nodes.tell("supervisor", "ended", code=-15)
+    [crash] = nodes.run.findings
+    assert (nodes.run.status, crash.ranks) == ("failed", (1,))
+
+
+def test_a_pre_empted_node_is_no_crash_of_those_that_lose_it():
+    nodes = Nodes()
+    nodes.tell("second", "signal", number=15)
+    nodes.tell("second", "reaped", pid=101, code=-15)
+    nodes.tell("second", "ended", code=-15)
+    nodes.tell(0, "exception", step=4, error="RuntimeError", message=LOST)
+    nodes.reap(0, code=1)
+    nodes.tell("supervisor", "ended", code=1)
+    assert (nodes.run.status, nodes.run.findings) == ("killed", ())
+
+
+def test_two_jobs_under_one_id_are_not_compared_and_the_coverage_says_so():
+    nodes = Nodes()
+    nodes.keys["stranger"] = "b"
+    nodes.start("stranger", "rank", pid=7, rank=0, world_size=2, attempt=0)
+    nodes.step(each={0: {"loss": "NaN"}})
+    assert nodes.passes(4, stepping=True) == []
+    assert any("gave the same rank" in gap for gap in nodes.run.coverage.not_checked)
 
 
 def test_a_node_that_was_only_cut_off_is_taken_back():

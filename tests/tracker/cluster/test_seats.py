@@ -9,6 +9,7 @@ import pytest
 from tracker.cluster.launchers import Start
 from tracker.cluster.pulses import Stage, pulses_folder
 from tracker.cluster.seats import Wishes, take_seat
+from tracker.cluster.storage import Folder
 
 AGENT = "torchrun --nnodes=2 --master-addr=head --node-rank={} train.py"
 
@@ -67,6 +68,18 @@ def test_an_id_that_is_given_again_adds_an_attempt(seat):
     end(*(seat(AGENT.format(position), run_id="big") for position in (0, 1)))
     again = [seat(AGENT.format(position), run_id="big") for position in (0, 1)]
     assert [(one.run_id, one.launch, one.first_attempt) for one in again] == [("big", 1, 1)] * 2
+
+
+def test_without_the_storage_a_job_starts_and_an_id_still_finds_its_run(data, monkeypatch):
+    def put(*_):
+        raise TimeoutError("no answer")
+
+    monkeypatch.setattr(Folder, "put", put)
+    start, warnings = Start.of(AGENT.format(0).split(), {}, is_task=False), []
+    for run_id in ("big", None):
+        taken = take_seat(start, "train", Wishes(run_id, "shared"), data, warnings.append)
+        assert (taken.run_id == "big") == bool(run_id)
+    assert "The logs wait on this node" in warnings[0] and "a run of its own" in warnings[1]
 
 
 def test_each_job_of_a_slurm_step_is_one_run_of_its_own(seat):

@@ -1,5 +1,6 @@
 """Real supervisors around jobs that load no torch."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -129,6 +130,12 @@ def test_a_script_that_does_not_train_runs_once_and_leaves_no_run(
     done = hooked("job.py", TRACKER_RECORD=value)
     assert (done.returncode, done.stdout, list(data.runs())) == (0, "ran\n", [])
     assert said in done.stderr and len(done.stderr.splitlines()) == bool(said)
+
+
+@pytest.mark.parametrize("name", ["pip", "default_worker.py"])
+def test_tools_and_rays_workers_get_no_supervisor(tmp_path, hooked, name):
+    python_job(tmp_path, "print(os.getppid())", name)
+    assert hooked(name, TRACKER_RECORD="1").stdout == f"{os.getpid()}\n"
 
 
 def test_the_hook_can_be_removed(tmp_path, hooked, cli):
