@@ -6,6 +6,9 @@ from pathlib import Path
 from tests.frameworks.jobs.witness import FAULT_RANK, FAULT_STEP, STEPS
 
 JOBS = Path(__file__).parent / "jobs"
+# Reasons that only an adapter's declarations bring about.
+REPLICATED, SHARDED = "replicated on its device mesh", "sharded on its device mesh"
+FLAT = "a flat slice, as FSDP1 and ZeRO keep"
 
 
 def torchrun(ranks):
@@ -36,6 +39,7 @@ class Case:
     ranks: int = 2
     steps: int = STEPS
     layout: str | None = None  # as `tracker layout` gives it
+    reasons: tuple[str, ...] = ()  # some of those that it gives for copies and shards
     metrics: tuple[str, ...] = ()  # keys that the framework logs
     config: dict = field(default_factory=dict)  # part of the run's
     tolerance: float = 1e-5  # relative, between the framework's values and the recorded ones

@@ -49,10 +49,11 @@ def test_a_healthy_job_raises_no_alarm_and_is_recorded_as_the_framework_saw_it(c
         recorded = {key: float(steps[own["rank"], own["step"]][key]) for key in own}
         assert recorded == pytest.approx(own, rel=case.tolerance, nan_ok=True)
 
-    moved = rows("SELECT parameter FROM checksums GROUP BY ALL HAVING count(DISTINCT step) > 1")
+    moved = rows("SELECT parameter, rank FROM checksums GROUP BY ALL HAVING min(norm) < max(norm)")
     assert {row["parameter"] for row in moved} >= set(case.parameters)
-    if case.layout:
-        assert json.loads(cli.here("layout", "latest", "--json").stdout)["layout"] == case.layout
+    layout = json.loads(cli.here("layout", "latest", "--json").stdout)
+    assert case.layout in (None, layout["layout"])
+    assert {row["reason"] for row in layout["parameters"]} >= set(case.reasons)
     assert {row["key"] for row in rows("SELECT DISTINCT key FROM metrics")} >= set(case.metrics)
     assert not rows("SELECT rank, step, key FROM metrics GROUP BY ALL HAVING count(*) > 1")
     config = json.loads(rows("SELECT config FROM runs")[0]["config"] or "{}")

@@ -104,6 +104,11 @@ class Recording:
         steps = [set(rank.sketched) for rank in self.ranks.values() if rank.sketched]
         return set.intersection(*steps) if steps else set()
 
+    @property
+    def has_gradients(self) -> bool:
+        steps = (step for rank in self.ranks.values() for step in rank.sketched.values())
+        return any("gradient_sketches" in step.event for step in steps)
+
     def at(self, step: int) -> list[Step]:
         """Each rank's record of a sketched step."""
         return [rank.sketched[step] for rank in self.ranks.values() if step in rank.sketched]

@@ -181,6 +181,13 @@ def _of_outputs(study: Study) -> Judgement | None:
 
 def _too_little(study: Study) -> Iterator[Obstacle]:
     matching, runs = study.matching, (study.reference, study.candidate)
+    for side, run in _sides(study):
+        if not run.has_gradients:
+            yield Obstacle(
+                f"The runs start from the same weights, but the {side}, {run.name}, recorded no "
+                "gradients: its optimizer keeps them in partitions, as ZeRO does.",
+                "Compare a run whose optimizer is not partitioned, such as ZeRO stage 0.",
+            )
     if lone := [u.name for u in (*matching.only_reference, *matching.only_candidate) if u.learns]:
         yield Obstacle(
             f"What was compared agrees, but only one run trains {named(lone)}.",

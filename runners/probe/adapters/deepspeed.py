@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 from ..models.placement import Axis, Pieces, Placements
@@ -19,17 +20,20 @@ class DeepSpeed(Adapter):
     name = "deepspeed"
     modules = ("deepspeed.runtime.engine",)
 
-    _kind: Any = None
+    def attach(self) -> None:
+        # An engine takes its model past torch's hooks, so the registry does not know it.
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        super().attach()
 
     def hook(self, module: Any) -> None:
-        self._kind, wrap = module.DeepSpeedEngine, self.probe.wrap
+        kind, wrap = module.DeepSpeedEngine, self.probe.wrap
         self._engines, self._losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
-        WRAPPERS.add(self._kind)
-        wrap(self, self._kind, "backward", self._before_backward)
-        wrap(self, self._kind, "_take_model_step", self._before_step, self._after_step)
+        WRAPPERS.add(kind)
+        wrap(self, kind, "backward", self._before_backward)
+        wrap(self, kind, "_take_model_step", self._before_step, self._after_step)
         wrap(self, module, "clip_grad_norm_", after=self._clipped)
-        if hasattr(self._kind, "scale"):
-            wrap(self, self._kind, "scale", self._scaling)
+        if hasattr(kind, "scale"):
+            wrap(self, kind, "scale", self._scaling)
 
     def _before_backward(self, engine: Any, loss: Any, *args: Any, **options: Any) -> None:
         divided = options.get("scale_wrt_gas", True)
@@ -39,6 +43,7 @@ class DeepSpeed(Adapter):
         self._losses.expect(loss, engine.gradient_accumulation_steps())
 
     def _before_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
+        self._stepped.add(engine)
         self._engines.begin(engine, _Engine)
         if engine.fp16_enabled():
             self._engines.note(scale=_loss_scale(engine.optimizer))
@@ -56,14 +61,11 @@ class DeepSpeed(Adapter):
         self._engines.end(engine)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
-        if self._kind is None:
-            return
-        for engine in modules:
-            if isinstance(engine, self._kind) and "module" in engine._modules:
-                group = vars(engine).get("data_parallel_group")
-                copies = Axis("dp", ranks_of(group) if group else [], data_parallel=True)
-                for parameter in engine.module.parameters():
-                    _declare(parameter, copies, placements)
+        for engine in self._stepped:
+            group = vars(engine).get("data_parallel_group")
+            copies = Axis("dp", ranks_of(group) if group else [], data_parallel=True)
+            for parameter in engine.module.parameters():
+                _declare(parameter, copies, placements)
 
 
 def _declare(parameter: Any, copies: Axis, placements: Placements) -> None:

@@ -1,4 +1,4 @@
-from tests.frameworks.case import Case, Fault
+from tests.frameworks.case import FLAT, REPLICATED, Case, Fault
 
 NAMES = ("blocks.0.weight", "blocks.1.bias", "head.weight", "head.bias")
 DRIFT = Fault(parameter="head.bias")
@@ -9,6 +9,7 @@ RATE = Fault("rate", "hyperparameter_desync", parameter="blocks.0.weight")
 def zero(stage, precision, *faults, **options):
     job = f"deepspeed_engine.py --stage {stage} --precision {precision}"
     name = f"deepspeed-zero{stage}-{precision}"
+    options["reasons"] = (FLAT if stage == 3 else REPLICATED,)
     return Case(name, job, NAMES, faults, "deepspeed", layout="dp2", **options)
 
 

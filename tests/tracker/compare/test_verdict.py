@@ -115,6 +115,13 @@ def test_runs_without_sketches_are_inconclusive(compare):
     assert "no sketches" in compare("", env={"TRACKER_OFF": "sketches"}).summary
 
 
+def test_a_run_that_shows_no_gradients_is_inconclusive_unless_it_starts_elsewhere(compare):
+    comparison = compare("partitioned")
+    assert comparison.verdict is Verdict.INCONCLUSIVE
+    assert "recorded no gradients" in comparison.summary
+    assert compare("partitioned --seed 1").verdict is Verdict.DIVERGED
+
+
 def test_a_run_with_a_rank_missing_is_inconclusive(recorded, data):
     partial = data.run("partial")
     shutil.copytree(recorded("classifier", " ddp compressed", 2).path, partial.path, symlinks=True)

@@ -58,6 +58,10 @@ optimizer = kind(held, lr=args.lr, weight_decay=args.decay)
 scaler = torch.amp.GradScaler("cpu", init_scale=args.scale or 1.0, enabled=bool(args.scale))
 sampler = DistributedSampler(data, world, rank, shuffle="shuffled" in traits)
 batches = iter(DataLoader(data, 32 // world // args.accumulate, sampler=sampler))
+if "partitioned" in traits:
+    import tracker
+
+    watcher = tracker.watch(model, optimizer)
 if "peeks" in traits:
     next(iter(DataLoader(data, 5)))
 if "sliced" in traits:
@@ -83,6 +87,12 @@ for step in range(1, args.steps + 1):
         optimizer.param_groups[0]["lr"] /= 2
     if args.clip:
         nn.utils.clip_grad_norm_(model.parameters(), args.clip)
+    if "partitioned" in traits:
+        gradients = [parameter.grad for parameter in held]
+        model.zero_grad()
+        with watcher.step(), torch.no_grad():
+            torch._foreach_add_(held, gradients, alpha=-args.lr)
+        continue
     scaler.step(optimizer)
     scaler.update()
 
