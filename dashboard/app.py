@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from tracker.dashboard import elements, live
+from tracker.dashboard import elements, live, login
 from tracker.errors import TrackerError
 from tracker.figures.panels import banner
 
@@ -30,6 +30,7 @@ def main() -> None:
     current = st.navigation(pages, position="top")
     elements.install_styles()
     try:
+        login.require()
         live.begin()
         current.run()
     except TrackerError as error:

@@ -1,6 +1,7 @@
 """`tracker dashboard`"""
 
 import errno
+import ipaddress
 import socket
 import threading
 import time
@@ -8,28 +9,41 @@ from importlib import resources
 
 import click
 
+from tracker import access
 from tracker.errors import UsageError
 
-_HOST = "127.0.0.1"
+_LOOPBACK = "127.0.0.1"
 
 
-def _check_free(port: int) -> None:
+def _check_free(host: str, port: int) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((_HOST, port)).close()
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
+        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            raise UsageError(f"{host} is not an address of this machine.") from error
         why = "is taken" if error.errno == errno.EADDRINUSE else "may not be used"
         raise UsageError(f"port {port} {why}; choose another with --port.") from error
 
 
-def _announce() -> None:
+def _address(host: str) -> str:
+    try:
+        return _LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host))
+    except ValueError:
+        raise UsageError(f"--host takes an IP address, such as 0.0.0.0, not {host!r}.") from None
+
+
+def _announce(host: str) -> None:
     from streamlit import config, runtime
 
+    own = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
+    shown = socket.gethostname() if own != host else f"[{host}]" if ":" in host else host
     while True:
         time.sleep(0.1)
         bound = config.get_option("server.port") if runtime.exists() else 0
-        with socket.socket() as probe:
-            if bound and probe.connect_ex((_HOST, bound)) == 0:
-                click.echo(f"Dashboard: http://{_HOST}:{bound}")
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            if bound and probe.connect_ex((own, bound)) == 0:
+                click.echo(f"Dashboard: http://{shown}:{bound}")
                 return
 
 
@@ -39,26 +53,43 @@ def _announce() -> None:
     type=click.IntRange(0, 65535),
     default=8501,
     show_default=True,
-    help="The port on 127.0.0.1; 0 picks a free one.",
+    help="The port; 0 picks a free one.",
 )
-def command(port: int) -> None:
-    """Serve the dashboard on this machine, until Ctrl-C."""
-    _check_free(port)
+@click.option(
+    "--host",
+    metavar="ADDRESS",
+    default=_LOOPBACK,
+    show_default=True,
+    help=f"The IP address to listen on. Beyond loopback, ${access.PASSWORD} must be set.",
+)
+def command(port: int, host: str) -> None:
+    """Serve the dashboard, by default to this machine alone, until Ctrl-C."""
+    host, has_login = _address(host), access.password() is not None
+    if not (has_login or access.is_loopback(host)):
+        raise UsageError(
+            f"other machines can reach {host}, so the dashboard needs a login: set "
+            f"{access.PASSWORD}, or leave out --host and forward the port with ssh."
+        )
+    _check_free(host, port)
     from streamlit import net_util
     from streamlit.web import cli
 
     # Streamlit would ask a public service for this host's address when a foreign page connects.
     vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
-    threading.Thread(target=_announce, daemon=True).start()
+    threading.Thread(target=_announce, args=[host], daemon=True).start()
     # As flags, these outrank the user's own Streamlit settings.
-    flags = {
-        "server.address": _HOST,
-        "server.port": port,
-        "server.headless": "true",
-        "server.baseUrlPath": "",
-        "browser.gatherUsageStats": "false",
-        "logger.hideWelcomeMessage": "true",
-        "logger.level": "warning",
-    }
-    app = resources.files("tracker.dashboard") / "app.py"
-    cli.main(["run", str(app), *(f"--{name}={value}" for name, value in flags.items())])
+    flags = [
+        ("server.address", host),
+        ("server.port", port),
+        ("server.headless", "true"),
+        ("server.baseUrlPath", ""),
+        ("browser.gatherUsageStats", "false"),
+        ("logger.hideWelcomeMessage", "true"),
+        ("logger.level", "warning"),
+    ]
+    if has_login:  # which keeps out a foreign page, whatever name this machine is reached by
+        flags.append(("server.allowedHosts", "*"))
+    elif host != _LOOPBACK:
+        flags += [("server.allowedHosts", name) for name in ("localhost", host)]
+    app = resources.files("tracker.dashboard") / ("locked.py" if has_login else "app.py")
+    cli.main(["run", str(app), *(f"--{name}={value}" for name, value in flags)])
