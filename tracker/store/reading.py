@@ -20,6 +20,8 @@ _READS = re.compile(
 )
 # The database refuses every other change by itself; COPY writes a file, even from inside WITH.
 _COPIES = re.compile(r"[()] copy ")
+# DuckDB's parser takes these for spaces, and its tokenizer for letters.
+_SPACES = re.compile("[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Engine(Protocol):
 
 def words(query: str) -> str:
     """The query's tokens in lower case with a space after each, less its comments and strings."""
-    text = utf8(query.replace("\ufeff", " "))
+    text = utf8(_SPACES.sub(" ", query))
     tokens = [*duckdb.tokenize(text.decode()), (len(text), None)]
     return "".join(
         f"{text[start:end].decode().strip().lower()} "

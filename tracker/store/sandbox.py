@@ -20,7 +20,7 @@ import psutil
 
 from tracker.errors import UsageError
 from tracker.store import reading
-from tracker.store.connection import attach, connect, literal
+from tracker.store.connection import Connection, attach, connect, literal
 from tracker.store.files import StoreFiles
 from tracker.store.reading import Answer
 
@@ -28,8 +28,12 @@ SECONDS = 30.0
 MEMORY_BYTES = 2 << 30
 ANSWER_BYTES = 128 << 20
 
-# These run text as SQL, where `reading.checked` cannot see what it does.
-_INDIRECT = re.compile(r'\b(query|json_execute_serialized_sql)"? \( ')
+# Other table functions run text as SQL, write logs or change settings, and DuckDB adds more.
+_ONLY_READS = re.compile(
+    r"(duckdb|parquet|pragma|read)_\w+|json_(each|tree)|histogram(_values)?|generate_series|glob"
+    r"|range|repeat(_row)?|sniff_csv|summary|unnest|query_table|pg_timezone_names"
+)
+_CALLED = re.compile(r'(\w+)["`\s]*\(')
 _CHILD = "import sys; sys.path[:] = sys.argv[1:]; from tracker.store.sandbox import serve; serve()"
 
 
@@ -80,8 +84,6 @@ def serve() -> None:
 
 
 def _confined(files: StoreFiles, query: str, limit: int | None, memory: int) -> Answer:
-    if found := _INDIRECT.search(reading.words(query)):
-        raise UsageError(f"{found[1]}() is not allowed here; `tracker sql` runs it.")
     connection = connect(
         threads="2",
         memory_limit=f"{memory * 3 // 4}B",
@@ -89,9 +91,19 @@ def _confined(files: StoreFiles, query: str, limit: int | None, memory: int) -> 
         autoload_known_extensions="false",
         allow_persistent_secrets="false",
     )
+    _check_calls(connection, query)
     attach(connection, files.state)
     connection.execute(
         f"SET allowed_directories = [{literal(files.segments)}]; "
         "SET enable_external_access = false; SET lock_configuration = true"
     )
     return reading.answer(connection, query, limit)
+
+
+def _check_calls(connection: Connection, query: str) -> None:
+    called = set(_CALLED.findall(reading.words(query)))
+    for (name,) in connection.execute(
+        "SELECT DISTINCT function_name FROM duckdb_functions() WHERE function_type LIKE 'table%'"
+    ).fetchall():
+        if name in called and not _ONLY_READS.fullmatch(name):
+            raise UsageError(f"{name}() is not allowed here; `tracker sql` runs it.")
