@@ -40,8 +40,9 @@ class Monitor:
         self._read([log for log in logs if not log.name.startswith("supervisor-")])
         self._polled_at = began
         damaged = sum(reader.damaged for reader in self._readers.values())
+        torn = sum(reader.is_torn for reader in self._readers.values())
         # Not the time after reading: a long read would make every log seem silent.
-        run = self.analysis.assess(began, damaged)
+        run = self.analysis.assess(began, damaged, torn)
         if run.ended_at is not None and self._was_live and self.analysis.has_missed_steps:
             self.analysis, self._readers, self._was_live = Analysis(self.folder.id), {}, False
             return self.poll()

@@ -15,6 +15,8 @@ import zlib
 from array import array
 from typing import Any, Callable
 
+from . import limits
+
 FORMAT = 1
 SUFFIX = ".jsonl"
 
@@ -68,6 +70,10 @@ def warn(message: str) -> None:
         os.write(2, f"tracker: {message}\n".encode(errors="replace"))
 
 
+def host_in_name(host: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.]", "_", host)
+
+
 class Log:
     """A new file whose first event says who writes it.
 
@@ -77,10 +83,10 @@ class Log:
 
     def __init__(self, folder: str | os.PathLike[str], role: str, **identity: Any) -> None:
         host, pid = socket.gethostname(), os.getpid()
-        name = f"{role}-{re.sub(r'[^A-Za-z0-9.]', '_', host)}-{pid}-{time.time_ns():x}{SUFFIX}"
+        name = f"{role}-{host_in_name(host)}-{pid}-{time.time_ns():x}{SUFFIX}"
         self.path = os.path.join(folder, name)
         self._lost = 0
-        self._warned = False
+        self._warned = self._warned_of_size = False
         self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
         self.write(
             "process", {"format": FORMAT, "role": role, "host": host, "pid": pid, **identity}
@@ -89,6 +95,8 @@ class Log:
     def write(self, kind: str, fields: dict[str, Any]) -> None:
         now = time.time_ns() // 100_000 / 10_000
         line = encode({"type": kind, "time": now, **fields})
+        if len(line) > limits.RECORD_BYTES:
+            line = self._leave_out(kind, now)
         if self._lost:
             # The newline ends whatever part of a line the failed write left behind.
             line = b"\n" + encode({"type": "gap", "time": now, "events": self._lost}) + line
@@ -102,6 +110,14 @@ class Log:
                 warn(f"cannot write {self.path}: {error}. The job goes on; its record has a gap.")
         else:
             self._lost = 0
+
+    def _leave_out(self, kind: str, now: float) -> bytes:
+        """The `gap` that stands for an event which no reader would take."""
+        if not self._warned_of_size:
+            self._warned_of_size = True
+            size = f"{limits.RECORD_BYTES >> 20} MiB"
+            warn(f"a record ({kind}) is over the limit of {size} and is left out. The job goes on.")
+        return encode({"type": "gap", "time": now, "events": 1})
 
     def close(self) -> None:
         file, self._file = self._file, -1

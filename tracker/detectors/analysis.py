@@ -65,7 +65,7 @@ class Analysis:
         for inspection in self._inspections.values():
             inspection.advance()
 
-    def assess(self, now: float, damaged_lines: int = 0) -> Assessment:
+    def assess(self, now: float, damaged_lines: int = 0, torn_lines: int = 0) -> Assessment:
         """Call it once every log has been read to its end."""
         endings, self._endings = self._endings, []
         for process, event in endings:
@@ -80,6 +80,8 @@ class Analysis:
         if result.status is Status.FINISHED:
             last = self._inspections[self.state.last_to_train.number]
         coverage = last.coverage()
+        if self.state.over:  # until then, a torn line may be one that is being written
+            damaged_lines += torn_lines
         if damaged_lines:
             gap = f"{phrases.count(damaged_lines, 'damaged line')} in the logs."
             coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])

@@ -1,20 +1,15 @@
 """Reads whole, intact events from a log that may be growing, torn or damaged."""
 
-import json
-import zlib
 from collections.abc import Iterator
-from typing import Any
 
 from tracker.errors import TrackerError
 from tracker.logs.folder import LogFile
+from tracker.logs.identity import inferred_header
+from tracker.logs.lines import START, Event, intact, salvaged
+from tracker.runners.probe import limits
 from tracker.runners.probe.log import FORMAT
 
-Event = dict[str, Any]
-
 CHUNK = 1 << 20
-_START = b'{"crc":"'
-_BODY = len(b'{"crc":"00000000",')
-_decode = json.JSONDecoder().raw_decode
 
 
 class NewerFormat(TrackerError):
@@ -27,6 +22,7 @@ class LogReader:
     def __init__(self, offset: int = 0) -> None:
         self.offset = offset
         self.damaged = 0  # lines that failed their checksum
+        self.is_torn = False  # it ends inside a line, which is damage once its writer has gone
 
     def read(self, log: LogFile, limit: int = CHUNK) -> list[Event]:
         """The next events, about `limit` bytes of them. At the end, `offset` stays as it is."""
@@ -37,39 +33,39 @@ class LogReader:
                 file.seek(self.offset)
                 data = file.read(min(limit, log.size - self.offset))
                 if not data.endswith(b"\n"):
-                    data += file.readline()
+                    data += file.readline(limits.RECORD_BYTES)
         except FileNotFoundError:
             return []
         whole = data.rfind(b"\n") + 1
+        self.is_torn = whole < len(data)
+        if len(data) - whole > limits.RECORD_BYTES:
+            # No record is that long. One may have begun near the end, so that part is kept.
+            last = data.rfind(START, whole + 1)
+            whole = last if last > 0 else len(data) - len(START)
         events = [
             event for line in data[:whole].split(b"\n") if line for event in self._parse(line)
         ]
-        if not self.offset and events and events[0].get("format", FORMAT) > FORMAT:
-            raise NewerFormat(
-                f"{log.path} has log format {events[0]['format']}, and this tracker reads up to "
-                f"{FORMAT}. Upgrade tracker."
-            )
+        if whole and not self.offset:
+            self._check_start(log, events)
         self.offset += whole
         return events
 
     def _parse(self, line: bytes) -> list[Event]:
-        if (event := _intact(line)) is not None:
+        if (event := intact(line)) is not None:
             return [event]
         self.damaged += 1
-        # Damage to a newline joins two lines, of which either may be whole.
-        parts = (_START + part for part in line.split(_START)[1:])
-        found = (_intact(part) or _intact(part[: part.rfind(b"}", 0, -1) + 1]) for part in parts)
-        return [event for event in found if event is not None]
+        return list(salvaged(line))
 
-
-def _intact(line: bytes) -> Event | None:
-    if line[:_BODY] != b'%b%08x",' % (_START, zlib.crc32(line[_BODY:])):
-        return None
-    try:
-        event: Event = _decode("{" + line[_BODY:].decode())[0]
-    except (ValueError, RecursionError):
-        return None
-    return event if "type" in event and "time" in event else None
+    def _check_start(self, log: LogFile, events: list[Event]) -> None:
+        first = events[0] if events else {}
+        format = first.get("format", FORMAT)
+        if not isinstance(format, int) or format > FORMAT:
+            raise NewerFormat(
+                f"{log.path} has log format {format}, and this tracker reads up to {FORMAT}. "
+                "Upgrade tracker."
+            )
+        if self.damaged and first.get("type") != "process" and (found := inferred_header(log)):
+            events.insert(0, found)
 
 
 def header(log: LogFile) -> Event:
@@ -77,8 +73,8 @@ def header(log: LogFile) -> Event:
     return next(iter(LogReader().read(log, limit=1)), {})
 
 
-def all_events(log: LogFile) -> Iterator[Event]:
-    reader = LogReader()
+def all_events(log: LogFile, reader: LogReader | None = None) -> Iterator[Event]:
+    reader = reader or LogReader()
     while True:
         before = reader.offset
         yield from reader.read(log)

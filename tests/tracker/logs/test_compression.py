@@ -146,4 +146,4 @@ def test_damage_costs_only_the_chunks_that_it_touches_and_is_counted(folder, dam
     assert reader.damaged and reader.offset == log.size
     assert len(events) >= len(expected) * (1 - CHUNK / log.size) - 3
     by_step = {event.get("step"): event for event in expected}
-    assert all(event == by_step[event.get("step")] for event in events)
+    assert all(event == by_step[event["step"]] for event in events[1:])
