@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tracker import published
+from tracker import phrases, published
 from tracker.assessment import Assessment
 from tracker.detectors.analysis import Analysis
 from tracker.findings import Kind
@@ -40,7 +40,7 @@ class Monitor:
         self._read([log for log in logs if not log.name.startswith("supervisor-")])
         self._polled_at = began
         damaged = sum(reader.damaged for reader in self._readers.values())
-        torn = sum(reader.is_torn for reader in self._readers.values())
+        torn = [name for name, reader in self._readers.items() if reader.is_torn]
         # Not the time after reading: a long read would make every log seem silent.
         run = self.analysis.assess(began, damaged, torn)
         if run.ended_at is not None and self._was_live and self.analysis.has_missed_steps:
@@ -60,9 +60,8 @@ class Monitor:
     def _read(self, logs: list[LogFile]) -> bool:
         """Whether anything was new."""
         readers = self._readers
-        unread = [
-            log for log in logs if readers.setdefault(log.name, LogReader()).offset < log.size
-        ]
+        readers |= {log.name: LogReader(marks=True) for log in logs if log.name not in readers}
+        unread = [log for log in logs if readers[log.name].offset < log.size]
         found = bool(unread)
         while unread:
             limit = min(CHUNK // 8, _BYTES_A_ROUND // len(unread))
@@ -113,7 +112,12 @@ class Assessor:
             run = monitor.poll()
             if run.ended_at is None:
                 self._live[folder.path] = monitor
-        edits = [event for log in logs if log.is_edit for event in all_events(log)]
+        readers = {log: LogReader() for log in logs if log.is_edit}
+        edits = [event for log, reader in readers.items() for event in all_events(log, reader)]
+        if lost := sum(reader.damaged for reader in readers.values()):
+            gap = f"{phrases.count(lost, 'damaged line')} in edits of the name, tags or note."
+            gaps = [*run.coverage.not_checked, gap]
+            run = replace(run, coverage=replace(run.coverage, not_checked=gaps))
         description = run.description
         for event in sorted(edits, key=lambda event: event["time"]):
             if event["type"] == "update":

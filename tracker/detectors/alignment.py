@@ -44,6 +44,10 @@ class Alignment:
             self._next += 1
             if ranks:
                 yield AlignedStep(min(step.number for step in ranks.values()), ranks)
+            else:  # a leap in the step numbers is not walked one by one
+                heads = (queue[0][0] for queue in self._queues.values() if queue)
+                reach = self._foremost - MOST_STEPS_AHEAD
+                self._next = max(self._next, min([reach, *(h for h in heads if h >= self._next)]))
 
     def _someone_is_expected(self) -> bool:
         attempt = self._attempt

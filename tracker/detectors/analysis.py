@@ -1,7 +1,7 @@
 """Hands one run's events to the detectors of its attempts, and gathers what they conclude."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from tracker import phrases
@@ -11,7 +11,7 @@ from tracker.detectors.outcome import outcome
 from tracker.detectors.roster import Roster
 from tracker.detectors.state import Attempt, Process
 from tracker.logs.description import Chronicle
-from tracker.logs.reader import Event
+from tracker.logs.reader import DAMAGE, Event
 
 # The supervisor's word that something has ended. It counts only once the ranks' logs have been
 # read to their ends, or their last steps would seem never to have happened.
@@ -33,6 +33,9 @@ class Analysis:
     def see(self, log: str, events: Iterable[Event], heard_at: float) -> None:
         process = self.processes.get(log)
         for event in events:
+            if event is DAMAGE:
+                self._see_damage(process)
+                continue
             if process is None:
                 if event["type"] != "process":  # damage took the line that says who wrote it
                     continue
@@ -42,6 +45,10 @@ class Analysis:
                 self._endings.append((process, event))
             else:
                 self._apply(process, event)
+
+    def _see_damage(self, process: Process | None) -> None:
+        if process is not None and process.rank is not None:
+            self._inspections[process.attempt].damage.see(process)
 
     def is_ahead(self, log: str, steps: int) -> bool:
         """Whether more than `steps` of this log's steps wait for those of other ranks."""
@@ -65,12 +72,17 @@ class Analysis:
         for inspection in self._inspections.values():
             inspection.advance()
 
-    def assess(self, now: float, damaged_lines: int = 0, torn_lines: int = 0) -> Assessment:
-        """Call it once every log has been read to its end."""
+    def assess(self, now: float, damaged_lines: int = 0, torn: Collection[str] = ()) -> Assessment:
+        """Call it once every log has been read to its end. `torn` logs end inside a line."""
         endings, self._endings = self._endings, []
         for process, event in endings:
             self._apply(process, event)
         self._roster.review(now)
+        if self.state.over:  # until then, a torn line may be one that is being written
+            damaged_lines += len(torn)
+            for process in map(self.processes.get, torn):
+                if process and process.exit_code == 0:  # so no kill tore it, and more is lost
+                    self._see_damage(process)
         self.advance()
         inspections = [inspection for _, inspection in sorted(self._inspections.items())]
         judged = (one for one in inspections if not one.attempt.is_mixed)
@@ -80,8 +92,6 @@ class Analysis:
         if result.status is Status.FINISHED:
             last = self._inspections[self.state.last_to_train.number]
         coverage = last.coverage()
-        if self.state.over:  # until then, a torn line may be one that is being written
-            damaged_lines += torn_lines
         if damaged_lines:
             gap = f"{phrases.count(damaged_lines, 'damaged line')} in the logs."
             coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
@@ -122,7 +132,10 @@ class Analysis:
     def _apply(self, process: Process, event: Event) -> None:
         kind = event["type"]
         if (step := self._roster.see(process, event)) is not None:
-            self._inspections[process.attempt].alignment.add(step)
+            inspection = self._inspections[process.attempt]
+            inspection.alignment.add(step)
+            if inspection.damage.open:
+                inspection.damage.close(step.rank, step.number)
         elif kind in ("run", "update"):
             # An import's events carry the times of their source.
             self._chronicle.add(event, max(event["time"], process.started), process.log)

@@ -11,6 +11,7 @@ from tracker.detectors import silence, story
 from tracker.detectors.alignment import Alignment
 from tracker.detectors.base import Detector
 from tracker.detectors.catalogue import DETECTORS, TOPOLOGY_DETECTORS
+from tracker.detectors.damage import Damage
 from tracker.detectors.state import Attempt, Process
 from tracker.detectors.topology.inference import Topology, TopologyDetector
 from tracker.detectors.topology.layout import Layout
@@ -31,6 +32,7 @@ class Inspection:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self.alignment = Alignment(attempt)
+        self.damage = Damage()
         self._topology = topology = Topology(attempt)
         self.layout = Layout(topology)
         self._detectors: list[Detector] = [
@@ -73,7 +75,7 @@ class Inspection:
 
     def findings(self, now: float) -> list[Finding]:
         found = (f for one in self._detectors for f in self._ask(one, one.findings, now))
-        heard = (silence.audible(self.attempt.run, finding) for finding in found)
+        heard = (silence.audible(self.attempt.run, self.damage.weighed(one)) for one in found)
         ahead = self._job_steps_ahead()
         placed = [
             replace(

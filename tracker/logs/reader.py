@@ -10,6 +10,7 @@ from tracker.runners.probe import limits
 from tracker.runners.probe.log import FORMAT
 
 CHUNK = 1 << 20
+DAMAGE: Event = {"type": "damage"}
 
 
 class NewerFormat(TrackerError):
@@ -19,8 +20,10 @@ class NewerFormat(TrackerError):
 class LogReader:
     """A position in one log. A last line without its newline is left for the next read."""
 
-    def __init__(self, offset: int = 0) -> None:
+    def __init__(self, offset: int = 0, marks: bool = False) -> None:
+        """With `marks`, `DAMAGE` stands among the events wherever some may be missing."""
         self.offset = offset
+        self._mark = [DAMAGE] if marks else []
         self.damaged = 0  # lines that failed their checksum
         self.is_torn = False  # it ends inside a line, which is damage once its writer has gone
 
@@ -54,10 +57,10 @@ class LogReader:
         if (event := intact(line)) is not None:
             return [event]
         self.damaged += 1
-        return list(salvaged(line))
+        return [*self._mark, *salvaged(line)]
 
     def _check_start(self, log: LogFile, events: list[Event]) -> None:
-        first = events[0] if events else {}
+        first = next((event for event in events if event is not DAMAGE), {})
         format = first.get("format", FORMAT)
         if not isinstance(format, int) or format > FORMAT:
             raise NewerFormat(
