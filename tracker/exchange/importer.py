@@ -37,6 +37,8 @@ def import_sources(
                 outcome.refusals.append(str(error))
             except PermissionError as error:
                 outcome.refusals.append(f"cannot open {error.filename}: {error.strerror}.")
+            except MemoryError:
+                outcome.refusals.append(f"{source.path} does not fit in memory. Split it.")
             progress.advance(source.size)
     return outcome
 

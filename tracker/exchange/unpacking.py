@@ -12,13 +12,13 @@ from typing import IO
 
 from tracker import phrases
 from tracker.errors import UsageError
-from tracker.exchange import limits
+from tracker.exchange import limits, vetting
 from tracker.exchange.archive import FORMAT, IMAGE, MANIFEST, MEMBER, chunks
 from tracker.exchange.records import LAST_TIME, Imported, Reading
 from tracker.exchange.staging import Staging
 from tracker.exchange.text_files import size
 from tracker.logs.folder import LogFile, RunFolder
-from tracker.logs.reader import NewerFormat, all_events
+from tracker.logs.reader import Event, NewerFormat, all_events
 from tracker.monitor import Assessor
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
@@ -135,32 +135,40 @@ def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> No
     is_image, line = target.suffix == ".png", 0
     with _opened(archive, member) as source, target.open("xb") as file:
         for chunk in chunks(source, member.file_size):
-            end = -1 if is_image else chunk.rfind(b"\n")
-            line = line + len(chunk) if end < 0 else len(chunk) - end - 1
+            start, newline, rest = (chunk, b"", b"") if is_image else chunk.partition(b"\n")
+            line += len(start)
             if line > limits.RECORD_BYTES:
                 raise _Refusal(
                     f"holds a record of over {size(limits.RECORD_BYTES)} in {member.filename}."
                 )
+            if newline:
+                line = len(rest) - rest.rfind(b"\n") - 1
             file.write(chunk)
 
 
 def _checked_name(run: RunFolder) -> str:
     """Read the whole run once here, where a log that cannot be read spoils nothing."""
+    if run.id == "latest":
+        raise _Refusal("holds a run with the id `latest`, which would stand for your newest run.")
     try:
         for log in run.logs():
             for event in all_events(log):
-                if (
-                    event["type"] == "media"
-                    and "file" in event
-                    and not IMAGE.fullmatch(event["file"])
-                ):
-                    raise _Refusal(f"names an image outside run {run.id}: {event['file']}.")
+                _check_event(event, run)
         with _leaving_no_files(run):
             return Assessor().assess(run, afresh=True).description.name
     except NewerFormat as error:
         raise _Refusal("holds logs of a newer tracker. Upgrade tracker.") from error
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
         raise _Refusal(f"holds events in run {run.id} that tracker does not write.") from error
+
+
+def _check_event(event: Event, run: RunFolder) -> None:
+    if field := vetting.fault(event):
+        raise _Refusal(f"holds events in run {run.id} that tracker does not write: see {field}.")
+    if vetting.is_too_deep(event):
+        raise _Refusal(f"holds values in run {run.id} nested over {limits.NESTING} levels deep.")
+    if event["type"] == "media" and "file" in event and not IMAGE.fullmatch(event["file"]):
+        raise _Refusal(f"names an image outside run {run.id}: {event['file']}.")
 
 
 @contextlib.contextmanager
@@ -174,6 +182,12 @@ def _leaving_no_files(run: RunFolder) -> Iterator[None]:
 def _keep_what_is_new(staged: RunFolder, run: RunFolder) -> None:
     """Logs only ever grow, so of two versions of one the longer holds the shorter."""
     known = {log.name: log for log in run.logs()}
+    ours, theirs = ({log.name for log in one.logs() if not log.is_edit} for one in (run, staged))
+    if ours and theirs and ours.isdisjoint(theirs):
+        raise _Refusal(
+            f"holds a different run with the id {run.id}. To take it, run "
+            f"`tracker delete {run.id}`, or import it into another TRACKER_DIR."
+        )
     for log in staged.logs():
         if (old := known.get(log.name)) is None:
             continue

@@ -20,7 +20,7 @@ from tracker.exchange.records import (
     SourceRun,
 )
 from tracker.exchange.staging import Staging
-from tracker.exchange.text_files import readable
+from tracker.exchange.text_files import readable, size
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe.log import Log, encode, spell_non_finite
 from tracker.runners.probe.masking import mask
@@ -37,7 +37,7 @@ def write_run(source: SourceRun, origin: Path, staging: Staging, reading: Readin
         with staging.scratch() as scratch:
             staged = RunFolder(scratch / run_id)
             translation = _Translation(source, origin, reading, earlier, staged)
-            _write_log(staged, translation.events())
+            _write_log(staged, translation.events(), origin)
             if source.replaceable and translation.added and earlier.untaken:
                 continue  # not the same run grown longer, but another
             if translation.changed:
@@ -50,7 +50,7 @@ def write_run(source: SourceRun, origin: Path, staging: Staging, reading: Readin
     )
 
 
-def _write_log(staged: RunFolder, events: Iterator[_Event]) -> None:
+def _write_log(staged: RunFolder, events: Iterator[_Event], origin: Path) -> None:
     staged.path.mkdir()
     log = Log(staged.path, ROLE)
     log.close()
@@ -59,7 +59,10 @@ def _write_log(staged: RunFolder, events: Iterator[_Event]) -> None:
         if not file.tell():
             raise TrackerError(f"cannot write in {staged.path.parents[2]}.")
         for event in events:
-            file.write(encode({key: value for key, value in event.items() if value is not None}))
+            line = encode({key: value for key, value in event.items() if value is not None})
+            if len(line) > limits.RECORD_BYTES:
+                raise UsageError(f"{origin} has a record of over {size(limits.RECORD_BYTES)}.")
+            file.write(line)
 
 
 class _Translation:

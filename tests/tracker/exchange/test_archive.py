@@ -101,6 +101,16 @@ def test_an_archive_never_rewrites_a_log(tracker):
     assert tracker.files() == before
 
 
+def test_an_archive_adds_nothing_to_another_run_that_has_its_id(tracker, colleague):
+    for desk in (tracker, colleague):
+        WrittenRun(desk.data, run_id="sweep-1").step().end()
+    colleague("export", "-o", "theirs.zip")
+    before = tracker.files()
+    assert "a different run with the id sweep-1" in tracker.refusal("import", "theirs.zip")
+    assert "id `latest`" in tracker.refusal("import", handmade({"runs/latest/a.jsonl": LOG}))
+    assert tracker.files() == before
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -140,8 +150,9 @@ def test_nothing_but_logs_and_images_is_unpacked_and_never_as_a_link(tracker, tm
         (LOG + encode({"type": "media", "time": 2, "file": "../b.png"}), "an image outside run"),
         (LOG + encode({"type": "media", "time": 2, "file": 7}), "that tracker does not write"),
         (encode(PROCESS | {"format": 99}), "Upgrade tracker"),
+        (LOG + encode({"type": "run", "time": 2, "name": 7}), "`name` of `run`"),
     ],
-    ids=["image", "nonsense", "newer"],
+    ids=["image", "nonsense", "newer", "name"],
 )
 def test_one_bad_run_refuses_the_whole_archive(tracker, log, cause):
     assert cause in tracker.refusal("import", handmade({"runs/next/import-a.jsonl": log}))

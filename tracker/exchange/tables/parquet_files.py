@@ -13,24 +13,38 @@ from tracker.exchange import limits
 from tracker.exchange.records import Reading
 from tracker.exchange.tables.json_files import flattened
 from tracker.exchange.tables.table import Row, Table
+from tracker.exchange.text_files import size
+
+_BATCH_ROWS = 1024
 
 
 def read(path: Path, reading: Reading) -> Table:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            columns, length = file.schema_arrow.names, file.metadata.num_rows
+            columns = file.schema_arrow.names
+            if file.metadata.num_rows > limits.TABLE_ROWS:
+                raise UsageError(f"{path} has over {limits.TABLE_ROWS:,} rows. Split it.")
+            if _is_too_large(file):
+                raise UsageError(f"{path} unpacks to over {size(limits.TABLE_BYTES)}. Split it.")
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UsageError(f"{path} cannot be read as Parquet: {error}") from error
-    if length > limits.TABLE_ROWS:
-        raise UsageError(f"{path} has over {limits.TABLE_ROWS:,} rows. Split it.")
     return Table(path, "parquet", columns, functools.partial(_rows, path), place="row")
+
+
+def _is_too_large(file: pyarrow.parquet.ParquetFile) -> bool:
+    """A value that is repeated takes no room in the file, so only unpacking it tells."""
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    if sum(group.total_byte_size for group in groups) > limits.TABLE_BYTES:
+        return True
+    unpacked = itertools.accumulate(batch.nbytes for batch in file.iter_batches(_BATCH_ROWS))
+    return any(so_far > limits.TABLE_BYTES for so_far in unpacked)
 
 
 def _rows(path: Path, reading: Reading) -> Iterator[Row]:
     numbers = itertools.count(1)
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches():
+            for batch in file.iter_batches(_BATCH_ROWS):
                 for row in batch.to_pylist():
                     yield next(numbers), dict(flattened(row))
                 reading.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
