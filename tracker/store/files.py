@@ -90,7 +90,12 @@ class StoreFiles:
     def is_published(self, generation: str) -> bool:
         if self.link.is_symlink() and self.link.readlink() != self._snapshot(generation):
             return False
-        return self.link.exists() and (self.home / self._snapshot(generation)).exists()
+        try:
+            # The link is made last, so a snapshot that is newer has been written to since.
+            written = (self.home / self._snapshot(generation)).stat().st_mtime_ns
+            return written <= self.link.lstat().st_mtime_ns
+        except OSError:
+            return False
 
     def publish(self, generation: str) -> None:
         """Point the link at a new copy of the state."""

@@ -23,7 +23,7 @@ class NewerStore(TrackerError):
     def __init__(self) -> None:
         super().__init__(
             "the store in this data folder was written by a newer tracker and is left as it is. "
-            "Upgrade tracker."
+            "Upgrade tracker, or delete the folder `store` there to derive it again from the logs."
         )
 
 

@@ -109,6 +109,12 @@ def overwrite(path, start):
         file.write(b"\xff" * (path.stat().st_size - start))
 
 
+def damage_later(link):
+    """Later than the link was made, however coarse the file system's clock."""
+    overwrite(link, 0)
+    os.utime(link, (link.lstat().st_mtime + 2,) * 2)
+
+
 def a_segment(files):
     return next((files.segments / "steps").rglob("*.parquet"))
 
@@ -116,6 +122,7 @@ def a_segment(files):
 MISHAPS = {
     "folder deleted": lambda files: shutil.rmtree(files.folder),
     "link deleted": lambda files: files.link.unlink(),
+    "link overwritten": lambda files: damage_later(files.link),
     "state emptied": lambda files: files.state.write_bytes(b""),
     "header overwritten": lambda files: overwrite(files.state, 0),
     "blocks overwritten": lambda files: overwrite(files.state, files.state.stat().st_size // 2),
@@ -126,12 +133,14 @@ MISHAPS = {
 
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_a_deleted_or_corrupt_store_is_made_again_unasked(data, sealing, mishap):
-    WrittenRun(data).step(3).end()
+    WrittenRun(data).step(3).end().folder.edit(name="best", add_tags=["a"], notes="keep")
     expected, files = contents(synced(Store(data))), StoreFiles.serving(data)
     MISHAPS[mishap](files)
     assert contents(synced(Store(data))) == expected
     with duckdb.connect(files.link, read_only=True) as connection:
         assert connection.execute(COUNT).fetchall() == [(6,)]
+        described = connection.execute("SELECT name, tags, notes FROM runs").fetchall()
+    assert described == [("best", ["a"], "keep")]
 
 
 @pytest.mark.parametrize("name", ["lr=7,seed=1/step=3", "it's [1] *%20 é{a,b}", "why?/a\\b"])
