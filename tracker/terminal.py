@@ -35,7 +35,7 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     head = [click.style(finding.severity.upper(), fg=_COLOURS[finding.severity], bold=True)]
     head.append(click.style(finding.kind, bold=True))
     if finding.step is not None:
-        head.append(f"at {step_text(finding)}")
+        head.append(phrases.printable(f"at {step_text(finding)}"))
     if finding.attempt:
         head.append(f"of attempt {finding.attempt}")
     head.append(f"[{finding.id}]")
@@ -86,7 +86,8 @@ def coverage_lines(run: Assessment) -> list[str]:
             f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}); none has a copy "
             "to compare with."
         )
-    return [checked, *(phrases.printable(f"Not checked: {gap}") for gap in covered.not_checked)]
+    lines = [checked, *(f"Not checked: {gap}" for gap in covered.not_checked)]
+    return list(map(phrases.printable, lines))
 
 
 def summary_text(run: Assessment) -> str:
@@ -95,6 +96,5 @@ def summary_text(run: Assessment) -> str:
     if run.final_loss is not None:
         facts.append(f"final loss {run.final_loss:.4g}")
     facts.append(phrases.count(len(run.findings), "finding") if run.findings else "no findings")
-    name = phrases.printable(run.description.name)
-    head = f"Run {name} ({run.run_id}) {run.status}: {', '.join(facts)}."
-    return "\n".join([head, *coverage_lines(run)])
+    head = f"Run {run.description.name} ({run.run_id}) {run.status}: {', '.join(facts)}."
+    return "\n".join([phrases.printable(head), *coverage_lines(run)])

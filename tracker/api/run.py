@@ -1,8 +1,9 @@
 """The run as a script sees it."""
 
+import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -14,6 +15,7 @@ from tracker.api.recording import Recording
 from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
 from tracker.api.watch import watch
 from tracker.logs.description import Description
+from tracker.runners.probe import limits
 from tracker.runners.probe.script.counter import StepCounter
 from tracker.runners.probe.script.summary import STATISTICS
 from tracker.runners.probe.script.values import plain, whole_number
@@ -76,24 +78,23 @@ class Run:
         if recording is not None:
             metrics = recording.metrics
             others = recording.probe.guard.run(metrics.name, metrics.record, data, step, SOURCE)
-            for key, value in others or ():
-                self._log_media(recording, key, value, step)
+            if others:
+                for key, value in itertools.islice(_unlisted(others), limits.KEYS + 1):
+                    self._log_media(recording, key, value, step)
         elif self.disabled:
             self._summary.update(data)
         else:
             warn_once("finished", f"run {self.id} has finished; what is logged to it is dropped.")
 
     def _log_media(self, recording: Recording, key: str, value: Any, step: int) -> None:
-        if isinstance(value, list | tuple) and any(isinstance(v, Media | str) for v in value):
-            for index, item in enumerate(value):
-                self._log_media(recording, f"{key}.{index}", item, step)
-            return
         if isinstance(value, Unsupported):  # it has said so itself
             return
         try:
             media = as_media(value)
             if media is None or media.problem is not None:
                 raise ValueError(media.problem if media else f"its type is {type(value).__name__}")
+            if not recording.metrics.keys.admits(key):
+                return
             recording.metrics.record_media(key, step, media.fields(recording.folder))
         except (OSError, TypeError, ValueError) as error:
             warn_once(f"key {key}", f"{key!r} cannot be logged: {error}. The job goes on.")
@@ -245,6 +246,20 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name} ({self.id})>"
+
+
+def _unlisted(
+    items: Iterable[tuple[str, Any]], within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """A list of images or strings stands for each of them."""
+    for key, value in items:
+        if not (isinstance(value, list | tuple) and any(isinstance(v, Media | str) for v in value)):
+            yield key, value
+        elif len(within) < limits.NESTING and id(value) not in within:
+            numbered = ((f"{key}.{index}", item) for index, item in enumerate(value))
+            yield from _unlisted(numbered, (*within, id(value)))
+        else:
+            warn_once("nesting", f"lists nested over {limits.NESTING} levels are not logged.")
 
 
 def tag_tuple(tags: Any) -> tuple[str, ...]:

@@ -122,8 +122,13 @@ def _open(run_id: str | None, resume: object, given: dict[str, Any], disabled: b
     past = None
     if run_id is not None:
         from tracker.api.past import find_past
+        from tracker.logs.reader import NewerFormat
 
-        past = find_past(data, run_id, resume, rank)
+        try:
+            past = find_past(data, run_id, resume, rank)
+        except NewerFormat as error:
+            warn(printable(f"{error} The job goes on unrecorded."))
+            return Run(run_id, known, None, _forget)
     if past is not None:
         known = replace(past.description, name=past.description.name or known.name)
     if enclosing is not None:

@@ -73,5 +73,5 @@ def main() -> None:
         sys.exit(TrackerError.exit_code)
     except Exception:
         # Python's own exit code, 1, would read as a verdict or as the job's.
-        traceback.print_exc()
+        click.echo(printable(traceback.format_exc()), err=True, nl=False)
         sys.exit(TrackerError.exit_code)

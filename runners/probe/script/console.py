@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import re
 import sys
 import time
@@ -87,7 +88,18 @@ class Console(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
+        self._secrets: list[str] | None = None
         self.reset()
+
+    def hide(self, settings: Any = None) -> list[str]:
+        """Scripts print their arguments and config. Returns all that is hidden, longest first."""
+        from ..masking import secrets_in
+
+        known = self._secrets
+        if known is None:
+            known = [*secrets_in(getattr(sys, "argv", [])), *secrets_in(dict(os.environ))]
+        self._secrets = sorted({*known, *secrets_in(settings)}, key=len, reverse=True)
+        return self._secrets
 
     def reset(self) -> None:
         self._lines = {"stdout": Lines(), "stderr": Lines()}
@@ -143,6 +155,8 @@ class Console(Instrument):
 
     def _write(self, name: str, lines: list[str]) -> None:
         if lines:
+            for secret in self.hide() if self._secrets is None else self._secrets:
+                lines = [line.replace(secret, "***") for line in lines]
             self.probe.emit("console", stream=name, train_step=self.probe.completed, lines=lines)
 
     def on_exit(self) -> None:

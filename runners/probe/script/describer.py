@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
+from .console import Console
 from .values import abridged, entries, plain
 
 if TYPE_CHECKING:
@@ -61,9 +62,10 @@ class Describer(Instrument):
         for field, value in changes.items():
             if field in _DICTS:
                 value = plain(value)
-                self._waiting.setdefault(field, {}).update(
-                    mask(value) if field == "config" else value
-                )
+                if field == "config" and (masked := mask(value)) != value:
+                    self.probe.instrument(Console).hide(value)
+                    value = masked
+                self._waiting.setdefault(field, {}).update(value)
             elif field.endswith("_tags"):
                 self._waiting.setdefault(field, []).extend(map(str, value))
             elif value is not None and field not in given:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .. import readback, tensors
+from .. import limits, readback, tensors
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
 from ..log import SUFFIX
 from .describer import Describer
 from .echoes import ON_DEVICE, Echoes
+from .keys import Keys
 from .summary import Summary
-from .values import is_tensor, leaves, number
+from .values import TOO_DEEP, is_tensor, leaves, number
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -38,6 +40,7 @@ class Metrics(Instrument):
         self._since = time.time_ns()
         self._placed = False
         self._keys = 0
+        self.keys = Keys(self.probe)
         self._summary_due = 0.0
         self._echoes: Echoes | None = None
 
@@ -56,6 +59,10 @@ class Metrics(Instrument):
             else:
                 rest[key] = value
         on_device, others = _sort(rest, numbers) if rest else ({}, [])
+        if not self.keys.known.issuperset(numbers):
+            numbers = self.keys.admitted(numbers)
+        if on_device:
+            on_device = self.keys.admitted(on_device)
         if self._echoes is not None:
             is_new = functools.partial(self._echoes.is_new, step=step, source=source)
             numbers = {key: value for key, value in numbers.items() if is_new(key, value)}
@@ -151,7 +158,10 @@ def _sort(
 ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
     """Add what can be read now to `numbers`; return the scalars on a device, and the rest."""
     on_device, others = {}, []
-    for key, value in leaves(data):
+    # One more than fits, so that the refusal is said.
+    for key, value in itertools.islice(leaves(data), limits.KEYS + 1):
+        if value is TOO_DEEP:
+            continue
         readable = value
         if is_tensor(value):
             readable = tensors.local(value)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-_DEEPEST = 16  # levels of a config
+from .. import limits
+from ..log import warn
+
 _LARGEST_ARRAY = 256  # values of an array that a config spells out
+TOO_DEEP = object()  # yielded, so that whoever counts the leaves counts these too
 _EXACT = 2**63  # integers up to here stay integers
 
 
@@ -22,10 +26,13 @@ def leaves(
     within = (*within, id(data))
     for key, value in data.items():
         name = prefix + str(key)
-        if isinstance(value, Mapping) and id(value) not in within:
+        if not isinstance(value, Mapping) or id(value) in within:
+            yield name, value
+        elif len(within) < limits.NESTING:
             yield from leaves(value, f"{name}.", within)
         else:
-            yield name, value
+            refuse(f"values nested over the limit of {limits.NESTING} levels are not logged")
+            yield name, TOO_DEEP
 
 
 def is_tensor(value: Any) -> bool:
@@ -82,38 +89,68 @@ def abridged(value: Any) -> Any:
     return value
 
 
-def plain(value: Any, within: tuple[int, ...] = ()) -> Any:
+def plain(value: Any) -> Any:
     """A setting as JSON data; what has no such form becomes its text."""
-    if value is None or type(value) in (bool, str):
-        return value
-    if id(value) in within or len(within) > _DEEPEST:
-        return "..."
-    with contextlib.suppress(Exception):
-        return _plain(value, (*within, id(value)))
-    return f"<{type(value).__name__}>"
+    return _Walk().plain(value, ())
 
 
-def _plain(value: Any, within: tuple[int, ...]) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, (int, float)):
-        return number(value)
-    if isinstance(value, (bytes, os.PathLike)):
-        return os.fsdecode(value)
-    if callable(value) and hasattr(value, "__qualname__"):
-        return f"{value.__module__}.{value.__qualname__}"
-    if hasattr(value, "tolist") and hasattr(value, "shape"):
-        shape = tuple(value.shape)
-        if math.prod(shape) > _LARGEST_ARRAY:
-            return f"<{type(value).__name__} of shape {shape}>"
-        return plain(value.tolist(), within)
-    if _holds_settings(value):
-        return {key: plain(item, within) for key, item in (entries(value) or {}).items()}
-    if isinstance(value, (set, frozenset)):
-        return sorted((plain(item, within) for item in value), key=str)
-    if isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":
-        return [plain(item, within) for item in value]
-    return str(value)
+class _Walk:
+    """Counts what it visits: a few objects that refer to each other can stand for billions."""
+
+    def __init__(self) -> None:
+        self._left = limits.CONFIG_VALUES
+
+    def plain(self, value: Any, within: tuple[int, ...]) -> Any:
+        self._left -= 1
+        if value is None or type(value) in (bool, str):
+            return value
+        if id(value) in within:
+            return "..."
+        with contextlib.suppress(Exception):
+            return self._converted(value, (*within, id(value)))
+        return f"<{type(value).__name__}>"
+
+    def _converted(self, value: Any, within: tuple[int, ...]) -> Any:
+        if isinstance(value, enum.Enum):
+            return value.name
+        if isinstance(value, (int, float)):
+            return number(value)
+        if isinstance(value, (bytes, os.PathLike)):
+            return os.fsdecode(value)
+        if callable(value) and hasattr(value, "__qualname__"):
+            return f"{value.__module__}.{value.__qualname__}"
+        if hasattr(value, "tolist") and hasattr(value, "shape"):
+            shape = tuple(value.shape)
+            if math.prod(shape) > _LARGEST_ARRAY:
+                return f"<{type(value).__name__} of shape {shape}>"
+            return self.plain(value.tolist(), within)
+        if _holds_settings(value):
+            found = entries(value) or {}
+            if len(within) > 1 and self._is_too_much(found, within):
+                return "..."
+            return {key: self.plain(item, within) for key, item in found.items()}
+        is_set = isinstance(value, (set, frozenset))
+        if is_set or isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":
+            if self._is_too_much(value, within):
+                return "..."
+            items = [self.plain(item, within) for item in value]
+            return sorted(items, key=str) if is_set else items
+        return str(value)
+
+    def _is_too_much(self, items: Sized, within: tuple[int, ...]) -> bool:
+        if len(within) <= limits.NESTING and len(items) <= self._left:
+            return False
+        refuse(
+            f"part of a config or summary is stored as '...': it is over the limit of "
+            f"{limits.NESTING} levels or {limits.CONFIG_VALUES:,} values"
+        )
+        return True
+
+
+@functools.cache
+def refuse(what: str) -> None:
+    """Says it once."""
+    warn(f"{what}. The job goes on.")
 
 
 def _holds_settings(value: Any) -> bool:

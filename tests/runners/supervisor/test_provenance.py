@@ -68,6 +68,16 @@ def test_a_run_is_named_after_its_script(command, name):
         ("https://me:s@s@example.com/a?token=s&b=1", "https://***@example.com/a?token=***&b=1"),
         ("--config=hf_" + "a" * 30, "--config=***"),
         ("Authorization: Bearer abcdefghij", "Authorization: Bearer ***"),
+        (["-H", "Authorization: Basic bWU6cw==1"], ["-H", "Authorization: Basic ***"]),
+        ("curl -H 'X-Api-Key: s' --cfg={token: s}", "curl -H 'X-Api-Key: ***' --cfg={token: ***}"),
+        ("s3://id:s/s@bucket/a?sv=1&sig=abcdefgh%3D", "s3://***@bucket/a?sv=1&sig=***"),
+        (["wandb", "login", "ab" * 20], ["wandb", "login", "***"]),
+        (f"wandb login {'ab' * 20} && make", "wandb login *** && make"),
+        ("-----BEGIN RSA PRIVATE KEY-----\ns\n-----END", "***-----END"),
+        (
+            {"db_pass": "s", "api_keys": ["s"], "ACCESSTOKEN": "s"},
+            {"db_pass": "***", "api_keys": "***", "ACCESSTOKEN": "***"},
+        ),
         ('{"apiKey": "s", "lr": 1}', '{"apiKey": ***, "lr": 1}'),
         (
             {"hub": {"token": "s"}, "secrets": {"a": 1}},
@@ -86,6 +96,9 @@ def test_secrets_are_masked(given, stored):
         ["--use-auth-token", "--lr=0.1"],
         {"eos_token": "</s>", "pad_token_id": 0, "token": None, "betas": [0.9, 0.99], 3: "x"},
         "ssh://git@example.com/a.git",
+        "http://localhost:8080/model@v2",
+        "ValueError: invalid token: 5",
+        ["--commit", "ab" * 20, "--forward_pass", "2", "--num_tokens", "9", "--label_keys", "y"],
         "runs/task-0123456789abcdefghijklmn",
     ],
 )
