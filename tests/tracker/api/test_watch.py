@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+from tests.support.command_line import ROOT
 from tests.support.scripts import TRAINING
 
 OWN_UPDATE = """
@@ -93,3 +96,13 @@ def test_without_a_run_the_update_happens_and_the_user_is_told_once(scripts):
     """)
     assert done.stdout.split() == ["0", "1"]
     assert done.stderr.count("not recorded without `tracker run`") == 1
+
+
+def test_the_example_in_the_docs_records_its_steps(scripts, cli):
+    page = (ROOT / "docs" / "frameworks.md").read_text()
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    scripts.python(example)
+    assert cli.sql("SELECT step, lr, loss > 0 AS has_loss FROM steps ORDER BY step") == [
+        {"step": step, "lr": 0.1, "has_loss": True} for step in (1, 2, 3)
+    ]
+    assert cli.json("findings", "by-hand") == []
