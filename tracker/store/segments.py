@@ -1,7 +1,9 @@
 """Seals bulk rows into Parquet files that are never rewritten, so that the database stays small."""
 
 import contextlib
+import math
 import os
+import random
 import secrets
 import zlib
 from collections.abc import Collection, Iterable
@@ -15,6 +17,7 @@ from tracker.store.files import flush
 # In rows of about 20 bytes: when a table is sealed, and when an ended run's share of it is.
 TABLE_LIMIT = 200_000
 RUN_LIMIT = 10_000
+_COST_OF_A_FILE = 64 << 10  # opening one takes as long as reading this many bytes
 
 
 @dataclass(frozen=True)
@@ -108,11 +111,21 @@ class Segments:
         """Each file's name, and its CRC."""
         return dict(self._connection.execute("SELECT path, crc FROM internal.segments").fetchall())
 
-    def are_intact(self) -> bool:
+    def are_intact(self, most_bytes: float = math.inf) -> bool:
+        """With `most_bytes`, of as many as fit, drawn anew each time."""
+        files = list(self.listed().items())
+        random.Random().shuffle(files)
         try:
-            return all(_crc(self._folder / name) == crc for name, crc in self.listed().items())
+            for name, crc in files:
+                size = (self._folder / name).stat().st_size
+                if size <= most_bytes and _crc(self._folder / name) != crc:
+                    return False
+                most_bytes -= _COST_OF_A_FILE + (size if size <= most_bytes else 0)
+                if most_bytes <= 0:
+                    break
         except OSError:
             return False
+        return True
 
 
 def folder_of(table: str, run_id: str) -> str:

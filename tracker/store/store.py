@@ -1,5 +1,6 @@
 """The store as the rest of tracker sees it."""
 
+import contextlib
 import functools
 import tempfile
 import warnings
@@ -18,6 +19,7 @@ from tracker.store.files import StoreFiles
 from tracker.store.ledger import REVISIONS, Ledger, Survey
 from tracker.store.reading import Answer
 from tracker.store.run_rows import RunRow
+from tracker.store.segments import Segments
 from tracker.store.state import State, is_intact
 from tracker.store.view import View
 
@@ -41,6 +43,7 @@ _FAULTS_OF_THE_QUERY = (
 )
 # Noting that this many runs have settled is worth a commit of its own.
 _MANY_SETTLED = 100
+_SPOT_CHECK_BYTES = 16 << 20
 
 
 class Store:
@@ -50,6 +53,7 @@ class Store:
         self.data = data
         self._state = State()
         self._stopped: lock.HolderStopped | None = None
+        self._is_spot_checked = False
 
     def sync(self, wait: bool = True) -> None:
         """Import what is new. Without `wait`, do nothing while another sync is under way."""
@@ -116,10 +120,12 @@ class Store:
 
     def frame(self, sql: str, parameters: Parameters = ()) -> "pandas.DataFrame":
         """Like `rows`, as a DataFrame."""
+        self._spot_check()
         return self._query(lambda cursor: cursor.execute(sql, parameters or None).df())
 
     def ask(self, sql: str, *, sandboxed: bool = False, limit: int | None = None) -> Answer:
         """A user's query, cut at `limit` rows. `sandboxed` confines it to reading the store."""
+        self._spot_check()
         try:
             if sandboxed:
                 from tracker.store import sandbox
@@ -131,6 +137,7 @@ class Store:
 
     def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None:
         """Hand over a user's answer in parts. After a repair, `consume` is called anew."""
+        self._spot_check()
         try:
             self._query(lambda cursor: consume(reading.batches(cursor, sql)))
         except duckdb.Error as error:
@@ -138,6 +145,20 @@ class Store:
 
     def views(self) -> tuple[View, ...]:
         return views.VIEWS
+
+    def _spot_check(self) -> None:
+        """DuckDB reads a changed bit in a Parquet file as another value, with no error."""
+        if self._is_spot_checked:
+            return
+        self._is_spot_checked = True
+
+        def check(cursor: Connection) -> None:
+            if not Segments(cursor, self._files().segments).are_intact(_SPOT_CHECK_BYTES):
+                raise duckdb.IOException("a Parquet file has changed")
+
+        # `_query` repairs the store. Should that fail, the query itself may still be answered.
+        with contextlib.suppress(duckdb.Error):
+            self._query(check)
 
     def _has_data(self) -> bool:
         return (self.data.path / "runs").is_dir() or (self.data.path / "store").is_dir()

@@ -77,14 +77,33 @@ def test_a_migration_that_fails_leaves_the_store_as_it_was(data, cli, upgrade_tr
     assert state.read_bytes() == before
 
 
-def test_a_newer_store_is_refused_and_left_as_it_is(data, cli, tmp_path):
+def with_a_newer_schema(path):
+    with duckdb.connect(path) as connection:
+        connection.execute("UPDATE internal.alembic_version SET version_num = '9999'")
+
+
+def with_a_newer_duckdb(path):
+    with open(path, "r+b") as file:
+        file.seek(12)  # its storage version, after a checksum and four magic bytes
+        file.write((9999).to_bytes(8, "little"))
+
+
+@pytest.mark.parametrize("rewrite", [with_a_newer_schema, with_a_newer_duckdb])
+def test_a_newer_store_is_refused_and_left_as_it_is(data, cli, tmp_path, rewrite):
+    def stored():
+        return {path: path.read_bytes() for path in state.parent.rglob("*") if path.is_file()}
+
     run = WrittenRun(data).step()
     state = StoreFiles.serving(synced(Store(data)).data).state
-    with duckdb.connect(shutil.copy(state, tmp_path / "newer.duckdb")) as connection:
-        connection.execute("UPDATE internal.alembic_version SET version_num = '9999'")
-    before = (tmp_path / "newer.duckdb").replace(state).read_bytes()
-    run.step().end()
-    for command in (["runs"], ["sql", "SELECT 1"], ["rebuild"], ["delete", run.id, "--yes"]):
+    rewrite(shutil.copy(state, tmp_path / "newer.duckdb"))
+    (tmp_path / "newer.duckdb").replace(state)
+    before, logs = stored(), run.step().end().folder.logs()
+    for command in (
+        *(["runs"], ["sql", "SELECT 1"], ["rebuild"], ["tag", run.id, "a"]),
+        *(["delete", run.id, "--yes"], ["prune", "--older-than", "0s", "--yes"]),
+    ):
         error = cli.here(*command, code=125).stderr
         assert "newer tracker" in error and error.count("\n") == 1
-    assert state.read_bytes() == before and run.folder.logs()
+    if rewrite is with_a_newer_schema:
+        assert cli("run", "--", "echo", "trained").stdout == "trained\n"
+    assert (stored(), run.folder.logs()) == (before, logs)

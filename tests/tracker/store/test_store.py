@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import duckdb
 import pytest
 
 import tracker
+from tests.support.fuzzing import rounds
 from tests.support.history import contents, log_of_every_kind, synced
 from tests.support.scripts import TRAINING
 from tests.support.supervised import Supervised, python_job
@@ -141,6 +143,23 @@ def test_a_deleted_or_corrupt_store_is_made_again_unasked(data, sealing, mishap)
         assert connection.execute(COUNT).fetchall() == [(6,)]
         described = connection.execute("SELECT name, tags, notes FROM runs").fetchall()
     assert described == [("best", ["a"], "keep")]
+
+
+@rounds(2, 60)
+def test_a_changed_bit_anywhere_in_the_store_changes_no_answer(data, sealing, rounds):
+    def answers():
+        store = synced(Store(data))
+        return [store.ask(f"FROM {view} ORDER BY ALL").rows for view in ("steps", "checksums")]
+
+    WrittenRun(data, run_id="a").step(100).end()
+    expected, files = answers(), StoreFiles.serving(data)
+    for seed in range(rounds):
+        gc.collect()  # closes the store
+        path = files.state if seed % 2 else a_segment(files)
+        content = bytearray(path.read_bytes())
+        content[int(Random(seed).random() * len(content)) // (1 if seed else 8)] ^= 0x40
+        path.write_bytes(content)
+        assert answers() == expected, seed
 
 
 @pytest.mark.parametrize("name", ["lr=7,seed=1/step=3", "it's [1] *%20 é{a,b}", "why?/a\\b"])
