@@ -68,6 +68,7 @@ def _query(view: View, runs: Sequence[RunFolder]) -> str:
 
 def write_parquet(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
     """Returns the number of rows."""
+    store.spot_check()
     # By DuckDB, since pyarrow's statistics leave NaN out and so hide it from queries.
     try:
         [result] = store.rows(

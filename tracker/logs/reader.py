@@ -1,9 +1,10 @@
 """Reads whole, intact events from a log that may be growing, torn or damaged."""
 
+import contextlib
 from collections.abc import Iterator
 
 from tracker.errors import TrackerError
-from tracker.logs.folder import LogFile
+from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.identity import inferred_header
 from tracker.logs.lines import START, Event, intact, salvaged
 from tracker.runners.probe import limits
@@ -74,6 +75,13 @@ class LogReader:
 def header(log: LogFile) -> Event:
     """The `process` event that says who writes the log. Empty until it is there."""
     return next(iter(LogReader().read(log, limit=1)), {})
+
+
+def refuse_newer(run: RunFolder) -> None:
+    """Before adding to a run. Its latest log speaks for the rest, which may be thousands."""
+    with contextlib.suppress(OSError):
+        if logs := run.logs():
+            header(max(logs, key=lambda log: log.modified))
 
 
 def all_events(log: LogFile, reader: LogReader | None = None) -> Iterator[Event]:

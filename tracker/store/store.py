@@ -120,12 +120,12 @@ class Store:
 
     def frame(self, sql: str, parameters: Parameters = ()) -> "pandas.DataFrame":
         """Like `rows`, as a DataFrame."""
-        self._spot_check()
+        self.spot_check()
         return self._query(lambda cursor: cursor.execute(sql, parameters or None).df())
 
     def ask(self, sql: str, *, sandboxed: bool = False, limit: int | None = None) -> Answer:
         """A user's query, cut at `limit` rows. `sandboxed` confines it to reading the store."""
-        self._spot_check()
+        self.spot_check()
         try:
             if sandboxed:
                 from tracker.store import sandbox
@@ -137,7 +137,7 @@ class Store:
 
     def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None:
         """Hand over a user's answer in parts. After a repair, `consume` is called anew."""
-        self._spot_check()
+        self.spot_check()
         try:
             self._query(lambda cursor: consume(reading.batches(cursor, sql)))
         except duckdb.Error as error:
@@ -146,7 +146,7 @@ class Store:
     def views(self) -> tuple[View, ...]:
         return views.VIEWS
 
-    def _spot_check(self) -> None:
+    def spot_check(self) -> None:
         """DuckDB reads a changed bit in a Parquet file as another value, with no error."""
         if self._is_spot_checked:
             return

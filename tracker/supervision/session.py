@@ -14,6 +14,7 @@ from tracker.assessment import Assessment
 from tracker.cluster.launchers import Start
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
+from tracker.logs.reader import refuse_newer
 from tracker.runners.probe.checksums import library
 from tracker.runners.probe.log import Log
 from tracker.runners.probe.masking import mask
@@ -106,6 +107,8 @@ def _take_place(
     from tracker.cluster.seats import Wishes, take_seat
     from tracker.cluster.spools import Spool
 
+    if options.run_id:
+        refuse_newer(data.run(options.run_id))
     wishes = Wishes(options.run_id, options.storage, options.within)
     seat = take_seat(start, name, wishes, data, console.warn)
     return seat, Spool.create(seat.run_id, seat.storage, seat.pulse) if seat.storage else None

@@ -203,4 +203,5 @@ def test_a_run_with_a_newer_log_is_refused_by_name_and_the_others_show(data, sto
         store.assessment(newer.id)
     assert f"run {newer.id} cannot be read" in cli.here("runs").stderr
     assert "Upgrade tracker" in cli.here("tag", newer.id, "best", code=125).stderr
+    assert "Upgrade tracker" in cli("run", "--id", newer.id, "--", "true", code=125).stderr
     assert len(newer.logs()) == 1

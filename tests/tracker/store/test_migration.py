@@ -1,4 +1,7 @@
+import functools
+import operator
 import shutil
+from array import array
 from pathlib import Path
 
 import duckdb
@@ -84,8 +87,12 @@ def with_a_newer_schema(path):
 
 def with_a_newer_duckdb(path):
     with open(path, "r+b") as file:
-        file.seek(12)  # its storage version, after a checksum and four magic bytes
-        file.write((9999).to_bytes(8, "little"))
+        # Its first block: a checksum, four magic bytes, the storage version and more.
+        block = bytearray(file.read(4096)[8:])
+        block[4:12] = (500).to_bytes(8, "little")
+        hashes = (word * 0xBF58476D1CE4E5B9 % 2**64 for word in array("Q", block))
+        file.seek(0)
+        file.write(functools.reduce(operator.xor, hashes, 5381).to_bytes(8, "little") + block)
 
 
 @pytest.mark.parametrize("rewrite", [with_a_newer_schema, with_a_newer_duckdb])
