@@ -19,4 +19,21 @@ CASES = (
     zero(1, "fp16"),
     zero(2, "bf16", RATE, launcher="deepspeed --master_port {port}", variables={"LOCAL_SIZE": "2"}),
     zero(3, "fp16", RATE),
+    Case(
+        "deepspeed-pipeline",
+        "deepspeed_pipeline.py",
+        ("tied_modules.ends.weight", "3.bias"),
+        (Fault("untie", rank=None, parameter="tied_modules.ends.weight"),),
+        "deepspeed",
+        layout="pp2",
+    ),
+    Case(
+        "deepspeed-transformers",
+        "transformers_trainer.py --zero 3",
+        ("transformer.wte.weight", "transformer.h.0.attn.c_attn.weight"),
+        (),
+        "deepspeed",
+        reasons=(FLAT,),
+        metrics=("loss", "eval_loss"),
+    ),
 )

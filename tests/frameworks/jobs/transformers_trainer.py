@@ -4,7 +4,14 @@ import torch
 import transformers
 from witness import FAULT_RANK, FAULT_STEP, STEPS, options, report
 
-OPTIONS = options(resume="", logger="")
+OPTIONS = options(resume="", logger="", zero=0)
+ZERO = {
+    "zero_optimization": {"stage": OPTIONS.zero},
+    "bf16": {"enabled": "auto"},
+    "gradient_clipping": "auto",
+    "gradient_accumulation_steps": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+}
 
 
 class Witness(transformers.TrainerCallback):
@@ -59,6 +66,7 @@ arguments = transformers.TrainingArguments(
     load_best_model_at_end=True,
     report_to="tensorboard",
     run_name="tiny-gpt2",
+    deepspeed=ZERO if OPTIONS.zero else None,
 )
 trainer = Trainer(model, arguments, train_dataset=texts(40), eval_dataset=texts(8))
 trainer.add_callback(witness)
