@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import time
 from typing import Any
@@ -11,6 +12,10 @@ from ..models.optimizers import Optimizers
 from ..models.table import Table
 from ..tensors import capturing
 from .engine import Engine
+
+# torch's distributed checkpoints, torchtitan and DeepSpeed step once to make an optimizer's state.
+_PRIMING = re.compile(r"_?init\w*_optim\w*_states?")
+_MOST_FRAMES = 24
 
 
 class Steps(Instrument):
@@ -23,6 +28,7 @@ class Steps(Instrument):
         self._updating = self._nested = False
         self._engine: Engine | None = None  # whose step is under way
         self._engine_is_stale = False  # a backward pass has begun since: the step never ended
+        self._has_gradients = False  # a backward pass has begun since the last update
         self._roots: list[int] = []  # of the backward pass in progress
         self.on_rank()
         self.probe.when_imported(self, "torch", self._hook)
@@ -61,7 +67,7 @@ class Steps(Instrument):
         if self._roots == list(map(id, roots)):  # a torch function mode passes the call on
             return
         self._roots = list(map(id, roots))
-        self._stepped, self._engine_is_stale = [], True
+        self._stepped, self._engine_is_stale, self._has_gradients = [], True, True
         if self._ended_at is None:
             self._ended_at = time.perf_counter()
         self.probe.flush()
@@ -86,7 +92,17 @@ class Steps(Instrument):
             frame = frame.f_back
         return wrappers > 1
 
+    def _is_priming(self) -> bool:
+        frame = None if self._has_gradients else sys._getframe().f_back
+        for _ in range(_MOST_FRAMES):
+            if frame is None or _PRIMING.fullmatch(frame.f_code.co_name):
+                return frame is not None
+            frame = frame.f_back
+        return False
+
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._is_priming():
+            return
         if self._engine_is_stale:
             self._drop_engine()
         if self._engine is not None:
@@ -109,7 +125,7 @@ class Steps(Instrument):
                 self._show_gradients()
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self._engine is not None or (self._nested and self._is_inner()):
+        if self._engine is not None or self._is_priming() or (self._nested and self._is_inner()):
             return
         self._updating = False
         if self._recording():
@@ -222,6 +238,7 @@ class Steps(Instrument):
         probe, step = self.probe, self._step
         self._optimizers.know(optimizer).stepped = True
         self._stepped.append(step.optimizer_number)
+        self._has_gradients = False
         self._roots = self._roots if self._task_id() != -1 else []
         if self._stepped != [0]:
             step.fields["optimizers"] = list(self._stepped)
