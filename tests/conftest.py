@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.command_line import CommandLine
+from tests.support.scripts import Scripts
 from tracker.logs.folder import DataFolder
 
 settings.register_profile(
@@ -26,6 +27,11 @@ def data(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(data):
     return CommandLine(data)
+
+
+@pytest.fixture
+def scripts(data):
+    return Scripts(data)
 
 
 @pytest.fixture(scope="session")

@@ -75,11 +75,13 @@ class Roster:
                 process.settings = process.settings | {event["optimizer"]: event["groups"]}
             case "exit":
                 process.ended, process.exit_code = True, event.get("code")
+                process.was_dismissed = "dismissed" in event
             case "handover":
                 process.ended = True
                 self.handed_over.add(process.log)
             case "reaped" if gone := self._by_pid.get(process.beside(event["pid"])):
-                gone.ended, gone.exit_code = True, event.get("code", gone.exit_code)
+                if not gone.was_dismissed:
+                    gone.ended, gone.exit_code = True, event.get("code", gone.exit_code)
             case "signal":
                 node.signals.append(event)
             case "kill":

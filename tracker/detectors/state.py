@@ -86,6 +86,7 @@ class Process:
     # It wrote `exit` or `handover`, or the supervisor saw it end. A signal n gives the code -n.
     ended: bool = False
     exit_code: int | None = None
+    was_dismissed: bool = False  # its work was done, so how it was then ended says nothing
 
     @property
     def steps(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 from typing import Any
@@ -73,8 +72,7 @@ class Ray(TrainerAdapter):
     def _leave(self) -> None:
         """Ray kills a worker that is done, which would look like a crash or a hang."""
         if self.probe.journal.rank is not None:
-            atexit.unregister(self.probe.close)
-            self.probe.close()
+            self.probe.instrument(Endings).dismiss()
 
 
 def _recording(own: dict[str, str]) -> dict[str, str]:

@@ -26,7 +26,7 @@ class Endings(Instrument):
 
     def on_fork(self) -> None:
         self._code = 0
-        self._failed = False
+        self._failed = self._dismissed = False
 
     def _guarded(self, action: Callable[..., None], *args: Any) -> None:
         self.probe.guard.run(self.name, action, *args)
@@ -50,6 +50,12 @@ class Endings(Instrument):
 
     def exits_with(self, code: int) -> None:
         self._code = code
+
+    def dismiss(self) -> None:
+        """The process has done its work, and whoever started it will end it in its own way."""
+        self._dismissed = True
+        atexit.unregister(self.probe.close)
+        self.probe.close()
 
     def _hook_children(self, module: Any) -> None:
         """A child of `multiprocessing` calls no excepthook, and a forked one skips `atexit`."""
@@ -129,7 +135,9 @@ class Endings(Instrument):
         if self.probe.journal.rank is not None:
             self._count()
         if self.probe.journal.is_open:
-            self.probe.emit("exit", code=self._code)
+            self.probe.emit(
+                "exit", code=self._code, **{"dismissed": True} if self._dismissed else {}
+            )
 
 
 class _Exit:

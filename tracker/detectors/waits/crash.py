@@ -97,7 +97,7 @@ class Crash(Detector):
         if left.get("type") == "handover":
             return None
         code = self._reported[place][1] if place in self._reported else reaped.get("code")
-        code = left.get("code") if code is None else code
+        code = left.get("code") if code is None or process.was_dismissed else code
         if exception is not None and not exception.get("handled") and code != 0:
             return Failure(process, code, exception, exception["time"])
         if code == 0 or not (left or reaped or code):

@@ -134,3 +134,12 @@ def test_a_rank_that_vanishes_has_crashed_only_if_the_job_fails(code, expected):
     scene = Scene(1)
     scene.reap(0)
     assert len(ended(scene, code)) == expected
+
+
+@pytest.mark.parametrize(("said", "crashes"), [({"dismissed": True}, 0), ({}, 1)])
+def test_a_worker_that_is_killed_once_its_work_is_done_has_not_crashed(said, crashes):
+    scene = Scene(2)
+    for rank in (0, 1):
+        scene.tell(rank, "exit", code=0, **said)
+        scene.reap(rank, 1)
+    assert len(ended(scene, 0)) == crashes

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.support.scripts import Scripts
-
-
-@pytest.fixture
-def scripts(data):
-    return Scripts(data)
