@@ -80,9 +80,9 @@ class Analysis:
         self._roster.review(now)
         if self.state.over:  # until then, a torn line may be one that is being written
             damaged_lines += len(torn)
-            for process in map(self.processes.get, torn):
-                if process and process.exit_code == 0:  # so no kill tore it, and more is lost
-                    self._see_damage(process)
+            for writer in map(self.processes.get, torn):
+                if writer and writer.exit_code == 0:  # so no kill tore it, and more is lost
+                    self._see_damage(writer)
         self.advance()
         inspections = [inspection for _, inspection in sorted(self._inspections.items())]
         judged = (one for one in inspections if not one.attempt.is_mixed)

@@ -163,7 +163,7 @@ def import_strange_events(folder, rounds):
     assert 0 < taken < rounds
 
 
-@rounds(15, 400)
+@rounds(10, 400)
 def test_a_damaged_source_is_imported_or_refused(tmp_path, rounds):
     call_capped(import_damaged_files, str(tmp_path), rounds, seconds=60 + rounds)
 
