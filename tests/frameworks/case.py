@@ -8,7 +8,7 @@ from tests.frameworks.jobs.witness import FAULT_RANK, FAULT_STEP, STEPS
 JOBS = Path(__file__).parent / "jobs"
 # Reasons that only an adapter's declarations bring about.
 REPLICATED, SHARDED = "replicated on its device mesh", "sharded on its device mesh"
-FLAT = "a flat slice, as FSDP1 and ZeRO keep"
+FLAT, TIED = "a flat slice, as FSDP1 and ZeRO keep", "one tensor when the model was built"
 
 
 def torchrun(ranks):

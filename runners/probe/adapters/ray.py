@@ -41,7 +41,7 @@ class Ray(TrainerAdapter):
         elif module.__name__.endswith("thread_runner"):
             self.hear(module, "construct_user_exception_with_traceback", self._failing)
         else:
-            self.hear(module.RayLauncher, "_wrapping_function", after=self._leave)
+            self.hear(module.RayLauncher, "_wrapping_function", None, self._leave, self._failing)
 
     def _connecting(self, node: Any, *args: Any, mode: int = 1, **options: Any) -> None:
         self._is_driver = mode == _DRIVER_MODE

@@ -29,6 +29,7 @@ class TrainerAdapter(Adapter):
         attribute: str,
         before: Callable[..., None] | None = None,
         after: Callable[[], None] | None = None,
+        failed: Callable[[BaseException], None] | None = None,
     ) -> None:
         """Like `probe.wrap`, which needs torch. `before` runs ahead of the framework's loggers."""
         original = getattr(holder, attribute)
@@ -37,7 +38,12 @@ class TrainerAdapter(Adapter):
         def heard(*args: Any, **kwargs: Any) -> Any:
             if before is not None:
                 self.probe.guard.run(self.name, before, *args, **kwargs)
-            result = original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except Exception as error:
+                if failed is not None:
+                    self.probe.guard.run(self.name, failed, error)
+                raise
             if after is not None:
                 self.probe.guard.run(self.name, after)
             return result

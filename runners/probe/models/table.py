@@ -128,7 +128,8 @@ class Table:
     def _describe(self, model: str, slot: Slot, placements: Placements) -> dict[str, Any]:
         row = _row(model, slot.name, slot.parameter, placements)
         row["module"] = class_name(slot.module)
-        return {**row, **self._registry.tie(slot.module, slot.attribute, slot.name)}
+        # An adapter's word on a tie counts, since it is the same on every stage.
+        return {**self._registry.tie(slot.module, slot.attribute, slot.name), **row}
 
     def _assign(self, optimizer: Any, rows: dict[int, Any], placements: Placements) -> None:
         """Note who holds each parameter, and add those that belong to no module."""

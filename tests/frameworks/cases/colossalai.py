@@ -1,4 +1,4 @@
-from tests.frameworks.case import SHARDED, Case, Fault
+from tests.frameworks.case import SHARDED, TIED, Case, Fault
 
 NAMES = ("transformer.wte.weight", "transformer.h.1.attn.c_attn.weight", "transformer.ln_f.bias")
 
@@ -9,7 +9,7 @@ def hybrid(ranks, layout, options, *faults):
     job = f"colossalai_hybrid.py {options}"
     # It adds up the losses of microbatches in their own dtype.
     tolerance = 1e-3 if "fp16" in options else Case.tolerance
-    reasons = (SHARDED,) if "--tp" in options else ()
+    reasons = {"pp2": (TIED,), "tp2 × pp2": (TIED, SHARDED)}.get(layout, ())
     expected = {"layout": layout, "reasons": reasons, "tolerance": tolerance}
     return Case(name, job, NAMES, faults, "colossalai", launcher, ranks, **expected)
 

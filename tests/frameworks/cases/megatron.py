@@ -1,4 +1,4 @@
-from tests.frameworks.case import REPLICATED, SHARDED, Case, Fault
+from tests.frameworks.case import REPLICATED, SHARDED, TIED, Case, Fault
 
 NAMES = ("embedding.word_embeddings.weight", "decoder.layers.0.mlp.linear_fc1.weight")
 DRIFT = Fault(parameter="decoder.final_layernorm.bias")
@@ -7,7 +7,7 @@ UNTIE = Fault("untie", "tied_weight_desync", parameter="output_layer.weight")
 
 def gpt(name, layout, options, *faults):
     job = f"megatron_gpt.py {options}"
-    reasons = {"tp2": (SHARDED,), "dp2": (REPLICATED,)}.get(layout, ())
+    reasons = {"tp2": (SHARDED,), "dp2": (REPLICATED,), "pp2": (TIED,)}[layout]
     return Case(f"megatron-{name}", job, NAMES, faults, "megatron", layout=layout, reasons=reasons)
 
 

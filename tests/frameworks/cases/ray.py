@@ -28,7 +28,8 @@ CASES = (
     ),
     Case(
         "ray-lightning",
-        "on_loopback.py ray_train.py --loop lightning --package lightning.pytorch",
+        "on_loopback.py ray_train.py --loop lightning",
+        variables={"LIGHTNING_PACKAGE": "lightning.pytorch"},
         environment="trainers",
         **LIGHTNING,
     ),

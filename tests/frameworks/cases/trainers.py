@@ -22,7 +22,8 @@ CASES = (
     Case("lightning-ddp", "lightning_fit.py --precision 16-mixed", **LIGHTNING, faults=DRIFT),
     Case(
         "lightning-ddp_spawn",
-        "lightning_fit.py --package lightning.pytorch --strategy ddp_spawn --precision bf16-mixed",
+        "lightning_fit.py --strategy ddp_spawn --precision bf16-mixed",
+        variables={"LIGHTNING_PACKAGE": "lightning.pytorch"},
         environment="trainers",
         **LIGHTNING,
         faults=DRIFT,

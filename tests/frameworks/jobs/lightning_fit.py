@@ -8,10 +8,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from witness import FAULT_RANK, FAULT_STEP, STEPS, options, report
 
 EPOCHS, BATCH, ACCUMULATE, OVERFLOW_STEP = 2, 4, 2, 3
-OPTIONS = options(
-    package="pytorch_lightning", strategy="ddp", precision="32-true", logger="", resume=""
-)
-pl = importlib.import_module(OPTIONS.package)
+OPTIONS = options(strategy="ddp", precision="32-true", logger="", resume="")
+# Not an option, since Ray's workers import this file and have a command line of their own.
+pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "pytorch_lightning"))
 
 
 class Classifier(pl.LightningModule):
@@ -53,6 +52,10 @@ class Classifier(pl.LightningModule):
 
     def test_step(self, batch, index):
         self.log("test_loss", self.loss(batch), sync_dist=True)
+
+    def lr_scheduler_step(self, scheduler, *unused):
+        """Lightning 1.6 does not know torch 2's schedulers."""
+        scheduler.step()
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), lr=self.hparams.lr, momentum=0.9)

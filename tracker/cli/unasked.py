@@ -1,0 +1,49 @@
+"""`tracker run` as a Python starts it for itself: under TRACKER_RECORD, or as a task of `srun`."""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import click
+
+from tracker.errors import TrackerError
+from tracker.runners.probe import variables
+from tracker.supervision.console import Console
+from tracker.supervision.options import Options
+from tracker.supervision.unasked import RECORD_VARIABLE
+
+
+def main(command: list[str]) -> NoReturn:
+    from tracker.supervision.session import supervise
+
+    asked, relay = (os.environ.pop(name, "") for name in (RECORD_VARIABLE, variables.RELAY))
+    os.environ.pop(variables.RUN_FOLDER, None)
+    try:
+        options = _of_a_task(json.loads(relay)) if relay else _as_asked(asked)
+        code = supervise(command, replace(options, is_unasked=True)).exit_code
+    except TrackerError as error:  # the job has not been started
+        Console().warn(f"{error} The job goes on unrecorded.")
+        os.execv(command[0], command)
+    sys.exit(code)
+
+
+def _of_a_task(outer: dict[str, str]) -> Options:
+    run_id = Path(outer["folder"]).name
+    return Options(run_id=run_id, storage=outer["storage"], within=outer["node"], quiet=True)
+
+
+def _as_asked(asked: str) -> Options:
+    from tracker.cli.run import command, options_from
+
+    try:
+        words = shlex.split(asked) if asked.lstrip().startswith("-") else []
+        given = command.make_context(RECORD_VARIABLE, words, help_option_names=[]).params
+    except (ValueError, click.ClickException) as error:
+        raise TrackerError(f"{RECORD_VARIABLE} cannot be read: {str(error).rstrip('.')}.") from None
+    if extra := given.pop("job"):
+        raise TrackerError(f"{RECORD_VARIABLE} takes options only, not {extra[0]!r}.")
+    return options_from(**given)
