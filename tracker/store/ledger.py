@@ -90,7 +90,8 @@ class Survey:
         if entry and entry.settled == stat.st_mtime_ns:
             return
         logs = folder.logs()
-        if not logs:
+        # A log stays empty if its writer is killed at once, and then nothing could end the run.
+        if not any(log.size for log in logs):
             if entry:
                 self.gone.append(folder.id)
         elif not entry or entry.live or entry.signature != signature(logs):

@@ -2,7 +2,6 @@ import functools
 import operator
 import shutil
 from array import array
-from pathlib import Path
 
 import duckdb
 import pytest
@@ -10,23 +9,14 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
 from tests.support.history import contents, synced
+from tests.support.revisions import later_tracker
 from tests.support.writing import WrittenRun
-from tracker import migrations
-from tracker.store import Store, change, ledger, migration, schema
-from tracker.store import store as store_module
+from tracker.store import Store, ledger, migration, schema
 from tracker.store.files import StoreFiles
 
 COLUMNS = """SELECT table_name, column_name, data_type FROM duckdb_columns()
     JOIN duckdb_tables() USING (table_name, table_oid) WHERE table_name <> 'alembic_version'
     ORDER BY table_name, column_index"""
-
-NEXT_REVISION = """
-from alembic import op
-revision, down_revision = "next", "{head}"
-def upgrade():
-    op.execute("ALTER TABLE internal.steps ADD COLUMN energy DOUBLE")
-    op.execute("{more}")
-"""
 
 
 def test_the_revisions_build_exactly_the_declared_schema(history):
@@ -44,16 +34,12 @@ def test_the_ledger_lists_every_revision():
 
 @pytest.fixture
 def upgrade_tracker(tmp_path, monkeypatch):
-    """Makes this process a later tracker, with one more revision."""
+    """Makes this process a later tracker, with more revisions."""
 
     def upgrade(more="SELECT 1"):
-        folder = shutil.copytree(Path(migrations.__file__).parent, tmp_path / "migrations")
-        revision = NEXT_REVISION.format(head=ledger.REVISIONS[-1], more=more)
-        (folder / "versions" / "next.py").write_text(revision)
-        monkeypatch.setattr(migrations, "__file__", str(folder / "__init__.py"))
-        revisions = (*ledger.REVISIONS, "next")
-        for module in (ledger, change, store_module):
-            monkeypatch.setattr(module, "REVISIONS", revisions)
+        changes = ["ALTER TABLE internal.steps ADD COLUMN energy DOUBLE", more]
+        for name, value in later_tracker(tmp_path / "migrations", changes).items():
+            monkeypatch.setattr(name, value)
 
     return upgrade
 

@@ -1,0 +1,28 @@
+"""Stands in for a later tracker, whose store has more revisions."""
+
+import shutil
+from pathlib import Path
+
+from tracker import migrations
+from tracker.store.ledger import REVISIONS
+
+_REVISION = """
+from alembic import op
+revision, down_revision = {name!r}, {before!r}
+def upgrade():
+    op.execute({statement!r})
+"""
+
+
+def later_tracker(folder, statements):
+    """The constants that differ in it, by full name. Each statement is one revision."""
+    shutil.copytree(Path(migrations.__file__).parent, folder, dirs_exist_ok=True)
+    revisions = list(REVISIONS)
+    for statement in statements:
+        name = f"later{len(revisions)}"
+        source = _REVISION.format(name=name, before=revisions[-1], statement=statement)
+        (folder / "versions" / f"{name}.py").write_text(source)
+        revisions.append(name)
+    modules = ("ledger", "change", "store")
+    constants = {f"tracker.store.{module}.REVISIONS": tuple(revisions) for module in modules}
+    return constants | {"tracker.migrations.__file__": str(folder / "__init__.py")}
