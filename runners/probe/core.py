@@ -26,7 +26,12 @@ class Probe:
         self._outbox = Outbox(self.journal.write)
         self._held: list[dict[str, Any]] = []
         self._imports = ImportWatcher()
-        self._instruments = {kind: kind(self) for kind in instruments}
+        self._instruments = {kind: kind.__new__(kind) for kind in instruments}
+        for kind, instrument in self._instruments.items():
+            try:  # even if it is switched off, since others read it
+                kind.__init__(instrument, self)
+            except Exception as error:
+                self.guard.turn_off(kind.name, error)
         self._run: Hook = self.guard.run
         self._uncompiled: set[CodeType] = set()
         self._listeners: dict[str, list[tuple[str, Hook]]] = {}
@@ -53,6 +58,8 @@ class Probe:
             self.completed = 0
             if self.guard.switched_off:
                 self.emit("switched_off", instruments=self.guard.switched_off)
+            for failure in list(self.guard.failures):  # the new log must say what it will lack
+                self.emit("instrument_failed", **failure)
             self.tell("on_rank")
 
     def emit(self, kind: str, /, **fields: Any) -> None:
@@ -154,8 +161,7 @@ class Probe:
     def move_to(self, folder: str | None) -> None:
         """End this run's log and start afresh in another run's folder; None stops recording."""
         self.guard.run("readback", self.flush, True)
-        self.journal.forget()
-        self.journal.folder = folder
+        self.journal.move_to(folder)
         self.completed = 0
 
     def close(self) -> None:
@@ -163,7 +169,7 @@ class Probe:
         self.tell("on_exit")
 
     def forked(self) -> None:
-        self.journal.forget()
+        self.journal.forked(has_trained=self.completed > 0)
         self.completed = 0
         self._held.clear()
         self._outbox.clear()

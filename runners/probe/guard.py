@@ -17,6 +17,7 @@ class Guard:
         self._journal = journal
         self.switched_off = sorted(os.environ.get(variables.OFF, "").replace(",", " ").split())
         self.off = set(self.switched_off)
+        self.failures: list[dict[str, Any]] = []
 
     def run(self, instrument: str, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if instrument in self.off:
@@ -26,14 +27,17 @@ class Guard:
         except Exception as error:
             if _from_signal_handler(error):
                 raise
-            self.off.add(instrument)
-            reason = f"{type(error).__name__}: {error}"
-            warn(f"the {instrument} instrument failed and is now off ({reason}). The job goes on.")
-            self._journal.write(
-                "instrument_failed",
-                {"instrument": instrument, "reason": reason, "traceback": traceback.format_exc()},
-            )
+            self.turn_off(instrument, error)
             return None
+
+    def turn_off(self, instrument: str, error: Exception) -> None:
+        """Call it while the error is being handled."""
+        self.off.add(instrument)
+        reason = f"{type(error).__name__}: {error}"
+        warn(f"the {instrument} instrument failed and is now off ({reason}). The job goes on.")
+        failure = {"instrument": instrument, "reason": reason, "traceback": traceback.format_exc()}
+        self.failures.append(failure)
+        self._journal.write("instrument_failed", failure)
 
 
 def _from_signal_handler(error: Exception) -> bool:

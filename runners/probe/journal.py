@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import platform
+import socket
 import sys
 from typing import Any
 
 from . import variables
 from .attempts import claim_attempt
-from .log import Log, warn
+from .log import Log, host_in_name, warn
 
 
 def launched_place() -> tuple[int, int] | None:
@@ -31,6 +32,20 @@ def joined_place() -> tuple[int, int] | None:
     return None
 
 
+def _serves_a_rank(folder: str) -> bool:
+    """Whether this is a DataLoader's worker, or a rank among several has started it."""
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    if worker_info is not None and worker_info() is not None:
+        return True
+    if os.environ.get("WORLD_SIZE", "1") == "1" or joined_place():
+        return False
+    parents = f"rank-{host_in_name(socket.gethostname())}-{os.getppid()}-"
+    try:
+        return any(name.startswith(parents) for name in os.listdir(folder))
+    except OSError:
+        return False
+
+
 class Journal:
     """This process's log: a driver's until the process takes a rank."""
 
@@ -40,6 +55,7 @@ class Journal:
         self.world_size = 1
         self._log: Log | None = None
         self._unwritable = False
+        self._is_bystander = False  # a rank's child, and no rank unless it joins a group itself
         self._hide_rank_from_children()
 
     @property
@@ -50,6 +66,13 @@ class Journal:
     def path(self) -> str | None:
         return self._log.path if self._log else None
 
+    def may_train(self) -> bool:
+        """Whether this process's steps are the run's."""
+        if self.rank is not None or self.folder is None:
+            return self.rank is not None
+        self._is_bystander = self._is_bystander or _serves_a_rank(self.folder)
+        return not self._is_bystander
+
     def write(self, kind: str, fields: dict[str, Any]) -> None:
         if self._log is None and self.folder is not None and not self._unwritable:
             self._open(self.folder, "driver")
@@ -58,7 +81,7 @@ class Journal:
 
     def take_rank(self, place: tuple[int, int] | None = None) -> bool:
         """Become a rank, in a new log. False if this process is that rank already."""
-        if self.folder is None:
+        if self.folder is None or (place is None and not self.may_train()):
             return False
         place = place or joined_place()
         if self.rank is not None and place in (None, (self.rank, self.world_size)):
@@ -71,8 +94,17 @@ class Journal:
         self._open(self.folder, "rank", attempt=attempt, rank=self.rank, world_size=self.world_size)
         return True
 
+    def forked(self, has_trained: bool) -> None:
+        """The log, the rank and the process group are the parent's."""
+        self._is_bystander |= has_trained or self.world_size > 1
+        self.forget()
+
+    def move_to(self, folder: str | None) -> None:
+        """A run that a rank's child starts for itself is its own."""
+        self.forget()
+        self.folder, self._is_bystander = folder, False
+
     def forget(self) -> None:
-        """Have no log and no rank, as after a fork, where they are the parent's."""
         if self._log is not None:
             self._log.close()
         self._log, self.rank, self.world_size = None, None, 1

@@ -7,6 +7,7 @@ Only `write` is replaced, on the stream itself. The job keeps the very same obje
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -83,6 +84,12 @@ class Allowance:
         return [f"[tracker: too much output; lines not recorded: {dropped}]"] if dropped else []
 
 
+class _Write(functools.partial):  # type: ignore[type-arg]
+    def __reduce__(self) -> Any:
+        """As the stream's own method: cloudpickle would take the probe along."""
+        return getattr, (self.args[0], "write")
+
+
 class Console(Instrument):
     name = "console"
 
@@ -129,14 +136,14 @@ class Console(Instrument):
             return
         original, run = stream.write, self.probe.guard.run
 
-        def write(text: Any, /) -> Any:
+        def write(_: Any, text: Any, /) -> Any:
             written = original(text)
             if self._listening:
                 run(self.name, self._heard, name, text)
             return written
 
         with contextlib.suppress(AttributeError):
-            stream.write = write
+            stream.write = _Write(write, stream)
 
     def _heard(self, name: str, text: Any) -> None:
         if isinstance(text, str) and (lines := self._lines[name].add(text)):

@@ -188,7 +188,7 @@ class Steps(Instrument):
                 self.probe.emit("captured", step=self.probe.completed + 1)
             self._captured = True
             return False
-        return self.probe.journal.folder is not None
+        return self.probe.journal.may_train()
 
     def _begin(self, optimizer: Any, early: bool = False) -> None:
         self.probe.take_rank()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import atexit
 import functools
+import os
 import sys
 from typing import Any, Callable, NoReturn
 
 from ..instrument import Instrument
 from ..journal import launched_place
+from ..script import Console, Metrics
 from . import errors
 from .calls import Calls
 from .collectives import Collectives
@@ -26,7 +28,7 @@ class Endings(Instrument):
 
     def on_fork(self) -> None:
         self._code = 0
-        self._failed = self._dismissed = False
+        self._failed = self._dismissed = self._has_ended = False
 
     def _guarded(self, action: Callable[..., None], *args: Any) -> None:
         self.probe.guard.run(self.name, action, *args)
@@ -42,6 +44,15 @@ class Endings(Instrument):
 
         sys.excepthook = excepthook
         sys.exit = _Exit(sys.exit, functools.partial(self._guarded, self._exiting))
+        os._exit = _ExitAtOnce(os._exit, functools.partial(self._guarded, self._vanishing))
+
+    def _vanishing(self, code: Any) -> None:
+        """A watchdog may call `os._exit` in a job that is stuck, so nothing here may wait."""
+        if self.probe.journal.is_open and not self._has_ended and isinstance(code, int):
+            self.probe.release_step()
+            for kind in (Metrics, Console):
+                self.probe.guard.run(kind.name, self.probe.instrument(kind).on_exit)
+            self.probe.emit("exit", code=code & 0xFF)
 
     def _exiting(self, stop: SystemExit) -> None:
         if _code_of(stop) and self.probe.journal.is_open:
@@ -128,6 +139,7 @@ class Endings(Instrument):
             self.probe.emit("issued", issued=issued)
 
     def on_exit(self) -> None:
+        self._has_ended = True
         # Set for an uncaught exception even where the script has replaced the excepthook.
         error = getattr(sys, "last_value", None)
         if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
@@ -156,6 +168,24 @@ class _Exit:
 
     def __reduce__(self) -> str:
         return "exit"
+
+
+class _ExitAtOnce:
+    """Stands in for `os._exit`, which skips `atexit`."""
+
+    def __init__(self, leave: Callable[[int], NoReturn], see: Callable[[int], None]) -> None:
+        functools.update_wrapper(self, leave)
+        self.__module__ = "os"  # where a pickle finds it
+        self._leave, self._see = leave, see
+
+    def __call__(self, status: int) -> NoReturn:
+        try:
+            self._see(status)
+        finally:
+            self._leave(status)
+
+    def __reduce__(self) -> str:
+        return "_exit"
 
 
 class _Uncaught:

@@ -55,8 +55,8 @@ class Heartbeat(Instrument):
 
     def _run(self, stop: threading.Event) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
-        pulse, wait = Pulse(self), TICK_S
-        while wait and not stop.wait(wait) and self.probe.journal.rank is not None:
+        pulse, wait = self.probe.guard.run(self.name, Pulse, self), TICK_S
+        while pulse and wait and not stop.wait(wait) and self.probe.journal.rank is not None:
             wait = self.probe.guard.run(self.name, pulse.tick)
 
 

@@ -51,10 +51,10 @@ class Standing:
                 self.overflows.append(event["step"])
             case "exception":
                 self.failed = True
-            case "instrument_failed" | "switched_off":
-                self.has_pulse &= "heartbeat" not in event.get(
-                    "instruments", [event.get("instrument")]
-                )
+            case "instrument_failed":  # without steps, a job that trains shows no progress
+                self.has_pulse &= event["instrument"] not in ("heartbeat", "steps")
+            case "switched_off":
+                self.has_pulse &= "heartbeat" not in event["instruments"]
 
     def _if_current(self, event: Event) -> Event:
         is_current = event.get("progress") == self.progress and event["step"] > self.process.steps
