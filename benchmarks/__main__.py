@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import browsing, checksums, keeping_up, scalars, storage, training
+from benchmarks import browsing, checksums, endurance, keeping_up, scalars, storage, training
 from benchmarks.results import Row, rewrite
 from benchmarks.workspace import ROOT, Workspace
 
@@ -22,6 +22,7 @@ BENCHMARKS: dict[str, Callable[[Workspace], list[Row]]] = {
     "small": training.small,
     "checksum": checksums.checksum,
     "memory": training.memory,
+    "endurance": endurance.endurance,
     "start": training.start_and_end,
     "log": scalars.log,
     "ranks": keeping_up.thousand_ranks,

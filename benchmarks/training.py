@@ -1,6 +1,5 @@
 """What recording costs a real job: step time, memory, start and end, and the wait for a finding."""
 
-import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -97,21 +96,14 @@ def small(workspace: Workspace) -> list[Row]:
 
 
 def memory(workspace: Workspace) -> list[Row]:
-    def peaks(prefix: list[str], width: int, steps: int) -> list[float]:
-        job = script("linear", "--width", width, "--steps", steps)
-        printed = output([*prefix, sys.executable, *job], environment(workspace.new_data()))
-        return [peak / 1e6 for peak in json.loads(printed)]
+    def peak(prefix: list[str], width: int) -> float:
+        job = script("linear", "--width", width, "--steps", 10)
+        return int(output([*prefix, sys.executable, *job], environment(workspace.new_data()))) / 1e6
 
-    with ThreadPoolExecutor() as pool:
-        long = pool.submit(peaks, RECORDED, 8, 100_000)
-        extra = [peaks(RECORDED, width, 10)[-1] - peaks([], width, 10)[-1] for width in (8, 8192)]
-    growth = long.result()[-1] - long.result()[0]
-    measured = (
-        f"{extra[0]:.0f} MB with a tiny model, {extra[1]:.0f} MB with 540 MB of weights; "
-        f"{growth:+.1f} MB from step 10,000 to 100,000"
-    )
-    met = max(extra) <= 50 and growth <= 2
-    return [Row("Extra memory in a rank", measured, "peak without tracker", "≤ 50 MB, flat", met)]
+    extra = [peak(RECORDED, width) - peak([], width) for width in (8, 8192)]
+    measured = f"{extra[0]:.0f} MB with a tiny model, {extra[1]:.0f} MB with 540 MB of weights"
+    met = max(extra) <= 50
+    return [Row("Extra memory in a rank", measured, "peak without tracker", "≤ 50 MB", met)]
 
 
 def start_and_end(workspace: Workspace) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Trains two linear layers in one process. Prints its peak memory after each tenth of the steps."""
+"""Trains two linear layers in one process. Prints its peak memory."""
 
 import argparse
 
@@ -16,14 +16,11 @@ def main() -> None:
 
     model = nn.Sequential(nn.Linear(args.width, args.width), nn.Linear(args.width, args.width))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    peaks = []
-    for _ in range(10):
-        for _ in range(args.steps // 10):
-            optimizer.zero_grad()
-            (model(torch.randn(1, args.width)) - 1).square().mean().backward()
-            optimizer.step()
-        peaks.append(peak_bytes())
-    print(peaks)
+    for _ in range(args.steps):
+        optimizer.zero_grad()
+        (model(torch.randn(1, args.width)) - 1).square().mean().backward()
+        optimizer.step()
+    print(peak_bytes())
 
 
 if __name__ == "__main__":

@@ -221,7 +221,7 @@ def test_kills_of_each_target_lose_and_double_nothing(ordeal):
     ordeal.kill_whole_job()
     ordeal.kill_ranks(2)
     ordeal.kill_importer(Fuse("sealing", call=1, operations=2))
-    ordeal.kill_supervisor(Fuse("compressing", operations=3))
+    ordeal.kill_supervisor(Fuse("compressing", operations=5))
     ordeal.kill_migration(Fuse("committing"))
     ordeal.kill_migration(Fuse("publishing", operations=3))
     ordeal.kill_import_of_a_file(Fuse("importing a file", operations=4))
