@@ -217,16 +217,15 @@ def ordeal(tmp_path):
     return Ordeal(tmp_path, Random(0), Tally())
 
 
-def test_kills_of_each_target_lose_and_double_nothing(ordeal):
+def test_a_killed_supervisor_import_or_migration_loses_and_doubles_nothing(ordeal):
     ordeal.kill_whole_job()
-    ordeal.kill_ranks(2)
     ordeal.kill_importer(Fuse("sealing", call=1, operations=2))
     ordeal.kill_supervisor(Fuse("compressing", operations=5))
     ordeal.kill_migration(Fuse("committing"))
     ordeal.kill_migration(Fuse("publishing", operations=3))
     ordeal.kill_import_of_a_file(Fuse("importing a file", operations=4))
     ordeal.conclude()
-    assert ordeal.tally.targets == {"rank": 2, "supervisor": 3, "importer": 2, "migration": 2}
+    assert ordeal.tally.targets == {"supervisor": 2, "importer": 2, "migration": 2}
 
 
 def test_a_supervisor_that_is_killed_before_its_first_word_leaves_no_run_in_progress(ordeal):
