@@ -33,7 +33,12 @@ class Monitor:
         self._publisher = published.Publisher(folder)
 
     def poll(self) -> Assessment:
-        began, logs = time.time(), self._logs()
+        # The marks first: a log has been mended by the time that its mark goes.
+        began, cut, logs = time.time(), self.folder.cut_logs(), self._logs()
+        if not self._readers.keys() <= {log.name for log in logs}:  # a deleted log is not silent
+            self.analysis, self._readers = Analysis(self.folder.id), {}
+        if cut or self.folder.takes_no_more():
+            self.analysis.state.unwritable_at = began
         # What the supervisor says has ended must be read before the ended processes' last words.
         if self._read([log for log in logs if log.name.startswith("supervisor-")]):
             logs = self._logs()
@@ -42,7 +47,7 @@ class Monitor:
         damaged = sum(reader.damaged for reader in self._readers.values())
         torn = [name for name, reader in self._readers.items() if reader.is_torn]
         # Not the time after reading: a long read would make every log seem silent.
-        run = self.analysis.assess(began, damaged, torn)
+        run = self.analysis.assess(began, damaged, torn, cut)
         if run.ended_at is not None and self._was_live and self.analysis.has_missed_steps:
             self.analysis, self._readers, self._was_live = Analysis(self.folder.id), {}, False
             return self.poll()

@@ -14,7 +14,11 @@ if __name__ == "sitecustomize" and sys.version_info[0] >= 3:
         try:
             if "TRACKER_RELAY" in os.environ:
                 _folder = __import__(_PACKAGE + ".handover").handover.relay(_folder)
+            elif "TRACKER_SHARED_FOLDER" in os.environ and not os.path.isdir(_folder):
+                _folder = os.environ["TRACKER_RUN_FOLDER"] = os.environ["TRACKER_SHARED_FOLDER"]
             __import__(_PACKAGE + ".assembly").assembly.install(_folder)
+            _home = os.path.dirname(__file__)
+            sys.path_importer_cache[_home] = __import__(_PACKAGE).imports.NothingElse()
         except Exception as _error:
             if sys.stderr is not None:
                 sys.stderr.write("tracker: this process goes unrecorded: " + repr(_error) + "\n")

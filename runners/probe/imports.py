@@ -44,6 +44,13 @@ class ImportWatcher:
             callback(sys.modules[name])
 
 
+class NothingElse:
+    """The finder for the probe's place on `sys.path`, which may be a folder that stalls."""
+
+    def find_spec(self, name: str, target: Any = None) -> None:
+        return None
+
+
 class _Follower:
     """Stands in for a loader until the module runs, and leaves no trace in it."""
 

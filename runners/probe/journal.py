@@ -10,7 +10,8 @@ from typing import Any
 
 from . import variables
 from .attempts import claim_attempt
-from .log import Log, host_in_name, warn
+from .lasting import LastingLog
+from .log import host_in_name
 
 
 def launched_place() -> tuple[int, int] | None:
@@ -53,8 +54,7 @@ class Journal:
         self.folder: str | None = folder  # None while no run is being recorded
         self.rank: int | None = None
         self.world_size = 1
-        self._log: Log | None = None
-        self._unwritable = False
+        self._log: LastingLog | None = None
         self._is_bystander = False  # a rank's child, and no rank unless it joins a group itself
         self._hide_rank_from_children()
 
@@ -74,7 +74,7 @@ class Journal:
         return not self._is_bystander
 
     def write(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._log is None and self.folder is not None and not self._unwritable:
+        if self._log is None and self.folder is not None:
             self._open(self.folder, "driver")
         if self._log is not None:
             self._log.write(kind, fields)
@@ -118,16 +118,11 @@ class Journal:
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)
         if variables.NODE in os.environ:
             identity["node"] = os.environ[variables.NODE]
-        try:
-            self._log = Log(
-                folder,
-                role,
-                parent=os.getppid(),
-                python=platform.python_version(),
-                torch=torch_version and str(torch_version),
-                **identity,
-            )
-        except OSError as error:
-            if not self._unwritable:
-                warn(f"cannot write in {folder}: {error}. The job goes on unrecorded.")
-            self._log, self._unwritable = None, True
+        self._log = LastingLog(
+            folder,
+            role,
+            parent=os.getppid(),
+            python=platform.python_version(),
+            torch=torch_version and str(torch_version),
+            **identity,
+        )

@@ -70,6 +70,10 @@ def warn(message: str) -> None:
         os.write(2, f"tracker: {message}\n".encode(errors="replace"))
 
 
+def stamp() -> float:
+    return time.time_ns() // 100_000 / 10_000
+
+
 def host_in_name(host: str) -> str:
     return re.sub(r"[^A-Za-z0-9.]", "_", host)
 
@@ -83,33 +87,52 @@ class Log:
 
     def __init__(self, folder: str | os.PathLike[str], role: str, **identity: Any) -> None:
         host, pid = socket.gethostname(), os.getpid()
-        name = f"{role}-{host_in_name(host)}-{pid}-{time.time_ns():x}{SUFFIX}"
-        self.path = os.path.join(folder, name)
+        self._writer = f"{role}-{host_in_name(host)}-{pid}"
+        self.path = self._new_path(folder)
         self._lost = 0
-        self._warned = self._warned_of_size = False
-        self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+        self._warned = self._warned_of_size = self._is_torn = False
+        self._file = self._create()
         self.write(
             "process", {"format": FORMAT, "role": role, "host": host, "pid": pid, **identity}
         )
 
+    def _new_path(self, folder: str | os.PathLike[str]) -> str:
+        return os.path.join(folder, f"{self._writer}-{time.time_ns():x}{SUFFIX}")
+
+    def _create(self) -> int:
+        return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+
     def write(self, kind: str, fields: dict[str, Any]) -> None:
-        now = time.time_ns() // 100_000 / 10_000
-        line = encode({"type": kind, "time": now, **fields})
-        if len(line) > limits.RECORD_BYTES:
-            line = self._leave_out(kind, now)
+        now = stamp()
+        line = self._line(kind, now, fields)
         if self._lost:
-            # The newline ends whatever part of a line the failed write left behind.
-            line = b"\n" + encode({"type": "gap", "time": now, "events": self._lost}) + line
+            line = encode({"type": "gap", "time": now, "events": self._lost}) + line
+        self._lost = 0 if self._put(line) else self._lost + 1
+
+    def _line(self, kind: str, now: float, fields: dict[str, Any]) -> bytes:
+        line = encode({"type": kind, "time": now, **fields})
+        return line if len(line) <= limits.RECORD_BYTES else self._leave_out(kind, now)
+
+    def _put(self, line: bytes) -> bool:
+        if self._is_torn:  # a newline ends the part of a line that a failed write left behind
+            line = b"\n" + line
         try:
-            if os.write(self._file, line) < len(line):
+            self._is_torn = os.write(self._file, line) < len(line)
+            if self._is_torn:
                 raise OSError("the disk took only part of an event")
         except OSError as error:
-            self._lost += 1
-            if not self._warned:
-                self._warned = True
-                warn(f"cannot write {self.path}: {error}. The job goes on; its record has a gap.")
-        else:
-            self._lost = 0
+            self._failed(error)
+            return False
+        return True
+
+    def _failed(self, error: OSError) -> None:
+        folder, reason = os.path.dirname(self.path), error.strerror or error
+        self._warn(f"cannot write in {folder}: {reason}. The job goes on; its record has a gap.")
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(message)
 
     def _leave_out(self, kind: str, now: float) -> bytes:
         """The `gap` that stands for an event which no reader would take."""

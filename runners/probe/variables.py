@@ -9,3 +9,6 @@ FIRST_ATTEMPT = "TRACKER_FIRST_ATTEMPT"  # with it: the number of attempts in ea
 ROUND = "TRACKER_ROUND"  # the round of torchrun's rendezvous
 RELAY = "TRACKER_RELAY"  # how a task of `srun` gets a supervisor on its own node
 DETAIL_WANTED = "detail-wanted"  # a file in the run's folder, touched when an alarm appears
+SHARED_FOLDER = "TRACKER_SHARED_FOLDER"  # where the logs go from a host that lacks the spool
+CUT = ".cut"  # ends the name of an empty file beside a log that cannot be written
+WARNED = "warned"  # a file in the run's folder, made by the one process that warns of lost events

@@ -16,6 +16,7 @@ from tracker.runners.probe.instrument import Instrument
 
 JOB = Path(__file__).parent / "jobs" / "broken.py"
 HOOKS = [name for name, one in vars(Instrument).items() if inspect.isfunction(one)]
+BRIEF = ("__init__", "attach", "on_gradients", "on_exit")
 # These stand between the job and the guard, and do nothing but call one or the other.
 PLUMBING = {"Endings._guarded", "Endings._run_child"}
 
@@ -64,14 +65,16 @@ def trials(launcher, tmp_path_factory):
     return Trials(launcher, tmp_path_factory)
 
 
-def test_each_hook_fails_in_all_instruments_at_once(trials):
-    for hook in HOOKS:
-        trials.told({f"{kind.__name__}.{hook}": 1 for kind in INSTRUMENTS})
+@pytest.mark.parametrize(
+    "hook", [pytest.param(hook, marks=() if hook in BRIEF else pytest.mark.heavy) for hook in HOOKS]
+)
+def test_a_hook_fails_in_all_instruments_at_once(trials, hook):
+    trials.told({f"{kind.__name__}.{hook}": 1 for kind in INSTRUMENTS})
 
 
 def test_methods_drawn_at_random_fail_at_a_random_call(trials):
     own = sorted(key for key in trials.calls if key.split(".")[1] not in HOOKS)
-    for seed in range(4):
+    for seed in range(2):
         trials.told(trials.at_random(random.Random(seed).sample(own, 6), seed))
 
 

@@ -8,6 +8,7 @@ import secrets
 import shutil
 import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tracker.exchange.archive import MEMBER
@@ -89,7 +90,8 @@ class Tail:
         for name, size in self._due.items():
             offset = self._taken.get(name, 0)
             if room and offset < size:
-                with (self._spool.path / name).open("rb") as file:
+                content = b""  # if it has been deleted, its writer begins another
+                with suppress(FileNotFoundError), (self._spool.path / name).open("rb") as file:
                     file.seek(offset)
                     content = file.read(min(room, size - offset))
                 pieces += [Piece(name, offset, content)] if content else []

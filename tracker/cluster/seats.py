@@ -19,6 +19,7 @@ class Wishes:
     run_id: str | None = None
     storage: str | None = None
     within: str | None = None  # the key of the supervisor around this task's `srun`
+    spool: bool = False  # even if nothing else calls for one
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Seat:
     within: str | None = None
     relays: bool = False  # its command may start tasks on other nodes
     is_in_a_step: bool = False  # with other tasks of Slurm's, whose output is shown together
+    is_solitary: bool = False  # it has a spool only because the data folder is remote
     step: str = ""
     launch: int = 0
     first_attempt: int = 0
@@ -63,7 +65,8 @@ def take_seat(
     seat = Seat(
         run_id=wishes.run_id or step,
         node=new_key(start.position, follows=wishes.within is not None),
-        storage=storage if is_shipped else None,
+        storage=storage if is_shipped or wishes.spool else None,
+        is_solitary=wishes.spool and not is_shipped,
         nodes=start.nodes,
         within=wishes.within,
         relays=start.relays,

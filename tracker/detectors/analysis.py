@@ -41,6 +41,8 @@ class Analysis:
                     continue
                 process = self._join(log, event)
             process.heard_at, process.last_time = heard_at, event["time"]
+            if event["type"] == "gap":
+                self._see_damage(process)
             if event["type"] in _ENDINGS and process.role == "supervisor":
                 self._endings.append((process, event))
             else:
@@ -72,8 +74,19 @@ class Analysis:
         for inspection in self._inspections.values():
             inspection.advance()
 
-    def assess(self, now: float, damaged_lines: int = 0, torn: Collection[str] = ()) -> Assessment:
-        """Call it once every log has been read to its end. `torn` logs end inside a line."""
+    def assess(
+        self,
+        now: float,
+        damaged_lines: int = 0,
+        torn: Collection[str] = (),
+        cut: Collection[str] = (),
+    ) -> Assessment:
+        """Call it once every log has been read to its end.
+
+        `torn` logs end inside a line, and `cut` ones could not be written any further.
+        """
+        for log in cut:
+            self._see_damage(self.processes.get(log))
         endings, self._endings = self._endings, []
         for process, event in endings:
             self._apply(process, event)
@@ -94,6 +107,9 @@ class Analysis:
         coverage = last.coverage()
         if damaged_lines:
             gap = f"{phrases.count(damaged_lines, 'damaged line')} in the logs."
+            coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
+        if cut:
+            gap = _cut_short(len(cut), list(filter(None, map(self.processes.get, cut))))
             coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
         description = self._chronicle.description
         if description.started_at is None and self.processes:
@@ -158,6 +174,12 @@ class Analysis:
             and (process.rank is not None or log not in self._roster.handed_over)
         ]
         return sorted(members, key=lambda p: (p.attempt, -1 if p.rank is None else p.rank, p.log))
+
+
+def _cut_short(logs: int, writers: list[Process]) -> str:
+    steps = {process.rank: process.steps for process in writers if process.rank is not None}
+    whose = f": {phrases.ranks(steps)} after step {min(steps.values())}" if steps else ""
+    return f"the end of {phrases.count(logs, 'log')}, which could not be written{whose}."
 
 
 def _final_loss(attempt: Attempt) -> float | None:

@@ -120,6 +120,7 @@ class RunState:
     saved: set[str] = field(default_factory=set)  # the paths of its checkpoints
     # Nothing more will be written: the supervisor said so, or every process is gone.
     over: bool = False
+    unwritable_at: float = float("-inf")  # when a log was last seen to take no more events
 
     @property
     def latest_launch(self) -> list[Node]:

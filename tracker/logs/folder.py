@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.chunks import ChunkReader
 from tracker.runners.probe.log import SUFFIX, Log
-from tracker.runners.probe.variables import DETAIL_WANTED
+from tracker.runners.probe.variables import CUT, DETAIL_WANTED
 
 EDITOR = "editor"  # the role of a log that renames, tags or annotates a run
 
@@ -104,6 +104,23 @@ class RunFolder:
                 except FileNotFoundError:
                     continue
         return found
+
+    def cut_logs(self) -> list[str]:
+        """The names of the logs that lack their latest events, which could not be written."""
+        try:
+            names = os.listdir(self.path)
+        except OSError:
+            return []
+        return [name.removesuffix(SUFFIX + CUT) for name in names if name.endswith(SUFFIX + CUT)]
+
+    def takes_no_more(self) -> bool:
+        """Whether its file system is full or read-only, so that a writer may be mute."""
+        try:
+            disk = os.statvfs(self.path)
+        except OSError:
+            return False
+        free = disk.f_bavail if os.geteuid() else disk.f_bfree
+        return bool(disk.f_flag & os.ST_RDONLY or (disk.f_blocks and not free))
 
     def ask_for_detail(self) -> None:
         """Ranks that a budget is thinning record their next steps whole."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from tracker import phrases
 from tracker.cluster.fetching import fetch
-from tracker.cluster.parcels import Tail, copy_news
+from tracker.cluster.parcels import Gap, Tail, copy_news
 from tracker.cluster.pulses import FOLLOWER, PULSE_S, Stage, read_pulses
 from tracker.cluster.roll import QUIET_S, VANISHED_S, Roll
 from tracker.cluster.seats import Seat
@@ -31,6 +31,7 @@ _FOR_STORAGE_S = 120.0  # waits once the job has ended
 _FOR_NODES_S = 10.0
 _AFTER_SIGNAL_S = 10.0
 _WORTH_TELLING_S = 10.0
+_STALLED_S = 30.0
 _MOST_COPIES = 4  # in a run this small, every node's data folder gets all of it
 
 
@@ -49,7 +50,7 @@ class Crew:
         assert seat.storage is not None
         self._storage, self._spool, self._folder = seat.storage, spool, folder
         self._node, self._log, self._job, self._warn = seat.node, log, job, warn
-        self._relays = seat.relays
+        self._relays, self._is_solitary = seat.relays, seat.is_solitary
         # The nodes ship into the data folder itself.
         self.shares_folder = seat.storage.address == str(folder.path.parents[1])
         self._is_unasked, self._is_known = is_unasked, False
@@ -64,9 +65,11 @@ class Crew:
         self._wanted_at = self._detail_wanted_at()
         self._due = 0.0
         self._failing_since: float | None = None
+        self._busy_since: float | None = None
         self._has_told = self._has_waited = False
         self._chores = [
-            Chore(Errand("shipping the logs", self._attend, warn), _TICK_S),
+            Chore(Errand("shipping the logs", self._attend_timed, warn), _TICK_S),
+            Chore(Errand("timing the storage", self._notice_stall, warn), 1.0),
             Chore(Errand("fetching the logs", self._fetch_if_leading, warn), _TICK_S),
         ]
 
@@ -89,7 +92,11 @@ class Crew:
         """Into the data folder, which does not depend on the storage."""
         with self._copying:
             self._has_copied = True
-            copy_news(self._own_logs, self._folder)
+            try:
+                copy_news(self._own_logs, self._folder)
+            except Gap:  # a log was deleted there, and the spool still has all of it
+                self._own_logs = Tail(self._spool.folder)
+                copy_news(self._own_logs, self._folder)
 
     def gather(self) -> bool:
         """Once the job has ended: whether this node brings the whole run into its data folder."""
@@ -120,7 +127,7 @@ class Crew:
                 is_safe = is_shipped
         # The leader may have left before this node's last shipment.
         if not is_safe or (self.shares_folder and self._has_news()):
-            Errand("copying the logs", self.copy_own_logs, self._warn)()
+            Errand("copying the logs", self._copy_at_last, self._warn)()
         if is_safe:
             self._spool.remove()
             return
@@ -129,6 +136,31 @@ class Crew:
             f"this node's logs are in {self._folder.path}, but not all are in "
             f"{self._storage.address}. Run `tracker sync` here to ship the rest."
         )
+
+    def _copy_at_last(self) -> None:
+        self.copy_own_logs()
+        if self._is_solitary and self._shipped_stage is Stage.GONE:  # no one needs a second copy
+            for name in ("pulses", "parcels"):
+                shutil.rmtree(self._folder.path / name, ignore_errors=True)
+
+    def _attend_timed(self) -> None:
+        self._busy_since = began = time.monotonic()
+        try:
+            self._attend()
+        finally:
+            self._busy_since = None
+        seconds = time.monotonic() - began
+        if seconds >= _STALLED_S and self.leads and self.shares_folder:
+            stall = f"{phrases.duration(seconds)}, while the data folder did not answer"
+            self._log.write("warning", {"message": f"hangs for {stall}."})
+
+    def _notice_stall(self) -> None:
+        """A network file system gives no error: it keeps its caller waiting."""
+        since = self._busy_since
+        if since and time.monotonic() - since >= _STALLED_S and not self._has_told:
+            self._has_told = True
+            if self._roll.leader == self._node:
+                self._warn(f"{self._storage.address} does not answer. The logs wait on each node.")
 
     def _has_news(self) -> bool:
         return not self._is_unasked or len(self._spool.folder.logs()) > 1
@@ -146,7 +178,9 @@ class Crew:
         self._due = now + min(pause, _SLOWEST_PULSE_S)
         if self.leads and (wanted_at := self._detail_wanted_at()) != self._wanted_at:
             self._wanted_at, self._alarms = wanted_at, self._alarms + 1
-        self._log.write("pulse", {} if self._failing_since is None else {"cut_off": True})
+        # A pulse vouches for the ranks' silence, which a full spool would explain as well.
+        if not (self._spool.folder.cut_logs() or self._spool.folder.takes_no_more()):
+            self._log.write("pulse", {} if self._failing_since is None else {"cut_off": True})
         try:
             self._shipper.ship(stage=stage, kill=kill, alarms=self._alarms)
             self._roll.call(read_pulses(self._storage, self._folder.id), time.monotonic())

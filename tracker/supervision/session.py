@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,11 +13,13 @@ from typing import TYPE_CHECKING
 from tracker import __version__
 from tracker.assessment import Assessment
 from tracker.cluster.launchers import Start
+from tracker.cluster.mounts import spool_is_nearer
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.logs.reader import refuse_newer
+from tracker.runners.probe import variables
 from tracker.runners.probe.checksums import library
-from tracker.runners.probe.log import Log
+from tracker.runners.probe.lasting import LastingLog
 from tracker.runners.probe.masking import mask
 from tracker.runners.supervisor.injection import recording_environment
 from tracker.runners.supervisor.job import Job
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 
 FAILED_ON_FINDING = 123
 KILLED_FOR_HANG = 124
+_RESERVE_BYTES = 256 << 10
 
 
 class CannotStart(UsageError):
@@ -61,9 +65,11 @@ def supervise(
     seat, spool = _take_place(command, name, options, data, console)
     folder = data.new_run(seat.run_id if seat else None)
     own = spool.folder if spool else folder
+    reserve = _reserve_room(own)
     try:
         log, job = _launch(list(command), name, options, data, own, seat)
     except TrackerError:
+        reserve.close()
         _discard(folder, spool)
         raise
     crew = None
@@ -78,6 +84,7 @@ def supervise(
             upkeep.sample(job, watch.rank_pids)
         code = job.wait()
         upkeep.stop_recording()
+        reserve.close()
         run = watch.conclude(code)
         if crew:
             crew.leave()
@@ -102,16 +109,27 @@ def _take_place(
 ) -> tuple[Seat | None, Spool | None]:
     """A plain run has neither, and does not wait for their code to load."""
     start = Start.of(command, os.environ, is_task=options.within is not None)
-    if not (options.run_id or options.storage or start.spans_nodes or start.slurm):
+    is_far = spool_is_nearer(data.path)
+    if not (options.run_id or options.storage or start.spans_nodes or start.slurm or is_far):
         return None, None
     from tracker.cluster.seats import Wishes, take_seat
     from tracker.cluster.spools import Spool
 
     if options.run_id:
         refuse_newer(data.run(options.run_id))
-    wishes = Wishes(options.run_id, options.storage, options.within)
+    wishes = Wishes(options.run_id, options.storage, options.within, spool=is_far)
     seat = take_seat(start, name, wishes, data, console.warn)
     return seat, Spool.create(seat.run_id, seat.storage, seat.pulse) if seat.storage else None
+
+
+def _reserve_room(folder: RunFolder) -> contextlib.ExitStack:
+    """Until it is closed: then even a full disk has room to say how the job ended."""
+    reserve = contextlib.ExitStack()
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        file = stack.enter_context(tempfile.TemporaryFile(dir=folder.path, buffering=0))
+        if file.write(os.urandom(_RESERVE_BYTES)) == _RESERVE_BYTES:
+            reserve = stack.pop_all()
+    return reserve
 
 
 def _discard(folder: RunFolder, spool: Spool | None) -> None:
@@ -129,17 +147,21 @@ def _launch(
     data: DataFolder,
     folder: RunFolder,
     seat: Seat | None,
-) -> tuple[Log, Job]:
+) -> tuple[LastingLog, Job]:
     environment = options.job_environment(os.environ)
     try:
         environment = recording_environment(data.path, folder.path, environment)
-        log = Log(folder.path, "supervisor", **seat.identity if seat else {})
+        log = LastingLog(folder.path, "supervisor", **seat.identity if seat else {})
+        if log.obstacle is not None:
+            raise log.obstacle
     except OSError as error:
         raise TrackerError(
             f"cannot write in the data folder {data.path}: {error.strerror}."
         ) from error
     if seat is not None:
         environment |= seat.variables
+        if seat.is_solitary:  # its command may yet start ranks on other hosts, as mpirun does
+            environment[variables.SHARED_FOLDER] = str(data.run(seat.run_id).path)
         if seat.relays:
             from tracker.supervision.unasked import relay_variables
 

@@ -1,5 +1,6 @@
 """What is kept up beside a job without anyone waiting for it: git, resource use and the store."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from tracker.logs.compression import compress_logs
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe.log import Log
+from tracker.runners.probe.variables import WARNED
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import git_provenance
 from tracker.runners.supervisor.resources import Resources
@@ -37,10 +39,10 @@ class Upkeep:
         self._pacing = Pacing(time.monotonic())
         self._store: Store | None = None
         self._writing = threading.Lock()
-        self._is_recording = True
+        self._is_recording, self._has_warned = True, False
         self._git = threading.Thread(target=Errand("reading git", self._record_git, warn))
         self._git.start()
-        self._sync = Errand("updating the store", self._sync_if_due, warn)
+        self._sync = Errand("updating the store", self._sync_if_due, self._warn_of_folder)
         self._syncing = Chore(self._sync, LEAST_S, _FIRST_SYNC_S)
         self._chores = [self._syncing]
 
@@ -76,7 +78,16 @@ class Upkeep:
         if self._store is not None:
             self._sync.attempt(self._sync_store)
         if compress:
-            Errand("compressing the logs", lambda: compress_logs(self._folder), self._warn)()
+            tell = self._warn_of_folder
+            Errand("compressing the logs", lambda: compress_logs(self._folder), tell)()
+
+    def _warn_of_folder(self, message: str) -> None:
+        """Nothing is lost by these failures, so one cause gets one warning: the logs', if any."""
+        path = self._folder.path
+        is_told = os.path.exists(path / WARNED) or not os.access(path, os.W_OK)
+        if not (self._has_warned or is_told or self._folder.takes_no_more()):
+            self._has_warned = True
+            self._warn(message)
 
     def _record_git(self) -> None:
         if self._reads_git and (facts := git_provenance()):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tracker import phrases
 from tracker.assessment import Assessment
 from tracker.logs.folder import RunFolder
-from tracker.runners.probe.log import Log
+from tracker.runners.probe.lasting import LastingLog
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.reach import unreached
 from tracker.supervision.blind_spots import BlindSpots
@@ -33,7 +33,7 @@ class Watch:
     def __init__(
         self,
         job: Job,
-        log: Log,
+        log: LastingLog,
         own: RunFolder,
         folder: RunFolder,
         options: Options,
@@ -43,6 +43,7 @@ class Watch:
     ) -> None:
         """The job writes in `own`: the run's folder, or with a crew its spool."""
         self._job, self._log, self._folder, self._console = job, log, folder, console
+        self._own, self._is_read_only = own, False
         self._members = Members(job, own, seat.node if seat else None)
         self.rank_pids = self._members.rank_pids
         self._crew, self._is_unasked = crew, options.is_unasked
@@ -99,8 +100,20 @@ class Watch:
     def finish_responses(self) -> None:
         self._responses.finish()
 
-    def _detect(self) -> None:
+    def _look(self) -> None:
+        self._log.look()
+        path = self._own.path
+        is_read_only = not os.access(path, os.W_OK) and os.path.isdir(path)
         self._members.look()
+        if is_read_only and not self._is_read_only:
+            self._is_read_only = True
+            message = f"{path} has become read-only, so no process that starts now is recorded."
+            self._log.write("warning", {"message": message})
+            if self.has_recorded:  # otherwise the first rank says so
+                self._console.warn(message)
+
+    def _detect(self) -> None:
+        self._look()
         if not self.leads:
             return
         run, now = self.of_this_launch(self._poll()), time.monotonic()
@@ -113,7 +126,10 @@ class Watch:
             self._warn(self._blind_spots.warning(run, now))
 
     def _catch_up(self) -> None:
-        self._members.look()
+        self._look()
+        if self._crew is not None and (cut := self._own.cut_logs()):  # their marks are not shipped
+            logs = phrases.count(len(cut), "log")
+            self._log.write("warning", {"message": f"the end of {logs}: the spool took no more."})
         # With a crew nothing may hold up the last shipment, as a slow data folder would.
         if self.leads and self._crew is None:
             self._warn(self._blind_spots.warning(self._poll(), time.monotonic(), over=True))

@@ -63,7 +63,7 @@ class Hang(Detector):
 
     def not_checked(self) -> Iterator[str]:
         if mute := [rank for rank, one in self.standings.items() if not one.has_pulse]:
-            yield f"Hangs, because {phrases.ranks(mute)} had no heartbeat."
+            yield f"Hangs, because the progress of {phrases.ranks(mute)} could not be followed."
         if self._late_hosts:
             yield f"Hangs, while the logs of {phrases.listed(self._late_hosts)} are late."
 
@@ -74,6 +74,8 @@ class Hang(Detector):
             return None
         if late := {one.process.host for one in live if one.process.node.is_late(now)}:
             self._late_hosts = sorted(late)
+            return None
+        if now - run.unwritable_at < SILENT_S and any(one.silence(now) for one in live):
             return None
         if self._was_suspended(now, live) or not all(one.has_pulse for one in live):
             return None
