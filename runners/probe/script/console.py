@@ -84,7 +84,7 @@ class Allowance:
         return [f"[tracker: too much output; lines not recorded: {dropped}]"] if dropped else []
 
 
-class _Write(functools.partial):  # type: ignore[type-arg]
+class _Write(functools.partial):
     def __reduce__(self) -> Any:
         """As the stream's own method: cloudpickle would take the probe along."""
         return getattr, (self.args[0], "write")
