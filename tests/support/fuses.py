@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 PHASES = {
     "launching": "tracker.supervision.session._launch",
-    "writing its log": "tracker.runners.probe.log.Log.write",
+    "writing its log": "tracker.runners.probe.lasting.LastingLog.write",
     "detecting": "tracker.monitor.Monitor.poll",
     "concluding": "tracker.supervision.watch.Watch.conclude",
     "compressing": "tracker.logs.compression._compress",
