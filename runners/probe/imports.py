@@ -50,6 +50,8 @@ class NothingElse:
     def find_spec(self, name: str, target: Any = None) -> None:
         return None
 
+    find_module = find_spec  # older versions of pkg_resources ask every finder for this
+
 
 class _Follower:
     """Stands in for a loader until the module runs, and leaves no trace in it."""
