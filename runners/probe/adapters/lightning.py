@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Callable
 
 from ..checkpoints import Files
+from ..models.registry import WRAPPERS
 from ..script import Metrics
 from ..script.values import entries
 from .trainer import TrainerAdapter
@@ -22,6 +23,7 @@ class Lightning(TrainerAdapter):
 
     def hook(self, module: Any) -> None:
         package = module.__name__
+        WRAPPERS.update(("_LightningModuleWrapperBase", "_LightningPrecisionModuleWrapperBase"))
         self._rank_zero_only = sys.modules[f"{package}.utilities"].rank_zero_only
         connectors = sys.modules[f"{package}.trainer.connectors.logger_connector.logger_connector"]
         connector = getattr(connectors, "_LoggerConnector", None) or connectors.LoggerConnector

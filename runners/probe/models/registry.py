@@ -9,7 +9,10 @@ from typing import Any
 
 from ..instrument import Instrument
 
-WRAPPER_NAMES = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+WRAPPER_NAMES = {
+    *("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"),
+    *("_forward_module", "_original_module"),  # Lightning's and Fabric's
+}
 # Classes that hold the user's model under the name `module`. Adapters add their frameworks'.
 WRAPPERS: set[type | str] = {"DistributedDataParallel", "DataParallel"}
 

@@ -29,6 +29,14 @@ CASES = (
         faults=DRIFT,
     ),
     Case(
+        "fabric",
+        "fabric_loop.py",
+        parameters=("blocks.0.weight", "head.bias"),
+        faults=(Fault(parameter="head.bias"),),
+        launcher="python",
+        layout="dp2",
+    ),
+    Case(
         "transformers",
         "transformers_trainer.py",
         parameters=("transformer.wte.weight", "transformer.h.0.attn.c_attn.weight"),

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from tracker.logs.reader import Event
 from tracker.logs.records import Parameter
+from tracker.runners.probe.models.registry import WRAPPER_NAMES
 
-_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_WRAPPERS = {"module", *WRAPPER_NAMES}
 
 
 class Entry(NamedTuple):
