@@ -32,6 +32,8 @@ class Guard:
 
     def turn_off(self, instrument: str, error: Exception) -> None:
         """Call it while the error is being handled."""
+        if instrument in self.off:  # another thread has met the same fault
+            return
         self.off.add(instrument)
         reason = f"{type(error).__name__}: {error}"
         warn(f"the {instrument} instrument failed and is now off ({reason}). The job goes on.")

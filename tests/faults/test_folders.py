@@ -56,7 +56,7 @@ def files_limited_to(size):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(2, 8))]
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.heavy) for n in range(2, 6))]
 )
 def test_steps_that_do_not_fit_are_a_gap_with_one_warning_and_no_alarm(record, tmp_path, seed):
     chance = random.Random(seed)

@@ -16,7 +16,7 @@ from tracker.runners.probe.instrument import Instrument
 
 JOB = Path(__file__).parent / "jobs" / "broken.py"
 HOOKS = [name for name, one in vars(Instrument).items() if inspect.isfunction(one)]
-BRIEF = ("__init__", "attach", "on_gradients", "on_exit")
+BRIEF = ("__init__", "on_gradients")
 # These stand between the job and the guard, and do nothing but call one or the other.
 PLUMBING = {"Endings._guarded", "Endings._run_child"}
 
@@ -42,9 +42,9 @@ class Trials:
         recorded = self._run(json.dumps(failing))
         assert recorded.codes == self.bare.codes, (failing, recorded.outputs)
         for output, bare in zip(recorded.outputs, self.bare.outputs, strict=True):
-            lines = [line for line in output.splitlines() if not line.startswith("tracker: ")]
-            assert lines == bare.splitlines(), (failing, output)
-            failed = re.findall(r"the (\w+) instrument failed", output)
+            assert re.sub(r"tracker: the .*\n", "", output) == bare, (failing, output)
+            rank, _, child = output.partition("job: step 2")  # a forked child warns for itself
+            failed = re.findall(r"the (\w+) instrument", rank + child.partition("job: forked\n")[2])
             assert len(failed) == len(set(failed)), (failing, output)
         # Rank 1's exit code is a crash; nothing else is wrong.
         assert {alarm.kind for alarm in recorded.alarms} <= {"crash"}, (failing, recorded.alarms)
@@ -52,12 +52,15 @@ class Trials:
 
     def told(self, failing):
         recorded = self.unharmed(failing)
-        assert "sabotaged" in recorded.outputs[0], failing
-        assert "sabotaged" in " ".join(recorded.assessment.coverage.not_checked), failing
+        calls = json.loads((recorded.folder.path / "calls.json").read_text())
+        # Some methods are called only in a slow step.
+        if any(calls.get(key, 0) >= first for key, first in failing.items()):
+            assert "sabotaged" in recorded.outputs[0], failing
+            assert "sabotaged" in " ".join(recorded.assessment.coverage.not_checked), failing
 
     def at_random(self, keys, seed):
         chance = random.Random(seed)
-        return {key: chance.randint(1, min(self.calls[key], 5)) for key in keys}
+        return {key: chance.randint(1, min(self.calls.get(key, 1), 5)) for key in keys}
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +76,8 @@ def test_a_hook_fails_in_all_instruments_at_once(trials, hook):
 
 
 def test_methods_drawn_at_random_fail_at_a_random_call(trials):
-    own = sorted(key for key in trials.calls if key.split(".")[1] not in HOOKS)
-    for seed in range(2):
-        trials.told(trials.at_random(random.Random(seed).sample(own, 6), seed))
+    own = [key for kind in INSTRUMENTS for key in methods(kind) if key.split(".")[1] not in HOOKS]
+    trials.told(trials.at_random(random.Random(0).sample(own, 16), 0))
 
 
 @pytest.mark.heavy

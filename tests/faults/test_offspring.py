@@ -29,7 +29,7 @@ def assert_each_rank_once(recorded, ranks):
     assert not logged.console("stdout", None)
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(0, marks=pytest.mark.heavy), 2])
 def test_forks_and_data_workers_are_no_ranks_even_if_they_log_or_train(record, ranks):
     recorded = record(JOB, *FORKS, *WORKERS, ranks=ranks)
     assert_each_rank_once(recorded, ranks or 1)

@@ -35,7 +35,10 @@ class Heartbeat(Instrument):
         self._halt()
         stop = threading.Event()
         thread = threading.Thread(
-            target=self._run, args=(stop,), name="tracker-heartbeat", daemon=True
+            target=self.probe.guard.run,
+            args=(self.name, self._run, stop),
+            name="tracker-heartbeat",
+            daemon=True,
         )
         thread.start()
         self._running = thread, stop
@@ -55,8 +58,8 @@ class Heartbeat(Instrument):
 
     def _run(self, stop: threading.Event) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
-        pulse, wait = self.probe.guard.run(self.name, Pulse, self), TICK_S
-        while pulse and wait and not stop.wait(wait) and self.probe.journal.rank is not None:
+        pulse, wait = Pulse(self), TICK_S
+        while wait and not stop.wait(wait) and self.probe.journal.rank is not None:
             wait = self.probe.guard.run(self.name, pulse.tick)
 
 
