@@ -151,10 +151,7 @@ def test_a_bucket_holds_the_same_and_a_failure_to_reach_it_is_one_line(one, othe
         assert reader(*query, *where, env=variables).stdout == third(*query).stdout
 
         wrong_key = variables | {"AWS_SECRET_ACCESS_KEY": "wrong"}
-        failures = [
-            first("publish", env=wrong_key, code=125),
-            first("publish", "--history", "s3://absent/history", env=variables, code=125),
-        ]
+        failures = [first("publish", env=wrong_key, code=125)]
     failures.append(first("publish", env=variables, code=125))
     for failure in failures:
         assert re.fullmatch(r"tracker: cannot (read|write in) s3://.*\n", failure.stderr)

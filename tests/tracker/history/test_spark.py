@@ -203,10 +203,16 @@ def a_missing_file_fails_the_query(spark, history):
 
 def two_workers_run_and_all_listen_on_loopback(spark):
     def executors():
-        return [p for p in spark.processes() if "ExecutorBackend" in " ".join(p.cmdline())]
+        for process in spark.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):  # Spark starts short-lived ones too
+                if "ExecutorBackend" in " ".join(process.cmdline()):
+                    yield process
 
     eventually(lambda: len({executor.ppid() for executor in executors()}) == 2)
-    sockets = [one for process in spark.processes() for one in process.net_connections()]
+    sockets = []
+    for process in spark.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
     hosts = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
     assert hosts
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts)
