@@ -67,7 +67,7 @@ def test(arguments: list[str]) -> int:
 
 
 def heavy(arguments: list[str]) -> int:
-    """The tests that need a framework's environment, a cluster or a server."""
+    """The slow tests, and those that need a framework's environment, a cluster or a server."""
     return test(["-m", "heavy", *arguments])
 
 

@@ -80,7 +80,7 @@ def test_without_a_compiler_the_wheel_has_every_file_in_one_package(source, trac
     }
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
 def test_installed_elsewhere_it_runs_the_demo_and_serves_the_dashboard(source, tmp_path, origin):
     python, packages = empty_environment(tmp_path / "environment")
     # The dependencies are borrowed. A folder named in a .pth file has its own ones left unread,
