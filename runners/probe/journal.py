@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import platform
 import socket
@@ -11,7 +13,7 @@ from typing import Any
 from . import variables
 from .attempts import claim_attempt
 from .lasting import LastingLog
-from .log import host_in_name
+from .log import SUFFIX, host_in_name
 
 
 def launched_place() -> tuple[int, int] | None:
@@ -20,9 +22,21 @@ def launched_place() -> tuple[int, int] | None:
     if not (rank.isdigit() and size.isdigit()):
         return None
     owner, _, taken = os.environ.get(variables.RANK_TAKEN, "").partition(":")
-    if taken == rank and owner != str(os.getpid()):
+    if taken == _given_place() and owner != str(os.getpid()):
         return None
     return int(rank), int(size)
+
+
+def _given_place() -> str:
+    """A launcher that was given a RANK itself may give the same number to one of its own."""
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "TORCHELASTIC_RUN_ID")
+    return ":".join(os.environ.get(name, "") for name in names)
+
+
+def give_up_launched_place() -> None:
+    """This process starts the ranks. Its own RANK, as Kubeflow sets it, only numbers its node."""
+    if launched_place() is not None:
+        os.environ[variables.RANK_TAKEN] = f"launcher:{_given_place()}"
 
 
 def joined_place() -> tuple[int, int] | None:
@@ -31,6 +45,17 @@ def joined_place() -> tuple[int, int] | None:
     if dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return None
+
+
+def parents_of_ranks(folder: str) -> set[int]:
+    """The processes of this host that have started the run's ranks."""
+    parents, prefix = set(), f"rank-{host_in_name(socket.gethostname())}-"
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if name.startswith(prefix) and name.endswith(SUFFIX):
+                with contextlib.suppress(ValueError), open(os.path.join(folder, name), "rb") as log:
+                    parents.add(json.loads(log.readline()).get("parent"))
+    return parents
 
 
 def _serves_a_rank(folder: str) -> bool:
@@ -110,9 +135,8 @@ class Journal:
         self._log, self.rank, self.world_size = None, None, 1
 
     def _hide_rank_from_children(self) -> None:
-        place = launched_place()
-        if place is not None:
-            os.environ[variables.RANK_TAKEN] = f"{os.getpid()}:{place[0]}"
+        if launched_place() is not None:
+            os.environ[variables.RANK_TAKEN] = f"{os.getpid()}:{_given_place()}"
 
     def _open(self, folder: str, role: str, **identity: Any) -> None:
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)

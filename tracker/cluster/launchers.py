@@ -12,6 +12,7 @@ from tracker.runners.probe import variables
 from tracker.runners.supervisor.reach import TORCHRUN
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, or the shell of `salloc`
+_PLATFORM_JOBS = ("TRAINING_JOB_NAME", "CLOUD_ML_JOB_ID")  # of SageMaker and of Vertex AI
 _LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]|)(:.*)?")
 
 
@@ -34,13 +35,15 @@ class Rendezvous:
         text = " ".join(words[start : len(words) - len(_script_words(words[start:]))])
 
         def option(name: str, default: str = "") -> str:
-            found = re.findall(rf" --{name.replace('_', '[-_]')}[= ](\S+)", text)
+            given = re.findall(r" --([\w-]+)(?=[= ](\S+))", text)
+            found = [value for word, value in given if _abbreviates(word, name)]
             return str(found[-1]) if found else environ.get(f"PET_{name.upper()}", default)
 
         sizes = option("nnodes", "1").split(":")
         address = option("rdzv_endpoint") or f"{option('master_addr')}:{option('master_port')}"
-        name, position = f"{option('rdzv_id')} {_anywhere(address)}", option("node_rank")
-        if "--standalone" in text.split() or address.endswith(":0"):
+        name, position = f"{option('rdzv_id')} {_anywhere(address, environ)}", option("node_rank")
+        is_standalone = any(_abbreviates(w, "standalone") for w in re.findall(r" --(\S+)", text))
+        if is_standalone or address.endswith(":0"):
             sizes = ["1"]
         elif sizes != ["1"] and re.search(r"[$`]", name):  # other jobs may have the same words
             return None
@@ -57,7 +60,7 @@ class Rendezvous:
         size, address = _number(environ.get("WORLD_SIZE", "")), environ.get("MASTER_ADDR")
         if size < 2 or not address or "RANK" not in environ or variables.RANK_TAKEN in environ:
             return None
-        name = _anywhere(f"{address}:{environ.get('MASTER_PORT')}")
+        name = _anywhere(f"{address}:{environ.get('MASTER_PORT')}", environ)
         return cls(name, size, _number(environ["RANK"]))
 
 
@@ -143,9 +146,16 @@ def _script_words(command: Sequence[str]) -> list[str]:
     return []
 
 
-def _anywhere(address: str) -> str:
-    """Loopback is another place on each of the hosts that share a storage."""
-    return f"{socket.gethostname()} {address}" if _LOOPBACK.fullmatch(address) else address
+def _abbreviates(word: str, option: str) -> bool:
+    """torchrun takes any start of an option's name, and refuses one that could mean two."""
+    return option.startswith(word.replace("-", "_"))
+
+
+def _anywhere(address: str, environ: Mapping[str, str]) -> str:
+    """Loopback is another place on each of the hosts that share a storage, and a platform that
+    gives each job a network of its own gives them all the same addresses."""
+    host = [socket.gethostname()] if _LOOPBACK.fullmatch(address) else []
+    return " ".join([*filter(None, map(environ.get, _PLATFORM_JOBS)), *host, address])
 
 
 def _words(command: Sequence[str]) -> list[str]:

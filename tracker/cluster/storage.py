@@ -15,6 +15,7 @@ from tracker.errors import TrackerError, UsageError
 from tracker.runners.probe.masking import mask
 
 _S3_LIMITS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
+_MAX_VERSIONS = 4096
 
 
 class Storage(ABC):
@@ -90,18 +91,36 @@ class Bucket(Storage):
                 f"{address} needs tracker's s3 extra: in its checkout, pip install '.[s3]'."
             ) from None
         self._files.retries = 1  # the next round is the retry
+        # In a versioned bucket, a plain delete leaves a marker that each listing must step over.
+        self._versions: dict[str, list[str]] | None = {}  # of the files that were put lately
 
     def put(self, name: str, content: bytes) -> None:
         with _as_os_errors():
-            self._files.pipe_file(f"{self.address}/{name}", content)
+            answer = self._files.pipe_file(f"{self.address}/{name}", content)
+        if self._versions is not None and (version := (answer or {}).get("VersionId")):
+            self._versions.setdefault(name, []).append(version)
+            if len(self._versions) > _MAX_VERSIONS:
+                del self._versions[next(iter(self._versions))]
 
     def get(self, name: str) -> bytes:
         with _as_os_errors():
             return bytes(self._files.cat_file(f"{self.address}/{name}"))
 
     def remove(self, name: str) -> None:
+        path = f"{self.address}/{name}"
         with contextlib.suppress(FileNotFoundError), _as_os_errors():
-            self._files.rm_file(f"{self.address}/{name}")
+            if self._versions and name in self._versions:
+                bucket, key, _ = self._files.split_path(path)
+                try:
+                    for version in self._versions[name]:
+                        self._files.call_s3(
+                            "delete_object", Bucket=bucket, Key=key, VersionId=version
+                        )
+                    del self._versions[name]
+                    return
+                except PermissionError:  # s3:DeleteObjectVersion is a right of its own
+                    self._versions = None
+            self._files.rm_file(path)
 
     def list(self, folder: str) -> dict[str, float]:
         try:

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.command_line import torchrun
 from tests.support.nodes import RESUMING, Machine, agent, losses, recorded_losses, whole_curve
-from tests.support.s3 import S3Server, free_ports
+from tests.support.s3 import BUCKET, S3Server, free_ports
 from tests.support.supervised import eventually
 from tracker.figures.overview import run_figure
 from tracker.store import Store
@@ -132,3 +132,17 @@ def test_a_node_that_loses_power_is_named_and_its_spool_can_be_shipped_later(tmp
     second.cli("sync")
     assert not first.spools
     assert recorded_losses(second.cli, 0)[: len(losses(tmp_path, 0))] == losses(tmp_path, 0)
+
+
+def test_a_versioned_bucket_keeps_nothing_of_the_files_that_were_removed(tmp_path):
+    with S3Server(tmp_path / "s3") as s3:
+        client = s3.client()
+        client.make_bucket_versioned(BUCKET)
+        with Machine(tmp_path, "only", **s3.variables, TRACKER_STORAGE=s3.url("team")) as only:
+            only.start("--", "sleep", "9")
+            assert only.wait() == 0, only.output
+        listed = client.call_s3("list_object_versions", Bucket=BUCKET, Prefix="team/")
+    kept = [version["Key"] for version in listed["Versions"]]
+    assert sum("/parcels/" in key for key in kept) >= 3
+    assert sum("/pulses/" in key or "/clock/" in key for key in kept) == 1
+    assert listed.get("DeleteMarkers", []) == []
