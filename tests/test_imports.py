@@ -11,9 +11,9 @@ from tests.support.command_line import ROOT
 LAYERS = """
     __version__ errors phrases migrations runners.probe runners.reference
     access findings logs runners.supervisor
-    api assessment
+    api assessment runners.gpu_check
     detectors integrations published terminal
-    monitor native_frames
+    gpu_check monitor native_frames
     store
     compare exchange
     cluster figures history

@@ -169,6 +169,8 @@ def _advice(cost: Cost, on_gpu: bool) -> Iterator[str]:
         yield f"Checksums are taken by {_KERNELS[cost.kernel]}."
     if cost.kernel == "torch" and not on_gpu:
         yield "With a C compiler on the job's PATH, tracker builds a kernel that is faster."
+    if cost.kernel == "torch" and on_gpu:
+        yield "`tracker doctor --gpu` proves the Triton kernel on this GPU, or says why it cannot."
     if cost.share > _NOTICEABLE:
         yield (
             f"To spend less, set {settings.TIME_BUDGET}=1%, which checks fewer steps, or pass "

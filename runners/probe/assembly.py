@@ -8,15 +8,19 @@ import os
 from . import adapters, checkpoints, script, sketches, training, waits
 from .budget import Budget
 from .core import Probe
+from .fused import Proofs
 from .instrument import Instrument
 from .rounds import Rounds
+from .versions import Versions
 
 # Instruments are called in this order.
 INSTRUMENTS: tuple[type[Instrument], ...] = (
     Budget,
+    Versions,
     *training.INSTRUMENTS,
     *checkpoints.INSTRUMENTS,
     *sketches.INSTRUMENTS,
+    Proofs,
     *script.INSTRUMENTS,
     *adapters.ADAPTERS,
     *waits.INSTRUMENTS,

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any, Callable, TypeVar
 
+from .cuda import capturing
 from .guard import Guard
 from .imports import ImportWatcher
 from .instrument import Instrument
@@ -82,15 +83,27 @@ class Probe:
             return None
 
     def release_step(self) -> None:
-        """Let a held step go. Makes no device call, so any thread may."""
+        """Let a held step go."""
         fields = self.take_held_step()
         if fields is not None:
             self._outbox.put("step", fields)
 
     def flush(self, wait: bool = False) -> None:
-        """Write what has arrived from the device, or with `wait` everything."""
+        """Write what has arrived from the device; with `wait`, all that it will still finish."""
         self.release_step()
-        self._outbox.send(wait)
+        if wait:
+            self._outbox.drain()
+        else:
+            self._outbox.send()
+
+    def write_arrived(self) -> None:
+        """As `flush`, but a held step stays held. Neither calls CUDA, so any thread may."""
+        self.guard.run("readback", self._outbox.send)
+
+    @property
+    def device_is_stuck(self) -> bool:
+        """Work that is given to it now may block the host."""
+        return self._outbox.is_stuck
 
     def when_imported(self, owner: Instrument, module: str, callback: Hook) -> None:
         self._imports.when_imported(module, functools.partial(self.guard.run, owner.name, callback))
@@ -112,8 +125,9 @@ class Probe:
         before: Hook | None = None,
         after: Hook | None = None,
     ) -> Hook:
-        """Surround a torch function or method with guarded calls that compiled code skips.
+        """Surround a torch function or method with guarded calls.
 
+        Compiled code skips them, and so does the capture of a CUDA graph.
         `before` gets the call's arguments; `after` gets the result and then the arguments.
         """
         original, name, compiling = getattr(holder, attribute), owner.name, compiling_check()
@@ -123,10 +137,10 @@ class Probe:
             if compiling():
                 return original(*args, **kwargs)
             if before is not None:
-                self._run(name, before, *args, **kwargs)
+                self._run(name, _unless_capturing, before, args, kwargs)
             result = original(*args, **kwargs)
             if after is not None:
-                self._run(name, after, result, *args, **kwargs)
+                self._run(name, _unless_capturing, after, (result, *args), kwargs)
             return result
 
         self.never_compile(wrapper)
@@ -174,3 +188,8 @@ class Probe:
         self._held.clear()
         self._outbox.clear()
         self.tell("on_fork")
+
+
+def _unless_capturing(action: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not capturing():
+        action(*args, **kwargs)

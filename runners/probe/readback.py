@@ -2,75 +2,100 @@
 
 from __future__ import annotations
 
-import sys
+import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Callable
 
-MOST_WAITING = 256  # events; the host is never this far ahead of a working device
+from .cuda import capturing
+from .pinned import Copies
+
+MAX_WAITING = 4096  # events; the host is never this far ahead of a working device
+PATIENCE_S = 10.0  # at the end, for a device from which nothing more arrives
 
 
 class Late:
-    """A value that exists once the device has caught up."""
+    """A value that exists once the device has caught up. Any thread may ask for it."""
 
-    def __init__(self, convert: Callable[..., Any], parts: Sequence[Any], marks: Sequence[Any]):
-        self._convert: Callable[..., Any] | None = convert
-        self._parts, self._marks = parts, marks
+    def __init__(
+        self, convert: Callable[..., Any], parts: Sequence[Any], copies: Sequence[Copies] = ()
+    ) -> None:
+        self._recipe: tuple[Callable[..., Any], Sequence[Any], Sequence[Copies]] | None
+        self._recipe = convert, parts, copies
         self._value: Any = None
 
+    @property
+    def is_converted(self) -> bool:
+        return self._recipe is None
+
     def ready(self) -> bool:
-        return all(mark.query() for mark in self._marks) and all(
-            part.ready() for part in self._parts if isinstance(part, Late)
-        )
+        if (recipe := self._recipe) is None:
+            return True
+        return all(map(Copies.have_arrived, recipe[2])) and all(map(is_ready, recipe[1]))
 
     def value(self) -> Any:
-        if self._convert is not None:
-            for mark in self._marks:
-                mark.synchronize()
-            self._value = self._convert(*map(resolve, self._parts))
-            self._convert, self._parts, self._marks = None, (), ()
+        if (recipe := self._recipe) is not None:
+            convert, parts, copies = recipe
+            if not all(map(Copies.have_arrived, copies)):
+                raise RuntimeError("a value was asked for before it had come from the device")
+            self._value, self._recipe = convert(*map(resolve, parts)), None
         return self._value
 
 
+def is_ready(value: Any) -> bool:
+    return not isinstance(value, Late) or value.ready()
+
+
 def resolve(value: Any) -> Any:
+    """Only for a value that is ready."""
     return value.value() if isinstance(value, Late) else value
 
 
 def fetch(convert: Callable[..., Any], *tensors: Any) -> Any:
-    """`convert` of host copies of small tensors: at once on the CPU, otherwise as a `Late`."""
+    """`convert` of host copies of small tensors: at once on the CPU, otherwise as a `Late`.
+
+    `convert` must keep none of them, since their memory is used again.
+    """
     if all(tensor.is_cpu for tensor in tensors):
         return convert(*tensors)
-    torch = sys.modules["torch"]
-    copies, marks = [], []
-    for tensor in tensors:
+    if capturing():
+        raise RuntimeError("a copy to the host would become part of the job's CUDA graph")
+    parts = list(tensors)
+    by_gpu: dict[int, list[int]] = {}
+    for place, tensor in enumerate(tensors):
         if tensor.is_cuda:
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-            copies.append(copy.copy_(tensor.detach(), non_blocking=True))
-            marks.append(torch.cuda.current_stream(tensor.device).record_event())
+            by_gpu.setdefault(tensor.get_device(), []).append(place)
         else:
-            copies.append(tensor.detach().to("cpu", copy=True))
-    return Late(convert, copies, marks)
+            parts[place] = tensor.detach().to("cpu", copy=True)
+    copies = [Copies([tensors[place] for place in places]) for places in by_gpu.values()]
+    for places, own in zip(by_gpu.values(), copies):
+        for place, copy in zip(places, own.tensors):
+            parts[place] = copy
+    return Late(convert, parts, copies)
 
 
 def then(convert: Callable[..., Any], *values: Any) -> Any:
     """`convert` of values that may be `Late`; itself `Late` if any of them is."""
     if any(isinstance(value, Late) for value in values):
-        return Late(convert, values, ())
+        return Late(convert, values)
     return convert(*values)
 
 
 class Outbox:
-    """Writes events in order, each as soon as its fields have arrived.
+    """Writes events in order, each as soon as its fields have arrived. Any thread may use it.
 
     A field that is None is left out. One whose key starts with `*` holds a dict of fields.
     """
 
     def __init__(self, write: Callable[[str, dict[str, Any]], None]) -> None:
         self._write = write
-        self._events: deque[tuple[str, dict[str, Any]]] = deque()
+        self.clear()
 
-    def __len__(self) -> int:
-        return len(self._events)
+    def clear(self) -> None:
+        self._events: deque[tuple[str, dict[str, Any]]] = deque()
+        self._sending = threading.Lock()  # never waited for: a signal handler may be the caller
+        self.is_stuck = False  # the last wait for the device was in vain
 
     def put(self, kind: str, fields: dict[str, Any]) -> None:
         if self._events or any(isinstance(value, Late) for value in fields.values()):
@@ -78,18 +103,49 @@ class Outbox:
         else:
             self._write(kind, _flatten(fields))
 
-    def send(self, wait: bool = False) -> None:
-        """Asks the device, so background threads must not call it."""
-        while self._events:
-            kind, fields = self._events[0]
-            late = (value for value in fields.values() if isinstance(value, Late))
-            if not (wait or len(self._events) > MOST_WAITING or all(v.ready() for v in late)):
-                return
-            self._events.popleft()
-            self._write(kind, _flatten({key: resolve(value) for key, value in fields.items()}))
+    def send(self) -> None:
+        """Write what has arrived."""
+        if lost := self._send(MAX_WAITING):
+            self._write("gap", {"events": len(lost)})
 
-    def clear(self) -> None:
-        self._events.clear()
+    def drain(self) -> None:
+        """Wait for the rest, for as long as more of it keeps arriving."""
+        left, deadline = len(self._events), time.monotonic() + PATIENCE_S
+        while self._events and time.monotonic() < deadline:
+            self.send()
+            if len(self._events) < left:
+                left, deadline = len(self._events), time.monotonic() + PATIENCE_S
+            else:
+                time.sleep(0.002)
+        lost = self._send(0)
+        self.is_stuck = bool(lost)
+        if lost:
+            steps = [fields["step"] for kind, fields in lost if kind == "step"]
+            what = f"the steps from {min(steps)} on" if steps else "the last values"
+            self._write("warning", {"message": f"{what}, which the GPU never finished."})
+
+    def _send(self, may_wait: int) -> list[tuple[str, dict[str, Any]]]:
+        """Returns the events that were given up, to leave no more than `may_wait`."""
+        lost: list[tuple[str, dict[str, Any]]] = []
+        events = self._events
+        if not events or not self._sending.acquire(blocking=False):
+            return lost
+        try:
+            while events:
+                kind, fields = events[0]
+                has_arrived = all(map(is_ready, fields.values()))
+                if not has_arrived and len(events) <= may_wait:
+                    break
+                try:
+                    if has_arrived:
+                        self._write(kind, _flatten({k: resolve(v) for k, v in fields.items()}))
+                    else:
+                        lost.append((kind, fields))
+                finally:
+                    events.popleft()  # only now, or another thread's event could overtake it
+        finally:
+            self._sending.release()
+        return lost
 
 
 def _flatten(fields: dict[str, Any]) -> dict[str, Any]:

@@ -15,21 +15,46 @@ def local(tensor: Any) -> Any:
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         if tensor is None or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
             return None
-        tensor = getattr(tensor, "_local_tensor", tensor)
-        tensor = getattr(tensor, "elem", tensor)  # the result of an asynchronous collective
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return None
-    if tensor.is_meta:
+        tensor = own_shard(tensor)
+        if is_wrapper_subclass(tensor):
+            inner = stored(tensor)
+            alike = len(inner) == 1 and inner[0].shape == tensor.shape
+            return inner[0] if alike and inner[0].dtype == tensor.dtype else None
+    if tensor.is_meta or (tensor.layout is torch.strided and tensor.numel() and is_freed(tensor)):
         return None
-    if tensor.layout is torch.strided and tensor.numel() and not tensor.untyped_storage().size():
-        return None  # FSDP frees the storage under tensors that it has gathered
     return tensor.detach()
 
 
-def capturing() -> bool:
-    """Whether a CUDA graph is being captured, which would capture an instrument's work too."""
-    cuda = sys.modules["torch"].cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+def stored(tensor: Any) -> list[Any]:
+    """The plain tensors that hold this rank's part of it, the largest first.
+
+    A quantised tensor, such as Float8, has its data and its scales.
+    """
+    shard = own_shard(tensor)
+    if not is_wrapper_subclass(shard):
+        return [] if (values := local(shard)) is None else [values]
+    names = shard.__tensor_flatten__()[0] if hasattr(shard, "__tensor_flatten__") else ["elem"]
+    # torchao caches the next step's scale beside the weights. It is in no checkpoint.
+    parts = (getattr(shard, name, None) for name in names if not name.startswith("_precomputed"))
+    inner = [one for part in parts if hasattr(part, "numel") for one in stored(part)]
+    return sorted(inner, key=lambda one: -one.numel())
+
+
+def own_shard(tensor: Any) -> Any:
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    # The result of an asynchronous collective. Any other subclass may use the name for a part.
+    return tensor.elem if hasattr(tensor, "trigger_wait") else tensor
+
+
+def is_wrapper_subclass(tensor: Any) -> bool:
+    """Whether its own storage means nothing."""
+    plain = sys.modules["torch"].Tensor.__torch_dispatch__
+    return getattr(type(tensor), "__torch_dispatch__", plain) is not plain
+
+
+def is_freed(tensor: Any) -> bool:
+    """FSDP frees the storage under tensors that keep their shape. Reading one would crash."""
+    return not tensor.untyped_storage().nbytes()
 
 
 def compiling_check() -> Callable[[], bool]:

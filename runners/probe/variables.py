@@ -3,6 +3,7 @@
 PACKAGE = "_tracker_probe"  # what the probe is called inside a job
 RUN_FOLDER = "TRACKER_RUN_FOLDER"  # where the logs go; recording is on where this is set
 OFF = "TRACKER_OFF"  # instruments to switch off, separated by commas
+KERNEL = "TRACKER_KERNEL"  # "torch" for no kernel at all; "triton" for that one, without its proof
 RANK_TAKEN = "TRACKER_RANK_TAKEN"  # tells a rank's children that RANK is not theirs
 NODE = "TRACKER_NODE"  # the supervisor's key, in a run that may have several
 FIRST_ATTEMPT = "TRACKER_FIRST_ATTEMPT"  # with it: the number of attempts in earlier launches

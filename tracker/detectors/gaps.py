@@ -25,6 +25,7 @@ class Gaps(Detector):
         self._off: set[str] = set()
         self._captured: list[int] = []
         self._thinned: dict[tuple[str, str], tuple[int, int]] = {}  # first step, widest stride
+        self._without_kernel: set[str] = set()
         self._warnings: list[str] = []
 
     def see_event(self, process: Process, event: Event) -> None:
@@ -41,6 +42,8 @@ class Gaps(Detector):
                 key, step = (event["what"], event["reason"]), event["step"]
                 first, every = self._thinned.get(key, (step, 1))
                 self._thinned[key] = min(first, step), max(every, event["every"])
+                if "without_kernel" in event:
+                    self._without_kernel.add(event["without_kernel"])
             case "warning" if event["message"] not in self._warnings:
                 self._warnings.append(event["message"])
 
@@ -71,10 +74,15 @@ class Gaps(Detector):
         if self._captured:
             yield f"steps replayed from a CUDA graph, from step {min(self._captured)} on."
         for (what, reason), (first, every) in sorted(self._thinned.items()):
+            if what == "frozen":
+                yield f"frozen parameters from step {first} on, but for one step in {every}."
+                continue
+            why = min(self._without_kernel, default="") if reason == "time" else ""
             kept = "weights were measured" if what == "measures" else "each parameter was recorded"
             yield (
                 f"some steps from step {first} on: {kept} at as few as one step in {every}, to "
                 f"keep within {_BUDGETS.get(reason, reason)}."
+                + (f" The Triton kernel was not used: {why}." if why else "")
             )
 
 

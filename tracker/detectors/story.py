@@ -67,7 +67,8 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         return False
     if {cause.kind, effect.kind} == {Kind.HANG, Kind.CRASH}:
         # The rank that others wait for has died; otherwise one that waited has timed out.
-        absent_rank_died = not set(cause.ranks).isdisjoint(effect.ranks)
+        timed_out = "timed_out" in cause.evidence | effect.evidence
+        absent_rank_died = not (timed_out or set(cause.ranks).isdisjoint(effect.ranks))
         return absent_rank_died == (cause.kind is Kind.CRASH)
     if cause.step is None or effect.step is None:
         return cause.kind in _STOPS

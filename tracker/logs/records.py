@@ -52,6 +52,7 @@ class Parameter:
     replaced: bool = False
     flat: bool = False
     local: bool = False
+    unreadable: bool = False
 
     @classmethod
     def from_row(cls, row: dict[str, Any], groups: list[tuple[int, ...]]) -> Self:
@@ -83,6 +84,10 @@ class Table:
     @cached_property
     def positions(self) -> dict[tuple[str, str], int]:
         return {(p.model, p.name): index for index, p in enumerate(self.parameters)}
+
+    @cached_property
+    def unreadable(self) -> list[tuple[str, str]]:
+        return [(p.model, p.name) for p in self.parameters if p.unreadable]
 
     @cached_property
     def skeleton(self) -> tuple[Parameter, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..instrument import Step
 from ..readback import fetch, then
-from ..tensors import capturing, local
+from ..tensors import local
 from .adapter import Adapter
 
 
@@ -29,7 +29,7 @@ class TorchTitan(Adapter):
 
     def _passed(self, loss: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         has_loss = not trainer.parallel_dims.pp_enabled or trainer.pp_has_last_stage
-        if self._job_step is not None and has_loss and not capturing():
+        if self._job_step is not None and has_loss:
             self._terms.append(fetch(float, local(loss)))
 
     def after_update(self, step: Step) -> None:

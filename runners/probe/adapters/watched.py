@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..cuda import capturing
 from ..training import Engines, Steps
 from ..training.engine import Engine
 from .adapter import Adapter
@@ -15,6 +16,8 @@ class Watched(Adapter):
     def begin(self, watcher: Any, overflow: Any, norm: Any, fields: dict[str, Any]) -> None:
         engines = self.probe.instrument(Engines)
         engines.begin(watcher, _Engine)
+        if capturing():
+            return
         engines.note(**fields)
         engines.note_norm(norm)
         if overflow is not None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
-from typing import TYPE_CHECKING
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
 
-from ..checksums import path_on
+from ..checksums import missing_kernel, path_on
 from ..instrument import Instrument, Step
 from ..log import warn
 from ..variables import DETAIL_WANTED
-from .settings import TIME_INSTRUMENTS, read_settings
+from .settings import SHARE_WITHOUT_KERNEL, TIME_INSTRUMENTS, UNSET, read_settings
 from .stopwatch import Stopwatch
 from .strides import DiskStride, TimeStride, cap_stride
 from .survey import Survey
+from .timer import Timer
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -39,9 +42,7 @@ class Budget(Instrument):
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         self._settings, self._problems = read_settings()
-        self._reports_costs = bool(os.environ.get(TIME_INSTRUMENTS))
-        timed = self._reports_costs or self._settings.time_share
-        self._stopwatch = Stopwatch(probe.guard) if timed else None
+        self._stopwatch = Stopwatch(probe.guard) if os.environ.get(TIME_INSTRUMENTS) else None
         self._begin()
 
     def measures(self, step: Step) -> bool:
@@ -54,6 +55,10 @@ class Budget(Instrument):
         """Whether a measured step also logs each parameter's values."""
         return self.measures(step) and self._detailed
 
+    def timing(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the work that a time budget thins."""
+        return self._time[1].span() if self._time else contextlib.nullcontext()
+
     def on_rank(self) -> None:
         self._begin()
         if self.probe.journal.rank == 0:
@@ -61,8 +66,9 @@ class Budget(Instrument):
                 warn(f"{problem} The default is used.")
 
     def _begin(self) -> None:
-        journal, (time_share, bytes_a_day, size_cap) = self.probe.journal, self._settings
-        self._time = TimeStride(time_share) if time_share else None
+        journal, (_, bytes_a_day, size_cap) = self.probe.journal, self._settings
+        self._time: tuple[TimeStride, Timer] | None = None
+        self._without_kernel: str | None = None  # why, where that is the reason for a time budget
         self._disk = DiskStride(bytes_a_day / journal.world_size) if bytes_a_day else None
         self._folder = journal.folder or ""
         self._survey = Survey(self._folder, size_cap) if size_cap else None
@@ -82,12 +88,18 @@ class Budget(Instrument):
     def _plan(self, step: Step) -> tuple[bool, bool]:
         now, number = self.clock(), step.number
         if self._stopwatch is not None:
-            self._count_time(step, now - self._stepped, self._stopwatch.lap())
+            self._report_cost(step, now - self._stepped, self._stopwatch.lap())
+        if self._step < 0:
+            self._choose_time_budget(step.parameters)
+        elif self._time is not None:
+            for seconds, measuring in self._time[1].lap(now - self._stepped):
+                self._time[0].count(seconds, measuring)
         self._stepped = now
         if number <= WHOLE_STEPS:
             self._reviewed = now
             return True, True
         if number & (number - 1) == 0 or now - self._reviewed >= REVIEW_S or not self._size:
+            self._choose_time_budget(step.parameters)
             self._review(now, len(step.rows))
         (measures, _), (detail, _) = (strides := self._needed).values()
         if measures * detail > 1 and self._detail_is_wanted(now, number):
@@ -100,21 +112,31 @@ class Budget(Instrument):
         self._details += detailed
         return number % measures == 0, detailed
 
-    def _count_time(self, step: Step, seconds: float, instruments: dict[str, float]) -> None:
-        if self._step < 1:
-            return
-        if self._time is not None:
-            self._time.count(seconds, sum(instruments.values()), self._measured)
-        if self._reports_costs:
+    def _report_cost(self, step: Step, seconds: float, instruments: dict[str, float]) -> None:
+        if self._step >= 1:
             rounded = {name: round(spent, 7) for name, spent in instruments.items()}
             cost = {"step": self._step, "seconds": round(seconds, 7), "instruments": rounded}
             kernel = path_on(step.parameters[0]) if step.parameters else None
             self.probe.emit_late("cost", {**cost, "kernel": kernel})
 
+    def _choose_time_budget(self, parameters: list[Any]) -> None:
+        """The user's; or by default one for as long as an accelerator has no kernel."""
+        tensor = getattr(sys.modules.get("torch._tensor"), "Tensor", ())
+        kinds = {(one.device, one.dtype) for one in parameters if isinstance(one, tensor)}
+        kinds = {kind for kind in kinds if kind[0].type not in ("cpu", "meta")}
+        share = self._settings.time_share
+        if share == UNSET:
+            self._without_kernel = min(filter(None, starmap(missing_kernel, kinds)), default=None)
+            share = SHARE_WITHOUT_KERNEL if self._without_kernel else None
+        if share is None:
+            self._time = None
+        elif self._time is None:
+            self._time = TimeStride(share), Timer(min((k[0] for k in kinds), key=str, default=None))
+
     def _review(self, now: float, parameters: int) -> None:
         size, detail = max(self._size, self._log_size(), 1), (1, "disk")
         if self._time is not None:
-            self._time.review()
+            self._time[0].review()
         if self._disk is not None:
             if self._size:
                 each, seconds = detail_bytes(parameters), now - self._reviewed
@@ -127,7 +149,7 @@ class Budget(Instrument):
         if self._survey is not None:
             stride = cap_stride(self._survey.fullness(size * self.probe.journal.world_size))
             detail = (stride, "size_cap") if stride > detail[0] else detail
-        measures = (self._time.stride if self._time else 1, "time")
+        measures = (self._time[0].stride if self._time else 1, "time")
         self._needed = {"measures": measures, "detail": detail}
         self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
 
@@ -153,5 +175,6 @@ class Budget(Instrument):
         for what, (every, reason) in strides.items():
             if every != self._logged[what][0]:
                 fields = {"step": number, "every": every, "what": what, "reason": reason}
-                self.probe.emit_late("thinned", fields)
+                why = self._without_kernel if reason == "time" else None
+                self.probe.emit_late("thinned", {**fields, "without_kernel": why})
         self._logged = strides

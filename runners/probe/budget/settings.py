@@ -12,13 +12,16 @@ DISK_BUDGET = "TRACKER_DISK_BUDGET"
 SIZE_CAP = "TRACKER_SIZE_CAP"
 TIME_INSTRUMENTS = "TRACKER_TIME_INSTRUMENTS"  # set by `tracker doctor`
 
+# Without a kernel, an accelerator's checksums would take a large part of each step.
+UNSET, SHARE_WITHOUT_KERNEL = 0.0, 0.01
+
 _NUMBER = r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*"
 
 
 class Settings(NamedTuple):
     """None is no limit."""
 
-    time_share: float | None = None  # of a step, for measuring its parameters
+    time_share: float | None = UNSET  # of a step, for measuring its parameters
     bytes_a_day: float | None = 50e9  # of all the ranks' logs together
     size_cap: float | None = 100e9  # of the data folder
 

@@ -6,6 +6,7 @@ from collections import deque
 
 LONGEST = 1 << 16
 DAY_S = 86_400
+SHORTEST_STEP_S = 1e-3  # a host that runs ahead of its device can seem to need no time at all
 
 
 def stride_for(needed: float, current: int) -> int:
@@ -22,20 +23,19 @@ class TimeStride:
     def __init__(self, share: float) -> None:
         self._share = share
         self._measured: deque[float] = deque(maxlen=7)
-        self._skipped: deque[float] = deque([0.0], maxlen=7)
         self._own: deque[float] = deque(maxlen=31)
         self.stride = 1
 
-    def count(self, seconds: float, recording: float, measured: bool) -> None:
-        """A step took `seconds`, of which the probe took `recording`."""
-        (self._measured if measured else self._skipped).append(recording)
-        self._own.append(seconds - recording)
+    def count(self, seconds: float, measuring: float) -> None:
+        """A step took `seconds`, of which `measuring` is 0 unless it was measured."""
+        if measuring:
+            self._measured.append(measuring)
+        self._own.append(seconds - measuring)
 
     def review(self) -> None:
         if self._measured:
-            cost = _median(self._measured) - _median(self._skipped)
-            allowed = max(self._share * _median(self._own), 1e-9)
-            self.stride = stride_for(cost / allowed, self.stride)
+            allowed = self._share * max(_median(self._own), SHORTEST_STEP_S)
+            self.stride = stride_for(_median(self._measured) / allowed, self.stride)
 
 
 class DiskStride:

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from ..checksums import measure
-from ..readback import resolve
+from ..checksums import Measures, measure
+from ..cuda import is_inherited
+from ..readback import then
 from ..tensors import local
 
 MOST_TENSORS = 8192
@@ -27,19 +28,23 @@ class Contents:
         """Whether its keys look like a model's, as those of a file of data do not."""
         return any("weight" in key or "bias" in key for key, _ in self._tensors)
 
+    def __len__(self) -> int:
+        return len(self._tensors)
+
     def describe(self) -> dict[str, Any]:
-        """Waits for the device, as saving and loading themselves do."""
-        digests = resolve(measure([tensor for _, tensor in self._tensors])).digests
-        tensors = [
-            [key, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), f"{digest:016x}"]
-            for (key, tensor), digest in zip(self._tensors, digests)
+        """The fields of an event, of which `tensors` may be `Late`."""
+        rows = [
+            [key, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")]
+            for key, tensor in self._tensors
         ]
+        tensors = then(_with_digests, rows, measure([tensor for _, tensor in self._tensors]))
         return {"tensors": tensors, **{key: found for key, found in self._state.items() if found}}
 
     def _walk(self, key: str, value: Any, depth: int) -> None:
         if isinstance(value, self._torch.Tensor):
             own = local(value)
-            if own is not None and own.is_floating_point() and len(self._tensors) < MOST_TENSORS:
+            is_readable = own is not None and own.is_floating_point() and not is_inherited(own)
+            if is_readable and len(self._tensors) < MOST_TENSORS:
                 self._tensors.append((key, own))
         elif isinstance(value, self._torch.nn.Module):
             # Not `state_dict()`, which runs hooks and, under FSDP, collectives.
@@ -62,6 +67,10 @@ class Contents:
         else:
             return False
         return True
+
+
+def _with_digests(rows: list[list[Any]], measures: Measures) -> list[list[Any]]:
+    return [[*row, f"{digest:016x}"] for row, digest in zip(rows, measures.digests)]
 
 
 def _is_number(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..instrument import Instrument
 from ..models.registry import Registry
+from ..readback import then
 from .contents import Contents
 
 MOST_MODELS = 8
@@ -22,7 +23,7 @@ class Driver(Instrument):
 
     def on_fork(self) -> None:
         self.has_workers = False
-        self._before: set[str] = set()  # digests of its weights when its first worker started
+        self._before: Any = []  # its weights when its first worker started; may be `Late`
         self._evaluated = False
 
     def _hook(self, torch: Any) -> None:
@@ -41,7 +42,7 @@ class Driver(Instrument):
         if self.has_workers and self._has_ranks():  # its models may hold what they have trained
             return
         self.has_workers = True
-        self._before = {digest for *_, digest in self._weights(self._models())}
+        self._before = self._weights(self._models())
         if self._before:
             self.probe.wrap(self, sys.modules["torch"].nn.Module, "eval", before=self._evaluating)
 
@@ -57,12 +58,14 @@ class Driver(Instrument):
         roots = [module for module in modules if id(module) not in children]
         return [root for root in roots if next(root.parameters(), None) is not None][:MOST_MODELS]
 
-    def _weights(self, models: list[Any]) -> list[Any]:
-        return [entry for model in models for entry in Contents(model).describe()["tensors"]]
+    def _weights(self, models: list[Any]) -> Any:
+        """An empty list where there are none."""
+        described = (one.describe()["tensors"] for one in map(Contents, models) if len(one))
+        return then(lambda *parts: [entry for part in parts for entry in part], *described)
 
-    def untouched(self, tensors: list[Any]) -> list[int]:
+    def untouched(self, tensors: Any) -> Any:
         """Which of these described tensors it has held, unchanged, since before its workers."""
-        return [place for place, (*_, digest) in enumerate(tensors) if digest in self._before]
+        return then(_among, tensors, self._before)
 
     def _evaluating(self, model: Any) -> None:
         if not self._evaluated:
@@ -70,9 +73,16 @@ class Driver(Instrument):
             self._report("eval", [model])
 
     def on_exit(self) -> None:
-        if self._before:
+        if self._before and not self.probe.device_is_stuck:
             self._report("exit", self._models())
+            self.probe.flush(wait=True)
 
     def _report(self, when: str, models: list[Any]) -> None:
         if self.probe.journal.rank is None and self._before and (tensors := self._weights(models)):
-            self.probe.emit("held", when=when, tensors=tensors, untouched=self.untouched(tensors))
+            fields = {"when": when, "tensors": tensors, "untouched": self.untouched(tensors)}
+            self.probe.emit_late("held", fields)
+
+
+def _among(tensors: list[Any], others: list[Any]) -> list[int]:
+    known = {digest for *_, digest in others}
+    return [place for place, (*_, digest) in enumerate(tensors) if digest in known]

@@ -69,7 +69,9 @@ class Files(Instrument):
             fields["bytes"] = os.path.getsize(path) if os.path.isfile(path) else None
         driver = self.probe.instrument(Driver)
         if self.probe.journal.rank is None and driver.has_workers:
-            self.probe.emit("saved", **fields, untouched=driver.untouched(fields["tensors"]))
+            self.probe.emit_late(
+                "saved", {**fields, "untouched": driver.untouched(fields["tensors"])}
+            )
         else:
             self._record("saved", fields)
 
@@ -94,6 +96,7 @@ class Files(Instrument):
         for kind, fields in self._early:
             if kind == "saved":
                 self.probe.emit_late(kind, fields)
+        self.probe.flush(wait=not self.probe.device_is_stuck)
 
     def on_fork(self) -> None:
         self._early.clear()

@@ -6,11 +6,10 @@ import weakref
 from collections import deque
 from typing import Any
 
-from ..checksums import measure
+from ..checksums import measure_any
 from ..instrument import Instrument, Step
 from ..log import pack
 from ..readback import then
-from ..tensors import local
 
 
 class Resuming(Instrument):
@@ -53,7 +52,7 @@ class Resuming(Instrument):
         schedulers: list[Any] = [reference() for reference in self._schedulers]
         own = [s for s in schedulers if getattr(s, "optimizer", None) is step.optimizer]
         rate = step.optimizer.param_groups[0].get("lr")
-        measures = measure(list(map(local, step.parameters)))
+        measures = measure_any(step.parameters)
         fields = {
             "step": max(step.number, 1),
             "optimizer": step.optimizer_number,

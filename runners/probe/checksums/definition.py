@@ -8,6 +8,9 @@ column `i % BLOCK` of block `i // BLOCK`, and
 
 Keys are odd and words have at most 32 bits, so any change to one word changes the digest. So does a
 swap within a block, whose column keys all differ. Any order of adding gives the same sum.
+
+A tensor subclass with several inner tensors has the sum of their digests, each times an odd number
+(1, 3, 5, ...), and the norm of the largest, which comes first.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ import sys
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from ..cuda import stream_of
 
 BLOCK = 1024
 MASK = 2**64 - 1
@@ -46,9 +51,13 @@ def block_keys(blocks: Any) -> Any:
     return _fold(keys, 31) | 1
 
 
-@functools.cache
 def column_keys(device: Any) -> Any:
     """Signed 32-bit keys, which a processor multiplies fastest: the top of blocks -1024 to -1."""
+    return _column_keys(device, stream_of(device))
+
+
+@functools.cache
+def _column_keys(device: Any, stream: int) -> Any:
     torch = sys.modules["torch"]
     return (block_keys(torch.arange(-BLOCK, 0, device=device)) >> 32) | 1
 

@@ -1,8 +1,7 @@
-"""Chooses the kernels of this process, and trusts none before it agrees with plain torch."""
+"""Loads the C kernel, and does not trust it before it agrees with plain torch."""
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import sys
@@ -10,13 +9,11 @@ import time
 from typing import Any
 
 from ..log import warn
-from ..readback import resolve
+from ..variables import KERNEL
 from . import library
 from .definition import BLOCK, Measures
 from .native import KINDS, NativeKernel
 from .portable import measure_alike
-
-SETTING = "TRACKER_KERNEL"  # "torch" for no kernel at all; "triton" adds the one for CUDA
 
 
 class HostKernel:
@@ -30,7 +27,7 @@ class HostKernel:
     def get(self) -> Any:
         if self._kernel is None and (now := time.monotonic()) >= self._next_look:
             self._next_look = math.inf
-            if os.environ.get(SETTING) != "torch" and sys.byteorder == "little":
+            if os.environ.get(KERNEL) != "torch" and sys.byteorder == "little":
                 self._look(now)
         return self._kernel
 
@@ -49,45 +46,23 @@ class HostKernel:
 
     def _checked(self, loaded: Any) -> Any:
         kernel = NativeKernel(loaded)
-        groups = [samples(getattr(sys.modules["torch"], name), "cpu") for name in KINDS]
+        groups = [samples(getattr(sys.modules["torch"], name)) for name in KINDS]
         if all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups):
             return kernel
         warn("the C checksum kernel disagrees with torch, so the slower torch path is used.")
         return None
 
 
-@functools.cache
-def device_kernel(device: Any, dtype: Any) -> Any:
-    """The module with the Triton kernel, if it is asked for and proves right; otherwise None.
-
-    The check waits for the device, once. Nothing else in the probe does.
-    """
-    if os.environ.get(SETTING) != "triton":
-        return None
-    try:
-        from . import fused
-
-        if dtype not in fused.DTYPES:
-            return None
-        group = [tensor for tensor in samples(dtype, device) if fused.accepts(tensor)]
-        if agree(resolve(fused.measure_alike(group)), resolve(measure_alike(group))):
-            return fused
-        problem = "it disagrees with torch"
-    except Exception as error:  # Triton's errors share no base class
-        problem = f"{type(error).__name__}: {error}"
-    warn(f"the Triton checksum kernel is not used for {dtype} ({problem}).")
-    return None
-
-
-def samples(dtype: Any, device: Any) -> list[Any]:
+def samples(dtype: Any) -> list[Any]:
     """Tensors of several blocks, with a ragged end, and with strides. No generator is drawn on."""
     torch = sys.modules["torch"]
-    values = (torch.arange(3 * BLOCK, device=device) * 7919 % 251 - 125).float() / 3
+    values = (torch.arange(3 * BLOCK, device="cpu") * 7919 % 251 - 125).float() / 3
     values = values.to(dtype)
     return [values, values[1 : BLOCK + 6], values.view(4, 3, 8, -1).permute(0, 3, 1, 2)]
 
 
-def agree(found: Measures, expected: Measures) -> bool:
+def agree(found: Measures, expected: Measures, tolerance: float = 1e-9) -> bool:
     return found.digests == expected.digests and all(
-        math.isclose(one, other, rel_tol=1e-9) for one, other in zip(found.norms, expected.norms)
+        math.isclose(one, other, rel_tol=tolerance) or (math.isnan(one) and math.isnan(other))
+        for one, other in zip(found.norms, expected.norms)
     )

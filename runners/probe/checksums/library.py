@@ -7,16 +7,17 @@ import ctypes
 import functools
 import os
 import sys
-import time
 import zlib
+
+from .. import cache
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 SOURCE = os.path.join(FOLDER, "kernel.c")
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC")
 RETRY_S = 120  # after a build that failed or was killed
 
-# The shell returns at once, so the job has no child to wait for. The rename makes the build atomic.
-_BUILD = 'to=$1; shift; ("$@" -o "$to.$$" -lm && mv -f "$to.$$" "$to"; rm -f "$to.$$") &'
+# The rename makes the build atomic.
+_BUILD = 'to=$1; shift; "$@" -o "$to.$$" -lm && mv -f "$to.$$" "$to"; rm -f "$to.$$"'
 
 
 def load() -> ctypes.CDLL | None:
@@ -40,11 +41,7 @@ def open_library(path: str, widest: int = 2) -> ctypes.CDLL:
 
 
 def cached_path() -> str:
-    cache = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(cache):
-        cache = os.path.expanduser("~/.cache")
-    # Without a home, `expanduser` leaves a relative path; nothing can be made under /dev/null.
-    return os.path.join(cache if os.path.isabs(cache) else os.devnull, "tracker", _build_name())
+    return cache.path(_build_name())
 
 
 @functools.cache
@@ -65,26 +62,15 @@ def compiler() -> str | None:
 
 def start_build() -> bool:
     """Compile in the background, unless another process does. False if no build can come."""
-    import subprocess
-
     command = compiler()
     if command is None:
         return False
     try:
         target = cached_path()
-        os.makedirs(os.path.dirname(target), mode=0o700, exist_ok=True)
-        if _claim(f"{target}.started"):
-            subprocess.run(
-                ["/bin/sh", "-c", _BUILD, "sh", target, command, *FLAGS, SOURCE],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-                check=False,
-            )
     except OSError:
         return False
-    return True
+    build = ["/bin/sh", "-c", _BUILD, "sh", target, os.path.abspath(command), *FLAGS, SOURCE]
+    return cache.start_once(target, RETRY_S, build)
 
 
 def prepare() -> None:
@@ -92,14 +78,3 @@ def prepare() -> None:
     with contextlib.suppress(OSError):
         if load() is None:
             start_build()
-
-
-def _claim(marker: str) -> bool:
-    with contextlib.suppress(FileNotFoundError):
-        if time.time() - os.stat(marker).st_mtime > RETRY_S:
-            os.unlink(marker)
-    try:
-        os.close(os.open(marker, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-    except FileExistsError:
-        return False
-    return True

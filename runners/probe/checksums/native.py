@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+from ..tensors import is_freed
 from .definition import Measures, zeros
 
 KINDS = ("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int16", "int32", "int64")
@@ -54,8 +55,3 @@ def measure_table(library: Any, table: list[int], count: int) -> Measures:
         packed.buffer_info()[0], count, found.digests.buffer_info()[0], found.norms.buffer_info()[0]
     )
     return found
-
-
-def is_freed(tensor: Any) -> bool:
-    """FSDP frees the storage under tensors that keep their shape. Reading one would crash."""
-    return not tensor.untyped_storage().nbytes()

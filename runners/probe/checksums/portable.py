@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..cuda import stream_of, upload
 from ..readback import fetch
 from .definition import (
     BLOCK,
@@ -51,13 +52,6 @@ def to_measures(digests: Any, squares: Any) -> Measures:
         array("Q", [digest & MASK for digest in digests.tolist()]),
         array("d", map(norm_of, squares.tolist())),
     )
-
-
-def upload(numbers: array[int], device: Any) -> Any:
-    """An int64 tensor on `device`, without waiting for it."""
-    torch = sys.modules["torch"]
-    host = torch.frombuffer(numbers, dtype=torch.int64)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 class _Sums:
@@ -173,9 +167,9 @@ def _cut(tensor: Any, most: int) -> Iterator[Any]:
 
 
 def _padding(count: int, dtype: Any, device: Any) -> Any:
-    return _blank_block(dtype, device)[:count]
+    return _blank_block(dtype, device, stream_of(device))[:count]
 
 
 @functools.cache
-def _blank_block(dtype: Any, device: Any) -> Any:
+def _blank_block(dtype: Any, device: Any, stream: int) -> Any:
     return sys.modules["torch"].zeros(BLOCK, dtype=dtype, device=device)

@@ -7,7 +7,7 @@ import weakref
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from ..tensors import local
+from ..tensors import is_wrapper_subclass, local, own_shard, stored
 from .naming import Model, Slot, class_name, find_models
 from .optimizers import Optimizers, parameters_of
 from .placement import Pieces, Placements
@@ -175,7 +175,10 @@ def _split(row: dict[str, Any], parameter: Any, pieces: Pieces) -> list[dict[str
 
 
 def _row(model: str, name: str, parameter: Any, placements: Placements) -> dict[str, Any]:
-    values = local(parameter)
+    values, shard = local(parameter), own_shard(parameter)
+    is_packed = values is None and is_wrapper_subclass(shard)
+    if is_packed and stored(parameter):
+        values = shard
     row = {
         "model": model,
         "name": name,
@@ -183,6 +186,8 @@ def _row(model: str, name: str, parameter: Any, placements: Placements) -> dict[
         "dtype": str(parameter.dtype).removeprefix("torch."),
         **placements.of(parameter),
     }
+    if is_packed and values is None:
+        row["unreadable"] = True
     if not parameter.requires_grad:
         row["trainable"] = False
     return row

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import limits, readback, tensors
+from ..cuda import capturing
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
 from ..log import SUFFIX
@@ -168,7 +169,7 @@ def _sort(
             if readable is None or readable.numel() != 1 or readable.is_complex():
                 readable = None
             elif not readable.is_cpu:
-                if not tensors.capturing():
+                if not capturing():
                     on_device[key] = readable
                 continue
         if (found := number(readable)) is None:

@@ -9,12 +9,15 @@ from array import array
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..cuda import stream_of
+from ..fused import choice_on
 from ..log import pack
 from ..readback import fetch, then
 from .definition import matrix_shape
 from .keys import COLUMN_KEYS, Keys
 
-TILE = 1 << 18  # values converted at a time
+# Values converted at a time. A CPU wants its cache; an accelerator, few launches.
+HOST_TILE, DEVICE_TILE = 1 << 18, 1 << 22
 SIDE = 4096  # the most rows or columns in a tile
 STACKED = 1 << 15  # tensors up to this size are stacked, since each call costs more than its work
 
@@ -28,7 +31,14 @@ def sketch(tensors: Mapping[int, Any], divisor: Any = None) -> Any:
     for position, tensor in tensors.items():
         if (readable := _readable(tensor)) is not None:
             devices.setdefault(readable.device, {})[position] = readable
-    parts = [_sketch_on(device, group, divisor) for device, group in devices.items()]
+    parts = []
+    for device, group in devices.items():
+        if device.type == "cuda":
+            taken, values = choice_on(device).run("sketches", group)
+            parts += [_packed(taken, values, divisor)] if taken else []
+            group = {position: group[position] for position in sorted(group.keys() - set(taken))}
+        if group:
+            parts.append(_packed(*_sketch_on(device, group), divisor))
     return then(joined, *parts)
 
 
@@ -56,9 +66,11 @@ def _readable(tensor: Any) -> Any:
     return tensor
 
 
-def _sketch_on(device: Any, tensors: dict[int, Any], divisor: Any) -> Any:
+def _sketch_on(device: Any, tensors: dict[int, Any]) -> tuple[list[int], Any]:
+    """With torch operations: the positions, and a row of values for each."""
     torch = sys.modules["torch"]
-    keys = _keys(device, torch.float32 if _float32_is_exact(device) else torch.float64)
+    dtype = torch.float32 if _float32_is_exact(device) else torch.float64
+    keys = _keys(device, stream_of(device), dtype)
     alike: dict[Any, list[int]] = {}
     positions, rows = [], []
     with torch.no_grad(), _without_autocast(device):
@@ -72,18 +84,25 @@ def _sketch_on(device: Any, tensors: dict[int, Any], divisor: Any) -> Any:
                 rows.append(_of_one(tensor, keys))
         for (shape, _), group in alike.items():
             height, width = matrix_shape(shape)
-            count = min(256, max(1, TILE // (height * max(width, 2 * COLUMN_KEYS))))
+            count = min(256, max(1, _tile(keys) // (height * max(width, 2 * COLUMN_KEYS))))
             for start in range(0, len(group), count):
                 batch = group[start : start + count]
                 positions += batch
                 rows.append(_of_stack([tensors[position] for position in batch], keys))
-        values = torch.cat(rows)
-        if divisor is not None:
-            values = values / divisor.to(device, non_blocking=True)
-    return fetch(functools.partial(_records, positions), values)
+        return positions, torch.cat(rows)
 
 
-def _records(positions: list[int], values: Any) -> str:
+def _tile(holder: Any) -> int:
+    return HOST_TILE if holder.device.type == "cpu" else DEVICE_TILE
+
+
+def _packed(positions: list[int], values: Any, divisor: Any) -> Any:
+    divisors = () if divisor is None else (divisor,)
+    return fetch(functools.partial(_records, positions), values, *divisors)
+
+
+def _records(positions: list[int], values: Any, divisor: Any = None) -> str:
+    values = values if divisor is None else values / divisor
     records = array("f")
     for position, row in zip(positions, values.float().tolist()):
         records.append(position)
@@ -95,7 +114,10 @@ def _of_stack(tensors: list[Any], keys: Keys) -> Any:
     torch = sys.modules["torch"]
     rows, columns = matrix_shape(tensors[0].shape)
     stack = torch.stack(tensors).to(keys.dtype).reshape(len(tensors), rows, columns)
-    products = keys.span(0, rows, columns).T @ (stack @ keys.span(0, columns))
+    by_rows = stack @ keys.span(0, columns)
+    row_keys = keys.span(0, rows, columns).T
+    # On a GPU, torch gives a batch of outer products to a Triton kernel, which may fail to build.
+    products = row_keys * by_rows if rows == 1 else row_keys @ by_rows
     norms = torch.linalg.vector_norm(torch.linalg.vector_norm(stack, dim=2), dim=1, keepdim=True)
     return torch.cat([norms, products.flatten(1) @ keys.of_matrix], 1)
 
@@ -140,21 +162,21 @@ def _blocks(tensor: Any) -> Iterator[tuple[Any, Any]]:
     elif tensor.dim() <= 2 or tensor.is_contiguous():
         yield tensor.reshape(rows, columns), 0
     else:  # reshaping copies, so take a slab at a time
-        count = max(1, TILE * len(tensor) // tensor.numel())
+        count = max(1, _tile(tensor) * len(tensor) // tensor.numel())
         for start in range(0, len(tensor), count):
             yield tensor[start : start + count].reshape(-1, columns), start * rows // len(tensor)
 
 
 def _tiles(block: Any) -> Iterator[tuple[int, int, Any]]:
     rows, columns = block.shape
-    height = min(SIDE, TILE // max(1, min(columns, SIDE)))
+    height = min(SIDE, _tile(block) // max(1, min(columns, SIDE)))
     for left in range(0, columns, SIDE):
         for top in range(0, rows, height):
             yield top, left, block[top : top + height, left : left + SIDE]
 
 
 @functools.lru_cache(maxsize=16)
-def _keys(device: Any, dtype: Any) -> Keys:
+def _keys(device: Any, stream: int, dtype: Any) -> Keys:
     return Keys(device, dtype)
 
 

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..cuda import capturing
 from ..instrument import Instrument
 from ..models.registry import WRAPPER_NAMES, Registry, is_wrapper
 from ..readback import then
-from ..tensors import capturing, local, tensors_in
+from ..tensors import local, tensors_in
 from .definition import INPUT
 from .kernel import joined, sketch
 from .parameters import Sketches
@@ -69,7 +70,7 @@ class ModuleOutputs(Instrument):
     def _leave(self, module: Any, _args: Any, output: Any) -> None:
         self._depth = max(0, self._depth - 1)
         name = self._names.get(id(module))
-        if name is not None:
+        if name is not None and not capturing():  # a module may capture its own children
             self._add(name, output)
         if not self._depth and self._names:
             self._write(module.training)

@@ -8,7 +8,6 @@ import zlib
 from typing import Any
 
 from ..instrument import Instrument, Step
-from ..tensors import capturing
 from .parameters import Sketches
 
 
@@ -26,7 +25,7 @@ class Randomness(Instrument):
         self._mark(self.probe.completed + 1)
 
     def _mark(self, step: int) -> None:
-        due = self.probe.instrument(Sketches).is_due(step) and not capturing()
+        due = self.probe.instrument(Sketches).is_due(step)
         self._states = generator_states() if due else None
 
     def on_gradients(self, step: Step) -> None:

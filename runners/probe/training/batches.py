@@ -9,7 +9,7 @@ from typing import Any
 from ..checksums import measure
 from ..instrument import Instrument, Step
 from ..readback import then
-from ..tensors import capturing, local, tensors_in
+from ..tensors import local, tensors_in
 
 MOST_TENSORS = 4
 MOST_VALUES = 1 << 15  # of each tensor, evenly spread
@@ -39,7 +39,7 @@ class Batches(Instrument):
         self._fields.update(batch=_digest(batch), batch_number=iterator._num_yielded)
 
     def _called(self, model: Any, /, *args: Any, **kwargs: Any) -> None:
-        if "inputs" not in self._fields and self._training() and not capturing():
+        if "inputs" not in self._fields and self._training():
             self._fields["inputs"] = _digest((args, kwargs))
 
     def _fsdp_called(self, state: Any, module: Any, args: Any, kwargs: Any) -> None:

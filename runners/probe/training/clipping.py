@@ -7,7 +7,7 @@ from typing import Any
 
 from ..instrument import Instrument, Step
 from ..readback import fetch, then
-from ..tensors import capturing, local
+from ..tensors import local
 
 
 class Clipping(Instrument):
@@ -42,13 +42,12 @@ class Clipping(Instrument):
 
     def take(self, norm: Any) -> None:
         """The norm over all ranks, from a framework's own clipping."""
-        if not capturing():
-            self._norms = [fetch(float, local(norm)) if hasattr(norm, "numel") else float(norm)]
+        self._norms = [fetch(float, local(norm)) if hasattr(norm, "numel") else float(norm)]
 
     def _count(self, norm: Any, tensors: Any, norm_type: Any) -> None:
         """Norms of separate tensors add up; a second norm of the same ones is passed over."""
         counted = set(map(id, tensors if isinstance(tensors, (list, tuple)) else [None]))
-        if norm_type != 2 or capturing() or not counted.isdisjoint(self._counted):
+        if norm_type != 2 or not counted.isdisjoint(self._counted):
             return
         self._counted |= counted
         self._norms.append(fetch(float, local(norm)))

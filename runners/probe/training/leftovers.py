@@ -6,11 +6,10 @@ import weakref
 from functools import partial
 from typing import Any
 
-from ..checksums import Measures, measure
+from ..checksums import Measures, measure_any
 from ..instrument import Instrument, Step
 from ..models.optimizers import parameters_of
 from ..readback import then
-from ..tensors import local
 
 MOST_LOOKS = 64
 
@@ -54,7 +53,7 @@ class Leftovers(Instrument):
             elif len(used.looks) < MOST_LOOKS:
                 # Zeroing through `.data` leaves the version as it was, so look at the values.
                 used.versions = {id(p): used.versions[id(p)] for p in kept}
-                used.looks.append((list(used.versions), measure([local(p.grad) for p in kept])))
+                used.looks.append((list(used.versions), measure_any([p.grad for p in kept])))
                 used.unwritten = {id(p): _stamp(p.grad) for p in kept}
 
     def after_backward(self) -> None:

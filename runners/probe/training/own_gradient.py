@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
 from typing import Any
 
 from .. import marks
@@ -33,8 +34,13 @@ class OwnGradient(Instrument):
         # The optimizer that holds the parameter, its group and its place in that group.
         self._source: tuple[weakref.ref[Any], int, int] | None = None
         self._mark: Any = None
+        self._passes = 0  # since the last update
+        self._usual: deque[int] = deque([1], maxlen=2)  # in the last steps
 
     def on_gradients(self, step: Step) -> None:
+        if self._passes:
+            self._usual.append(self._passes)
+            self._passes = 0
         if self._mark is not None:
             step.fields["own_gradient"], self._mark = self._mark, None
         if step.rows is not self._rows and self.probe.journal.world_size > 1:
@@ -43,7 +49,10 @@ class OwnGradient(Instrument):
     def before_backward(self) -> None:
         # The hook lasts one pass, so that a model that is copied or saved carries none.
         self.after_backward()
+        self._passes += 1
         if (parameter := self._parameter()) is not None and parameter.requires_grad:
+            if not parameter.is_cpu and self._passes < min(self._usual):
+                return  # only the last pass counts, and each look is a launch
             self._listen = self._listen or self.probe.listener(self, self._accumulated)
             self._handle = parameter.register_post_accumulate_grad_hook(self._listen)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..instrument import Instrument, Step
 from ..readback import fetch, then
-from ..tensors import capturing, local
+from ..tensors import local
 from .steps import Steps
 
 _HOMES = {
@@ -41,7 +41,7 @@ class Scalers(Instrument):
                 self.probe.wrap(self, scaler, method, before, after)
 
     def _after_scale(self, scaled: Any, scaler: Any, outputs: Any) -> None:
-        if scaler.is_enabled() and not capturing():
+        if scaler.is_enabled():
             scalar = hasattr(outputs, "numel") and outputs.numel() == 1
             value = fetch(float, local(outputs)) if scalar else None
             self._scaled = (weakref.ref(scaled if scalar else scaler), value, weakref.ref(scaler))
@@ -59,7 +59,7 @@ class Scalers(Instrument):
         )
 
     def _after_unscale(self, _: None, scaler: Any, optimizer: Any, *args: Any) -> None:
-        if not scaler.is_enabled() or capturing():
+        if not scaler.is_enabled():
             return
         flags = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values()
         found, scale = fetch(_any_set, *map(local, flags)), fetch(float, scaler._scale)

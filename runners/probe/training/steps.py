@@ -7,10 +7,10 @@ import sys
 import time
 from typing import Any
 
+from ..cuda import capturing
 from ..instrument import Instrument, Step
 from ..models.optimizers import Optimizers
 from ..models.table import Table
-from ..tensors import capturing
 from .engine import Engine
 
 # torch's distributed checkpoints, torchtitan and DeepSpeed step once to make an optimizer's state.
@@ -61,7 +61,7 @@ class Steps(Instrument):
         self, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         # Reentrant checkpointing starts passes within a pass.
-        if self._task_id() != -1 or capturing():
+        if self._task_id() != -1:
             return
         roots = list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
         if self._roots == list(map(id, roots)):  # a torch function mode passes the call on

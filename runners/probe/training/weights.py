@@ -7,13 +7,14 @@ from array import array
 from functools import partial
 from typing import Any
 
-from ..budget import Budget
-from ..checksums import Measures, measure
+from ..budget import WHOLE_STEPS, Budget
+from ..checksums import Measures
 from ..instrument import Instrument, Step
 from ..log import pack
 from ..readback import fetch, then
 from ..tensors import local
-from .tally import Tally, whole_digest
+from .frozen import EVERY, Frozen, frozen_positions
+from .tally import Tally, measure_in, whole_digest
 
 _IDENTITY = ("model", "name", "shape", "dtype")
 
@@ -31,6 +32,8 @@ class Weights(Instrument):
         self.latest: tuple[int, list[dict[str, Any]], Any] | None = None
         self._non_finite: set[int] = set()
         self._sentinel = 0
+        self._frozen: tuple[Any, Frozen | None] = (None, None)  # with the rows that it is for
+        self._has_told_of_frozen = False
 
     def on_baseline(self, step: Step) -> None:
         self._record(step, detailed=True)
@@ -40,7 +43,9 @@ class Weights(Instrument):
         sizes = [0 if tensor is None else tensor.numel() for tensor in tensors]
         step.fields["constant"] = then(partial(_constant, sizes), self.latest[2], *firsts)
         learning = [place for place in step.held if step.parameters[place].grad is not None]
-        self._sentinel = min(learning or step.held or [0], key=lambda place: sizes[place] or 1e18)
+        trainable = [place for place in step.held if step.parameters[place].requires_grad]
+        choices = learning or trainable or step.held or [0]
+        self._sentinel = min(choices, key=lambda place: sizes[place] or 1e18)
 
     def before_update(self, step: Step) -> None:
         """One small parameter shows whether the script rewrote the weights between two steps."""
@@ -48,18 +53,36 @@ class Weights(Instrument):
             return
         number, rows, measures = self.latest
         if number == step.number - 1 and _is_same_parameter(self._sentinel, rows, step.rows):
-            now = measure([local(step.parameters[self._sentinel])])
+            if (frozen := self._frozen[1]) and self._sentinel in frozen.positions:
+                return
+            now = measure_in(step, [step.parameters[self._sentinel]])
             step.fields["edited"] = then(partial(_edited, self._sentinel), measures, now)
 
     def after_update(self, step: Step) -> None:
         if self._budget.measures(step):
-            self._record(step, self._budget.details(step))
+            with self._budget.timing():
+                self._record(step, self._budget.details(step))
 
     def _record(self, step: Step, detailed: bool) -> None:
-        measures = self._tally.update(step, step.parameters)
+        frozen = self._frozen_in(step)
+        measures = self._tally.update(step, step.parameters, frozen)
+        if measures is None:
+            return
+        if frozen and not step.updates:
+            step.fields["changed"] = then(lambda _, n=step.number: frozen.changes_at(n), measures)
         self.latest = (step.number, step.rows, measures)
         earlier = step.fields.get("*weights", {})
         step.fields["*weights"] = then(partial(self._fields, detailed), measures, earlier)
+
+    def _frozen_in(self, step: Step) -> Frozen | None:
+        if step.rows is not self._frozen[0]:
+            positions = frozen_positions(step)
+            self._frozen = step.rows, Frozen(positions) if positions else None
+        elif self._frozen[1] and step.number > WHOLE_STEPS and not self._has_told_of_frozen:
+            self._has_told_of_frozen = True
+            thinned = {"step": step.number, "every": EVERY, "what": "frozen", "reason": "frozen"}
+            self.probe.emit_late("thinned", thinned)
+        return self._frozen[1]
 
     def _fields(self, detailed: bool, measures: Measures, earlier: Any) -> dict[str, Any]:
         fields: dict[str, Any] = {"digest": whole_digest(measures.digests)}

@@ -6,9 +6,18 @@ from ..instrument import Instrument
 from .calls import Calls
 from .collectives import Collectives
 from .endings import Endings
+from .graphs import Graphs
 from .groups import Groups
 from .heartbeat import Heartbeat
 from .phases import Phases
 
 # `Endings` is last, because `exit` closes a log.
-INSTRUMENTS: tuple[type[Instrument], ...] = (Groups, Phases, Calls, Heartbeat, Collectives, Endings)
+INSTRUMENTS: tuple[type[Instrument], ...] = (
+    Groups,
+    Graphs,
+    Phases,
+    Calls,
+    Heartbeat,
+    Collectives,
+    Endings,
+)

@@ -11,11 +11,11 @@ import sys
 import threading
 import time
 from collections import deque
-from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from zlib import crc32
 
 from ..instrument import Instrument
+from ..tensors import tensors_in
 from . import frames
 from .groups import Group, Groups
 from .methods import surround
@@ -38,8 +38,8 @@ _COLLECTIVES = (
     ("_allgather_base", "all_gather", 1),
     ("all_gather_single", "all_gather", 1),
     ("reduce_scatter", "reduce_scatter", None),
-    ("_reduce_scatter_base", "reduce_scatter", None),
-    ("reduce_scatter_single", "reduce_scatter", None),
+    ("_reduce_scatter_base", "reduce_scatter", 1),
+    ("reduce_scatter_single", "reduce_scatter", 1),
     ("gather", "gather", None),
     ("scatter", "scatter", None),
     ("alltoall", "all_to_all", None),
@@ -58,6 +58,7 @@ class Call(NamedTuple):
     shape: Any
     dtype: Any
     caller: frames.Place | None
+    backend: str | None  # None for gloo
     peer: int | None = None
     tag: int = 0
 
@@ -66,7 +67,7 @@ class Call(NamedTuple):
         if self.shape is not None:
             fields.update(shape=list(self.shape), dtype=str(self.dtype).rpartition(".")[2])
         site = frames.site([self.caller]) if self.caller else None
-        more = {"peer": self.peer, "tag": self.tag or None, "site": site}
+        more = {"peer": self.peer, "tag": self.tag or None, "site": site, "backend": self.backend}
         return fields | {key: value for key, value in more.items() if value is not None}
 
     @property
@@ -95,7 +96,7 @@ class Calls(Instrument):
     def on_rank(self) -> None:
         self.recent: deque[Call] = deque(maxlen=MOST_KEPT)
         self._patterns: set[Any] = set()
-        self._previous: dict[str, Any] = {}
+        self._previous: dict[str, tuple[int, Any]] = {}  # by channel: a `seq` and its signature
 
     def on_fork(self) -> None:
         self.on_rank()
@@ -117,27 +118,45 @@ class Calls(Instrument):
                 surround(self, home.ProcessGroup, name, before, self._started)
         surround(self, home.Work, "wait", self._waiting, self._waited)
 
-    def _collective(self, op: str, sized: int | None, handle: Any, args: Any, _: Any) -> None:
-        group = self._groups.of(handle)
-        if group is None or not group.gloo or len(group.ranks) < 2:
+    def _collective(self, op: str, sized: int | None, handle: Any, args: Any, kwargs: Any) -> None:
+        group = self._group_for(
+            handle, () if op == "monitored_barrier" else (*args, *kwargs.values())
+        )
+        if group is None or not group.is_counted or len(group.ranks) < 2:
             return
         seq = group.issued(handle) + 1
         tensor = _only_tensor(args[sized]) if sized is not None and len(args) > sized else None
+        if group.nccl and op == "all_gather" and args and _is_uneven(args[0]):
+            tensor = None
         call, direct = self._begin(group, seq, op, tensor)
         self._starting[threading.get_ident()] = (call, group, seq)
-        if op == "monitored_barrier":  # it blocks by itself
-            self.awaited[threading.get_ident()] = call
-            self._phases.begin_wait()
-        elif direct:  # torch's own algorithms may answer one rank's call from C++ on another
-            self._compare(group.name, call, _options(op, args[-1], group) if args else None)
+        # torch's own algorithms may answer one rank's call from C++ on another.
+        if direct and op != "monitored_barrier":
+            self._compare(group.channel, call, _options(op, args[-1], group) if args else None)
+        if group.nccl or op == "monitored_barrier":
+            self._may_block(call)
+
+    def _may_block(self, call: Call) -> None:
+        """In the call itself. NCCL's holds up the stream, and the host while it connects."""
+        self.awaited[threading.get_ident()] = call
+        self._phases.begin_wait()
+
+    def _group_for(self, handle: Any, args: Any) -> Group | None:
+        """Of a group with two backends, the one that takes this call."""
+        group = self._groups.of(handle)
+        if group is None or group.on_host is None:
+            return group
+        # A barrier has no tensor, and its options name the device.
+        device = getattr(next(tensors_in(args), args and args[0]), "device", None)
+        return group.on_host if getattr(device, "type", "cpu") == "cpu" else group
 
     def _transfer(self, method: str, handle: Any, args: Any, _: Any) -> None:
-        group = self._groups.of(handle)
+        group = self._group_for(handle, args)
         if group is None:
             return
         op, peer, tag = method[:4], None, 0
         if len(args) == 3 and 0 <= args[1] < len(group.ranks):
-            peer, tag = group.ranks[args[1]], int(args[2])
+            peer, tag = group.ranks[args[1]], 0 if group.nccl else int(args[2])  # NCCL has no tags
         channel, seq = channel_name(group.name, op, self.probe.journal.rank, peer, tag), 0
         if channel in self.transferred or len(self.transferred) < MOST_CHANNELS:
             seq = self.transferred.get(channel, 0) + 1
@@ -145,16 +164,21 @@ class Calls(Instrument):
         if seq:
             self._compare(channel, call, None)
             self.transferred[channel] = seq
-        if group.gloo:  # NCCL's waits do not block the host, and its recorder sees these calls
+        if group.gloo:
             self._starting[threading.get_ident()] = (call, group, group.issued(handle))
+        elif group.nccl:
+            self._starting[threading.get_ident()] = (call, group, 0)
+            self._may_block(call)
 
     def _begin(
         self, group: Group, seq: int, op: str, tensor: Any, *route: Any
     ) -> tuple[Call, bool]:
-        caller, direct = _caller(sys._getframe(2))
+        caller, direct = frames.caller(sys._getframe(2))
         shape, dtype = (None, None) if tensor is None else (tensor.shape, tensor.dtype)
-        step = self.probe.completed + 1
-        call = Call(time.time_ns(), step, group.name, seq, op, shape, dtype, caller, *route)
+        step, backend = self.probe.completed + 1, "nccl" if group.nccl else None
+        call = Call(
+            time.time_ns(), step, group.name, seq, op, shape, dtype, caller, backend, *route
+        )
         self.recent.append(call)
         return call, direct
 
@@ -162,9 +186,11 @@ class Calls(Instrument):
         """Log a call unless one like it has followed one like the last before."""
         size = None if call.shape is None else call.shape.numel()
         signature = ("" if call.is_transfer else call.op, size, call.dtype, options)
-        previous = self._previous.get(channel)
+        seq, previous = self._previous.get(channel, (None, None))
+        if seq == call.seq:  # NCCL counts calls that are coalesced as one
+            return
         pattern = (channel, previous, signature)
-        self._previous[channel] = signature
+        self._previous[channel] = call.seq, signature
         if pattern not in self._patterns and len(self._patterns) < MOST_PATTERNS:
             self._patterns.add(pattern)
             fields = call.fields() | {"channel": channel, "after": crc32(repr(previous).encode())}
@@ -178,7 +204,10 @@ class Calls(Instrument):
         call, group, seq = self._starting.pop(threading.get_ident(), (None, None, 0))
         if call is None or group is None:
             return
-        if call.is_transfer:
+        if group.nccl:
+            self._waited(None, None)
+            self.finished += 1  # with a blocking wait, the Flight Recorder counts nothing
+        elif call.is_transfer:
             group.transfers += group.issued(handle) - seq
         elif call.op == "monitored_barrier":  # two collectives, made of sends and receives
             group.transfers += group.issued(handle) - (seq + 1)
@@ -207,6 +236,13 @@ def _only_tensor(value: Any) -> Any:
     return value if type(value) in _plain_types() and not value.is_nested else None
 
 
+def _is_uneven(outputs: Any) -> bool:
+    """NCCL gathers tensors of different sizes into a list that has those sizes."""
+    lists = outputs if isinstance(outputs, (list, tuple)) else ()
+    inner = lists[0] if lists and isinstance(lists[0], (list, tuple)) else lists
+    return len({tensor.shape for tensor in inner}) > 1
+
+
 @functools.cache
 def _plain_types() -> tuple[type, ...]:
     torch = sys.modules["torch"]
@@ -226,19 +262,3 @@ def _options(op: str, options: Any, group: Group) -> str | None:
 @functools.cache
 def _reduction(kind: Any) -> str:
     return str(kind.name).lower()  # pybind11 searches for the name each time
-
-
-def _caller(frame: FrameType | None) -> tuple[frames.Place | None, bool]:
-    """The user's line, and whether code outside torch called `torch.distributed` itself."""
-    outside, direct = None, True
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if frames.is_own(file):
-            return (file, frame.f_lineno, ""), direct
-        if outside is None:
-            if inside := frames.within_torch(file):
-                direct = direct and inside.endswith(("_c10d.py", "c10d_logger.py", "eval_frame.py"))
-            elif not frames.is_probe(file):
-                outside = (file, frame.f_lineno, "")
-        frame = frame.f_back
-    return outside, direct

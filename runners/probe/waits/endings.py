@@ -9,7 +9,7 @@ import sys
 from typing import Any, Callable, NoReturn
 
 from ..instrument import Instrument
-from ..journal import launched_place
+from ..journal import launched_place, parents_of_ranks
 from ..script import Console, Metrics
 from . import errors
 from .calls import Calls
@@ -49,7 +49,7 @@ class Endings(Instrument):
     def _vanishing(self, code: Any) -> None:
         """A watchdog may call `os._exit` in a job that is stuck, so nothing here may wait."""
         if self.probe.journal.is_open and not self._has_ended and isinstance(code, int):
-            self.probe.release_step()
+            self.probe.flush()
             for kind in (Metrics, Console):
                 self.probe.guard.run(kind.name, self.probe.instrument(kind).on_exit)
             self.probe.emit("exit", code=code & 0xFF)
@@ -120,14 +120,18 @@ class Endings(Instrument):
         if self._failed or self.probe.journal.folder is None:
             return
         self._failed = True
-        if self.probe.journal.rank is None and launched_place():
+        # `mp.spawn` and others start the ranks from a process that may have a RANK too.
+        if self.probe.journal.rank is None and launched_place() and not self._has_started_ranks():
             self.probe.take_rank()
         if self.probe.journal.is_open or not sys.modules.keys().isdisjoint(errors.LIBRARIES):
             self._write(error)
             self.probe.guard.run(Collectives.name, self.probe.instrument(Collectives).log_latest)
 
+    def _has_started_ranks(self) -> bool:
+        return os.getpid() in parents_of_ranks(str(self.probe.journal.folder))
+
     def _write(self, error: BaseException, **more: Any) -> None:
-        self.probe.release_step()
+        self.probe.flush()
         step = {} if self.probe.journal.rank is None else {"step": self.probe.completed + 1}
         self.probe.emit("exception", **step, **errors.described(error), **more)
         if step:

@@ -74,6 +74,22 @@ def site(stack: Iterable[Place]) -> str | None:
     return fallback
 
 
+def caller(frame: FrameType | None) -> tuple[Place | None, bool]:
+    """The user's line, and whether code outside torch called `torch.distributed` itself."""
+    outside, direct = None, True
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if is_own(file):
+            return (file, frame.f_lineno, ""), direct
+        if outside is None:
+            if inside := within_torch(file):
+                direct = direct and inside.endswith(("_c10d.py", "c10d_logger.py", "eval_frame.py"))
+            elif not is_probe(file):
+                outside = (file, frame.f_lineno, "")
+        frame = frame.f_back
+    return outside, direct
+
+
 def described(stack: list[Place]) -> list[dict[str, Any]]:
     """Outermost first, as Python prints them."""
     frames = []

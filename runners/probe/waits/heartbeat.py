@@ -8,14 +8,17 @@ import threading
 import time
 from typing import Any
 
+from ..cuda import adopt_thread
 from ..instrument import Instrument
 from . import frames
 from .calls import Calls
 from .collectives import Collectives
 from .effort import Effort
 from .errors import headline
+from .graphs import Graphs
 from .groups import Groups
 from .phases import Phases
+from .timeline import Position
 
 TICK_S = 0.5
 CLOSE_TICK_S = 0.02  # catches an evaluation that mostly sleeps or waits for a device
@@ -70,13 +73,16 @@ class Pulse:
         probe = self._probe = owner.probe
         self._groups, self._calls = probe.instrument(Groups), probe.instrument(Calls)
         self._phases, self._collectives = probe.instrument(Phases), probe.instrument(Collectives)
+        self._graphs = probe.instrument(Graphs)
+        self._device: Any = None  # the GPU that this thread has been set up for
         self._ticked = self._checked = self._beaten = self._stepped = time.monotonic()
-        self._marker: tuple[Any, ...] = (0, self._calls.finished, [])
+        self._marker: tuple[Any, ...] = (0, self._calls.finished, self._graphs.finished, [])
         self._progress = 0  # checks that found some
         self._idle = self._pace = 0.0
         self._incomplete = False
         self._effort: Effort | None = None
         self._issued: dict[str, int] = {}
+        self._position: Position | None = None
         # What the last `stall` of this pause said, and how long the pause was by then.
         self._described: tuple[Any, list[frames.Place], float] | None = None
 
@@ -92,6 +98,8 @@ class Pulse:
         stack = frames.places_of(self._phases.thread) if self._idle >= 2 * TICK_S else []
         if self._idle >= 2 * TICK_S:
             self._probe.release_step()
+        self._probe.write_arrived()  # the host may never come to another hook
+        if self._idle >= 2 * TICK_S:
             self._effort = self._effort or Effort()
             self._effort.look(stack, self._phases.activity, seconds)
         every = STEPPING_BEAT_S if now - self._stepped < BEAT_S else BEAT_S
@@ -105,7 +113,8 @@ class Pulse:
         status = self._probe.guard.run(Collectives.name, self._collectives.status)
         completed, incomplete = status or ([], False)
         self._incomplete = incomplete or self._phases.thread in self._calls.awaited
-        marker: tuple[Any, ...] = (self._probe.completed, self._calls.finished, completed)
+        finished = self._calls.finished, self._graphs.finished
+        marker: tuple[Any, ...] = (self._probe.completed, *finished, completed)
         if marker[0] != self._marker[0]:
             self._stepped = now
         if marker != self._marker:
@@ -128,9 +137,23 @@ class Pulse:
             beat.update(cpu=round(self._effort.cpu, 2), site=frames.site(stack))
             if _is_interactive():
                 beat["interactive"] = True
-            elif self._is_worth_describing(stack):
-                self._describe(stack)
+            else:
+                with self._graphs.between_captures() as may_ask:
+                    self._position = self._ask_gpu() if may_ask else None
+                    if self._is_worth_describing(stack):
+                        self._describe(stack, may_ask)
         self._probe.emit("heartbeat", **{key: one for key, one in beat.items() if one is not None})
+
+    def _ask_gpu(self) -> Position | None:
+        if (timeline := self._phases.timeline) is None or Phases.name in self._probe.guard.off:
+            return None
+        try:
+            if self._device != timeline.device:
+                self._device = timeline.device
+                adopt_thread(timeline.device)
+            return timeline.position()
+        except RuntimeError:  # an error of the job's kernels, which the job is about to be told
+            return None
 
     def _is_worth_describing(self, stack: list[frames.Place]) -> bool:
         if self._described is None:
@@ -147,12 +170,18 @@ class Pulse:
 
     def _call_state(self, stack: list[frames.Place]) -> Any:
         awaited = self._calls.awaited.get(self._phases.thread)
-        return self._issued, self._incomplete, awaited, self._groups.joining(stack), _in_wait(stack)
+        waits = self._incomplete, awaited, self._groups.joining(stack), _in_wait(stack)
+        return self._issued, self._position, waits
 
-    def _describe(self, stack: list[frames.Place]) -> None:
+    def _describe(self, stack: list[frames.Place], may_ask: bool) -> None:
         thread, phases = self._phases.thread, self._phases
         self._described = (self._call_state(stack), stack, self._idle)
-        stall = self._probe.guard.run(Collectives.name, self._collectives.standing, thread) or {}
+        stall: dict[str, Any] = {"gpu": self._position and self._position.doing}
+        if may_ask:
+            standing = self._collectives.standing
+            stall |= self._probe.guard.run(Collectives.name, standing, thread, self._position) or {}
+        if stall.get("pending") and _synchronises(stack):
+            stall["blocked"] = True
         if joining := self._groups.joining(stack):
             call = {"step": self._marker[0] + 1, "site": frames.site(stack), **joining}
             stall.update(pending=[call], blocked=True)
@@ -165,6 +194,12 @@ class Pulse:
 
 def _in_wait(stack: list[frames.Place]) -> bool:
     return bool(stack) and frames.within_torch(stack[0][0]).startswith(_WAITS_IN)
+
+
+def _synchronises(stack: list[frames.Place]) -> bool:
+    """With the whole device, and so with every call that is pending on any of its streams."""
+    file = frames.within_torch(stack[0][0]) if stack else ""
+    return file in ("cuda/__init__.py", "accelerator/__init__.py") and stack[0][2] == "synchronize"
 
 
 def _is_interactive() -> bool:

@@ -8,13 +8,14 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument, Step
+from . import frames
 from .methods import surround
+from .timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, Timeline
 
 if TYPE_CHECKING:
     from ..core import Probe
 
-DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)
-SHORTEST_S = 0.02  # in a shorter step or backward pass, no one waits long
+FIRST_STEPS = 8  # in which it looks for a GPU
 
 
 class Phases(Instrument):
@@ -25,6 +26,8 @@ class Phases(Instrument):
         self.thread = threading.get_ident()  # the one that trains
         self.activity = 0  # batches and backward passes
         self.exhausted = False  # the last DataLoader has no more batches
+        # On a GPU, the pass runs in a thread whose stack has nothing of the script.
+        self.backward_caller: frames.Place | None = None
         self._batches = 0
         self.began = False  # the step in progress has had a batch or a backward pass
         self._length: int | None = None
@@ -42,8 +45,15 @@ class Phases(Instrument):
         self._since = time.perf_counter()
         self._spent = [0.0] * 5
         self._scheduled = _scheduled()
+        self.timeline: Timeline | None = None  # of the GPU that it trains on
+
+    def on_fork(self) -> None:
+        self.timeline = None
 
     def _hook(self, torch: Any) -> None:
+        self._task_id = torch._C._current_graph_task_id
+        # FSDP and others run their collectives on side streams, and wait for them like this.
+        self.probe.wrap(self, torch.cuda.Stream, "wait_event", self._joining, self._joined)
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
         surround(self, loading, "__next__", self._loading, self._loaded)
         ddp = torch.nn.parallel.DistributedDataParallel
@@ -59,18 +69,39 @@ class Phases(Instrument):
 
     def _enter(self, phase: int) -> None:
         if threading.get_ident() == self.thread:
-            now = time.perf_counter()
-            self._spent[self._phase] += now - self._since
-            self._phase, self._since = phase, now
+            self._enter_on_host(phase)
+            if self.timeline is not None:
+                self.timeline.enter(phase)
+
+    def _enter_on_host(self, phase: int) -> None:
+        now = time.perf_counter()
+        self._spent[self._phase] += now - self._since
+        self._phase, self._since = phase, now
 
     def begin_wait(self, *args: Any, **kwargs: Any) -> None:
         if self._phase != WAITING and threading.get_ident() == self.thread:
             self._before_wait = self._phase
-            self._enter(WAITING)
+            self._enter_on_host(WAITING)
+        if self.timeline is not None and self._is_training():
+            self.timeline.begin_wait()
 
     def end_wait(self, *args: Any, **kwargs: Any) -> None:
-        if self._phase == WAITING:
-            self._enter(self._before_wait)
+        if self._phase == WAITING and threading.get_ident() == self.thread:
+            self._enter_on_host(self._before_wait)
+        if self.timeline is not None and self._is_training():
+            self.timeline.end_wait()
+
+    def _is_training(self) -> bool:
+        """A GPU's backward pass runs in a thread of its own."""
+        return threading.get_ident() == self.thread or self._task_id() != -1
+
+    def _joining(self, stream: Any, *args: Any, **kwargs: Any) -> None:
+        if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
+            self.timeline.begin_wait()
+
+    def _joined(self, _: None, stream: Any, *args: Any, **kwargs: Any) -> None:
+        if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
+            self.timeline.end_wait()
 
     def _loading(self, iterator: Any, *_: Any) -> None:
         self._enter(DATA)
@@ -90,14 +121,22 @@ class Phases(Instrument):
         self.thread, self.began = threading.get_ident(), True
         self.activity += 1
         self._enter(BACKWARD)
+        if self.timeline is not None and self._watch_backward:
+            self.backward_caller = frames.caller(sys._getframe())[0]
         node = getattr(roots[0], "grad_fn", None) if self._watch_backward and roots else None
-        if node is not None and roots[0].is_cpu and not _compiles_backward():
+        if node is not None and (roots[0].is_cpu or self.timeline) and not _compiles_backward():
             self._hook_handle = node.register_prehook(self.probe.listener(self, self._queue_mark))
 
     def _queue_mark(self, *_: Any) -> None:
         """DDP waits in a callback that ends the pass. This one is queued, and runs, before it."""
         engine = sys.modules["torch"].autograd.Variable._execution_engine
-        engine.queue_callback(self.probe.listener(self, self.begin_wait))
+        engine.queue_callback(self.probe.listener(self, self._ending_backward))
+
+    def _ending_backward(self) -> None:
+        if self.timeline is None:
+            self.begin_wait()
+        else:
+            self.timeline.begin_wait(always=True)
 
     def after_backward(self) -> None:
         if self._hook_handle is not None:
@@ -110,8 +149,16 @@ class Phases(Instrument):
 
     def after_update(self, step: Step) -> None:
         self.thread, self.began = threading.get_ident(), False
-        self._enter(FORWARD)
-        if step.updates or self.probe.journal.world_size == 1:
+        if step.updates:
+            self._enter(FORWARD)
+            return
+        self._enter_on_host(FORWARD)
+        self._follow_gpu(step)
+        if self.probe.journal.world_size == 1:
+            return
+        if self.timeline is not None:
+            self._watch_backward = True
+            step.fields["device_spent"] = self.timeline.end_step(step.number) or None
             return
         spent, self._spent = self._spent, [0.0] * 5
         self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
@@ -119,6 +166,17 @@ class Phases(Instrument):
             before, self._scheduled = self._scheduled, _scheduled()
             parts = (*spent, *(new - old for new, old in zip(self._scheduled, before)))
             step.fields["spent"] = [round(1000 * part) for part in parts]
+
+    def on_baseline(self, step: Step) -> None:
+        self._follow_gpu(step)
+
+    def _follow_gpu(self, step: Step) -> None:
+        if self.timeline is None and step.number <= FIRST_STEPS:
+            on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
+            if (device := next(on_gpu, None)) is not None:
+                self.timeline = Timeline(device, is_timed=self.probe.journal.world_size > 1)
+        elif self.timeline is not None and not self.timeline.is_current():
+            self.timeline.follow_current_stream()
 
 
 def _scheduled() -> list[float]:

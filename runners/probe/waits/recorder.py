@@ -21,6 +21,17 @@ _DTYPES = {
     "Long": "int64",
 }
 _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
+# NCCL's names for the forms of one collective, as `calls` names it.
+_FORMS = {
+    "all_reduce_barrier": "barrier",
+    "allreduce_coalesced": "all_reduce",
+    "all_gather_base": "all_gather",
+    "all_gather_single": "all_gather",
+    "all_gather_into_tensor_coalesced": "all_gather",
+    "reduce_scatter_base": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter",
+}
 
 
 class Recorder:
@@ -28,19 +39,22 @@ class Recorder:
         self._groups = groups
 
     def _dumps(self, entries: bool) -> list[dict[str, Any]]:
-        current = self._groups.current()
+        self._groups.current()
         if self._groups.c10d is None:
             return []
-        home = self._groups.c10d.torch._C._distributed_c10d
-        if entries and "_inductor" not in vars(self._groups.c10d.torch):
-            _refuse_lazy_imports(self._groups.c10d.torch)
-        names = ["_dump_fr_trace"]
-        if not all(group.gloo for group, _ in current):
-            names.append("_dump_nccl_trace")
+        torch = self._groups.c10d.torch
+        if entries and "_inductor" not in vars(torch):
+            _refuse_lazy_imports(torch)
+        sources: list[tuple[str, dict[str, str]]] = [("_dump_fr_trace", {})]
+        for backend in sorted(self._groups.nccl_backends):
+            if backend != "nccl":  # from torch 2.15, each backend has a recorder of its own
+                sources.append(("_dump_fr_trace", {"backend": backend}))
+            elif not torch.version.hip:  # there it also asks each communicator, which can hang
+                sources.append(("_dump_nccl_trace", {}))
         dumps = []
-        for name in names:
+        for name, options in sources:
             try:
-                dump = getattr(home, name)(entries, entries, False)
+                dump = getattr(torch._C._distributed_c10d, name)(entries, entries, False, **options)
             except (AttributeError, TypeError):  # an older torch, or one built without it
                 continue
             dumps.append(pickle.loads(dump))
@@ -53,12 +67,14 @@ class Recorder:
         return completed, completed != [row["last_enqueued_collective"] for row in rows]
 
     def entries(self) -> list[dict[str, Any]]:
-        """The whole ring, oldest first. It holds the GIL for up to 25 ms."""
+        """The whole ring, oldest first. It holds the GIL for up to 25 ms, and asks CUDA."""
         found = [entry for dump in self._dumps(True) for entry in dump.get("entries", ())]
-        return sorted(found, key=lambda entry: entry["time_created_ns"])
+        return _without_batches(sorted(found, key=lambda entry: entry["time_created_ns"]))
 
     def position(self, entry: dict[str, Any]) -> tuple[str, int]:
         name = self._groups.named(entry["process_group"][0], entry["time_created_ns"])
+        if name in self._groups.with_gloo_beside and not is_on_nccl(entry):
+            name += "/gloo"
         return name, entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"]
 
     def call(self, entry: dict[str, Any]) -> dict[str, Any]:
@@ -66,10 +82,14 @@ class Recorder:
         backend, _, op = entry["profiling_name"].partition(":")
         group, seq = self.position(entry)
         call: dict[str, Any] = {"group": group, "seq": seq, "op": op.strip("_")}
+        if is_on_nccl(entry):
+            backend, call["op"] = "nccl", _FORMS.get(call["op"], call["op"])
         if transfer := _TRANSFER.fullmatch(op):
             members = {one.name: one.ranks for one, _ in self._groups.current()}.get(group)
-            call.update(op=transfer[1], peer=members and members[int(transfer[3])])
-        if len(entry["input_sizes"]) == 1:
+            # Its number counts all of the group's sends and receives, so no peer has the same.
+            call.update(op=transfer[1], seq=0, peer=members and members[int(transfer[3])])
+        is_uneven = len(set(map(tuple, entry["output_sizes"]))) > 1
+        if len(entry["input_sizes"]) == 1 and not is_uneven:
             dtype = entry["input_dtypes"][0]
             call.update(shape=entry["input_sizes"][0], dtype=_DTYPES.get(dtype, dtype.lower()))
         if backend != "gloo":
@@ -77,6 +97,30 @@ class Recorder:
         stack = ((one["filename"], one["line"], one["name"]) for one in entry.get("frames", ()))
         call["site"] = frames.site(stack)
         return {key: value for key, value in call.items() if value is not None}
+
+
+def is_on_nccl(entry: dict[str, Any]) -> bool:
+    return bool(entry["profiling_name"].startswith("nccl"))
+
+
+def _without_batches(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The calls of a batch are never marked complete. One more entry, which ends it, is."""
+
+    def batch(entry: dict[str, Any]) -> tuple[Any, ...]:
+        return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
+
+    ends = {batch(entry): entry for entry in entries if entry["profiling_name"] == "nccl:coalesced"}
+    if not ends:
+        return entries
+    kept, begun = [], set()
+    for entry in entries:
+        end = ends.get(batch(entry)) if is_on_nccl(entry) else None
+        if end is None or (end is entry and batch(entry) not in begun):
+            kept.append(entry)
+        elif end is not entry:
+            begun.add(batch(entry))
+            kept.append({**entry, "retired": end["retired"], "state": end["state"]})
+    return kept
 
 
 def _refuse_lazy_imports(torch: Any) -> None:

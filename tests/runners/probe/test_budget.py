@@ -6,9 +6,9 @@ import pytest
 from tracker.logs.reader import all_events
 from tracker.runners.probe.budget import Budget, detail_bytes
 from tracker.runners.probe.budget.settings import Settings, read_settings
-from tracker.runners.probe.budget.stopwatch import Stopwatch
 from tracker.runners.probe.budget.strides import TimeStride
 from tracker.runners.probe.budget.survey import Survey
+from tracker.runners.probe.budget.timer import Timer
 from tracker.runners.probe.core import Probe
 from tracker.runners.probe.instrument import Step
 from tracker.runners.probe.variables import DETAIL_WANTED
@@ -22,6 +22,8 @@ class Rank:
         self.measured, self.detailed = [], []
         self._rows = [{}] * parameters
         monkeypatch.setattr(Budget, "clock", staticmethod(lambda: self.now))
+        monkeypatch.setattr(Timer, "clock", staticmethod(lambda: self._measuring))
+        self._measuring, self.parameters = 0.0, []
         self.probe = Probe(str(folder.path), [Budget])
         self.probe.take_rank((0, world_size))
 
@@ -30,9 +32,11 @@ class Rank:
         for _ in range(steps):
             self.now += seconds
             self.number += 1
-            step, size = Step(self.number, rows=self._rows), 300
+            step, size = Step(self.number, rows=self._rows, parameters=self.parameters), 300
             if budget.measures(step):
                 self.measured.append(self.number)
+                with budget.timing():
+                    self._measuring += 0.1
             if budget.details(step):
                 self.detailed.append(self.number)
                 size += int(detail_bytes(len(self._rows)))
@@ -123,17 +127,13 @@ def test_a_disk_smaller_than_the_cap_counts_as_the_cap(data):
 def test_a_time_budget_thins_by_what_measuring_alone_costs():
     stride = TimeStride(share=0.01)
     for number in range(1, 2000):
-        measured = number % stride.stride == 0
-        recording = 0.05 + 0.03 * measured
-        stride.count(1 + recording, recording, measured)
+        measuring = 0.03 * (number % stride.stride == 0)
+        stride.count(1 + measuring, measuring)
         stride.review()
     assert stride.stride == 4
 
 
-def test_a_time_budget_skips_whole_measures_and_says_so(rank, monkeypatch):
-    monkeypatch.setattr(
-        Stopwatch, "lap", lambda _: {"weights": 0.1 * (job.number - 1 in job.measured)}
-    )
+def test_a_time_budget_skips_whole_measures_and_says_so(rank):
     job = rank(TRACKER_TIME_BUDGET="1%")
     job.train(64, seconds=1)
     assert job.measured == job.detailed == [*range(1, 9), 16, 32, 48, 64]

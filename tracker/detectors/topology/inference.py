@@ -49,6 +49,9 @@ class Topology(Detector):
         self.parted_unseen: dict[tuple[int, ...], tuple[int, int]] = {}
         self._whole: dict[tuple[int, ...], int] = {}  # when these ranks' were last equal
         self._whole_until: dict[tuple[int, ...], int] = {}  # the same, once they have parted
+        # By rank and position: the step that logged a change of a frozen parameter, which is not
+        # read at every step, and the first and last step at which it can have been made.
+        self._changed_late: dict[tuple[int, int], tuple[int, int, int]] = {}
         self._compared_at = -1  # the last step with detail
         self._close_until = self._looks_skipped = 0
         self._gradients = proofs.EqualGradients()
@@ -65,6 +68,9 @@ class Topology(Detector):
         self.frame, self.origins, self.splits = None, None, []
         self.intentions.see(step)
         self._follow_tables(step)
+        for rank, own in step.ranks.items():
+            for position, first, last in own.event.get("changed", ()):
+                self._changed_late[rank, position] = step.number, first, last
         if len(self.first_losses) < len(step.ranks) and step.number <= CLOSE_STEPS:
             self._note_start(step)
         frame = Frame(self.slots, step)
@@ -234,6 +240,12 @@ class Topology(Detector):
             after, number = self.parted_unseen[ranks]
         else:
             after = max(after, min(number - 1, self._whole_until.get(ranks, -1)))
+        places = (
+            (self.slots.ranks[s], s - self.slots.starts[self.slots.ranks[s]]) for s in present
+        )
+        changes = filter(None, map(self._changed_late.get, places))
+        if spans := [(first, last) for logged, first, last in changes if after < logged <= number]:
+            after, number = min(first for first, _ in spans) - 1, max(last for _, last in spans)
         classes = classes_of(present, frame.digests)
         copies = self._copies(classes, frame.digests, frame.norms, frame.marks)
         bond.split = Split(number, after, bond.basis, bond.tie, copies, number == frame.step.number)

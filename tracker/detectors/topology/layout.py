@@ -72,9 +72,15 @@ class Layout:
         """How many parameters there are, and how many of them are compared with a copy."""
         rows = self.placements()
         compared = {(row.model, row.parameter) for row in rows if row.role in ("copy", "tied")}
-        return len({(row.model, row.parameter) for row in rows}), len(compared)
+        return len({(row.model, row.parameter) for row in rows}), len(compared - self._unreadable())
+
+    def _unreadable(self) -> set[tuple[str, str]]:
+        tables = set(self._topology.slots.tables.values())
+        return {key for table in tables for key in table.unreadable}
 
     def not_checked(self) -> Iterator[str]:
+        if unreadable := sorted(name for _, name in self._unreadable()):
+            yield f"{phrases.listed(unreadable)}: a tensor subclass that shows no inner tensors."
         if unknown := [row.parameter for row in self.placements() if row.role == "unknown"]:
             yield (
                 f"{phrases.listed(unknown)}: nothing shows whether the ranks hold copies or "

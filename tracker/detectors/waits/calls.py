@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 # Every rank must give these the same number of values, of the same type.
-_SIZED = {"all_reduce", "broadcast", "reduce", "all_gather", "send", "recv"}
+_SIZED = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "send", "recv"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Call:
     tag: int = 0
     site: str | None = None
     backend: str | None = field(default=None, compare=False)  # None for gloo
+    started: bool = field(default=False, compare=False)  # its GPU is known to have come to it
     after: int = 0  # stands for the call before it
     members: tuple[int, ...] | None = None  # of a group that is being formed
 
@@ -31,7 +32,7 @@ class Call:
         return cls(**typed)
 
     def to_json(self) -> dict[str, Any]:
-        told = vars(self) | {"after": None, "tag": self.tag or None}
+        told = vars(self) | {"after": None, "tag": self.tag or None, "started": None}
         return {k: list(v) if isinstance(v, tuple) else v for k, v in told.items() if v is not None}
 
     @property

@@ -1,5 +1,6 @@
 """Who waits for whom, and which of those waits can never end."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from tracker.detectors.waits.calls import Call
@@ -32,10 +33,28 @@ class Chains:
         for rank, calls in self._pending.items():
             standing = standings[rank]
             if standing.is_held and (calls := calls or self._inferred(standing)):
-                self.waits[rank] = [self._wait(rank, call) for call in calls]
+                waits = [self._wait(rank, call) for call in calls]
+                # The calls of a batch end together, so one that was answered is still pending.
+                unanswered = [w for w in waits if w.awaited or not _is_batched(w.call)]
+                self.waits[rank] = unanswered or waits
+        self._find_slow_gpus()
+
+    def _find_slow_gpus(self) -> None:
+        """In a collective that all have issued, GPUs that have come to it wait for the rest."""
+        meetings: dict[tuple[object, ...], dict[int, Call]] = defaultdict(dict)
+        for rank, (wait, *others) in self.waits.items():
+            if not (wait.call.is_transfer or any(one.awaited for one in (wait, *others))):
+                members = self._standings[rank].groups.get(wait.call.group or "", self._world)
+                meetings[wait.call.group, members[0], wait.call.seq][rank] = wait.call
+        for calls in meetings.values():
+            slow = frozenset(rank for rank, call in calls.items() if not call.started)
+            if 0 < len(slow) < len(calls) and all(self._standings[r].gpu_is_behind for r in slow):
+                self.waits |= {rank: [Wait(call, slow)] for rank, call in calls.items()}
+                for rank in slow:
+                    del self.waits[rank]
 
     def _inferred(self, standing: Standing) -> list[Call]:
-        """Before torch had a Flight Recorder for gloo, only counters show DDP's collectives."""
+        """Without a Flight Recorder, only counters show the collectives of DDP and the like."""
         return [
             Call("a collective", standing.step, name, standing.reached(name), site=standing.site)
             for name, members in standing.groups.items()
@@ -62,7 +81,7 @@ class Chains:
         if self._is_lost(peer):
             return False
         channel = channel_name(call.group or "", call.op, rank, call.peer, call.tag)
-        if call.seq and call.backend is None and not self._lags(peer, channel, call.seq):
+        if call.seq and not self._lags(peer, channel, call.seq):
             return True
         wanted = (call.group, call.tag, "recv" if call.op == "send" else "send")
         return any(
@@ -109,6 +128,10 @@ class Chains:
                 break
             stuck -= free
         return stuck
+
+
+def _is_batched(call: Call) -> bool:
+    return call.is_transfer and call.backend is not None
 
 
 def _is_hopeless(wait: Wait, never: set[int]) -> bool:

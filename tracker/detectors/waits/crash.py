@@ -7,7 +7,7 @@ from typing import Any
 from tracker import phrases
 from tracker.detectors.base import Detector
 from tracker.detectors.state import Attempt, Node, Place, Process, exit_code
-from tracker.detectors.waits import reasons, wording
+from tracker.detectors.waits import reasons, timeouts, wording
 from tracker.detectors.waits.failures import SHUTDOWN_S, Failure, Origin, is_interruption
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
@@ -29,17 +29,20 @@ _BY_CODE: dict[int | None, str] = {
 
 
 class Crash(Detector):
-    EVENTS = ("exception", "exit", "reaped", "handover")
+    EVENTS = ("exception", "exit", "reaped", "handover", *timeouts.EVENTS)
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._exceptions: dict[Process, Event] = {}
+        self._timeouts = timeouts.Timeouts(attempt)
         self._exits: dict[Process, Event] = {}
         self._reaped: dict[Place, Event] = {}
         self._reported: dict[Place, tuple[int, int]] = {}  # by a launcher: order, code
 
     def see_event(self, process: Process, event: Event) -> None:
-        if event["type"] == "reaped":
+        if event["type"] in timeouts.EVENTS:
+            self._timeouts.see(process, event)
+        elif event["type"] == "reaped":
             self._reaped[process.beside(event["pid"])] = event
         elif event["type"] != "exception":
             self._exits[process] = event
@@ -56,6 +59,8 @@ class Crash(Detector):
         failures = self._failures(attempt.ranks.values(), nodes)
         own = [failure for failure in failures if failure.origin is Origin.OWN]
         restarted = attempt.number < max(run.attempts, default=0)
+        if timeout := self._timeouts.finding(failures):
+            return [timeout]
         if own:
             return [self._of_its_own(self._first(own), failures)]
         if gone := self._vanished(restarted):

@@ -38,8 +38,14 @@ def links_of(waits: dict[int, list[Wait]]) -> list[Link]:
     """The earliest first."""
     first = {rank: next((w for w in own if w.awaited), own[0]) for rank, own in waits.items()}
     alike = wording.grouped((r, (w.call.op, w.call.site, w.call.step)) for r, w in first.items())
-    links = []
+    sides: list[list[int]] = []
     for ranks in alike.values():
+        # On one line, ranks wait for each other if they gave it different groups or tensors.
+        is_mutual = any(not one.isdisjoint(ranks) for one in {first[r].awaited for r in ranks})
+        apart = ((r, is_mutual and (first[r].call.group, first[r].call.signature)) for r in ranks)
+        sides += wording.grouped(apart).values()
+    links = []
+    for ranks in sides:
         needed = frozenset[int]().union(*{first[rank].awaited for rank in ranks})
         links.append(Link(first[ranks[0]].call, ranks, sorted(needed)))
     return sorted(links, key=lambda link: link.call.step or 0)
@@ -58,6 +64,8 @@ def explain(
         clauses[-1] += ", which every rank has issued"
     sentences = ["; ".join(clauses)] if clauses else []
     sentences += ["; ".join(causes[:2])] if causes else []
+    if proved and (order := _opposite_order(standings, links)):
+        sentences.append(order)
     sentences.append(
         "this is a deadlock" if proved else f"no progress for {phrases.duration(idle)}"
     )
@@ -111,9 +119,12 @@ def _blame(
     roots = needed - waiting
     if not needed:
         roots = {rank for rank, one in standings.items() if not one.process.ended} - waiting
+        roots = _without_waiters(standings, roots, now)
         roots = {rank for rank in roots if standings[rank].silence(now)} or roots
     elif proved:
         roots = {rank for rank in roots & standings.keys() if standings[rank].process.ended}
+    else:
+        roots = _without_waiters(standings, roots, now)
     if roots:
         told = {r: diverged.get(r) or reasons.whereabouts(standings.get(r), now) for r in roots}
         return sorted(roots), told
@@ -125,6 +136,29 @@ def _blame(
     if circle[0].absent and ahead.issuperset(circle[0].absent):
         return circle[0].absent, {}
     return wording.odd_ones(link.waiting for link in circle), {}
+
+
+def _opposite_order(standings: Standings, links: list[Link]) -> str | None:
+    """Where each side has issued the other's collective too, behind its own."""
+    if len(links) < 2 or any(link.call.is_transfer for link in links[:2]):
+        return None
+    groups = [link.call.group for link in links[:2]]
+    for link, other in (links[:2], links[1::-1]):
+        queued = (standings[rank].stall.get("queued", {}) for rank in other.waiting)
+        if not any(own.get(link.call.group) == link.call.seq for own in queued):
+            return None
+    return f"they entered process groups {groups[0]} and {groups[1]} in opposite order"
+
+
+def _without_waiters(standings: Standings, ranks: set[int], now: float) -> set[int]:
+    """Ranks that may only be waiting on their GPUs, in calls that cannot be seen, are not blamed
+    beside one whose host stands still."""
+    known = {rank: standings[rank] for rank in ranks & standings.keys()}
+    waiters = {
+        r for r, one in known.items() if one.gpu_is_behind or reasons.may_wait_for_gpu(one, now)
+    }
+    heard = {rank for rank in waiters if not known[rank].silence(now)}
+    return (ranks - waiters) or heard or ranks
 
 
 def _advice(links: list[Link]) -> str:

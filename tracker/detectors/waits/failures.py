@@ -30,7 +30,7 @@ class Origin(IntEnum):
     ECHO = 2  # it lost a peer, or gave up waiting for one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Failure:
     process: Process
     code: int | None

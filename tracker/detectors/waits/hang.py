@@ -10,7 +10,7 @@ from tracker.detectors.waits import standing
 from tracker.detectors.waits.chains import Chains
 from tracker.detectors.waits.explanation import explain
 from tracker.detectors.waits.limits import Limit
-from tracker.detectors.waits.standing import SILENT_S, Standings
+from tracker.detectors.waits.standing import SILENT_S, STEPS_AFTER_TIMEOUT, Standings
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
@@ -128,7 +128,10 @@ class Hang(Detector):
         """Ranks that are being ended, or fall silent as they wait, leave a hang as it was."""
         waiting = {rank for wait in hang.evidence.get("waits", ()) for rank in wait["waiting"]}
         return any(
-            one.failed or one.process.ended or (rank in waiting and one.silence(now))
+            one.failed
+            or one.timed_out
+            or one.process.ended
+            or (rank in waiting and one.silence(now))
             for rank, one in self.standings.items()
         )
 
@@ -138,9 +141,13 @@ class Hang(Detector):
     def _settled(self, hang: Finding) -> Finding:
         """Resolved, if a rank that it held up has moved on. A timeout is no moving on."""
         was_signalled = any(node.signals for node in self.attempt.nodes)
+        timed_out = any(one.timed_out for one in self.standings.values())
         for name, progress in hang.evidence.get("progress", {}).items():
             one = self.standings.get(int(name))
-            if one is not None and (one.process.steps >= (hang.step or 0) + 2 or not one.failed):
+            if one is None:
+                continue
+            has_gone_on = one.process.steps >= (hang.step or 0) + STEPS_AFTER_TIMEOUT
+            if has_gone_on or not (one.failed or timed_out):
                 finished = one.process.exit_code == 0 and not was_signalled
                 if finished or self._progress(int(name)) > progress:
                     return replace(hang, resolved=True, severity=Severity.WARNING)

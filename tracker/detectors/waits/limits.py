@@ -51,12 +51,14 @@ class Limit:
 
 def _is_transferring(standing: Standing, awaited: Collection[int]) -> bool:
     """Every rank has come, and gloo is busy with a large tensor."""
-    return not awaited and standing.is_busy and standing.pending[0].backend is None
+    on_gloo = not standing.gpu_is_behind and all(call.backend is None for call in standing.pending)
+    return not awaited and standing.is_busy and on_gloo
 
 
 def _is_working(standing: Standing, limit: float, now: float) -> bool:
     if silence := standing.silence(now):
         return standing.still + silence < limit
     line = standing.stack[-1].get("code") if standing.stack else None
-    computes = standing.is_busy and not (line and _EMPTY_LOOP.fullmatch(line))
+    spins = standing.gpu_is_behind or (line and _EMPTY_LOOP.fullmatch(line))
+    computes = standing.is_busy and not spins
     return standing.still < (COMPUTING * limit if computes else limit)

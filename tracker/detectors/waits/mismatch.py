@@ -58,11 +58,12 @@ class CollectiveMismatch(Detector):
             self._see_announcement(rank, Call.from_entry(event), event)
         elif event.get("instrument") == "calls":
             self._mute.add(rank)
-        # NCCL numbers batched sends and receives as collectives, so only a stall's calls compare.
+        # Older torch numbers NCCL's sends as collectives, so only a stall's calls are compared.
         done = [entry for entry in event.get("entries", ()) if "backend" not in entry]
         for call in map(Call.from_entry, (*done, *event.get("pending", ()))):
             members = self._groups.get((rank, call.group), ())
-            if members and call.seq and not call.is_transfer and "blocked" not in event:
+            is_recorded = "blocked" not in event or ("timeout" in event and call.backend)
+            if members and call.seq and not call.is_transfer and is_recorded:
                 self._add(Position(members, call.group or "", call.seq, False), rank, call)
 
     def _see_announcement(self, rank: int, call: Call, event: Event) -> None:
@@ -130,7 +131,7 @@ class CollectiveMismatch(Detector):
         process, other = self.attempt.ranks[teller], self.attempt.ranks.get(rank)
         latest, since = self._latest[teller]
         aborted = process.exit_code == -signal.SIGABRT and process.last_time - since < AT_ONCE_S
-        if not (aborted and latest is news and process.steps + 1 == news.step):
+        if news.backend or not (aborted and latest is news and process.steps + 1 == news.step):
             return None
         if news.is_transfer or other is None or not other.ended or rank in self._mute:
             return None
@@ -146,7 +147,8 @@ class CollectiveMismatch(Detector):
         if process is None or rank in self._mute or not known:
             return None
         aborted = (
-            process.exit_code == -signal.SIGABRT
+            news.backend is None  # NCCL checks nothing; its abort is a timeout
+            and process.exit_code == -signal.SIGABRT
             and process.steps + 1 == news.step
             and self._announced[teller, position.channel][-1] is news
         )

@@ -25,6 +25,7 @@ SAME_ORDER = (
     "Every rank of a group must issue the same collectives in the same order. Look for a "
     "condition around these lines that differs between the ranks."
 )
+SEE_STATUS = "`tracker status` shows where each rank stands."
 VANISHED = (
     "Nothing more has come from that machine: it is down, was taken away, or is cut off from the "
     "network. Look at the scheduler's log and at the machine's own."
@@ -33,6 +34,11 @@ _SAME_BATCHES = (
     "Give every rank the same number of batches (DistributedSampler, or drop_last=True), or "
     "train inside DDP's join()."
 )
+_GPU_WORK = {
+    "forward": "the forward pass or the script's own work",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's update",
+}
 _NEVER_JOINED = Reason(
     "never joined the process group",
     "Look at what the missing ranks do before init_process_group, and check that they were "
@@ -59,6 +65,14 @@ def divergence(standing: Standing, waiting: list[Standing], step: int | None) ->
     return None
 
 
+def may_wait_for_gpu(standing: Standing, now: float) -> bool:
+    """A wait for the device spins, and some calls hold the GIL while they wait."""
+    is_on_gpu = (standing.process.device or "").startswith("cuda")
+    is_stopped = standing.outside_cpu is not None and standing.outside_cpu < 1
+    is_silent = standing.silence(now) and not standing.process.node.has_vanished
+    return bool(is_on_gpu and is_silent and not is_stopped)
+
+
 def whereabouts(standing: Standing | None, now: float) -> Reason:
     """What a rank that waits for no one is doing."""
     if standing is None:
@@ -69,9 +83,18 @@ def whereabouts(standing: Standing | None, now: float) -> Reason:
         if standing.process.exit_code == 0:
             return Reason(clause, f"Let no rank leave before the others. {_SAME_BATCHES}")
         return Reason(clause, "Have the launcher end the job when a rank fails.")
+    if not standing.is_known:
+        return Reason("never came", SAME_ORDER)
     if standing.silence(now):
         return _silence(standing)
     place = f"at {standing.site}" if standing.site else "outside the script"
+    if standing.gpu_is_behind and not standing.is_moving:
+        work = _GPU_WORK.get(standing.stall["gpu"], "its work")
+        return Reason(
+            f"has a GPU that has not finished {work} in step {standing.step}",
+            "A kernel does not end, or the GPU has failed. Look for Xid errors in `dmesg` on its "
+            "host. With CUDA_LAUNCH_BLOCKING=1, the rank's stack shows the kernel's own line.",
+        )
     if standing.is_moving:
         return Reason(
             f"is working {place}",
@@ -85,7 +108,7 @@ def whereabouts(standing: Standing | None, now: float) -> Reason:
         )
     return Reason(
         f"{'is spinning' if standing.is_busy else 'stands'} {place}",
-        "Find out what that line is waiting for. `tracker status` shows where each rank stands.",
+        f"Find out what that line is waiting for. {SEE_STATUS}",
     )
 
 

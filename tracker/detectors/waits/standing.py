@@ -1,5 +1,6 @@
 """Where each rank stands, as far as its heartbeats and stalls have said."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,10 +9,11 @@ from tracker.detectors.state import Attempt, Place, Process
 from tracker.detectors.waits.calls import Call
 from tracker.logs.reader import Event
 from tracker.runners.probe.waits.effort import BUSY_SHARE
-from tracker.runners.probe.waits.heartbeat import BEAT_S
+from tracker.runners.probe.waits.heartbeat import BEAT_S, TICK_S
 
 SILENT_S = 3 * BEAT_S
 RECENT_CALLS = 8
+STEPS_AFTER_TIMEOUT = 2  # an abort frees the stream, so a rank may yet finish its step
 
 EVENTS = (
     *("heartbeat", "stall", "issued", "group", "collectives", "overflow", "exception"),
@@ -29,6 +31,8 @@ class Standing:
     progress: int = 0
     failed: bool = False
     has_pulse: bool = True
+    is_known: bool = True  # whether anything says where it stood
+    timed_out: bool = False  # a call of its own has reached NCCL's timeout
     outside_cpu: float | None = None  # percent, as the supervisor measured it in its silence
     _beat: Event = field(default_factory=dict)
     _stall: Event = field(default_factory=dict)
@@ -41,6 +45,7 @@ class Standing:
             case "heartbeat":
                 self._beat = event
                 self._beats_since_stall += 1
+                self.timed_out |= self.timeout is not None
             case "stall":
                 self._stall, self._beats_since_stall = event, 0
             case "group":
@@ -77,7 +82,8 @@ class Standing:
 
     @property
     def step(self) -> int:
-        return int(self.beat.get("step", self.process.steps + 1))
+        on_device = self.process.steps + 1  # a step is logged once the device has finished it
+        return on_device if self.gpu_is_behind else int(self.beat.get("step", on_device))
 
     @property
     def site(self) -> str | None:
@@ -114,8 +120,22 @@ class Standing:
         return step in self.overflows or bool(last and last.number == step and last.overflow)
 
     def reached(self, channel: str) -> int:
+        """Its last call there, short of those that its GPU has not come to."""
         stalled_at: int = self._stall.get("reached", {}).get(channel, 0)
-        return max(stalled_at, self.issued.get(channel, 0))
+        issued = max(stalled_at, self.issued.get(channel, 0))
+        queued: int | None = self.stall.get("queued", {}).get(channel)
+        return min(issued, queued - 1) if queued else issued
+
+    @property
+    def timeout(self) -> float | None:
+        """NCCL's timeout, if a call that it waits for will reach it before the next heartbeat."""
+        due, seconds = self.stall.get("timeout", (math.inf, None))
+        return seconds if self.beat.get("time", 0.0) >= due - BEAT_S - TICK_S else None
+
+    @property
+    def gpu_is_behind(self) -> bool:
+        """Whether its GPU has work that it has not finished."""
+        return self.stall.get("gpu", "idle") != "idle"
 
     @property
     def pending(self) -> list[Call]:
@@ -125,7 +145,11 @@ class Standing:
     def is_held(self) -> bool:
         """Whether it stands in a wait. One that works beside an incomplete call does not."""
         stall = self.stall
-        if any("backend" in entry for entry in stall.get("pending", ())):
+        pending = stall.get("pending", ())
+        if not pending and ("queued" in stall or self.gpu_is_behind) and "unrecorded" not in stall:
+            return False  # for no other rank, that is
+        on_nccl = "unrecorded" in stall or any("backend" in entry for entry in pending)
+        if on_nccl and "blocked" not in stall and stall.get("gpu") != "idle":
             return self.still >= BEAT_S or "in_torch" in stall  # a wait for a device spins
         return "blocked" in stall or ("in_torch" in stall and not self.is_busy)
 

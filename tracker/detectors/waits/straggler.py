@@ -11,13 +11,14 @@ from tracker.detectors.state import AlignedStep, Attempt
 from tracker.detectors.waits import wording
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.records import Step
-from tracker.runners.probe.waits.phases import DATA, WAITING
+from tracker.runners.probe.waits.timeline import DATA, WAITING
 
 WARM_UP_STEPS = 2
 WINDOW, LATE_IN_WINDOW = 10, 8
 LEAST_S = 0.05
 LEAST_SHARE = 0.3  # of the step
 RECOVERED_STEPS = 50
+MAX_STEPS_OPEN = 32  # a GPU's times come with a later step, and not the same one on every rank
 
 _CPU, _QUEUED = WAITING + 1, WAITING + 2
 _PHASES = (
@@ -34,6 +35,11 @@ _PHASES = (
         "Look for hooks that only it runs, or for a slower processor.",
     ),
     ("the optimizer", "Look for more optimizer state than the others have, or for a slow hook."),
+)
+
+_SLOW_GPU = (
+    "The time was measured on its GPU: check that one's clocks, temperature and other processes "
+    "with `nvidia-smi`."
 )
 
 
@@ -80,35 +86,63 @@ class Straggler(Detector):
         super().__init__(attempt)
         self._records: dict[int, Record] = {}
         self._kinds: dict[int, tuple[object, int]] = {}
+        self._on_gpu: dict[int, dict[int, list[int]]] = {}  # by step and rank: milliseconds
 
     def see_step(self, step: AlignedStep) -> None:
         if step.number <= WARM_UP_STEPS:
             return
-        timed = {rank: one for rank, one in step.ranks.items() if "spent" in one.event}
-        delays = dict(self._delays(step.number, timed)) if len(timed) > 1 else {}
+        ranks = step.ranks
+        # The host of an accelerator runs ahead, and waits wherever the script next reads a value.
+        on_host = (rank for rank, one in ranks.items() if "spent" in one.event)
+        timed = {rank: ranks[rank].event["spent"] for rank in on_host if self._is_on(rank, "cpu")}
+        if all(self._is_on(rank, "cpu") for rank in ranks):
+            self._judge(step, step.number, timed)
+            return
+        for rank, one in ranks.items():
+            for number, *spent in one.event.get("device_spent", ()):
+                if number > WARM_UP_STEPS:
+                    self._on_gpu.setdefault(number, {})[rank] = [*spent, 0, 0]
+        for number, timed in sorted(self._on_gpu.items()):
+            if len(timed) == len(ranks):
+                self._judge(step, number, timed)
+            if len(timed) >= len(ranks) or number < step.number - MAX_STEPS_OPEN:
+                del self._on_gpu[number]
+
+    def _judge(self, step: AlignedStep, number: int, timed: dict[int, list[int]]) -> None:
+        spent = {
+            rank: [ms / 1000 for ms in timed[rank]] for rank in timed.keys() & step.ranks.keys()
+        }
+        delays = dict(self._delays(step, number, spent)) if len(spent) > 1 else {}
         for rank in delays.keys() | self._records.keys():
             self._records.setdefault(rank, Record()).add(delays.get(rank))
 
-    def _delays(self, number: int, steps: dict[int, Step]) -> Iterator[tuple[int, Delay]]:
-        spent = {rank: [ms / 1000 for ms in one.event["spent"]] for rank, one in steps.items()}
-        # On a GPU the host runs ahead, and waits wherever the script next reads a value.
-        on_host = not any(self._is_on_device(rank) for rank in steps)
-        own = {r: sum(parts[:WAITING]) if on_host else parts[DATA] for r, parts in spent.items()}
+    def _delays(
+        self, step: AlignedStep, number: int, spent: dict[int, list[float]]
+    ) -> Iterator[tuple[int, Delay]]:
+        own = {rank: sum(parts[:WAITING]) for rank, parts in sorted(spent.items())}
         peers: dict[int, list[int]] = defaultdict(list)
-        for rank, one in steps.items():
-            peers[self._kind(rank, one)].append(rank)
+        for rank in own:
+            peers[self._kind(rank, step.ranks[rank])].append(rank)
         fastest = min(own, key=own.__getitem__)
         for ranks in peers.values():
             # Slow ranks may be the majority, as when all of one host's share a slow disk.
             usual = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 4]
             usual = usual if len(ranks) > 1 else fastest
             for rank in ranks:
+                on_host = self._is_on(rank, "cpu")
                 delay = _delay(number, spent[rank], spent[usual], on_host, len(ranks) > 1)
                 if delay is not None:
                     yield rank, delay
 
-    def _is_on_device(self, rank: int) -> bool:
-        return not (self.attempt.ranks[rank].device or "cpu").startswith("cpu")
+    def _is_on(self, rank: int, device: str) -> bool:
+        return (self.attempt.ranks[rank].device or "cpu").startswith(device)
+
+    def not_checked(self) -> Iterator[str]:
+        ranks = self.attempt.ranks
+        if len(ranks) > 1 and not all(
+            self._is_on(r, "cpu") or self._is_on(r, "cuda") for r in ranks
+        ):
+            yield "stragglers, since time is measured only on CPUs and CUDA devices."
 
     def _kind(self, rank: int, step: Step) -> int:
         """Equal for ranks that do the same work."""
@@ -123,6 +157,8 @@ class Straggler(Detector):
         worst = max(slow.values(), key=lambda record: record.lost)
         index = max(sorted(worst.phases), key=worst.phases.__getitem__)
         phase, advice = _PHASES[index]
+        if index != DATA and not any(self._is_on(rank, "cpu") for rank in slow):
+            advice = f"{_SLOW_GPU} {advice}"
         seconds = median_low(record.lost / record.steps for record in slow.values())
         share = worst.lost / worst.spent
         return [
@@ -154,9 +190,9 @@ def _delay(
     step: int, spent: list[float], usual: list[float], on_host: bool, same_work: bool
 ) -> Delay | None:
     excess = [own - other for own, other in zip(spent, usual, strict=True)]
-    phase = max(range(WAITING), key=excess.__getitem__) if on_host else DATA
+    phase = max(range(WAITING), key=excess.__getitem__)
     # It is late by as much as the other waited; a wait in C++ hides, but never as data loading.
-    late = max(excess[DATA], min(sum(excess[:WAITING]), -excess[WAITING]) if on_host else 0)
+    late = max(excess[DATA], min(sum(excess[:WAITING]), -excess[WAITING]))
     # Which rank has to share a core on a crowded machine is chance.
     unexcused, whole = late - spent[_QUEUED], sum(spent[:_CPU])
     # The stages of a pipeline compute, and load data, for different times by design.

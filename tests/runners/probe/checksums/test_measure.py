@@ -227,7 +227,7 @@ def test_measuring_ignores_the_mode_and_leaves_no_trace(chosen, mode):
 @pytest.fixture
 def no_build_yet(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.delenv(kernels.SETTING, raising=False)
+    monkeypatch.delenv("TRACKER_KERNEL", raising=False)
     monkeypatch.setattr(library, "FOLDER", str(tmp_path))
 
 

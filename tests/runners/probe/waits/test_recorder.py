@@ -12,7 +12,7 @@ def test_reading_call_sites_imports_nothing_behind_the_back_of_the_job(data):
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.barrier()
-        groups = types.SimpleNamespace(current=list, c10d=dist.distributed_c10d)
+        groups = types.SimpleNamespace(current=list, nccl_backends=(), c10d=dist.distributed_c10d)
         (entry,) = Recorder(groups).entries()
         assert __file__ in [frame["filename"] for frame in entry["frames"]]
         assert "torch._inductor" not in sys.modules

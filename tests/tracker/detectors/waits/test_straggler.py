@@ -13,8 +13,14 @@ def play(ranks, steps=12, tables=None, device="cpu"):
         row = {"model": "Net", "name": name, "shape": [1], "dtype": "float32"}
         scene.tell(rank, "parameters", rows=[row], device=device)
         scene.tell(rank, "baseline", step=0)
-    for _ in range(steps):
-        scene.step(each=dict(enumerate(ranks)))
+    for number in range(1, steps + 1):
+        each = dict(enumerate(ranks))
+        if device != "cpu":  # a GPU's times come later, and later on some ranks than on others
+            each = {
+                r: {"device_spent": [[number - r - 1, *own["spent"][:5]]]}
+                for r, own in each.items()
+            }
+        scene.step(each=each)
     return scene
 
 
@@ -39,6 +45,21 @@ def test_it_resolves_once_the_rank_has_kept_up_for_a_while():
 def test_a_wait_that_cannot_be_seen_is_not_held_against_the_rank_that_waits(device):
     scene = play([spent(forward=320), spent(data=301)], device=device)
     assert [one.ranks for one in scene.found("straggler")] == [(1,)]
+
+
+def test_a_slow_gpu_is_named_by_the_time_measured_on_it():
+    scene = play([spent(waiting=301), spent(backward=340)], steps=14, device="cuda:0")
+    (straggler,) = scene.found("straggler")
+    assert (straggler.ranks, straggler.step) == ((1,), 3)
+    assert "300 ms more per step in the backward pass" in straggler.summary
+    assert "nvidia-smi" in straggler.advice
+
+
+def test_time_in_the_loader_on_the_host_of_a_gpu_says_nothing():
+    scene = play([spent(), spent()], steps=0, device="cuda:0")
+    for _ in range(12):
+        scene.step(each={0: spent(waiting=301), 1: spent(data=301)})
+    assert scene.found("straggler") == []
 
 
 def test_a_rank_that_only_had_to_share_its_core_is_no_straggler():
