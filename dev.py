@@ -2,6 +2,7 @@
 
 python dev.py demo [OPTIONS OF tracker demo]
 python dev.py test [OPTIONS OF pytest]
+python dev.py cuda [OPTIONS OF pytest]
 python dev.py heavy [OPTIONS OF pytest]
 python dev.py lint
 """
@@ -66,6 +67,11 @@ def test(arguments: list[str]) -> int:
     return run(PYTHON, "-m", "pytest", "--numprocesses=2", *arguments)
 
 
+def cuda(arguments: list[str]) -> int:
+    """Jobs on a CUDA build of torch, of about 6 GB, with a stand-in for the GPU. It needs g++."""
+    return test(["-m", "cuda", *arguments])
+
+
 def heavy(arguments: list[str]) -> int:
     """The slow tests, and those that need a framework's environment, a cluster or a server."""
     return test(["-m", "heavy", *arguments])
@@ -78,7 +84,7 @@ def lint(arguments: list[str]) -> int:
 
 
 def main() -> int:
-    tasks = {"demo": demo, "test": test, "heavy": heavy, "lint": lint}
+    tasks = {"demo": demo, "test": test, "cuda": cuda, "heavy": heavy, "lint": lint}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         print(__doc__, file=sys.stderr)
         return 2

@@ -105,8 +105,7 @@ class Outbox:
 
     def send(self) -> None:
         """Write what has arrived."""
-        if lost := self._send(MAX_WAITING):
-            self._write("gap", {"events": len(lost)})
+        self._send(MAX_WAITING, lambda *_: self._write("gap", {"events": 1}))
 
     def drain(self) -> None:
         """Wait for the rest, for as long as more of it keeps arriving."""
@@ -117,19 +116,18 @@ class Outbox:
                 left, deadline = len(self._events), time.monotonic() + PATIENCE_S
             else:
                 time.sleep(0.002)
-        lost = self._send(0)
+        lost: list[tuple[str, dict[str, Any]]] = []
+        self._send(0, lambda *event: lost.append(event))
         self.is_stuck = bool(lost)
         if lost:
             steps = [fields["step"] for kind, fields in lost if kind == "step"]
             what = f"the steps from {min(steps)} on" if steps else "the last values"
             self._write("warning", {"message": f"{what}, which the GPU never finished."})
 
-    def _send(self, may_wait: int) -> list[tuple[str, dict[str, Any]]]:
-        """Returns the events that were given up, to leave no more than `may_wait`."""
-        lost: list[tuple[str, dict[str, Any]]] = []
+    def _send(self, may_wait: int, give_up: Callable[[str, dict[str, Any]], None]) -> None:
         events = self._events
         if not events or not self._sending.acquire(blocking=False):
-            return lost
+            return
         try:
             while events:
                 kind, fields = events[0]
@@ -140,12 +138,11 @@ class Outbox:
                     if has_arrived:
                         self._write(kind, _flatten({k: resolve(v) for k, v in fields.items()}))
                     else:
-                        lost.append((kind, fields))
+                        give_up(kind, fields)
                 finally:
                     events.popleft()  # only now, or another thread's event could overtake it
         finally:
             self._sending.release()
-        return lost
 
 
 def _flatten(fields: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ..instrument import Instrument, Step
 from ..log import pack
 from ..readback import fetch, then
 from ..tensors import local
+from ..versions import torch_version
 from .tally import Tally
 
 
@@ -55,7 +56,7 @@ def _take_norm_only(step: Step, gradients: list[Any]) -> None:
     if (
         present[0].is_floating_point()
         and present[0].element_size() in (2, 4)
-        and torch.__version__ >= "2.4"
+        and torch_version() >= (2, 4)
     ):
         norms = torch.stack(torch._foreach_norm(present, 2, dtype=torch.float32))
         _add_norm(step, fetch(lambda own: math.hypot(*own.tolist()), norms))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..cuda import capturing
 from ..instrument import Instrument
 from .methods import surround
+from .phases import Phases
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -35,7 +36,7 @@ class Graphs(Instrument):
     def _hook(self, torch: Any) -> None:
         graph = torch.cuda.CUDAGraph
         surround(self, graph, "capture_begin", self._beginning, self._begun)
-        self.probe.wrap(self, graph, "replay", after=self._finish)
+        self.probe.wrap(self, graph, "replay", after=self._replayed)
         surround(self, graph, "capture_end", lambda *_: None, self._ended)
 
     def _beginning(self, graph: Any, *_: Any) -> None:
@@ -49,10 +50,11 @@ class Graphs(Instrument):
 
     def _ended(self, graph: Any, _: None) -> None:
         self._capturing.discard(id(graph))
-        self._finish()
-
-    def _finish(self, *_: Any, **__: Any) -> None:
         self.finished += 1
+
+    def _replayed(self, *_: Any, **__: Any) -> None:
+        self.finished += 1
+        self.probe.instrument(Phases).follow_stream()  # the warm-up was on another
 
     @contextlib.contextmanager
     def between_captures(self) -> Iterator[bool]:

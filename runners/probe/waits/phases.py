@@ -175,8 +175,13 @@ class Phases(Instrument):
             on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
             if (device := next(on_gpu, None)) is not None:
                 self.timeline = Timeline(device, is_timed=self.probe.journal.world_size > 1)
-        elif self.timeline is not None and not self.timeline.is_current():
-            self.timeline.follow_current_stream()
+        self.follow_stream()
+
+    def follow_stream(self) -> None:
+        """The stream that is current in the thread that trains is the one to time."""
+        timeline = self.timeline
+        if timeline and threading.get_ident() == self.thread and not timeline.is_current():
+            timeline.follow_current_stream()
 
 
 def _scheduled() -> list[float]:

@@ -25,6 +25,8 @@ _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 _FORMS = {
     "all_reduce_barrier": "barrier",
     "allreduce_coalesced": "all_reduce",
+    "ALLGATHER_coalesced": "all_gather",
+    "REDUCE_SCATTER_coalesced": "reduce_scatter",
     "all_gather_base": "all_gather",
     "all_gather_single": "all_gather",
     "all_gather_into_tensor_coalesced": "all_gather",
@@ -69,7 +71,7 @@ class Recorder:
     def entries(self) -> list[dict[str, Any]]:
         """The whole ring, oldest first. It holds the GIL for up to 25 ms, and asks CUDA."""
         found = [entry for dump in self._dumps(True) for entry in dump.get("entries", ())]
-        return _without_batches(sorted(found, key=lambda entry: entry["time_created_ns"]))
+        return _settled(sorted(found, key=lambda entry: entry["time_created_ns"]))
 
     def position(self, entry: dict[str, Any]) -> tuple[str, int]:
         name = self._groups.named(entry["process_group"][0], entry["time_created_ns"])
@@ -103,24 +105,35 @@ def is_on_nccl(entry: dict[str, Any]) -> bool:
     return bool(entry["profiling_name"].startswith("nccl"))
 
 
-def _without_batches(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The calls of a batch are never marked complete. One more entry, which ends it, is."""
+def _settled(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With NCCL's calls marked complete where a later entry shows that they are.
 
-    def batch(entry: dict[str, Any]) -> tuple[Any, ...]:
-        return entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
-
-    ends = {batch(entry): entry for entry in entries if entry["profiling_name"] == "nccl:coalesced"}
-    if not ends:
-        return entries
-    kept, begun = [], set()
-    for entry in entries:
-        end = ends.get(batch(entry)) if is_on_nccl(entry) else None
-        if end is None or (end is entry and batch(entry) not in begun):
+    The calls of a batch are never marked; one more entry, which ends the batch, is. And a group
+    runs its collectives in order.
+    """
+    kept: list[dict[str, Any]] = []
+    ends: dict[tuple[int, int, int], dict[str, Any]] = {}
+    passed: set[int] = set()  # groups
+    for entry in reversed(entries):
+        if not is_on_nccl(entry):
             kept.append(entry)
-        elif end is not entry:
-            begun.add(batch(entry))
-            kept.append({**entry, "retired": end["retired"], "state": end["state"]})
-    return kept
+            continue
+        batch = entry["pg_id"], entry["collective_seq_id"], entry["p2p_seq_id"]
+        if (end := ends.get(batch)) is not None:
+            if end["profiling_name"] != "nccl:coalesced":  # the parts of one uneven collective
+                continue
+            end["has_calls"] = True
+            entry = {**entry, "retired": end["retired"], "state": end["state"]}
+        elif entry["profiling_name"].endswith("coalesced") and not entry["input_sizes"]:
+            ends[batch] = entry
+            kept.append(entry)
+            continue
+        if not entry["is_p2p"] and entry["pg_id"] in passed:
+            entry = {**entry, "retired": True}
+        elif not (entry["is_p2p"] or is_incomplete(entry)):
+            passed.add(entry["pg_id"])
+        kept.append(entry)
+    return [entry for entry in reversed(kept) if "has_calls" not in entry]
 
 
 def _refuse_lazy_imports(torch: Any) -> None:

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from tracker.logs.reader import all_events
 from tracker.runners.probe.budget import Budget, detail_bytes
@@ -168,3 +169,22 @@ def test_a_wrong_setting_is_named_and_left_at_its_default(rank, capfd, name, tex
     assert read_settings({name: text})[0] == Settings()
     rank(**{name: text})
     assert f"{name} is {text!r}" in capfd.readouterr().err
+
+
+class OnAnotherAccelerator(torch.Tensor):
+    device = torch.device("mps")
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "measured"),
+    [(OnAnotherAccelerator, "", 12), (OnAnotherAccelerator, "off", 64), (torch.Tensor, "", 64)],
+)
+def test_an_accelerator_without_a_kernel_has_a_time_budget_by_default(
+    rank, kind, setting, measured
+):
+    job = rank(TRACKER_TIME_BUDGET=setting)
+    job.parameters = [torch.ones(2).as_subclass(kind)]
+    job.train(64, seconds=1)
+    assert len(job.measured) == measured
+    reasons = [event["without_kernel"] for event in job.events("thinned")]
+    assert reasons == ["there is none for mps"] * (measured < 64)

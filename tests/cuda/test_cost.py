@@ -1,0 +1,61 @@
+import json
+
+import pytest
+
+FORCED = {"TRACKER_KERNEL": "triton"}  # the stand-in's kernels compute nothing, and fail the proof
+QUICK = {"STANDIN_LAG_MS": "1"}
+
+
+def added(gpu, job, **variables):
+    gpu.plain(job, 2, **QUICK)
+    own = gpu.take_counts()
+    outcome = gpu.tracked(job, 2, **QUICK, **variables)
+    return outcome, {name: count - own[name] for name, count in gpu.take_counts().items()}
+
+
+@pytest.mark.parametrize("job", ["cost.py 148", "cost.py 3000", "cost.py 49 --frozen --save"])
+def test_a_step_gains_few_launches_and_no_wait(gpu, job):
+    outcome, more = added(gpu, job, **FORCED)
+    assert 0 < more["launches"] <= 16 and more["syncs"] <= 0
+    assert ["digest" in step for step in outcome.logs.events("step")] == [True] * 2 * 46
+    assert len(outcome.logs.events("saved")) == ("--save" in job)
+
+
+def test_without_the_kernel_the_host_does_not_wait_either(gpu):
+    _, more = added(gpu, "cost.py 12", TRACKER_KERNEL="torch", TRACKER_TIME_BUDGET="off")
+    assert more["launches"] > 16 and more["syncs"] <= 0
+
+
+def thinning(outcome):
+    return next((gap for gap in outcome.run.coverage.not_checked if "budget of time" in gap), None)
+
+
+def test_the_kernel_is_the_default_only_where_its_proof_has_passed(gpu, tmp_path):
+    cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    refuted = gpu.tracked("alone.py await-verdict", **cache)
+    assert "it failed its proof on this GPU (its sketches of torch.float32 are wrong)" in thinning(
+        refuted
+    )
+    steps = refuted.logs.events("step")
+    assert all("grad_norm" in step for step in steps)
+    assert 8 <= sum("digest" in step for step in steps) < len(steps) == 65
+    assert "loaded:\n" in refuted.output  # none of torch's own Triton kernels either
+
+    (verdict,) = (tmp_path / "cache" / "tracker").glob("triton-????????")
+    verdict.write_text(json.dumps({"problem": None}))
+    proved = gpu.tracked("alone.py train", TRACKER_TIME_INSTRUMENTS="1", **cache)
+    assert thinning(proved) is None
+    assert {cost["kernel"] for cost in proved.logs.events("cost")} == {"triton"}
+
+
+def test_no_proof_is_started_on_a_gpu_that_the_job_fills(gpu, tmp_path):
+    outcome = gpu.tracked("alone.py fill", XDG_CACHE_HOME=str(tmp_path / "cache"))
+    assert "no room for its proof" in thinning(outcome)
+    assert not list(tmp_path.glob("cache/tracker/triton-*"))
+
+
+def test_a_kernel_that_cannot_be_built_gives_way_to_torch(gpu, tmp_path):
+    outcome = gpu.tracked("alone.py train", TRITON_CACHE_DIR=str(tmp_path), CC="false", **FORCED)
+    assert outcome.output.count("the Triton kernel is not used") == 1
+    assert "weight_sketches" in outcome.logs.events("baseline")[0]
+    assert "it failed with" in thinning(outcome)

@@ -1,0 +1,41 @@
+from tracker.runners.probe import readback
+from tracker.runners.probe.readback import Late, Outbox
+
+
+class Pending(Late):
+    def __init__(self, value):
+        super().__init__(lambda: value, ())
+        self.has_arrived = False
+
+    def ready(self):
+        return self.has_arrived
+
+
+def filled(*values):
+    written = []
+    outbox = Outbox(lambda kind, fields: written.append((kind, fields)))
+    for step, value in enumerate(values, 1):
+        outbox.put("step", {"step": step, "loss": value})
+    return outbox, written
+
+
+def test_events_are_written_in_order_as_their_values_arrive():
+    first, second = Pending(0.5), Pending(0.25)
+    outbox, written = filled(first, second, 0.125)
+    second.has_arrived = True
+    outbox.send()
+    assert written == []
+    first.has_arrived = True
+    outbox.send()
+    assert [fields["loss"] for _, fields in written] == [0.5, 0.25, 0.125]
+
+
+def test_a_value_that_never_arrives_is_given_up_and_the_host_does_not_wait(monkeypatch):
+    monkeypatch.setattr(readback, "MAX_WAITING", 2)
+    outbox, written = filled(Pending(1.0), 2.0, 3.0)
+    outbox.send()
+    assert written == [
+        ("gap", {"events": 1}),
+        ("step", {"step": 2, "loss": 2.0}),
+        ("step", {"step": 3, "loss": 3.0}),
+    ]
