@@ -70,7 +70,8 @@ class Collectives(Instrument):
         stall = {"reached": reached, "blocked": awaited is not None, "unrecorded": bool(unrecorded)}
         incomplete = _of_training([entry for entry in entries if is_incomplete(entry)], thread)
         on_nccl = list(filter(is_on_nccl, incomplete))
-        pending = [self._call(entry) for entry in incomplete if not is_on_nccl(entry)]
+        on_host = (entry for entry in incomplete if not (is_on_nccl(entry) or entry.get("is_p2p")))
+        pending = list(map(self._call, on_host))
         if on_nccl:
             calls = [(entry["time_created_ns"], self._nccl_call(entry)) for entry in on_nccl]
             running, queued = sort_out(calls, position or UNKNOWN, self.probe.journal.rank)
@@ -82,8 +83,8 @@ class Collectives(Instrument):
             stall.update(queued=queued, timeout=[round(ms / 1000, 1) for ms in due])
         if awaited is not None and not (awaited.backend and on_nccl):
             pending = [awaited.fields()]
-            if awaited.backend and not awaited.is_transfer:  # it is still connecting to its peers
-                reached[awaited.group] = awaited.seq
+            if not awaited.is_transfer:  # NCCL records none until it has connected to the peers
+                reached[awaited.group] = max(awaited.seq, reached.get(awaited.group, 0))
         return {**stall, "pending": pending[:MOST_INCOMPLETE]}
 
     def _unrecorded(self, entries: list[dict[str, Any]]) -> dict[str, int]:

@@ -29,7 +29,7 @@ class Group:
     device: Any = None  # whose backend counts its calls, where the group has several
     # A group with gloo beside NCCL numbers the calls of each apart, so it is logged as two.
     on_host: Group | None = None
-    # gloo counts sends and receives along with collectives, and ranks make different numbers.
+    # What gloo has counted beside collectives: ranks make different numbers of sends and receives.
     transfers: int = 0
 
     @property

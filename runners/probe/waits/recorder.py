@@ -21,12 +21,13 @@ _DTYPES = {
     "Long": "int64",
 }
 _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
-# NCCL's names for the forms of one collective, as `calls` names it.
+# The recorder's names for the forms of one collective, as `calls` names it.
 _FORMS = {
     "all_reduce_barrier": "barrier",
     "allreduce_coalesced": "all_reduce",
     "ALLGATHER_coalesced": "all_gather",
     "REDUCE_SCATTER_coalesced": "reduce_scatter",
+    "all_to_all_single": "all_to_all",
     "all_gather_base": "all_gather",
     "all_gather_single": "all_gather",
     "all_gather_into_tensor_coalesced": "all_gather",
@@ -83,9 +84,8 @@ class Recorder:
         """An entry as the log holds it, but for its step."""
         backend, _, op = entry["profiling_name"].partition(":")
         group, seq = self.position(entry)
-        call: dict[str, Any] = {"group": group, "seq": seq, "op": op.strip("_")}
-        if is_on_nccl(entry):
-            backend, call["op"] = "nccl", _FORMS.get(call["op"], call["op"])
+        backend, name = "nccl" if is_on_nccl(entry) else backend, op.strip("_")
+        call: dict[str, Any] = {"group": group, "seq": seq, "op": _FORMS.get(name, name)}
         if transfer := _TRANSFER.fullmatch(op):
             members = {one.name: one.ranks for one, _ in self._groups.current()}.get(group)
             # Its number counts all of the group's sends and receives, so no peer has the same.

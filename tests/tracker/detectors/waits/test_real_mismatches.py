@@ -119,6 +119,7 @@ def test_calls_that_rightly_differ_between_ranks_and_steps_are_quiet(record, tmp
             else:
                 dist.send(torch.ones(step), dst=0)
             dist.monitored_barrier()
+            dist.reduce_scatter(torch.ones(2), [torch.ones(2) for _ in range(size)])
             dist.broadcast(torch.ones(step), src=step % size)
             train(net)
         with net.join():
