@@ -99,7 +99,13 @@ def _ranks(name: str) -> list[dict[str, str]]:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    shared = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", **address, **_ONE_CARD}
+    shared = {
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+        **address,
+        **_ONE_CARD,
+    }
     return [shared | {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
 
 

@@ -23,6 +23,12 @@ def capturing() -> bool:
     return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 
 
+def is_busy() -> bool:
+    """Whether the current stream has work left, behind which more could block the host."""
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and not cuda.current_stream().query())
+
+
 def is_inherited(tensor: Any) -> bool:
     """Whether it is on a GPU of the process that this one was forked from."""
     return bool(tensor.is_cuda and not sys.modules["torch"].cuda.is_initialized())

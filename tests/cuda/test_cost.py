@@ -16,14 +16,15 @@ def added(gpu, job, **variables):
 @pytest.mark.parametrize("job", ["cost.py 148", "cost.py 3000", "cost.py 49 --frozen --save"])
 def test_a_step_gains_few_launches_and_no_wait(gpu, job):
     outcome, more = added(gpu, job, **FORCED)
-    assert 0 < more["launches"] <= 16 and more["syncs"] <= 0
+    print(job, more)  # for the table in docs/gpus.md: run with -rP
+    assert 0 < more["launches"] <= 16 and more["syncs"] == 0
     assert ["digest" in step for step in outcome.logs.events("step")] == [True] * 2 * 46
     assert len(outcome.logs.events("saved")) == ("--save" in job)
 
 
 def test_without_the_kernel_the_host_does_not_wait_either(gpu):
     _, more = added(gpu, "cost.py 12", TRACKER_KERNEL="torch", TRACKER_TIME_BUDGET="off")
-    assert more["launches"] > 16 and more["syncs"] <= 0
+    assert more["launches"] > 16 and more["syncs"] == 0
 
 
 def thinning(outcome):

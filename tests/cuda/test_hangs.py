@@ -135,6 +135,13 @@ def test_without_the_flight_recorder_the_coverage_says_so_and_counters_name_the_
     assert any(f"{size} is 0" in gap for gap in outcome.run.coverage.not_checked)
 
 
+def test_on_rocm_the_dump_that_can_block_is_left_alone(gpu):
+    outcome = gpu.hung(f"{JOB} no-reduce --rocm", timeout=6)
+    assert (outcome.only("hang").step, outcome.only("hang").ranks) == (7, (1,))
+    is_blind = any("ROCm" in gap for gap in outcome.run.coverage.not_checked)
+    assert is_blind == ("2_16" not in gpu.python)  # whose recorder asks no communicator
+
+
 @pytest.mark.parametrize(
     ("options", "phase"),
     [
@@ -144,7 +151,7 @@ def test_without_the_flight_recorder_the_coverage_says_so_and_counters_name_the_
     ],
 )
 def test_a_straggler_is_found_by_the_time_on_its_gpu(gpu, options, phase):
-    (straggler,) = gpu.tracked(f"{JOB} {options}", 2, STANDIN_LAG_MS="1").alarms
+    (straggler,) = gpu.tracked(f"{JOB} {options}", 2).alarms
     assert straggler.ranks == (1,) and straggler.evidence["phase"].startswith(phase)
 
 

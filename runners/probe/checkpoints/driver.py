@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from ..cuda import is_busy
 from ..instrument import Instrument
 from ..models.registry import Registry
 from ..readback import then
@@ -73,7 +74,7 @@ class Driver(Instrument):
             self._report("eval", [model])
 
     def on_exit(self) -> None:
-        if self._before and not self.probe.device_is_stuck:
+        if self._before and not is_busy():
             self._report("exit", self._models())
             self.probe.flush(wait=True)
 

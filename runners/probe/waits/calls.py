@@ -109,10 +109,6 @@ class Calls(Instrument):
         if self._groups.c10d is None:
             return
         home = torch._C._distributed_c10d
-        # Numbers must be the Flight Recorder's. Newer torch feeds it the calls that are made on a
-        # group, but for `monitored_barrier`, in place of what gloo makes of them.
-        self_recording = getattr(self._groups.c10d, "_FR_SELF_RECORDING_BACKENDS", ["gloo"])
-        self._recorder_counts_calls = "gloo" not in self_recording
         hooks = {name: functools.partial(self._collective, *rest) for name, *rest in _COLLECTIVES}
         for name in ("send", "recv", "recv_anysource"):
             hooks[name] = functools.partial(self._transfer, name)
@@ -214,10 +210,10 @@ class Calls(Instrument):
         elif call.is_transfer:
             group.transfers += group.issued(handle) - seq
         elif call.op == "monitored_barrier":  # two collectives, made of sends and receives
-            last = seq - 1 if self._recorder_counts_calls else seq + 1
+            last = seq - 1 if self._groups.recorder_counts_calls else seq + 1
             group.transfers += group.issued(handle) - last
             self._waited(None, None)
-        elif call.op == "reduce_scatter" and self._recorder_counts_calls:
+        elif call.op == "reduce_scatter" and self._groups.recorder_counts_calls:
             group.transfers += group.issued(handle) - seq  # gloo makes one collective of each part
         if work is not None:
             if len(self._unfinished) >= MOST_UNFINISHED:

@@ -81,6 +81,12 @@ class Groups(Instrument):
         if torch.distributed.is_initialized():
             self._started_ns.append(0)
 
+    @property
+    def recorder_counts_calls(self) -> bool:
+        """Newer torch feeds the Flight Recorder the calls that are made on a group, but for
+        `monitored_barrier`, in place of what gloo makes of them."""
+        return "gloo" not in getattr(self.c10d, "_FR_SELF_RECORDING_BACKENDS", ["gloo"])
+
     def _meeting(self, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> None:
         given = {key: values[0] for key, values in parse_qs(urlparse(url).query).items()}
         launched = launched_place() or (-1, -1)

@@ -32,7 +32,7 @@ def sort_out(
             channel = channel_name(channel, call["op"], rank, call.get("peer"))
         else:
             # With no mark between two collectives, take the order that NCCL asks ranks to keep.
-            is_queued |= channel in groups or (holds_the_stream and not has_started)
+            is_queued |= not has_started and (holds_the_stream or channel in groups)
             holds_the_stream |= not has_started
             groups.add(channel)
         if is_queued:

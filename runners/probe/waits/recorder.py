@@ -72,6 +72,9 @@ class Recorder:
     def entries(self) -> list[dict[str, Any]]:
         """The whole ring, oldest first. It holds the GIL for up to 25 ms, and asks CUDA."""
         found = [entry for dump in self._dumps(True) for entry in dump.get("entries", ())]
+        if self._groups.with_gloo_beside and self._groups.recorder_counts_calls:
+            # It numbers both backends of a group in one row, which gloo's own count is not.
+            found = [entry for entry in found if not self.position(entry)[0].endswith("/gloo")]
         return _settled(sorted(found, key=lambda entry: entry["time_created_ns"]))
 
     def position(self, entry: dict[str, Any]) -> tuple[str, int]:

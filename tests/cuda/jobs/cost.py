@@ -32,6 +32,7 @@ class Model(nn.Module):
 rank, device = join()
 with device:
     model = nn.parallel.DistributedDataParallel(Model())
+model._set_ddp_runtime_logging_sample_rate(1 << 30)  # or DDP itself waits, now and then
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 optimizer = torch.optim.SGD(trained, lr=0.01, foreach=True)
 

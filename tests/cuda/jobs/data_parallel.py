@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import os
 import time
 
 import torch
@@ -15,6 +16,7 @@ parser.add_argument("--fsdp", action="store_true")
 parser.add_argument("--backend", default="nccl")
 parser.add_argument("--timeout", type=int, default=600, help="of the process group, in seconds")
 parser.add_argument("--wait", action="store_true", help="for the all_reduce, in a call of its own")
+parser.add_argument("--rocm", action="store_true", help="claim to be, and forbid its dump")
 parser.add_argument("--gil", action="store_true", help="rank 0 holds the GIL while it waits")
 parser.add_argument("--gpu-seconds", type=float, nargs=2, default=[0, 0], help="a step, by rank")
 parser.add_argument("--loader-seconds", type=float, nargs=2, default=[0, 0])
@@ -31,6 +33,8 @@ if args.fsdp:
 else:
     model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters())
+if args.rocm:
+    torch.version.hip, torch._C._distributed_c10d._dump_nccl_trace = "6.4", lambda *_: os._exit(9)
 
 
 def collate(samples):

@@ -34,8 +34,9 @@ class Chains:
             standing = standings[rank]
             if standing.is_held and (calls := calls or self._inferred(standing)):
                 waits = [self._wait(rank, call) for call in calls]
-                # The calls of a batch end together, so one that was answered is still pending.
-                unanswered = [w for w in waits if w.awaited or not _is_batched(w.call)]
+                # NCCL's may be pending although answered: the calls of a batch end together, and
+                # with a blocking wait no watchdog marks them complete.
+                unanswered = [w for w in waits if w.awaited or w.call.backend is None]
                 self.waits[rank] = unanswered or waits
         self._find_slow_gpus()
 
@@ -128,10 +129,6 @@ class Chains:
                 break
             stuck -= free
         return stuck
-
-
-def _is_batched(call: Call) -> bool:
-    return call.is_transfer and call.backend is not None
 
 
 def _is_hopeless(wait: Wait, never: set[int]) -> bool:
