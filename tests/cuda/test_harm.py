@@ -19,8 +19,6 @@ def test_a_long_capture_is_not_broken_and_replays_are_progress(gpu):
 
 
 def test_a_pipeline_schedule_can_be_captured_and_eager_steps_after_it_are_recorded(gpu):
-    if "2_6" in gpu.python:
-        pytest.skip("this torch's own schedule cannot be captured")
     outcome = gpu.tracked("graph_pipeline.py", 2)
     assert (outcome.alarms, outcome.last_steps) == ([], [6, 6])
 

@@ -157,7 +157,8 @@ class Pulse:
 
     def _is_worth_describing(self, stack: list[frames.Place]) -> bool:
         if self._described is None:
-            waits = self._incomplete or self._groups.joining(stack)
+            on_gpu = self._position is not None and self._position.doing != "idle"
+            waits = self._incomplete or on_gpu or self._groups.joining(stack)
             return self._idle >= (
                 BEAT_S if waits else min(max(BEAT_S, 2 * self._pace), LONG_PAUSE_S)
             )

@@ -39,3 +39,13 @@ def test_a_drift_is_found_as_closely_as_the_budget_allows(record, tmp_path, budg
     assert when in found.summary
     assert found.parameters == ("weight",)
     assert any("budget" in gap for gap in run.coverage.not_checked)
+
+
+def test_a_nan_on_a_step_that_is_not_measured_is_traced_to_its_rank_and_step(record, tmp_path):
+    job = JOB.replace("step == 21 and", "False and").replace(
+        "randn(8, 16)", "randn(8, 16) / ((step, dist.get_rank()) != (19, 1))"
+    )
+    (tmp_path / "job.py").write_text(job)
+    (found,) = record(tmp_path / "job.py", ranks=2, env={"TRACKER_TIME_BUDGET": "1%"}).alarms
+    assert (found.kind, found.step, found.ranks) == ("non_finite", 19, (1,))
+    assert "By step 24, weight and bias held NaN" in found.summary

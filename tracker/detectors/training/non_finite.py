@@ -67,6 +67,7 @@ class NonFinite(Detector):
         self._fatal = False
         self._unset: Origin | None = None
         self._origin: Origin | None = None  # of the steps in a row that have not been finite
+        self._unmeasured: Origin | None = None  # the first bad update since weights were measured
         self._bad_losses = 0
         self._working_scale = self._highest_scale = 0.0
 
@@ -78,6 +79,8 @@ class NonFinite(Detector):
             # A mask may be held as a parameter, so these count only if the first step fails.
             self._unset = _in_weights(0, "start", broken) if broken else None
             return
+        if not broken:
+            self._follow_unmeasured(step)
         troubled = [own for own in step.ranks.values() if _is_troubled(own)]
         scales = [number(own.event.get("scale")) or 0.0 for own in step.ranks.values()]
         self._highest_scale = max(self._highest_scale, *scales)
@@ -93,6 +96,14 @@ class NonFinite(Detector):
         ):
             self._found = origin.finding(outcome)
 
+    def _follow_unmeasured(self, step: AlignedStep) -> None:
+        """Under a time budget, the weights show a NaN only some steps after it has come."""
+        ranks = step.ranks.values()
+        if any("digest" in own.event for own in ranks):
+            self._unmeasured = None
+        elif self._unmeasured is None and any(map(_applied_bad_gradients, ranks)):
+            self._unmeasured = _trace(step, {})
+
     def _recover(self, scale: float) -> None:
         self._origin = self._unset = None
         self._bad_losses, self._working_scale = 0, scale
@@ -101,11 +112,14 @@ class NonFinite(Detector):
 
     def _spread(self, origin: Origin, step: AlignedStep, broken: dict[int, Step]) -> None:
         weights = _in_weights(step.number, origin.source, broken)
-        if origin.source != "loss" or origin.step < step.number:
+        if self._unmeasured is not None and origin.source != "start":
+            origin = self._unmeasured
+        elif origin.source != "loss" or origin.step < step.number:
             # An overflow that the scaler handled earlier in this stretch did no harm.
             origin = origin if origin.source == "start" else _trace(step, broken)
+        since = f"By step {step.number}" if self._unmeasured else f"From step {step.number} on"
         outcome = (
-            f"From step {step.number} on, {phrases.listed(weights.parameters)} held NaN or "
+            f"{since}, {phrases.listed(weights.parameters)} held NaN or "
             f"infinity on {phrases.ranks(weights.ranks)}."
         )
         origin = replace(origin, parameters=origin.parameters or weights.parameters)
@@ -126,6 +140,11 @@ class NonFinite(Detector):
 
 def _has_bad_loss(step: Step) -> bool:
     return isinstance(step.event.get("loss"), str)
+
+
+def _applied_bad_gradients(step: Step) -> bool:
+    is_own_bad = step.event.get("own_gradient") == NON_FINITE
+    return not step.overflow and (_has_bad_loss(step) or _has_bad_norm(step) or is_own_bad)
 
 
 def _is_troubled(step: Step) -> bool:
