@@ -1,19 +1,24 @@
 import json
+import os
 import re
+import subprocess
+
+import pytest
 
 from tests.support.command_line import ROOT
+from tests.support.environments import environment
 from tracker.runners.gpu_check import RESULTS
 
 PROVES = """
 import torch
 from tracker.runners.probe.fused import launches, proof
 
-print(proof.disagreement(torch.device("cpu")))
+print(proof.disagreement(torch.device("cpu"), large=False))
 table = launches._table
 launches._table = lambda device, stream, rows, programs: table(
     device, stream, tuple((row[0], row[1] - (row[1] > 9000), *row[2:]) for row in rows), programs
 )
-print(proof.disagreement(torch.device("cpu")))
+print(proof.disagreement(torch.device("cpu"), large=False))
 """
 
 COMPILES = """
@@ -35,6 +40,14 @@ print(json.dumps(found))
 def test_under_the_interpreter_the_proof_passes_and_notices_one_lost_value(gpu):
     sound, short = gpu.execute([gpu.python, "-c", PROVES], TRITON_INTERPRET="1").splitlines()
     assert (sound, short) == ("None", "its sketches of torch.float32 are wrong")
+
+
+@pytest.mark.heavy
+def test_under_the_interpreter_the_whole_proof_passes_as_a_gpu_is_given_it():
+    script = "import torch; from tracker.runners.probe.fused import proof\n"
+    script += "print(proof.disagreement(torch.device('cpu')))"
+    command, variables = [environment("torch_2_16").python, "-c", script], {"TRITON_INTERPRET": "1"}
+    assert subprocess.check_output(command, cwd=ROOT, env=os.environ | variables) == b"None\n"
 
 
 def test_each_kernel_is_built_once_and_loads_sixteen_bytes_at_a_time(gpu):

@@ -30,7 +30,9 @@ def cases(dtype: Any, device: Any, large: bool) -> Iterator[Any]:
 
     def values(*shape: int) -> Any:
         if dtype.is_floating_point:
-            return (torch.randn(shape, generator=generator).abs() * 3 - 1).to(dtype).to(device)
+            # With a mean other than 0, the rounding of the keys would add up in a large sketch.
+            drawn = torch.randn(shape, generator=generator)
+            return (drawn if dtype.itemsize > 1 else drawn.abs()).to(dtype).to(device)
         limits = torch.iinfo(torch.uint8 if dtype is torch.bool else dtype)
         low, high = (0, 2) if dtype is torch.bool else (limits.min, limits.max)
         return torch.randint(low, high, shape, generator=generator).to(dtype).to(device)
@@ -50,11 +52,11 @@ def extremes(dtype: Any, device: Any) -> Iterator[Any]:
         yield torch.full((BLOCK + 9,), value, dtype=dtype).to(device)
 
 
-def disagreement(device: Any) -> str | None:
+def disagreement(device: Any, large: bool = True) -> str | None:
     """What the kernels get wrong on a device, if anything."""
     from . import launches
 
-    host, large = torch.device("cpu"), device.type == "cuda"
+    host = torch.device("cpu")
     for dtype in launches.DTYPES:
         on_host, tensors = list(cases(dtype, host, large)), list(cases(dtype, device, large))
         if dtype in launches.FLOATS:
