@@ -25,7 +25,7 @@ class Guard:
         try:
             return action(*args, **kwargs)
         except Exception as error:
-            if _from_signal_handler(error):
+            if is_from_signal_handler(error):
                 raise
             self.turn_off(instrument, error)
             return None
@@ -42,7 +42,7 @@ class Guard:
         self._journal.write("instrument_failed", failure)
 
 
-def _from_signal_handler(error: Exception) -> bool:
+def is_from_signal_handler(error: Exception) -> bool:
     """The job's own handler can raise in the middle of an instrument; that error is the job's."""
     handlers = (signal.getsignal(number) for number in signal.valid_signals())
     codes = {getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers}

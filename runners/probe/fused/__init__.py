@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from ..guard import is_from_signal_handler
 from ..instrument import Instrument, Step
 from ..log import warn
 from ..variables import KERNEL
@@ -37,10 +38,8 @@ class Choice:
         elif not verdicts.triton_source():
             self.missing = "Triton is not installed"
         elif setting != "triton":
-            self._proof, self.missing = (
-                verdicts.Proof(device),
-                "it had yet to be proved on this GPU",
-            )
+            self._proof = verdicts.Proof(device)
+            self.missing = "it had yet to be proved on this GPU"
             self._look()
 
     def pursue(self) -> None:
@@ -79,6 +78,8 @@ class Choice:
                 found = getattr(launches, function)(self._device, tensors, *args)
                 return found
             except Exception as error:  # Triton's errors share no base class
+                if is_from_signal_handler(error):
+                    raise
                 self._give_up(f"it failed with {verdicts.headline(error)}")
                 warn(f"the Triton kernel is not used: {self.missing}. The job goes on.")
         return [], None

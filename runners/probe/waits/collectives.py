@@ -75,7 +75,7 @@ class Collectives(Instrument):
         if on_nccl:
             calls = [(entry["time_created_ns"], self._nccl_call(entry)) for entry in on_nccl]
             running, queued = sort_out(calls, position or UNKNOWN, self.probe.journal.rank)
-            pending = running if running or not pending else pending
+            pending = running or pending
             due = min(
                 (one["time_created_ns"] / 1e6 + one["timeout_ms"], one["timeout_ms"])
                 for one in on_nccl
@@ -89,10 +89,8 @@ class Collectives(Instrument):
 
     def _unrecorded(self, entries: list[dict[str, Any]]) -> dict[str, int]:
         """The counts of NCCL's groups, if the Flight Recorder shows none of their collectives."""
-        groups = (
-            pair for pair in self._groups.current() if pair[0].nccl and len(pair[0].ranks) > 1
-        )
-        counts = {group.name: group.issued(handle) for group, handle in groups}
+        groups = ((group, handle) for group, handle in self._groups.current() if group.nccl)
+        counts = {one.name: one.issued(handle) for one, handle in groups if len(one.ranks) > 1}
         # One may be counted and not yet recorded, while the ranks connect.
         if max(counts.values(), default=0) < 2 or any(map(is_on_nccl, entries)):
             return {}

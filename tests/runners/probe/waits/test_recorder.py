@@ -6,13 +6,15 @@ from tests.support.scripts import Scripts
 def test_reading_call_sites_imports_nothing_behind_the_back_of_the_job(data):
     scripts = Scripts(data)  # a fresh process: forked ranks have dynamo loaded already
     script = scripts.write("""
-        import sys, types
+        import sys
         import torch, torch.distributed as dist
+        from tracker.runners.probe.waits.groups import Groups
         from tracker.runners.probe.waits.recorder import Recorder
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.barrier()
-        groups = types.SimpleNamespace(current=list, nccl_backends=(), c10d=dist.distributed_c10d)
+        groups = Groups(None)
+        groups.c10d, groups.current = dist.distributed_c10d, list
         (entry,) = Recorder(groups).entries()
         assert __file__ in [frame["filename"] for frame in entry["frames"]]
         assert "torch._inductor" not in sys.modules
