@@ -24,6 +24,8 @@ class Kind(StrEnum):
     CRASH = "crash"
     STRATEGY_DIVERGENCE = "strategy_divergence"
     LOSS_SPIKE = "loss_spike"
+    EMPTY_LOSS = "empty_loss"
+    INCOMPLETE_CHECKPOINT = "incomplete_checkpoint"
 
 
 class Severity(StrEnum):
@@ -52,7 +54,8 @@ class Finding:
     resolved: bool = False
     # The analysis fills in the rest.
     attempt: int = 0
-    job_step: int | None = None
+    job_step: int | None = None  # `step` as people read it
+    superseded: bool = False  # the job has been started again since
     caused_by: str | None = None
 
     @property

@@ -1,9 +1,22 @@
 """Words for ranks, parameters and amounts, the same in every message."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_STEP = re.compile("\u2063(-?[0-9]+)\u2063")  # between invisible separators
+
+
+def step(number: int) -> str:
+    """A rank's step number, for a detector's sentence. The analysis turns it into the job's.
+
+    A detector cannot: where a resumed attempt began may be known only once older logs are read.
+    """
+    return f"\u2063{number}\u2063"
+
+
+def with_job_steps(text: str, job_step: Callable[[int], int]) -> str:
+    return _STEP.sub(lambda found: str(job_step(int(found[1]))), text)
 
 
 def printable(text: str) -> str:

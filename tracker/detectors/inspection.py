@@ -76,24 +76,31 @@ class Inspection:
     def findings(self, now: float) -> list[Finding]:
         found = (f for one in self._detectors for f in self._ask(one, one.findings, now))
         heard = (silence.audible(self.attempt.run, self.damage.weighed(one)) for one in found)
-        ahead = self._job_steps_ahead()
-        placed = [
-            replace(
-                finding,
-                attempt=self.attempt.number,
-                job_step=None if finding.step is None or ahead is None else finding.step + ahead,
-                caused_by=None,
-            )
-            for finding in heard
-            if finding is not None
-        ]
+        placed = [self._placed(finding) for finding in heard if finding is not None]
         return story.tell(placed, self.attempt.over)
 
-    def _job_steps_ahead(self) -> int | None:
-        for _, process in sorted(self.attempt.ranks.items()):
-            if process.last_step and "job_step" in process.last_step.event:
-                return int(process.last_step.event["job_step"]) - process.steps
-        return None
+    def _placed(self, finding: Finding) -> Finding:
+        attempt = self.attempt
+        return replace(
+            finding,
+            summary=self._worded(finding.summary),
+            advice=self._worded(finding.advice),
+            evidence=self._worded(finding.evidence),
+            attempt=attempt.number,
+            job_step=None if finding.step is None else attempt.job_step(finding.step),
+            superseded=attempt.is_superseded,
+            caused_by=None,
+        )
+
+    def _worded(self, value: Any) -> Any:
+        """With the job's steps in all of its text."""
+        if isinstance(value, str):
+            return phrases.with_job_steps(value, self.attempt.job_step)
+        if isinstance(value, dict):
+            return {key: self._worded(item) for key, item in value.items()}
+        if isinstance(value, list) and value and not isinstance(value[0], int | float):
+            return list(map(self._worded, value))
+        return value
 
     def coverage(self) -> Coverage:
         gaps = [gap for one in self._detectors for gap in self._ask(one, one.not_checked)]
@@ -109,5 +116,5 @@ class Inspection:
             steps_compared=self._topology.steps_compared,
             parameters=parameters,
             parameters_compared=compared,
-            not_checked=[*gaps, *self.layout.not_checked()],
+            not_checked=self._worded([*gaps, *self.layout.not_checked()]),
         )

@@ -168,6 +168,13 @@ class Attempt:
         launches = [node.launch for node in self.nodes if node.supervisor]
         return bool(launches) and max(launches) < max(n.launch for n in self.run.latest_launch)
 
+    def job_step(self, step: int) -> int:
+        """The job's own count at a step of this attempt's ranks."""
+        for _, process in sorted(self.ranks.items()):
+            if process.last_step and "job_step" in process.last_step.event:
+                return step + int(process.last_step.event["job_step"]) - process.steps
+        return step
+
     @property
     def kill(self) -> Event | None:
         return first_kill(self.nodes)

@@ -71,7 +71,7 @@ def _finding(step: AlignedStep, ranks: tuple[int, ...], worst: int, usual: float
         kind=Kind.LOSS_SPIKE,
         severity=Severity.INFO,
         summary=f"The loss on {phrases.ranks(ranks)} rose from about {usual:.3g} to "
-        f"{event['loss']:.3g} at step {step.number}{where}.",
+        f"{event['loss']:.3g} at step {phrases.step(step.number)}{where}.",
         advice="Look at that batch for outliers or wrong labels; if spikes recur, lower the "
         "learning rate or clip the gradients.",
         step=step.number,
