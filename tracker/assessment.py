@@ -43,6 +43,17 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Compared:
+    """Steps at which some ranks' weights were compared with their replicas'."""
+
+    attempt: int
+    ranks: list[int]
+    first: int  # counted from the attempt's start
+    last: int
+    every: int
+
+
+@dataclass(frozen=True)
 class Member:
     """One process of the job."""
 
@@ -72,6 +83,9 @@ class Assessment:
     findings: tuple[Finding, ...]  # root cause first
     placements: tuple[Placement, ...]
     members: tuple[Member, ...]
+    compared: tuple[Compared, ...] = ()
+    final_losses: dict[str, float] = field(default_factory=dict)  # where models take turns
+    loss_key: str | None = None  # the metric that is the loss of a run that only logs
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(replace(self, findings=()))
@@ -90,5 +104,7 @@ class Assessment:
             "findings": tuple(map(Finding.from_json, data["findings"])),
             "placements": tuple(Placement(**row) for row in data["placements"]),
             "members": tuple(Member(**row) for row in data["members"]),
+            "compared": tuple(Compared(**row) for row in data["compared"]),
+            "final_losses": {model: float(one) for model, one in data["final_losses"].items()},
         }
         return cls(**data | typed)

@@ -36,12 +36,12 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     head.append(click.style(finding.kind, bold=True))
     if finding.step is not None:
         head.append(phrases.printable(f"at {step_text(finding)}"))
-    if finding.attempt:
-        head.append(f"of attempt {finding.attempt}")
+    if attempt := attempt_text(finding):
+        head.append(f"of {attempt}")
     head.append(f"[{finding.id}]")
     if finding.caused_by:
         head.append(f"follows from [{finding.caused_by}]")
-    if finding.resolved:
+    if finding.resolved and not finding.superseded:
         head.append("(resolved)")
     body = [finding.summary, *finding.evidence.get("details", ())]
     if where := places(finding, members):
@@ -52,9 +52,14 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
 
 
 def step_text(finding: Finding) -> str:
-    if finding.job_step in (None, finding.step):
-        return f"step {finding.step}"
-    return f"job step {finding.job_step} (step {finding.step} since the start)"
+    return f"step {finding.step if finding.job_step is None else finding.job_step}"
+
+
+def attempt_text(finding: Finding) -> str:
+    """Empty in a job that started only once."""
+    if finding.superseded:
+        return f"earlier attempt {finding.attempt}"
+    return f"attempt {finding.attempt}" if finding.attempt else ""
 
 
 def places(finding: Finding, members: Sequence[Member]) -> str:
@@ -83,8 +88,8 @@ def coverage_lines(run: Assessment) -> list[str]:
     else:
         checked = (
             f"Checked: {phrases.count(covered.parameters, 'parameter')} on "
-            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}); none has a copy "
-            "to compare with."
+            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}); none was compared "
+            "with a replica."
         )
     lines = [checked, *(f"Not checked: {gap}" for gap in covered.not_checked)]
     return list(map(phrases.printable, lines))

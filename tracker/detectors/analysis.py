@@ -1,6 +1,8 @@
 """Hands one run's events to the detectors of its attempts, and gathers what they conclude."""
 
-from collections import deque
+import heapq
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
@@ -27,7 +29,11 @@ class Analysis:
         self._chronicle = Chronicle(run_id)
         self._inspections = {0: Inspection(self.state.attempts[0])}
         # Events of drivers and the supervisor, for attempts that have yet to begin.
-        self._shared: deque[tuple[Process, Event]] = deque(maxlen=_MOST_SHARED)
+        # By type, so that heartbeats push out no warning.
+        self._shared: dict[str, deque[tuple[int, Process, Event]]] = defaultdict(
+            lambda: deque(maxlen=_MOST_SHARED)
+        )
+        self._order = itertools.count()
         self._endings: list[tuple[Process, Event]] = []
 
     def see(self, log: str, events: Iterable[Event], heard_at: float) -> None:
@@ -141,7 +147,7 @@ class Analysis:
         if process.rank is not None and process.attempt not in self._inspections:
             inspection = Inspection(self.state.attempts[process.attempt])
             self._inspections[process.attempt] = inspection
-            for writer, earlier in self._shared:
+            for _, writer, earlier in heapq.merge(*self._shared.values()):
                 inspection.see_event(writer, earlier)
         return process
 
@@ -162,7 +168,7 @@ class Analysis:
         if process.rank is not None:
             self._inspections[process.attempt].see_event(process, event)
             return
-        self._shared.append((process, event))
+        self._shared[kind].append((next(self._order), process, event))
         for inspection in self._inspections.values():
             inspection.see_event(process, event)
 
