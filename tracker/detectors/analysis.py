@@ -76,6 +76,11 @@ class Analysis:
         is_shipped = any(node.is_shipped for node in self.state.nodes.values())
         return is_shipped and any(one.alignment.late for one in self._inspections.values())
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a rank that seemed not to train has stepped, too late to be judged."""
+        return any(one.alignment.is_outdated for one in self._inspections.values())
+
     def advance(self) -> None:
         for inspection in self._inspections.values():
             inspection.advance()
@@ -102,6 +107,8 @@ class Analysis:
             for writer in map(self.processes.get, torn):
                 if writer and writer.exit_code == 0:  # so no kill tore it, and more is lost
                     self._see_damage(writer)
+        for inspection in self._inspections.values():
+            inspection.alignment.pass_over_idle(now)
         self.advance()
         inspections = [inspection for _, inspection in sorted(self._inspections.items())]
         judged = (one for one in inspections if not one.attempt.is_mixed)
