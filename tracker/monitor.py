@@ -92,7 +92,7 @@ class Monitor:
             state = (finding.resolved, finding.ranks, finding.step)
             if finding.kind is Kind.HANG and self._hangs.get(finding.id) != state:
                 self._hangs[finding.id] = state
-                log.write("finding", {"finding": finding.to_json()})
+                log.write("finding", {"id": finding.id, "finding": finding.to_json()})
 
     def _ask_for_detail(self, run: Assessment) -> None:
         alarms = {finding.id for finding in run.findings if finding.is_alarm}
@@ -126,5 +126,5 @@ class Assessor:
         description = run.description
         for event in sorted(edits, key=lambda event: event["time"]):
             if event["type"] == "update":
-                description = description.after(event)
+                description = description.edited(event)
         return replace(run, description=description)

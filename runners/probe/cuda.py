@@ -34,6 +34,16 @@ def is_inherited(tensor: Any) -> bool:
     return bool(tensor.is_cuda and not sys.modules["torch"].cuda.is_initialized())
 
 
+def uuids(tensors: list[Any]) -> list[str] | None:
+    """Of the GPUs that hold them. A process's own numbering of GPUs need not be nvidia-smi's."""
+    cuda = sys.modules["torch"].cuda
+    if not cuda.is_initialized():
+        return None
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    found = (getattr(cuda.get_device_properties(device), "uuid", None) for device in devices)
+    return sorted(str(uuid) for uuid in found if uuid is not None) or None
+
+
 def immortal(thing: T) -> T:
     """Never freed, even as Python ends: in a forked child, its destructor would abort."""
     import ctypes

@@ -4,12 +4,14 @@ import contextlib
 import csv
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import psutil
 
 _MIB = 1 << 20
 _QUERY_LIMIT_S = 5
+
+Gpus = Mapping[int, Collection[str]]  # by pid: the UUIDs of those that hold its parameters
 
 
 class Resources:
@@ -17,7 +19,9 @@ class Resources:
         self._nvidia_smi = shutil.which("nvidia-smi")
         self._metered: dict[int, psutil.Process] = {}
 
-    def sample(self, processes: Iterable[psutil.Process]) -> dict[int, dict[str, float]]:
+    def sample(
+        self, processes: Iterable[psutil.Process], gpus: Callable[[], Gpus]
+    ) -> dict[int, dict[str, float]]:
         """Values by pid. A share of CPU is measured between two samples, so the first has none."""
         earlier, self._metered = self._metered, {}
         samples: dict[int, dict[str, float]] = {}
@@ -32,18 +36,19 @@ class Resources:
                     samples[meter.pid]["cpu_percent"] = cpu
                 self._metered[meter.pid] = meter
         if samples and self._nvidia_smi:
-            self._add_gpus(samples)
+            self._add_gpus(samples, gpus())
         return samples
 
-    def _add_gpus(self, samples: dict[int, dict[str, float]]) -> None:
+    def _add_gpus(self, samples: dict[int, dict[str, float]], declared: Gpus) -> None:
         gpus = self._query("gpu", "uuid", "index", "utilization.gpu", "memory.used")
         users = self._query("compute-apps", "gpu_uuid", "pid", "used_memory")
         own = {(uuid, int(pid)): used for uuid, pid, used in users if pid.isdigit()}
-        # In a container the driver gives the host's pids: then one rank stands for all devices.
-        matched = any(pid in samples for _, pid in own)
         for uuid, index, percent, total in gpus:
-            usage = {pid: own[uuid, pid] for pid in samples if (uuid, pid) in own}
-            for pid, used in (usage if matched else {next(iter(samples)): total}).items():
+            # In a container the driver gives the host's pids, so only the GPU's total is known.
+            bare = uuid.removeprefix("GPU-")
+            usage = {pid: total for pid in samples if bare in declared.get(pid, ())}
+            usage |= {pid: own[uuid, pid] for pid in samples if (uuid, pid) in own}
+            for pid, used in usage.items():
                 if percent.isdigit():  # otherwise "[N/A]"
                     samples[pid][f"gpu.{index}.percent"] = int(percent)
                 if used.isdigit():

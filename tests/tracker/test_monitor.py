@@ -137,6 +137,29 @@ def test_the_latest_word_on_a_run_wins_whichever_log_holds_it(data):
     assert list(described.config.items()) == [("lr", 3), ("depth", 2)]
 
 
+@pytest.mark.parametrize("large", [0, published.LARGE])
+def test_an_edit_holds_until_the_script_sets_the_same_thing(data, monkeypatch, large):
+    monkeypatch.setattr(published, "LARGE", large)
+    run = WrittenRun(data, "first", tags=["draft", "old"])
+    run.folder.edit(name="edited", notes="mine", add_tags=["a", "b"], remove_tags=["draft", "old"])
+    later = {"name": "second", "add_tags": ["draft"], "remove_tags": ["b"]}
+    run.ranks[0].write("update", {"time": time.time() + 1, **later})
+    run.end()
+    for _ in ("from the logs", "as published"):
+        described = Assessor().assess(run.folder).description
+        assert (described.name, described.notes) == ("second", "mine")
+        assert sorted(described.tags) == ["a", "draft"]
+
+
+@pytest.mark.parametrize(("name", "expected"), [("train", "edited"), ("other", "other")])
+def test_a_requeue_with_the_same_command_line_undoes_no_edit(data, name, expected):
+    run = WrittenRun(data, "train", tags=["draft"]).end()
+    run.folder.edit(name="edited", add_tags=["paper"], remove_tags=["draft"])
+    WrittenRun(data, name, run_id=run.id, tags=["draft"], time=time.time() + 1).end()
+    described = Assessor().assess(run.folder).description
+    assert (described.name, described.tags) == (expected, ["paper"])
+
+
 def test_a_large_run_is_read_once_and_again_only_if_it_changes(data, monkeypatch):
     monkeypatch.setattr(published, "LARGE", 0)
     run = WrittenRun(data, ranks=3).step(3).step(drifted=[0]).end()

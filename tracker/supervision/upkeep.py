@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracker.logs.compression import compress_logs
@@ -14,6 +15,7 @@ from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import git_provenance
 from tracker.runners.supervisor.resources import Resources
 from tracker.supervision.chores import Chore, Errand
+from tracker.supervision.gpus import RankGpus
 from tracker.supervision.pacing import LEAST_S, Pacing
 
 if TYPE_CHECKING:
@@ -49,12 +51,14 @@ class Upkeep:
     def sample(self, job: Job, rank_pids: Sequence[int]) -> None:
         """Record the resources of these ranks, a list that grows, from now on."""
         resources, due = Resources(), 0.0
+        gpus = RankGpus(RunFolder(Path(self._log.path).parent))
 
         def sample() -> None:
             nonlocal due
             if time.monotonic() < due:
                 return
-            samples = resources.sample(p for p in job.processes() if p.pid in rank_pids)
+            ranks = [process for process in job.processes() if process.pid in rank_pids]
+            samples = resources.sample(ranks, gpus.read)
             # A first sample has no share of CPU, so the second follows at once.
             if samples and all("cpu_percent" in values for values in samples.values()):
                 due = time.monotonic() + _SAMPLE_S

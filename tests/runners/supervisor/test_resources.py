@@ -4,23 +4,26 @@ import subprocess
 import psutil
 import pytest
 
+from tracker.runners.probe.log import Log
 from tracker.runners.supervisor.resources import Resources
+from tracker.supervision.gpus import RankGpus
 
 MIB = 1 << 20
 
 
 @pytest.mark.parametrize(
-    ("user", "expected"),
+    ("user", "gpus", "expected"),
     [
-        ("own", {"gpu.1.percent": 93, "gpu.1.memory_bytes": 700 * MIB}),
-        (
-            "other",
-            {"gpu.0.memory_bytes": MIB, "gpu.1.percent": 93, "gpu.1.memory_bytes": 900 * MIB},
-        ),
+        ("own", [], {"gpu.1.percent": 93, "gpu.1.memory_bytes": 700 * MIB}),
+        ("own", ["b"], {"gpu.1.percent": 93, "gpu.1.memory_bytes": 700 * MIB}),
+        ("other", ["b"], {"gpu.1.percent": 93, "gpu.1.memory_bytes": 900 * MIB}),  # a container
+        ("other", ["a"], {"gpu.0.memory_bytes": MIB}),
+        ("other", [], {}),
     ],
 )
-def test_gpu_figures_are_read_from_the_tables_of_nvidia_smi(tmp_path, monkeypatch, user, expected):
-    pid = os.getpid()
+def test_a_rank_has_the_figures_of_its_own_gpus(data, tmp_path, monkeypatch, user, gpus, expected):
+    pid, folder = os.getpid(), data.new_run()
+    Log(folder.path, "rank", rank=0).write("parameters", {"rows": [], "gpus": gpus})
     (tmp_path / "nvidia-smi").write_text(
         "#!/bin/sh\ncase $1 in\n"
         "--query-gpu=*) echo 'GPU-a, 0, [N/A], 1'; echo 'GPU-b, 1, 93, 900';;\n"
@@ -28,11 +31,11 @@ def test_gpu_figures_are_read_from_the_tables_of_nvidia_smi(tmp_path, monkeypatc
     )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    values = Resources().sample([psutil.Process()])[pid]
+    values = Resources().sample([psutil.Process()], RankGpus(folder).read)[pid]
     assert {key: value for key, value in values.items() if key.startswith("gpu")} == expected
 
 
 def test_a_process_that_has_ended_is_not_drawn_as_using_no_memory():
     with subprocess.Popen(["true"]) as child:
         os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
-        assert Resources().sample([psutil.Process(child.pid)]) == {}
+        assert Resources().sample([psutil.Process(child.pid)], dict) == {}
