@@ -1,6 +1,8 @@
 """The dashboard's entry: `tracker dashboard`, or `streamlit run` on this file."""
 
 import streamlit as st
+from starlette.middleware import Middleware
+from streamlit import net_util
 
 from tracker.dashboard import elements, live, login
 from tracker.errors import TrackerError
@@ -30,12 +32,15 @@ def main() -> None:
     current = st.navigation(pages, position="top")
     elements.install_styles()
     try:
-        login.require()
         live.begin()
         current.run()
     except TrackerError as error:
         elements.panel("failure", banner("error", "This page cannot be shown", str(error)))
 
 
-if __name__ == "__main__":
+# Streamlit would ask a public service for this host's address when a foreign page connects.
+vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
+app = st.App(main, middleware=[Middleware(login.guarded)])
+
+if __name__ == "__main__":  # under Streamlit's AppTest, which has no server
     main()

@@ -1,10 +1,10 @@
-"""Asks for the password before anything is served: pages, files, downloads and the WebSocket."""
+"""Checks the visitor before anything is served: pages, files, downloads and the WebSocket."""
 
 import base64
 import hmac
 import secrets
 
-import streamlit as st
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse
@@ -12,21 +12,53 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from tracker import access
-from tracker.errors import UsageError
 
 _ASK = PlainTextResponse(
     "This dashboard needs its password. Any user name will do.\n",
     401,
     {"WWW-Authenticate": 'Basic realm="tracker", charset="UTF-8"'},
 )
-_PASSED = "x-tracker-login"  # a header that tells the page that its visitor came through here
-_PROOF = secrets.token_hex(16)
+_NOT_YOURS = PlainTextResponse(
+    "This dashboard opens only for the account that started it, on its machine or through ssh -L. "
+    f"For other people, a proxy or a container, start it with {access.PASSWORD} set.\n",
+    403,
+)
+
+
+def guarded(app: ASGIApp) -> ASGIApp:
+    password = access.password()
+    return Login(app, password) if password else OwnerOnly(app)
+
+
+class OwnerOnly:
+    """Asks the system whose connection it is, so the owner has nothing to type."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or await run_in_threadpool(_is_owner, scope):
+            return await self._app(scope, receive, send)
+        refusal: ASGIApp = _NOT_YOURS if scope["type"] == "http" else WebSocketClose()
+        return await refusal(scope, receive, send)
+
+
+def _is_owner(scope: Scope) -> bool:
+    headers = HTTPConnection(scope).headers
+    # A proxy speaks for others, and uvicorn takes this header's word for who the client is.
+    if "x-forwarded-for" in headers:
+        return False
+    # Streamlit trusts a page from any port of this machine, which may be another account's.
+    if "origin" in headers and headers["origin"].partition("://")[2] != headers.get("host"):
+        return False
+    client, server = scope.get("client"), scope.get("server")
+    return bool(client and server and access.is_own_connection(client, server))
 
 
 class Login:
     """HTTP's own login, then a cookie, since not every browser logs a WebSocket in."""
 
-    def __init__(self, app: ASGIApp, password: bytes | None) -> None:
+    def __init__(self, app: ASGIApp, password: bytes) -> None:
         self._app, self._password = app, password
         # Cookies know no ports, so each dashboard of a host needs a name of its own.
         self._cookie, self._ticket = f"tracker-{secrets.token_hex(4)}", secrets.token_hex(32)
@@ -46,7 +78,6 @@ class Login:
                 MutableHeaders(scope=message).append("set-cookie", cookie)
             await send(message)
 
-        MutableHeaders(scope=scope)[_PASSED] = _PROOF
         return await self._app(scope, receive, send if has_ticket else send_with_ticket)
 
     def _knows_password(self, visitor: HTTPConnection) -> bool:
@@ -55,18 +86,7 @@ class Login:
             given = base64.b64decode(packed).partition(b":")[2]
         except ValueError:
             return False
-        password = self._password if scheme.lower() == "basic" else None
-        return password is not None and hmac.compare_digest(given, password)
-
-
-def require() -> None:
-    """`streamlit run` takes any address from its own flags and settings, and has no login."""
-    is_open = access.is_loopback(st.get_option("server.address")) and not access.password()
-    if not (is_open or _same(st.context.headers.get(_PASSED, ""), _PROOF)):
-        raise UsageError(
-            "This server has no login. To listen beyond this machine or ask for a password, set "
-            f"{access.PASSWORD} and start it with `tracker dashboard`."
-        )
+        return scheme.lower() == "basic" and hmac.compare_digest(given, self._password)
 
 
 def _same(given: str, secret: str) -> bool:

@@ -4,8 +4,9 @@ import streamlit as st
 
 from tracker import phrases
 from tracker.dashboard import controls, current, elements, location
+from tracker.figures.console import console_panel
 from tracker.figures.markup import tag
-from tracker.figures.panels import banner, console_panel
+from tracker.figures.panels import banner
 from tracker.store.series_records import console_lines
 
 _PAGE = 500

@@ -1,7 +1,10 @@
 """Every server here listens on loopback: the login is the same on any address."""
 
 import base64
+import contextlib
 import http.client
+import os
+import socket
 import sys
 from urllib.parse import urlsplit
 
@@ -11,12 +14,13 @@ from playwright.sync_api import expect
 from tests.support.browser import Tab, serving
 from tests.support.command_line import ROOT
 from tests.support.writing import WrittenRun
+from tracker import access
 from tracker.access import PASSWORD
-from tracker.dashboard import login
-from tracker.errors import UsageError
 
 SECRET = "a long pässword: 1"
 DASHBOARD = [sys.executable, "-m", "tracker", "dashboard", "--port", "0"]
+STREAMLIT = [sys.executable, "-m", "streamlit", "run", ROOT / "dashboard/app.py", "--server.port=0"]
+NOBODY = 65534
 UPGRADE = {
     "Connection": "Upgrade",
     "Upgrade": "websocket",
@@ -29,9 +33,22 @@ def basic(password):
     return {"Authorization": f"Basic {base64.b64encode(f'me:{password}'.encode()).decode()}"}
 
 
-def get(address, path, headers):
-    connection = http.client.HTTPConnection(urlsplit(address).netloc, timeout=300)
+def socket_of(account):
+    """A socket belongs to the account that made it."""
+    own = os.geteuid()
+    os.seteuid(own if account is None else account)
     try:
+        return socket.socket()
+    finally:
+        os.seteuid(own)
+
+
+def get(address, path, headers, account=None):
+    connection = http.client.HTTPConnection(urlsplit(address).netloc)
+    connection.sock = socket_of(account)
+    try:
+        connection.sock.settimeout(300)
+        connection.sock.connect((connection.host, connection.port))
         connection.request("GET", path, headers=headers)
         return connection.getresponse()
     finally:
@@ -70,24 +87,73 @@ def test_nothing_is_served_without_the_password(cli):
         assert get(address, "/_stcore/stream", UPGRADE | by_name).status == 101
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0", None])
-def test_streamlit_run_shows_no_page_beyond_loopback(monkeypatch, address):
-    monkeypatch.setattr(login.st, "get_option", {"server.address": address}.get)
-    with pytest.raises(UsageError, match="has no login"):
-        login.require()
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another account")
+def test_another_account_is_served_nothing(address, cli):
+    with serving(STREAMLIT, env=cli.env) as direct:
+        for server in (address, direct):
+            assert get(server, "/", {}).status == 200
+            assert get(server, "/_stcore/stream", UPGRADE).status == 101
+            for path in ("/", "/sql", "/_stcore/health", "/media/a.csv"):
+                assert get(server, path, {}, NOBODY).status == 403
+            assert get(server, "/_stcore/stream", UPGRADE, NOBODY).status == 403
+
+
+def test_the_owner_may_forward_the_port_but_a_proxy_or_another_page_is_refused(address):
+    def opens(headers):
+        return get(address, "/_stcore/stream", UPGRADE | headers).status == 101
+
+    assert opens({"Host": "localhost:9000", "Origin": "http://localhost:9000"})
+    assert not opens({"Host": "localhost:9000", "Origin": "http://localhost:9001"})
+    server = ("127.0.0.1", urlsplit(address).port)
+    with socket.create_connection(server) as own:
+        assert not opens({"X-Forwarded-For": "{}:{}".format(*own.getsockname())})
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "::ffff:127.0.0.1"])
+def test_a_connection_is_ones_own_only_while_its_socket_is_open(monkeypatch, platform, host):
+    monkeypatch.setattr(sys, "platform", platform)
+    with contextlib.ExitStack() as stack:
+        try:
+            family = socket.AF_INET6 if host == "::1" else socket.AF_INET
+            own = (host.removeprefix("::ffff:"), 0)
+            listener = stack.enter_context(socket.create_server(own, family=family))
+            client = stack.enter_context(
+                socket.create_connection((host, listener.getsockname()[1]))
+            )
+        except OSError:
+            pytest.skip("this machine has no IPv6")
+        accepted = stack.enter_context(listener.accept()[0])
+        ends = accepted.getpeername()[:2], accepted.getsockname()[:2]
+        assert access.is_own_connection(*ends)
+        client.close()
+        assert not access.is_own_connection(*ends)
+
+
+def test_streamlit_run_looks_up_no_address_for_a_foreign_page(cli, tmp_path):
+    """Streamlit's two look-ups are replaced by ones that only leave a mark."""
+    mark = tmp_path / "looked-up"
+    launch = (
+        "import pathlib; from streamlit import net_util; from streamlit.web import cli; "
+        f"net_util.get_external_ip = net_util.get_internal_ip = pathlib.Path({str(mark)!r}).touch; "
+        "cli.main()"
+    )
+    command = [sys.executable, "-c", launch, *STREAMLIT[3:]]
+    with serving(command, env=cli.env | {PASSWORD: SECRET}) as address:
+        assert get(address, "/", {}).status == 401
+        foreign = UPGRADE | basic(SECRET) | {"Origin": "http://foreign.invalid"}
+        assert get(address, "/_stcore/stream", foreign).status == 403
+    assert not mark.exists()
 
 
 @pytest.mark.heavy
-def test_a_browser_sees_runs_only_by_way_of_the_login(browser, cli, data):
+@pytest.mark.parametrize("command", [DASHBOARD, STREAMLIT], ids=["tracker", "streamlit"])
+def test_a_browser_sees_runs_by_way_of_the_login(browser, cli, data, command):
     WrittenRun(data, "private").step().end()
     env, credentials = cli.env | {PASSWORD: SECRET}, {"username": "", "password": SECRET}
     with (
-        serving(DASHBOARD, env=env) as address,
+        serving(command, env=env) as address,
         Tab(browser, address, http_credentials=credentials) as tab,
     ):
         expect(tab.open().get_by_role("link", name="private")).to_be_visible()
         expect(tab.open("sql").get_by_role("cell", name="private")).to_be_visible()
-    direct = ["streamlit", "run", ROOT / "dashboard" / "app.py", "--server.port=0"]
-    with serving([sys.executable, "-m", *direct], env=env) as address, Tab(browser, address) as tab:
-        expect(tab.open().get_by_text("This server has no login")).to_be_visible()
-        assert "private" not in tab.page.content()

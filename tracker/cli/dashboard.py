@@ -63,7 +63,7 @@ def _announce(host: str) -> None:
     help=f"The IP address to listen on. Beyond loopback, ${access.PASSWORD} must be set.",
 )
 def command(port: int, host: str) -> None:
-    """Serve the dashboard, by default to this machine alone, until Ctrl-C."""
+    """Serve the dashboard, by default to you alone, until Ctrl-C."""
     host, has_login = _address(host), access.password() is not None
     if not (has_login or access.is_loopback(host)):
         raise UsageError(
@@ -71,11 +71,8 @@ def command(port: int, host: str) -> None:
             f"{access.PASSWORD}, or leave out --host and forward the port with ssh."
         )
     _check_free(host, port)
-    from streamlit import net_util
     from streamlit.web import cli
 
-    # Streamlit would ask a public service for this host's address when a foreign page connects.
-    vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
     threading.Thread(target=_announce, args=[host], daemon=True).start()
     # As flags, these outrank the user's own Streamlit settings.
     flags = [
@@ -91,5 +88,5 @@ def command(port: int, host: str) -> None:
         flags.append(("server.allowedHosts", "*"))
     elif host != _LOOPBACK:
         flags += [("server.allowedHosts", name) for name in ("localhost", host)]
-    app = resources.files("tracker.dashboard") / ("locked.py" if has_login else "app.py")
+    app = resources.files("tracker.dashboard") / "app.py"
     cli.main(["run", str(app), *(f"--{name}={value}" for name, value in flags)])

@@ -1,6 +1,7 @@
 """HTML in which everything is text unless it was built here."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -9,6 +10,8 @@ from urllib.parse import urlencode
 from markupsafe import Markup, escape
 
 from tracker import phrases
+
+_CODE = re.compile(r"`([^`\n]+)`")
 
 
 def join(children: Iterable[object]) -> Markup:
@@ -36,6 +39,14 @@ def tag(selector: str, *children: object, **attributes: object) -> Markup:
     if name in ("input", "img"):
         return Markup("<{}{}>").format(name, written)
     return Markup("<{0}{1}>{2}</{0}>").format(name, written, join(children))
+
+
+def prose(text: object) -> Markup:
+    """One of tracker's own sentences, with what stands between backticks set as code."""
+    if not isinstance(text, str) or isinstance(text, Markup):
+        return join([text])
+    parts = _CODE.split(text)
+    return join(tag("code", part) if index % 2 else part for index, part in enumerate(parts))
 
 
 def address(page: str, **params: object) -> str:

@@ -2,13 +2,20 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from tracker.store import Store
 
+# Lines of one write share their time, and those of a launcher have no rank.
+_LINE = """concat_ws('-', epoch_us(time), rank, number) AS id, time, rank, train_step AS step,
+    stream, line AS text"""
+
 
 @dataclass(frozen=True)
 class Line:
+    id: str
+    time: datetime
     rank: int | None
     step: int | None
     stream: str
@@ -40,12 +47,29 @@ def console_lines(
         filters.append("stream = $stream")
         params["stream"] = stream
     rows = store.rows(
-        f"""SELECT rank, train_step, stream, line, count(*) OVER () AS total FROM console
+        f"""SELECT {_LINE}, count(*) OVER () AS total FROM console
         WHERE {" AND ".join(filters)} ORDER BY time DESC, rank DESC, number DESC LIMIT {most:d}""",
         params,
     )
-    lines = [Line(row["rank"], row["train_step"], row["stream"], row["line"]) for row in rows]
-    return lines[::-1], rows[0]["total"] if rows else 0
+    totals = [row.pop("total") for row in rows]
+    return [Line(**row) for row in reversed(rows)], max(totals, default=0)
+
+
+def lines_around(
+    store: Store, run_id: str, line_id: str, ranks: list[int] | None = None, each_way: int = 250
+) -> list[Line]:
+    """A line among its neighbours of both streams, oldest first."""
+    chosen = f"rank IN ({', '.join(f'{rank:d}' for rank in ranks)})" if ranks else "true"
+    rows = store.rows(
+        f"""WITH lines AS (
+            SELECT {_LINE}, row_number() OVER (ORDER BY time, rank, number) AS place FROM console
+            WHERE run_id = $run AND ({chosen} OR id = $line))
+        SELECT * EXCLUDE place FROM lines
+        WHERE abs(place - (SELECT min(place) FROM lines WHERE id = $line)) <= {each_way:d}
+        ORDER BY place""",
+        {"run": run_id, "line": line_id},
+    )
+    return [Line(**row) for row in rows]
 
 
 def media_steps(store: Store, run_id: str) -> dict[str, list[int]]:
