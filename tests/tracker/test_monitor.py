@@ -169,3 +169,15 @@ def test_a_large_run_is_read_once_and_again_only_if_it_changes(data, monkeypatch
         assert Assessor().assess(run.folder) == first
     os.unlink(run.ranks[0].path)
     assert Assessor().assess(run.folder).findings == ()
+
+
+def test_a_rebuild_keeps_a_warning_however_many_events_follow_it(data):
+    run = WrittenRun(data).step().end(1)
+    supervisor = Log(run.folder.path, "supervisor")
+    supervisor.write("warning", {"message": "a container, which cannot be reached."})
+    for _ in range(10_001):
+        supervisor.write("gap", {"events": 1})
+    run.supervisor = supervisor
+    run.start(2).step().end()
+    gaps = Monitor(run.folder).poll().coverage.not_checked
+    assert "a container, which cannot be reached." in gaps

@@ -28,6 +28,7 @@ def show_and_delete(
     sizes = {folder.id: removal.size(store, folder) for folder in folders}
     rows = [(run_id, names.get(run_id), _megabytes(size)) for run_id, size in sizes.items()]
     click.echo(terminal.table(("ID", "NAME", "SIZE"), rows))
+    name_own_files(folders, "goes too")
     what = f"{phrases.count(len(folders), 'run')} ({_megabytes(sum(sizes.values()))})"
     if dry_run:
         click.echo(f"Would delete {what}.")
@@ -36,6 +37,15 @@ def show_and_delete(
         raise UsageError("nothing was deleted; --yes deletes without asking.")
     removal.delete(store, folders)
     click.echo(f"Deleted {what}.")
+
+
+def name_own_files(folders: list[RunFolder], fate: str) -> None:
+    for folder in folders:
+        if names := removal.own_files(folder):
+            line = (
+                f"What the script saved in run.dir of {folder.id} {fate}: {phrases.listed(names)}."
+            )
+            click.echo(phrases.printable(line))
 
 
 def _confirmed(question: str) -> bool:

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 import click
 
 from tracker.assessment import Status
-from tracker.cli.delete import show_and_delete
+from tracker.cli.delete import name_own_files, show_and_delete
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
-from tracker.store import Store
+from tracker.store import Store, removal
 
 _SECONDS = {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -32,6 +32,9 @@ _SECONDS = {"s": 1, "h": 3600, "d": 86_400, "w": 604_800}
 )
 @click.option("--archived", is_flag=True, help="Only archived runs.")
 @click.option("--include-tagged", is_flag=True, help="Also runs with a tag or a note.")
+@click.option(
+    "--include-files", is_flag=True, help="Also runs whose script saved files in run.dir."
+)
 @click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 def command(
@@ -40,10 +43,14 @@ def command(
     statuses: tuple[str, ...],
     archived: bool,
     include_tagged: bool,
+    include_files: bool,
     dry_run: bool,
     yes: bool,
 ) -> None:
-    """Delete runs that ended long ago, with their logs. Those with a tag or a note are kept."""
+    """Delete runs that ended long ago, with their logs.
+
+    Those with a tag, a note or files of the script's own are kept.
+    """
     seconds, now = _seconds(age), datetime.now(UTC)
     store = Store(DataFolder.from_environment())
     store.sync()
@@ -61,8 +68,12 @@ def command(
     chosen = [run for run in old if include_tagged or not (run.tags or run.notes)]
     if kept := len(old) - len(chosen):
         click.echo(f"Keeping {kept} with a tag or a note; --include-tagged deletes those too.")
-    if chosen:
-        show_and_delete(store, [store.data.run(run.id) for run in chosen], yes=yes, dry_run=dry_run)
+    folders = [store.data.run(run.id) for run in chosen]
+    if holding := [one for one in folders if not include_files and removal.own_files(one)]:
+        click.echo(f"Keeping {len(holding)} with saved files; --include-files deletes those too.")
+        name_own_files(holding, "stays")
+    if folders := [folder for folder in folders if folder not in holding]:
+        show_and_delete(store, folders, yes=yes, dry_run=dry_run)
     else:
         click.echo("Nothing to delete.")
 

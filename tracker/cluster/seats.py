@@ -73,6 +73,8 @@ def take_seat(
         is_in_a_step=start.together,
         step="" if may_have_peers and not start.together else step,
     )
+    if wishes.storage:
+        storage = open_storage(wishes.storage, retrying=True)
     try:
         arrival = naming.Arrival(storage, start.rendezvous)
         if start.slurm and seat.step:

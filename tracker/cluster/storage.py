@@ -15,6 +15,12 @@ from tracker.errors import TrackerError, UsageError
 from tracker.runners.probe.masking import mask
 
 _S3_LIMITS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
+# At the start there is no next round: a node that misses the others is a run of its own.
+_S3_PATIENCE = {
+    "connect_timeout": 2,
+    "read_timeout": 5,
+    "retries": {"total_max_attempts": 5, "mode": "standard"},
+}
 _MAX_VERSIONS = 4096
 
 
@@ -78,13 +84,14 @@ class Folder(Storage):
 
 
 class Bucket(Storage):
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, retrying: bool = False) -> None:
         super().__init__(address)
+        limits = _S3_PATIENCE if retrying else _S3_LIMITS
         try:
             import fsspec
 
             self._files = fsspec.filesystem(
-                "s3", config_kwargs=_S3_LIMITS, use_listings_cache=False, skip_instance_cache=True
+                "s3", config_kwargs=limits, use_listings_cache=False, skip_instance_cache=True
             )
         except ImportError:
             raise UsageError(
@@ -146,9 +153,9 @@ def _as_os_errors() -> Iterator[None]:
         raise ConnectionError(str(error) or type(error).__name__) from error
 
 
-def open_storage(address: str) -> Storage:
+def open_storage(address: str, retrying: bool = False) -> Storage:
     if re.fullmatch(r"s3://[^/@]+(/.*)?", address):
-        return Bucket(address.rstrip("/"))
+        return Bucket(address.rstrip("/"), retrying)
     if "://" in address:
         raise UsageError(f"the storage must be a folder or s3://BUCKET/PATH, not {mask(address)}.")
     return Folder(str(Path(address).expanduser().absolute()))

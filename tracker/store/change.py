@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from dataclasses import fields
+from pathlib import Path
 
 from tracker.errors import TrackerError
 from tracker.logs.folder import LogFile
@@ -28,6 +29,7 @@ class Change:
         self._files = files
         self._ledger = ledger
         self._ended: set[str] = set()
+        self._erases = False
         # A scratch folder is the mark of a sync that was killed, maybe after writing Parquet.
         self._untidy = files.scratch.exists()
         files.begin(afresh=ledger.revision is None)
@@ -46,6 +48,11 @@ class Change:
 
     def forget(self, run_id: str) -> None:
         self._clear(run_id, [*BULK, *conclusions.TABLES, "logs", "shared", "imports"])
+
+    def erase(self, run_id: str) -> None:
+        """Forget a run that was deleted, and leave none of its text in any file."""
+        self.forget(run_id)
+        self._erases = True
 
     def record(self, entry: Entry) -> None:
         self._clear(entry.run_id, ["imports"])
@@ -150,9 +157,21 @@ class Change:
         )
         listed = self._segments.listed() if self._segments.changed or self._untidy else None
         self._connection.execute("COMMIT; CHECKPOINT tracker")
+        work = self._compacted() if self._erases else files.work
         self.close()
-        files.commit()
+        files.commit(work)
         files.publish(generation)
+        if self._erases:
+            files.drop_snapshots(but=generation)
         if listed is not None:
             sweep(files.segments, listed)
         files.clear_scratch()
+
+    def _compacted(self) -> Path:
+        """DuckDB only marks rows as deleted, and does not clear the blocks that it frees."""
+        path = self._files.scratch / "compacted.duckdb"
+        self._connection.execute(
+            f"ATTACH {literal(path)} AS compacted; COPY FROM DATABASE tracker TO compacted; "
+            "DETACH compacted"
+        )
+        return path

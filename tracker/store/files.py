@@ -35,6 +35,16 @@ class StoreFiles:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
         return cls(cache / "tracker" / hashlib.sha256(bytes(data.path.resolve())).hexdigest()[:16])
 
+    def copy_to(self, home: Path) -> Self:
+        """A store that goes on from this one. It links to the Parquet files, which never change."""
+        copy = type(self)(home)
+        copy.folder.mkdir()
+        if self.segments.is_dir():
+            shutil.copytree(self.segments, copy.segments, copy_function=os.symlink)
+        if self.version() is not None:
+            shutil.copyfile(self.state, copy.state)
+        return copy
+
     @property
     def folder(self) -> Path:
         return self.home / "store"
@@ -80,9 +90,9 @@ class StoreFiles:
         if not afresh:
             shutil.copyfile(self.state, self.work)
 
-    def commit(self) -> None:
-        flush(self.work)
-        os.replace(self.work, self.state)
+    def commit(self, work: Path) -> None:
+        flush(work)
+        os.replace(work, self.state)
 
     def clear_scratch(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -114,6 +124,11 @@ class StoreFiles:
         others = [path for path in snapshot.parent.parent.iterdir() if path != snapshot.parent]
         for old in sorted(others)[:-2]:
             shutil.rmtree(old, ignore_errors=True)
+
+    def drop_snapshots(self, but: str | None = None) -> None:
+        for snapshot in (self.folder / "snapshots").glob("*"):
+            if snapshot.name != but:
+                shutil.rmtree(snapshot, ignore_errors=True)
 
     def _snapshot(self, generation: str) -> Path:
         return Path("store", "snapshots", generation, NAME)

@@ -35,7 +35,7 @@ class Importer:
         """With `force`, commit even if no run has changed."""
         with self._cleanup:
             for run_id in survey.gone:
-                self._change.forget(run_id)
+                self._change.erase(run_id)
             for folder in survey.stale:
                 self._import(folder)
             if force or self._changed:

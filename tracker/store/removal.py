@@ -27,6 +27,12 @@ def size(store: Store, folder: RunFolder) -> int:
     return total
 
 
+def own_files(folder: RunFolder) -> list[str]:
+    """What the script itself has put in `run.dir`, such as checkpoints."""
+    top = folder.path / "files"
+    return sorted(str(path.relative_to(top)) for path in top.rglob("*") if not path.is_dir())
+
+
 def refuse_live(store: Store, folders: Sequence[RunFolder]) -> None:
     live = {run.id for run in store.runs() if run.ended_at is None}
     for folder in folders:
@@ -51,3 +57,10 @@ def delete(store: Store, folders: Sequence[RunFolder]) -> None:
     except OSError as error:
         raise TrackerError(f"cannot delete {error.filename}: {error.strerror}.") from error
     store.sync()
+    files, private = StoreFiles.serving(store.data), StoreFiles.private(store.data)
+    if private != files:  # made while the store's lock was held by a suspended process
+        shutil.rmtree(private.home, ignore_errors=True)
+    if store.is_short_of_room:
+        # It still holds these runs, and can be derived again once there is room.
+        shutil.rmtree(files.folder, ignore_errors=True)
+        files.link.unlink(missing_ok=True)

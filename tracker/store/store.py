@@ -1,7 +1,9 @@
 """The store as the rest of tracker sees it."""
 
 import contextlib
+import errno
 import functools
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -44,6 +46,12 @@ _FAULTS_OF_THE_QUERY = (
 # Noting that this many runs have settled is worth a commit of its own.
 _MANY_SETTLED = 100
 _SPOT_CHECK_BYTES = 16 << 20
+# For a store whose disk is full: memory, and then the usual temporary folder.
+_SPARE_PLACES = ("/dev/shm", None)
+
+
+class NoRoom(TrackerError):
+    """The store's disk is full, or its user's quota."""
 
 
 class Store:
@@ -54,11 +62,17 @@ class Store:
         self._state = State()
         self._stopped: lock.HolderStopped | None = None
         self._is_spot_checked = False
+        self._spare: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def is_short_of_room(self) -> bool:
+        """Whether answers come from a temporary copy, since the store could not be updated."""
+        return self._spare is not None
 
     def sync(self, wait: bool = True) -> None:
         """Import what is new. Without `wait`, do nothing while another sync is under way."""
         if self._has_data():
-            self._sync_past_a_stopped_holder(wait)
+            self._sync_past_a_full_disk(wait)
 
     def rebuild(self) -> None:
         """Derive everything again from the logs. Readers see the old store until it is done."""
@@ -166,6 +180,10 @@ class Store:
     def _files(self) -> StoreFiles:
         if not self._has_data():
             return StoreFiles(Path(self._nowhere.name))
+        spare = self._spare
+        return StoreFiles(Path(spare.name)) if spare else self._lasting_files()
+
+    def _lasting_files(self) -> StoreFiles:
         files = StoreFiles.serving(self.data)
         if self._stopped and self._stopped.pulse == lock.pulse(files.lock):
             return StoreFiles.private(self.data)
@@ -185,7 +203,7 @@ class Store:
     def _query(self, fetch: Callable[[Connection], T]) -> T:
         files = self._files()
         if not _is_usable(self._state.ledger(files), files):
-            self._sync_past_a_stopped_holder(wait=True)
+            self._sync_past_a_full_disk(wait=True)
             files = self._files()
         version = files.version()
         try:
@@ -202,12 +220,33 @@ class Store:
         with self._state.cursor(files) as cursor:
             return fetch(cursor)
 
+    def _sync_past_a_full_disk(self, wait: bool) -> None:
+        try:
+            self._sync_past_a_stopped_holder(wait)
+        except NoRoom:
+            if not (wait and self._sync_spare()):
+                raise
+        else:
+            self._spare = None
+
+    def _sync_spare(self) -> bool:
+        if self._spare is not None:
+            self._sync(self._files())
+            return True
+        for place in _SPARE_PLACES:
+            with contextlib.suppress(OSError, NoRoom):
+                spare = tempfile.TemporaryDirectory(prefix="tracker-", dir=place)
+                self._sync(self._lasting_files().copy_to(Path(spare.name)))
+                self._spare = spare
+                return True
+        return False
+
     def _sync_past_a_stopped_holder(self, wait: bool) -> None:
         try:
-            self._sync(self._files(), wait)
+            self._sync(self._lasting_files(), wait)
         except lock.HolderStopped as stopped:
             self._stopped = stopped
-            self._sync(self._files(), wait)
+            self._sync(self._lasting_files(), wait)
 
     def _sync(self, files: StoreFiles, wait: bool = True, afresh: bool = False) -> None:
         ledger = self._state.ledger(files)
@@ -221,7 +260,9 @@ class Store:
                     self._import_or_rebuild(files, afresh)
         except (OSError, duckdb.Error) as error:
             reason = " ".join(str(getattr(error, "strerror", None) or error).split())
-            raise TrackerError(f"cannot update the store in {files.folder}: {reason}.") from error
+            is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
+            message = f"cannot update the store in {files.folder}: {reason}."
+            raise (NoRoom if is_full else TrackerError)(message) from error
 
     def _import_or_rebuild(self, files: StoreFiles, afresh: bool) -> None:
         try:
@@ -230,6 +271,9 @@ class Store:
             if afresh or files.version() is None or is_intact(files):
                 raise
             self._import(files, afresh=True)
+        finally:  # half a copy would take the last of a job's disk
+            with contextlib.suppress(OSError):
+                files.work.unlink()
 
     def _import(self, files: StoreFiles, afresh: bool) -> None:
         from tracker.store.importer import Importer  # the detectors need numpy

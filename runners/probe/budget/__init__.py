@@ -13,7 +13,7 @@ from ..checksums import missing_kernel, path_on
 from ..instrument import Instrument, Step
 from ..log import warn
 from ..variables import DETAIL_WANTED
-from .settings import SHARE_WITHOUT_KERNEL, TIME_INSTRUMENTS, UNSET, read_settings
+from .settings import SHARE_WITHOUT_KERNEL, SIZE_CAP, TIME_INSTRUMENTS, UNSET, read_settings
 from .stopwatch import Stopwatch
 from .strides import DiskStride, TimeStride, cap_stride
 from .survey import Survey
@@ -76,6 +76,7 @@ class Budget(Instrument):
         # For each of the two things thinned: the stride and its reason, as needed and as logged.
         self._needed = self._logged = {"measures": (1, "time"), "detail": (1, "disk")}
         self._stepped = self._reviewed = self._next_look = self._wanted_until = self.clock()
+        self._has_told = False
         self._size = self._alarm = self._wanted_through = 0
         self._steps = self._details = 0  # since the last review
 
@@ -148,10 +149,21 @@ class Budget(Instrument):
             detail = (self._disk.stride, "disk")
         if self._survey is not None:
             stride = cap_stride(self._survey.fullness(size * self.probe.journal.world_size))
-            detail = (stride, "size_cap") if stride > detail[0] else detail
+            if stride > detail[0]:
+                detail = (stride, "size_cap")
+                self._tell_of_the_cap(stride)
         measures = (self._time[0].stride if self._time else 1, "time")
         self._needed = {"measures": measures, "detail": detail}
         self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
+
+    def _tell_of_the_cap(self, stride: int) -> None:
+        if self.probe.journal.rank == 0 and not self._has_told:
+            self._has_told = True
+            warn(
+                "the data folder is near its size cap or its disk is nearly full, so each "
+                f"parameter is now recorded at one step in {stride}. Drifts are still found. "
+                f"`tracker prune` makes room, and {SIZE_CAP} sets the cap."
+            )
 
     def _log_size(self) -> int:
         path = self.probe.journal.path

@@ -9,6 +9,7 @@ import time
 
 NOTE = "folder-size"  # in the run's folder: bytes used, and bytes free on the disk
 FRESH_S = 300
+OWN_SHARE, OWN_SHARE_OF_FREE = 0.01, 0.05
 
 
 class Survey:
@@ -19,12 +20,17 @@ class Survey:
         self._written_then = 0.0
 
     def fullness(self, written: float) -> float:
-        """The share of the cap, or of a smaller disk, in use once the run has `written` bytes."""
+        """The share of the cap, or of a smaller disk, in use once the run has `written` bytes.
+
+        0 for as long as the run is small, since thinning it would save next to nothing.
+        """
         # A run too small to matter is spared the walk.
         if written >= self._cap / 10_000:
             with contextlib.suppress(OSError, ValueError, RuntimeError):
                 self._start_if_stale()
                 self._read(written)
+        if written < min(self._cap * OWN_SHARE, self._free * OWN_SHARE_OF_FREE):
+            return 0.0
         limit = max(1, min(self._cap, self._used + self._free))
         return (self._used + written - self._written_then) / limit
 

@@ -108,14 +108,19 @@ def test_steps_are_whole_for_a_while_after_each_alarm(rank):
     assert reasons[-2:] == [(201, "finding"), (217, "disk")]
 
 
-def test_detail_is_thinned_near_the_size_cap_and_nothing_is_deleted(rank, data):
+def test_near_the_size_cap_a_run_is_whole_while_it_is_small_and_says_when_that_ends(
+    rank, data, capfd
+):
     job = rank(TRACKER_SIZE_CAP="10MB")
     earlier = data.new_run().path / "rank.jsonl"
     earlier.write_bytes(bytes(8_200_000))
     Survey(str(job.folder.path), 10e6).walk()
-    job.train(64, seconds=1)
-    assert job.detailed == [*range(1, 9), 16, 32, 48, 64]
+    job.train(15, seconds=1)  # about 6 kB a step, and its own share is 100 kB
+    assert job.detailed == list(range(1, 16)) and not capfd.readouterr().err
+    job.train(49, seconds=1)
+    assert [step for step in job.detailed if step > 24] == [32, 48, 64]
     assert [(e["every"], e["reason"]) for e in job.events("thinned")] == [(16, "size_cap")]
+    assert capfd.readouterr().err.count("at one step in 16") == 1
     assert earlier.stat().st_size == 8_200_000
 
 

@@ -1,7 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.history import contents, log_of_every_kind, synced
+from tests.support.mounts import Mounts
 from tests.support.writing import WrittenRun
+from tracker.logs.folder import DataFolder
 from tracker.store import Store, segments
 
 
@@ -34,3 +39,50 @@ def test_unless_all_is_in_order_it_deletes_nothing(cli, data, arguments, answer,
     WrittenRun(data, "live").step()
     assert cause in cli.here("delete", *arguments, input=answer, code=2).stderr
     assert len(data.runs()) == 2
+
+
+def holders(folder, text):
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return [path for path in files if text.encode() in path.read_bytes()]
+
+
+def test_no_file_keeps_the_text_of_a_deleted_run(cli, data):
+    text, store = "Zq7-private-Xw9", Store(data)
+    runs = [WrittenRun(data, name) for name in ("kept", "gone")]
+    for run, line in zip(runs, ("public", text), strict=True):
+        run.ranks[0].write("console", {"stream": "stdout", "lines": [line]})
+        run.step().end()
+    for name in ("a", "b"):  # each sync leaves a snapshot
+        WrittenRun(data, name).end()
+        store.sync()
+    assert holders(data.path / "store" / "snapshots", text)
+    cli.here("delete", "gone", "--yes")
+    assert not holders(data.path, text)
+    assert store.rows("SELECT line FROM console") == [{"line": "public"}]
+
+
+def test_on_a_full_disk_runs_can_be_read_and_deleted(data, tmp_path):
+    mounts, disk = Mounts(), tmp_path / "disk"
+    try:
+        mounts.small_disk(disk, "16m")
+        there = DataFolder(mounts.seen(disk / "data"))
+
+        def tracker(*arguments):
+            command = mounts.inside(f"TRACKER_DIR={disk}/data", sys.executable, "-m", "tracker")
+            done = subprocess.run([*command, *arguments], capture_output=True, text=True)
+            assert (done.returncode, done.stderr) == (0, "")
+            return done.stdout
+
+        WrittenRun(there, "old-run").step().end()
+        tracker("runs")
+        WrittenRun(there, "new-run", ranks=3).step(2).step(drifted=[1]).end()
+        with pytest.raises(OSError), mounts.seen(disk / "checkpoint").open("wb", 0) as file:
+            while file.write(bytes(4096)):
+                pass
+        assert "replica_desync" in tracker("findings", "new-run")
+        assert "Deleted 1 run" in tracker("delete", "old-run", "--yes")
+        assert not holders(there.path, "old-run")
+        assert "Deleted 1 run" in tracker("prune", "--older-than", "0s", "--yes")
+        assert not there.runs()
+    finally:
+        mounts.close()

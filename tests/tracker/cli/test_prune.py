@@ -46,3 +46,16 @@ def test_an_age_that_could_mean_anything_is_refused(cli, data, age):
     error = cli.here("prune", "--older-than", age, "--yes", code=2).stderr
     assert "such as 30d" in error and error.count("\n") == 1
     assert data.runs()
+
+
+def test_a_run_with_files_of_the_scripts_own_is_kept_and_they_are_named(cli, data):
+    for run_id in ("model", "plain"):
+        write_run(data, run_id, 8)
+        (data.run(run_id).path / "files" / "epoch-1").mkdir(parents=True)
+    (data.run("model").path / "files" / "epoch-1" / "best.pt").touch()
+    assert "epoch-1/best.pt" in cli.here("prune", "--older-than", "1w", "--yes").stdout
+    assert [run.id for run in data.runs()] == ["model"]
+    for command in (["delete", "model"], ["prune", "--older-than", "1w", "--include-files"]):
+        assert "epoch-1/best.pt" in cli.here(*command, input="n\n", code=2).stdout
+    cli.here("prune", "--older-than", "1w", "--include-files", "--yes")
+    assert not data.runs()
