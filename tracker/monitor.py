@@ -15,6 +15,7 @@ from tracker.runners.probe.log import Log
 # Logs are read in turns, so that few steps wait in memory for those of the other ranks.
 _BYTES_A_ROUND = 8 << 20
 _STEPS_AHEAD = 16
+_BYTES_READ_AGAIN = 32 << 20
 
 
 class Monitor:
@@ -48,7 +49,11 @@ class Monitor:
         torn = [name for name, reader in self._readers.items() if reader.is_torn]
         # Not the time after reading: a long read would make every log seem silent.
         run = self.analysis.assess(began, damaged, torn, cut)
-        if run.ended_at is not None and self._was_live and self.analysis.has_missed_steps:
+        is_over = run.ended_at is not None
+        # Reading a large run again would hold up detection, so that waits for its end.
+        may_read = is_over or sum(log.size for log in logs) < _BYTES_READ_AGAIN
+        has_missed = self.analysis.is_outdated or (is_over and self.analysis.has_missed_steps)
+        if self._was_live and has_missed and may_read:
             self.analysis, self._readers, self._was_live = Analysis(self.folder.id), {}, False
             return self.poll()
         self._was_live |= run.ended_at is None
