@@ -72,8 +72,10 @@ class Gaps(Detector):
         if self._off:
             yield f"what is switched off: {', '.join(sorted(self._off))}."
         if self._captured:
-            yield f"steps replayed from a CUDA graph, from step {min(self._captured)} on."
-        for (what, reason), (first, every) in sorted(self._thinned.items()):
+            first = phrases.step(min(self._captured))
+            yield f"steps replayed from a CUDA graph, from step {first} on."
+        for (what, reason), (step, every) in sorted(self._thinned.items()):
+            first = phrases.step(step)
             if what == "frozen":
                 yield f"frozen parameters from step {first} on, but for one step in {every}."
                 continue

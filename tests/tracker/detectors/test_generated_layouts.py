@@ -97,5 +97,8 @@ def test_one_fault_is_found_and_nothing_else(job, kind, data):
 def test_no_fault_gives_no_finding_and_the_right_layout(job):
     run = assessed(job, Fault())
     axes = [f"{axis}{getattr(job, axis)}" for axis in ("dp", "tp", "pp") if getattr(job, axis) > 1]
-    assert (run.findings, run.coverage.not_checked) == ((), [])
+    assert run.findings == ()
+    lone = [gap for gap in run.coverage.not_checked if "no other rank holds a replica" in gap]
+    assert run.coverage.not_checked == lone
+    assert len(lone) == (job.dp == 1 and len(job.places) > 1)
     assert run.layout == (" × ".join(axes) or "single")

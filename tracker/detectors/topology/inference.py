@@ -1,7 +1,8 @@
 """Keeps an attempt's bonds: makes them, proves them, and splits them when their slots part."""
 
+import json
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +11,13 @@ from tracker.detectors.base import Detector
 from tracker.detectors.silence import matches
 from tracker.detectors.state import AlignedStep, Attempt, Process
 from tracker.detectors.topology import proofs
-from tracker.detectors.topology.bonds import Basis, Bond, BondArrays, Copy, Split, classes_of
+from tracker.detectors.topology.bonds import Basis, Bond, BondArrays, Split, classes_of, copies_of
+from tracker.detectors.topology.comparisons import Comparisons
 from tracker.detectors.topology.declarations import declared_bonds
 from tracker.detectors.topology.history import NEVER, History
 from tracker.detectors.topology.intentions import Intentions
 from tracker.detectors.topology.slots import Frame, Slots
+from tracker.detectors.topology.suspicions import Suspicions
 from tracker.detectors.topology.ties import tie_bonds
 from tracker.detectors.topology.traffic import Traffic
 from tracker.logs.reader import Event
@@ -23,12 +26,13 @@ from tracker.runners.probe.marks import REAL
 # While whole digests show that all copies agree, later steps are decoded only now and then.
 CLOSE_STEPS = 64
 LOOK_EVERY = 16
+_FRAMES_KEPT = 4
 
 
 class Topology(Detector):
     """It sees each step before the detectors that ask it."""
 
-    EVENTS = ("group", "collectives")
+    EVENTS = ("group", "collectives", "call", "instrument_failed", "switched_off")
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -36,9 +40,15 @@ class Topology(Detector):
         self.traffic, self.intentions = Traffic(), Intentions()
         self.bonds: dict[tuple[int, ...], Bond] = {}
         self.version = 0  # grows whenever slots or bonds change
-        self.steps_compared = 0
+        self.suspicions, self.comparisons = Suspicions(self), Comparisons()
+        self.step = 0  # the latest
+        # The last frame with detail. Once ranks are missing from it, also the last that had them.
+        self.frames: deque[Frame] = deque(maxlen=_FRAMES_KEPT)
+        self._steps_bound = self._steps_detailed = 0
         self.first_digests: dict[int, str] = {}  # of each rank's whole weights
         self.first_losses: dict[int, float] = {}
+        self.first_rules: dict[int, str] = {}  # the optimizers' settings at the first update
+        self.data_parts: dict[int, int] = {}  # which part of the data set a sampler gives each
         # Of the latest step only: its values if they were decoded, how its slots were
         # renumbered, and the bonds that it split.
         self.frame: Frame | None = None
@@ -64,14 +74,20 @@ class Topology(Detector):
     def not_checked(self) -> Iterator[str]:
         return self.intentions.not_checked()
 
+    @property
+    def steps_compared(self) -> int:
+        """Suspected replicas have no bond, and are followed through the frames."""
+        suspected = self._steps_detailed if self.suspicions.upheld() else 0
+        return max(self._steps_bound, suspected)
+
     def see_step(self, step: AlignedStep) -> None:
-        self.frame, self.origins, self.splits = None, None, []
+        self.step, self.frame, self.origins, self.splits = step.number, None, None, []
         self.intentions.see(step)
         self._follow_tables(step)
         for rank, own in step.ranks.items():
             for position, first, last in own.event.get("changed", ()):
                 self._changed_late[rank, position] = step.number, first, last
-        if len(self.first_losses) < len(step.ranks) and step.number <= CLOSE_STEPS:
+        if step.number <= CLOSE_STEPS:
             self._note_start(step)
         frame = Frame(self.slots, step)
         all_whole = self._compare_wholes(step, bool(frame.detailed))
@@ -80,9 +96,20 @@ class Topology(Detector):
         self._looks_skipped += 1
         if not all_whole or step.number <= self._close_until or self._looks_skipped >= LOOK_EVERY:
             self._look(frame)
-        self.steps_compared += bool(step.number and self.bonds and self.intentions.copies_agree)
+        if self.intentions.copies_agree:
+            self._keep(frame)
         self._compared_at = step.number
         self.parted_unseen.clear()
+
+    def _keep(self, frame: Frame) -> None:
+        number = frame.step.number
+        self._steps_bound += bool(number and self.bonds)
+        self._steps_detailed += bool(number)
+        self.comparisons.add(number, self._checked().comparable(frame.detailed))
+        self.suspicions.see(split for split in self.splits if split.basis is Basis.CANDIDATE)
+        while self.frames and set(frame.detailed).issuperset(self.frames[-1].detailed):
+            self.frames.pop()
+        self.frames.append(frame)
 
     def _note_start(self, step: AlignedStep) -> None:
         for rank, own in step.ranks.items():
@@ -90,6 +117,10 @@ class Topology(Detector):
                 self.first_digests.setdefault(rank, own.event["digest"])
             if own.loss is not None:
                 self.first_losses.setdefault(rank, own.loss)
+            if "data_part" in own.event:
+                self.data_parts.setdefault(rank, own.event["data_part"][0])
+            if step.number and rank not in self.first_rules:
+                self.first_rules[rank] = json.dumps([own.event.get("lr"), own.settings])
 
     def _follow_tables(self, step: AlignedStep) -> None:
         known = self.slots.tables
@@ -143,11 +174,13 @@ class Topology(Detector):
         if not self.intentions.copies_agree:
             return True
         arrays, digests = self._checked(), {r: s.event.get("digest") for r, s in step.ranks.items()}
-        all_whole = not arrays.has_ties
+        all_whole, equal = not arrays.has_ties, set[int]()
         for ranks in arrays.rank_sets:
             distinct = set(map(digests.get, ranks)) - {None}
             if len(distinct) == 1:
                 self._whole[ranks] = step.number
+                if not detailed and len(seen := [r for r in ranks if digests.get(r)]) > 1:
+                    equal.update(seen)
             elif distinct:
                 all_whole = False
                 if ranks in self._whole and not detailed:
@@ -155,7 +188,8 @@ class Topology(Detector):
                 if ranks in self._whole:
                     self._whole_until[ranks] = self._whole.pop(ranks)
         if not detailed and self._whole.keys() == arrays.rank_sets and any(digests.values()):
-            self.steps_compared += bool(self._whole)
+            self._steps_bound += bool(self._whole)
+        self.comparisons.add(step.number, frozenset(equal))
         return all_whole and not arrays.broken.any()
 
     def _look(self, frame: Frame) -> None:
@@ -166,15 +200,17 @@ class Topology(Detector):
             self._check(frame, self._checked())
             if 0 < frame.step.number <= proofs.LAST_GRADIENT_STEP:
                 found = self._gradients.see(frame, history)
-                self._bond_by_gradients([b for b in found if not self._is_shard(b.slots[0])], frame)
+                self._bond_by_gradients(
+                    [b for b in found if not self.is_named_shard(b.slots[0])], frame
+                )
         history.add(frame)
 
-    def _is_shard(self, slot: int) -> bool:
+    def is_named_shard(self, slot: int) -> bool:
         return matches(self.slots[slot].name, self.attempt.run.settings.get("shards", ()))
 
     def _bond_new(self, new: list[int]) -> None:
         if self.attempt.run.settings.get("shards"):
-            new = [slot for slot in new if not self._is_shard(slot)]
+            new = [slot for slot in new if not self.is_named_shard(slot)]
         self._add(proofs.candidates(proofs.namesakes(self.slots, new), self.history))
         self._add(tie_bonds(self.slots, self.history, new))
 
@@ -182,7 +218,7 @@ class Topology(Detector):
         history = self.history
         for bond in self._add(bonds):
             classes = classes_of(bond.slots, history.first)
-            copies = self._copies(classes, history.first, history.first_norms, frame.marks)
+            copies = copies_of(self.slots, classes, history.first, history.first_norms, frame.marks)
             bond.split = Split(0, -1, bond.basis, bond.tie, copies)
             self.splits.append(bond.split)
 
@@ -211,7 +247,7 @@ class Topology(Detector):
             ):
                 bond = arrays.bonds[index]
                 assert bond.split is not None
-                bond.split.mended, bond.split = True, None
+                bond.split.mended, bond.split = bond.split.size(self.frames), None
                 self._changed()
 
     def _are_twins(self, bond: Bond, frame: Frame) -> bool:
@@ -247,8 +283,8 @@ class Topology(Detector):
         if spans := [(first, last) for logged, first, last in changes if after < logged <= number]:
             after, number = min(first for first, _ in spans) - 1, max(last for _, last in spans)
         classes = classes_of(present, frame.digests)
-        copies = self._copies(classes, frame.digests, frame.norms, frame.marks)
-        bond.split = Split(number, after, bond.basis, bond.tie, copies, number == frame.step.number)
+        copies = copies_of(self.slots, classes, frame.digests, frame.norms, frame.marks)
+        bond.split = Split(number, after, bond.basis, bond.tie, copies, frame.step.number)
         self.splits.append(bond.split)
         if bond.basis is Basis.CANDIDATE:
             del self.bonds[bond.slots]
@@ -271,13 +307,6 @@ class Topology(Detector):
             return False
         bond.lagged_at = frame.step.number if bond.lagged_at is None else bond.lagged_at
         return True
-
-    def _copies(self, classes: list[tuple[int, ...]], *arrays: NDArray[Any]) -> list[list[Copy]]:
-        slots = self.slots
-        return [
-            [Copy(slots.ranks[s], slots[s].name, *(a[s].item() for a in arrays)) for s in equal]
-            for equal in classes
-        ]
 
 
 class TopologyDetector(Detector):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from tracker import phrases
 from tracker.detectors.state import AlignedStep
 
 
@@ -37,4 +38,5 @@ class Intentions:
 
     def not_checked(self) -> Iterator[str]:
         if self._drift is not None:
-            yield f"whether copies agree, from step {max(self._drift[0], 1)} on: {self._drift[1]}."
+            first, why = self._drift
+            yield f"whether copies agree, from step {phrases.step(max(first, 1))} on: {why}."

@@ -5,18 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tracker import phrases
-from tracker.assessment import Placement
-from tracker.detectors.silence import matches
+from tracker.assessment import Compared, Placement
+from tracker.detectors.silence import is_silenced, matches
 from tracker.detectors.topology.bonds import Basis, Bond
 from tracker.detectors.topology.inference import Topology
 from tracker.detectors.topology.peers import data_peers
+from tracker.findings import Kind
 from tracker.logs.records import Parameter
+
+_ISOLATED = "on ranks that exchange no weights or gradients"
+_AVERAGED = "made equal between steps, as under local SGD"
 
 
 class Layout:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._placements: tuple[int, list[Placement]] = (-1, [])
+        self._placements: tuple[object, list[Placement]] = (None, [])
+        self._isolated: frozenset[int] = frozenset()
         self._name: tuple[object, str] = (None, "")
 
     def name(self) -> str:
@@ -64,15 +69,29 @@ class Layout:
         return "dp" if bound and stages == 1 and len(losses) > 1 else "ranks"
 
     def placements(self) -> list[Placement]:
-        if self._placements[0] != self._topology.version:
-            self._placements = self._topology.version, list(self._place())
+        topology, suspicions = self._topology, self._topology.suspicions
+        facts = suspicions.upheld(), suspicions.isolated(), len(topology.intentions.averaging)
+        if self._placements[0] != (topology.version, facts):
+            self._placements = (topology.version, facts), list(self._place())
         return self._placements[1]
+
+    def compared(self) -> Iterator[Compared]:
+        """Without ranks that only seemed to have replicas, or of which no finding would tell."""
+        attempt, groups = self._topology.attempt, set[tuple[int, ...]]()
+        for row in self.placements():
+            kind = Kind.TIED_WEIGHT_DESYNC if row.role == "tied" else Kind.REPLICA_DESYNC
+            is_off = kind in attempt.run.settings.get("silence", ())
+            if not is_off and not is_silenced(attempt.run, kind, row.parameter):
+                groups.update(map(tuple, row.groups))
+        return self._topology.comparisons.rows(attempt.number, set().union(*groups))
 
     def counts(self) -> tuple[int, int]:
         """How many parameters there are, and how many of them are compared with a copy."""
-        rows = self.placements()
-        compared = {(row.model, row.parameter) for row in rows if row.role in ("copy", "tied")}
-        return len({(row.model, row.parameter) for row in rows}), len(compared - self._unreadable())
+        names = {(row.model, row.parameter) for row in self.placements()}
+        return len(names), len(self._replicated() - self._unreadable())
+
+    def _replicated(self) -> set[tuple[str, str]]:
+        return {(row.model, row.parameter) for row in self.placements() if row.groups}
 
     def _unreadable(self) -> set[tuple[str, str]]:
         tables = set(self._topology.slots.tables.values())
@@ -81,32 +100,39 @@ class Layout:
     def not_checked(self) -> Iterator[str]:
         if unreadable := sorted(name for _, name in self._unreadable()):
             yield f"{phrases.listed(unreadable)}: a tensor subclass that shows no inner tensors."
-        if unknown := [row.parameter for row in self.placements() if row.role == "unknown"]:
-            yield (
-                f"{phrases.listed(unknown)}: nothing shows whether the ranks hold copies or "
-                "shards. Say which with --copies or --shards."
-            )
+        if len(self._topology.slots.tables) < 2:
+            return
+        replicated, left = self._replicated(), defaultdict(list)
+        for row in self.placements():
+            if (row.model, row.parameter) not in replicated or row.role == "unknown":
+                left[_why_unchecked(row)].append(row.parameter)
+        yield from (f"{phrases.listed(names)}: {why}" for why, names in left.items())
 
     def _place(self) -> Iterator[Placement]:
         topology = self._topology
         slots, number = topology.slots, topology.attempt.number
+        self._isolated = topology.suspicions.isolated()
         holders: dict[tuple[str, str], list[int]] = defaultdict(list)
         for rank, table in slots.tables.items():
             start = slots.starts[rank]
             for key, position in table.positions.items():
                 holders[key].append(start + position)
         bonds: dict[tuple[str, str], dict[tuple[bool, Basis], list[Bond]]] = defaultdict(dict)
-        for bond in topology.bonds.values():
+        suspected = (
+            Bond(tuple(members), one.split.basis, one.split.tie)
+            for one in topology.suspicions.upheld()
+            if (members := one.split.slots_in(slots))
+        )
+        for bond in (*topology.bonds.values(), *suspected):
             for slot in bond.slots if bond.tie else bond.slots[:1]:
                 key = slots[slot].model, slots[slot].name
                 bonds[key].setdefault((bond.tie, bond.basis), []).append(bond)
         for key, members in holders.items():
             rows = list(self._bound(bonds[key]))
-            if (
-                not rows
-                or (rows[0][0] == "tied" and len(members) > 1)
-                or _is_sharded(slots[members[0]])
-            ):
+            # A tie says nothing of one name's holders, unless it is between just those.
+            bound = (bond for own in bonds[key].values() for bond in own)
+            is_told = any(not bond.tie or {*members} <= {*bond.slots} for bond in bound)
+            if not is_told or _is_sharded(slots[members[0]]):
                 rows.append((*self._unbound(members), []))
             yield from (Placement(number, key[0], key[1], *row) for row in rows)
 
@@ -138,12 +164,33 @@ class Layout:
             return "single", "held by one rank"
         if parameter.local:
             return "shard", "ignored by DistributedDataParallel"
+        ranks = {topology.slots.ranks[slot] for slot in members}
+        if ranks <= topology.intentions.averaging:
+            return "copy", _AVERAGED
+        if ranks <= self._isolated:
+            return "unknown", _ISOLATED
         first = topology.history.first[members]
         if (first != first[0]).any():
             return "shard", "different from the start"
         if topology.history.constant[members[0]]:
             return "shard", "one constant at the start, and different since its first update"
         return "unknown", "equal at the start, and different since its first update"
+
+
+def _why_unchecked(row: Placement) -> str:
+    if row.reason == _AVERAGED:
+        return "the script averages them between steps, so they are meant to drift."
+    if row.reason == _ISOLATED:
+        return (
+            "the ranks exchange no weights or gradients, so each trains a model of its own. If "
+            "they are meant to be replicas, say so with --copies."
+        )
+    if row.role == "unknown":
+        return (
+            "nothing shows whether the ranks hold copies or shards. Say which with --copies or "
+            "--shards."
+        )
+    return "no other rank holds a replica. `tracker compare` checks them against another run."
 
 
 def _is_sharded(parameter: Parameter) -> bool:

@@ -2,13 +2,21 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracker.detectors.state import AlignedStep
 from tracker.logs.records import Parameter, Table
+
+
+class Named(Protocol):
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
 
 
 class Slots:
@@ -36,7 +44,7 @@ class Slots:
     def of_rank(self, rank: int) -> Iterator[tuple[int, Parameter]]:
         return enumerate(self.tables[rank].parameters, self.starts[rank])
 
-    def find(self, rank: int, parameter: Parameter) -> int | None:
+    def find(self, rank: int, parameter: Named) -> int | None:
         """The slot of the parameter with this model and name on a rank."""
         table = self.tables.get(rank)
         position = table.positions.get((parameter.model, parameter.name)) if table else None

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracker import phrases
+from tracker.detectors.divergence import Divergence
 from tracker.detectors.silence import is_silenced
 from tracker.detectors.state import AlignedStep, Attempt, Process
 from tracker.detectors.topology.bonds import Basis, Split
 from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.detectors.topology.suspicions import Suspicion
 from tracker.detectors.training.drifts import Drift
 from tracker.detectors.training.precursors import Precursors
-from tracker.detectors.training.suspicions import Suspicion, Suspicions
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
@@ -33,8 +34,8 @@ _REASONS = {
     ),
     "gradients": (
         "Their gradients differed at the update: either not reduced, or changed afterwards.",
-        "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "
-        "reduce these gradients over all their copies, and clip them alike on every rank.",
+        "All-reduce these gradients over all their replicas before the update, and clip them alike "
+        "on every rank.",
     ),
     "update": (
         "Their gradients were equal and their updates were not.",
@@ -46,6 +47,14 @@ _REASONS = {
         "Look for code that changes these weights, or their gradients, on some ranks only.",
     ),
 }
+_GRADIENTS_UNDER_DDP = (
+    "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "
+    "and clip these gradients alike on every rank."
+)
+_NEVER_JOINED = (
+    "Wrap the model in DistributedDataParallel, or broadcast its weights and all-reduce its "
+    "gradients."
+)
 _IF_MEANT = "If they are meant to differ, say so with --shards."
 
 
@@ -54,7 +63,7 @@ class Desync(TopologyDetector):
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
-        self._precursors, self._suspicions = Precursors(), Suspicions(topology)
+        self._precursors, self._version = Precursors(), topology.version
         self._replicas: list[Drift] = []
         self._ties: list[Drift] = []
         self._suspected: tuple[list[Suspicion], list[tuple[Drift, Suspicion]]] = ([], [])
@@ -65,11 +74,13 @@ class Desync(TopologyDetector):
 
     def see_step(self, step: AlignedStep) -> None:
         self._precursors.see_step(step)
-        splits = [split for split in self.topology.splits if not self._is_silenced(split)]
-        self._suspicions.see(step.number, [s for s in splits if s.basis is Basis.CANDIDATE])
-        if not splits:
+        if self._version == self.topology.version:
             return
-        splits = [split for split in splits if split.basis is not Basis.CANDIDATE]
+        self._version = self.topology.version
+        for drift in (*self._replicas, *self._ties):
+            drift.settle()
+        bound = (split for split in self.topology.splits if split.basis is not Basis.CANDIDATE)
+        splits = [split for split in bound if not self._is_silenced(split)]
         replicas = [split for split in splits if not split.tie]
         self._add(self._replicas, replicas)
         # A rank that leaves its replicas breaks its tie too, which is no second fault.
@@ -86,11 +97,10 @@ class Desync(TopologyDetector):
         """A split is part of an earlier drift unless it shows that other ranks have left."""
         new = []
         for split in splits:
-            ranks = split.outvoted or {copy.rank for copy in split.copies}
+            ranks = split.ranks
             earlier = (d for d in drifts if d.step <= split.step and not ranks.isdisjoint(d.ranks))
             if drift := next(earlier, drifts[-1] if len(drifts) >= _MOST_DRIFTS else None):
-                drift.later.update(equal[0].name for equal in split.classes)
-                drift.open = [*(known for known in drift.open if not known.mended), split]
+                drift.add(split)
             else:
                 new.append(split)
         for step in sorted({split.step for split in new}):
@@ -103,55 +113,71 @@ class Desync(TopologyDetector):
     def findings(self, now: float) -> Iterator[Finding]:
         for drift in self._replicas:
             yield self._replica_finding(drift)
-        yield from map(_tie_finding, self._ties)
+        yield from map(self._tie_finding, self._ties)
         for drift, suspicion in self._suspected_drifts():
-            known = self._ties if suspicion.tie else self._replicas
+            known = self._ties if suspicion.split.tie else self._replicas
             if all(other.step > drift.step or other.severity is drift.severity for other in known):
-                found = _tie_finding(drift) if suspicion.tie else self._replica_finding(drift)
-                summary, advice = (
-                    f"{found.summary} {suspicion.reason}",
-                    f"{found.advice} {_IF_MEANT}",
-                )
-                yield replace(found, summary=summary, advice=advice, key="suspected")
+                yield self._suspected_finding(drift, suspicion)
         if not self._replicas:
             yield from self._unseen()
 
     def _suspected_drifts(self) -> list[tuple[Drift, Suspicion]]:
-        upheld = self._suspicions.upheld()
+        upheld = self.topology.suspicions.upheld()
         if upheld != self._suspected[0]:
-            drifts = []
+            drifts, heard = [], [one for one in upheld if not self._is_silenced(one.split)]
             for tie in (False, True):
-                if own := [suspicion for suspicion in upheld if suspicion.tie == tie]:
-                    step = own[0].split.step
-                    drift = Drift([one.split for one in own if one.split.step == step])
-                    drift.later = {one.split.classes[0][0].name for one in own}
+                if own := [suspicion for suspicion in heard if suspicion.split.tie == tie]:
+                    splits = [suspicion.split for suspicion in own]
+                    drift = Drift([split for split in splits if split.step == splits[0].step])
+                    for split in splits:
+                        if split.step != drift.step:
+                            drift.add(split)
                     drifts.append((drift, own[0]))
             self._suspected = upheld, drifts
         return self._suspected[1]
 
+    def _suspected_finding(self, drift: Drift, suspicion: Suspicion) -> Finding:
+        found = self._tie_finding(drift) if suspicion.split.tie else self._replica_finding(drift)
+        summary, advice = f"{found.summary} {suspicion.reason}", found.advice
+        if drift.basis is Basis.SAME_MODEL:
+            steps = phrases.count(self.topology.step, "step")
+            summary = (
+                f"{suspicion.reason}, but have exchanged no weights or gradients in {steps}. They "
+                "began with different weights, and each trains a model of its own."
+            )
+            advice = _NEVER_JOINED
+        return replace(found, summary=summary, advice=f"{advice} {_IF_MEANT}", key="suspected")
+
     def _replica_finding(self, drift: Drift) -> Finding:
         names, (reason, advice) = phrases.listed(drift.parameters), _REASONS[drift.reason]
+        if drift.reason == "gradients" and drift.basis is Basis.DDP:
+            advice = _GRADIENTS_UNDER_DDP
+        who = f"{phrases.ranks(drift.culprits or drift.involved)} diverged"
         if drift.culprits:
-            others = phrases.ranks(drift.involved - drift.culprits)
-            summary = (
-                f"{phrases.ranks(drift.culprits)} parted from {others} {drift.when}, in {names}."
-            )
-        else:
-            summary = f"{phrases.ranks(drift.involved)} parted {drift.when}, in {names}."
+            who += f" from {phrases.ranks(drift.involved - drift.culprits)}"
         severity = drift.severity
         if drift.involved <= self.topology.intentions.averaging and drift.reason == "gradients":
             severity = Severity.INFO
             reason = "The script makes their weights equal between steps, as local SGD does."
             advice = f"Nothing, if that is meant. Otherwise: {advice}"
+        summary = f"{phrases.sentence(who)} {drift.when}, in {names}. {reason}".strip()
+        return self._finding(Kind.REPLICA_DESYNC, severity, drift, summary, advice)
+
+    def _tie_finding(self, drift: Drift) -> Finding:
+        return self._finding(Kind.TIED_WEIGHT_DESYNC, drift.severity, drift, *_tie_text(drift))
+
+    def _finding(
+        self, kind: Kind, severity: Severity, drift: Drift, summary: str, advice: str
+    ) -> Finding:
         return Finding(
-            kind=Kind.REPLICA_DESYNC,
+            kind=kind,
             severity=severity,
-            summary=f"{phrases.sentence(summary)} {reason}".strip(),
+            summary=summary,
             advice=advice,
             step=drift.step,
             ranks=drift.ranks,
-            parameters=drift.parameters,
-            evidence=drift.evidence(),
+            parameters=(*drift.parameters, *drift.later),
+            evidence=drift.evidence(self.topology.frames),
             key=str(drift.step),
             resolved=drift.resolved,
         )
@@ -164,16 +190,19 @@ class Desync(TopologyDetector):
             yield Finding(
                 kind=Kind.REPLICA_DESYNC,
                 severity=Severity.ERROR,
-                summary=f"{phrases.sentence(phrases.ranks(ranks))} parted by step {step}. A budget "
-                "has thinned the record, so the parameters are not yet known.",
+                summary=f"{phrases.sentence(phrases.ranks(ranks))} diverged by step "
+                f"{phrases.step(step)}. A budget has thinned the record, so the parameters are "
+                "not yet known.",
                 advice=_REASONS["unknown"][1],
                 step=step,
                 ranks=ranks,
+                evidence={"differing": [vars(Divergence(list(ranks), "", [], step, None))]},
                 key=str(step),
             )
 
 
-def _tie_finding(drift: Drift) -> Finding:
+def _tie_text(drift: Drift) -> tuple[str, str]:
+    """The summary and the advice."""
     holders: dict[str, set[int]] = {}
     for copy in (copy for split in drift.splits for copy in split.copies):
         holders.setdefault(copy.name, set()).add(copy.rank)
@@ -186,15 +215,4 @@ def _tie_finding(drift: Drift) -> Finding:
         )
     else:
         advice = "Tie them again after the model has been moved, loaded or wrapped."
-    return Finding(
-        kind=Kind.TIED_WEIGHT_DESYNC,
-        severity=drift.severity,
-        summary=f"{places} {was}, and parted {drift.when}.{reason}",
-        advice=advice,
-        step=drift.step,
-        ranks=tuple(sorted(drift.involved)),
-        parameters=drift.parameters,
-        evidence=drift.evidence(),
-        key=str(drift.step),
-        resolved=drift.resolved,
-    )
+    return f"{places} {was}, and diverged {drift.when}.{reason}", advice

@@ -1,50 +1,84 @@
-"""Judges parameters that were merely equal at the start, and parted at their first update.
+"""Judges parameters that nothing declares, and that no update has shown to be replicas.
 
+Some were merely equal at the start, and diverged at their first update.
 Copies whose gradients are not reduced look like that. So do shards that start as one constant, and
 experts that share a seed. What two ranks have in common otherwise tells most of them apart.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from tracker.detectors.topology.bonds import Split
+from tracker import phrases
+from tracker.detectors.topology.bonds import Basis, Split
 from tracker.detectors.topology.declarations import is_named_per_rank
-from tracker.detectors.topology.inference import Topology
+from tracker.detectors.topology.isolation import isolated_ranks, unequal_starts
 from tracker.logs.records import Parameter
+
+if TYPE_CHECKING:
+    from tracker.detectors.topology.inference import Topology
 
 _MOST_PAIRS = 4  # tried for one parameter
 _PATIENCE_STEPS = 100  # for the first averaging under hand-written local SGD, and for collectives
+_FEWEST_STEPS = 3  # by then, ranks that share their work have been seen to
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    split: Split
-    tie: bool  # the same embedding on two stages, rather than replicas
+    split: Split  # a tie, where two stages hold the same embedding
     reason: str
 
 
 class Suspicions:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: "Topology") -> None:
         self._topology = topology
         self._splits: list[Split] = []
-        self._step = 0
-        self._judged: tuple[object, list[Suspicion]] = (None, [])
+        self._facts: object = None
+        self._upheld: list[Suspicion] = []
+        self._isolated: frozenset[int] = frozenset()
 
-    def see(self, step: int, splits: list[Split]) -> None:
-        self._step = step
-        self._splits += splits
+    def see(self, splits: Iterable[Split]) -> None:
+        self._splits += (replace(split, basis=Basis.SUSPECTED) for split in splits)
 
     def upheld(self) -> list[Suspicion]:
+        """The earliest first."""
+        self._review()
+        return self._upheld
+
+    def isolated(self) -> frozenset[int]:
+        """The ranks that each train a model of their own."""
+        self._review()
+        return self._isolated if self._topology.step >= _FEWEST_STEPS else frozenset()
+
+    def _review(self) -> None:
         topology = self._topology
-        if not self._splits:
-            return []
-        patient = self._step < self._splits[0].step + _PATIENCE_STEPS and not topology.attempt.over
-        facts = topology.version, topology.traffic.version, len(topology.intentions.averaging)
-        if self._judged[0] != (facts, patient):
-            self._judged = (facts, patient), list(self._judge(patient))
-        return self._judged[1]
+        began = self._splits[0].step if self._splits else 0
+        patient = topology.step < began + _PATIENCE_STEPS and not topology.attempt.over
+        seen = topology.intentions.averaging, topology.first_losses, topology.data_parts
+        facts = topology.version, topology.traffic.version, *map(len, seen)
+        facts += patient, min(topology.step, _FEWEST_STEPS)
+        if self._facts == facts:
+            return
+        self._facts = facts
+        self._isolated = isolated_ranks(topology) if len(topology.slots.tables) > 1 else frozenset()
+        judging = not patient and topology.step >= _FEWEST_STEPS
+        self._upheld = list(self._never_joined()) if judging else []
+        if self._splits:
+            told = {suspicion.split for suspicion in self._upheld}
+            self._upheld += (one for one in self._judge(patient) if one.split not in told)
+
+    def _never_joined(self) -> Iterator[Suspicion]:
+        """Ranks that were neither seeded alike nor wrapped in DDP."""
+        splits = list(unequal_starts(self._topology, self._isolated))
+        ranks = {copy.rank for split in splits for copy in split.copies}
+        splits += (s for s in self._splits if not s.tie and s.classes[0][0].rank in ranks)
+        reason = (
+            f"{phrases.sentence(phrases.ranks(ranks))} have the same model and split one data set "
+            "with a DistributedSampler"
+        )
+        return (Suspicion(split, reason) for split in splits)
 
     def _judge(self, patient: bool) -> Iterator[Suspicion]:
         topology, pairs = self._topology, {}
@@ -62,19 +96,22 @@ class Suspicions:
             for other, *_ in split.classes[1 : 1 + _MOST_PAIRS]:
                 key = first.rank, other.rank
                 if key not in pairs:
-                    pairs[key] = _Pair(topology, *key, certain[first.rank], patient)
+                    isolated = self._isolated.issuperset(key)
+                    pairs[key] = _Pair(topology, *key, certain[first.rank], patient, isolated)
                 if verdict := pairs[key].judge(first.name, other.name):
-                    yield Suspicion(split, *verdict)
+                    tie, reason = verdict
+                    yield Suspicion(replace(split, tie=True) if tie else split, reason)
                     break
 
 
 @dataclass
 class _Pair:
-    topology: Topology
+    topology: "Topology"
     rank: int
     other: int
     certain: list[frozenset[int]]  # the first rank's bonds
     patient: bool
+    isolated: bool
 
     def judge(self, name: str, other_name: str) -> tuple[bool, str] | None:
         topology, traffic = self.topology, self.topology.traffic
@@ -90,6 +127,9 @@ class _Pair:
             return None
         if self.rank in traffic.exchanging or self.rank in topology.intentions.averaging:
             return None
+        rules = topology.first_rules
+        if self.isolated and (self._shards or rules.get(self.rank) != rules.get(self.other)):
+            return None  # trials, each with a seed or settings of its own
         if self._shards:
             if _module(name) in {_module(shard.name) for shard in self._shards}:
                 return None
