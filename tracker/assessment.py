@@ -63,8 +63,9 @@ class Member:
     host: str
     pid: int
     device: str | None
-    steps: int
+    steps: int  # its own updates
     exit_code: int | None
+    job_step: int = 0  # where that brought the job
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ class Assessment:
     ended_at: float | None  # None while the run may still grow
     exit_code: int | None
     attempts: int
-    world_size: int  # this and the next three are the last attempt's
-    steps: int
+    world_size: int  # this and the layout are the last attempt's
+    steps: int  # by the job's own count, which carries on over a restart
     final_loss: float | None
     layout: str  # such as "dp2 × tp2 × pp2"
     coverage: Coverage
@@ -86,6 +87,8 @@ class Assessment:
     compared: tuple[Compared, ...] = ()
     final_losses: dict[str, float] = field(default_factory=dict)  # where models take turns
     loss_key: str | None = None  # the metric that is the loss of a run that only logs
+    updates: int = 0  # those that the probe saw in the last attempt
+    starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
 
     def to_json(self) -> dict[str, Any]:
         data = asdict(replace(self, findings=()))
@@ -105,6 +108,7 @@ class Assessment:
             "placements": tuple(Placement(**row) for row in data["placements"]),
             "members": tuple(Member(**row) for row in data["members"]),
             "compared": tuple(Compared(**row) for row in data["compared"]),
+            "starts": tuple(map(tuple, data["starts"])),
             "final_losses": {model: float(one) for model, one in data["final_losses"].items()},
         }
         return cls(**data | typed)

@@ -76,8 +76,14 @@ def places(finding: Finding, members: Sequence[Member]) -> str:
 
 def coverage_lines(run: Assessment) -> list[str]:
     covered = run.coverage
-    if not run.steps:
+    if not run.updates:
         checked = "No step was seen."
+        if run.steps and not any(member.steps for member in run.members):
+            checked = (
+                "Checked: the logged values, for NaN and infinity. No optimizer's step was seen."
+            )
+        elif run.steps:
+            checked = "No step was seen in the last attempt."
     elif covered.parameters_compared:
         checked = (
             f"Checked: copies of {covered.parameters_compared} of "
@@ -98,8 +104,21 @@ def coverage_lines(run: Assessment) -> list[str]:
 def summary_text(run: Assessment) -> str:
     """The few lines that end a run."""
     facts = [phrases.count(run.steps, "step")]
-    if run.final_loss is not None:
+    if run.final_losses:
+        losses = [f"{loss:.4g} ({model})" for model, loss in run.final_losses.items()]
+        facts.append(f"final losses {phrases.listed(losses, _MOST_PLACES)}")
+    elif run.final_loss is not None:
         facts.append(f"final loss {run.final_loss:.4g}")
-    facts.append(phrases.count(len(run.findings), "finding") if run.findings else "no findings")
+    facts.append(_findings_text(run.findings))
     head = f"Run {run.description.name} ({run.run_id}) {run.status}: {', '.join(facts)}."
     return "\n".join([phrases.printable(head), *coverage_lines(run)])
+
+
+def _findings_text(findings: Sequence[Finding]) -> str:
+    earlier = [finding.attempt for finding in findings if finding.superseded]
+    new = len(findings) - len(earlier)
+    told = [phrases.count(new, "finding")] if new else []
+    if earlier:
+        whose = "an earlier attempt" if len(set(earlier)) == 1 else "earlier attempts"
+        told.append(f"{phrases.count(len(earlier), 'finding')} of {whose}")
+    return " and ".join(told) or "no findings"

@@ -8,7 +8,10 @@ from dataclasses import replace
 
 from tracker import phrases
 from tracker.assessment import Assessment, Member, Status
+from tracker.detectors import silence
+from tracker.detectors.final_loss import final_loss, final_losses
 from tracker.detectors.inspection import WANTED, Inspection
+from tracker.detectors.logged import Logged
 from tracker.detectors.outcome import outcome
 from tracker.detectors.roster import Roster
 from tracker.detectors.state import Attempt, Process
@@ -35,6 +38,7 @@ class Analysis:
         )
         self._order = itertools.count()
         self._endings: list[tuple[Process, Event]] = []
+        self._logged: Logged | None = Logged()  # until the probe has seen a step
 
     def see(self, log: str, events: Iterable[Event], heard_at: float) -> None:
         process = self.processes.get(log)
@@ -113,6 +117,9 @@ class Analysis:
         inspections = [inspection for _, inspection in sorted(self._inspections.items())]
         judged = (one for one in inspections if not one.attempt.is_mixed)
         findings = tuple(found for one in judged for found in one.findings(now))
+        if self._logged:
+            heard = (silence.audible(self.state, found) for found in self._logged.findings())
+            findings = (*filter(None, heard), *findings)
         members, last = self._members(), inspections[-1]
         result = outcome(self.state, members, findings)
         if result.status is Status.FINISHED:
@@ -122,13 +129,15 @@ class Analysis:
             gap = f"{phrases.count(damaged_lines, 'damaged line')} in the logs."
             coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
         if cut:
-            gap = _cut_short(len(cut), list(filter(None, map(self.processes.get, cut))))
+            writers = filter(None, map(self.processes.get, cut))
+            gap = _cut_short(len(cut), list(map(self._member, writers)))
             coverage = replace(coverage, not_checked=[*coverage.not_checked, gap])
         description = self._chronicle.description
         if description.started_at is None and self.processes:
             started_at = min(process.started for process in self.processes.values())
             description = replace(description, started_at=started_at)
-        return Assessment(
+        trained = self.state.last_to_train
+        run = Assessment(
             run_id=self.run_id,
             description=description,
             status=result.status,
@@ -136,18 +145,30 @@ class Analysis:
             exit_code=result.exit_code,
             attempts=max(self._inspections) + 1,
             world_size=last.attempt.world_size,
-            steps=max((process.steps for process in last.attempt.ranks.values()), default=0),
-            final_loss=_final_loss(last.attempt),
+            steps=max((self._job_step(p) for p in trained.ranks.values()), default=0),
+            updates=max((process.steps for process in last.attempt.ranks.values()), default=0),
+            starts=tuple((one.attempt.number, one.attempt.job_step.start) for one in inspections),
+            final_loss=final_loss(p.losses for _, p in sorted(trained.ranks.items())),
+            final_losses=_by_model(trained),
             layout=last.layout.name(),
             coverage=coverage,
             findings=findings,
             placements=tuple(row for one in inspections for row in one.layout.placements()),
-            members=tuple(
-                Member(p.log, p.attempt, p.rank, p.host, p.pid, p.device, p.steps, p.exit_code)
-                for p in members
-                if p.role != "import"
-            ),
+            members=tuple(self._member(process) for process in members if process.role != "import"),
         )
+        if (logged := self._logged) is None:
+            return run
+        loss, key = logged.final_loss, logged.loss_key
+        return replace(run, steps=logged.steps, final_loss=loss, loss_key=key)
+
+    def _job_step(self, process: Process) -> int:
+        if process.rank is None:
+            return 0
+        return self.state.attempts[process.attempt].job_step.start + process.count.steps
+
+    def _member(self, p: Process) -> Member:
+        who = (p.log, p.attempt, p.rank, p.host, p.pid, p.device)
+        return Member(*who, p.steps, p.exit_code, self._job_step(p))
 
     def _join(self, log: str, event: Event) -> Process:
         process = self._roster.join(log, event)
@@ -165,6 +186,10 @@ class Analysis:
             inspection.alignment.add(step)
             if inspection.damage.open:
                 inspection.damage.close(step.rank, step.number)
+            if step.number:
+                self._logged = None
+        elif kind == "metrics" and self._logged:
+            self._logged.see(process, event)
         elif kind in ("run", "update"):
             # An import's events carry the times of their source.
             self._chronicle.add(event, max(event["time"], process.started), process.log)
@@ -189,18 +214,15 @@ class Analysis:
         return sorted(members, key=lambda p: (p.attempt, -1 if p.rank is None else p.rank, p.log))
 
 
-def _cut_short(logs: int, writers: list[Process]) -> str:
-    steps = {process.rank: process.steps for process in writers if process.rank is not None}
+def _cut_short(logs: int, writers: list[Member]) -> str:
+    steps = {member.rank: member.job_step for member in writers if member.rank is not None}
     whose = f": {phrases.ranks(steps)} after step {min(steps.values())}" if steps else ""
     return f"the end of {phrases.count(logs, 'log')}, which could not be written{whose}."
 
 
-def _final_loss(attempt: Attempt) -> float | None:
-    """The mean over the ranks that came furthest and have a loss."""
-    steps = [process.last_step for _, process in sorted(attempt.ranks.items())]
-    losses = [(step.number, step.loss) for step in steps if step and step.loss is not None]
-    if not losses:
-        return None
-    furthest = max(number for number, _ in losses)
-    last = [loss for number, loss in losses if number == furthest]
-    return sum(last) / len(last)
+def _by_model(attempt: Attempt) -> dict[str, float]:
+    ranks = [process for _, process in sorted(attempt.ranks.items())]
+    if not any(process.count.takes_turns for process in ranks):
+        return {}
+    losses = final_losses(process.losses for process in ranks)
+    return losses if len(losses) > 1 else {}

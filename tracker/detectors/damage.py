@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from tracker import phrases
 from tracker.detectors.state import Process
 from tracker.findings import Finding, Kind, Severity
 
@@ -47,6 +48,6 @@ class Damage:
         hole = next((hole for hole in self._holes if hole.could_cause(finding)), None)
         if hole is None or not finding.is_alarm:
             return finding
-        where = f"after step {hole.after}" if hole.after > 0 else "near its start"
+        where = f"after step {phrases.step(hole.after)}" if hole.after > 0 else "near its start"
         doubt = f"This is not certain: the log of rank {hole.rank} is damaged {where}."
         return replace(finding, severity=Severity.INFO, summary=f"{finding.summary} {doubt}")

@@ -77,7 +77,12 @@ class Inspection:
         found = (f for one in self._detectors for f in self._ask(one, one.findings, now))
         heard = (silence.audible(self.attempt.run, self.damage.weighed(one)) for one in found)
         placed = [self._placed(finding) for finding in heard if finding is not None]
-        return story.tell(placed, self.attempt.over)
+        told = story.tell(placed, self.attempt.over)
+        latest = self.attempt.run.last_to_train
+        if latest.number <= self.attempt.number or not latest.has_trained:
+            return told
+        # What stopped this attempt has passed. What it did to the weights may live on.
+        return [replace(one, resolved=True) if one.kind in story.STOPS else one for one in told]
 
     def _placed(self, finding: Finding) -> Finding:
         attempt = self.attempt

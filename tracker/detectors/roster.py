@@ -6,6 +6,7 @@ from collections import OrderedDict
 
 import psutil
 
+from tracker.detectors import job_steps
 from tracker.detectors.state import Attempt, Node, Place, Process, RunState
 from tracker.logs.reader import Event
 from tracker.logs.records import Step, Table
@@ -66,8 +67,9 @@ class Roster:
         node = process.node
         match event["type"]:
             case "step" | "baseline" if process.rank is not None:
-                process.last_step = Step(process.rank, event, process.table, process.settings)
-                return process.last_step
+                return self._step(process, process.rank, event)
+            case kind if kind in job_steps.EVENTS and process.rank is not None:
+                self.run.attempts[process.attempt].job_step.see_checkpoint(event)
             case "parameters":
                 process.table, process.device = self._table(event), event.get("device")
             case "settings":
@@ -95,6 +97,14 @@ class Roster:
                 other.given_up_after = max(other.given_up_after, event["after"])
         return None
 
+    def _step(self, process: Process, rank: int, event: Event) -> Step:
+        step = process.last_step = Step(rank, event, process.table, process.settings)
+        if step.number:
+            process.count.see(event)
+            process.losses.see(step, process.count.steps)
+        self.run.attempts[process.attempt].job_step.see_step(rank, process.count, event)
+        return step
+
     def _table(self, event: Event) -> Table:
         """Replicas describe the same parameters, and a thousand ranks can share one table."""
         # Several times faster than JSON. Its version 2 gives equal values equal bytes.
@@ -106,8 +116,11 @@ class Roster:
         return self._tables[key]
 
     def review(self, now: float) -> None:
-        """Decide whether the run is over, once all that was written has been seen."""
+        """Once all that was written has been seen: where attempts began, and if the run is over."""
         run, latest = self.run, set(self.run.latest_launch)
+        counts = [attempt.job_step for _, attempt in sorted(run.attempts.items())]
+        for index, count in enumerate(counts):
+            count.place(counts[:index])
         supervisors = (n.supervisor for n in latest if n.supervisor and not n.has_vanished)
         if any(not (one.ended or _is_gone(one, now)) for one in supervisors):
             run.over = False

@@ -4,8 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracker.detectors.final_loss import Losses
+from tracker.detectors.job_steps import JobSteps
 from tracker.logs.reader import Event
 from tracker.logs.records import Step, Table
+from tracker.logs.step_count import StepCount
 
 # Logs that are shipped every few seconds are late after this long.
 LATE_S = 20.0
@@ -83,6 +86,8 @@ class Process:
     table: Table = field(default_factory=Table)
     settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     last_step: Step | None = None
+    count: StepCount = field(default_factory=StepCount)
+    losses: Losses = field(default_factory=Losses)
     # It wrote `exit` or `handover`, or the supervisor saw it end. A signal n gives the code -n.
     ended: bool = False
     exit_code: int | None = None
@@ -136,10 +141,7 @@ class RunState:
     @property
     def last_to_train(self) -> "Attempt":
         """A driver may start its workers once more, only to test or predict."""
-        return max(
-            self.attempts.values(),
-            key=lambda attempt: (any(p.steps for p in attempt.ranks.values()), attempt.number),
-        )
+        return max(self.attempts.values(), key=lambda one: (one.has_trained, one.number))
 
 
 @dataclass(eq=False)
@@ -149,6 +151,8 @@ class Attempt:
     world_size: int = 1
     ranks: dict[int, Process] = field(default_factory=dict)
     is_mixed: bool = False  # two nodes gave the same rank, so they ran different jobs
+    # Call it with a rank's own number for a step, for the number that people read.
+    job_step: JobSteps = field(default_factory=JobSteps)
 
     @property
     def nodes(self) -> list[Node]:
@@ -168,12 +172,9 @@ class Attempt:
         launches = [node.launch for node in self.nodes if node.supervisor]
         return bool(launches) and max(launches) < max(n.launch for n in self.run.latest_launch)
 
-    def job_step(self, step: int) -> int:
-        """The job's own count at a step of this attempt's ranks."""
-        for _, process in sorted(self.ranks.items()):
-            if process.last_step and "job_step" in process.last_step.event:
-                return step + int(process.last_step.event["job_step"]) - process.steps
-        return step
+    @property
+    def has_trained(self) -> bool:
+        return any(process.steps for process in self.ranks.values())
 
     @property
     def kill(self) -> Event | None:

@@ -28,7 +28,7 @@ CAUSES: dict[Kind, tuple[Kind, ...]] = {
     Kind.LOSS_SPIKE: (Kind.STALE_CHECKPOINT,),
 }
 _MOST_STEPS_LATER = 2
-_STOPS = (Kind.HANG, Kind.COLLECTIVE_MISMATCH, Kind.CRASH)
+STOPS = (Kind.HANG, Kind.COLLECTIVE_MISMATCH, Kind.CRASH)
 
 
 def tell(findings: Sequence[Finding], over: bool) -> list[Finding]:
@@ -71,15 +71,15 @@ def _explains(cause: Finding, effect: Finding) -> bool:
         absent_rank_died = not (timed_out or set(cause.ranks).isdisjoint(effect.ranks))
         return absent_rank_died == (cause.kind is Kind.CRASH)
     if cause.step is None or effect.step is None:
-        return cause.kind in _STOPS
+        return cause.kind in STOPS
     # Ranks that stop have not all come equally far.
-    earliest = -1 if effect.kind in _STOPS else 0
+    earliest = -1 if effect.kind in STOPS else 0
     return earliest <= effect.step - cause.step <= _MOST_STEPS_LATER
 
 
 def _with_stops(findings: Sequence[Finding], over: bool) -> Iterator[Finding]:
     """Tells a disagreement on an overflow together with the collective that it left waiting."""
-    stops = [finding for finding in findings if finding.kind in _STOPS and not finding.resolved]
+    stops = [finding for finding in findings if finding.kind in STOPS and not finding.resolved]
     for finding in findings:
         if finding.kind is not Kind.OVERFLOW_DISAGREEMENT:
             yield finding

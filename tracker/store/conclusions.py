@@ -11,7 +11,7 @@ from tracker.findings import Severity
 from tracker.store.ledger import digest
 from tracker.store.loader import Row
 
-TABLES = ("runs", "ranks", "findings", "coverage", "assessments")
+TABLES = ("runs", "attempts", "ranks", "findings", "coverage", "assessments")
 
 
 class Conclusions:
@@ -36,6 +36,8 @@ class Conclusions:
         yield "runs", facts | plain["description"] | counts
         yield "coverage", run | plain["coverage"]
         yield "assessments", run | {"json": base64.b64encode(zlib.compress(self._whole)).decode()}
+        for attempt, start in plain["starts"]:
+            yield "attempts", run | {"attempt": attempt, "start": start}
         for member in plain["members"]:
             yield "ranks", run | member
         for position, finding in enumerate(plain["findings"], 1):

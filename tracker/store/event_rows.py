@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracker.logs.reader import Event
+from tracker.logs.step_count import Holdings, StepCount, holdings, model_name
 from tracker.store.ledger import digest
 from tracker.store.loader import Loader, Row
 
@@ -30,7 +31,7 @@ _FREQUENT = frozenset(
 )
 _ENVELOPE = ("type", "time")
 _PER_TENSOR = ("tensors", "untouched")  # of a checkpoint, on every rank
-_STEP_FIELDS = ("step", "job_step", "loss", "grad_norm", "overflow", "lr", "scale", "seconds")
+_STEP_FIELDS = ("step", "loss", "grad_norm", "overflow", "lr", "scale", "seconds")
 _PARAMETER_FIELDS = ("model", "shape", "dtype", "module", "optimizer", "full_shape", "offset")
 _MOST_REMEMBERED = 500_000
 
@@ -50,6 +51,14 @@ class Cursor:
     width: int = 0  # how many they are
     tables: int = 0  # `parameters` events so far
     lines: int = 0  # console lines so far
+    saves: int = 0  # `saved` and `renamed` events so far
+    count: dict[str, Any] = field(default_factory=dict)  # the fields of its `StepCount`
+    holdings: Holdings = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("count", "holdings"):  # DuckDB gives JSON as text
+            if not isinstance(stored := getattr(self, name), dict):
+                setattr(self, name, json.loads(stored or "{}"))
 
 
 @dataclass
@@ -60,7 +69,8 @@ class Known:
     # Forgetting a list is harmless: it is stored again under a new number.
     lists: dict[str, int] = field(default_factory=dict)
     next_list: int = 0
-    last_table: tuple[list[Row], str] | None = None  # comparing is cheaper than a digest
+    # With its digest and its holdings: comparing is cheaper than working them out.
+    last_table: tuple[list[Row], str, Holdings] | None = None
 
 
 class EventRows:
@@ -68,6 +78,8 @@ class EventRows:
         self._cursor = cursor
         self._known = known
         self._loader = loader
+        self._count = StepCount(**cursor.count)
+        cursor.count = vars(self._count)  # the same dict, so the cursor stays current
 
     def see(self, event: Event) -> None:
         kind = str(event["type"])
@@ -95,8 +107,9 @@ class EventRows:
     def parameters(self, event: Event) -> None:
         cursor, known, rows = self._cursor, self._known, event["rows"]
         if not known.last_table or known.last_table[0] != rows:
-            known.last_table = rows, digest(json.dumps(rows).encode())
-        cursor.names, cursor.width = known.last_table[1], len(rows)
+            held = holdings((row.get("optimizer"), row["model"], row["name"]) for row in rows)
+            known.last_table = rows, digest(json.dumps(rows).encode()), held
+        (_, cursor.names, cursor.holdings), cursor.width = known.last_table, len(rows)
         cursor.tables += 1
         self._add("parameter_tables", event, {"version": cursor.tables, "names": cursor.names})
         if cursor.names in known.names:
@@ -112,6 +125,10 @@ class EventRows:
 
     def step(self, event: Event) -> None:
         row = _only(event, "digest", *_STEP_FIELDS)
+        if event["step"]:
+            self._count.see(event)
+            row["model"] = model_name(self._cursor.holdings, event.get("optimizers", (0,)))
+        row["attempt_step"] = self._count.steps
         with contextlib.suppress(KeyError, TypeError, ValueError, struct.error):
             row["list"] = self._checksum_list(event)
         self._add("steps", event, row)
@@ -139,7 +156,11 @@ class EventRows:
         return known.lists[content]
 
     def metrics(self, event: Event) -> None:
-        self._values("metrics", event, _only(event, "step", "train_step", "source"))
+        shared = _only(event, "step", "train_step", "source") | self._at(event.get("train_step"))
+        self._values("metrics", event, shared)
+
+    def _at(self, update: Any) -> Row:
+        return {"attempt_step": self._count.at(update)} if isinstance(update, int) else {}
 
     def system(self, event: Event) -> None:
         process = {"host": self._cursor.host, "pid": event.get("pid", self._cursor.pid)}
@@ -151,21 +172,26 @@ class EventRows:
 
     def collectives(self, event: Event) -> None:
         for entry in event["entries"]:
-            row = _only(entry, "step", "seq", "op", "peer")
+            row = _only(entry, "step", "seq", "op", "peer") | self._at(entry.get("step"))
             self._add("collectives", event, row | {"process_group": entry.get("group")})
 
     def console(self, event: Event) -> None:
-        shared = _only(event, "stream", "train_step")
+        shared = _only(event, "stream", "train_step") | self._at(event.get("train_step"))
         for line in event["lines"]:
             self._cursor.lines += 1
             self._add("console", event, {"number": self._cursor.lines, "line": line, **shared})
 
     def media(self, event: Event) -> None:
         row = _only(event, "step", "train_step", "key", "kind")
-        self._add("media", event, row | {"data": _without(event, *_ENVELOPE, *row)})
+        data = _without(event, *_ENVELOPE, *row)
+        self._add("media", event, row | {"data": data} | self._at(event.get("train_step")))
 
     def saved(self, event: Event) -> None:
-        self._add("checkpoints", event, _only(event, "step", "path", "bytes"))
+        row = _only(event, "step", "path", "bytes") | self._at(event.get("step"))
+        if event["type"] == "renamed":
+            row["renamed_to"] = event["to"]
+        self._cursor.saves += 1
+        self._add("checkpoints", event, row | {"number": self._cursor.saves})
 
 
 _HANDLERS: dict[str, Callable[[EventRows, Event], None]] = {
@@ -179,6 +205,7 @@ _HANDLERS: dict[str, Callable[[EventRows, Event], None]] = {
     "console": EventRows.console,
     "media": EventRows.media,
     "saved": EventRows.saved,
+    "renamed": EventRows.saved,
 }
 
 

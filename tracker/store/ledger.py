@@ -11,7 +11,7 @@ from tracker.logs.folder import LogFile, RunFolder
 from tracker.store.connection import Connection
 
 # Alembic's, oldest first. Listed here so that opening a current store need not import Alembic.
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 
 # An ended run whose files have been still for this long changes only by getting a new log.
 _SETTLES_AFTER = 60.0

@@ -9,6 +9,13 @@ class Recipe:
     sql: str
 
 
+_LATEST_LOSSES = """\
+WITH losses AS (
+    FROM steps WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs) AND loss IS NOT NULL
+    -- Of several models, as in a GAN, the one that was updated last.
+    QUALIFY model IS NOT DISTINCT FROM last(model ORDER BY attempt, step) OVER (PARTITION BY rank)
+)"""
+
 RECIPES = (
     Recipe(
         "The best run for each config, whatever its seed",
@@ -22,34 +29,26 @@ GROUP BY ALL ORDER BY loss""",
     Recipe(
         "The first step at which ranks differed, in runs where each holds the whole model",
         """\
-SELECT run_id, attempt, min(step) AS step
-FROM (
-    SELECT run_id, attempt, step FROM model_checksums
-    WHERE run_id NOT IN (SELECT run_id FROM layout WHERE role <> 'copy')
-    GROUP BY ALL HAVING min(digest) <> max(digest)
-)
+SELECT run_id, attempt, min(job_step) AS step FROM findings
+WHERE kind = 'replica_desync' AND severity <> 'info'
+    AND run_id NOT IN (SELECT run_id FROM layout WHERE role = 'shard')
 GROUP BY ALL ORDER BY ALL""",
     ),
     Recipe(
         "The parameters whose copies differed first in the latest run, under any layout",
         """\
-WITH copies AS (
-    SELECT run_id, attempt, model, parameter, ranks[1] AS first_rank, unnest(ranks) AS rank
-    FROM (SELECT *, unnest(groups) AS ranks FROM layout WHERE role = 'copy')
-    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
-)
-SELECT attempt, model, parameter, min(step) AS step
+SELECT attempt, model, parameter, min(job_step) AS step
 FROM (
-    SELECT attempt, model, parameter, step, first_rank
-    FROM checksums JOIN copies USING (run_id, attempt, model, parameter, rank)
-    GROUP BY ALL HAVING min(digest) <> max(digest)
-)
+    SELECT run_id, attempt, job_step, unnest(parameters) AS parameter FROM findings
+    WHERE kind IN ('replica_desync', 'tied_weight_desync') AND severity <> 'info'
+) JOIN layout USING (run_id, attempt, parameter)
+WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
 GROUP BY ALL ORDER BY step, parameter""",
     ),
     Recipe(
         "Overflows per rank",
         """\
-SELECT run_id, rank, count(*) AS overflows, min(step) AS first_step
+SELECT run_id, rank, count(*) AS overflows, min(job_step) AS first_step
 FROM steps WHERE overflow
 GROUP BY ALL ORDER BY overflows DESC, run_id, rank""",
     ),
@@ -64,34 +63,31 @@ GROUP BY host ORDER BY findings DESC, host""",
     Recipe(
         "The root cause in each run that has one",
         """\
-SELECT name, kind, step, ranks, findings.summary
+SELECT name, kind, job_step AS step, ranks, findings.summary
 FROM findings JOIN runs USING (run_id)
 WHERE position = 1 AND severity <> 'info'
 ORDER BY started_at DESC""",
     ),
     Recipe(
         "The latest run's loss, with its spread over ranks",
-        """\
-SELECT attempt, step, avg(loss) AS mean, min(loss) AS low, max(loss) AS high
-FROM steps
-WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
+        f"""\
+{_LATEST_LOSSES}
+SELECT attempt, job_step AS step, avg(loss) AS mean, min(loss) AS low, max(loss) AS high
+FROM losses
 GROUP BY ALL ORDER BY attempt, step""",
     ),
     Recipe(
         "The latest run's loss as one curve across its restarts",
-        """\
+        f"""\
+{_LATEST_LOSSES}
 SELECT job_step, arg_max(loss, attempt) AS loss
-FROM (
-    SELECT attempt, coalesce(job_step, step) AS job_step, avg(loss) AS loss FROM steps
-    WHERE run_id = (SELECT arg_max(run_id, started_at) FROM runs)
-    GROUP BY ALL
-)
+FROM (SELECT attempt, job_step, avg(loss) AS loss FROM losses GROUP BY ALL)
 GROUP BY job_step ORDER BY job_step""",
     ),
     Recipe(
         "Where the loss first stopped being finite",
         """\
-SELECT run_id, attempt, rank, min(step) AS step
+SELECT run_id, attempt, rank, min(job_step) AS step
 FROM steps WHERE NOT isfinite(loss)
 GROUP BY ALL ORDER BY run_id, attempt, step, rank""",
     ),

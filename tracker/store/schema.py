@@ -60,6 +60,9 @@ LOGS = _table(
     width=Integer,
     tables=Integer,
     lines=BigInteger,
+    saves=BigInteger,
+    count=JSON,
+    holdings=JSON,
 )
 # What a run's ranks share; see `event_rows.Known`.
 SHARED = _table("shared", run_id=String, names=ARRAY(String), lists=BigInteger)
@@ -102,7 +105,10 @@ RANKS = _table(
     device=String,
     steps=BigInteger,
     exit_code=Integer,
+    job_step=BigInteger,
 )
+# The job's steps before each attempt. A row's `job_step` is that plus its `attempt_step`.
+ATTEMPTS = _table("attempts", run_id=String, attempt=Integer, start=BigInteger)
 FINDINGS = _table(
     "findings",
     run_id=String,
@@ -120,6 +126,7 @@ FINDINGS = _table(
     evidence=JSON,
     resolved=Boolean,
     caused_by=String,
+    superseded=Boolean,
 )
 COVERAGE = _table(
     "coverage",
@@ -147,7 +154,6 @@ STEPS = _table(
     "steps",
     **_PROCESS,
     step=BigInteger,
-    job_step=BigInteger,
     time=DateTime,
     seconds=Double,
     loss=Double,
@@ -157,6 +163,8 @@ STEPS = _table(
     lr=Double,
     digest=String,
     list=BigInteger,
+    attempt_step=BigInteger,
+    model=String,
 )
 # A step's checksums, once for all the ranks that agree on them.
 CHECKSUM_LISTS = _table(
@@ -196,6 +204,7 @@ COLLECTIVES = _table(
     seq=BigInteger,
     op=String,
     peer=Integer,
+    attempt_step=BigInteger,
 )
 METRICS = _table(
     "metrics",
@@ -206,6 +215,7 @@ METRICS = _table(
     key=String,
     value=Double,
     source=String,
+    attempt_step=BigInteger,
 )
 MEDIA = _table(
     "media",
@@ -216,6 +226,7 @@ MEDIA = _table(
     key=String,
     kind=String,
     data=JSON,
+    attempt_step=BigInteger,
 )
 CONSOLE = _table(
     "console",
@@ -225,11 +236,21 @@ CONSOLE = _table(
     number=BigInteger,
     stream=String,
     line=String,
+    attempt_step=BigInteger,
 )
 SYSTEM = _table(
     "system", **_PROCESS, host=String, pid=BigInteger, time=DateTime, key=String, value=Double
 )
+# Each save, and each rename of one. `number` orders those of a process.
 CHECKPOINTS = _table(
-    "checkpoints", **_PROCESS, step=BigInteger, time=DateTime, path=String, bytes=BigInteger
+    "checkpoints",
+    **_PROCESS,
+    step=BigInteger,
+    time=DateTime,
+    path=String,
+    bytes=BigInteger,
+    attempt_step=BigInteger,
+    number=BigInteger,
+    renamed_to=String,
 )
 EVENTS = _table("events", **_PROCESS, time=DateTime, type=String, data=JSON)

@@ -18,8 +18,8 @@ RUNS = View(
         Column("exit_code", "INTEGER", "The job's; -n for signal n."),
         Column("attempts", "INTEGER", "How often the job started."),
         Column("world_size", "INTEGER", "Ranks in the last attempt."),
-        Column("steps", "BIGINT", "Steps in the last attempt."),
-        Column("final_loss", "DOUBLE", "The loss at the end of the last attempt."),
+        Column("steps", "BIGINT", "The step that the job has reached, over all of its attempts."),
+        Column("final_loss", "DOUBLE", "The loss at the end: a mean over the last epoch or steps."),
         Column("layout", "VARCHAR", "The parallel strategy, such as dp2 × tp2."),
         Column("errors", "INTEGER", "Unresolved findings of severity error."),
         Column("warnings", "INTEGER", "Unresolved findings of severity warning."),
@@ -42,8 +42,9 @@ RANKS = View(
         Column("host", "VARCHAR", "The machine that it ran on."),
         Column("pid", "BIGINT", "Its process id there."),
         Column("device", "VARCHAR", "Where its parameters are, such as cuda:3."),
-        Column("steps", "BIGINT", "The steps that it completed."),
+        Column("steps", "BIGINT", "The updates that it completed itself."),
         Column("exit_code", "INTEGER", "-n for signal n; null while it runs, or if unknown."),
+        Column("job_step", "BIGINT", "The step that it reached, by the job's own count."),
     ),
 )
 
@@ -58,15 +59,18 @@ FINDINGS = View(
         Column("position", "INTEGER", "Its place in the run's list; 1 is the root cause."),
         Column("kind", "VARCHAR", "Such as replica_desync or hang."),
         Column("severity", "VARCHAR", "error, warning or info."),
-        Column("step", "BIGINT", "The first step affected."),
-        Column("job_step", "BIGINT", "That step by the job's own count."),
+        Column("step", "BIGINT", "The first step affected; joins `steps.step`."),
+        Column("job_step", "BIGINT", "That step by the job's own count, as in `summary`."),
         Column("ranks", "INTEGER[]", "The ranks at fault."),
         Column("parameters", "VARCHAR[]", "The parameters affected."),
         Column("summary", "VARCHAR", "What happened."),
         Column("advice", "VARCHAR", "What to do."),
         Column("evidence", "JSON", "What it rests on."),
-        Column("resolved", "BOOLEAN", "Whether it has passed, as a stall can."),
+        Column(
+            "resolved", "BOOLEAN", "Whether it has passed, as a stall or a restarted crash has."
+        ),
         Column("caused_by", "VARCHAR", "The id of the finding that it follows from."),
+        Column("superseded", "BOOLEAN", "Whether the job has been started again since."),
     ),
 )
 

@@ -3,17 +3,20 @@
 from dataclasses import replace
 
 from tracker.store.view import Column, View
-from tracker.store.views.keys import ATTEMPT, PROCESS, RANK, RUN, TIME
+from tracker.store.views.keys import ATTEMPT, JOB_STEP, PROCESS, RANK, RUN, TIME, placed
 
 _STEP = Column("step", "BIGINT", "The step that the caller gave.")
 _TRAIN_STEP = Column("train_step", "BIGINT", "The rank's step at the time; joins `steps.step`.")
+_JOB_STEP = replace(
+    JOB_STEP, description="`train_step` by the job's own count; null for an import."
+)
 _KEY = Column("key", "VARCHAR", "The name that it was logged under.")
 _VALUE = Column("value", "DOUBLE", "NaN and the infinities are kept.")
 
 METRICS = View(
     "metrics",
     "A row per logged value.",
-    "internal.all_metrics",
+    placed("internal.all_metrics"),
     (
         *PROCESS,
         _STEP,
@@ -22,13 +25,14 @@ METRICS = View(
         _KEY,
         _VALUE,
         Column("source", "VARCHAR", "tracker, tensorboard, wandb or import."),
+        _JOB_STEP,
     ),
 )
 
 MEDIA = View(
     "media",
     "A row per logged histogram, image or text.",
-    "internal.all_media",
+    placed("internal.all_media"),
     (
         *PROCESS,
         _STEP,
@@ -37,13 +41,14 @@ MEDIA = View(
         _KEY,
         Column("kind", "VARCHAR", "histogram, image or text."),
         Column("data", "JSON", "`edges` and `counts`; `file` and `caption`; or `text`."),
+        _JOB_STEP,
     ),
 )
 
 CONSOLE = View(
     "console",
     "A row per line that a process printed.",
-    "internal.all_console",
+    placed("internal.all_console"),
     (
         *PROCESS,
         TIME,
@@ -51,6 +56,7 @@ CONSOLE = View(
         Column("number", "BIGINT", "Orders the lines of one process, from 1."),
         Column("stream", "VARCHAR", "stdout or stderr."),
         Column("line", "VARCHAR", "The text."),
+        _JOB_STEP,
     ),
 )
 
@@ -81,13 +87,30 @@ SYSTEM = View(
 CHECKPOINTS = View(
     "checkpoints",
     "A row per checkpoint saved.",
-    "internal.all_checkpoints",
+    # A rename belongs to the last save before it under that name and at that step.
+    placed("""(
+        SELECT *, arg_max(renamed_to, number) OVER (
+            PARTITION BY run_id, attempt, rank, step, path, saves) AS last_path
+        FROM (
+            SELECT *, count(*) FILTER (renamed_to IS NULL) OVER (
+                PARTITION BY run_id, attempt, rank, step, path ORDER BY number) AS saves
+            FROM internal.all_checkpoints
+        )
+    ) AS saved""")
+    + " WHERE renamed_to IS NULL",
     (
         *PROCESS,
-        Column("step", "BIGINT", "The steps completed before it."),
+        replace(JOB_STEP, name="step", description="The job's steps completed before it."),
         TIME,
-        Column("path", "VARCHAR", "Where it was saved."),
+        Column(
+            "path",
+            "VARCHAR",
+            "Where it was saved, or the script then moved it.",
+            "coalesce(last_path, path)",
+        ),
         Column("bytes", "BIGINT", "Its size."),
+        replace(_TRAIN_STEP, expression="saved.step"),
+        replace(JOB_STEP, description="The same as `step`."),
     ),
 )
 

@@ -1,18 +1,20 @@
 """Views of what the probe sees of training."""
 
 from tracker.store.view import Column, View
-from tracker.store.views.keys import MODEL, PARAMETER, PROCESS, TIME
+from tracker.store.views.keys import JOB_STEP, MODEL, PARAMETER, PROCESS, TIME, placed
 
-_STEP_OR_START = Column("step", "BIGINT", "The weights are those after it; 0 is the start.")
+_STEP_OR_START = Column(
+    "step", "BIGINT", "As in `steps`; the weights are those after it, and 0 is the start."
+)
 
 STEPS = View(
     "steps",
-    "A row per rank and step.",
-    "internal.all_steps WHERE step > 0",
+    "A row per rank and update. Models that take turns, as in a GAN, share a `job_step`.",
+    placed("internal.all_steps") + " WHERE step > 0",
     (
         *PROCESS,
-        Column("step", "BIGINT", "The rank's updates, applied or skipped, counted from 1."),
-        Column("job_step", "BIGINT", "The job's own count, which a resume carries on."),
+        Column("step", "BIGINT", "The rank's updates, applied or skipped, from 1 in each attempt."),
+        JOB_STEP,
         TIME,
         Column("step_time", "DOUBLE", "Seconds since the step before.", "seconds"),
         Column("loss", "DOUBLE", "Unscaled, summed over the step's backward passes."),
@@ -20,6 +22,7 @@ STEPS = View(
         Column("overflow", "BOOLEAN", "Whether the gradient scaler skipped it; null without one."),
         Column("loss_scale", "DOUBLE", "The gradient scaler's scale.", "scale"),
         Column("lr", "DOUBLE", "The first parameter group's learning rate."),
+        Column("model", "VARCHAR", "The model that it updated, or that model's part."),
     ),
 )
 
@@ -27,7 +30,8 @@ CHECKSUMS = View(
     "checksums",
     "A row per rank, recorded step and parameter.",
     # Unnested before the join, so that a filter on the parameter runs once for all replicas.
-    """(SELECT run_id, attempt, rank, step, list FROM internal.all_steps)
+    placed("(SELECT run_id, attempt, rank, step, attempt_step, list FROM internal.all_steps)")
+    + """
     JOIN (
         SELECT run_id, step, list, model, parameter, bits, norm
         FROM (
@@ -43,14 +47,15 @@ CHECKSUMS = View(
         PARAMETER,
         Column("digest", "VARCHAR", "Of the rank's shard, exact.", "printf('%016x', bits)"),
         Column("norm", "DOUBLE", "The L2 norm of the rank's shard.", "norm::DOUBLE"),
+        JOB_STEP,
     ),
 )
 
 MODEL_CHECKSUMS = View(
     "model_checksums",
     "A row per rank and step, even where `checksums` is thinned. The fast way to compare ranks.",
-    "internal.all_steps WHERE digest IS NOT NULL",
-    (*PROCESS, _STEP_OR_START, Column("digest", "VARCHAR", "Of all the rank's weights.")),
+    placed("internal.all_steps") + " WHERE digest IS NOT NULL",
+    (*PROCESS, _STEP_OR_START, Column("digest", "VARCHAR", "Of all the rank's weights."), JOB_STEP),
 )
 
 PARAMETERS = View(
@@ -78,7 +83,7 @@ PARAMETERS = View(
 COLLECTIVES = View(
     "collectives",
     "A row per recorded collective: of the first steps, and before a stall, an error or an exit.",
-    "internal.all_collectives",
+    placed("internal.all_collectives"),
     (
         *PROCESS,
         Column("step", "BIGINT", "The step that it was called in."),
@@ -86,5 +91,6 @@ COLLECTIVES = View(
         Column("seq", "BIGINT", "Its number in that group."),
         Column("op", "VARCHAR", "Such as all_reduce or send."),
         Column("peer", "INTEGER", "The other global rank of a send or a receive."),
+        JOB_STEP,
     ),
 )
