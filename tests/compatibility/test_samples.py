@@ -13,6 +13,8 @@ from tracker.store.ledger import REVISIONS
 
 # Derived wording may improve. Views and findings may also gain columns and fields.
 PROSE = {"summary", "advice", "evidence", "reason", "not_checked"}
+# Results that a release got wrong, by view and run. What is derived from logs must be right now.
+CORRECTED = {("runs", "48c09a8425"): {"steps": 2, "final_loss": 0.25}}
 
 each_sample = pytest.mark.parametrize("sample", sorted(SAMPLES.iterdir()), ids=lambda p: p.name)
 
@@ -26,10 +28,11 @@ def assert_same(rows, expected, prose, what):
     assert spelled(rows) == spelled(expected), what
 
 
-def assert_same_views(cli, home, *options):
+def assert_same_views(cli, home, *options, corrected=CORRECTED):
     views = json.loads((home / "answers.json").read_text())["views"]
     for view, expected in views.items():
         assert expected, view
+        expected = [row | corrected.get((view, row["run_id"]), {}) for row in expected]
         answer = cli.here("sql", "--format=json", *options, f"FROM {view}").stdout
         assert_same(json.loads(answer), expected, set() if view == "runs" else PROSE, view)
 
@@ -59,7 +62,7 @@ def test_a_sample_gives_the_same_rows_and_findings(cli, data, unpack, sample, ke
 @each_sample
 def test_a_samples_history_is_queried_where_it_lies(cli, unpack, sample):
     home = unpack(sample)
-    assert_same_views(cli, home, "--history", str(home / "history"))
+    assert_same_views(cli, home, "--history", str(home / "history"), corrected={})
 
 
 def test_the_present_formats_have_a_sample():

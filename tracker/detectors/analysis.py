@@ -154,6 +154,7 @@ class Analysis:
             coverage=coverage,
             findings=findings,
             placements=tuple(row for one in inspections for row in one.layout.placements()),
+            compared=tuple(row for one in inspections for row in one.layout.compared()),
             members=tuple(self._member(process) for process in members if process.role != "import"),
         )
         if (logged := self._logged) is None:
