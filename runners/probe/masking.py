@@ -1,143 +1,265 @@
-"""Takes tokens and passwords out of commands, URLs and configs before they are stored."""
+"""Takes tokens and passwords out of whatever is stored.
+
+A secret is known by its form (`hf_…`), its place (a URL's login), the name that it is given under,
+or because this process has met it under such a name before.
+"""
 
 from __future__ import annotations
 
-import functools
+import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .secret_names import (
+    STEMS,
+    holds_only_secrets,
+    is_generated,
+    is_password,
+    is_secret,
+    may_hold_secret,
+)
+
 MASK = "***"
 
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SECRET_WORDS = {
-    *("passphrase", "secret", "secrets", "credential", "credentials", "authorization", "auth"),
-    *("webhook", "dsn", "cookie", "sas"),
+# The fields of each event that hold the job's or a person's own words.
+_SETTINGS = ("name", "project", "group", "tags", "add_tags", "remove_tags", "command", "config")
+_PRINTED = {
+    "run": ("notes", "summary", "provenance"),
+    "update": ("notes", "summary", "provenance"),
+    "console": ("lines",),
+    "media": ("text", "caption"),
+    "exception": ("message", "traceback"),
+    "stall": ("stack", "handling"),
+    "instrument_failed": ("reason", "traceback"),
+    "warning": ("message",),
+    "saved": ("path",),
+    "loaded": ("path",),
 }
-_KINDS_OF_KEY = {
-    *("api", "access", "secret", "private", "auth", "account", "license", "encryption", "signing"),
-    *("subscription", "wandb", "comet", "neptune", "clearml", "hf", "openai", "anthropic", "aws"),
-}
-_KINDS_OF_PASS = {"db", "database", "mysql", "redis", "smtp", "ftp", "proxy", "user", "admin"}
-_RUN_TOGETHER = re.compile(rf"\w*passw(?:or)?ds?|(?:{'|'.join(_KINDS_OF_KEY)})(?:key|token)")
-# To a language model a token is a piece of text: `pad_token` and `max_token` are no secrets.
-_TEXT_TOKENS = {
-    *("pad", "eos", "bos", "unk", "sep", "cls", "mask", "start", "end", "stop", "special", "class"),
-    *("max", "min", "num", "per", "first", "last", "next", "image", "video", "audio", "prefix"),
-    *("suffix", "eot", "eod", "blank", "padding", "placeholder", "initializer", "delimiter"),
-}
+
+# A job may print at every step, so each slow pattern runs only on text that a quick test lets by.
+_LONG_WORD = re.compile(r"[\w-]{15}|-----")
+_BEFORE_A_PREFIX = ("bearer", "authorization", "hooks", "telegram", "sig", "wandb login")
 _ISSUED = re.compile(
     r"""(?<![A-Za-z0-9])(?:
-        hf_[A-Za-z0-9]{20,} | gh[pousr]_[A-Za-z0-9]{20,} | github_pat_\w{20,} | glpat-[\w-]{16,}
-      | sk-(?:proj|ant)-[\w-]{16,} | sk-[A-Za-z0-9]{20,} | xox[abeprs]-[\w-]{10,}
-      | (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{30,} | wandb_v1_\w{20,}
+        (?:hf|api_org|gh[pousr]|gsk|r8|npm|[sr]k_live)_[A-Za-z0-9]{20,} | github_pat_\w{20,}
+      | glpat-[\w-]{16,} | sk-(?:proj|ant|or|svcacct|admin)-[\w-]{16,} | sk-[A-Za-z0-9]{20,}
+      | xox[abeprs]-[\w-]{10,} | (?:nvapi|pypi|xai)-(?=[\w-]{0,40}[A-Z])[\w-]{40,}
+      | (?:AKIA|ASIA)[A-Z0-9]{16} | (?:AIza|ya29\.)[\w-]{30,} | wandb_v1_\w{20,} | dapi[0-9a-f]{32}
       | (?<!-)eyJ[\w-]{8,2000}\.eyJ[\w-]{8,}\.[\w-]{8,}
       | -----BEGIN[A-Z ]{1,20}PRIVATE\ KEY-----[^-]*(?:-[^-]+)*
     )""",
     re.VERBOSE,
 )
 _AFTER_PREFIX = re.compile(
-    r"""(\bBearer\ + | (?i:authorization):\ *(?:Basic|[Tt]oken)\ + | hooks\.slack\.com/
-      | /api/webhooks/ | [?&](?:sig|[\w-]{0,8}[Ss]ignature)= | \bwandb\ login\ +(?:--\w+\ +)?(?!-)
-    )[\w./+=~%-]{8,}""",
+    r"""(\bBearer\ +(?![a-z]{1,15}\b(?![\w./+=~%-]))
+      | (?i:authorization)["']?:\ *["']?(?:Basic|Bearer|[Tt]oken)\ + | hooks\.slack\.com/
+      | /api/webhooks/ | api\.telegram\.org/bot | [?&](?:sig|[\w-]{0,8}[Ss]ignature)=
+      | \bwandb\ login\ +(?:--\w+\ +)?(?=[\w-]{20})(?!-)
+    )[\w./+=~%:-]{8,}""",
     re.VERBOSE,
 )
 # A password may hold a slash, as one of AWS does; a port followed by a path is none.
-_URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?![0-9]*/)[^\s,\"']{1,256}|[^/\s]+)(?=@)")
+_URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?![0-9]*/)[^\s,\"']{1,256}|[^/\s,\"']+)(?=@)")
 _BARE_KEY = re.compile(r"[0-9a-f]{40}")  # W&B's, which only its place tells from a commit
-_BEFORE_A_BARE_KEY = ("login", "--relogin", "--key")
+_BEFORE_A_BARE_KEY = ("login", "--relogin")
 _SHORTEST_SOUGHT = 8  # a shorter secret could be any word or number
-# The name in `NAME=value`, `--name value`, `"name": value`, and a header's or YAML's `name: value`.
 _NAME = re.compile(
-    r"""(?<![\w.-])(?:([\w.-]+)= | (--[\w.-]+)\ +(?!-) | ([\w.-]+)["']:\ *)
-      | (?:^|[{,"'])[ ]{0,32}([\w.-]+):\ +(?!\w+\ \*\*\*)""",
-    re.VERBOSE | re.MULTILINE,
+    r"""(?<![\w.-])(?:
+        (?P<flag>--[\w.-]+)(?:\ +|["'],\ *)(?!["']?--)  # --name value, and in a printed list
+      | (?P<name>[\w.-]+)(?:
+            (?:["']\]?)?\ {0,32}=\ ?(?!=)               # NAME=value, os.environ["NAME"] = value
+          | ["']:\ *                                    # "name": value
+          | (?P<colon>\ {0,32}:\ +)(?!\w+\ \*\*\*)      # YAML, a header, or a sentence
+          | \ \.{3,}\ +                                 # Megatron's table of arguments
+        )
+    )""",
+    re.VERBOSE,
 )
-_VALUE = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|["']?[^\s&;,"'}]+""")
+_VALUE = re.compile(r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[["'][^]\n]*]|["']?[^\s&;,"'})]+""")
+_REST_OF_LINE = re.compile(r"[^\n,}]+")
+_LONGEST_JUDGED = 200  # characters of a value
+# A traceback shows source lines, in which a value is often an expression.
+_CODE = re.compile(r"(?:self|args|cfg|config|opts?|os)\.\w|[a-z_][a-z_.]*[(\[]|\{")
+
+
+def masked_event(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """An event's fields as a log may hold them."""
+    if kind not in _PRINTED:
+        return fields
+    masked = dict(fields)
+    if kind in ("run", "update"):
+        settings = {field: mask(fields[field]) for field in fields.keys() & _SETTINGS}
+        _known.add(fields.get("config"), settings.get("config"))
+        masked.update(_known.hidden(settings, printed=False))
+    for field in fields.keys() & _PRINTED[kind]:
+        value = fields[field]
+        if field == "text" and is_secret(str(fields.get("key")), value, printed=True):
+            value = MASK
+        is_printed = field != "provenance"
+        masked[field] = _masked(_known.hidden(value, is_printed), is_printed)
+    return masked
 
 
 def mask(value: Any) -> Any:
     """A copy of a string, a command (a list) or a config (a dict), with its secrets as `***`."""
+    return _masked(value, printed=False)
+
+
+def mask_printed(text: str) -> str:
+    """For output that is about to be cut short, which could leave half a secret."""
+    return _masked_text(_known.hidden(text, printed=True), printed=True)
+
+
+def remember(settings: Any) -> None:
+    """Keep the secrets among these out of all later text too: scripts print their settings."""
+    _known.add(settings, mask(settings))
+
+
+class _Known:
+    """The secrets in this process's arguments, environment and settings."""
+
+    def __init__(self) -> None:
+        self._secrets: list[str] = []
+        self._environment: Any = None
+
+    def add(self, settings: Any, masked: Any) -> None:
+        found = {text for text in _taken(settings, masked) if len(text) >= _SHORTEST_SOUGHT}
+        found.discard("password")  # a common one, and the name by which others are found
+        if found:
+            self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
+
+    def hidden(self, value: Any, printed: bool) -> Any:
+        # `load_dotenv` adds to the environment. Comparing the undecoded one takes a microsecond.
+        environment = getattr(os.environ, "_data", os.environ)
+        if environment != self._environment:
+            self._environment = copy = environment.copy()
+            variables = {os.fsdecode(name): os.fsdecode(text) for name, text in copy.items()}
+            remember([variables, getattr(sys, "argv", ())])
+        # Where a password is `postgres`, another setting with that value is still itself.
+        sought = [secret for secret in self._secrets if printed or not secret.isalpha()]
+        return _without(value, sought) if sought else value
+
+
+_known = _Known()
+
+
+def _without(value: Any, secrets: list[str]) -> Any:
     if isinstance(value, str):
-        return _mask_text(value)
-    if isinstance(value, dict):
-        return {
-            key: _hide(item) if _names_secret(str(key)) else mask(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, (list, tuple)):
-        return [_mask_argument(*pair) for pair in zip([None, *value], value)]
+        for secret in secrets:
+            value = value.replace(secret, MASK)
+    elif isinstance(value, dict):
+        return {key: _without(item, secrets) for key, item in value.items()}
+    elif isinstance(value, (list, tuple)):
+        return [_without(item, secrets) for item in value]
     return value
-
-
-def secrets_in(value: Any) -> set[str]:
-    """The texts that `mask` takes out, for whoever has to keep them out of other text too."""
-    return {text for text in _taken(value, mask(value)) if len(text) >= _SHORTEST_SOUGHT}
 
 
 def _taken(value: Any, masked: Any) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _taken(item, masked[key])
+            yield from _taken(item, masked if masked == MASK else masked[key])
     elif isinstance(value, (list, tuple)):
         for index, item in enumerate(value):
             yield from _taken(item, masked if masked == MASK else masked[index])
-    elif isinstance(value, str) and value != masked:
+    elif isinstance(value, str) and value != masked and MASK not in value:
         first, *between, last = masked.split(MASK)
         rest = value[len(first) : len(value) - len(last)]
-        for kept in filter(None, between):
-            secret, _, rest = rest.partition(kept)
+        for kept in [*filter(None, between), None]:
+            secret, _, rest = rest.partition(kept) if kept else (rest, "", "")
             yield secret.strip("\"'")
-        yield rest.strip("\"'")
+            if f"://{secret}@" in value:  # the password may be printed without its user
+                yield secret.partition(":")[2]
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_secret(name: str) -> bool:
-    words: list[str] = ["", "", *(word.lower() for word in _WORDS.findall(name))]
-    before, last = words[-2:]
-    if last == "token":
-        return before not in _TEXT_TOKENS
-    if last in ("key", "keys", "tokens"):
-        return before in _KINDS_OF_KEY
-    if last in ("pass", "pwd"):
-        return before in _KINDS_OF_PASS
-    if _RUN_TOGETHER.fullmatch(last):
-        return True
-    return last in _SECRET_WORDS or (before, last) == ("webhook", "url")
-
-
-def _hide(value: Any) -> Any:
+def _masked(value: Any, printed: bool) -> Any:
+    if isinstance(value, str):
+        return _masked_text(value, printed)
     if isinstance(value, dict):
-        return {key: _hide(item) for key, item in value.items()}
+        return {key: _masked_setting(str(key), item, printed) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        if printed:
+            return [_masked(item, printed) for item in value]
+        return [_masked_argument(*pair) for pair in zip([None, *value], value)]
+    return value
+
+
+def _masked_setting(name: str, value: Any, printed: bool) -> Any:
+    if may_hold_secret(name):
+        if isinstance(value, dict) and holds_only_secrets(name):
+            return _all_masked(value)
+        items = value if isinstance(value, (list, tuple)) else [value]
+        # A logged number is a measurement, whatever it is called.
+        judged = (item for item in items if isinstance(item, str) or not printed)
+        if any(is_secret(name, item, printed) for item in judged):
+            return MASK
+    return _masked(value, printed)
+
+
+def _all_masked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _all_masked(item) for key, item in value.items()}
     return value if value is None or value == "" or isinstance(value, bool) else MASK
 
 
-def _mask_argument(previous: Any, argument: Any) -> Any:
+def _masked_argument(previous: Any, argument: Any) -> Any:
     if not isinstance(argument, str):
         return mask(argument)
-    name, equals, _ = argument.partition("=")
-    if _is_secret_flag(previous) and not argument.startswith("--"):
-        return MASK
-    if isinstance(previous, str) and previous in _BEFORE_A_BARE_KEY and _BARE_KEY.match(argument):
-        return MASK
-    if equals and re.fullmatch(r"[\w.+-]+", name) and _names_secret(name):
+    if isinstance(previous, str) and not argument.startswith("--"):
+        if re.fullmatch(r"--?[\w.-]+", previous) and is_secret(previous, argument):
+            return MASK
+        if previous in _BEFORE_A_BARE_KEY and _BARE_KEY.match(argument):
+            return MASK
+    name, equals, value = argument.partition("=")
+    # In `bash -c "KEY=1 python train.py"` the value ends at the space; after a flag it does not.
+    is_whole = name.startswith("-") or " " not in value or is_password(name)
+    if equals and is_whole and re.fullmatch(r"[\w.+-]+", name) and is_secret(name, value):
         return f"{name}={MASK}"
-    return _mask_text(argument)
+    return _masked_text(argument, printed=False)
 
 
-def _is_secret_flag(argument: Any) -> bool:
-    is_flag = isinstance(argument, str) and re.fullmatch(r"--?[\w.-]+", argument)
-    return bool(is_flag) and _names_secret(argument)
-
-
-def _mask_text(text: str) -> str:
-    text = _AFTER_PREFIX.sub(rf"\1{MASK}", _ISSUED.sub(MASK, text))
-    text = _URL_LOGIN.sub(lambda login: login[0] if login[0] == "git" else MASK, text)
+def _masked_text(text: str, printed: bool) -> str:
+    if _LONG_WORD.search(text):
+        text = _ISSUED.sub(MASK, text)
+    lowered = text.lower()
+    if any(mark in lowered for mark in _BEFORE_A_PREFIX):
+        text = _AFTER_PREFIX.sub(rf"\1{MASK}", text)
+    if "@" in text:
+        text = _URL_LOGIN.sub(_masked_login, text)
+    if not any(mark in lowered for mark in STEMS):
+        return text
     pieces, done = [], 0
-    for name in _NAME.finditer(text):
-        if name.start() >= done and _names_secret(name[name.lastindex or 0]):
-            value = _VALUE.match(text, name.end())
-            if value is not None:
-                pieces += [text[done : value.start()], MASK]
-                done = value.end()
+    for found in _NAME.finditer(text):
+        if found.start() >= done and (end := _end_of_secret(found, printed)):
+            pieces += [text[done : found.end()], MASK]
+            done = end
     return "".join([*pieces, text[done:]])
+
+
+def _masked_login(login: re.Match[str]) -> str:
+    """With no password it is a token over HTTP, and elsewhere a user or Azure's container."""
+    over_http = login.string.endswith(("http://", "https://"), 0, login.start())
+    is_kept = login[0] == "git" or not (":" in login[0] or over_http or is_generated(login[0]))
+    return login[0] if is_kept else MASK
+
+
+def _end_of_secret(found: re.Match[str], printed: bool) -> int | None:
+    """Of the value that follows a name in a text, if it is a secret."""
+    text, name = found.string, found["flag"] or found["name"]
+    start, pattern = found.end(), _VALUE
+    if not may_hold_secret(name):
+        return None
+    if found["colon"]:
+        before = text[max(0, found.start() - 32) : found.start()].rstrip(" ")[-1:]
+        printed = printed or before not in "\n{,\"'"
+        if before in "\n" and is_password(name) and not text.startswith(("'", '"'), start):
+            pattern = _REST_OF_LINE
+    if not (value := pattern.match(text, start, start + _LONGEST_JUDGED)):
+        return None
+    given = value[0].strip("[]\"'") if value[0][1:2] in ("'", '"') else value[0].strip("\"'")
+    if given == MASK or (printed and (_CODE.match(value[0]) or value[0] == name)):
+        return None
+    if not is_secret(name, given, printed and not found["flag"]):
+        return None
+    return (pattern.match(text, start) or value).end()

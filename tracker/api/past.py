@@ -1,10 +1,12 @@
 """What a run that is being resumed had come to."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 
 from tracker.errors import UsageError
 from tracker.logs.description import Description
-from tracker.logs.folder import DataFolder, RunFolder, check_run_id
+from tracker.logs.folder import DataFolder, RunFolder, check_run_id, is_run_id
 from tracker.logs.reader import Event, all_events
 
 
@@ -12,6 +14,15 @@ from tracker.logs.reader import Event, all_events
 class Past:
     description: Description
     next_step: int
+
+
+def stored_id(given: str) -> str:
+    """The id in the data folder. W&B takes ids such as `exp 1`, which are made fit for a path."""
+    if is_run_id(given) or not re.fullmatch(r"[^:;,#?/']+", given):
+        return given
+    readable = "-".join(re.findall(r"[A-Za-z0-9_]+", given))[:100]
+    digest = hashlib.sha256(given.encode(errors="replace")).hexdigest()[:8]
+    return f"{readable}-{digest}".lstrip("-")
 
 
 def find_past(data: DataFolder, run_id: str, resume: object, rank: int | None) -> Past | None:

@@ -27,7 +27,8 @@ _LONGEST_IN_SUMMARY = 200  # characters of logged text
 class Run:
     """Made by `tracker.init`. Without a recording it is disabled, and writes nothing."""
 
-    entity = url = project_url = sweep_id = sweep_url = None  # W&B's server gives these
+    entity: str | None = None
+    url = project_url = sweep_id = sweep_url = None  # W&B's server gives these
     offline = True
 
     def __init__(

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import os
 import re
 import sys
 import time
@@ -17,11 +16,13 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument
+from ..masking import MASK, mask_printed
 
 if TYPE_CHECKING:
     from ..core import Probe
 
 LONGEST_LINE = 4096  # characters
+_LONGEST_READ = LONGEST_LINE + 512  # a secret that the cut would halve is seen whole
 MOST_HELD = 500  # lines, until the process has a log
 BURST_BYTES = 1 << 20
 BYTES_PER_S = 16 << 10
@@ -34,23 +35,32 @@ class Lines:
 
     def __init__(self) -> None:
         self._open = ""
+        self._in_private_key = False
 
     def add(self, text: str) -> list[str]:
         *ended, rest = (self._open + text).split("\n")
         rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
-        self._open = rest.rstrip("\r")[: LONGEST_LINE + 1] + "\r" * rest.endswith("\r")
-        return [_shown(line) for line in ended]
+        self._open = rest.rstrip("\r")[:_LONGEST_READ] + "\r" * rest.endswith("\r")
+        return [self._without_key(_shown(line)) for line in ended]
 
     def end(self) -> list[str]:
         return self.add("\n") if self._open.strip() else []
 
+    def _without_key(self, line: str) -> str:
+        """Only the line that opens a private key tells what the next ones are."""
+        if self._in_private_key and re.fullmatch(r"\s*[A-Za-z0-9+/=]*", line):
+            return line and MASK
+        self._in_private_key = line.endswith("PRIVATE KEY-----") and "-----END" not in line
+        return line
+
 
 def _shown(line: str) -> str:
     line = line.rstrip("\r").rpartition("\r")[2]
-    if len(line) > LONGEST_LINE:
-        line = line[:LONGEST_LINE] + "…"
+    is_long, line = len(line) > LONGEST_LINE, line[:_LONGEST_READ]
     if "\x1b" in line:
         line = re.sub(_STYLES, "", line)
+    if is_long:
+        line = mask_printed(line)[:LONGEST_LINE] + "…"
     return line if line.isascii() else line.encode(errors="replace").decode()
 
 
@@ -95,18 +105,7 @@ class Console(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self._secrets: list[str] | None = None
         self.reset()
-
-    def hide(self, settings: Any = None) -> list[str]:
-        """Scripts print their arguments and config. Returns all that is hidden, longest first."""
-        from ..masking import secrets_in
-
-        known = self._secrets
-        if known is None:
-            known = [*secrets_in(getattr(sys, "argv", [])), *secrets_in(dict(os.environ))]
-        self._secrets = sorted({*known, *secrets_in(settings)}, key=len, reverse=True)
-        return self._secrets
 
     def reset(self) -> None:
         self._lines = {"stdout": Lines(), "stderr": Lines()}
@@ -162,8 +161,7 @@ class Console(Instrument):
 
     def _write(self, name: str, lines: list[str]) -> None:
         if lines:
-            for secret in self.hide() if self._secrets is None else self._secrets:
-                lines = [line.replace(secret, "***") for line in lines]
+            lines = [mask_printed(line) for line in lines]
             self.probe.emit("console", stream=name, train_step=self.probe.completed, lines=lines)
 
     def on_exit(self) -> None:

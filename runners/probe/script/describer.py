@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
-from .console import Console
+from ..masking import masked_event, remember
 from .values import abridged, entries, plain
 
 if TYPE_CHECKING:
@@ -56,15 +56,12 @@ class Describer(Instrument):
 
     def _take(self, changes: dict[str, Any]) -> None:
         """Rank 0 writes at once. The others wait for `flush`, to let it speak first."""
-        from ..masking import mask
-
         given = os.environ.get(GIVEN, "").split(",")
         for field, value in changes.items():
             if field in _DICTS:
                 value = plain(value)
-                if field == "config" and (masked := mask(value)) != value:
-                    self.probe.instrument(Console).hide(value)
-                    value = masked
+                if field == "config" and not self.leads:  # it may print what it never writes
+                    remember(value)
                 self._waiting.setdefault(field, {}).update(value)
             elif field.endswith("_tags"):
                 self._waiting.setdefault(field, []).extend(map(str, value))
@@ -86,7 +83,7 @@ class Describer(Instrument):
         if changes:
             if self.probe.journal.rank is None and (joined_place() or launched_place()):
                 self.probe.take_rank()
-            self.probe.emit("update", **changes)
+            self.probe.emit("update", **masked_event("update", changes))
 
     def claim(self, field: str, keys: Iterable[str]) -> None:
         new = [key for key in keys if (field, key) not in self._claimed]

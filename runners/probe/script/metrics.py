@@ -6,7 +6,9 @@ import functools
 import itertools
 import os
 import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +34,8 @@ class Metrics(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
+        # By thread: to the heartbeat, a job that logs makes progress.
+        self.calls: Counter[int] = Counter()
         self.reset()
 
     def reset(self, alone: bool = False) -> None:
@@ -52,6 +56,7 @@ class Metrics(Instrument):
 
     def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
         """Write the numbers in `data`, and return what is no number."""
+        self.calls[threading.get_ident()] += 1
         numbers: dict[str, Any] = {}
         rest = {}
         for key, value in data.items():
@@ -85,6 +90,7 @@ class Metrics(Instrument):
         return others
 
     def record_media(self, key: str, step: int, fields: dict[str, Any]) -> None:
+        self.calls[threading.get_ident()] += 1
         if not self._placed:
             self._take_place()
         self.probe.emit("media", step=step, train_step=self.probe.completed, key=key, **fields)
