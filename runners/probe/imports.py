@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
+from .like_importlib_bootstrap import surrounded
+
 
 class ImportWatcher:
     """A finder that finds nothing itself, and only follows the real loader."""
@@ -59,12 +61,14 @@ class _Follower:
     def __init__(self, spec: ModuleSpec, imported: Callable[[str], None]) -> None:
         self._spec, self._imported = spec, imported
         self._loader: Any = spec.loader
+        self.exec_module = surrounded(self._loader.exec_module, self._restore, self._executed)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: ModuleType) -> None:
+    def _restore(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
-        self._loader.exec_module(module)
+
+    def _executed(self, _: None, module: ModuleType) -> None:
         if self._spec.name in sys.modules:
             self._imported(self._spec.name)

@@ -26,12 +26,16 @@ class Step:
     optimizer: Any = None
     optimizer_number: int = 0
     held: list[int] = field(default_factory=list)
-    # For `on_gradients`: one for each parameter, or None where they cannot be seen; and whether
+    # For `read_gradients`: one for each parameter, or None where they cannot be seen; and whether
     # an optimizer is about to apply them.
     gradients: list[Any] | None = None
     applied: bool = True
     # How many optimizers have already stepped in this step.
     updates: int = 0
+    # Whether the optimizer has a closure, which computes the gradients within its step.
+    has_closure: bool = False
+    # Whether its event went out before this optimizer stepped, so that new fields are lost.
+    is_written: bool = False
     # The loss scale that the gradients still carry: a tensor, or None when they carry none.
     gradient_scale: Any = None
 
@@ -50,6 +54,15 @@ class Instrument:
     def on_rank(self) -> None:
         """The process has become a rank and has a new log."""
 
+    def on_run(self) -> None:
+        """The process has moved to another run, as for the next trial of a sweep."""
+
+    def on_loaded(self, path: str) -> None:
+        """A checkpoint has been read."""
+
+    def catch_up(self) -> None:
+        """The count of steps is about to be read: record an update that no hook has shown."""
+
     def before_backward(self) -> None:
         """An outermost backward pass begins."""
 
@@ -59,8 +72,20 @@ class Instrument:
     def after_backward(self) -> None:
         """It has ended."""
 
+    def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
+        """`torch.autograd.grad` has returned: each of its inputs, with its gradient."""
+
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         """The parameters are being described: declare what a framework knows of them."""
+
+    def before_step(self, optimizer: Any) -> None:
+        """An optimizer is about to update. The process may yet move to another run."""
+
+    def read_baseline(self, step: Step) -> None:
+        """Put the initial weights into the fields. Write nothing: no update may follow."""
+
+    def read_gradients(self, step: Step) -> None:
+        """Put `step.gradients` into the fields. Write nothing: no update may follow."""
 
     def on_baseline(self, step: Step) -> None:
         """Before the first update: `step.number` is 0, and the fields go into `baseline`."""
@@ -69,7 +94,7 @@ class Instrument:
         """The weights have not yet been touched by `step.optimizer`."""
 
     def on_gradients(self, step: Step) -> None:
-        """The gradients at `step.held` are those that `step.optimizer` applies or skips."""
+        """`step.optimizer` applies or skips the gradients that have just been read."""
 
     def after_update(self, step: Step) -> None:
         """An optimizer has stepped or was skipped. With several, it is called for each."""

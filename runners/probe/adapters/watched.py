@@ -31,6 +31,8 @@ class Watched(Adapter):
 class _Engine(Engine):
     """Its owner has `models` and an `optimizer`, which may be anything."""
 
+    applies_grad = True
+
     def optimizers(self) -> list[Any]:
         optimizer = self.owner.optimizer
         return [optimizer] if isinstance(getattr(optimizer, "param_groups", None), list) else []

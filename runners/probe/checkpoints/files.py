@@ -10,7 +10,6 @@ from typing import Any
 from ..instrument import Instrument
 from .contents import Contents
 from .driver import Driver
-from .resuming import Resuming
 
 _DISTRIBUTED = "torch.distributed.checkpoint"
 
@@ -77,7 +76,7 @@ class Files(Instrument):
 
     def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if (path := _path(f)) is not None and (contents := Contents(obj)).has_weights:
-            self.probe.instrument(Resuming).expected = True
+            self.probe.tell("on_loaded", path)
             fields = {"path": path, "step": self.probe.completed, **contents.describe()}
             self._record("loaded", fields)
 

@@ -27,6 +27,9 @@ class Resuming(Instrument):
         scheduler = torch.optim.lr_scheduler.LRScheduler
         self.probe.wrap(self, scheduler, "__init__", after=self._scheduler_made)
 
+    def on_loaded(self, path: str) -> None:
+        self.expected = True
+
     def _scheduler_made(self, _: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         self._schedulers.append(weakref.ref(scheduler))
 

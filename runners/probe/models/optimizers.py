@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -21,7 +21,11 @@ class Known:
     reference: weakref.ref[Any]
     number: int | None = None
     stepped: bool = False
-    follows: bool = False  # it has stepped after another, with no backward pass between
+    retired: bool = False  # it stepped in an earlier run, and has not in this one
+    leads: int = 0  # steps in which it was the first
+    # By the number of each that has stepped after it, with no backward pass between: the lead at
+    # which that last happened, and how many leads that was after the time before.
+    followers: dict[int, tuple[int, int]] = field(default_factory=dict)
     inner: bool = False  # another optimizer steps it
     outer: bool = False  # it is an engine, which steps others
 
@@ -30,6 +34,7 @@ class Optimizers:
     def __init__(self) -> None:
         self._known: dict[int, Known] = {}
         self._count = 0
+        self._leader: Known | None = None  # the first of the latest step
 
     def __len__(self) -> int:
         return len(self._known)
@@ -49,7 +54,27 @@ class Optimizers:
     def restart(self) -> None:
         self._count = 0
         for known in list(self._known.values()):
-            known.number, known.stepped, known.follows = None, False, False
+            known.number, known.stepped, known.leads, known.followers = None, False, 0, {}
+
+    def retire(self) -> None:
+        for known in list(self._known.values()):
+            known.retired |= known.stepped
+
+    def live(self) -> list[Any]:
+        """Those that may step in their own right."""
+        found = (k.reference() for k in list(self._known.values()) if not (k.inner or k.retired))
+        return [optimizer for optimizer in found if optimizer is not None]
+
+    def note_step(self, optimizer: Any, before: list[int]) -> None:
+        """It has stepped, after these others and with no backward pass since."""
+        known = self.know(optimizer)
+        known.stepped, known.retired = True, False
+        if not before:
+            known.leads += 1
+            self._leader = known
+        elif (leader := self._leader) is not None:
+            last, _ = leader.followers.get(self.number(optimizer), (0, 1))
+            leader.followers[self.number(optimizer)] = leader.leads, leader.leads - last
 
     def in_use(self, stepping: Any) -> list[Any]:
         """The one that is stepping, those that have, then those that wait for their turn.
@@ -59,7 +84,7 @@ class Optimizers:
         used, taken = [stepping], set(map(id, parameters_of(stepping)))
         for known in sorted(self._known.values(), key=lambda known: not known.stepped):
             optimizer = known.reference()
-            if optimizer is None or optimizer is stepping or known.inner:
+            if optimizer is None or optimizer is stepping or known.inner or known.retired:
                 continue
             held = parameters_of(optimizer)
             own = set(map(id, held))
@@ -71,12 +96,19 @@ class Optimizers:
         return sorted(used, key=self.number)
 
     def may_follow(self, stepped: list[int]) -> bool:
-        """Whether another optimizer looks about to step before the next backward pass."""
+        """Whether another optimizer looks about to step before the next backward pass.
+
+        A step that waits for one is lost in a kill, so it waits only where that one is due by its
+        rhythm so far. An update that comes unexpected shows in the next step's checksums.
+        """
+        if (leader := self._leader) is None:
+            return False
         for known in list(self._known.values()):
             optimizer = known.reference()
             if optimizer is None or known.number is None or known.number in stepped:
                 continue
-            if (known.follows or not known.stepped) and any(
+            last, every = leader.followers.get(known.number, (0, 1))
+            if leader.leads == last + every and any(
                 parameter.grad is not None for parameter in parameters_of(optimizer)
             ):
                 return True

@@ -7,6 +7,7 @@ import weakref
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from ..cuda import uuids
 from ..tensors import is_wrapper_subclass, local, own_shard, stored
 from .naming import Model, Slot, class_name, find_models
 from .optimizers import Optimizers, parameters_of
@@ -24,6 +25,7 @@ class Table:
         self._probe, self._optimizers = probe, optimizers
         self._registry = probe.instrument(Registry)
         self._model_names: list[tuple[weakref.ref[Any], str]] = []
+        self._retired: list[weakref.ref[Any]] = []  # models of earlier runs
         self.event: dict[str, Any] = {}
         self.rows: list[dict[str, Any]] = []
         self.plain = False
@@ -34,6 +36,16 @@ class Table:
         self._order: list[int] = []
         self._pieces: dict[int, Pieces] = {}  # by place in that order
         self._signature: Any = None
+
+    def forget(self) -> None:
+        """The optimizers have been numbered afresh."""
+        self._held = {}
+
+    def retire(self) -> None:
+        """Leave out the models so far, until an optimizer that holds them steps."""
+        self._retired = [model for model in self._retired if model() is not None]
+        self._retired += [model for model, _ in self._model_names]
+        self._model_names, self._held = [], {}
 
     def held_by(self, number: int) -> list[int] | None:
         return self._held.get(number)
@@ -110,6 +122,8 @@ class Table:
         models = find_models(self._registry.modules(), held)
         if not any(model.ids & held for model in models) and self._registry.search():
             models = find_models(self._registry.modules(), held)
+        retired = {id(reference()) for reference in self._retired}
+        models = [model for model in models if id(model.root) not in retired or model.ids & held]
         # A model keeps its place in the table, whichever optimizer is stepping.
         known = {id(reference()): place for place, (reference, _) in enumerate(self._model_names)}
         return sorted(models, key=lambda model: known.get(id(model.root), len(known)))
@@ -160,6 +174,7 @@ class Table:
         )
         device = str(parameters[0].device) if parameters else None
         self.event = {"rows": rows, "groups": placements.groups, "device": device}
+        self.event["gpus"] = uuids(parameters)
 
 
 def _signature(parameters: list[Any]) -> Any:

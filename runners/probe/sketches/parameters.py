@@ -24,11 +24,11 @@ class Sketches(Instrument):
             self._asked, self._due = (step, self._values), is_sketched(step, self._values)
         return self._due
 
-    def on_baseline(self, step: Step) -> None:
+    def read_baseline(self, step: Step) -> None:
         self._known = frozenset()
         _add(step, "weight_sketches", _weights(step, self._newcomers(step)))
 
-    def on_gradients(self, step: Step) -> None:
+    def read_gradients(self, step: Step) -> None:
         if not self.is_due(step.number):
             return
         earlier = set(self._newcomers(step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ from ..instrument import Instrument, Step
 from ..readback import then
 from ..tensors import local, tensors_in
 
+FIRST_STEPS = 8  # which say how the data is split
 MOST_TENSORS = 4
 MOST_VALUES = 1 << 15  # of each tensor, evenly spread
 
@@ -20,6 +22,7 @@ class Batches(Instrument):
 
     def attach(self) -> None:
         self._fields: dict[str, Any] = {}
+        self._size: int | None = None  # of the last batch
         probe = self.probe
         probe.when_imported(self, "torch", self._hook)
         probe.when_imported(self, "torch.distributed.fsdp._fully_shard._fsdp_state", self._fsdp)
@@ -37,6 +40,16 @@ class Batches(Instrument):
 
     def _loaded(self, batch: Any, iterator: Any) -> None:
         self._fields.update(batch=_digest(batch), batch_number=iterator._num_yielded)
+        first = next(tensors_in(batch), None)
+        self._size = first.shape[0] if first is not None and _has_rows(first) else None
+        if self.probe.completed < FIRST_STEPS:
+            self._fields["data_part"] = _part(iterator._index_sampler)
+
+    def before_backward(self) -> None:
+        """Only a batch that a backward pass follows counts; an evaluation's do not."""
+        if self._size is not None:
+            self._fields["batch_size"] = self._fields.get("batch_size", 0) + self._size
+            self._size = None
 
     def _called(self, model: Any, /, *args: Any, **kwargs: Any) -> None:
         if "inputs" not in self._fields and self._training():
@@ -48,6 +61,25 @@ class Batches(Instrument):
     def after_update(self, step: Step) -> None:
         step.fields.update(self._fields)
         self._fields = {}
+
+
+def _has_rows(tensor: Any) -> bool:
+    return not tensor.is_nested and tensor.dim() > 0
+
+
+def _part(sampler: Any) -> list[int] | None:
+    """Which of how many parts of the data set a sampler gives this rank."""
+    distributed = sys.modules["torch.utils.data.distributed"].DistributedSampler
+    for _ in range(4):
+        own = getattr(sampler, "__dict__", {})
+        if isinstance(sampler, distributed):
+            part = [own.get("rank"), own.get("num_replicas")]
+        else:  # Accelerate's BatchSamplerShard
+            part = [own.get("process_index"), own.get("num_processes")]
+        if isinstance(part[0], int) and isinstance(part[1], int) and part[1] > 1:
+            return [part[0], part[1]]
+        sampler = own.get("sampler", own.get("batch_sampler"))
+    return None
 
 
 def _digest(value: Any) -> Any:

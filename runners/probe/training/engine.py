@@ -16,6 +16,10 @@ class Engine:
 
     # Why the ranks' weights need not agree at the end of a step, if they need not.
     unsettled: str | None = None
+    # The name of its rule, where no optimizer's class gives it.
+    kind: str | None = None
+    # Whether it applies what backward passes have left in each parameter's `grad`.
+    applies_grad = False
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)

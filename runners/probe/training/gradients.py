@@ -27,7 +27,7 @@ class Gradients(Instrument):
         self._tally = Tally()
         self._absent: set[int] = set()
 
-    def on_gradients(self, step: Step) -> None:
+    def read_gradients(self, step: Step) -> None:
         gradients = step.gradients
         if gradients is not None and self._budget.measures(step):
             with self._budget.timing():

@@ -7,7 +7,7 @@ from typing import Any
 from ..instrument import Instrument, Step
 from ..readback import fetch, then
 from ..tensors import local
-from .engine import innermost, members
+from .engine import Engine, innermost, members
 
 _PLAIN = (bool, int, float, str, type(None))
 _NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "step"}
@@ -33,7 +33,8 @@ class Settings(Instrument):
         settings = [plain_settings(group) for group in groups]
         if settings != self._written.get(number):
             self._written[number] = settings
-            kind = type(innermost(step.optimizer)).__name__
+            named = step.optimizer.kind if isinstance(step.optimizer, Engine) else None
+            kind = named or type(innermost(step.optimizer)).__name__
             event = {"optimizer": number, "kind": kind, "groups": settings}
             self.probe.emit_late("settings", event)
         rates = [_number(group.get("lr")) for group in groups]

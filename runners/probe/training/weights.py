@@ -35,7 +35,7 @@ class Weights(Instrument):
         self._frozen: tuple[Any, Frozen | None] = (None, None)  # with the rows that it is for
         self._has_told_of_frozen = False
 
-    def on_baseline(self, step: Step) -> None:
+    def read_baseline(self, step: Step) -> None:
         self._record(step, detailed=True)
         assert self.latest is not None
         tensors = list(map(local, step.parameters))
@@ -71,6 +71,8 @@ class Weights(Instrument):
         if frozen and not step.updates:
             step.fields["changed"] = then(lambda _, n=step.number: frozen.changes_at(n), measures)
         self.latest = (step.number, step.rows, measures)
+        if step.is_written:  # the next step must still find a NaN to be new
+            return
         earlier = step.fields.get("*weights", {})
         step.fields["*weights"] = then(partial(self._fields, detailed), measures, earlier)
 

@@ -48,6 +48,21 @@ def described(error: BaseException) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
+def drop_probe_frames(error: BaseException) -> None:
+    """Before Python 3.11, a frame cannot take itself out of a traceback."""
+    chain, seen = [error], set()
+    while chain:
+        if id(error := chain.pop()) not in seen:
+            seen.add(id(error))
+            trace = error.__traceback__
+            while trace is not None and (inner := trace.tb_next) is not None:
+                if frames.is_probe(inner.tb_frame.f_code.co_filename):
+                    trace.tb_next = inner.tb_next
+                else:
+                    trace = inner
+            chain += [one for one in (error.__cause__, error.__context__) if one is not None]
+
+
 def _children(error: Any) -> list[dict[str, int]]:
     """The processes whose failure a launcher reports, the first one first."""
     if not type(error).__module__.startswith("torch."):

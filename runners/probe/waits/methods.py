@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
 
 from ..instrument import Instrument
+from ..like_importlib_bootstrap import surrounded_method
 
 
 def surround(
@@ -16,19 +16,9 @@ def surround(
     after: Callable[..., None],
 ) -> None:
     """`before` gets the object and the arguments; `after` the object and the result, or None."""
-    original = getattr(holder, name)
     enter, leave = owner.probe.listener(owner, before), owner.probe.listener(owner, after)
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        enter(self, args, kwargs)
-        result = None
-        try:
-            result = original(self, *args, **kwargs)
-            return result
-        finally:
-            leave(self, result)
-
+    method = surrounded_method(getattr(holder, name), enter, leave)
     # Under any other name, pybind11 takes it for a subclass's override and calls it without end.
     method.__code__ = method.__code__.replace(co_name=name)
     owner.probe.never_compile(method)
-    setattr(holder, name, functools.wraps(original)(method))
+    setattr(holder, name, method)

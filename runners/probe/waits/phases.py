@@ -32,7 +32,7 @@ class Phases(Instrument):
         self.began = False  # the step in progress has had a batch or a backward pass
         self._length: int | None = None
         self._hook_handle: Any = None
-        self._watch_backward = False
+        self._watch_backward = self._in_closure = False
         self.on_rank()
 
     def attach(self) -> None:
@@ -142,13 +142,15 @@ class Phases(Instrument):
         if self._hook_handle is not None:
             self._hook_handle.remove()
             self._hook_handle = None
-        self._enter(FORWARD)
+        self._enter(OPTIMIZER if self._in_closure else FORWARD)
 
     def before_update(self, step: Step) -> None:
-        self._enter(OPTIMIZER)
+        self._in_closure = step.has_closure
+        if not step.has_closure:  # which has the forward pass still to come
+            self._enter(OPTIMIZER)
 
     def after_update(self, step: Step) -> None:
-        self.thread, self.began = threading.get_ident(), False
+        self.thread, self.began, self._in_closure = threading.get_ident(), False, False
         if step.updates:
             self._enter(FORWARD)
             return

@@ -20,6 +20,7 @@ class Checksums:
     def __init__(self) -> None:
         self._latest: tuple[int, Any, Measures] | None = None  # step, rows and weights
         self._sentinel: int | None = None  # a small parameter, which shows edits between steps
+        self._early: int | None = None  # its digest before an update that has a closure
         self._non_finite: set[int] = set()
         self._marks = array("H")
         # By number, the optimizers that have stepped since the last `zero_grad`, and the ids of
@@ -43,13 +44,19 @@ class Checksums:
     def weights(self, step: Step, parameters: list[Any], detailed: bool) -> None:
         self._add_weights(step, measure(parameters), detailed)
 
+    def read_sentinel(self, parameters: list[Any]) -> None:
+        """A closure's gradients are read only after the update, which is too late for this."""
+        if self._sentinel is not None and self._sentinel < len(parameters):
+            self._early = measure([parameters[self._sentinel]]).digests[0]
+
     def gradients(self, step: Step, parameters: list[Any], detailed: bool) -> None:
         gradients = [parameter.grad for parameter in parameters]
         before = self._sentinel_before(step)
         sentinel = [parameters[at] for at in before]
         digests, norms = measure(gradients + sentinel)
-        if before and digests[-1] not in before.values():
-            step.fields["edited"] = f"{digests[-1]:016x}"
+        early, self._early = self._early, None
+        if before and (found := digests[-1] if early is None else early) not in before.values():
+            step.fields["edited"] = f"{found:016x}"
         earlier = step.fields.get("grad_norm") or 0.0
         step.fields["grad_norm"] = math.hypot(earlier, *(norms[at] for at in step.held))
         # An earlier optimizer's gradients may have been cleared since.

@@ -98,7 +98,9 @@ class Recorder:
             self._begin(optimizer)
         # A closure computes the gradients inside the step, so they can only be read after it.
         self._closure = closure
-        if not closure:
+        if closure:
+            self._checksums.read_sentinel(self._table.parameters(optimizer))
+        else:
             self._enter(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -107,7 +109,7 @@ class Recorder:
         if self._closure:
             self._enter(optimizer)
         step, probe = self._step, self._probe
-        self.optimizers.know(optimizer).stepped = True
+        self.optimizers.note_step(optimizer, self._stepped)
         self._stepped.append(step.optimizer_number)
         if self._is_measured(step):
             self._checksums.weights(step, self._table.parameters(optimizer), self._detailed(step))
@@ -149,7 +151,6 @@ class Recorder:
         """Add this optimizer to the open step, or open the next."""
         probe = self._probe
         if self._stepped and self.optimizers.number(optimizer) not in self._stepped:
-            self.optimizers.know(optimizer).follows = True
             # If the step has been written, the next one's checksums show this update.
             self._open = probe.take_held_step() is not None
         else:
