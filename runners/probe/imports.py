@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 from .like_importlib_bootstrap import surrounded
 
@@ -60,7 +60,7 @@ class _Follower:
 
     def __init__(self, spec: ModuleSpec, imported: Callable[[str], None]) -> None:
         self._spec, self._imported = spec, imported
-        self._loader: Any = spec.loader
+        self._loader = cast(Any, spec.loader)
         self.exec_module = surrounded(self._loader.exec_module, self._restore, self._executed)
 
     def __getattr__(self, name: str) -> Any:

@@ -54,7 +54,7 @@ class Resuming(Instrument):
         filled, self._filled, self.expected = self._filled, set(), False
         schedulers: list[Any] = [reference() for reference in self._schedulers]
         own = [s for s in schedulers if getattr(s, "optimizer", None) is step.optimizer]
-        rate = step.optimizer.param_groups[0].get("lr")
+        rate, initial = map(step.optimizer.param_groups[0].get, ("lr", "initial_lr"))
         measures = measure_any(step.parameters)
         fields = {
             "step": max(step.number, 1),
@@ -62,6 +62,7 @@ class Resuming(Instrument):
             "digests": then(lambda measures: pack(measures.digests), measures),
             "states": sum(map(bool, step.optimizer.state.values())),
             "lr": rate if isinstance(rate, float) else None,
+            "initial_lr": initial if isinstance(initial, float) else None,
             "schedulers": [s.last_epoch for s in own if isinstance(s.last_epoch, int)],
             "filled": self._restored,
             "elsewhere": bool(filled - set(map(id, step.parameters))),

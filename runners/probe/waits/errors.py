@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import Any
 
-from ..masking import mask
+from ..masking import mask_printed
 from ..models.registry import WRAPPER_NAMES, is_wrapper
 from . import frames
 
@@ -27,7 +27,9 @@ def headline(error: BaseException) -> str:
 
 def _message(error: BaseException) -> str:
     try:
-        return str(mask(_COLOUR.sub("", str(error)).strip()[:LONGEST_MESSAGE]))
+        text = _COLOUR.sub("", str(error)).strip()
+        # Masked before it is cut, since a cut can halve a token.
+        return mask_printed(text[: 2 * LONGEST_MESSAGE])[:LONGEST_MESSAGE]
     except Exception:  # the script's own `__str__`
         return ""
 
@@ -36,13 +38,13 @@ def described(error: BaseException) -> dict[str, Any]:
     """The fields of an `exception` event."""
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     text = _PROBE_FRAME.sub(lambda frame: "" if frames.is_probe(frame[1]) else frame[0], text)
-    text = _COLOUR.sub("", text)
+    text = mask_printed(_COLOUR.sub("", text))
     if len(text) > LONGEST_TRACEBACK:
         text = f"{text[: LONGEST_TRACEBACK // 4]}\n...\n{text[-LONGEST_TRACEBACK // 2 :]}"
     walked = list(traceback.walk_tb(error.__traceback__))
     stack = [(frame.f_code.co_filename, line, "") for frame, line in reversed(walked)]
     fields: dict[str, Any] = {"error": type(error).__name__, "message": _message(error)}
-    fields.update(site=frames.site(stack), traceback=mask(text), children=_children(error))
+    fields.update(site=frames.site(stack), traceback=text, children=_children(error))
     if _ABOUT_DEVICES.search(fields["message"]):
         fields.update(_split_module([frame.f_locals.get("self") for frame, _ in walked]))
     return {key: value for key, value in fields.items() if value}

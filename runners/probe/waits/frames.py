@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from ..masking import mask_printed
+
 Place = tuple[str, int, str]  # file, line, function
 
 MOST_FRAMES = 48
@@ -97,6 +99,7 @@ def described(stack: list[Place]) -> list[dict[str, Any]]:
     for file, line, function in reversed(stack[:MOST_FRAMES] + outer[:MOST_FRAMES]):
         frame: dict[str, Any] = {"file": shown(file), "line": line, "function": function}
         if is_own(file):
-            frame.update(own=True, code=linecache.getline(file, line).strip()[:200])
+            code = mask_printed(linecache.getline(file, line).strip()[:1000])
+            frame.update(own=True, code=code[:200])
         frames.append(frame)
     return frames

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Callable
 
 from ..instrument import Instrument
 from ..like_importlib_bootstrap import surrounded_method
