@@ -5,14 +5,21 @@ from markupsafe import Markup
 from plotly.io.json import to_json_plotly
 from plotly.offline import get_plotlyjs
 
-from tracker import __version__
+from tracker import __version__, phrases
 from tracker.assessment import Assessment
 from tracker.figures import mesh, overview, panels, style, waits
-from tracker.figures.agreement import agreement_figure
-from tracker.figures.drift import drift_figures
+from tracker.figures.agreement import (
+    agreement_figure,
+    map_title,
+    mapped_attempts,
+    of_attempt,
+    unmapped_note,
+)
+from tracker.figures.console import console_panel
+from tracker.figures.drift import drift_figures, furthest
 from tracker.figures.markup import folded, join, section, tag
 from tracker.store import Store
-from tracker.store.series import Scope, Source, quantities, step_offsets
+from tracker.store.series import Scope, Source, quantities
 from tracker.store.series_agreement import agreement
 from tracker.store.series_records import console_lines
 
@@ -39,19 +46,17 @@ for (const chart of document.querySelectorAll(".chart")) {{
 
 def report(store: Store, run_id: str, console: bool = True) -> str:
     run = store.assessment(run_id)
-    # The attempt in which things first went wrong; otherwise the last.
-    attempt = next((f.attempt for f in run.findings if f.is_alarm), max(run.attempts - 1, 0))
-    scope = Scope(run_id, attempt, offsets=step_offsets(store, run_id))
     lines = console_lines(store, run_id, most=_MOST_LINES)[0] if console else []
     body = tag(
         "body.tracker",
         panels.heading(run),
         panels.findings_panel(run),
         _hang(run),
-        _curves(store, run, Scope(run_id, offsets=scope.offsets)),
-        _ranks(store, run, scope),
+        _curves(store, run, Scope(run_id)),
+        [_ranks(store, run, attempt) for attempt in mapped_attempts(run)],
+        (note := unmapped_note(run)) and tag("p.muted", note),
         panels.about_panel(run),
-        bool(lines) and folded("The last lines of output", panels.console_panel(lines)),
+        bool(lines) and folded("The last lines of output", console_panel(lines)),
         tag("p.muted", f"Written by tracker {__version__}."),
     )
     return str(
@@ -83,26 +88,28 @@ def _hang(run: Assessment) -> Markup | None:
 
 def _curves(store: Store, run: Assessment, scope: Scope) -> Markup:
     shown = quantities(store, [run.run_id], Source.STEPS)
-    shown += quantities(store, [run.run_id], Source.METRICS)[:_MOST_METRICS]
+    metrics = quantities(store, [run.run_id], Source.METRICS)
+    shown += metrics[:_MOST_METRICS]
+    rest = [quantity.key for quantity in metrics[_MOST_METRICS:]]
     charts = [_chart(overview.title(q), overview.run_figure(store, run, scope, q)) for q in shown]
-    return tag("div.columns", charts)
+    note = bool(rest) and tag("p.muted", f"Not drawn: {phrases.listed(rest)}.")
+    return join([tag("div.columns", charts), note])
 
 
-def _ranks(store: Store, run: Assessment, scope: Scope) -> Markup | None:
-    cells = agreement(store, run, scope)
-    if cells is None:
+def _ranks(store: Store, run: Assessment, attempt: int) -> Markup | None:
+    scope = Scope(run.run_id, attempt)
+    if (cells := agreement(store, run, scope)) is None:
         return None
-    own = [f for f in run.findings if f.is_alarm and f.attempt == scope.attempt]
-    named = [name for finding in own for name in finding.parameters][:1]
-    placed = (p for p in run.placements if p.attempt == scope.attempt and p.parameter in named)
-    first = next(placed, None)
-    figures = drift_figures(store, run, scope, first) if first else {}
-    drifts = [_chart(f"{named[0]}. {title}", figure) for title, figure in figures.items()]
-    attempt = scope.attempt or 0
+    alarms = (f for f in run.findings if f.is_alarm and f.attempt == attempt)
+    drifts = []
+    if first := next(filter(None, (furthest(run, finding) for finding in alarms)), None):
+        figures = drift_figures(store, run, scope, first).items()
+        drifts = [_chart(f"{first.parameter}. {title}", figure) for title, figure in figures]
+    layout = mesh.mesh_panel(run, attempt), mesh.placements_panel(run, attempt)
     return join(
         [
-            _chart("Agreement and overflow", agreement_figure(cells, scope, run.findings)),
+            _chart(map_title(run, attempt), agreement_figure(cells, scope, run.findings)),
             tag("div.columns", drifts),
-            section("Mesh", mesh.mesh_panel(run, attempt), mesh.placements_panel(run, attempt)),
+            section(of_attempt("Mesh", run, attempt), *layout),
         ]
     )

@@ -13,7 +13,7 @@ def show() -> None:
             return
         finding = next(iter(stalls.values()))
         if len(stalls) > 1:
-            options = {key: f"{f.kind} at step {f.step} · {key}" for key, f in stalls.items()}
+            options = {key: f"{f.kind} at step {f.job_step} · {key}" for key, f in stalls.items()}
             finding = stalls[controls.choice("Finding", "finding", options)]
         causes = [f for f in page.run.findings if f.id == finding.caused_by]
         cards = [panels.finding_card(f, page.run.members) for f in (*causes, finding)]

@@ -1,51 +1,84 @@
 """From the mesh and the map of agreement down to one parameter and its drift."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker import phrases
+from tracker import phrases, terminal
 from tracker.assessment import Placement
-from tracker.dashboard import controls, current, elements, location
+from tracker.dashboard import agreement, controls, current, elements, location
 from tracker.figures import mesh
 from tracker.figures.drift import drift_figures
-from tracker.figures.markup import folded, section, table, tag
+from tracker.figures.markup import folded, prose, section, table, tag
 from tracker.figures.panels import banner
-from tracker.store.series_agreement import Difference, differences
+from tracker.store.series_agreement import Moment, moment
 
 _MOST_LISTED = 200
 
 
-def _differences(page: current.Current) -> list[Difference]:
-    alarms = [f for f in page.run.findings if f.is_alarm and f.attempt == page.attempt]
-    last = max((m.steps for m in page.run.members if m.attempt == page.attempt), default=0)
-    onset = next((f.step for f in alarms if f.parameters and f.step is not None), last)
-    step = controls.number("Step since the start", "step", onset, last, width=170)
-    found, differing = differences(page.store, page.run, page.scope, step)
+Name = tuple[str, str]  # of a model, and of a parameter in it
 
-    def row(difference: Difference) -> list[object]:
-        target = location.here("ranks", model=difference.model, parameter=difference.parameter)
-        return [tag("a", difference.parameter, href=target), phrases.ranks(difference.ranks)]
 
+def _differences(page: current.Current) -> Name | None:
+    """Shows what was concluded about one step, and returns the first parameter that differs."""
+    run = page.run
+    alarms = (f for f in run.findings if f.is_alarm and f.attempt == page.attempt)
+    last = max((m.job_step for m in run.members if m.attempt == page.attempt), default=0)
+    onsets = (f.job_step for f in alarms if "differing" in f.evidence and f.job_step is not None)
+    step = controls.number("Step", "step", next(onsets, last), last, width=170)
+    found = moment(page.store, run, page.scope, step)
+    differing: dict[Name, set[int]] = defaultdict(set)
+    notes = {}
+    for finding, one in found.differing if found else ():
+        if finding.is_alarm and one.parameters:
+            for name in one.parameters:
+                differing[one.model, name].update(one.ranks)
+        else:
+            notes[finding.id] = finding.summary
+
+    def row(model: str, name: str) -> list[object]:
+        target = location.here("ranks", model=model, parameter=name)
+        return [tag("a", name, href=target), phrases.ranks(differing[model, name])]
+
+    listed = [row(*name) for name in list(differing)[:_MOST_LISTED]]
+    rest = len(differing) - len(listed)
+    gaps = terminal.coverage_lines(run)[1:]
+    elements.panel(
+        "differences",
+        tag("p", tag("b", _verdict(found, len(differing), step))),
+        table(("Parameter", "Differs on"), listed, ".short") if listed else None,
+        tag("p.muted", f"And {rest:,} more.") if rest else None,
+        *(tag("p", prose(note)) for note in notes.values()),
+        tag("p.muted", "Of the last attempt:") if gaps and run.attempts > 1 else None,
+        *(tag("p.muted", prose(gap)) for gap in gaps),
+    )
+    return next(iter(differing), None)
+
+
+def _verdict(found: Moment | None, parameters: int, step: int) -> str:
     if found is None:
-        told = f"No checksums per parameter were recorded from step {step:,} on."
-    elif differing:
-        told = f"Copies of {phrases.count(len(differing), 'parameter')} differ at step {found:,}."
-    else:
-        told = f"No parameter differs from its copies at step {found:,}."
-    rows = table(("Parameter", "Differs on"), map(row, differing[:_MOST_LISTED]), ".short")
-    elements.panel("differences", tag("p", tag("b", told)), rows if differing else None)
-    return differing
+        return f"This attempt has no step {step:,}."
+    if parameters:
+        return f"Copies of {phrases.count(parameters, 'parameter')} differ at step {step:,}."
+    if any(finding.is_alarm for finding, _ in found.differing):
+        return f"Copies differ at step {step:,}."
+    if found.differing:
+        return f"Copies are not equal at step {step:,}, which is no alarm."
+    if found.is_compared:
+        return f"No parameter differs from its copies at step {step:,}."
+    return f"Nothing could be compared here, at step {step:,}."
 
 
-def _drift(page: current.Current, placements: Sequence[Placement], suspect: str | None) -> None:
+def _drift(page: current.Current, placements: Sequence[Placement], suspect: Name | None) -> None:
     names = {p.parameter: p.parameter for p in placements}
+    first_model, first_name = suspect or (None, None)
     with st.container(horizontal=True):
-        name = controls.choice("Parameter", "parameter", names, suspect)
+        name = controls.choice("Parameter", "parameter", names, first_name)
         own = [p for p in placements if p.parameter == name]
         models = {p.model: p.model for p in own}
         if len(models) > 1:
-            model = controls.choice("Model", "model", models, width=200)
+            model = controls.choice("Model", "model", models, first_model, width=200)
             own = [p for p in own if p.model == model]
     roles = [tag("p.muted", f"{phrases.sentence(p.role)}: {p.reason}.") for p in own]
     elements.panel("role", *roles)
@@ -70,14 +103,14 @@ def show() -> None:
             section("Mesh", mesh.mesh_panel(run, page.attempt, linked=True)),
             folded("Copies and shards", roles) if roles else None,
         )
-        page.draw_agreement()
+        agreement.draw(page, page.attempt)
         controls.zoom_reset()
         if placements:
             left, right = st.columns([1, 2], gap="large")
             with left:
-                differing = _differences(page)
+                suspect = _differences(page)
             with right:
-                _drift(page, placements, differing[0].parameter if differing else None)
+                _drift(page, placements, suspect)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import streamlit as st
 
-from tracker.dashboard import controls, current, elements
+from tracker import phrases
+from tracker.dashboard import agreement, controls, current, elements
 from tracker.figures import overview, panels
+from tracker.figures.agreement import mapped_attempts, unmapped_note
 from tracker.figures.markup import address, folded, table, tag
 from tracker.store.series import Source, quantities
 from tracker.store.series_records import checkpoints
@@ -22,7 +24,11 @@ def _charts(page: current.Current) -> None:
     for quantity in elements.grid(first):
         figure = overview.run_figure(store, run, scope, quantity)
         elements.titled_chart(overview.title(quantity), figure, zoom=True)
-    page.draw_agreement()
+    for attempt in mapped_attempts(run):
+        agreement.draw(page, attempt)
+    if note := unmapped_note(run):
+        link = tag("a", "Ranks", href=address("ranks", run=run.run_id))
+        elements.panel("unmapped", tag("p.muted", note, " ", link, " has the map of each."))
     if not recorded and not first:
         return
     with st.container(horizontal=True, vertical_alignment="center"):
@@ -36,7 +42,7 @@ def _charts(page: current.Current) -> None:
 
 
 def show() -> None:
-    with current.run_page() as page:
+    with current.run_page(by_attempt=False) as page:
         run = page.run
         elements.panel("findings", panels.findings_panel(run, linked=True))
         _charts(page)
@@ -48,7 +54,7 @@ def show() -> None:
             ),
             panels.about_panel(run),
             folded(
-                "Latest checkpoints",
+                f"The latest {phrases.count(len(saved), 'checkpoint')}",
                 table(
                     ("step", "rank", "path", "bytes"),
                     [list(row.values()) for row in saved],

@@ -16,7 +16,9 @@ def command(run: str, as_json: bool) -> None:
     """Show how RUN is laid out over its ranks, and why each parameter is a copy or a shard."""
     store = Store(DataFolder.from_environment())
     assessment = store.assessment(store.resolve(run).id)
-    placements = [row for row in assessment.placements if row.attempt == assessment.attempts - 1]
+    # A job may be started once more and take no step.
+    last = max((row.attempt for row in assessment.placements), default=0)
+    placements = [row for row in assessment.placements if row.attempt == last]
     if as_json:
         facts = {"layout": assessment.layout, "coverage": asdict(assessment.coverage)}
         click.echo(terminal.json_text(facts | {"parameters": list(map(vars, placements))}))

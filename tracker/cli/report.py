@@ -1,5 +1,6 @@
 """`tracker report`"""
 
+import os
 from pathlib import Path
 
 import click
@@ -15,20 +16,21 @@ from tracker.store import Store
 @click.option(
     "--output",
     "-o",
-    type=Path,
+    "given",
     default=".",
     metavar="PATH",
-    help="A file, or a folder for tracker-report-<id>.html. By default this folder.",
+    help="A file, or a folder (new/ is made) for tracker-report-<id>.html. By default this folder.",
 )
 @click.option("--console/--no-console", default=True, help="Include the last lines of output.")
 @click.option("--force", is_flag=True, help="Replace a file that exists.")
-def command(reference: str, output: Path, console: bool, force: bool) -> None:
+def command(reference: str, given: str, console: bool, force: bool) -> None:
     """Write a run's findings and charts as one HTML file, to attach to a bug report."""
     from tracker.report import report  # Plotly is slow to import
 
     store = Store(DataFolder.from_environment())
     run_id = store.resolve(reference).id
-    if output.is_dir():
+    output = Path(given)  # which drops the closing slash that names a folder
+    if output.is_dir() or os.path.basename(given) in ("", "."):
         # This name is ours, so asking twice brings the report up to date.
         output, force = output / f"tracker-report-{run_id}.html", True
     page = report(store, run_id, console)

@@ -6,9 +6,8 @@ from markupsafe import Markup
 
 from tracker import phrases
 from tracker.assessment import Assessment, Member
-from tracker.figures.markup import address, join, table, tag
+from tracker.figures.markup import address, join, prose, table, tag
 from tracker.findings import Severity
-from tracker.store.series_agreement import replicas
 
 _MOST_NUMBERED = 64
 _MOST_PLACEMENTS = 12
@@ -22,7 +21,7 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
         if finding.is_alarm and finding.attempt == attempt:
             blame |= dict.fromkeys(finding.ranks, (finding.severity, str(finding.kind)))
     rows: dict[str, list[int]] = defaultdict(list)
-    sets = replicas(run, attempt)
+    sets = _replicas(run, attempt)
     if len(sets) > 1 and {rank for ranks in sets for rank in ranks} == set(members):
         rows |= {f"replicas of part {index}": list(ranks) for index, ranks in enumerate(sets)}
     else:
@@ -35,7 +34,7 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
         facts = [
             f"rank {rank} on {member.host}",
             member.device,
-            phrases.count(member.steps, "step"),
+            f"at step {member.job_step:,}",
             kind,
         ]
         return tag(
@@ -51,6 +50,22 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
     ]
     key = bool(blame) and tag("p.muted", f"Findings name {phrases.ranks(blame)}.")
     return join([tag("div.mesh" if numbered else "div.mesh.dense", blocks), key])
+
+
+def _replicas(run: Assessment, attempt: int) -> list[list[int]]:
+    """Sets of ranks that have the same copies, in a model that has a copy of everything."""
+    own = [p for p in run.placements if p.attempt == attempt]
+    copied = [p for p in own if p.role == "copy" and p.groups]
+    if {(p.model, p.parameter) for p in own} != {(p.model, p.parameter) for p in copied}:
+        return []
+    memberships: dict[int, list[int]] = defaultdict(list)
+    for index, group in enumerate(dict.fromkeys(tuple(g) for p in copied for g in p.groups)):
+        for rank in group:
+            memberships[rank].append(index)
+    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for rank, membership in sorted(memberships.items()):
+        alike[tuple(membership)].append(rank)
+    return [ranks for ranks in alike.values() if len(ranks) > 1]
 
 
 def placements_panel(run: Assessment, attempt: int) -> Markup:
@@ -69,6 +84,6 @@ def placements_panel(run: Assessment, attempt: int) -> Markup:
         for (role, reason, groups), names in families.items()
     ]
     rest = len(rows) - _MOST_PLACEMENTS
-    more = rest > 0 and tag("p.muted", f"`tracker layout` lists {rest:,} more.")
+    more = rest > 0 and tag("p.muted", prose(f"`tracker layout` lists {rest:,} more."))
     header = ("Parameters", "Role", "Ranks that must be equal", "Why")
     return join([table(header, rows[:_MOST_PLACEMENTS], ".wrap"), more]) if rows else Markup()

@@ -26,7 +26,7 @@ def title(quantity: Quantity) -> str:
 def x_title(scope: Scope, quantity: Quantity) -> str:
     if scope.by_time or quantity.source is Source.SYSTEM:
         return "seconds since the start"
-    return "job step" if quantity.source is Source.STEPS and any(scope.offsets) else "step"
+    return "step"
 
 
 def run_lines(store: Store, run: Assessment, scope: Scope, quantity: Quantity) -> list[Line]:

@@ -1,6 +1,5 @@
 """A run in words: its state, its findings, what was checked and how it was started."""
 
-import re
 import shlex
 from collections.abc import Sequence
 
@@ -8,12 +7,20 @@ from markupsafe import Markup
 
 from tracker import phrases, terminal
 from tracker.assessment import Assessment, Member, Status
-from tracker.figures.markup import address, flattened, folded, join, moment, table, tag, value_text
+from tracker.figures.markup import (
+    address,
+    flattened,
+    folded,
+    join,
+    moment,
+    prose,
+    table,
+    tag,
+    value_text,
+)
 from tracker.figures.waits import stalls
 from tracker.findings import Finding, Kind, Severity
-from tracker.store.series_records import Line
 
-_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _MOST_PARAMETERS = 8
 _MOST_FINDINGS = 30
 _STATUS_TONES = {
@@ -44,14 +51,16 @@ def health(errors: int, warnings: int) -> Markup:
 
 
 def banner(tone: str, title: object, *lines: object) -> Markup:
-    return tag(f"div.card.{tone}", tag("div.title", title), [tag("p", line) for line in lines])
+    told = [tag("p", prose(line)) for line in lines]
+    return tag(f"div.card.{tone}", tag("div.title", prose(title)), told)
 
 
 def heading(run: Assessment) -> Markup:
     about = run.description
     facts = {
         "Steps": f"{run.steps:,}",
-        "Last loss": value_text(run.final_loss),
+        **{f"Final loss ({model})": value_text(one) for model, one in run.final_losses.items()},
+        "Final loss": "" if run.final_losses else value_text(run.final_loss),
         "Ranks": f"{run.world_size:,}" if run.world_size else "",
         "Layout": run.layout if run.world_size > 1 else "",
         "Started (UTC)": moment(about.started_at),
@@ -84,30 +93,38 @@ def finding_card(
     finding: Finding, members: Sequence[Member] = (), run_id: str | None = None
 ) -> Markup:
     """With `run_id`, the card links to the pages that show more."""
-    # A hang's details repeat its stacks, which have a view of their own.
-    details = () if finding.evidence.get("stacks") else finding.evidence.get("details", ())
+    details, traceback = _details(finding), finding.evidence.get("traceback")
     where = terminal.places(finding, members)
     head = [
         tag(f"span.pill.{finding.severity}", str(finding.severity)),
         tag("b", str(finding.kind)),
         finding.step is not None and tag("span", f"at {terminal.step_text(finding)}"),
-        finding.attempt > 0 and tag("span", f"of attempt {finding.attempt}"),
+        bool(attempt := terminal.attempt_text(finding)) and tag("span", attempt),
         finding.resolved and tag("span.pill.quiet", "resolved"),
         finding.caused_by and tag("span.muted", f"follows from {finding.caused_by}"),
         tag("span.muted.id", finding.id),
     ]
-    traceback = finding.evidence.get("traceback")
     return tag(
         f"div.card.finding.{'quiet' if finding.resolved else finding.severity}",
         tag("div.head", head),
-        tag("p.summary", finding.summary),
-        bool(details) and tag("pre", "\n".join(map(str, details))),
-        bool(traceback) and folded("Traceback", tag("pre", traceback)),
+        tag("p.summary", prose(finding.summary)),
+        bool(details) and tag("pre", prose("\n".join(details))),
+        bool(traceback)
+        and tag("details", tag("summary", "Traceback"), tag("pre", traceback), open=""),
         parameter_chips(finding, run_id),
         bool(where) and tag("p", tag("span.label", "Where"), where),
-        bool(finding.advice) and tag("p", tag("span.label", "Advice"), finding.advice),
+        bool(finding.advice) and tag("p", tag("span.label", "Advice"), prose(finding.advice)),
         _next_page(finding, run_id) if run_id else None,
     )
+
+
+def _details(finding: Finding) -> list[str]:
+    """Without a hang's stacks and a crash's traceback, which they repeat for the terminal."""
+    if finding.evidence.get("stacks"):
+        return []
+    traceback = finding.evidence.get("traceback")
+    repeated = {*traceback.splitlines(), "  ..."} if traceback else set()
+    return [str(line) for line in finding.evidence.get("details", ()) if line not in repeated]
 
 
 def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | None:
@@ -115,7 +132,7 @@ def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | Non
         return None
     names = [tag("code", name) for name in finding.parameters[:_MOST_PARAMETERS]]
     if run_id:
-        at = {"run": run_id, "attempt": finding.attempt, "step": finding.step}
+        at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
         names = [
             tag("a", shown, href=address("ranks", **at, parameter=name))
             for shown, name in zip(names, finding.parameters, strict=False)
@@ -131,7 +148,7 @@ def _next_page(finding: Finding, run_id: str) -> Markup | None:
     elif finding.kind is Kind.CRASH:
         label, target = "Output of the rank", address("logs", run=run_id, rank=finding.ranks[:8])
     elif finding.kind in _DRIFTS:
-        at = {"run": run_id, "attempt": finding.attempt, "step": finding.step}
+        at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
         label, target = "Ranks at this step", address("ranks", **at)
     else:
         return None
@@ -147,15 +164,18 @@ def findings_panel(run: Assessment, linked: bool = False) -> Markup:
     shown = min(len(alarms), 3)
     checked = terminal.coverage_lines(run)
     if alarms:
-        verdict = tag("div.muted", [tag("p", line) for line in checked])
+        verdict = tag("div.muted", [tag("p", prose(line)) for line in checked])
     elif run.status in (Status.RUNNING, Status.FINISHED):
         verdict = banner("good" if run.steps else "quiet", "No findings", *checked)
     else:
         code = f" with exit code {run.exit_code}" if run.exit_code else ""
         verdict = banner("warning", f"No findings, but the run is {run.status}{code}", *checked)
     rest = len(run.findings) - shown
+    unlisted = len(run.findings) - len(cards)
     more = rest > 0 and folded(
-        phrases.count(rest, "more finding" if shown else "note"), cards[shown:]
+        phrases.count(rest, "more finding" if shown else "note"),
+        cards[shown:],
+        unlisted > 0 and tag("p.muted", prose(f"`tracker findings` lists {unlisted:,} more.")),
     )
     return join([cards[:shown], more, verdict] if alarms else [verdict, more])
 
@@ -175,16 +195,3 @@ def about_panel(run: Assessment) -> Markup:
         for title, values in parts.items()
         if values
     )
-
-
-def console_panel(lines: Sequence[Line]) -> Markup:
-    rows = [
-        tag(
-            "div.line.stderr" if line.stream == "stderr" else "div.line",
-            tag("span.muted", "launcher" if line.rank is None else f"rank {line.rank}"),
-            tag("span.muted", f"step {line.step}" if line.step else ""),
-            tag("span", _TERMINAL_STYLE.sub("", line.text)),
-        )
-        for line in lines
-    ]
-    return tag("div.console", tag("div", rows))

@@ -30,6 +30,12 @@ def test_the_output_of_ranks_can_be_left_out(data, tmp_path):
     assert "a private line" not in written.read_text()
 
 
+def test_a_path_that_ends_in_a_slash_is_a_folder_even_if_it_is_new(data, tmp_path):
+    run = WrittenRun(data).end()
+    assert report("-o", f"{tmp_path}/new/").exit_code == 0
+    assert [file.name for file in (tmp_path / "new").iterdir()] == [f"tracker-report-{run.id}.html"]
+
+
 def test_a_place_that_cannot_be_written_is_one_sentence(data, tmp_path):
     WrittenRun(data).end()
     (tmp_path / "file").touch()
