@@ -62,7 +62,7 @@ def examine(command: Sequence[str], steps: int, data: DataFolder) -> Diagnosis:
         run, costs = outcome.assessment, read_costs(outcome.folder, outcome.assessment, steps)
     was_ended = outcome.killed_for == "doctor"
     code = 0 if was_ended else outcome.exit_code
-    return Diagnosis(run, costs, was_ended, code or (0 if run.steps else NO_STEP))
+    return Diagnosis(run, costs, was_ended, code or (0 if run.updates else NO_STEP))
 
 
 @contextlib.contextmanager
@@ -126,13 +126,13 @@ def report(diagnosis: Diagnosis) -> str:
     parts = [_ending(diagnosis), *findings, "\n".join(terminal.coverage_lines(run))]
     if diagnosis.costs:
         parts += _cost_report(diagnosis)
-    elif run.steps:
+    elif run.updates:
         parts.append("Cost: not measured. That takes two steps, with the weights instrument on.")
     return "\n\n".join(parts)
 
 
 def _ending(diagnosis: Diagnosis) -> str:
-    steps = phrases.count(diagnosis.run.steps, "step")
+    steps = phrases.count(diagnosis.run.updates, "step")
     if diagnosis.was_ended:
         return f"tracker ended the job with SIGTERM after {steps}; a launcher may complain above."
     return f"The job ended after {steps} ({diagnosis.run.status})."

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tracker import phrases, terminal
-from tracker.assessment import Assessment
+from tracker.assessment import Assessment, Member
 from tracker.logs.folder import DataFolder
 from tracker.store import RunRow, Store
 from tracker.store.formats import plain
@@ -32,6 +32,7 @@ def command(reference: str, as_json: bool) -> None:
     click.echo(terminal.summary_text(assessment))
     sections = {
         "Run": _facts(row, assessment),
+        "Attempts": _attempts(assessment),
         "Config": row.config,
         "Summary": row.summary,
         "Last metrics": metrics,
@@ -71,9 +72,34 @@ def _facts(row: RunRow, run: Assessment) -> dict[str, Any]:
         "took": started and ended and phrases.duration((ended - started).total_seconds()),
         "exit code": run.exit_code,
         "attempts": run.attempts if run.attempts > 1 else None,
+        "ranks": _ranks([one for one in run.members if one.attempt == run.attempts - 1]),
         "hosts": phrases.listed(sorted({member.host for member in run.members}), most=8),
     }
     return {name: value for name, value in facts.items() if value not in (None, "")}
+
+
+def _ranks(members: list[Member]) -> str | None:
+    """How far each came, where there are several."""
+    reached: dict[int, list[int]] = {}
+    for member in members:
+        if member.rank is not None:
+            reached.setdefault(member.job_step, []).append(member.rank)
+    ranks = sum(map(len, reached.values()))
+    if ranks < 2 or not any(reached):
+        return None
+    if len(reached) == 1:
+        return f"{ranks}, of {phrases.count(next(iter(reached)), 'step')} each"
+    told = [f"{phrases.ranks(own)} at step {step}" for step, own in reached.items()]
+    return f"{ranks}: {phrases.listed(told)}"
+
+
+def _attempts(run: Assessment) -> dict[str, str]:
+    """The job's steps that each one took."""
+    told = {}
+    for attempt, start in run.starts if run.attempts > 1 else ():
+        ends = [one.job_step for one in run.members if one.attempt == attempt and one.steps]
+        told[str(attempt)] = f"steps {start + 1} to {max(ends)}" if ends else "no step"
+    return told if any(member.steps for member in run.members) else {}
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

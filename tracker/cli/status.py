@@ -34,7 +34,18 @@ def command(reference: str, as_json: bool) -> None:
     monitor.poll()
     # Again, since the first reading of a long run leaves every rank's last word behind.
     now, run, latest = time.time(), monitor.poll(), monitor.analysis.latest
-    ranks = places(latest.attempt, latest.detector(Hang).standings, now)
+    reached = {
+        one.rank: one.job_step for one in run.members if one.attempt == latest.attempt.number
+    }
+    job_step = latest.attempt.job_step
+    ranks = [
+        replace(
+            place,
+            doing=phrases.with_job_steps(place.doing, job_step),
+            steps=reached.get(place.rank, 0),
+        )
+        for place in places(latest.attempt, latest.detector(Hang).standings, now)
+    ]
     seen: dict[int, Sighting] = {}
     for place in (place for state in _HALTED for place in ranks if place.state == state):
         if len(seen) < _MOST_LOOKED_AT and (sighting := look_at(latest.attempt.ranks[place.rank])):

@@ -3,14 +3,14 @@
 import heapq
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from tracker import phrases
 from tracker.assessment import Assessment, Member, Status
 from tracker.detectors import silence
 from tracker.detectors.final_loss import final_loss, final_losses
-from tracker.detectors.inspection import WANTED, Inspection
+from tracker.detectors.inspection import WANTED, Group, Inspection
 from tracker.detectors.logged import Logged
 from tracker.detectors.outcome import outcome
 from tracker.detectors.roster import Roster
@@ -67,7 +67,8 @@ class Analysis:
         process = self.processes.get(log)
         if process is None or process.rank is None:
             return False
-        return self._inspections[process.attempt].alignment.backlog(process.rank) > steps
+        group = self._inspections[process.attempt].groups[process.group]
+        return group.alignment.backlog(process.rank) > steps
 
     @property
     def latest(self) -> Inspection:
@@ -78,12 +79,16 @@ class Analysis:
     def has_missed_steps(self) -> bool:
         """Whether steps were shipped so late that the other ranks' had been judged without them."""
         is_shipped = any(node.is_shipped for node in self.state.nodes.values())
-        return is_shipped and any(one.alignment.late for one in self._inspections.values())
+        return is_shipped and any(group.alignment.late for group in self._groups())
 
     @property
     def is_outdated(self) -> bool:
         """Whether a rank that seemed not to train has stepped, too late to be judged."""
-        return any(one.alignment.is_outdated for one in self._inspections.values())
+        return any(group.alignment.is_outdated for group in self._groups())
+
+    def _groups(self) -> list[Group]:
+        inspections = sorted(self._inspections.items())
+        return [group for _, one in inspections for _, group in sorted(one.groups.items())]
 
     def advance(self) -> None:
         for inspection in self._inspections.values():
@@ -111,8 +116,8 @@ class Analysis:
             for writer in map(self.processes.get, torn):
                 if writer and writer.exit_code == 0:  # so no kill tore it, and more is lost
                     self._see_damage(writer)
-        for inspection in self._inspections.values():
-            inspection.alignment.pass_over_idle(now)
+        for group in self._groups():
+            group.alignment.pass_over_idle(now)
         self.advance()
         inspections = [inspection for _, inspection in sorted(self._inspections.items())]
         judged = (one for one in inspections if not one.attempt.is_mixed)
@@ -136,7 +141,7 @@ class Analysis:
         if description.started_at is None and self.processes:
             started_at = min(process.started for process in self.processes.values())
             description = replace(description, started_at=started_at)
-        trained = self.state.last_to_train
+        trained, layouts = self.state.last_to_train, [one.groups[0].layout for one in inspections]
         run = Assessment(
             run_id=self.run_id,
             description=description,
@@ -150,11 +155,11 @@ class Analysis:
             starts=tuple((one.attempt.number, one.attempt.job_step.start) for one in inspections),
             final_loss=final_loss(p.losses for _, p in sorted(trained.ranks.items())),
             final_losses=_by_model(trained),
-            layout=last.layout.name(),
+            layout=last.layout_name(),
             coverage=coverage,
             findings=findings,
-            placements=tuple(row for one in inspections for row in one.layout.placements()),
-            compared=tuple(row for one in inspections for row in one.layout.compared()),
+            placements=tuple(row for layout in layouts for row in layout.placements()),
+            compared=tuple(row for layout in layouts for row in layout.compared()),
             members=tuple(self._member(process) for process in members if process.role != "import"),
         )
         if (logged := self._logged) is None:
@@ -163,6 +168,8 @@ class Analysis:
         return replace(run, steps=logged.steps, final_loss=loss, loss_key=key)
 
     def _job_step(self, process: Process) -> int:
+        if self._logged and (logged := self._logged.reached(process)):
+            return logged
         if process.rank is None:
             return 0
         return self.state.attempts[process.attempt].job_step.start + process.count.steps
@@ -173,20 +180,24 @@ class Analysis:
 
     def _join(self, log: str, event: Event) -> Process:
         process = self._roster.join(log, event)
-        if process.rank is not None and process.attempt not in self._inspections:
+        if process.rank is None:
+            return process
+        if process.attempt not in self._inspections:
             inspection = Inspection(self.state.attempts[process.attempt])
             self._inspections[process.attempt] = inspection
-            for _, writer, earlier in heapq.merge(*self._shared.values()):
+            for writer, earlier in self._shared_so_far():
                 inspection.see_event(writer, earlier)
+        self._inspections[process.attempt].admit(process, self._shared_so_far())
         return process
+
+    def _shared_so_far(self) -> Iterator[tuple[Process, Event]]:
+        for _, writer, event in heapq.merge(*self._shared.values()):
+            yield writer, event
 
     def _apply(self, process: Process, event: Event) -> None:
         kind = event["type"]
         if (step := self._roster.see(process, event)) is not None:
-            inspection = self._inspections[process.attempt]
-            inspection.alignment.add(step)
-            if inspection.damage.open:
-                inspection.damage.close(step.rank, step.number)
+            self._inspections[process.attempt].see_step(process, step)
             if step.number:
                 self._logged = None
         elif kind == "metrics" and self._logged:

@@ -8,7 +8,7 @@ from tracker.detectors.state import Process
 from tracker.findings import Finding, Kind, Severity
 
 # The first rest on all of a rank's calls or saves, and the others on an unbroken row of steps.
-_OF_EVENTS = (Kind.COLLECTIVE_MISMATCH, Kind.STALE_CHECKPOINT)
+_OF_EVENTS = (Kind.COLLECTIVE_MISMATCH, Kind.STALE_CHECKPOINT, Kind.INCOMPLETE_CHECKPOINT)
 _OF_STEPS = (Kind.REPLICA_DESYNC, Kind.TIED_WEIGHT_DESYNC, Kind.FROZEN_PARAMETERS)
 
 

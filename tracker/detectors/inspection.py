@@ -1,7 +1,8 @@
 """The detectors of one attempt, fed together."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,11 +13,15 @@ from tracker.detectors.alignment import Alignment
 from tracker.detectors.base import Detector
 from tracker.detectors.catalogue import DETECTORS, TOPOLOGY_DETECTORS
 from tracker.detectors.damage import Damage
+from tracker.detectors.gaps import Gaps
 from tracker.detectors.state import Attempt, Process
 from tracker.detectors.topology.inference import Topology, TopologyDetector
 from tracker.detectors.topology.layout import Layout
+from tracker.detectors.waits.crash import Crash
+from tracker.detectors.waits.hang import Hang
 from tracker.findings import Finding
 from tracker.logs.reader import Event
+from tracker.logs.records import Step
 
 D = TypeVar("D", bound=Detector)
 
@@ -26,38 +31,73 @@ WANTED = frozenset(Topology.EVENTS).union(
     *(detector.EVENTS for detector in DETECTORS),
 )
 FAILED = "detector's part: it failed"
+# These judge all of an attempt's processes at once, whether or not they train in step.
+_OF_ALL = (Gaps, Crash, Hang)
+
+
+class Group:
+    """Ranks whose steps are lined up and compared: all of a job's, or one Hogwild worker."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.alignment = Alignment(attempt)
+        self.topology = topology = Topology(attempt)
+        self.layout = Layout(topology)
+        self.detectors: list[Detector] = [
+            topology,
+            *(kind(attempt, topology) for kind in TOPOLOGY_DETECTORS),
+            *(kind(attempt) for kind in DETECTORS if kind not in _OF_ALL),
+        ]
+        self.listeners = _listeners(self.detectors)
+        self.broke_at = math.inf  # when its weights stopped being finite
 
 
 class Inspection:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self.alignment = Alignment(attempt)
         self.damage = Damage()
-        self._topology = topology = Topology(attempt)
-        self.layout = Layout(topology)
-        self._detectors: list[Detector] = [
-            topology,
-            *(kind(attempt, topology) for kind in TOPOLOGY_DETECTORS),
-            *(kind(attempt) for kind in DETECTORS),
-        ]
+        self.groups = {0: Group(attempt.group(0))}
+        self._of_all = [kind(attempt) for kind in DETECTORS if kind in _OF_ALL]
+        self._listeners = _listeners(self._of_all)
         self._failures: dict[Detector, str] = {}
-        self._listeners: dict[str, list[Detector]] = defaultdict(list)
-        for detector in self._detectors:
-            for kind in detector.EVENTS:
-                self._listeners[kind].append(detector)
+
+    @property
+    def _detectors(self) -> list[Detector]:
+        groups = sorted(self.groups.items())
+        return [*self._of_all, *(one for _, group in groups for one in group.detectors)]
 
     def detector(self, kind: type[D]) -> D:
         return next(detector for detector in self._detectors if isinstance(detector, kind))
 
+    def admit(self, process: Process, earlier: Iterable[tuple[Process, Event]]) -> None:
+        """A rank has joined. `earlier` holds the events of drivers and supervisors so far."""
+        if process.group not in self.groups:
+            group = self.groups[process.group] = Group(self.attempt.group(process.group))
+            for writer, event in earlier:
+                self._tell(group.listeners, writer, event)
+
     def see_event(self, process: Process, event: Event) -> None:
-        for detector in self._listeners.get(event["type"], ()):
+        self._tell(self._listeners, process, event)
+        for group in self.groups.values() if process.rank is None else [self.groups[process.group]]:
+            self._tell(group.listeners, process, event)
+
+    def _tell(self, listeners: dict[str, list[Detector]], process: Process, event: Event) -> None:
+        for detector in listeners.get(event["type"], ()):
             self._ask(detector, detector.see_event, process, event)
+
+    def see_step(self, process: Process, step: Step) -> None:
+        group = self.groups[process.group]
+        group.alignment.add(step)
+        if "non_finite" in step.event:
+            group.broke_at = min(group.broke_at, step.event["time"])
+        if self.damage.open:
+            self.damage.close(step.rank, step.number)
 
     def advance(self) -> None:
         """Show the detectors each iteration that every rank has now reported."""
-        for step in self.alignment.ready():
-            for detector in self._detectors:
-                self._ask(detector, detector.see_step, step)
+        for group in self.groups.values():
+            for step in group.alignment.ready():
+                for detector in (*group.detectors, *self._of_all):
+                    self._ask(detector, detector.see_step, step)
 
     def _ask(self, detector: Detector, method: Callable[..., Any], *args: Any) -> list[Any]:
         """A detector that fails is turned off, so that the others and the run's curves go on."""
@@ -68,21 +108,32 @@ class Inspection:
         except Exception as error:
             name, reason = type(detector).__name__, f"{type(error).__name__}: {error}"
             self._failures[detector] = f"the {name} {FAILED} ({reason})."
-            if detector is self._topology:
-                others = (one for one in self._detectors if isinstance(one, TopologyDetector))
-                self._failures |= dict.fromkeys(others, self._failures[detector])
+            for group in self.groups.values():
+                if detector is group.topology:
+                    others = (one for one in group.detectors if isinstance(one, TopologyDetector))
+                    self._failures |= dict.fromkeys(others, self._failures[detector])
             return []
 
     def findings(self, now: float) -> list[Finding]:
-        found = (f for one in self._detectors for f in self._ask(one, one.findings, now))
-        heard = (silence.audible(self.attempt.run, self.damage.weighed(one)) for one in found)
+        run = self.attempt.run
+        heard = (silence.audible(run, self.damage.weighed(one)) for one in self._found(now))
         placed = [self._placed(finding) for finding in heard if finding is not None]
         told = story.tell(placed, self.attempt.over)
-        latest = self.attempt.run.last_to_train
+        latest = run.last_to_train
         if latest.number <= self.attempt.number or not latest.has_trained:
             return told
         # What stopped this attempt has passed. What it did to the weights may live on.
         return [replace(one, resolved=True) if one.kind in story.STOPS else one for one in told]
+
+    def _found(self, now: float) -> Iterator[Finding]:
+        """Workers share their code and their weights, so a fault is told where it showed first."""
+        told: set[str] = set()
+        for _, group in sorted(self.groups.items(), key=lambda one: (one[1].broke_at, one[0])):
+            found = [f for one in group.detectors for f in self._ask(one, one.findings, now)]
+            yield from (finding for finding in found if finding.id not in told)
+            told.update(finding.id for finding in found)
+        for detector in self._of_all:
+            yield from self._ask(detector, detector.findings, now)
 
     def _placed(self, finding: Finding) -> Finding:
         attempt = self.attempt
@@ -107,19 +158,33 @@ class Inspection:
             return list(map(self._worded, value))
         return value
 
+    def layout_name(self) -> str:
+        if len(self.groups) > 1:
+            return phrases.count(self.attempt.world_size, "worker")
+        return self.groups[0].layout.name()
+
     def coverage(self) -> Coverage:
+        first = self.groups[0]
         gaps = [gap for one in self._detectors for gap in self._ask(one, one.not_checked)]
-        gaps += dict.fromkeys(self._failures.values())
-        if late := self.alignment.late:
+        gaps += self._failures.values()
+        if late := sum(group.alignment.late for group in self.groups.values()):
             gaps.append(f"{phrases.count(late, 'step')} that came long after the other ranks'.")
         if silenced := self.attempt.run.settings.get("silence"):
             gaps.append(f"what is silenced: {', '.join(silenced)}.")
-        parameters, compared = self.layout.counts()
+        parameters, compared = first.layout.counts()
         return Coverage(
             ranks_expected=self.attempt.world_size if self.attempt.ranks else 0,
             ranks_recorded=len(self.attempt.ranks),
-            steps_compared=self._topology.steps_compared,
+            steps_compared=first.topology.steps_compared,
             parameters=parameters,
             parameters_compared=compared,
-            not_checked=self._worded([*gaps, *self.layout.not_checked()]),
+            not_checked=self._worded([*dict.fromkeys(gaps), *first.layout.not_checked()]),
         )
+
+
+def _listeners(detectors: Iterable[Detector]) -> dict[str, list[Detector]]:
+    listeners = defaultdict(list)
+    for detector in detectors:
+        for kind in detector.EVENTS:
+            listeners[kind].append(detector)
+    return listeners

@@ -3,7 +3,8 @@
 import functools
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from tracker import phrases
 from tracker.detectors.state import Process
@@ -54,7 +55,7 @@ class Logged:
 
     def __init__(self) -> None:
         self._series: dict[tuple[str, str], _Series] = {}  # losses, and keys that were not finite
-        self._reached: dict[int, int] = {}  # by attempt
+        self._reached: dict[Process, int] = {}
         self._low_steps: set[int] = set()
 
     def see(self, process: Process, event: Event) -> None:
@@ -62,7 +63,7 @@ class Logged:
         if not isinstance(values, dict):
             return
         if isinstance(step, int):
-            self._reached[process.attempt] = max(step, self._reached.get(process.attempt, 0))
+            self._reached[process] = max(step, self._reached.get(process, 0))
             if step in (0, 1):
                 self._low_steps.add(step)
         else:
@@ -75,13 +76,15 @@ class Logged:
             if series and (isinstance(value, int | float) or value in _SPELLED):
                 series.see(step, float(value))
 
+    def reached(self, process: Process) -> int:
+        """The last step that it logged, and one more where they count 0, 1, 2."""
+        if (last := self._reached.get(process)) is None:
+            return 0
+        return last + (0 in self._low_steps and (1 in self._low_steps or not last))
+
     @property
     def steps(self) -> int:
-        """The last step that was logged, and one more where they count 0, 1, 2."""
-        if not self._reached:
-            return 0
-        last = self._reached[max(self._reached)]
-        return last + (0 in self._low_steps and (1 in self._low_steps or not last))
+        return max(((one.attempt, self.reached(one)) for one in self._reached), default=(0, 0))[1]
 
     @property
     def loss_key(self) -> str | None:
@@ -92,30 +95,33 @@ class Logged:
     def final_loss(self) -> float | None:
         """The last value, as its writer chose it: the mean over the ranks that logged it."""
         key = self.loss_key
-        own = [series for series in self._latest() if series.key == key]
-        last = max((series.step for series in own), default=0)
-        values = [series.value for series in own if series.step == last]
+        own = [series for series in self._standing() if series.key == key]
+        last = max(((series.process.attempt, series.step) for series in own), default=None)
+        values = [one.value for one in own if (one.process.attempt, one.step) == last]
         return sum(values) / len(values) if values else None
 
-    def _latest(self) -> list[_Series]:
-        """For each key and rank, the series that a resume or a later import left standing."""
-        attempts: dict[str, int] = {}
-        for series in self._series.values():
-            attempts[series.key] = max(series.process.attempt, attempts.get(series.key, 0))
+    def _standing(self) -> list[_Series]:
+        """Without those that a later import of the same source has carried on."""
         ordered = sorted(self._series.values(), key=lambda one: (one.step, one.process.started))
-        current = (one for one in ordered if one.process.attempt == attempts[one.key])
-        return list({(one.key, one.process.rank): one for one in current}.values())
+        return list({(s.key, s.process.attempt, s.process.rank): s for s in ordered}.values())
 
-    def findings(self) -> list[Finding]:
-        """One, of the worst: a loss that stays NaN is an error, and another value only a note."""
+    def findings(self) -> Iterator[Finding]:
+        standing, attempts = self._standing(), {one.attempt for one in self._reached} or {0}
+        for attempt in sorted(attempts):
+            own = [series for series in standing if series.process.attempt == attempt]
+            if finding := self._worst(own):
+                yield replace(finding, attempt=attempt, superseded=attempt < max(attempts))
+
+    def _worst(self, standing: list[_Series]) -> Finding | None:
+        """A loss that stays NaN is an error, and another value only a note."""
         loss = self.loss_key
         bad = [
             (_severity(series, series.key == loss), *onset, series)
-            for series in self._latest()
+            for series in standing
             if (onset := series.bad_since or series.first_bad)
         ]
         if not bad:
-            return []
+            return None
         severity, step, value, first = min(
             bad, key=lambda one: (list(Severity).index(one[0]), one[1], one[3].key)
         )
@@ -127,7 +133,7 @@ class Logged:
         others = [key for key in keys if key != first.key]
         details = [f"Also not finite: {phrases.listed(others)}."] if others else []
         spelled = "NaN" if math.isnan(value) else "infinite"
-        finding = Finding(
+        return Finding(
             kind=Kind.NON_FINITE,
             severity=severity,
             summary=f"The logged {first.key} was {spelled}{where} at step {step}, and {outcome}.",
@@ -138,10 +144,8 @@ class Logged:
             evidence={"source": "logged", "keys": keys, "details": details},
             key="logged",
             resolved=first.bad_since is None,
-            attempt=first.process.attempt,
             job_step=step,
         )
-        return [finding]
 
 
 def _severity(series: _Series, is_the_loss: bool) -> Severity:

@@ -40,6 +40,7 @@ class Roster:
             rank=event.get("rank"),
             attempt=event.get("attempt", 0),
             world_size=event.get("world_size", 1),
+            group=event.get("rank", 0) if event.get("worker") else 0,
             node=node,
         )
         known = self._by_pid.setdefault(process.place, process)
@@ -48,8 +49,7 @@ class Roster:
         if process.rank is not None:
             attempts = self.run.attempts
             attempt = attempts.setdefault(process.attempt, Attempt(process.attempt, self.run))
-            attempt.is_mixed |= attempt.ranks.get(process.rank, process).node is not node
-            attempt.ranks[process.rank], attempt.world_size = process, process.world_size
+            attempt.add(process.rank, process)
             node.has_ranks = True
         elif process.role == "supervisor":
             node.supervisor, node.launch = process, event.get("launch", 0)

@@ -78,6 +78,7 @@ class Process:
     rank: int | None = None
     attempt: int = 0
     world_size: int = 1
+    group: int = 0  # its rank, if it is a worker that trains at its own pace; see `Attempt.group`
     node: Node = field(default_factory=Node)
     # When its log last grew, by the reader's clock. `last_time` is by the writer's.
     heard_at: float = 0.0
@@ -153,6 +154,21 @@ class Attempt:
     is_mixed: bool = False  # two nodes gave the same rank, so they ran different jobs
     # Call it with a rank's own number for a step, for the number that people read.
     job_step: JobSteps = field(default_factory=JobSteps)
+    _groups: dict[int, "Attempt"] = field(default_factory=dict)
+
+    def group(self, key: int) -> "Attempt":
+        """The attempt as some of its ranks see it: those that train in step with each other."""
+        if key not in self._groups:
+            self._groups[key] = Attempt(self.number, self.run, job_step=self.job_step)
+        return self._groups[key]
+
+    def add(self, rank: int, process: Process) -> None:
+        group = self.group(process.group)
+        group.is_mixed |= group.ranks.get(rank, process).node is not process.node
+        group.ranks[rank], group.world_size = process, process.world_size
+        self.ranks[rank] = process
+        self.is_mixed |= group.is_mixed
+        self.world_size = max(self.group(0).world_size, max(self._groups) + 1)
 
     @property
     def nodes(self) -> list[Node]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..cuda import adopt_thread
 from ..instrument import Instrument
+from ..script import Metrics
 from . import frames
 from .calls import Calls
 from .collectives import Collectives
@@ -73,10 +74,10 @@ class Pulse:
         probe = self._probe = owner.probe
         self._groups, self._calls = probe.instrument(Groups), probe.instrument(Calls)
         self._phases, self._collectives = probe.instrument(Phases), probe.instrument(Collectives)
-        self._graphs = probe.instrument(Graphs)
+        self._graphs, self._metrics = probe.instrument(Graphs), probe.instrument(Metrics)
         self._device: Any = None  # the GPU that this thread has been set up for
         self._ticked = self._checked = self._beaten = self._stepped = time.monotonic()
-        self._marker: tuple[Any, ...] = (0, self._calls.finished, self._graphs.finished, [])
+        self._marker: tuple[Any, ...] = (0, *self._finished(), [])
         self._progress = 0  # checks that found some
         self._idle = self._pace = 0.0
         self._incomplete = False
@@ -113,8 +114,7 @@ class Pulse:
         status = self._probe.guard.run(Collectives.name, self._collectives.status)
         completed, incomplete = status or ([], False)
         self._incomplete = incomplete or self._phases.thread in self._calls.awaited
-        finished = self._calls.finished, self._graphs.finished
-        marker: tuple[Any, ...] = (self._probe.completed, *finished, completed)
+        marker: tuple[Any, ...] = (self._probe.completed, *self._finished(), completed)
         if marker[0] != self._marker[0]:
             self._stepped = now
         if marker != self._marker:
@@ -123,6 +123,11 @@ class Pulse:
             self._marker, self._pace = marker, max(self._idle, 0.9 * self._pace)
             self._idle, self._effort, self._described = 0.0, None, None
             self._progress += 1
+
+    def _finished(self) -> tuple[Any, ...]:
+        # Another thread, such as a monitor of memory, may go on logging through any hang.
+        logged = self._metrics.calls[self._phases.thread]
+        return self._calls.finished, self._graphs.finished, logged
 
     def _beat(self, stack: list[frames.Place]) -> None:
         beat: dict[str, Any] = {"step": self._marker[0] + 1, "progress": self._progress}
