@@ -65,6 +65,16 @@ def test_a_samples_history_is_queried_where_it_lies(cli, unpack, sample):
     assert_same_views(cli, home, "--history", str(home / "history"), corrected={})
 
 
+@each_sample
+def test_an_older_store_gains_what_is_now_derived_from_its_logs(cli, unpack, sample):
+    unpack(sample)
+    query = """SELECT count(*) > 0 AS found, bool_and(job_step IS NOT NULL) AS placed FROM (
+        SELECT job_step FROM steps WHERE model IS NOT NULL UNION ALL SELECT job_step FROM checkpoints
+        UNION ALL SELECT job_step FROM metrics WHERE source <> 'import')"""
+    answer = json.loads(cli.here("sql", "--format=json", query).stdout)
+    assert answer == [{"found": True, "placed": True}]
+
+
 def test_the_present_formats_have_a_sample():
     name = f"log{LOG_FORMAT}-store{REVISIONS[-1]}-archive{ARCHIVE_FORMAT}-history{HISTORY_FORMAT}"
     assert (SAMPLES / f"{name}.tar.gz").exists(), (

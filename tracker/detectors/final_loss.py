@@ -6,6 +6,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterable
 
+from tracker.logs.reader import Event
 from tracker.logs.records import Step, Table
 from tracker.logs.step_count import holdings, model_name
 
@@ -26,13 +27,13 @@ class _Curve:
         self._epoch = 0  # steps in the last whole one
         self._batch = self._epoch_began = 0
 
-    def see(self, step: Step, loss: float) -> None:
-        if batch := step.event.get("batch_number"):
+    def see(self, step: Step, loss: float, data: Event) -> None:
+        if batch := data.get("batch_number"):
             if batch < self._batch or batch == self._batch == 1:
                 self._epoch, self._epoch_began = self._steps - self._epoch_began, self._steps
             self._batch = batch
         self.last, self._steps = step, self._steps + 1
-        self._recent.append((loss, step.event.get("batch_size") or 1))
+        self._recent.append((loss, data.get("batch_size") or 1))
 
     def final(self) -> float:
         last, samples = self._recent[-1]
@@ -59,13 +60,17 @@ class Losses:
 
     def __init__(self) -> None:
         self.curves: dict[int, _Curve] = {}  # the last is the latest
+        self._data: tuple[int, Event] = (0, {})
 
     def see(self, step: Step, reached: int) -> None:
+        # Of models that take turns on one batch, only the first one's update speaks of it.
+        if "batch_number" in step.event or reached != self._data[0]:
+            self._data = reached, step.event
         if (loss := step.loss) is None or not step.optimizers:
             return
         key = step.optimizers[0]
         curve = self.curves[key] = self.curves.pop(key) if key in self.curves else _Curve(step)
-        curve.see(step, loss)
+        curve.see(step, loss, self._data[1])
         curve.reached = reached
         if len(self.curves) > _MAX_MODELS:
             del self.curves[next(iter(self.curves))]

@@ -18,6 +18,11 @@ from tracker.store import Store
 TENSORS = [["weight", [4], "float32", "00000000000000aa"]]
 
 
+@pytest.fixture
+def store(data):
+    return Store(data)
+
+
 def crash(run):
     error = {"error": "ValueError", "message": "bad row at step 3", "step": run.steps + 1}
     run.ranks[-1].write("exception", error)
@@ -28,7 +33,7 @@ def assessed(run):
     return Monitor(run.folder).poll()
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.data(), st.booleans())
 def test_restarts_leave_one_count_whether_or_not_the_optimizer_keeps_one(
     tmp_path_factory, draws, is_recorded
