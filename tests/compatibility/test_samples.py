@@ -69,7 +69,8 @@ def test_a_samples_history_is_queried_where_it_lies(cli, unpack, sample):
 def test_an_older_store_gains_what_is_now_derived_from_its_logs(cli, unpack, sample):
     unpack(sample)
     query = """SELECT count(*) > 0 AS found, bool_and(job_step IS NOT NULL) AS placed FROM (
-        SELECT job_step FROM steps WHERE model IS NOT NULL UNION ALL SELECT job_step FROM checkpoints
+        SELECT job_step FROM steps WHERE model IS NOT NULL
+        UNION ALL SELECT job_step FROM checkpoints
         UNION ALL SELECT job_step FROM metrics WHERE source <> 'import')"""
     answer = json.loads(cli.here("sql", "--format=json", query).stdout)
     assert answer == [{"found": True, "placed": True}]
