@@ -20,7 +20,13 @@ from tracker.exchange.records import Reading
 # Each field's number and type, with * where it repeats. Tags are bytes: one that is not UTF-8
 # would otherwise cost its whole event.
 _MESSAGES = {
-    "Event": {"wall_time": (1, "double"), "step": (2, "int64"), "summary": (5, "Summary")},
+    "Event": {
+        "wall_time": (1, "double"),
+        "step": (2, "int64"),
+        "summary": (5, "Summary"),
+        "session_log": (7, "SessionLog"),
+    },
+    "SessionLog": {"status": (1, "int32")},
     "Summary": {"values": (1, "*Value")},
     "Value": {
         "tag": (1, "bytes"),

@@ -7,9 +7,11 @@ from tracker.errors import UsageError
 from tracker.exchange.records import Reading
 from tracker.exchange.text_files import yaml_mapping
 
+FILE = "hparams.yaml"
+
 
 def hyperparameters(folder: Path, reading: Reading) -> dict[str, Any]:
-    path = folder / "hparams.yaml"
+    path = folder / FILE
     if not path.is_file():
         return {}
     try:

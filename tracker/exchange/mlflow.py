@@ -1,25 +1,27 @@
 """Reads MLflow's two stores, the `mlruns` folder and the SQLite file, and changes neither."""
 
 import contextlib
-import functools
 import json
 import math
+import re
 import sqlite3
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tracker import phrases
 from tracker.errors import UsageError
 from tracker.exchange import limits
-from tracker.exchange.records import Reading, Scalars, SourceRun
+from tracker.exchange.records import EXIT_CODES, Reading, Scalars, SourceRun
 from tracker.exchange.text_files import lines, readable, yaml_mapping
+from tracker.exchange.timeline import Point, steps_by_key
 
 SQLITE = b"SQLite format 3\0"
 _META = "meta.yaml"
 _STATUSES = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
-_EXIT_CODES = {"FAILED": 1, "KILLED": -15}
+_ID = re.compile(r"(m-|tr-)?[0-9a-f]{32}")  # of a run, a logged model or a trace
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -28,6 +30,20 @@ def is_run_folder(folder: Path) -> bool:
         (folder / part).is_dir() for part in ("metrics", "params")
     )
     return has_files and folder.parent.name != "models"
+
+
+def is_artifact_folder(folder: Path) -> bool:
+    """All that `mlruns` holds of a run whose records are in a database."""
+    return bool(_ID.fullmatch(folder.name)) and (folder / "artifacts").is_dir()
+
+
+def databases_beside(artifact_folder: Path) -> tuple[Path, list[Path]]:
+    """The folder of experiments, such as `mlruns`, and the stores that lie beside it."""
+    experiment = artifact_folder.absolute().parent
+    if experiment.name in ("models", "traces"):
+        experiment = experiment.parent
+    beside = sorted(experiment.parent.parent.glob("*"))
+    return experiment.parent, [path for path in beside if is_database(path)]
 
 
 def folder_runs(folder: Path, reading: Reading) -> Iterator[SourceRun]:
@@ -45,8 +61,9 @@ def folder_runs(folder: Path, reading: Reading) -> Iterator[SourceRun]:
         end=meta.get("end_time"),
         params={key: "".join(lines(path)) for key, path in _files(folder / "params")},
         tags={key: "".join(lines(path)) for key, path in _files(folder / "tags")},
-        scalars=functools.partial(_folder_scalars, folder / "metrics", reading),
+        scalars=_folder_scalars(folder / "metrics", reading),
         source=folder,
+        reading=reading,
     )
 
 
@@ -73,6 +90,8 @@ def _folder_scalars(folder: Path, reading: Reading) -> Iterator[Scalars]:
 
 
 def is_database(path: Path) -> bool:
+    if path.suffix.lower() not in (".db", ".sqlite", ".sqlite3") or not path.is_file():
+        return False
     try:
         with _opened(path):
             return True
@@ -92,12 +111,16 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
         yield database
 
 
-def database_runs(path: Path, reading: Reading) -> Iterator[SourceRun]:
+def database_runs(path: Path, reading: Reading, only: str | None = None) -> Iterator[SourceRun]:
+    """`only` is the id of an experiment or a run."""
     with _opened(path) as database:
         runs = database.execute(
             "SELECT run_uuid, runs.name, experiments.name, status, start_time, end_time "
             "FROM runs LEFT JOIN experiments USING (experiment_id) "
-            "WHERE runs.lifecycle_stage IS NOT 'deleted' ORDER BY start_time, run_uuid"
+            "WHERE runs.lifecycle_stage IS NOT 'deleted' "
+            "AND (:only IS NULL OR :only IN (run_uuid, CAST(experiment_id AS TEXT))) "
+            "ORDER BY start_time, run_uuid",
+            {"only": only},
         ).fetchall()
         for run_id, name, experiment, status, start, end in runs:
             params, tags = (
@@ -109,8 +132,10 @@ def database_runs(path: Path, reading: Reading) -> Iterator[SourceRun]:
                 }
                 for table in ("params", "tags")
             )
-            scalars = functools.partial(_database_scalars, database, run_id, path)
-            yield _run(run_id, name, experiment, status, start, end, params, tags, scalars, path)
+            scalars = _database_scalars(database, run_id, path)
+            yield _run(
+                run_id, name, experiment, status, start, end, params, tags, scalars, path, reading
+            )
             reading.advance(path.stat().st_size // len(runs))
 
 
@@ -146,20 +171,23 @@ def _run(
     end: Any,
     params: dict[str, str],
     tags: dict[str, str],
-    scalars: Callable[[], Iterable[Scalars]],
+    scalars: Iterable[Scalars],
     source: Path,
+    reading: Reading,
 ) -> SourceRun:
     own = {key: value for key, value in tags.items() if key.startswith("mlflow.")}
     notes = own.pop("mlflow.note.content", None)
+    name = str(own.pop("mlflow.runName", None) or name or run_id)
+    records = _straightened(list(scalars), f"{source}, run {name}", reading)
     return SourceRun(
         tool="mlflow",
         identity=str(run_id),
-        name=str(own.pop("mlflow.runName", None) or name or run_id),
-        records=scalars,
+        name=name,
+        records=lambda: records,
         modified=source.stat().st_mtime,
         started_at=_seconds(start),
         ended_at=_seconds(end),
-        exit_code=_EXIT_CODES.get(str(status), 0),
+        exit_code=EXIT_CODES.get(str(status), 0),
         description={
             "project": None if experiment is None else str(experiment),
             "notes": notes,
@@ -170,6 +198,18 @@ def _run(
             "provenance": {"mlflow": {"run_id": str(run_id), "status": str(status), "tags": own}},
         },
     )
+
+
+def _straightened(scalars: list[Scalars], source: str, reading: Reading) -> list[Scalars]:
+    series: dict[str, list[Point]] = defaultdict(list)
+    for record in scalars:
+        [(key, value)] = record.values.items()
+        series[key].append((record.step or 0, hash(repr(value))))
+    steps = steps_by_key(series, source, reading)
+    placed = ((next(steps[next(iter(record.values))]), record) for record in scalars)
+    return [
+        Scalars(step, record.time, record.values) for step, record in placed if step is not None
+    ]
 
 
 def _seconds(milliseconds: Any) -> float | None:

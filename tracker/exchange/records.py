@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 LAST_TIME = 253_402_214_400  # the end of the year 9999, past which no date can be shown
+EXIT_CODES = {"FAILED": 1, "CRASHED": 1, "KILLED": -15}  # by a run's state in MLflow or W&B
+SPLITS = frozenset(
+    {"train", "training", "val", "valid", "validation", "dev", "eval", "evaluation", "test"}
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +56,6 @@ class SourceRun:
     ended_at: float | None = None
     exit_code: int = 0
     description: Mapping[str, Any] = field(default_factory=dict)  # more fields of `run`
-    # Its identity is no real id: another experiment may be written to a path, or go on in a copy.
-    replaceable: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
-"""Reads a folder of TensorBoard event files as one run."""
+"""Reads TensorBoard's event files as a run."""
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,12 @@ from google.protobuf.json_format import MessageToDict
 
 from tracker import phrases
 from tracker.exchange import event_files, lightning
-from tracker.exchange.records import Config, Media, Reading, Record, Scalars, SourceRun
+from tracker.exchange.records import Config, Media, Options, Reading, Record, Scalars, SourceRun
 from tracker.exchange.text_files import readable
+from tracker.exchange.timeline import Point, steps_by_key
 
 PNG = b"\x89PNG\r\n\x1a\n"
+_START = 1  # of a session
 _HALF, _BFLOAT16 = 19, 14
 _DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 5: "<i2", 6: "i1", 9: "<i8", 10: "?"}
 
@@ -23,54 +27,135 @@ def is_event_file(name: str) -> bool:
     return "tfevents" in name
 
 
-def runs(files: Sequence[Path], name: str, reading: Reading) -> Iterator[SourceRun]:
+@dataclass(frozen=True)
+class Part:
+    """The event files of one folder. A writer spreads a run over several."""
+
+    files: Sequence[Path]
+    key: str = "{}"  # what a tag becomes in the run, with the tag in place of the braces
+    is_result: bool = False  # written by `add_hparams`
+
+
+def runs(parts: Sequence[Part], name: str, reading: Reading) -> Iterator[SourceRun]:
     quietly = reading.quietly()
-    starts = [
-        (first.wall_time, path)
-        for path in files
+    starts = {
+        path: first.wall_time
+        for part in parts
+        for path in part.files
         if (first := next(event_files.events(path, quietly), None))
-    ]
+    }
     if not starts:
-        reading.note(f"{files[0]} holds no TensorBoard event.")
+        reading.note(f"{parts[0].files[0]} holds no TensorBoard event.")
         return
-    started, oldest = min(starts)
+    started, oldest = min((time, path) for path, time in starts.items())
+    parts = [
+        replace(part, files=sorted(filter(starts.__contains__, part.files), key=starts.__getitem__))
+        for part in parts
+    ]
+    has_config = (parts[0].files or [oldest])[0].with_name(lightning.FILE).is_file()
+    if not has_config and not any(holds_values(part.files) for part in parts):
+        reading.note(f"passed over {oldest.parent}, where nothing was logged.")
+        return
     yield SourceRun(
         tool="tensorboard",
         # Not the path, so that a folder is still known after it has been moved or copied.
         identity=f"{readable(oldest.name)} {started!r}",
         name=name,
-        records=functools.partial(_records, [path for _, path in sorted(starts)], reading),
+        records=functools.partial(_records, [part for part in parts if part.files], reading),
         modified=oldest.stat().st_mtime,
         started_at=started,
-        replaceable=True,
     )
 
 
-def _records(files: Sequence[Path], reading: Reading) -> Iterator[Record]:
-    plugins: dict[str, bytes] = {}  # a writer may name a tag's plugin only the first time
-    left_out: set[str] = set()
+def values(files: Sequence[Path]) -> Iterator[Any]:
     for path in files:
-        for event in event_files.events(path, reading):
-            for value in event.summary.values:
-                tag = value.tag.decode(errors="replace")
-                if value.metadata.plugin.name:
-                    plugins[tag] = value.metadata.plugin.name
-                found = _read(event, value, tag, plugins.get(tag, b""))
-                if found is None:
-                    left_out.add(tag)
-                yield from found or ()
-    if config := lightning.hyperparameters(files[0].parent, reading):
+        for event in event_files.events(path, Reading(Options(), lambda _: None, lambda _: None)):
+            yield from event.summary.values
+
+
+def holds_values(files: Sequence[Path]) -> bool:
+    return next(values(files), None) is not None
+
+
+def _records(parts: Sequence[Part], reading: Reading) -> Iterator[Record]:
+    folder = parts[0].files[0].parent
+    left_out: set[str] = set()
+    keys: set[str] = set()
+    for part in parts:
+        plugins: dict[str, bytes] = {}  # a writer may name a tag's plugin only the first time
+        steps, taken = _steps(part.files, reading), set(keys)
+        for path in part.files:
+            for event in event_files.events(path, reading):
+                for value in event.summary.values:
+                    tag = value.tag.decode(errors="replace")
+                    if value.metadata.plugin.name:
+                        plugins[tag] = value.metadata.plugin.name
+                    key = part.key.replace("{}", tag, 1)
+                    if part.is_result and key in taken:
+                        key = f"hparam/{key}"  # its step is 0, whenever it was measured
+                    keys.add(key)
+                    plugin = plugins.get(tag, b"")
+                    # A file that has grown since the steps were read waits for the next import.
+                    step = 0 if plugin == b"hparams" else next(steps.get(tag, iter(())), None)
+                    if step is None:
+                        continue
+                    if (found := _read(step, event.wall_time, value, key, plugin)) is None:
+                        left_out.add(key)
+                    yield from found or ()
+    if config := lightning.hyperparameters(folder, reading):
         yield Config(config)
     if left_out:
         reading.note(
-            f"{files[0].parent}: left out {phrases.listed(sorted(left_out))}; only scalars, text, "
+            f"{folder}: left out {phrases.listed(sorted(left_out))}; only scalars, text, "
             "histograms, PNG images and hyperparameters are imported."
         )
 
 
-def _read(event: Any, value: Any, tag: str, plugin: bytes) -> list[Record] | None:
+def _steps(files: Sequence[Path], reading: Reading) -> dict[str, Iterator[int | None]]:
+    """For each tag, the step of each value; None where a later writer went back before it."""
+    points: dict[str, list[Point | None]] = defaultdict(list)
+    ends: dict[str, float] = {}  # when each tag was last written
+    dropped: list[int] = []
+
+    def rewind(tag: str, step: int) -> None:
+        for position, point in enumerate(points[tag]):
+            if point and point[0] >= step:
+                points[tag][position] = None
+                dropped.append(point[0])
+
+    for path in files:
+        opened, tags = None, set()
+        for event in event_files.events(path, reading.quietly()):
+            opened = opened or event.wall_time
+            if event.session_log.status == _START:  # what `purge_step` writes
+                for tag in points:
+                    rewind(tag, event.step)
+            for value in event.summary.values:
+                if value.metadata.plugin.name == b"hparams":
+                    continue
+                tag = value.tag.decode(errors="replace")
+                # A writer that began before the last had ended is another rank, and no resume.
+                if tag not in tags and ends.get(tag, math.inf) <= opened:
+                    rewind(tag, event.step)
+                tags.add(tag)
+                ends[tag] = event.wall_time
+                points[tag].append((event.step, hash(value.SerializeToString())))
+    folder = files[0].parent
+    if dropped:
+        reading.note(
+            f"{folder}: a later event file goes back to step {min(dropped)}. As in TensorBoard, "
+            f"it replaces {phrases.count(len(dropped), 'earlier value')}."
+        )
+    standing = {tag: list(filter(None, own)) for tag, own in points.items()}
+    steps = steps_by_key(standing, str(folder), reading)
+    return {
+        tag: iter([next(steps[tag]) if point else None for point in own])
+        for tag, own in points.items()
+    }
+
+
+def _read(step: int, time: float, value: Any, tag: str, plugin: bytes) -> list[Record] | None:
     """None for a kind of value that tracker does not keep."""
-    step, time = event.step, event.wall_time
     if value.HasField("simple_value"):
         return [Scalars(step, time, {tag: value.simple_value})]
     if plugin == b"hparams":

@@ -66,7 +66,7 @@ def yaml_mapping(path: Path, encoding: str | None = None) -> dict[str, Any]:
     if path.stat().st_size > limits.RECORD_BYTES:
         raise UsageError(f"{path} is over {size(limits.RECORD_BYTES)}.")
     try:
-        loaded = _plain(yaml.load("".join(lines(path, encoding)), _DataLoader) or {})
+        loaded = plain(yaml.load("".join(lines(path, encoding)), _DataLoader) or {})
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise UsageError(f"{path} cannot be read as YAML: {reason}") from error
@@ -75,7 +75,7 @@ def yaml_mapping(path: Path, encoding: str | None = None) -> dict[str, Any]:
     return loaded
 
 
-def _plain(root: Any) -> Any:
+def plain(root: Any) -> Any:
     """As JSON can hold it. Aliases are counted each time, since a few can stand for billions."""
     seen = 0
 

@@ -135,7 +135,7 @@ def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> No
     is_image, line = target.suffix == ".png", 0
     with _opened(archive, member) as source, target.open("xb") as file:
         for chunk in chunks(source, member.file_size):
-            start, newline, rest = (chunk, b"", b"") if is_image else chunk.partition(b"\n")
+            start, newline, rest = (b"", b"", b"") if is_image else chunk.partition(b"\n")
             line += len(start)
             if line > limits.RECORD_BYTES:
                 raise _Refusal(

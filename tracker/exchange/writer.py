@@ -38,7 +38,7 @@ def write_run(source: SourceRun, origin: Path, staging: Staging, reading: Readin
             staged = RunFolder(scratch / run_id)
             translation = _Translation(source, origin, reading, earlier, staged)
             _write_log(staged, translation.events(), origin)
-            if source.replaceable and translation.added and earlier.untaken:
+            if translation.added and earlier.untaken:
                 continue  # not the same run grown longer, but another
             if translation.changed:
                 staging.publish(staged)

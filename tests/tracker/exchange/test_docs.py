@@ -4,7 +4,7 @@ import sys
 
 from tests.support.command_line import ROOT
 from tracker.exchange import limits
-from tracker.exchange.tables.table import KNOWN, bare
+from tracker.exchange.tables.names import KNOWN, bare
 from tracker.exchange.text_files import size
 from tracker.logs.folder import DataFolder
 

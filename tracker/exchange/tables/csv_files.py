@@ -1,74 +1,107 @@
-"""Finds a CSV file's delimiter and header, and reads the rows below it."""
+"""Reads a CSV file. DuckDB finds its delimiter, and Python's reader its cells."""
 
 import csv
-import functools
 import itertools
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+
+import duckdb
 
 from tracker.errors import UsageError
 from tracker.exchange import limits
 from tracker.exchange.records import Reading
-from tracker.exchange.tables import numbers
-from tracker.exchange.tables.table import KEY, KNOWN, RUN_NAME, STEP, Cell, Row, Table, bare, quoted
+from tracker.exchange.tables import names, numbers
+from tracker.exchange.tables.table import Cell, Row, Table, quoted, tabulated
 from tracker.exchange.text_files import lines
 
-_DELIMITERS = ",;\t|"
 _END = "\0end"  # read as a last line, which a quote left open swallows
 _SAMPLE = 200  # lines searched for the header
-_EVIDENCE = 5  # rows below a line that show whether it is the header
+_REMARK = ("#", "```")
 # What keeps a spreadsheet from running a cell, or from reformatting it.
 _GUARDED = re.compile(r"""'(\s*[=+\-@\d\t\r].*)|="(.*)\"""", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class _Header:
-    delimiter: str
-    line: int
-    names: list[str]
-    likelihood: tuple[int, ...]
-    steps: set[str]  # the step columns that it names, if numbers follow it at once
-
-
 def read(path: Path, reading: Reading) -> Table:
     csv.field_size_limit(limits.RECORD_BYTES)
-    sample = list(itertools.islice(lines(path, reading.options.encoding), _SAMPLE))
+    text = lines(path, reading.options.encoding, reading.advance)
+    sample = list(itertools.islice(text, _SAMPLE))
     if not any(line.strip() for line in sample):
         raise UsageError(f"{path} is empty.")
     declared = re.match(r'"?sep=(.)', sample[0], re.IGNORECASE)
-    delimiters = reading.options.delimiter or (declared[1] if declared else _DELIMITERS)
-    headers = [header for delimiter in delimiters for header in _headers(sample, delimiter)]
-    if not headers:
+    delimiter = reading.options.delimiter or (declared and declared[1])
+    start = _header_line(sample, delimiter or ",;\t|")
+    if start is None:
         raise UsageError(
             f"{path} is not a table of metrics: it has no header above rows of numbers, such as "
             '"step,loss". For a delimiter other than , ; | or a tab, give --delimiter.'
         )
-    best = max(headers, key=lambda header: header.likelihood)
-    # An earlier table of steps is no title, and must not be skipped like one.
-    header = next(
-        (h for h in headers if h.delimiter == best.delimiter and h.steps & best.steps), best
-    )
-    if any("\0" in name for name in header.names):
+    if "\0" in sample[start]:
         raise UsageError(f"{path} is not text. If it is UTF-16, give --encoding utf-16.")
-    columns = [name for name in header.names if name]
+    sample[start] = sample[start].lstrip("# ")  # numpy.savetxt comments the header out
+    delimiter = delimiter or _delimiter(sample[start])
+    rows = _split(path, itertools.chain(sample[start:], text), start, delimiter)
+    line, header = next(rows, (start, []))
+    columns = [name for name in header if name]
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
         raise UsageError(
-            f"{path}, line {header.line}: two columns are named {quoted(twice[0])}. Rename one."
+            f"{path}, line {line}: two columns are named {quoted(twice[0])}. Rename one."
         )
-    rows = functools.partial(_rows, path, header)
-    return Table(path, "csv", columns, rows, decimal_point=header.delimiter != ";")
+    named = _named(path, header, rows, reading)
+    return tabulated(path, "csv", named, columns, decimal_point=delimiter != ";")
 
 
-def _split(text: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the number of its last line."""
-    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [_unguarded(cell.strip()) for cell in row]
-        if any(cells):
-            yield reader.line_num, cells
+def _header_line(sample: list[str], delimiters: str) -> int | None:
+    """DuckDB's own choice takes a title for the header, or skips rows that a wider one follows."""
+    split = (re.split(f"[{re.escape(delimiters)}]", line) for line in sample)
+    rows = {
+        n: [cell for part in row if (cell := part.strip('"# \r\n'))] for n, row in enumerate(split)
+    }
+    filled = [n for n, cells in rows.items() if cells]
+    numeric = {n for n in filled if any(map(numbers.readings, rows[n]))}
+    likelihood = {}
+    for index, n in enumerate(filled):
+        below = [m for m in filled[index + 1 : index + 6] if not sample[m].startswith(_REMARK)]
+        known = any(names.bare(cell) in names.KNOWN for cell in rows[n])
+        if known or (n not in numeric and numeric.intersection(below)):
+            counts = any(map(names.surely_counts, rows[n]))
+            # Of two tables of steps the first is taken, so that the second is refused.
+            width = 0 if counts else len(rows[n])
+            wordy = len(rows[n]) > 1 and n not in numeric
+            likelihood[n] = (wordy, counts, known, bool(numeric.intersection(below[:1])), width)
+    return max(likelihood, key=likelihood.__getitem__, default=None)
+
+
+def _delimiter(header: str) -> str:
+    """From the header alone, since decimal commas and damaged rows mislead the sniffer."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, duckdb.connect() as database:
+        print(header.rstrip("\r\n"), file=file, flush=True)
+        try:
+            query = "SELECT Delimiter FROM sniff_csv(?, header = true, strict_mode = false)"
+            return str(database.execute(query, [file.name]).fetchall()[0][0])
+        except duckdb.Error:
+            return ","
+
+
+def _split(
+    path: Path, text: Iterator[str], line: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with the number of its last line. `line` lines came before."""
+    reader = csv.reader(itertools.chain(text, [_END]), delimiter=delimiter, skipinitialspace=True)
+    start = line
+    try:
+        for row in reader:
+            if row == [_END]:
+                return
+            if row and row[-1].endswith(_END):
+                raise UsageError(f"{path}: a quote that opens after line {line} is never closed.")
+            line = start + reader.line_num
+            if any(cells := [_unguarded(cell.strip()) for cell in row]):
+                yield line, cells
+    except csv.Error as error:
+        raise UsageError(f"{path}, after line {line}: {error}.") from error
 
 
 def _unguarded(cell: str) -> str:
@@ -77,78 +110,34 @@ def _unguarded(cell: str) -> str:
     return cell
 
 
-def _headers(sample: list[str], delimiter: str) -> Iterator[_Header]:
-    """Every line that might be the header. Titles and notes above it might too, but less so."""
-    try:
-        rows = list(_split(sample, delimiter))
-    except csv.Error:
-        return
-    numeric = [any(map(numbers.number, cells)) for _, cells in rows]
-    for index, (line, cells) in enumerate(rows):
-        names = [cells[0].lstrip("# "), *cells[1:]]  # numpy.savetxt comments the header out
-        known = any(bare(name) in KNOWN for name in names)
-        below = slice(index + 1, index + 1 + _EVIDENCE)
-        if not known and (numeric[index] or not any(numeric[below])):
+def _named(
+    path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]], reading: Reading
+) -> Iterator[Row]:
+    # A first column without a name is the index that pandas writes.
+    unnamed = [n for n, name in enumerate(header) if n and not name]
+    for line, cells in rows:
+        if cells == header:
+            continue  # a script that appends wrote its header again
+        if cells[0].startswith(_REMARK) and not any(map(numbers.readings, cells[1:])):
             continue
-        filled, steps = sum(map(bool, names)), _step_names(names)
-        above_numbers = any(numeric[below][:1])
-        fitting = sum(filled <= len(row) <= len(names) + 1 for _, row in rows[below])
-        likelihood = (
-            filled > 1 and not numeric[index],
-            bool(steps),
-            known,
-            2 * fitting >= len(rows[below]),
-            filled,
-            above_numbers,
-            all(len(row) <= len(names) for _, row in rows[below]),
-        )
-        yield _Header(delimiter, line, names, likelihood, steps if above_numbers else set())
+        if _is_header(cells):
+            raise UsageError(
+                f"{path}, line {line}: a second header, unlike the first. "
+                "Save each table as a file of its own."
+            )
+        if any(cells[len(header) :]):
+            raise UsageError(
+                f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. Put "
+                "quotes around any cell that holds the delimiter."
+            )
+        if any(cells[n] for n in unnamed if n < len(cells)):
+            reading.note(f"{path}: left out a column that has no name.")
+            unnamed = []
+        row: dict[str, Cell] = {n: c for n, c in zip(header, cells, strict=False) if n and c}
+        yield line, row
 
 
-def _step_names(cells: list[str]) -> set[str]:
-    """Empty unless the row could be a header."""
-    if any(map(numbers.plain, cells)) or any(map(numbers.number, cells)):
-        return set()
-    return set(map(bare, cells)).intersection(STEP)
-
-
-def _rows(path: Path, header: _Header, reading: Reading) -> Iterator[Row]:
-    names, line, unnamed = header.names, header.line, False
-    labels = {name for name in names if bare(name) in RUN_NAME + KEY}  # a run may be called "none"
-    text = itertools.islice(lines(path, reading.options.encoding, reading.advance), line, None)
-    try:
-        for offset, cells in _split(itertools.chain(text, [_END]), header.delimiter):
-            if cells == [_END]:
-                break
-            if cells[-1].endswith(_END):
-                raise UsageError(f"{path}: a quote that opens after line {line} is never closed.")
-            line = header.line + offset
-            if cells == names:
-                continue  # a script that appends wrote its header again
-            if cells[0].startswith("#") and not any(map(numbers.number, cells[1:])):
-                continue
-            if sum(map(bool, cells)) > 1 and _step_names(cells):
-                raise UsageError(
-                    f"{path}, line {line}: a second header, unlike that of line {header.line}. "
-                    "Save each table as a file of its own."
-                )
-            if any(cells[len(names) :]):
-                raise UsageError(
-                    f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. Put "
-                    f"quotes around any cell that holds {quoted(header.delimiter)}."
-                )
-            row: dict[str, Cell] = {
-                name: cell
-                for name, cell in zip(names, cells, strict=False)
-                if cell and (name in labels or cell.casefold() not in numbers.MISSING)
-            }
-            # A first column without a name is the index that pandas writes.
-            if row.pop("", None) and not unnamed:
-                unnamed = any(
-                    cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)
-                )
-            yield line, row
-    except csv.Error as error:
-        raise UsageError(f"{path}, after line {line}: {error}.") from error
-    if unnamed:
-        reading.note(f"{path}: left out a column that has no name.")
+def _is_header(cells: list[str]) -> bool:
+    if any(map(numbers.plain, cells)) or any(map(numbers.readings, cells)):
+        return False
+    return sum(map(bool, cells)) > 1 and any(map(names.surely_counts, cells))

@@ -1,55 +1,56 @@
-"""Reads JSON lines, or one JSON list, as a table with an object for each row."""
+"""Reads JSON lines, or one JSON document, as a table."""
 
-import functools
+import ast
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tracker.errors import UsageError
 from tracker.exchange import limits
 from tracker.exchange.records import Reading
-from tracker.exchange.tables.table import Cell, Row, Table
+from tracker.exchange.tables import documents
+from tracker.exchange.tables.table import Cell, Row, Table, tabulated
 from tracker.exchange.text_files import lines
 
 _FILLED = re.compile(r"\S")
 _DOWNLOAD = ("Wall time", "Step", "Value")  # the lists in TensorBoard's JSON download
-_HISTORY = "log_history"  # the rows in the trainer_state.json of Transformers
+_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 def read(path: Path, reading: Reading) -> Table:
-    quietly = reading.quietly()
-    listed = _list(path, quietly)
-    rows = functools.partial(_rows, path, listed)
-    columns = {column: None for _, cells in rows(quietly) for column in cells}
-    return Table(path, "json", list(columns), rows, place="line" if listed is None else "item")
-
-
-def _list(path: Path, reading: Reading) -> list[Any] | None:
-    """The rows of a file that is not an object per line."""
     filled = (line.strip() for line in lines(path, reading.options.encoding) if line.strip())
-    first = next(filled, "")
-    if not (first.startswith("[") or first == "{" or f'"{_HISTORY}"' in first):
-        return None
-    text = "".join(lines(path, reading.options.encoding))
-    documents, position, decoder = [], 0, json.JSONDecoder()
+    first, *more = list(itertools.islice(filled, 2)) or [""]
+    if first.startswith("[") or (first.startswith("{") and not first.endswith("}") and more):
+        items = _documents(path, reading)
+    else:
+        numbered = _lines(path, reading)
+        if more:
+            return tabulated(path, "json", _rows(path, "line", numbered))
+        items = [item for _, item in numbered]
+    config: dict[str, Any] = {}
+    if len(items) == 1:
+        items, config = documents.unwrapped(items[0], path, reading)
+    rows = _rows(path, "item", enumerate(items, 1))
+    return tabulated(path, "json", rows, place="item", config=config)
+
+
+def _documents(path: Path, reading: Reading) -> list[Any]:
+    text = "".join(lines(path, reading.options.encoding, reading.advance))
+    found, position, decoder = [], 0, json.JSONDecoder()
     try:
         while start := _FILLED.search(text, position):
             document, position = decoder.raw_decode(text, start.start())
-            documents.append(document)
+            found.append(document)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not JSON: {error}.") from error
-    if len(documents) > 1:
-        return documents
-    if isinstance(only := documents[0], dict):
-        only = only.get(_HISTORY)
-    return only if isinstance(only, list) else documents
+    return found
 
 
-def _rows(path: Path, listed: list[Any] | None, reading: Reading) -> Iterator[Row]:
-    place = "line" if listed is None else "item"
-    for number, item in _lines(path, reading) if listed is None else enumerate(listed, 1):
+def _rows(path: Path, place: str, items: Iterable[tuple[int, Any]]) -> Iterator[Row]:
+    for number, item in items:
         if isinstance(item, list) and len(item) == len(_DOWNLOAD):
             item = dict(zip(_DOWNLOAD, item, strict=True))
         if not isinstance(item, dict):
@@ -64,22 +65,50 @@ def _rows(path: Path, listed: list[Any] | None, reading: Reading) -> Iterator[Ro
 
 def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(lines(path, reading.options.encoding, reading.advance), 1):
-        if not line.strip() or line.lstrip().startswith(("#", "//")):
+        if not line.strip() or line.lstrip().startswith(("#", "//", "```")):
             continue
         try:
             yield number, json.loads(line)
         except (ValueError, RecursionError) as error:
-            if number == 1 or line.endswith(("\n", "\r")):
+            if (printed := _printed(line)) is not None:
+                yield number, printed
+            elif number == 1 or line.endswith(("\n", "\r")):
                 reason = getattr(error, "msg", error)
                 raise UsageError(f"{path}, line {number} is not JSON: {reason}.") from error
-            reading.note(f"{path}: left out line {number}, which is cut short.")
+            else:
+                reading.note(f"{path}: left out line {number}, which is cut short.")
+
+
+class _Literals(ast.NodeTransformer):
+    """What is no literal, such as `nan` or `tensor(0.5)`, is left to be read as a cell's text."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_CONSTANTS.get(node.id, node.id))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        return node if isinstance(node.operand, ast.Constant) else ast.Constant(ast.unparse(node))
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        return ast.Constant(ast.unparse(node))
+
+
+def _printed(line: str) -> dict[str, Any] | None:
+    """A dict that `print` wrote, rather than `json.dump`. Nothing in it is run."""
+    if len(line) > limits.MIB:
+        return None
+    try:
+        tree = ast.parse(line.strip().removesuffix(","), mode="eval")
+        value = ast.literal_eval(_Literals().visit(tree))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def flattened(item: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Cell]]:
     if depth > limits.NESTING:
         raise ValueError(f"it is nested over {limits.NESTING} levels deep")
     for name, value in item.items():
-        key = prefix + name.encode(errors="replace").decode()
+        key = prefix + str(name).encode(errors="replace").decode()
         if isinstance(value, dict):
             yield from flattened(value, f"{key}.", depth + 1)
         elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):

@@ -1,106 +1,137 @@
-"""Works out which column of a table is the step, the time, the run, the key and the value."""
+"""Works out which columns of a table are its counters, its run, its key and its value."""
 
-import itertools
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tracker import phrases
 from tracker.errors import UsageError
-from tracker.exchange.records import Reading
-from tracker.exchange.tables import numbers
-from tracker.exchange.tables import table as names
-from tracker.exchange.tables.spelling import Spelling
-from tracker.exchange.tables.table import Cell, Table, bare, first_of, quoted
+from tracker.exchange.records import Options
+from tracker.exchange.tables import names
+from tracker.exchange.tables.table import Cell, Row, Table, quoted
 
-_SAMPLE = 1000  # rows
-_CLOCK = re.compile(r"\d{1,2}:\d\d")
 _TENSORBOARD = re.compile(r"run[-_](?P<run>.*?)[-,]tag[-_](?P<key>.+)")
 _BAND = ("__MIN", "__MAX")
+_NO_STEPS = 2**63  # the first that the store cannot hold
 
 
 @dataclass(frozen=True)
 class Layout:
-    step: str | None
+    counters: list[str]  # the columns that may be the step, the likeliest first
+    sure: list[str]  # those of them that count whether or not they rise
     time: str | None = None
-    clock: str | None = None  # the time of day, where `time` holds only the date
     run_id: str | None = None
     run_name: str | None = None
-    # A long table has a row per value, and no `metrics`.
+    state: str | None = None  # in a table with a row for each run
+    # A long table has a row per value.
     key: str | None = None
     value: str | None = None
-    metrics: Mapping[str, tuple[str | None, str]] = field(default_factory=dict)  # run and key
-    name: str | None = None  # the run's, where the file's name holds it
+    # What a download from TensorBoard has in its file's name.
+    only_run: str | None = None
+    only_key: str | None = None
+
+    @property
+    def epoch(self) -> str | None:
+        return next((c for c in self.counters if names.counter(c) in names.EPOCH), None)
+
+    @property
+    def taken(self) -> set[str | None]:
+        return {self.time, self.run_id, self.run_name, self.key, self.value}
+
+    def values(self, cells: dict[str, Cell], leaving: set[str | None]) -> dict[str, Cell]:
+        """What a row logs, by key. Of a wide table's columns, `leaving` have another meaning."""
+        if self.value is None:
+            return {column: cell for column, cell in cells.items() if column not in leaving}
+        key = cells.get(self.key) if self.key else self.only_key
+        return {str(key): cells[self.value]} if key is not None and self.value in cells else {}
 
 
-def layout_of(table: Table, spelling: Spelling, reading: Reading) -> Layout:
-    quietly = reading.quietly()
-    sample: dict[str, list[Cell]] = {}
-    for _, cells in itertools.islice(table.rows(quietly), _SAMPLE):
-        for column, cell in cells.items():
-            sample.setdefault(column, []).append(cell)
-    columns = list(table.columns)
-
-    def take(column: str | None) -> str | None:
-        if column in columns:
-            columns.remove(column)
-        return column
-
-    def textual(column: str) -> bool:
-        return any(isinstance(c, str) and not numbers.number(c) for c in sample.get(column, ()))
-
-    step = take(_step_column(table, sample, reading.options.step_column))
-    times = [c for c in columns if c in sample and spelling.is_time(c, sample[c][0])]
-    time = take(first_of(names.TIME, times))
-    clocks = [c for c in columns if c in sample and _CLOCK.match(str(sample[c][0]))]
-    dated = time is not None and ":" not in str(sample[time][0])
-    layout = Layout(
-        step,
-        time,
-        clock=take(first_of(("time",), clocks)) if dated else None,
-        run_id=take(first_of(names.RUN_ID, columns)),
-        run_name=take(first_of(names.RUN_NAME, columns)),
-    )
-    key, value = first_of(names.KEY, filter(textual, columns)), first_of(names.VALUE, columns)
+def layout_of(table: Table, time: str | None, options: Options) -> Layout:
+    counters, sure = _counters(table, options.step_column)
+    columns = [c for c in table.columns if c != time and c not in counters]
+    run_id, run_name = (names.first_of(n, columns) for n in (names.RUN_ID, names.RUN_NAME))
+    layout = Layout(counters, sure, time, run_id, run_name)
+    columns = [c for c in columns if c not in layout.taken]
+    keys = (c for c in names.all_of(names.KEY, columns) if str in map(type, table.cells(c)))
+    key, value = next(keys, None), names.first_of(names.VALUE, columns)
     if key and value:
         return replace(layout, key=key, value=value)
     if value and len(columns) == 1 and (named := _TENSORBOARD.fullmatch(table.path.stem)):
-        return replace(layout, metrics={value: (None, named["key"])}, name=named["run"].strip("."))
-    if chart := _chart(columns):
-        return replace(layout, metrics=chart)
-    if not layout.run_name and not step:  # a table of results, with a row for each run
-        layout = replace(layout, run_name=take(first_of(("name",), columns)))
-    return replace(layout, metrics={column: (None, column) for column in columns})
+        return replace(layout, value=value, only_run=named["run"].strip("."), only_key=named["key"])
+    name, state = names.first_of(("name",), columns), names.first_of(names.STATE, columns)
+    if name and state and 2 * len(set(table.cells(name))) > len(table.rows):
+        return replace(layout, run_name=run_name or name, state=state)
+    return layout if run_name or sure else replace(layout, run_name=name)
 
 
-def _step_column(table: Table, sample: dict[str, list[Cell]], asked: str | None) -> str | None:
+def _counters(table: Table, asked: str | None) -> tuple[list[str], list[str]]:
+    """Their cells become ints."""
     if asked:
-        column = asked if asked in table.columns else first_of((bare(asked),), table.columns)
+        column = (
+            asked if asked in table.columns else names.first_of([names.bare(asked)], table.columns)
+        )
         if column is None:
             raise UsageError(
                 f"{table.path} has no column {quoted(asked)}, only "
                 f"{phrases.listed(table.columns, 12)}."
             )
-        return column
-    filled = [column for column in table.columns if column in sample]
-    column = first_of(names.STEP, filled)
-    if column and bare(column).startswith("epoch") and any(map(_is_fraction, sample[column])):
-        return None
-    return column
+        named = [column]
+    else:
+        ranks = {c: names.STEP.index(name) for c in table.columns if (name := names.counter(c))}
+        named = sorted(ranks, key=lambda c: (ranks[c], names.counter(c) != names.bare(c)))
+    counters, faults = [], []
+    for column in named:
+        numeric = [r for r in table.rows if isinstance(r[1].get(column), int | float)]
+        fault = next((row for row in numeric if not _is_whole(row[1][column])), None)
+        if asked and not numeric:
+            fault = next((row for row in table.rows if column in row[1]), None)
+        if numeric and not fault:
+            counters.append(column)
+            for _, cells in numeric:
+                cells[column] = int(cells[column])
+        elif fault and (
+            asked or (names.surely_counts(column) and names.counter(column) != "epoch")
+        ):
+            faults.append((column, fault))
+    sure = [c for c in counters if asked or names.surely_counts(c)]
+    if faults and not (sure and named.index(sure[0]) < named.index(faults[0][0])):
+        column, (line, cells) = faults[0]
+        raise table.refusal(
+            line,
+            f"{quoted(cells[column])} in column {quoted(column)} is not a step, which is a whole "
+            "number below 2^63. Name another column with --step-column.",
+        )
+    return counters, sure
 
 
-def _is_fraction(cell: Cell) -> bool:
-    read = numbers.number(str(cell))
-    return read is not None and not any(
-        v is not None and v.is_integer() for v in (read.point, read.comma)
-    )
+def _is_whole(cell: Cell) -> bool:
+    return not isinstance(cell, str) and abs(cell) < _NO_STEPS and cell == int(cell)
 
 
-def _chart(columns: list[str]) -> dict[str, tuple[str | None, str]]:
-    """A chart saved from W&B has `RUN - KEY` for each line, and two more columns for its band."""
-    present = set(columns)
-    lines = [c for c in columns if " - " in c and all(c + edge in present for edge in _BAND)]
-    if not lines:
-        return {}
-    parts = {column: column.rpartition(" - ") for column in lines}
-    return {column: (run, key) for column, (run, _, key) in parts.items() if key != "_step"}
+def from_chart(table: Table, options: Options) -> tuple[Table, Options]:
+    """A chart saved from W&B has its x axis, then `RUN - KEY` and a band for each line."""
+    present = set(table.columns)
+    curves = {
+        column: column.rpartition(" - ")
+        for column in table.columns
+        if " - " in column and all(column + edge in present for edge in _BAND)
+    }
+    if not curves:
+        return table, options
+    axis, rows = table.columns[0], list[Row]()
+    for line, cells in table.rows:
+        runs: dict[str, dict[str, Cell]] = {}
+        for column, (run, _, key) in curves.items():
+            if column in cells:
+                runs.setdefault(run, {"run_name": run})[key] = cells[column]
+        at = {axis: cells[axis]} if axis in cells else {}
+        rows += (
+            (line, at | logged) for logged in runs.values() if logged.keys() - {"run_name", "_step"}
+        )
+    is_time = names.bare(axis) in names.TIME or "time" in re.split(r"[\W_]", axis.casefold())
+    if not options.step_column and not is_time and all(map(_is_whole, table.cells(axis))):
+        options = replace(options, step_column=axis)
+        for _, cells in rows:
+            if axis != "_step":
+                cells.pop("_step", None)
+    columns = list({column: None for _, cells in rows for column in cells})
+    return replace(table, columns=columns, rows=rows), options

@@ -1,6 +1,5 @@
 """Reads a Parquet file as a table."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from tracker.errors import UsageError
 from tracker.exchange import limits
 from tracker.exchange.records import Reading
 from tracker.exchange.tables.json_files import flattened
-from tracker.exchange.tables.table import Row, Table
+from tracker.exchange.tables.table import Row, Table, tabulated
 from tracker.exchange.text_files import size
 
 _BATCH_ROWS = 1024
@@ -21,14 +20,20 @@ _BATCH_ROWS = 1024
 def read(path: Path, reading: Reading) -> Table:
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            columns = file.schema_arrow.names
             if file.metadata.num_rows > limits.TABLE_ROWS:
                 raise UsageError(f"{path} has over {limits.TABLE_ROWS:,} rows. Split it.")
             if _is_too_large(file):
                 raise UsageError(f"{path} unpacks to over {size(limits.TABLE_BYTES)}. Split it.")
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UsageError(f"{path} cannot be read as Parquet: {error}") from error
-    return Table(path, "parquet", columns, functools.partial(_rows, path), place="row")
+    return tabulated(path, "parquet", _rows(path, reading), place="row")
+
+
+def columns(path: Path) -> list[str]:
+    try:
+        return list(pyarrow.parquet.read_schema(path).names)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UsageError(f"{path} cannot be read as Parquet: {error}") from error
 
 
 def _is_too_large(file: pyarrow.parquet.ParquetFile) -> bool:

@@ -1,9 +1,10 @@
-"""Sorts a table's cells into runs."""
+"""Turns a table into runs."""
 
 import functools
+import itertools
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,19 @@ from typing import Any
 from tracker import phrases
 from tracker.errors import UsageError
 from tracker.exchange import lightning, limits
-from tracker.exchange.records import Config, Media, Reading, Record, Scalars, SourceRun
-from tracker.exchange.tables import csv_files, dates, json_files
-from tracker.exchange.tables.layout import Layout, layout_of
-from tracker.exchange.tables.spelling import Spelling
-from tracker.exchange.tables.table import TIME, Cell, Table, bare, quoted
+from tracker.exchange.records import (
+    EXIT_CODES,
+    Config,
+    Media,
+    Reading,
+    Record,
+    Scalars,
+    SourceRun,
+)
+from tracker.exchange.tables import csv_files, dates, groups, json_files, names, spelling, steps
+from tracker.exchange.tables.layout import Layout, from_chart, layout_of
+from tracker.exchange.tables.steps import Entry
+from tracker.exchange.tables.table import Table, quoted
 from tracker.exchange.text_files import lines, readable, size
 
 _CSV, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson")
@@ -25,51 +34,68 @@ _NEARLY_A_NUMBER = re.compile(r"[^\w\[]{0,3}\d[\d.,]*\s?\D{0,8}")  # $5, 12 ms
 
 @dataclass
 class _Run:
-    name: str | None
-    rows: Counter[str] = field(default_factory=Counter)
-    scalars: list[Scalars] = field(default_factory=list)
-    texts: dict[str, list[tuple[int, Media]]] = field(default_factory=lambda: defaultdict(list))
+    name: str  # in the table; empty if it has none
+    trial: str  # the values of the columns that split it off
+    config: dict[str, Any]
+    entries: list[Entry] = field(default_factory=list)
 
 
-def runs(path: Path, name: str, reading: Reading, chosen: bool = True) -> Iterator[SourceRun]:
-    """A file that was not `chosen`, but found in a folder, must have steps to count as metrics."""
+def runs(
+    path: Path, name: str, reading: Reading, chosen: bool = True, home: Path | None = None
+) -> Iterator[SourceRun]:
+    """A file that was not `chosen`, but found in a folder, must have steps to count as metrics.
+
+    `home` is the path that its runs are known by, if not its own.
+    """
     try:
-        table = _open(path, reading)
-        spelling = Spelling(table, reading)
-        layout = layout_of(table, spelling, reading)
+        table = _open(path, reading) if chosen or _may_have_steps(path, reading) else None
+        if table:
+            spelling.read_numbers(table, reading.options)
+            table, options = from_chart(table, reading.options)
+            layout = layout_of(table, spelling.read_times(table, options), options)
     except UsageError as error:
         if chosen:
             raise
         reading.note(f"passed over a file: {error}")
         return
-    if not layout.step and not chosen:
+    if not table or not (layout.counters or chosen or table.is_history):
         reading.note(f"passed over {path}, which has no step column. Name it to import it.")
         return
-    found = _gather(table, layout, spelling, reading)
-    if not any(run.scalars for run in found.values()):
+    split = groups.splitting(table, layout, reading)
+    found = _gather(table, layout, split, reading)
+    column = steps.step_column(table, layout, [run.entries for run in found.values()])
+    leaving = {*layout.taken, *split.runs, *split.series, column}
+    _drop_labelled_rows(table, column, found.values(), reading)
+    values = (layout.values(e.cells, leaving) for run in found.values() for e in run.entries)
+    if all(isinstance(cell, str) for logged in values for cell in logged.values()):
         raise UsageError(f"{path} holds no numbers to import.")
-    _note_assumptions(table, layout, reading)
+    _note_assumptions(table, layout, column, leaving, found.values(), reading)
     config = lightning.hyperparameters(path.parent, reading) if path.stem == "metrics" else {}
-    names = _exported_names(path, reading) if layout.run_id else {}
+    exported = _exported_names(path, reading) if layout.run_id else {}
     for label, run in found.items():
+        run.config = config | table.config | run.config | _heading(run, layout, column, leaving)
+        run.entries = steps.number(table, layout, column, run.entries, reading)
+        # A model's name says enough, and `fold=2` does not.
+        is_named = run.trial and isinstance(run.config.get(split.runs[0]), str)
+        own = exported.get(label) or run.name or layout.only_run or ("" if is_named else name)
+        state = run.entries[-1].cells.get(layout.state or "") if run.entries else None
         yield SourceRun(
             tool=table.format,
-            identity=f"{readable(path.resolve())}\n{label}",
-            name=run.name or names.get(label) or label or layout.name or name,
-            records=functools.partial(_records, table, run, config, reading),
+            identity=f"{readable((home or path).resolve())}\n{label}",
+            name="/".join(filter(None, (own, run.trial))),
+            records=functools.partial(_records, table, layout, leaving, run, reading),
             modified=path.stat().st_mtime,
-            replaceable=True,
+            exit_code=EXIT_CODES.get(str(state).upper(), 0),
         )
 
 
 def _open(path: Path, reading: Reading) -> Table:
     if path.stat().st_size > limits.TABLE_BYTES:
         raise UsageError(f"{path} is over {size(limits.TABLE_BYTES)}. Split it.")
-    with path.open("rb") as file:
-        if file.read(4) == b"PAR1":
-            from tracker.exchange.tables import parquet_files  # pyarrow is slow to load
+    if _is_parquet(path):
+        from tracker.exchange.tables import parquet_files  # pyarrow is slow to load
 
-            return parquet_files.read(path, reading)
+        return parquet_files.read(path, reading)
     first = next(filter(None, map(str.strip, lines(path, reading.options.encoding))), "")
     if first.startswith('{"crc":"'):
         raise UsageError(
@@ -81,113 +107,169 @@ def _open(path: Path, reading: Reading) -> Table:
     return (json_files if is_json else csv_files).read(path, reading)
 
 
-def _gather(table: Table, layout: Layout, spelling: Spelling, reading: Reading) -> dict[str, _Run]:
+def _is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1"
+
+
+def _may_have_steps(path: Path, reading: Reading) -> bool:
+    """A look at the start, so that a search does not load every data set that it comes by."""
+    if reading.options.step_column or path.stat().st_size < limits.MIB:
+        return True
+    if _is_parquet(path):
+        from tracker.exchange.tables import parquet_files
+
+        return any(map(names.counter, parquet_files.columns(path)))
+    start = "".join(itertools.islice(lines(path, reading.options.encoding), 200))
+    return any(map(names.counter, set(re.split(r"""[,;|\t\r\n"']""", start))))
+
+
+def _gather(
+    table: Table, layout: Layout, split: groups.Splitting, reading: Reading
+) -> dict[str, _Run]:
     """By each run's id or name in the table, which is empty if it has neither."""
     found: dict[str, _Run] = {}
-    labelled: list[tuple[int, Cell]] = []  # rows such as "Total"
+    kinds: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that rows share their keys
+    leaving = {*layout.taken, *split.runs, *split.series, *layout.counters}
     nameless: list[int] = []
-    for count, (line, cells) in enumerate(table.rows(reading)):
-        if count == limits.TABLE_ROWS:
-            raise UsageError(f"{table.path} has over {limits.TABLE_ROWS:,} rows. Split it.")
-        step = None
-        if layout.step in cells:
-            step = spelling.step(line, layout.step, cells[layout.step])
-            if step is None:
-                labelled.append((line, cells[layout.step]))
-                continue
-        if layout.value in cells and layout.key not in cells:
+    for line, cells in table.rows:
+        if layout.key and layout.value in cells and layout.key not in cells:
             nameless.append(line)
-        if not (logged := list(_logged(layout, cells))):
+        keys = tuple(layout.values(cells, leaving))
+        if not keys and (layout.value or not any(c in cells for c in layout.counters)):
             continue
-        time = _time(layout, spelling, line, cells)
-        name = str(cells[layout.run_name]) if layout.run_name in cells else None
-        label = str(cells[layout.run_id]) if layout.run_id in cells else name or ""
-        rows: dict[str, Scalars] = {}
-        for owner, key, column in logged:
-            owner = owner or label
-            run = found.get(owner) or found.setdefault(owner, _Run(name))
-            if owner not in rows:
-                rows[owner] = Scalars(
-                    step if layout.step else _next_step(run, layout, key), time, {}
-                )
-            row = rows[owner]
-            if (value := spelling.number(line, column, cells[column])) is None:
-                text = Media(row.step, time, key, "text", {"text": cells[column]})
-                run.texts[key].append((line, text))
-                continue
-            if not row.values:
-                run.scalars.append(row)
-            row.values[key] = float(value)
+        name, trial = str(cells.get(layout.run_name or "", "")), groups.label(cells, split.runs)
+        own = str(cells.get(layout.run_id or "", name))
+        label = f"{own}\n{trial}" if trial else own
+        if layout.state and label in found:
+            label += f"\n{line}"  # W&B lets runs share a name
+        if label not in found:
+            config = {c: groups.setting(cells[c]) for c in split.runs if c in cells}
+            found[label] = _Run(name or own, trial, config)
+        series = groups.label(cells, split.series)
+        found[label].entries.append(Entry(line, cells, series, kinds.setdefault(keys, keys)))
     if nameless:
         left_out = phrases.count(len(nameless), "such row")
         reading.note(f"{table.at(nameless[0])}: a value has no key; left out {left_out}.")
-    if labelled:
-        line, cell = labelled[0]
-        problem = f"{quoted(cell)} in column {quoted(layout.step or '')} is not a step"
-        if len(labelled) > sum(len(run.scalars) for run in found.values()):
-            raise table.refusal(line, f"{problem}. Name another column with --step-column.")
-        left_out = phrases.count(len(labelled), "such row")
-        reading.note(f"{table.at(line)}: {problem}; left out {left_out}.")
+    for run in found.values():
+        steps.mark_leads(run.entries)
     return found
 
 
-def _next_step(run: _Run, layout: Layout, key: str) -> int:
-    """Without a step column, rows are counted from 0: each key's own in a long table."""
-    counted = key if layout.key else ""
-    run.rows[counted] += 1
-    return run.rows[counted] - 1
-
-
-def _logged(layout: Layout, cells: dict[str, Cell]) -> Iterator[tuple[str | None, str, str]]:
-    """The run, key and column of each value in a row."""
-    if layout.value is None:
-        yield from ((*layout.metrics[c], c) for c in cells if c in layout.metrics)
-    elif layout.value in cells and layout.key in cells:
-        yield None, str(cells[layout.key]), layout.value
-
-
-def _time(layout: Layout, spelling: Spelling, line: int, cells: dict[str, Cell]) -> float | None:
-    if layout.time not in cells:
-        return None
-    cell = cells[layout.time]
-    if layout.clock in cells:
-        cell = f"{cell} {cells[layout.clock]}"
-    return spelling.time(line, layout.time, cell)
-
-
-def _records(table: Table, run: _Run, config: dict[str, Any], reading: Reading) -> list[Record]:
-    return [Config(config), *run.scalars, *_texts(table, run, reading)]
-
-
-def _texts(table: Table, run: _Run, reading: Reading) -> Iterator[Record]:
-    """Text that never changes describes the run. Other text was logged, as a number would be."""
-    numeric = {key for row in run.scalars for key in row.values} if run.texts else set()
-    for key, texts in run.texts.items():
-        line, first = texts[0]
-        if key in numeric or _NEARLY_A_NUMBER.fullmatch(first.fields["text"]):
-            reading.note(
-                f"{table.at(line)}: {quoted(first.fields['text'])} is not a number; kept "
-                f"{phrases.count(len(texts), 'such value')} of {quoted(key)} as text."
-            )
-        elif bare(key) in TIME:
-            reading.note(
-                f"{table.at(line)}: {quoted(first.fields['text'])} is not a date that tracker can "
-                f"read, such as {dates.EXAMPLE}; kept {quoted(key)} as text."
-            )
-        elif all(text.fields == first.fields for _, text in texts):
-            yield Config({key: first.fields["text"]})
-            continue
-        yield from (text for _, text in texts)
-
-
-def _note_assumptions(table: Table, layout: Layout, reading: Reading) -> None:
-    if not layout.step:
+def _drop_labelled_rows(
+    table: Table, column: str | None, found: Iterable[_Run], reading: Reading
+) -> None:
+    """Such as "Total"."""
+    labelled: list[Entry] = []
+    for run in found:
+        labelled += (e for e in run.entries if isinstance(e.cells.get(column or ""), str))
+        run.entries = [e for e in run.entries if not isinstance(e.cells.get(column or ""), str)]
+    if labelled and column:
         reading.note(
-            f"{table.path} has no step column, so its rows are counted from 0. "
+            f"{table.at(labelled[0].line)}: {quoted(labelled[0].cells[column])} in column "
+            f"{quoted(column)} is not a step; left out {phrases.count(len(labelled), 'such row')}."
+        )
+
+
+def _heading(
+    run: _Run, layout: Layout, column: str | None, leaving: set[str | None]
+) -> dict[str, Any]:
+    """Takes out a first row of settings: it has no step, and no other row has its keys."""
+    if not column or layout.value or len(run.entries) < 2:
+        return {}
+    first, keys = run.entries[0], set(run.entries[0].keys)
+    if any(c in first.cells for c in layout.sure) or column in first.cells:
+        return {}
+    if any(keys.intersection(others) for others in {entry.keys for entry in run.entries[1:]}):
+        return {}
+    return layout.values(run.entries.pop(0).cells, leaving)
+
+
+def _records(
+    table: Table, layout: Layout, leaving: set[str | None], run: _Run, reading: Reading
+) -> Iterator[Record]:
+    yield Config(run.config)
+    series = defaultdict(set)
+    for name, keys in {(entry.series, entry.keys) for entry in run.entries}:
+        for key in keys:
+            series[key].add(name)
+    shared = {key for key, found in series.items() if len(found) > 1}
+    texts: dict[str, list[tuple[int, Media]]] = defaultdict(list)
+    numeric: set[str] = set()
+    for entry in run.entries:
+        time = float(entry.cells[layout.time]) if layout.time in entry.cells else None
+        values = {}
+        for key, cell in layout.values(entry.cells, leaving).items():
+            if isinstance(cell, str):
+                texts[key].append(
+                    (entry.line, Media(entry.step, time, key, "text", {"text": cell}))
+                )
+            else:
+                numeric.add(key)
+                values[f"{entry.series}/{key}" if entry.series and key in shared else key] = float(
+                    cell
+                )
+        if values:
+            yield Scalars(entry.step, time, values)
+    for key, logged in texts.items():
+        yield from _texts(table, key, logged, key in numeric, reading)
+
+
+def _texts(
+    table: Table, key: str, texts: list[tuple[int, Media]], has_numbers: bool, reading: Reading
+) -> list[Record]:
+    """Text that never changes describes the run. Other text was logged, as a number would be."""
+    line, first = texts[0][0], texts[0][1].fields["text"]
+    if has_numbers or _NEARLY_A_NUMBER.fullmatch(first):
+        reading.note(
+            f"{table.at(line)}: {quoted(first)} is not a number; kept "
+            f"{phrases.count(len(texts), 'such value')} of {quoted(key)} as text."
+        )
+    elif names.bare(key) in names.TIME:
+        reading.note(
+            f"{table.at(line)}: {quoted(first)} is not a date that tracker can read, such as "
+            f"{dates.EXAMPLE}; kept {quoted(key)} as text."
+        )
+    elif len(spellings := {text.fields["text"] for _, text in texts}) == 1:
+        return [Config({key: first})]
+    elif len(set(map(groups.word, spellings))) == 1:
+        reading.note(f"{table.path}: {quoted(key)} is {quoted(first)} in several spellings.")
+        return [Config({key: first})]
+    return [text for _, text in texts]
+
+
+def _note_assumptions(
+    table: Table,
+    layout: Layout,
+    column: str | None,
+    used: set[str | None],
+    found: Collection[_Run],
+    reading: Reading,
+) -> None:
+    if not column and any(len(run.entries) > 1 for run in found):
+        cause = "has no step column"
+        if layout.counters:
+            cause = f"has no step column ({quoted(layout.counters[0])} does not rise row by row)"
+        reading.note(
+            f"{table.path} {cause}, so its rows are counted from 0. "
             "To use a column, give --step-column."
         )
-    if layout.key and (unused := [c for c in table.columns if c not in vars(layout).values()]):
+    if layout.key and (unused := [c for c in table.columns if c not in used and table.cells(c)]):
         reading.note(f"{table.path}: these columns are not imported: {phrases.listed(unused, 8)}.")
+    kinds = {(entry.series, entry.keys) for run in found for entry in run.entries}
+    for labels in (
+        {f"{run.name}/{run.trial}".strip("/") for run in found},
+        {series for series, _ in kinds},
+        {key for _, keys in kinds for key in keys},
+    ):
+        spelled: dict[str, str] = {}
+        for label in sorted(labels):
+            if (other := spelled.setdefault(groups.word(label), label)) != label:
+                reading.note(
+                    f"{table.path}: {quoted(other)} and {quoted(label)} are kept apart, though "
+                    "they may be one name."
+                )
+                break
 
 
 def _exported_names(path: Path, reading: Reading) -> dict[str, str]:
@@ -195,5 +277,5 @@ def _exported_names(path: Path, reading: Reading) -> dict[str, str]:
     beside = path.with_stem("runs")
     if path.stem != "metrics" or not beside.is_file():
         return {}
-    rows = (cells for _, cells in _open(beside, reading).rows(reading.quietly()))
+    rows = (cells for _, cells in _open(beside, reading.quietly()).rows)
     return {str(row.get("run_id")): str(row["name"]) for row in rows if "name" in row}

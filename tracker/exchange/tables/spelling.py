@@ -1,119 +1,107 @@
-"""Reads a table's cells, settling `1,234` and `01/02/2024` by the rest of the file."""
+"""Turns a table's cells into numbers and times. The rest of the file settles a doubt."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import cached_property
 
-from tracker.exchange.records import Reading
-from tracker.exchange.tables import dates, numbers
-from tracker.exchange.tables.table import Cell, Table, bare, quoted
+from tracker.exchange.records import Options
+from tracker.exchange.tables import dates, names, numbers
+from tracker.exchange.tables.table import Cell, Table, quoted
 
-_NO_STEPS = 2**63  # the first that the store cannot hold
+_MISSING = frozenset({"na", "n/a", "#n/a", "<na>", "null", "none", "-", "--", "–", "—"})
+_DASHES = _MISSING - {"na", "none"}  # those two may be a setting's value
+_OF_TOTAL = re.compile(r"(?:[a-z]+:? *)?\[?([\d,]+)(?: *(?:/|of) *[\d,]+)?\]?", re.IGNORECASE)
+_CLOCK = re.compile(r"\d{1,2}:\d\d")
 
 
-class Spelling:
-    def __init__(self, table: Table, reading: Reading) -> None:
-        self._table = table
-        self._options = reading.options
-        self._quietly = reading.quietly()
-
-    def number(self, line: int, column: str, cell: Cell, whole: bool = False) -> float | None:
-        """None for a cell that is text. A `whole` column holds no fractions."""
-        if not isinstance(cell, str):
-            return cell
-        if (value := numbers.plain(cell)) is not None:
-            return value
-        if (read := numbers.number(cell)) is None:
-            return None
-        if read.point is None or read.comma is None or str(read.point) == str(read.comma):
-            return read.comma if read.point is None else read.point
-        if whole and read.point.is_integer() != read.comma.is_integer():
-            return read.point if read.point.is_integer() else read.comma
-        mark = self._options.decimal or self._decimal_mark(column, cell)
-        if mark is None:
-            raise self._table.refusal(
+def read_numbers(table: Table, options: Options) -> None:
+    """In place. Text stays as it is, and a cell that stands for no value is removed."""
+    labels = set(names.all_of(names.RUN_ID + names.RUN_NAME, table.columns))
+    labels.update(c for c in names.all_of(names.KEY, table.columns) if _has_words(table.cells(c)))
+    counters = {c for c in table.columns if names.counter(c) or c == options.step_column}
+    proven: dict[str, set[str]] = defaultdict(set)  # the decimal marks that each column shows
+    worded: set[str] = set()
+    unsure: list[tuple[int, dict[str, Cell], str, dict[str, float]]] = []
+    missing: list[tuple[dict[str, Cell], str]] = []
+    for line, cells in table.rows:
+        for column, cell in cells.items():
+            if not isinstance(cell, str) or column in labels:
+                continue
+            if (value := numbers.plain(cell)) is not None:
+                cells[column] = value
+                if "." in cell:
+                    proven[column].add(".")
+                continue
+            if column in counters and (counted := _OF_TOTAL.fullmatch(cell)):
+                cell = counted[1]
+            if read := numbers.readings(cell):
+                if len(set(map(repr, read.values()))) > 1:
+                    unsure.append((line, cells, column, read))
+                else:
+                    cells[column] = next(iter(read.values()))
+                    proven[column].update(read if len(read) == 1 else ())
+            elif cell.casefold() in _MISSING:
+                missing.append((cells, column))
+            else:
+                worded.add(column)
+    for cells, column in missing:
+        if column in proven or column not in worded or str(cells[column]).casefold() in _DASHES:
+            del cells[column]
+    in_file = set().union(*proven.values())
+    for line, cells, column, read in unsure:
+        # A list such as "1,2" in another column must not turn this one's 2.345 into 2345.
+        usual = {"."} if table.decimal_point and "," not in str(cells[column]) else set()
+        marks = set(options.decimal or proven[column] or in_file | usual)
+        if len(marks) != 1 and column in counters:
+            marks = {mark for mark, value in read.items() if value.is_integer()}
+        if len(marks) != 1:
+            raise table.refusal(
                 line,
-                f"{quoted(cell)} in column {quoted(column)} may be {read.point:g} or "
-                f"{read.comma:g}. Give the decimal mark: --decimal . or --decimal ,",
+                f"{quoted(cells[column])} in column {quoted(column)} may be {read['.']:g} or "
+                f"{read[',']:g}. Give the decimal mark: --decimal . or --decimal ,",
             )
-        return read.point if mark == "." else read.comma
+        cells[column] = read[marks.pop()]
 
-    def step(self, line: int, column: str, cell: Cell) -> int | None:
-        """None for a cell that is text."""
-        if isinstance(cell, str) and len(cell) < 20 and cell.isdecimal():
-            cell = int(cell)  # exact, where a float would not be
-        if (value := self.number(line, column, cell, whole=True)) is None:
-            return None
-        if not abs(value) < _NO_STEPS or value != int(value):
-            raise self._table.refusal(
-                line,
-                f"{quoted(cell)} in column {quoted(column)} is not a step, which is a whole number "
-                "below 2^63. Name another column with --step-column.",
-            )
-        return int(value)
 
-    def is_time(self, column: str, cell: Cell) -> bool:
-        """Whether a column that starts with `cell` tells when, rather than for how long."""
-        if isinstance(cell, str) and (read := numbers.number(cell)):
-            cell = read.point or read.comma or 0
-        if isinstance(cell, str):
-            return dates.is_date(cell)
-        return dates.from_number(cell, _may_be_days(column)) is not None
+def _has_words(cells: list[Cell]) -> bool:
+    texts = {cell for cell in cells if isinstance(cell, str) and cell.casefold() not in _MISSING}
+    return not all(map(numbers.readings, texts))
 
-    def time(self, line: int, column: str, cell: Cell) -> float:
-        if (value := self.number(line, column, cell)) is not None:
-            seconds = dates.from_number(value, _may_be_days(column))
-        else:
-            seconds = dates.from_text(str(cell), self._date_order(line, column, str(cell)))
-        if seconds is None:
-            raise self._table.refusal(
-                line,
-                f"{quoted(cell)} in column {quoted(column)} is not a date that tracker can read. "
-                f"Write it as in {dates.EXAMPLE}.",
-            )
-        return seconds
 
-    def _decimal_mark(self, column: str, cell: str) -> str | None:
-        in_column, in_file = self._marks
-        marks = in_column[column]
-        if not marks:
-            # A list such as "1,2" in another column must not turn this one's 2.345 into 2345.
-            usual = {"."} if self._table.decimal_point and "," not in cell else set()
-            marks = in_file | usual
-        return next(iter(marks)) if len(marks) == 1 else None
-
-    def _date_order(self, line: int, column: str, cell: str) -> str | None:
-        if self._options.date_order or not dates.orders(cell):
-            return self._options.date_order
-        if len(self._orders[column]) != 1:
-            raise self._table.refusal(
+def read_times(table: Table, options: Options) -> str | None:
+    """Puts Unix time in the column that tells when, rather than for how long, and returns it."""
+    firsts = {c: table.cells(c)[:1] for c in names.all_of(names.TIME, table.columns)}
+    column = next((c for c, cell in firsts.items() if cell and _seconds(c, cell[0])), None)
+    if column is None:
+        return None
+    clock = None
+    if ":" not in str(firsts[column][0]):
+        clock = next((c for c, cell in firsts.items() if cell and _CLOCK.match(str(cell[0]))), None)
+    possible = (dates.orders(cell) for cell in table.cells(column) if isinstance(cell, str))
+    proven = {order for orders in possible if len(orders) == 1 for order in orders}
+    order = options.date_order or (proven.pop() if len(proven) == 1 else None)
+    for line, cells in table.rows:
+        if (cell := cells.get(column)) is None:
+            continue
+        if clock in cells:
+            cell = f"{cell} {cells.pop(clock)}"
+        is_ordered = isinstance(cell, str) and dates.orders(cell)
+        if is_ordered and not order:
+            raise table.refusal(
                 line,
                 f"{quoted(cell)} in column {quoted(column)} may start with the day or the month. "
                 "Say which: --date-order dmy or --date-order mdy",
             )
-        return next(iter(self._orders[column]))
-
-    @cached_property
-    def _marks(self) -> tuple[dict[str, set[str]], set[str]]:
-        """The decimal marks that are proven in each column, and in any."""
-        proven: dict[str, set[str]] = defaultdict(set)
-        for column, text in self._texts():
-            if (read := numbers.number(text)) and read.mark:
-                proven[column].add(read.mark)
-        return proven, set().union(*proven.values())
-
-    @cached_property
-    def _orders(self) -> dict[str, set[str]]:
-        proven: dict[str, set[str]] = defaultdict(set)
-        for column, text in self._texts():
-            if len(orders := dates.orders(text)) == 1:
-                proven[column] |= orders
-        return proven
-
-    def _texts(self) -> Iterator[tuple[str, str]]:
-        for _, cells in self._table.rows(self._quietly):
-            yield from ((column, cell) for column, cell in cells.items() if isinstance(cell, str))
+        if (seconds := _seconds(column, cell, order if is_ordered else None)) is None:
+            raise table.refusal(
+                line,
+                f"{quoted(cell)} in column {quoted(column)} is not a date that tracker can read. "
+                f"Write it as in {dates.EXAMPLE}.",
+            )
+        cells[column] = seconds
+    return column
 
 
-def _may_be_days(column: str) -> bool:
-    return bare(column) not in ("time", "walltime")
+def _seconds(column: str, cell: Cell, order: str | None = None) -> float | None:
+    if isinstance(cell, str):
+        return dates.from_text(cell, order)
+    return dates.from_number(cell, in_days=names.bare(column) not in ("time", "walltime"))

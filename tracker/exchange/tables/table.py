@@ -1,54 +1,52 @@
-"""A file as named cells, and the column names that mean something."""
+"""A file as named cells."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tracker.errors import UsageError
-from tracker.exchange.records import Reading
+from tracker.exchange import limits
 
 Cell = str | int | float
 Row = tuple[int, dict[str, Cell]]  # its line, and the cells that are not empty
-
-# The better name comes first.
-STEP = (
-    *("step", "globalstep", "trainerglobalstep", "trainglobalstep", "trainstep", "steps"),
-    *("iteration", "iter", "trainingiteration", "epoch", "epochs"),
-)
-TIME = ("timestamp", "walltime", "datetime", "date", "time", "createdat", "created")
-KEY = ("key", "metric", "metricname", "metrickey", "tag", "variable", "name")
-VALUE = ("value", "metricvalue")
-RUN_ID = ("runid", "runuuid")
-RUN_NAME = ("runname", "run")
-KNOWN = frozenset(STEP + TIME + KEY + VALUE + RUN_ID + RUN_NAME)
-
-
-def bare(column: str) -> str:
-    """`Wall time`, `wall_time` and `WallTime` are one name."""
-    return re.sub(r"[\s_./-]+", "", column).casefold()
-
-
-def first_of(names: Sequence[str], columns: Iterable[str]) -> str | None:
-    found = {bare(column): column for column in reversed(list(columns))}
-    return next((found[name] for name in names if name in found), None)
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
     format: str
-    columns: Sequence[str]
-    rows: Callable[[Reading], Iterator[Row]]  # each call reads the file again
+    columns: list[str]
+    rows: list[Row]
     # Whether `1.234` can be trusted to have a decimal point when no other cell shows it.
     decimal_point: bool = True
     place: str = "line"
+    config: dict[str, Any] = field(default_factory=dict)  # what the file holds beside its rows
+
+    @property
+    def is_history(self) -> bool:
+        """Keras keeps no step: a value's place in its list is the epoch."""
+        return self.place == "item" and "loss" in self.columns and len(self.rows) > 1
 
     def at(self, line: int) -> str:
         return f"{self.path}, {self.place} {line}"
 
     def refusal(self, line: int, reason: str) -> UsageError:
         return UsageError(f"{self.at(line)}: {reason}")
+
+    def cells(self, column: str) -> list[Cell]:
+        return [cells[column] for _, cells in self.rows if column in cells]
+
+
+def tabulated(
+    path: Path, format: str, rows: Iterable[Row], header: Iterable[str] = (), **more: Any
+) -> Table:
+    kept = list(itertools.islice(rows, limits.TABLE_ROWS + 1))
+    if len(kept) > limits.TABLE_ROWS:
+        raise UsageError(f"{path} has over {limits.TABLE_ROWS:,} rows. Split it.")
+    columns = list(header) or list({column: None for _, cells in kept for column in cells})
+    return Table(path, format, columns, kept, **more)
 
 
 def quoted(cell: Cell) -> str:

@@ -1,0 +1,129 @@
+"""Finds the columns that split a table's rows into runs, and a run's rows into series."""
+
+import itertools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tracker import phrases
+from tracker.exchange.records import SPLITS, Reading
+from tracker.exchange.tables import names
+from tracker.exchange.tables.layout import Layout
+from tracker.exchange.tables.table import Cell, Table, quoted
+
+_RETRIES = ("attempt", "trainstep", "source")  # in tracker's own export
+
+
+@dataclass
+class Splitting:
+    runs: list[str] = field(default_factory=list)
+    series: list[str] = field(default_factory=list)
+
+
+class _Places:
+    """Where each row lies, to count the rows that lie on another."""
+
+    def __init__(self, table: Table, layout: Layout) -> None:
+        counters = sorted(layout.sure or layout.counters, key=lambda c: c != layout.epoch)
+        leaving = layout.taken | set(layout.counters)
+        kinds: dict[Hashable, int] = {}  # rows of one run with the same keys
+        self.rows: list[tuple[int, tuple[int, ...], dict[str, Cell]]] = []
+        for _, cells in table.rows:
+            place = tuple(at for c in counters if isinstance(at := cells.get(c), int))
+            if place:
+                run = cells.get(layout.run_id or layout.run_name or "")
+                kind = kinds.setdefault((run, *layout.values(cells, leaving)), len(kinds))
+                self.rows.append((kind, place, cells))
+
+    def _grouped(self, columns: Sequence[str]) -> Iterable[list[tuple[int, ...]]]:
+        groups = defaultdict(list)
+        for kind, place, cells in self.rows:
+            groups[(kind, *map(cells.get, columns))].append(place)
+        return groups.values()
+
+    def repeats(self, columns: Sequence[str]) -> int:
+        return sum(len(places) - len(set(places)) for places in self._grouped(columns))
+
+    def rise(self, columns: Sequence[str]) -> bool:
+        return all(a < b for group in self._grouped(columns) for a, b in itertools.pairwise(group))
+
+    def by_value(self, column: str) -> list[set[tuple[int, ...]]]:
+        found = defaultdict(set)
+        for _, place, cells in self.rows:
+            found[cells.get(column)].add(place)
+        return list(found.values())
+
+
+def splitting(table: Table, layout: Layout, reading: Reading) -> Splitting:
+    found = Splitting()
+    if layout.state:
+        return found
+    free = [c for c in table.columns if c not in layout.taken and c not in layout.counters]
+    values = {c: set(table.cells(c)) for c in free if names.bare(c) not in _RETRIES}
+    values = {column: seen for column, seen in values.items() if len(seen) > 1}
+    labels = [c for c, seen in values.items() if all(map(_is_label, seen))]
+    places = _Places(table, layout)
+    first = min(map(table.columns.index, layout.sure), default=len(table.columns))
+
+    found.series += (c for c in labels if {word(v) for v in values[c]} <= SPLITS)
+    for column in names.all_of(names.TRIAL, labels):
+        if column not in found.series and (
+            table.columns.index(column) < first
+            or names.bare(column) == "fold"
+            or not places.rise(found.runs + found.series)
+        ):
+            found.runs.append(column)
+    repeats = places.repeats(found.runs + found.series)
+    for column in names.all_of(names.SERIES, labels):
+        if repeats and (left := places.repeats([*found.runs, *found.series, column])) < repeats:
+            found.series.append(column)
+            repeats = left
+    guessed: list[str] = []
+    for column in sorted(values, key=lambda c: str not in map(type, values[c])):
+        if repeats and _may_be_setting(places, column, values[column], table.columns[:first]):
+            left = places.repeats([*found.runs, *found.series, *guessed, column])
+            guessed += [column] * (left < repeats)
+            repeats = left
+    if guessed and not repeats:
+        found.runs += guessed
+        columns = phrases.listed(list(map(quoted, guessed)))
+        reading.note(f"{table.path}: steps repeat for each value of {columns}, so each is a run.")
+    return found
+
+
+def _is_label(cell: Cell) -> bool:
+    return not isinstance(cell, float) or cell.is_integer()
+
+
+def _may_be_setting(places: _Places, column: str, values: set[Cell], leading: list[str]) -> bool:
+    """A metric also tells rows apart, but it does not keep one value from the first step on."""
+    if 2 * len(values) > len(places.rows):
+        return False
+    spans = places.by_value(column)
+    if column in leading or str in map(type, values):
+        return len({min(span) for span in spans}) == 1
+    return len(spans[0]) > 1 and all(span == spans[0] for span in spans)
+
+
+def word(cell: Cell) -> str:
+    """A label without what typing adds to it."""
+    return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", str(cell))).casefold().strip(" .")
+
+
+def label(cells: dict[str, Cell], columns: Sequence[str]) -> str:
+    """As in `train`, `fold=2` or `resnet/seed=1`."""
+    parts = []
+    for column in columns:
+        if isinstance(cell := cells.get(column), str):
+            parts.append(word(cell) if word(cell) in SPLITS else cell)
+        elif cell is not None:
+            parts.append(f"{column}={setting(cell)}")
+    return "/".join(parts)
+
+
+def setting(cell: Cell) -> Cell:
+    return (
+        int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell
+    )
