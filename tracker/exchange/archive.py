@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from tracker.errors import TrackerError
+from tracker.errors import TrackerError, UsageError
 from tracker.exchange import limits
+from tracker.exchange.text_files import size
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.runners.probe.log import SUFFIX
 
@@ -41,7 +42,20 @@ def write_archive(
             for image in () if all(log.is_edit for log in logs) else _images(run):
                 name = f"runs/{run.id}/{image.relative_to(run.path).as_posix()}"
                 archive.writestr(name, image.read_bytes(), zipfile.ZIP_STORED)
+        if excess := over_limit(archive.infolist()):
+            raise UsageError(f"the archive {excess}")
         archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "modified": modified}, indent=1))
+
+
+def over_limit(members: Sequence[zipfile.ZipInfo]) -> str | None:
+    """Asked by export too, so that it writes nothing that cannot be imported."""
+    total = sum(member.file_size for member in members)
+    if len(members) <= limits.ARCHIVE_FILES and total <= limits.ARCHIVE_BYTES:
+        return None
+    return (
+        f"is over the limit of {limits.ARCHIVE_FILES:,} files or {size(limits.ARCHIVE_BYTES)} "
+        "unpacked. Export fewer runs at a time."
+    )
 
 
 def chunks(file: IO[bytes], length: int) -> Iterator[bytes]:

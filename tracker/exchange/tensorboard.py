@@ -92,13 +92,15 @@ def _records(parts: Sequence[Part], reading: Reading) -> Iterator[Record]:
                         plugins[tag] = value.metadata.plugin.name
                     key = part.key.replace("{}", tag, 1)
                     if part.is_result and key in taken:
-                        key = f"hparam/{key}"  # its step is 0, whenever it was measured
+                        key = f"hparam/{key}"
                     keys.add(key)
                     plugin = plugins.get(tag, b"")
                     # A file that has grown since the steps were read waits for the next import.
                     step = 0 if plugin == b"hparams" else next(steps.get(tag, iter(())), None)
                     if step is None:
                         continue
+                    if part.is_result and not step:
+                        step = None  # it writes 0, whenever the result was measured
                     if (found := _read(step, event.wall_time, value, key, plugin)) is None:
                         left_out.add(key)
                     yield from found or ()
@@ -116,6 +118,7 @@ def _steps(files: Sequence[Path], reading: Reading) -> dict[str, Iterator[int | 
     points: dict[str, list[Point | None]] = defaultdict(list)
     ends: dict[str, float] = {}  # when each tag was last written
     dropped: list[int] = []
+    shared: set[str] = set()
 
     def rewind(tag: str, step: int) -> None:
         for position, point in enumerate(points[tag]):
@@ -137,6 +140,8 @@ def _steps(files: Sequence[Path], reading: Reading) -> dict[str, Iterator[int | 
                 # A writer that began before the last had ended is another rank, and no resume.
                 if tag not in tags and ends.get(tag, math.inf) <= opened:
                     rewind(tag, event.step)
+                elif tag not in tags and tag in ends:
+                    shared.add(tag)
                 tags.add(tag)
                 ends[tag] = event.wall_time
                 points[tag].append((event.step, hash(value.SerializeToString())))
@@ -147,14 +152,16 @@ def _steps(files: Sequence[Path], reading: Reading) -> dict[str, Iterator[int | 
             f"it replaces {phrases.count(len(dropped), 'earlier value')}."
         )
     standing = {tag: list(filter(None, own)) for tag, own in points.items()}
-    steps = steps_by_key(standing, str(folder), reading)
+    steps = steps_by_key(standing, str(folder), reading, shared)
     return {
         tag: iter([next(steps[tag]) if point else None for point in own])
         for tag, own in points.items()
     }
 
 
-def _read(step: int, time: float, value: Any, tag: str, plugin: bytes) -> list[Record] | None:
+def _read(
+    step: int | None, time: float, value: Any, tag: str, plugin: bytes
+) -> list[Record] | None:
     """None for a kind of value that tracker does not keep."""
     if value.HasField("simple_value"):
         return [Scalars(step, time, {tag: value.simple_value})]

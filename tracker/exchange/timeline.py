@@ -4,7 +4,7 @@ import heapq
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -82,15 +82,21 @@ Point = tuple[int, int]  # a step, and a hash of its value
 
 
 def steps_by_key(
-    series: Mapping[str, Sequence[Point]], source: str, reading: Reading
+    series: Mapping[str, Sequence[Point]],
+    source: str,
+    reading: Reading,
+    shared: Container[str] = (),
 ) -> dict[str, Iterator[int | None]]:
-    """For a tool that keeps each key apart: the step of each of its values, in their order."""
+    """For a tool that keeps each key apart: the step of each of its values, in their order.
+
+    The `shared` keys had several writers at once, so a step that goes back shows nothing.
+    """
     steps = {}
     doubted: dict[Doubt, dict[str, str]] = defaultdict(dict)
     for key, points in series.items():
         # Lightning writes `epoch` again with each group of metrics, which is no repeat.
         leads = [n for n, point in enumerate(points) if not n or point != points[n - 1]]
-        timeline = straighten([step for step, _ in points], leads)
+        timeline = straighten([step for step, _ in points], () if key in shared else leads)
         seen = set()
         for position in leads:
             if (step := timeline.steps[position]) is not None and step in seen:

@@ -13,7 +13,7 @@ from typing import IO
 from tracker import phrases
 from tracker.errors import UsageError
 from tracker.exchange import limits, vetting
-from tracker.exchange.archive import FORMAT, IMAGE, MANIFEST, MEMBER, chunks
+from tracker.exchange.archive import FORMAT, IMAGE, MANIFEST, MEMBER, chunks, over_limit
 from tracker.exchange.records import LAST_TIME, Imported, Reading
 from tracker.exchange.staging import Staging
 from tracker.exchange.text_files import size
@@ -60,11 +60,8 @@ def _unpack(archive: zipfile.ZipFile, scratch: Path, reading: Reading) -> list[R
     modified = _manifest(archive)
     members = _members(archive, reading)
     total = sum(member.file_size for member in members)
-    if len(members) > limits.ARCHIVE_FILES or total > limits.ARCHIVE_BYTES:
-        raise _Refusal(
-            f"is over the limit of {limits.ARCHIVE_FILES:,} files or {size(limits.ARCHIVE_BYTES)} "
-            "unpacked. Export fewer runs at a time."
-        )
+    if excess := over_limit(members):
+        raise _Refusal(excess)
     if total > (free := shutil.disk_usage(scratch).free):
         raise _Refusal(f"unpacks to {size(total)}, and the data folder has {size(free)} free.")
     for member in members:
@@ -132,12 +129,12 @@ def _opened(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
 
 
 def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, target: Path) -> None:
-    is_image, line = target.suffix == ".png", 0
+    is_log, line = target.suffix != ".png", 0
     with _opened(archive, member) as source, target.open("xb") as file:
         for chunk in chunks(source, member.file_size):
-            start, newline, rest = (b"", b"", b"") if is_image else chunk.partition(b"\n")
+            start, newline, rest = chunk.partition(b"\n")
             line += len(start)
-            if line > limits.RECORD_BYTES:
+            if is_log and line > limits.RECORD_BYTES:
                 raise _Refusal(
                     f"holds a record of over {size(limits.RECORD_BYTES)} in {member.filename}."
                 )

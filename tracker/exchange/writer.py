@@ -23,7 +23,7 @@ from tracker.exchange.staging import Staging
 from tracker.exchange.text_files import readable, size
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe.log import Log, encode, spell_non_finite
-from tracker.runners.probe.masking import mask
+from tracker.runners.probe.masking import masked_event
 
 _Event = dict[str, Any]
 
@@ -75,7 +75,8 @@ class _Translation:
         self._earlier, self._staged = earlier, staged
         self._config = dict(source.description.get("config", {}))
         self._latest: dict[str, tuple[int, float]] = {}  # each key's last step and value
-        self.name = reading.options.name or earlier.description.name or source.name
+        name = reading.options.name or earlier.description.name or source.name
+        self.name: str = masked_event("run", {"name": name})["name"]
         self.added = 0
         self.changed = not earlier.exists
 
@@ -122,6 +123,7 @@ class _Translation:
 
     def _media(self, record: Media) -> _Event | None:
         event = {"type": "media", "key": record.key, "kind": record.kind, **record.fields}
+        event = masked_event("media", event)
         if record.png:
             event["file"] = f"media/{hashlib.sha256(record.png).hexdigest()[:32]}.png"
         if self._earlier.take(record.step, record.key, content(event)):
@@ -135,18 +137,19 @@ class _Translation:
 
     def _changes(self) -> dict[str, Any]:
         """Only what differs from the last import, so that the user's own edits stand."""
-        before, given = self._earlier.description, self._source.description
+        before = self._earlier.description
+        given = masked_event("update", {**self._source.description, "config": self._config})
         texts = {
             "name": self.name if self._earlier.exists else None,
             "project": self._options.project or before.project or given.get("project"),
             "notes": given.get("notes"),
         }
         changes: dict[str, Any] = {k: v for k, v in texts.items() if v != getattr(before, k)}
-        tags = [*map(mask, given.get("tags", ())), *self._options.tags]
+        tags = [*given.get("tags", ()), *self._options.tags]
         changes["add_tags"] = [tag for tag in tags if tag not in before.tags]
         mappings = {
-            "config": mask(self._config),
-            "provenance": mask(given.get("provenance", {})),
+            "config": given["config"],
+            "provenance": given.get("provenance", {}),
             "summary": {key: value for key, (_, value) in self._latest.items() if self.added},
         }
         for name, mapping in mappings.items():

@@ -183,3 +183,20 @@ def test_a_damaged_archive_is_refused(tracker, damage):
     path.write_bytes(damage(path.read_bytes()))
     assert "damaged or cut short" in tracker.refusal("import", path)
     assert not tracker.data.runs()
+
+
+def test_an_image_may_be_larger_than_a_line_of_a_log(tracker, colleague, monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 10_000)
+    run = eventful_run(tracker.data).end()
+    (run.folder.path / "media" / "a1.png").write_bytes(picture := bytes(20_000))
+    tracker("export", "-o", "all.zip")
+    colleague("import", "all.zip")
+    assert (colleague.data.run(run.id).path / "media/a1.png").read_bytes() == picture
+
+
+@pytest.mark.parametrize("limit", ["ARCHIVE_FILES", "ARCHIVE_BYTES"])
+def test_an_archive_that_is_too_large_to_import_is_not_written(tracker, monkeypatch, limit):
+    eventful_run(tracker.data).end()
+    monkeypatch.setattr(limits, limit, 2)
+    assert "Export fewer runs" in tracker.refusal("export", "-o", "all.zip")
+    assert not list(Path().iterdir())

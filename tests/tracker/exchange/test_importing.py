@@ -59,9 +59,12 @@ def test_options_describe_the_run_and_outlast_a_later_import(tracker, table):
     assert tracker.rows("SELECT name, project, tags FROM runs") == [("old", "ocr", ["a", "b"])]
 
 
-def test_an_imported_run_has_finished_without_findings(tracker, table):
+@pytest.mark.parametrize(("last", "errors"), [("0.5", 0), ("nan", 1)])
+def test_an_imported_run_has_finished_and_is_checked_for_nan(tracker, table, last, errors):
+    table.write_text(TABLE.replace("nan", last))
     tracker("import", table)
-    assert tracker.rows("SELECT status, errors, warnings FROM runs") == [("finished", 0, 0)]
+    rows = tracker.rows("SELECT status, steps, errors, warnings FROM runs")
+    assert rows == [("finished", 2, errors, 0)]
 
 
 def test_edits_outlast_a_later_import(tracker, table):

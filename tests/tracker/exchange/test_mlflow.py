@@ -86,3 +86,36 @@ def test_the_address_of_a_server_is_refused_without_its_password(tracker):
     message = tracker.refusal("import", "postgresql://me:hunter2@db.invalid/mlflow")
     assert "is not on this machine" in message
     assert "hunter2" not in message
+
+
+def test_steps_that_are_missing_or_resumed_do_not_lie_on_each_other(tracker, client, store):
+    run = start(client, "resumed")
+    for time, (step, value) in enumerate([(1, 4), (2, 3), (3, 9), (4, math.nan), (3, 2)]):
+        client.log_metric(run, "loss", value, START + time, step)
+    for time, value in enumerate([7, 8]):
+        client.log_metric(run, "accuracy", value, START + time)
+    notes = tracker("import", store).stderr
+    assert "Read as a resume" in notes and "every step is 0" in notes
+    assert [row[1:] for row in tracker.metrics()] == [
+        *[("accuracy", 0, "7.0"), ("accuracy", 1, "8.0")],
+        *[("loss", 1, "4.0"), ("loss", 2, "3.0"), ("loss", 3, "2.0")],
+    ]
+
+
+@pytest.mark.parametrize("store", ["mlflow.db"], indirect=True)
+def test_a_folder_of_artifacts_leads_to_the_runs_in_the_database(tracker, client, store):
+    run, other = start(client, "real"), start(client, "without artifacts")
+    client.log_metric(run, "loss", 0.5, step=1)
+    client.log_metric(other, "loss", 0.25, step=1)
+    client.log_text(run, "step,loss\n1,9\n", "history.csv")
+    [artifact] = Path("mlruns").rglob("history.csv")
+
+    assert [found["name"] for found in tracker.imports(artifact.parents[1])] == ["real"]
+    for path in ("mlruns", artifact.parents[2], "."):
+        assert len(tracker.imports(path)) == 2
+    assert tracker.metrics() == [
+        ("real", "loss", 1, "0.5"),
+        ("without artifacts", "loss", 1, "0.25"),
+    ]
+    store.unlink()
+    assert "holds only MLflow's artifacts" in tracker.refusal("import", "mlruns")

@@ -1,3 +1,4 @@
+import importlib
 import json
 import math
 import shutil
@@ -91,14 +92,86 @@ def test_a_second_import_adds_nothing_even_from_a_moved_folder(tracker):
     assert tracker.files() == before
 
 
-def test_a_resumed_run_adds_only_its_new_values_and_keeps_repeated_steps(tracker):
+def test_a_resumed_run_adds_only_its_new_values(tracker):
     write("run", [3, 2, 1])
     tracker("import", "run")
     write("run", [1, 0.5], start=2, filename_suffix=".resumed")
-    assert "2 new values" in tracker("import", "run").stdout
-    assert [row[2:] for row in tracker.metrics()] == [
-        *[(0, "3.0"), (1, "2.0"), (2, "1.0")],
-        *[(2, "1.0"), (3, "0.5")],
+    assert "1 new value." in tracker("import", "run").stdout
+    assert tracker.metrics() == single("run", [3, 2, 1, 0.5])
+
+
+@pytest.mark.parametrize("options", [{"purge_step": 2}, {}])
+def test_a_resume_replaces_the_steps_that_it_abandoned(tracker, options):
+    write("run", [4, 3, 9, 99, math.nan])
+    write("run", [2, 1], start=2, filename_suffix=".resumed", **options)
+    assert "goes back to step 2" in tracker("import", "run").stderr
+    assert tracker.metrics() == single("run", [4, 3, 2, 1])
+    assert tracker.rows("SELECT final_loss FROM runs") == [(1,)]
+
+
+def test_a_purge_also_drops_the_tags_that_are_not_logged_again(tracker):
+    with SummaryWriter("run") as writer:
+        writer.add_scalar("train/loss", 4, 0)
+        writer.add_scalar("accuracy", 0, 5)
+    write("run", [3], start=1, filename_suffix=".resumed", purge_step=1)
+    tracker("import", "run")
+    assert tracker.metrics() == single("run", [4, 3])
+
+
+def test_ranks_that_write_one_folder_at_once_lose_nothing(tracker):
+    with SummaryWriter("run") as one, SummaryWriter("run", filename_suffix=".1") as other:
+        for step in range(1, 6):
+            one.add_scalar("loss", 1, step)
+            other.add_scalar("loss", 2, step)
+    assert "is logged more than once" in tracker("import", "run").stderr
+    assert tracker.rows("SELECT count(*), max(step) FROM metrics") == [(10, 5)]
+
+
+@pytest.mark.parametrize(
+    ("steps", "note"), [([0, 1, 2, 0, 1], "restarts"), ([None] * 5, "every step is 0")]
+)
+def test_a_step_that_restarts_or_is_not_given_is_counted_on(tracker, steps, note):
+    with SummaryWriter("run") as writer:
+        for step, value in zip(steps, [5, 4, 3, 2, 1], strict=True):
+            writer.add_scalar("train/loss", value, step)
+    assert note in tracker("import", "run").stderr
+    assert tracker.metrics() == single("run", [5, 4, 3, 2, 1])
+
+
+@pytest.mark.parametrize("module", ["torch.utils.tensorboard", "tensorboardX"])
+def test_the_folders_that_one_writer_makes_are_one_run(tracker, module):
+    with importlib.import_module(module).SummaryWriter("logs/run") as writer:
+        writer.add_scalar("accuracy", 0.25, 1)
+        writer.add_scalars("my/loss", {"train": 1, "val_set": 2}, 1)
+        writer.add_hparams({"lr": 0.5}, {"accuracy": 0.75})
+    write("logs/run/nested", [7])
+    assert not tracker("import", "logs").stderr
+    assert tracker.metrics() == [
+        ("run", "accuracy", 1, "0.25"),
+        ("run", "hparam/accuracy", None, "0.75"),
+        ("run", "my/loss/train", 1, "1.0"),
+        ("run", "my/loss/val_set", 1, "2.0"),
+        *single("run/nested", [7]),
+    ]
+    assert tracker.configs()["run"] == {"lr": 0.5}
+
+
+def test_a_writer_with_several_sets_of_hyperparameters_holds_a_run_for_each(tracker):
+    with SummaryWriter("sweep") as writer:
+        for depth in (2, 4):
+            writer.add_hparams({"depth": depth}, {"accuracy": 1 / depth})
+    tracker("import", "sweep")
+    assert sorted(config["depth"] for config in tracker.configs().values()) == [2, 4]
+
+
+def test_a_writer_for_each_split_gives_one_run(tracker):
+    for split, value in [("train", 1), ("validation", 2)]:
+        with SummaryWriter(f"fit/{split}") as writer:
+            writer.add_scalar("loss", value, 0)
+    tracker("import", "fit")
+    assert tracker.metrics() == [
+        ("fit", "train/loss", 0, "1.0"),
+        ("fit", "validation/loss", 0, "2.0"),
     ]
 
 

@@ -28,6 +28,10 @@ def unwrapped(document: Any, path: Path, reading: Reading) -> tuple[list[Any], d
         _is_list_of(dict, value) for value in document.values()
     ):
         return [document], {}  # a log of one line
+    if "schema" in document and _is_list_of(dict, data):  # pandas' "table"
+        return [{k: v for k, v in row.items() if k != "index"} for row in data or ()], {}
+    if _is_numbered(document):  # and its "index"
+        return list(document.values()), {}
     tables, columns, config = _parts(document)
     if tables:
         # As in {"train": [...], "val": [...]}.
@@ -57,7 +61,7 @@ def _parts(
     config: dict[str, Any] = {}
     for name, part in document.items():
         key = f"{prefix}{name}"
-        if isinstance(part, dict) and list(part) == list(map(str, range(len(part) or 1))):
+        if _is_numbered(part):
             part = list(part.values())  # how pandas writes a column
         if _is_list_of(dict, part):
             tables[key] = part
@@ -71,6 +75,10 @@ def _parts(
         else:
             config[key] = part
     return tables, columns, config
+
+
+def _is_numbered(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) == list(map(str, range(len(value) or 1)))
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

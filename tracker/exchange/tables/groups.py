@@ -58,9 +58,9 @@ class _Places:
 
 def splitting(table: Table, layout: Layout, reading: Reading) -> Splitting:
     found = Splitting()
-    if layout.state:
-        return found
     free = [c for c in table.columns if c not in layout.taken and c not in layout.counters]
+    if layout.state or (len(free) < 2 and not layout.value):
+        return found
     values = {c: set(table.cells(c)) for c in free if names.bare(c) not in _RETRIES}
     values = {column: seen for column, seen in values.items() if len(seen) > 1}
     labels = [c for c, seen in values.items() if all(map(_is_label, seen))]

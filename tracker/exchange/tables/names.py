@@ -13,7 +13,7 @@ STEP = (
 # These are as often a setting or a length, so they count as steps only where they rise.
 MAYBE_STEP = frozenset(
     {"steps", "timesteps", "totalsteps", "iterations", "updates", "update", "batch"}
-    | {"epochs", "episodes"}
+    | {"epochs", "episodes", "timestep"}
 )
 EPOCH = ("epoch", "episode", "round")  # another counter may restart in each
 TIME = ("timestamp", "walltime", "datetime", "date", "time", "createdat", "created")

@@ -196,21 +196,23 @@ def _records(
     shared = {key for key, found in series.items() if len(found) > 1}
     texts: dict[str, list[tuple[int, Media]]] = defaultdict(list)
     numeric: set[str] = set()
+    counted: set[tuple[int | None, str, float]] = set()  # each row of a step states the epoch
     for entry in run.entries:
-        time = float(entry.cells[layout.time]) if layout.time in entry.cells else None
+        step, time = entry.step, entry.cells.get(layout.time or "")
+        time = None if time is None else float(time)
         values = {}
         for key, cell in layout.values(entry.cells, leaving).items():
             if isinstance(cell, str):
-                texts[key].append(
-                    (entry.line, Media(entry.step, time, key, "text", {"text": cell}))
-                )
-            else:
-                numeric.add(key)
-                values[f"{entry.series}/{key}" if entry.series and key in shared else key] = float(
-                    cell
-                )
+                texts[key].append((entry.line, Media(step, time, key, "text", {"text": cell})))
+                continue
+            if key in layout.counters:
+                if (step, key, cell) in counted:
+                    continue
+                counted.add((step, key, cell))
+            numeric.add(key)
+            values[f"{entry.series}/{key}" if entry.series and key in shared else key] = float(cell)
         if values:
-            yield Scalars(entry.step, time, values)
+            yield Scalars(step, time, values)
     for key, logged in texts.items():
         yield from _texts(table, key, logged, key in numeric, reading)
 
@@ -246,7 +248,7 @@ def _note_assumptions(
     found: Collection[_Run],
     reading: Reading,
 ) -> None:
-    if not column and any(len(run.entries) > 1 for run in found):
+    if not column and not table.is_history and any(len(run.entries) > 1 for run in found):
         cause = "has no step column"
         if layout.counters:
             cause = f"has no step column ({quoted(layout.counters[0])} does not rise row by row)"

@@ -111,7 +111,7 @@ def number(
     timeline = straighten([entry.step or 0 for entry in stepped], leads)
     for entry, step in zip(stepped, timeline.steps, strict=True):
         entry.step = step
-    if (repeat := _first_repeat(stepped)) is not None:
+    if (repeat := _first_repeat(stepped, layout)) is not None:
         timeline.doubt(Doubt.REPEAT, repeat, stepped[repeat].count(column) or 0)
     for position, words in timeline.doubts.values():
         reading.note(f"{table.at(stepped[position].line)}, column {quoted(column)}: {words}")
@@ -168,16 +168,15 @@ def _falls_within(before: Entry, entry: Entry, epoch: str) -> bool:
     return entry.step < before.step and entry.count(epoch) == before.count(epoch)
 
 
-def _first_repeat(entries: list[Entry]) -> int | None:
-    """A row that logs a key again at a step, other than beside new keys and with the same value."""
-    known: dict[Hashable, dict[str, Cell | None]] = {}
+def _first_repeat(entries: list[Entry], layout: Layout) -> int | None:
+    """A row that gives a key a second value at its step."""
+    known: dict[Hashable, str] = {}
     rows = Counter((entry.series, entry.step) for entry in entries)
     for position, entry in enumerate(entries):
-        if entry.step is None or rows[entry.series, entry.step] < 2 or not entry.keys:
+        if entry.step is None or rows[entry.series, entry.step] < 2:
             continue
-        seen = known.setdefault((entry.series, entry.step), {})
-        again = [key for key in entry.keys if key in seen]
-        if len(again) == len(entry.keys) or any(seen[key] != entry.cells.get(key) for key in again):
-            return position
-        seen.update((key, entry.cells.get(key)) for key in entry.keys)
+        for key in entry.keys:
+            value = repr(entry.cells[layout.value or key])  # as text, NaN equals NaN
+            if known.setdefault((entry.series, entry.step, key), value) != value:
+                return position
     return None
