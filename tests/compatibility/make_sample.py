@@ -28,6 +28,9 @@ def record(cli):
         limit = ["--hang-timeout=20", "--on-hang=kill"] if fault == "hang" else []
         options = ["--name", fault, "--tag", "first", *limit]
         cli("run", *options, "--", *torchrun(2, job, fault), code=code)
+    job = shutil.copy(HERE / "resumed.py", cli.cwd / "resumed.py").name
+    for code in (1, 0):
+        cli("run", "--id", "resumed", "--", sys.executable, job, code=code)
     (cli.cwd / "old.csv").write_text("step,loss\n1,0.5\n2,0.25\n")
     cli("import", "old.csv")
     cli("tag", "none", "kept", "--name", "healthy", "--note", "Zwei Ränge.")
