@@ -11,10 +11,12 @@ from .core import Probe
 from .fused import Proofs
 from .instrument import Instrument
 from .rounds import Rounds
+from .trials import Trials
 from .versions import Versions
 
 # Instruments are called in this order.
 INSTRUMENTS: tuple[type[Instrument], ...] = (
+    Trials,
     Budget,
     Versions,
     *training.INSTRUMENTS,

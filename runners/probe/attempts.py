@@ -9,36 +9,92 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 
 from . import variables
+from .log import SUFFIX, host_in_name
 
 
 def claim_attempt(run_folder: str, rank: int, world_size: int) -> int:
-    claims = os.path.join(run_folder, "claims")
+    return _claim(run_folder, rank, world_size)[0]
+
+
+def claim_alone(run_folder: str, born: float) -> tuple[int, int]:
+    """The attempt and rank of a process that is in no group, and has lived since `born`.
+
+    Children of one parent that live at the same time are workers of one attempt, as in Hogwild.
+    """
+    return _claim(run_folder, 0, 1, born)
+
+
+def _claim(folder: str, rank: int, world_size: int, born: float | None = None) -> tuple[int, int]:
+    claims = os.path.join(folder, "claims")
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     launch, least = f"{world_size}-{restarts}", 0
     if variables.FIRST_ATTEMPT in os.environ:
-        least = int(os.environ[variables.FIRST_ATTEMPT])
+        least = 0 if _is_later_trial() else int(os.environ[variables.FIRST_ATTEMPT])
         least += int(os.environ.get(variables.ROUND, restarts))
         launch += f"-{least}"
     try:
         with contextlib.suppress(FileExistsError):
             os.mkdir(claims)
         attempt = max([least, *(int(name) for name in os.listdir(claims) if name.isdigit())])
-        while not _take_place(os.path.join(claims, str(attempt)), launch, rank):
+        while (taken := _take_place(folder, attempt, launch, rank, born)) is None:
             attempt += 1
     except OSError:  # a file system without links
-        return max(least, int(restarts))
-    return attempt
+        return max(least, int(restarts)), rank
+    return attempt, taken
 
 
-def _take_place(marker: str, launch: str, rank: int) -> bool:
+def _is_later_trial() -> bool:
+    """Earlier launches made their attempts in the first."""
+    return os.environ.get(variables.TRIAL, "0.1").split(".")[1:] != ["1"]
+
+
+def _take_place(
+    folder: str, attempt: int, launch: str, rank: int, born: float | None
+) -> int | None:
+    marker = os.path.join(folder, "claims", str(attempt))
     with contextlib.suppress(FileExistsError):
         os.symlink(launch, marker)
     if os.readlink(marker) != launch:
+        return None
+    own, holders = f"{os.getppid()} {os.getpid()} {socket.gethostname()}", []
+    while True:
+        try:
+            os.symlink(own, f"{marker}.{rank}")
+        except FileExistsError:
+            holders.append(os.readlink(f"{marker}.{rank}"))
+        else:
+            return rank
+        rank += 1
+        if born is None or own in holders:
+            return None
+        is_last = not os.path.lexists(f"{marker}.{rank}")
+        if is_last and not any(_is_fellow(folder, holder, born) for holder in holders):
+            return None
+
+
+def _is_fellow(folder: str, holder: str, born: float) -> bool:
+    parent, _, rest = holder.partition(" ")
+    pid, _, host = rest.partition(" ")
+    if (parent, host) != (str(os.getppid()), socket.gethostname()):
         return False
-    try:
-        os.symlink(launch, f"{marker}.{rank}")
-    except FileExistsError:
-        return False
-    return True
+    logs = logs_of(folder, host, int(pid))
+    return is_alive(host, int(pid)) or any(os.stat(log).st_mtime > born for log in logs)
+
+
+def is_alive(host: str, pid: int) -> bool:
+    """False for a process of another host, of which nothing is known."""
+    with contextlib.suppress(OSError):
+        if host == socket.gethostname():
+            os.kill(pid, 0)
+            return True
+    return False
+
+
+def logs_of(folder: str, host: str, pid: int) -> list[str]:
+    """A process's logs in a run, the oldest first."""
+    writer, names = f"-{host_in_name(host)}-{pid}-", os.listdir(folder)
+    own = (name for name in names if writer in name and name.endswith(SUFFIX))
+    return [os.path.join(folder, name) for name in sorted(own, key=lambda n: n.rpartition("-")[2])]

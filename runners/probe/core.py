@@ -12,6 +12,7 @@ from .guard import Guard
 from .imports import ImportWatcher
 from .instrument import Instrument
 from .journal import Journal
+from .like_importlib_bootstrap import surrounded
 from .readback import Outbox
 from .tensors import compiling_check
 
@@ -130,19 +131,16 @@ class Probe:
         Compiled code skips them, and so does the capture of a CUDA graph.
         `before` gets the call's arguments; `after` gets the result and then the arguments.
         """
-        original, name, compiling = getattr(holder, attribute), owner.name, compiling_check()
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if compiling():
-                return original(*args, **kwargs)
-            if before is not None:
-                self._run(name, _unless_capturing, before, args, kwargs)
-            result = original(*args, **kwargs)
-            if after is not None:
-                self._run(name, _unless_capturing, after, (result, *args), kwargs)
-            return result
+        def guarded(action: Hook) -> Hook:
+            def run(*args: Any, **kwargs: Any) -> None:
+                self._run(owner.name, _unless_capturing, action, args, kwargs)
 
+            self.never_compile(run)
+            return run
+
+        enter, leave = before and guarded(before), after and guarded(after)
+        wrapper = surrounded(getattr(holder, attribute), enter, leave, None, compiling_check())
         self.never_compile(wrapper)
         setattr(holder, attribute, wrapper)
         return wrapper
@@ -174,11 +172,13 @@ class Probe:
 
     def move_to(self, folder: str | None) -> None:
         """End this run's log and start afresh in another run's folder; None stops recording."""
+        self.tell("catch_up")
         self.guard.run("readback", self.flush, True)
         self.journal.move_to(folder)
         self.completed = 0
 
     def close(self) -> None:
+        self.tell("catch_up")
         self.guard.run("readback", self.flush, True)
         self.tell("on_exit")
 

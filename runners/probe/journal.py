@@ -8,10 +8,11 @@ import os
 import platform
 import socket
 import sys
-from typing import Any
+import time
+from typing import Any, Callable
 
 from . import variables
-from .attempts import claim_attempt
+from .attempts import claim_alone, claim_attempt
 from .lasting import LastingLog
 from .log import SUFFIX, host_in_name
 
@@ -81,10 +82,19 @@ class Journal:
         self.world_size = 1
         self._log: LastingLog | None = None
         self._is_bystander = False  # a rank's child, and no rank unless it joins a group itself
+        self._has_withheld = False
+        self._born = time.time()
+        # While it is unclear to which trial they belong, these keep back an event and a rank's log.
+        self.withholds: Callable[[str, dict[str, Any]], bool] | None = None
+        self.is_undecided: Callable[[], bool] | None = None
         self._hide_rank_from_children()
 
     @property
     def is_open(self) -> bool:
+        return self._log is not None or self.rank is not None or self._has_withheld
+
+    @property
+    def has_log(self) -> bool:
         return self._log is not None
 
     @property
@@ -99,8 +109,11 @@ class Journal:
         return not self._is_bystander
 
     def write(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._log is None and self.folder is not None:
-            self._open(self.folder, "driver")
+        if (withholds := self.withholds) is not None and withholds(kind, fields):
+            self._has_withheld = True
+            return
+        if self._log is None:
+            self._begin()
         if self._log is not None:
             self._log.write(kind, fields)
 
@@ -112,16 +125,43 @@ class Journal:
         if self.rank is not None and place in (None, (self.rank, self.world_size)):
             return False
         self.rank, self.world_size = place or launched_place() or (0, 1)
-        if self._log is not None:
-            self._log.write("handover", {})
-            self._log.close()
-        attempt = claim_attempt(self.folder, self.rank, self.world_size)
-        self._open(self.folder, "rank", attempt=attempt, rank=self.rank, world_size=self.world_size)
+        self._hand_over()
+        if not (self.is_undecided and self.is_undecided()) and self._log is None:
+            self._begin()
         return True
+
+    def go_on_in(self, folder: str) -> None:
+        """As what it is now, in another run."""
+        if folder != self.folder:
+            self._hand_over()
+            self.folder = folder
+        if self._log is None and self.rank is not None:
+            self._begin()
+
+    def _hand_over(self) -> None:
+        log, self._log = self._log, None
+        if log is not None:
+            log.write("handover", {})
+            log.close()
+
+    def _begin(self) -> None:
+        if self.folder is None:
+            return
+        if self.rank is None:
+            self._open(self.folder, "driver")
+        elif self.world_size == 1 and not (joined_place() or launched_place()):
+            attempt, worker = claim_alone(self.folder, self._born)
+            more = {"worker": True} if worker else {}
+            self._open(self.folder, "rank", attempt=attempt, rank=worker, world_size=1, **more)
+        else:
+            attempt = claim_attempt(self.folder, self.rank, self.world_size)
+            place = {"rank": self.rank, "world_size": self.world_size}
+            self._open(self.folder, "rank", attempt=attempt, **place)
 
     def forked(self, has_trained: bool) -> None:
         """The log, the rank and the process group are the parent's."""
         self._is_bystander |= has_trained or self.world_size > 1
+        self._born, self._has_withheld = time.time(), False
         self.forget()
 
     def move_to(self, folder: str | None) -> None:

@@ -15,8 +15,9 @@ LOOK_S = 2.0
 _STANDING = frozenset(
     {"process", "run", "update", "parameters", "settings", "group", "handover"}
     | {"instrument_failed", "switched_off", "exception", "reaped", "kill", "exit", "ended"}
+    | {"finding", "warning", "signal"}
 )
-_TELL_APART = ("name", "optimizer", "instrument", "pid")
+_TELL_APART = ("name", "optimizer", "instrument", "pid", "id", "message")
 _MOST_STANDING = 1024
 _SAME_LAUNCH_S = 600
 

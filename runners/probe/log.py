@@ -16,6 +16,7 @@ from array import array
 from typing import Any, Callable
 
 from . import limits
+from .masking import masked_event
 
 FORMAT = 1
 SUFFIX = ".jsonl"
@@ -110,7 +111,7 @@ class Log:
         self._lost = 0 if self._put(line) else self._lost + 1
 
     def _line(self, kind: str, now: float, fields: dict[str, Any]) -> bytes:
-        line = encode({"type": kind, "time": now, **fields})
+        line = encode({"type": kind, "time": now, **masked_event(kind, fields)})
         return line if len(line) <= limits.RECORD_BYTES else self._leave_out(kind, now)
 
     def _put(self, line: bytes) -> bool:

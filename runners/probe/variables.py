@@ -13,3 +13,6 @@ DETAIL_WANTED = "detail-wanted"  # a file in the run's folder, touched when an a
 SHARED_FOLDER = "TRACKER_SHARED_FOLDER"  # where the logs go from a host that lacks the spool
 CUT = ".cut"  # ends the name of an empty file beside a log that cannot be written
 WARNED = "warned"  # a file in the run's folder, made by the one process that warns of lost events
+SWEEP = "TRACKER_SWEEP"  # what the supervisor tells the job, so that each trial gets a run
+TRIAL = "TRACKER_TRIAL"  # the label of the trial that a process's parent was in
+DECLARED = "TRACKER_DECLARED"  # the pid of a process that is between `init` and `finish`

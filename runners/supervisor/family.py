@@ -24,8 +24,9 @@ def adopt_orphans(adopt: bool) -> None:
 class Family:
     """The command and its descendants, but not the supervisor's own helpers."""
 
-    def __init__(self, command_pid: int, run_folder: str) -> None:
-        self._command_pid, self._run_folder = command_pid, run_folder
+    def __init__(self, command_pid: int, mark: str) -> None:
+        """`mark` is the job's TRACKER_SWEEP, which unlike its run's folder is every trial's."""
+        self._command_pid, self._mark = command_pid, mark
         self._self = psutil.Process()
         self.members: dict[int, psutil.Process] = {}
         self._zombies: dict[psutil.Process, float] = {}
@@ -63,7 +64,7 @@ class Family:
                 # Whoever started a helper collects it at once; no one comes for an orphan.
                 self._zombies.setdefault(child, time.monotonic())
                 return time.monotonic() - self._zombies[child] > _ABANDONED_S
-            return child.environ().get(variables.RUN_FOLDER) == self._run_folder
+            return child.environ().get(variables.SWEEP) == self._mark
         return False
 
 

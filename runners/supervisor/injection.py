@@ -13,6 +13,7 @@ _SOURCE = Path(__file__).resolve().parents[1] / "probe"
 _OF_ANOTHER_RUN = {
     *(variables.RANK_TAKEN, variables.NODE, variables.FIRST_ATTEMPT),
     *(variables.ROUND, variables.RELAY, variables.SHARED_FOLDER),
+    *(variables.SWEEP, variables.TRIAL, variables.DECLARED),
 }
 
 

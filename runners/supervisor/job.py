@@ -55,7 +55,7 @@ class Job:
             raise
         self.pid, self._started_at = self._command.pid, time.monotonic()
         self._signals.job_started()
-        self._family = Family(self.pid, environment[variables.RUN_FOLDER])
+        self._family = Family(self.pid, environment[variables.SWEEP])
         log.write("launched", {"pid": self.pid})
 
     def wait(self) -> int:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from tracker import __version__
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe import variables
-from tracker.runners.probe.masking import mask
 from tracker.runners.probe.script.system import UNSUPERVISED
 
 if TYPE_CHECKING:
     from tracker.runners.probe.core import Probe
     from tracker.runners.probe.script import Console, Describer, Metrics, System
+    from tracker.runners.probe.trials import Trials
 
 _OWN_PROBE = "tracker.runners.probe"
 
@@ -35,20 +35,42 @@ class Recording:
     """This process's part in a run that someone else started, and will end."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self._folder = folder
         self.probe: Probe = probe_module("assembly").install(str(folder))
+        self._trials: Trials = self.probe.instrument(probe_module("trials").Trials)
+        self._said: dict[str, Any] = {}
         script = probe_module("script")
         self.metrics: Metrics = self.probe.instrument(script.Metrics)
         self.describer: Describer = self.probe.instrument(script.Describer)
         self._console: Console = self.probe.instrument(script.Console)
         self._system: System = self.probe.instrument(script.System)
 
+    @property
+    def folder(self) -> Path:
+        """Where its logs and images are written."""
+        return Path(self.probe.journal.folder or self._folder)
+
+    @property
+    def files(self) -> Path:
+        """For the script's own."""
+        return self.folder / "files"
+
+    def declare(self, run_id: str | None) -> None:
+        """`init` has been called, which after a `finish` begins the next trial."""
+        self.probe.guard.run(self._trials.name, self._trials.declare, run_id)
+        self._trials.on_trial = lambda: self.describe(**self._said)
+
     def describe(self, **changes: Any) -> None:
+        config = self._said.get("config", {}) | changes.get("config", {})
+        self._said |= changes | {"config": config}
+        self._said.pop("name", None)
         self.probe.guard.run(self.describer.name, self.describer.describe, changes)
 
     def end(self, code: int) -> None:
+        self.probe.tell("catch_up")
         self.probe.guard.run("readback", self.probe.flush, True)
         self.probe.guard.run(self.metrics.name, self.metrics.write_summary)
+        self.probe.guard.run(self._trials.name, self._trials.finish, code)
 
 
 class OwnRecording(Recording):
@@ -69,6 +91,7 @@ class OwnRecording(Recording):
         if self.probe.journal.folder != str(folder):
             self.probe.move_to(str(folder))
             self._console.reset()
+            self.probe.tell("on_run")
         self.metrics.reset(alone)
         self.describer.reset()
         journal = probe_module("journal")
@@ -85,7 +108,7 @@ class OwnRecording(Recording):
             self.describe(name=name)
             return
         facts = provenance(sys.orig_argv, os.environ) | git_provenance() | {"tracker": __version__}
-        self.probe.emit("run", name=name, command=mask(sys.orig_argv), provenance=facts)
+        self.probe.emit("run", name=name, command=sys.orig_argv, provenance=facts)
         self.describer.claim("name", [""])
 
     def end(self, code: int) -> None:

@@ -25,10 +25,7 @@ from tracker.runners.probe.log import warn
 
 _RESUME_MODES = ("allow", "must", "never", "auto")
 # Options of W&B's `init` that concern its server and its own files.
-_WITHOUT_MEANING = {
-    *("entity", "dir", "settings", "anonymous", "force", "save_code", "allow_val_change"),
-    *("sync_tensorboard", "tensorboard"),
-}
+_WITHOUT_MEANING = {"settings", "anonymous", "save_code", "sync_tensorboard", "tensorboard"}
 _VARIABLES = {
     "name": "WANDB_NAME",
     "project": "WANDB_PROJECT",
@@ -54,20 +51,23 @@ def __getattr__(name: str) -> Config:
 
 
 def init(
+    entity: str | None = None,
     project: str | None = None,
+    dir: Any = None,
+    id: str | None = None,
     name: str | None = None,
-    config: Any = None,
-    tags: Any = None,
-    *,
     notes: str | None = None,
+    tags: Any = None,
+    config: Any = None,
+    config_exclude_keys: Collection[str] | None = None,
+    config_include_keys: Collection[str] | None = None,
+    allow_val_change: bool | None = None,
     group: str | None = None,
     job_type: str | None = None,
-    id: str | None = None,
-    resume: bool | str | None = None,
-    reinit: bool | str | None = None,
     mode: str | None = None,
-    config_include_keys: Collection[str] | None = None,
-    config_exclude_keys: Collection[str] | None = None,
+    force: bool | None = None,
+    reinit: bool | str | None = None,
+    resume: bool | str | None = None,
     **options: Any,
 ) -> Run:
     """Start a run, or join the one that `tracker run` or a parent process has started."""
@@ -100,10 +100,21 @@ def init(
     if tags is None:
         tags = filter(None, map(str.strip, os.environ.get("WANDB_TAGS", "").split(",")))
     if run is None or mode == "disabled":
-        run = _open(None if id is None else str(id), resume, given, disabled=mode == "disabled")
+        run_id = None if id is None else _stored_id(str(id))
+        run = _open(run_id, resume, given, disabled=mode == "disabled", declares=True)
+        run.id = str(id) if run.id == run_id else run.id
+    elif (enclosing := enclosing_run()) is not None:
+        _join(enclosing, None, declares=True)
     run.declare(given, tag_tuple(tags), settings, job_type)
+    run.entity = entity
     _declared_by = os.getpid()
     return run
+
+
+def _stored_id(run_id: str) -> str:
+    from tracker.api.past import stored_id
+
+    return stored_id(run_id)
 
 
 def _take_assigned_config() -> None:
@@ -112,7 +123,9 @@ def _take_assigned_config() -> None:
         __getattr__("config").update(assigned)
 
 
-def _open(run_id: str | None, resume: object, given: dict[str, Any], disabled: bool) -> Run:
+def _open(
+    run_id: str | None, resume: object, given: dict[str, Any], disabled: bool, declares: bool
+) -> Run:
     from tracker.runners.supervisor.provenance import default_name
 
     known = Description(name=given.get("name") or default_name(sys.orig_argv or ["python"]))
@@ -132,7 +145,7 @@ def _open(run_id: str | None, resume: object, given: dict[str, Any], disabled: b
     if past is not None:
         known = replace(past.description, name=past.description.name or known.name)
     if enclosing is not None:
-        recording = _join(enclosing, run_id)
+        recording = _join(enclosing, run_id, declares)
     else:
         try:
             run_id = run_id or shared_run_id(data.path, next(_started))
@@ -156,12 +169,13 @@ def _hide_from_dynamo(dynamo: Any) -> None:
     dynamo.eval_frame.skip_code(log.__code__)
 
 
-def _join(folder: Path, asked_id: str | None) -> Recording:
-    if _has_finished:
-        warn_once("join", f"this process is part of run {folder.name}; a later init adds to it.")
-    elif asked_id not in (None, folder.name) and not own_rank():
-        warn_once("join", f"this process is part of run {folder.name}, and not of {asked_id}.")
-    return Recording(folder)
+def _join(folder: Path, asked_id: str | None, declares: bool) -> Recording:
+    recording = Recording(folder)
+    if declares:
+        recording.declare(asked_id)
+    if asked_id not in (None, (own := recording.folder.name)) and not own_rank():
+        warn_once("join", f"this process is part of run {own}, and not of {asked_id}.")
+    return recording
 
 
 def _forget(finished: Run) -> None:
@@ -176,7 +190,7 @@ def rejoin(run_id: str, name: str, config: Config) -> Run:
     if run is not None and run.id == run_id:
         return run
     known, enclosing = Description(name=name, config=config), enclosing_run()
-    if enclosing is None or enclosing.name != run_id:
+    if enclosing is None or enclosing.name != _stored_id(run_id):
         return Run(run_id, known, None, _forget)
     run = Run(run_id, known, Recording(enclosing), _forget)
     return run
@@ -188,7 +202,7 @@ def _current() -> Run | None:
     if _has_finished and enclosing_run() is None:
         warn_once("finished", "the run has finished; nothing is logged until the next init.")
     else:
-        run = _open(None, None, {}, disabled=False)
+        run = _open(None, None, {}, disabled=False, declares=False)
     return run
 
 

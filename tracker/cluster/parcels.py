@@ -10,13 +10,17 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from tracker.exchange.archive import MEMBER
 from tracker.logs.folder import RunFolder
+from tracker.logs.trials import later_trials, open_trial
 from tracker.runners.probe.log import SUFFIX
+from tracker.runners.probe.sweep import LABEL
 
 MOST_BYTES = 8 << 20
 CRATE = 64  # parcels that are later stored as one file
+_TRIALS = "trials"
 
 
 class Gap(OSError):
@@ -25,9 +29,17 @@ class Gap(OSError):
 
 @dataclass(frozen=True)
 class Piece:
-    file: str  # relative to the run's folder
+    file: str  # relative to the run's folder, or to `trials/<label>/` for a later trial's
     offset: int
     content: bytes
+
+
+def _split(file: str) -> tuple[str | None, str]:
+    """The label of the later trial that a piece's file is in, if any, and its name there."""
+    parts = str(file).split("/", 2)
+    if len(parts) == 3 and parts[0] == _TRIALS and LABEL.fullmatch(parts[1]):
+        return parts[1], parts[2]
+    return None, file
 
 
 def parcel_name(run_id: str, node: str, number: int) -> str:
@@ -55,7 +67,7 @@ def unpack(parcel: bytes) -> list[Piece]:
         stream = io.BytesIO(gzip.decompress(parcel))
         while line := stream.readline():
             label = json.loads(line)
-            if not MEMBER.fullmatch(f"runs/id/{label['file']}") or label["offset"] < 0:
+            if not MEMBER.fullmatch(f"runs/id/{_split(label['file'])[1]}") or label["offset"] < 0:
                 raise ValueError(label["file"])
             pieces.append(Piece(label["file"], int(label["offset"]), stream.read(label["bytes"])))
     except (EOFError, zlib.error, gzip.BadGzipFile, ValueError, KeyError, TypeError):
@@ -71,27 +83,32 @@ class Tail:
     def __init__(self, spool: RunFolder) -> None:
         self._spool = spool
         self._taken: dict[str, int] = {}
-        self._due: dict[str, int] = {}
+        self._due: dict[str, tuple[Path, int]] = {}
 
     def look(self) -> None:
+        trials = {f"{_TRIALS}/{label}/": one for label, one in later_trials(self._spool).items()}
+        for prefix, folder in {"": self._spool, **trials}.items():
+            self._look_in(folder, prefix)
+
+    def _look_in(self, folder: RunFolder, prefix: str) -> None:
         """The supervisor's log is measured first and taken last, since it vouches for the rest."""
-        first = [log for log in self._spool.logs() if log.name.startswith("supervisor-")]
-        logs = [log for log in self._spool.logs() if not log.name.startswith("supervisor-")]
-        images = (f"media/{path.name}" for path in self._spool.path.glob("media/*.png"))
-        sizes = {n: (self._spool.path / n).stat().st_size for n in images if n not in self._due}
-        self._due |= sizes
+        first = [log for log in folder.logs() if log.name.startswith("supervisor-")]
+        logs = [log for log in folder.logs() if not log.name.startswith("supervisor-")]
+        for image in folder.path.glob("media/*.png"):
+            if (name := f"{prefix}media/{image.name}") not in self._due:
+                self._due[name] = image, image.stat().st_size
         for log in (*logs, *first):
-            self._due.pop(log.name + SUFFIX, None)
-            self._due[log.name + SUFFIX] = log.size
+            self._due.pop(prefix + log.name + SUFFIX, None)
+            self._due[prefix + log.name + SUFFIX] = log.path, log.size
 
     def take(self) -> list[Piece]:
         """The next pieces, up to the last look. Empty once there are no more."""
         pieces, room = [], MOST_BYTES
-        for name, size in self._due.items():
+        for name, (path, size) in self._due.items():
             offset = self._taken.get(name, 0)
             if room and offset < size:
                 content = b""  # if it has been deleted, its writer begins another
-                with suppress(FileNotFoundError), (self._spool.path / name).open("rb") as file:
+                with suppress(FileNotFoundError), path.open("rb") as file:
                     file.seek(offset)
                     content = file.read(min(room, size - offset))
                 pieces += [Piece(name, offset, content)] if content else []
@@ -104,12 +121,14 @@ class Tail:
 
 def deliver(piece: Piece, folder: RunFolder) -> None:
     """It writes at the piece's own offset, so several hosts may fill one shared folder."""
-    path = folder.path / piece.file
+    label, name = _split(piece.file)
+    folder = folder if label is None else open_trial(folder, label)
+    path = folder.path / name
     end = piece.offset + len(piece.content)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         for log in folder.logs():
-            if log.name + SUFFIX == piece.file and log.is_compressed:
+            if log.name + SUFFIX == name and log.is_compressed:
                 if log.size >= end:
                     return
                 draft = path.with_name(f".{secrets.token_hex(8)}")

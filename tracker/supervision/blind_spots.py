@@ -67,7 +67,7 @@ class BlindSpots:
         recorded = {member.rank for member in run.members if member.attempt == run.attempts - 1}
         missing = set(range(run.world_size)) - recorded
         # Shipped logs may only be late. The coverage names their ranks until they come.
-        if not missing or not run.steps or run.ended_at is not None or self._is_shipped:
+        if not missing or not run.updates or run.ended_at is not None or self._is_shipped:
             self._missing_since = None
             return None
         if self._missing_since is None:

@@ -1,51 +1,70 @@
 """What `tracker run` says on stderr, between the job's own lines."""
 
 import contextlib
+from collections.abc import Callable, Sequence
 
 import click
 
 from tracker import phrases, terminal
 from tracker.assessment import Assessment
-from tracker.findings import Severity
+from tracker.findings import Finding, Severity
 
 _PREFIX = "tracker: "
 
 
 class Console:
-    def __init__(self, quiet: bool = False) -> None:
-        self._quiet = quiet
-        self._states: dict[str, tuple[Severity, bool]] = {}
+    def __init__(self, quiet: bool = False, write: Callable[[str], None] | None = None) -> None:
+        self._quiet, self._write = quiet, write or _write
+        self._states: dict[tuple[str, str], tuple[Severity, bool]] = {}
+        self._shown: dict[tuple[str, str], str] = {}
         self._last_shown: list[str] = []
 
     def warn(self, message: str) -> None:
-        _write(phrases.printable(message))
+        self._write(phrases.printable(message))
 
-    def show_news(self, run: Assessment) -> None:
+    def show_news(self, run: Assessment, is_one_of_several: bool = False) -> None:
         """Each finding once, and again if its severity changes or it resolves."""
-        for finding in run.findings:
-            state = (finding.severity, finding.resolved)
-            if not self._quiet and self._states.get(finding.id) != state:
-                self._states[finding.id] = state
-                self._last_shown = [terminal.finding_text(finding, run.members)]
-                _write(self._last_shown[0])
+        for finding in () if self._quiet else run.findings:
+            key, state = (run.run_id, finding.id), (finding.severity, finding.resolved)
+            if self._states.get(key) != state and not (finding.superseded and key in self._states):
+                self._states[key] = state
+                self._shown[key] = terminal.finding_text(finding, run.members)
+                self._last_shown = [self._shown[key]]
+                self._write(_whose(run) * is_one_of_several + self._shown[key])
 
     def show_elsewhere(self, run_id: str, shares_folder: bool) -> None:
         if self._quiet:
             return
         if shares_folder:
-            _write(f"This node's part has ended; `tracker show {run_id}` has the whole run.")
+            self._write(f"This node's part has ended; `tracker show {run_id}` has the whole run.")
         else:
-            _write(f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here.")
+            self._write(
+                f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here."
+            )
 
-    def show_ending(self, run: Assessment, buried: bool) -> None:
-        """The findings, cause first, and the summary. What was shown last is only recalled."""
+    def show_ending(
+        self,
+        run: Assessment,
+        findings: Sequence[Finding],
+        buried: bool = False,
+        is_one_of_several: bool = False,
+    ) -> None:
+        """The findings, cause first, and the summary. What is still in sight is only recalled."""
         if self._quiet:
             return
-        story = [terminal.finding_text(finding, run.members) for finding in run.findings]
+        story = [terminal.finding_text(finding, run.members) for finding in findings]
         is_repeat = story == self._last_shown and not buried
-        for text in story:
-            _write(text.partition("\n")[0] + " (shown above)" if is_repeat else text)
-        _write(terminal.summary_text(run))
+        for finding, text in zip(findings, story, strict=True):
+            if is_repeat or (
+                is_one_of_several and self._shown.get((run.run_id, finding.id)) == text
+            ):
+                text = text.partition("\n")[0] + " (shown above)"
+            self._write(_whose(run) * is_one_of_several + text)
+        self._write(terminal.summary_text(run))
+
+
+def _whose(run: Assessment) -> str:
+    return phrases.printable(f"In {run.description.name} ({run.run_id}): ")
 
 
 def _write(text: str) -> None:

@@ -18,6 +18,7 @@ from tracker.cluster.seats import Seat
 from tracker.cluster.shipping import Shipper
 from tracker.cluster.spools import Spool
 from tracker.logs.folder import RunFolder
+from tracker.logs.trials import later_trials
 from tracker.runners.probe.log import Log
 from tracker.runners.probe.variables import DETAIL_WANTED
 from tracker.runners.supervisor.job import Job
@@ -121,10 +122,12 @@ class Crew:
         for chore in self._chores:
             chore.stop()
         with contextlib.suppress(OSError):
-            if (files := self._spool.folder.path / "files").is_dir():
-                is_shipped, is_safe = is_safe, False
-                shutil.copytree(files, self._folder.path / "files", dirs_exist_ok=True)
-                is_safe = is_shipped
+            for spooled in _with_trials(self._spool.folder):
+                if (files := spooled.path / "files").is_dir():
+                    is_shipped, is_safe = is_safe, False
+                    target = self._folder.path.with_name(spooled.id) / "files"
+                    shutil.copytree(files, target, dirs_exist_ok=True)
+                    is_safe = is_shipped
         # The leader may have left before this node's last shipment.
         if not is_safe or (self.shares_folder and self._has_news()):
             Errand("copying the logs", self._copy_at_last, self._warn)()
@@ -163,7 +166,8 @@ class Crew:
                 self._warn(f"{self._storage.address} does not answer. The logs wait on each node.")
 
     def _has_news(self) -> bool:
-        return not self._is_unasked or len(self._spool.folder.logs()) > 1
+        spool = self._spool.folder
+        return not self._is_unasked or len(spool.logs()) > 1 or bool(later_trials(spool))
 
     def _attend(self) -> None:
         now, interrupted_at = time.monotonic(), self._job.interrupted_at
@@ -207,12 +211,15 @@ class Crew:
             self._job.kill(self._roll.kill)
         if (alarms := self._alarms + self._roll.alarms) != self._alarms_heeded:
             self._alarms_heeded = alarms
-            self._spool.folder.ask_for_detail()
+            for folder in _with_trials(self._spool.folder):
+                folder.ask_for_detail()
 
     def _detail_wanted_at(self) -> float:
-        with contextlib.suppress(OSError):
-            return (self._folder.path / DETAIL_WANTED).stat().st_mtime
-        return 0.0
+        latest = 0.0
+        for folder in _with_trials(self._folder):
+            with contextlib.suppress(OSError):
+                latest = max(latest, (folder.path / DETAIL_WANTED).stat().st_mtime)
+        return latest
 
     def _fetch_if_leading(self) -> None:
         if self.leads and self._failing_since is None and self._roll.pulses is not self._fetched:
@@ -260,3 +267,7 @@ class Crew:
         if interrupted_at is not None and began - interrupted_at < _HURRY_S:
             longest = _AFTER_SIGNAL_S
         return now - began > longest
+
+
+def _with_trials(first: RunFolder) -> list[RunFolder]:
+    return [first, *later_trials(first).values()]

@@ -24,20 +24,20 @@ _COMMAND_WAIT_S = 60.0
 class Responses:
     def __init__(self, job: Job, options: Options, warn: Callable[[str], None]) -> None:
         self._job, self._options, self._warn = job, options, warn
-        self._done: set[tuple[str, Rule | None]] = set()
+        self._done: set[tuple[str, str, Rule | None]] = set()
         self._under_way: list[tuple[threading.Thread, float]] = []
 
     def respond(self, run: Assessment) -> None:
-        if self._options.most_steps is not None and run.steps > self._options.most_steps:
+        if self._options.most_steps is not None and run.updates > self._options.most_steps:
             self._job.kill("doctor")
         for finding in run.findings:
-            if self._options.webhook and finding.is_alarm and self._is_first(finding, None):
+            if self._options.webhook and finding.is_alarm and self._is_first(run, finding, None):
                 post = partial(_post, self._options.webhook, finding, run)
                 self._start("the webhook", post, _WEBHOOK_WAIT_S)
             if finding.resolved:
                 continue
             for rule in self._options.rules:
-                if rule.matches(finding) and self._is_first(finding, rule):
+                if rule.matches(finding) and self._is_first(run, finding, rule):
                     self._apply(rule, finding, run)
             if finding.kind is Kind.HANG and finding.is_alarm and self._options.on_hang == "kill":
                 self._job.kill("hang")
@@ -48,9 +48,9 @@ class Responses:
         for thread, longest in self._under_way:
             thread.join(max(0.0, start + longest - time.monotonic()))
 
-    def _is_first(self, finding: Finding, rule: Rule | None) -> bool:
-        is_first = (finding.id, rule) not in self._done
-        self._done.add((finding.id, rule))
+    def _is_first(self, run: Assessment, finding: Finding, rule: Rule | None) -> bool:
+        is_first = (run.run_id, finding.id, rule) not in self._done
+        self._done.add((run.run_id, finding.id, rule))
         return is_first
 
     def _apply(self, rule: Rule, finding: Finding, run: Assessment) -> None:
@@ -76,13 +76,14 @@ def _post(url: str, finding: Finding, run: Assessment) -> None:
 
 
 def _run(command: str, finding: Finding, run: Assessment) -> None:
+    step = finding.step if finding.job_step is None else finding.job_step
     facts = {
         "TRACKER_RUN_ID": run.run_id,
         "TRACKER_RUN_NAME": run.description.name,
         "TRACKER_FINDING_ID": finding.id,
         "TRACKER_FINDING_KIND": finding.kind,
         "TRACKER_FINDING_SEVERITY": finding.severity,
-        "TRACKER_FINDING_STEP": "" if finding.step is None else str(finding.step),
+        "TRACKER_FINDING_STEP": "" if step is None else str(step),
         "TRACKER_FINDING_RANKS": ",".join(map(str, finding.ranks)),
         "TRACKER_FINDING_SUMMARY": finding.summary,
     }

@@ -15,17 +15,18 @@ from tracker.assessment import Assessment
 from tracker.cluster.launchers import Start
 from tracker.cluster.mounts import spool_is_nearer
 from tracker.errors import TrackerError, UsageError
+from tracker.findings import Finding
+from tracker.logs.compression import compress_logs
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.logs.reader import refuse_newer
 from tracker.runners.probe import variables
 from tracker.runners.probe.checksums import library
-from tracker.runners.probe.lasting import LastingLog
-from tracker.runners.probe.masking import mask
 from tracker.runners.supervisor.injection import recording_environment
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.provenance import default_name, provenance
 from tracker.supervision.console import Console
 from tracker.supervision.options import SYSTEM, Options
+from tracker.supervision.trials import Trials
 from tracker.supervision.upkeep import Upkeep
 from tracker.supervision.watch import Watch
 
@@ -50,7 +51,9 @@ class NoSuchCommand(CannotStart):
 class Outcome:
     folder: RunFolder
     exit_code: int  # that of `tracker run`
-    assessment: Assessment | None  # None where detection itself failed
+    assessment: (
+        Assessment | None
+    )  # of a sweep, the first trial's; None where detection itself failed
     killed_for: str | None = None  # the reason, where tracker ended the job
 
 
@@ -62,14 +65,20 @@ def supervise(
         raise UsageError("no command to run; try `tracker run -- torchrun train.py`.")
     options, data = options or Options(), data or DataFolder.from_environment()
     console, name = Console(options.quiet), options.name or default_name(command)
-    seat, spool = _take_place(command, name, options, data, console)
+    start = Start.of(command, os.environ, is_task=options.within is not None)
+    seat, spool = _take_place(start, name, options, data, console)
     folder = data.new_run(seat.run_id if seat else None)
     own = spool.folder if spool else folder
     reserve = _reserve_room(own)
+    log = Trials(own, folder, seat)
     try:
-        log, job = _launch(list(command), name, options, data, own, seat)
+        job = _launch(list(command), name, options, data, log, seat, start)
     except TrackerError:
         reserve.close()
+        log.close()
+        with contextlib.suppress(OSError):
+            os.unlink(log.path)
+        log.remove_marks()
         _discard(folder, spool)
         raise
     crew = None
@@ -78,10 +87,10 @@ def supervise(
             from tracker.supervision.crew import Crew
 
             crew = Crew(seat, spool, folder, log, job, console.warn, options.is_unasked)
-        watch = Watch(job, log, own, folder, options, console, seat, crew)
+        watch = Watch(job, log, options, console, seat, crew)
         upkeep = Upkeep(log, data, folder, console.warn, lambda: watch.leads, not options.within)
         if SYSTEM not in options.switched_off(os.environ):
-            upkeep.sample(job, watch.rank_pids)
+            upkeep.sample(job, log.rank_pids)
         code = job.wait()
         upkeep.stop_recording()
         reserve.close()
@@ -91,24 +100,28 @@ def supervise(
     finally:
         job.close()
         log.close()
-    if options.is_unasked and not watch.has_recorded:
+    if not crew or (run and run.ended_at) or not log.has_recorded:  # no node needs them any more
+        log.remove_marks()
+    if options.is_unasked and not log.has_recorded:
         if spool is None:
             os.unlink(log.path)
         _discard(folder, None)
     # The record is complete, so Ctrl-C may cut the rest short.
     with contextlib.suppress(KeyboardInterrupt):
         upkeep.put_away(compress=crew is None or bool(run and run.ended_at))
+        for trial in log.all[1:]:
+            if crew is None or (trial.run and trial.run.ended_at):
+                compress_logs(trial.folder)
         watch.finish_responses()
     killed_for = job.killed_for or (crew.kill if crew and code else None)
-    news = run and watch.of_this_launch(run)
+    news = watch.findings() if run else []
     return Outcome(folder, _exit_code(code, killed_for, news, options), run, killed_for)
 
 
 def _take_place(
-    command: Sequence[str], name: str, options: Options, data: DataFolder, console: Console
+    start: Start, name: str, options: Options, data: DataFolder, console: Console
 ) -> tuple[Seat | None, Spool | None]:
     """A plain run has neither, and does not wait for their code to load."""
-    start = Start.of(command, os.environ, is_task=options.within is not None)
     is_far = spool_is_nearer(data.path)
     if not (options.run_id or options.storage or start.spans_nodes or start.slurm or is_far):
         return None, None
@@ -145,15 +158,16 @@ def _launch(
     name: str,
     options: Options,
     data: DataFolder,
-    folder: RunFolder,
+    log: Trials,
     seat: Seat | None,
-) -> tuple[LastingLog, Job]:
+    start: Start,
+) -> Job:
     environment = options.job_environment(os.environ)
     try:
-        environment = recording_environment(data.path, folder.path, environment)
-        log = LastingLog(folder.path, "supervisor", **seat.identity if seat else {})
-        if log.obstacle is not None:
-            raise log.obstacle
+        environment = recording_environment(data.path, log.first.own.path, environment)
+        if log.first.log.obstacle is not None:
+            raise log.first.log.obstacle
+        environment |= log.job_variables(name, start)
     except OSError as error:
         raise TrackerError(
             f"cannot write in the data folder {data.path}: {error.strerror}."
@@ -170,7 +184,7 @@ def _launch(
         "name": name,
         "project": options.project,
         "tags": options.tags,
-        "command": mask(command),
+        "command": command,
         "provenance": provenance(command, environment) | {"tracker": __version__},
         "settings": options.settings(),
     }
@@ -178,10 +192,8 @@ def _launch(
         log.write("run", {key: value for key, value in description.items() if value is not None})
     library.prepare()  # before orphans are adopted, as its compiler is no part of the job
     try:
-        return log, Job(command, environment, log)
+        return Job(command, environment, log)
     except OSError as error:
-        log.close()
-        os.unlink(log.path)
         raise _refusal(command[0], error) from error
 
 
@@ -196,11 +208,11 @@ def _refusal(program: str, error: OSError) -> CannotStart:
     return CannotStart(f"cannot run {program}: {reason}.")
 
 
-def _exit_code(code: int, killed_for: str | None, run: Assessment | None, options: Options) -> int:
+def _exit_code(code: int, killed_for: str | None, findings: list[Finding], options: Options) -> int:
     if killed_for is not None:
         return KILLED_FOR_HANG if killed_for == "hang" else FAILED_ON_FINDING
     if code:
         return code if code > 0 else 128 - code
-    level, findings = options.fail_on, run.findings if run else ()
+    level = options.fail_on
     reached = level is not None and any(finding.severity.reaches(level) for finding in findings)
     return FAILED_ON_FINDING if reached else 0

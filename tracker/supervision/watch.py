@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tracker import phrases
 from tracker.assessment import Assessment
-from tracker.logs.folder import RunFolder
-from tracker.runners.probe.lasting import LastingLog
+from tracker.findings import Finding
 from tracker.runners.supervisor.job import Job
 from tracker.runners.supervisor.reach import unreached
 from tracker.supervision.blind_spots import BlindSpots
 from tracker.supervision.chores import Chore, Errand
 from tracker.supervision.console import Console
-from tracker.supervision.members import Members
 from tracker.supervision.options import Options
 from tracker.supervision.responses import Responses
+from tracker.supervision.trials import Trial, Trials
 
 if TYPE_CHECKING:
     from tracker.cluster.seats import Seat
-    from tracker.monitor import Monitor
     from tracker.supervision.crew import Crew
 
 _POLL_S = 0.25
@@ -33,44 +33,43 @@ class Watch:
     def __init__(
         self,
         job: Job,
-        log: LastingLog,
-        own: RunFolder,
-        folder: RunFolder,
+        trials: Trials,
         options: Options,
         console: Console,
         seat: Seat | None,
         crew: Crew | None,
     ) -> None:
-        """The job writes in `own`: the run's folder, or with a crew its spool."""
-        self._job, self._log, self._folder, self._console = job, log, folder, console
-        self._own, self._is_read_only = own, False
-        self._members = Members(job, own, seat.node if seat else None)
-        self.rank_pids = self._members.rank_pids
+        self._job, self._trials, self._console = job, trials, console
+        trials.follow = job.follow
+        self._own, self._folder = trials.first.own, trials.first.folder
+        self._is_read_only = False
         self._crew, self._is_unasked = crew, options.is_unasked
         self._is_in_a_step = bool(seat and seat.is_in_a_step)
         self._first_attempt = seat.first_attempt if seat else 0
-        self._monitor: Monitor | None = None
         self._blind_spots = BlindSpots(job.obstacle, is_shipped=crew is not None)
-        self._given_up: dict[str, float] = {}
+        self._given_up: dict[tuple[str, str], float] = {}
         self._looked_at = 0.0
         self._responses = Responses(job, options, console.warn)
         self._detection = Errand("detection", self._detect, console.warn)
         self._live = Chore(self._detection, _POLL_S)
 
     @property
-    def has_recorded(self) -> bool:
-        return self._members.has_any
-
-    @property
     def leads(self) -> bool:
-        if self._is_unasked and not self.has_recorded:
+        if self._is_unasked and not self._trials.has_recorded:
             return False
         return self._crew is None or self._crew.leads
 
-    def of_this_launch(self, run: Assessment) -> Assessment:
+    def findings(self) -> list[Finding]:
+        """Of this launch, in all of its trials."""
+        runs = (trial.run for trial in self._trials.all if trial.run is not None)
+        return [finding for run in runs for finding in self._of_this_launch(run).findings]
+
+    def _of_this_launch(self, run: Assessment) -> Assessment:
         """What went wrong before a requeue has been told, and is no reason to end this job."""
+        if not self._first_attempt or run.run_id != self._folder.id:
+            return run
         news = (finding for finding in run.findings if finding.attempt >= self._first_attempt)
-        return replace(run, findings=tuple(news)) if self._first_attempt else run
+        return replace(run, findings=tuple(news))
 
     def conclude(self, code: int) -> Assessment | None:
         """Record the job's end, and tell the whole story. None if it cannot be told here."""
@@ -78,89 +77,96 @@ class Watch:
         self._live.join()
         self._detection.attempt(self._catch_up)
         self._job.record_end(code)
-        if self._is_unasked and not self.has_recorded:
+        if self._is_unasked and not self._trials.has_recorded:
             return None
         if self._crew is not None and not self._crew.gather():
             if not self._is_in_a_step:
                 self._console.show_elsewhere(self._folder.id, self._crew.shares_folder)
             return None
-        run = self._detection.attempt(self._poll)
-        if not os.path.exists(self._folder.path):
+        if self._crew is not None:
+            self._detection.attempt(self._trials.look_once_more)
+        runs = self._detection.attempt(self._poll)
+        if len(self._trials.all) == 1 and not os.path.exists(self._folder.path):
             self._console.warn(f"{self._folder.path} was deleted, so this run's record is lost.")
-        elif run is not None:
-            if self.leads:
-                self._detection.attempt(lambda: self._responses.respond(self.of_this_launch(run)))
-            # A launcher reports a failure at length, below whatever was said before.
-            buried = code != 0 and any(member.pid != self._job.pid for member in run.members)
-            self._detection.attempt(lambda: self._console.show_ending(run, buried))
-            if run.ended_at is None and self._crew is not None:
+        elif runs:
+            for trial, run in zip(self._trials.all, runs, strict=False):
+                if os.path.exists(trial.folder.path):
+                    self._detection.attempt(partial(self._tell_end, run, code, len(runs) > 1))
+            if self._crew is not None and any(run.ended_at is None for run in runs):
                 self._console.show_elsewhere(self._folder.id, self._crew.shares_folder)
-        return run
+        return runs[0] if runs else None
+
+    def _tell_end(self, run: Assessment, code: int, is_one_of_several: bool) -> None:
+        news = self._of_this_launch(run)
+        if self.leads:
+            self._responses.respond(news)
+        # A launcher reports a failure at length, below whatever was said before.
+        buried = code != 0 and any(member.pid != self._job.pid for member in run.members)
+        self._console.show_ending(run, news.findings, buried, is_one_of_several)
 
     def finish_responses(self) -> None:
         self._responses.finish()
 
     def _look(self) -> None:
-        self._log.look()
         path = self._own.path
         is_read_only = not os.access(path, os.W_OK) and os.path.isdir(path)
-        self._members.look()
+        self._trials.look(elsewhere=self.leads)
         if is_read_only and not self._is_read_only:
             self._is_read_only = True
             message = f"{path} has become read-only, so no process that starts now is recorded."
-            self._log.write("warning", {"message": message})
-            if self.has_recorded:  # otherwise the first rank says so
+            self._trials.write("warning", {"message": message})
+            if self._trials.has_recorded:  # otherwise the first rank says so
                 self._console.warn(message)
 
     def _detect(self) -> None:
         self._look()
         if not self.leads:
             return
-        run, now = self.of_this_launch(self._poll()), time.monotonic()
-        # First, since a write to stderr can block.
-        self._responses.respond(run)
-        self._console.show_news(run)
+        runs, now = list(map(self._of_this_launch, self._poll())), time.monotonic()
+        for run in runs:  # first, since a write to stderr can block
+            self._responses.respond(run)
+        for run in runs:
+            self._console.show_news(run, is_one_of_several=len(runs) > 1)
         if now - self._looked_at > _LOOK_S:
             self._looked_at = now
             self._blind_spots.see(unreached(self._job.processes()), now)
-            self._warn(self._blind_spots.warning(run, now))
+            self._warn(self._blind_spots.warning(runs[0], now))
 
     def _catch_up(self) -> None:
         self._look()
         if self._crew is not None and (cut := self._own.cut_logs()):  # their marks are not shipped
-            logs = phrases.count(len(cut), "log")
-            self._log.write("warning", {"message": f"the end of {logs}: the spool took no more."})
+            message = f"the end of {phrases.count(len(cut), 'log')}: the spool took no more."
+            self._trials.write("warning", {"message": message})
         # With a crew nothing may hold up the last shipment, as a slow data folder would.
         if self.leads and self._crew is None:
-            self._warn(self._blind_spots.warning(self._poll(), time.monotonic(), over=True))
+            self._warn(self._blind_spots.warning(self._poll()[0], time.monotonic(), over=True))
 
-    def _poll(self) -> Assessment:
-        if self._monitor is None:
-            from tracker.monitor import Monitor  # slow to import, so only once the job has started
-
-            self._monitor = Monitor(self._folder, self._log)
+    def _poll(self) -> list[Assessment]:
+        trials = self._trials.all
         if self._crew is None:
-            return self._monitor.poll()
+            return [trial.poll() for trial in trials]
         self._crew.copy_own_logs()
-        run = self._monitor.poll()
-        return self._poll() if self._give_up(self._crew.vanished(), self._monitor) else run
+        runs, vanished = [trial.poll() for trial in trials], self._crew.vanished()
+        hosts = {host for trial in trials for host in self._give_up(vanished, trial)}
+        if not hosts:
+            return runs
+        self._console.warn(f"nothing more has come from {phrases.listed(sorted(hosts))}.")
+        return self._poll()
 
-    def _give_up(self, keys: list[str], monitor: Monitor) -> bool:
-        """Whether any of these nodes is newly missed. Only a supervisor can time its silence."""
-        nodes, hosts = monitor.analysis.state.nodes, set()
+    def _give_up(self, keys: list[str], trial: Trial) -> Iterator[str]:
+        """The hosts of those nodes that are newly missed. Only a supervisor can time a silence."""
+        nodes = trial.monitor.analysis.state.nodes if trial.monitor else {}
         for node in filter(None, map(nodes.get, keys)):
-            after = node.supervisor.last_time if node.supervisor else None
-            if after and not (
-                node.ended or node.has_vanished or self._given_up.get(node.key) == after
-            ):
-                self._given_up[node.key] = after
-                self._log.write("vanished", {"node": node.key, "after": after})
-                hosts.add(node.host)
-        if hosts:
-            self._console.warn(f"nothing more has come from {phrases.listed(sorted(hosts))}.")
-        return bool(hosts)
+            after, key = (
+                node.supervisor.last_time if node.supervisor else None,
+                (trial.label, node.key),
+            )
+            if after and not (node.ended or node.has_vanished or self._given_up.get(key) == after):
+                self._given_up[key] = after
+                trial.log.write("vanished", {"node": node.key, "after": after})
+                yield node.host
 
     def _warn(self, message: str | None) -> None:
         if message is not None:
-            self._log.write("warning", {"message": message})
+            self._trials.write("warning", {"message": message})
             self._console.warn(message)

@@ -10,10 +10,13 @@ from typing import Any, Callable, NoReturn
 
 from ..instrument import Instrument
 from ..journal import launched_place, parents_of_ranks
+from ..like_importlib_bootstrap import surrounded
 from ..script import Console, Metrics
+from ..trials import Trials
 from . import errors
 from .calls import Calls
 from .collectives import Collectives
+from .exit_code import status_of, watch_exit_code
 from .groups import Groups
 
 
@@ -40,27 +43,29 @@ class Endings(Instrument):
             # Libraries also call the hook to print an error that they go on from.
             if not hasattr(sys, "ps1") and _is_outermost(trace):
                 self._guarded(self.fail, error)
+            self._guarded(errors.drop_probe_frames, error)
             report(kind, error, trace)
 
         sys.excepthook = excepthook
         sys.exit = _Exit(sys.exit, functools.partial(self._guarded, self._exiting))
+        watch_exit_code(functools.partial(self._guarded, self._exits_with))
         os._exit = _ExitAtOnce(os._exit, functools.partial(self._guarded, self._vanishing))
 
     def _vanishing(self, code: Any) -> None:
         """A watchdog may call `os._exit` in a job that is stuck, so nothing here may wait."""
+        self.probe.tell("catch_up")
         if self.probe.journal.is_open and not self._has_ended and isinstance(code, int):
             self.probe.flush()
-            for kind in (Metrics, Console):
+            for kind in (Trials, Metrics, Console):
                 self.probe.guard.run(kind.name, self.probe.instrument(kind).on_exit)
             self.probe.emit("exit", code=code & 0xFF)
 
     def _exiting(self, stop: SystemExit) -> None:
-        if _code_of(stop) and self.probe.journal.is_open:
+        if status_of(stop.code) and self.probe.journal.is_open:
             self._suspect(stop.__context__)
-            vars(stop)["_tracker"] = _Uncaught(self, _code_of(stop))
 
-    def exits_with(self, code: int) -> None:
-        self._code = code
+    def _exits_with(self, code: Any) -> None:
+        self._code = status_of(code)
 
     def dismiss(self) -> None:
         """The process has done its work, and whoever started it will end it in its own way."""
@@ -71,10 +76,11 @@ class Endings(Instrument):
     def _hook_children(self, module: Any) -> None:
         """A child of `multiprocessing` calls no excepthook, and a forked one skips `atexit`."""
         bootstrap = module.BaseProcess._bootstrap
+        failed = functools.partial(self._guarded, self._child_failed)
 
         @functools.wraps(bootstrap)
         def watched(process: Any, *args: Any, **kwargs: Any) -> Any:
-            process.run = functools.partial(self._run_child, process.run)
+            process.run = surrounded(process.run, failed=failed)
             code = bootstrap(process, *args, **kwargs)
             if self.probe.journal.is_open:
                 self._code = code
@@ -84,18 +90,13 @@ class Endings(Instrument):
 
         module.BaseProcess._bootstrap = watched
 
-    def _run_child(self, run: Callable[[], None]) -> None:
-        try:
-            run()
-        except SystemExit as stop:
-            # `mp.spawn` catches a rank's exception, and exits from the handler.
-            if _code_of(stop) and isinstance(stop.__context__, Exception):
-                self._guarded(self.fail, stop.__context__)
-            raise
-        except BaseException as error:
+    def _child_failed(self, error: BaseException) -> None:
+        if not isinstance(error, SystemExit):
             if self.probe.journal.is_open:
-                self._guarded(self.fail, error)
-            raise
+                self.fail(error)
+        # `mp.spawn` catches a rank's exception, and exits from the handler.
+        elif status_of(error.code) and isinstance(error.__context__, Exception):
+            self.fail(error.__context__)
 
     def _hook_torch(self, torch: Any) -> None:
         if torch.distributed.is_available():
@@ -120,6 +121,8 @@ class Endings(Instrument):
         if self._failed or self.probe.journal.folder is None:
             return
         self._failed = True
+        self.probe.tell("catch_up")
+        self.probe.guard.run(Trials.name, self.probe.instrument(Trials).before_failure)
         # `mp.spawn` and others start the ranks from a process that may have a RANK too.
         if self.probe.journal.rank is None and launched_place() and not self._has_started_ranks():
             self.probe.take_rank()
@@ -150,6 +153,8 @@ class Endings(Instrument):
             self.fail(error)
         if self.probe.journal.rank is not None:
             self._count()
+        if not self._code and (finished := self.probe.instrument(Trials).finished):
+            self._code, self._dismissed = finished, True
         if self.probe.journal.is_open:
             self.probe.emit(
                 "exit", code=self._code, **{"dismissed": True} if self._dismissed else {}
@@ -168,6 +173,7 @@ class _Exit:
             self._leave(code)
         except SystemExit as stop:
             self._see(stop)
+            stop.__traceback__ = None
             raise
 
     def __reduce__(self) -> str:
@@ -190,24 +196,6 @@ class _ExitAtOnce:
 
     def __reduce__(self) -> str:
         return "_exit"
-
-
-class _Uncaught:
-    """Rides on a SystemExit. If no code is running when that is freed, nothing caught it."""
-
-    def __init__(self, endings: Endings, code: int) -> None:
-        self._endings, self._code = endings, code
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
-
-    def __del__(self) -> None:
-        if sys._getframe().f_back is None:
-            self._endings.exits_with(self._code)
-
-
-def _code_of(stop: SystemExit) -> int:
-    return stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
 
 
 def _is_outermost(trace: Any) -> bool:

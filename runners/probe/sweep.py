@@ -1,0 +1,98 @@
+"""The marks by which the processes of one command share out its trials, with no word between them.
+
+They lie in a hidden folder beside the command's first run, so deleting a run disturbs none of them.
+A trial's label is its series and its number in it. Each launch of a run has a series, and so has
+each task of an `srun` that trains by itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from typing import Any
+
+LABEL = re.compile(r"[0-9]{1,9}(\.task[0-9]{1,9})?\.[0-9]{1,9}")
+_ENDING = re.compile(rb'^\{"crc":"\w{8}","type":"(?:exit|handover)".*\}$', re.MULTILINE)
+_LAST_BYTES = 16 << 10
+
+
+def marks_of(first: str) -> str:
+    home, run_id = os.path.split(first)
+    return os.path.join(home, f".trials-{run_id}")
+
+
+def folder_of(first: str, label: str) -> str:
+    """Every node works out the same id, and it looks like any other."""
+    if label.split(".")[1:] == ["1"]:
+        return first
+    home, run_id = os.path.split(first)
+    return os.path.join(home, hashlib.sha256(f"{run_id}/{label}".encode()).hexdigest()[:10])
+
+
+def ending_of(log: str) -> dict[str, Any] | None:
+    """The `exit` or `handover` event near a log's end."""
+    with contextlib.suppress(OSError, ValueError, IndexError), open(log, "rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_BYTES))
+        return dict(json.loads(_ENDING.findall(file.read())[-1]))
+    return None
+
+
+class Sweep:
+    """Its methods raise OSError where marks cannot be made."""
+
+    def __init__(self, first: str) -> None:
+        self.first, self.marks = first, marks_of(first)
+
+    def latest(self, series: str) -> str | None:
+        start = f"claim-{series}."
+        ends = (name[len(start) :] for name in os.listdir(self.marks) if name.startswith(start))
+        numbers = [int(end) for end in ends if end.isdigit()]
+        return f"{series}.{max(numbers)}" if numbers else None
+
+    def claim(self, series: str, key: str, number: int) -> str | None:
+        """That trial's label, unless it belongs to another key."""
+        label = f"{series}.{number}"
+        return label if self.agree(f"claim-{label}", key) == key else None
+
+    def claim_next(self, series: str, key: str) -> str:
+        """Ranks that give the same key get the same trial."""
+        number = int((self.latest(series) or ".1").rpartition(".")[2])
+        while (label := self.claim(series, key, number)) is None:
+            number += 1
+        return label
+
+    def open(self, label: str) -> str:
+        """The trial's folder, made known to the supervisor."""
+        folder = folder_of(self.first, label)
+        if folder != self.first:
+            os.makedirs(folder, exist_ok=True)
+            self.agree(label, "open")
+        return folder
+
+    def agree(self, name: str, proposal: str) -> str:
+        """The first proposal that was made under this name."""
+        with contextlib.suppress(FileExistsError):
+            os.symlink(proposal, os.path.join(self.marks, name))
+        return os.readlink(os.path.join(self.marks, name))
+
+    def agreed(self, name: str) -> str | None:
+        try:
+            return os.readlink(os.path.join(self.marks, name))
+        except FileNotFoundError:
+            return None
+
+    def note(self, label: str, facts: dict[str, Any]) -> None:
+        """Who last took up the trial."""
+        path = os.path.join(self.marks, f"note-{label}")
+        with open(f"{path}.{os.getpid()}", "w") as file:
+            json.dump(facts, file)
+        os.replace(file.name, path)
+
+    def noted(self, label: str) -> dict[str, Any] | None:
+        path = os.path.join(self.marks, f"note-{label}")
+        with contextlib.suppress(FileNotFoundError, ValueError), open(path) as file:
+            return dict(json.load(file))
+        return None

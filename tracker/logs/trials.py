@@ -1,0 +1,23 @@
+"""Finds the later trials of the command that made a run."""
+
+import os
+from pathlib import Path
+
+from tracker.logs.folder import RunFolder
+from tracker.runners.probe.sweep import LABEL, Sweep, folder_of, marks_of
+
+
+def later_trials(first: RunFolder) -> dict[str, RunFolder]:
+    """By label, in the order of their numbers."""
+    try:
+        labels = list(filter(LABEL.fullmatch, os.listdir(marks_of(str(first.path)))))
+    except OSError:
+        return {}
+    labels.sort(key=lambda label: [(len(part), part) for part in label.split(".")])
+    return {label: RunFolder(Path(folder_of(str(first.path), label))) for label in labels}
+
+
+def open_trial(first: RunFolder, label: str) -> RunFolder:
+    sweep = Sweep(str(first.path))
+    os.makedirs(sweep.marks, exist_ok=True)
+    return RunFolder(Path(sweep.open(label)))
