@@ -15,7 +15,7 @@ def run_of(ranks, world_size=1, steps=1):
     members = [SimpleNamespace(rank=rank, pid=100 + rank, attempt=0) for rank in ranks]
     steps = steps if ranks else 0
     return SimpleNamespace(
-        members=members, world_size=world_size, steps=steps, attempts=1, ended_at=None
+        members=members, world_size=world_size, updates=steps, attempts=1, ended_at=None
     )
 
 
