@@ -10,6 +10,7 @@ from tracker import published
 from tracker.logs.reader import LogReader
 from tracker.monitor import Assessor, Monitor
 from tracker.runners.probe.budget import DETAIL_WANTED
+from tracker.runners.probe.lasting import LastingLog
 from tracker.runners.probe.log import Log
 
 
@@ -181,3 +182,19 @@ def test_a_rebuild_keeps_a_warning_however_many_events_follow_it(data):
     run.start(2).step().end()
     gaps = Monitor(run.folder).poll().coverage.not_checked
     assert "a container, which cannot be reached." in gaps
+
+
+def test_a_hang_that_is_found_while_the_log_is_full_is_kept(data, monkeypatch):
+    folder, now = data.new_run(), time.time()
+    supervisor = LastingLog(folder.path, "supervisor")
+    supervisor.write("run", {"settings": {"hang_timeout": 10}})
+    Log(folder.path, "rank", rank=0, attempt=0, world_size=1).write("step", {"step": 1})
+    monitor = Monitor(folder, supervisor)
+    for later in range(0, 30, 2):
+        monkeypatch.setattr(time, "time", lambda later=later: now + later)
+        with monkeypatch.context() as full:
+            full.setattr(supervisor, "_put", lambda line: False)
+            monitor.poll()
+    supervisor.write("kill", {"reason": "hang"})
+    supervisor.write("ended", {"code": -15})
+    assert [finding.kind for finding in Monitor(folder).poll().findings] == ["hang"]
