@@ -4,7 +4,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import elements, live, login
+from tracker.dashboard import elements, live, location, login
 from tracker.errors import TrackerError
 from tracker.figures.panels import banner
 
@@ -22,6 +22,7 @@ PAGES = {
 
 
 def main() -> None:
+    location.begin()
     icon = elements.asset("icon.svg")
     st.set_page_config(page_icon=icon, layout="wide")
     st.logo(icon)

@@ -13,14 +13,29 @@ from tracker.dashboard import location
 
 
 def _bound(
-    name: str, value: Any, resets: Sequence[str] = (), written: Callable[[Any], Any] = lambda v: v
+    name: str,
+    value: Any,
+    resets: Sequence[str] = (),
+    written: Callable[[Any], Any] = lambda value: value,
+    shown: Callable[[Any], Any] = lambda value: value,
 ) -> dict[str, Any]:
-    key = f"control-{name}"
-    if key not in st.session_state or st.session_state[key] != value:
-        st.session_state[key] = value
+    """The key and callback of a widget that starts at `value`.
+
+    When the address has moved by other means, such as Back, a new widget takes the old one's place.
+    Told of the value instead, the old one may not hear, as in a closed popover, and would later
+    hand its own back as the user's choice.
+    """
+    state = f"shown-{name}"
+    generation, showing = st.session_state.get(state, (0, None))
+    generation += showing != shown(value)
+    st.session_state[state] = generation, shown(value)
+    key = f"control-{name}-{generation}"
 
     def store() -> None:
-        location.change(dict.fromkeys(resets) | {name: written(st.session_state[key])})
+        picked = st.session_state[key]
+        if st.session_state[state][0] == generation:
+            st.session_state[state] = generation, shown(picked)
+        location.choose(dict.fromkeys(resets) | {name: written(picked)})
 
     return {"key": key, "on_change": store}
 
@@ -37,8 +52,9 @@ def choice(
     value = location.text(name)
     if value not in options:
         value = str(default) if default in options else next(iter(options))
-    bound = _bound(name, value, resets)
-    st.selectbox(label, list(options), format_func=options.__getitem__, **bound, **look)
+    bound = _bound(name, value, resets, shown=options.get)
+    index = list(options).index(value)
+    st.selectbox(label, list(options), index, format_func=options.__getitem__, **bound, **look)
     return value
 
 
@@ -47,54 +63,58 @@ def choices(
 ) -> list[str]:
     """Any of `options`. The address says `-` for none, where none is not the default."""
     values = [value for value in location.texts(name) or default if value in options]
-    bound = _bound(name, values, written=lambda picked: picked or ("-" if default else None))
-    st.multiselect(label, list(options), format_func=options.__getitem__, **bound, **look)
+    bound = _bound(
+        name,
+        values,
+        written=lambda picked: picked or ("-" if default else None),
+        shown=lambda picked: list(map(options.get, picked)),
+    )
+    st.multiselect(label, list(options), values, format_func=options.__getitem__, **bound, **look)
     return values
 
 
 def switch(label: str, name: str, resets: Sequence[str] = ()) -> bool:
     value = location.text(name) == "1"
-    st.toggle(label, **_bound(name, value, resets, lambda on: "1" if on else None))
+    st.toggle(label, value, **_bound(name, value, resets, lambda on: "1" if on else None))
     return value
 
 
 def fraction(label: str, name: str, **look: Any) -> float:
     """From 0 to 0.99, kept in the address in hundredths."""
     value = min(location.integer(name) or 0, 99) / 100
-    st.slider(
-        label, 0.0, 0.99, **_bound(name, value, written=lambda v: round(v * 100) or None), **look
+    bound = _bound(
+        name, value, written=lambda v: round(v * 100) or None, shown=lambda v: round(v * 100)
     )
+    st.slider(label, 0.0, 0.99, value, **bound, **look)
     return value
 
 
 def number(label: str, name: str, default: int, most: int, **look: Any) -> int:
     given = location.integer(name)
     value = min(default if given is None else given, most)
-    st.number_input(label, 0, **_bound(name, value, written=str), **look)
+    st.number_input(label, 0, value=value, **_bound(name, value, written=str), **look)
     return value
 
 
-def search(label: str, name: str, **look: Any) -> str:
+def search(label: str, name: str, resets: Sequence[str] = (), **look: Any) -> str:
     value = location.text(name)
-    st.text_input(label, **_bound(name, value), **look)
+    st.text_input(label, value, **_bound(name, value, resets), **look)
     return value
 
 
 def editor(label: str, name: str, value: str, action: str, resets: Sequence[str] = ()) -> bool:
     """Text of several lines, which goes into the address when sent. True if it just was."""
-    key, seen = f"control-{name}", f"seen-{name}"
-    if key not in st.session_state or st.session_state.get(seen) != value:
-        st.session_state[key] = st.session_state[seen] = value
+    bound = _bound(name, value, resets)
 
     def store() -> None:
-        if st.session_state[key] != value:
-            location.change(dict.fromkeys(resets) | {name: st.session_state[key]})
+        if st.session_state[bound["key"]] != value:
+            bound["on_change"]()
 
     with st.form(f"form-{name}", border=False):
-        st.text_area(label, key=key, height=170)
+        st.text_area(label, value, key=bound["key"], height=170)
         return st.form_submit_button(action, type="primary", on_click=store)
 
 
 def zoom_reset() -> None:
     if location.window():
-        st.button("Reset zoom", on_click=location.change, args=({"from": None, "to": None},))
+        st.button("Reset zoom", on_click=location.choose, args=({"from": None, "to": None},))

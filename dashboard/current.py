@@ -10,16 +10,15 @@ from markupsafe import Markup
 from tracker import phrases
 from tracker.assessment import Assessment
 from tracker.dashboard import controls, editing, elements, live, location
+from tracker.errors import TrackerError
 from tracker.figures import panels
-from tracker.figures.agreement import agreement_figure
 from tracker.figures.markup import tag
 from tracker.store import RunRow, Store
-from tracker.store.series import Scope, step_offsets
-from tracker.store.series_agreement import agreement
+from tracker.store.series import Scope
 
 _MOST_PROBLEMS = 5
 _LAST_RUN = "last-run"
-_OF_ONE_RUN = ("attempt", "from", "to", "step", "parameter", "model", "finding", "rank", "media")
+_OF_ONE_RUN = ("attempt", "from", "to", "step", "parameter", "model", "finding", "rank", "line")
 
 
 @dataclass(frozen=True)
@@ -31,17 +30,6 @@ class Current:
     @property
     def attempt(self) -> int:
         return self.scope.attempt or 0
-
-    def draw_agreement(self) -> None:
-        """The map of ranks and steps. A click opens the parameters at that step."""
-        if cells := agreement(self.store, self.run, self.scope):
-            elements.titled_chart(
-                "Agreement and overflow",
-                agreement_figure(cells, self.scope, self.run.findings),
-                zoom=True,
-                click=location.here("ranks"),
-                offset=self.scope.offset,
-            )
 
 
 def labels(runs: Sequence[RunRow]) -> dict[str, str]:
@@ -81,23 +69,38 @@ def runs_or_stop() -> list[RunRow]:
     return runs
 
 
-def named(name: str) -> list[RunRow]:
-    """The runs that a parameter names, in any way that the command line accepts."""
-    feed = live.feed()
-    known = {run.id: run for run in feed.runs()}
+def named(name: str, strict: bool = False) -> list[RunRow]:
+    """The runs that a parameter names, in any way that the command line accepts.
+
+    One that is gone or unreadable gets a note. If `strict`, it is an error that all of them are.
+    """
+    known = {run.id: run for run in live.feed().runs()}
     given = [reference for reference in location.texts(name) if reference not in ("", "-")]
-    ids = [text if text in known else feed.store.resolve(text).id for text in given]
-    if not known.keys() >= set(ids):
-        known = {run.id: run for run in feed.runs(changed=True)}
+    found, errors = {}, []
+    for reference in given:
+        try:
+            found[reference] = known.get(reference) or _resolved(reference)
+        except TrackerError as error:
+            errors.append(error)
+    if strict and errors and not found:
+        raise errors[0]
+    if errors:
+        told = [phrases.sentence(str(error)) for error in errors[:_MOST_PROBLEMS]]
+        title = f"{phrases.count(len(errors), 'run')} of this address cannot be shown"
+        elements.panel(f"missing {name}", panels.banner("warning", title, *told))
+    ids = [found[reference].id if reference in found else reference for reference in given]
     if ids != given:
         location.change({name: ids})
-    return [known.get(run_id) or _unlisted(run_id) for run_id in dict.fromkeys(ids)]
+    return list({run.id: run for run in found.values()}.values())
 
 
-def _unlisted(run_id: str) -> RunRow:
-    store = live.feed().store
-    store.assessment(run_id)  # raises the reason, if the run cannot be read
-    return store.run(run_id)
+def _resolved(reference: str) -> RunRow:
+    feed = live.feed()
+    run_id = feed.store.resolve(reference).id
+    feed.store.assessment(run_id)  # raises the reason, if the run cannot be read
+    if all(run.id != run_id for run in feed.runs()):
+        feed.runs(changed=True)
+    return feed.store.run(run_id)
 
 
 def chosen() -> list[RunRow]:
@@ -106,7 +109,7 @@ def chosen() -> list[RunRow]:
     if not location.text("run"):
         last = [run.id for run in runs if run.id == st.session_state.get(_LAST_RUN)]
         location.change({"run": last or runs[0].id})
-    found = named("run")
+    found = named("run", strict=True)
     if found:
         st.session_state[_LAST_RUN] = found[0].id
     return found
@@ -116,9 +119,11 @@ def chosen() -> list[RunRow]:
 def run_page(by_attempt: bool = True) -> Iterator[Current]:
     """Draws the heading before the page's body, and keeps the page live after it."""
     run_id = (chosen() or live.feed().runs())[0].id
+    if location.texts("run") != [run_id]:  # as in the address of an overlay
+        location.change({"run": run_id})
     runs, store = live.feed().runs(), live.feed().store
     run = store.assessment(run_id)
-    attempt = max(run.attempts - 1, 0)
+    attempt = next((f.attempt for f in run.findings if f.is_alarm), max(run.attempts - 1, 0))
     left, right = st.columns([5, 2])
     with left:
         elements.panel("heading", panels.heading(run))
@@ -138,6 +143,6 @@ def run_page(by_attempt: bool = True) -> Iterator[Current]:
                 label_visibility="collapsed",
             )
             attempt = int(picked)
-    scope = Scope(run_id, attempt, location.window(), offsets=step_offsets(store, run_id))
+    scope = Scope(run_id, attempt, location.window())
     yield Current(store, run, scope)
     live.watch(runs, growing=run.ended_at is None)

@@ -1,5 +1,7 @@
 """Renames, tags, notes and archiving, for those who may write in the data folder."""
 
+import csv
+import io
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -22,12 +24,22 @@ def apply(run_ids: Iterable[str], **changes: Any) -> None:
     feed.runs(changed=True)
 
 
+def _tags_input(tags: list[str]) -> list[str]:
+    """Plain text, since a multiselect drops what was typed without Enter."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(tags)
+    typed = st.text_input("Tags", line.getvalue(), placeholder="Separated by commas")
+    if typed == line.getvalue():
+        return tags
+    cells = next(csv.reader([typed], skipinitialspace=True), [])
+    return list(dict.fromkeys(filter(None, map(str.strip, cells))))
+
+
 def edit_button(run_id: str) -> None:
     if not may_edit([run_id]):
         st.button("Edit", disabled=True, help=READ_ONLY)
         return
     about = live.feed().store.run(run_id)
-    known = sorted({tag for run in live.feed().runs() for tag in run.tags} | set(about.tags))
     before = {
         "name": about.name,
         "tags": about.tags,
@@ -37,7 +49,7 @@ def edit_button(run_id: str) -> None:
     with st.popover("Edit"), st.form(f"edit-{run_id}", border=False, width=340):
         after = {
             "name": st.text_input("Name", about.name).strip() or about.name,
-            "tags": st.multiselect("Tags", known, about.tags, accept_new_options=True),
+            "tags": _tags_input(about.tags),
             "notes": st.text_area("Notes", about.notes or ""),
             "archived": st.checkbox("Archived", about.archived),
         }

@@ -14,8 +14,9 @@ import plotly.graph_objects as go
 import streamlit as st
 from markupsafe import Markup
 
+from tracker.dashboard import location
 from tracker.figures import style
-from tracker.figures.markup import join, tag
+from tracker.figures.markup import join, prose, tag
 
 Item = TypeVar("Item")
 
@@ -42,19 +43,27 @@ def panel(name: str, *content: Markup | None) -> None:
     _mount("panel", name, {"html": str(join(content))})
 
 
-def pulse(seconds: float) -> bool:
-    """Has the browser run the script at this interval. True in a run that it asked for."""
+def pulse(seconds: float, drawn: list[tuple[str, str]]) -> bool:
+    """Has the browser run the script at this interval. True in a run that it asked for.
+
+    It also asks for the page anew should its address not have the parameters that were `drawn`.
+    """
     component = st.components.v2.component("pulse", js=asset("pulse.js"), isolate_styles=False)
-    return bool(component(key="pulse", data={"seconds": seconds}, on_beat_change=lambda: None).beat)
+    data = {"seconds": seconds, "drawn": drawn}
+    return bool(component(key="pulse", data=data, on_beat_change=lambda: None).beat)
+
+
+def notes(name: str, lines: Sequence[str]) -> None:
+    """tracker's own remarks, such as what a view leaves out."""
+    if any(lines):
+        panel(f"notes {name}", *(tag("p.muted", prose(line)) for line in lines if line))
 
 
 def caption(title: str, note: str = "") -> None:
     panel(f"caption {title}", tag("h3", title), tag("p.muted", note) if note else None)
 
 
-def chart(
-    name: str, figure: go.Figure, zoom: bool = False, click: str | None = None, offset: int = 0
-) -> None:
+def chart(name: str, figure: go.Figure, zoom: bool = False, click: str | None = None) -> None:
     """With `zoom`, the x range goes into the address. A click opens `click` at that step."""
     # Declaring a component is how Streamlit serves a folder: here, Plotly's own copy of plotly.js.
     folder = resources.files("plotly") / "package_data"
@@ -63,9 +72,10 @@ def chart(
         "figure": figure.to_json(),
         "height": figure.layout.height,
         "config": style.CONFIG,
+        "hidden": location.texts("hide"),
         "library": f"./component/{library.name}/plotly.min.js",
     }
-    _mount("chart", name, data | {"zoom": zoom, "click": click, "offset": offset})
+    _mount("chart", name, data | {"zoom": zoom, "click": click})
 
 
 def titled_chart(title: str, figure: go.Figure, name: str = "", **options: Any) -> None:

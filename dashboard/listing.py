@@ -1,25 +1,14 @@
-"""The list of runs: its columns, its search and its order."""
+"""The list of runs: its columns and its order."""
 
 import math
-import operator
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tracker.figures.markup import flattened, value_text
 from tracker.store import RunRow
 
-_COMPARISON = re.compile(r"([^<>=!]+)(<=|>=|!=|<|>|=)(.+)")
-_SPACED_SIGN = re.compile(r"\s*([<>=!]+)\s*")
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
-    "<=": operator.le,
-    ">=": operator.ge,
-    "!=": operator.ne,
-    "<": operator.lt,
-    ">": operator.gt,
-    "=": operator.eq,
-}
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # as JSON holds them
 
 
 def values(run: RunRow) -> dict[str, Any]:
@@ -44,6 +33,12 @@ def extra_columns(runs: Sequence[RunRow]) -> list[str]:
     return [key for key, _ in keys.most_common()]
 
 
+def usual_columns(runs: Sequence[RunRow]) -> list[str]:
+    """The first settings in which these runs differ, and their first results."""
+    results = [column for column in extra_columns(runs) if column.startswith("summary.")]
+    return varying(runs, "config.")[:3] + results[:2]
+
+
 def varying(runs: Sequence[RunRow], prefix: str) -> list[str]:
     """The columns in which these runs differ."""
     seen: dict[str, set[str]] = {}
@@ -54,46 +49,21 @@ def varying(runs: Sequence[RunRow], prefix: str) -> list[str]:
     return [key for key, texts in seen.items() if len(texts) > 1]
 
 
-def matches(run: RunRow, search: str) -> bool:
-    """Each word must occur in the run's texts, or be a comparison such as `lr<0.01` that holds."""
-    columns = values(run)
-    texts = [
-        run.id,
-        run.notes,
-        run.layout,
-        *run.tags,
-        *(v for v in columns.values() if isinstance(v, str)),
-    ]
-    haystack = "\n".join(filter(None, texts)).casefold()
-    words = _SPACED_SIGN.sub(r"\1", search).split()
-    return all(word.casefold() in haystack or _holds(word, columns) for word in words)
-
-
-def _holds(word: str, columns: dict[str, Any]) -> bool:
-    if not (found := _COMPARISON.fullmatch(word)):
-        return False
-    key, sign, wanted = found.groups()
-    candidates = (columns.get(prefix + key) for prefix in ("", "config.", "summary."))
-    value = next((candidate for candidate in candidates if candidate is not None), None)
-    if value is None:
-        return False
-    try:
-        return _OPERATORS[sign](float(value), float(wanted))
-    except (TypeError, ValueError):
-        return _OPERATORS[sign](value_text(value).casefold(), wanted.casefold())
-
-
 def ordered(runs: Sequence[RunRow], sort: str) -> list[RunRow]:
-    """By a column, descending after a `-`. Runs without a value come last either way."""
-    column = sort.removeprefix("-")
-    known, unknown = [], []
+    """By a column, descending after a `-`. Either way numbers come first, then texts, then NaN."""
+    column, descending = sort.removeprefix("-"), sort.startswith("-")
+    numbers: list[tuple[Any, RunRow]] = []
+    texts, unknown = numbers.copy(), []
     for run in runs:
         value = values(run).get(column)
+        if isinstance(value, str) and "." in column:
+            value = _NOT_FINITE.get(value, value)
         if value is None or (isinstance(value, float) and math.isnan(value)):
             unknown.append(run)
         elif isinstance(value, int | float):
-            known.append(((0, value, ""), run))
+            numbers.append((value, run))
         else:
-            known.append(((1, 0, value_text(value).casefold()), run))
-    known.sort(key=lambda pair: pair[0], reverse=sort.startswith("-"))
-    return [run for _, run in known] + unknown
+            texts.append((value_text(value).casefold(), run))
+    for pairs in (numbers, texts):
+        pairs.sort(key=lambda pair: pair[0], reverse=descending)
+    return [run for _, run in numbers + texts] + unknown

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker.dashboard import elements
+from tracker.dashboard import elements, location
 from tracker.logs.folder import DataFolder
 from tracker.store import RunRow, Store
 
@@ -59,10 +59,12 @@ def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
     drawn = repr(shown)
     # A page that is slow to draw rests for longer, and so never takes over the job's machine.
     rest = max(_REFRESH_S, 2 * (time.monotonic() - st.session_state[_BEGAN]))
+    params = location.pairs()
 
     @st.fragment
     def check() -> None:
-        if elements.pulse(min(rest, _LONGEST_REST_S)) and (growing or repr(feed().runs()) != drawn):
+        is_due = elements.pulse(min(rest, _LONGEST_REST_S), params)
+        if is_due and (growing or repr(feed().runs()) != drawn):
             st.rerun()
 
     check()

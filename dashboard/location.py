@@ -9,6 +9,9 @@ import streamlit as st
 from tracker.figures.markup import address
 from tracker.store.series import Window
 
+_UNSEEN = "addresses-unseen"
+_JUST_CHOSEN = "just-chosen"
+
 
 def text(name: str, default: str = "") -> str:
     return st.query_params.get(name, default)
@@ -45,6 +48,30 @@ def _params() -> dict[str, list[str]]:
 def change(changes: Mapping[str, Any]) -> None:
     """None, or an empty value, takes a parameter away."""
     st.query_params.from_dict(_merged(_params(), changes))
+
+
+def choose(changes: Mapping[str, Any]) -> None:
+    """A change from a widget's callback.
+
+    A browser that has not yet heard of the choice before this one sends the address from before
+    both, so that choice is carried over.
+    """
+    sent = _params()
+    outdated, latest = st.session_state.get(_UNSEEN, ([], sent))
+    outdated, base = (outdated, latest) if sent in outdated else ([], sent)
+    st.query_params.from_dict(_merged(base, changes))
+    st.session_state[_UNSEEN] = [*outdated, base], _params()
+    st.session_state[_JUST_CHOSEN] = True
+
+
+def begin() -> None:
+    """Called as a page starts to be drawn. An address that no widget sent is meant, as by Back."""
+    if not st.session_state.pop(_JUST_CHOSEN, False):
+        st.session_state.pop(_UNSEEN, None)
+
+
+def pairs() -> list[tuple[str, str]]:
+    return [(name, value) for name, values in _params().items() for value in values]
 
 
 def here(page: str, **changes: Any) -> str:

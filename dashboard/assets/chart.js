@@ -1,4 +1,4 @@
-// Draws a Plotly figure in place, and puts zooms and clicks into the address.
+// Draws a Plotly figure in place, and puts zooms, clicks and hidden lines into the address.
 
 function plotly(source) {
   window.trackerPlotly ??= new Promise((resolve, reject) => {
@@ -24,8 +24,17 @@ function listen(plot) {
     }
   });
   plot.on("plotly_click", ({ points }) => {
-    const { click, offset } = plot.options;
-    if (click) go(click, { step: Math.round(points[0].x) - offset });
+    const { click } = plot.options;
+    if (click) go(click, { step: points[0].customdata ?? Math.round(points[0].x) });
+  });
+  plot.on("plotly_restyle", ([change]) => {
+    if (!("visible" in change)) return;
+    const hide = new Set(new URLSearchParams(location.search).getAll("hide"));
+    for (const { name, visible } of plot.data) {
+      if (name && visible === "legendonly") hide.add(name);
+      else hide.delete(name);
+    }
+    go(location.href, { hide: [...hide] });
   });
 }
 
@@ -39,11 +48,15 @@ export default function ({ parentElement, data }) {
   plot.style.height = `${data.height}px`;
   plot.options = data;
   plotly(data.library).then((Plotly) => {
-    const { figure, config } = plot.options;
-    if (plot.source === figure || !plot.isConnected) return;
+    const { figure, config, hidden } = plot.options;
+    const source = figure + JSON.stringify(hidden);
+    if (plot.source === source || !plot.isConnected) return;
     const first = !plot.source;
-    plot.source = figure;
-    Plotly.react(plot, { ...JSON.parse(figure), config });
+    plot.source = source;
+    const { data, layout } = JSON.parse(figure);
+    for (const trace of data) if (hidden.includes(trace.name)) trace.visible = "legendonly";
+    layout.legend = { ...layout.legend, uirevision: JSON.stringify(hidden) };
+    Plotly.react(plot, { data, layout, config });
     if (first) listen(plot);
   });
   return () => {

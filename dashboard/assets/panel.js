@@ -22,27 +22,59 @@ function update(shown, wanted) {
   while (shown.childNodes.length > fresh.length) shown.lastChild.remove();
 }
 
+// Whether someone has scrolled back in a log, or selected some of it.
+function isBeingRead(log) {
+  const selection = getSelection();
+  return log.scrollTop < -2 || (!selection.isCollapsed && log.contains(selection.anchorNode));
+}
+
+function show(root) {
+  if (root.source === root.wanted) return;
+  const wanted = document.createElement("template");
+  wanted.innerHTML = root.wanted;
+  const [before, after] = [root, wanted.content].map((side) => side.querySelector("[data-view]"));
+  const isSameView = before && before.dataset.view === after?.dataset.view;
+  if (isSameView && isBeingRead(before)) return;
+  root.source = root.wanted;
+  update(root, wanted.content);
+  // The address is ahead of an answer that was on its way while a box was ticked.
+  const params = new URLSearchParams(location.search);
+  for (const box of root.querySelectorAll("input")) box.checked = params.has(box.name, box.value);
+  if (after && !isSameView) {
+    const [log, marked] = ["[data-view]", ".marked"].map((one) => root.querySelector(one));
+    log.scrollTop = 0;
+    if (marked) log.scrollTop = middle(marked) - middle(log);
+  }
+}
+
+function middle(element) {
+  const { top, bottom } = element.getBoundingClientRect();
+  return (top + bottom) / 2;
+}
+
 export default function ({ parentElement, data }) {
   let root = parentElement.querySelector(".tracker");
   if (!root) {
     root = parentElement.appendChild(document.createElement("div"));
     root.className = "tracker";
   }
-  if (root.source !== data.html) {
-    root.source = data.html;
-    const wanted = document.createElement("template");
-    wanted.innerHTML = data.html;
-    update(root, wanted.content);
-    for (const box of root.querySelectorAll("input")) box.checked = box.defaultChecked;
-  }
+  root.wanted = data.html;
+  show(root);
+  const catchUp = () => show(root);
+  root.addEventListener("scrollend", catchUp, true);
+  document.addEventListener("selectionchange", catchUp);
   root.onclick = (event) => {
     const link = event.target.closest("a[href]");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     go(link.href);
   };
-  root.onchange = ({ target }) => {
-    const ticked = [...root.querySelectorAll("input:checked")].map((box) => box.value);
-    go(location.href, { [target.name]: ticked });
+  root.onchange = ({ target: { name, value, checked } }) => {
+    const others = new URLSearchParams(location.search).getAll(name).filter((one) => one !== value);
+    go(location.href, { [name]: checked ? [...others, value] : others });
+  };
+  return () => {
+    root.removeEventListener("scrollend", catchUp, true);
+    document.removeEventListener("selectionchange", catchUp);
   };
 }

@@ -70,7 +70,7 @@ def show() -> None:
             for role, label in _ROLES.items()
         )
         swapped = {"reference": candidate, "candidate": reference}
-        st.button("Swap", on_click=location.change, args=(swapped,))
+        st.button("Swap", on_click=location.choose, args=(swapped,))
     if reference and candidate:
         comparison = _compared(reference, candidate, calibration, repr(rows))
         elements.panel("verdict", figures.verdict_panel(comparison))

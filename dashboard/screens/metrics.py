@@ -4,29 +4,30 @@ from collections.abc import Sequence
 
 import streamlit as st
 
+from tracker import phrases
 from tracker.assessment import Assessment
-from tracker.dashboard import controls, current, elements, listing, live, location, media
+from tracker.dashboard import controls, current, elements, listing, live, location, media, overlay
 from tracker.figures import overview
 from tracker.figures.curves import Line, curve_figure
 from tracker.figures.markup import flattened
 from tracker.figures.panels import banner
 from tracker.figures.parallel import is_number, parallel_figure
 from tracker.store import RunRow, Store
-from tracker.store.series import Quantity, Scope, Source, curves, quantities, step_offsets
+from tracker.store.series import Scope, Source, curves
 
-_USUAL_CHARTS = 8
 _MOST_AXES = 8
 
 
 def _lines(
     store: Store,
     runs: Sequence[tuple[str, Assessment, Scope]],
-    quantity: Quantity,
+    chart: overlay.Chart,
     ranks: list[int],
 ) -> list[Line]:
     lines = []
     for position, (name, run, scope) in enumerate(runs):
-        for curve in curves(store, scope, quantity, ranks or None):
+        quantity = chart.quantities.get(run.run_id)
+        for curve in curves(store, scope, quantity, ranks or None) if quantity else ():
             if curve.rank is None:
                 lines.append(Line(name, curve, position, run.findings))
             else:
@@ -36,24 +37,27 @@ def _lines(
     return lines
 
 
-def _curves(store: Store, rows: Sequence[RunRow]) -> None:
-    ids = [row.id for row in rows]
-    recorded = quantities(store, ids, Source.STEPS)
-    logged = quantities(store, ids, Source.METRICS)
-    available = {str(quantity): quantity for quantity in recorded[:2] + logged + recorded[2:]}
+def _ranks(rows: Sequence[RunRow]) -> list[int]:
+    options = {str(rank): f"rank {rank}" for rank in range(max(r.world_size for r in rows))}
+    everything = "All: mean, min and max"
+    picked = controls.choices("Ranks", "rank", options, placeholder=everything, width=300)
+    return list(map(int, picked))
+
+
+def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
+    """Returns the ranks that are chosen."""
+    assessments = [store.assessment(row.id) for row in rows]
+    available = overlay.charts(store, assessments)
     if not available:
         how = "Steps appear here as a job trains, and so does whatever it passes to `tracker.log`."
         elements.panel("none", banner("quiet", "Nothing to draw yet", how))
-        return
-    titles = {key: overview.title(quantity) for key, quantity in available.items()}
+        return _ranks(rows)
+    titles = {key: chart.title for key, chart in available.items()}
     keys = controls.choices(
-        f"Metrics ({len(titles):,} recorded)", "metric", titles, list(available)[:_USUAL_CHARTS]
+        f"Metrics ({len(titles):,} recorded)", "metric", titles, overlay.usual(available)
     )
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
-        options = {str(rank): f"rank {rank}" for rank in range(max(r.world_size for r in rows))}
-        picked = controls.choices(
-            "Ranks", "rank", options, placeholder="All: mean, min and max", width=300
-        )
+        ranks = _ranks(rows)
         smoothing = controls.fraction("Smoothing", "smoothing", width=200)
         log = controls.switch("Log scale", "log")
         by_time = controls.switch("Time axis", "time", resets=("from", "to"))
@@ -62,21 +66,26 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> None:
     runs = [
         (
             row.name if names.count(row.name) == 1 else f"{row.name} · {row.id}",
-            store.assessment(row.id),
-            Scope(row.id, None, location.window(), by_time, step_offsets(store, row.id)),
+            run,
+            Scope(row.id, None, location.window(), by_time, by_model=bool(run.final_losses)),
         )
-        for row in rows
+        for row, run in zip(rows, assessments, strict=True)
     ]
     scope = runs[0][2]
     for key in elements.grid(keys):
-        lines = _lines(store, runs, available[key], list(map(int, picked)))
-        x_title = overview.x_title(scope, available[key])
+        chart = available[key]
+        x_title = overview.x_title(scope, min(chart.quantities.values()))
+        lines = _lines(store, runs, chart, ranks)
         figure = curve_figure(lines, x_title, scope.window, smoothing, log)
-        elements.titled_chart(titles[key], figure, name=key, zoom=True)
+        elements.titled_chart(chart.title, figure, name=key, zoom=True)
+        if len(drawn := set(chart.quantities.values())) > 1:
+            logged = ", ".join(f"`{q.key}`" for q in sorted(drawn) if q.source is Source.METRICS)
+            elements.notes(key, [f"With what was logged as {logged}."])
+    return ranks
 
 
 def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
-    axes = listing.varying(rows, "config.")[:_MOST_AXES]
+    axes = listing.varying(rows, "config.")
     if not axes:
         return
     results = [
@@ -95,9 +104,16 @@ def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
     ]
     columns = [
         (axis.removeprefix("config."), [values.get(axis) for values, _ in kept])
-        for axis in ["name", *axes]
+        for axis in ["name", *axes[:_MOST_AXES]]
     ]
     elements.chart("parallel", parallel_figure([*columns, (key, [result for _, result in kept])]))
+    told = []
+    if len(axes) > _MOST_AXES:
+        told.append(f"The first {_MOST_AXES} of {len(axes):,} settings that differ are drawn.")
+    if len(kept) < len(rows):
+        without = phrases.count(len(rows) - len(kept), "run")
+        told.append(f"Left out, with NaN or no value for this result: {without}.")
+    elements.notes("parallel", told)
 
 
 def show() -> None:
@@ -105,9 +121,9 @@ def show() -> None:
     runs, store = live.feed().runs(), live.feed().store
     controls.choices("Runs", "run", current.labels(runs), [runs[0].id])
     if rows:
-        _curves(store, rows)
+        ranks = _curves(store, rows)
         _config_against_result(store, rows)
-        media.show(store, rows)
+        media.show(store, rows, ranks)
     else:
         elements.panel("none", banner("quiet", "No run is chosen", "Choose one or more above."))
     live.watch(runs, growing=any(row.ended_at is None for row in rows))

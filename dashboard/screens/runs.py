@@ -7,13 +7,21 @@ from markupsafe import Markup
 
 from tracker import phrases
 from tracker.assessment import Status
-from tracker.dashboard import controls, current, editing, elements, listing, live, location
+from tracker.dashboard import (
+    controls,
+    current,
+    editing,
+    elements,
+    listing,
+    live,
+    location,
+    searching,
+)
 from tracker.figures import panels
-from tracker.figures.markup import address, join, moment, table, tag, value_text
+from tracker.figures.markup import address, join, moment, prose, table, tag, value_text
 from tracker.store import RunRow
 
 _PAGE = 100
-_MOST_PICKED = 30
 _MOST_CALLED_OUT = 3
 _SHOW = {
     "active": "Not archived",
@@ -78,7 +86,7 @@ def _call_out(run: RunRow) -> Markup:
             panels.status_pill(run.status),
             cause and tag("span.muted", str(cause.kind)),
         ),
-        tag("p", cause.summary if cause else "It did not finish, and no finding says why."),
+        tag("p", prose(cause.summary) if cause else "It did not finish, and no finding says why."),
     )
 
 
@@ -94,9 +102,6 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
     projects = sorted({run.project for run in runs if run.project})
     tags = sorted({name for run in runs for name in run.tags})
     columns = listing.extra_columns(runs)
-    usual = (
-        listing.varying(runs, "config.")[:3] + [c for c in columns if c.startswith("summary.")][:2]
-    )
     quiet = {"label_visibility": "collapsed"}
     with st.container(horizontal=True):
         search = controls.search("Search", "q", placeholder="Search, or compare: lr<0.01", **quiet)
@@ -109,16 +114,17 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
             tagged = controls.choices(
                 "Tags", "tag", {t: t for t in tags}, placeholder="Tags", width=200, **quiet
             )
+        kept = [
+            run
+            for run in runs
+            if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
+        ]
+        kept = [run for run in kept if searching.matches(run, search)]
         with st.popover("Columns", disabled=not columns):
-            chosen = controls.choices(
-                "Config and summary", "column", {c: c for c in columns}, usual, width=420
-            )
-    kept = [
-        run
-        for run in runs
-        if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
-    ]
-    return [run for run in kept if listing.matches(run, search)], chosen
+            options, usual = {name: name for name in columns}, listing.usual_columns(kept)
+            chosen = controls.choices("Config and summary", "column", options, usual, width=420)
+    elements.notes("search", searching.hints(runs, search))
+    return kept, chosen
 
 
 def _table(
@@ -146,14 +152,13 @@ def _table(
         ]
 
     titles = _HEADERS | {column: column.partition(".")[2] for column in columns}
-    first = [run.id for run in runs[:_MOST_PICKED]]
-    every = tag(
-        "a", "none" if picked else "all", href=location.here("", pick=None if picked else first)
-    )
+    more = [run.id for run in runs if run.id not in picked]
+    target = location.here("", pick=[*picked, *more] if more else None)
+    every = tag("a", "all" if more else "none", href=target, title="The rows below")
     return table([every, *(header(*item) for item in titles.items())], map(row, runs))
 
 
-def _actions(picked: Sequence[RunRow]) -> None:
+def _actions(picked: Sequence[RunRow], listed: Sequence[RunRow]) -> None:
     ids = [run.id for run in picked]
     with st.container(horizontal=True, vertical_alignment="center"):
         overlay = address("metrics", run=ids) if ids else None
@@ -176,7 +181,19 @@ def _actions(picked: Sequence[RunRow]) -> None:
             st.rerun()
         if len(ids) == 1:
             editing.edit_button(ids[0])
-        st.caption(f"{len(ids)} selected" if ids else "Tick runs to overlay, compare or edit them.")
+        elements.panel("selected", tag("p.muted", _selected(ids, listed)))
+
+
+def _selected(ids: Sequence[str], listed: Sequence[RunRow]) -> list[object]:
+    if not ids:
+        return ["Tick runs to overlay, compare or edit them."]
+    elsewhere = len(set(ids) - {run.id for run in listed})
+    return [
+        f"{len(ids):,} selected",
+        elsewhere > 0 and f", {elsewhere:,} of them not listed below",
+        ". ",
+        tag("a", "Clear", href=location.here("", pick=None)),
+    ]
 
 
 def show() -> None:
@@ -185,7 +202,8 @@ def show() -> None:
     kept, columns = _filtered(runs)
     sort, picked = location.text("sort", "-started"), location.texts("pick")
     most = location.integer("most") or _PAGE
-    _actions([run for run in kept if run.id in picked])
+    listed = listing.ordered(kept, sort)[:most]
+    _actions([run for run in runs if run.id in picked], listed)
     more = tag(
         "p", tag("a", f"Show more of {len(kept):,}", href=location.here("", most=most + _PAGE))
     )
@@ -194,7 +212,7 @@ def show() -> None:
     )
     elements.panel(
         "runs",
-        _table(listing.ordered(kept, sort)[:most], columns, picked, sort) if kept else nothing,
+        _table(listed, columns, picked, sort) if kept else nothing,
         more if len(kept) > most else None,
     )
     live.watch(runs)

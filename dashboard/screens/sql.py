@@ -10,9 +10,10 @@ from tracker import phrases
 from tracker.dashboard import controls, elements, live, location
 from tracker.errors import UsageError
 from tracker.figures.answers import answer_figure
-from tracker.figures.markup import address, folded, section, table, tag, value_text
+from tracker.figures.markup import address, folded, prose, section, table, tag, value_text
 from tracker.figures.panels import banner
 from tracker.store import RECIPES, Answer, Store, formats
+from tracker.store.reading import QueryError
 
 _MOST_FETCHED = 100_000
 _MOST_SHOWN = 500
@@ -20,7 +21,7 @@ _LONGEST_CELL = 2_000
 _FIRST_QUERY = (
     "SELECT name, status, steps, final_loss, errors, warnings\nFROM runs ORDER BY started_at DESC"
 )
-_OF_ONE_QUERY = ("x", "y", "by")
+_OF_ONE_QUERY = ("x", "y", "by", "hide")
 _LAST_ANSWER = "last-answer"
 
 
@@ -29,10 +30,10 @@ def _guide(store: Store) -> Markup:
     views = [
         folded(
             tag("code", view.name),
-            tag("p.muted", view.description),
+            tag("p.muted", prose(view.description)),
             table(
                 (),
-                ((c.name, [c.type, tag("p.muted", c.description)]) for c in view.columns),
+                ((c.name, [c.type, tag("p.muted", prose(c.description))]) for c in view.columns),
                 ".wrap",
             ),
         )
@@ -53,7 +54,8 @@ def _answer(store: Store, query: str, again: bool) -> Answer:
 
 
 def _cell(value: object) -> Markup:
-    text = value_text(value if isinstance(value, float) else formats.plain(value))[:_LONGEST_CELL]
+    text = value_text(value if isinstance(value, float) else formats.plain(value))
+    text = f"{text[:_LONGEST_CELL]}…" if len(text) > _LONGEST_CELL else text
     return tag("span", text, title=repr(value) if isinstance(value, float) else text)
 
 
@@ -69,7 +71,9 @@ def _rows(answer: Answer) -> None:
     if len(answer.rows) > _MOST_SHOWN:
         told += f". {_MOST_SHOWN} are shown here, and the download has the rest"
     rows = ([_cell(value) for value in row] for row in answer.rows[:_MOST_SHOWN])
-    elements.panel("answer", table(answer.columns, rows, ".answer"), tag("p.muted", f"{told}."))
+    elements.panel(
+        "answer", table(answer.columns, rows, ".answer"), tag("p.muted", prose(f"{told}."))
+    )
     st.download_button("Download CSV", as_csv, "query.csv", "text/csv", on_click="ignore")
 
 
@@ -92,7 +96,9 @@ def _chart(answer: Answer) -> None:
         by = controls.choice(
             "A line for each", "by", {"-": "nothing"} | names, "rank" if x != "rank" else None
         )
-    elements.chart("answer", answer_figure(x, columns[x], columns[y], columns.get(by)))
+    figure, left_out = answer_figure(x, columns[x], columns[y], columns.get(by))
+    elements.chart("answer", figure)
+    elements.notes("chart", [left_out])
 
 
 def show() -> None:
@@ -105,7 +111,9 @@ def show() -> None:
         try:
             answer = _answer(store, query, again)
         except UsageError as error:
-            elements.panel("answer", banner("error", "No answer", phrases.sentence(str(error))))
+            told = banner("error", "No answer", phrases.sentence(str(error)))
+            excerpt = error.excerpt if isinstance(error, QueryError) else ""
+            elements.panel("answer", told, tag("pre.excerpt", excerpt) if excerpt else None)
             return
         _rows(answer)
         _chart(answer)

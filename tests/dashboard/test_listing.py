@@ -1,9 +1,10 @@
 from dataclasses import replace
+from datetime import datetime
 
 import pytest
 
 from tracker.assessment import Status
-from tracker.dashboard import listing
+from tracker.dashboard import listing, searching
 from tracker.store import RunRow
 
 RUN = RunRow(
@@ -14,14 +15,14 @@ RUN = RunRow(
     status=Status.FINISHED,
     world_size=4,
     steps=100,
-    started_at=None,
+    started_at=datetime(2026, 3, 4, 5, 6),
     ended_at=None,
     final_loss=0.5,
     layout="dp4",
     tags=["paper"],
     notes="warm restart",
     archived=False,
-    config={"lr": 0.001, "model": {"name": "ViT"}},
+    config={"lr": 0.001, "model": {"name": "ViT", "heads": 8}, "steps": 1000, "warmup": "auto"},
     summary={"accuracy": 0.9},
     errors=0,
     warnings=0,
@@ -40,10 +41,51 @@ RUN = RunRow(
         ("lr>0.01", False),
         ("model.name!=vit", False),
         ("depth<3", False),
+        ("lr==0.001 LR=0.001", True),
+        ("steps=1000 steps=100 config.steps=1,000", True),
+        ("steps!=1000", False),
+        ("heads=8", True),
+        ("warmup>5", False),
+        ("warmup=auto", True),
+        ('"warm restart"', True),
+        ('"restart warm"', False),
+        ("started=2026-03-04 started>2026-02 started<2027", True),
+        ("started>2026-03-04", False),
     ],
 )
 def test_a_search_holds_words_and_comparisons(search, found):
-    assert listing.matches(RUN, search) is found
+    assert searching.matches(RUN, search) is found
+
+
+@pytest.mark.parametrize("configured", [True, False])
+def test_a_comparison_is_not_the_start_of_a_name(configured):
+    runs = [
+        replace(RUN, name=f"vit_seed={seed}_b", config={"seed": seed} if configured else {})
+        for seed in (1, 10, 11, 1.5)
+    ]
+    assert [run.name for run in runs if searching.matches(run, "seed=1")] == ["vit_seed=1_b"]
+    assert searching.hints(runs, "seed=1") == []
+
+
+@pytest.mark.parametrize(
+    ("search", "hint"),
+    [
+        ("acuracy>0.5", "No run has a column or key `acuracy`. Did you mean `accuracy`?"),
+        ("lr=>0.1", "`=>` is no comparison; use one of `= != < <= > >=`."),
+        ("steps=5", "`steps` is tried as each of `steps`, `config.steps`."),
+    ],
+)
+def test_a_doubtful_comparison_gets_a_hint(search, hint):
+    assert searching.hints([RUN], search) == [hint]
+
+
+def test_a_summarys_nan_comes_last_and_its_infinities_are_numbers():
+    values = ["NaN", 0.5, "-Infinity", "skipped", "Infinity", 0.9]
+    runs = [replace(RUN, summary={"v": value}) for value in values]
+    numbers = ["-Infinity", 0.5, 0.9, "Infinity"]
+    for sort, first in (("summary.v", numbers), ("-summary.v", numbers[::-1])):
+        found = [run.summary["v"] for run in listing.ordered(runs, sort)]
+        assert found == [*first, "skipped", "NaN"]
 
 
 def test_runs_without_a_value_come_last_in_either_order():

@@ -9,10 +9,11 @@ from markupsafe import Markup
 from tracker import phrases
 from tracker.compare.result import Comparison, Distance, Quantity, Verdict
 from tracker.figures import panels, style
-from tracker.figures.markup import folded, join, table, tag, value_text
+from tracker.figures.markup import folded, join, prose, table, tag, value_text
 
 MOST_ROWS = 40
 _MOST_LISTED = 300
+_REST = f"These are the first {_MOST_LISTED}; `tracker compare --json` gives them all."
 _DECADES = 3  # the map's colours reach this far below and above the tolerance
 _TONES = {Verdict.MATCH: "good", Verdict.DIVERGED: "error", Verdict.INCONCLUSIVE: "warning"}
 _SCALE = [
@@ -24,15 +25,27 @@ _SCALE = [
 
 
 def verdict_panel(comparison: Comparison) -> Markup:
-    details = [line for f in comparison.findings for line in f.evidence.get("details", ())]
-    return tag(
-        f"div.card.finding.{_TONES[comparison.verdict]}",
-        tag("div.title", phrases.sentence(comparison.verdict), data_fact="Verdict"),
-        tag("p.summary", comparison.summary),
-        bool(details) and tag("pre", "\n".join(details)),
-        [panels.parameter_chips(finding) for finding in comparison.findings],
-        bool(comparison.advice) and tag("p", tag("span.label", "Advice"), comparison.advice),
-        [tag("p.muted", note) for note in comparison.notes],
+    """The verdict with its first finding, and a card for each further one."""
+    card = f"div.card.finding.{_TONES[comparison.verdict]}"
+    first, *others = [
+        _account(f.summary, f.advice, f.evidence.get("details", ()), panels.parameter_chips(f))
+        for f in comparison.findings
+    ] or [_account(comparison.summary, comparison.advice)]
+    title = tag("div.title", phrases.sentence(comparison.verdict), data_fact="Verdict")
+    notes = [tag("p.muted", prose(note)) for note in comparison.notes]
+    return join([tag(card, title, first), [tag(card, other) for other in others], notes])
+
+
+def _account(
+    summary: str, advice: str, details: Sequence[str] = (), parameters: Markup | None = None
+) -> Markup:
+    return join(
+        [
+            tag("p.summary", prose(summary)),
+            bool(details) and tag("pre", "\n".join(details)),
+            parameters,
+            bool(advice) and tag("p", tag("span.label", "Advice"), prose(advice)),
+        ]
     )
 
 
@@ -55,7 +68,11 @@ def tables_panel(comparison: Comparison) -> Markup:
         ),
     }
     return join(
-        folded(f"{title} ({len(rows):,})", table(header, rows[:_MOST_LISTED], ".wrap"))
+        folded(
+            f"{title} ({len(rows):,})",
+            table(header, rows[:_MOST_LISTED], ".wrap"),
+            len(rows) > _MOST_LISTED and tag("p.muted", prose(_REST)),
+        )
         for title, (header, rows) in tables.items()
         if rows
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,8 @@ from tracker.store.series import Curve, Window
 _MOST_MARKS = 4
 _FLAT = 1e-9
 _UNDONE_OPACITY = 0.45
-_HOVER = "%{y:.6~g} at %{x:,.6~f}"
+_VALUE = "%{y:.6~g}"
+_HOVER = _VALUE + " at %{x:,.6~f}"
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,14 @@ def curve_figure(
 ) -> go.Figure:
     figure = style.blank(x_title=x_title, showlegend=True, hovermode="closest")
     figure.update_layout(yaxis_type="log" if log else "linear")
+    models = sorted({line.curve.model for line in lines})
     for index, line in enumerate(lines):
-        colour, dash = style.pen(line.pen)
+        colour, dash = style.pen(line.pen * len(models) + models.index(line.curve.model))
+        name = f"{line.curve.model}, {line.name}" if line.curve.model else line.name
         for position, rows in enumerate(_stretches(line.curve.buckets)):
             traces = _traces(rows, line.curve.ranks > 1, colour, dash, smoothing)
             for order, trace in enumerate(traces):
-                trace.update(name=style.plain(line.name), legendgroup=str(index))
+                trace.update(name=style.plain(name), legendgroup=str(index))
                 trace.update(showlegend=not (position or order))
                 trace.update(uid=f"line-{line.pen}-{index}-{position}-{order}")
                 trace.update(opacity=_UNDONE_OPACITY if position else None)
@@ -81,17 +85,21 @@ def _traces(
     faint = {"color": style.faded(colour, 0.4), "width": 1}
     mode = "lines" if rows["mean"].count() > 3 else "lines+markers"
     mean = rows["mean"].ewm(alpha=1 - smoothing, ignore_na=True).mean().where(rows["mean"].notna())
-    x, y = (rows["x"], mean) if band or smoothing else _extremes(rows)
-    traces = [go.Scatter(x=x, y=y, mode=mode, line=stroke, hovertemplate=_HOVER)]
+    if band or smoothing:
+        what = "smoothed" if smoothing else "mean"
+        hover = {"text": _spans(rows), "hovertemplate": f"{what} {_VALUE} %{{text}}"}
+        traces = [go.Scatter(x=rows["x"], y=mean, mode=mode, line=stroke, **hover)]
+    else:
+        x, y = _extremes(rows)
+        traces = [go.Scatter(x=x, y=y, mode=mode, line=stroke, hovertemplate=_HOVER)]
     if band:
         finite = rows.dropna(subset="mean")
-        edge = {"x": finite["x"], "mode": "lines", "line": faint}
-        traces.append(go.Scatter(y=finite["low"], hovertemplate=f"min {_HOVER}", **edge))
         fill = {"fill": "tonexty", "fillcolor": style.faded(colour, 0.16)}
-        traces.append(go.Scatter(y=finite["high"], hovertemplate=f"max {_HOVER}", **edge, **fill))
+        traces.append(_edge(finite, "low", "min").update(line=faint))
+        traces.append(_edge(finite, "high", "max").update(line=faint, **fill))
     elif smoothing:
         x, y = _extremes(rows)
-        traces.append(go.Scatter(x=x, y=y, mode="lines", line=faint, hoverinfo="skip"))
+        traces.append(go.Scatter(x=x, y=y, mode="lines", line=faint, hovertemplate=_HOVER))
     if len(broken := rows["broken_x"].dropna()):
         level = rows["high"].max() if rows["high"].count() else 1.0
         traces.append(
@@ -106,6 +114,25 @@ def _traces(
     return traces
 
 
+def _spans(rows: pd.DataFrame) -> list[str]:
+    """A mean belongs to its whole bucket, and to no step in the middle of it."""
+    return [
+        f"at {first:,.12g}" if first == last else f"over {first:,.12g} to {last:,.12g}"
+        for first, last in rows[["first_x", "last_x"]].round(3).to_numpy()
+    ]
+
+
+def _edge(rows: pd.DataFrame, column: str, name: str) -> go.Scatter:
+    """One side of a band: each extreme where it occurred, and whose it was if that is clear."""
+    differ = (rows["low"] < rows["high"]) & rows[f"{column}_rank"].notna()
+    whose = [
+        f", rank {rank:.0f}" if is_told else ""
+        for rank, is_told in zip(rows[f"{column}_rank"], differ, strict=True)
+    ]
+    hover = {"text": whose, "hovertemplate": f"{name} {_HOVER}%{{text}}"}
+    return go.Scatter(x=rows[f"{column}_x"], y=rows[column], mode="lines", **hover)
+
+
 def _extremes(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
     """Each bucket's lowest and highest value where they occurred, so that a spike survives."""
     x = np.concatenate([rows["low_x"].fillna(rows["x"]), rows["high_x"].fillna(rows["x"])])
@@ -118,25 +145,32 @@ def _mark_findings(figure: go.Figure, lines: Sequence[Line]) -> None:
     marks: dict[tuple[str, int, int], tuple[float, Finding]] = {}
     for line in lines:
         for finding in line.findings:
-            if finding.step is None or not finding.is_alarm:
+            if finding.job_step is None or not finding.is_alarm:
                 continue
             rows = line.curve.buckets
             rows = rows[rows["attempt"] == finding.attempt]
             # A job that hangs or dies does so one step after its last.
-            if rows["first_step"].min() - 1 <= finding.step <= rows["last_step"].max() + 1:
-                reached = rows.loc[rows["last_step"] >= finding.step, "x"]
-                x = reached.iloc[0] if len(reached) else rows["x"].iloc[-1]
-                marks.setdefault((finding.kind, finding.attempt, finding.step), (x, finding))
+            if rows["first_step"].min() - 1 <= finding.job_step <= rows["last_step"].max() + 1:
+                reached = rows[rows["last_step"] >= finding.job_step]
+                own = reached.iloc[0] if len(reached) else rows.iloc[-1]
+                steps, xs = own[["first_step", "last_step"]], own[["first_x", "last_x"]]
+                x = float(np.interp(finding.job_step, steps.astype(float), xs.astype(float)))
+                marks.setdefault((finding.kind, finding.attempt, finding.job_step), (x, finding))
     for row, (x, finding) in enumerate(list(marks.values())[:_MOST_MARKS]):
         style.mark(figure, x, finding.kind, style.SEVERITY_COLOURS[finding.severity], row)
 
 
-def histogram_figure(edges: Sequence[float | str], counts: Sequence[float | str]) -> go.Figure:
-    bounds = np.array(edges, float)
-    bars = go.Bar(
-        x=(bounds[1:] + bounds[:-1]) / 2,
-        y=np.array(counts, float),
-        width=np.diff(bounds),
-        marker_color=style.BLUE,
-    )
-    return style.blank().add_trace(bars)
+def histogram_figure(histograms: Sequence[tuple[str, Sequence[Any], Sequence[Any]]]) -> go.Figure:
+    """Each is a label, the edges of its bins and their counts."""
+    figure = style.blank(barmode="overlay", showlegend=any(label for label, _, _ in histograms))
+    for index, (label, edges, counts) in enumerate(histograms):
+        bounds = np.array(edges, float)
+        figure.add_bar(
+            x=((bounds[1:] + bounds[:-1]) / 2).tolist(),
+            y=np.array(counts, float).tolist(),
+            width=np.diff(bounds).tolist(),
+            name=style.plain(label),
+            marker_color=style.pen(index)[0],
+            opacity=0.55 if len(histograms) > 1 else 1,
+        )
+    return figure

@@ -84,7 +84,7 @@ def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
             "xaxis": axis
             | {"title": {"text": x_title, "standoff": 6}, "exponentformat": "SI", "minexponent": 4},
             "yaxis": axis | {"fixedrange": True},
-            # Lines that the reader has hidden stay hidden when a live chart is redrawn.
+            # What the reader has set stays when a live chart is redrawn.
             "uirevision": "kept",
         }
     )

@@ -22,6 +22,13 @@ _READS = re.compile(
 _COPIES = re.compile(r"[()] copy ")
 # DuckDB's parser takes these for spaces, and its tokenizer for letters.
 _SPACES = re.compile("[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
+_EXCERPT = re.compile(r"(LINE (\d+): )(.*)\n( *)\^")
+
+
+class QueryError(UsageError):
+    def __init__(self, message: str, excerpt: str = "") -> None:
+        super().__init__(message)
+        self.excerpt = excerpt  # the line at fault, with a caret below it
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,14 @@ def answer(connection: Connection, query: str, limit: int | None) -> Answer:
     return Answer(first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types)
 
 
-def refusal(error: duckdb.Error) -> UsageError:
-    """DuckDB's message without the lines that repeat the query."""
-    message = " ".join(str(error).split("\n\nLINE ")[0].split())
-    return UsageError(f"the query failed: {message}")
+def refusal(error: duckdb.Error) -> QueryError:
+    """DuckDB's message in one line, which ends with the place that it points to."""
+    message, _, excerpt = str(error).partition("\n\nLINE ")
+    told, excerpt = " ".join(message.split()), excerpt and f"LINE {excerpt}"
+    if found := _EXCERPT.match(excerpt):
+        label, line, text, indent = found.groups()
+        offset = len(indent) - len(label)
+        # DuckDB cuts a long line, and then the words say more than a count of characters.
+        is_cut = text.startswith("...")
+        told += f" (line {line}, {f'at {text[offset:]}' if is_cut else f'column {offset + 1}'})"
+    return QueryError(f"the query failed: {told}", excerpt)

@@ -11,7 +11,7 @@ from tests.support.s3 import BUCKET, S3Server, free_ports
 from tests.support.supervised import eventually
 from tracker.figures.overview import run_figure
 from tracker.store import Store
-from tracker.store.series import Quantity, Scope, Source, step_offsets
+from tracker.store.series import Quantity, Scope, Source
 
 pytestmark = pytest.mark.heavy
 
@@ -104,7 +104,7 @@ def check_two_resumes(machine, folder):
     assert whole_curve(machine.cli) == means
 
     store = Store(machine.data)
-    scope = Scope(run.run_id, offsets=step_offsets(store, run.run_id))
+    scope = Scope(run.run_id)
     figure = run_figure(store, run, scope, Quantity(Source.STEPS, "loss"))
     drawn = [dict(zip(line.x, line.y, strict=True)) for line in figure.data if line.showlegend]
     assert drawn == list(map(pytest.approx, own))

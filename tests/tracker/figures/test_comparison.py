@@ -1,7 +1,7 @@
 import math
 
 from tracker.compare.result import ComparedRun, Comparison, Distance, Quantity, Verdict
-from tracker.figures.comparison import MOST_ROWS, distance_map
+from tracker.figures.comparison import MOST_ROWS, distance_map, verdict_panel
 from tracker.findings import Finding, Kind, Severity
 
 RUN = ComparedRun("id", "name", 1, 2)
@@ -32,3 +32,14 @@ def test_the_map_of_a_large_model_keeps_the_first_divergence_and_marks_it():
     mark = figure.data[-1]
     assert len(rows) == MOST_ROWS
     assert (rows[mark.y[0]], columns[mark.x[0]]) == ("p250", "2")
+
+
+def test_each_finding_has_a_card_with_its_own_words():
+    findings = tuple(
+        Finding(Kind.STRATEGY_DIVERGENCE, Severity.ERROR, f"said {n}", f"do `{n}`", parameters=(n,))
+        for n in ("one", "two")
+    )
+    panel = verdict_panel(Comparison(Verdict.DIVERGED, "said one", RUN, RUN, findings=findings))
+    _, first, second = panel.split('<div class="card')
+    assert "said two" in second and "do <code>two</code>" in second
+    assert "two" not in first and "one" not in second

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.writing import WrittenRun
 from tracker.store import Store
-from tracker.store.series import BUCKETS, Quantity, Scope, Source, curves, quantities, step_offsets
+from tracker.store.series import BUCKETS, Quantity, Scope, Source, curves, quantities
+from tracker.store.series_records import console_lines
 
 LOSS = Quantity(Source.STEPS, "loss")
 
@@ -43,8 +44,8 @@ def test_a_window_gives_every_step_of_each_rank(spiky):
 def test_a_resumed_run_is_drawn_at_the_jobs_own_steps(data):
     run = WrittenRun(data).step(job_step=101).step(job_step=102).end()
     store = synced(data)
-    [curve] = curves(store, Scope(run.id, offsets=step_offsets(store, run.id)), LOSS)
-    assert curve.buckets[["x", "first_step"]].values.tolist() == [[101, 1], [102, 2]]
+    [curve] = curves(store, Scope(run.id), LOSS)
+    assert curve.buckets[["x", "first_step"]].values.tolist() == [[101, 101], [102, 102]]
 
 
 def test_only_what_was_recorded_is_offered(data):
@@ -56,3 +57,25 @@ def test_only_what_was_recorded_is_offered(data):
     [logged] = quantities(store, [run.id], Source.METRICS)
     [curve] = curves(store, Scope(run.id, attempt=0), logged)
     assert curve.buckets[["x", "mean"]].values.tolist() == [[5, 2]]
+
+
+def test_lines_and_curves_of_a_resumed_run_have_the_same_steps(data):
+    run = WrittenRun(data, ranks=1).step(4)
+    run.start(1, resumed_at=3).step(2)
+    run.ranks[0].write("console", {"stream": "stdout", "lines": ["later"], "train_step": 2})
+    run.end()
+    store = synced(data)
+    [curve] = curves(store, Scope(run.id, attempt=1), LOSS)
+    [line], _ = console_lines(store, run.id)
+    assert (curve.buckets["x"].tolist(), line.step) == ([4, 5], 5)
+
+
+@pytest.mark.parametrize(
+    ("window", "drawn"), [((12, 18), [10, 20]), ((5, 25), [10, 20, 30]), ((31, 40), [])]
+)
+def test_a_window_has_the_neighbours_that_its_lines_lead_to(data, window, drawn):
+    run = WrittenRun(data, ranks=1)
+    for step in (10, 20, 30):
+        run.ranks[0].write("metrics", {"step": step, "values": {"v": 1.0}})
+    found = curves(synced(data), Scope(run.end().id, window=window), Quantity(Source.METRICS, "v"))
+    assert [x for curve in found for x in curve.buckets["x"]] == drawn

@@ -1,0 +1,105 @@
+"""Each number is the one that was logged, and what a page leaves out is said. In Chromium."""
+
+import math
+
+from playwright.sync_api import expect
+
+from tests.dashboard.test_daily_use import PIXEL, listed, log_metrics
+from tests.dashboard.test_state import pick
+from tests.support.writing import WrittenRun
+
+_PLACE = """(chart, [x, y]) => {
+    const {xaxis, yaxis} = chart._fullLayout;
+    return {x: xaxis._offset + xaxis.d2p(x), y: yaxis._offset + yaxis.d2p(y)};
+}"""
+
+
+def hovered(chart, x, y):
+    chart.hover(position=chart.evaluate(_PLACE, [x, y]), force=True)
+    return chart.locator(".hovertext")
+
+
+def log_image(run, key, step):
+    (run.folder.path / "dot.png").write_bytes(PIXEL)
+    run.ranks[0].write("media", {"step": step, "key": key, "kind": "image", "file": "dot.png"})
+
+
+def test_a_spike_is_hovered_at_its_step_and_a_zoom_between_points_has_a_line(tab, served):
+    run = WrittenRun(served)
+    for step in sorted({*range(0, 50_000, 20), 31_337}):
+        for rank, log in enumerate(run.ranks):
+            values = {"v": 9.5 if (rank, step) == (1, 31_337) else 1.0}
+            log.write("metrics", {"step": step, "values": values})
+    run.end()
+    tab.open("metrics", run=run.id)
+    expect(hovered(tab.chart("v"), 31_337, 9.5)).to_contain_text("max 9.5 at 31,337, rank 1")
+    tab.open("metrics", run=run.id, rank=1, smoothing=90)
+    expect(hovered(tab.chart("v"), 31_337, 9.5)).to_contain_text("9.5 at 31,337")
+    tab.open("metrics", run=run.id, **{"from": 103, "to": 112})
+    tab.wait_for_chart("v", "data[0].x.join() == '100,120' && layout.xaxis.range == '103,112'")
+
+
+def test_media_follow_the_rank_and_keep_their_step(tab, served):
+    run = WrittenRun(served, "ranked", ranks=3).step()
+    for step in (1, 2):
+        for rank, log in enumerate(run.ranks):
+            bins = {"kind": "histogram", "edges": [0, 1], "counts": [10 * step + rank]}
+            log.write("media", {"step": step, "key": "bins", **bins})
+            text = {"kind": "text", "text": f"said by {rank} at {step}"}
+            log.write("media", {"step": step, "key": "said", **text})
+        for index in range(12):
+            log_image(run, f"samples.{index}", step)
+    run.end()
+    page = tab.open("metrics", run=run.id, metric="-", at=1)
+    bars = "(chart) => chart.data.map((bars) => [bars.name, bars.y[0]])"
+    assert page.locator(".chart").evaluate(bars) == [[f"rank {n}", 10 + n] for n in range(3)]
+    pick(page, "Key", "samples")
+    expect(page.locator("figcaption")).to_have_text([f"rank 0, samples.{n}" for n in range(12)])
+    pick(page, "Ranks", "rank 2")
+    page.keyboard.press("Escape")
+    expect(page.get_by_text("ranked: none logged")).to_be_visible()
+    pick(page, "Key", "said")
+    expect(page.locator(".tracker pre")).to_have_text(["said by 2 at 1"])
+    pick(page, "Key", "bins")
+    expect(page.locator(".chart .legendtext")).to_have_text(["rank 2"])
+    assert page.locator(".chart").evaluate(bars) == [["rank 2", 12]]
+
+
+def test_a_sweep_is_searched_sorted_ticked_and_charted_whole(tab, served):
+    for seed in range(36):
+        run = WrittenRun(served, f"seed={seed}", ranks=1, project="seeds")
+        run.supervisor.write("run", {"summary": {"accuracy": math.nan if seed == 5 else seed / 40}})
+        log_image(run, "sample", 1)
+        run.end()
+    page = tab.open(project="seeds", q="seed=1")
+    expect(listed(page)).to_have_text(["seed=1"])
+    tab.open(project="seeds", q="acuracy>0")
+    expect(page.get_by_text("Did you mean accuracy?")).to_be_visible()
+    tab.open(project="seeds", sort="-summary.accuracy")
+    assert listed(page).all_inner_texts()[::35] == ["seed=35", "seed=5"]
+    page.get_by_role("link", name="all", exact=True).click()
+    expect(page.get_by_text("36 selected")).to_be_visible()
+    page.get_by_role("link", name="Overlay").click()
+    expect(page.get_by_text("The first 12 of 36 runs are shown")).to_be_visible()
+
+    tab.open(
+        "sql",
+        q="SELECT 'same' AS name, if(n < 3, [0.73, 3.73, 4.36][n + 1], 0) FROM range(120) t(n)",
+    )
+    tops = "(chart) => chart.calcdata[0].slice(0, 3).map((bar) => [bar.p, bar.b, bar.s])"
+    assert page.locator(".chart").evaluate(tops) == [[0, 0, 0.73], [1, 0, 3.73], [2, 0, 4.36]]
+    expect(page.get_by_text("The chart has the first 100 of 120 bars.")).to_be_visible()
+
+
+def test_a_logged_loss_shares_the_chart_of_a_recorded_one(tab, served):
+    recorded = WrittenRun(served, "recorded", ranks=1).step(2)
+    log_metrics(recorded, 2, accuracy=0.5)
+    logged = WrittenRun(served, "logged", ranks=0)
+    for step in (1, 2):
+        values = {"loss": 3.0 / step, "Accuracy": 0.25}
+        logged.supervisor.write("metrics", {"step": step, "values": values, "source": "import"})
+    page = tab.open("metrics", run=[recorded.end().id, logged.end().id])
+    for title in ("Loss", "Accuracy"):
+        expect(tab.chart(title).locator(".legendtext")).to_have_text(["recorded", "logged"])
+    tab.wait_for_chart("Loss", "data.map((line) => line.y.join()).join(' ') == '1,0.5 3,1.5'")
+    expect(page.get_by_role("heading", name="loss", exact=True)).to_have_count(0)
