@@ -75,6 +75,9 @@ class Instrument:
     def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
         """`torch.autograd.grad` has returned: each of its inputs, with its gradient."""
 
+    def on_unseen_pass(self) -> None:
+        """A pass has run on tensors that cannot be looked at, as under `torch.func`."""
+
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         """The parameters are being described: declare what a framework knows of them."""
 

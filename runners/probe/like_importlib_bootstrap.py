@@ -7,6 +7,7 @@ holds "importlib" and "_bootstrap", so a `stacklevel` counts as it does without 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any, Callable
 
 Function = Callable[..., Any]
@@ -63,3 +64,21 @@ def surrounded_method(original: Function, before: Function, after: Function) -> 
             after(self, result)
 
     return method
+
+
+def with_inputs_listed(grad: Function) -> Function:
+    """`torch.autograd.grad`, which would use up a generator such as `model.parameters()`."""
+
+    @functools.wraps(grad)
+    def listing(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 and isinstance(args[1], Iterator):
+            args = (args[0], tuple(args[1]), *args[2:])
+        elif isinstance(kwargs.get("inputs"), Iterator):
+            kwargs["inputs"] = tuple(kwargs["inputs"])
+        try:
+            return grad(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+    return listing

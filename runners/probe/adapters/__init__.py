@@ -11,6 +11,7 @@ from .lightning import Lightning
 from .megatron import Megatron
 from .oneflow import OneFlow
 from .ray import Ray
+from .rpc import Rpc
 from .torchtitan import TorchTitan
 from .watched import Watched
 
@@ -20,6 +21,7 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     Fsdp,
     Megatron,
     OneFlow,
+    Rpc,
     TorchTitan,
     Watched,
     Lightning,

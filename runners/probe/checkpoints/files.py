@@ -63,6 +63,7 @@ class Files(Instrument):
     def saved(self, obj: Any, file: Any, **more: Any) -> None:
         if (path := _path(file)) is None or not (contents := Contents(obj)).has_weights:
             return
+        self.probe.tell("catch_up")
         fields = {"path": path, "step": self.probe.completed, **contents.describe(), **more}
         with contextlib.suppress(OSError):
             fields["bytes"] = os.path.getsize(path) if os.path.isfile(path) else None

@@ -53,6 +53,8 @@ class Registry(Instrument):
         self._first_owners: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._ties: list[list[tuple[Node, str]]] = []
         self._searched = False
+        self.is_late = self.library in sys.modules  # so modules may have been made unseen
+        self.registrations = 0  # grows whenever any model may have changed
         self.watched: set[int] = set()
         self.changed = False  # one of the watched modules got a new child or parameter
         self.probe.when_imported(self, self.library, self._hook)
@@ -65,6 +67,7 @@ class Registry(Instrument):
 
     def _node(self, module: Any) -> Node:
         key, modules = id(module), self._modules
+        self.registrations += 1
         if key not in modules:
             modules[key] = (weakref.ref(module, lambda _: modules.pop(key, None)), Node())
         return modules[key][1]

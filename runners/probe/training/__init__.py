@@ -5,9 +5,11 @@ from __future__ import annotations
 from ..instrument import Instrument
 from ..models.registry import Registry
 from .batches import Batches
+from .by_hand import ByHand
 from .clipping import Clipping
 from .engines import Engines
 from .gradients import Gradients
+from .grads import Grads
 from .intentions import Intentions
 from .leftovers import Leftovers
 from .losses import Losses
@@ -21,12 +23,14 @@ from .weights import Weights
 INSTRUMENTS: tuple[type[Instrument], ...] = (
     Registry,
     Steps,
+    Grads,
     Scalers,
-    Losses,
     Precision,
     Gradients,
     OwnGradient,
     Clipping,
+    ByHand,
+    Losses,
     Leftovers,
     Weights,
     Settings,

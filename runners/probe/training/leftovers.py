@@ -10,6 +10,7 @@ from ..checksums import Measures, measure_any
 from ..instrument import Instrument, Step
 from ..models.optimizers import parameters_of
 from ..readback import then
+from .gradient_stamps import stamp
 
 MOST_LOOKS = 64
 
@@ -29,7 +30,7 @@ class _Used:
         unwritten, self.unwritten = self.unwritten, {}
         if unwritten and (optimizer := self.optimizer()) is not None:
             kept = (p for p in parameters_of(optimizer) if id(p) in unwritten)
-            self.added_to.update(id(p) for p in kept if _stamp(p.grad) != unwritten[id(p)])
+            self.added_to.update(id(p) for p in kept if stamp(p.grad) != unwritten[id(p)])
 
 
 class Leftovers(Instrument):
@@ -54,7 +55,7 @@ class Leftovers(Instrument):
                 # Zeroing through `.data` leaves the version as it was, so look at the values.
                 used.versions = {id(p): used.versions[id(p)] for p in kept}
                 used.looks.append((list(used.versions), measure_any([p.grad for p in kept])))
-                used.unwritten = {id(p): _stamp(p.grad) for p in kept}
+                used.unwritten = {id(p): stamp(p.grad) for p in kept}
 
     def after_backward(self) -> None:
         for used in self._used.values():
@@ -79,13 +80,6 @@ class Leftovers(Instrument):
             if (gradient := parameter.grad) is not None
         }
         self._used[step.optimizer_number] = _Used(step.optimizer, versions)
-
-
-def _stamp(gradient: Any) -> tuple[int, ...]:
-    """Changes when a backward pass writes to the gradient, or to a DTensor's own shard."""
-    if gradient is None:
-        return ()
-    return id(gradient), gradient._version, getattr(gradient, "_local_tensor", gradient)._version
 
 
 def _carried(

@@ -64,9 +64,17 @@ class Steps(Instrument):
         self.follow_backward(torch.autograd, "backward")
         keep_scriptable(torch.autograd.backward, "aten::backward")
 
-    def follow_backward(self, module: Any, function: str) -> None:
-        """A function that runs a backward pass from its first argument, seeded by its second."""
-        self.probe.wrap(self, module, function, self._before_backward, self._after_backward)
+    def follow_backward(self, module: Any, function: str, select: Any = None) -> None:
+        """A function that runs a backward pass from its first argument, seeded by its second.
+
+        Where its arguments are others, `select` picks those two out of them.
+        """
+
+        def before(*args: Any, **kwargs: Any) -> None:
+            self._before_backward(*select(*args, **kwargs))
+
+        enter = self._before_backward if select is None else before
+        self.probe.wrap(self, module, function, enter, self._after_backward)
 
     def _created(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         self.optimizers.know(optimizer)

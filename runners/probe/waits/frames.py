@@ -16,6 +16,8 @@ Place = tuple[str, int, str]  # file, line, function
 
 MOST_FRAMES = 48
 _PROBE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DIFFERENTIABLE = os.path.join("distributed", "nn", "functional.py")
+_PASSING_ON = ("_c10d.py", "c10d_logger.py", "eval_frame.py")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
@@ -78,14 +80,16 @@ def site(stack: Iterable[Place]) -> str | None:
 
 def caller(frame: FrameType | None) -> tuple[Place | None, bool]:
     """The user's line, and whether code outside torch called `torch.distributed` itself."""
-    outside, direct = None, True
+    outside, direct, is_settled = None, True, False
     while frame is not None:
         file = frame.f_code.co_filename
         if is_own(file):
             return (file, frame.f_lineno, ""), direct
         if outside is None:
             if inside := within_torch(file):
-                direct = direct and inside.endswith(("_c10d.py", "c10d_logger.py", "eval_frame.py"))
+                # The differentiable collectives are Python on every rank, in a backward pass too.
+                is_settled = is_settled or (direct and inside.endswith(_DIFFERENTIABLE))
+                direct = is_settled or (direct and inside.endswith(_PASSING_ON))
             elif not is_probe(file):
                 outside = (file, frame.f_lineno, "")
         frame = frame.f_back

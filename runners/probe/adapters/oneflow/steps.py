@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...budget import WHOLE_STEPS, Budget
 from ...instrument import Step
 from ...models.optimizers import Optimizers
-from ...training.losses import MOST_KEPT
+from ...training.passes import MOST_KEPT
 from ...training.settings import plain_settings
 from ...training.steps import Steps
 from .checksums import Checksums
