@@ -112,6 +112,15 @@ def mask_printed(text: str) -> str:
     return _masked_text(_known.hidden(text, printed=True), printed=True)
 
 
+def is_masked(value: Any) -> bool:
+    """Whether a stored setting has lost a secret, and is not just text with stars in it."""
+    if isinstance(value, (dict, list)):
+        return any(map(is_masked, value.values() if isinstance(value, dict) else value))
+    if not isinstance(value, str) or MASK not in value:
+        return False
+    return value == MASK or mask(value.replace(MASK, "madeUp0123456789madeUp")) == value
+
+
 def remember(settings: Any) -> None:
     """Keep the secrets among these out of all later text too: scripts print their settings."""
     _known.add(settings, mask(settings))

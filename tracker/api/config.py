@@ -11,6 +11,7 @@ from tracker.api.notices import warn_once
 from tracker.runners.probe.script.values import entries
 
 Record = Callable[[dict[str, Any]], None]
+_DEFAULTS = "config-defaults.yaml"
 
 
 def settings_in(source: Any) -> dict[str, Any]:
@@ -26,7 +27,13 @@ def settings_in(source: Any) -> dict[str, Any]:
     except Exception as error:  # the job's own object or file, which may raise anything
         warn_once("config", f"the config cannot be read and is left out ({error}).")
         return {}
-    return found
+    # docopt gives `--lr`, which W&B stores as `lr`.
+    return {k.strip("-") or k if isinstance(k, str) else k: item for k, item in found.items()}
+
+
+def default_settings() -> dict[str, Any]:
+    """Those of the file that W&B reads unasked."""
+    return settings_in(_DEFAULTS) if os.path.isfile(_DEFAULTS) else {}
 
 
 def _parse(path: Path) -> Any:
@@ -37,9 +44,14 @@ def _parse(path: Path) -> Any:
 
     # W&B's own files wrap each setting as `{value: ..., desc: ...}`.
     return {
-        key: item["value"] if isinstance(item, dict) and "value" in item else item
-        for key, item in yaml.safe_load(text).items()
+        key: item["value"] if _is_wrapped(item) else item
+        for key, item in (yaml.safe_load(text) or {}).items()
+        if key != "wandb_version"
     }
+
+
+def _is_wrapped(item: Any) -> bool:
+    return isinstance(item, dict) and item.keys() - {"desc", "description"} == {"value"}
 
 
 class Config(dict[str, Any]):
@@ -58,6 +70,11 @@ class Config(dict[str, Any]):
         except KeyError:
             raise AttributeError(f"there is no {name!r} among {sorted(self)}") from None
 
+    def __missing__(self, key: str) -> Any:
+        if isinstance(key, str) and key.strip("-") in self:
+            return self[key.strip("-")]
+        raise KeyError(key)
+
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
@@ -68,11 +85,13 @@ class Config(dict[str, Any]):
         # A copy, in a checkpoint or a data worker, has the values and no tie to the run.
         return Config, (list(self.items()),)
 
-    def update(
-        self, source: Any = None, /, allow_val_change: bool | None = None, **named: Any
+    def update(  # type: ignore[override]
+        self, /, *given: Any, allow_val_change: bool | None = None, **named: Any
     ) -> None:
-        """`allow_val_change` is W&B's; here a value may always change."""
-        changes = settings_in(source) | named
+        """As a dict's, or as W&B's `update(d, allow_val_change)`. A value may always change."""
+        if not given and named.keys() == {"d"} and not isinstance(named["d"], int | float | list):
+            given, named = (named["d"],), {}
+        changes = settings_in(given[0] if given else None) | named
         super().update(changes)
         if changes and self._record is not None:
             self._record(changes)
@@ -81,8 +100,12 @@ class Config(dict[str, Any]):
         self.setdefaults({key: default})
         return self[key]
 
-    def setdefaults(self, source: Any) -> None:
-        self.update({key: item for key, item in settings_in(source).items() if key not in self})
+    def setdefaults(self, d: Any) -> None:
+        self.update({key: item for key, item in settings_in(d).items() if key not in self})
+
+    def persist(self) -> None:
+        """Record the values again, after a nested one was changed in place."""
+        self.update(dict(self))
 
     def as_dict(self) -> dict[str, Any]:
         return dict(self)

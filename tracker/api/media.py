@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker.runners.probe import tensors
+from tracker.runners.probe.masking import mask_printed
 from tracker.runners.probe.script.values import is_tensor
 
 MOST_BINS = 512
@@ -42,7 +43,10 @@ class Text(Media):
         self._take(text)
 
     def _convert(self, *source: Any) -> None:
-        self.text = str(source[0])[:LONGEST_TEXT].encode(errors="replace").decode()
+        text = str(source[0])
+        if len(text) > LONGEST_TEXT:
+            text = mask_printed(text[: 2 * LONGEST_TEXT])[:LONGEST_TEXT]
+        self.text = text.encode(errors="replace").decode()
 
     def fields(self, run_folder: Path) -> dict[str, Any]:
         return {"kind": "text", "text": self.text}
@@ -76,9 +80,10 @@ class Image(Media):
     """From an array or tensor, a PIL image, a matplotlib figure or the path of an image file."""
 
     def __init__(
-        self, data_or_path: Any, mode: str | None = None, caption: Any = None, **ignored: Any
+        self, data_or_path: Any, mode: str | None = None, caption: Any = None, *more: Any, **ignored: Any
     ) -> None:
         self.caption = None if caption is None else str(caption)
+        ignored.update(zip(("grouping", "classes", "boxes", "masks"), more, strict=False))
         self.ignored = [name for name in ("boxes", "masks") if ignored.get(name)]
         self._take(data_or_path)
 

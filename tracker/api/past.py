@@ -2,12 +2,15 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tracker.errors import UsageError
 from tracker.logs.description import Description
 from tracker.logs.folder import DataFolder, RunFolder, check_run_id, is_run_id
-from tracker.logs.reader import Event, all_events
+from tracker.logs.reader import Event, all_events, header
+from tracker.runners.probe.masking import is_masked
 
 
 @dataclass(frozen=True)
@@ -55,4 +58,22 @@ def _read(folder: RunFolder, rank: int | None) -> Past | None:
     description = Description()
     for event in sorted(said, key=lambda event: event["time"]):
         description = description.after(event)
-    return Past(description, next_step) if was_here else None
+    readable = replace(description, config=_unmasked(description.config))
+    return Past(readable, next_step) if was_here else None
+
+
+def _unmasked(config: dict[str, Any]) -> dict[str, Any]:
+    """A secret was never stored, and the script must not take `***` for it."""
+    return {
+        key: _unmasked(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if isinstance(value, dict) or not is_masked(value)
+    }
+
+
+def logged_before(folder: RunFolder, rank: int, own_log: str | None) -> Iterator[dict[str, Any]]:
+    """The values of a rank's earlier attempts, oldest first."""
+    logs = [(header(log), log) for log in folder.logs() if str(log.path) != own_log]
+    for first, log in sorted(logs, key=lambda entry: entry[0].get("time", 0)):
+        if first.get("rank", 0) == rank:
+            yield from (event["values"] for event in all_events(log) if event["type"] == "metrics")

@@ -8,16 +8,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from tracker.api.config import Config
+from tracker.api.config import Config, default_settings
+from tracker.api.launch import own_rank
 from tracker.api.media import Image, Media, Text, as_media
 from tracker.api.notices import warn_once
 from tracker.api.recording import Recording
+from tracker.api.summary import Summary
 from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
 from tracker.api.watch import watch
+from tracker.errors import TrackerError
 from tracker.logs.description import Description
+from tracker.logs.folder import RunFolder
 from tracker.runners.probe import limits
 from tracker.runners.probe.script.counter import StepCounter
-from tracker.runners.probe.script.summary import STATISTICS
+from tracker.runners.probe.script.summary import statistics_in
 from tracker.runners.probe.script.values import plain, whole_number
 
 SOURCE = "tracker"
@@ -51,7 +55,9 @@ class Run:
         self._folder = recording.folder / "files" if recording else None
         self._counter = StepCounter(step)
         self._config = Config(description.config.items(), lambda new: self._describe(config=new))
-        self._summary = Config(description.summary.items(), self._summarise)
+        self._summary = Summary(description.summary.items(), self._summarise)
+        self._last_logged = (step - 1, self.start_time) if step else None
+        self._has_defined = False
 
     def declare(
         self, given: dict[str, Any], tags: Iterable[str], config: dict[str, Any], job_type: Any
@@ -61,6 +67,7 @@ class Run:
         self.project = given.get("project", self.project)
         self.group, self.job_type = given.get("group", self.group), job_type
         self._tags = tag_tuple([*self._tags, *tags])
+        config = {k: v for k, v in default_settings().items() if k not in self._config} | config
         dict.update(self._config, config)
         kind = {} if job_type is None else {"job_type": job_type}
         self._describe(**given, add_tags=self._tags, config=kind | config)
@@ -75,6 +82,7 @@ class Run:
             warn_once("log", f"log takes a dict, not a {type(data).__name__}; nothing is logged.")
             return
         step = self._counter.place(step, commit)
+        self._last_logged = step, time.time()
         recording = self._recording
         if recording is not None:
             metrics = recording.metrics
@@ -120,12 +128,25 @@ class Run:
             say_unsupported("define_metric(step_metric=...)")
         if summary is None or self._recording is None:
             return
-        meaning = {"best": "max" if goal == "maximize" else "min", "copy": "last"}
-        words = [meaning.get(word, word) for word in str(summary).replace(",", " ").split()]
-        if set(words) <= {*STATISTICS, "none"}:
-            self._recording.metrics.summary.define(str(name), [w for w in words if w != "none"])
-        else:
+        if (statistics := statistics_in(summary, goal)) is None:
             say_unsupported(f"define_metric(summary={summary!r})")
+            return
+        if not self._has_defined:
+            self._has_defined = True
+            self._resume_statistics(self._recording)
+        self._recording.metrics.summary.define(str(name), statistics)
+
+    def _resume_statistics(self, recording: Recording) -> None:
+        """The best value of a resumed or restarted run may lie in an earlier attempt."""
+        from tracker.api.past import logged_before
+
+        journal = recording.probe.journal
+        rank = journal.rank or own_rank() or 0
+        try:
+            earlier = logged_before(RunFolder(recording.folder), rank, journal.path)
+            recording.metrics.summary.resume(earlier)
+        except (OSError, TrackerError) as error:
+            warn_once("resume", f"the summary leaves out earlier attempts ({error}).")
 
     watch = staticmethod(watch)
 
@@ -139,7 +160,7 @@ class Run:
         if self._recording is not None:
             recording, self._recording = self._recording, None
             recording.end(whole_number(exit_code) or 0)
-            dict.update(self._summary, recording.metrics.summary.values)
+            self._refresh_summary(recording)
         self._on_finish(self)
 
     join = finish
@@ -164,10 +185,18 @@ class Run:
         self._config.update(source)
 
     @property
-    def summary(self) -> Config:
-        if self._recording is not None:
-            dict.update(self._summary, self._recording.metrics.summary.values)
+    def summary(self) -> Summary:
+        self._refresh_summary(self._recording)
         return self._summary
+
+    def _refresh_summary(self, recording: Recording | None) -> None:
+        if recording is not None:
+            kept = recording.metrics.summary
+            self._summary.refresh(kept.values, kept.statistic_of)
+        if self._last_logged is not None:
+            step, now = self._last_logged
+            runtime = now - self.start_time
+            self._summary.refresh({}, {}, _step=step, _timestamp=now, _runtime=runtime)
 
     @property
     def step(self) -> int:

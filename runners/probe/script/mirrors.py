@@ -9,6 +9,7 @@ from ..instrument import Instrument
 from .counter import StepCounter
 from .describer import Describer
 from .metrics import Metrics
+from .summary import statistics_in
 from .values import entries, plain, whole_number
 
 
@@ -90,8 +91,9 @@ class WandbMirror(_Mirror):
         counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
         # On the run itself: a disabled one has a `log` of its own.
         self.follow(run, "log", functools.partial(self._logged, counter))
+        self.follow(run, "define_metric", self._defined)
         if wandb.run is run:
-            wandb.log = run.log
+            wandb.log, wandb.define_metric = run.log, run.define_metric
         given = {field: options.get(field) for field in ("name", "project", "group", "notes")}
         self.describe(**given, add_tags=options.get("tags") or (), config=_settings(run.config))
 
@@ -101,6 +103,13 @@ class WandbMirror(_Mirror):
     ) -> None:  # fmt: skip
         self.record(data, counter.place(whole_number(step), commit))
 
+    def _defined(self, _: Any, name: str, *more: Any, **options: Any) -> None:
+        options.update(zip(("step_metric", "step_sync", "hidden", "summary"), more))
+        if options.get("summary"):
+            statistics = statistics_in(options["summary"], options.get("goal"))
+            if statistics is not None:
+                self.probe.instrument(Metrics).summary.define(name, statistics)
+
     def _configured(self, _: None, config: Any, /, *args: Any, **options: Any) -> None:
         if self._run is not None and config is self._run.config:
             changed = _settings(config)
@@ -109,8 +118,8 @@ class WandbMirror(_Mirror):
             self.describe(config=changed)
 
     def _summarised(self, _: None, summary: Any, /, *args: Any, **options: Any) -> None:
-        if self._run is not None and args:
-            self.probe.instrument(Metrics).set_summary(plain(args[0]))
+        if self._run is not None and (values := args[0] if args else options.get("d")):
+            self.probe.instrument(Metrics).set_summary(plain(values))
 
 
 def _settings(config: Any) -> dict[str, Any]:

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 STATISTICS = ("last", "first", "min", "max", "mean")
+
+
+def statistics_in(summary: object, goal: object = None) -> list[str] | None:
+    """What `define_metric(summary=...)` asks for. None if it names an unknown statistic."""
+    meaning = {"best": "max" if goal == "maximize" else "min", "copy": "last"}
+    words = [meaning.get(word, word) for word in str(summary).replace(",", " ").split()]
+    return [w for w in words if w != "none"] if set(words) <= {*STATISTICS, "none"} else None
 
 
 class _Statistics:
@@ -27,6 +34,7 @@ class _Statistics:
 class Summary:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
+        self.statistic_of: dict[str, str] = {}  # the keys of `values` that one statistic gave
         self._changed: dict[str, Any] = {}
         self._rules: dict[str, Sequence[str]] = {}
         self._statistics: dict[str, _Statistics] = {}
@@ -34,6 +42,15 @@ class Summary:
     def define(self, pattern: str, statistics: Sequence[str]) -> None:
         """Summarise a key, or those that start like `val/*`. With several, as `key.min` etc."""
         self._rules[pattern] = statistics
+        for key in list(self._statistics):
+            if self._rule(key) is statistics:
+                self.set(self._kept(key, statistics))
+
+    def resume(self, earlier: Iterable[dict[str, Any]]) -> None:
+        """Count in what earlier attempts logged, oldest first. Call it before `define`."""
+        for logged in earlier:
+            for key, value in logged.items():
+                self._add(key, float(value) if isinstance(value, str) else value)
 
     def see(self, logged: dict[str, Any]) -> None:
         self.set(self._summarised(logged) if self._rules else logged)
@@ -53,14 +70,22 @@ class Summary:
             if wanted is None:
                 found[key] = value
                 continue
-            if key in self._statistics:
-                self._statistics[key].add(value)
-            else:
-                self._statistics[key] = _Statistics(value)
-            for name in wanted:
-                shown = key if len(wanted) == 1 else f"{key}.{name}"
-                found[shown] = getattr(self._statistics[key], name)
+            self._add(key, value)
+            found.update(self._kept(key, wanted))
         return found
+
+    def _add(self, key: str, value: float) -> None:
+        if key in self._statistics:
+            self._statistics[key].add(value)
+        else:
+            self._statistics[key] = _Statistics(value)
+
+    def _kept(self, key: str, wanted: Sequence[str]) -> dict[str, float]:
+        statistics = self._statistics[key]
+        if len(wanted) != 1:
+            return {f"{key}.{name}": getattr(statistics, name) for name in wanted}
+        self.statistic_of[key] = wanted[0]
+        return {key: getattr(statistics, wanted[0])}
 
     def _rule(self, key: str) -> Sequence[str] | None:
         if key in self._rules:

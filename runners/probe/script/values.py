@@ -64,6 +64,8 @@ def whole_number(value: Any) -> int | None:
 
 def entries(holder: Any) -> dict[str, Any] | None:
     """The settings in a dict, an argparse namespace, a dataclass, a named tuple or the like."""
+    if type(holder).__name__ == "FlagValues":  # absl's
+        return dict(holder.flag_values_dict())
     if hasattr(holder, "keys") and hasattr(holder, "__getitem__"):
         return {str(key): _item(holder, key) for key in holder.keys()}  # noqa: SIM118
     if hasattr(holder, "_asdict"):

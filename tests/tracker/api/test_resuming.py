@@ -1,0 +1,34 @@
+"""What a script finds of its run when it comes back to it."""
+
+import signal
+import sys
+
+SUMMARISED = """
+import copy, os, sys, tracker
+run = tracker.init(id="job", resume="allow")
+run.define_metric("v", summary="min")
+run.define_metric("val/*", summary="first,max,mean")
+for value in map(float, sys.argv[2:]):
+    run.log({"v": value, "val/score": 10 * value, "plain": value})
+print(run.summary["v"], type(copy.copy(run.summary["v"])).__name__, flush=True)
+if sys.argv[1] == "killed":
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_summary_spans_all_attempts_even_one_killed_before_it_wrote_its_own(scripts):
+    command = [sys.executable, scripts.write(SUMMARISED)]
+    scripts.start([*command, "killed", "0.9", "0.2", "0.5"], code=-signal.SIGKILL)
+    assert scripts.start([*command, "ends", "0.7", "0.5", "0.8"]).stdout == "0.2 float\n"
+    scores = {"val/score.first": 9, "val/score.max": 9, "val/score.mean": 6}
+    assert scripts.run.description.summary == {"v": 0.2, "plain": 0.8, **scores}
+
+
+def test_a_resumed_script_reads_its_hyperparameters_and_never_a_mask(scripts):
+    kept = {"d_token": 192, "instance_token": "sks", "prompt": "Be ***brief***"}
+    secrets = {"hf_token": "made-up", "data": "s3://id:made-up@bucket/a"}
+    config = kept | secrets | {"db": {"host": "h", "password": "made-up"}}
+    scripts.python(f"import tracker; tracker.init(id='job', config={config})")
+    done = scripts.python("import tracker; print(tracker.init(id='job', resume='must').config)")
+    assert done.stdout == f"{kept | {'db': {'host': 'h'}}}\n"
+    assert scripts.run.description.config["hf_token"] == "***"
