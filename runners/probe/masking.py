@@ -118,7 +118,7 @@ def is_masked(value: Any) -> bool:
         return any(map(is_masked, value.values() if isinstance(value, dict) else value))
     if not isinstance(value, str) or MASK not in value:
         return False
-    return value == MASK or mask(value.replace(MASK, "madeUp0123456789madeUp")) == value
+    return value == MASK or mask(value.replace(MASK, "made:Up0123456789madeUp")) == value
 
 
 def remember(settings: Any) -> None:

@@ -85,9 +85,7 @@ class Config(dict[str, Any]):
         # A copy, in a checkpoint or a data worker, has the values and no tie to the run.
         return Config, (list(self.items()),)
 
-    def update(  # type: ignore[override]
-        self, /, *given: Any, allow_val_change: bool | None = None, **named: Any
-    ) -> None:
+    def update(self, /, *given: Any, allow_val_change: bool | None = None, **named: Any) -> None:
         """As a dict's, or as W&B's `update(d, allow_val_change)`. A value may always change."""
         if not given and named.keys() == {"d"} and not isinstance(named["d"], int | float | list):
             given, named = (named["d"],), {}

@@ -80,7 +80,12 @@ class Image(Media):
     """From an array or tensor, a PIL image, a matplotlib figure or the path of an image file."""
 
     def __init__(
-        self, data_or_path: Any, mode: str | None = None, caption: Any = None, *more: Any, **ignored: Any
+        self,
+        data_or_path: Any,
+        mode: str | None = None,
+        caption: Any = None,
+        *more: Any,
+        **ignored: Any,
     ) -> None:
         self.caption = None if caption is None else str(caption)
         ignored.update(zip(("grouping", "classes", "boxes", "masks"), more, strict=False))

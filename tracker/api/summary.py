@@ -42,7 +42,9 @@ class Summary(Config):
         object.__setattr__(self, "_position", {})
         object.__setattr__(self, "_statistics", {})
 
-    def refresh(self, values: dict[str, Any], statistics: dict[str, str], **position: float) -> None:
+    def refresh(
+        self, values: dict[str, Any], statistics: dict[str, str], **position: float
+    ) -> None:
         dict.update(self, values)
         self._statistics.update(statistics)
         self._position.update(position)

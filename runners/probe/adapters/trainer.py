@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Callable
 
 from ..instrument import Step
+from ..like_importlib_bootstrap import surrounded
 from ..readback import Late, resolve
 from ..script import Describer, Metrics
 from ..script.values import whole_number
@@ -32,23 +33,15 @@ class TrainerAdapter(Adapter):
         failed: Callable[[BaseException], None] | None = None,
     ) -> None:
         """Like `probe.wrap`, which needs torch. `before` runs ahead of the framework's loggers."""
-        original = getattr(holder, attribute)
+        run = functools.partial(self.probe.guard.run, self.name)
 
-        @functools.wraps(original)
-        def heard(*args: Any, **kwargs: Any) -> Any:
-            if before is not None:
-                self.probe.guard.run(self.name, before, *args, **kwargs)
-            try:
-                result = original(*args, **kwargs)
-            except Exception as error:
-                if failed is not None:
-                    self.probe.guard.run(self.name, failed, error)
-                raise
-            if after is not None:
-                self.probe.guard.run(self.name, after)
-            return result
+        def fail(error: BaseException, /, *args: Any, **kwargs: Any) -> None:
+            if failed is not None and isinstance(error, Exception):
+                run(failed, error)
 
-        setattr(holder, attribute, heard)
+        enter = before and functools.partial(run, before)
+        leave = after and (lambda *args, **kwargs: run(after))
+        setattr(holder, attribute, surrounded(getattr(holder, attribute), enter, leave, fail))
 
     def steps_done(self) -> int | None:
         """The framework's own count of steps, if it is training now and keeps one."""

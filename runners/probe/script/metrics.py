@@ -77,6 +77,7 @@ class Metrics(Instrument):
         if not self._placed and (numbers or on_device):
             self._take_place()
         probe = self.probe
+        probe.tell("catch_up")
         where = {"step": step, "train_step": probe.completed, "source": source}
         if numbers:
             probe.journal.write("metrics", {**where, "values": numbers})
@@ -93,6 +94,7 @@ class Metrics(Instrument):
         self.calls[threading.get_ident()] += 1
         if not self._placed:
             self._take_place()
+        self.probe.tell("catch_up")
         self.probe.emit("media", step=step, train_step=self.probe.completed, key=key, **fields)
 
     def set_summary(self, values: dict[str, Any]) -> None:

@@ -3,32 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any
 
-from ..instrument import Instrument
 from .counter import StepCounter
 from .describer import Describer
+from .following import Follower
 from .metrics import Metrics
 from .summary import statistics_in
 from .values import entries, plain, whole_number
 
 
-class _Mirror(Instrument):
-    def follow(self, holder: Any, attribute: str, after: Callable[..., None]) -> None:
-        """Call `after` with the result and the arguments of each call that succeeds.
-
-        Not `probe.wrap`, which needs torch: these libraries work without it.
-        """
-        original = getattr(holder, attribute)
-
-        @functools.wraps(original)
-        def followed(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self.probe.guard.run(self.name, after, result, *args, **kwargs)
-            return result
-
-        setattr(holder, attribute, followed)
-
+class _Mirror(Follower):
     def record(self, data: Any, step: int) -> None:
         self.probe.instrument(Metrics).record(data, step, self.name)
 
