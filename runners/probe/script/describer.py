@@ -45,11 +45,10 @@ class Describer(Instrument):
 
     def describe(self, changes: dict[str, Any]) -> None:
         self._chosen.update(field for field, value in changes.items() if value is not None)
-        if "config" in changes:
-            keys = [str(key) for key in changes["config"] or ()]
-            self._chosen_settings.update(keys)
-            self.claim(_CHOSEN, keys)
-            self._add_first_arguments()
+        keys = [str(key) for key in changes.get("config") or ()]
+        self._chosen_settings.update(keys)
+        self.claim(_CHOSEN, keys)
+        self._add_first_arguments()
         self._take(changes)
 
     def suggest(self, config: Any, **fields: Any) -> None:
