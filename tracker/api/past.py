@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from tracker.errors import UsageError
@@ -52,7 +53,7 @@ def _read(folder: RunFolder, rank: int | None) -> Past | None:
         was_here |= writer == (rank or 0) or rank is None
         for event in events:
             if event["type"] in ("run", "update"):
-                said.append(event)
+                said.append(_as_the_script_gave_it(event))
             elif writer in (None, rank or 0) and event["type"] in ("metrics", "media"):
                 next_step = max(next_step, (event.get("step") or 0) + 1)
     description = Description()
@@ -60,6 +61,14 @@ def _read(folder: RunFolder, rank: int | None) -> Past | None:
         description = description.after(event)
     readable = replace(description, config=_unmasked(description.config))
     return Past(readable, next_step) if was_here else None
+
+
+def _as_the_script_gave_it(event: Event) -> Event:
+    """Without arguments and a framework's settings, which `run.config` did not hold then either."""
+    unasked = set(event.get("unasked", ()))
+    return event | {
+        "config": {k: v for k, v in event.get("config", {}).items() if k not in unasked}
+    }
 
 
 def _unmasked(config: dict[str, Any]) -> dict[str, Any]:
@@ -71,9 +80,13 @@ def _unmasked(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def logged_before(folder: RunFolder, rank: int, own_log: str | None) -> Iterator[dict[str, Any]]:
+def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[dict[str, Any]]:
     """The values of a rank's earlier attempts, oldest first."""
-    logs = [(header(log), log) for log in folder.logs() if str(log.path) != own_log]
+    # The job may write in a spool, which holds this launch alone.
+    homes = DataFolder.from_environment().run(folder.name), RunFolder(folder)
+    named = {log.name: log for home in homes for log in home.logs()}
+    named.pop(Path(own_log or "").stem, None)
+    logs = [(header(log), log) for log in named.values()]
     for first, log in sorted(logs, key=lambda entry: entry[0].get("time", 0)):
         if first.get("rank", 0) == rank:
             yield from (event["values"] for event in all_events(log) if event["type"] == "metrics")

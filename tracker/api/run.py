@@ -18,7 +18,6 @@ from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
 from tracker.api.watch import watch
 from tracker.errors import TrackerError
 from tracker.logs.description import Description
-from tracker.logs.folder import RunFolder
 from tracker.runners.probe import limits
 from tracker.runners.probe.script.counter import StepCounter
 from tracker.runners.probe.script.summary import statistics_in
@@ -67,7 +66,8 @@ class Run:
         self.project = given.get("project", self.project)
         self.group, self.job_type = given.get("group", self.group), job_type
         self._tags = tag_tuple([*self._tags, *tags])
-        config = {k: v for k, v in default_settings().items() if k not in self._config} | config
+        # A resumed run's are said again, since they outrank this attempt's arguments too.
+        config = default_settings() | self._config | config
         dict.update(self._config, config)
         kind = {} if job_type is None else {"job_type": job_type}
         self._describe(**given, add_tags=self._tags, config=kind | config)
@@ -143,7 +143,7 @@ class Run:
         journal = recording.probe.journal
         rank = journal.rank or own_rank() or 0
         try:
-            earlier = logged_before(RunFolder(recording.folder), rank, journal.path)
+            earlier = logged_before(recording.folder, rank, journal.path)
             recording.metrics.summary.resume(earlier)
         except (OSError, TrackerError) as error:
             warn_once("resume", f"the summary leaves out earlier attempts ({error}).")

@@ -121,6 +121,8 @@ class Describer(Instrument):
         if changes:
             if self.probe.journal.rank is None and (joined_place() or launched_place()):
                 self.probe.take_rank()
+            if unasked := [k for k in changes.get("config", ()) if k not in self._chosen_settings]:
+                changes["unasked"] = unasked
             self.probe.emit("update", **masked_event("update", changes))
 
     def claim(self, field: str, keys: Iterable[str]) -> None:

@@ -102,14 +102,17 @@ def test_what_the_script_sets_outranks_its_arguments_in_a_later_attempt_too(scri
         """
         import tracker
         args = parser.parse_args()
-        tracker.init(config={} if args.seed else {"lr": 4 * args.lr})
-        tracker.log({"loss": 1})
+        run = tracker.init(id="job", config={} if args.seed else {"lr": 4 * args.lr})
+        assert run.config == {"lr": 4}
+        run.define_metric("loss", summary="min")
+        run.log({"loss": args.seed})
         """,
     )
     for seed in (0, 5):
         job = [sys.executable, script, f"--seed={seed}"]
         scripts.start([sys.executable, "-m", "tracker", "run", "--id", "job", "--", *job])
         assert scripts.run.description.config == {"lr": 4.0, "seed": seed}
+        assert scripts.run.description.summary == {"loss": 0}
 
 
 def test_a_script_that_fails_before_it_trains_has_its_arguments(scripts, config):
