@@ -51,7 +51,7 @@ class Run:
         self._name, self._notes = description.name, description.notes
         self._tags = tuple(description.tags)
         self._recording, self._on_finish, self._finished = recording, on_finish, False
-        self._folder = recording.folder / "files" if recording else None
+        self._folder = recording.files if recording else None
         self._counter = StepCounter(step)
         self._config = Config(description.config.items(), lambda new: self._describe(config=new))
         self._summary = Summary(description.summary.items(), self._summarise)
@@ -232,9 +232,11 @@ class Run:
     @property
     def dir(self) -> str:
         """A folder for the script's own files."""
-        if self._folder is None:
+        if self._recording is not None:
+            self._folder = self._recording.files
+        elif self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="tracker-"))
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         return str(self._folder)
 
     @property

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from ..instrument import Step
 from ..log import host_in_name
 from ..masking import remember
+from ..trials import Trials
 from .describer import Describer
 from .following import Follower
 from .hydra_configs import hydra_settings
@@ -99,6 +100,7 @@ class Arguments(Follower):
             self._take(ctx.params, _is_own(home))
 
     def _job_starting(self, task_function: Any, config: Any, *more: Any, **options: Any) -> None:
+        self.probe.guard.run(Trials.name, self.probe.instrument(Trials).announce)
         self._parsed = {}
         self._take(hydra_settings(config), is_own=True)
 

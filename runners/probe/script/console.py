@@ -161,7 +161,6 @@ class Console(Instrument):
 
     def _write(self, name: str, lines: list[str]) -> None:
         if lines:
-            lines = [mask_printed(line) for line in lines]
             self.probe.emit("console", stream=name, train_step=self.probe.completed, lines=lines)
 
     def on_exit(self) -> None:

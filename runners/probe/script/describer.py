@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from ..instrument import Instrument
 from ..journal import joined_place, launched_place
-from ..masking import masked_event, remember
+from ..masking import remember
 from .values import abridged, entries, plain
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class Describer(Instrument):
                 self.probe.take_rank()
             if unasked := [k for k in changes.get("config", ()) if k not in self._chosen_settings]:
                 changes["unasked"] = unasked
-            self.probe.emit("update", **masked_event("update", changes))
+            self.probe.emit("update", **changes)
 
     def claim(self, field: str, keys: Iterable[str]) -> None:
         new = [key for key in keys if (field, key) not in self._claimed]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ..trials import Trials
 from .counter import StepCounter
 from .describer import Describer
 from .following import Follower
@@ -72,7 +73,11 @@ class WandbMirror(_Mirror):
     def _started(self, wandb: Any, run: Any, /, *args: Any, **options: Any) -> None:
         if run is None or run is self._run:
             return
-        self._run = run
+        self._run, trials = run, self.probe.instrument(Trials)
+        self.probe.guard.run(trials.name, trials.declare, options.get("id"))
+        for method in ("finish", "_finish"):  # the end of a `with` block calls only the second
+            if hasattr(run, method):
+                self.follow(run, method, self._finished)
         counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
         # On the run itself: a disabled one has a `log` of its own.
         self.follow(run, "log", functools.partial(self._logged, counter))
@@ -87,6 +92,11 @@ class WandbMirror(_Mirror):
         *more: Any, **options: Any,
     ) -> None:  # fmt: skip
         self.record(data, counter.place(whole_number(step), commit))
+
+    def _finished(self, _: None, exit_code: Any = None, *more: Any, **options: Any) -> None:
+        trials = self.probe.instrument(Trials)
+        self.probe.instrument(Metrics).write_summary()
+        self.probe.guard.run(trials.name, trials.finish, whole_number(exit_code) or 0)
 
     def _defined(self, _: Any, name: str, *more: Any, **options: Any) -> None:
         options.update(zip(("step_metric", "step_sync", "hidden", "summary"), more))

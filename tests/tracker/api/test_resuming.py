@@ -32,3 +32,14 @@ def test_a_resumed_script_reads_its_hyperparameters_and_never_a_mask(scripts):
     done = scripts.python("import tracker; print(tracker.init(id='job', resume='must').config)")
     assert done.stdout == f"{kept | {'db': {'host': 'h'}}}\n"
     assert scripts.run.description.config["hf_token"] == "***"
+
+
+def test_an_id_that_is_unfit_for_a_path_is_resumed_and_is_no_other_id(scripts):
+    scripts.python("""
+        import tracker
+        for given, resumed in [("exp 1", False), ("exp  1", False), ("é", False), ("exp 1", True)]:
+            with tracker.init(id=given) as run:
+                assert (run.id, run.resumed) == (given, resumed)
+                run.log({"a": 1})
+    """)
+    assert [len(run.metrics) for run in scripts.runs] == [2, 1, 1]

@@ -8,6 +8,7 @@ import sys
 from click.testing import CliRunner
 
 from tests.support.history import log_of_every_kind
+from tests.support.scripts import Logged
 from tests.support.writing import NAMES, WrittenRun
 from tracker.cli import cli as commands
 from tracker.findings import Finding, Kind, Severity
@@ -44,6 +45,37 @@ def test_no_file_of_the_data_folder_holds_a_secret_even_one_that_the_script_prin
     stored = b"".join(path.read_bytes() for path in data.path.rglob("*") if path.is_file())
     assert not re.findall(rb"secret.in-\w+", stored)
     assert b"https://***@example.com/a.git" in stored and b"'--hub-token', '***'" in stored
+
+
+UNANNOUNCED = """
+import sys, time, tracker
+issued, url = "hf_" + "MadeUp" * 6, "postgres://me:" + "MadeUp" * 2 + "@db/x"
+run = tracker.init(name=f"n {issued}", notes=url, tags=[issued], group=url)
+run.log({"said": f"use {issued}", "api_key": "MadeUpKey", "loss": 1})
+run.log({"image": tracker.Image([[0, 1]], caption=url), "long": "x " * 49_990 + issued})
+run.summary["where"] = {"db": url}
+print(f"hub_token: {issued}", f"db: {url}", "x " * 2040 + issued, sep="\\n")
+print("azure_key = 'MadeUpValue12345'", file=sys.stderr)
+for line in ("-----BEGIN PRIVATE KEY-----", "MadeUp" * 10, "MadeUp==", "-----END PRIVATE KEY-----"):
+    print(line)
+print("d_token: 192")
+raise ValueError(f"{url} refused {issued}")
+"""
+
+
+def test_no_way_into_a_log_lets_a_secret_through(cli, data):
+    (cli.cwd / "train.py").write_text(UNANNOUNCED)
+    cli("run", "--id", "job", "--", sys.executable, "train.py", code=1)
+    data.run("job").edit(notes="https://me:MadeUp@example.com")
+    cli.here("report", "job", "-o", str(data.path / "report.html"))
+    for path in data.path.rglob("*"):
+        if path.is_file() and path.suffix != ".py":
+            assert b"MadeUp" not in path.read_bytes(), path
+    run = Logged(data.run("job"))
+    lines = [line for event in run.events("console") for line in event["lines"]]
+    assert {"hub_token: ***", "db: postgres://***@db/x", "d_token: 192"} <= {*lines}
+    assert run.events("exception")[0]["message"] == "postgres://***@db/x refused ***"
+    assert run.description.summary["said"] == "use ***"
 
 
 def write_escapes(data, run_id):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.command_line import torchrun
 from tests.support.environments import environment
 from tests.support.scripts import TRAINING
 
@@ -69,11 +70,9 @@ def test_rank_zeros_arguments_are_the_config_and_torchruns_are_not(scripts, conf
         torch.distributed.destroy_process_group()
         """,
     )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     given = ["--lr=0.01", "--data=digits", "--acme-key=madeUpValue12345"]
     wanted = {"lr": 0.01, "seed": 0, "data": "digits", "acme_key": "***", "depth": 4}
-    assert config(*torchrun, script, *given) == wanted | {"source": str(script)}
+    assert config(*torchrun(2, script, *given)) == wanted | {"source": str(script)}
 
 
 def test_a_spawned_rank_has_its_parents_arguments(scripts, config):
@@ -153,6 +152,16 @@ def test_hydras_config_is_read_without_calling_the_scripts_resolvers(scripts, co
         "hub": {"token": "***"},
     }
     assert scripts.run.console("stdout") == ["***"]
+
+
+def test_each_job_of_a_hydra_multirun_has_its_own_config(scripts, cli):
+    script = scripts.write(
+        HYDRA.replace("train_step()", "__import__('tracker').log({'a': cfg.lr})")
+    )
+    script.with_name("settings.yaml").write_text(SETTINGS)
+    cli("run", "--", sys.executable, script, "--multirun", "lr=1,2")
+    told = [run.description for run in scripts.runs]
+    assert [(one.config["lr"], one.summary) for one in told] == [(1, {"a": 1}), (2, {"a": 2})]
 
 
 LORA = """

@@ -1,3 +1,4 @@
+import json
 import select
 import socket
 import sys
@@ -7,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.scripts import Logged
 
-WANDB_SCRIPT = """
+QUIET = """
 import os
 import wandb
 
@@ -17,6 +18,8 @@ quiet = wandb.Settings(
     x_disable_machine_info=True,
     x_stats_coreweave_metadata_base_url=os.environ["WANDB_BASE_URL"],
 )
+"""
+WANDB_SCRIPT = """
 config = {"lr": 0.1, "api_key": "x"}
 run = wandb.init(project="p", name="n", tags=["t"], config=config, settings=quiet)
 wandb.config.depth = 2
@@ -52,7 +55,7 @@ def offline(tmp_path):
 
 @pytest.mark.parametrize("mode", ["offline", "disabled"])
 def test_the_wandb_client_is_recorded_and_still_served(scripts, cli, offline, tmp_path, mode):
-    command = ["run", "--", sys.executable, scripts.write(WANDB_SCRIPT)]
+    command = ["run", "--", sys.executable, scripts.write(QUIET, WANDB_SCRIPT)]
     done = cli(*command, env=offline | {"WANDB_MODE": mode})
     run, told = scripts.run, scripts.run.description
     assert "instrument failed" not in done.stderr
@@ -69,6 +72,53 @@ def test_the_wandb_client_is_recorded_and_still_served(scripts, cli, offline, tm
         assert told.summary == {"loss": 1.0, "eval.acc": 0.5, "best": 0.25}
         (own_file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
         assert b"histogram" in own_file.read_bytes()
+
+
+CALLS = """
+import json, sys
+from absl import flags
+flags.DEFINE_integer("width", 8, "")
+flags.FLAGS(["train.py", "--width=16"])
+with open("config-defaults.yaml", "w") as file:
+    file.write("wandb_version: 1\\nepochs: {value: 7, desc: d}\\nlr: {value: 1}")
+
+run = wandb.init("team", "vision", None, "exp 1", "named", config={"--lr": 0.5}, settings=quiet)
+run.define_metric("loss", summary="min")
+run.define_metric("score", None, None, None, "max,mean")
+for value in (3, 1, 2):
+    run.log(data={"loss": value, "score": value, "eval": {"top": {"one": value}}})
+run.config.update(d={"depth": 4}, allow_val_change=True)
+run.config.setdefaults(d={"depth": 5, "heads": 2})
+run.config.update(flags.FLAGS)
+run.summary.update(d={"verdict": "good"})
+summary = run.summary
+print(json.dumps([
+    [run.entity, run.project, run.id, run.name],
+    [run.config[key] for key in ("epochs", "lr", "depth", "heads", "width")],
+    [summary["loss"]["min"], summary["score"]["max"], summary["eval"]["top"]["one"]],
+    [summary["_step"], summary.get("verdict"), "eval" in summary, summary.get("absent")],
+]))
+run.finish()
+with wandb.init(name="next", config={"lr": 2}, settings=quiet) as run:
+    run.log({"loss": 9})
+"""
+
+
+@pytest.mark.parametrize("library", ["wandb", "tracker"])
+def test_calls_give_the_same_with_the_real_client_and_with_tracker(scripts, cli, offline, library):
+    script = scripts.write(QUIET.replace("import wandb", f"import {library} as wandb"), CALLS)
+    done = cli("run", "--", sys.executable, script, env=offline | {"WANDB_MODE": "offline"})
+    assert json.loads(done.stdout) == [
+        ["team", "vision", "exp 1" if library == "wandb" else scripts.runs[0].folder.id, "named"],
+        [7, 0.5, 4, 2, 16],
+        [1, 3, 2],
+        [2, "good", True, None],
+    ]
+    first, second = (run.description for run in scripts.runs)
+    assert {"epochs": 7, "lr": 0.5, "depth": 4, "width": 16}.items() <= first.config.items()
+    assert not {"d", "wandb_version"} & first.config.keys()
+    assert {"loss": 1, "score.max": 3, "verdict": "good"}.items() <= first.summary.items()
+    assert (second.name, second.config["lr"], second.summary) == ("next", 2, {"loss": 9})
 
 
 @pytest.mark.parametrize("library", ["torch.utils.tensorboard", "tensorboardX"])
