@@ -33,7 +33,7 @@ def main() -> None:
     current = st.navigation(pages, position="top")
     elements.install_styles()
     try:
-        live.begin()
+        live.begin(current.title)
         current.run()
     except TrackerError as error:
         elements.panel("failure", banner("error", "This page cannot be shown", str(error)))

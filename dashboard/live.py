@@ -14,6 +14,7 @@ _REFRESH_S = 3
 _LONGEST_REST_S = 30
 _FRESH_S = 1.0
 _BEGAN = "drawing-began"
+_PAGES = "last-two-pages"
 
 
 class Feed:
@@ -45,12 +46,18 @@ def feed() -> Feed:
     return _feed(str(DataFolder.from_environment().path))
 
 
-def begin() -> None:
+def begin(page: str) -> None:
     """Called as a page starts to be drawn."""
     if _BEGAN not in st.session_state:
         with st.spinner("Reading the logs"):
             feed().runs()
     st.session_state[_BEGAN] = time.monotonic()
+    st.session_state[_PAGES] = st.session_state.get(_PAGES, (None, None))[1], page
+
+
+def has_arrived() -> bool:
+    """Whether the visitor has just come from another page."""
+    return len(set(st.session_state[_PAGES])) > 1
 
 
 def watch(shown: Sequence[RunRow], growing: bool = False) -> None:

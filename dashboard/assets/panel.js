@@ -39,7 +39,9 @@ function show(root) {
   update(root, wanted.content);
   // The address is ahead of an answer that was on its way while a box was ticked.
   const params = new URLSearchParams(location.search);
-  for (const box of root.querySelectorAll("input")) box.checked = params.has(box.name, box.value);
+  for (const box of root.querySelectorAll("input")) {
+    box.checked = params.getAll(box.name).includes(box.value);
+  }
   if (after && !isSameView) {
     const [log, marked] = ["[data-view]", ".marked"].map((one) => root.querySelector(one));
     log.scrollTop = 0;
@@ -61,7 +63,7 @@ export default function ({ parentElement, data }) {
   root.wanted = data.html;
   show(root);
   const catchUp = () => show(root);
-  root.addEventListener("scrollend", catchUp, true);
+  root.addEventListener("scroll", catchUp, true);
   document.addEventListener("selectionchange", catchUp);
   root.onclick = (event) => {
     const link = event.target.closest("a[href]");
@@ -74,7 +76,7 @@ export default function ({ parentElement, data }) {
     go(location.href, { [name]: checked ? [...others, value] : others });
   };
   return () => {
-    root.removeEventListener("scrollend", catchUp, true);
+    root.removeEventListener("scroll", catchUp, true);
     document.removeEventListener("selectionchange", catchUp);
   };
 }

@@ -78,7 +78,12 @@ def _rows(answer: Answer) -> None:
 
 
 def _chart(answer: Answer) -> None:
-    columns = dict(zip(answer.columns, zip(*answer.rows, strict=True), strict=False))
+    # A join may give two columns one name.
+    titles = [
+        f"{name} ({place + 1})" if name in answer.columns[:place] else name
+        for place, name in enumerate(answer.columns)
+    ]
+    columns = dict(zip(titles, zip(*answer.rows, strict=True), strict=False))
     numbers = [
         name
         for name, values in columns.items()
@@ -89,9 +94,11 @@ def _chart(answer: Answer) -> None:
     names = {name: name for name in columns}
     with st.container(horizontal=True):
         x = controls.choice(
-            "X", "x", names, next((n for n in ("step", "time") if n in names), None)
+            "X", "x", names, next((n for n in ("job_step", "step", "time") if n in names), None)
         )
-        measures = [name for name in numbers if name not in (x, "attempt", "rank", "step")]
+        measures = [
+            name for name in numbers if name not in (x, "attempt", "rank", "step", "job_step")
+        ]
         y = controls.choice("Y", "y", {n: n for n in numbers}, next(iter(measures), None))
         by = controls.choice(
             "A line for each", "by", {"-": "nothing"} | names, "rank" if x != "rank" else None
@@ -109,7 +116,7 @@ def show() -> None:
     with main:
         again = controls.editor("Query", "q", query, "Run", resets=_OF_ONE_QUERY)
         try:
-            answer = _answer(store, query, again)
+            answer = _answer(store, query, again or live.has_arrived())
         except UsageError as error:
             told = banner("error", "No answer", phrases.sentence(str(error)))
             excerpt = error.excerpt if isinstance(error, QueryError) else ""

@@ -177,3 +177,14 @@ def test_back_brings_the_earlier_query_and_an_error_has_its_place(tab):
     page.go_back()
     expect(editor).to_have_value(first)
     assert "`" not in page.locator(".guide").text_content()
+
+
+def test_a_query_is_asked_anew_on_coming_back_to_it(tab, served):
+    WrittenRun(served, "counted").end()
+    page = tab.open("sql", q="SELECT count(*) FROM runs WHERE name = 'counted'")
+    expect(page.locator(".answer td")).to_have_text(["1"])
+    WrittenRun(served, "counted").end()
+    page.get_by_role("link", name="Runs", exact=True).click()
+    expect(listed(page).filter(has_text="counted")).to_have_count(2)
+    page.go_back()
+    expect(page.locator(".answer td")).to_have_text(["2"])

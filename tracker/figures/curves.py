@@ -71,7 +71,11 @@ def _widen_flat_axes(figure: go.Figure, lines: Sequence[Line]) -> None:
     rows = pd.concat(buckets)
     low, high = rows["low"].min(), rows["high"].max()
     if high and high - low <= _FLAT * abs(high):
-        figure.update_yaxes(autorangeoptions_include=[high / 2, high * 1.5])
+        edges = sorted([high / 2, high * 1.5])
+        if figure.layout.yaxis.type == "log":
+            figure.update_yaxes(autorangeoptions_include=edges)
+        else:  # `include` only widens, and Plotly has already put ±1 around a constant
+            figure.update_yaxes(autorangeoptions={"minallowed": edges[0], "maxallowed": edges[1]})
     first, last = rows["x"].min(), rows["x"].max()
     if last - first < 1:
         figure.update_xaxes(autorangeoptions_include=[first - 1, last + 1])

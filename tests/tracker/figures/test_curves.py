@@ -68,7 +68,9 @@ def test_alarms_are_marked_and_a_hang_is_marked_at_the_last_step(data):
 def test_a_constant_is_drawn_on_an_axis_of_its_own_size(data):
     run = WrittenRun(data, ranks=3).step(5, loss=0.004).end()
     axis = curve_figure([Line("all", loss_curve(data, run), 0)]).layout.yaxis
-    assert axis.autorangeoptions.include == pytest.approx([0.002, 0.006])
+    assert (axis.autorangeoptions.minallowed, axis.autorangeoptions.maxallowed) == pytest.approx(
+        (0.002, 0.006)
+    )
 
 
 def test_a_long_curve_marks_a_finding_at_its_step_and_names_the_steps_of_a_mean(data):
