@@ -89,7 +89,8 @@ def coverage_lines(run: Assessment) -> list[str]:
             f"Checked: copies of {covered.parameters_compared} of "
             f"{phrases.count(covered.parameters, 'parameter')}, on "
             f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}), at "
-            f"{phrases.count(covered.steps_compared, 'step')}."
+            f"{phrases.count(covered.steps_compared, 'step')}"
+            f"{' of the last attempt' if run.attempts > 1 else ''}."
         )
     else:
         checked = (

@@ -9,7 +9,7 @@ _ADDED = {
     "logs": ("saves BIGINT", "count JSON", "holdings JSON"),
     "ranks": ("job_step BIGINT",),
     "findings": ("superseded BOOLEAN",),
-    "steps": ("attempt_step BIGINT", "model VARCHAR"),
+    "steps": ("attempt_step BIGINT", "model VARCHAR", "losses JSON"),
     "collectives": ("attempt_step BIGINT",),
     "metrics": ("attempt_step BIGINT",),
     "media": ("attempt_step BIGINT",),

@@ -127,7 +127,10 @@ class EventRows:
         row = _only(event, "digest", *_STEP_FIELDS)
         if event["step"]:
             self._count.see(event)
-            row["model"] = model_name(self._cursor.holdings, event.get("optimizers", (0,)))
+            held = self._cursor.holdings
+            row["model"] = model_name(held, event.get("optimizers", (0,)))
+            if isinstance(losses := event.get("losses"), dict):
+                row["losses"] = {model_name(held, [int(n)]) or n: one for n, one in losses.items()}
         row["attempt_step"] = self._count.steps
         with contextlib.suppress(KeyError, TypeError, ValueError, struct.error):
             row["list"] = self._checksum_list(event)

@@ -165,6 +165,7 @@ STEPS = _table(
     list=BigInteger,
     attempt_step=BigInteger,
     model=String,
+    losses=JSON,
 )
 # A step's checksums, once for all the ranks that agree on them.
 CHECKSUM_LISTS = _table(

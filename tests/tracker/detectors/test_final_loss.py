@@ -53,3 +53,11 @@ def test_a_last_nan_shows_and_an_earlier_overflow_does_not():
 def test_a_second_stage_is_not_averaged_with_the_first():
     stage = [{"loss": loss, "optimizers": [1]} for loss in (0.2, 0.1)]
     assert final_loss(epoch([9, 8, 7], [4] * 3) * 3 + stage) == 0.1
+
+
+@pytest.mark.parametrize(("samples", "spikes"), [(32, 1), (1, 0)])
+def test_the_noise_of_a_short_batch_is_no_spike(samples, spikes):
+    scene = Scene(1, steps=0)
+    for fields in epoch([0.3, 0.5] * 15 + [2.0], [32] * 30 + [samples]):
+        scene.step(**fields)
+    assert len(scene.found("loss_spike")) == spikes

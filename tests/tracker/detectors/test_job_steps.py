@@ -176,6 +176,16 @@ def test_models_that_take_turns_have_a_curve_each_across_a_resume(data, store):
     ]
 
 
+def test_models_that_are_updated_together_keep_a_loss_each(data, store):
+    run = WrittenRun(data, ranks=1)
+    row = {"name": "weight", "shape": [4], "dtype": "float32"}
+    rows = [row | {"model": model, "optimizer": n} for n, model in enumerate(("Net", "Probe"))]
+    run.ranks[0].write("parameters", {"rows": rows})
+    run.step(loss=1.5, optimizers=[0, 1], losses={"0": 1.5, "1": 7.0})
+    query = "SELECT model, loss, (losses->'Probe')::DOUBLE FROM steps"
+    assert synced(store).ask(query).rows == [("Net", 1.5, 7.0)]
+
+
 def test_a_model_that_one_rank_trains_on_the_side_adds_no_step_and_is_not_the_loss(data):
     run, own = WrittenRun(data), 0
     for step in range(1, 6):

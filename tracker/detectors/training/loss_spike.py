@@ -1,5 +1,6 @@
 """Notes a loss far above its recent level, with the rank and batch that stood out."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -20,10 +21,12 @@ class _Level:
     highest: float  # decays towards the mean, so that a converged loss may wobble
     deviation: float = 0.0
     steps: int = 0
+    samples: int = 1  # in the step before
 
-    def is_spike(self, loss: float) -> bool:
+    def is_spike(self, loss: float, samples: int) -> bool:
         rise = loss - self.mean
-        far = rise > max(DEVIATIONS * self.deviation, abs(self.mean))
+        noise = math.sqrt(max(1, self.samples / samples))  # an epoch's last batch may be short
+        far = rise > max(DEVIATIONS * self.deviation * noise, abs(self.mean))
         return far and loss > self.highest and self.steps >= SETTLING_STEPS
 
     def add(self, loss: float, usual: float) -> None:
@@ -52,12 +55,16 @@ class LossSpike(Detector):
         usual = sum(losses.values()) / len(losses)
         key = tuple(step.ranks[worst].optimizers)
         level = self._levels.setdefault(key, _Level(usual, usual))
-        if level.is_spike(losses[worst]):
+        samples = step.ranks[worst].event.get("batch_size") or 1
+        if level.is_spike(losses[worst], samples):
             if step.number >= self._last_spike + SETTLING_STEPS:
-                ranks = tuple(rank for rank, loss in losses.items() if level.is_spike(loss))
+                ranks = tuple(
+                    rank for rank, loss in losses.items() if level.is_spike(loss, samples)
+                )
                 self._found.append(_finding(step, ranks, worst, level.mean))
             self._last_spike = step.number
         level.add(losses[worst], usual)
+        level.samples = samples
 
     def findings(self, now: float) -> Iterator[Finding]:
         return iter(self._found)

@@ -23,6 +23,7 @@ STEPS = View(
         Column("loss_scale", "DOUBLE", "The gradient scaler's scale.", "scale"),
         Column("lr", "DOUBLE", "The first parameter group's learning rate."),
         Column("model", "VARCHAR", "The model that it updated, or that model's part."),
+        Column("losses", "JSON", "By model, where it updated several with a loss each."),
     ),
 )
 
