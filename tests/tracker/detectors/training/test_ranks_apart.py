@@ -1,0 +1,87 @@
+"""Real ranks with no declared replicas: the finding, the layout and the coverage say the same."""
+
+from pathlib import Path
+
+import pytest
+
+from tracker import terminal
+from tracker.findings import Kind
+
+JOBS = Path(__file__).with_name("jobs")
+STEM, NORM, HEAD = ((f"{name}.weight", f"{name}.bias") for name in ("stem", "norm", "head"))
+
+
+def alarms(recorded):
+    return [alarm for alarm in recorded.alarms if alarm.kind != Kind.STRAGGLER]
+
+
+def roles(recorded):
+    return {(row.role, str(row.groups)) for row in recorded.assessment.placements}
+
+
+@pytest.mark.parametrize(
+    ("job", "parameters"),
+    [
+        ("never_wrapped", (*STEM, *HEAD)),
+        ("never_wrapped_with_a_norm_and_a_logged_loss", (*STEM, *HEAD, *NORM)),
+        ("never_wrapped_with_a_pretrained_body", (*HEAD, *STEM, *NORM)),
+    ],
+)
+def test_ranks_that_split_the_data_and_share_nothing_else_are_reported(record, job, parameters):
+    recorded = record(JOBS / "apart.py", job, ranks=2)
+    (found,) = alarms(recorded)
+    assert (found.kind, found.severity, found.step) == (Kind.REPLICA_DESYNC, "warning", 0)
+    assert (found.ranks, found.parameters) == ((0, 1), parameters)
+    assert found.summary == (
+        "Ranks 0-1 have the same model and split one data set with a DistributedSampler, but have "
+        "exchanged no weights or gradients in 8 steps. They began with different weights, and "
+        "each trains a model of its own."
+    )
+    assert roles(recorded) == {("copy", "[[0, 1]]")}
+    assert recorded.assessment.coverage.not_checked == []
+
+
+@pytest.mark.parametrize(
+    ("job", "role", "gap"),
+    [
+        ("trials_by_seed", "unknown", "each trains a model of its own"),
+        ("trials_by_rate", "unknown", "each trains a model of its own"),
+        ("averaged_now_and_then", "copy", "averages them between steps"),
+        ("tensor_parallel", "shard", "no other rank holds a replica"),
+        ("sharded_by_hand", "shard", "no other rank holds a replica"),
+    ],
+)
+def test_trials_and_shards_raise_no_alarm_and_are_listed_as_not_checked(record, job, role, gap):
+    recorded = record(JOBS / "apart.py", job, ranks=2)
+    assert alarms(recorded) == []
+    assert {name for name, groups in roles(recorded) if groups == "[]"} == {role}
+    (told,) = recorded.assessment.coverage.not_checked
+    assert gap in told
+
+
+@pytest.mark.parametrize(
+    ("job", "compared"),
+    [("never_averaged", 6), ("one_layer_not_averaged", 6), ("backward_all_reduce_missing", 4)],
+)
+def test_an_undeclared_replica_that_drifts_is_a_replica_everywhere(record, job, compared):
+    recorded = record(JOBS / "replicas.py", job, ranks=2)
+    run, (found,) = recorded.assessment, alarms(recorded)
+    placed = [(row.role, row.groups) for row in run.placements if row.parameter in found.parameters]
+    assert placed == [("copy", [[0, 1]])] * len(found.parameters)
+    assert (run.coverage.parameters_compared, run.coverage.steps_compared) == (compared, 8)
+    assert not any(name in gap for gap in run.coverage.not_checked for name in found.parameters)
+    assert "DDP" not in terminal.finding_text(found)
+    assert found.evidence["details"][0].startswith("At step 8 their norms differ")
+
+
+def test_a_drift_is_found_while_the_job_runs_though_one_rank_takes_no_steps(record, tmp_path):
+    seen = tmp_path / "seen"
+
+    def release(run):
+        if any(finding.kind is Kind.REPLICA_DESYNC for finding in run.findings):
+            seen.touch()
+
+    recorded = record(JOBS / "apart.py", "drift_beside_an_evaluator", seen, ranks=4, until=release)
+    (found,) = alarms(recorded)
+    assert (found.step, found.ranks, found.parameters) == (4, (1,), ("head.bias",))
+    assert recorded.codes == [0] * 4
