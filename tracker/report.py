@@ -88,7 +88,7 @@ def _hang(run: Assessment) -> Markup | None:
 
 def _curves(store: Store, run: Assessment, scope: Scope) -> Markup:
     shown = quantities(store, [run.run_id], Source.STEPS)
-    metrics = quantities(store, [run.run_id], Source.METRICS)
+    metrics = overview.logged(store, run)
     shown += metrics[:_MOST_METRICS]
     rest = [quantity.key for quantity in metrics[_MOST_METRICS:]]
     charts = [_chart(overview.title(q), overview.run_figure(store, run, scope, q)) for q in shown]

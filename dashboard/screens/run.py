@@ -20,7 +20,7 @@ def _charts(page: current.Current) -> None:
     recorded = quantities(store, [run.run_id], Source.STEPS)
     first = [quantity for quantity in recorded if quantity.key in _ALWAYS]
     if not recorded:
-        first = quantities(store, [run.run_id], Source.METRICS)[:4]
+        first = overview.logged(store, run)[:4]
     for quantity in elements.grid(first):
         figure = overview.run_figure(store, run, scope, quantity)
         elements.titled_chart(overview.title(quantity), figure, zoom=True)

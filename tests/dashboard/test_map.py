@@ -93,6 +93,8 @@ def test_a_restarted_job_has_one_story_and_one_step_count(tab, restarted, view):
     expect(page.locator('[data-fact="Steps"]')).to_have_text("60")
     assert chart(f"{MAP}, attempt 0").evaluate(RED_CELLS) == red(2, 25, 45)
     assert chart(f"{MAP}, attempt 1").evaluate(RED_CELLS) == red(1, 55, 60)
+    reach = "(chart) => Math.max(...chart._fullData.flatMap((line) => [...line.x]))"
+    assert chart("Loss").evaluate(reach) == 60
     cards = page.locator(".finding")
     expect(cards.filter(has_text="Rank 1 diverged")).to_contain_text("last.pt (step 50)")
     size = drifts[0]["evidence"]["norm_difference"]

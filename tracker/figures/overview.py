@@ -6,7 +6,7 @@ from tracker import phrases
 from tracker.assessment import Assessment
 from tracker.figures.curves import Line, curve_figure
 from tracker.store import Store
-from tracker.store.series import Quantity, Scope, Source, curves
+from tracker.store.series import Quantity, Scope, Source, curves, quantities
 
 _MOST_LINES = 8
 _MOST_SUSPECTS = 3
@@ -21,6 +21,12 @@ _TITLES = {
 
 def title(quantity: Quantity) -> str:
     return _TITLES[quantity.key] if quantity.source is Source.STEPS else quantity.key
+
+
+def logged(store: Store, run: Assessment) -> list[Quantity]:
+    """The run's metrics. In a run that only logs, its loss comes first."""
+    found = quantities(store, [run.run_id], Source.METRICS)
+    return sorted(found, key=lambda quantity: quantity.key != run.loss_key)
 
 
 def x_title(scope: Scope, quantity: Quantity) -> str:

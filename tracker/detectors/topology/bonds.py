@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -85,7 +86,7 @@ class Split:
             return set()
         return {copy.rank for equal in self.classes[1:] for copy in equal}
 
-    @property
+    @cached_property
     def ranks(self) -> set[int]:
         """Those that differ: all of them where there is no majority."""
         everyone = {copy.rank for copy in self.copies}
@@ -103,8 +104,9 @@ class Split:
         """At the last of these frames that has all of its copies, or else when it split."""
         for frame in reversed(frames):
             slots = self.slots_in(frame.slots)
-            if slots and frame.step.number >= self.seen_at and frame.present[slots].all():
-                return self._size(frame.step.number, frame.norms[slots].tolist())
+            at = np.array(slots, np.intp)
+            if slots and frame.step.number >= self.seen_at and frame.present[at].all():
+                return self._size(frame.step.number, frame.norms[at].tolist())
         return self._size(self.seen_at, [copy.norm for copy in self.copies])
 
     def _size(self, step: int, norms: list[float]) -> Size:

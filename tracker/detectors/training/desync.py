@@ -111,13 +111,18 @@ class Desync(TopologyDetector):
             drifts.append(Drift(together, deeds, self._precursors.last_save(together[0].after)))
 
     def findings(self, now: float) -> Iterator[Finding]:
-        for drift in self._replicas:
-            yield self._replica_finding(drift)
-        yield from map(self._tie_finding, self._ties)
+        replicas, ties = list(self._replicas), list(self._ties)
         for drift, suspicion in self._suspected_drifts():
-            known = self._ties if suspicion.split.tie else self._replicas
-            if all(other.step > drift.step or other.severity is drift.severity for other in known):
+            known = ties if suspicion.split.tie else replicas
+            # A doubt adds no second finding to a certain drift that began no later.
+            for index, other in enumerate(known):
+                if other.step <= drift.step and other.severity is not drift.severity:
+                    known[index] = other.including(drift)
+                    break
+            else:
                 yield self._suspected_finding(drift, suspicion)
+        yield from map(self._replica_finding, replicas)
+        yield from map(self._tie_finding, ties)
         if not self._replicas:
             yield from self._unseen()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,14 @@ class Drift:
         if split.ranks.isdisjoint(self.ranks):
             self.ranks = tuple(sorted({*self.ranks, *split.ranks}))
         self._open.append(split)
+
+    def including(self, other: "Drift") -> "Drift":
+        """A view of both as one. Neither is changed."""
+        both = shallow_copy(self)
+        both.later, both._open = dict(self.later), list(self._open)
+        for split in other._open:
+            both.add(split)
+        return both
 
     def settle(self) -> None:
         """Put away the splits that have mended."""
@@ -160,6 +169,6 @@ def _size_text(size: Size, first: Size) -> str:
     if math.isinf(size.gap):
         return f"{at} some of them hold NaN or infinity, in {size.parameter}."
     told = f"{at} their norms differ by up to {size.gap:.2g} of their size, in {size.parameter}"
-    if first.step == size.step or math.isinf(first.gap):
+    if f"{first.gap:.2g}" in (f"{size.gap:.2g}", "inf"):
         return f"{told}."
     return f"{told}; at step {phrases.step(first.step)} it was {first.gap:.2g}."

@@ -85,3 +85,9 @@ def test_a_drift_is_found_while_the_job_runs_though_one_rank_takes_no_steps(reco
     (found,) = alarms(recorded)
     assert (found.step, found.ranks, found.parameters) == (4, (1,), ("head.bias",))
     assert recorded.codes == [0] * 4
+
+
+def test_a_suspected_replica_is_named_by_the_certain_drift_before_it(record):
+    job = "one_layer_seeded_by_rank_and_one_not_averaged"
+    (found,) = alarms(record(JOBS / "replicas.py", job, ranks=2))
+    assert (found.severity, found.step, found.parameters) == ("error", 0, (*STEM, *HEAD))

@@ -76,6 +76,13 @@ def one_layer_not_averaged():
     train(model, before=average_gradients(model, but="head"))
 
 
+def one_layer_seeded_by_rank_and_one_not_averaged():
+    model = network()
+    torch.manual_seed(1 + rank())
+    model.stem.reset_parameters()
+    train(model, before=average_gradients(model, but="head"))
+
+
 def never_averaged():
     train(network())
 
