@@ -1,5 +1,7 @@
 """Chooses the lines that show one run best, at any number of ranks."""
 
+from dataclasses import replace
+
 import plotly.graph_objects as go
 
 from tracker import phrases
@@ -37,6 +39,7 @@ def x_title(scope: Scope, quantity: Quantity) -> str:
 
 def run_lines(store: Store, run: Assessment, scope: Scope, quantity: Quantity) -> list[Line]:
     """A line per rank where there are few; otherwise a band, and the ranks that findings name."""
+    scope = replace(scope, by_model=bool(run.final_losses))
     ranks = sorted({member.rank for member in run.members if member.rank is not None})
     if 0 < len(ranks) <= _MOST_LINES and (own := curves(store, scope, quantity, ranks)):
         return [Line(f"rank {c.rank}", c, c.rank or 0, run.findings) for c in own]

@@ -43,7 +43,8 @@ def test_the_job_is_unchanged_and_its_own_figures_are_recorded(record, style, ra
     bare = record(VARIANTS, style, ranks=ranks, probe=False)
     recorded = record(VARIANTS, style, ranks=ranks)
     assert list(map(told, recorded.outputs)) == list(map(told, bare.outputs))
-    assert recorded.assessment.coverage.not_checked == []
+    gaps = recorded.assessment.coverage.not_checked
+    assert ["no other rank holds a replica" in gap for gap in gaps] == [True] * (style == "fsdp")
     for rank, output in enumerate(recorded.outputs):
         assert_recorded(recorded.events("step", rank), told(output))
         (table,) = recorded.events("parameters", rank)
