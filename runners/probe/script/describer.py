@@ -110,6 +110,10 @@ class Describer(Instrument):
 
     def flush(self) -> None:
         changes, self._waiting = self._waiting, {}
+        self.write(changes)
+
+    def write(self, changes: dict[str, Any]) -> None:
+        """From any thread."""
         if not changes or self.probe.journal.folder is None:
             return
         if self.leads:

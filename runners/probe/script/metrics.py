@@ -21,7 +21,7 @@ from .describer import Describer
 from .echoes import ON_DEVICE, Echoes
 from .keys import Keys
 from .summary import Summary
-from .values import TOO_DEEP, is_tensor, leaves, number
+from .values import TOO_DEEP, is_tensor, leaves, number, plain
 
 if TYPE_CHECKING:
     from ..core import Probe
@@ -107,6 +107,13 @@ class Metrics(Instrument):
         if changes := self.summary.take_changes():
             describer.describe({"summary": changes})
         describer.flush()
+
+    def keep_summary_written(self) -> None:
+        """For the heartbeat: a job may be killed long after it last logged."""
+        describer = self.probe.instrument(Describer)
+        if changes := self.summary.take_changes():
+            self._summary_due = time.monotonic() + SUMMARY_EVERY_S
+            describer.write({"summary": plain(changes)})
 
     def _arrived(self, keys: list[str], *copies: Any) -> dict[str, Any]:
         numbers = {key: number(copy) for key, copy in zip(keys, copies)}

@@ -192,3 +192,10 @@ def test_loras_settings_are_in_the_config_and_accelerates_are_not(scripts, confi
     assert (lora["r"], lora["lora_alpha"], lora["target_modules"]) == (4, 8, ["q_proj"])
     assert (lora["peft_type"], found["max_steps"]) == ("LORA", 2)
     assert not {"num_processes", "training_script"} & found.keys()
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(3600)
+def test_typers_options_are_the_config(scripts, config):
+    script = scripts.write("import typer\ndef main(lr: float = 1.0): ...\ntyper.run(main)")
+    assert config(environment("peft").python, script, "--lr=3") == {"lr": 3}
