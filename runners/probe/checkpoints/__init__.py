@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..instrument import Instrument
 from .driver import Driver
 from .files import Files
+from .renames import Renames
 from .resuming import Resuming
 
-INSTRUMENTS: tuple[type[Instrument], ...] = (Driver, Resuming, Files)
+INSTRUMENTS: tuple[type[Instrument], ...] = (Driver, Resuming, Renames, Files)

@@ -8,8 +8,11 @@ from collections import deque
 from typing import Any
 
 from ..instrument import Instrument
+from ..models.registry import Registry
+from ..tensors import local
 from .contents import Contents
 from .driver import Driver
+from .renames import Renames
 
 _DISTRIBUTED = "torch.distributed.checkpoint"
 
@@ -19,7 +22,9 @@ class Files(Instrument):
 
     def attach(self) -> None:
         # Until the process has a log: it may yet turn out to be a rank, or nothing at all.
-        self._early: deque[tuple[str, dict[str, Any]]] = deque(maxlen=8)
+        self._early: deque[tuple[str, dict[str, Any]]] = deque(maxlen=16)
+        # The names and shapes of all modules' own parameters, as of a count of registrations.
+        self._forms: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
         homes = {
             "torch": self._hook_torch,
             "safetensors.torch": self._hook_safetensors,
@@ -45,7 +50,7 @@ class Files(Instrument):
 
     def _hook_distributed_save(self, module: Any) -> None:
         def saved(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-            self._saved(None, state_dict, _folder(kwargs, "storage_writer"))
+            self.saved(state_dict, _folder(kwargs, "storage_writer"), distributed=True)
 
         if hasattr(module, "save"):
             self.probe.wrap(self, module, "save", after=saved)
@@ -61,28 +66,46 @@ class Files(Instrument):
         self.saved(obj, f)
 
     def saved(self, obj: Any, file: Any, **more: Any) -> None:
-        if (path := _path(file)) is None or not (contents := Contents(obj)).has_weights:
+        if (path := _path(file)) is None:
             return
         self.probe.tell("catch_up")
+        contents = Contents(obj)
+        # What is left of a state dict after a filter that matched nothing.
+        is_empty = isinstance(obj, dict) and not obj and self.probe.completed > 0
+        if not (is_empty or self._is_checkpoint(contents)):
+            return
         fields = {"path": path, "step": self.probe.completed, **contents.describe(), **more}
         with contextlib.suppress(OSError):
             fields["bytes"] = os.path.getsize(path) if os.path.isfile(path) else None
         driver = self.probe.instrument(Driver)
         if self.probe.journal.rank is None and driver.has_workers:
-            self.probe.emit_late(
-                "saved", {**fields, "untouched": driver.untouched(fields["tensors"])}
-            )
-        else:
-            self._record("saved", fields)
+            fields["untouched"] = driver.untouched(fields["tensors"])
+        self._record("saved", fields)
+        follow = self.probe.instrument(Renames).follow
+        self.probe.guard.run(Renames.name, follow, path, fields["step"], self._record)
+
+    def _is_checkpoint(self, contents: Contents) -> bool:
+        """As opposed to a file of data."""
+        if contents.has_weights or not len(contents):
+            return contents.has_weights
+        registry = self.probe.instrument(Registry)
+        if self._forms[0] != registry.registrations:
+            own = (item for module in registry.modules() for item in module._parameters.items())
+            forms = {(name, tuple(one.shape)) for name, p in own if (one := local(p)) is not None}
+            self._forms = registry.registrations, forms
+        return not self._forms[1].isdisjoint(contents.forms())
 
     def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if (path := _path(f)) is not None and (contents := Contents(obj)).has_weights:
+        if (path := _path(f)) is None or not len(contents := Contents(obj)):
+            return
+        if self._is_checkpoint(contents):
             self.probe.tell("on_loaded", path)
             fields = {"path": path, "step": self.probe.completed, **contents.describe()}
             self._record("loaded", fields)
 
     def _record(self, kind: str, fields: dict[str, Any]) -> None:
-        if self.probe.journal.rank is None:
+        is_driver = kind != "loaded" and self.probe.instrument(Driver).has_workers
+        if self.probe.journal.rank is None and not is_driver:
             self._early.append((kind, fields))
         else:
             self.probe.flush()
@@ -94,7 +117,7 @@ class Files(Instrument):
 
     def on_exit(self) -> None:
         for kind, fields in self._early:
-            if kind == "saved":
+            if kind != "loaded":
                 self.probe.emit_late(kind, fields)
         self.probe.flush(wait=not self.probe.device_is_stuck)
 
