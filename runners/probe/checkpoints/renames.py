@@ -108,7 +108,7 @@ class Renames(Instrument):
                     self._note(save, to)
 
 
-class _Builtin(functools.partial):  # type: ignore[type-arg]
+class _Builtin(functools.partial[Any]):
     """Stands in for one of `os`. A function would turn into a method as a class's attribute."""
 
     __name__: str
@@ -116,7 +116,7 @@ class _Builtin(functools.partial):  # type: ignore[type-arg]
     def __get__(self, *_: Any) -> _Builtin:
         return self
 
-    def __reduce__(self) -> str:  # type: ignore[override]
+    def __reduce__(self) -> str:
         return self.__name__
 
 

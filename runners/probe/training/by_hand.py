@@ -197,7 +197,6 @@ class ByHand(Instrument):
                 self.probe.emit("warning", message="the first updates, which were made by hand.")
 
     def on_exit(self) -> None:
-        self.catch_up()
         if self._unexplained > 1 and not self.probe.completed and self.probe.journal.may_train():
             self.probe.emit(
                 "warning",

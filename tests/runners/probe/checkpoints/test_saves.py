@@ -50,7 +50,7 @@ saves = {
     "other_names": {"model": table.state_dict(), **extras},
     "copied": dict(table.state_dict()),
     "hidden": {"model": model.state_dict(), "more": [0] * 8 + [torch.ones(2, 2)]},
-    "data": {"x": torch.ones(3, 4), "table": torch.ones(9)},
+    "samples": {"x": torch.ones(3, 4), "table": torch.ones(9)},
     "numbers": {"epoch": 3},
 }
 for name, value in saves.items():
