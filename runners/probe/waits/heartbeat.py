@@ -130,6 +130,7 @@ class Pulse:
         return self._calls.finished, self._graphs.finished, logged
 
     def _beat(self, stack: list[frames.Place]) -> None:
+        self._probe.guard.run(Metrics.name, self._metrics.keep_summary_written)
         beat: dict[str, Any] = {"step": self._marker[0] + 1, "progress": self._progress}
         issued = self._probe.guard.run(Groups.name, self._groups.issued) or {}
         issued.update(self._calls.transferred.copy())
