@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, auto
 from functools import cached_property
 from itertools import chain
 
@@ -29,6 +29,14 @@ class View(Enum):
     ROWS_MIXED = "with its rows in another order"
     COLUMNS_MIXED = "with its columns in another order"
     MIXED = "with its values in another order"
+
+
+class Order(Enum):
+    """What other parameters show of the order of values in one that starts as a constant."""
+
+    SAME = auto()
+    MAYBE_MIXED = auto()
+    MIXED = auto()
 
 
 _MIXED = {View.ROWS_MIXED: (None, 0), View.COLUMNS_MIXED: (0, None), View.MIXED: (None, None)}
@@ -111,13 +119,12 @@ def may_be_equal(reference: Unit, candidate: Unit) -> bool:
 
 
 def fit(
-    reference: Unit, candidate: Unit, mixed: bool = False, rearranged: bool = True
+    reference: Unit, candidate: Unit, order: Order = Order.SAME, rearranged: bool = True
 ) -> Fit | None:
     """The likeliest fit, even if the values differ; None if no shapes agree.
 
-    Constant weights fit any layout, so there the gradients choose. Should those differ anyway,
-    `mixed` says that the values are likely to be in another order. Without `rearranged`, no other
-    order is tried.
+    Constant weights fit any layout, so there the gradients choose, with what the other parameters
+    show of the `order`. Without `rearranged`, no other order is tried.
     """
     tolerance = start_tolerance(reference, candidate)
     options = [
@@ -130,7 +137,7 @@ def fit(
     others = [option for option in options if option.view is not View.SAME]
     exotic = chain(others, _rearranged(plain) if rearranged else ())
     if reference.is_constant and candidate.is_constant:
-        if found := _by_gradients(plain, exotic, mixed):
+        if found := _by_gradients(plain, exotic, order):
             return found
     elif may_be_equal(reference, candidate):
         for option in chain(plain, exotic):
@@ -145,7 +152,7 @@ def fit(
     return min(exact, key=lambda option: np.median(option.start_distances), default=None)
 
 
-def _by_gradients(plain: list[Fit], exotic: Iterator[Fit], mixed: bool) -> Fit | None:
+def _by_gradients(plain: list[Fit], exotic: Iterator[Fit], order: Order) -> Fit | None:
     best = None
     for option in plain:
         if option.starts_equal and (best is None or option.misfit < best.misfit / 2):
@@ -153,7 +160,10 @@ def _by_gradients(plain: list[Fit], exotic: Iterator[Fit], mixed: bool) -> Fit |
             if best.misfit < ALIKE / 10:
                 return best
     rearranged = [option for option in exotic if option.starts_equal]
-    if mixed and (likely := [option for option in rearranged if option.is_mixed]):
+    if order is Order.SAME:
+        # In another order only a sum and a norm are left to compare, and those agree by chance.
+        rearranged = [option for option in rearranged if not option.is_mixed]
+    if order is Order.MIXED and (likely := [option for option in rearranged if option.is_mixed]):
         return min(likely, key=lambda option: option.misfit)
     if best is not None and best.misfit < ALIKE:
         return best

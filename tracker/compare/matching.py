@@ -6,7 +6,7 @@ from itertools import groupby, product
 
 import numpy as np
 
-from tracker.compare.fitting import ALIKE, Fit, fit, may_be_equal
+from tracker.compare.fitting import ALIKE, Fit, Order, fit, may_be_equal
 from tracker.compare.fusion import fusions
 from tracker.compare.mapping import NameMapping
 from tracker.compare.pieces import Piece
@@ -126,7 +126,18 @@ class _Matcher:
                 attempt(unit)
 
     def _fit(self, ours: Unit, theirs: Unit) -> Fit | None:
-        return fit(ours, theirs, mixed=theirs.module in self._mixed)
+        order = Order.SAME
+        if theirs.module in self._mixed:
+            order = Order.MIXED
+        elif theirs.is_constant and (self._mixed or self._may_interleave(ours, theirs)):
+            order = Order.MAYBE_MIXED
+        return fit(ours, theirs, order)
+
+    def _may_interleave(self, ours: Unit, theirs: Unit) -> bool:
+        """Its shards may, unless the other gradients differ too, which is reason enough."""
+        if ours.parameter.shape == theirs.parameter.shape:
+            return False
+        return all(pair.fit.misfit < ALIKE / 5 for pair in self._pairs.values())
 
     def _pair(self, ours: Unit, theirs: Unit, found: Fit, by: str) -> None:
         by = "name" if by != "mapping" and ours is self._namesake(theirs) else by

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tracker.compare import conditions
+from tracker.compare import conditions, endings
 from tracker.compare.causes.divergence import factor_text, named
 from tracker.compare.result import Verdict
 from tracker.compare.study import Study
@@ -16,8 +16,8 @@ def notes(study: Study, judgement: Judgement) -> Iterator[str]:
     for side, run in (("reference", reference), ("candidate", candidate)):
         if run.attempts > 1:
             yield f"The {side} has {run.attempts} attempts; attempt {run.attempt} was compared."
-        if run.exit_code:
-            yield f"The {side} failed after step {run.steps}."
+        if run.status in endings.ENDINGS:
+            yield f"The {side} {endings.ENDINGS[run.status]} after step {run.steps}."
     if study.gradient_scale != 1:
         yield (
             f"The candidate's gradients are {factor_text(1 / study.gradient_scale)} times the "
@@ -36,6 +36,8 @@ def notes(study: Study, judgement: Judgement) -> Iterator[str]:
 
 
 def _of_a_match(study: Study, last: int) -> Iterator[str]:
+    if study.reference.steps < study.candidate.steps:
+        yield f"The reference ends at step {study.reference.steps}, before the candidate does."
     if study.parted_at:
         yield f"Only one run's gradient scaler skipped step {study.parted_at}; the runs part there."
     elif study.steps[-1] > last and not conditions.skipped(study.reference, study.steps[-1]):

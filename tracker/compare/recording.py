@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from tracker.assessment import Status
+from tracker.findings import Finding
 from tracker.logs.description import Description
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import Event, all_events
 from tracker.logs.records import Step, Table
+from tracker.monitor import Assessor
 
 _DENSE_BITS = 10  # a curve has every step up to 1,024, then 512 steps to each doubling
 _CURVE_FIELDS = ("step", "loss", "backwards", "overflow", "lr")
@@ -55,32 +58,26 @@ class Recording:
     ranks: dict[int, RankLog]  # in order
     attempt: int
     attempts: int
-    exit_code: int | None
+    status: Status
+    findings: tuple[Finding, ...]
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
+        # First, so that a run that is seen to have ended is read to its end.
+        run = Assessor().assess(folder)
         attempts: dict[int, dict[int, RankLog]] = {}
-        told: list[Event] = []
         for log in folder.logs():
             events = all_events(log)
             header = next(events, {})
-            rank = RankLog(header)
             if header.get("role") == "rank":
-                attempts.setdefault(header["attempt"], {})[header["rank"]] = rank
-            for event in events:
-                if event["type"] in ("run", "update", "ended"):
-                    told.append(event)
-                elif "rank" in header:
+                rank = attempts.setdefault(header["attempt"], {})[header["rank"]] = RankLog(header)
+                for event in events:
                     rank.add(event)
-        description, exit_code = Description(), None
-        for event in sorted(told, key=lambda event: event["time"]):
-            if event["type"] == "ended":
-                exit_code = event.get("code")
-            else:
-                description = description.after(event)
         first = min(attempts, key=lambda n: (_emptiness(attempts[n].values()), n), default=0)
         ranks = dict(sorted(attempts.get(first, {}).items()))
-        return cls(folder.id, description, ranks, first, len(attempts), exit_code)
+        return cls(
+            folder.id, run.description, ranks, first, len(attempts), run.status, run.findings
+        )
 
     @property
     def name(self) -> str:
@@ -97,6 +94,11 @@ class Recording:
     @property
     def steps(self) -> int:
         return max((rank.last_step for rank in self.ranks.values()), default=0)
+
+    @property
+    def fewest_steps(self) -> int:
+        """Of a rank that trains."""
+        return min((rank.last_step for rank in self.ranks.values() if rank.last_step), default=0)
 
     @property
     def sketched_steps(self) -> set[int]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from tracker import phrases
-from tracker.compare import conditions
-from tracker.compare.causes import gradients, start, updates
+from tracker.compare import conditions, endings
+from tracker.compare.causes import clipping, gradients, start, updates
 from tracker.compare.causes.crossing import Crossing
 from tracker.compare.causes.divergence import Cause, divergence, named
 from tracker.compare.conditions import Obstacle
+from tracker.compare.matching import Matching
 from tracker.compare.outputs import evaluated_steps, module_name
 from tracker.compare.recording import Recording
 from tracker.compare.result import Quantity, Verdict
@@ -44,7 +46,8 @@ def judge(study: Study) -> Judgement:
         )
     if rate := updates.later_rate(study, last):
         return _diverged(rate)
-    if obstacle := next(_too_little(study), None):
+    unfinished = endings.obstacles(study.reference, study.candidate)
+    if obstacle := next(chain(unfinished, _too_little(study)), None):
         return _inconclusive(obstacle, last)
     steps = phrases.spans(study.steps[at] for at in study.judged)
     summary = (
@@ -86,18 +89,15 @@ def _before_weights(study: Study) -> Iterator[Obstacle]:
                 f"The {side}, {run.name}, has no log of {phrases.ranks(run.missing_ranks)}.",
                 "Record every node into one run, so that all shards and batches are seen.",
             )
-        if idle := [rank for rank, log in run.ranks.items() if not log.sketched and run.exit_code]:
+        idle = [rank for rank, log in run.ranks.items() if not log.sketched]
+        if idle and (ending := endings.ENDINGS.get(run.status)):
             yield Obstacle(
-                f"The {side}, {run.name}, failed before {phrases.ranks(idle)} took a step.",
+                f"The {side}, {run.name}, {ending} before {phrases.ranks(idle)} took a step.",
                 "Run `tracker findings` on it to see why.",
             )
     matching = study.matching
     ours = len({name for pair in matching.pairs for name in pair.reference.names})
-    theirs = len(matching.pairs)
-    equal = any(pair.starts_equal and not pair.reference.is_constant for pair in matching.pairs)
-    lone = max(len(matching.only_reference) - ours, len(matching.only_candidate) - theirs)
-    # Where some weights are equal, the rest are more likely to be lost than to be another model's.
-    if not ours or (lone >= 0 and not equal):
+    if not ours or _are_other_models(matching, ours):
         yield Obstacle(
             f"The runs train different models: {len(matching.only_reference)} of the reference's "
             f"{phrases.count(ours + len(matching.only_reference), 'parameter')} and "
@@ -105,6 +105,19 @@ def _before_weights(study: Study) -> Iterator[Obstacle]:
             "content or shape.",
             "Compare runs of one model. If it is one, pair the names with --map.",
         )
+
+
+def _are_other_models(matching: Matching, paired: int) -> bool:
+    # Where some weights are equal, the rest are more likely to be lost than to be another model's.
+    if any(pair.starts_equal and not pair.reference.is_constant for pair in matching.pairs):
+        return False
+    ours, theirs = len(matching.only_reference), len(matching.only_candidate)
+    if ours >= paired or theirs >= len(matching.pairs):
+        return True
+    # Transformers of one width share most names and shapes, and differ at their ends. A bad split
+    # only loses layers, or cuts shards that do not add up.
+    is_miscut = ours == theirs == len(matching.misshapen) and start.are_shards(matching.misshapen)
+    return bool(ours and theirs) and not is_miscut
 
 
 def _in_training(study: Study) -> Iterator[tuple[int, Finding | Obstacle]]:
@@ -115,7 +128,9 @@ def _in_training(study: Study) -> Iterator[tuple[int, Finding | Obstacle]]:
         found: Finding | Obstacle | None = None
         if crossing.tracks:
             found = (
-                gradients.scaled_gradients(crossing)
+                clipping.by_shards(crossing)
+                or clipping.passed_on(crossing)
+                or gradients.scaled_gradients(crossing)
                 or conditions.other_data(*runs, step)
                 or conditions.other_masks(*runs, step)
                 or gradients.other_gradients(crossing)
@@ -172,6 +187,8 @@ def _of_outputs(study: Study) -> Judgement | None:
         agreed = outputs if outputs.reaches_the_end else agreed
     if agreed is None:
         return None
+    if obstacle := next(endings.obstacles(study.reference, study.candidate), None):
+        return _inconclusive(obstacle)
     return Judgement(
         Verdict.MATCH,
         f"The outputs of {phrases.count(len(agreed.distances), 'module')} agree within "

@@ -20,7 +20,8 @@ def recorded(launcher, shared_data):
     @functools.cache
     def record(script, arguments="", ranks=0, **env):
         command = [SCRIPTS / f"{script}.py", *arguments.split()]
-        run = launcher.record(shared_data, *command, ranks=ranks, env=env)
+        until = (lambda run: False) if "crashes" in arguments else None
+        run = launcher.record(shared_data, *command, ranks=ranks, env=env, until=until)
         assert not run.events("instrument_failed")
         return run.folder
 

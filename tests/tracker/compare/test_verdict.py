@@ -28,6 +28,7 @@ def compare(recorded):
         ("fsdp1 named", 2),
         ("summed --accumulate 4 --lr 0.025", 0),
         ("bf16", 0),
+        ("fsdp2", 2),
         ("renamed", 0),
     ],
 )
@@ -48,6 +49,10 @@ def test_runs_that_train_alike_match(compare, arguments, ranks):
         ("--error 0.001 --accumulate 2", 0, "relu", "gradient_scale", 1, "body.weight"),
         ("--error 0.01 --from 3", 0, "", "gradient_scale", 3, "body.weight"),
         ("--error nan", 0, "", "non_finite", 1, "body.weight"),
+        ("fsdp2 own_norm", 2, "--clip 0.01", "gradient_scale", 1, "norm of its own part"),
+        ("fsdp2 own_total_norm", 2, "--clip 0.01", "gradient_scale", 1, "norm of its own part"),
+        ("--error 1", 0, "--clip 0.01", "gradient_scale", 1, "body.weight are 2 times"),
+        ("uncleared", 0, "", "backward", 2, "adds them to those of the step before"),
         ("", 2, "", "unreduced_gradients", 1, "their mean is the reference's"),
         ("frozen", 0, "", "missing_gradients", 1, "stem.weight"),
         ("shallow", 0, "", "missing_parameters", 1, "body.weight"),
@@ -72,7 +77,13 @@ def test_a_divergence_is_told_by_its_cause(compare, arguments, ranks, both, caus
         ("shuffled", 0, "sliced", "different data at step 1"),
         ("ddp", 2, "--dropout 0.3", "different random numbers"),
         ("--steps 0", 0, "", "no training step"),
-        ("--steps 2", 0, "", "only 2 sketched updates"),
+        ("", 0, "--steps 2", "only 2 sketched updates"),
+        ("--stop 4", 0, "--steps 8", "ended after 4 of the reference's 8 steps"),
+        ("--stop 4 crashes", 0, "--steps 8", "failed after 4 of the reference's 8 steps"),
+        ("--stop 4 crashes", 0, "", "failed after 4 steps"),
+        ("--stop 39 poisoned", 0, "--steps 40", "has an error of its own"),
+        ("--seed 1 other_ends", 0, "", "different models"),
+        ("--seed 1 other_ends ddp", 2, "", "different models"),
         ("--width 20", 0, "", "different models"),
         ("--scale 3e38 --error 1e30", 0, "", "scaler skipped step 1"),
         ("--error 30 --from 35", 0, "--steps 40", "losses part at step 36"),
@@ -88,6 +99,46 @@ def test_what_cannot_be_told_is_inconclusive(compare, arguments, ranks, both, wo
 def test_a_loss_may_follow_a_unit_that_switched_but_may_not_jump_by_itself(compare):
     assert compare("switched parted", both="relu").verdict is Verdict.MATCH
     assert compare("parted", both="relu").verdict is Verdict.DIVERGED
+
+
+def test_a_reference_may_be_shorter_than_the_candidate_unless_it_failed(recorded):
+    whole = recorded("classifier", "--steps 8")
+    short = compare_runs(recorded("classifier", "--steps 8 --stop 4"), whole)
+    assert short.verdict is Verdict.MATCH
+    assert "The reference ends at step 4, before the candidate does." in short.notes
+    failed = compare_runs(recorded("classifier", "--steps 8 --stop 4 crashes"), whole)
+    assert failed.verdict is Verdict.INCONCLUSIVE
+    assert "failed after 4 of the candidate's 8 steps" in failed.summary
+
+
+def test_a_candidate_that_differed_before_it_crashed_has_diverged(compare):
+    assert compare("--stop 4 crashes frozen").verdict is Verdict.DIVERGED
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu"])
+def test_constants_whose_gradients_differ_are_not_taken_to_be_reordered(compare, activation):
+    comparison = compare(activation, both="normed")
+    assert comparison.findings[0].evidence["cause"] == "forward"
+    assert {match.layout for match in comparison.matches} == {"whole"}
+    assert not comparison.notes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ranks", "both", "advice"),
+    [
+        ("fsdp2 own_total_norm", 2, "--clip 0.01", "Clip by the norm over all shards"),
+        ("--clip 0.02", 0, "--clip 0.01", "Clip in both runs or in neither"),
+        ("--clip 0", 0, "--clip 0.01", "Clip in both runs or in neither"),
+        ("--error 0.3", 0, "--clip 100", "Look for a hook"),
+    ],
+)
+def test_clipping_is_blamed_only_for_what_it_did(compare, arguments, ranks, both, advice):
+    assert compare(arguments, ranks, both).advice.startswith(advice)
+
+
+def test_copies_of_another_shape_are_no_missing_shard(compare):
+    (finding,) = compare("other_ends ddp", 2).findings[:1]
+    assert finding.summary == "The shapes of head.weight and head.bias differ at step 0."
 
 
 def test_other_data_do_not_excuse_other_initial_weights(compare):

@@ -9,6 +9,7 @@ import numpy as np
 
 from tracker import phrases
 from tracker.compare import conditions
+from tracker.compare.causes import clipping
 from tracker.compare.causes.crossing import Crossing
 from tracker.compare.causes.divergence import Cause, divergence, factor_text, named
 from tracker.compare.causes.start import misplaced_shards
@@ -53,8 +54,10 @@ def scaled_gradients(crossing: Crossing) -> Finding | None:
         factor, why = _explained(crossing.study, factor, spread)
         times = factor_text(factor)
     advice = _SCALE_ADVICE
-    if not why and any(found.event.get("clipped") for found in crossing.study.candidate.at(step)):
-        advice = "Clip by the norm over all shards and stages, with each copy counted once."
+    if not why and (of_clipping := clipping.advice(crossing)):
+        advice = of_clipping
+    elif not crossing.is_everywhere and _is_single(crossing.study):
+        advice = "Look for a hook, a custom backward or a line that scales these gradients."
     elif not crossing.is_everywhere:
         advice = (
             "Look for an all-reduce that these gradients pass once too often, or a division that "
@@ -84,12 +87,13 @@ def scaled_before_clipping(study: Study, at: int) -> Finding | None:
     """Clipping brings gradients of any scale to one norm, but takes the norm first."""
     step, factors = study.steps[at], []
     for later in study.steps[at : at + 3]:
-        ours, theirs = (_clipped_norms(run, later) for run in (study.reference, study.candidate))
+        ours, theirs = (
+            clipping.norms_before(run, later) for run in (study.reference, study.candidate)
+        )
         if not (ours and theirs and all(ours)):
             return None
         factors += [norm / ours[0] * study.gradient_scale for norm in theirs]
-    sizes = {track.pair.reference: track.sketch[GRADIENTS, at].norm() for track in study.tracks}
-    if not math.hypot(*sizes.values()) < 0.99 * _clipped_norms(study.reference, step)[0]:
+    if clipping.limit(study, at) is None:
         return None  # nothing was clipped, so the norms differ only in the shards that they cover
     spread = 2 * study.precision.tolerance
     factor, why = _explained(study, factors[0], spread)
@@ -107,9 +111,12 @@ def scaled_before_clipping(study: Study, at: int) -> Finding | None:
     )
 
 
-def _clipped_norms(run: Recording, step: int) -> list[float]:
-    events = (found.event for found in run.at(step))
-    return [float(e["grad_norm"]) for e in events if e.get("clipped") and not e.get("partial_norm")]
+def _is_single(study: Study) -> bool:
+    return study.reference.world_size == study.candidate.world_size == 1
+
+
+def _uncleared(run: Recording, step: int) -> list[int]:
+    return [found.rank for found in run.at(step) if found.event.get("carried")]
 
 
 def other_gradients(crossing: Crossing) -> Finding:
@@ -202,13 +209,25 @@ def _passes(crossing: Crossing) -> Finding:
             details=details,
         )
     nearest = crossing.tracks[::-1]  # the backward pass reaches the last layers first
+    cause = "the backward pass or the reduction of gradients is wrong"
+    advice = (
+        f"Look between {nearest[0].label} and the layers after it, for a missing all-reduce of an "
+        "input's gradient or a wrong gradient sent between stages."
+    )
+    if _uncleared(study.candidate, step) and not _uncleared(study.reference, step):
+        cause = "the candidate adds them to those of the step before"
+        advice = "Call zero_grad between each step and the next backward pass."
+    elif _is_single(study):
+        cause = "the backward pass is wrong, or they are changed after it"
+        advice = (
+            f"Look between {nearest[0].label} and the layers after it, for a detach, a hook or a "
+            "custom backward, and at what is done to the gradients before the step."
+        )
     return crossing.finding(
         Cause.BACKWARD,
         f"At step {step} the gradients of {crossing.named(nearest)} differ, though the weights "
-        f"{'' if loss_differs is None else 'and the loss '}agree: the backward pass or the "
-        "reduction of gradients is wrong.",
-        f"Look between {nearest[0].label} and the layers after it, for a missing all-reduce of an "
-        "input's gradient or a wrong gradient sent between stages.",
+        f"{'' if loss_differs is None else 'and the loss '}agree: {cause}.",
+        advice,
         nearest,
         details,
     )
@@ -242,7 +261,7 @@ def _forward(crossing: Crossing, module: str | None, details: list[str]) -> Find
 
 def _circumstances(crossing: Crossing) -> Iterator[str]:
     study, step = crossing.study, crossing.step
-    if ranks := [found.rank for found in study.candidate.at(step) if found.event.get("carried")]:
+    if ranks := _uncleared(study.candidate, step):
         yield f"On {phrases.ranks(ranks)} the gradients of the step before were not cleared."
     norms = [t for t in study.tracks if t.pair.candidate.parameter.module.startswith("BatchNorm")]
     is_split = study.candidate.world_size * backward_passes(study.candidate) > 1

@@ -35,7 +35,7 @@ def initial_findings(matching: Matching) -> Iterator[Finding]:
             ranks=_ranks(repeated),
         )
     if others := [pair for pair in differing if pair not in repeated]:
-        yield _other_weights(others, matching.pairs)
+        yield _other_weights(others, matching)
 
 
 def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
@@ -57,20 +57,30 @@ def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
     )
 
 
+def are_shards(units: list[tuple[Unit, Unit]]) -> bool:
+    """Whether the candidate's ranks hold different parts of these, and not copies of a whole."""
+    return any(
+        len({piece.sketch[START].values.tobytes() for piece in theirs.pieces}) > 1
+        or (len(theirs.pieces) > 1 and theirs.is_constant and not theirs.parameter.ddp)
+        for _, theirs in units
+    )
+
+
 def _misshapen(units: list[tuple[Unit, Unit]]) -> Finding:
     ours, theirs = units[0]
     names = [unit.name for unit, _ in units]
     shapes = phrases.listed([str(list(piece.parameter.shape)) for piece in theirs.pieces], 4)
     told = f"{ours.name} is {list(ours.parameter.shape)} in the reference, and {shapes}"
-    is_cut = len(theirs.pieces) > 1
+    is_cut = are_shards(units)
     return divergence(
         Cause.MISSING_SHARD if is_cut else Cause.INITIAL_WEIGHTS,
         f"A shard is missing or has the wrong size at step 0: those of {named(names)} do not add "
         "up to the reference's shape."
         if is_cut
         else f"The shapes of {named(names)} differ at step 0.",
-        "Check that both runs build the same model, and that a size which does not divide evenly "
-        "leaves no remainder out.",
+        "Check that both runs build the same model"
+        + (", and that a size which does not divide evenly leaves no remainder out" * is_cut)
+        + ".",
         step=0,
         parameters=names,
         ranks=(rank for _, unit in units for rank in unit.ranks),
@@ -78,8 +88,8 @@ def _misshapen(units: list[tuple[Unit, Unit]]) -> Finding:
     )
 
 
-def _other_weights(differing: list[Pair], every: Sequence[Pair]) -> Finding:
-    share = f"{len(differing)} of {phrases.count(len(every), 'parameter')}"
+def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
+    share = f"{len(differing)} of {phrases.count(len(matching.pairs), 'parameter')}"
     summary = f"The weights of {share} differ at step 0, before any update: {_named(differing)}."
     fresh = [pair for pair in differing if _is_unrelated(pair) and _looks_fresh(pair, 1)]
     far = max(max(pair.fit.start_distances) for pair in differing)
@@ -93,8 +103,12 @@ def _other_weights(differing: list[Pair], every: Sequence[Pair]) -> Finding:
             "building new ones. If both runs start from random weights, build the whole model "
             "from one seed on every rank before sharding it."
         )
-        if all(_looks_fresh(pair, 0) for pair in fresh):
+        if matching.is_complete and all(_looks_fresh(pair, 0) for pair in fresh):
             details.append("So do the reference's: the runs may only differ in their seed.")
+        if len({rank for pair in matching.pairs for rank in pair.candidate.ranks}) == 1:
+            advice = "Use one seed in both runs, or load the same weights once the model is built."
+    if lone := [unit.name for unit in (*matching.only_reference, *matching.only_candidate)]:
+        details.append(f"The models differ too: only one run has {named(lone)} in its shape.")
     ours, theirs = _starts(differing[0])
     factor = float(ratio(ours, theirs))
     if factor and relative_distance(ours.times(factor), theirs) < differing[0].fit.tolerance:
