@@ -19,6 +19,7 @@ from ..tensors import tensors_in
 from . import frames
 from .groups import Group, Groups
 from .methods import surround
+from .parts import Parts, parts_of
 from .phases import Phases
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ _COLLECTIVES = (
     ("reduce_scatter", "reduce_scatter", None),
     ("_reduce_scatter_base", "reduce_scatter", 1),
     ("reduce_scatter_single", "reduce_scatter", 1),
-    ("gather", "gather", None),
-    ("scatter", "scatter", None),
+    ("gather", "gather", 1),
+    ("scatter", "scatter", 0),
     ("alltoall", "all_to_all", None),
     ("alltoall_base", "all_to_all", None),
     ("all_to_all_single", "all_to_all", None),
@@ -87,6 +88,7 @@ class Calls(Instrument):
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         self.finished = 0
+        self._has_optimizer = False
         self.on_fork()
 
     def attach(self) -> None:
@@ -96,6 +98,7 @@ class Calls(Instrument):
     def on_rank(self) -> None:
         self.recent: deque[Call] = deque(maxlen=MOST_KEPT)
         self._patterns: set[Any] = set()
+        self._parted: set[Any] = set()  # patterns with their parts, which may change at every call
         self._previous: dict[str, tuple[int, Any]] = {}  # by channel: a `seq` and its signature
 
     def on_fork(self) -> None:
@@ -108,6 +111,7 @@ class Calls(Instrument):
     def _hook(self, torch: Any) -> None:
         if self._groups.c10d is None:
             return
+        self.probe.wrap(self, torch.optim.Optimizer, "__init__", after=self._optimizer_made)
         home = torch._C._distributed_c10d
         hooks = {name: functools.partial(self._collective, *rest) for name, *rest in _COLLECTIVES}
         for name in ("send", "recv", "recv_anysource"):
@@ -117,6 +121,9 @@ class Calls(Instrument):
             if hasattr(home.ProcessGroup, name):
                 surround(self, home.ProcessGroup, name, before, self._started)
         surround(self, home.Work, "wait", self._waiting, self._waited)
+
+    def _optimizer_made(self, *args: Any, **kwargs: Any) -> None:
+        self._has_optimizer = True
 
     def _collective(self, op: str, sized: int | None, handle: Any, args: Any, kwargs: Any) -> None:
         group = self._group_for(
@@ -128,11 +135,15 @@ class Calls(Instrument):
         tensor = _only_tensor(args[sized]) if sized is not None and len(args) > sized else None
         if group.nccl and op == "all_gather" and args and _is_uneven(args[0]):
             tensor = None
+        if not group.gloo and op in ("gather", "scatter"):  # only gloo needs their sizes equal
+            tensor = None
         call, direct = self._begin(group, seq, op, tensor)
         self._starting[threading.get_ident()] = (call, group, seq)
         # torch's own algorithms may answer one rank's call from C++ on another.
         if direct and op != "monitored_barrier":
-            self._compare(group.channel, call, _options(op, args[-1], group) if args else None)
+            parted = parts_of(op, args, len(group.ranks)) if group.gloo and sized is None else None
+            options = _options(op, args[-1], group) if args else None
+            self._compare(group.channel, call, options, parted)
         if group.nccl or op == "monitored_barrier":
             self._may_block(call)
 
@@ -182,7 +193,9 @@ class Calls(Instrument):
         self.recent.append(call)
         return call, direct
 
-    def _compare(self, channel: str, call: Call, options: str | None) -> None:
+    def _compare(
+        self, channel: str, call: Call, options: str | None, parted: tuple[Any, Parts] | None = None
+    ) -> None:
         """Log a call unless one like it has followed one like the last before."""
         size = None if call.shape is None else call.shape.numel()
         signature = ("" if call.is_transfer else call.op, size, call.dtype, options)
@@ -191,14 +204,27 @@ class Calls(Instrument):
             return
         pattern = (channel, previous, signature)
         self._previous[channel] = call.seq, signature
-        if pattern not in self._patterns and len(self._patterns) < MOST_PATTERNS:
+        more: dict[str, Any] = {}
+        if parted is not None and (key := (pattern, parted[0].dtype, parted[1])) in self._parted:
+            return
+        if parted is not None and len(self._parted) < MOST_PATTERNS:
+            self._parted.add(key)
+            call, more = (
+                call._replace(shape=parted[0].shape, dtype=parted[0].dtype),
+                parted[1]._asdict(),
+            )
+        elif pattern not in self._patterns and len(self._patterns) < MOST_PATTERNS:
+            # Without its parts, it stands for any that this rank may give it from now on.
             self._patterns.add(pattern)
-            fields = call.fields() | {"channel": channel, "after": crc32(repr(previous).encode())}
-            if options is not None:
-                fields["options"] = options
-            if len(self._patterns) == MOST_PATTERNS:
-                fields["last"] = True
-            self.probe.emit("call", **fields)
+            more = {"last": True} if len(self._patterns) == MOST_PATTERNS else {}
+        else:
+            return
+        more.update(channel=channel, after=crc32(repr(previous).encode()))
+        if options is not None:
+            more["options"] = options
+        if not (self._has_optimizer or self.probe.completed):
+            more["no_optimizer"] = True
+        self.probe.emit("call", **call.fields(), **more)
 
     def _started(self, handle: Any, work: Any) -> None:
         call, group, seq = self._starting.pop(threading.get_ident(), (None, None, 0))

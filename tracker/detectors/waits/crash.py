@@ -9,19 +9,23 @@ from tracker.detectors.base import Detector
 from tracker.detectors.state import Attempt, Node, Place, Process, exit_code
 from tracker.detectors.waits import reasons, timeouts, wording
 from tracker.detectors.waits.failures import SHUTDOWN_S, Failure, Origin, is_interruption
+from tracker.detectors.waits.untrained import Untrained
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
 TRACEBACK_LINES = 40
 
-_FIX_FIRST = "Fix this error. What other ranks print after it only follows from it."
+_FIX = "Fix this error."
+_ECHOES = "What other ranks print after it only follows from it."
 _NATIVE = "Native code failed. Run with PYTHONFAULTHANDLER=1 to see the Python line that called it."
+_ABORTS = (
+    "gloo does so when the ranks' tensors differ in size, and NCCL when a collective times out."
+)
 _BY_CODE: dict[int | None, str] = {
     -signal.SIGKILL: "That is usually the kernel's out-of-memory killer or a scheduler's limit: "
     "check `dmesg` on its host, and the run's memory use.",
     -signal.SIGTERM: "Something outside the job ended this rank; look at the scheduler's log.",
-    -signal.SIGABRT: "Native code gave up and printed why. gloo does so when the ranks' tensors "
-    "differ in size, and NCCL when a collective times out.",
+    -signal.SIGABRT: "Native code gave up and printed why.",
     -signal.SIGSEGV: _NATIVE,
     -signal.SIGBUS: f"{_NATIVE} A full /dev/shm does this too.",
     None: "It was killed or called os._exit. Check `dmesg` on its host, and the job's last output.",
@@ -29,7 +33,7 @@ _BY_CODE: dict[int | None, str] = {
 
 
 class Crash(Detector):
-    EVENTS = ("exception", "exit", "reaped", "handover", *timeouts.EVENTS)
+    EVENTS = ("exception", "exit", "reaped", "handover", "call", *timeouts.EVENTS)
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -38,10 +42,13 @@ class Crash(Detector):
         self._exits: dict[Process, Event] = {}
         self._reaped: dict[Place, Event] = {}
         self._reported: dict[Place, tuple[int, int]] = {}  # by a launcher: order, code
+        self._untrained = Untrained(attempt)
 
     def see_event(self, process: Process, event: Event) -> None:
         if event["type"] in timeouts.EVENTS:
             self._timeouts.see(process, event)
+        elif event["type"] == "call":
+            self._untrained.see_call(process.rank or 0, event)
         elif event["type"] == "reaped":
             self._reaped[process.beside(event["pid"])] = event
         elif event["type"] != "exception":
@@ -52,6 +59,9 @@ class Crash(Detector):
                 self._reported[process.beside(child["pid"])] = order, child["code"]
 
     def findings(self, now: float) -> Iterable[Finding]:
+        return map(self._untrained.placed, self._found())
+
+    def _found(self) -> list[Finding]:
         attempt, run = self.attempt, self.attempt.run
         if not (self._exceptions or self._exits or self._reaped or len(run.nodes) > 1):
             return []
@@ -136,8 +146,12 @@ class Crash(Detector):
         evidence = _evidence(first, echoes)
         advice, parameters = _BY_CODE.get(first.code, "Its last output should say why."), ()
         summary = f"{who} {wording.ending(first.code)}."
+        if first.code == -signal.SIGABRT and self.attempt.world_size > 1:
+            advice = f"{advice} {_ABORTS}"
+            evidence["details"] += _where_others_were(failures)
         if exception:
-            summary, advice = f"{who} raised {_headline(exception)}", _FIX_FIRST
+            summary = f"{who} raised {_headline(exception)}"
+            advice = f"{_FIX} {_ECHOES}" if self.attempt.world_size > len(ranks) > 0 else _FIX
         if devices := exception.get("devices"):
             places = [f"{phrases.listed(names)} on {device}" for device, names in devices.items()]
             summary += f" Module {exception['module']} has {'; '.join(places)}."
@@ -166,9 +180,9 @@ class Crash(Detector):
         summary = f"{phrases.sentence(who)} lost a peer: {_headline(first.exception)}"
         advice = "Look at the ranks that did not raise this, and at the network between the hosts."
         if left and "timed out" not in first.exception.get("message", "").lower():
-            steps = phrases.count(self.attempt.ranks[left[0]].steps, "step")
+            steps = wording.after(self.attempt.ranks[left[0]].steps)
             summary = (
-                f"{phrases.sentence(phrases.ranks(left))} ended after {steps}, while {who} still "
+                f"{phrases.sentence(phrases.ranks(left))} ended {steps}, while {who} still "
                 f"needed {'it' if len(left) == 1 else 'them'}: {_headline(first.exception)}"
             )
             advice = "Give every rank the same number of batches, and let none leave early."
@@ -187,13 +201,26 @@ def _of_a_node(gone: list[Process], failures: list[Failure]) -> Finding:
         Kind.CRASH,
         Severity.ERROR,
         summary=f"{phrases.sentence(phrases.ranks(ranks))} vanished with {phrases.listed(hosts)}, "
-        f"last heard from after {phrases.count(steps, 'step')}.",
+        f"last heard from {wording.after(steps)}.",
         advice=reasons.VANISHED,
         # Its last steps were never shipped, so those that lost it know better.
         step=min((one.step for one in failures), default=steps + 1),
         ranks=ranks,
         evidence={"hosts": hosts, "echoes": echoes, "details": details},
     )
+
+
+def _where_others_were(failures: list[Failure]) -> list[str]:
+    """An abort leaves no line, but the ranks that lost the connection have theirs."""
+    sites = (
+        (one.process.rank or 0, one.exception["site"])
+        for one in failures
+        if one.origin is Origin.ECHO and one.exception and "site" in one.exception
+    )
+    return [
+        f"{phrases.sentence(phrases.ranks(ranks))} lost the connection at {site}."
+        for site, ranks in list(wording.grouped(sites).items())[:3]
+    ]
 
 
 def _cause(failure: Failure) -> tuple[Any, ...]:

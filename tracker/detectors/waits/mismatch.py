@@ -1,9 +1,10 @@
 """Ranks that issued different calls at the same position."""
 
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice, permutations
 
 from tracker import phrases
 from tracker.detectors.base import Detector
@@ -11,8 +12,10 @@ from tracker.detectors.state import Attempt, Process
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.calls import Call
 from tracker.detectors.waits.reasons import SAME_ORDER
+from tracker.detectors.waits.untrained import Untrained
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
+from tracker.runners.probe.waits.parts import MAX_LISTED
 
 MOST_OPEN = 20_000
 AT_ONCE_S = 5.0  # gloo aborts as the data arrives; an abort after a long wait is a timeout
@@ -45,6 +48,7 @@ class CollectiveMismatch(Detector):
         self._issued: dict[tuple[int, str], int] = {}
         self._mute: set[int] = set()  # ranks whose silence about a call proves nothing
         self._takes_any: set[tuple[int, str | None]] = set()
+        self._untrained = Untrained(attempt)
 
     def see_event(self, process: Process, event: Event) -> None:
         rank = process.rank
@@ -67,6 +71,7 @@ class CollectiveMismatch(Detector):
                 self._add(Position(members, call.group or "", call.seq, False), rank, call)
 
     def _see_announcement(self, rank: int, call: Call, event: Event) -> None:
+        self._untrained.see_call(rank, event)
         if event.get("last"):
             self._mute.add(rank)
         members = self._groups.get((rank, call.group), ())
@@ -75,6 +80,8 @@ class CollectiveMismatch(Detector):
             return
         if call.is_transfer and call.peer is not None:
             members = tuple(sorted({rank, call.peer}))
+        if call.sends is not None and rank in members:
+            call = replace(call, place=members.index(rank))
         if len(members) > 1:
             self._announced[rank, event["channel"]].append(call)
             self._latest[rank] = call, event["time"]
@@ -82,7 +89,7 @@ class CollectiveMismatch(Detector):
 
     def _add(self, position: Position, rank: int, call: Call) -> None:
         calls = self._open.setdefault(position, {})
-        if calls and call.conflicts_with(next(iter(calls.values()))):
+        if any(call.conflicts_with(calls[other]) for other in _telling(calls, call)):
             self._conflicts.add(position)
         calls[rank] = call
         if len(calls) == len(position.members):
@@ -99,7 +106,7 @@ class CollectiveMismatch(Detector):
 
     def findings(self, now: float) -> Iterable[Finding]:
         found = list(self._mismatches())
-        return [_finding(*min(found, key=_order))] if found else []
+        return [self._untrained.placed(_finding(*min(found, key=_order)))] if found else []
 
     def _mismatches(self) -> Iterator[tuple[Position, dict[int, Call]]]:
         for position in self._conflicts | self._unanswered:
@@ -111,8 +118,10 @@ class CollectiveMismatch(Detector):
                 continue
             implied = {}
             if position.announced:
+                tellers = _telling(dict(sorted(calls.items())), first)
                 for rank in set(position.members) - calls.keys():
-                    if call := self._answer(rank, position, first, min(calls)):
+                    answers = (self._answer(rank, position, calls[one], one) for one in tellers)
+                    if call := next(filter(None, answers), None):
                         implied[rank] = call
             if implied or position in self._conflicts:
                 yield position, calls | implied
@@ -128,17 +137,20 @@ class CollectiveMismatch(Detector):
 
     def _unseen(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
         """The teller aborted inside its call, and the other was ended before it could speak."""
-        process, other = self.attempt.ranks[teller], self.attempt.ranks.get(rank)
-        latest, since = self._latest[teller]
-        aborted = process.exit_code == -signal.SIGABRT and process.last_time - since < AT_ONCE_S
-        if news.backend or not (aborted and latest is news and process.steps + 1 == news.step):
-            return None
-        if news.is_transfer or other is None or not other.ended or rank in self._mute:
+        if not self._ended_by_abort(rank, news, teller) or rank in self._mute:
             return None
         told = self._announced[rank, position.channel]
         if any(call.after == news.after and not call.conflicts_with(news) for call in told):
             return None
         return Call("another collective", news.step, news.group, news.seq)
+
+    def _ended_by_abort(self, rank: int, news: Call, teller: int) -> bool:
+        process, other = self.attempt.ranks[teller], self.attempt.ranks.get(rank)
+        latest, since = self._latest[teller]
+        aborted = process.exit_code == -signal.SIGABRT and process.last_time - since < AT_ONCE_S
+        if news.backend or not (aborted and latest is news and process.steps + 1 == news.step):
+            return False
+        return not news.is_transfer and other is not None and other.ended
 
     def _implied(self, rank: int, position: Position, news: Call, teller: int) -> Call | None:
         """A rank that passed a position without a word repeated an earlier pair of calls."""
@@ -150,9 +162,9 @@ class CollectiveMismatch(Detector):
             news.backend is None  # NCCL checks nothing; its abort is a timeout
             and process.exit_code == -signal.SIGABRT
             and process.steps + 1 == news.step
-            and self._announced[teller, position.channel][-1] is news
         )
         passed = self._issued.get((rank, position.channel), 0) >= position.seq
+        aborted = aborted or self._ended_by_abort(rank, news, teller)
         if not (passed or aborted) or not all(call.conflicts_with(news) for call in known):
             return None
         call = replace(known[-1], step=news.step, seq=news.seq)
@@ -160,6 +172,20 @@ class CollectiveMismatch(Detector):
             return call
         same_op = all(other.op == call.op for other in known)
         return Call(f"another {call.op if same_op else 'call'}", news.step, news.group, news.seq)
+
+
+def _telling(calls: dict[int, Call], call: Call) -> list[int]:
+    """The ranks to hold a call against. One speaks for all, unless each has parts of its own."""
+    return list(islice(calls, 1 if call.sends is None else MAX_LISTED))
+
+
+def _misfits(calls: dict[int, Call]) -> list[tuple[int, int]]:
+    """Each sender and receiver that disagree on the size of the part between them."""
+    parted = [rank for rank, call in sorted(calls.items()) if call.sends is not None]
+    if len(parted) > MAX_LISTED or len({calls[rank].op for rank in parted}) > 1:
+        return []
+    pairs = permutations(parted, 2)
+    return [(a, b) for a, b in pairs if len(set(calls[a].passes_to(calls[b]))) > 1]
 
 
 def _order(found: tuple[Position, dict[int, Call]]) -> tuple[object, ...]:
@@ -177,20 +203,33 @@ def _order(found: tuple[Position, dict[int, Call]]) -> tuple[object, ...]:
 
 
 def _finding(position: Position, calls: dict[int, Call]) -> Finding:
-    sides = wording.grouped((rank, call.signature) for rank, call in calls.items())
+    sides = wording.grouped((rank, _side(call)) for rank, call in calls.items())
     told = wording.grouped((rank, call.what) for rank, call in calls.items())
     first = calls[min(calls)]
     step = min(call.step or 0 for call in calls.values())
     clauses = [f"{phrases.ranks(ranks)} issued {what}" for what, ranks in told.items()]
     noun = "message" if first.is_transfer else "collective"
     among = "between" if first.is_transfer else "of"
+    summary = phrases.sentence(clauses[0])
+    summary += f", where {phrases.listed(clauses[1:], 2)}." if clauses[1:] else "."
+    advice, ranks = _advice(first, list(sides)), wording.odd_ones(sides.values())
+    is_uneven = any(call.is_uneven for call in calls.values())
+    if (is_uneven or len(sides) == 1) and (misfits := _misfits(calls)):
+        sender, receiver = misfits[0]
+        sent, expected = calls[sender].passes_to(calls[receiver])
+        summary += (
+            f" Rank {sender} sends {sent} values to rank {receiver}, which expects {expected}."
+        )
+        advice = "Exchange the sizes first, and size each rank's output by what the others send."
+        involved = Counter(rank for pair in misfits for rank in pair)
+        ranks = sorted(rank for rank, n in involved.items() if n == max(involved.values()))
     return Finding(
         Kind.COLLECTIVE_MISMATCH,
         Severity.ERROR,
-        summary=f"{phrases.sentence(clauses[0])}, where {phrases.listed(clauses[1:], 2)}.",
-        advice=_advice(first, list(sides)),
+        summary=summary,
+        advice=advice,
         step=step,
-        ranks=tuple(wording.odd_ones(sides.values())),
+        ranks=tuple(ranks),
         evidence={
             "group": list(position.members),
             "seq": position.seq,
@@ -202,11 +241,20 @@ def _finding(position: Position, calls: dict[int, Call]) -> Finding:
     )
 
 
+def _side(call: Call) -> tuple[object, ...]:
+    """Equal on the ranks that agree."""
+    op, size, dtype, options = call.signature
+    if isinstance(call.sends, int) and isinstance(call.receives, int):
+        size, dtype = (call.sends, call.receives), call.dtype
+    return op, size, dtype, options
+
+
 def _advice(call: Call, signatures: list[tuple[object, ...]]) -> str:
     ops, sizes, dtypes, _ = map(set, zip(*signatures, strict=True))
-    if len(ops) > 1 and not call.is_transfer:
+    is_vague = any(str(op).startswith("another ") for op in ops)
+    if len({str(op).removeprefix("another ") for op in ops}) > 1 and not call.is_transfer:
         return SAME_ORDER
-    if len(sizes) == len(dtypes) == 1:
+    if len(sizes) == len(dtypes) == 1 and not is_vague:
         return "Give every rank the same reduction and the same source or destination rank."
     if call.is_transfer:
         return "Give the receiver a buffer of the sender's shape and dtype; send the shape first."

@@ -50,7 +50,7 @@ def divergence(standing: Standing, waiting: list[Standing], step: int | None) ->
     """What sent a rank down another path than those that wait for it."""
     if standing.overflowed(step) and not all(other.overflowed(step) for other in waiting):
         return Reason(
-            f"overflowed at step {step} and skipped it",
+            f"overflowed at step {phrases.step(step or 0)} and skipped it",
             "All-reduce the overflow flag over every rank before deciding to skip anything.",
         )
     if error := standing.stall.get("handling"):
@@ -61,7 +61,8 @@ def divergence(standing: Standing, waiting: list[Standing], step: int | None) ->
         )
     done = standing.stall.get("exhausted") and standing.is_held
     if done and not all(other.stall.get("exhausted") for other in waiting):
-        return Reason(f"ran out of batches after step {standing.step - 1}", _SAME_BATCHES)
+        last = phrases.step(standing.step - 1)
+        return Reason(f"ran out of batches after step {last}", _SAME_BATCHES)
     return None
 
 
@@ -78,8 +79,8 @@ def whereabouts(standing: Standing | None, now: float) -> Reason:
     if standing is None:
         return _NEVER_JOINED
     if standing.process.ended:
-        steps = phrases.count(standing.process.steps, "step")
-        clause = f"{wording.ending(standing.process.exit_code)} after {steps}"
+        process = standing.process
+        clause = f"{wording.ending(process.exit_code)} {wording.after(process.steps)}"
         if standing.process.exit_code == 0:
             return Reason(clause, f"Let no rank leave before the others. {_SAME_BATCHES}")
         return Reason(clause, "Have the launcher end the job when a rank fails.")
@@ -91,7 +92,7 @@ def whereabouts(standing: Standing | None, now: float) -> Reason:
     if standing.gpu_is_behind and not standing.is_moving:
         work = _GPU_WORK.get(standing.stall["gpu"], "its work")
         return Reason(
-            f"has a GPU that has not finished {work} in step {standing.step}",
+            f"has a GPU that has not finished {work} in step {phrases.step(standing.step)}",
             "A kernel does not end, or the GPU has failed. Look for Xid errors in `dmesg` on its "
             "host. With CUDA_LAUNCH_BLOCKING=1, the rank's stack shows the kernel's own line.",
         )

@@ -30,6 +30,12 @@ def odd_ones(groups: Iterable[Collection[int]]) -> list[int]:
     return sorted({rank for group in ordered for rank in group})
 
 
+def after(steps: int) -> str:
+    if steps < 2:
+        return "after its first step" if steps else "before its first step"
+    return f"after {phrases.step(steps)} steps"
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

@@ -102,6 +102,101 @@ def test_a_call_on_one_rank_that_meets_the_all_reduce_of_ddp_is_named(record, tm
     assert "Rank 0 issued all_reduce" in mismatch.summary
 
 
+@pytest.mark.parametrize(
+    ("call", "told"),
+    [
+        (
+            "dist.all_to_all_single(torch.ones(n, 8), torch.ones(n, 8))",
+            "where rank 1 issued all_to_all of float32 [12, 8]",
+        ),
+        (
+            "dist.all_to_all_single(torch.ones(10 + rank * 6), torch.ones(n + 5),"
+            " [5 + rank * 3] * 2, [5 + n - 8, 8])",
+            "Rank 1 sends 9 values to rank 0, which expects 5.",
+        ),
+        (
+            "dist.gather(torch.ones(n), None if rank else [torch.ones(n), torch.ones(n)])",
+            "gather (root 0) of float32 [12]",
+        ),
+        (
+            "dist.scatter(torch.ones(n), [torch.ones(n)] * 2 if rank else None, src=1)",
+            "scatter (root 1) of float32 [12]",
+        ),
+        (
+            "dist.reduce_scatter(torch.ones(n), [torch.ones(n), torch.ones(n)])",
+            "reduce_scatter of float32 [12]",
+        ),
+        (
+            "differentiable.all_to_all_single(torch.ones(n, 8), torch.ones(n, 8))",
+            "all_to_all of float32 [12, 8]",
+        ),
+    ],
+    ids=["even", "split", "gather", "scatter", "reduce_scatter", "differentiable"],
+)
+def test_an_abort_over_sizes_is_a_mismatch_and_has_no_step_in_a_job_that_takes_none(
+    record, tmp_path, call, told
+):
+    path = tmp_path / "evaluate.py"
+    path.write_text(
+        f"""
+import resource, torch, torch.distributed as dist, torch.distributed.nn.functional as differentiable
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+for batch in range(1, 7):
+    n = 12 if (batch, rank) == (4, 1) else 8
+    {call}
+dist.barrier()
+"""
+    )
+    recorded = record(path, ranks=2, until=never)
+    mismatch, (crash,) = only_mismatch(recorded), of_kind(recorded.assessment, "crash")
+    assert told in mismatch.summary and "evaluate.py:8" in mismatch.summary
+    assert (mismatch.step, crash.step, crash.caused_by) == (None, None, mismatch.id)
+
+
+def test_an_abort_that_is_not_seen_to_be_a_mismatch_has_the_line_of_the_others(record, tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import os, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for step in range(1, 7):
+            if (rank, step) == (1, 6):
+                os.abort()
+            dist.all_reduce(torch.ones(4))
+            train(model)
+        """,
+    )
+    run = record(path, ranks=2, until=never).assessment
+    (crash,) = of_kind(run, "crash")
+    assert (crash.ranks, crash.step, of_kind(run, "collective_mismatch")) == ((1,), 6, [])
+    assert f"Rank 0 lost the connection at {site(path, 'all_reduce')}." in crash.evidence["details"]
+
+
+def test_parts_that_change_at_every_call_are_quiet_and_hide_no_later_mismatch(record, tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import random
+        random.seed(0)
+        for call in range(520):
+            most = 3 if call < 60 else 30  # at first, a rank often repeats its own parts
+            counts = [[random.randrange(most) for _ in range(size)] for _ in range(size)]
+            sends, receives = counts[rank], [row[rank] for row in counts]
+            tensors = torch.ones(sum(receives)), torch.ones(sum(sends))
+            dist.all_to_all_single(*tensors, receives, sends)
+        dist.all_to_all_single(torch.ones(6), torch.ones(6), *[[2, 2, 2]] * 2 * (rank > 0))
+        for step in range(1, 7):
+            odd = (rank, step) == (2, 5)
+            dist.all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)
+            train(model)
+        """,
+    )
+    mismatch = only_mismatch(record(path, ranks=3))
+    assert (mismatch.step, mismatch.ranks) == (5, (2,))
+
+
 def test_calls_that_rightly_differ_between_ranks_and_steps_are_quiet(record, tmp_path):
     path = script(
         tmp_path,
