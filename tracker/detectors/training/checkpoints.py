@@ -25,7 +25,12 @@ def entries(event: Event, parameters: Sequence[Parameter]) -> Iterator[Entry]:
         for name in (parameter.name, *parameter.aliases):
             named.setdefault((name, parameter.shape, parameter.dtype), []).append(position)
     for place, (key, shape, dtype, digest) in enumerate(event.get("tensors", ())):
-        parts = [part for part in key.split(".") if part not in _WRAPPERS]
-        endings = ((".".join(parts[start:]), tuple(shape), dtype) for start in range(len(parts)))
-        if positions := next(filter(None, map(named.get, endings)), None):
+        keys = ((name, tuple(shape), dtype) for name in endings(key))
+        if positions := next(filter(None, map(named.get, keys)), None):
             yield Entry(place, int(digest, 16), positions)
+
+
+def endings(key: str) -> Iterator[str]:
+    """The names that a key may stand for, the longest first."""
+    parts = [part for part in key.split(".") if part not in _WRAPPERS]
+    return (".".join(parts[start:]) for start in range(len(parts)))

@@ -1,4 +1,4 @@
-"""Data-parallel ranks must train on different batches."""
+"""Data-parallel ranks must train on different batches, or on samples of their own from one."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -13,14 +13,48 @@ from tracker.logs.reader import Event
 from tracker.runners.probe.marks import REAL
 
 DIFFERENT_BATCHES = 3  # in a row; a benchmark gives every rank one fixed batch
+# Where only the losses can tell dropout from samples of each rank's own:
+TELLING_STEPS, MAX_TELLING_STEPS = 8, 32
+NOISE = 0.25  # the squared difference between ranks, as a share of that between batches
 
 
 @dataclass
 class _Streak:
+    """Steps in a row at which some ranks were given the same batch."""
+
     first: int
     batches: set[Hashable] = field(default_factory=set)
     ranks: set[int] = field(default_factory=set)
     has_loader: bool = False
+    steps: int = 0
+    same: int = 0  # steps at which they are seen to have done the same with it
+    own: int = 0  # and not to have
+    last_loss: float | None = None
+    # Sums of squared differences of the loss.
+    between_ranks: float = 0.0
+    between_steps: float = 0.0
+
+    def add(self, a: Event, b: Event) -> None:
+        """The steps of two such ranks."""
+        self.steps += 1
+        # Equal losses alone may begin a streak, and do not prove one.
+        if batch := a.get("inputs") or a.get("batch") or a.get("own_gradient"):
+            self.batches.add(batch)
+        self.has_loader |= "batch" in a
+        same = _is_same_work(a, b)
+        self.same, self.own = self.same + (same is True), self.own + (same is False)
+        ours, theirs = a.get("loss"), b.get("loss")
+        if isinstance(ours, float) and isinstance(theirs, float):
+            if self.last_loss is not None:
+                self.between_ranks += (ours - theirs) * (ours - theirs)
+                self.between_steps += (ours - self.last_loss) * (ours - self.last_loss)
+            self.last_loss = ours
+
+    def repeats_work(self, fewest_steps: int) -> bool:
+        if len(self.batches) < DIFFERENT_BATCHES or self.own:
+            return False
+        is_noise = 0 < self.between_ranks < NOISE * self.between_steps
+        return self.same >= DIFFERENT_BATCHES or (is_noise and self.steps >= fewest_steps)
 
 
 class DuplicateData(TopologyDetector):
@@ -28,13 +62,11 @@ class DuplicateData(TopologyDetector):
         super().__init__(attempt, topology)
         self._streak: _Streak | None = None
         self._peers: tuple[object, list[tuple[int, ...]]] = (None, [])
-
-    @property
-    def _is_found(self) -> bool:
-        return self._streak is not None and len(self._streak.batches) >= DIFFERENT_BATCHES
+        self._is_found = False
+        self._is_meant = False  # as where ranks sample their own completions of shared prompts
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._is_found or len(step.ranks) < 2:
+        if self._is_found or self._is_meant or len(step.ranks) < 2:
             return
         signs = {r: sign for r, own in step.ranks.items() if (sign := _sign(own.event)) is not None}
         alike: dict[Hashable, list[int]] = {}
@@ -48,12 +80,11 @@ class DuplicateData(TopologyDetector):
             self._streak = None if signs else self._streak
             return
         streak = self._streak = self._streak or _Streak(step.number)
-        first = step.ranks[next(iter(alike.values()))[0]].event
-        # Equal losses alone may begin a streak, and do not prove one.
-        if batch := first.get("inputs") or first.get("batch") or first.get("own_gradient"):
-            streak.batches.add(batch)
+        streak.add(*(step.ranks[rank].event for rank in next(iter(alike.values()))[:2]))
         streak.ranks.update(rank for ranks in alike.values() for rank in ranks)
-        streak.has_loader |= "batch" in first
+        self._is_found = streak.repeats_work(TELLING_STEPS)
+        if not self._is_found and len(streak.batches) >= DIFFERENT_BATCHES:
+            self._is_meant = bool(streak.own) or streak.steps >= MAX_TELLING_STEPS
 
     def _data_peers(self) -> list[tuple[int, ...]]:
         topology = self.topology
@@ -63,13 +94,15 @@ class DuplicateData(TopologyDetector):
         return self._peers[1]
 
     def findings(self, now: float) -> Iterator[Finding]:
-        if (streak := self._streak) is None or not self._is_found:
+        if (streak := self._streak) is None or self._is_meant:
+            return
+        if not (self._is_found or (self.attempt.over and streak.repeats_work(TELLING_STEPS // 2))):
             return
         yield Finding(
             kind=Kind.DUPLICATE_DATA,
             severity=Severity.WARNING,
             summary=f"Data-parallel {phrases.ranks(streak.ranks)} have trained on the same batches "
-            f"since step {streak.first}, so they repeat each other's work.",
+            f"since step {phrases.step(streak.first)}, so they repeat each other's work.",
             advice="Give the DataLoader a DistributedSampler, or split its stream by rank."
             if streak.has_loader
             else "Slice each batch by rank, or seed its sampling with the data-parallel rank.",
@@ -79,8 +112,21 @@ class DuplicateData(TopologyDetector):
         )
 
 
+def _is_same_work(a: Event, b: Event) -> bool | None:
+    """Of two ranks that had the same batch. None where their steps do not show it."""
+    gradients = a.get("own_gradient", 0), b.get("own_gradient", 0)
+    has_gradients = min(gradients) >= REAL
+    if has_gradients and gradients[0] == gradients[1]:
+        return True
+    if "labels" in a and "labels" in b:
+        return bool(a["labels"] == b["labels"])
+    if isinstance(a.get("loss"), float) and a["loss"] and a["loss"] == b.get("loss"):
+        return None if has_gradients else True  # a loss may be gathered over the ranks
+    return None
+
+
 def _sign(event: Event) -> Hashable:
-    """A value that two ranks share only if they trained on the same data; None if there is none."""
+    """A value that two ranks share only if they were given the same data; None if there is none."""
     inputs, batch, loss = event.get("inputs"), event.get("batch"), event.get("loss")
     if inputs and batch:
         return inputs, batch

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracker import phrases
 from tracker.detectors.silence import is_silenced
@@ -12,13 +13,20 @@ from tracker.detectors.state import AlignedStep, Attempt
 from tracker.detectors.topology.history import NEVER
 from tracker.detectors.topology.inference import Topology, TopologyDetector
 from tracker.detectors.topology.slots import carried
+from tracker.detectors.training import naming
 from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Parameter, Step
+from tracker.logs.records import Parameter, Step, Table
 from tracker.runners.probe.marks import REAL
 
 UNHELD_STEPS = 3
 HELD_STEPS = 10  # an update can be too small to show for a while, as in a warm-up
 PATIENCE_STEPS = 100  # for an optimizer's first step, or a learning rate above zero
+
+HOLDS_FROZEN = "All that the optimizer holds, {held}, has requires_grad=False."
+UNFREEZE = (
+    "Set requires_grad=True on what the optimizer is meant to train, after any line that freezes "
+    "the model."
+)
 
 # By reason: its severity, what is wrong, and the advice.
 _REASONS = {
@@ -26,6 +34,12 @@ _REASONS = {
         Severity.ERROR,
         "The optimizer holds other tensors in their place.",
         "Make the optimizer after the model has been moved, copied and given its last layers.",
+    ),
+    "holds_frozen": (Severity.ERROR, f"{HOLDS_FROZEN} So nothing is trained.", UNFREEZE),
+    "holds_unused": (
+        Severity.ERROR,
+        "The optimizer holds only {held}, which no gradient reaches. So nothing is trained.",
+        "Give the optimizer the parameters that the loss depends on.",
     ),
     "unheld": (
         Severity.WARNING,
@@ -46,8 +60,8 @@ _REASONS = {
     "lost": (
         Severity.WARNING,
         "Their optimizer steps, and its updates are lost.",
-        "Keep the weights in float32 where updates are below their dtype's rounding, and look for "
-        "code that writes old values back.",
+        "Look for code that writes old values back, and at whether the learning rate is so small "
+        "that updates are below the weights' rounding.",
     ),
     "bystander": (
         Severity.INFO,
@@ -67,6 +81,9 @@ class FrozenParameters(TopologyDetector):
         self._moved = np.zeros(0, bool)
         self._marks = np.zeros(0, np.uint16)
         self._rates: dict[int, dict[int, dict[int, int]]] = defaultdict(dict)
+        self._stepped: dict[int, set[int]] = defaultdict(set)  # by rank, the optimizers that have
+        self._tables: dict[int, Table] = {}
+        self._optimizers = np.zeros(0, np.int64)  # by slot; -1 for none
         self._holders: list[int | None] = []
         self._last = 0
         self._judged: tuple[object, dict[str, Finding]] = (None, {})
@@ -76,12 +93,18 @@ class FrozenParameters(TopologyDetector):
         self._last, frame = step.number, self.topology.frame
         if self.topology.origins is not None:
             self._renumber()
+        for rank, own in step.ranks.items() if step.number else ():
+            self._tables[rank] = own.table
+            for optimizer in own.optimizers:
+                if optimizer not in self._stepped[rank]:
+                    self._begin(rank, optimizer)
         if frame is None:
             return
         # Until its first gradient, a parameter may be loaded or edited and still be frozen later.
         waiting = frame.present & (self._since == NEVER)
         # A model that has been put aside keeps its last gradients, which are no new ones.
         learning = (frame.marks >= REAL) & (frame.marks != self._marks) & ~self._moved
+        learning &= ~self._resting(step)
         self._marks = frame.marks
         self._moved |= frame.present & (frame.digests != self._before) & (learning | ~waiting)
         self._before[waiting & ~learning] = frame.digests[waiting & ~learning]
@@ -93,6 +116,28 @@ class FrozenParameters(TopologyDetector):
         if stuck.any():
             for own in step.ranks.values():
                 self._count_rates(own)
+
+    def _span(self, rank: int) -> slice:
+        slots = self.topology.slots
+        if rank not in slots.tables:
+            return slice(0)
+        return slice(slots.starts[rank], slots.starts[rank] + len(slots.tables[rank].parameters))
+
+    def _begin(self, rank: int, optimizer: int) -> None:
+        """What gradients its parameters had before its first step were not for it to apply."""
+        self._stepped[rank].add(optimizer)
+        span = self._span(rank)
+        own = self._optimizers[span] == optimizer
+        self._steps[span][own], self._since[span][own] = 0, NEVER
+
+    def _resting(self, step: AlignedStep) -> NDArray[np.bool_]:
+        """Those whose optimizer steps at other times. A GAN's critic gets the generator's pass."""
+        resting = np.zeros(len(self._steps), bool)
+        for rank, own in step.ranks.items():
+            if others := self._stepped[rank].difference(own.optimizers):
+                span = self._span(rank)
+                resting[span] = np.isin(self._optimizers[span], list(others))
+        return resting
 
     def _renumber(self) -> None:
         origins, history = self.topology.origins, self.topology.history
@@ -106,6 +151,7 @@ class FrozenParameters(TopologyDetector):
         ]
         origins, self._holders = origins.copy(), holders
         origins[dropped] = -1
+        self._optimizers = np.array([-1 if one is None else one for one in holders], np.int64)
         self._steps, self._since = (
             carried(self._steps, origins, 0),
             carried(self._since, origins, NEVER),
@@ -139,38 +185,56 @@ class FrozenParameters(TopologyDetector):
             reason = standing[slots.ranks[slot]].reason(parameter, late)
             if reason and not is_silenced(self.attempt.run, Kind.FROZEN_PARAMETERS, parameter.name):
                 stuck[reason].append(slot)
+        if "orphans" in stuck:  # what took the place of one layer may be several
+            stuck["orphans"] += stuck.pop("holds_unused", []) + stuck.pop("unheld", [])
+            stuck["orphans"].sort()
         # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
         lost = stuck.get("lost", ())
-        findings = {reason: self._finding(reason, members) for reason, members in stuck.items()}
+        findings = {
+            reason: self._finding(reason, members, standing[slots.ranks[members[0]]])
+            for reason, members in stuck.items()
+        }
         if lost and all(len(slots[slot].shape) < 2 for slot in lost) and self._moved.any():
             findings["lost"] = replace(findings["lost"], severity=Severity.INFO)
         return findings
 
     def _standing(self, rank: int) -> "_Standing":
         own = list(self.topology.slots.of_rank(rank))
-        held = [(slot, p) for slot, p in own if p.optimizer is not None and p.trainable]
+        held = [(slot, p) for slot, p in own if p.optimizer is not None]
         idle = [p for slot, p in held if not self._moved[slot] and not self._steps[slot]]
+        latest = self._tables[rank].parameters
         return _Standing(
             rates=self._rates[rank],
-            trained_models={parameter.model for _, parameter in held},
-            has_orphans=len(idle) == len(held) or any(not p.module for p in idle),
+            # An optimizer's first step may be missing from the steps, but not from the settings.
+            stepped=self._stepped[rank] | self.attempt.ranks[rank].settings.keys(),
+            trained_models={parameter.model for _, parameter in held if parameter.trainable},
+            idle=idle,
+            all_idle=bool(idle) and len(idle) == len(held),
+            all_frozen=not any(p.trainable for p in latest if p.optimizer is not None),
             none_moves=not any(self._moved[slot] for slot, _ in own),
         )
 
-    def _finding(self, reason: str, members: list[int]) -> Finding:
+    def _finding(self, reason: str, members: list[int], standing: "_Standing") -> Finding:
         slots, (severity, why, advice) = self.topology.slots, _REASONS[reason]
-        names = tuple(dict.fromkeys(slots[slot].name for slot in members))
+        stuck, tables = [slots[slot] for slot in members], slots.tables.values()
+        held = standing.idle if reason.startswith("holds") else []
         step = int(self._since[members].min())
-        verb = "has" if len(names) == 1 else "have"
+        verb = "has" if len(naming.names(stuck)) == 1 else "have"
+        if reason == "lost" and (coarse := {p.dtype for p in stuck} & {"bfloat16", "float16"}):
+            advice = (
+                f"Updates below the rounding of {min(coarse)} are lost: keep the weights in "
+                "float32. If they are larger, look for code that writes old values back."
+            )
         return Finding(
             kind=Kind.FROZEN_PARAMETERS,
             severity=severity,
-            summary=f"{phrases.listed(names)} {verb} had gradients since step {step}, and {verb} "
-            f"never changed. {why}",
+            summary=f"{naming.listed(stuck, tables)} {verb} had gradients since step "
+            f"{phrases.step(step)}, and {verb} never changed. "
+            + why.format(held=naming.listed(held, tables)),
             advice=advice,
             step=step,
             ranks=tuple(sorted({slots.ranks[slot] for slot in members})),
-            parameters=names,
+            parameters=naming.names([*held, *stuck]),
             evidence={"reason": reason},
             key=reason,
         )
@@ -181,19 +245,37 @@ class _Standing:
     """How one rank's parameters and optimizers stand to each other."""
 
     rates: dict[int, dict[int, int]]
+    stepped: set[int]
     trained_models: set[str]
-    has_orphans: bool  # its optimizer holds tensors that no model uses
+    idle: list[Parameter]  # held by an optimizer, with no gradient and no change
+    all_idle: bool
+    all_frozen: bool
     none_moves: bool
 
     def reason(self, parameter: Parameter, late: bool) -> str | None:
         if parameter.optimizer is None:
-            if self.has_orphans:
-                return "orphans"
-            in_training = parameter.model in self.trained_models or parameter.ddp
-            return "unheld" if in_training else "bystander"
-        if parameter.optimizer not in self.rates:
+            return self._why_unheld(parameter)
+        if parameter.optimizer not in self.stepped:
             return "unstepped" if late else None
-        updates = self.rates[parameter.optimizer].get(parameter.group or 0, 0)
+        updates = self.rates.get(parameter.optimizer, {}).get(parameter.group or 0, 0)
         if updates == 0:  # a rate of zero is also a way to freeze some layers
             return "no_rate" if late and self.none_moves else None
         return "lost" if updates >= HELD_STEPS else None
+
+    def _why_unheld(self, parameter: Parameter) -> str:
+        if self.all_idle and self.all_frozen:
+            return "holds_frozen"
+        if any(self._stands_in(other, parameter) for other in self.idle if other.trainable):
+            return "orphans"
+        if self.all_idle:
+            return "holds_unused"
+        in_training = parameter.model in self.trained_models or parameter.ddp
+        return "unheld" if in_training else "bystander"
+
+    def _stands_in(self, idle: Parameter, parameter: Parameter) -> bool:
+        """As the same layer of a copy does, or what is left of a layer that was replaced."""
+        if idle.module and idle.model != parameter.model and self.all_idle:
+            return parameter.name.endswith(idle.name)
+        is_loose = not idle.module or (idle.model != parameter.model and "." not in idle.name)
+        is_alike = len(idle.shape) > 1 and idle.shape[1:] == parameter.shape[1:]
+        return is_loose and (is_alike or idle.shape == parameter.shape)

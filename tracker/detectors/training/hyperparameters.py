@@ -94,7 +94,7 @@ def _finding(step: int, key: str, values: dict[int, Hashable], names: list[str])
     return Finding(
         kind=Kind.HYPERPARAMETER_DESYNC,
         severity=Severity.ERROR,
-        summary=f"The {setting} differs from step {step} on: {phrases.listed(told)}.",
+        summary=f"The {setting} differs from step {phrases.step(step)} on: {phrases.listed(told)}.",
         advice="Step the scheduler on every rank, and give it only values that are reduced over "
         "the ranks."
         if key == "lr" and step > 1

@@ -54,11 +54,11 @@ class OverflowDisagreement(TopologyDetector):
         if len(set(verdicts.values())) < 2 or not self.topology.traffic.connected:
             return None
         overflowed, clean = (sorted(r for r in verdicts if verdicts[r] == v) for v in (True, False))
-        summary = f"{phrases.ranks(overflowed)} overflowed at step {step}; {phrases.ranks(clean)}"
+        summary = f"{phrases.ranks(overflowed)} overflowed at step {phrases.step(step)}"
         return Finding(
             kind=Kind.OVERFLOW_DISAGREEMENT,
             severity=Severity.ERROR,
-            summary=f"{phrases.sentence(summary)} did not.",
+            summary=f"{phrases.sentence(summary)}; {phrases.ranks(clean)} did not.",
             advice="All-reduce the overflow flag over every rank before deciding to skip.",
             step=step,
             ranks=tuple(overflowed),
@@ -74,8 +74,9 @@ class OverflowDisagreement(TopologyDetector):
         return Finding(
             kind=Kind.OVERFLOW_DISAGREEMENT,
             severity=Severity.ERROR,
-            summary=f"The loss scale differs at step {step.number}: {phrases.listed(told)}. "
-            "Gradients that pass between these ranks are unscaled by the wrong factor.",
+            summary=f"The loss scale differs at step {phrases.step(step.number)}: "
+            f"{phrases.listed(told)}. Gradients that pass between these ranks are unscaled by the "
+            "wrong factor.",
             advice="Make, restore and update the scaler alike on every rank, and share the "
             "overflow flag before its update.",
             step=step.number,

@@ -46,7 +46,10 @@ class Precursors:
 
 
 def told(deeds: dict[tuple[int, str], list[int]]) -> list[str]:
-    return [f"{phrases.ranks(who)} {deed} (step {step})" for (step, deed), who in deeds.items()]
+    return [
+        f"{phrases.ranks(who)} {deed} (step {phrases.step(step)})"
+        for (step, deed), who in deeds.items()
+    ]
 
 
 def _deeds(before: Step, step: Step) -> Iterator[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tracker import phrases
 from tracker.detectors.base import Detector
 from tracker.detectors.state import Attempt, Process
+from tracker.detectors.training import naming
 from tracker.detectors.training.checkpoints import entries
 from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
@@ -19,9 +20,11 @@ _ADVICE = {
     "weights": "Load the state dict into the model that is trained, with strict=True, and mind a "
     "`module.` in front of its keys.",
     "optimizer": "Pass the saved state to optimizer.load_state_dict.",
-    "schedule": "Save the scheduler's state dict, and load it after the scheduler has been made.",
+    "schedule": "Load the scheduler's state dict after the scheduler has been made.",
     "scale": "Pass the saved state to scaler.load_state_dict.",
 }
+_IF_MEANT = "If a new stage of training is meant, save the weights alone for it."
+_NEW_STAGE = "Nothing is wrong if this is a new stage of training, as its other settings suggest."
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class _Lapse:
 
 
 class Resumes(Detector):
-    EVENTS = ("saved", "loaded", "resumed", "step")
+    EVENTS = ("saved", "loaded", "renamed", "resumed", "step")
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -43,6 +46,9 @@ class Resumes(Detector):
         self._scales: dict[int, Event] = {}  # by rank, the load whose scale its next step must have
         self._first_rates: dict[int | None, float | None] = {}
         self._lapses: dict[int, dict[int, list[_Lapse]]] = defaultdict(dict)  # by step and rank
+        self._new_stages: set[tuple[int, int]] = set()  # steps and ranks
+        self._whole: set[int] = set()  # steps before which some rank restored everything
+        self._savers: dict[int | None, Table] = {}  # by rank, its table at its last save
 
     def see_event(self, process: Process, event: Event) -> None:
         rank, kind = process.rank, event["type"]
@@ -50,7 +56,11 @@ class Resumes(Detector):
             self._first_rates.setdefault(rank, event.get("lr"))
             if rank in self._scales and rank is not None:
                 self._note(event["step"], rank, list(_lost_scale(self._scales.pop(rank), event)))
+        elif kind == "renamed":
+            if event["path"] in self.attempt.run.saved:
+                self.attempt.run.saved.add(event["to"])
         elif kind == "saved":
+            self._savers[rank] = process.table
             # A framework saves the optimizer unasked, so taking the weights alone is no lapse.
             if not event.get("automatic"):
                 self.attempt.run.saved.add(event["path"])
@@ -81,7 +91,14 @@ class Resumes(Detector):
         if source is not None:
             if source.get("scales"):
                 self._scales[rank] = source
-            lapses = [*_lost_state(source, now, self._first_rates.get(rank))]
+            first_rate = self._first_rates.get(rank)
+            lapses = [*_lost_state(source, now, first_rate)]
+            if _starts_afresh(now) and (
+                _has_other_rate(source, now, first_rate) or self._trains_others(rank, table, now)
+            ):
+                self._new_stages.add((now["step"], rank))
+            if not lapses and source.get("optimizers"):
+                self._whole.add(now["step"])
             # A new head on pretrained weights is no resume.
             missed = {
                 p: load for p, load in missed.items() if load is source and "optimizers" in load
@@ -89,13 +106,21 @@ class Resumes(Detector):
         else:
             lapses = []
             missed = {} if now.get("elsewhere") else missed
-        if names := tuple(table.parameters[p].name for p in missed if p not in restored):
+        if lost := [table.parameters[p] for p in missed if p not in restored]:
             load = next(iter(missed.values()))
-            told = f"{phrases.listed(names)} did not get the saved values"
+            told = f"{naming.listed(lost, [table])} did not get the saved values"
             certain = source is None and (load["step"] == 0 or now.get("filled", False))
             if certain or source is not None:
-                lapses.insert(0, _Lapse("weights", told, load["path"], certain, names))
+                lapses.insert(0, _Lapse("weights", told, load["path"], certain, naming.names(lost)))
         return lapses
+
+    def _trains_others(self, rank: int, table: Table, now: Event) -> bool:
+        """Whether it trains other parameters than any optimizer did before, as after unfreezing."""
+        attempts = self.attempt.run.attempts.values()
+        earlier = [one.ranks.get(rank) for one in attempts if one.number < self.attempt.number]
+        tables = [self._savers.get(rank), *(process.table for process in earlier if process)]
+        before = [names for one in tables if one for names in _trained(one).values()]
+        return bool(before) and _trained(table).get(now["optimizer"]) not in before
 
     def findings(self, now: float) -> Iterator[Finding]:
         """The first step's lapses, and the first that are alarms if those are not."""
@@ -110,15 +135,22 @@ class Resumes(Detector):
         found = (lapse for _, own in sorted(ranks.items(), reverse=True) for lapse in own)
         lapses = list({lapse.what: lapse for lapse in found}.values())
         path = lapses[0].path
-        is_resume = path in self.attempt.run.saved or any(lapse.certain for lapse in lapses)
+        is_new_stage = all((step, rank) in self._new_stages for rank in ranks)
+        is_certain = any(lapse.certain for lapse in lapses)
         # Ranks that restore different things are at fault wherever the checkpoint came from.
-        is_resume |= len(ranks) < len(self.attempt.ranks) and self.attempt.over
+        is_certain |= len(ranks) < len(self.attempt.ranks) and step in self._whole
+        is_resume = is_certain or (path in self.attempt.run.saved and not is_new_stage)
+        advice = [_ADVICE[lapse.what] for lapse in lapses]
+        if is_new_stage and not is_resume:
+            advice = [_NEW_STAGE, "To resume instead:", *advice]
+        elif not is_certain:
+            advice.append(_IF_MEANT)
         return Finding(
             kind=Kind.STALE_CHECKPOINT,
             severity=Severity.WARNING if is_resume else Severity.INFO,
-            summary=f"{phrases.sentence(phrases.ranks(ranks))} loaded {path} before step {step}, "
-            f"but {phrases.listed([lapse.told for lapse in lapses], 4)}.",
-            advice=" ".join(_ADVICE[lapse.what] for lapse in lapses),
+            summary=f"{phrases.sentence(phrases.ranks(ranks))} loaded {path} before step "
+            f"{phrases.step(step)}, but {phrases.listed([lapse.told for lapse in lapses], 4)}.",
+            advice=" ".join(advice),
             step=step,
             ranks=tuple(sorted(ranks)),
             parameters=tuple(name for lapse in lapses for name in lapse.parameters),
@@ -135,6 +167,30 @@ def _in_training(table: Table, optimizer: int) -> set[int]:
         for position, parameter in enumerate(table.parameters)
         if len(parameter.shape) > 1 and (parameter.model in models or not models)
     }
+
+
+def _trained(table: Table) -> dict[int, set[str]]:
+    """By optimizer."""
+    trained: dict[int, set[str]] = defaultdict(set)
+    for parameter in table.parameters:
+        if parameter.optimizer is not None and parameter.trainable:
+            trained[parameter.optimizer].add(parameter.name)
+    return trained
+
+
+def _starts_afresh(now: Event) -> bool:
+    return not now["states"] and not any(now.get("schedulers", ()))
+
+
+def _has_other_rate(load: Event, now: Event, first_rate: float | None) -> bool:
+    """A script that resumes builds the optimizer that it had. A new stage builds another."""
+    saved, rate = load.get("optimizers", ()), now.get("initial_lr") or now.get("lr")
+    if not saved or not rate or now.get("lr") == first_rate != 0:
+        return False
+    if all("initial_lr" in one for one in saved):
+        return not any(math.isclose(rate, one["initial_lr"]) for one in saved)
+    # A rate that is set by hand may have moved on a little, or begun its decay again.
+    return all(rate <= one.get("lr", 0) / 2 for one in saved)
 
 
 def _lost_state(load: Event, now: Event, first_rate: float | None) -> Iterator[_Lapse]:

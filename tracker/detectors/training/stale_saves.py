@@ -18,7 +18,7 @@ _FROM_WORKERS = (
 
 
 class StaleSaves(TopologyDetector):
-    EVENTS = ("saved", "held")
+    EVENTS = ("saved", "held", "renamed")
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
@@ -30,10 +30,21 @@ class StaleSaves(TopologyDetector):
         self._step = 0
 
     def see_event(self, process: Process, event: Event) -> None:
-        if process.rank is not None:
+        if event["type"] == "renamed":
+            self._rename(process, event)
+        elif process.rank is not None:
             self._waiting[process.rank].append(event)
         elif "untouched" in event:
             self._drivers.append((process, event))
+
+    def _rename(self, process: Process, event: Event) -> None:
+        def renamed(saved: Event) -> Event:
+            return saved | {"path": event["to"]} if saved.get("path") == event["path"] else saved
+
+        if process.rank in self._waiting:
+            self._waiting[process.rank] = deque(map(renamed, self._waiting[process.rank]))
+        for place, (driver, saved) in enumerate(list(self._drivers)):
+            self._drivers[place] = driver, renamed(saved)
 
     def see_step(self, step: AlignedStep) -> None:
         self._step = step.number
@@ -63,7 +74,8 @@ class StaleSaves(TopologyDetector):
                 kind=Kind.STALE_CHECKPOINT,
                 severity=Severity.ERROR,
                 summary=f"{phrases.sentence(phrases.ranks(ranks))} saved {event['path']} after "
-                f"step {step} with the weights of step 0, not the trained ones.",
+                f"step {phrases.step(step)} with the weights of step {phrases.step(0)}, not the "
+                "trained ones.",
                 advice="Save the model that the optimizer trains, not an earlier copy of it or of "
                 "its state dict.",
                 step=step,
@@ -82,6 +94,8 @@ class StaleSaves(TopologyDetector):
         names: dict[str, None] = {}
         for entry in entries(event, slots.tables[rank].parameters):
             own = [start + position for position in entry.positions]
+            # A later model may start from this very save.
+            own = [slot for slot in own if history.first_step[slot] <= step]
             if trained := [slot for slot in own if history.changed_at[slot] <= step]:
                 if entry.place not in untouched and entry.digest not in history.first[own].tolist():
                     return []
@@ -93,7 +107,8 @@ class StaleSaves(TopologyDetector):
             self._judge_ranks(before=float("inf"))
         if self._found is not None:
             yield self._found
-        if self.attempt is self.attempt.run.last_to_train and self._trained_at is not None:
+        is_last = self.attempt.number == self.attempt.run.last_to_train.number
+        if is_last and self._trained_at is not None:
             yield from self._judge_drivers(self._trained_at)
 
     def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:

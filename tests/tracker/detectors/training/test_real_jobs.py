@@ -19,7 +19,8 @@ SHOWN = {  # in that page
     *("replicas.decay_on_one_rank", "replicas.same_loader_other_dropout"),
     *("updates.overflow_after_the_all_reduce", "updates.gradient_not_finite"),
     *("updates.optimizer_of_a_copy", "updates.one_optimizer_not_cleared"),
-    "checkpoints.resume_without_scheduler",
+    *("checkpoints.resume_without_scheduler", "updates.labels_all_masked"),
+    "saves.head_filtered_out",
 }
 
 
@@ -56,6 +57,8 @@ class Fault:
 
 DESYNC, OVERFLOW = "replica_desync", "overflow_disagreement"
 RULE, FROZEN, STALE = "hyperparameter_desync", "frozen_parameters", "stale_checkpoint"
+EMPTY, PARTIAL, TWICE = "empty_loss", "incomplete_checkpoint", "duplicate_data"
+SPLIT = ("up.weight", "up.bias", "down.weight")
 FAULTS = [
     Fault("replicas.rollback_on_rank_zero", 2, DESYNC, 5, (0,), ALL, "outside the optimizer"),
     Fault("replicas.seeded_by_rank", 2, DESYNC, 0, (0, 1), (*STEM, *HEAD), "from the start"),
@@ -91,6 +94,41 @@ FAULTS = [
     Fault("updates.one_optimizer_not_cleared", 2, "stale_gradients", 2, (0, 1), HEAD, "already"),
     Fault("updates.shards_not_cleared", 2, "stale_gradients", 2, (0, 1), ALL, "already"),
     Fault("updates.cleared_before_the_step", 2, FROZEN, 1, (0, 1), ALL, "Nothing is being"),
+    Fault("updates.zeroed_before_the_step", 2, FROZEN, 1, (0, 1), ALL, "and cleared before it"),
+    Fault(
+        "updates.head_frozen_with_the_body",
+        0,
+        FROZEN,
+        1,
+        (0,),
+        (*HEAD, *NORM),
+        "holds, head.weight and head.bias, has requires_grad=False",
+    ),
+    Fault("updates.optimizer_of_an_unused_layer", 0, FROZEN, 1, (0,), None, "holds only act.spare"),
+    Fault("updates.generator_never_steps", 0, FROZEN, 3, (0,), None, "more of Sequential have"),
+    Fault(
+        "updates.layer_never_initialised",
+        0,
+        "non_finite",
+        0,
+        (0,),
+        NORM[1:],
+        "update, norm.bias held",
+    ),
+    Fault("updates.labels_all_masked", 0, EMPTY, 1, (0,), (), "The loss is 0 at every step"),
+    Fault("updates.labels_run_out", 0, EMPTY, 11, (0,), (), "from 11 to 35"),
+    Fault("updates.mean_over_no_labels", 0, f"{EMPTY} non_finite", 1, (0,), (), "loss is NaN"),
+    Fault("updates.rewards_all_equal", 2, EMPTY, 1, (0, 1), (), "are all zero"),
+    Fault("batches.regression_with_dropout", 2, TWICE, 1, (0, 1), (), "same batches"),
+    Fault("batches.same_completions", 2, TWICE, 1, (0, 1), (), "same batches"),
+    Fault("saves.all_layers_in_a_list", 0, PARTIAL, 8, (0,), None, "no tensor, so it lacks all 4"),
+    Fault("saves.some_layers_in_a_list", 0, PARTIAL, 8, (0,), None, "lacks 4 of the 6"),
+    Fault("saves.head_filtered_out", 0, PARTIAL, 4, (0,), HEAD, "partial.pt after step 4"),
+    Fault("saves.frozen_later_and_left_out", 0, PARTIAL, 8, (0,), STEM, "lacks 2 of the 6"),
+    Fault("saves.one_shard_saved", 2, PARTIAL, 8, (0,), SPLIT, "saved the part on rank 1"),
+    Fault("saves.dtensors_saved_by_rank_zero", 2, PARTIAL, 8, (0,), ALL, "only a part of"),
+    Fault("saves.first_stage_saved", 2, PARTIAL, 8, (0,), HEAD, "which are on rank 1"),
+    Fault("checkpoints.resume_of_the_weights_alone", 0, STALE, 5, (0,), (), "started empty"),
     Fault("checkpoints.early_copy_saved", 2, STALE, 8, (0,), ALL, "weights of step 0"),
     Fault("checkpoints.driver_evaluates_its_own", 0, STALE, None, (), ALL, "to evaluate"),
     Fault("checkpoints.resume_without_optimizer", 2, STALE, 5, (0, 1), (), "started empty"),
@@ -142,6 +180,21 @@ HEALTHY = [
     ("updates.cleared_through_data", 2, "dp2"),
     ("checkpoints.initial_and_trained_saved", 2, "dp2"),
     ("checkpoints.driver_loads_the_result", 0, "single"),
+    ("updates.some_batches_without_labels", 0, "single"),
+    ("updates.one_rank_without_labels", 2, "dp2"),
+    ("updates.hinge_is_met", 0, "single"),
+    ("updates.wasserstein_critic", 0, "single"),
+    ("batches.own_completions", 2, "dp2"),
+    ("batches.own_completions_as_labels", 2, "dp2"),
+    ("saves.every_shard_saved", 2, "tp2"),
+    ("saves.dtensors_gathered", 2, "dp2"),
+    ("saves.every_stage_saved", 2, "pp2"),
+    ("saves.exports", 2, "dp2"),
+    ("saves.first_stage_of_training_saved_before", 0, "single"),
+    ("saves.whole_save_follows", 0, "single"),
+    ("saves.one_of_two_models_saved", 0, "single"),
+    ("checkpoints.second_stage_at_a_lower_rate", 0, "single"),
+    ("checkpoints.second_stage_unfreezes", 0, "single"),
     ("checkpoints.resume", 2, "dp2"),
     ("checkpoints.teacher_loaded", 2, "dp2"),
     ("checkpoints.pretrained_with_a_new_head", 2, "dp2"),
@@ -183,6 +236,19 @@ def test_a_second_rank_that_leaves_is_a_second_finding(run):
 def test_a_drift_resolves_once_the_copies_agree_again(run):
     (drift,) = alarms(run("replicas.drift_mended_by_broadcast", 3))
     assert (drift.step, drift.ranks, drift.resolved) == (3, (1,), True)
+
+
+def test_a_loss_that_grew_without_bound_is_not_blamed_on_a_batch(run):
+    (found,) = alarms(run("updates.rate_far_too_high", 0))
+    assert (found.kind, found.advice[:25]) == ("non_finite", "The training has diverged")
+
+
+def test_an_incomplete_save_is_reported_while_the_job_runs(run):
+    def is_reported(assessment):
+        return any(found.kind == PARTIAL for found in assessment.findings)
+
+    (found,) = alarms(run("saves.head_filtered_out_of_a_long_job", 0, until=is_reported))
+    assert found.step == 4
 
 
 def test_a_loss_spike_names_its_rank_and_is_no_alarm(run):

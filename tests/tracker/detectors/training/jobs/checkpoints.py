@@ -113,6 +113,32 @@ def resume_with_other_keys():
     _resume(restore=restore)
 
 
+def _two_stages(first, second, warm_up=False):
+    """Each stage is a learning rate and the layers that it trains."""
+    for stage, (rate, layers) in enumerate((first, second)):
+        model = network(seed=stage)
+        if stage:
+            model.load_state_dict(torch.load("stage.pt")["model"])
+        model.requires_grad_(False)
+        optimizer = torch.optim.Adam(model[layers].requires_grad_().parameters(), lr=rate)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: (n + (not warm_up)) / 4)
+        train(model, optimizer, 4, after=lambda step, schedule=schedule: schedule.step())
+        parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+        torch.save({name: part.state_dict() for name, part in parts.items()}, "stage.pt")
+
+
+def second_stage_at_a_lower_rate():
+    _two_stages((0.01, slice(None)), (0.001, slice(None)), warm_up=True)
+
+
+def second_stage_unfreezes():
+    _two_stages((0.01, slice(3, None)), (0.01, slice(None)))
+
+
+def resume_of_the_weights_alone():
+    _two_stages((0.01, slice(None)), (0.01, slice(None)))
+
+
 def teacher_loaded():
     _save(network(seed=5).state_dict(), "teacher.pt")
     teacher = network().requires_grad_(False)

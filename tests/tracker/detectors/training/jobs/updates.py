@@ -198,6 +198,112 @@ def flat_loss_at_first():
     train(ddp(network()), loss=lambda model, step: loss_of(model, step) * (step > 5))
 
 
+def zeroed_before_the_step():
+    model = ddp(network())
+    train(model, before=lambda step: model.zero_grad(set_to_none=False))
+
+
+def _masked(masked, steps, reduction="sum"):
+    model = network()
+
+    def loss(model, step):
+        inputs, labels = batch(step)
+        labels = torch.full_like(labels, -100) if masked(step) else labels
+        return nn.functional.cross_entropy(model(inputs), labels, reduction=reduction)
+
+    def clip(step):
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    train(model, torch.optim.AdamW(model.parameters()), steps, loss, before=clip)
+
+
+def labels_all_masked():
+    _masked(lambda step: True, 8)
+
+
+def labels_run_out():
+    _masked(lambda step: step > 10, 35)
+
+
+def mean_over_no_labels():
+    _masked(lambda step: True, 8, "mean")
+
+
+def some_batches_without_labels():
+    _masked(lambda step: step % 12 > 2, 45)
+
+
+def rewards_all_equal():
+    def loss(model, step):
+        rewards = torch.ones(8)
+        chosen = model(batch(step)[0]).log_softmax(1)[:, 0]
+        return -((rewards - rewards.mean()) * chosen).mean()
+
+    train(ddp(network()), loss=loss)
+
+
+def one_rank_without_labels():
+    train(ddp(network()), loss=lambda model, step: loss_of(model, step) * rank(), steps=25)
+
+
+def hinge_is_met():
+    def loss(model, step):
+        inputs, labels = batch(1)
+        return nn.functional.multi_margin_loss(model(inputs), labels)
+
+    train(network(), loss=loss, steps=120)
+
+
+def head_frozen_with_the_body():
+    model = network()
+    optimizer = torch.optim.Adam(model.head.parameters())
+    model.requires_grad_(False).norm.requires_grad_(True)
+    train(model, optimizer, after=lambda step: model.zero_grad())
+
+
+def optimizer_of_an_unused_layer():
+    model = network()
+    model.act.spare = nn.Linear(3, 3)
+    train(model, torch.optim.Adam(model.act.parameters()))
+
+
+def _adversaries(steps_generator):
+    torch.manual_seed(0)
+    generator, critic = (nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, n)) for n in (4, 1))
+    forger, judge = (torch.optim.Adam(one.parameters()) for one in (generator, critic))
+    for _ in range(12):
+        for _ in range(2):
+            judge.zero_grad()
+            fake = generator(torch.randn(16, 4)).detach()
+            (critic(fake).mean() - critic(torch.randn(16, 4) + 3).mean()).backward()
+            judge.step()
+        forger.zero_grad()
+        (-critic(generator(torch.randn(16, 4))).mean() * torch.rand(())).backward()
+        if steps_generator:
+            forger.step()
+
+
+def wasserstein_critic():
+    _adversaries(steps_generator=True)
+
+
+def generator_never_steps():
+    _adversaries(steps_generator=False)
+
+
+def layer_never_initialised():
+    model = network()
+    model.norm.bias.data.fill_(torch.nan)
+    model.mask = nn.Parameter(torch.full((4,), -torch.inf), requires_grad=False)
+    train(model, steps=3)
+
+
+def rate_far_too_high():
+    model = nn.Sequential(nn.Linear(10, 10), nn.Linear(10, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=50)
+    train(model, optimizer, 12, lambda model, step: model(batch(step)[0]).square().mean())
+
+
 def shards_not_cleared():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
