@@ -16,3 +16,4 @@ WARNED = "warned"  # a file in the run's folder, made by the one process that wa
 SWEEP = "TRACKER_SWEEP"  # what the supervisor tells the job, so that each trial gets a run
 TRIAL = "TRACKER_TRIAL"  # the label of the trial that a process's parent was in
 DECLARED = "TRACKER_DECLARED"  # the pid of a process that is between `init` and `finish`
+SPOKEN_FOR = "described"  # a file in the run's folder: the keys that rank 0 has described

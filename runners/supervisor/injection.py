@@ -1,9 +1,11 @@
 """Gets the probe into a job whose environment holds nothing of tracker."""
 
 import hashlib
+import json
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,19 +20,36 @@ _OF_ANOTHER_RUN = {
 
 
 def recording_environment(
-    data_path: str | os.PathLike[str], run_path: str | os.PathLike[str], environ: Mapping[str, str]
+    data_path: str | os.PathLike[str],
+    run_path: str | os.PathLike[str],
+    environ: Mapping[str, str],
+    search_path: str | None = None,
 ) -> dict[str, str]:
     """`environ`, changed so that every Python started in it records into the run's folder."""
+    return {name: value for name, value in environ.items() if name not in _OF_ANOTHER_RUN} | {
+        "PYTHONPATH": search_path or path_with_probe(data_path, environ.get("PYTHONPATH", "")),
+        "TRACKER_DIR": str(Path(data_path).absolute()),
+        variables.RUN_FOLDER: str(Path(run_path).absolute()),
+    }
+
+
+def path_with_probe(data_path: str | os.PathLike[str], search_path: str) -> str:
     data = Path(data_path).absolute()
     # PYTHONPATH has no way to quote its separator.
     home = Path.home() / ".cache" / "tracker" if os.pathsep in str(data) else data
-    inherited = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
-    search_path = [str(_copy_probe(home)), *(entry for entry in inherited if not has_probe(entry))]
-    return {name: value for name, value in environ.items() if name not in _OF_ANOTHER_RUN} | {
-        "PYTHONPATH": os.pathsep.join(search_path),
-        "TRACKER_DIR": str(data),
-        variables.RUN_FOLDER: str(Path(run_path).absolute()),
-    }
+    inherited = search_path.split(os.pathsep) if search_path else []
+    own = (entry for entry in inherited if not has_probe(entry))
+    return os.pathsep.join([str(_copy_probe(home)), *own])
+
+
+def own_python(code: str) -> list[str]:
+    """Runs `code` with this tracker, whatever the job's environment holds."""
+    home = str(Path(sys.modules["tracker"].__path__[0]).absolute().parent)
+    entries = sys.path if sys.flags.safe_path else sys.path[1:]
+    path = [os.path.abspath(entry) for entry in entries if not has_probe(entry)]
+    start = f"import json, sys\nsys.path[:] = json.loads(sys.argv[1])\n{code}"
+    path = path if home in path else [home, *path]
+    return [sys.executable, "-I", "-S", "-c", start, json.dumps(path)]
 
 
 def has_probe(path_entry: str) -> bool:

@@ -1,14 +1,18 @@
 """Connects `init` to the probe: the one that `tracker run` loaded, or one that it starts itself."""
 
+import functools
 import importlib
 import os
+import secrets
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker import __version__
+from tracker.api.companion import companion, end_runs
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe import variables
+from tracker.runners.probe.log import stamp
 from tracker.runners.probe.script.system import UNSUPERVISED
 
 if TYPE_CHECKING:
@@ -53,7 +57,8 @@ class Recording:
     @property
     def files(self) -> Path:
         """For the script's own."""
-        return self.folder / "files"
+        shared = UNSUPERVISED in os.environ and os.environ.get(variables.SHARED_FOLDER)
+        return Path(shared or self.folder) / "files"
 
     def declare(self, run_id: str | None) -> None:
         """`init` has been called, which after a `finish` begins the next trial."""
@@ -76,12 +81,26 @@ class Recording:
 class OwnRecording(Recording):
     """A run that `init` starts, with no supervisor."""
 
-    def __init__(self, data: DataFolder, run_id: str | None, alone: bool) -> None:
+    def __init__(self, data: DataFolder, run_id: str | None, rank: int | None) -> None:
         from tracker.runners.supervisor.injection import recording_environment
 
-        folder = data.new_run(run_id).path
-        wanted = recording_environment(data.path, folder, os.environ)
+        is_shared = run_id is not None  # with other ranks, or with earlier attempts
+        began, leads, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
+        search_path = _far_search_path(data.path, os.environ.get("PYTHONPATH", ""))
+        watcher = companion() if search_path else None
+        facts: dict[str, Any] = {"data": str(data.path), "pid": os.getpid(), "time": began}
+        if watcher is None:
+            folder = data.new_run(run_id).path
+            watcher = companion() if leads and not search_path else None
+        else:
+            folder = _spool(data, run_id, is_shared)
+            facts["spool"] = str(folder.parent)
+        wanted = recording_environment(data.path, folder, os.environ, search_path)
         wanted[UNSUPERVISED] = "1"
+        if "spool" in facts:
+            wanted[variables.SHARED_FOLDER] = str(data.run(run_id).path)
+        if watcher is not None:
+            watcher.watch(run_id, leads=leads, **facts)
         changed = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
         self._before = {name: os.environ.get(name) for name in changed}
         self._pid = os.getpid()
@@ -92,7 +111,7 @@ class OwnRecording(Recording):
             self.probe.move_to(str(folder))
             self._console.reset()
             self.probe.tell("on_run")
-        self.metrics.reset(alone)
+        self.metrics.reset(alone=rank is None)
         self.describer.reset()
         journal = probe_module("journal")
         if journal.joined_place() or journal.launched_place():
@@ -124,3 +143,24 @@ class OwnRecording(Recording):
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+        end_runs()
+
+
+@functools.cache
+def _far_search_path(data: Path, search_path: str) -> str | None:
+    """PYTHONPATH with the probe, if the data folder may stall. Only a first `init` waits for it."""
+    from tracker.logs.mounts import spool_is_nearer
+    from tracker.runners.supervisor.injection import path_with_probe
+
+    return path_with_probe(data, search_path) if spool_is_nearer(data) else None
+
+
+def _spool(data: DataFolder, run_id: str, is_shared: bool) -> Path:
+    from tracker.logs.mounts import new_spool
+
+    spool = new_spool(run_id).path
+    if is_shared:  # attempts are numbered where all can see
+        claims = data.new_run(run_id).path / "claims"
+        claims.mkdir(exist_ok=True)
+        (spool / claims.name).symlink_to(claims)
+    return spool

@@ -149,7 +149,7 @@ def _open(
     else:
         try:
             run_id = run_id or shared_run_id(data.path, next(_started))
-            recording = OwnRecording(data, run_id, alone=rank is None)
+            recording = OwnRecording(data, run_id, rank)
         except (TrackerError, OSError) as error:
             warn(printable(f"{str(error).rstrip('.')}. The job goes on unrecorded."))
             return Run(run_id or util.generate_id(), known, None, _forget)

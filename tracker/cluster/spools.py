@@ -15,8 +15,8 @@ from tracker.cluster.storage import Storage
 from tracker.errors import TrackerError
 from tracker.logs.compression import writer_is_gone
 from tracker.logs.folder import RunFolder
+from tracker.logs.mounts import SPOOL_PREFIX, new_spool
 
-_PREFIX = "tracker-spool-"
 _LABEL = "label.json"
 
 
@@ -40,21 +40,23 @@ class Spool:
     @classmethod
     def create(cls, run_id: str, storage: Storage, pulse: Pulse) -> Self:
         try:
-            home = Path(tempfile.mkdtemp(prefix=_PREFIX))
-            label = {"run": run_id, "storage": storage.address, "pulse": pulse.name}
-            (home / _LABEL).write_text(json.dumps(label))
-            spool = cls(home)
-            spool.folder.path.mkdir()
+            return cls.label(new_spool(run_id).path.parent, run_id, storage, pulse)
         except OSError as error:
             raise TrackerError(
                 f"cannot make a spool: {error.strerror}. Set TMPDIR to a folder on a local disk."
             ) from error
-        return spool
+
+    @classmethod
+    def label(cls, home: Path, run_id: str, storage: Storage, pulse: Pulse) -> Self:
+        """From then on `tracker sync` can ship it, should this process go."""
+        label = {"run": run_id, "storage": storage.address, "pulse": pulse.name}
+        (home / _LABEL).write_text(json.dumps(label))
+        return cls(home)
 
     @classmethod
     def left_behind(cls) -> Iterator[Self]:
         """This user's spools on this machine that no supervisor is shipping."""
-        for home in sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")):
+        for home in sorted(Path(tempfile.gettempdir()).glob(f"{SPOOL_PREFIX}*")):
             try:
                 if home.lstat().st_uid == os.getuid() and any(home.glob("*/")):
                     yield cls(home)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tracker import __version__
 from tracker.assessment import Assessment
 from tracker.cluster.launchers import Start
-from tracker.cluster.mounts import spool_is_nearer
+from tracker.logs.mounts import spool_is_nearer
 from tracker.errors import TrackerError, UsageError
 from tracker.findings import Finding
 from tracker.logs.compression import compress_logs

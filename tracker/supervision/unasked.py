@@ -2,20 +2,17 @@
 
 import json
 import os
-import sys
-from pathlib import Path
 
 from tracker.cluster.seats import Seat
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe import variables
-from tracker.runners.supervisor.injection import has_probe
+from tracker.runners.supervisor.injection import own_python
 
 RECORD_VARIABLE = "TRACKER_RECORD"
 
 # `tracker hook` stores this, so the name that it imports is kept. If tracker has since been
 # removed, the job must still run.
-_START = f"""import json, os, sys
-sys.path[:] = json.loads(sys.argv[1])
+_START = f"""import os
 try:
     from tracker.cli.unasked import main
 except Exception as error:
@@ -29,11 +26,7 @@ main(sys.argv[2:])
 
 def supervisor_command() -> list[str]:
     """Starts this tracker, whatever the job's environment holds. The job's command follows."""
-    home = str(Path(__file__).absolute().parents[2])
-    entries = sys.path if sys.flags.safe_path else sys.path[1:]
-    path = [os.path.abspath(entry) for entry in entries if not has_probe(entry)]
-    path = path if home in path else [home, *path]
-    return [sys.executable, "-I", "-S", "-c", _START, json.dumps(path)]
+    return own_python(_START)
 
 
 def relay_variables(seat: Seat, folder: RunFolder) -> dict[str, str]:

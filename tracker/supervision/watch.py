@@ -107,10 +107,10 @@ class Watch:
     def finish_responses(self) -> None:
         self._responses.finish()
 
-    def _look(self) -> None:
+    def _look(self, elsewhere: bool) -> None:
         path = self._own.path
         is_read_only = not os.access(path, os.W_OK) and os.path.isdir(path)
-        self._trials.look(elsewhere=self.leads)
+        self._trials.look(elsewhere)
         if is_read_only and not self._is_read_only:
             self._is_read_only = True
             message = f"{path} has become read-only, so no process that starts now is recorded."
@@ -119,7 +119,7 @@ class Watch:
                 self._console.warn(message)
 
     def _detect(self) -> None:
-        self._look()
+        self._look(elsewhere=self.leads)
         if not self.leads:
             return
         runs, now = list(map(self._of_this_launch, self._poll())), time.monotonic()
@@ -133,7 +133,7 @@ class Watch:
             self._warn(self._blind_spots.warning(runs[0], now))
 
     def _catch_up(self) -> None:
-        self._look()
+        self._look(elsewhere=False)
         if self._crew is not None and (cut := self._own.cut_logs()):  # their marks are not shipped
             message = f"the end of {phrases.count(len(cut), 'log')}: the spool took no more."
             self._trials.write("warning", {"message": message})

@@ -90,7 +90,7 @@ def test_a_plain_run_loads_and_leaves_nothing_of_all_this(tmp_path):
     with Machine(tmp_path, "node", PYTHONPROFILEIMPORTTIME="1") as node:
         assert node.start("true").wait() == 0
     loaded = {line.split()[-1] for line in node.output.splitlines() if "tracker.cluster." in line}
-    assert loaded == {"tracker.cluster.launchers", "tracker.cluster.mounts"}
+    assert loaded == {"tracker.cluster.launchers"}
     assert not [*node.data.path.glob("launches"), *node.data.path.glob("runs/*/p*/")]
 
 

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import psutil
 
+from tracker.logs.folder import RunFolder
+
+SPOOL_PREFIX = "tracker-spool-"
 _REMOTE = {
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afpfs", "webdav", "afs", "lustre", "gpfs"),
     *("beegfs", "ceph", "glusterfs", "wekafs", "panfs", "pvfs2", "dvs", "gfs2", "ocfs2"),
@@ -30,3 +33,10 @@ def spool_is_nearer(data: Path) -> bool:
         return is_remote(data, mounts) and not is_remote(Path(tempfile.gettempdir()), mounts)
     except OSError:
         return False
+
+
+def new_spool(run_id: str) -> RunFolder:
+    """A folder on this machine's disk, in which a job writes in place of its run's."""
+    spool = RunFolder(Path(tempfile.mkdtemp(prefix=SPOOL_PREFIX)) / run_id)
+    spool.path.mkdir()
+    return spool
