@@ -19,8 +19,8 @@ from tests.support.mounts import Mounts, stalled
 from tests.support.scripts import Logged
 from tests.support.supervised import LIMIT_S, eventually, python_job
 from tracker.assessment import Status
-from tracker.logs.mounts import is_remote
 from tracker.logs.folder import DataFolder
+from tracker.logs.mounts import is_remote
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
 from tracker.runners.probe.lasting import LastingLog

@@ -82,7 +82,7 @@ class Companion:
                         _show(answer)
         self.is_alive = False
         if self._open:
-            warn("findings are no longer shown here; `tracker findings latest` has them.")
+            warn("the run is no longer watched. Run `tracker sync` and `tracker findings` later.")
         self._answered.release()
 
 

@@ -196,7 +196,8 @@ def main() -> None:
             if text is not None:
                 warn(text if os.isatty(2) else click.unstyle(text))
 
-    companion, ids = Companion(answer), set()
+    companion = Companion(answer)
+    ids: set[str | None] = set()
     for request in map(json.loads, sys.stdin):
         ids = (ids | {request.get("watch")}) - {request.get("end"), None}
         companion.take(request)

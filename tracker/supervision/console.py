@@ -17,7 +17,7 @@ class Console:
         self._quiet, self._write = quiet, write or _write
         self._states: dict[tuple[str, str], tuple[Severity, bool]] = {}
         self._shown: dict[tuple[str, str], str] = {}
-        self._last_shown: list[str] = []
+        self._last_shown: list[tuple[str, str]] = []
 
     def warn(self, message: str) -> None:
         self._write(phrases.printable(message))
@@ -29,7 +29,7 @@ class Console:
             if self._states.get(key) != state and not (finding.superseded and key in self._states):
                 self._states[key] = state
                 self._shown[key] = terminal.finding_text(finding, run.members)
-                self._last_shown = [self._shown[key]]
+                self._last_shown = [key]
                 self._write(_whose(run) * is_one_of_several + self._shown[key])
 
     def show_elsewhere(self, run_id: str, shares_folder: bool) -> None:
@@ -52,12 +52,11 @@ class Console:
         """The findings, cause first, and the summary. What is still in sight is only recalled."""
         if self._quiet:
             return
-        story = [terminal.finding_text(finding, run.members) for finding in findings]
-        is_repeat = story == self._last_shown and not buried
-        for finding, text in zip(findings, story, strict=True):
-            if is_repeat or (
-                is_one_of_several and self._shown.get((run.run_id, finding.id)) == text
-            ):
+        keys = [(run.run_id, finding.id) for finding in findings]
+        is_in_sight = is_one_of_several or (keys == self._last_shown and not buried)
+        for key, finding in zip(keys, findings, strict=True):
+            text = terminal.finding_text(finding, run.members)
+            if is_in_sight and self._shown.get(key) == text:
                 text = text.partition("\n")[0] + " (shown above)"
             self._write(_whose(run) * is_one_of_several + text)
         self._write(terminal.summary_text(run))

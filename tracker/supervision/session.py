@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from tracker import __version__
 from tracker.assessment import Assessment
 from tracker.cluster.launchers import Start
-from tracker.logs.mounts import spool_is_nearer
 from tracker.errors import TrackerError, UsageError
 from tracker.findings import Finding
 from tracker.logs.compression import compress_logs
 from tracker.logs.folder import DataFolder, RunFolder
+from tracker.logs.mounts import spool_is_nearer
 from tracker.logs.reader import refuse_newer
 from tracker.runners.probe import variables
 from tracker.runners.probe.checksums import library
