@@ -48,7 +48,7 @@ def _claim(folder: str, rank: int, world_size: int, born: float | None = None) -
 
 def _is_later_trial() -> bool:
     """Earlier launches made their attempts in the first."""
-    return os.environ.get(variables.TRIAL, "0.1").split(".")[1:] != ["1"]
+    return not os.environ.get(variables.TRIAL, ".1").endswith(".1")
 
 
 def _take_place(

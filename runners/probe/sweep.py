@@ -26,8 +26,11 @@ def marks_of(first: str) -> str:
 
 def folder_of(first: str, label: str) -> str:
     """Every node works out the same id, and it looks like any other."""
-    if label.split(".")[1:] == ["1"]:
-        return first
+    _, *task, number = label.split(".")
+    if number == "1":  # a later launch adds an attempt to it
+        if not task:
+            return first
+        label = task[0]
     home, run_id = os.path.split(first)
     return os.path.join(home, hashlib.sha256(f"{run_id}/{label}".encode()).hexdigest()[:10])
 

@@ -10,6 +10,7 @@ from tracker.cluster.pulses import read_pulses
 from tracker.cluster.spools import Spool
 from tracker.cluster.storage import Folder, Storage, open_storage
 from tracker.errors import TrackerError, UsageError
+from tracker.logs.deleted import was_deleted
 from tracker.logs.folder import DataFolder, is_run_id
 from tracker.supervision.options import STORAGE_VARIABLE
 
@@ -71,7 +72,8 @@ def _fetch_runs(
     except OSError as error:
         return [], [storage.trouble(error)]
     changed, problems = [], []
-    for run_id in [_match(prefix, known, storage) for prefix in prefixes] or known:
+    kept = (run_id for run_id in known if not was_deleted(data.run(run_id)))
+    for run_id in [_match(prefix, known, storage) for prefix in prefixes] or list(kept):
         try:
             if fetch(storage, data.run(run_id), read_pulses(storage, run_id).values()):
                 changed.append(run_id)

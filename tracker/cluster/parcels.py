@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracker.exchange.archive import MEMBER
+from tracker.logs.deleted import was_deleted
 from tracker.logs.folder import RunFolder
-from tracker.logs.trials import later_trials, open_trial
+from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe.log import SUFFIX
 from tracker.runners.probe.sweep import LABEL
 
@@ -122,7 +123,10 @@ class Tail:
 def deliver(piece: Piece, folder: RunFolder) -> None:
     """It writes at the piece's own offset, so several hosts may fill one shared folder."""
     label, name = _split(piece.file)
-    folder = folder if label is None else open_trial(folder, label)
+    if label is not None:
+        if was_deleted(trial_of(folder, label)):
+            return
+        folder = open_trial(folder, label)
     path = folder.path / name
     end = piece.offset + len(piece.content)
     if not path.exists():

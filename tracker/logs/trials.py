@@ -14,7 +14,11 @@ def later_trials(first: RunFolder) -> dict[str, RunFolder]:
     except OSError:
         return {}
     labels.sort(key=lambda label: [(len(part), part) for part in label.split(".")])
-    return {label: RunFolder(Path(folder_of(str(first.path), label))) for label in labels}
+    return {label: trial_of(first, label) for label in labels}
+
+
+def trial_of(first: RunFolder, label: str) -> RunFolder:
+    return RunFolder(Path(folder_of(str(first.path), label)))
 
 
 def open_trial(first: RunFolder, label: str) -> RunFolder:

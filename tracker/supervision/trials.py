@@ -90,8 +90,9 @@ class Trials(Log):
         """
         own, folder = self.first.own, self.first.folder
         labels = later_trials(own) | (later_trials(folder) if elsewhere and own != folder else {})
+        known = {trial.label for trial in self.all}
         for label in labels:
-            if label.startswith(f"{self._launch}.") and all(t.label != label for t in self.all):
+            if label.startswith(f"{self._launch}.") and label not in known:
                 self._add(
                     label,
                     open_trial(own, label),

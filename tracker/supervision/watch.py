@@ -66,7 +66,8 @@ class Watch:
 
     def _of_this_launch(self, run: Assessment) -> Assessment:
         """What went wrong before a requeue has been told, and is no reason to end this job."""
-        if not self._first_attempt or run.run_id != self._folder.id:
+        firsts = (trial.folder.id for trial in self._trials.all if trial.label.endswith(".1"))
+        if not self._first_attempt or run.run_id not in firsts:
             return run
         news = (finding for finding in run.findings if finding.attempt >= self._first_attempt)
         return replace(run, findings=tuple(news))

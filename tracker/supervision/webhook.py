@@ -2,6 +2,7 @@
 
 import html
 import json
+import time
 import urllib.error
 import urllib.request
 from http.client import HTTPException
@@ -15,6 +16,8 @@ from tracker.errors import TrackerError
 from tracker.findings import Finding
 
 _LIMIT_S = 10
+_PAUSES_S = (0.5, 1.0, 10.0, 30.0)
+_BUSY = (429, 502, 503)
 _MOST_CHARACTERS = 3000
 
 
@@ -35,9 +38,22 @@ def post(url: str, finding: Finding, run: Assessment) -> None:
     body = json.dumps(payload(finding, run)).encode()
     try:
         request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-        urllib.request.urlopen(request, timeout=_LIMIT_S).close()
+        _send(request)
     except urllib.error.HTTPError as error:
         raise TrackerError(f"the server answered {error.code}.") from None
     except (OSError, HTTPException, ValueError) as error:
         cause = getattr(error, "reason", error)
         raise TrackerError(f"{getattr(cause, 'strerror', '') or type(cause).__name__}.") from None
+
+
+def _send(request: urllib.request.Request) -> None:
+    """Again only where the server has said that it did not take the post."""
+    for pause in (*_PAUSES_S, None):
+        try:
+            urllib.request.urlopen(request, timeout=_LIMIT_S).close()
+            return
+        except urllib.error.HTTPError as error:
+            error.close()
+            if pause is None or error.code not in _BUSY:
+                raise
+            time.sleep(pause)

@@ -10,6 +10,7 @@ from .graphs import Graphs
 from .groups import Groups
 from .heartbeat import Heartbeat
 from .phases import Phases
+from .pools import Pools
 
 # `Endings` is last, because `exit` closes a log.
 INSTRUMENTS: tuple[type[Instrument], ...] = (
@@ -19,5 +20,6 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Calls,
     Heartbeat,
     Collectives,
+    Pools,
     Endings,
 )

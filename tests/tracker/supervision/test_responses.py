@@ -37,12 +37,14 @@ WAITS_FOR_EVER = """
 
 @pytest.fixture
 def hook():
-    posts = []
+    """It is busy at first."""
+    posts, refused = [], []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(200)
+            post = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            (posts if refused else refused).append(post)
+            self.send_response(200 if posts else 503)
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:

@@ -275,3 +275,24 @@ def test_tasks_of_srun_are_one_run_only_if_they_join_one_group(tmp_path, data, s
     apart = [("job", "finished", 1, 1), ("job-task1", "failed", 1, 1)]
     assert facts(data) == (apart if size == 1 else apart[:1])
     assert [run.final_loss for run in runs_of(data)] == ([0.0, 1.0] if size == 1 else [0.5])
+
+
+@pytest.mark.parametrize("pool", ["multiprocessing.Pool", "futures.ProcessPoolExecutor"])
+def test_a_pools_worker_that_is_idle_or_is_ended_raises_no_alarm(scripts, cli, data, pool):
+    script = scripts.write(
+        TOOLS,
+        f"""
+        import multiprocessing, time
+        from concurrent import futures
+
+        def trial(steps):
+            train(make(), steps=steps)
+
+        torch.optim.SGD(make().parameters(), 0.01)
+        with {pool}(1) as pool:
+            list(pool.map(trial, [2, 3]))
+            time.sleep(6)
+        """,
+    )
+    cli("run", "--hang-timeout", "4", "--fail-on", "warning", "--", sys.executable, script)
+    assert facts(data) == [("train", "finished", 1, 2), ("train-2", "finished", 1, 3)]
