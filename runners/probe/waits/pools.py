@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from ..instrument import Instrument
+from ..like_importlib_bootstrap import surrounded
 from ..script import Metrics
 from ..trials import Trials
 from .frames import places
@@ -24,16 +26,20 @@ class Pools(Instrument):
             self.probe.when_imported(self, name, self._hook_executor)
 
     def _hook_pool(self, module: Any) -> None:
-        self.probe.wrap(self, module.SimpleQueue, "put", before=self._putting)
+        self._precede(module.SimpleQueue, "put", self._putting)
 
     def _hook_executor(self, module: Any) -> None:
         if hasattr(module, "_sendback_result"):
-            self.probe.wrap(self, module, "_sendback_result", before=self._sending)
+            self._precede(module, "_sendback_result", self._sending)
+
+    def _precede(self, holder: Any, name: str, action: Callable[..., None]) -> None:
+        """Not `probe.wrap`, which needs torch: this may happen half-way through its import."""
+        guarded = functools.partial(self.probe.guard.run, self.name, action)
+        setattr(holder, name, surrounded(getattr(holder, name), guarded))
 
     def _putting(self, queue: Any, obj: Any = None) -> None:
         if self._has_trained() and type(obj) is tuple and len(obj) == 3:
-            callers = (place for place in places(sys._getframe()) if "_dynamo" not in place[0])
-            file, _, function = next(callers)
+            file, _, function = places(sys._getframe())[0]
             if function == "worker" and file.endswith("multiprocessing/pool.py"):
                 self._hand_in(has_failed=not obj[2][0])
 
