@@ -12,6 +12,22 @@ _PLACE = """(chart, [x, y]) => {
     const {xaxis, yaxis} = chart._fullLayout;
     return {x: xaxis._offset + xaxis.d2p(x), y: yaxis._offset + yaxis.d2p(y)};
 }"""
+TRAINS = """
+import sys, torch
+from torch import nn
+
+torch.manual_seed(0)
+widths = {"usual": [8, 16, 16, 16, 4], "wider": [8, 16, 16, 16, 5], "other": [8, 6, 3]}[sys.argv[1]]
+layers = [nn.Linear(a, b) for a, b in zip(widths, widths[1:])]
+model = nn.ModuleDict({"vit" if sys.argv[1] == "other" else "gpt": nn.Sequential(*layers)})
+if sys.argv[1] == "wider":
+    nn.init.normal_(layers[0].weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for batch in torch.utils.data.DataLoader(torch.ones(4, 8)):
+    optimizer.zero_grad()
+    next(iter(model.values()))(batch).square().mean().backward()
+    optimizer.step()
+"""
 
 
 def hovered(chart, x, y):
@@ -103,3 +119,21 @@ def test_a_logged_loss_shares_the_chart_of_a_recorded_one(tab, served):
         expect(tab.chart(title).locator(".legendtext")).to_have_text(["recorded", "logged"])
     tab.wait_for_chart("Loss", "data.map((line) => line.y.join()).join(' ') == '1,0.5 3,1.5'")
     expect(page.get_by_role("heading", name="loss", exact=True)).to_have_count(0)
+
+
+def test_a_comparison_tells_its_findings_apart_and_other_models_from_both(
+    tab, served, launcher, tmp_path
+):
+    script = tmp_path / "train.py"
+    script.write_text(TRAINS)
+    for kind in ("usual", "wider", "other"):
+        launcher.record(served, script, kind, name=f"model-{kind}")
+    page = tab.open("compare", reference="model-usual", candidate="model-wider")
+    cards = page.locator(".card.finding")
+    chips = [card.locator(".chips code").all_inner_texts() for card in cards.all()]
+    assert chips == [["gpt.3.weight", "gpt.3.bias"], ["gpt.0.weight"]]
+    expect(cards.get_by_text("Advice")).to_have_count(2)
+    pick(page, "Candidate", "model-other")
+    expect(cards.locator(".summary")).to_contain_text(["The runs train different models"])
+    expect(page.locator('[data-fact="Verdict"]')).to_have_text("Inconclusive")
+    expect(page.get_by_role("heading", name="Distance")).to_have_count(0)
