@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 
 from tracker.errors import TrackerError, UsageError
+from tracker.logs.deleted import mark_deleted
 from tracker.logs.folder import RunFolder
 from tracker.store.files import StoreFiles
 from tracker.store.segments import BULK, folder_of
@@ -56,6 +57,8 @@ def delete(store: Store, folders: Sequence[RunFolder]) -> None:
                 shutil.rmtree(hidden)
     except OSError as error:
         raise TrackerError(f"cannot delete {error.filename}: {error.strerror}.") from error
+    for folder in folders:
+        mark_deleted(folder)
     store.sync()
     files, private = StoreFiles.serving(store.data), StoreFiles.private(store.data)
     if private != files:  # made while the store's lock was held by a suspended process

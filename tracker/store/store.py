@@ -178,12 +178,12 @@ class Store:
         return (self.data.path / "runs").is_dir() or (self.data.path / "store").is_dir()
 
     def _files(self) -> StoreFiles:
-        if not self._has_data():
-            return StoreFiles(Path(self._nowhere.name))
         spare = self._spare
         return StoreFiles(Path(spare.name)) if spare else self._lasting_files()
 
     def _lasting_files(self) -> StoreFiles:
+        if not self._has_data():
+            return StoreFiles(Path(self._nowhere.name))
         files = StoreFiles.serving(self.data)
         if self._stopped and self._stopped.pulse == lock.pulse(files.lock):
             return StoreFiles.private(self.data)

@@ -20,7 +20,7 @@ def test_it_removes_a_run_from_the_disk_and_every_view_and_no_other(cli, data, m
     assert list(data.path.rglob(f"run_id={gone.id}/*.parquet"))
     assert "Deleted 1 run" in cli.here("delete", "gone", gone.id, input="y\n").stdout
     assert contents(store) == expected
-    assert not list(data.path.rglob(f"*{gone.id}*"))
+    assert list(data.path.rglob(f"*{gone.id}*")) == [data.path / "deleted" / gone.id]
     assert len(list((data.path / "runs").iterdir())) == 1
 
 
