@@ -43,3 +43,19 @@ def test_an_id_that_is_unfit_for_a_path_is_resumed_and_is_no_other_id(scripts):
                 run.log({"a": 1})
     """)
     assert [len(run.metrics) for run in scripts.runs] == [2, 1, 1]
+
+
+def test_a_job_killed_in_a_pause_has_its_last_values_in_the_summary(scripts):
+    source = """
+        import os, pathlib, time, tracker
+        run = tracker.init()
+        run.log({"accuracy": 0.1}), run.log({"accuracy": 0.9})
+        logs, until = pathlib.Path(run.dir).parent, time.monotonic() + 60
+        while time.monotonic() < until:
+            if any('"summary":{"accuracy":0.9}' in log.read_text() for log in logs.glob("*.jsonl")):
+                break
+            time.sleep(0.1)
+        os.kill(os.getpid(), 9)
+    """
+    scripts.python(source, code=-signal.SIGKILL)
+    assert scripts.run.description.summary == {"accuracy": 0.9}

@@ -24,7 +24,8 @@ def test_the_exit_code_is_the_verdict(runs, cli):
     (finding,) = report["findings"]
     assert (finding["kind"], finding["step"], finding["ranks"]) == ("strategy_divergence", 1, [0])
     assert [d for d in report["differences"] if d["section"] == "config"] == [
-        {"section": "config", "key": "model.variant", "reference": "plain", "candidate": "wrong"}
+        {"section": "config", "key": "traits", "reference": [], "candidate": ["frozen"]},
+        {"section": "config", "key": "model.variant", "reference": "plain", "candidate": "wrong"},
     ]
 
 
