@@ -85,6 +85,10 @@ CLEAR = {
     "lengths that happen to rise": ("episode,reward,steps|1,5,20|2,6,50", {"t reward": "1:5 2:6"}),
     "lengths called step": ("Episode,Step,reward|1,90,5|2,50,6", {"t reward": "1:5 2:6"}),
     "steps that count": ("steps,loss|100,4|200,3", {"t loss": "100:4 200:3"}),
+    "steps so far and in all": (
+        "current_steps,total_steps,epoch,loss|5,20,0.25,4|10,20,0.5,3",
+        {"t loss": "5:4 10:3"},
+    ),
     "timesteps": (
         "time/iterations,time/total_timesteps,loss|1,2048,4|2,4096,3",
         {"t loss": "2048:4 4096:3"},
@@ -102,6 +106,12 @@ CLEAR = {
         "step,phase,loss|1,train,4|2,val,6|3,train,3",
         {"t train/loss": "1:4 3:3", "t val/loss": "2:6"},
     ),
+    "a split that only evaluations name": (
+        "step,split,loss|1,,4|2,,3|3,,2|3,val,6",
+        {"t loss": "1:4 2:3 3:2", "t val/loss": "3:6"},
+    ),
+    "accents apart": ("run,step,x|\xe9,1,4|e\u0301,2,3", {"\xe9 x": "1:4 2:3"}),
+    "a step that pandas left empty": ("step,x,y|1.0,4,|nan,,3", {"t x": "1:4", "t y": "None:3"}),
     "stages in turn": ("step,stage,loss|1,warmup,4|2,main,3", {"t loss": "1:4 2:3"}),
     "ranks": ("step,rank,loss|1,0,4|1,1,6", {"t rank=0/loss": "1:4", "t rank=1/loss": "1:6"}),
     "folds": ("fold,epoch,loss|0,1,4|0,2,3|1,1,6|1,2,5", FOLDS),
@@ -142,6 +152,11 @@ CLEAR = {
     "a history beside settings": (
         json.dumps({"lr": 1, "history": {"loss": [4, 3], "val_loss": [6, 5]}}, indent=1),
         HISTORY | {"t lr": None},
+    ),
+    "rows under their steps": (lines({"5": {"x": 4}, "10": {"x": 3}}), {"t x": "5:4 10:3"}),
+    "cells under their steps": (
+        lines({"x": {"5": 4, "10": 3}, "y": {"10": 6}}),
+        {"t x": "5:4 10:3", "t y": "10:6"},
     ),
     "a list for each split": (
         lines(
@@ -194,13 +209,26 @@ DOUBTFUL = {
     "a sweep over a number": (
         "lr,epoch,loss|0.1,1,4|0.1,2,3|0.01,1,6|0.01,2,5",
         {"t/lr=0.1 loss": "1:4 2:3", "t/lr=0.01 loss": "1:6 2:5"},
-        'each value of "lr"',
+        'each "lr"',
     ),
     "a sweep over a word": (
         "epoch,loss,norm|1,4,none|2,3,none|1,6,batch|2,5,batch",
         {"none loss": "1:4 2:3", "batch loss": "1:6 2:5"},
-        'each value of "norm"',
+        'each "norm"',
     ),
+    "a sweep logged at other steps": (
+        "norm,step,loss|a,10,4|a,20,3|b,15,6|b,25,5",
+        {"a loss": "10:4 20:3", "b loss": "15:6 25:5"},
+        'each "norm"',
+    ),
+    "results at one step": ("epoch,norm,x|9,a,4|9,b,3", {"a x": "9:4", "b x": "9:3"}, '"norm"'),
+    "batches and evaluations with only an epoch": (
+        "epoch,phase,loss|1,train,4|1,train,3|1,val,6|2,train,2|2,train,1|2,val,5",
+        {"t train/loss": "0:4 1:3 2:2 3:1", "t val/loss": "1:6 3:5"},
+        '"epoch" does not rise',
+    ),
+    "units under the names": ("loss,lr|nats,-|4,1", {"t loss": "1:4"}, '"nats" is not a number'),
+    "a total under the runs": ("Name,State,x|a,ok,1|Total,,1", {"Total x": None}, "is no run"),
     "one name in two spellings": ("run,step,x|a,1,1|A,2,2", {"a x": "1:1"}, "may be one name"),
     "lists of two lengths": (lines({"loss": [4, 3], "x": [6]}), {"t x": "0:6"}, "differ in length"),
 }

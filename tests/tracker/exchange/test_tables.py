@@ -39,6 +39,9 @@ SAVED = {
     "semicolons": CLEAN.replace(",", ";"),
     "decimal commas": EUROPEAN,
     "quoted decimal commas": '"' + EUROPEAN.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "quoted semicolons": each_line(lambda line: '"' + line.replace(",", '";"') + '"').replace(
+        "timestamp", "Wall time"
+    ),
     "tabs": CLEAN.replace(",", "\t"),
     "pipes": CLEAN.replace(",", "|"),
     "declared delimiter": "sep=;\n" + EUROPEAN,
@@ -165,6 +168,7 @@ def test_a_broken_table_is_refused_with_the_cause(read, name, content, message):
         ("step,loss\n1,2\n2,#DIV/0!\n", 'line 3: "#DIV/0!" is not a number'),
         ("step,loss,took\n1,2,12 ms\n", 'line 2: "12 ms" is not a number'),
         ("step,loss\n1,2\nTotal,2\n", 'line 3: "Total" in column "step" is not a step'),
+        ("step,loss,x\n1,2,\n2,0.", "the last line, which is cut short"),
         ("step,loss,\n1,2,3\n", "a column that has no name"),
         ("step,time,loss\n1,2024-03-25 14:30 CET,2\n", "is not a date that tracker can read"),
         ("step,key,value\n1,loss,2\n2,,3\n", "line 3: a value has no key"),

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 import re
 import tempfile
 from collections import Counter
@@ -42,7 +43,8 @@ def read(path: Path, reading: Reading) -> Table:
         raise UsageError(f"{path} is not text. If it is UTF-16, give --encoding utf-16.")
     sample[start] = sample[start].lstrip("# ")  # numpy.savetxt comments the header out
     delimiter = delimiter or _delimiter(sample[start])
-    rows = _split(path, itertools.chain(sample[start:], text), start, delimiter)
+    text = _whole_lines(path, itertools.chain(sample[start:], text), delimiter, reading)
+    rows = _split(path, text, start, delimiter)
     line, header = next(rows, (start, []))
     columns = [name for name in header if name]
     if twice := [name for name, count in Counter(columns).items() if count > 1]:
@@ -70,7 +72,9 @@ def _header_line(sample: list[str], delimiters: str) -> int | None:
             # Of two tables of steps the first is taken, so that the second is refused.
             width = 0 if counts else len(rows[n])
             wordy = len(rows[n]) > 1 and n not in numeric
-            likelihood[n] = (wordy, counts, known, bool(numeric.intersection(below[:1])), width)
+            has_units = not counts and bool(below) and len(rows[below[0]]) == len(rows[n])
+            above_numbers = bool(numeric.intersection(below[: 1 + has_units]))
+            likelihood[n] = (wordy, counts, known, above_numbers, width)
     return max(likelihood, key=likelihood.__getitem__, default=None)
 
 
@@ -79,10 +83,25 @@ def _delimiter(header: str) -> str:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file, duckdb.connect() as database:
         print(header.rstrip("\r\n"), file=file, flush=True)
         try:
-            query = "SELECT Delimiter FROM sniff_csv(?, header = true, strict_mode = false)"
+            query = "SELECT Delimiter FROM sniff_csv(?, header = true)"
             return str(database.execute(query, [file.name]).fetchall()[0][0])
         except duckdb.Error:
             return ","
+
+
+def _whole_lines(
+    path: Path, text: Iterator[str], delimiter: str, reading: Reading
+) -> Iterator[str]:
+    """A last line with no end and fewer cells than any other is still being written."""
+    fewest = math.inf
+    for line in text:
+        marks = line.count(delimiter)
+        if line.endswith(("\n", "\r")):
+            fewest = min(fewest, marks or fewest)
+        elif marks < fewest < math.inf and '"' not in line and numbers.plain(line[:1]) is not None:
+            reading.note(f"{path}: left out the last line, which is cut short.")
+            return
+        yield line
 
 
 def _split(

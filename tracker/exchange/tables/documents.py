@@ -1,6 +1,7 @@
 """Finds the rows in one JSON document: a list of objects, or a list for each column."""
 
 import itertools
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,14 @@ def unwrapped(document: Any, path: Path, reading: Reading) -> tuple[list[Any], d
         return [document], {}  # a log of one line
     if "schema" in document and _is_list_of(dict, data):  # pandas' "table"
         return [{k: v for k, v in row.items() if k != "index"} for row in data or ()], {}
-    if _is_numbered(document):  # and its "index"
-        return list(document.values()), {}
+    if _is_numbered(document) and _is_list_of(dict, list(document.values())):  # and its "index"
+        return _stepped(document), {}
+    if document and all(map(_is_numbered, document.values())):  # and its "columns"
+        numbered: dict[str, dict[str, Any]] = defaultdict(dict)
+        for column, cells in document.items():
+            for number, cell in cells.items():
+                numbered[number][column] = cell
+        return _stepped(numbered), {}
     tables, columns, config = _parts(document)
     if tables:
         # As in {"train": [...], "val": [...]}.
@@ -61,8 +68,6 @@ def _parts(
     config: dict[str, Any] = {}
     for name, part in document.items():
         key = f"{prefix}{name}"
-        if _is_numbered(part):
-            part = list(part.values())  # how pandas writes a column
         if _is_list_of(dict, part):
             tables[key] = part
         elif isinstance(part, list):
@@ -78,7 +83,13 @@ def _parts(
 
 
 def _is_numbered(value: Any) -> bool:
-    return isinstance(value, dict) and list(value) == list(map(str, range(len(value) or 1)))
+    return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
+
+
+def _stepped(rows: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """The number that a row is kept under is its step, unless it has its own."""
+    has_own = any(names.surely_counts(column) for row in rows.values() for column in row)
+    return [row if has_own else {"step": number} | row for number, row in rows.items()]
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

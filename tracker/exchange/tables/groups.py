@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -61,8 +61,12 @@ def splitting(table: Table, layout: Layout, reading: Reading) -> Splitting:
     free = [c for c in table.columns if c not in layout.taken and c not in layout.counters]
     if layout.state or (len(free) < 2 and not layout.value):
         return found
-    values = {c: set(table.cells(c)) for c in free if names.bare(c) not in _RETRIES}
-    values = {column: seen for column, seen in values.items() if len(seen) > 1}
+    filled = Counter(column for _, cells in table.rows for column in cells)
+    usual = (c for c in free if 2 * filled[c] >= len(table.rows) or names.bare(c) in names.SERIES)
+    values = {c: set(table.cells(c)) for c in usual if names.bare(c) not in _RETRIES}
+    values = {
+        c: seen for c, seen in values.items() if len(seen) + (filled[c] < len(table.rows)) > 1
+    }
     labels = [c for c, seen in values.items() if all(map(_is_label, seen))]
     places = _Places(table, layout)
     first = min(map(table.columns.index, layout.sure), default=len(table.columns))
@@ -80,30 +84,44 @@ def splitting(table: Table, layout: Layout, reading: Reading) -> Splitting:
         if repeats and (left := places.repeats([*found.runs, *found.series, column])) < repeats:
             found.series.append(column)
             repeats = left
-    guessed: list[str] = []
-    for column in sorted(values, key=lambda c: str not in map(type, values[c])):
-        if repeats and _may_be_setting(places, column, values[column], table.columns[:first]):
-            left = places.repeats([*found.runs, *found.series, *guessed, column])
-            guessed += [column] * (left < repeats)
-            repeats = left
-    if guessed and not repeats:
+    if guessed := _settings(places, values, table.columns[:first], found.runs + found.series):
         found.runs += guessed
         columns = phrases.listed(list(map(quoted, guessed)))
-        reading.note(f"{table.path}: steps repeat for each value of {columns}, so each is a run.")
+        reading.note(f"{table.path}: steps start again with each {columns}, so each is a run.")
     return found
+
+
+def _settings(
+    places: _Places, values: dict[str, set[Cell]], leading: list[str], known: list[str]
+) -> list[str]:
+    """Columns of no known name that together explain why steps repeat or go back."""
+    found: list[str] = []
+    repeats = places.repeats(known)
+    texts = [column for column in values if str in map(type, values[column])]
+    if not repeats and not places.rise(known):
+        few = (c for c in texts if c not in known and 2 * len(values[c]) <= len(places.rows))
+        return next(([c] for c in few if c in leading and places.rise([*known, c])), [])
+    for column in dict.fromkeys([*texts, *values]):
+        if repeats and _may_be_setting(places, column, column in texts, column in leading):
+            left = places.repeats([*known, *found, column])
+            found += [column] * (left < repeats)
+            repeats = left
+    return [] if repeats else found
 
 
 def _is_label(cell: Cell) -> bool:
     return not isinstance(cell, float) or cell.is_integer()
 
 
-def _may_be_setting(places: _Places, column: str, values: set[Cell], leading: list[str]) -> bool:
+def _may_be_setting(places: _Places, column: str, is_text: bool, leads: bool) -> bool:
     """A metric also tells rows apart, but it does not keep one value from the first step on."""
-    if 2 * len(values) > len(places.rows):
-        return False
     spans = places.by_value(column)
-    if column in leading or str in map(type, values):
-        return len({min(span) for span in spans}) == 1
+    if len(set().union(*spans)) == 1:  # results, all taken at one step
+        return is_text
+    if 2 * len(spans) > len(places.rows):
+        return False
+    if is_text or leads:
+        return (is_text and leads) or len({min(span) for span in spans}) == 1
     return len(spans[0]) > 1 and all(span == spans[0] for span in spans)
 
 

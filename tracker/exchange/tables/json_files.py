@@ -27,9 +27,10 @@ def read(path: Path, reading: Reading) -> Table:
         items = _documents(path, reading)
     else:
         numbered = _lines(path, reading)
-        if more:
-            return tabulated(path, "json", _rows(path, "line", numbered))
-        items = [item for _, item in numbered]
+        start = list(itertools.islice(numbered, 2))
+        if len(start) > 1:
+            return tabulated(path, "json", _rows(path, "line", itertools.chain(start, numbered)))
+        items = [item for _, item in start]
     config: dict[str, Any] = {}
     if len(items) == 1:
         items, config = documents.unwrapped(items[0], path, reading)

@@ -117,18 +117,20 @@ def from_chart(table: Table, options: Options) -> tuple[Table, Options]:
     }
     if not curves:
         return table, options
-    axis, rows = table.columns[0], list[Row]()
+    axis = next((c for c in table.columns if " - " not in c), "")
+    rows: list[Row] = []
     for line, cells in table.rows:
         runs: dict[str, dict[str, Cell]] = {}
         for column, (run, _, key) in curves.items():
             if column in cells:
-                runs.setdefault(run, {"run_name": run})[key] = cells[column]
+                own = runs.setdefault(run, {"run_name": run})
+                own["_step" if key.casefold() == "_step" else key] = cells[column]
         at = {axis: cells[axis]} if axis in cells else {}
         rows += (
             (line, at | logged) for logged in runs.values() if logged.keys() - {"run_name", "_step"}
         )
     is_time = names.bare(axis) in names.TIME or "time" in re.split(r"[\W_]", axis.casefold())
-    if not options.step_column and not is_time and all(map(_is_whole, table.cells(axis))):
+    if axis and not options.step_column and not is_time and all(map(_is_whole, table.cells(axis))):
         options = replace(options, step_column=axis)
         for _, cells in rows:
             if axis != "_step":

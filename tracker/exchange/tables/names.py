@@ -8,12 +8,13 @@ STEP = (
     *("totaltimesteps", "timestepstotal", "numtimesteps", "timestep"),
     *("iteration", "iter", "trainingiteration", "episode"),
     *("steps", "timesteps", "totalsteps", "iterations", "updates", "update", "batch", "batchidx"),
+    *("globalsteps", "currentsteps", "envsteps", "numupdates", "iternum", "itr"),
     *("epoch", "round", "epochs", "episodes"),
 )
 # These are as often a setting or a length, so they count as steps only where they rise.
 MAYBE_STEP = frozenset(
     {"steps", "timesteps", "totalsteps", "iterations", "updates", "update", "batch"}
-    | {"epochs", "episodes", "timestep"}
+    | {"epochs", "episodes", "timestep", "globalsteps", "currentsteps", "envsteps", "numupdates"}
 )
 EPOCH = ("epoch", "episode", "round")  # another counter may restart in each
 TIME = ("timestamp", "walltime", "datetime", "date", "time", "createdat", "created")

@@ -29,6 +29,7 @@ from tracker.exchange.text_files import lines, readable, size
 
 _CSV, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson")
 SUFFIXES = (*_CSV, *_JSON, ".parquet")
+_SUMS = ("total", "sum", "mean", "average")
 _NEARLY_A_NUMBER = re.compile(r"[^\w\[]{0,3}\d[\d.,]*\s?\D{0,8}")  # $5, 12 ms
 
 
@@ -141,6 +142,9 @@ def _gather(
         name, trial = str(cells.get(layout.run_name or "", "")), groups.label(cells, split.runs)
         own = str(cells.get(layout.run_id or "", name))
         label = f"{own}\n{trial}" if trial else own
+        if layout.state and layout.state not in cells and names.bare(name) in _SUMS:
+            reading.note(f"{table.at(line)}: left out {quoted(name)}, which is no run.")
+            continue
         if layout.state and label in found:
             label += f"\n{line}"  # W&B lets runs share a name
         if label not in found:

@@ -1,6 +1,7 @@
 """Turns a table's cells into numbers and times. The rest of the file settles a doubt."""
 
 import re
+import unicodedata
 from collections import defaultdict
 
 from tracker.exchange.records import Options
@@ -24,7 +25,14 @@ def read_numbers(table: Table, options: Options) -> None:
     missing: list[tuple[dict[str, Cell], str]] = []
     for line, cells in table.rows:
         for column, cell in cells.items():
-            if not isinstance(cell, str) or column in labels:
+            if column in counters and str(cell).casefold() == "nan":  # pandas' empty cell
+                missing.append((cells, column))
+                continue
+            if not isinstance(cell, str):
+                continue
+            if not cell.isascii():  # macOS spells accents apart, which would split one name
+                cells[column] = unicodedata.normalize("NFC", cell)
+            if column in labels:
                 continue
             if (value := numbers.plain(cell)) is not None:
                 cells[column] = value

@@ -101,6 +101,10 @@ def number(
         counted: dict[Hashable, itertools.count[int]] = defaultdict(itertools.count)
         for entry in run:  # in a long table each key has its own count
             entry.step = next(counted[entry.series, layout.key and entry.keys])
+        led = {entry.series for entry in run if entry.leads}
+        others = [entry for entry in run if entry.series not in led]
+        if len({(e.series, e.keys, e.count(layout.epoch)) for e in others}) == len(others):
+            _close_epochs(run, others, layout.epoch)
         return run
     for entry in run:
         entry.step = entry.count(column)
@@ -154,6 +158,11 @@ def _place_in_epochs(run: list[Entry], epoch: str, column: str) -> None:
         for entry in entries:
             if entry.step is not None:
                 entry.step += offsets.get(entry.count(epoch), 0)
+    _close_epochs(run, closing, epoch)
+
+
+def _close_epochs(run: list[Entry], closing: list[Entry], epoch: str | None) -> None:
+    """Puts each of the `closing` rows at the last step of its epoch."""
     ends: dict[int | None, int] = {}
     for entry in run:
         if entry.leads and entry.step is not None and (at := entry.count(epoch)) is not None:
