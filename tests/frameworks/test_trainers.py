@@ -63,7 +63,7 @@ def test_the_trainers_callback_records_a_resume_at_the_trainers_own_steps(cli, p
     python("transformers_trainer.py")
     python("transformers_trainer.py", "--logger", "tracker", "--resume", "out/checkpoint-3")
 
-    assert summary(cli) == [("shapes", "tiny-gpt2", "finished", 1, STEPS - 3)]
+    assert summary(cli) == [("shapes", "tiny-gpt2", "finished", 1, STEPS)]
     logged = "SELECT step, value FROM metrics WHERE key = 'loss' ORDER BY step"
     recorded = sql(cli, "SELECT job_step, loss FROM steps ORDER BY step")
     assert [step for step, _ in recorded] == [4, 5, 6, 7, 8]

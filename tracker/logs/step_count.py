@@ -38,10 +38,15 @@ class StepCount:
         ahead = own - number if isinstance(own, int) else self.ahead
         if self.start is None:
             self.start = self.ahead = ahead
+        is_next = number == self.updates + 1 and ahead == self.ahead
+        if is_next and len(self.turns) == 1 and self.stepped == [optimizer]:  # most jobs, cheaply
+            self.updates, self.steps, self.per_step = number, self.steps + 1, 1
+            self.turns[str(optimizer)] += 1
+            return
         if ahead != self.ahead:  # the job has set its count anew
             self.takes_turns |= self._shares_the_step(optimizer)
             self._begin(number + (ahead or 0) - (self.start or 0), optimizer)
-        elif number != self.updates + 1:
+        elif not is_next:
             self._begin(self.at(number), optimizer)
         elif self._shares_the_step(optimizer):
             is_known = str(optimizer) in self.turns
@@ -106,5 +111,7 @@ def model_name(held: Mapping[str, Sequence[str]], optimizers: Sequence[int]) -> 
     if not optimizers or (own := held.get(str(optimizers[0]))) is None:
         return None
     models, part = own
+    if len(held) == 1:
+        return models
     is_whole = all(int(other) in optimizers for other, one in held.items() if one[0] == models)
     return models if is_whole else models + part
