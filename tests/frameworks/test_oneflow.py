@@ -11,6 +11,7 @@ from tests.frameworks.case import JOBS
 from tests.frameworks.cases.oneflow import JOB, PRIVATELY, launcher
 from tests.frameworks.jobs.witness import FAULT_RANK, FAULT_STEP, STEPS
 from tests.support.environments import environment
+from tests.support.supervised import events
 from tracker.runners.probe.checksums import measure
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3600)]
@@ -88,6 +89,14 @@ def test_two_models_with_closures_and_clearing_by_hand_raise_no_alarm(cli, alone
     assert steps[["loss", "grad_norm"]].notna().all(axis=None)
     models = tracker.sql("SELECT DISTINCT model FROM checksums")["model"]
     assert set(models) == {"Sequential", "Sequential#2"}
+
+
+def test_a_closure_is_no_edit_and_its_discarded_pass_is_no_loss(cli, alone, data):
+    printed = cli("run", "--", *alone, "closure").stdout.split()
+
+    steps = events(data, "step")
+    assert [step["step"] for step in steps if "edited" in step] == [3]
+    assert [step["loss"] for step in steps] == pytest.approx(list(map(float, printed)))
 
 
 def test_a_graph_trains_as_ever_and_is_said_to_be_unchecked(cli, alone):

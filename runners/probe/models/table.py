@@ -148,12 +148,14 @@ class Table:
     def _assign(self, optimizer: Any, rows: dict[int, Any], placements: Placements) -> None:
         """Note who holds each parameter, and add those that belong to no module."""
         number = self._optimizers.number(optimizer)
+        is_loose = getattr(optimizer, "holds_loosely", False)
         for group_number, group in enumerate(optimizer.param_groups):
             for place, parameter in enumerate(group["params"]):
                 if id(parameter) not in rows:
                     name = f"group{group_number}.param{place}"
                     rows[id(parameter)] = _row(f"optimizer{number}", name, parameter, placements)
-                rows[id(parameter)].update(optimizer=number, group=group_number)
+                if not (is_loose and "optimizer" in rows[id(parameter)]):
+                    rows[id(parameter)].update(optimizer=number, group=group_number)
 
     def _index(self, in_use: list[Any], keys: list[int]) -> None:
         self._in_use = [weakref.ref(optimizer) for optimizer in in_use]

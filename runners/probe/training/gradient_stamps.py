@@ -12,6 +12,8 @@ def stamp(gradient: Any) -> tuple[int, ...]:
     """Changes when a backward pass writes to the gradient, or to a DTensor's own shard."""
     if gradient is None:
         return ()
+    if type(gradient).__name__ == "Tensor":
+        return id(gradient), gradient._version
     return id(gradient), gradient._version, getattr(gradient, "_local_tensor", gradient)._version
 
 

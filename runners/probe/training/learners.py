@@ -58,6 +58,7 @@ class Learner(Engine):
 
     kind = "by hand"
     applies_grad = True
+    holds_loosely = True  # a generator's pass also reaches its critic, which stays the other's
 
     def __init__(self, models: list[_Model], tensors: list[Any], freed: Callback) -> None:
         super().__init__(self)

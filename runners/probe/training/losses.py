@@ -110,7 +110,7 @@ class Losses(Instrument):
             return [(one, False) for one, reached in self._grads if id(optimizer) in reached]
         if len(passes.pending) > 1:
             # FSDP1 and ZeRO 3 move their gradients aside during a forward pass.
-            is_flat = any("flat" in step.rows[place] for place in step.held)
+            is_flat = not step.plain and any("flat" in step.rows[place] for place in step.held)
             if is_flat or type(optimizer).__name__ == "LBFGS":
                 return [(one, False) for one in passes.pending]
         is_plain = step.plain and not (step.held and "mesh" in step.rows[step.held[0]])

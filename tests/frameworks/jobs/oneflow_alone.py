@@ -50,6 +50,25 @@ def habits():
         judging.step(closure)
 
 
+def closure():
+    """Its first pass is discarded, and the script edits the weights before step 3."""
+    model = nn.Linear(4, 1)
+    optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+
+    def evaluate():
+        with flow.enable_grad():
+            for _ in range(2):
+                optimizer.zero_grad()
+                (loss := model(flow.randn(3, 4)).square().mean()).backward()
+        print(loss.item())
+
+    for step in range(1, 6):
+        if step == 3:
+            with flow.no_grad():
+                model.bias.add_(1)
+        optimizer.step(evaluate)
+
+
 def graph():
     class Training(nn.Graph):
         def __init__(self, model):

@@ -38,8 +38,9 @@ class Checksums:
             for position, norm in enumerate(measures.norms)
             if math.isclose(norm, abs(firsts[position]) * sizes[position] ** 0.5, rel_tol=1e-5)
         ]
-        learning = (at for at in step.held if sizes[at] and parameters[at].grad is not None)
-        self._sentinel = min(learning, key=sizes.__getitem__, default=None)
+        held = [at for at in step.held if sizes[at]]
+        learning = [at for at in held if parameters[at].grad is not None]  # none before a closure
+        self._sentinel = min(learning or held, key=sizes.__getitem__, default=None)
 
     def weights(self, step: Step, parameters: list[Any], detailed: bool) -> None:
         self._add_weights(step, measure(parameters), detailed)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...budget import WHOLE_STEPS, Budget
 from ...instrument import Step
-from ...models.optimizers import Optimizers
+from ...models.optimizers import Optimizers, parameters_of
 from ...training.passes import MOST_KEPT
 from ...training.settings import plain_settings
 from ...training.steps import Steps
@@ -31,9 +31,9 @@ class Recorder:
         self._probe, self._flow = probe, sys.modules["oneflow"]
         self.optimizers = Optimizers()
         self._table = Table(registry, self.optimizers)
-        self._losses: list[Any] = []
+        self._passes: list[list[Any]] = []  # the losses of each since the last step
+        self._cleared: dict[int, int] = {}  # by a parameter's id, the passes before its `zero_grad`
         self._norms: list[Any] = []  # that clipping took
-        self._backwards = 0
         self._restored = self._closure = False
         self.restart()
 
@@ -73,11 +73,11 @@ class Recorder:
         self, _: None, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         if self._is_eager():
-            self._backwards += 1
-            if grad_tensors is None:
-                roots = tensors if isinstance(tensors, (list, tuple)) else [tensors]
-                self._losses += [loss for loss in map(scalar, roots) if loss is not None]
-                del self._losses[:-MOST_KEPT]
+            roots = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+            losses = map(scalar, roots if grad_tensors is None else ())
+            if len(self._passes) == MOST_KEPT:
+                self._passes, self._cleared = [], {}
+            self._passes.append([loss for loss in losses if loss is not None])
 
     def clipped(
         self, norm: Any, parameters: Any, max_norm: Any, norm_type: Any = 2, *a: Any, **k: Any
@@ -85,8 +85,12 @@ class Recorder:
         if norm_type == 2 and self._is_eager():
             self._norms.append(scalar(norm))
 
-    def cleared(self, *args: Any, **kwargs: Any) -> None:
+    def cleared(self, _: None, holder: Any, *args: Any, **kwargs: Any) -> None:
         self._checksums.cleared()
+        if self._passes:
+            is_module = isinstance(holder, self._flow.nn.Module)
+            held = holder.parameters() if is_module else parameters_of(Optimizer(holder))
+            self._cleared.update(dict.fromkeys(map(id, held), len(self._passes)))
 
     def restored(self, *args: Any, **kwargs: Any) -> None:
         self._restored = True
@@ -193,14 +197,18 @@ class Recorder:
 
     def _add_totals(self, fields: dict[str, Any], optimizer: Optimizer) -> None:
         now, before = time.perf_counter(), self._ended_at
+        held = parameters_of(optimizer) if self._cleared else []
+        discarded = min((self._cleared.get(id(parameter), 0) for parameter in held), default=0)
+        passes = self._passes[discarded:] or self._passes
+        losses = [loss for own in passes for loss in own]
         fields.update(
             job_step=optimizer.count,
             seconds=before and round(now - before, 5),
-            loss=sum(numbers(self._losses)) if self._losses else None,
-            backwards=None if self._backwards == 1 else self._backwards,
+            loss=sum(numbers(losses)) if losses else None,
+            backwards=None if len(passes) == 1 else len(passes),
             restored=self._restored or None,
         )
-        self._losses, self._backwards, self._restored, self._ended_at = [], 0, False, now
+        self._passes, self._cleared, self._restored, self._ended_at = [], {}, False, now
 
     def _is_on_host(self) -> bool:
         return not (self._table.event["device"] or "").startswith("cuda")

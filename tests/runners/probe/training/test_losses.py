@@ -99,12 +99,13 @@ def from_autograd_grad():
         parameter.grad = gradient
     return loss.item(), 1
 
-kinds = [
-    from_autograd_grad, plain, cleared, plain, zeroed, zeroed_through_data, accumulated,
-    skipped_for_a_nan, plain, raised, another_model_first, plain, another_model_first, plain,
-    another_model_last, plain, clipped_between, one_parameter_each, plain, gathered_by_hand,
-    in_two_parts, plain, from_autograd_grad,
+# Each comes after steps of one pass and of several, from which the probe learns where to look.
+rare = [
+    cleared, zeroed, skipped_for_a_nan, raised, another_model_first, clipped_between,
+    one_parameter_each, gathered_by_hand, in_two_parts, from_autograd_grad,
 ]
+kinds = [kind for one in rare for kind in (plain, one, accumulated, one, one)]
+kinds += [plain, another_model_last, another_model_last, zeroed_through_data, zeroed_through_data]
 told = []
 for kind in kinds:
     optimizer.zero_grad()
