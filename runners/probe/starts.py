@@ -18,6 +18,7 @@ Stack = tuple[tuple[str, int], ...]  # files and lines, innermost first
 
 _PROBE = os.path.dirname(__file__) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
+_MAX_COLLECTIONS = 3  # in a trial
 _COARSE_CLOCK = 5  # Linux stamps files by it
 
 
@@ -34,7 +35,16 @@ class Start:
     is_copy: bool  # they come from memory, so they may be trained ones
     is_shared: bool  # with other processes
     modules: list[weakref.ref[Any]]
+    optimizer: weakref.ref[Any]
     thread: weakref.ref[threading.Thread]
+
+    def repeats(self, other: Start) -> bool:
+        """Whether the same code has come round again."""
+        is_alike = self.shapes == other.shapes and self.made_at[:1] == other.made_at[:1]
+        is_same_place = bool(self.made_at) and self.made_at == other.made_at
+        return (
+            self.stepped_at == other.stepped_at or is_same_place or (is_alike and not self.is_copy)
+        )
 
     def resumes(self, began: float, saved_at: float | None, settings: str) -> bool:
         """Whether it loads what was saved since a trial `began`, whose last start is given too.
@@ -58,7 +68,8 @@ class Starts:
     def next_trial(self) -> None:
         self.first: Start | None = None  # of this trial
         self._last: Start | None = None
-        self._within: set[Stack] = set()  # places whose new models are a part of this trial
+        self._within: set[Stack] = set()  # places whose copies are a part of this trial
+        self._collections = 0
 
     def clear(self) -> None:
         self.has_built = False
@@ -117,6 +128,7 @@ class Starts:
             is_copy=is_copy,
             is_shared=any(map(_is_shared, parameters)),
             modules=[weakref.ref(slot.module) for slot in slots],
+            optimizer=weakref.ref(optimizer),
             thread=weakref.ref(threading.current_thread()),
         )
 
@@ -151,17 +163,24 @@ class Starts:
         thread = first.thread()
         if thread is not None and thread is not start.thread() and thread.is_alive():
             return False
-        is_repeat = start.stepped_at == first.stepped_at or (
-            bool(start.made_at) and start.made_at == first.made_at
-        )
         if start.is_copy:  # the clients of federated averaging have the same settings
-            is_next = is_repeat and first.is_copy and start.settings != first.settings
-        else:
-            is_alike = start.shapes == first.shapes and start.made_at[:1] == first.made_at[:1]
-            is_next = is_repeat or is_alike or (is_alone and _is_gone(first))
-        if not is_next:
+            if start.repeats(first) and first.is_copy and start.settings != first.settings:
+                return True
             self._within.add(start.stepped_at)
-        return is_next
+            return False
+        if start.repeats(first) or first.time <= (start.saved_at or 0) == last.saved_at:
+            return True
+        # The first model may yet go on, as after a linear probe, or be this one's teacher.
+        return is_alone and self._are_gone(
+            [first.optimizer] if start.repeats(last) else first.modules
+        )
+
+    def _are_gone(self, references: list[weakref.ref[Any]]) -> bool:
+        is_any_left = any(reference() is not None for reference in references)
+        if is_any_left and gc.isenabled() and self._collections < _MAX_COLLECTIONS:
+            self._collections += 1
+            gc.collect()  # making the first optimizer leaves its callers' frames in a cycle
+        return all(reference() is None for reference in references)
 
     def add(self, start: Start) -> None:
         self.first, self._last = self.first or start, start
@@ -194,9 +213,3 @@ def _is_shared(parameter: Any) -> bool:
     """On a GPU every tensor says that it is."""
     is_plain = type(parameter) is sys.modules["torch"].nn.Parameter and not parameter.is_sparse
     return is_plain and parameter.is_cpu and parameter.is_shared()
-
-
-def _is_gone(start: Start) -> bool:
-    if any(reference() is not None for reference in start.modules) and gc.isenabled():
-        gc.collect()  # making the first optimizer leaves its callers' frames in a cycle
-    return all(reference() is None for reference in start.modules)

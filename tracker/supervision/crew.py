@@ -99,6 +99,16 @@ class Crew:
                 self._own_logs = Tail(self._spool.folder)
                 copy_news(self._own_logs, self._folder)
 
+    def fetch_tasks(self) -> bool:
+        """Once an `srun` has ended, its tasks have shipped all. Whether that has been fetched."""
+        if not self._relays or self._failing_since is not None:
+            return False
+        with contextlib.suppress(OSError), self._fetching:
+            pulses = read_pulses(self._storage, self._folder.id)
+            fetch(self._storage, self._folder, (p for p in pulses.values() if p.node != self._node))
+            return True
+        return False
+
     def gather(self) -> bool:
         """Once the job has ended: whether this node brings the whole run into its data folder."""
         self._stage = Stage.ENDED

@@ -76,7 +76,7 @@ class Watch:
         """Record the job's end, and tell the whole story. None if it cannot be told here."""
         self._live.stop()
         self._live.join()
-        self._detection.attempt(self._catch_up)
+        self._detection.attempt(lambda: self._catch_up(code))
         self._job.record_end(code)
         if self._is_unasked and not self._trials.has_recorded:
             return None
@@ -133,8 +133,9 @@ class Watch:
             self._blind_spots.see(unreached(self._job.processes()), now)
             self._warn(self._blind_spots.warning(runs[0], now))
 
-    def _catch_up(self) -> None:
-        self._look(elsewhere=False)
+    def _catch_up(self, code: int) -> None:
+        # The failure of an `srun` may be that of a task which is a run of its own.
+        self._look(elsewhere=bool(code and self._crew and self._crew.fetch_tasks()))
         if self._crew is not None and (cut := self._own.cut_logs()):  # their marks are not shipped
             message = f"the end of {phrases.count(len(cut), 'log')}: the spool took no more."
             self._trials.write("warning", {"message": message})

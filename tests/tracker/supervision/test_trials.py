@@ -296,3 +296,51 @@ def test_a_pools_worker_that_is_idle_or_is_ended_raises_no_alarm(scripts, cli, d
     )
     cli("run", "--hang-timeout", "4", "--fail-on", "warning", "--", sys.executable, script)
     assert facts(data) == [("train", "finished", 1, 2), ("train-2", "finished", 1, 3)]
+
+
+def test_sweeps_from_one_start_and_a_trial_that_fails_before_its_first_step(scripts, cli, data):
+    script = scripts.write(
+        TOOLS,
+        """
+        base = make()
+        for lr in (0.01, 0.02):  # runs 1 and 2
+            train(copy.deepcopy(base), lr, steps=1)
+
+        def pretrain():
+            model = nn.Linear(3, 1)
+            fit(model, torch.optim.SGD(model.parameters(), 0.01), 2)
+            torch.save(model.state_dict(), "pretrained.pt")
+
+        def fine_tune(lr, width=3):
+            model = nn.Linear(3, 1)
+            model.load_state_dict(torch.load("pretrained.pt"))
+            optimizer = torch.optim.SGD(model.parameters(), lr)
+            fit(lambda x: model(x[:, :width]), optimizer, 4)
+
+        pretrain()  # run 3, with its second stage
+        for lr, width in ((0.01, 3), (0.02, 3), (0.03, 2)):
+            fine_tune(lr, width)
+        """,
+    )
+    cli("run", "--", sys.executable, script, code=1)
+    endings = [(status, steps) for _, status, _, steps in facts(data)]
+    assert endings == [*(("finished", steps) for steps in (1, 1, 6, 4)), ("failed", 0)]
+    assert [(name, kind) for name, kind, _ in alarms(data)] == [("train-5", "crash")]
+
+
+def test_tasks_under_one_supervisor_are_watched_and_end_each_in_its_own_way(tmp_path, cli, data):
+    python_job(
+        tmp_path,
+        """
+        task = int(os.environ["SLURM_PROCID"])
+        become_rank().emit("step", step=1, loss=float(task))
+        sys.exit(task)
+        """,
+    )
+    srun = tmp_path / "srun"
+    step = "export SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2"
+    srun.write_text(f'#!/bin/sh\n{step}\nSLURM_PROCID=0 "$@" &\nSLURM_PROCID=1 "$@"\nwait\nexit 1')
+    srun.chmod(0o755)
+    done = cli("run", "--", srun, sys.executable, "job.py", code=1, env={"TMPDIR": str(tmp_path)})
+    assert facts(data) == [("job", "finished", 1, 1), ("job-task1", "failed", 1, 1)]
+    assert all(f"Run {run.description.name} ({run.run_id})" in done.stderr for run in runs_of(data))
