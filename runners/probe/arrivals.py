@@ -16,7 +16,7 @@ from . import variables
 from .attempts import claim_attempt, is_alive, logs_of
 from .journal import launched_place
 from .starts import Start
-from .sweep import Sweep, ending_of, folder_of
+from .sweep import Sweep, ending_of, folder_of, name_of
 
 _RAY_WORKER = "default_worker.py"  # its arguments are Ray's own, and differ each time
 
@@ -52,8 +52,12 @@ class Arrival:
         return False
 
     def name(self, label: str) -> str:
-        _, *task, number = label.split(".")
-        return "-".join([self._given["name"], *task, *[number] * (number != "1")])
+        return name_of(self._given["name"], label)
+
+    def further_trial(self, is_placed: bool) -> dict[str, Any]:
+        """What it takes to claim the trial that this process would begin next."""
+        key = f"{self._key}.{self._nth + is_placed}"
+        return {"series": self.series, "key": key, "name": self._given["name"]}
 
     def meet(self, place: tuple[int, int], label: str | None) -> None:
         """The process has joined others, and brings its trial along unless that is its task's."""

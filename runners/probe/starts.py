@@ -85,6 +85,12 @@ class Starts:
         alive = (reference() for reference, _ in reversed(list(self._made.values())))
         return next((one for one in alive if one is not None), None)
 
+    @property
+    def is_repeating(self) -> bool:
+        """Whether an optimizer has been made where this trial's first was, for a new model."""
+        places = (made_at for _, made_at in list(self._made.values()))
+        return self.has_built and self.first is not None and self.first.made_at in places
+
     def made(self, optimizer: Any) -> None:
         self._made[id(optimizer)] = weakref.ref(optimizer), _stack()
 

@@ -35,6 +35,11 @@ def folder_of(first: str, label: str) -> str:
     return os.path.join(home, hashlib.sha256(f"{run_id}/{label}".encode()).hexdigest()[:10])
 
 
+def name_of(first: str, label: str) -> str:
+    _, *task, number = label.split(".")
+    return "-".join([first, *task, *[number] * (number != "1")])
+
+
 def ending_of(log: str) -> dict[str, Any] | None:
     """The `exit` or `handover` event near a log's end."""
     with contextlib.suppress(OSError, ValueError, IndexError), open(log, "rb") as file:

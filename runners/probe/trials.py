@@ -11,15 +11,14 @@ import json
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable
 
 from . import variables
 from .arrivals import Arrival, has_declared_parent, is_spawned
+from .held import Held
 from .instrument import Instrument
 from .journal import joined_place, launched_place
-from .log import stamp
 from .models.registry import Registry
 from .starts import Start, Starts
 from .sweep import Sweep
@@ -65,7 +64,7 @@ class Trials(Instrument):
         self.finished = self.on_trial = None
         self._id: str | None = None
         self._labels: dict[str | None, str] = {}  # by the ids that `init` was given
-        self._held: deque[tuple[str, dict[str, Any]]] = deque()
+        self._held = Held(self._arrival.sweep.marks)
         self._waiting_since: float | None = None  # it holds back all, or all that is logged
         self._is_stirred = False  # something has been built or loaded since the last update
         self._lock = threading.RLock()
@@ -212,6 +211,7 @@ class Trials(Instrument):
             return False
         if label is None:
             self._waiting_since = self._waiting_since or time.monotonic()
+            self._guess_place()
             return True
         self._settle()
         return False
@@ -312,11 +312,22 @@ class Trials(Instrument):
     def _withholds(self, kind: str, fields: dict[str, Any]) -> bool:
         if self._mover == threading.get_ident():
             return False
-        if self._mover is None and not self._is_unclear(kind, fields):
-            return False
-        # Of two `update` events the later one counts, and the trial's name is yet to be written.
-        self._held.append((kind, fields if kind == "update" else {"time": stamp(), **fields}))
+        if self._mover is None:
+            if not self._is_unclear(kind, fields):
+                return False
+            self._guess_place()
+        self._held.add(kind, fields)
         return True
+
+    def _guess_place(self) -> None:
+        """For what is held, should the process be killed before it knows."""
+        journal, arrival = self.probe.journal, self._arrival
+        if self._waiting_since is not None and (self._label is None or self._starts.is_repeating):
+            trial = arrival.further_trial(is_placed=self._label is not None)
+            self._held.place({**trial, "rank": journal.rank, "world_size": journal.world_size})
+        else:
+            label = self._label or os.environ.get(variables.TRIAL)
+            self._held.place({"label": label or f"{arrival.series}.1"})
 
     def _is_unclear(self, kind: str, fields: dict[str, Any]) -> bool:
         since, is_last = self._waiting_since, kind in ("exception", "exit")
@@ -354,8 +365,7 @@ class Trials(Instrument):
     def _release(self, is_new: bool = False) -> None:
         with self._moving():
             self._waiting_since = None
-            while self._held:
-                kind, fields = self._held.popleft()
+            for kind, fields in self._held.take():
                 if is_new and kind not in ("update", "loaded", "console", *_LOGGED):
                     continue  # the heartbeat's, of the trial that has been left
                 if is_new and kind != "update":

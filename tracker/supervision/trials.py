@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tracker.assessment import Assessment, Status
+from tracker.logs.compression import writer_is_gone
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import Event
-from tracker.logs.trials import later_trials, open_trial
+from tracker.logs.reader import Event, header
+from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe import variables
 from tracker.runners.probe.lasting import LastingLog
 from tracker.runners.probe.log import Log
 from tracker.runners.probe.sweep import marks_of
+from tracker.supervision.adoption import adopt, held_logs
 from tracker.supervision.members import Members
 
 if TYPE_CHECKING:
@@ -89,20 +93,41 @@ class Trials(Log):
         With `elsewhere`, also for trials that only other nodes take part in.
         """
         own, folder = self.first.own, self.first.folder
+        adopted = self._adopt()
         labels = later_trials(own) | (later_trials(folder) if elsewhere and own != folder else {})
-        known = {trial.label for trial in self.all}
-        for label in labels:
-            if label.startswith(f"{self._launch}.") and label not in known:
-                self._add(
-                    label,
-                    open_trial(own, label),
-                    RunFolder(folder.path.with_name(labels[label].id)),
-                )
+        known = {trial.folder.id for trial in self.all}
+        for label, found in labels.items():
+            # The tasks of an `srun` that this supervisor has started are a later launch.
+            if int(label.partition(".")[0]) >= self._launch and found.id not in known:
+                known.add(found.id)
+                self._add(label, open_trial(own, label), trial_of(folder, label))
         for trial in self._open():
             trial.log.look()
+            pids = set(trial.members.pids)
             trial.members.look()
+            for pid in adopted & (trial.members.pids - pids):
+                code = self._reaped.get(pid)
+                trial.log.write("reaped", {"pid": pid} | ({} if code is None else {"code": code}))
             if self._is_overtaken(trial) and (code := self._own_code(trial)) is not None:
                 self._end(trial, code)
+
+    def _look_for_last_words(self) -> None:
+        if held := held_logs(self.first.own):
+            for pid in (header(log).get("pid") for log in held if writer_is_gone(log)):
+                self._reaped.setdefault(pid or 0, None)
+            self.look(elsewhere=False)
+
+    def _adopt(self) -> set[int]:
+        """The processes that have died while they held events back."""
+        adopted = set()
+        for log in held_logs(self.first.own):
+            if (writer := header(log)) and writer["host"] == socket.gethostname():
+                self.follow(writer["pid"], writer["parent"])
+                if writer["pid"] in self._reaped:
+                    with contextlib.suppress(OSError, ValueError):  # it has let them go since
+                        adopt(log, self.first.own, self._node)
+                        adopted.add(writer["pid"])
+        return adopted
 
     def look_once_more(self) -> None:
         """After the job's end, for trials of other nodes that have come with their last logs."""
@@ -113,6 +138,8 @@ class Trials(Log):
     def write(self, kind: str, fields: dict[str, Any]) -> None:
         with self._lock:
             if kind == "ended":
+                with contextlib.suppress(OSError):
+                    self._look_for_last_words()
                 self._end_all(fields["code"])
                 return
             if kind == "reaped":
@@ -170,9 +197,9 @@ class Trials(Log):
 
     def _is_overtaken(self, trial: Trial) -> bool:
         """A process that starts later may still restart or resume the latest of a series."""
-        series, _, number = trial.label.rpartition(".")
-        others = (other.label.rpartition(".") for other in self.all)
-        return any(theirs == series and int(n) > int(number) for theirs, _, n in others)
+        _, *task, number = trial.label.split(".")
+        others = (other.label.split(".") for other in self.all)
+        return any(theirs == task and int(n) > int(number) for _, *theirs, n in others)
 
     def _own_code(self, trial: Trial) -> int | None:
         """How the trial's processes have ended. None while they go on."""

@@ -248,6 +248,12 @@ def test_trials_are_shipped_through_a_storage(tmp_path, scripts, cli, data):
     for folder in (node.data, data):
         told = [(run.status, run.description.summary) for run in runs_of(folder)]
         assert told == [("finished", {"a": 1}), ("finished", {"b": 1})]
+    for run in runs_of(data)[::-1]:  # the storage keeps them, and they stay deleted here
+        cli("delete", run.run_id, "--yes")
+        for note in data.path.glob("runs/*/fetched.json"):
+            note.unlink()
+        cli("sync", "--storage", tmp_path / "storage", env={"TMPDIR": str(node.disk)})
+        assert run.run_id not in [folder.id for folder in data.runs()]
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -344,3 +350,39 @@ def test_tasks_under_one_supervisor_are_watched_and_end_each_in_its_own_way(tmp_
     done = cli("run", "--", srun, sys.executable, "job.py", code=1, env={"TMPDIR": str(tmp_path)})
     assert facts(data) == [("job", "finished", 1, 1), ("job-task1", "failed", 1, 1)]
     assert all(f"Run {run.description.name} ({run.run_id})" in done.stderr for run in runs_of(data))
+
+
+def test_a_kill_loses_nothing_of_a_process_whose_run_is_undecided(scripts, cli, data):
+    script = scripts.write("""
+        import os, sys, tracker
+        tracker.log({"n": int(sys.argv[1])})
+        print("about to load")
+        if sys.argv[1] == "2":
+            os.kill(os.getpid(), 9)
+    """)
+    python = shlex.join([sys.executable, str(script)])
+    cli("run", "--", "sh", "-c", f"{python} 1; {python} 2", code=137)
+    assert [(name, status) for name, status, *_ in facts(data)] == [
+        ("train", "finished"),
+        ("train-2", "killed"),
+    ]
+    for n, run in enumerate(runs_of(data), 1):
+        logged = Logged(data.run(run.run_id))
+        assert (logged.metrics, logged.console("stdout")) == ([(0, {"n": n})], ["about to load"])
+    assert [(name, kind) for name, kind, _ in alarms(data)] == [("train-2", "crash")]
+
+
+def test_a_kill_loses_nothing_that_was_logged_before_a_second_stage(scripts, cli, data):
+    script = scripts.write(
+        TOOLS,
+        """
+        import tracker
+        model = train(make())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        tracker.log({"between": 1})
+        os.kill(os.getpid(), 9)
+        """,
+    )
+    cli("run", "--", sys.executable, script, code=137)
+    assert facts(data) == [("train", "killed", 1, 3)]
+    assert scripts.run.metrics == [(0, {"between": 1})]
