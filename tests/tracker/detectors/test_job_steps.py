@@ -4,11 +4,11 @@ import math
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.history import contents, synced
-from tests.support.writing import WrittenRun
+from tests.support.writing import NAMES, WrittenRun, digests_at
 from tracker import terminal
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
@@ -33,7 +33,7 @@ def assessed(run):
     return Monitor(run.folder).poll()
 
 
-@settings(max_examples=5)
+@settings(max_examples=5, phases=[Phase.generate])
 @given(st.data(), st.booleans())
 def test_restarts_leave_one_count_whether_or_not_the_optimizer_keeps_one(
     tmp_path_factory, draws, is_recorded
@@ -52,7 +52,9 @@ def test_restarts_leave_one_count_whether_or_not_the_optimizer_keeps_one(
             run.step(**{"job_step": step} if is_recorded else {})
             run.ranks[0].write("console", {"train_step": run.steps, "lines": [str(step)]})
             rows.append((attempt, step))
-        run.ranks[0].write("saved", {"path": "/last.pt", "step": run.steps})
+        digests = zip(NAMES, digests_at(step, len(NAMES)), strict=True)
+        tensors = [[name, [4], "float32", f"{digest:016x}"] for name, digest in digests]
+        run.ranks[0].write("saved", {"path": "/last.pt", "step": run.steps, "tensors": tensors})
         saves.append((step,))
     run.end()
 
