@@ -20,6 +20,7 @@ Key = tuple[str, str]  # a model and a name
 
 # A disabled gradient scaler's state, for one, is rightly empty.
 _OTHER_STATE = re.compile(r"(scaler|sched|optim|rng|random|sampler)[^/]*$", re.IGNORECASE)
+_ZERO_FILE = "_model_states.pt"
 _MEANT = "If it is meant, use --silence incomplete_checkpoint."
 _ADVICE = {
     "empty": "Save the state dict of the model that is trained. It has only the layers that are "
@@ -82,9 +83,9 @@ class IncompleteSaves(TopologyDetector):
     def _judge_before(self, end: float) -> None:
         for step in sorted(step for step in self._waiting if step < end):
             events = sorted(self._waiting.pop(step), key=lambda one: (one[0], one[1]["path"]))
-            if not any(event.get("unread") for _, event in events):
+            if not any(_may_hold_more(event) for _, event in events):
                 self._judge(step, events)
-            else:  # it may hold anything
+            else:
                 self._mend(lambda held: True)
         self._renamed = {key: to for key, to in self._renamed.items() if key[0] in self._waiting}
 
@@ -229,3 +230,9 @@ class IncompleteSaves(TopologyDetector):
             key="part" if lack.reason == "part" else "",
             resolved=lack.is_mended,
         )
+
+
+def _may_hold_more(save: Event) -> bool:
+    # DeepSpeed's checkpoint of ZeRO 3 has the weights in the optimizer's files, without names.
+    has_placeholders = any(0 in shape for _, shape, *_ in save.get("tensors", ()))
+    return bool(save.get("unread")) or (has_placeholders and save["path"].endswith(_ZERO_FILE))

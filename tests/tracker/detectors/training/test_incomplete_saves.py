@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.writing import NAMES, WrittenRun
+from tracker.monitor import Monitor
+
+PLACEHOLDERS = [[name, [0], "float32", "0" * 16] for name in NAMES]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "reasons"),
+    [
+        ("/out/model.pt", {"tensors": PLACEHOLDERS}, ["placeholders"]),
+        ("/out/zero_pp_rank_0_mp_rank_00_model_states.pt", {"tensors": PLACEHOLDERS}, []),
+        ("/out/model.pt", {"tensors": []}, ["empty"]),
+        ("/out/model.pt", {"tensors": [], "unread": True}, []),
+        ("/out/scaler.pt", {"tensors": []}, []),
+    ],
+)
+def test_a_save_without_values_is_a_fault_unless_they_may_be_elsewhere(data, path, fields, reasons):
+    run = WrittenRun(data).step(3)
+    run.ranks[0].write("saved", {"path": path, "step": 3, **fields})
+    findings = Monitor(run.step().end().folder).poll().findings
+    assert [finding.evidence["reason"] for finding in findings] == reasons
