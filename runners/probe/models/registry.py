@@ -87,6 +87,8 @@ class Registry(Instrument):
         if previous is parameter or parameter is None:
             return
         self.changed |= id(module) in self.watched
+        if previous is None:  # the last model's last step comes before whatever this one begins
+            self.probe.tell("catch_up")
         node.built = node.built or previous is None
         if name in node.ties:
             node.replaced.add(name)

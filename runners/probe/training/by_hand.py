@@ -142,7 +142,7 @@ class ByHand(Instrument):
         self._learner, self._thread, self._gradients = learner, threading.get_ident(), None
         parameters = parameters_of(learner)
         gradients = given or {id(p): p.grad for p in parameters if p.grad is not None}
-        self._changes.watch(learner, set(gradients), is_kept=given is None)
+        self._changes.watch(learner, gradients, is_kept=given is None)
         if self._is_waiting:
             return
         if not self._is_hooked:

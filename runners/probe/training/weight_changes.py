@@ -20,6 +20,7 @@ from .learners import Learner
 
 MOST_VALUES = 1 << 20  # that are read, of the smallest weights
 MOST_UNDECIDED = 1024
+NEGLIGIBLE = 1e-6  # a gradient, beside its weights, whose update may be rounded away
 
 
 @dataclass
@@ -32,7 +33,7 @@ class _Watched:
     versions: list[tuple[int, int]]
     stamps: Stamps
     sample: list[int]  # among `places`
-    measures: Any
+    measures: Any  # of those, and then of their gradients
     is_counted: bool = False  # as an update, recorded or missed
 
 
@@ -45,9 +46,9 @@ class Changes:
         self._clearing_tells = False
         self._updated_at = self._period = 0  # in passes
 
-    def watch(self, learner: Learner, learning: set[int], is_kept: bool) -> None:
+    def watch(self, learner: Learner, gradients: dict[int, Any], is_kept: bool) -> None:
         """A pass has ended. `is_kept`: its gradients are in the parameters' `grad`."""
-        steady, parameters = learning - learner.restless(), learner.parameters()
+        steady, parameters = gradients.keys() - learner.restless(), learner.parameters()
         places = [place for place, one in enumerate(parameters) if id(one) in steady]
         weights = [parameters[place] for place in places]
         sample: list[int] = []
@@ -57,6 +58,7 @@ class Changes:
             if size > MOST_VALUES and len(sample) >= 2:
                 break
             sample.append(at)
+        read = [weights[at] for at in sample]
         self._watched = _Watched(
             self._watched.number + 1,
             places,
@@ -64,7 +66,7 @@ class Changes:
             [_version(learner, one) for one in weights],
             stamps_of(weights) if is_kept else {},
             sample,
-            measure_any([weights[at] for at in sample]),
+            measure_any([*read, *(gradients[id(one)] for one in read)]),
         )
 
     def are_gradients_cleared(self, learner: Learner) -> bool:
@@ -92,6 +94,8 @@ class Changes:
         is_cleared = self.are_gradients_cleared(learner)
         if not is_late and answer is not None:
             watched.is_counted = answer
+            if not answer and is_cleared:  # training is over, or these passes are for other ends
+                self._period = 0
             self._learn(answer, is_cleared, watched)
             return bool(answer)
         while self._undecided and is_ready(self._undecided[0][0]):
@@ -126,7 +130,9 @@ def _version(learner: Learner, weight: Any) -> tuple[int, int]:
 
 
 def _compare(least: int, before: Measures, now: Measures) -> bool | None:
-    """None where the values cannot tell: an update leaves a NaN as it is."""
+    """None where the values cannot tell: a NaN stays, and so do weights with no gradient."""
     if sum(old != new for old, new in zip(before.digests, now.digests)) >= least:
         return True
-    return False if math.isfinite(sum(before.norms)) else None
+    weights, gradients = before.norms[: len(now.norms)], before.norms[len(now.norms) :]
+    is_mute = not math.isfinite(sum(weights)) or sum(gradients) <= NEGLIGIBLE * sum(weights)
+    return None if is_mute else False

@@ -124,6 +124,24 @@ def test_attacks_and_saliency_maps_are_no_steps_and_make_no_rank(record):
     assert run.assessment.findings == ()
 
 
+def test_each_model_that_a_sweep_trains_by_hand_is_a_run(scripts, cli):
+    script = """
+        import torch
+        for rate in (0.1, 0.01):  # the first reaches the minimum at once, and moves no more
+            torch.manual_seed(0)
+            model = torch.nn.Linear(4, 1)
+            for _ in range(5):
+                model.zero_grad()
+                model(torch.ones(4)).square().sum().backward()
+                for weight in model.parameters():
+                    weight.data -= rate * weight.grad
+    """
+    cli("run", "--", sys.executable, scripts.write(script))
+
+    assert cli.sql("SELECT steps FROM runs") == [{"steps": 5}] * 2
+    assert len({run.events("baseline")[0]["digest"] for run in scripts.runs}) == 1
+
+
 def test_updates_that_cannot_be_seen_are_listed_as_not_checked(record):
     run = record(JOB, "functional")
 
