@@ -233,6 +233,8 @@ class IncompleteSaves(TopologyDetector):
 
 
 def _may_hold_more(save: Event) -> bool:
+    if save.get("unread") or not isinstance(save.get("tensors"), list):
+        return True
     # DeepSpeed's checkpoint of ZeRO 3 has the weights in the optimizer's files, without names.
-    has_placeholders = any(0 in shape for _, shape, *_ in save.get("tensors", ()))
-    return bool(save.get("unread")) or (has_placeholders and save["path"].endswith(_ZERO_FILE))
+    has_placeholders = any(0 in shape for _, shape, *_ in save["tensors"])
+    return has_placeholders and save["path"].endswith(_ZERO_FILE)

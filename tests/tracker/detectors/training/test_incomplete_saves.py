@@ -13,6 +13,7 @@ PLACEHOLDERS = [[name, [0], "float32", "0" * 16] for name in NAMES]
         ("/out/zero_pp_rank_0_mp_rank_00_model_states.pt", {"tensors": PLACEHOLDERS}, []),
         ("/out/model.pt", {"tensors": []}, ["empty"]),
         ("/out/model.pt", {"tensors": [], "unread": True}, []),
+        ("/out/model.pt", {}, []),
         ("/out/scaler.pt", {"tensors": []}, []),
     ],
 )
