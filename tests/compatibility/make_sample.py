@@ -9,6 +9,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 from tests.support.command_line import ROOT, CommandLine, torchrun
@@ -39,6 +40,7 @@ def record(cli):
 def without_paths(data, home):
     """Only the runs are kept, with nothing in them of where they were made."""
     places = {home: "/job", sys.prefix: "/venv", sys.base_prefix: "/python", ROOT: "/tracker"}
+    places[Path(find_spec("torch").origin).parents[1]] = "/site-packages"
     for folder in data.runs():
         for log in folder.logs():
             text = json.dumps(list(all_events(log)))
