@@ -91,6 +91,8 @@ class Arrival:
         if label := self.obvious():
             return label
         sweep, series = self.sweep, self.series
+        if start and start.saved_at is None and (loaded := sweep.agreed(f"loaded-{self._key}")):
+            start.saved_at = float(loaded)
         latest = sweep.latest(series)
         if latest is not None:
             earlier = self._earlier(latest)
@@ -112,6 +114,17 @@ class Arrival:
         if after is not None and self.place[1] > 1:
             self.sweep.agree(f"after-{key}", str(after))
         return label
+
+    def tell_of_load(self, saved_at: float) -> None:
+        """One rank may read a checkpoint for all, and broadcast its weights."""
+        self.sweep.agree(f"loaded-{self._key}", repr(saved_at))
+
+    def agree_on_next(self, updates: int, is_next: bool) -> bool:
+        """Whether a trial begins at this update. Of ranks that differ, the first decides."""
+        with contextlib.suppress(OSError):
+            if self.place[1] > 1:
+                return self.sweep.agree(f"at-{self._key}.{updates}", str(is_next)) == "True"
+        return is_next
 
     def is_left_behind(self, updates: int) -> bool:
         """Whether another rank has gone on. If so, `next` gives the trial that it has come to."""

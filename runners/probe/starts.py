@@ -74,8 +74,9 @@ class Starts:
     def clear(self) -> None:
         self.has_built = False
         self._made: dict[int, tuple[weakref.ref[Any], Stack]] = {}
-        # By module: the time of the checkpoint that filled it, or None for a copy.
+        # By module: the time of the checkpoint that filled it, or None for a state in memory.
         self._filled: dict[int, tuple[weakref.ref[Any], float | None]] = {}
+        self._copies: dict[int, weakref.ref[Any]] = {}
         self._saved_at: float | None = None
         self._is_used = False  # a module has taken that checkpoint
 
@@ -97,14 +98,16 @@ class Starts:
     def built(self, module: Any) -> None:
         self.has_built = True
 
-    def loaded(self, path: str) -> None:
+    def loaded(self, path: str) -> float:
+        """When the checkpoint was saved."""
         self._saved_at, self._is_used = _saved_at(path, unknown=time.time()), False
+        return self._saved_at
 
     def filled(self, module: Any) -> None:
         self._filled[id(module)], self._is_used = (weakref.ref(module), self._saved_at), True
 
     def copied(self, module: Any) -> None:
-        self._filled[id(module)] = weakref.ref(module), None
+        self._copies[id(module)] = weakref.ref(module)
 
     def is_known(self, optimizer: Any) -> bool:
         return id(optimizer) in self._stepped
@@ -151,9 +154,10 @@ class Starts:
         times = [at for part in parts if (at := filled.get(id(part))) is not None]
         if times or (self._saved_at is not None and not self._is_used):
             return max(times, default=self._saved_at), False
-        # A constructor may copy one layer to make the others, so parts of a model do not count.
+        # A constructor may copy one layer to make the others, so inner copies do not count.
         outermost = [part for root in roots for part in (root, *root._modules.values())]
-        return None, any(id(part) in filled for part in outermost)
+        is_copy = any(self._copies.get(id(part), bool)() is part for part in outermost)
+        return None, is_copy or any(id(part) in filled for part in parts)
 
     def is_next_trial(self, start: Start, optimizer: Any, is_alone: bool) -> bool:
         """Ranks must come to the same answer, so only a process that `is_alone` asks what lives."""

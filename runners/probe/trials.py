@@ -148,7 +148,10 @@ class Trials(Instrument):
 
     def on_loaded(self, path: str) -> None:
         if self._is_on:
-            self._starts.loaded(path)
+            saved_at = self._starts.loaded(path)
+            if self._label is None and self._arrival.place[1] > 1:
+                with contextlib.suppress(OSError):
+                    self._arrival.tell_of_load(saved_at)
             self._stir()
 
     def _stir(self) -> None:
@@ -191,10 +194,12 @@ class Trials(Instrument):
             if is_alone and (place := joined_place() or launched_place()):
                 self._meet(place)
             self._settle(start)
-        elif start and self._may_split() and starts.is_next_trial(start, optimizer, is_alone):
-            self._begin_next()
-            if self.on_trial is not None:
-                self.on_trial()
+        elif start is not None and self._may_split():
+            is_next = starts.is_next_trial(start, optimizer, is_alone)
+            if self._arrival.agree_on_next(self._updates, is_next):
+                self._begin_next()
+                if self.on_trial is not None:
+                    self.on_trial()
         if start is not None and not (start.is_copy and starts.first):
             starts.add(start)
             self._note(start)

@@ -386,3 +386,30 @@ def test_a_kill_loses_nothing_that_was_logged_before_a_second_stage(scripts, cli
     cli("run", "--", sys.executable, script, code=137)
     assert facts(data) == [("train", "killed", 1, 3)]
     assert scripts.run.metrics == [(0, {"between": 1})]
+
+
+def test_ranks_that_start_again_resume_if_one_of_them_loads(scripts, cli, data):
+    script = scripts.write(
+        TOOLS,
+        """
+        import torch.distributed as dist
+
+        def work(rank, launch):
+            torch.manual_seed(2 * launch + rank)
+            store = f"file://{os.getcwd()}/store{launch}"
+            dist.init_process_group("gloo", store, rank=rank, world_size=2)
+            model = make()
+            if launch == 2 and rank == 0:
+                model.load_state_dict(torch.load("last.pt"))
+            train(nn.parallel.DistributedDataParallel(model))
+            if rank == 0:
+                torch.save(model.state_dict(), "last.pt")
+            dist.barrier()
+
+        torch.optim.SGD(make().parameters(), 0.01)
+        for launch in range(3):
+            torch.multiprocessing.start_processes(work, (launch,), 2, start_method="fork")
+        """,
+    )
+    cli("run", "--", sys.executable, script)
+    assert facts(data) == [("train", "finished", 1, 3), ("train-2", "finished", 2, 3)]
