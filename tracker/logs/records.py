@@ -1,7 +1,6 @@
 """The events about parameters and steps, as typed records."""
 
 import binascii
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -138,10 +137,6 @@ class Step:
         if "lrs" in self.event:
             return list(self.event["lrs"].get(str(optimizer), ()))
         return [self.event.get("lr")]
-
-    def names(self, positions: Iterable[int]) -> list[str]:
-        parameters = self.table.parameters
-        return [parameters[position].name for position in positions if position < len(parameters)]
 
     @cached_property
     def digests(self) -> NDArray[np.uint64] | None:

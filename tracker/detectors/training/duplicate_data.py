@@ -69,19 +69,20 @@ class DuplicateData(TopologyDetector):
         if self._is_found or self._is_meant or len(step.ranks) < 2:
             return
         signs = {r: sign for r, own in step.ranks.items() if (sign := _sign(own.event)) is not None}
-        alike: dict[Hashable, list[int]] = {}
+        alike: list[list[int]] = []
         if len(set(signs.values())) < len(signs):
             for peers in self._data_peers():
-                for sign, ranks in camps({r: signs[r] for r in peers if r in signs}).items():
-                    if len(ranks) > 1:
-                        alike.setdefault(sign, []).extend(ranks)
+                sides = camps({rank: signs[rank] for rank in peers if rank in signs}).values()
+                alike += [ranks for ranks in sides if len(ranks) > 1]
         if not alike:
             # A step that shows nothing of its data, as a skipped one may, ends no streak.
             self._streak = None if signs else self._streak
             return
         streak = self._streak = self._streak or _Streak(step.number)
-        streak.add(*(step.ranks[rank].event for rank in next(iter(alike.values()))[:2]))
-        streak.ranks.update(rank for ranks in alike.values() for rank in ranks)
+        pairs = ([step.ranks[rank].event for rank in ranks[:2]] for ranks in alike)
+        # Of a pipeline's stages, only the last has a loss and labels.
+        streak.add(*max(pairs, key=lambda pair: "loss" in pair[0]))
+        streak.ranks.update(rank for ranks in alike for rank in ranks)
         self._is_found = streak.repeats_work(TELLING_STEPS)
         if not self._is_found and len(streak.batches) >= DIFFERENT_BATCHES:
             self._is_meant = bool(streak.own) or streak.steps >= MAX_TELLING_STEPS
