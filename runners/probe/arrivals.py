@@ -21,12 +21,17 @@ from .sweep import Sweep, ending_of, folder_of, name_of
 _RAY_WORKER = "default_worker.py"  # its arguments are Ray's own, and differ each time
 
 
+def given() -> Any:
+    """What the supervisor has told the job."""
+    return json.loads(bytes.fromhex(os.environ[variables.SWEEP]))
+
+
 class Arrival:
     """One process among the marks. Its methods raise OSError where those cannot be made."""
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep = sweep
-        self._given = json.loads(os.environ[variables.SWEEP])
+        self._given = given()
         self.place = (0, 1)
         # The ranks that were started together have one key, and count their trials alike.
         self._key, self._nth = f"{os.getpid()}-{time.time_ns()}", 0

@@ -7,7 +7,6 @@ scratch. What is written shortly before that update may be the new trial's, so i
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import threading
 import time
@@ -15,7 +14,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Callable
 
 from . import variables
-from .arrivals import Arrival, has_declared_parent, is_spawned
+from .arrivals import Arrival, given, has_declared_parent, is_spawned
 from .held import Held
 from .instrument import Instrument
 from .journal import joined_place, launched_place
@@ -47,7 +46,7 @@ class Trials(Instrument):
         if variables.SWEEP not in os.environ or folder is None:
             return
         # The spool, or for a process that cannot see it the data folder.
-        sweeps = map(Sweep, json.loads(os.environ[variables.SWEEP])["first"])
+        sweeps = map(Sweep, given()["first"])
         if sweep := next((sweep for sweep in sweeps if os.path.isdir(sweep.marks)), None):
             self._is_on, self._arrival, self._starts = True, Arrival(sweep), Starts()
             self.on_fork()

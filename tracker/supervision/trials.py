@@ -81,7 +81,8 @@ class Trials(Log):
         told: dict[str, Any] = {"first": firsts, "launch": self._launch, "name": name}
         if start.slurm and (start.together or "within" in self._identity):
             told |= {"task": start.slurm.task, "apart": start.is_alone}
-        return {variables.SWEEP: json.dumps(told)}
+        # Some launchers pass the environment through a shell, which would strip JSON's quotes.
+        return {variables.SWEEP: json.dumps(told).encode().hex()}
 
     @property
     def has_recorded(self) -> bool:
