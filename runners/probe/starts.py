@@ -35,6 +35,7 @@ class Start:
     is_copy: bool  # they come from memory, so they may be trained ones
     is_shared: bool  # with other processes
     modules: list[weakref.ref[Any]]
+    twins: list[weakref.ref[Any]]  # models of the same shapes that no optimizer has updated
     optimizer: weakref.ref[Any]
     thread: weakref.ref[threading.Thread]
 
@@ -137,9 +138,17 @@ class Starts:
             is_copy=is_copy,
             is_shared=any(map(_is_shared, parameters)),
             modules=[weakref.ref(slot.module) for slot in slots],
+            twins=[weakref.ref(one) for one in modules if self._is_twin(one, models[0].root)],
             optimizer=weakref.ref(optimizer),
             thread=weakref.ref(threading.current_thread()),
         )
+
+    def _is_twin(self, module: Any, root: Any) -> bool:
+        if module is root or type(module) is not type(root):
+            return False
+        if any(id(part) in self._trained for part in module.modules()):
+            return False
+        return list(map(_shape, module.parameters())) == list(map(_shape, root.parameters()))
 
     def _origin(self, roots: list[Any]) -> tuple[float | None, bool]:
         parts = [part for root in roots for part in root.modules()]
@@ -173,8 +182,13 @@ class Starts:
         thread = first.thread()
         if thread is not None and thread is not start.thread() and thread.is_alive():
             return False
+        # A twin that outlives the first model may hand out its weights by hand, as a server does.
+        is_alike = is_alone and start.saved_at is None and start.shapes == first.shapes
+        is_served = is_alike and not self._are_gone(first.twins)
+        start.is_copy |= is_served
         if start.is_copy:  # the clients of federated averaging have the same settings
-            if start.repeats(first) and first.is_copy and start.settings != first.settings:
+            is_like_first = start.repeats(first) and (first.is_copy or is_served)
+            if is_like_first and start.settings != first.settings:
                 return True
             self._within.add(start.stepped_at)
             return False

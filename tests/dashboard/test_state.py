@@ -93,7 +93,9 @@ def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
 
     def shows(run, name):
         expect(heading).to_have_text(name)
-        expect(picker).to_have_value(f"{name} · {run.id}")
+        # The picker that was replaced stays on the page until the script has run to its end.
+        values = "(all) => all.map((one) => one.value)"
+        eventually(lambda: picker.evaluate_all(values) == [f"{name} · {run.id}"])
         assert params(page) == {"run": [run.id]}
 
     for name in ("quick-1", "quick-2"):

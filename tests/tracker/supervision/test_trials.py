@@ -125,6 +125,23 @@ def test_training_that_goes_on_is_no_new_trial(scripts, cli, data):
     assert len(data.runs()) == 1
 
 
+def test_clients_that_are_given_a_servers_weights_by_hand_are_one_run(scripts, cli, data):
+    script = scripts.write(
+        TOOLS,
+        """
+        server = make()
+        for lr in (0.01, 0.01, 0.005, 0.005):
+            client = make()
+            for own, shared in zip(client.parameters(), server.parameters()):
+                own.data.copy_(shared.data)
+            for own, shared in zip(train(client, lr).parameters(), server.parameters()):
+                shared.data.lerp_(own.data, 0.5)
+        """,
+    )
+    cli("run", "--", sys.executable, script)
+    assert facts(data) == [("train", "finished", 1, 12)]
+
+
 def test_each_init_and_finish_is_a_run_with_its_own_ending(scripts, cli, data):
     script = scripts.write("""
         import tracker

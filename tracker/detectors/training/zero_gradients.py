@@ -19,6 +19,7 @@ FEWEST_STEPS = 3  # in a job that has never learned
 LONG_STEPS = 20
 LIVE_STEPS = 100  # the first reward may take a while to come
 CONVERGED = 0.02  # of the first losses
+SOLVED = 0.2  # of the very first, early in a job
 MAX_STREAKS = 5
 
 _EMPTY = (
@@ -128,6 +129,8 @@ class ZeroGradients(Detector):
     def _is_sudden(self, step: int) -> bool:
         """A hinge loss, or that of a task that is solved, gets to zero little by little."""
         has_fallen = sum(self._losses) < CONVERGED * sum(self._first_losses)
+        if self._losses:  # after few steps, the first losses and the last ones overlap
+            has_fallen |= step <= LIVE_STEPS and min(self._losses) < SOLVED * self._first_losses[0]
         return step - self._last_empty > LONG_STEPS and not has_fallen
 
     def findings(self, now: float) -> Iterator[Finding]:

@@ -183,6 +183,7 @@ HEALTHY = [
     ("updates.some_batches_without_labels", 0, "single"),
     ("updates.one_rank_without_labels", 2, "dp2"),
     ("updates.hinge_is_met", 0, "single"),
+    ("updates.hinge_is_met_at_once", 0, "single"),
     ("updates.wasserstein_critic", 0, "single"),
     ("batches.own_completions", 2, "dp2"),
     ("batches.own_completions_as_labels", 2, "dp2"),

@@ -254,6 +254,18 @@ def hinge_is_met():
     train(network(), loss=loss, steps=120)
 
 
+def hinge_is_met_at_once():
+    torch.manual_seed(0)
+    inputs = torch.randn(8, 8)
+    signs = (inputs @ torch.randn(8, 1)).sign()
+
+    def loss(model, step):
+        return (1 - signs * model(inputs)).relu().mean()
+
+    model = nn.Linear(8, 1)
+    train(model, torch.optim.SGD(model.parameters(), 1.0), loss=loss, steps=60)
+
+
 def head_frozen_with_the_body():
     model = network()
     optimizer = torch.optim.Adam(model.head.parameters())
