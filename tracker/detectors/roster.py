@@ -26,6 +26,7 @@ class Roster:
         self.processes: dict[str, Process] = {}
         self.handed_over: set[str] = set()  # logs whose writer went on in another
         self._by_pid: dict[Place, Process] = {}
+        self._reported: dict[Place, int] = {}  # exit codes, as a launcher gave them
         self._tables: OrderedDict[bytes, Table] = OrderedDict()
 
     def join(self, log: str, event: Event) -> Process:
@@ -78,6 +79,9 @@ class Roster:
             case "exit":
                 process.ended, process.exit_code = True, event.get("code")
                 process.was_dismissed = "dismissed" in event
+            case "exception":
+                for child in event.get("children", ()):
+                    self._reported[process.beside(child["pid"])] = child["code"]
             case "handover":
                 process.ended = True
                 self.handed_over.add(process.log)
@@ -118,6 +122,10 @@ class Roster:
     def review(self, now: float) -> None:
         """Once all that was written has been seen: where attempts began, and if the run is over."""
         run, latest = self.run, set(self.run.latest_launch)
+        # A launcher may reap a rank before the supervisor has read how it ended.
+        for place, code in self._reported.items():
+            if (gone := self._by_pid.get(place)) and not gone.was_dismissed:
+                gone.exit_code = code
         counts = [attempt.job_step for _, attempt in sorted(run.attempts.items())]
         for index, count in enumerate(counts):
             count.place(counts[:index])

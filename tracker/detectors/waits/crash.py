@@ -41,7 +41,7 @@ class Crash(Detector):
         self._timeouts = timeouts.Timeouts(attempt)
         self._exits: dict[Process, Event] = {}
         self._reaped: dict[Place, Event] = {}
-        self._reported: dict[Place, tuple[int, int]] = {}  # by a launcher: order, code
+        self._reported: dict[Place, int] = {}  # the order in which a launcher gave them
         self._untrained = Untrained(attempt)
 
     def see_event(self, process: Process, event: Event) -> None:
@@ -56,7 +56,7 @@ class Crash(Detector):
         else:
             self._exceptions[process] = event
             for order, child in enumerate(event.get("children", ())):
-                self._reported[process.beside(child["pid"])] = order, child["code"]
+                self._reported[process.beside(child["pid"])] = order
 
     def findings(self, now: float) -> Iterable[Finding]:
         return map(self._untrained.placed, self._found())
@@ -111,7 +111,7 @@ class Crash(Detector):
         left, reaped = self._exits.get(process, {}), self._reaped.get(place, {})
         if left.get("type") == "handover":
             return None
-        code = self._reported[place][1] if place in self._reported else reaped.get("code")
+        code = process.exit_code if place in self._reported else reaped.get("code")
         code = left.get("code") if code is None or process.was_dismissed else code
         if exception is not None and not exception.get("handled") and code != 0:
             return Failure(process, code, exception, exception["time"])
@@ -133,7 +133,7 @@ class Crash(Detector):
     def _moment(self, failure: Failure) -> tuple[float, int]:
         """A launcher's first failure came before the others, though it was seen to end later."""
         process = failure.process
-        order, _ = self._reported.get(process.place, (1, 0))
+        order = self._reported.get(process.place, 1)
         unseen = order == 0 and failure.exception is None
         return 0.0 if unseen else failure.time or float("inf"), process.rank or 0
 

@@ -55,6 +55,15 @@ def test_a_rank_that_aborted_without_a_word_is_known_to_have_kept_to_its_pattern
     assert [one["shape"] for one in mismatch.evidence["calls"]] == [[8], [16]]
 
 
+def test_so_is_one_whose_abort_only_its_launcher_saw():
+    scene = rank_1_breaks_the_pattern()
+    scene.reap(0)
+    scene.start("launcher", "driver", pid=2)
+    children = [{"pid": 100, "code": -signal.SIGABRT}]
+    scene.tell("launcher", "exception", error="ChildFailedError", children=children)
+    assert len(scene.found(KIND)) == 1
+
+
 def test_a_rank_that_was_killed_before_it_came_proves_nothing():
     scene = rank_1_breaks_the_pattern()
     scene.reap(0, -signal.SIGKILL)
