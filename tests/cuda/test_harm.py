@@ -58,3 +58,10 @@ for turn in range(3):  # buffers are used again, and some are dropped before the
 print("all equal")
 """
     assert gpu.execute([gpu.python, "-c", script], STANDIN_LAG_MS="0") == "all equal\n"
+
+
+def test_updates_by_hand_are_steps_and_never_make_the_host_wait(gpu):
+    outcome = gpu.tracked("by_hand.py in-place")
+    assert outcome.last_steps == [20]
+    assert len(outcome.logs.events("parameters")[0]["gpus"]) == 1
+    gpu.tracked("by_hand.py data")  # only values show these, and the stand-in computes none
