@@ -89,14 +89,19 @@ def test_an_overlay_keeps_a_hidden_line_and_outlives_one_of_its_runs(tab, served
 def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
     runs = [WrittenRun(served, f"quick-{n}").step(n + 1).end() for n in range(3)]
     page = tab.open("system", run=runs[0].id)
-    picker, heading = page.get_by_role("combobox", name="Run"), page.get_by_role("heading", level=1)
+    heading = page.get_by_role("heading", level=1)
+    names = {run.id: f"quick-{n}" for n, run in enumerate(runs)}
+    # Read at one moment. A picker that was replaced stays until the script has run to its end.
+    read = """() => [
+        new URLSearchParams(location.search).get("run"),
+        [...document.querySelectorAll("h1")].map((one) => one.textContent.trim()),
+        [...document.querySelectorAll('input[aria-label="Run"]')].map((one) => one.value),
+    ]"""
 
-    def shows(run, name):
-        expect(heading).to_have_text(name)
-        # The picker that was replaced stays on the page until the script has run to its end.
-        values = "(all) => all.map((one) => one.value)"
-        eventually(lambda: picker.evaluate_all(values) == [f"{name} · {run.id}"])
-        assert params(page) == {"run": [run.id]}
+    def agreed():
+        """The run of the address, if the heading and the picker name it too."""
+        run_id, *shown = page.evaluate(read)
+        return shown == [[names[run_id]], [f"{names[run_id]} · {run_id}"]] and run_id
 
     for name in ("quick-1", "quick-2"):
         pick(page, "Run", name)
@@ -107,13 +112,15 @@ def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
             await new Promise((done) => addEventListener("popstate", done, {once: true}));
         }
     }""")
-    shows(runs[1], "quick-1")
-    runs[1].folder.edit(name="renamed")
-    shows(runs[1], "renamed")
+    eventually(agreed)
+    for run in runs[:2]:
+        run.folder.edit(name="renamed")
+        names[run.id] = "renamed"
 
     # An address that the server never heard of, as when an older request is answered last.
-    page.evaluate("(id) => history.replaceState({}, '', `?run=${id}`)", runs[2].id)
-    shows(runs[2], "quick-2")
+    for run in runs[1:]:
+        page.evaluate("(id) => history.replaceState({}, '', `?run=${id}`)", run.id)
+        assert eventually(agreed) == run.id
 
     page.get_by_role("button", name="Edit").click()
     page.get_by_label("Tags").fill('typed, "a, b"')
