@@ -8,7 +8,7 @@ from benchmarks.results import Row
 from benchmarks.simulation import Drift, SimulatedRun
 from benchmarks.timing import in_new_process, interleave, noise, seconds
 from benchmarks.workspace import Workspace
-from tracker.findings import Kind
+from tracker.analysis.findings import Kind
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
 from tracker.store import Store

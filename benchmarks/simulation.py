@@ -15,10 +15,10 @@ import click
 import numpy as np
 
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe import marks
+from tracker.runners.probe import gradient_marks as marks
+from tracker.runners.probe.instruments.training.tally import whole_digest
+from tracker.runners.probe.instruments.waits.heartbeat import STEPPING_BEAT_S
 from tracker.runners.probe.log import Log, pack
-from tracker.runners.probe.training.tally import whole_digest
-from tracker.runners.probe.waits.heartbeat import STEPPING_BEAT_S
 
 _RANKS_PER_HOST = 8
 _LAYER = {

@@ -11,9 +11,9 @@ from pathlib import Path
 import click
 
 from benchmarks.workspace import environment, output, script
-from tracker import terminal
 from tracker.compare import Comparison, Quantity, Verdict, compare_runs
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.runners.reference.recipe import Recipe
 
 RANKS = {"single": 0, "ddp": 2, "fsdp": 2, "tp": 2, "pp": 2, "tp-pp": 4}

@@ -11,7 +11,7 @@ from benchmarks.results import Row
 from benchmarks.timing import interleave, noise, seconds
 from benchmarks.turns import Job
 from benchmarks.workspace import RECORDED, Workspace, environment, output, script, two_ranks
-from tracker.phrases import count, duration
+from tracker.analysis.phrases import count, duration
 from tracker.store import Store
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tracker.dashboard import current, elements, location
-from tracker.figures.agreement import agreement_figure, map_title
+from tracker.render.figures.agreement import agreement_figure, map_title
 from tracker.store.series_agreement import agreement
 
 

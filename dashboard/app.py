@@ -6,7 +6,7 @@ from streamlit import net_util
 
 from tracker.dashboard import elements, live, location, login
 from tracker.errors import TrackerError
-from tracker.figures.panels import banner
+from tracker.render.figures.panels import banner
 
 PAGES = {
     "runs": "Runs",

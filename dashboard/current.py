@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import streamlit as st
 from markupsafe import Markup
 
-from tracker import phrases
-from tracker.assessment import Assessment
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Assessment
 from tracker.dashboard import controls, editing, elements, live, location
 from tracker.errors import TrackerError
-from tracker.figures import panels
-from tracker.figures.markup import tag
+from tracker.render.figures import panels
+from tracker.render.figures.markup import tag
 from tracker.store import RunRow, Store
 from tracker.store.series import Scope
 

@@ -15,8 +15,8 @@ import streamlit as st
 from markupsafe import Markup
 
 from tracker.dashboard import location
-from tracker.figures import style
-from tracker.figures.markup import join, prose, tag
+from tracker.render.figures import style
+from tracker.render.figures.markup import join, prose, tag
 
 Item = TypeVar("Item")
 

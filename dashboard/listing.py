@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tracker.figures.markup import flattened, value_text
+from tracker.render.figures.markup import flattened, value_text
 from tracker.store import RunRow
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # as JSON holds them

@@ -6,7 +6,7 @@ from typing import Any
 
 import streamlit as st
 
-from tracker.figures.markup import address
+from tracker.render.figures.markup import address
 from tracker.store.series import Window
 
 _UNSEEN = "addresses-unseen"

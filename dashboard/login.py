@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from tracker import access
+from tracker.dashboard import access
 
 _ASK = PlainTextResponse(
     "This dashboard needs its password. Any user name will do.\n",

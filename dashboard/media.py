@@ -8,8 +8,8 @@ import streamlit as st
 from markupsafe import Markup
 
 from tracker.dashboard import controls, elements, live, location
-from tracker.figures.curves import histogram_figure
-from tracker.figures.markup import join, tag
+from tracker.render.figures.curves import histogram_figure
+from tracker.render.figures.markup import join, tag
 from tracker.store import RunRow, Store
 from tracker.store.series_records import Media, media_at, media_steps
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tracker.assessment import Assessment
-from tracker.figures import overview
+from tracker.analysis.assessment import Assessment
+from tracker.render.figures import overview
 from tracker.store import Store
 from tracker.store.series import STEP_COLUMNS, Quantity, Source, quantities_by_run
 

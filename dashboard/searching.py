@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any
 
 from tracker.dashboard.listing import values
-from tracker.figures.markup import moment, value_text
+from tracker.render.figures.markup import moment, value_text
 from tracker.store import RunRow
 
 _WORD = re.compile(r'(?:"[^"]*"|\S)+')

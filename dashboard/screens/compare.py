@@ -4,8 +4,8 @@ import streamlit as st
 
 from tracker.compare import Comparison, Quantity, compare_runs
 from tracker.dashboard import controls, current, elements, live, location
-from tracker.figures import comparison as figures
-from tracker.figures.panels import banner
+from tracker.render.figures import comparison as figures
+from tracker.render.figures.panels import banner
 
 _ROLES = {
     "reference": "Reference",

@@ -1,7 +1,7 @@
 """Who waits for whom, the last collectives of each rank, and their stacks."""
 
 from tracker.dashboard import controls, current, elements
-from tracker.figures import panels, waits
+from tracker.render.figures import panels, waits
 
 
 def show() -> None:

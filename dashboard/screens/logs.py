@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.dashboard import controls, current, elements, location
-from tracker.figures.console import console_panel
-from tracker.figures.markup import tag
-from tracker.figures.panels import banner
+from tracker.render.figures.console import console_panel
+from tracker.render.figures.markup import tag
+from tracker.render.figures.panels import banner
 from tracker.store.series_records import Line, console_lines, lines_around
 
 _PAGE = 500

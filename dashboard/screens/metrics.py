@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker import phrases
-from tracker.assessment import Assessment
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Assessment
 from tracker.dashboard import controls, current, elements, listing, live, location, media, overlay
-from tracker.figures import overview
-from tracker.figures.curves import Line, curve_figure
-from tracker.figures.markup import flattened
-from tracker.figures.panels import banner
-from tracker.figures.parallel import is_number, parallel_figure
+from tracker.render.figures import overview
+from tracker.render.figures.curves import Line, curve_figure
+from tracker.render.figures.markup import flattened
+from tracker.render.figures.panels import banner
+from tracker.render.figures.parallel import is_number, parallel_figure
 from tracker.store import RunRow, Store
 from tracker.store.series import Scope, Source, curves
 

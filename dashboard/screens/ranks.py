@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker import phrases, terminal
-from tracker.assessment import Placement
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Placement
 from tracker.dashboard import agreement, controls, current, elements, location
-from tracker.figures import mesh
-from tracker.figures.drift import drift_figures
-from tracker.figures.markup import folded, prose, section, table, tag
-from tracker.figures.panels import banner
+from tracker.render import terminal
+from tracker.render.figures import mesh
+from tracker.render.figures.drift import drift_figures
+from tracker.render.figures.markup import folded, prose, section, table, tag
+from tracker.render.figures.panels import banner
 from tracker.store.series_agreement import Moment, moment
 
 _MOST_LISTED = 200

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import streamlit as st
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.dashboard import agreement, controls, current, elements
-from tracker.figures import overview, panels
-from tracker.figures.agreement import mapped_attempts, unmapped_note
-from tracker.figures.markup import address, folded, table, tag
+from tracker.render.figures import overview, panels
+from tracker.render.figures.agreement import mapped_attempts, unmapped_note
+from tracker.render.figures.markup import address, folded, table, tag
 from tracker.store.series import Source, quantities
 from tracker.store.series_records import checkpoints
 

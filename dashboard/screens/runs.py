@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import streamlit as st
 from markupsafe import Markup
 
-from tracker import phrases
-from tracker.assessment import Status
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Status
 from tracker.dashboard import (
     controls,
     current,
@@ -17,8 +17,8 @@ from tracker.dashboard import (
     location,
     searching,
 )
-from tracker.figures import panels
-from tracker.figures.markup import address, join, moment, prose, table, tag, value_text
+from tracker.render.figures import panels
+from tracker.render.figures.markup import address, join, moment, prose, table, tag, value_text
 from tracker.store import RunRow
 
 _PAGE = 100

@@ -6,12 +6,12 @@ from decimal import Decimal
 import streamlit as st
 from markupsafe import Markup
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.dashboard import controls, elements, live, location
 from tracker.errors import UsageError
-from tracker.figures.answers import answer_figure
-from tracker.figures.markup import address, folded, prose, section, table, tag, value_text
-from tracker.figures.panels import banner
+from tracker.render.figures.answers import answer_figure
+from tracker.render.figures.markup import address, folded, prose, section, table, tag, value_text
+from tracker.render.figures.panels import banner
 from tracker.store import RECIPES, Answer, Store, formats
 from tracker.store.reading import QueryError
 

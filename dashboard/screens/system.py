@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tracker.dashboard import controls, current, elements
-from tracker.figures import overview
-from tracker.figures.panels import banner
+from tracker.render.figures import overview
+from tracker.render.figures.panels import banner
 from tracker.store.series import Source, quantities
 
 _TITLES = {"cpu_percent": "CPU (% of a core)", "memory_bytes": "Memory (bytes)"}

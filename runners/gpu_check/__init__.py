@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..probe import variables
-from ..supervisor.injection import recording_environment
+from ..process.injection import recording_environment
 
 RESULTS = "gpu-check.json"
 LIMIT_S = 450.0  # for all the jobs

@@ -5,14 +5,15 @@ from __future__ import annotations
 import atexit
 import os
 
-from . import adapters, checkpoints, script, sketches, training, waits
-from .budget import Budget
+from . import adapters, sketches
 from .core import Probe
 from .fused import Proofs
 from .instrument import Instrument
-from .rounds import Rounds
+from .instruments import checkpoints, script, training, waits
+from .instruments.budget import Budget
+from .instruments.rendezvous import Rounds
+from .instruments.versions import Versions
 from .trials import Trials
-from .versions import Versions
 
 # Instruments are called in this order.
 INSTRUMENTS: tuple[type[Instrument], ...] = (

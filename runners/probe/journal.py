@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from . import variables
 from .attempts import claim_alone, claim_attempt
-from .lasting import LastingLog
+from .durable_log import LastingLog
 from .log import SUFFIX, host_in_name
 
 

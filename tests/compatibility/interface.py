@@ -16,11 +16,11 @@ import click
 import tracker
 from tests.compatibility.make_sample import SAMPLES
 from tests.support.command_line import ROOT, CommandLine
+from tracker.analysis.assessment import Status
+from tracker.analysis.findings import Kind, Severity
 from tracker.api.watch import Watcher
-from tracker.assessment import Status
 from tracker.cli import COMMANDS, cli
 from tracker.compare import Comparison, Verdict
-from tracker.findings import Kind, Severity
 from tracker.logs.folder import DataFolder
 
 PINNED = Path(__file__).with_name("interface.txt")

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from tests.compatibility.make_sample import SAMPLES
-from tracker.exchange.archive import FORMAT as ARCHIVE_FORMAT
 from tracker.history.version import FORMAT as HISTORY_FORMAT
+from tracker.importers.archive import FORMAT as ARCHIVE_FORMAT
 from tracker.runners.probe.log import FORMAT as LOG_FORMAT
 from tracker.store.ledger import REVISIONS
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.support.command_line import torchrun
 from tests.support.environments import HOME, environment
 from tests.support.scripts import Logged
-from tracker.assessment import Assessment
+from tracker.analysis.assessment import Assessment
 from tracker.monitor import Monitor
 
 SOURCE = Path(__file__).with_name("standin.cpp")

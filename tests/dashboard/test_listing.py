@@ -3,7 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from tracker.assessment import Status
+from tracker.analysis.assessment import Status
 from tracker.dashboard import listing, searching
 from tracker.store import RunRow
 

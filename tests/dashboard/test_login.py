@@ -14,8 +14,8 @@ from playwright.sync_api import expect
 from tests.support.browser import Tab, serving
 from tests.support.command_line import ROOT
 from tests.support.writing import WrittenRun
-from tracker import access
-from tracker.access import PASSWORD
+from tracker.dashboard import access
+from tracker.dashboard.access import PASSWORD
 
 SECRET = "a long pässword: 1"
 DASHBOARD = [sys.executable, "-m", "tracker", "dashboard", "--port", "0"]

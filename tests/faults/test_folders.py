@@ -18,13 +18,13 @@ from tests.support.command_line import torchrun
 from tests.support.mounts import Mounts, stalled
 from tests.support.scripts import Logged
 from tests.support.supervised import LIMIT_S, eventually, python_job
-from tracker.assessment import Status
+from tracker.analysis.assessment import Status
 from tracker.logs.folder import DataFolder
 from tracker.logs.mounts import is_remote
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
-from tracker.runners.probe.lasting import LastingLog
-from tracker.runners.supervisor.family import send
+from tracker.runners.probe.durable_log import LastingLog
+from tracker.runners.process.family import send
 
 LIMIT = """
 import resource

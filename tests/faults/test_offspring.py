@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.scripts import TRAINING, Logged
-from tracker.assessment import Status
+from tracker.analysis.assessment import Status
 from tracker.monitor import Monitor
-from tracker.runners.supervisor.injection import recording_environment
+from tracker.runners.process.injection import recording_environment
 
 JOB = Path(__file__).parent / "jobs" / "offspring.py"
 FORKS = ["fork", "fork that trains", "fork and _exit", "fork twice", "process that trains"]

@@ -13,12 +13,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 PHASES = {
-    "launching": "tracker.supervision.session._launch",
-    "writing its log": "tracker.runners.probe.lasting.LastingLog.write",
+    "launching": "tracker.launch.session._launch",
+    "writing its log": "tracker.runners.probe.durable_log.LastingLog.write",
     "detecting": "tracker.monitor.Monitor.poll",
-    "concluding": "tracker.supervision.watch.Watch.conclude",
+    "concluding": "tracker.launch.watch.Watch.conclude",
     "compressing": "tracker.logs.compression._compress",
-    "importing a file": "tracker.exchange.importer.write_run",
+    "importing a file": "tracker.importers.importer.write_run",
     "updating the store": "tracker.store.importer.Importer.run",
     "running revisions": "tracker.store.migration.upgrade",
     "loading rows": "tracker.store.loader.Loader._insert",

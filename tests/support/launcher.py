@@ -15,11 +15,11 @@ from pathlib import Path
 
 from torch.distributed import TCPStore
 
-from tracker.assessment import Assessment
-from tracker.detectors.inspection import FAILED
+from tracker.analysis.assessment import Assessment
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
+from tracker.monitor.inspection import FAILED
 from tracker.runners.probe.log import Log
 
 ROOT = Path(__file__).parents[2]

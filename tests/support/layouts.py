@@ -5,9 +5,9 @@ import itertools
 from array import array
 from dataclasses import dataclass
 
-from tracker.runners.probe import marks
+from tracker.runners.probe import gradient_marks as marks
+from tracker.runners.probe.instruments.training.tally import whole_digest
 from tracker.runners.probe.log import pack
-from tracker.runners.probe.training.tally import whole_digest
 
 STEPS = 14
 

@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 
 from tests.support.command_line import CommandLine
-from tracker.logs.description import Description
+from tracker.analysis.description import Description
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 

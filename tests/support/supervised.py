@@ -9,8 +9,8 @@ import time
 import psutil
 
 from tracker.logs.reader import all_events
-from tracker.runners.supervisor.family import is_alive, send
-from tracker.runners.supervisor.signals import FORWARDED
+from tracker.runners.process.family import is_alive, send
+from tracker.runners.process.signals import FORWARDED
 
 LIMIT_S = 300
 

@@ -1,6 +1,6 @@
 """Plays events to the detectors on a clock that the test moves."""
 
-from tracker.detectors.analysis import Analysis
+from tracker.monitor.analysis import Analysis
 
 
 def call(op, seq=1, group="0", step=4, site="train.py:10", **more):

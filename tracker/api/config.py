@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker.api.notices import warn_once
-from tracker.runners.probe.script.values import entries
+from tracker.runners.probe.instruments.script.values import entries
 
 Record = Callable[[dict[str, Any]], None]
 _DEFAULTS = "config-defaults.yaml"

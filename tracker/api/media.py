@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tracker.runners.probe import tensors
+from tracker.runners.probe.instruments.script.values import is_tensor
 from tracker.runners.probe.masking import mask_printed
-from tracker.runners.probe.script.values import is_tensor
 
 MOST_BINS = 512
 LONGEST_TEXT = 100_000  # characters

@@ -1,6 +1,6 @@
 """Tells the job's owner of a problem once, however often the job runs into it."""
 
-from tracker.phrases import printable
+from tracker.analysis.phrases import printable
 from tracker.runners.probe.log import warn
 
 _MOST = 50  # keys that differ at every step must not flood the terminal

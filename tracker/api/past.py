@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tracker.analysis.description import Description
 from tracker.errors import UsageError
-from tracker.logs.description import Description
 from tracker.logs.folder import DataFolder, RunFolder, check_run_id, is_run_id
 from tracker.logs.reader import Event, all_events, header
 from tracker.runners.probe.masking import is_masked

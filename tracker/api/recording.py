@@ -12,12 +12,12 @@ from tracker import __version__
 from tracker.api.companion import companion, end_runs
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe import variables
+from tracker.runners.probe.instruments.script.system import UNSUPERVISED
 from tracker.runners.probe.log import stamp
-from tracker.runners.probe.script.system import UNSUPERVISED
 
 if TYPE_CHECKING:
     from tracker.runners.probe.core import Probe
-    from tracker.runners.probe.script import Console, Describer, Metrics, System
+    from tracker.runners.probe.instruments.script import Console, Describer, Metrics, System
     from tracker.runners.probe.trials import Trials
 
 _OWN_PROBE = "tracker.runners.probe"
@@ -43,7 +43,7 @@ class Recording:
         self.probe: Probe = probe_module("assembly").install(str(folder))
         self._trials: Trials = self.probe.instrument(probe_module("trials").Trials)
         self._said: dict[str, Any] = {}
-        script = probe_module("script")
+        script = probe_module("instruments.script")
         self.metrics: Metrics = self.probe.instrument(script.Metrics)
         self.describer: Describer = self.probe.instrument(script.Describer)
         self._console: Console = self.probe.instrument(script.Console)
@@ -82,7 +82,7 @@ class OwnRecording(Recording):
     """A run that `init` starts, with no supervisor."""
 
     def __init__(self, data: DataFolder, run_id: str | None, rank: int | None) -> None:
-        from tracker.runners.supervisor.injection import recording_environment
+        from tracker.runners.process.injection import recording_environment
 
         is_shared = run_id is not None  # with other ranks, or with earlier attempts
         began, leads, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
@@ -120,7 +120,7 @@ class OwnRecording(Recording):
 
     def begin(self, name: str) -> None:
         """Write the `run` event. Rank 0 says how the run was started."""
-        from tracker.runners.supervisor.provenance import git_provenance, provenance
+        from tracker.runners.process.provenance import git_provenance, provenance
 
         if not self.describer.leads:
             self.probe.emit("run")
@@ -150,7 +150,7 @@ class OwnRecording(Recording):
 def _far_search_path(data: Path, search_path: str) -> str | None:
     """PYTHONPATH with the probe, if the data folder may stall. Only a first `init` waits for it."""
     from tracker.logs.mounts import spool_is_nearer
-    from tracker.runners.supervisor.injection import path_with_probe
+    from tracker.runners.process.injection import path_with_probe
 
     return path_with_probe(data, search_path) if spool_is_nearer(data) else None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from tracker.analysis.description import Description
 from tracker.api.config import Config, default_settings
 from tracker.api.launch import own_rank
 from tracker.api.media import Image, Media, Text, as_media
@@ -17,11 +18,10 @@ from tracker.api.summary import Summary
 from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
 from tracker.api.watch import watch
 from tracker.errors import TrackerError
-from tracker.logs.description import Description
 from tracker.runners.probe import limits
-from tracker.runners.probe.script.counter import StepCounter
-from tracker.runners.probe.script.summary import statistics_in
-from tracker.runners.probe.script.values import plain, whole_number
+from tracker.runners.probe.instruments.script.counter import StepCounter
+from tracker.runners.probe.instruments.script.summary import statistics_in
+from tracker.runners.probe.instruments.script.values import plain, whole_number
 
 SOURCE = "tracker"
 _LONGEST_IN_SUMMARY = 200  # characters of logged text

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tracker.analysis.description import Description
+from tracker.analysis.phrases import printable
 from tracker.api.config import Config, settings_in
 from tracker.api.launch import own_rank, shared_run_id
 from tracker.api.notices import warn_once
@@ -18,9 +20,7 @@ from tracker.api.recording import OwnRecording, Recording, enclosing_run
 from tracker.api.run import Run, tag_tuple
 from tracker.api.unsupported import say_unsupported
 from tracker.errors import TrackerError
-from tracker.logs.description import Description
 from tracker.logs.folder import DataFolder
-from tracker.phrases import printable
 from tracker.runners.probe.log import warn
 
 _RESUME_MODES = ("allow", "must", "never", "auto")
@@ -126,7 +126,7 @@ def _take_assigned_config() -> None:
 def _open(
     run_id: str | None, resume: object, given: dict[str, Any], disabled: bool, declares: bool
 ) -> Run:
-    from tracker.runners.supervisor.provenance import default_name
+    from tracker.runners.process.provenance import default_name
 
     known = Description(name=given.get("name") or default_name(sys.orig_argv or ["python"]))
     if disabled:

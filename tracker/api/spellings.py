@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 from tracker import errors
+from tracker.analysis.phrases import printable
 from tracker.api import media
 from tracker.api.run import Run
 from tracker.api.session import util
-from tracker.phrases import printable
 from tracker.runners.probe.log import warn
 
 Error = errors.Error

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from tracker import __version__
+from tracker.analysis.phrases import printable
 from tracker.errors import TrackerError
-from tracker.phrases import printable
 
 COMMANDS = {
     "run": "run",

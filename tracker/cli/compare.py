@@ -2,10 +2,10 @@
 
 import click
 
-from tracker import terminal
 from tracker.compare.comparing import compare_named
 from tracker.compare.report import report_text
 from tracker.errors import UsageError
+from tracker.render import terminal
 
 
 @click.command("compare")

@@ -9,7 +9,7 @@ from importlib import resources
 
 import click
 
-from tracker import access
+from tracker.dashboard import access
 from tracker.errors import UsageError
 
 _LOOPBACK = "127.0.0.1"

@@ -4,9 +4,10 @@ import sys
 
 import click
 
-from tracker import phrases, terminal
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder, RunFolder
+from tracker.render import terminal
 from tracker.store import Store, removal
 
 

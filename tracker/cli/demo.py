@@ -4,7 +4,7 @@ import click
 
 from tracker.demo.scenarios import DEFAULT, SCENARIOS
 from tracker.errors import UsageError
-from tracker.terminal import table
+from tracker.render.terminal import table
 
 
 @click.command()

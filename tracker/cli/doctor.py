@@ -6,13 +6,14 @@ from pathlib import Path
 
 import click
 
-from tracker import doctor, phrases
+from tracker.analysis import phrases
 from tracker.errors import UsageError
-from tracker.gpu_check import alarms
+from tracker.launch import doctor
+from tracker.launch.gpu_check import alarms
 from tracker.logs.folder import DataFolder
 from tracker.runners import gpu_check
 from tracker.runners.gpu_check import table
-from tracker.runners.probe.budget.settings import read_settings
+from tracker.runners.probe.instruments.budget.settings import read_settings
 
 
 @click.command("doctor", context_settings={"allow_interspersed_args": False})

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.errors import UsageError
-from tracker.exchange.destination import ARCHIVE, SUFFIXES, Destination
-from tracker.exchange.exporter import export_archive, export_views
+from tracker.importers.destination import ARCHIVE, SUFFIXES, Destination
+from tracker.importers.exporter import export_archive, export_views
 from tracker.logs.folder import DataFolder
 from tracker.store import Store
 

@@ -2,8 +2,8 @@
 
 import click
 
-from tracker import terminal
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.store import Store
 
 

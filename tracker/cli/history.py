@@ -4,7 +4,7 @@ import os
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.history.data_set import History
 from tracker.history.location import Location

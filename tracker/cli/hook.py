@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from tracker.errors import TrackerError, UsageError
+from tracker.launch.unasked import RECORD_VARIABLE, supervisor_command
 from tracker.runners.probe import handover
-from tracker.supervision.unasked import RECORD_VARIABLE, supervisor_command
 
 _MODULE = "_tracker_hook"
 _ASK = (

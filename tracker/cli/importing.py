@@ -8,13 +8,14 @@ from urllib.parse import unquote, urlsplit
 
 import click
 
-from tracker import phrases, terminal
+from tracker.analysis import phrases
 from tracker.errors import UsageError
-from tracker.exchange.importer import import_sources
-from tracker.exchange.progress import progress_bar
-from tracker.exchange.records import Imported, Options
-from tracker.exchange.sources import find
+from tracker.importers.importer import import_sources
+from tracker.importers.progress import progress_bar
+from tracker.importers.records import Imported, Options
+from tracker.importers.sources import find
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.runners.probe.masking import mask
 
 

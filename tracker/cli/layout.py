@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 import click
 
-from tracker import phrases, terminal
+from tracker.analysis import phrases
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.store import Store
 
 

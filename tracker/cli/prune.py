@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import click
 
-from tracker.assessment import Status
+from tracker.analysis.assessment import Status
 from tracker.cli.delete import name_own_files, show_and_delete
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder

@@ -2,7 +2,7 @@
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.cli.history import history_at, history_option, warn
 from tracker.cli.runs import report_problems
 from tracker.errors import UsageError

@@ -2,7 +2,7 @@
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.cli.history import history_option, open_history, warn
 from tracker.errors import TrackerError
 from tracker.history.pulling import pull, resolve

@@ -2,7 +2,7 @@
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.cli.runs import report_problems
 from tracker.logs.folder import DataFolder
 from tracker.store import Store

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
 from tracker.store import Store
@@ -25,7 +25,7 @@ from tracker.store import Store
 @click.option("--force", is_flag=True, help="Replace a file that exists.")
 def command(reference: str, given: str, console: bool, force: bool) -> None:
     """Write a run's findings and charts as one HTML file, to attach to a bug report."""
-    from tracker.report import report  # Plotly is slow to import
+    from tracker.render.report import report
 
     store = Store(DataFolder.from_environment())
     run_id = store.resolve(reference).id

@@ -6,12 +6,12 @@ from urllib.parse import urlsplit
 
 import click
 
+from tracker.analysis.findings import Severity
 from tracker.errors import UsageError
-from tracker.findings import Severity
+from tracker.launch import Options, supervise
+from tracker.launch.options import STORAGE_VARIABLE, SYSTEM, WEBHOOK_VARIABLE, Rule
 from tracker.logs.folder import check_run_id
-from tracker.runners.probe.budget.settings import read_settings
-from tracker.supervision import Options, supervise
-from tracker.supervision.options import STORAGE_VARIABLE, SYSTEM, WEBHOOK_VARIABLE, Rule
+from tracker.runners.probe.instruments.budget.settings import read_settings
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

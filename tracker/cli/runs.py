@@ -4,9 +4,10 @@ from fnmatch import fnmatchcase
 
 import click
 
-from tracker import phrases, terminal
-from tracker.assessment import Status
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Status
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.store import RunRow, Store
 from tracker.store.formats import plain
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from tracker import phrases, terminal
-from tracker.assessment import Assessment, Member
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Assessment, Member
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.store import RunRow, Store
 from tracker.store.formats import plain
 

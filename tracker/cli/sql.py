@@ -10,10 +10,11 @@ from typing import TextIO
 
 import click
 
-from tracker import phrases, terminal
+from tracker.analysis import phrases
 from tracker.cli.runs import report_problems
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
+from tracker.render import terminal
 from tracker.store import Answer, Store, formats
 from tracker.store.reading import Engine
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import click
 
-from tracker import phrases, terminal
+from tracker.analysis import phrases
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.explanation import stack_lines
 from tracker.detectors.waits.hang import Hang
 from tracker.detectors.waits.places import Place, places
+from tracker.launch.native_frames import Sighting, look_at
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
-from tracker.native_frames import Sighting, look_at
+from tracker.render import terminal
 from tracker.store import Store
 
 _MOST_LOOKED_AT = 8

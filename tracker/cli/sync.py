@@ -4,15 +4,15 @@ import time
 
 import click
 
-from tracker import phrases
-from tracker.cluster.fetching import fetch
-from tracker.cluster.pulses import read_pulses
-from tracker.cluster.spools import Spool
-from tracker.cluster.storage import Folder, Storage, open_storage
+from tracker.analysis import phrases
 from tracker.errors import TrackerError, UsageError
+from tracker.launch.cluster.fetching import fetch
+from tracker.launch.cluster.pulses import read_pulses
+from tracker.launch.cluster.spools import Spool
+from tracker.launch.options import STORAGE_VARIABLE
 from tracker.logs.deleted import was_deleted
 from tracker.logs.folder import DataFolder, is_run_id
-from tracker.supervision.options import STORAGE_VARIABLE
+from tracker.storage import Folder, Storage, open_storage
 
 _FOLLOW_S = 5.0
 

@@ -2,7 +2,7 @@
 
 import click
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
 from tracker.store import Store

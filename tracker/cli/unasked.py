@@ -11,14 +11,14 @@ from typing import NoReturn
 import click
 
 from tracker.errors import TrackerError
+from tracker.launch.console import Console
+from tracker.launch.options import Options
+from tracker.launch.unasked import RECORD_VARIABLE
 from tracker.runners.probe import variables
-from tracker.supervision.console import Console
-from tracker.supervision.options import Options
-from tracker.supervision.unasked import RECORD_VARIABLE
 
 
 def main(command: list[str]) -> NoReturn:
-    from tracker.supervision.session import supervise
+    from tracker.launch.session import supervise
 
     asked, relay = (os.environ.pop(name, "") for name in (RECORD_VARIABLE, variables.RELAY))
     os.environ.pop(variables.RUN_FOLDER, None)

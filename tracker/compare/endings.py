@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from tracker import phrases
-from tracker.assessment import Status
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Status
+from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.compare.conditions import Obstacle
 from tracker.compare.recording import Recording
-from tracker.findings import Finding, Kind, Severity
 
 ENDINGS = {
     Status.FAILED: "failed",

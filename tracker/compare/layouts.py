@@ -6,7 +6,7 @@ from enum import Enum
 from functools import cache, cached_property
 from itertools import accumulate, permutations
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.compare.pieces import Piece
 from tracker.compare.sketch import Shape, Sketch, joined
 

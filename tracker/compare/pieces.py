@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.analysis.steps import Parameter, Step, unpack
 from tracker.compare.recording import RankLog, Recording
 from tracker.compare.sketch import Sketch, joined
-from tracker.logs.records import Parameter, Step, unpack
 from tracker.runners.probe.sketches.definition import RECORD, matrix_shape, row_axes
 
 WEIGHTS, GRADIENTS = 0, 1  # the first axis of a piece's sketch; the second is the step

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tracker.assessment import Status
-from tracker.findings import Finding
-from tracker.logs.description import Description
+from tracker.analysis.assessment import Status
+from tracker.analysis.description import Description
+from tracker.analysis.findings import Finding
+from tracker.analysis.steps import Step, Table
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import Event, all_events
-from tracker.logs.records import Step, Table
 from tracker.monitor import Assessor
 
 _DENSE_BITS = 10  # a curve has every step up to 1,024, then 512 steps to each doubling

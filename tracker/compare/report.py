@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from tracker import phrases, terminal
+from tracker.analysis import phrases
 from tracker.compare.result import ComparedRun, Comparison, Verdict
+from tracker.render import terminal
 
 _COLOURS = {Verdict.MATCH: "green", Verdict.DIVERGED: "red", Verdict.INCONCLUSIVE: "yellow"}
 _MOST_LINES = 12

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
-from tracker.findings import Finding
+from tracker.analysis.findings import Finding
 from tracker.runners.probe.log import spell_non_finite
 
 

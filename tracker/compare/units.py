@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
+from tracker.analysis.steps import Parameter
 from tracker.compare.layouts import Layout, groupings, layouts
 from tracker.compare.pieces import GRADIENTS, START, Piece
 from tracker.compare.sketch import SUM, Floats
-from tracker.logs.records import Parameter
 
 Stages = dict[int, int]  # of each rank
 

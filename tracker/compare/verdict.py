@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
 from tracker.compare import conditions, endings
 from tracker.compare.causes import clipping, gradients, start, updates
 from tracker.compare.causes.crossing import Crossing
@@ -15,7 +16,6 @@ from tracker.compare.outputs import evaluated_steps, module_name
 from tracker.compare.recording import Recording
 from tracker.compare.result import Quantity, Verdict
 from tracker.compare.study import Study
-from tracker.findings import Finding
 
 FEWEST_STEPS = 3  # weights that start as zeros hide a fault for a step or two
 _AFTER_AN_UPDATE = 4  # times the tolerance of the step before

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import click
 
+from tracker.analysis.findings import Kind
+from tracker.analysis.phrases import listed
 from tracker.compare import compare_runs
 from tracker.compare.report import report_text
 from tracker.demo.scenarios import CHECKPOINT, Comparison, Job, Scenario
 from tracker.errors import TrackerError, UsageError
-from tracker.findings import Kind
+from tracker.launch import Options, supervise
 from tracker.logs.folder import RunFolder
-from tracker.phrases import listed
-from tracker.supervision import Options, supervise
 
 PROJECT = "demo"
 TRAINER = "tracker.runners.reference"

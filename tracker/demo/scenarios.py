@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracker.findings import Kind
+from tracker.analysis.findings import Kind
 
 CHECKPOINT = "weights.pt"  # stands for a file in a temporary folder
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from tracker.detectors.state import AlignedStep, Attempt, Process
-from tracker.findings import Finding
+from tracker.analysis.findings import Finding
+from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.logs.reader import Event
 
 

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
-from tracker.detectors.state import Attempt, Process
 from tracker.logs.reader import Event
 
 _BUDGETS = {

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tracker import phrases
-from tracker.detectors.state import Process
-from tracker.findings import Finding, Kind, Severity
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import Process
 from tracker.logs.reader import Event
 
 _MAX_SERIES = 4096

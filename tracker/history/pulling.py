@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tracker.errors import UsageError
-from tracker.exchange.records import Options, Reading
-from tracker.exchange.staging import staging
-from tracker.exchange.unpacking import import_archive
 from tracker.history.data_set import History
 from tracker.history.version import Version, sizes
+from tracker.importers.records import Options, Reading
+from tracker.importers.staging import staging
+from tracker.importers.unpacking import import_archive
 from tracker.logs.folder import DataFolder
 from tracker.store import run_rows
 

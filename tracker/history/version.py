@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from tracker.exchange.archive import PART
+from tracker.importers.archive import PART
 from tracker.logs.folder import EDITOR, LogFile
 
 FORMAT = 1

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tracker.logs.folder import RunFolder
-from tracker.runners.probe.sweep import LABEL, Sweep, folder_of, marks_of
+from tracker.runners.probe.trials.sweep import LABEL, Sweep, folder_of, marks_of
 
 
 def later_trials(first: RunFolder) -> dict[str, RunFolder]:

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracker.assessment import Assessment
-from tracker.findings import Severity
+from tracker.analysis.assessment import Assessment
+from tracker.analysis.findings import Severity
 from tracker.store.ledger import digest
 from tracker.store.loader import Row
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tracker.analysis.step_count import Holdings, StepCount, holdings, model_name
 from tracker.logs.reader import Event
-from tracker.logs.step_count import Holdings, StepCount, holdings, model_name
 from tracker.store.ledger import digest
 from tracker.store.loader import Loader, Row
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from tracker import phrases
-from tracker.assessment import Status
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Status
 from tracker.errors import UsageError
 
 

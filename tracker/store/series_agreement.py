@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tracker.assessment import Assessment
-from tracker.detectors.divergence import Divergence, divergences
-from tracker.findings import Finding
+from tracker.analysis.assessment import Assessment
+from tracker.analysis.divergence import Divergence, divergences
+from tracker.analysis.findings import Finding
 from tracker.store import Store
 from tracker.store.series import Scope
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import duckdb
 
-from tracker.assessment import Assessment
+from tracker.analysis.assessment import Assessment
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.store import conclusions, lock, reading, run_rows, views

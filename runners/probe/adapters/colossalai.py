@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+from ..instruments.training import Engines, Losses
+from ..instruments.training.engine import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
 from ..readback import fetch, then
-from ..training import Engines, Losses
-from ..training.engine import Engine
 from .adapter import Adapter, ranks_of
 
 _HYBRID = "colossalai.booster.plugin.hybrid_parallel_plugin"

@@ -6,10 +6,10 @@ import sys
 import weakref
 from typing import Any
 
+from ..instruments.training import Engines, Losses
+from ..instruments.training.engine import Engine
 from ..models.placement import Axis, Pieces, Placements
 from ..models.registry import WRAPPERS
-from ..training import Engines, Losses
-from ..training.engine import Engine
 from .adapter import Adapter, ranks_of
 
 # Where each of its optimizers keeps the model's parameters: ZeRO 1 and 2, bf16, fp16 and ZeRO 3.

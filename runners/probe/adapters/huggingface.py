@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..script import Metrics
-from ..script.values import number
+from ..instruments.script import Metrics
+from ..instruments.script.values import number
 from .trainer import TrainerAdapter
 
 

@@ -6,10 +6,10 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from ..checkpoints import Files
+from ..instruments.checkpoints import Files
+from ..instruments.script import Metrics
+from ..instruments.script.values import entries
 from ..models.registry import WRAPPERS
-from ..script import Metrics
-from ..script.values import entries
 from .trainer import TrainerAdapter
 
 

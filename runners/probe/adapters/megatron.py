@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from ..instruments.training import Engines, Losses, Steps
+from ..instruments.training.engine import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
-from ..training import Engines, Losses, Steps
-from ..training.engine import Engine
 from .adapter import Adapter, ranks_of
 
 _STEPPERS = {

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from .. import variables
-from ..checkpoints import Driver
-from ..waits import Endings
+from ..instruments.checkpoints import Driver
+from ..instruments.waits import Endings
 from .trainer import TrainerAdapter
 
 _DRIVER_MODE = 0

@@ -6,9 +6,9 @@ import sys
 import weakref
 from typing import Any
 
-from ..training import Engines, Steps
-from ..training.engine import Engine
-from ..training.steps import keep_scriptable
+from ..instruments.training import Engines, Steps
+from ..instruments.training.engine import Engine
+from ..instruments.training.steps import keep_scriptable
 from .adapter import Adapter
 
 

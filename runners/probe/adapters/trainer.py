@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any, Callable
 
 from ..instrument import Step
+from ..instruments.script import Describer, Metrics
+from ..instruments.script.values import whole_number
 from ..like_importlib_bootstrap import surrounded
 from ..readback import Late, resolve
-from ..script import Describer, Metrics
-from ..script.values import whole_number
 from .adapter import Adapter
 
 

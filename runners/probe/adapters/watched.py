@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..cuda import capturing
-from ..training import Engines, Steps
-from ..training.engine import Engine
+from ..instruments.training import Engines, Steps
+from ..instruments.training.engine import Engine
 from .adapter import Adapter
 
 

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from tests.support.history import log_of_every_kind
 from tests.support.scripts import Logged
 from tests.support.writing import NAMES, WrittenRun
+from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.cli import cli as commands
-from tracker.findings import Finding, Kind, Severity
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J\r\u202e"
 STYLE = re.compile(r"\x1b\[\d+m")  # tracker's own colours

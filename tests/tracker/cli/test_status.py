@@ -16,7 +16,7 @@ def status(cli):
 
 def test_it_says_who_waits_for_whom_and_groups_the_ranks_that_agree(cli, data, monkeypatch):
     monkeypatch.setattr("tracker.detectors.waits.standing.SILENT_S", 3600)
-    monkeypatch.setattr("tracker.detectors.roster.SILENT_BEFORE_LOOKING_S", 3600)
+    monkeypatch.setattr("tracker.analysis.processes.SILENT_BEFORE_LOOKING_S", 3600)
     run = WrittenRun(data, ranks=3).step(3)
     frame = {"file": "train.py", "line": 20, "function": "main", "own": True, "code": "\x1b[2J"}
     waiting = {"pending": [call("barrier")], "reached": {"0": 1}, "blocked": True}

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tracker.analysis.steps import Parameter
 from tracker.compare.fitting import fit
 from tracker.compare.pieces import Piece, stored_records
 from tracker.compare.sketch import Sketch, distance, joined, relative_distance
 from tracker.compare.units import Unit
-from tracker.logs.records import Parameter
 from tracker.runners.probe.sketches.definition import matrix_shape
 from tracker.runners.probe.sketches.kernel import sketch
 

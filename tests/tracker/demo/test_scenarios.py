@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from tracker.analysis.findings import Kind
 from tracker.compare import compare_runs
 from tracker.demo.player import trainer_arguments
 from tracker.demo.scenarios import SCENARIOS, Job
-from tracker.findings import Kind
 
 
 def is_stuck(run):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.waiting import Scene
-from tracker import terminal
+from tracker.render import terminal
 
 
 def logged(rows, steps=None, scene=None):

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.writing import NAMES, WrittenRun
-from tracker.figures.drift import drift_figures, furthest
+from tracker.render.figures.drift import drift_figures, furthest
 from tracker.store import Store
 from tracker.store.series import Scope
 from tracker.store.series_agreement import State, agreement, moment

@@ -2,14 +2,14 @@
 
 import math
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
 from tracker.compare import conditions
 from tracker.compare.causes.crossing import Crossing
 from tracker.compare.causes.divergence import Cause, factor_text
 from tracker.compare.pieces import GRADIENTS, stored_records
 from tracker.compare.recording import Recording
 from tracker.compare.study import Study
-from tracker.findings import Finding
 
 OVER_ALL_SHARDS = "Clip by the norm over all shards and stages, with each copy counted once."
 _NEAR = 5e-3  # clipping reaches its limit this nearly, even in bfloat16

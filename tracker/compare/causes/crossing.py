@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tracker.analysis.findings import Finding
 from tracker.compare.causes.divergence import Cause, divergence, named
 from tracker.compare.result import Quantity
 from tracker.compare.study import Study
 from tracker.compare.tracks import Gaps, Track
-from tracker.findings import Finding
 
 _MOST_DISTANCES = 20  # in a finding's evidence
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any
 
-from tracker import phrases
-from tracker.findings import Finding, Kind, Severity
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
 
 
 class Cause(StrEnum):

@@ -7,7 +7,8 @@ from operator import add
 
 import numpy as np
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
 from tracker.compare import conditions
 from tracker.compare.causes import clipping
 from tracker.compare.causes.crossing import Crossing
@@ -21,7 +22,6 @@ from tracker.compare.recording import Recording
 from tracker.compare.sketch import distance
 from tracker.compare.study import Study
 from tracker.compare.tracks import Track
-from tracker.findings import Finding
 
 _SCALE_ADVICE = (
     "Make each step's gradient the mean over the global batch: divide once by the data-parallel "

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
 from tracker.compare.causes.divergence import Cause, divergence, factor_text, named
 from tracker.compare.layouts import Cut
 from tracker.compare.matching import Matching, Pair
 from tracker.compare.pieces import START
 from tracker.compare.sketch import SUM, Sketch, ratio, relative_distance
 from tracker.compare.units import Unit
-from tracker.findings import Finding
 
 _UNRELATED = 0.5  # the distance, as estimated, of weights that have nothing in common
 _USUAL_DEVIATIONS = (0.02, 0.01, 1.0)

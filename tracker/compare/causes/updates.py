@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
 from tracker.compare import optimizers
 from tracker.compare.causes.crossing import Crossing
 from tracker.compare.causes.divergence import Cause, divergence, factor_text
 from tracker.compare.study import Study
-from tracker.findings import Finding
 
 
 def other_updates(crossing: Crossing) -> Finding:

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracker import phrases
-from tracker.detectors.divergence import Divergence
-from tracker.detectors.silence import is_silenced
-from tracker.detectors.state import AlignedStep, Attempt, Process
-from tracker.detectors.topology.bonds import Basis, Split
-from tracker.detectors.topology.inference import Topology, TopologyDetector
-from tracker.detectors.topology.suspicions import Suspicion
+from tracker.analysis import phrases
+from tracker.analysis.divergence import Divergence
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.topology.bonds import Basis, Split
+from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.suspicions import Suspicion
 from tracker.detectors.training.drifts import Drift
 from tracker.detectors.training.precursors import Precursors
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
+from tracker.monitor.silence import is_silenced
 
 _MOST_DRIFTS = 16
 # By reason: what the record shows, and the advice.

@@ -6,14 +6,14 @@ from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracker import phrases
-from tracker.detectors.divergence import Divergence
-from tracker.detectors.topology.bonds import Split
-from tracker.detectors.topology.sizes import Size, latest
-from tracker.detectors.topology.slots import Frame
+from tracker.analysis import phrases
+from tracker.analysis.divergence import Divergence
+from tracker.analysis.findings import Severity
+from tracker.analysis.topology.bonds import Split
+from tracker.analysis.topology.sizes import Size, latest
+from tracker.analysis.topology.slots import Frame
 from tracker.detectors.training.precursors import OWN_DOING, SKIPPED, told
-from tracker.findings import Severity
-from tracker.runners.probe.marks import REAL
+from tracker.runners.probe.gradient_marks import REAL
 
 _MOST_GROUPS = 8
 _MAX_PAST = 64  # divergences that have ended; beyond that, the oldest are joined

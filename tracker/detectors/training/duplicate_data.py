@@ -3,14 +3,14 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from tracker import phrases
-from tracker.detectors.state import AlignedStep, Attempt
-from tracker.detectors.topology.inference import Topology, TopologyDetector
-from tracker.detectors.topology.peers import data_peers
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.peers import data_peers
 from tracker.detectors.training.majority import camps
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
-from tracker.runners.probe.marks import REAL
+from tracker.runners.probe.gradient_marks import REAL
 
 DIFFERENT_BATCHES = 3  # in a row; a benchmark gives every rank one fixed batch
 # Where only the losses can tell dropout from samples of each rank's own:

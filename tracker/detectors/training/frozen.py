@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker import phrases
-from tracker.detectors.silence import is_silenced
-from tracker.detectors.state import AlignedStep, Attempt
-from tracker.detectors.topology.history import NEVER
-from tracker.detectors.topology.inference import Topology, TopologyDetector
-from tracker.detectors.topology.slots import carried
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Parameter, Step, Table
+from tracker.analysis.topology.history import NEVER
+from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.slots import carried
 from tracker.detectors.training import naming
-from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Parameter, Step, Table
-from tracker.runners.probe.marks import REAL
+from tracker.monitor.silence import is_silenced
+from tracker.runners.probe.gradient_marks import REAL
 
 UNHELD_STEPS = 3
 HELD_STEPS = 10  # an update can be too small to show for a while, as in a warm-up

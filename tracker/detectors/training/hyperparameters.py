@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from tracker import phrases
-from tracker.detectors.state import AlignedStep, Attempt
-from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Step
+from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.detectors.training.majority import camps, outvoted
-from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Step
 
 # Settings that change the update. A group may also carry names and counters of the script's own.
 _SETTINGS = (

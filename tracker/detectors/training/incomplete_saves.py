@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tracker import phrases
-from tracker.detectors.silence import is_silenced
-from tracker.detectors.state import AlignedStep, Attempt, Process
-from tracker.detectors.topology.inference import Topology, TopologyDetector
-from tracker.detectors.topology.layout import Layout
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.layout import Layout
 from tracker.detectors.training import naming
 from tracker.detectors.training.saves import Held, Saves
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
+from tracker.monitor.silence import is_silenced
 
 Key = tuple[str, str]  # a model and a name
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
 from tracker.detectors.base import Detector
-from tracker.detectors.state import AlignedStep, Attempt
-from tracker.findings import Finding, Kind, Severity
 
 SETTLING_STEPS = 8
 DEVIATIONS = 8

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from tracker import phrases
-from tracker.logs.records import Parameter, Step, Table
+from tracker.analysis import phrases
+from tracker.analysis.steps import Parameter, Step, Table
 
 
 def at(step: Step, positions: Iterable[int]) -> list[Parameter]:

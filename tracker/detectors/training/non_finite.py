@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Parameter, Step, Table, number
 from tracker.detectors.base import Detector
-from tracker.detectors.state import AlignedStep, Attempt
 from tracker.detectors.training import naming
-from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Parameter, Step, Table, number
-from tracker.runners.probe.marks import NON_FINITE, ZERO
+from tracker.runners.probe.gradient_marks import NON_FINITE, ZERO
 
 # A scaler that has fallen this far below a scale that worked, and still overflows, is no cure.
 COLLAPSE = 256

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tracker import phrases
-from tracker.detectors.state import AlignedStep, Attempt, Process
-from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.steps import number
+from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.detectors.training.majority import camps, outvoted
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
-from tracker.logs.records import number
 
 
 class OverflowDisagreement(TopologyDetector):

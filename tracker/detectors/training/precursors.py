@@ -3,9 +3,9 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from tracker import phrases
-from tracker.detectors.state import AlignedStep
-from tracker.logs.records import Step
+from tracker.analysis import phrases
+from tracker.analysis.state import AlignedStep
+from tracker.analysis.steps import Step
 
 _STEPS_BEFORE = 2
 _SIGNS = {

@@ -5,14 +5,14 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import Attempt, Process
+from tracker.analysis.steps import Table, unpack
 from tracker.detectors.base import Detector
-from tracker.detectors.state import Attempt, Process
 from tracker.detectors.training import naming
 from tracker.detectors.training.checkpoints import entries
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
-from tracker.logs.records import Table, unpack
 
 _MOST_LOADS = 64  # before one update; a large checkpoint is many files
 _MOST_RESUMES = 64

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tracker.analysis.steps import Parameter
 from tracker.detectors.training.checkpoints import endings
 from tracker.logs.reader import Event
-from tracker.logs.records import Parameter
 
 
 class Held(NamedTuple):

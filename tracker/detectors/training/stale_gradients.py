@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Parameter
 from tracker.detectors.base import Detector
-from tracker.detectors.silence import is_silenced
-from tracker.detectors.state import AlignedStep, Attempt
 from tracker.detectors.training import naming
-from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Parameter
+from tracker.monitor.silence import is_silenced
 
 HABIT = 3  # steps
 

@@ -3,11 +3,11 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from tracker import phrases
-from tracker.detectors.state import AlignedStep, Attempt, Process
-from tracker.detectors.topology.inference import Topology, TopologyDetector
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.detectors.training.checkpoints import entries
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
 _MOST_KEPT = 16  # of a driver's events, which are judged at the end

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Step, number
 from tracker.detectors.base import Detector
-from tracker.detectors.silence import is_silenced
-from tracker.detectors.state import AlignedStep, Attempt
 from tracker.detectors.training import frozen, naming
-from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Step, number
-from tracker.runners.probe.marks import REAL, ZERO
+from tracker.monitor.silence import is_silenced
+from tracker.runners.probe.gradient_marks import REAL, ZERO
 
 FEWEST_STEPS = 3  # in a job that has never learned
 # Batches without labels, and groups with equal rewards, come now and then in any job.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracker.detectors.waits.calls import Call
 from tracker.detectors.waits.standing import SILENT_S, Standing, Standings
-from tracker.runners.probe.waits.calls import channel_name
+from tracker.runners.probe.instruments.waits.calls import channel_name
 
 # A rank may get through these before every other rank has come.
 _PARTIAL = {"broadcast", "reduce", "gather", "scatter", "send", "recv", "monitored_barrier"}

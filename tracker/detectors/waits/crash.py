@@ -4,13 +4,13 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import Attempt, Node, Place, Process, exit_code
 from tracker.detectors.base import Detector
-from tracker.detectors.state import Attempt, Node, Place, Process, exit_code
 from tracker.detectors.waits import reasons, timeouts, wording
 from tracker.detectors.waits.failures import SHUTDOWN_S, Failure, Origin, is_interruption
 from tracker.detectors.waits.untrained import Untrained
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
 TRACEBACK_LINES = 40

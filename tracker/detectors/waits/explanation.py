@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.detectors.waits import reasons, wording
 from tracker.detectors.waits.calls import Call
 from tracker.detectors.waits.chains import Wait
 from tracker.detectors.waits.reasons import Reason
 from tracker.detectors.waits.standing import Standings
-from tracker.findings import Finding, Kind, Severity
 
 MOST_SHOWN = 6  # links and stacks in the terminal
 MOST_KEPT = 32

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tracker.detectors.state import Node, Process
+from tracker.analysis.state import Node, Process
 from tracker.logs.reader import Event
 
 SWEEP_S = 1.0  # a scheduler may signal a rank this long before the supervisor has heard of it

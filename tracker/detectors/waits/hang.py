@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.detectors.base import Detector
-from tracker.detectors.state import AlignedStep, Attempt, Process
 from tracker.detectors.waits import standing
 from tracker.detectors.waits.chains import Chains
 from tracker.detectors.waits.explanation import explain
 from tracker.detectors.waits.limits import Limit
 from tracker.detectors.waits.standing import SILENT_S, STEPS_AFTER_TIMEOUT, Standings
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
 
 MOST_HANGS = 20

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from tracker.detectors.waits.chains import Chains
 from tracker.detectors.waits.standing import Standing, Standings
-from tracker.runners.probe.waits.heartbeat import BEAT_S
+from tracker.runners.probe.instruments.waits.heartbeat import BEAT_S
 
 SHORTEST_S = 60.0
 JOINING_S = 90.0  # a rank that has not joined has no log to show that it is working

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, permutations
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
-from tracker.detectors.state import Attempt, Process
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.calls import Call
 from tracker.detectors.waits.reasons import SAME_ORDER
 from tracker.detectors.waits.untrained import Untrained
-from tracker.findings import Finding, Kind, Severity
 from tracker.logs.reader import Event
-from tracker.runners.probe.waits.parts import MAX_LISTED
+from tracker.runners.probe.instruments.waits.parts import MAX_LISTED
 
 MOST_OPEN = 20_000
 AT_ONCE_S = 5.0  # gloo aborts as the data arrives; an abort after a long wait is a timeout

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracker.detectors.state import Attempt
+from tracker.analysis.state import Attempt
 from tracker.detectors.waits import reasons, wording
 from tracker.detectors.waits.chains import Chains
 from tracker.detectors.waits.standing import Standing, Standings

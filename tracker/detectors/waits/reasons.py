@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tracker import phrases
+from tracker.analysis import phrases
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.standing import Standing
 

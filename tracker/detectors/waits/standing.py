@@ -5,11 +5,11 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracker.detectors.state import Attempt, Place, Process
+from tracker.analysis.state import Attempt, Place, Process
 from tracker.detectors.waits.calls import Call
 from tracker.logs.reader import Event
-from tracker.runners.probe.waits.effort import BUSY_SHARE
-from tracker.runners.probe.waits.heartbeat import BEAT_S, TICK_S
+from tracker.runners.probe.instruments.waits.effort import BUSY_SHARE
+from tracker.runners.probe.instruments.waits.heartbeat import BEAT_S, TICK_S
 
 SILENT_S = 3 * BEAT_S
 RECENT_CALLS = 8

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from tracker import phrases
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Step
 from tracker.detectors.base import Detector
-from tracker.detectors.state import AlignedStep, Attempt
 from tracker.detectors.waits import wording
-from tracker.findings import Finding, Kind, Severity
-from tracker.logs.records import Step
-from tracker.runners.probe.waits.timeline import DATA, WAITING
+from tracker.runners.probe.instruments.waits.timeline import DATA, WAITING
 
 WARM_UP_STEPS = 2
 WINDOW, LATE_IN_WINDOW = 10, 8

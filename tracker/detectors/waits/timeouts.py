@@ -8,14 +8,14 @@ import signal
 from collections import defaultdict, deque
 from dataclasses import replace
 
-from tracker import phrases
-from tracker.detectors.state import Attempt, Node, Process
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind
+from tracker.analysis.state import Attempt, Node, Process
 from tracker.detectors.waits.chains import Chains
 from tracker.detectors.waits.explanation import explain
 from tracker.detectors.waits.failures import Failure, Origin
 from tracker.detectors.waits.reasons import SEE_STATUS
 from tracker.detectors.waits.standing import STEPS_AFTER_TIMEOUT, Standing, Standings
-from tracker.findings import Finding, Kind
 from tracker.logs.reader import Event
 
 EVENTS = ("heartbeat", "stall", "group", "overflow")

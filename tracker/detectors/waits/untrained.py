@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tracker.detectors.state import Attempt
-from tracker.findings import Finding
+from tracker.analysis.findings import Finding
+from tracker.analysis.state import Attempt
 from tracker.logs.reader import Event
 
 

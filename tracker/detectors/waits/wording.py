@@ -4,7 +4,7 @@ import signal
 from collections.abc import Collection, Hashable, Iterable
 from typing import TypeVar
 
-from tracker import phrases
+from tracker.analysis import phrases
 
 K = TypeVar("K", bound=Hashable)
 

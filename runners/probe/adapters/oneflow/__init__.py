@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ...waits.calls import Calls
+from ...instruments.waits.calls import Calls
 from ..adapter import Adapter
 from .modules import Modules
 from .optimizer import Optimizer, is_nested

@@ -7,12 +7,12 @@ import weakref
 from array import array
 from typing import Any
 
-from ... import marks
+from ... import gradient_marks as marks
 from ...checksums import Measures
 from ...instrument import Step
+from ...instruments.training.tally import whole_digest
 from ...log import pack
 from ...models.optimizers import parameters_of
-from ...training.tally import whole_digest
 from .tensors import is_here, measure
 
 

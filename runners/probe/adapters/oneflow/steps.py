@@ -7,12 +7,12 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...budget import WHOLE_STEPS, Budget
 from ...instrument import Step
+from ...instruments.budget import WHOLE_STEPS, Budget
+from ...instruments.training.passes import MOST_KEPT
+from ...instruments.training.settings import plain_settings
+from ...instruments.training.steps import Steps
 from ...models.optimizers import Optimizers, parameters_of
-from ...training.passes import MOST_KEPT
-from ...training.settings import plain_settings
-from ...training.steps import Steps
 from .checksums import Checksums
 from .modules import Modules
 from .optimizer import Optimizer

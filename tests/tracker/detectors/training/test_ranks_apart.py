@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tracker import terminal
-from tracker.findings import Kind
+from tracker.analysis.findings import Kind
+from tracker.render import terminal
 
 JOBS = Path(__file__).with_name("jobs")
 STEM, NORM, HEAD = ((f"{name}.weight", f"{name}.bias") for name in ("stem", "norm", "head"))

@@ -1,0 +1,1 @@
+"""One instrument for each thing that is recorded."""

@@ -1,0 +1,11 @@
+"""Instruments for weights that are saved, loaded, or held by a process that does not train."""
+
+from __future__ import annotations
+
+from ...instrument import Instrument
+from .driver import Driver
+from .files import Files
+from .renames import Renames
+from .resuming import Resuming
+
+INSTRUMENTS: tuple[type[Instrument], ...] = (Driver, Resuming, Renames, Files)

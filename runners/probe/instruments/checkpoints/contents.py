@@ -1,0 +1,114 @@
+"""Describes a checkpoint: its weights by digest, and its optimizer, scheduler and scaler state."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from enum import Enum
+from itertools import islice
+from typing import Any
+
+from ...checksums import Measures, measure
+from ...cuda import is_inherited
+from ...readback import then
+from ...tensors import local
+
+MOST_TENSORS = 8192
+MOST_ITEMS = 8  # of a list
+_DEEPEST = 4
+_PLAIN = (bool, int, float, str, bytes, type(None), os.PathLike, Enum)
+
+
+class Contents:
+    def __init__(self, value: Any) -> None:
+        self._torch = sys.modules["torch"]
+        self._tensors: list[tuple[str, Any]] = []
+        self._state: dict[str, list[Any]] = {"optimizers": [], "schedulers": [], "scales": []}
+        self._has_model = False  # a module, or the state dict of one
+        self._is_unread = False  # something that may hold weights has been left out
+        self._walk("", value, _DEEPEST)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it is a model's, or its keys look so, as those of a file of data do not."""
+        return self._has_model or any("weight" in key or "bias" in key for key, _ in self._tensors)
+
+    def forms(self) -> set[tuple[str, tuple[int, ...]]]:
+        """The last part of each key, with its tensor's shape."""
+        return {(key.rpartition(".")[2], tuple(tensor.shape)) for key, tensor in self._tensors}
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def describe(self) -> dict[str, Any]:
+        """The fields of an event, of which `tensors` may be `Late`."""
+        rows = [
+            [key, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")]
+            for key, tensor in self._tensors
+        ]
+        tensors = then(_with_digests, rows, measure([tensor for _, tensor in self._tensors]))
+        state = {key: found for key, found in self._state.items() if found}
+        return {"tensors": tensors, "unread": self._is_unread or None, **state}
+
+    def _walk(self, key: str, value: Any, depth: int) -> None:
+        """Below depth 0 it only looks for what it is leaving out."""
+        if isinstance(value, self._torch.Tensor):
+            self._add(key, value, depth)
+        elif isinstance(value, self._torch.nn.Module):
+            self._has_model = True
+            # Not `state_dict()`, which runs hooks and, under FSDP, collectives.
+            self._walk(key, dict(value.named_parameters()), 1 if depth >= 0 else depth)
+        elif not isinstance(value, (list, tuple, Mapping)):
+            self._is_unread = self._is_unread or not _is_plain(value)
+        elif depth <= -_DEEPEST:
+            self._is_unread = True
+        elif depth <= 0 and self._is_unread:
+            return
+        elif not isinstance(value, Mapping):
+            self._walk(key, dict(enumerate(value[:MOST_ITEMS])), depth)
+            rest = value[MOST_ITEMS:MOST_TENSORS]
+            self._is_unread = self._is_unread or not all(map(_is_plain, rest))
+        elif depth <= 0 or not self._is_state(value):
+            self._has_model |= "_metadata" in getattr(value, "__dict__", ())
+            self._is_unread |= len(value) > MOST_TENSORS
+            for name, item in islice(value.items(), MOST_TENSORS):
+                self._walk(f"{key}.{name}" if key else str(name), item, depth - 1)
+
+    def _add(self, key: str, tensor: Any, depth: int) -> None:
+        own = local(tensor) if depth >= 0 and len(self._tensors) < MOST_TENSORS else None
+        if own is None or is_inherited(own):
+            self._is_unread = True
+        elif own.is_floating_point():
+            self._tensors.append((key, own))
+        elif own.dim() > 1 or own.is_quantized or own.is_complex():  # others are counters or seeds
+            self._is_unread = True
+
+    def _is_state(self, value: Mapping[Any, Any]) -> bool:
+        if isinstance(value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
+            first: Any = next(iter(value["param_groups"]), {})
+            rates = {key: first[key] for key in ("lr", "initial_lr") if _is_number(first.get(key))}
+            self._state["optimizers"].append({"states": len(value["state"]), **rates})
+        elif "base_lrs" in value and _is_number(value.get("last_epoch")):
+            self._state["schedulers"].append(value["last_epoch"])
+        elif "growth_factor" in value and _is_number(value.get("scale")):
+            self._state["scales"].append(value["scale"])
+        else:
+            return False
+        return True
+
+
+def _with_digests(rows: list[list[Any]], measures: Measures) -> list[list[Any]]:
+    return [[*row, f"{digest:016x}"] for row, digest in zip(rows, measures.digests)]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it can hold no weights."""
+    is_torch = type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device")
+    is_vector = type(value).__module__ == "numpy" and getattr(value, "ndim", 2) < 2
+    is_options = type(value).__name__ == "Namespace"
+    return isinstance(value, _PLAIN) or is_torch or is_vector or is_options

@@ -1,0 +1,89 @@
+"""Watches the models of a process that starts workers, to see whether training reaches them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ...cuda import is_busy
+from ...instrument import Instrument
+from ...models.registry import Registry
+from ...readback import then
+from .contents import Contents
+
+MOST_MODELS = 8
+
+
+class Driver(Instrument):
+    name = "driver"
+
+    def attach(self) -> None:
+        self.on_fork()
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def on_fork(self) -> None:
+        self.has_workers = False
+        self._before: Any = []  # its weights when its first worker started; may be `Late`
+        self._evaluated = False
+
+    def _hook(self, torch: Any) -> None:
+        process = sys.modules["multiprocessing.process"].BaseProcess
+        self.probe.wrap(self, process, "start", before=self._starting)
+
+    def _starting(self, process: Any) -> None:
+        target = getattr(getattr(process, "_target", None), "__name__", "")
+        if target != "_worker_loop":
+            self.worker_starting()
+
+    def worker_starting(self) -> None:
+        """Workers for other ends, such as reading data, may start before there is a model."""
+        if self.probe.journal.rank is not None or self._before:
+            return
+        if self.has_workers and self._has_ranks():  # its models may hold what they have trained
+            return
+        self.has_workers = True
+        self._before = self._weights(self._models())
+        if self._before:
+            self.probe.wrap(self, sys.modules["torch"].nn.Module, "eval", before=self._evaluating)
+
+    def _has_ranks(self) -> bool:
+        try:
+            return any(name.startswith("rank-") for name in os.listdir(self.probe.journal.folder))
+        except OSError:
+            return True
+
+    def _models(self) -> list[Any]:
+        modules = self.probe.instrument(Registry).modules()
+        children = {id(child) for module in modules for child in module._modules.values()}
+        roots = [module for module in modules if id(module) not in children]
+        return [root for root in roots if next(root.parameters(), None) is not None][:MOST_MODELS]
+
+    def _weights(self, models: list[Any]) -> Any:
+        """An empty list where there are none."""
+        described = (one.describe()["tensors"] for one in map(Contents, models) if len(one))
+        return then(lambda *parts: [entry for part in parts for entry in part], *described)
+
+    def untouched(self, tensors: Any) -> Any:
+        """Which of these described tensors it has held, unchanged, since before its workers."""
+        return then(_among, tensors, self._before)
+
+    def _evaluating(self, model: Any) -> None:
+        if not self._evaluated:
+            self._evaluated = True
+            self._report("eval", [model])
+
+    def on_exit(self) -> None:
+        if self._before and not is_busy():
+            self._report("exit", self._models())
+            self.probe.flush(wait=True)
+
+    def _report(self, when: str, models: list[Any]) -> None:
+        if self.probe.journal.rank is None and self._before and (tensors := self._weights(models)):
+            fields = {"when": when, "tensors": tensors, "untouched": self.untouched(tensors)}
+            self.probe.emit_late("held", fields)
+
+
+def _among(tensors: list[Any], others: list[Any]) -> list[int]:
+    known = {digest for *_, digest in others}
+    return [place for place, (*_, digest) in enumerate(tensors) if digest in known]

@@ -1,0 +1,138 @@
+"""Records each checkpoint that the process saves or loads."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import deque
+from typing import Any
+
+from ...instrument import Instrument
+from ...models.registry import Registry
+from ...tensors import local
+from .contents import Contents
+from .driver import Driver
+from .renames import Renames
+
+_DISTRIBUTED = "torch.distributed.checkpoint"
+
+
+class Files(Instrument):
+    name = "checkpoints"
+
+    def attach(self) -> None:
+        # Until the process has a log: it may yet turn out to be a rank, or nothing at all.
+        self._early: deque[tuple[str, dict[str, Any]]] = deque(maxlen=16)
+        # The names and shapes of all modules' own parameters, as of a count of registrations.
+        self._forms: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
+        homes = {
+            "torch": self._hook_torch,
+            "safetensors.torch": self._hook_safetensors,
+            f"{_DISTRIBUTED}.state_dict_saver": self._hook_distributed_save,
+            f"{_DISTRIBUTED}.state_dict_loader": self._hook_distributed_load,
+        }
+        for module, hook in homes.items():
+            self.probe.when_imported(self, module, hook)
+
+    def _hook_torch(self, torch: Any) -> None:
+        torch.save = self.probe.wrap(self, torch.serialization, "save", after=self._saved)
+        torch.load = self.probe.wrap(self, torch.serialization, "load", after=self._loaded)
+
+    def _hook_safetensors(self, module: Any) -> None:
+        def saved(_: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+            self._saved(None, tensors, filename)
+
+        def loaded(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
+            self._loaded(tensors, filename)
+
+        self.probe.wrap(self, module, "save_file", after=saved)
+        self.probe.wrap(self, module, "load_file", after=loaded)
+
+    def _hook_distributed_save(self, module: Any) -> None:
+        def saved(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+            self.saved(state_dict, _folder(kwargs, "storage_writer"), distributed=True)
+
+        if hasattr(module, "save"):
+            self.probe.wrap(self, module, "save", after=saved)
+
+    def _hook_distributed_load(self, module: Any) -> None:
+        def loaded(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+            self._loaded(state_dict, _folder(kwargs, "storage_reader"))
+
+        if hasattr(module, "load"):
+            self.probe.wrap(self, module, "load", after=loaded)
+
+    def _saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        self.saved(obj, f)
+
+    def saved(self, obj: Any, file: Any, **more: Any) -> None:
+        if (path := _path(file)) is None:
+            return
+        self.probe.tell("catch_up")
+        contents = Contents(obj)
+        # What is left of a state dict after a filter that matched nothing.
+        is_empty = isinstance(obj, dict) and not obj and self.probe.completed > 0
+        if not (is_empty or self._is_checkpoint(contents)):
+            return
+        fields = {"path": path, "step": self.probe.completed, **contents.describe(), **more}
+        with contextlib.suppress(OSError):
+            fields["bytes"] = os.path.getsize(path) if os.path.isfile(path) else None
+        driver = self.probe.instrument(Driver)
+        if self.probe.journal.rank is None and driver.has_workers:
+            fields["untouched"] = driver.untouched(fields["tensors"])
+        self._record("saved", fields)
+        follow = self.probe.instrument(Renames).follow
+        self.probe.guard.run(Renames.name, follow, path, fields["step"], self._record)
+
+    def _is_checkpoint(self, contents: Contents) -> bool:
+        """As opposed to a file of data."""
+        if contents.has_weights or not len(contents):
+            return contents.has_weights
+        registry = self.probe.instrument(Registry)
+        if self._forms[0] != registry.registrations:
+            own = (item for module in registry.modules() for item in module._parameters.items())
+            forms = {(name, tuple(one.shape)) for name, p in own if (one := local(p)) is not None}
+            self._forms = registry.registrations, forms
+        return not self._forms[1].isdisjoint(contents.forms())
+
+    def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if (path := _path(f)) is None or not len(contents := Contents(obj)):
+            return
+        if self._is_checkpoint(contents):
+            self.probe.tell("on_loaded", path)
+            fields = {"path": path, "step": self.probe.completed, **contents.describe()}
+            self._record("loaded", fields)
+
+    def _record(self, kind: str, fields: dict[str, Any]) -> None:
+        is_driver = kind != "loaded" and self.probe.instrument(Driver).has_workers
+        if self.probe.journal.rank is None and not is_driver:
+            self._early.append((kind, fields))
+        else:
+            self.probe.flush()
+            self.probe.emit_late(kind, fields)
+
+    def on_rank(self) -> None:
+        while self._early:
+            self.probe.emit_late(*self._early.popleft())
+
+    def on_exit(self) -> None:
+        for kind, fields in self._early:
+            if kind != "loaded":
+                self.probe.emit_late(kind, fields)
+        self.probe.flush(wait=not self.probe.device_is_stuck)
+
+    def on_fork(self) -> None:
+        self._early.clear()
+
+
+def _path(file: Any) -> str | None:
+    """None for a buffer: pickling a tensor, or sending an object, also calls `torch.save`."""
+    name = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+    if not isinstance(name, (str, os.PathLike)):
+        return None
+    path = os.fsdecode(name)
+    return path if "://" in path else os.path.abspath(path)
+
+
+def _folder(kwargs: dict[str, Any], storage: str) -> Any:
+    return kwargs.get("checkpoint_id") or getattr(kwargs.get(storage), "path", None)

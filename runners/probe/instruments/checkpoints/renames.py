@@ -1,0 +1,144 @@
+"""Follows a checkpoint that is written under a temporary name and then moved into place."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Callable
+
+from ...instrument import Instrument, Step
+from ...like_importlib_bootstrap import surrounded
+
+MOST_FOLLOWED = 256  # a large checkpoint is many files
+MOST_ENTRIES = 4096  # of a folder that is searched
+FOLDERS_ABOVE = 2  # whose renaming by another process is noticed
+
+
+@dataclass
+class _Save:
+    path: str  # as its event has it
+    step: int
+    now: str
+    inodes: list[int]  # of the file and the folders above it
+    written: int
+
+
+class Renames(Instrument):
+    name = "renames"
+
+    def attach(self) -> None:
+        self._saves: deque[_Save] = deque(maxlen=MOST_FOLLOWED)
+        self._fresh: list[_Save] = []  # not looked for since a step has passed
+        self._is_hooked = False
+
+    def follow(self, path: str, step: int, record: Callable[[str, dict[str, Any]], None]) -> None:
+        if not self._is_hooked:  # only now: most processes save nothing
+            self._is_hooked, self._record = True, record
+            self._hook()
+        with contextlib.suppress(OSError):  # such as a URL
+            inodes = [os.stat(one).st_ino for one in _with_folders(path)]
+            self._overwritten(path)
+            self._saves.append(_Save(path, step, path, inodes, os.stat(path).st_mtime_ns))
+            self._fresh = [*self._fresh[-MOST_FOLLOWED:], self._saves[-1]]
+
+    def _hook(self) -> None:
+        moved = functools.partial(self.probe.guard.run, self.name, self._moved)
+        for name in ("rename", "replace"):
+            original = getattr(os, name)
+            stand_in = _Builtin(surrounded(original, after=moved))
+            functools.update_wrapper(stand_in, original)
+            stand_in.__module__ = "os"  # where a pickle finds it
+            setattr(os, name, stand_in)
+            if original in os.supports_dir_fd:
+                os.supports_dir_fd.add(stand_in)
+        self.probe.when_imported(self, "shutil", self._hook_move)
+
+    def _hook_move(self, shutil: Any) -> None:
+        """From one file system to another, it copies."""
+
+        def moved(to: Any, src: Any, *args: Any, **kwargs: Any) -> None:
+            self.probe.guard.run(self.name, self._moved, None, src, to)
+
+        shutil.move = surrounded(shutil.move, after=moved)
+
+    def _moved(self, _: Any, src: Any, dst: Any, **folders: Any) -> None:
+        if any(folder is not None for folder in folders.values()):
+            return
+        with contextlib.suppress(OSError):  # the working directory may be gone
+            old, new = (os.path.abspath(os.fsdecode(one)) for one in (src, dst))
+            within = [save for save in list(self._saves) if _is_within(save.now, old)]
+            if within and old != new:
+                self._overwritten(new)
+                for save in within:
+                    self._note(save, new + save.now[len(old) :])
+
+    def _overwritten(self, path: str) -> None:
+        for save in list(self._saves):
+            if save.now == path:
+                save.now = ""
+
+    def _note(self, save: _Save, to: str) -> None:
+        save.now = to
+        self._record("renamed", {"path": save.path, "to": to, "step": save.step})
+
+    def after_update(self, step: Step) -> None:
+        if self._fresh:
+            self._look_for_fresh()
+
+    def on_exit(self) -> None:
+        self._look_for_fresh()
+
+    def on_run(self) -> None:
+        self.on_fork()
+
+    def on_fork(self) -> None:
+        self._saves.clear()
+        self._fresh = []
+
+    def _look_for_fresh(self) -> None:
+        """Another rank may have renamed the folder, or a function that was imported by name."""
+        fresh, self._fresh = self._fresh, []
+        for save in fresh:
+            with contextlib.suppress(OSError):
+                if save.now == save.path and not os.path.exists(save.path) and (to := _find(save)):
+                    self._note(save, to)
+
+
+class _Builtin(functools.partial[Any]):
+    """Stands in for one of `os`. A function would turn into a method as a class's attribute."""
+
+    __name__: str
+
+    def __get__(self, *_: Any) -> _Builtin:
+        return self
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+def _with_folders(path: str) -> list[str]:
+    paths = [path]
+    for _ in range(FOLDERS_ABOVE):
+        paths.append(os.path.dirname(paths[-1]))
+    return paths
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder + os.sep)
+
+
+def _find(save: _Save) -> str | None:
+    """Its new name, if it or a folder above it was renamed within its own folder."""
+    for old, inode in zip(_with_folders(save.path), save.inodes):
+        if os.path.isdir(above := os.path.dirname(old)):
+            with os.scandir(above) as entries:
+                same = [e.path for e in islice(entries, MOST_ENTRIES) if e.inode() == inode]
+            for new in (one + save.path[len(old) :] for one in same):
+                # A deleted file's inode is soon given to another.
+                if os.path.exists(new) and os.stat(new).st_mtime_ns == save.written:
+                    return new
+    return None

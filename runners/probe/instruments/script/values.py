@@ -1,0 +1,162 @@
+"""Turns whatever a script hands over into values that a log can hold."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+from ... import limits
+from ...log import warn
+
+_LARGEST_ARRAY = 256  # values of an array that a config spells out
+TOO_DEEP = object()  # yielded, so that whoever counts the leaves counts these too
+_EXACT = 2**63  # integers up to here stay integers
+
+
+def leaves(
+    data: Mapping[Any, Any], prefix: str = "", within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """The values of nested dicts, under keys joined by dots."""
+    within = (*within, id(data))
+    for key, value in data.items():
+        name = prefix + str(key)
+        if not isinstance(value, Mapping) or id(value) in within:
+            yield name, value
+        elif len(within) < limits.NESTING:
+            yield from leaves(value, f"{name}.", within)
+        else:
+            refuse(f"values nested over the limit of {limits.NESTING} levels are not logged")
+            yield name, TOO_DEEP
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def number(value: Any) -> int | float | None:
+    """One real number on the host, or None for anything else."""
+    try:
+        if not isinstance(value, (int, float)) and hasattr(value, "item"):
+            value = value.item()
+        if isinstance(value, int):
+            if -_EXACT <= value < _EXACT:
+                return int(value)
+        elif isinstance(value, complex) or not hasattr(value, "__float__"):
+            return None
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+    except Exception:  # the job's own type, which may raise anything
+        return None
+
+
+def whole_number(value: Any) -> int | None:
+    """A step, in any of the types that scripts count in."""
+    found = number(value)
+    return int(found) if found is not None and abs(found) < _EXACT else None
+
+
+def entries(holder: Any) -> dict[str, Any] | None:
+    """The settings in a dict, an argparse namespace, a dataclass, a named tuple or the like."""
+    if type(holder).__name__ == "FlagValues":  # absl's
+        return dict(holder.flag_values_dict())
+    if hasattr(holder, "keys") and hasattr(holder, "__getitem__"):
+        return {str(key): _item(holder, key) for key in holder.keys()}  # noqa: SIM118
+    if hasattr(holder, "_asdict"):
+        return dict(holder._asdict())
+    if hasattr(holder, "__dataclass_fields__"):
+        return {name: getattr(holder, name, None) for name in holder.__dataclass_fields__}
+    if hasattr(holder, "__dict__"):
+        return {key: value for key, value in vars(holder).items() if not key.startswith("_")}
+    return None
+
+
+def _item(holder: Any, key: Any) -> Any:
+    try:
+        return holder[key]
+    except Exception:  # OmegaConf raises for a value that is missing or cannot be resolved
+        return None
+
+
+def abridged(value: Any) -> Any:
+    """Among a framework's settings there may be data, or the names of 20,000 classes."""
+    if isinstance(value, (list, tuple, set, dict)) and len(value) > _LARGEST_ARRAY:
+        return f"<{type(value).__name__} of {len(value)}>"
+    return value
+
+
+def plain(value: Any) -> Any:
+    """A setting as JSON data; what has no such form becomes its text."""
+    return _Walk().plain(value, ())
+
+
+class _Walk:
+    """Counts what it visits: a few objects that refer to each other can stand for billions."""
+
+    def __init__(self) -> None:
+        self._left = limits.CONFIG_VALUES
+
+    def plain(self, value: Any, within: tuple[int, ...]) -> Any:
+        self._left -= 1
+        if value is None or type(value) in (bool, str):
+            return value
+        if id(value) in within:
+            return "..."
+        with contextlib.suppress(Exception):
+            return self._converted(value, (*within, id(value)))
+        return f"<{type(value).__name__}>"
+
+    def _converted(self, value: Any, within: tuple[int, ...]) -> Any:
+        if isinstance(value, enum.Enum):
+            return value.name
+        if isinstance(value, (int, float)):
+            return number(value)
+        if isinstance(value, (bytes, os.PathLike)):
+            return os.fsdecode(value)
+        if callable(value) and hasattr(value, "__qualname__"):
+            return f"{value.__module__}.{value.__qualname__}"
+        if hasattr(value, "tolist") and hasattr(value, "shape"):
+            shape = tuple(value.shape)
+            if math.prod(shape) > _LARGEST_ARRAY:
+                return f"<{type(value).__name__} of shape {shape}>"
+            return self.plain(value.tolist(), within)
+        if _holds_settings(value):
+            found = entries(value) or {}
+            if len(within) > 1 and self._is_too_much(found, within):
+                return "..."
+            return {key: self.plain(item, within) for key, item in found.items()}
+        is_set = isinstance(value, (set, frozenset))
+        if is_set or isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":
+            if self._is_too_much(value, within):
+                return "..."
+            items = [self.plain(item, within) for item in value]
+            return sorted(items, key=str) if is_set else items
+        return str(value)
+
+    def _is_too_much(self, items: Sized, within: tuple[int, ...]) -> bool:
+        if len(within) <= limits.NESTING and len(items) <= self._left:
+            return False
+        refuse(
+            f"part of a config or summary is stored as '...': it is over the limit of "
+            f"{limits.NESTING} levels or {limits.CONFIG_VALUES:,} values"
+        )
+        return True
+
+
+@functools.cache
+def refuse(what: str) -> None:
+    """Says it once."""
+    warn(f"{what}. The job goes on.")
+
+
+def _holds_settings(value: Any) -> bool:
+    """Other objects, such as a model or a data set, are not walked."""
+    marks = ("keys", "_asdict", "__dataclass_fields__", "model_dump")
+    kind = type(value)
+    return kind.__name__.endswith("Namespace") or any(hasattr(kind, mark) for mark in marks)

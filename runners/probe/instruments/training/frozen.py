@@ -1,0 +1,105 @@
+"""Spares a large frozen model, such as the base under LoRA, from being read at every step.
+
+A write through `.data` or by a collective moves no version counter, so ranks cannot each decide
+when to look again: one would log a new digest beside the others' old ones. All of them therefore
+log what they read at the same steps. A parameter that has changed is read at every step from then
+on, and its version counter tells at which step it changed.
+"""
+
+from __future__ import annotations
+
+from array import array
+from functools import partial
+from typing import Any, Callable
+
+from ...checksums import Measures
+from ...instrument import Step
+from ...readback import Late, then
+from ...tensors import own_shard, stored
+from ..budget import WHOLE_STEPS
+
+EVERY = 32  # steps; also at each power of two
+MIN_BYTES = 64 << 20  # fewer are read in no time
+
+
+def frozen_positions(step: Step) -> list[int]:
+    """Those that are worth sparing."""
+    frozen = [place for place, row in enumerate(step.rows) if not row.get("trainable", True)]
+    inner = (tensor for place in frozen for tensor in stored(step.parameters[place]))
+    return frozen if sum(one.numel() * one.element_size() for one in inner) >= MIN_BYTES else []
+
+
+class Frozen:
+    """For one table of parameters."""
+
+    def __init__(self, positions: list[int]) -> None:
+        self.positions = frozenset(positions)
+        self._unchanged = self.positions  # as far as the readings that have arrived show
+        self._read_at = self._seen = -1
+        self._reading: Any = None  # the last of all of them, which may not have arrived
+        self._known: Measures | None = None  # the last that has
+        self._versions: dict[int, tuple[int, int]] = {}
+        self._written_at: dict[int, int] = {}  # since then, by their version counters
+        self._changes: dict[int, list[list[int]]] = {}  # by the step that found them
+
+    def measure(self, step: Step, measure: Callable[[list[Any]], Any]) -> Any:
+        """`Measures` of all parameters. None if a budget left out the reading that others made."""
+        number, parameters = step.number, step.parameters
+        self._note_writes(step)
+        if self._read_at < 0 or number == _last_reading(number):
+            written_at, self._written_at = self._written_at, {}
+            take = partial(self._take, self._read_at, number, written_at)
+            self._read_at, self._reading = number, then(take, measure(parameters))
+            return self._reading
+        if self._read_at < _last_reading(number):
+            return None
+        has_arrived = not isinstance(self._reading, Late) or self._reading.is_converted
+        spared = self._unchanged if has_arrived else ()
+        wanted = [None if place in spared else one for place, one in enumerate(parameters)]
+        return then(self._fill_in, measure(wanted))
+
+    def changes_at(self, number: int) -> list[list[int]] | None:
+        """Once that step has arrived: each position, and the first and last step of its change."""
+        return self._changes.pop(number, None)
+
+    def _note_writes(self, step: Step) -> None:
+        versions = {place: _version(step.parameters[place]) for place in self._unchanged}
+        if versions != self._versions:
+            for place, version in versions.items():
+                # Only if the step before was seen too is this the very step.
+                if self._versions.get(place, version) != version and self._seen == step.number - 1:
+                    self._written_at.setdefault(place, step.number)
+        self._versions, self._seen = versions, step.number
+
+    def _take(self, after: int, number: int, written_at: dict[int, int], new: Measures) -> Measures:
+        old, self._known = self._known, new
+        if old is not None:
+            changed = [at for at in sorted(self._unchanged) if old.digests[at] != new.digests[at]]
+            self._unchanged = self._unchanged.difference(changed)
+            if changed and after < number - 1:
+                self._changes[number] = [
+                    [at, written_at.get(at, after + 1), written_at.get(at, number)]
+                    for at in changed
+                ]
+        return new
+
+    def _fill_in(self, new: Measures) -> Measures:
+        if self._known is None:  # the first reading was given up, with a stuck device
+            return new
+        digests, norms = array("Q", new.digests), array("d", new.norms)
+        for place in self._unchanged:
+            digests[place], norms[place] = self._known.digests[place], self._known.norms[place]
+        return Measures(digests, norms)
+
+
+def _last_reading(number: int) -> int:
+    if number <= WHOLE_STEPS:
+        return number
+    return max(number // EVERY * EVERY, 1 << number.bit_length() >> 1)
+
+
+def _version(parameter: Any) -> tuple[int, int]:
+    shard = own_shard(parameter)
+    if shard.is_inference() or parameter.is_inference():  # which keeps no count
+        return 0, 0
+    return parameter._version, shard._version

@@ -1,0 +1,158 @@
+"""Records the loss: what the update's backward passes start from, or a pipeline schedule's mean."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...instrument import Instrument, Step
+from ...models.optimizers import parameters_of
+from ...readback import fetch, then
+from ...tensors import local
+from .engine import Engine
+from .passes import MOST_KEPT, Pass, Passes
+from .scalers import Scalers
+from .steps import Steps
+
+
+class Losses(Instrument):
+    name = "loss"
+
+    def attach(self) -> None:
+        self._scalers, self._steps = self.probe.instrument(Scalers), self.probe.instrument(Steps)
+        self.on_fork()
+        self.probe.when_imported(self, "torch.distributed.pipelining.schedules", self._hook)
+
+    def on_fork(self) -> None:
+        self._passes = Passes()
+        self._microbatches: list[Any] = []
+        self._expected: Any = None
+        # Calls of `autograd.grad`, which count in a step that has no backward pass.
+        self._grads: list[tuple[Pass, set[int]]] = []
+        # Of the latest step: by optimizer, its id, its passes and its loss.
+        self._applied: dict[int, tuple[int, list[Pass], Any]] = {}
+
+    def expect(self, loss: Any, divisor: float = 1.0) -> None:
+        """A framework will scale this loss, in its own way, for the next backward pass."""
+        if _is_scalar(loss):
+            self._expected = fetch(lambda value: float(value) / divisor, local(loss))
+
+    def _hook(self, schedules: Any) -> None:
+        # Zero-bubble schedules never call `backward` on the last stage.
+        self.probe.wrap(self, schedules._PipelineSchedule, "_compute_loss", after=self._scheduled)
+
+    def _scheduled(self, loss: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_scalar(loss) and loss.requires_grad:
+            self._microbatches.append(self._scalers.unscaled(loss))
+            del self._microbatches[:-MOST_KEPT]
+
+    def _followed(self) -> list[Any]:
+        live = self._steps.optimizers.live()
+        return [one for one in live if not isinstance(one, Engine) or one.applies_grad]
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        if self.probe.journal.folder is None:  # between two runs, where no step is recorded
+            self.on_fork()
+            return
+        self._close()
+        expected, self._expected = self._expected, None
+        losses = [expected] if expected is not None else [] if seeded else self._values(roots)
+        self._passes.begin(Pass(losses, seeded), self._followed())
+
+    def after_backward(self) -> None:
+        if not self._applied:  # or optimizers have stepped within the pass
+            self._passes.end(self._followed())
+
+    def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
+        if seeded or self.probe.journal.folder is None:
+            return
+        inputs = {id(tensor) for tensor, _ in gradients}
+        held = ((id(one), map(id, parameters_of(one))) for one in self._followed())
+        if reached := {key for key, own in held if not inputs.isdisjoint(own)}:
+            self._close()
+            self._grads.append((Pass(self._values(roots)), reached))
+            del self._grads[:-MOST_KEPT]
+
+    def _values(self, roots: list[Any]) -> list[Any]:
+        return [self._scalers.unscaled(root) for root in roots if _is_scalar(root)]
+
+    def _close(self) -> None:
+        """Only now, since another optimizer might have joined the step."""
+        if self._applied:
+            applied, self._applied, self._grads = self._applied.values(), {}, []
+            used = (one for _, own, _ in applied for one in own)
+            self._passes.close(used, (key for key, _, _ in applied))
+
+    def after_update(self, step: Step) -> None:
+        if not step.updates:
+            self._close()
+        applied = self._applied_in(step)
+        passes, cleared = [one for one, _ in applied], [is_so for _, is_so in applied]
+        # L-BFGS evaluates one batch many times.
+        counted = 1 if type(step.optimizer).__name__ == "LBFGS" else len(passes)
+        loss = _total(passes[:counted], cleared[:counted])
+        self._applied[step.optimizer_number] = id(step.optimizer), passes, loss
+        if step.updates:
+            self._tell_apart(step)
+            return
+        if self._microbatches:
+            step.fields["loss"] = then(lambda *all: sum(all) / len(all), *self._microbatches)
+            step.fields["loss_of"], self._microbatches = "pipeline", []
+        else:
+            step.fields["loss"] = loss
+        if len(passes) != 1:
+            step.fields["backwards"] = then(_unless_one, *cleared)
+        self._expected = None
+        self._note_cleared(step)
+
+    def _applied_in(self, step: Step) -> list[tuple[Pass, Any]]:
+        optimizer, passes = step.optimizer, self._passes
+        if not passes.pending:
+            return [(one, False) for one, reached in self._grads if id(optimizer) in reached]
+        if len(passes.pending) > 1:
+            # FSDP1 and ZeRO 3 move their gradients aside during a forward pass.
+            is_flat = not step.plain and any("flat" in step.rows[place] for place in step.held)
+            if is_flat or type(optimizer).__name__ == "LBFGS":
+                return [(one, False) for one in passes.pending]
+        is_plain = step.plain and not (step.held and "mesh" in step.rows[step.held[0]])
+        return passes.applied_by(optimizer, is_plain)
+
+    def _tell_apart(self, step: Step) -> None:
+        """Each optimizer's loss, where the step's optimizers have applied different passes."""
+        first, *others = (passes for _, passes, _ in self._applied.values())
+        if any(passes != first for passes in others):
+            numbers = list(map(str, self._applied))
+            losses = (loss for _, _, loss in self._applied.values())
+            step.fields["losses"] = then(lambda *all: dict(zip(numbers, all)), *losses)
+
+    def _note_cleared(self, step: Step) -> None:
+        """Whether no gradient is left of a pass that wrote some. Scaling writes to them too."""
+        fields = step.fields
+        norm = fields.get("grad_norm")
+        if norm is None or (isinstance(norm, float) and norm) or "clipped" in fields:
+            return
+        is_own = "scale" in fields or isinstance(step.optimizer, Engine)
+        if not is_own and self._passes.are_touched(step.optimizer):
+            fields["cleared"] = then(lambda norm: norm == 0 or None, norm)
+
+
+def _total(passes: list[Pass], cleared: list[Any]) -> Any:
+    terms = [(loss, is_so) for one, is_so in zip(passes, cleared) for loss in one.losses]
+    if len(terms) == 1 and terms[0][1] is False:
+        return terms[0][0]
+    return then(_sum_of_kept, *(value for term in terms for value in term))
+
+
+def _sum_of_kept(*terms: Any) -> float | None:
+    kept = [loss for loss, is_cleared in zip(terms[::2], terms[1::2]) if not is_cleared]
+    return sum(kept) if kept else None
+
+
+def _unless_one(*cleared: bool) -> int | None:
+    kept = len(cleared) - sum(cleared)
+    return None if kept == 1 else kept
+
+
+def _is_scalar(value: Any) -> bool:
+    if not hasattr(value, "numel") or (own := local(value)) is None:
+        return False
+    return bool(own.numel() == 1 and own.is_floating_point())

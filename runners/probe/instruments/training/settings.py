@@ -1,0 +1,81 @@
+"""Records each optimizer's learning rates and other settings, and the job's own step count."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...instrument import Instrument, Step
+from ...readback import fetch, then
+from ...tensors import local
+from .engine import Engine, innermost, members
+
+_PLAIN = (bool, int, float, str, type(None))
+_NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "step"}
+
+
+class Settings(Instrument):
+    name = "settings"
+
+    def attach(self) -> None:
+        self.on_rank()
+
+    def on_rank(self) -> None:
+        self._written: dict[int, list[dict[str, Any]]] = {}
+        self._only_rate: Any = {}
+        self._start: Any = None  # the job's count before step 1, once an optimizer shows one
+
+    def on_baseline(self, step: Step) -> None:
+        self._start = _step_count(step.optimizer)
+
+    def on_gradients(self, step: Step) -> None:
+        number = step.optimizer_number
+        groups = [group for member in members(step.optimizer) for group in member.param_groups]
+        settings = [plain_settings(group) for group in groups]
+        if settings != self._written.get(number):
+            self._written[number] = settings
+            named = step.optimizer.kind if isinstance(step.optimizer, Engine) else None
+            kind = named or type(innermost(step.optimizer)).__name__
+            event = {"optimizer": number, "kind": kind, "groups": settings}
+            self.probe.emit_late("settings", event)
+        rates = [_number(group.get("lr")) for group in groups]
+        if step.updates or len(rates) > 1:
+            first = {} if not step.updates else step.fields.get("lrs") or self._only_rate
+            step.fields["lrs"] = then(lambda old, *new: {**old, str(number): new}, first, *rates)
+        if not step.updates and rates:
+            step.fields["lr"] = rates[0]
+            self._only_rate = then(lambda rate: {str(number): [rate]}, rates[0])
+
+    def after_update(self, step: Step) -> None:
+        if self._start is None and step.number <= 32 and _step_count(step.optimizer) is not None:
+            self._start = 0
+        if self._start is not None:
+            step.fields["job_step"] = then(int(step.number).__add__, self._start)
+
+
+def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: list(value) if type(value) in (tuple, list) else value
+        for key, value in group.items()
+        if key not in _NOT_SETTINGS
+        and isinstance(key, str)
+        and (
+            isinstance(value, _PLAIN)
+            or (
+                type(value) in (tuple, list)
+                and len(value) <= 8
+                and all(isinstance(item, _PLAIN) for item in value)
+            )
+        )
+    }
+
+
+def _number(value: Any) -> Any:
+    if hasattr(value, "is_cpu"):
+        return fetch(float, local(value))
+    return float(value) if hasattr(value, "__float__") else None
+
+
+def _step_count(optimizer: Any) -> Any:
+    state = next(iter(members(optimizer)[0].state.values()), None)
+    count = _number(state.get("step")) if isinstance(state, dict) else None
+    return None if count is None else then(int, count)

@@ -1,0 +1,138 @@
+"""Tells whether weights have been updated since a backward pass, without waiting for a device.
+
+A version counter shows most writes, but none through `.data`. Those show in the values, which on a
+GPU arrive too late to decide by. There the answers that have arrived decide the next: whether
+cleared gradients mean an update, and how many passes there are to one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...checksums import Measures, measure_any
+from ...readback import Late, is_ready, resolve, then
+from .gradient_stamps import Stamps, stamps_of
+from .learners import Learner
+
+MOST_VALUES = 1 << 20  # that are read, of the smallest weights
+MOST_UNDECIDED = 1024
+NEGLIGIBLE = 1e-6  # a gradient, beside its weights, whose update may be rounded away
+
+
+@dataclass
+class _Watched:
+    """The weights as a pass left them."""
+
+    number: int  # of the pass
+    places: list[int]  # among the learner's parameters
+    forms: list[Any]
+    versions: list[tuple[int, int]]
+    stamps: Stamps
+    sample: list[int]  # among `places`
+    measures: Any  # of those, and then of their gradients
+    is_counted: bool = False  # as an update, recorded or missed
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.missed = 0  # updates that were not known for such in time
+        self.are_unknown = False  # the last answer was a guess that nothing had changed
+        self._watched = _Watched(0, [], [], [], {}, [], None)
+        self._undecided: deque[tuple[Any, bool, _Watched]] = deque(maxlen=MOST_UNDECIDED)
+        self._clearing_tells = False
+        self._updated_at = self._period = 0  # in passes
+
+    def watch(self, learner: Learner, gradients: dict[int, Any], is_kept: bool) -> None:
+        """A pass has ended. `is_kept`: its gradients are in the parameters' `grad`."""
+        steady, parameters = gradients.keys() - learner.restless(), learner.parameters()
+        places = [place for place, one in enumerate(parameters) if id(one) in steady]
+        weights = [parameters[place] for place in places]
+        sample: list[int] = []
+        size = 0
+        for at in sorted(range(len(weights)), key=lambda at: weights[at].numel()):
+            size += weights[at].numel()
+            if size > MOST_VALUES and len(sample) >= 2:
+                break
+            sample.append(at)
+        read = [weights[at] for at in sample]
+        self._watched = _Watched(
+            self._watched.number + 1,
+            places,
+            list(map(_form, weights)),
+            [_version(learner, one) for one in weights],
+            stamps_of(weights) if is_kept else {},
+            sample,
+            measure_any([*read, *(gradients[id(one)] for one in read)]),
+        )
+
+    def are_gradients_cleared(self, learner: Learner) -> bool:
+        now, before = stamps_of(learner.parameters()), self._watched.stamps
+        return bool(before) and all(now.get(key) != stamp for key, stamp in before.items())
+
+    def were_made(self, learner: Learner) -> bool:
+        watched, parameters, self.are_unknown = self._watched, learner.parameters(), False
+        weights = [parameters[place] for place in watched.places if place < len(parameters)]
+        if not weights or list(map(_form, weights)) != watched.forms:  # moved or converted
+            return False
+        written = {
+            at for at, one in enumerate(weights) if _version(learner, one) != watched.versions[at]
+        }
+        # A write that leaves the values as they are, as a mask does, counts only if most have one.
+        if len(written) > len(weights) // 2:
+            return True
+        now = measure_any([weights[at] for at in watched.sample])
+        is_late = isinstance(now, Late)
+        # Of bare tensors, one may be an input that is being perturbed.
+        if not learner.is_bare and written.difference(() if is_late else watched.sample):
+            return True
+        least = len(watched.sample) // 2 + 1 if learner.is_bare else 1
+        answer = then(partial(_compare, least), watched.measures, now)
+        is_cleared = self.are_gradients_cleared(learner)
+        if not is_late and answer is not None:
+            watched.is_counted = answer
+            if not answer and is_cleared:  # training is over, or these passes are for other ends
+                self._period = 0
+            self._learn(answer, is_cleared, watched)
+            return bool(answer)
+        while self._undecided and is_ready(self._undecided[0][0]):
+            earlier, was_cleared, of_pass = self._undecided.popleft()
+            self._learn(resolve(earlier), was_cleared, of_pass)
+        is_due = self._period > 0 and (watched.number - self._updated_at) % self._period == 0
+        watched.is_counted = guess = is_due or (is_cleared and self._clearing_tells)
+        if is_late:
+            self._undecided.append((answer, is_cleared, watched))
+            self.are_unknown = not guess
+        return guess
+
+    def _learn(self, is_update: bool | None, is_cleared: bool, watched: _Watched) -> None:
+        if is_update is None:
+            return
+        if is_cleared:
+            self._clearing_tells = is_update
+        if is_update and watched.number > self._updated_at:
+            self._period, self._updated_at = watched.number - self._updated_at, watched.number
+            self.missed += not watched.is_counted and watched is not self._watched
+        elif not is_update and watched.is_counted:
+            self._period = 0
+
+
+def _form(weight: Any) -> tuple[Any, ...]:
+    return weight.shape, weight.dtype, weight.device
+
+
+def _version(learner: Learner, weight: Any) -> tuple[int, int]:
+    """A script may also put a new parameter in the old one's place."""
+    return 0 if learner.is_bare else id(weight), weight._version
+
+
+def _compare(least: int, before: Measures, now: Measures) -> bool | None:
+    """None where the values cannot tell: a NaN stays, and so do weights with no gradient."""
+    if sum(old != new for old, new in zip(before.digests, now.digests)) >= least:
+        return True
+    weights, gradients = before.norms[: len(now.norms)], before.norms[len(now.norms) :]
+    is_mute = not math.isfinite(sum(weights)) or sum(gradients) <= NEGLIGIBLE * sum(weights)
+    return None if is_mute else False

@@ -1,0 +1,124 @@
+"""Records the digest and norm of every parameter, before the first step and after each."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from functools import partial
+from typing import Any
+
+from ...checksums import Measures
+from ...instrument import Instrument, Step
+from ...log import pack
+from ...readback import fetch, then
+from ...tensors import local
+from ..budget import WHOLE_STEPS, Budget
+from .frozen import EVERY, Frozen, frozen_positions
+from .tally import Tally, measure_in, whole_digest
+
+_IDENTITY = ("model", "name", "shape", "dtype")
+
+
+class Weights(Instrument):
+    name = "weights"
+
+    def attach(self) -> None:
+        self._budget = self.probe.instrument(Budget)
+        self._tally = Tally()
+        self.on_rank()
+
+    def on_rank(self) -> None:
+        # The last step that was measured: its number, its rows and its measures.
+        self.latest: tuple[int, list[dict[str, Any]], Any] | None = None
+        self._non_finite: set[int] = set()
+        self._sentinel = 0
+        self._frozen: tuple[Any, Frozen | None] = (None, None)  # with the rows that it is for
+        self._has_told_of_frozen = False
+
+    def read_baseline(self, step: Step) -> None:
+        self._record(step, detailed=True)
+        assert self.latest is not None
+        tensors = list(map(local, step.parameters))
+        firsts = [_first_value(tensor) for tensor in tensors]
+        sizes = [0 if tensor is None else tensor.numel() for tensor in tensors]
+        step.fields["constant"] = then(partial(_constant, sizes), self.latest[2], *firsts)
+        learning = [place for place in step.held if step.parameters[place].grad is not None]
+        trainable = [place for place in step.held if step.parameters[place].requires_grad]
+        choices = learning or trainable or step.held or [0]
+        self._sentinel = min(choices, key=lambda place: sizes[place] or 1e18)
+
+    def before_update(self, step: Step) -> None:
+        """One small parameter shows whether the script rewrote the weights between two steps."""
+        if step.updates or self.latest is None:
+            return
+        number, rows, measures = self.latest
+        if number == step.number - 1 and _is_same_parameter(self._sentinel, rows, step.rows):
+            if (frozen := self._frozen[1]) and self._sentinel in frozen.positions:
+                return
+            now = measure_in(step, [step.parameters[self._sentinel]])
+            step.fields["edited"] = then(partial(_edited, self._sentinel), measures, now)
+
+    def after_update(self, step: Step) -> None:
+        if self._budget.measures(step):
+            with self._budget.timing():
+                self._record(step, self._budget.details(step))
+
+    def _record(self, step: Step, detailed: bool) -> None:
+        frozen = self._frozen_in(step)
+        measures = self._tally.update(step, step.parameters, frozen)
+        if measures is None:
+            return
+        if frozen and not step.updates:
+            step.fields["changed"] = then(lambda _, n=step.number: frozen.changes_at(n), measures)
+        self.latest = (step.number, step.rows, measures)
+        if step.is_written:  # the next step must still find a NaN to be new
+            return
+        earlier = step.fields.get("*weights", {})
+        step.fields["*weights"] = then(partial(self._fields, detailed), measures, earlier)
+
+    def _frozen_in(self, step: Step) -> Frozen | None:
+        if step.rows is not self._frozen[0]:
+            positions = frozen_positions(step)
+            self._frozen = step.rows, Frozen(positions) if positions else None
+        elif self._frozen[1] and step.number > WHOLE_STEPS and not self._has_told_of_frozen:
+            self._has_told_of_frozen = True
+            thinned = {"step": step.number, "every": EVERY, "what": "frozen", "reason": "frozen"}
+            self.probe.emit_late("thinned", thinned)
+        return self._frozen[1]
+
+    def _fields(self, detailed: bool, measures: Measures, earlier: Any) -> dict[str, Any]:
+        fields: dict[str, Any] = {"digest": whole_digest(measures.digests)}
+        if detailed:
+            fields.update(digests=pack(measures.digests), norms=pack(array("f", measures.norms)))
+        broken = set()
+        if not math.isfinite(sum(measures.norms)):
+            broken = {place for place, norm in enumerate(measures.norms) if not math.isfinite(norm)}
+        newly = {*(broken - self._non_finite), *(earlier.get("non_finite") or ())}
+        fields["non_finite"] = sorted(newly) or None
+        self._non_finite = broken
+        return fields
+
+
+def _is_same_parameter(position: int, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> bool:
+    """The rows change with a new optimizer, as in each round of federated averaging."""
+    if position >= min(len(old), len(new)):
+        return False
+    return old is new or all(old[position][key] == new[position][key] for key in _IDENTITY)
+
+
+def _first_value(tensor: Any) -> Any:
+    if tensor is None or tensor.is_sparse or not tensor.numel() or not tensor.is_floating_point():
+        return 0.0
+    return fetch(float, tensor[(0,) * tensor.dim()])
+
+
+def _constant(sizes: list[int], measures: Measures, *firsts: float) -> list[int]:
+    return [
+        position
+        for position, (size, norm, first) in enumerate(zip(sizes, measures.norms, firsts))
+        if math.isclose(norm, abs(first) * math.sqrt(size), rel_tol=1e-5)
+    ]
+
+
+def _edited(position: int, before: Measures, now: Measures) -> str | None:
+    return None if before.digests[position] == now.digests[0] else f"{now.digests[0]:016x}"

@@ -1,0 +1,219 @@
+"""Splits each step's time into the rank's own phases and its waits for other ranks."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from ...instrument import Instrument, Step
+from . import frames
+from .methods import surround
+from .timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, Timeline
+
+if TYPE_CHECKING:
+    from ...core import Probe
+
+FIRST_STEPS = 8  # in which it looks for a GPU
+
+
+class Phases(Instrument):
+    name = "phases"
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self.thread = threading.get_ident()  # the one that trains
+        self.activity = 0  # batches and backward passes
+        self.exhausted = False  # the last DataLoader has no more batches
+        # On a GPU, the pass runs in a thread whose stack has nothing of the script.
+        self.backward_caller: frames.Place | None = None
+        self._batches = 0
+        self.began = False  # the step in progress has had a batch or a backward pass
+        self._length: int | None = None
+        self._hook_handle: Any = None
+        self._watch_backward = self._in_closure = False
+        self.on_rank()
+
+    def attach(self) -> None:
+        self.probe.when_imported(self, "torch", self._hook)
+        self.probe.when_imported(self, "torch.distributed._functional_collectives", self._lazy)
+
+    def on_rank(self) -> None:
+        self.thread = threading.get_ident()
+        self._phase = self._before_wait = FORWARD
+        self._since = time.perf_counter()
+        self._spent = [0.0] * 5
+        self._scheduled = _scheduled()
+        self.timeline: Timeline | None = None  # of the GPU that it trains on
+
+    def on_fork(self) -> None:
+        self.timeline = None
+
+    def _hook(self, torch: Any) -> None:
+        self._task_id = torch._C._current_graph_task_id
+        # FSDP and others run their collectives on side streams, and wait for them like this.
+        self.probe.wrap(self, torch.cuda.Stream, "wait_event", self._joining, self._joined)
+        loading = torch.utils.data.dataloader._BaseDataLoaderIter
+        surround(self, loading, "__next__", self._loading, self._loaded)
+        ddp = torch.nn.parallel.DistributedDataParallel
+        self._waits_in(ddp, "_distributed_broadcast_coalesced")
+
+    def _lazy(self, module: Any) -> None:
+        for name in ("trigger_wait", "wait"):
+            self._waits_in(module.AsyncCollectiveTensor, name)
+
+    def _waits_in(self, holder: type, name: str) -> None:
+        if name in vars(holder):
+            self.probe.wrap(self, holder, name, self.begin_wait, self.end_wait)
+
+    def _enter(self, phase: int) -> None:
+        if threading.get_ident() == self.thread:
+            self._enter_on_host(phase)
+            if self.timeline is not None:
+                self.timeline.enter(phase)
+
+    def _enter_on_host(self, phase: int) -> None:
+        now = time.perf_counter()
+        self._spent[self._phase] += now - self._since
+        self._phase, self._since = phase, now
+
+    def begin_wait(self, *args: Any, **kwargs: Any) -> None:
+        if self._phase != WAITING and threading.get_ident() == self.thread:
+            self._before_wait = self._phase
+            self._enter_on_host(WAITING)
+        if self.timeline is not None and self._is_training():
+            self.timeline.begin_wait()
+
+    def end_wait(self, *args: Any, **kwargs: Any) -> None:
+        if self._phase == WAITING and threading.get_ident() == self.thread:
+            self._enter_on_host(self._before_wait)
+        if self.timeline is not None and self._is_training():
+            self.timeline.end_wait()
+
+    def _is_training(self) -> bool:
+        """A GPU's backward pass runs in a thread of its own."""
+        return threading.get_ident() == self.thread or self._task_id() != -1
+
+    def _joining(self, stream: Any, *args: Any, **kwargs: Any) -> None:
+        if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
+            self.timeline.begin_wait()
+
+    def _joined(self, _: None, stream: Any, *args: Any, **kwargs: Any) -> None:
+        if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
+            self.timeline.end_wait()
+
+    def _loading(self, iterator: Any, *_: Any) -> None:
+        self._enter(DATA)
+        self._batches = iterator._num_yielded
+        if not self._batches:
+            self._length = _length(iterator)
+
+    def _loaded(self, iterator: Any, batch: Any) -> None:
+        self._enter(FORWARD)
+        drawn = iterator._num_yielded > self._batches
+        self._batches = iterator._num_yielded
+        self.exhausted = self._batches == self._length or (not drawn and _stopped())
+        self.began = self.began or drawn
+        self.activity += drawn
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        self.thread, self.began = threading.get_ident(), True
+        self.activity += 1
+        self._enter(BACKWARD)
+        if self.timeline is not None and self._watch_backward:
+            self.backward_caller = frames.caller(sys._getframe())[0]
+        node = getattr(roots[0], "grad_fn", None) if self._watch_backward and roots else None
+        if node is not None and (roots[0].is_cpu or self.timeline) and not _compiles_backward():
+            self._hook_handle = node.register_prehook(self.probe.listener(self, self._queue_mark))
+
+    def _queue_mark(self, *_: Any) -> None:
+        """DDP waits in a callback that ends the pass. This one is queued, and runs, before it."""
+        engine = sys.modules["torch"].autograd.Variable._execution_engine
+        engine.queue_callback(self.probe.listener(self, self._ending_backward))
+
+    def _ending_backward(self) -> None:
+        if self.timeline is None:
+            self.begin_wait()
+        else:
+            self.timeline.begin_wait(always=True)
+
+    def after_backward(self) -> None:
+        if self._hook_handle is not None:
+            self._hook_handle.remove()
+            self._hook_handle = None
+        self._enter(OPTIMIZER if self._in_closure else FORWARD)
+
+    def before_update(self, step: Step) -> None:
+        self._in_closure = step.has_closure
+        if not step.has_closure:  # which has the forward pass still to come
+            self._enter(OPTIMIZER)
+
+    def after_update(self, step: Step) -> None:
+        self.thread, self.began, self._in_closure = threading.get_ident(), False, False
+        if step.updates:
+            self._enter(FORWARD)
+            return
+        self._enter_on_host(FORWARD)
+        self._follow_gpu(step)
+        if self.probe.journal.world_size == 1:
+            return
+        if self.timeline is not None:
+            self._watch_backward = True
+            step.fields["device_spent"] = self.timeline.end_step(step.number) or None
+            return
+        spent, self._spent = self._spent, [0.0] * 5
+        self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
+        if sum(spent) >= SHORTEST_S:
+            before, self._scheduled = self._scheduled, _scheduled()
+            parts = (*spent, *(new - old for new, old in zip(self._scheduled, before)))
+            step.fields["spent"] = [round(1000 * part) for part in parts]
+
+    def on_baseline(self, step: Step) -> None:
+        self._follow_gpu(step)
+
+    def _follow_gpu(self, step: Step) -> None:
+        if self.timeline is None and step.number <= FIRST_STEPS:
+            on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
+            if (device := next(on_gpu, None)) is not None:
+                self.timeline = Timeline(device, is_timed=self.probe.journal.world_size > 1)
+        self.follow_stream()
+
+    def follow_stream(self) -> None:
+        """The stream that is current in the thread that trains is the one to time."""
+        timeline = self.timeline
+        if timeline and threading.get_ident() == self.thread and not timeline.is_current():
+            timeline.follow_current_stream()
+
+
+def _scheduled() -> list[float]:
+    """This thread's seconds on a core, and ready to run with no core free."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            running, queued = map(int, file.read(128).split()[:2])
+    except (OSError, ValueError):
+        running = queued = 0
+    return [running / 1e9 or time.thread_time(), queued / 1e9]
+
+
+def _length(iterator: Any) -> int | None:
+    """Only where torch's own sampler knows it: the script's `__len__` could do anything."""
+    sampler = iterator._index_sampler
+    inner = getattr(sampler, "sampler", sampler)
+    known = ("SequentialSampler", "RandomSampler", "DistributedSampler")
+    if type(inner).__name__ not in known or not type(sampler).__module__.startswith("torch."):
+        return None
+    try:
+        return len(sampler)
+    except Exception:  # the loader is about to raise it to the script
+        return None
+
+
+def _stopped() -> bool:
+    return sys.exc_info()[0] is StopIteration
+
+
+def _compiles_backward() -> bool:
+    """Compiled autograd would trace a hook into its graph."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "compiled_autograd_enabled", False))

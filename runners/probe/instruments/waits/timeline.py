@@ -1,0 +1,125 @@
+"""Follows a GPU through each step's phases, by events on the stream that trains.
+
+The host runs ahead of the device, so its own clock shows neither how long a phase takes nor where
+a stalled rank stands.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from ...cuda import capturing, record_event, recycle_event, stream_of
+from ..budget.strides import stride_for
+
+DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)
+PHASE_NAMES = ("data", "forward", "backward", "optimizer", "waiting")
+SHORTEST_S = 0.02  # in a shorter step or backward pass, no one waits long
+
+MAX_MARKS = 256  # before those that the device has passed are added up
+# A step with more waits than these, or than one each few milliseconds, is not always timed.
+FEW_WAITS, S_PER_WAIT = 32, 0.005
+
+
+class Mark(NamedTuple):
+    time_ns: int  # on the Flight Recorder's clock
+    step: int
+    phase: int  # the one that begins here
+    event: Any
+
+
+class Position(NamedTuple):
+    """How far the device has come, by the times at which the host gave it its work."""
+
+    passed_ns: float  # it has come to all that was given before
+    next_ns: float  # and to nothing that was given after
+    doing: str  # "idle", "busy", or a phase's name
+
+
+class Timeline:
+    """`position` is for the heartbeat's thread; the rest, for those that train."""
+
+    def __init__(self, device: Any, is_timed: bool) -> None:
+        self.device, self._is_timed = device, is_timed
+        self._marks: deque[Mark] = deque()
+        self.follow_current_stream()
+
+    def follow_current_stream(self) -> None:
+        while self._marks:
+            recycle_event(self._marks.pop().event, self._stream)
+        self._raw = stream_of(self.device)
+        self._stream: Any = sys.modules["torch"].cuda.current_stream(self.device)
+        self._step = 0  # no step, until one has been seen to begin
+        self._phase = self._before_wait = FORWARD
+        self._waits, self._stride, self._began = 0, 1, time.monotonic()
+        self._whole: set[int] = set()  # steps with all of their waits marked, not yet added up
+        self._spent = [0.0] * 5
+        self._timed: list[list[int]] = []
+
+    def is_current(self) -> bool:
+        return stream_of(self.device) == self._raw
+
+    def is_on(self, stream: Any) -> bool:
+        return bool(stream.cuda_stream == self._raw and stream.device == self.device)
+
+    def enter(self, phase: int) -> None:
+        if not self._is_timed or not self.is_current() or capturing():
+            return
+        self._phase = phase
+        self._marks.append(Mark(time.time_ns(), self._step, phase, record_event(self._stream)))
+        if len(self._marks) % MAX_MARKS == 0:
+            self._add_up()
+
+    def begin_wait(self, always: bool = False) -> None:
+        self._waits += 1
+        if self._phase != WAITING and (always or self._step % self._stride == 0):
+            self._before_wait = self._phase
+            self.enter(WAITING)
+
+    def end_wait(self) -> None:
+        if self._phase == WAITING and self._step % self._stride == 0:
+            self.enter(self._before_wait)
+
+    def end_step(self, number: int) -> list[list[int]]:
+        """Each step that the device has now finished: its number, and its milliseconds by phase."""
+        now = time.monotonic()
+        allowed = max(FEW_WAITS, (now - self._began) / S_PER_WAIT)
+        self._stride = stride_for(self._waits / allowed, self._stride)
+        self._step, self._waits, self._began = number + 1, 0, now
+        if self._is_timed and self._step % self._stride == 0:
+            self._whole.add(self._step)
+        self.enter(FORWARD)
+        self._add_up()
+        timed, self._timed = self._timed, []
+        return timed
+
+    def _add_up(self) -> None:
+        marks = self._marks
+        while len(marks) > 1 and marks[1].event.query():
+            first, second = marks.popleft(), marks[0]
+            self._spent[first.phase] += first.event.elapsed_time(second.event)
+            recycle_event(first.event, self._stream)
+            if second.step != first.step:
+                spent, self._spent = self._spent, [0.0] * 5
+                if first.step in self._whole and sum(spent) >= 1000 * SHORTEST_S:
+                    self._timed.append([first.step, *map(round, spent)])
+                self._whole.discard(first.step)
+
+    def position(self) -> Position:
+        """It asks CUDA, so no graph may be being captured."""
+        if self._stream.query():
+            return Position(math.inf, math.inf, "idle")
+        passed, next_ns = None, math.inf
+        for mark in self._marks.copy():
+            if not mark.event.query():
+                next_ns = mark.time_ns
+                break
+            passed = mark
+        if passed is None:
+            return Position(0, next_ns, "busy")
+        # No work of its own lies between the mark of a wait and the call.
+        passed_ns = next_ns if passed.phase == WAITING else passed.time_ns
+        return Position(passed_ns, next_ns, PHASE_NAMES[passed.phase])

@@ -1,0 +1,53 @@
+import subprocess
+import sys
+import time
+from itertools import cycle, islice
+from types import SimpleNamespace
+
+import pytest
+
+from tracker.runners.probe.instruments.waits.effort import Effort
+
+POLLING = [[("train.py", 7, "main")], [("train.py", 8, "main")]]
+
+
+def still_after(stacks, activity=lambda look: 0, cpu=0.0):
+    effort = Effort()
+    effort.cpu = cpu
+    for look, stack in enumerate(islice(cycle(stacks), 20)):
+        effort.look(stack, activity(look), 1.0)
+    return effort.still
+
+
+def test_a_loop_that_sleeps_and_polls_gets_nowhere():
+    assert still_after(POLLING) == 18
+
+
+def test_one_busy_line_gets_nowhere():
+    assert still_after(POLLING[:1], cpu=1.0) == 20
+
+
+def test_a_loop_that_computes_or_draws_batches_is_working():
+    assert still_after(POLLING, cpu=1.0) == 0
+    assert still_after(POLLING[:1], activity=lambda look: look) == 0
+
+
+def test_a_loop_that_calls_a_module_between_sleeps_is_working():
+    from torch.nn.modules import linear
+
+    assert still_after([POLLING[0], [(linear.__file__, 1, "forward"), *POLLING[1]]]) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_work_of_a_child_process_is_the_ranks_own(monkeypatch):
+    clock = SimpleNamespace(**vars(time) | {"monotonic": iter(range(100)).__next__})
+    monkeypatch.setattr("tracker.runners.probe.instruments.waits.effort.time", clock)
+    monkeypatch.setattr(
+        "tracker.runners.probe.instruments.waits.effort.BUSY_BYTES_PER_S", float("inf")
+    )
+    effort = Effort()
+    effort.still = 50.0
+    work = "import time\nwhile time.process_time() < 0.2: pass"
+    subprocess.run([sys.executable, "-c", work], check=True)
+    effort.measure()
+    assert effort.still == 0

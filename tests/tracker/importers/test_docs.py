@@ -1,0 +1,32 @@
+import re
+import subprocess
+import sys
+
+from tests.support.command_line import ROOT
+from tracker.importers import limits
+from tracker.importers.tables.names import KNOWN, bare
+from tracker.importers.text_files import size
+from tracker.logs.folder import DataFolder
+
+PAGE = (ROOT / "docs" / "import-export.md").read_text()
+
+
+def test_the_example_moves_a_run_to_another_data_folder(cli):
+    [example] = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
+    script = f'tracker() {{ "$0" -m tracker "$@"; }}\n{example}'
+    subprocess.run(["bash", "-ec", script, sys.executable], cwd=cli.cwd, env=cli.env, check=True)
+    assert len(DataFolder(cli.cwd / "elsewhere").runs()) == 1
+    assert (cli.cwd / "metrics.parquet").is_file()
+
+
+def test_every_column_name_with_a_meaning_is_listed():
+    assert {bare(name) for name in re.findall(r"`([\w/]+)`", PAGE)} >= KNOWN
+
+
+def test_the_limits_are_those_of_the_code():
+    stated = re.findall(r"\d[\d,]*(?: [MG]iB)?", PAGE.partition("## Limits")[2])
+    assert sorted(stated) == sorted(
+        size(value) if name.endswith("BYTES") else f"{value:,}"
+        for name, value in vars(limits).items()
+        if name.isupper() and name not in ("MIB", "GIB")
+    )

@@ -1,0 +1,80 @@
+"""A bucket that fails now and then, played by a small server on loopback."""
+
+import os
+import shlex
+import threading
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlparse
+
+import pytest
+
+from tracker.launch.cluster.launchers import Start
+from tracker.launch.cluster.seats import Wishes, take_seat
+
+AGENT = "torchrun --nnodes 2 --node-rank {} --master-addr 127.0.0.1 --master-port 29500 train.py"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def answer(self):
+        bucket, url = self.server, urlparse(self.path)
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        key, status, body = unquote(url.path).removeprefix("/runs/"), 200, ""
+        bucket.requests += 1
+        if bucket.requests == bucket.failing:
+            status, body = 503, "<Error><Code>ServiceUnavailable</Code></Error>"
+        elif self.command == "PUT":
+            bucket.files[key] = datetime.now(UTC).isoformat()
+        elif self.command == "DELETE":
+            del bucket.files[key]
+        else:
+            (prefix,) = parse_qs(url.query)["prefix"]
+            entry = (
+                "<Contents><Key>{}</Key><LastModified>{}</LastModified><Size>0</Size></Contents>"
+            )
+            found = (one for one in bucket.files.items() if one[0].startswith(prefix))
+            body = f"<ListBucketResult>{''.join(entry.format(*one) for one in found)}"
+            body += "</ListBucketResult>"
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    do_GET = do_PUT = do_DELETE = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.requests, server.failing = {}, 0, None
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    for name, value in {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+        "AWS_ACCESS_KEY_ID": "tester",
+        "AWS_SECRET_ACCESS_KEY": "tester-secret",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("nth", [1, 2, 4])
+def test_a_node_that_meets_a_503_at_its_start_still_joins_the_others(bucket, data, nth):
+    def start(position):
+        launch = Start.of(shlex.split(AGENT.format(position)), {}, is_task=False)
+        return take_seat(launch, "train", Wishes(storage="s3://runs/team"), data, pytest.fail)
+
+    first = start(0)
+    bucket.failing = bucket.requests + nth
+    assert start(1).run_id == first.run_id
+    assert bucket.requests > bucket.failing

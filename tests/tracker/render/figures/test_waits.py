@@ -1,0 +1,47 @@
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.render.figures.waits import evidence_panel, waits_figure
+
+
+def picture(at_fault, **evidence):
+    """The labels, and each arrow as the first lines of the labels at its ends."""
+    hang = Finding(Kind.HANG, Severity.ERROR, "", "", ranks=at_fault, evidence=evidence)
+    notes = waits_figure(hang).layout.annotations
+    labels = {(note.x, note.y): note.text.split("<br>") for note in notes if note.text}
+    arrows = {(labels[n.ax, n.ay][0], labels[n.x, n.y][0]) for n in notes if not n.text}
+    return list(labels.values()), arrows
+
+
+def test_a_deadlock_has_an_arrow_each_way():
+    waits = [{"op": "recv", "waiting": [rank], "absent": [1 - rank]} for rank in (0, 1)]
+    _, arrows = picture((0, 1), waits=waits)
+    assert arrows == {("<b>rank 0</b>", "<b>rank 1</b>"), ("<b>rank 1</b>", "<b>rank 0</b>")}
+
+
+def test_a_thousand_ranks_that_wait_in_many_groups_are_three_parties():
+    first = {"op": "all_reduce", "site": "/src/tp.py:7", "waiting": [1], "absent": [0]}
+    rest = [
+        {"op": "recv", "site": "/src/pp.py:9", "waiting": [rank], "absent": [rank - 1]}
+        for rank in range(2, 1024)
+    ]
+    frame = {"file": "/src/data.py", "line": 3, "function": "load", "own": True}
+    labels, arrows = picture(
+        (0,),
+        waits=[first, *rest],
+        reasons=[{"ranks": [0], "reason": "ran out of batches"}],
+        stacks=[{"ranks": [0], "frames": [frame]}],
+    )
+    assert labels == [
+        ["<b>rank 0</b>", "ran out of batches", "data.py:3"],
+        ["<b>rank 1</b>", "in all_reduce", "tp.py:7"],
+        ["<b>ranks 2-1023</b>", "in recv", "pp.py:9"],
+    ]
+    assert arrows == {("<b>ranks 2-1023</b>", "<b>rank 1</b>"), ("<b>rank 1</b>", "<b>rank 0</b>")}
+
+
+def test_the_call_that_a_rank_waits_in_is_listed_once_and_last():
+    calls = [{"op": "all_reduce", "step": 3, "group": "2"}, {"op": "send", "step": 3, "group": "1"}]
+    wait = {"op": "all_reduce", "step": 3, "group": "5", "waiting": [0, 1], "absent": [2]}
+    evidence = {"waits": [wait], "recent": [{"ranks": [1], "calls": calls}]}
+    text = evidence_panel(Finding(Kind.HANG, Severity.ERROR, "", "", evidence=evidence)).striptags()
+    assert text.count("all_reduce") == 1
+    assert text.index("send") < text.index("all_reduce waiting")

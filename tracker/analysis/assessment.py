@@ -1,0 +1,114 @@
+"""Everything that the detectors conclude about one run."""
+
+from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
+from typing import Any, Self
+
+from tracker.analysis.description import Description
+from tracker.analysis.findings import Finding
+from tracker.runners.probe.log import spell_non_finite
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+    LOST = "lost"
+    HUNG = "hung"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What one parameter is on some ranks, and why it is held to be that."""
+
+    attempt: int
+    model: str
+    parameter: str
+    role: str  # "copy", "shard", "tied", "single" or "unknown"
+    reason: str
+    groups: list[list[int]]  # each inner list: ranks whose values must be equal
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What was checked in the last attempt, and what was not."""
+
+    ranks_expected: int = 0
+    ranks_recorded: int = 0
+    steps_compared: int = 0
+    parameters: int = 0
+    parameters_compared: int = 0
+    not_checked: list[str] = field(default_factory=list)  # a sentence each
+
+
+@dataclass(frozen=True)
+class Compared:
+    """Steps at which some ranks' weights were compared with their replicas'."""
+
+    attempt: int
+    ranks: list[int]
+    first: int  # counted from the attempt's start
+    last: int
+    every: int
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process of the job."""
+
+    log: str
+    attempt: int
+    rank: int | None
+    host: str
+    pid: int
+    device: str | None
+    steps: int  # its own updates
+    exit_code: int | None
+    job_step: int = 0  # where that brought the job
+
+
+@dataclass(frozen=True)
+class Assessment:
+    run_id: str
+    description: Description
+    status: Status
+    ended_at: float | None  # None while the run may still grow
+    exit_code: int | None
+    attempts: int
+    world_size: int  # this and the layout are the last attempt's
+    steps: int  # by the job's own count, which carries on over a restart
+    final_loss: float | None
+    layout: str  # such as "dp2 × tp2 × pp2"
+    coverage: Coverage
+    findings: tuple[Finding, ...]  # root cause first
+    placements: tuple[Placement, ...]
+    members: tuple[Member, ...]
+    compared: tuple[Compared, ...] = ()
+    final_losses: dict[str, float] = field(default_factory=dict)  # where models take turns
+    loss_key: str | None = None  # the metric that is the loss of a run that only logs
+    updates: int = 0  # those that the probe saw in the last attempt
+    starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
+
+    def to_json(self) -> dict[str, Any]:
+        data = asdict(replace(self, findings=()))
+        data["findings"] = [finding.to_json() for finding in self.findings]
+        plain: dict[str, Any] = spell_non_finite(data)
+        return plain
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Self:
+        loss = data["final_loss"]
+        typed: dict[str, Any] = {
+            "description": Description(**data["description"]),
+            "status": Status(data["status"]),
+            "final_loss": None if loss is None else float(loss),
+            "coverage": Coverage(**data["coverage"]),
+            "findings": tuple(map(Finding.from_json, data["findings"])),
+            "placements": tuple(Placement(**row) for row in data["placements"]),
+            "members": tuple(Member(**row) for row in data["members"]),
+            "compared": tuple(Compared(**row) for row in data["compared"]),
+            "starts": tuple(map(tuple, data["starts"])),
+            "final_losses": {model: float(one) for model, one in data["final_losses"].items()},
+        }
+        return cls(**data | typed)

@@ -1,0 +1,119 @@
+"""Places an attempt's steps in the job's own count, which carries on over a restart."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tracker.analysis.step_count import StepCount
+from tracker.logs.reader import Event
+
+EVENTS = ("saved", "renamed", "loaded", "resumed")
+# Ranks count alike, but for one that also trains a model of its own: usually rank 0.
+_RANKS_FOLLOWED = 2
+_MAX_STEPS = 1 << 20
+_MAX_CHECKPOINTS = 4096
+
+
+class _Trail:
+    """One rank's past updates: the step and the weights' digest of each."""
+
+    def __init__(self, count: StepCount) -> None:
+        self.count = count
+        self.baseline: int | None = None
+        self._updates, self._steps, self._digests = array("q"), array("q"), array("q")
+
+    def see(self, event: Event) -> None:
+        digest = hash(event["digest"]) if "digest" in event else None
+        if event["type"] == "baseline":
+            self.baseline = digest
+            return
+        if max(abs(self.count.updates), abs(self.count.steps)) >= 2**63:
+            return
+        if len(self._updates) >= _MAX_STEPS:
+            for past in (self._updates, self._steps, self._digests):
+                del past[: _MAX_STEPS // 8]
+        self._updates.append(self.count.updates)
+        self._steps.append(self.count.steps)
+        self._digests.append(digest or 0)
+
+    def step(self, update: int) -> int:
+        if update >= self.count.updates or not self._updates:
+            return self.count.at(update)
+        index = bisect_right(self._updates, update) - 1
+        if index < 0:  # before all that is remembered
+            return update * self._steps[0] // max(1, self._updates[0])
+        return self._steps[index] + update - self._updates[index]
+
+    def steps_with(self, digest: int) -> list[int]:
+        found = np.flatnonzero(np.frombuffer(self._digests, np.int64) == digest)
+        return [0] * (digest == self.baseline) + [self._steps[index] for index in found]
+
+
+class JobSteps:
+    """Of one attempt."""
+
+    def __init__(self) -> None:
+        self.start = 0  # the job's steps before it; see `place`
+        self._trails: dict[int, _Trail] = {}
+        self._recorded: dict[int, int] = {}  # by rank, the start that its log gives
+        self._saved: dict[object, int] = {}  # the update, by a checkpoint's path and its content
+        self._loaded: list[object] = []
+
+    def __call__(self, update: int) -> int:
+        """The job's step, given a rank's own number for it."""
+        trails = (trail for _, trail in sorted(self._trails.items()) if trail.count.steps)
+        lead = min(trails, key=lambda trail: trail.count.updates - trail.count.steps, default=None)
+        return self.start + (lead.step(update) if lead else update)
+
+    def see_step(self, rank: int, count: StepCount, event: Event) -> None:
+        if count.start is not None:
+            self._recorded[rank] = count.start
+        if event["step"] <= 1 and rank not in self._trails:
+            self._trails[rank] = _Trail(count)
+            self._trails = dict(sorted(self._trails.items())[:_RANKS_FOLLOWED])
+        if (trail := self._trails.get(rank)) and trail.count is count:
+            trail.see(event)
+
+    def see_checkpoint(self, event: Event) -> None:
+        content = hash(tuple(row[-1] for row in event.get("tensors", ())))
+        names = [event.get("to", event.get("path")), *([content] if event.get("tensors") else [])]
+        if event["type"] in ("saved", "renamed"):
+            for name in names:
+                self._saved.pop(name, None)
+                self._saved[name] = event.get("step", 0)
+            while len(self._saved) > _MAX_CHECKPOINTS:
+                del self._saved[next(iter(self._saved))]
+        elif event["type"] == "loaded" and not event.get("step"):
+            self._loaded = [*self._loaded[-_MAX_CHECKPOINTS:], *names]
+        elif event.get("elsewhere") and event.get("step") == 1:  # it filled a teacher, say
+            self._loaded = []
+
+    def place(self, earlier: Sequence["JobSteps"]) -> None:
+        """Find where it began. `earlier` attempts have been placed, and come oldest first.
+
+        The weights know best: SGD keeps no count, and Adam's misses the steps that were skipped.
+        """
+        recorded = self._recorded[min(self._recorded)] if self._recorded else None
+        for attempt in reversed(earlier):
+            if alike := self._same_weights(attempt):
+                saved = set(map(attempt, attempt._saved.values())) if len(alike) > 1 else set()
+                likely = [recorded, attempt.start, *sorted(saved.intersection(alike))[-1:]]
+                found = next((step for step in likely if step in alike), None)
+                self.start = (alike[-1] if found is None else found) or recorded or 0
+                return
+        self.start = next(self._same_checkpoint(earlier), 0) if recorded is None else recorded
+
+    def _same_weights(self, earlier: "JobSteps") -> list[int]:
+        """The job's steps at which that attempt had the weights that this one starts with."""
+        for rank, trail in self._trails.items():
+            if trail.baseline is not None and (before := earlier._trails.get(rank)):
+                return [earlier.start + step for step in before.steps_with(trail.baseline)]
+        return []
+
+    def _same_checkpoint(self, earlier: Sequence["JobSteps"]) -> Iterator[int]:
+        for name in reversed(self._loaded):
+            for attempt in reversed(earlier):
+                if name in attempt._saved:
+                    yield attempt(attempt._saved[name])

@@ -1,0 +1,178 @@
+"""Keeps the state of a run's processes current: who they are, how far they are, who has ended."""
+
+import marshal
+import socket
+from collections import OrderedDict
+
+import psutil
+
+from tracker.analysis import job_steps
+from tracker.analysis.state import Attempt, Node, Place, Process, RunState
+from tracker.analysis.steps import Step, Table
+from tracker.logs.reader import Event
+
+# A process in a container can share this host's name and not be seen from it; its log still grows.
+SILENT_BEFORE_LOOKING_S = 3.0
+# Of a process on another host nothing is known but its silence.
+SILENT_BEFORE_LOST_S = 600.0
+_START_SLACK_S = 5.0
+_TABLES_KEPT = 64
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.run = RunState()
+        self.run.attempts[0] = Attempt(0, self.run)
+        self.processes: dict[str, Process] = {}
+        self.handed_over: set[str] = set()  # logs whose writer went on in another
+        self._by_pid: dict[Place, Process] = {}
+        self._reported: dict[Place, int] = {}  # exit codes, as a launcher gave them
+        self._tables: OrderedDict[bytes, Table] = OrderedDict()
+
+    def join(self, log: str, event: Event) -> Process:
+        node = self._node(event.get("node", ""))
+        process = self.processes[log] = Process(
+            log=log,
+            role=event["role"],
+            host=event["host"],
+            pid=event["pid"],
+            parent=event.get("parent"),
+            started=event["time"],
+            rank=event.get("rank"),
+            attempt=event.get("attempt", 0),
+            world_size=event.get("world_size", 1),
+            group=event.get("rank", 0) if event.get("worker") else 0,
+            node=node,
+        )
+        known = self._by_pid.setdefault(process.place, process)
+        if (process.started, process.rank is not None) > (known.started, known.rank is not None):
+            self._by_pid[process.place] = process
+        if process.rank is not None:
+            attempts = self.run.attempts
+            attempt = attempts.setdefault(process.attempt, Attempt(process.attempt, self.run))
+            attempt.add(process.rank, process)
+            node.has_ranks = True
+        elif process.role == "supervisor":
+            node.supervisor, node.launch = process, event.get("launch", 0)
+            node.within, node.expected = event.get("within"), event.get("nodes", 0)
+            node.is_shipped = event.get("shipped", False)
+        else:
+            self.run.drivers.append(process)
+        return process
+
+    def _node(self, key: str) -> Node:
+        return self.run.nodes.setdefault(key, Node(key))
+
+    def see(self, process: Process, event: Event) -> Step | None:
+        """Apply an event, and return it as a step if it is one."""
+        node = process.node
+        match event["type"]:
+            case "step" | "baseline" if process.rank is not None:
+                return self._step(process, process.rank, event)
+            case kind if kind in job_steps.EVENTS and process.rank is not None:
+                self.run.attempts[process.attempt].job_step.see_checkpoint(event)
+            case "parameters":
+                process.table, process.device = self._table(event), event.get("device")
+            case "settings":
+                # A new dict: the steps that wait for the other ranks keep the old one.
+                process.settings = process.settings | {event["optimizer"]: event["groups"]}
+            case "exit":
+                process.ended, process.exit_code = True, event.get("code")
+                process.was_dismissed = "dismissed" in event
+            case "exception":
+                for child in event.get("children", ()):
+                    self._reported[process.beside(child["pid"])] = child["code"]
+            case "handover":
+                process.ended = True
+                self.handed_over.add(process.log)
+            case "reaped" if gone := self._by_pid.get(process.beside(event["pid"])):
+                if not gone.was_dismissed:
+                    gone.ended, gone.exit_code = True, event.get("code", gone.exit_code)
+            case "signal":
+                node.signals.append(event)
+            case "kill":
+                node.kill = node.kill or event
+            case "ended":
+                process.ended, node.ended = True, event
+            case "pulse":
+                node.pulses, node.is_cut_off = (node.pulses[1], event["time"]), "cut_off" in event
+            case "vanished":
+                other = self._node(event["node"])
+                other.given_up_after = max(other.given_up_after, event["after"])
+        return None
+
+    def _step(self, process: Process, rank: int, event: Event) -> Step:
+        step = process.last_step = Step(rank, event, process.table, process.settings)
+        if step.number:
+            process.count.see(event)
+            process.losses.see(step, process.count.steps)
+        self.run.attempts[process.attempt].job_step.see_step(rank, process.count, event)
+        return step
+
+    def _table(self, event: Event) -> Table:
+        """Replicas describe the same parameters, and a thousand ranks can share one table."""
+        # Several times faster than JSON. Its version 2 gives equal values equal bytes.
+        key = marshal.dumps([event["rows"], event.get("groups")], 2)
+        if key not in self._tables:
+            self._tables[key] = Table.from_event(event)
+            if len(self._tables) > _TABLES_KEPT:
+                self._tables.popitem(last=False)
+        return self._tables[key]
+
+    def review(self, now: float) -> None:
+        """Once all that was written has been seen: where attempts began, and if the run is over."""
+        run, latest = self.run, set(self.run.latest_launch)
+        # A launcher may reap a rank before the supervisor has read how it ended.
+        for place, code in self._reported.items():
+            if (gone := self._by_pid.get(place)) and not gone.was_dismissed:
+                gone.exit_code = code
+        counts = [attempt.job_step for _, attempt in sorted(run.attempts.items())]
+        for index, count in enumerate(counts):
+            count.place(counts[:index])
+        supervisors = (n.supervisor for n in latest if n.supervisor and not n.has_vanished)
+        if any(not (one.ended or _is_gone(one, now)) for one in supervisors):
+            run.over = False
+            return
+        left = [process for process in self.processes.values() if _may_go_on(process, latest)]
+        for process in left:
+            process.ended = _is_gone(process, now)
+        run.over = bool(self.processes) and all(
+            p.ended or (_is_remote(p) and now - p.heard_at > SILENT_BEFORE_LOST_S) for p in left
+        )
+
+
+def system_status(process: Process) -> str:
+    """psutil's status of a process of this host. One whose pid was given to another is gone."""
+    found = psutil.Process(process.pid)
+    if found.create_time() > process.started + _START_SLACK_S:
+        raise psutil.NoSuchProcess(process.pid)
+    return found.status()
+
+
+def _may_go_on(process: Process, latest: set[Node]) -> bool:
+    node = process.node
+    if process.ended or node.has_vanished or (node.supervisor and node not in latest):
+        return False
+    # A script can resume a run long after its supervisor has ended it.
+    return node.ended is None or (not node.key and process.started > node.ended["time"])
+
+
+def _is_remote(process: Process) -> bool:
+    """A shipped log may still be on its way when its process has gone, on this host too."""
+    node = process.node
+    is_shipped = node.is_shipped if node.supervisor else bool(node.key)
+    return is_shipped or process.host != socket.gethostname()
+
+
+def _is_gone(process: Process, now: float) -> bool:
+    silence = now - process.heard_at
+    if _is_remote(process):
+        return process.role == "supervisor" and silence > SILENT_BEFORE_LOST_S
+    if silence < SILENT_BEFORE_LOOKING_S:
+        return False
+    try:
+        return system_status(process) == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+    except psutil.Error:
+        return False

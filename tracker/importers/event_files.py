@@ -1,0 +1,141 @@
+"""TensorBoard's event files: their framing, and the fields of their messages that we read.
+
+Declaring those fields here spares users the install of TensorBoard and gRPC.
+"""
+
+import functools
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
+from google.protobuf.message import DecodeError
+
+from tracker.analysis import phrases
+from tracker.importers import limits
+from tracker.importers.records import Reading
+
+# Each field's number and type, with * where it repeats. Tags are bytes: one that is not UTF-8
+# would otherwise cost its whole event.
+_MESSAGES = {
+    "Event": {
+        "wall_time": (1, "double"),
+        "step": (2, "int64"),
+        "summary": (5, "Summary"),
+        "session_log": (7, "SessionLog"),
+    },
+    "SessionLog": {"status": (1, "int32")},
+    "Summary": {"values": (1, "*Value")},
+    "Value": {
+        "tag": (1, "bytes"),
+        "simple_value": (2, "float"),
+        "image": (4, "Image"),
+        "histogram": (5, "Histogram"),
+        "tensor": (8, "Tensor"),
+        "metadata": (9, "Metadata"),
+    },
+    "Image": {"encoded": (4, "bytes")},
+    "Histogram": {
+        "min": (1, "double"),
+        "max": (2, "double"),
+        "limits": (6, "*double"),
+        "counts": (7, "*double"),
+    },
+    "Tensor": {
+        "dtype": (1, "int32"),
+        "content": (4, "bytes"),
+        "floats": (5, "*float"),
+        "doubles": (6, "*double"),
+        "ints": (7, "*int32"),
+        "strings": (8, "*bytes"),
+        "longs": (10, "*int64"),
+        "bools": (11, "*bool"),
+        "halves": (13, "*int32"),
+    },
+    "Metadata": {"plugin": (1, "Plugin")},
+    "Plugin": {"name": (1, "bytes"), "content": (2, "bytes")},
+    # The session's first field is a map of names to values, which is what a Struct is.
+    "HParams": {"session": (3, ".google.protobuf.Struct")},
+}
+_HEADER = struct.Struct("<QI")  # the record's length, and the checksum of those eight bytes
+
+
+@functools.cache
+def _pool() -> descriptor_pool.DescriptorPool:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    schema = descriptor_pb2.FileDescriptorProto(
+        name="events.proto", dependency=[struct_pb2.DESCRIPTOR.name]
+    )
+    for name, fields in _MESSAGES.items():
+        message = schema.message_type.add(name=name)
+        for field_name, (number, spelled) in fields.items():
+            kind = spelled.removeprefix("*")
+            label = kinds.LABEL_OPTIONAL if kind == spelled else kinds.LABEL_REPEATED
+            field = message.field.add(name=field_name, number=number, label=label)
+            if kind.islower():
+                field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
+            else:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, kind
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(struct_pb2.DESCRIPTOR.serialized_pb)
+    pool.AddSerializedFile(schema.SerializeToString())
+    return pool
+
+
+@functools.cache
+def _message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
+
+
+def parse(name: str, data: bytes) -> Any:
+    """The message of that name, or None if `data` is not one."""
+    try:
+        return _message_class(name).FromString(data)
+    except DecodeError:
+        return None
+
+
+def events(path: Path, reading: Reading) -> Iterator[Any]:
+    """Every intact event. A last one that is cut short is still being written."""
+    damaged = 0
+    with path.open("rb") as file:
+        for record in _records(file, reading):
+            if record is None or (event := parse("Event", record)) is None:
+                damaged += 1
+            else:
+                yield event
+    if damaged:
+        reading.note(f"{path}: left out {phrases.count(damaged, 'damaged or oversized part')}.")
+
+
+def _records(file: BinaryIO, reading: Reading) -> Iterator[bytes | None]:
+    """None stands for a part that cannot be read."""
+    searched = 0
+    while len(header := file.read(_HEADER.size)) == _HEADER.size:
+        length, checksum = _HEADER.unpack(header)
+        if checksum != _checksum(header[:8]):
+            if not searched:
+                yield None
+            searched += 1
+            if searched > limits.MIB:
+                return
+            file.seek(1 - _HEADER.size, 1)  # the next record may start at any byte
+            continue
+        searched = 0
+        if length > limits.RECORD_BYTES:
+            yield None
+            file.seek(min(length, limits.ARCHIVE_BYTES) + 4, 1)
+            continue
+        record, footer = file.read(length), file.read(4)
+        if len(footer) < 4:
+            return
+        reading.advance(_HEADER.size + length + 4)
+        yield record if int.from_bytes(footer, "little") == _checksum(record) else None
+
+
+def _checksum(data: bytes) -> int:
+    """CRC-32C, rotated and offset as the TFRecord format asks."""
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF

@@ -1,0 +1,172 @@
+"""Finds what there is to import at a path."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from tracker.errors import UsageError
+from tracker.importers import event_folders, lightning, mlflow, tensorboard, trainer
+from tracker.importers.records import Reading, SourceRun
+from tracker.importers.tables import runs as tables
+from tracker.importers.text_files import readable
+
+ZIP = b"PK\x03\x04"
+_JSON_LOGS = (".log.json", "history.json", "scalars.json", "metrics.json")
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+_OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    size: int  # bytes, for the progress bar
+    runs: Callable[[Reading], Iterable[SourceRun]] | None  # None for an archive
+
+
+def find(path: Path, data_folder: Path) -> list[Source]:
+    if path.is_file():
+        return [_file(path)]
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.")
+    if not path.is_dir():
+        raise UsageError(f"{path} is not a file or a folder. Save what it gives to a file first.")
+    if sources := list(_walk(path, data_folder.resolve())):
+        return sources
+    raise UsageError(
+        f"{path} holds nothing to import: no TensorBoard event file, no MLflow store, and no CSV, "
+        "JSON-lines or Parquet file."
+    )
+
+
+def _file(path: Path) -> Source:
+    start, size = _start(path), path.stat().st_size
+    if start.startswith(ZIP):
+        return Source(path, size, None)
+    if start.startswith(_COMPRESSED):
+        raise UsageError(f"{path} is compressed. Unpack it, and import what it holds.")
+    if start.startswith(_OLD_WORKBOOK):
+        raise UsageError(f"{path} is a spreadsheet. Save it as CSV, and import that.")
+    if start.startswith(mlflow.SQLITE):
+        return Source(path, size, functools.partial(mlflow.database_runs, path))
+    if tensorboard.is_event_file(path.name):
+        return _events([tensorboard.Part([path])], _name(path.parent, path.parent))
+    if path.name == trainer.STATE:
+        return _trainer(path, path.parent)
+    return _table(path, path.parent, chosen=True)
+
+
+def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
+    visited = {data_folder}
+    events: dict[Path, list[Path]] = {}
+    artifacts: list[Path] = []
+    databases: list[Path] = []
+    for place, folders, names in os.walk(root, onerror=_refuse, followlinks=True):
+        folder = Path(place)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        if (real := folder.resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        if mlflow.is_run_folder(folder):
+            folders.clear()  # its artifacts are not runs
+            size = _size((folder / "metrics").rglob("*"))
+            yield Source(folder, size, functools.partial(mlflow.folder_runs, folder))
+            continue
+        if mlflow.is_artifact_folder(real):
+            folders.clear()
+            artifacts += [] if (folder / "meta.yaml").exists() else [real]
+            continue
+        if state := trainer.newest_state(folder, folders):
+            copies = trainer.copies(folder, folders)
+            folders[:] = [n for n in folders if n not in copies and not trainer.is_checkpoint(n)]
+            yield _trainer(state, root, [folder / name for name in copies])
+        files = [p for name in sorted(names) if name[0] != "." and (p := folder / name).is_file()]
+        if found := [path for path in files if tensorboard.is_event_file(path.name)]:
+            events[folder] = found
+        yield from _tables(files, root)
+        databases += filter(mlflow.is_database, files)
+    for folder, parts in event_folders.grouped(events).items():
+        yield _events(parts, _name(folder, root))
+    yield from map(_file, databases)
+    if artifacts and not databases:
+        yield from _stores_of(artifacts, root)
+
+
+def _stores_of(artifacts: list[Path], root: Path) -> Iterator[Source]:
+    """Current MLflow keeps its runs in a database beside `mlruns`."""
+    for store, databases in dict(map(mlflow.databases_beside, artifacts)).items():
+        only = root.resolve().name if store in root.resolve().parents else None
+        for path in databases:
+            yield Source(
+                path, _size([path]), functools.partial(mlflow.database_runs, path, only=only)
+            )
+        if not databases:
+            yield Source(store, 0, functools.partial(_without_database, store))
+
+
+def _without_database(store: Path, reading: Reading) -> NoReturn:
+    raise UsageError(
+        f"{store} holds only MLflow's artifacts, and no database lies beside it. "
+        "Import the store that has the runs, such as mlflow.db."
+    )
+
+
+def _tables(files: list[Path], root: Path) -> Iterator[Source]:
+    found = [
+        path
+        for path in files
+        if path.suffix.lower() in tables.SUFFIXES or path.name.endswith(_JSON_LOGS)
+    ]
+    if {"runs", "metrics", "checksums"} <= {path.stem for path in found}:  # our own export
+        found = [path for path in found if path.stem == "metrics"]
+    for path in found:
+        yield _table(path, root, chosen=path.stem == "metrics" and path.suffix != ".json")
+
+
+def _events(parts: list[tensorboard.Part], name: str) -> Source:
+    files = [path for part in parts for path in part.files]
+    return Source(files[0].parent, _size(files), functools.partial(tensorboard.runs, parts, name))
+
+
+def _trainer(state: Path, root: Path, copies: Sequence[Path] = ()) -> Source:
+    output = trainer.output_folder(state)
+    name = _name(output, root) if output.is_relative_to(root) else readable(output.resolve().name)
+
+    def runs(reading: Reading) -> Iterable[SourceRun]:
+        for path in copies:
+            reading.note(f"passed over {path}, the same run for TensorBoard. Name it to import it.")
+        return tables.runs(state, name, reading, home=output / state.name)
+
+    return Source(state, _size([state]), runs)
+
+
+def _table(path: Path, root: Path, chosen: bool) -> Source:
+    # Lightning and Stable-Baselines give every run's file one name, so its folder says more.
+    in_own_folder = path.stem == "progress" or (
+        path.stem == "metrics" and (path.parent != root or path.with_name(lightning.FILE).exists())
+    )
+    name = _name(path.parent if in_own_folder else path.with_suffix(""), root)
+    return Source(path, _size([path]), functools.partial(tables.runs, path, name, chosen=chosen))
+
+
+def _name(path: Path, root: Path) -> str:
+    return readable(root.resolve().name if path == root else path.relative_to(root))
+
+
+def _start(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(mlflow.SQLITE))
+    except PermissionError as error:
+        _refuse(error)
+
+
+def _size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def _refuse(error: OSError) -> NoReturn:
+    raise UsageError(f"cannot read {error.filename}: {error.strerror}.") from error

@@ -1,0 +1,73 @@
+"""What `tracker run` says on stderr, between the job's own lines."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import click
+
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Assessment
+from tracker.analysis.findings import Finding, Severity
+from tracker.render import terminal
+
+_PREFIX = "tracker: "
+
+
+class Console:
+    def __init__(self, quiet: bool = False, write: Callable[[str], None] | None = None) -> None:
+        self._quiet, self._write = quiet, write or _write
+        self._states: dict[tuple[str, str], tuple[Severity, bool]] = {}
+        self._shown: dict[tuple[str, str], str] = {}
+        self._last_shown: list[tuple[str, str]] = []
+
+    def warn(self, message: str) -> None:
+        self._write(phrases.printable(message))
+
+    def show_news(self, run: Assessment, is_one_of_several: bool = False) -> None:
+        """Each finding once, and again if its severity changes or it resolves."""
+        for finding in () if self._quiet else run.findings:
+            key, state = (run.run_id, finding.id), (finding.severity, finding.resolved)
+            if self._states.get(key) != state and not (finding.superseded and key in self._states):
+                self._states[key] = state
+                self._shown[key] = terminal.finding_text(finding, run.members)
+                self._last_shown = [key]
+                self._write(_whose(run) * is_one_of_several + self._shown[key])
+
+    def show_elsewhere(self, run_id: str, shares_folder: bool) -> None:
+        if self._quiet:
+            return
+        if shares_folder:
+            self._write(f"This node's part has ended; `tracker show {run_id}` has the whole run.")
+        else:
+            self._write(
+                f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here."
+            )
+
+    def show_ending(
+        self,
+        run: Assessment,
+        findings: Sequence[Finding],
+        buried: bool = False,
+        is_one_of_several: bool = False,
+    ) -> None:
+        """The findings, cause first, and the summary. What is still in sight is only recalled."""
+        if self._quiet:
+            return
+        keys = [(run.run_id, finding.id) for finding in findings]
+        is_in_sight = is_one_of_several or (keys == self._last_shown and not buried)
+        for key, finding in zip(keys, findings, strict=True):
+            text = terminal.finding_text(finding, run.members)
+            if is_in_sight and self._shown.get(key) == text:
+                text = text.partition("\n")[0] + " (shown above)"
+            self._write(_whose(run) * is_one_of_several + text)
+        self._write(terminal.summary_text(run))
+
+
+def _whose(run: Assessment) -> str:
+    return phrases.printable(f"In {run.description.name} ({run.run_id}): ")
+
+
+def _write(text: str) -> None:
+    # A closed terminal or pipe is no reason to leave the job alone.
+    with contextlib.suppress(OSError, ValueError):
+        click.echo(_PREFIX + text, err=True)

@@ -1,0 +1,221 @@
+"""Two runs against each other: the verdict, their losses, and each parameter's distance."""
+
+import math
+from collections.abc import Sequence
+
+import plotly.graph_objects as go
+from markupsafe import Markup
+
+from tracker.analysis import phrases
+from tracker.compare.result import Comparison, Distance, Quantity, Verdict
+from tracker.render.figures import panels, style
+from tracker.render.figures.markup import folded, join, prose, table, tag, value_text
+
+MOST_ROWS = 40
+_MOST_LISTED = 300
+_REST = f"These are the first {_MOST_LISTED}; `tracker compare --json` gives them all."
+_DECADES = 3  # the map's colours reach this far below and above the tolerance
+_TONES = {Verdict.MATCH: "good", Verdict.DIVERGED: "error", Verdict.INCONCLUSIVE: "warning"}
+_SCALE = [
+    [0, style.faded(style.BLUE, 0.15)],
+    [0.5, style.faded(style.BLUE, 0.75)],
+    [0.5, "#f0b04a"],
+    [1, "#c8480a"],
+]
+
+
+def verdict_panel(comparison: Comparison) -> Markup:
+    """The verdict with its first finding, and a card for each further one."""
+    card = f"div.card.finding.{_TONES[comparison.verdict]}"
+    first, *others = [
+        _account(f.summary, f.advice, f.evidence.get("details", ()), panels.parameter_chips(f))
+        for f in comparison.findings
+    ] or [_account(comparison.summary, comparison.advice)]
+    title = tag("div.title", phrases.sentence(comparison.verdict), data_fact="Verdict")
+    notes = [tag("p.muted", prose(note)) for note in comparison.notes]
+    return join([tag(card, title, first), [tag(card, other) for other in others], notes])
+
+
+def _account(
+    summary: str, advice: str, details: Sequence[str] = (), parameters: Markup | None = None
+) -> Markup:
+    return join(
+        [
+            tag("p.summary", prose(summary)),
+            bool(details) and tag("pre", "\n".join(details)),
+            parameters,
+            bool(advice) and tag("p", tag("span.label", "Advice"), prose(advice)),
+        ]
+    )
+
+
+def tables_panel(comparison: Comparison) -> Markup:
+    tables: dict[str, tuple[Sequence[str], Sequence[Sequence[object]]]] = {
+        "Differences in config, code and versions": (
+            ("Section", "Key", "Reference", "Candidate"),
+            [
+                (d.section, d.key, value_text(d.reference), value_text(d.candidate))
+                for d in comparison.differences
+            ],
+        ),
+        "Unmatched parameters": (
+            ("Only in the", "Parameter", "Shape"),
+            [(u.run, u.parameter, value_text(u.shape)) for u in comparison.unmatched],
+        ),
+        "Matched parameters": (
+            ("Reference", "Candidate", "Matched by", "Held as"),
+            [(m.reference, m.candidate, m.by, m.layout) for m in comparison.matches],
+        ),
+    }
+    return join(
+        folded(
+            f"{title} ({len(rows):,})",
+            table(header, rows[:_MOST_LISTED], ".wrap"),
+            len(rows) > _MOST_LISTED and tag("p.muted", prose(_REST)),
+        )
+        for title, (header, rows) in tables.items()
+        if rows
+    )
+
+
+def losses_figure(comparison: Comparison) -> go.Figure:
+    figure = style.blank(x_title="step", showlegend=True, hovermode="x")
+    runs = (
+        ("reference", comparison.reference, {"color": style.BLUE, "width": 3}),
+        ("candidate", comparison.candidate, {"color": style.ORANGE, "width": 2, "dash": "dash"}),
+    )
+    for role, run, line in runs:
+        figure.add_scatter(
+            x=[step for step, _ in run.losses],
+            y=[loss for _, loss in run.losses],
+            name=f"{style.plain(run.name)} ({role})",
+            mode="lines" if len(run.losses) > 3 else "lines+markers",
+            line=line,
+        )
+    for finding in comparison.findings:
+        if finding.step is not None:
+            style.mark(figure, finding.step, "first divergence", style.RED)
+    return figure
+
+
+def first_divergence(comparison: Comparison) -> Distance | None:
+    """The cell that the finding names first, if it is about a parameter at all."""
+    for finding in comparison.findings:
+        cells = [d for d in comparison.distances if d.step == finding.step and d.exceeds]
+        for name in finding.parameters:
+            if own := [cell for cell in cells if cell.parameter == name]:
+                return min(own, key=lambda cell: list(Quantity).index(cell.quantity))
+    return None
+
+
+def cells_of(comparison: Comparison, quantity: Quantity) -> list[Distance]:
+    """The initial weights come first in every view."""
+    return [d for d in comparison.distances if d.quantity in (Quantity.WEIGHTS, quantity)]
+
+
+def farthest_first(cells: Sequence[Distance]) -> list[str]:
+    """Parameters by the step at which they pass their tolerance, then by how near they come."""
+    ordered = sorted(cells, key=lambda d: (d.step if d.exceeds else math.inf, -_decades(d)))
+    return list(dict.fromkeys(cell.parameter for cell in ordered))
+
+
+def _decades(cell: Distance) -> float:
+    """Above zero exactly where the distance exceeds the tolerance."""
+    if cell.tolerance is None or not cell.distance > 0:
+        return -_DECADES
+    ratio = cell.distance / cell.tolerance if cell.tolerance else math.inf
+    decades = min(max(math.log10(ratio), -_DECADES), _DECADES)
+    return max(decades, 0.05) if cell.exceeds else min(decades, -0.05)
+
+
+def _told(cell: Distance) -> str:
+    limit = "not judged" if cell.tolerance is None else f"tolerance {cell.tolerance:.2g}"
+    where = f"{style.plain(cell.parameter, 120)}, step {cell.step:,}"
+    return f"{where}<br>{cell.quantity} {cell.distance:.2g} apart; {limit}"
+
+
+def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
+    """A row per parameter, in the model's order. Of a large model, those that are farthest."""
+    cells, first = cells_of(comparison, quantity), first_divergence(comparison)
+    kept = {*farthest_first(cells)[:MOST_ROWS], *([first.parameter] if first else [])}
+    in_order = [m.reference for m in comparison.matches] + [cell.parameter for cell in cells]
+    names = [name for name in dict.fromkeys(in_order) if name in kept]
+    steps = sorted({cell.step for cell in cells})
+    at = {(cell.parameter, cell.step): cell for cell in cells}
+    grid = [[at.get((name, step)) for step in steps] for name in names]
+    figure = style.blank(
+        height=max(220, 90 + 18 * len(names)),
+        x_title="step (0: the initial weights)",
+        margin_r=130,
+        showlegend=True,
+        legend={"itemclick": False, "itemdoubleclick": False},
+    )
+    labels = {"x": [f"{step:,}" for step in steps], "y": [style.plain(name, 48) for name in names]}
+    for axis, texts in labels.items():
+        ticks = {"tickvals": list(range(len(texts))), "ticktext": texts}
+        figure.layout[f"{axis}axis"].update(showgrid=False, **ticks)
+    figure.update_yaxes(autorange="reversed")
+    shared = {
+        "text": [[cell and _told(cell) for cell in row] for row in grid],
+        "hovertemplate": "%{text}<extra></extra>",
+        "hoverongaps": False,
+        "xgap": 2,
+        "ygap": 2,
+    }
+    figure.add_heatmap(
+        z=[[_decades(c) if c and c.tolerance is not None else None for c in row] for row in grid],
+        zmin=-_DECADES,
+        zmax=_DECADES,
+        colorscale=_SCALE,
+        colorbar={
+            "tickvals": [-_DECADES, 0, _DECADES],
+            "ticktext": [
+                f"1/{10**_DECADES:,} of it",
+                "the tolerance",
+                f"{10**_DECADES:,} times it",
+            ],
+            "thickness": 12,
+            "lenmode": "pixels",
+            "len": 150,
+            "y": 1,
+            "yanchor": "top",
+            "outlinewidth": 0,
+        },
+        **shared,
+    )
+    if any(cell.tolerance is None for cell in cells):
+        grey = style.faded(style.GREY, 0.3)
+        z = [[0 if c and c.tolerance is None else None for c in row] for row in grid]
+        figure.add_heatmap(z=z, colorscale=[grey, grey], showscale=False, **shared)
+        style.key(figure, "not judged", grey)
+    if first in cells and first:
+        place = {"x": [steps.index(first.step)], "y": [names.index(first.parameter)]}
+        figure.add_scatter(name="first divergence", hoverinfo="skip", **style.ONSET, **place)
+    return figure
+
+
+def distance_figure(cells: Sequence[Distance]) -> go.Figure:
+    """One parameter's distance, and the tolerance that it is held to."""
+    cells = sorted(cells, key=lambda cell: cell.step)
+    steps = [f"{cell.step:,}" for cell in cells]
+    figure = style.blank(x_title="step", showlegend=True)
+    figure.update_layout(xaxis_type="category", yaxis_type="log")
+    limit = {"color": style.GREY, "dash": "dash"}
+    figure.add_scatter(
+        x=steps,
+        y=[c.tolerance for c in cells],
+        name="tolerance",
+        mode="lines+markers",
+        line=limit,
+        marker_size=3,
+    )
+    return figure.add_scatter(
+        x=steps,
+        y=[cell.distance for cell in cells],
+        text=[_told(cell) for cell in cells],
+        hovertemplate="%{text}<extra></extra>",
+        name="relative distance",
+        mode="lines+markers",
+        line_color=style.BLUE,
+        marker_color=[style.RED if cell.exceeds else style.BLUE for cell in cells],
+    )

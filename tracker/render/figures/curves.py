@@ -1,0 +1,180 @@
+"""Lines over steps or time: a rank each, or a band from the lowest rank to the highest."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from tracker.analysis.findings import Finding
+from tracker.render.figures import style
+from tracker.store.series import Curve, Window
+
+_MOST_MARKS = 4
+_FLAT = 1e-9
+_UNDONE_OPACITY = 0.45
+_VALUE = "%{y:.6~g}"
+_HOVER = _VALUE + " at %{x:,.6~f}"
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    curve: Curve
+    pen: int
+    findings: Sequence[Finding] = ()
+
+
+def curve_figure(
+    lines: Sequence[Line],
+    x_title: str = "step",
+    window: Window | None = None,
+    smoothing: float = 0.0,
+    log: bool = False,
+) -> go.Figure:
+    figure = style.blank(x_title=x_title, showlegend=True, hovermode="closest")
+    figure.update_layout(yaxis_type="log" if log else "linear")
+    models = sorted({line.curve.model for line in lines})
+    for index, line in enumerate(lines):
+        colour, dash = style.pen(line.pen * len(models) + models.index(line.curve.model))
+        name = f"{line.curve.model}, {line.name}" if line.curve.model else line.name
+        for position, rows in enumerate(_stretches(line.curve.buckets)):
+            traces = _traces(rows, line.curve.ranks > 1, colour, dash, smoothing)
+            for order, trace in enumerate(traces):
+                trace.update(name=style.plain(name), legendgroup=str(index))
+                trace.update(showlegend=not (position or order))
+                trace.update(uid=f"line-{line.pen}-{index}-{position}-{order}")
+                trace.update(opacity=_UNDONE_OPACITY if position else None)
+            figure.add_traces(traces)
+    _mark_findings(figure, lines)
+    _widen_flat_axes(figure, lines)
+    return style.show_window(figure, window)
+
+
+def _stretches(buckets: pd.DataFrame) -> list[pd.DataFrame]:
+    """One curve through all attempts; then, for each, the steps that a later one took again."""
+    kept, undone, resumed_at = [], [], np.inf
+    for _, rows in reversed(list(buckets.groupby("attempt"))):
+        kept.append(rows[rows["x"] < resumed_at])
+        undone.append(rows[rows["x"] >= resumed_at])
+        resumed_at = min(resumed_at, rows["x"].min())
+    return [pd.concat(kept[::-1]), *filter(len, undone[::-1])] if kept else []
+
+
+def _widen_flat_axes(figure: go.Figure, lines: Sequence[Line]) -> None:
+    """Plotly would stretch the rounding of a constant's mean, or of one moment, over an axis."""
+    buckets = [line.curve.buckets for line in lines if len(line.curve.buckets)]
+    if not buckets:
+        return
+    rows = pd.concat(buckets)
+    low, high = rows["low"].min(), rows["high"].max()
+    if high and high - low <= _FLAT * abs(high):
+        edges = sorted([high / 2, high * 1.5])
+        if figure.layout.yaxis.type == "log":
+            figure.update_yaxes(autorangeoptions_include=edges)
+        else:  # `include` only widens, and Plotly has already put ±1 around a constant
+            figure.update_yaxes(autorangeoptions={"minallowed": edges[0], "maxallowed": edges[1]})
+    first, last = rows["x"].min(), rows["x"].max()
+    if last - first < 1:
+        figure.update_xaxes(autorangeoptions_include=[first - 1, last + 1])
+
+
+def _traces(
+    rows: pd.DataFrame, band: bool, colour: str, dash: str, smoothing: float
+) -> list[go.Scatter]:
+    """The line itself first, then what lies around it."""
+    stroke = {"color": colour, "width": 1.7, "dash": dash}
+    faint = {"color": style.faded(colour, 0.4), "width": 1}
+    mode = "lines" if rows["mean"].count() > 3 else "lines+markers"
+    mean = rows["mean"].ewm(alpha=1 - smoothing, ignore_na=True).mean().where(rows["mean"].notna())
+    if band or smoothing:
+        what = "smoothed" if smoothing else "mean"
+        hover = {"text": _spans(rows), "hovertemplate": f"{what} {_VALUE} %{{text}}"}
+        traces = [go.Scatter(x=rows["x"], y=mean, mode=mode, line=stroke, **hover)]
+    else:
+        x, y = _extremes(rows)
+        traces = [go.Scatter(x=x, y=y, mode=mode, line=stroke, hovertemplate=_HOVER)]
+    if band:
+        finite = rows.dropna(subset="mean")
+        fill = {"fill": "tonexty", "fillcolor": style.faded(colour, 0.16)}
+        traces.append(_edge(finite, "low", "min").update(line=faint))
+        traces.append(_edge(finite, "high", "max").update(line=faint, **fill))
+    elif smoothing:
+        x, y = _extremes(rows)
+        traces.append(go.Scatter(x=x, y=y, mode="lines", line=faint, hovertemplate=_HOVER))
+    if len(broken := rows["broken_x"].dropna()):
+        level = rows["high"].max() if rows["high"].count() else 1.0
+        traces.append(
+            go.Scatter(
+                x=broken,
+                y=np.full(len(broken), level),
+                mode="markers",
+                marker={"symbol": "x", "color": colour, "size": 8},
+                hovertemplate="NaN or infinite at %{x:,.6~f}",
+            )
+        )
+    return traces
+
+
+def _spans(rows: pd.DataFrame) -> list[str]:
+    """A mean belongs to its whole bucket, and to no step in the middle of it."""
+    return [
+        f"at {first:,.12g}" if first == last else f"over {first:,.12g} to {last:,.12g}"
+        for first, last in rows[["first_x", "last_x"]].round(3).to_numpy()
+    ]
+
+
+def _edge(rows: pd.DataFrame, column: str, name: str) -> go.Scatter:
+    """One side of a band: each extreme where it occurred, and whose it was if that is clear."""
+    differ = (rows["low"] < rows["high"]) & rows[f"{column}_rank"].notna()
+    whose = [
+        f", rank {rank:.0f}" if is_told else ""
+        for rank, is_told in zip(rows[f"{column}_rank"], differ, strict=True)
+    ]
+    hover = {"text": whose, "hovertemplate": f"{name} {_HOVER}%{{text}}"}
+    return go.Scatter(x=rows[f"{column}_x"], y=rows[column], mode="lines", **hover)
+
+
+def _extremes(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+    """Each bucket's lowest and highest value where they occurred, so that a spike survives."""
+    x = np.concatenate([rows["low_x"].fillna(rows["x"]), rows["high_x"].fillna(rows["x"])])
+    points = pd.DataFrame({"x": x, "y": np.concatenate([rows["low"], rows["high"]])})
+    points = points.drop_duplicates().sort_values("x", kind="stable")
+    return points["x"], points["y"]
+
+
+def _mark_findings(figure: go.Figure, lines: Sequence[Line]) -> None:
+    marks: dict[tuple[str, int, int], tuple[float, Finding]] = {}
+    for line in lines:
+        for finding in line.findings:
+            if finding.job_step is None or not finding.is_alarm:
+                continue
+            rows = line.curve.buckets
+            rows = rows[rows["attempt"] == finding.attempt]
+            # A job that hangs or dies does so one step after its last.
+            if rows["first_step"].min() - 1 <= finding.job_step <= rows["last_step"].max() + 1:
+                reached = rows[rows["last_step"] >= finding.job_step]
+                own = reached.iloc[0] if len(reached) else rows.iloc[-1]
+                steps, xs = own[["first_step", "last_step"]], own[["first_x", "last_x"]]
+                x = float(np.interp(finding.job_step, steps.astype(float), xs.astype(float)))
+                marks.setdefault((finding.kind, finding.attempt, finding.job_step), (x, finding))
+    for row, (x, finding) in enumerate(list(marks.values())[:_MOST_MARKS]):
+        style.mark(figure, x, finding.kind, style.SEVERITY_COLOURS[finding.severity], row)
+
+
+def histogram_figure(histograms: Sequence[tuple[str, Sequence[Any], Sequence[Any]]]) -> go.Figure:
+    """Each is a label, the edges of its bins and their counts."""
+    figure = style.blank(barmode="overlay", showlegend=any(label for label, _, _ in histograms))
+    for index, (label, edges, counts) in enumerate(histograms):
+        bounds = np.array(edges, float)
+        figure.add_bar(
+            x=((bounds[1:] + bounds[:-1]) / 2).tolist(),
+            y=np.array(counts, float).tolist(),
+            width=np.diff(bounds).tolist(),
+            name=style.plain(label),
+            marker_color=style.pen(index)[0],
+            opacity=0.55 if len(histograms) > 1 else 1,
+        )
+    return figure

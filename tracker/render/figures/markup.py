@@ -1,0 +1,96 @@
+"""HTML in which everything is text unless it was built here."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlencode
+
+from markupsafe import Markup, escape
+
+from tracker.analysis import phrases
+
+_CODE = re.compile(r"`([^`\n]+)`")
+
+
+def join(children: Iterable[object]) -> Markup:
+    """Children in a row. None and False are left out, and lists are flattened."""
+    parts = []
+    for child in children:
+        if isinstance(child, Markup):
+            parts.append(child)
+        elif isinstance(child, list):
+            parts.append(join(child))
+        elif child is not None and child is not False:
+            parts.append(escape(phrases.printable(str(child))))
+    return Markup().join(parts)
+
+
+def tag(selector: str, *children: object, **attributes: object) -> Markup:
+    """`tag("p.note", "text", title="...")`. `_` in an attribute's name stands for `-`."""
+    name, *classes = selector.split(".")
+    given = {"class": " ".join(classes) or None} | attributes
+    written = Markup().join(
+        Markup(' {}="{}"').format(key.replace("_", "-"), phrases.printable(str(value)))
+        for key, value in given.items()
+        if value is not None and value is not False
+    )
+    if name in ("input", "img"):
+        return Markup("<{}{}>").format(name, written)
+    return Markup("<{0}{1}>{2}</{0}>").format(name, written, join(children))
+
+
+def prose(text: object) -> Markup:
+    """One of tracker's own sentences, with what stands between backticks set as code."""
+    if not isinstance(text, str) or isinstance(text, Markup):
+        return join([text])
+    parts = _CODE.split(text)
+    return join(tag("code", part) if index % 2 else part for index, part in enumerate(parts))
+
+
+def address(page: str, **params: object) -> str:
+    """A page of the dashboard, relative to any other."""
+    given = {name: value for name, value in params.items() if value is not None}
+    return f"./{page}?{urlencode(given, doseq=True)}"
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], style: str = "") -> Markup:
+    head = tag("thead", tag("tr", [tag("th", cell) for cell in header])) if header else None
+    body = tag("tbody", [tag("tr", [tag("td", cell) for cell in row]) for row in rows])
+    return tag(f"div.scroll{style}", tag("table", head, body))
+
+
+def section(title: object, *children: object) -> Markup:
+    return tag("section", tag("h3", title), *children)
+
+
+def folded(title: object, *children: object) -> Markup:
+    return tag("details", tag("summary", title), *children)
+
+
+def value_text(value: Any) -> str:
+    """A value from a config, a summary or a query."""
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.5g}".replace("nan", "NaN")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def moment(when: float | datetime | None) -> str:
+    if when is None:
+        return ""
+    time = when if isinstance(when, datetime) else datetime.fromtimestamp(when, UTC)
+    return f"{time:%Y-%m-%d %H:%M}"
+
+
+def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dicts as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

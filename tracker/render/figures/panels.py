@@ -1,0 +1,198 @@
+"""A run in words: its state, its findings, what was checked and how it was started."""
+
+import shlex
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Assessment, Member, Status
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.render import terminal
+from tracker.render.figures.markup import (
+    address,
+    flattened,
+    folded,
+    join,
+    moment,
+    prose,
+    table,
+    tag,
+    value_text,
+)
+from tracker.render.figures.waits import stalls
+
+_MOST_PARAMETERS = 8
+_MOST_FINDINGS = 30
+_STATUS_TONES = {
+    Status.RUNNING: "live",
+    Status.FINISHED: "quiet",
+    Status.FAILED: "error",
+    Status.HUNG: "error",
+    Status.KILLED: "warning",
+    Status.LOST: "warning",
+}
+_DRIFTS = (Kind.REPLICA_DESYNC, Kind.TIED_WEIGHT_DESYNC, Kind.OVERFLOW_DISAGREEMENT)
+
+
+def status_pill(status: str) -> Markup:
+    return tag(f"span.pill.{_STATUS_TONES[Status(status)]}", str(status))
+
+
+def health(errors: int, warnings: int) -> Markup:
+    """In signs and words as well as in colour."""
+    if not errors and not warnings:
+        return tag("span.muted", "✓ no findings")
+    return join(
+        [
+            errors > 0 and tag("span.pill.error", f"✕ {phrases.count(errors, 'error')}"),
+            warnings > 0 and tag("span.pill.warning", f"! {phrases.count(warnings, 'warning')}"),
+        ]
+    )
+
+
+def banner(tone: str, title: object, *lines: object) -> Markup:
+    told = [tag("p", prose(line)) for line in lines]
+    return tag(f"div.card.{tone}", tag("div.title", prose(title)), told)
+
+
+def heading(run: Assessment) -> Markup:
+    about = run.description
+    facts = {
+        "Steps": f"{run.steps:,}",
+        **{f"Final loss ({model})": value_text(one) for model, one in run.final_losses.items()},
+        "Final loss": "" if run.final_losses else value_text(run.final_loss),
+        "Ranks": f"{run.world_size:,}" if run.world_size else "",
+        "Layout": run.layout if run.world_size > 1 else "",
+        "Started (UTC)": moment(about.started_at),
+        "Took": phrases.duration(max(0, run.ended_at - about.started_at))
+        if run.ended_at and about.started_at
+        else "",
+        "Attempts": run.attempts if run.attempts > 1 else "",
+        "Project": about.project,
+        "Id": run.run_id,
+    }
+    tags = [tag("span.pill.quiet", name) for name in about.tags]
+    archived = about.archived and tag("span.pill.quiet", "archived")
+    shown = [tag("div", tag("dt", k), tag("dd", v, data_fact=k)) for k, v in facts.items() if v]
+    return join(
+        [
+            tag(
+                "div.heading",
+                tag("h1", about.name or run.run_id),
+                status_pill(run.status),
+                tags,
+                archived,
+            ),
+            tag("dl.facts", shown),
+            about.notes and tag("p.notes", about.notes),
+        ]
+    )
+
+
+def finding_card(
+    finding: Finding, members: Sequence[Member] = (), run_id: str | None = None
+) -> Markup:
+    """With `run_id`, the card links to the pages that show more."""
+    details, traceback = _details(finding), finding.evidence.get("traceback")
+    where = terminal.places(finding, members)
+    head = [
+        tag(f"span.pill.{finding.severity}", str(finding.severity)),
+        tag("b", str(finding.kind)),
+        finding.step is not None and tag("span", f"at {terminal.step_text(finding)}"),
+        bool(attempt := terminal.attempt_text(finding)) and tag("span", attempt),
+        finding.resolved and tag("span.pill.quiet", "resolved"),
+        finding.caused_by and tag("span.muted", f"follows from {finding.caused_by}"),
+        tag("span.muted.id", finding.id),
+    ]
+    return tag(
+        f"div.card.finding.{'quiet' if finding.resolved else finding.severity}",
+        tag("div.head", head),
+        tag("p.summary", prose(finding.summary)),
+        bool(details) and tag("pre", prose("\n".join(details))),
+        bool(traceback)
+        and tag("details", tag("summary", "Traceback"), tag("pre", traceback), open=""),
+        parameter_chips(finding, run_id),
+        bool(where) and tag("p", tag("span.label", "Where"), where),
+        bool(finding.advice) and tag("p", tag("span.label", "Advice"), prose(finding.advice)),
+        _next_page(finding, run_id) if run_id else None,
+    )
+
+
+def _details(finding: Finding) -> list[str]:
+    """Without a hang's stacks and a crash's traceback, which they repeat for the terminal."""
+    if finding.evidence.get("stacks"):
+        return []
+    traceback = finding.evidence.get("traceback")
+    repeated = {*traceback.splitlines(), "  ..."} if traceback else set()
+    return [str(line) for line in finding.evidence.get("details", ()) if line not in repeated]
+
+
+def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | None:
+    if not finding.parameters:
+        return None
+    names = [tag("code", name) for name in finding.parameters[:_MOST_PARAMETERS]]
+    if run_id:
+        at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
+        names = [
+            tag("a", shown, href=address("ranks", **at, parameter=name))
+            for shown, name in zip(names, finding.parameters, strict=False)
+        ]
+    rest = len(finding.parameters) - len(names)
+    more = rest > 0 and tag("span.muted", f"and {rest:,} more")
+    return tag("p.chips", tag("span.label", "Parameters"), names, more)
+
+
+def _next_page(finding: Finding, run_id: str) -> Markup | None:
+    if stalls([finding]):
+        label, target = "Who waits for whom", address("hang", run=run_id, finding=finding.id)
+    elif finding.kind is Kind.CRASH:
+        label, target = "Output of the rank", address("logs", run=run_id, rank=finding.ranks[:8])
+    elif finding.kind in _DRIFTS:
+        at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
+        label, target = "Ranks at this step", address("ranks", **at)
+    else:
+        return None
+    return tag("p", tag("a", f"{label} →", href=target))
+
+
+def findings_panel(run: Assessment, linked: bool = False) -> Markup:
+    """Root cause first. A run without alarms says what that rests on."""
+    run_id = run.run_id if linked else None
+    alarms = [finding for finding in run.findings if finding.is_alarm]
+    notes = [finding for finding in run.findings if finding.severity is Severity.INFO]
+    cards = [finding_card(f, run.members, run_id) for f in (alarms + notes)[:_MOST_FINDINGS]]
+    shown = min(len(alarms), 3)
+    checked = terminal.coverage_lines(run)
+    if alarms:
+        verdict = tag("div.muted", [tag("p", prose(line)) for line in checked])
+    elif run.status in (Status.RUNNING, Status.FINISHED):
+        verdict = banner("good" if run.steps else "quiet", "No findings", *checked)
+    else:
+        code = f" with exit code {run.exit_code}" if run.exit_code else ""
+        verdict = banner("warning", f"No findings, but the run is {run.status}{code}", *checked)
+    rest = len(run.findings) - shown
+    unlisted = len(run.findings) - len(cards)
+    more = rest > 0 and folded(
+        phrases.count(rest, "more finding" if shown else "note"),
+        cards[shown:],
+        unlisted > 0 and tag("p.muted", prose(f"`tracker findings` lists {unlisted:,} more.")),
+    )
+    return join([cards[:shown], more, verdict] if alarms else [verdict, more])
+
+
+def about_panel(run: Assessment) -> Markup:
+    about = run.description
+    started = {"command": shlex.join(about.command)} if about.command else {}
+    parts = {
+        "Config": about.config,
+        "Summary": about.summary,
+        "Command and environment": started | about.provenance,
+    }
+    return join(
+        folded(
+            title, table((), ((k, value_text(v)) for k, v in flattened(values).items()), ".pairs")
+        )
+        for title, values in parts.items()
+        if values
+    )

@@ -1,0 +1,121 @@
+"""One look for every chart. Colours are Okabe and Ito's, and hold on light and dark pages."""
+
+import html
+from importlib import resources
+from typing import Any
+
+import plotly.graph_objects as go
+
+from tracker.analysis import phrases
+from tracker.analysis.findings import Severity
+
+BLUE, ORANGE, GREEN, PINK, SKY, RED = (
+    "#2b83c6",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#d55e00",
+)
+GREY = "#8a919c"
+PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, "#8d7be0", GREY)
+SEVERITY_COLOURS = {Severity.ERROR: RED, Severity.WARNING: ORANGE, Severity.INFO: GREY}
+CONFIG = {
+    "displayModeBar": False,
+    "responsive": True,
+    "doubleClick": "autosize",
+    "showTips": False,
+    "typesetMath": False,
+}
+ONSET = {
+    "mode": "markers",
+    "marker": {
+        "symbol": "diamond",
+        "size": 9,
+        "color": "white",
+        "line": {"color": "#1b1f26", "width": 1.5},
+    },
+}
+_DASHES = ("solid", "dot", "dash")
+
+
+def stylesheet() -> str:
+    return resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+
+
+def plain(text: object, most: int = 60) -> str:
+    """Recorded text that Plotly, which reads some HTML, shows as it is."""
+    shown = phrases.printable(str(text))
+    if len(shown) > most:
+        shown = f"{shown[: most // 2]}…{shown[-(most // 2) :]}"
+    return html.escape(shown, quote=False)
+
+
+def faded(colour: str, opacity: float) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity})"
+
+
+def pen(index: int) -> tuple[str, str]:
+    """The colour and dash of a chart's nth line."""
+    turn, position = divmod(index, len(PALETTE))
+    return PALETTE[position], _DASHES[turn % len(_DASHES)]
+
+
+def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
+    """An empty chart. The style sheet gives its text the colour of the page's."""
+    axis = {
+        "gridcolor": faded(GREY, 0.18),
+        "zeroline": False,
+        "automargin": True,
+        "exponentformat": "e",
+        "ticks": "",
+    }
+    figure = go.Figure(
+        layout={
+            "template": "none",
+            "height": height,
+            "margin": {"l": 8, "r": 12, "t": 30, "b": 8},
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
+            "font": {"size": 12, "color": GREY, "family": "Source Sans, system-ui, sans-serif"},
+            "hoverlabel": {"bgcolor": "#262b33", "bordercolor": "#262b33", "namelength": -1},
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "xaxis": axis
+            | {"title": {"text": x_title, "standoff": 6}, "exponentformat": "SI", "minexponent": 4},
+            "yaxis": axis | {"fixedrange": True},
+            # What the reader has set stays when a live chart is redrawn.
+            "uirevision": "kept",
+        }
+    )
+    return figure.update_layout(**layout)
+
+
+def show_window(figure: go.Figure, window: tuple[float, float] | None) -> go.Figure:
+    return figure.update_layout(
+        xaxis={"range": window, "autorange": not window, "uirevision": str(window)}
+    )
+
+
+def key(figure: go.Figure, name: str, colour: str) -> None:
+    """An entry in the legend for one of a map's colours."""
+    marker = {"symbol": "square", "size": 12, "color": colour}
+    figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=name)
+
+
+def mark(figure: go.Figure, x: float, label: str, colour: str, row: int = 0) -> None:
+    """A labelled vertical line. Labels in different rows do not cover each other."""
+    line = {"color": colour, "width": 1.5, "dash": "dash"}
+    figure.add_shape(type="line", x0=x, x1=x, y0=0, y1=1, yref="paper", line=line)
+    figure.add_annotation(
+        x=x,
+        y=1,
+        yref="paper",
+        yanchor="top",
+        yshift=-19 * row,
+        xanchor="right",
+        text=label,
+        showarrow=False,
+        font={"size": 11},
+        bgcolor=faded(colour, 0.22),
+    )

@@ -1,0 +1,125 @@
+"""Findings, summaries and tables as text for a terminal."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from tracker.analysis import phrases
+from tracker.analysis.assessment import Assessment, Member
+from tracker.analysis.findings import Finding, Severity
+from tracker.runners.probe.log import spell_non_finite
+
+_COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
+_MOST_PLACES = 4
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(spell_non_finite(value), indent=2, allow_nan=False, default=str)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    return phrases.printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
+    """Styled text, for `click.echo`. `members` add each rank's host and device."""
+    head = [click.style(finding.severity.upper(), fg=_COLOURS[finding.severity], bold=True)]
+    head.append(click.style(finding.kind, bold=True))
+    if finding.step is not None:
+        head.append(phrases.printable(f"at {step_text(finding)}"))
+    if attempt := attempt_text(finding):
+        head.append(f"of {attempt}")
+    head.append(f"[{finding.id}]")
+    if finding.caused_by:
+        head.append(f"follows from [{finding.caused_by}]")
+    if finding.resolved and not finding.superseded:
+        head.append("(resolved)")
+    body = [finding.summary, *finding.evidence.get("details", ())]
+    if where := places(finding, members):
+        body.append(f"Where: {where}")
+    body.append(f"Advice: {finding.advice}")
+    lines = phrases.printable("\n".join(body)).split("\n")
+    return "\n  ".join([" ".join(head), *lines])
+
+
+def step_text(finding: Finding) -> str:
+    return f"step {finding.step if finding.job_step is None else finding.job_step}"
+
+
+def attempt_text(finding: Finding) -> str:
+    """Empty in a job that started only once."""
+    if finding.superseded:
+        return f"earlier attempt {finding.attempt}"
+    return f"attempt {finding.attempt}" if finding.attempt else ""
+
+
+def places(finding: Finding, members: Sequence[Member]) -> str:
+    hosts: dict[tuple[str, str | None], list[int]] = {}
+    for member in members:
+        if member.attempt == finding.attempt and member.rank in finding.ranks:
+            hosts.setdefault((member.host, member.device), []).append(member.rank)
+    told = [
+        f"{phrases.ranks(ranks)} on {host}" + (f" ({device})" if device else "")
+        for (host, device), ranks in hosts.items()
+    ]
+    return phrases.listed(told, _MOST_PLACES)
+
+
+def coverage_lines(run: Assessment) -> list[str]:
+    covered = run.coverage
+    if not run.updates:
+        checked = "No step was seen."
+        if run.steps and not any(member.steps for member in run.members):
+            checked = (
+                "Checked: the logged values, for NaN and infinity. No optimizer's step was seen."
+            )
+        elif run.steps:
+            checked = "No step was seen in the last attempt."
+    elif covered.parameters_compared:
+        checked = (
+            f"Checked: copies of {covered.parameters_compared} of "
+            f"{phrases.count(covered.parameters, 'parameter')}, on "
+            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}), at "
+            f"{phrases.count(covered.steps_compared, 'step')}"
+            f"{' of the last attempt' if run.attempts > 1 else ''}."
+        )
+    else:
+        checked = (
+            f"Checked: {phrases.count(covered.parameters, 'parameter')} on "
+            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}); none was compared "
+            "with a replica."
+        )
+    lines = [checked, *(f"Not checked: {gap}" for gap in covered.not_checked)]
+    return list(map(phrases.printable, lines))
+
+
+def summary_text(run: Assessment) -> str:
+    """The few lines that end a run."""
+    facts = [phrases.count(run.steps, "step")]
+    if run.final_losses:
+        losses = [f"{loss:.4g} ({model})" for model, loss in run.final_losses.items()]
+        facts.append(f"final losses {phrases.listed(losses, _MOST_PLACES)}")
+    elif run.final_loss is not None:
+        facts.append(f"final loss {run.final_loss:.4g}")
+    facts.append(_findings_text(run.findings))
+    head = f"Run {run.description.name} ({run.run_id}) {run.status}: {', '.join(facts)}."
+    return "\n".join([phrases.printable(head), *coverage_lines(run)])
+
+
+def _findings_text(findings: Sequence[Finding]) -> str:
+    earlier = [finding.attempt for finding in findings if finding.superseded]
+    new = len(findings) - len(earlier)
+    told = [phrases.count(new, "finding")] if new else []
+    if earlier:
+        whose = "an earlier attempt" if len(set(earlier)) == 1 else "earlier attempts"
+        told.append(f"{phrases.count(len(earlier), 'finding')} of {whose}")
+    return " and ".join(told) or "no findings"

@@ -1,9 +1,0 @@
-"""Joins the supervisor to the detectors and the store: what `tracker run` does.
-
-`supervise(command, Options(name="healthy"))` does the same from Python, in the main thread.
-"""
-
-from tracker.supervision.options import Options
-from tracker.supervision.session import Outcome, supervise
-
-__all__ = ["Options", "Outcome", "supervise"]
