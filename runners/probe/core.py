@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any, Callable, TypeVar
 
 from .cuda import capturing
+from .events import Event, untyped
 from .guard import Guard
 from .imports import ImportWatcher
 from .instrument import Instrument
@@ -64,13 +65,14 @@ class Probe:
                 self.emit("instrument_failed", **failure)
             self.tell("on_rank")
 
-    def emit(self, kind: str, /, **fields: Any) -> None:
+    def emit(self, event: Event, /, **fields: None) -> None:
         """Write an event now, from any thread."""
-        self.journal.write(kind, fields)
+        self.journal.write(untyped(event, fields))  # TRANSITION
 
-    def emit_late(self, kind: str, fields: dict[str, Any]) -> None:
+    def emit_late(self, event: Event, fields: None = None) -> None:
         """Write an event whose fields may be `Late`, in order with the steps."""
-        self._outbox.put(kind, fields)
+        event = untyped(event, fields)  # TRANSITION
+        self._outbox.put(event.TYPE, event.as_dict())
         self._outbox.send()
 
     def hold_step(self, fields: dict[str, Any]) -> None:

@@ -5,36 +5,63 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, Callable, TypeVar
 
+from . import events
+from .events import Event, GapEvent, ProcessEvent, untyped
 from .log import Log, encode, stamp, warn
 from .variables import CUT, WARNED
 
 LOOK_S = 2.0
-# Events that later ones are read by, or that tell how the job ended. The latest of each is kept.
-_STANDING = frozenset(
-    {"process", "run", "update", "parameters", "settings", "group", "handover"}
-    | {"instrument_failed", "switched_off", "exception", "reaped", "kill", "exit", "ended"}
-    | {"finding", "warning", "signal"}
-)
-_TELL_APART = ("name", "optimizer", "instrument", "pid", "id", "message")
-_MOST_STANDING = 1024
+_MAX_KEPT = 1024
 _SAME_LAUNCH_S = 600
 
+E = TypeVar("E", bound=Event)
 
-class LastingLog(Log):
+
+def _latest(
+    kind: type[E], about: Callable[[E], Hashable] = lambda _: None
+) -> tuple[str, Callable[[Any], Hashable]]:
+    return kind.TYPE, about
+
+
+# Kept in memory: events that later ones are read by, and those that tell how the job ended.
+_KEPT = dict(
+    [
+        *map(_latest, (events.ProcessEvent, events.ParametersEvent, events.SwitchedOffEvent)),
+        *map(_latest, (events.HandoverEvent, events.ExceptionEvent, events.ExitEvent)),
+        *map(_latest, (events.SignalEvent, events.KillEvent, events.EndedEvent)),
+        _latest(events.RunEvent, lambda event: event.name),
+        _latest(events.UpdateEvent, lambda event: tuple(event.as_dict())),
+        _latest(events.SettingsEvent, lambda event: event.optimizer),
+        _latest(events.GroupEvent, lambda event: event.name),
+        _latest(events.InstrumentFailedEvent, lambda event: event.instrument),
+        _latest(events.ReapedEvent, lambda event: event.pid),
+        _latest(events.FindingEvent, lambda event: event.id),
+        _latest(events.WarningEvent, lambda event: event.message),
+    ]
+)
+
+
+class DurableLog(Log):
     """While it cannot be written, an empty file beside it says so, which needs no room."""
 
-    def __init__(self, folder: str | os.PathLike[str], role: str, **identity: Any) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], writer: ProcessEvent, **identity: Any
+    ) -> None:
+        writer = (
+            untyped("process", {"role": writer, **identity}) if isinstance(writer, str) else writer
+        )  # TRANSITION
         self.obstacle: OSError | None = None  # what has kept it from being created so far
-        self._standing: dict[Any, bytes] = {}
+        self._kept: dict[Any, bytes] = {}
         self._owed: dict[Any, bytes] = {}  # those of them that the file lacks
         self._written = 0  # other events in the file
         self._began = self._looked_at = stamp()
         self._is_cut = self._is_marked = self._is_closed = False
         self._looking = threading.Lock()  # never waited for
-        self._speaks = not identity.get("rank")
-        super().__init__(folder, role, **identity)
+        self._speaks = not writer.rank
+        super().__init__(folder, writer)
 
     def _create(self) -> int:
         try:
@@ -45,12 +72,16 @@ class LastingLog(Log):
         self.obstacle = None
         return file
 
-    def write(self, kind: str, fields: dict[str, Any]) -> None:
+    def write(self, event: Event, fields: None = None) -> None:
+        event = untyped(event, fields)  # TRANSITION
         now = stamp()
-        line = self._line(kind, now, fields)
-        if abs(now - self._looked_at) > LOOK_S or kind in ("exit", "ended"):
+        line = self._line(event, now)
+        if abs(now - self._looked_at) > LOOK_S or event.TYPE in (
+            events.ExitEvent.TYPE,
+            events.EndedEvent.TYPE,
+        ):
             self.look()
-        key = self._keep(kind, fields, line) if kind in _STANDING else None
+        key = self._keep(event, line) if event.TYPE in _KEPT else None
         if (not self._is_cut or self._mend(now)) and self._put(line):
             self._written += key is None
             return
@@ -82,7 +113,7 @@ class LastingLog(Log):
         self._unmark()
         self.path = self._new_path(folder)
         file = super()._create()
-        owed = self._standing.copy()
+        owed = self._kept.copy()
         start, taken = b"".join(owed.values()), 0
         with contextlib.suppress(OSError):  # before the swap, since other threads go on writing
             taken = os.write(file, start)
@@ -93,12 +124,12 @@ class LastingLog(Log):
         self._is_cut, self._is_torn = True, 0 < taken < len(start)
         self._warn(f"the logs in {folder} were deleted. The job goes on, and is recorded anew.")
 
-    def _keep(self, kind: str, fields: dict[str, Any], line: bytes) -> Any:
-        which = tuple(fields) if kind == "update" else tuple(map(fields.get, _TELL_APART))
-        key = (kind, which)
-        if len(self._standing) >= _MOST_STANDING and any(which) and key not in self._standing:
+    def _keep(self, event: Event, line: bytes) -> Any:
+        subject = _KEPT[event.TYPE](event)
+        key = (event.TYPE, subject)
+        if len(self._kept) >= _MAX_KEPT and subject and key not in self._kept:
             return None
-        self._standing[key] = line
+        self._kept[key] = line
         return key
 
     def _mend(self, now: float) -> bool:
@@ -107,7 +138,7 @@ class LastingLog(Log):
                 return False
             self._owed.pop(key, None)
         lost, self._lost = self._lost, 0
-        if lost and not self._put(encode({"type": "gap", "time": now, "events": lost})):
+        if lost and not self._put(encode(GapEvent(time=now, events=lost))):
             self._lost += lost
             return False
         self._unmark()

@@ -13,7 +13,8 @@ from typing import Any, Callable
 
 from . import variables
 from .attempts import claim_alone, claim_attempt
-from .durable_log import LastingLog
+from .durable_log import DurableLog
+from .events import Event, HandoverEvent, ProcessEvent, untyped
 from .log import SUFFIX, host_in_name
 
 
@@ -80,7 +81,7 @@ class Journal:
         self.folder: str | None = folder  # None while no run is being recorded
         self.rank: int | None = None
         self.world_size = 1
-        self._log: LastingLog | None = None
+        self._log: DurableLog | None = None
         self._is_bystander = False  # a rank's child, and no rank unless it joins a group itself
         self._has_withheld = False
         self._born = time.time()
@@ -108,14 +109,15 @@ class Journal:
         self._is_bystander = self._is_bystander or _serves_a_rank(self.folder)
         return not self._is_bystander
 
-    def write(self, kind: str, fields: dict[str, Any]) -> None:
-        if (withholds := self.withholds) is not None and withholds(kind, fields):
+    def write(self, event: Event, fields: None = None) -> None:
+        event = untyped(event, fields)  # TRANSITION
+        if (withholds := self.withholds) is not None and withholds(event.TYPE, event.as_dict()):
             self._has_withheld = True
             return
         if self._log is None:
             self._begin()
         if self._log is not None:
-            self._log.write(kind, fields)
+            self._log.write(event)
 
     def take_rank(self, place: tuple[int, int] | None = None) -> bool:
         """Become a rank, in a new log. False if this process is that rank already."""
@@ -141,22 +143,28 @@ class Journal:
     def _hand_over(self) -> None:
         log, self._log = self._log, None
         if log is not None:
-            log.write("handover", {})
+            log.write(HandoverEvent())
             log.close()
 
     def _begin(self) -> None:
         if self.folder is None:
             return
-        if self.rank is None:
-            self._open(self.folder, "driver")
-        elif self.world_size == 1 and not (joined_place() or launched_place()):
-            attempt, worker = claim_alone(self.folder, self._born)
-            more = {"worker": True} if worker else {}
-            self._open(self.folder, "rank", attempt=attempt, rank=worker, world_size=1, **more)
-        else:
-            attempt = claim_attempt(self.folder, self.rank, self.world_size)
-            place = {"rank": self.rank, "world_size": self.world_size}
-            self._open(self.folder, "rank", attempt=attempt, **place)
+        writer = ProcessEvent(role="driver" if self.rank is None else "rank", parent=os.getppid())
+        if self.rank is not None:
+            writer.world_size = self.world_size
+            if self.world_size == 1 and not (joined_place() or launched_place()):
+                writer.attempt, writer.rank = claim_alone(self.folder, self._born)
+                writer.worker = writer.rank > 0
+            else:
+                writer.attempt = claim_attempt(self.folder, self.rank, self.world_size)
+                writer.rank = self.rank
+        torch_version = getattr(sys.modules.get("torch"), "__version__", None)
+        writer.python, writer.torch = (
+            platform.python_version(),
+            torch_version and str(torch_version),
+        )
+        writer.node = os.environ.get(variables.NODE)
+        self._log = DurableLog(self.folder, writer)
 
     def forked(self, has_trained: bool) -> None:
         """The log, the rank and the process group are the parent's."""
@@ -177,16 +185,3 @@ class Journal:
     def _hide_rank_from_children(self) -> None:
         if launched_place() is not None:
             os.environ[variables.RANK_TAKEN] = f"{os.getpid()}:{_given_place()}"
-
-    def _open(self, folder: str, role: str, **identity: Any) -> None:
-        torch_version = getattr(sys.modules.get("torch"), "__version__", None)
-        if variables.NODE in os.environ:
-            identity["node"] = os.environ[variables.NODE]
-        self._log = LastingLog(
-            folder,
-            role,
-            parent=os.getppid(),
-            python=platform.python_version(),
-            torch=torch_version and str(torch_version),
-            **identity,
-        )

@@ -1,4 +1,4 @@
-"""Writes one process's append-only log. docs/log-format.md describes the events."""
+"""Writes one process's append-only log. `events` declares what it holds."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from array import array
 from typing import Any, Callable
 
 from . import limits
+from .events import FORMAT, Event, GapEvent, ProcessEvent, untyped
 from .masking import masked_event
 
-FORMAT = 1
 SUFFIX = ".jsonl"
 
 
@@ -48,7 +48,14 @@ def spell_non_finite(value: Any) -> Any:
     return value
 
 
-def encode(event: dict[str, Any]) -> bytes:
+def encode(event: Event) -> bytes:
+    """The line of an event that has its time, and holds no secret."""
+    if type(event) is dict:  # TRANSITION
+        return line_of(event)
+    return line_of({"type": event.TYPE, "time": event.time, **event.as_dict()})
+
+
+def line_of(event: dict[str, Any]) -> bytes:
     try:
         text = _dumps(event)
     except ValueError:
@@ -86,16 +93,22 @@ class Log:
     `write` to a file opened for appending. Events that cannot be written are counted and dropped.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], role: str, **identity: Any) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], writer: ProcessEvent, **identity: Any
+    ) -> None:
+        """`writer` is this process, unless it gives a host and a pid of its own."""
+        writer = (
+            untyped("process", {"role": writer, **identity}) if isinstance(writer, str) else writer
+        )  # TRANSITION
         host, pid = socket.gethostname(), os.getpid()
-        self._writer = f"{role}-{host_in_name(host)}-{pid}"
+        self._writer = f"{writer.role}-{host_in_name(host)}-{pid}"
         self.path = self._new_path(folder)
         self._lost = 0
         self._warned = self._warned_of_size = self._is_torn = False
         self._file = self._create()
-        self.write(
-            "process", {"format": FORMAT, "role": role, "host": host, "pid": pid, **identity}
-        )
+        first = ProcessEvent(format=FORMAT, role=writer.role, host=host, pid=pid)
+        vars(first).update(writer.as_dict())
+        self.write(first)
 
     def _new_path(self, folder: str | os.PathLike[str]) -> str:
         return os.path.join(folder, f"{self._writer}-{time.time_ns():x}{SUFFIX}")
@@ -103,15 +116,17 @@ class Log:
     def _create(self) -> int:
         return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
 
-    def write(self, kind: str, fields: dict[str, Any]) -> None:
+    def write(self, event: Event, fields: None = None) -> None:
+        event = untyped(event, fields)  # TRANSITION
         now = stamp()
-        line = self._line(kind, now, fields)
+        line = self._line(event, now)
         if self._lost:
-            line = encode({"type": "gap", "time": now, "events": self._lost}) + line
+            line = encode(GapEvent(time=now, events=self._lost)) + line
         self._lost = 0 if self._put(line) else self._lost + 1
 
-    def _line(self, kind: str, now: float, fields: dict[str, Any]) -> bytes:
-        line = encode({"type": kind, "time": now, **masked_event(kind, fields)})
+    def _line(self, event: Event, now: float) -> bytes:
+        kind = event.TYPE
+        line = line_of({"type": kind, "time": now, **masked_event(kind, event.as_dict())})
         return line if len(line) <= limits.RECORD_BYTES else self._leave_out(kind, now)
 
     def _put(self, line: bytes) -> bool:
@@ -141,7 +156,7 @@ class Log:
             self._warned_of_size = True
             size = f"{limits.RECORD_BYTES >> 20} MiB"
             warn(f"a record ({kind}) is over the limit of {size} and is left out. The job goes on.")
-        return encode({"type": "gap", "time": now, "events": 1})
+        return encode(GapEvent(time=now, events=1))
 
     def close(self) -> None:
         file, self._file = self._file, -1

@@ -8,7 +8,7 @@ import pytest
 from tests.compatibility.make_sample import SAMPLES
 from tracker.history.version import FORMAT as HISTORY_FORMAT
 from tracker.importers.archive import FORMAT as ARCHIVE_FORMAT
-from tracker.runners.probe.log import FORMAT as LOG_FORMAT
+from tracker.runners.probe.events import FORMAT as LOG_FORMAT
 from tracker.store.ledger import REVISIONS
 
 # Derived wording may improve. Views and findings may also gain columns and fields.

@@ -23,7 +23,7 @@ from tracker.logs.folder import DataFolder
 from tracker.logs.mounts import is_remote
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
-from tracker.runners.probe.durable_log import LastingLog
+from tracker.runners.probe.durable_log import DurableLog
 from tracker.runners.process.family import send
 
 LIMIT = """
@@ -106,7 +106,7 @@ def test_a_deleted_folder_comes_back_with_the_later_steps_and_the_gap(record, tm
 def test_a_log_that_stays_full_holds_a_bounded_amount_and_then_its_first_line(data):
     folder = data.new_run()
     with files_limited_to(0):
-        log = LastingLog(folder.path, "rank", rank=0)
+        log = DurableLog(folder.path, "rank", rank=0)
         for step in range(5000):
             log.write("step", {"step": step})
             log.write("group", {"name": str(step), "ranks": [0]})
@@ -122,9 +122,9 @@ def test_a_log_that_stays_full_holds_a_bounded_amount_and_then_its_first_line(da
 @pytest.mark.parametrize(("is_cut", "hangs"), [(True, []), (False, ["hang"])])
 def test_a_rank_that_cannot_write_is_not_taken_for_hung(data, monkeypatch, is_cut, hangs):
     folder, now = data.new_run(), time.time()
-    supervisor = LastingLog(folder.path, "supervisor")
+    supervisor = DurableLog(folder.path, "supervisor")
     supervisor.write("run", {"settings": {"hang_timeout": 10}})
-    log = LastingLog(folder.path, "rank", rank=0, attempt=0, world_size=1)
+    log = DurableLog(folder.path, "rank", rank=0, attempt=0, world_size=1)
     log.write("step", {"step": 1})
     with files_limited_to(0) if is_cut else contextlib.nullcontext():
         log.write("step", {"step": 2})

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 PHASES = {
     "launching": "tracker.launch.session._launch",
-    "writing its log": "tracker.runners.probe.durable_log.LastingLog.write",
+    "writing its log": "tracker.runners.probe.durable_log.DurableLog.write",
     "detecting": "tracker.monitor.Monitor.poll",
     "concluding": "tracker.launch.watch.Watch.conclude",
     "compressing": "tracker.logs.compression._compress",

@@ -1,6 +1,8 @@
 """Plays events to the detectors on a clock that the test moves."""
 
+from tracker.logs.decoder import decode
 from tracker.monitor.analysis import Analysis
+from tracker.runners.probe.log import line_of
 
 
 def call(op, seq=1, group="0", step=4, site="train.py:10", **more):
@@ -30,7 +32,7 @@ class Scene:
 
     def tell(self, who, kind, /, **fields):
         event = {"type": kind, "time": self.now + self._skews.get(who, 0), **fields}
-        self.analysis.see(f"log-{who}", [event], self.now)
+        self.analysis.see(f"log-{who}", [decode(line_of(event).rstrip())], self.now)
 
     def step(self, ranks=None, each=None, **fields):
         for rank in self.ranks if ranks is None else ranks:

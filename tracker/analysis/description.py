@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _MERGED = ("config", "summary", "provenance", "settings")
 _EDITABLE = {"name", "project", "group", "notes", "archived"}

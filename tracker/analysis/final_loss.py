@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tracker.analysis.step_count import holdings, model_name
 from tracker.analysis.steps import Step, Table
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 WINDOW = 100  # steps, at most
 SHARE = 10  # where there are no epochs, one in this many steps counts as recent

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tracker.analysis.step_count import StepCount
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 EVENTS = ("saved", "renamed", "loaded", "resumed")
 # Ranks count alike, but for one that also trains a model of its own: usually rank 0.

@@ -9,7 +9,7 @@ import psutil
 from tracker.analysis import job_steps
 from tracker.analysis.state import Attempt, Node, Place, Process, RunState
 from tracker.analysis.steps import Step, Table
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 # A process in a container can share this host's name and not be seen from it; its log still grows.
 SILENT_BEFORE_LOOKING_S = 3.0

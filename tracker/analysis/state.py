@@ -8,7 +8,7 @@ from tracker.analysis.final_loss import Losses
 from tracker.analysis.job_steps import JobSteps
 from tracker.analysis.step_count import StepCount
 from tracker.analysis.steps import Step, Table
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 # Logs that are shipped every few seconds are late after this long.
 LATE_S = 20.0

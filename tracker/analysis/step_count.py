@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tracker.analysis import phrases
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _MAX_OPTIMIZERS = 16
 

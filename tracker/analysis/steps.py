@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 
 def unpack(packed: str, dtype: str) -> NDArray[Any]:

@@ -10,7 +10,8 @@ from typing import Any
 from tracker.analysis.description import Description
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder, RunFolder, check_run_id, is_run_id
-from tracker.logs.reader import Event, all_events, header
+from tracker.logs.reader import all_events, header
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.masking import is_masked
 
 

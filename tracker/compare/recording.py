@@ -9,8 +9,9 @@ from tracker.analysis.description import Description
 from tracker.analysis.findings import Finding
 from tracker.analysis.steps import Step, Table
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import Event, all_events
+from tracker.logs.reader import all_events
 from tracker.monitor import Assessor
+from tracker.runners.probe.events import Event
 
 _DENSE_BITS = 10  # a curve has every step up to 1,024, then 512 steps to each doubling
 _CURVE_FIELDS = ("step", "loss", "backwards", "overflow", "lr")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tracker.analysis.findings import Finding
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 
 class Detector:
@@ -14,7 +14,7 @@ class Detector:
     detector's last word must be the same in both.
     """
 
-    EVENTS: tuple[str, ...] = ()  # the types that `see_event` is given
+    EVENTS: tuple[type[Event], ...] = ()  # the types that `see_event` is given
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tracker.analysis import phrases
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _BUDGETS = {
     "time": "the budget of time",

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import Process
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _MAX_SERIES = 4096
 _SPELLED = ("NaN", "Infinity", "-Infinity")

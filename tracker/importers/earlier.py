@@ -5,7 +5,8 @@ from typing import Any
 
 from tracker.analysis.description import Description
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import Event, all_events
+from tracker.logs.reader import all_events
+from tracker.runners.probe.events import Event
 
 ROLE = "import"
 _CONTENT = ("text", "edges", "counts", "file")

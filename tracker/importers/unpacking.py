@@ -18,8 +18,9 @@ from tracker.importers.records import LAST_TIME, Imported, Reading
 from tracker.importers.staging import Staging
 from tracker.importers.text_files import size
 from tracker.logs.folder import LogFile, RunFolder
-from tracker.logs.reader import Event, NewerFormat, all_events
+from tracker.logs.reader import NewerFormat, all_events
 from tracker.monitor import Assessor
+from tracker.runners.probe.events import Event
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tracker.importers import limits
 from tracker.importers.records import LAST_TIME
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 Check = Callable[[Any], bool]
 

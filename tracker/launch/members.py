@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import Event, header
+from tracker.logs.reader import header
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.log import SUFFIX
 from tracker.runners.probe.trials.sweep import ending_of
 

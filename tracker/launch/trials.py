@@ -18,10 +18,11 @@ from tracker.launch.adoption import adopt, held_logs
 from tracker.launch.members import Members
 from tracker.logs.compression import writer_is_gone
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import Event, header
+from tracker.logs.reader import header
 from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe import variables
-from tracker.runners.probe.durable_log import LastingLog
+from tracker.runners.probe.durable_log import DurableLog
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.log import Log
 from tracker.runners.probe.trials.sweep import marks_of
 
@@ -36,7 +37,7 @@ _KEPT_OPEN = 64  # logs
 
 class Trial:
     def __init__(
-        self, label: str, own: RunFolder, folder: RunFolder, log: LastingLog, members: Members
+        self, label: str, own: RunFolder, folder: RunFolder, log: DurableLog, members: Members
     ) -> None:
         """The job writes in `own`: the run's folder, or with a crew its spool."""
         self.label, self.own, self.folder = label, own, folder
@@ -168,7 +169,7 @@ class Trials(Log):
         identity = self._identity
         if "task" in label:
             identity = {key: value for key, value in identity.items() if key != "nodes"}
-        log = LastingLog(own.path, "supervisor", **identity)
+        log = DurableLog(own.path, "supervisor", **identity)
         trial = Trial(label, own, folder, log, Members(own, self._node, self._see))
         with self._lock:
             for kind, fields in self._repeated:

@@ -4,14 +4,22 @@ import contextlib
 from collections.abc import Iterator
 
 from tracker.errors import TrackerError
+from tracker.logs.decoder import START, format_of, intact, is_whole, salvaged
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.identity import inferred_header
-from tracker.logs.lines import START, Event, intact, salvaged
 from tracker.runners.probe import limits
-from tracker.runners.probe.log import FORMAT
+from tracker.runners.probe.events import FORMAT, Event, ProcessEvent
 
 CHUNK = 1 << 20
-DAMAGE: Event = {"type": "damage"}
+
+
+class Damage(Event):
+    """Stands where events may be missing. No log holds it."""
+
+    TYPE = "damage"
+
+
+DAMAGE = Damage()
 
 
 class NewerFormat(TrackerError):
@@ -25,7 +33,7 @@ class LogReader:
         """With `marks`, `DAMAGE` stands among the events wherever some may be missing."""
         self.offset = offset
         self._mark = [DAMAGE] if marks else []
-        self.damaged = 0  # lines that failed their checksum
+        self.damaged = 0  # lines that failed their checksum or their declaration
         self.is_torn = False  # it ends inside a line, which is damage once its writer has gone
 
     def read(self, log: LogFile, limit: int = CHUNK) -> list[Event]:
@@ -46,11 +54,10 @@ class LogReader:
             # No record is that long. One may have begun near the end, so that part is kept.
             last = data.rfind(START, whole + 1)
             whole = last if last > 0 else len(data) - len(START)
-        events = [
-            event for line in data[:whole].split(b"\n") if line for event in self._parse(line)
-        ]
-        if whole and not self.offset:
-            self._check_start(log, events)
+        lines = [line for line in data[:whole].split(b"\n") if line]
+        events = [event for line in lines for event in self._parse(line)]
+        if lines and not self.offset:
+            self._check_start(log, lines[0], events)
         self.offset += whole
         return events
 
@@ -60,20 +67,26 @@ class LogReader:
         self.damaged += 1
         return [*self._mark, *salvaged(line)]
 
-    def _check_start(self, log: LogFile, events: list[Event]) -> None:
-        first = next((event for event in events if event is not DAMAGE), {})
-        format = first.get("format", FORMAT)
+    def _check_start(self, log: LogFile, line: bytes, events: list[Event]) -> None:
+        first = next((event for event in events if event is not DAMAGE), None)
+        is_named = isinstance(first, ProcessEvent)
+        format = format_of(line) if is_whole(line) else getattr(first, "format", FORMAT)
         if not isinstance(format, int) or format > FORMAT:
             raise NewerFormat(
                 f"{log.path} has log format {format}, and this tracker reads up to {FORMAT}. "
                 "Upgrade tracker."
             )
-        if self.damaged and first.get("type") != "process" and (found := inferred_header(log)):
+        if self.damaged and not is_named and (found := inferred_header(log)):
             events.insert(0, found)
 
 
-def header(log: LogFile) -> Event:
-    """The `process` event that says who writes the log. Empty until it is there."""
+def writer_of(log: LogFile) -> ProcessEvent | None:
+    """Who writes the log. None until its first line is there."""
+    first = next(iter(LogReader().read(log, limit=1)), None)
+    return first if isinstance(first, ProcessEvent) else None
+
+
+def header(log: LogFile) -> Event:  # TRANSITION
     return next(iter(LogReader().read(log, limit=1)), {})
 
 
@@ -81,7 +94,7 @@ def refuse_newer(run: RunFolder) -> None:
     """Before adding to a run. Its latest log speaks for the rest, which may be thousands."""
     with contextlib.suppress(OSError):
         if logs := run.logs():
-            header(max(logs, key=lambda log: log.modified))
+            writer_of(max(logs, key=lambda log: log.modified))
 
 
 def all_events(log: LogFile, reader: LogReader | None = None) -> Iterator[Event]:

@@ -13,10 +13,11 @@ from tracker.analysis.final_loss import final_loss, final_losses
 from tracker.analysis.processes import Roster
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.logged import Logged
-from tracker.logs.reader import DAMAGE, Event
+from tracker.logs.reader import DAMAGE
 from tracker.monitor import silence
 from tracker.monitor.inspection import WANTED, Group, Inspection
 from tracker.monitor.outcome import outcome
+from tracker.runners.probe.events import Event
 
 # The supervisor's word that something has ended. It counts only once the ranks' logs have been
 # read to their ends, or their last steps would seem never to have happened.

@@ -19,17 +19,17 @@ from tracker.detectors.catalogue import DETECTORS, TOPOLOGY_DETECTORS
 from tracker.detectors.gaps import Gaps
 from tracker.detectors.waits.crash import Crash
 from tracker.detectors.waits.hang import Hang
-from tracker.logs.reader import Event
-from tracker.monitor import root_cause
-from tracker.monitor import silence
+from tracker.monitor import root_cause, silence
 from tracker.monitor.damage import Damage
+from tracker.runners.probe.events import Event
 
 D = TypeVar("D", bound=Detector)
 
 # The types of event that any detector wants to see.
-WANTED = frozenset(Topology.EVENTS).union(
-    *(detector.EVENTS for detector in TOPOLOGY_DETECTORS),
-    *(detector.EVENTS for detector in DETECTORS),
+WANTED = frozenset(
+    getattr(kind, "TYPE", kind)  # TRANSITION
+    for detector in (Topology, *TOPOLOGY_DETECTORS, *DETECTORS)
+    for kind in detector.EVENTS
 )
 FAILED = "detector's part: it failed"
 # These judge all of an attempt's processes at once, whether or not they train in step.
@@ -124,7 +124,9 @@ class Inspection:
         if latest.number <= self.attempt.number or not latest.has_trained:
             return told
         # What stopped this attempt has passed. What it did to the weights may live on.
-        return [replace(one, resolved=True) if one.kind in root_cause.STOPS else one for one in told]
+        return [
+            replace(one, resolved=True) if one.kind in root_cause.STOPS else one for one in told
+        ]
 
     def _found(self, now: float) -> Iterator[Finding]:
         """Workers share their code and their weights, so a fault is told where it showed first."""
@@ -187,5 +189,5 @@ def _listeners(detectors: Iterable[Detector]) -> dict[str, list[Detector]]:
     listeners = defaultdict(list)
     for detector in detectors:
         for kind in detector.EVENTS:
-            listeners[kind].append(detector)
+            listeners[getattr(kind, "TYPE", kind)].append(detector)  # TRANSITION
     return listeners

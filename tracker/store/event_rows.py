@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracker.analysis.step_count import Holdings, StepCount, holdings, model_name
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 from tracker.store.ledger import digest
 from tracker.store.loader import Loader, Row
 

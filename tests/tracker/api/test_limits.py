@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.fuzzing import MEMORY_BYTES
 from tracker.monitor import Monitor
-from tracker.runners.probe.log import FORMAT, Log
+from tracker.runners.probe.events import FORMAT
+from tracker.runners.probe.log import Log
 
 CAPPED = f"""
 import resource, tracker

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import LogReader, NewerFormat, all_events
-from tracker.runners.probe.log import FORMAT, Log, encode
+from tracker.runners.probe.events import FORMAT
+from tracker.runners.probe.log import Log, encode
 
 VALUES = st.recursive(
     st.none()

@@ -8,7 +8,7 @@ import pytest
 from tests.support.writing import WrittenRun
 from tracker.logs.reader import LogReader
 from tracker.monitor import Assessor, Monitor, published
-from tracker.runners.probe.durable_log import LastingLog
+from tracker.runners.probe.durable_log import DurableLog
 from tracker.runners.probe.instruments.budget import DETAIL_WANTED
 from tracker.runners.probe.log import Log
 
@@ -185,7 +185,7 @@ def test_a_rebuild_keeps_a_warning_however_many_events_follow_it(data):
 
 def test_a_hang_that_is_found_while_the_log_is_full_is_kept(data, monkeypatch):
     folder, now = data.new_run(), time.time()
-    supervisor = LastingLog(folder.path, "supervisor")
+    supervisor = DurableLog(folder.path, "supervisor")
     supervisor.write("run", {"settings": {"hang_timeout": 10}})
     Log(folder.path, "rank", rank=0, attempt=0, world_size=1).write("step", {"step": 1})
     monitor = Monitor(folder, supervisor)

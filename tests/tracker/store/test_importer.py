@@ -13,7 +13,8 @@ from tracker.errors import TrackerError
 from tracker.logs.compression import _compress
 from tracker.logs.folder import DataFolder
 from tracker.logs.reader import LogReader
-from tracker.runners.probe.log import FORMAT, Log
+from tracker.runners.probe.events import FORMAT
+from tracker.runners.probe.log import Log
 from tracker.store import Store, change, segments
 from tracker.store.files import StoreFiles
 

@@ -18,7 +18,8 @@ from tests.support.supervised import Supervised, python_job
 from tests.support.writing import WrittenRun
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe.log import FORMAT, Log
+from tracker.runners.probe.events import FORMAT
+from tracker.runners.probe.log import Log
 from tracker.store import Store
 from tracker.store.files import StoreFiles
 

@@ -19,8 +19,8 @@ from tracker.analysis.topology.suspicions import Suspicions
 from tracker.analysis.topology.ties import tie_bonds
 from tracker.analysis.topology.traffic import Traffic
 from tracker.detectors.base import Detector
-from tracker.logs.reader import Event
 from tracker.monitor.silence import matches
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.gradient_marks import REAL
 
 # While whole digests show that all copies agree, later steps are decoded only now and then.

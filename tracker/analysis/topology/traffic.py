@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Set
 
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _EVERY_STEP = (2, 3)  # all their calls are logged, and none of them is the job's setup
 _MAX_LOGGED_VALUES = 8  # a loss or a few metrics, reduced for a log

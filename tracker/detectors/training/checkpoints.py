@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracker.analysis.steps import Parameter
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.models.registry import WRAPPER_NAMES
 
 _WRAPPERS = {"module", *WRAPPER_NAMES}

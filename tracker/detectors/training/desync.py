@@ -12,8 +12,8 @@ from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.analysis.topology.suspicions import Suspicion
 from tracker.detectors.training.drifts import Drift
 from tracker.detectors.training.precursors import Precursors
-from tracker.logs.reader import Event
 from tracker.monitor.silence import is_silenced
+from tracker.runners.probe.events import Event
 
 _MOST_DRIFTS = 16
 # By reason: what the record shows, and the advice.

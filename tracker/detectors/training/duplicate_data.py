@@ -9,7 +9,7 @@ from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.analysis.topology.peers import data_peers
 from tracker.detectors.training.majority import camps
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.gradient_marks import REAL
 
 DIFFERENT_BATCHES = 3  # in a row; a benchmark gives every rank one fixed batch

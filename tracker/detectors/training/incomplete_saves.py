@@ -13,8 +13,8 @@ from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.training import naming
 from tracker.detectors.training.saves import Held, Saves
-from tracker.logs.reader import Event
 from tracker.monitor.silence import is_silenced
+from tracker.runners.probe.events import Event
 
 Key = tuple[str, str]  # a model and a name
 

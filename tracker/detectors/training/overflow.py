@@ -9,7 +9,7 @@ from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.steps import number
 from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.detectors.training.majority import camps, outvoted
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 
 class OverflowDisagreement(TopologyDetector):

@@ -12,7 +12,7 @@ from tracker.analysis.steps import Table, unpack
 from tracker.detectors.base import Detector
 from tracker.detectors.training import naming
 from tracker.detectors.training.checkpoints import entries
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _MOST_LOADS = 64  # before one update; a large checkpoint is many files
 _MOST_RESUMES = 64

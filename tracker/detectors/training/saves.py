@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracker.analysis.steps import Parameter
 from tracker.detectors.training.checkpoints import endings
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 
 class Held(NamedTuple):

@@ -8,7 +8,7 @@ from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.detectors.training.checkpoints import entries
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 _MOST_KEPT = 16  # of a driver's events, which are judged at the end
 _FROM_WORKERS = (

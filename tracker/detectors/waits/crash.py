@@ -11,7 +11,7 @@ from tracker.detectors.base import Detector
 from tracker.detectors.waits import reasons, timeouts, wording
 from tracker.detectors.waits.failures import SHUTDOWN_S, Failure, Origin, is_interruption
 from tracker.detectors.waits.untrained import Untrained
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 TRACEBACK_LINES = 40
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from tracker.analysis.state import Node, Process
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 SWEEP_S = 1.0  # a scheduler may signal a rank this long before the supervisor has heard of it
 SHUTDOWN_S = 120.0

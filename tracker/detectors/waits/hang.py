@@ -12,7 +12,7 @@ from tracker.detectors.waits.chains import Chains
 from tracker.detectors.waits.explanation import explain
 from tracker.detectors.waits.limits import Limit
 from tracker.detectors.waits.standing import SILENT_S, STEPS_AFTER_TIMEOUT, Standings
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 MOST_HANGS = 20
 UNDELIVERED_S = 120.0  # for the first word of a node whose ranks are missing

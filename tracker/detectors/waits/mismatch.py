@@ -14,7 +14,7 @@ from tracker.detectors.waits import wording
 from tracker.detectors.waits.calls import Call
 from tracker.detectors.waits.reasons import SAME_ORDER
 from tracker.detectors.waits.untrained import Untrained
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.instruments.waits.parts import MAX_LISTED
 
 MOST_OPEN = 20_000

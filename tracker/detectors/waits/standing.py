@@ -7,7 +7,7 @@ from typing import Any
 
 from tracker.analysis.state import Attempt, Place, Process
 from tracker.detectors.waits.calls import Call
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 from tracker.runners.probe.instruments.waits.effort import BUSY_SHARE
 from tracker.runners.probe.instruments.waits.heartbeat import BEAT_S, TICK_S
 

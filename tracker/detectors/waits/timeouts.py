@@ -16,7 +16,7 @@ from tracker.detectors.waits.explanation import explain
 from tracker.detectors.waits.failures import Failure, Origin
 from tracker.detectors.waits.reasons import SEE_STATUS
 from tracker.detectors.waits.standing import STEPS_AFTER_TIMEOUT, Standing, Standings
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 EVENTS = ("heartbeat", "stall", "group", "overflow")
 MAX_PAUSES = 4

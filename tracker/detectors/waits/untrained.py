@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tracker.analysis.findings import Finding
 from tracker.analysis.state import Attempt
-from tracker.logs.reader import Event
+from tracker.runners.probe.events import Event
 
 
 class Untrained:

@@ -11,7 +11,6 @@ from types import FrameType
 from typing import Any
 
 from ... import variables
-
 from ...masking import mask_printed
 
 Place = tuple[str, int, str]  # file, line, function

@@ -1,0 +1,668 @@
+"""Every event of a log, declared once for its writers and its readers.
+
+docs/log-format.md is generated from the docstrings and comments here. Logs are stored, so a new
+field needs a default, and a field that exists keeps its name and accepts every value that it has.
+A `str` that is called packed holds a little-endian array in base64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from .record import UNSET, Record
+
+FORMAT = 1
+
+
+class Event(Record):
+    TYPE: ClassVar[str]
+    time: float = 0.0  # Unix time on the writer's host. Left out, it is the time of writing.
+
+
+## Every log
+
+
+class ProcessEvent(Event):
+    """The first line, which says who writes the log."""
+
+    TYPE = "process"
+    format: int = 0  # The log's format.
+    role: str  # `rank`, `driver`, `supervisor`, `editor` or `import`.
+    host: str = ""
+    pid: int = 0
+    parent: int | None = None  # The pid of its parent.
+    python: str | None = None  # The version.
+    torch: str | None = None  # The version.
+    attempt: int | None = None  # Of a rank: which start of the job it belongs to, from 0.
+    rank: int | None = None
+    world_size: int | None = None
+    # Marks ranks 1 and up of processes that train at the same time with no process group. Their
+    # `world_size` is 1.
+    worker: bool = False
+    # In a run that may have [several supervisors](clusters.md): the key of the one that started it.
+    node: str | None = None
+    launch: int | None = None  # Of a supervisor: a number shared by the nodes started together.
+    nodes: int | None = None  # Of a supervisor: how many nodes were started together.
+    shipped: bool = False  # Of a supervisor: its logs go through a spool.
+    within: str | None = None  # Of a supervisor: the key of the one around its `srun`.
+
+
+class GapEvent(Event):
+    """Events before this one could not be written, or were too long."""
+
+    TYPE = "gap"
+    events: int  # How many.
+
+
+class HandoverEvent(Event):
+    """The process goes on in another log, because it took a rank or began another trial."""
+
+    TYPE = "handover"
+
+
+class RunSettings(Record):
+    """The options of `tracker run` that detectors go by."""
+
+    hang_timeout: float | None = None
+    on_hang: str | None = None
+    silence: list[str] | None = None
+    copies: list[str] | None = None
+    shards: list[str] | None = None
+
+
+class UpdateEvent(Event):
+    """Changes the run's description. Dicts are merged key by key, and null removes a text."""
+
+    TYPE = "update"
+    name: str | None = None
+    project: str | None = UNSET
+    group: str | None = UNSET
+    notes: str | None = UNSET
+    tags: list[str] | None = None  # Replaces them all.
+    add_tags: Sequence[str] = ()
+    remove_tags: Sequence[str] = ()
+    archived: bool | None = None
+    command: list[str] | None = None
+    config: dict[str, Any] | None = None
+    unasked: Sequence[str] = ()  # The keys of `config` that came from arguments or a framework.
+    summary: dict[str, Any] | None = None
+    provenance: dict[str, Any] | None = None  # The host, versions, commit and environment.
+    settings: RunSettings | None = None
+
+
+class RunEvent(UpdateEvent):
+    """Starts or resumes a run. It has the fields of `update`."""
+
+    TYPE = "run"
+
+
+class WarningEvent(Event):
+    """Part of the job is not being recorded."""
+
+    TYPE = "warning"
+    message: str  # Which part, and why.
+
+
+## The supervisor
+
+
+class LaunchedEvent(Event):
+    """The command has been started."""
+
+    TYPE = "launched"
+    pid: int
+
+
+class SignalEvent(Event):
+    """A signal came from outside, Ctrl-C included."""
+
+    TYPE = "signal"
+    number: int
+
+
+class ReapedEvent(Event):
+    """A process of the job is gone."""
+
+    TYPE = "reaped"
+    pid: int
+    code: int | None = None  # Its exit code, where that could be read; -n for signal n.
+
+
+class FindingEvent(Event):
+    """A hang has appeared or resolved. It rests on silence, which no other event records."""
+
+    TYPE = "finding"
+    id: str = ""
+    finding: dict[str, Any]  # As `tracker findings --json` gives it.
+
+
+class KillEvent(Event):
+    """The supervisor ends the job."""
+
+    TYPE = "kill"
+    reason: str  # `hang`, `finding` or `doctor`.
+
+
+class NodeHeartbeatEvent(Event):
+    """A node is about to ship its logs. All that it wrote before this comes with it."""
+
+    TYPE = "pulse"
+    cut_off: bool = False  # The shipment before failed.
+
+
+class VanishedEvent(Event):
+    """Nothing comes from another node any more. Any later event of that node undoes this."""
+
+    TYPE = "vanished"
+    node: str
+    after: float  # When it last wrote, by its own clock.
+
+
+class EndedEvent(Event):
+    """The job has ended."""
+
+    TYPE = "ended"
+    code: int  # Its exit code; -n for signal n.
+
+
+## Parameters and steps
+
+
+class MeshAxis(Record):
+    """One dimension of a parameter's device mesh. Adapters declare replicas and shards so too."""
+
+    name: str
+    ranks: int  # A position in `groups`.
+    placement: str  # `replicate`, `partial` or `shard:<dim>`.
+    data_parallel: bool | None = None
+
+
+class ParameterRow(Record):
+    """One parameter of a rank."""
+
+    model: str
+    name: str
+    shape: Sequence[int]  # Of the rank's shard.
+    dtype: str
+    module: str = ""  # The class of the module that owns it.
+    trainable: bool = True
+    optimizer: int | None = None  # The number of the optimizer that holds it.
+    group: int | None = None  # Its parameter group in that optimizer.
+    ddp: int | None = None  # The ranks of its DDP group, as a position in `groups`.
+    mesh: Sequence[MeshAxis] = ()
+    full_shape: Sequence[int] | None = None
+    offset: Sequence[int] | None = None  # Of the shard within `full_shape`.
+    aliases: Sequence[str] = ()  # Other names of this tensor.
+    tied: Sequence[str] = ()  # Its own first name, then those that it once shared a tensor with.
+    replaced: bool = False  # The script gave it a new tensor after the tie.
+    flat: bool = False  # It is a flat slice, as FSDP1 and ZeRO 3 keep.
+    local: bool = False  # DDP was told to ignore it, or it is an expert.
+    unreadable: bool = False  # It is a tensor subclass that shows no inner tensors.
+
+
+class ParametersEvent(Event):
+    """The rank's parameters. Written again whenever they change."""
+
+    TYPE = "parameters"
+    rows: list[ParameterRow]  # In the order of the per-parameter arrays. An index is a position.
+    groups: Sequence[Sequence[int]] = ()  # The lists of ranks that rows refer to.
+    device: str | None = None
+    gpus: Sequence[str] = ()  # The UUIDs of the GPUs that hold them.
+
+
+class FrozenChange(NamedTuple):
+    """A frozen parameter that has changed, and the steps at which that can have happened."""
+
+    position: int
+    first_step: int
+    last_step: int
+
+
+class SamplerShard(NamedTuple):
+    """The part of the data that a distributed sampler gives."""
+
+    rank: int
+    replicas: int
+
+
+class StepEvent(Event):
+    """A step has ended. [Comparing runs](compare.md) says which steps have sketches."""
+
+    TYPE = "step"
+    step: int  # Its number, from 1 in each attempt.
+    job_step: int | None = None  # The job's own count.
+    seconds: float | None = None  # Since the step before.
+    # The unscaled loss of the backward passes whose gradients the first optimizer applied. Where
+    # an adapter knows it for one of n ranks' terms of a sum, it is n times that term.
+    loss: float | None = None
+    backwards: int | None = None  # The number of those passes, unless 1.
+    loss_of: str | None = None  # `pipeline` for a schedule's mean.
+    losses: dict[int, float | None] | None = None  # By optimizer, if they applied different passes.
+    cleared: bool = False  # The last pass's gradients were cleared before the update.
+    grad_norm: float | None = None  # Unless `clipped`, of the rank's own gradients at the update.
+    clipped: bool = False  # Gradient clipping took the norm, before it scaled anything.
+    partial_norm: bool = False  # That norm covers the rank's shards only.
+    lr: float | None = None  # The first group's learning rate.
+    lrs: dict[int, list[float | None]] | None = None  # With several groups, each optimizer's rates.
+    # Those that stepped, unless only optimizer 0. One that steps out of its usual rhythm is left
+    # out, and the next step's checksums show its update.
+    optimizers: list[int] | None = None
+    overflow: bool | None = None  # With a gradient scaler: whether it skipped the step.
+    scale: float | None = None  # The gradient scaler's scale.
+    digest: str | None = None  # Of all the rank's weights after the step.
+    digests: str | None = None  # Packed uint64: each parameter's digest.
+    norms: str | None = None  # Packed float32: each parameter's norm.
+    # Packed uint16: a mark of each gradient. 0 is none, 1 zero, 2 not finite, and any other value
+    # part of its digest. Steps that a budget thins lack all three arrays.
+    gradients: str | None = None
+    edited: str | None = None  # One small parameter's digest, if the script changed it in between.
+    changed: Sequence[FrozenChange] = ()  # Frozen parameters that this step found changed.
+    own_gradient: int | None = None  # The mark of one small gradient, before any all-reduce.
+    restored: bool = False  # `load_state_dict` was called since the step before.
+    non_finite: Sequence[int] = ()  # Positions whose weights have just stopped being finite.
+    carried: Sequence[int] = ()  # Positions whose gradients an earlier step had already used.
+    batch: str | None = None  # A digest of the last batch from a DataLoader.
+    batch_number: int | None = None  # Its number in the epoch.
+    batch_size: int | None = None  # The rows in the batches that the step's passes followed.
+    inputs: str | None = None  # A digest of what a DDP or FSDP model was called with.
+    data_part: SamplerShard | None = None  # On the first 8 steps.
+    # With several ranks and no GPU, in steps of 20 ms or more: milliseconds in data loading, the
+    # forward pass and the script's own code, the backward pass, the optimizer and waiting for
+    # other ranks; then those of CPU time and of waiting for a core.
+    spent: list[int] | None = None
+    # In its place on CUDA, for each step that the GPU has finished since: that step's number, and
+    # the first five of those times, measured on the device.
+    device_spent: Sequence[Sequence[int]] = ()
+    joins: int | None = None  # How many `Join` blocks the rank has left.
+    local_sgd: bool = False  # torch's local SGD is in use.
+    unsettled: str | None = None  # Why a framework's ranks need not agree at the end of a step.
+    autocast: str | None = None  # On the first 8 steps: `bfloat16` or `float16`, if either is used.
+    # Packed float32, 39 values a tensor: its position, L2 norm and sum, then 18 complex components,
+    # which `runners/probe/sketches/definition.py` defines. Of the weights after the step.
+    weight_sketches: str | None = None
+    gradient_sketches: str | None = None  # Of the gradients that the optimizer gets, unscaled.
+    # Of the weights before the step, for parameters that are new or that no optimizer holds.
+    prior_sketches: str | None = None
+    no_gradients: Sequence[int] = ()  # Positions with no gradient.
+    partial_gradients: Sequence[int] = ()  # Positions whose gradient is a DTensor's partial sum.
+    samples: list[int] | None = None  # For each batch, a sum that ignores order, modulo 2^48.
+    labels: int | None = None  # Such a sum of the targets of the step's cross-entropy.
+    random: int | None = None  # If the step drew from torch's generators, a digest of their state.
+    compute_dtypes: Sequence[str] = ()  # On the first 4 steps: of gradient compression and TF32.
+    kinks: bool | None = None  # On the first 4 steps: whether the gradient may jump, as at a ReLU.
+
+
+class BaselineEvent(StepEvent):
+    """Step 0: the weights before the first update, in the fields of `step`."""
+
+    TYPE = "baseline"
+    constant: Sequence[int] = ()  # Positions whose values are all the same.
+
+
+class SettingsEvent(Event):
+    """An optimizer's settings. Written again when any but a learning rate changes."""
+
+    TYPE = "settings"
+    optimizer: int
+    kind: str  # Its class, or `by hand`.
+    groups: list[dict[str, Any]]  # The plain settings of each parameter group.
+
+
+class OverflowEvent(Event):
+    """Written at `unscale_`, since a rank can block before its step ends."""
+
+    TYPE = "overflow"
+    step: int
+    found: bool
+    scale: float | None = None
+
+
+class OutputRow(NamedTuple):
+    """What a module returned."""
+
+    name: str
+    rows: int
+    columns: int
+    dtype: str
+
+
+class OutputsEvent(Event):
+    """With `--module-outputs`: an outermost call of a module has returned."""
+
+    TYPE = "outputs"
+    step: int  # The one under way.
+    training: bool
+    random: bool = False  # The pass drew random numbers.
+    modules: list[OutputRow]  # In the order of their return.
+    sketches: str  # Packed, as `weight_sketches`.
+
+
+## What the probe leaves out
+
+
+class CapturedEvent(Event):
+    """An optimizer was captured in a CUDA graph, whose replays run no hook."""
+
+    TYPE = "captured"
+    step: int
+
+
+class ThinnedEvent(Event):
+    """From `step` on, only steps whose number is a multiple of `every` have `what`."""
+
+    TYPE = "thinned"
+    step: int
+    every: int
+    # `detail` (the packed arrays), `measures` (any digest), or `frozen` (a reading of
+    # [frozen parameters](performance.md#frozen-parameters)).
+    what: str
+    reason: str  # `disk`, `size_cap`, `time`, `frozen`, or `finding` where an alarm suspends it.
+    without_kernel: str | None = None  # Why a time budget is on by default.
+
+
+class CostEvent(Event):
+    """Under `tracker doctor`: what a step cost."""
+
+    TYPE = "cost"
+    step: int
+    seconds: float
+    instruments: dict[str, float]  # The seconds in each.
+    kernel: str  # The checksum's: `c`, `triton` or `torch`.
+
+
+class InstrumentFailedEvent(Event):
+    """An instrument was turned off. A process that takes a rank repeats these in its new log."""
+
+    TYPE = "instrument_failed"
+    instrument: str
+    reason: str
+    traceback: str = ""
+
+
+class SwitchedOffEvent(Event):
+    """The user has switched instruments off."""
+
+    TYPE = "switched_off"
+    instruments: list[str]
+
+
+## Collectives, stalls and endings
+
+
+class GroupEvent(Event):
+    """A process group that this rank is in."""
+
+    TYPE = "group"
+    # After a second `init_process_group`, names end in `/2`. The gloo half of a group that also has
+    # NCCL is one more group, whose name ends in `/gloo`.
+    name: str
+    ranks: list[int]
+    description: str | None = None
+
+
+class Collective(Record):
+    """A collective, send or receive as one rank issued it."""
+
+    step: int
+    group: str | None = None
+    seq: int | None = None  # Its number in the group.
+    op: str  # `all_reduce`, `send`, ...
+    peer: int | None = None  # Of a send or receive: the other's global rank.
+    shape: list[int] | None = None
+    dtype: str | None = None
+    tag: int | None = None
+    site: str | None = None  # The script's `file:line`.
+    backend: str | None = None  # Unless gloo.
+    members: list[int] | None = None  # Of a group that is still being made: its ranks.
+    started: bool | None = None  # Of a pending call on CUDA: the GPU has come to it.
+
+
+class CollectivesEvent(Event):
+    """All calls of the first 3 steps; later the last 24, at a stall, an exception and exit."""
+
+    TYPE = "collectives"
+    entries: list[Collective]
+
+
+class CallEvent(Event, Collective):
+    """A call that is about to start, if one like it has not yet followed one like the last.
+
+    It has the fields of a `Collective`.
+    """
+
+    TYPE = "call"
+    channel: str  # Its group (with `/nccl` on NCCL), or its group, sender, receiver and tag.
+    after: int | None = None  # A hash of the call before.
+    options: str | None = None  # The reduction, or the root.
+    # On gloo, of an `all_to_all` or a `reduce_scatter` of a list: the number of values for each
+    # rank, or one number for all. Up to 400 such calls are logged besides the others.
+    sends: list[int] | int | None = None
+    receives: list[int] | int | None = None  # Likewise, from each rank.
+    no_optimizer: bool = False  # The process has made none yet.
+    last: bool = False  # It is the final one of 400.
+
+
+class IssuedEvent(Event):
+    """The number of calls so far on each channel."""
+
+    TYPE = "issued"
+    issued: dict[str, int]
+
+
+class HeartbeatEvent(Event):
+    """The rank is alive. Written every 2 s, or every 10 s while steps complete."""
+
+    TYPE = "heartbeat"
+    step: int  # The one in progress.
+    progress: int  # A count that grows with it, and with each logged value.
+    issued: dict[str, int] | None = None  # The counts of `issued` that have changed.
+    idle: float | None = None  # In a pause: its seconds.
+    still: float | None = None  # In a pause: the seconds without a sign of work.
+    cpu: float | None = None  # In a pause: the cores in use.
+    site: str | None = None  # In a pause: the script's `file:line`.
+    interactive: bool = False  # It waits at a prompt or in a notebook.
+
+
+class Frame(Record):
+    """One frame of a stack."""
+
+    file: str
+    line: int | None = None
+    function: str
+    own: bool = False  # It is the user's code, not a library's.
+    code: str | None = None
+
+
+class StallEvent(Event):
+    """Where a paused rank is, until its `progress` grows."""
+
+    TYPE = "stall"
+    step: int
+    progress: int
+    stack: Sequence[Frame] = ()
+    reached: dict[str, int] | None = None  # Each group's last `seq`.
+    pending: Sequence[Collective] = ()  # Its incomplete calls.
+    blocked: bool = False  # It waits for the first of them.
+    in_torch: bool = False  # It is at a place where torch may wait.
+    exhausted: bool = False  # Its DataLoader has ended.
+    handling: str | None = None  # The exception that it is handling.
+    gpu: str | None = None  # On CUDA: `idle`, `busy`, or the phase that the device is in.
+    queued: dict[str, int] | None = None  # Each channel's first `seq` that the GPU has not come to.
+    timeout: tuple[float, float] | None = None  # When NCCL's first timeout is due, and its seconds.
+    unrecorded: bool = False  # The Flight Recorder shows no NCCL call.
+
+
+class FailedChild(Record):
+    """A process whose failure a launcher reports."""
+
+    pid: int
+    code: int
+
+
+class ExceptionEvent(Event):
+    """An exception ends the process."""
+
+    TYPE = "exception"
+    step: int | None = None
+    error: str  # Its type.
+    message: str = ""
+    site: str | None = None
+    traceback: str = ""
+    handled: bool = False  # The script was still handling it.
+    module: str | None = None  # For a device mismatch: the module whose tensors are apart.
+    devices: dict[str, list[str]] | None = None  # The names of that module's tensors, by device.
+    children: Sequence[FailedChild] = ()  # From a launcher, the first to fail first.
+
+
+class ExitEvent(Event):
+    """The process ends, if only by `os._exit`."""
+
+    TYPE = "exit"
+    code: int | None = None
+    # Its work is done, so `reaped` does not count: it goes on to another trial, has handed a result
+    # to its pool, or will be killed by a framework.
+    dismissed: bool = False
+
+
+## Logged by the script
+
+
+class MetricsEvent(Event):
+    """Numbers that the script logged."""
+
+    TYPE = "metrics"
+    step: int | None = None  # The caller's.
+    train_step: int | None = None  # The steps that the rank had completed.
+    # `tracker`, `tensorboard`, `wandb`, `lightning`, `transformers`, `accelerate`, `ray`, `import`.
+    source: str | None = None
+    values: dict[str, float]
+
+
+class MediaEvent(Event):
+    """A histogram, text or image that the script logged."""
+
+    TYPE = "media"
+    step: int | None = None
+    train_step: int | None = None
+    key: str
+    kind: str  # `histogram`, `text` or `image`.
+    edges: list[float] | None = None
+    counts: list[int | float] | None = None
+    text: str | None = None
+    file: str | None = None  # A PNG, relative to the run's folder.
+    caption: str | None = None
+
+
+class ConsoleEvent(Event):
+    """Lines that the process printed."""
+
+    TYPE = "console"
+    stream: str | None = None  # `stdout` or `stderr`.
+    train_step: int | None = None
+    lines: list[str]
+
+
+class SystemEvent(Event):
+    """A sample of a process's use of the machine."""
+
+    TYPE = "system"
+    pid: int | None = None  # In the supervisor's log: the process that it describes.
+    # `cpu_percent`, `memory_bytes`, and for each GPU `gpu.<n>.percent` and `gpu.<n>.memory_bytes`.
+    values: dict[str, float]
+
+
+## Checkpoints
+
+
+class SavedTensor(NamedTuple):
+    """One tensor of a checkpoint."""
+
+    key: str
+    shape: Sequence[int]
+    dtype: str
+    digest: str
+
+
+class SavedOptimizer(Record):
+    """An optimizer's state dict in a checkpoint."""
+
+    states: int  # How many parameters have state.
+    lr: float | None = None
+    initial_lr: float | None = None
+
+
+class CheckpointEvent(Event):
+    """The fields that `saved` and `loaded` share."""
+
+    path: str
+    step: int  # The steps that the rank had completed.
+    tensors: Sequence[SavedTensor] = ()
+    optimizers: Sequence[SavedOptimizer] = ()
+    schedulers: Sequence[int | float] = ()  # The `last_epoch` of each.
+    scales: Sequence[float] = ()  # Of its gradient scalers.
+    unread: bool = False  # Something that may hold weights was left out.
+    distributed: bool = False  # It is from `torch.distributed.checkpoint`.
+
+
+class SavedEvent(CheckpointEvent):
+    """`torch.save`, safetensors, `torch.distributed.checkpoint` or Lightning has written weights.
+
+    That is a module or its state dict, a dict in which some key holds `weight` or `bias` or names a
+    parameter, or an empty dict after a step.
+    """
+
+    TYPE = "saved"
+    bytes: int | None = None
+    automatic: bool = False  # A framework chose its contents.
+    # In a driver: the tensors, by position, that are unchanged since before its first worker.
+    untouched: list[int] | None = None
+
+
+class LoadedEvent(CheckpointEvent):
+    """Such a checkpoint has been read."""
+
+    TYPE = "loaded"
+
+
+class RenamedEvent(Event):
+    """The file of the `saved` event with this `path` and `step` has moved."""
+
+    TYPE = "renamed"
+    path: str
+    step: int
+    to: str
+
+
+class ResumedEvent(Event):
+    """What is in force at the first update after a load."""
+
+    TYPE = "resumed"
+    step: int
+    optimizer: int
+    digests: str  # Packed uint64.
+    states: int | None = None
+    lr: float | None = None
+    initial_lr: float | None = None
+    schedulers: Sequence[int | float] = ()
+    filled: bool | None = None  # A module took a state dict.
+    elsewhere: bool | None = None  # That module is not being trained.
+
+
+class HeldEvent(Event):
+    """A driver's own weights."""
+
+    TYPE = "held"
+    when: str  # `eval` at its first call of that, or `exit`.
+    tensors: Sequence[SavedTensor] = ()
+    untouched: list[int] | None = None  # As in `saved`.
+
+
+def untyped(kind: Any, fields: Any) -> Any:  # TRANSITION
+    if not isinstance(kind, str):
+        return kind
+    known = (c for c in list(globals().values()) if isinstance(c, type))
+    cls = next((c for c in known if getattr(c, "TYPE", None) == kind), None)
+    made = (cls or type("Raw", (Event,), {"TYPE": kind}))()
+    made.__dict__ = dict(fields)
+    return made

@@ -1,0 +1,107 @@
+"""Turns a line of a log into its typed event. Nothing else reads an event's JSON."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any
+
+import msgspec
+
+from tracker.runners.probe import events
+from tracker.runners.probe.events import Event
+
+START = b'{"crc":"'
+TYPES: dict[str, type[Event]] = {
+    declared.TYPE: declared for declared in vars(events).values() if hasattr(declared, "TYPE")
+}
+
+_BODY = len(b'{"crc":"00000000",')
+_PREFIX = re.compile(rb'\{"crc":"[0-9a-f]{8}",')
+_TYPE = re.compile(rb'"type":"(\w+)","time":')
+# Not strict, so that the strings `NaN`, `Infinity` and `-Infinity` are read as floats.
+_DECODERS = {
+    name.encode(): msgspec.json.Decoder(declared, strict=False) for name, declared in TYPES.items()
+}
+
+
+class InvalidEvent(ValueError):
+    """A line is whole, but is not what its type declares."""
+
+
+class UnknownEvent(Event):
+    """Of a type that a later version has added."""
+
+    TYPE = "unknown"
+    type: str
+
+
+class _Envelope(msgspec.Struct):
+    type: str
+    time: float
+
+
+class _Version(msgspec.Struct):
+    format: Any = events.FORMAT
+
+
+def format_of(line: bytes) -> Any:
+    """The format that a whole first line gives, whatever else a later format puts there."""
+    try:
+        return msgspec.json.decode(line, type=_Version).format
+    except (ValueError, RecursionError):
+        return events.FORMAT
+
+
+def is_whole(line: bytes) -> bool:
+    return line[:_BODY] == b'%b%08x",' % (START, zlib.crc32(line[_BODY:]))
+
+
+def decode(line: bytes) -> Event:
+    event = _decode(line)
+    event.raw = json.loads(b"{" + line[_BODY:])  # TRANSITION
+    return event
+
+
+def _decode(line: bytes) -> Event:
+    """The event in a whole line. Raises `InvalidEvent`, which names the field that is wrong."""
+    try:
+        if (start := _TYPE.match(line, _BODY)) and start[1] in _DECODERS:
+            return _DECODERS[start[1]].decode(line)
+    except (ValueError, RecursionError):
+        pass
+    return _decode_unusual(line)
+
+
+def _decode_unusual(line: bytes) -> Event:
+    """Python writes a lone surrogate for each byte of a file name that is not UTF-8.
+
+    msgspec's parser refuses those, so `json` parses such a line, and msgspec checks it.
+    """
+    kind = "an event"
+    try:
+        fields = json.loads(line)
+        name = msgspec.convert(fields, _Envelope).type
+        kind = f"`{name}`"
+        return msgspec.convert(fields, TYPES.get(name, UnknownEvent), strict=False, str_keys=True)
+    except (ValueError, RecursionError) as error:
+        raise InvalidEvent(f"{kind} is not as tracker writes it: {error}") from None
+
+
+def intact(line: bytes) -> Event | None:
+    """None for a line that fails its checksum or its declaration."""
+    try:
+        return decode(line) if is_whole(line) else None
+    except InvalidEvent:
+        return None
+
+
+def salvaged(line: bytes) -> Iterator[Event]:
+    """Damage to a newline joins two lines, of which either may be whole."""
+    starts = chain((found.start() for found in _PREFIX.finditer(line)), [len(line)])
+    for start, end in pairwise(starts):
+        zero = line.find(b"\0", start, end)
+        part = line[start : end if zero < 0 else zero]
+        if event := intact(part) or intact(part[: part.rfind(b"}", 0, -1) + 1]):
+            yield event
