@@ -26,6 +26,9 @@ else:
         def __or__(self, other):
             return self._raw() | other
 
+        def __ror__(self, other):
+            return other | self._raw()
+
         def get(self, *args):
             return self._raw().get(*args)
 

@@ -72,6 +72,7 @@ def fault(event: Event) -> str | None:
 
 
 def is_too_deep(value: dict[str, Any] | list[Any], room: int = limits.NESTING + _ENVELOPE) -> bool:
+    value = getattr(value, "raw", value)  # TRANSITION
     items = value.values() if isinstance(value, dict) else value
     return not room or any(
         is_too_deep(item, room - 1) for item in items if type(item) in (dict, list)
