@@ -5,6 +5,7 @@ from array import array
 
 from tests.support.history import NAN, log_of_every_kind
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import MetricsEvent
 from tracker.runners.probe.log import pack
 
 TEXT = '=it\'s "naïve" 🙂 ${env:HOME} \\ \t\n;--'
@@ -27,5 +28,5 @@ def write_extremes(data):
     digests = pack(array("Q", [int(digest, 16) for digest in DIGESTS]))
     norms = pack(array("f", [NAN, math.inf, 0.1]))
     run.step(1, loss=NAN, grad_norm=math.inf, digest=DIGESTS[-1], digests=digests, norms=norms)
-    run.ranks[0].write("metrics", {"step": 2**63 - 1, "source": "tracker", "values": VALUES})
+    run.ranks[0].write(MetricsEvent(step=2**63 - 1, source="tracker", values=VALUES))
     return log_of_every_kind(run).end(code=1)

@@ -1,25 +1,35 @@
 """A small history of runs with rows in every view, and all that a store holds."""
 
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import (
+    Collective,
+    CollectivesEvent,
+    ConsoleEvent,
+    MediaEvent,
+    MetricsEvent,
+    SavedEvent,
+    SystemEvent,
+)
 
 NAN = float("nan")
 
 
 def log_of_every_kind(run):
     """What a script and its supervisor record besides steps."""
+    step = run.steps
     for rank, log in enumerate(run.ranks):
-        at = {"step": 10 * run.steps, "train_step": run.steps}
-        values = {"accuracy": run.steps / 8, "tokens": 100 + rank}
-        log.write("metrics", at | {"source": "tracker", "values": values})
-        log.write("media", at | {"key": "sample", "kind": "text", "text": "héllo"})
+        values = {"accuracy": step / 8, "tokens": 100 + rank}
+        log.write(MetricsEvent(step=10 * step, train_step=step, source="tracker", values=values))
+        log.write(
+            MediaEvent(step=10 * step, train_step=step, key="sample", kind="text", text="héllo")
+        )
         lines = ["UserWarning: slow", f"rank {rank}"]
-        log.write("console", {"stream": "stderr", "train_step": run.steps, "lines": lines})
-        entry = {"step": run.steps, "group": "0", "seq": run.steps, "op": "all_reduce"}
-        log.write("collectives", {"entries": [entry]})
+        log.write(ConsoleEvent(stream="stderr", train_step=step, lines=lines))
+        entry = Collective(step=step, group="0", seq=step, op="all_reduce")
+        log.write(CollectivesEvent(entries=[entry]))
         memory = {"memory_bytes": (rank + 1) << 30}
-        run.supervisor.write("system", {"pid": 5_000_000 + rank, "values": memory})
-    saved = {"path": "/out/last.pt", "step": run.steps, "bytes": 4096, "tensors": {}}
-    run.ranks[0].write("saved", saved)
+        run.supervisor.write(SystemEvent(pid=5_000_000 + rank, values=memory))
+    run.ranks[0].write(SavedEvent(path="/out/last.pt", step=step, bytes=4096))
     return run
 
 

@@ -3,6 +3,16 @@
 import hashlib
 from array import array
 
+from tracker.runners.probe.events import (
+    BaselineEvent,
+    EndedEvent,
+    ExitEvent,
+    ParameterRow,
+    ParametersEvent,
+    ProcessEvent,
+    RunEvent,
+    StepEvent,
+)
 from tracker.runners.probe.log import Log, pack
 
 NAMES = ("embed.weight", "head.weight", "head.bias")
@@ -21,17 +31,16 @@ class WrittenRun:
         self.id = self.folder.id
         self.names = names
         self.attempt = -1
-        self.supervisor = Log(self.folder.path, "supervisor")
-        self.supervisor.write("run", {"name": name, **description})
+        self.supervisor = Log(self.folder.path, ProcessEvent(role="supervisor"))
+        self.supervisor.write(RunEvent(name=name, **description))
         self.start(ranks)
 
     def start(self, ranks, resumed_at=0):
         """The next attempt, with the weights of this step."""
         self.attempt, self.steps, self._resumed_at = self.attempt + 1, 0, resumed_at
-        self.ranks = [
-            Log(
-                self.folder.path,
-                "rank",
+        writers = [
+            ProcessEvent(
+                role="rank",
                 attempt=self.attempt,
                 rank=rank,
                 world_size=ranks,
@@ -39,22 +48,20 @@ class WrittenRun:
             )
             for rank in range(ranks)
         ]
-        row = {
-            "model": "Net",
-            "shape": [4],
-            "dtype": "float32",
-            "optimizer": 0,
-            "group": 0,
-            "ddp": 0,
-        }
-        rows = [row | {"name": name} for name in self.names]
-        table = {"rows": rows, "groups": [list(range(ranks))]}
+        self.ranks = [Log(self.folder.path, writer) for writer in writers]
+        rows = [
+            ParameterRow(
+                model="Net", name=name, shape=[4], dtype="float32", optimizer=0, group=0, ddp=0
+            )
+            for name in self.names
+        ]
         for log in self.ranks:
-            log.write("parameters", table | {"device": "cpu"})
-            log.write("baseline", self.checksums(0))
+            log.write(ParametersEvent(rows=rows, groups=[list(range(ranks))], device="cpu"))
+            log.write(BaselineEvent(**self.checksums(0)))
         return self
 
     def checksums(self, step, drifted=False):
+        """Fields for a `StepEvent`."""
         digests = digests_at(self._resumed_at + step, len(self.names), drifted)
         return {
             "step": step,
@@ -70,14 +77,14 @@ class WrittenRun:
             shared = {"loss": 1 / self.steps, "lr": 0.1, "seconds": 0.5} | fields
             sums = [self.checksums(self.steps, drift) for drift in (False, True)]
             for rank, log in enumerate(self.ranks):
-                own = {"batch": f"{rank:04x}{self.steps:04x}"}
-                log.write("step", sums[rank in drifted] | own | shared | (each or {}).get(rank, {}))
+                own = {"batch": f"{rank:04x}{self.steps:04x}"} | shared | (each or {}).get(rank, {})
+                log.write(StepEvent(**sums[rank in drifted] | own))
         return self
 
     def end(self, code=0):
         for log in self.ranks:
-            log.write("exit", {"code": code})
+            log.write(ExitEvent(code=code))
             log.close()
-        self.supervisor.write("ended", {"code": code})
+        self.supervisor.write(EndedEvent(code=code))
         self.supervisor.close()
         return self
