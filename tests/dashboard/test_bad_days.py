@@ -8,6 +8,7 @@ from tests.support.browser import Tab
 from tests.support.command_line import CommandLine
 from tests.support.supervised import Supervised, events, eventually, python_job
 from tests.support.writing import NAMES, WrittenRun
+from tracker.runners.probe.events import MetricsEvent
 
 HANGS = """
 announce("job")
@@ -115,7 +116,7 @@ def test_two_ticked_runs_are_compared_down_to_the_parameter(tab, served, launche
 def test_a_report_draws_its_charts_with_no_server(browser, cli, data):
     name = "</script><script>window.hit = 1</script>"
     run = WrittenRun(data, name, ranks=3).step(4).step(3, drifted=[1])
-    run.ranks[0].write("metrics", {"step": 1, "values": {name: 0.5}})
+    run.ranks[0].write(MetricsEvent(step=1, values={name: 0.5}))
     run.end()
     cli("report", "latest")
     with Tab(browser) as tab:

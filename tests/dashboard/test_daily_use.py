@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import ConsoleEvent, MediaEvent, MetricsEvent, SystemEvent
 from tracker.store import Store
 
 HOSTILE = '<img src=x onerror="window.hit=1"> **b** [a](http://127.0.0.1/x) :red[r] $x$'
@@ -17,7 +18,7 @@ PIXEL = base64.b64decode(
 
 
 def log_metrics(run, step, **values):
-    run.ranks[0].write("metrics", {"step": step, "train_step": step, "values": values})
+    run.ranks[0].write(MetricsEvent(step=step, train_step=step, values=values))
 
 
 def listed(page):
@@ -108,9 +109,9 @@ def test_recorded_text_stays_text_on_every_page(tab, served):
     run = WrittenRun(served, HOSTILE, ranks=3, names=("a", HOSTILE), **about).step(2)
     run.step(2, drifted=[1])
     log_metrics(run, 1, **{HOSTILE: 1.0})
-    run.ranks[0].write("console", {"stream": "stdout", "lines": [HOSTILE]})
-    run.ranks[0].write("media", {"step": 1, "key": HOSTILE, "kind": "text", "text": HOSTILE})
-    run.ranks[0].write("system", {"values": {"cpu_percent": 50}})
+    run.ranks[0].write(ConsoleEvent(stream="stdout", lines=[HOSTILE]))
+    run.ranks[0].write(MediaEvent(step=1, key=HOSTILE, kind="text", text=HOSTILE))
+    run.ranks[0].write(SystemEvent(values={"cpu_percent": 50}))
     run.end()
     page = tab.open("run", run=run.id)
     for name in ("Metrics", "Ranks", "Hang", "Logs", "System", "Runs"):
@@ -125,10 +126,10 @@ def test_recorded_text_stays_text_on_every_page(tab, served):
 def test_output_is_filtered_by_rank_and_a_logged_image_is_shown(tab, served):
     run = WrittenRun(served, "talkative").step(2)
     for rank, log in enumerate(run.ranks):
-        log.write("console", {"stream": "stdout", "lines": [f"\x1b[1mhello {rank}", "bye"]})
+        log.write(ConsoleEvent(stream="stdout", lines=[f"\x1b[1mhello {rank}", "bye"]))
     (run.folder.path / "digit.png").write_bytes(PIXEL)
-    image = {"step": 2, "key": "digit", "kind": "image", "file": "digit.png", "caption": "a seven"}
-    run.ranks[0].write("media", image)
+    image = MediaEvent(step=2, key="digit", kind="image", file="digit.png", caption="a seven")
+    run.ranks[0].write(image)
     run.end()
     page = tab.open("logs", run=run.id, rank=1, q="HELLO")
     expect(page.locator(".console .line span:last-child")).to_have_text(["hello 1"])

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.dashboard.test_daily_use import PIXEL, listed, log_metrics
 from tests.dashboard.test_state import pick
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import MediaEvent, MetricsEvent, RunEvent
 
 _PLACE = """(chart, [x, y]) => {
     const {xaxis, yaxis} = chart._fullLayout;
@@ -37,7 +38,7 @@ def hovered(chart, x, y):
 
 def log_image(run, key, step):
     (run.folder.path / "dot.png").write_bytes(PIXEL)
-    run.ranks[0].write("media", {"step": step, "key": key, "kind": "image", "file": "dot.png"})
+    run.ranks[0].write(MediaEvent(step=step, key=key, kind="image", file="dot.png"))
 
 
 def test_a_spike_is_hovered_at_its_step_and_a_zoom_between_points_has_a_line(tab, served):
@@ -45,7 +46,7 @@ def test_a_spike_is_hovered_at_its_step_and_a_zoom_between_points_has_a_line(tab
     for step in sorted({*range(0, 50_000, 20), 31_337}):
         for rank, log in enumerate(run.ranks):
             values = {"v": 9.5 if (rank, step) == (1, 31_337) else 1.0}
-            log.write("metrics", {"step": step, "values": values})
+            log.write(MetricsEvent(step=step, values=values))
     run.end()
     tab.open("metrics", run=run.id)
     expect(hovered(tab.chart("v"), 31_337, 9.5)).to_contain_text("max 9.5 at 31,337, rank 1")
@@ -59,10 +60,11 @@ def test_media_follow_the_rank_and_keep_their_step(tab, served):
     run = WrittenRun(served, "ranked", ranks=3).step()
     for step in (1, 2):
         for rank, log in enumerate(run.ranks):
-            bins = {"kind": "histogram", "edges": [0, 1], "counts": [10 * step + rank]}
-            log.write("media", {"step": step, "key": "bins", **bins})
-            text = {"kind": "text", "text": f"said by {rank} at {step}"}
-            log.write("media", {"step": step, "key": "said", **text})
+            counts, text = [10 * step + rank], f"said by {rank} at {step}"
+            log.write(
+                MediaEvent(step=step, key="bins", kind="histogram", edges=[0, 1], counts=counts)
+            )
+            log.write(MediaEvent(step=step, key="said", kind="text", text=text))
         for index in range(12):
             log_image(run, f"samples.{index}", step)
     run.end()
@@ -84,7 +86,7 @@ def test_media_follow_the_rank_and_keep_their_step(tab, served):
 def test_a_sweep_is_searched_sorted_ticked_and_charted_whole(tab, served):
     for seed in range(36):
         run = WrittenRun(served, f"seed={seed}", ranks=1, project="seeds")
-        run.supervisor.write("run", {"summary": {"accuracy": math.nan if seed == 5 else seed / 40}})
+        run.supervisor.write(RunEvent(summary={"accuracy": math.nan if seed == 5 else seed / 40}))
         log_image(run, "sample", 1)
         run.end()
     page = tab.open(project="seeds", q="seed=1")
@@ -113,7 +115,7 @@ def test_a_logged_loss_shares_the_chart_of_a_recorded_one(tab, served):
     logged = WrittenRun(served, "logged", ranks=0)
     for step in (1, 2):
         values = {"loss": 3.0 / step, "Accuracy": 0.25}
-        logged.supervisor.write("metrics", {"step": step, "values": values, "source": "import"})
+        logged.supervisor.write(MetricsEvent(step=step, values=values, source="import"))
     page = tab.open("metrics", run=[recorded.end().id, logged.end().id])
     for title in ("Loss", "Accuracy"):
         expect(tab.chart(title).locator(".legendtext")).to_have_text(["recorded", "logged"])

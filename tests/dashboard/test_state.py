@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import ConsoleEvent
 from tracker.store import Store
 
 _SCROLL = "(log, top) => log.scrollTo(0, top)"
@@ -147,7 +148,7 @@ def test_a_live_log_holds_still_while_it_is_read_and_a_found_line_has_neighbours
     run = WrittenRun(served, ranks=1).step()
 
     def prints(numbers):
-        run.ranks[0].write("console", {"stream": "stdout", "lines": [f"#{n}." for n in numbers]})
+        run.ranks[0].write(ConsoleEvent(stream="stdout", lines=[f"#{n}." for n in numbers]))
 
     prints(range(900))
     page = tab.open("logs", run=run.id)

@@ -24,6 +24,14 @@ from tracker.logs.mounts import is_remote
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
 from tracker.runners.probe.durable_log import DurableLog
+from tracker.runners.probe.events import (
+    ExitEvent,
+    GroupEvent,
+    ProcessEvent,
+    RunEvent,
+    RunSettings,
+    StepEvent,
+)
 from tracker.runners.process.family import send
 
 LIMIT = """
@@ -106,28 +114,28 @@ def test_a_deleted_folder_comes_back_with_the_later_steps_and_the_gap(record, tm
 def test_a_log_that_stays_full_holds_a_bounded_amount_and_then_its_first_line(data):
     folder = data.new_run()
     with files_limited_to(0):
-        log = DurableLog(folder.path, "rank", rank=0)
+        log = DurableLog(folder.path, ProcessEvent(role="rank", rank=0))
         for step in range(5000):
-            log.write("step", {"step": step})
-            log.write("group", {"name": str(step), "ranks": [0]})
-        log.write("exit", {"code": 0})
+            log.write(StepEvent(step=step))
+            log.write(GroupEvent(name=str(step), ranks=[0]))
+        log.write(ExitEvent(code=0))
     assert len(folder.cut_logs()) == 1
     log.look()
     log.close()
     head, *groups, ending, gap = all_events(folder.logs()[0])
-    assert (head["type"], ending["type"], folder.cut_logs()) == ("process", "exit", [])
-    assert 1000 < len(groups) < 1100 and len(groups) + gap["events"] == 10_000
+    assert (type(head), type(ending), folder.cut_logs()) == (ProcessEvent, ExitEvent, [])
+    assert 1000 < len(groups) < 1100 and len(groups) + gap.events == 10_000
 
 
 @pytest.mark.parametrize(("is_cut", "hangs"), [(True, []), (False, ["hang"])])
 def test_a_rank_that_cannot_write_is_not_taken_for_hung(data, monkeypatch, is_cut, hangs):
     folder, now = data.new_run(), time.time()
-    supervisor = DurableLog(folder.path, "supervisor")
-    supervisor.write("run", {"settings": {"hang_timeout": 10}})
-    log = DurableLog(folder.path, "rank", rank=0, attempt=0, world_size=1)
-    log.write("step", {"step": 1})
+    supervisor = DurableLog(folder.path, ProcessEvent(role="supervisor"))
+    supervisor.write(RunEvent(settings=RunSettings(hang_timeout=10)))
+    log = DurableLog(folder.path, ProcessEvent(role="rank", rank=0, attempt=0, world_size=1))
+    log.write(StepEvent(step=1))
     with files_limited_to(0) if is_cut else contextlib.nullcontext():
-        log.write("step", {"step": 2})
+        log.write(StepEvent(step=2))
     monitor = Monitor(folder)
     for later in range(0, 60, 2):
         monkeypatch.setattr(time, "time", lambda later=later: now + later)
@@ -297,7 +305,7 @@ def test_a_rank_that_cannot_see_the_spool_writes_into_the_remote_folder(cli, mou
     command = [sys.executable, "-m", "tracker", "run", "--", *elsewhere]
     subprocess.run(mounts.inside(*command, cwd=cli.cwd), env=cli.env, check=True, timeout=LIMIT_S)
     (folder,) = DataFolder(cli.cwd / "server").runs()
-    assert sorted(writer["role"] for writer in Logged(folder).writers) == ["rank", "supervisor"]
+    assert sorted(writer.role for writer in Logged(folder).writers) == ["rank", "supervisor"]
 
 
 @pytest.mark.parametrize("order", ["become_rank(); protect()", "protect(); become_rank()"])

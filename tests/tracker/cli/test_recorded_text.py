@@ -12,6 +12,18 @@ from tests.support.scripts import Logged
 from tests.support.writing import NAMES, WrittenRun
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.cli import cli as commands
+from tracker.runners.probe.events import (
+    ConsoleEvent,
+    ExceptionEvent,
+    FindingEvent,
+    Frame,
+    MeshAxis,
+    MetricsEvent,
+    ParameterRow,
+    ParametersEvent,
+    StallEvent,
+    WarningEvent,
+)
 
 ESCAPES = "\x1b]0;title\x07\x1b[2J\x9b2J\r\u202e"
 STYLE = re.compile(r"\x1b\[\d+m")  # tracker's own colours
@@ -85,16 +97,15 @@ def write_escapes(data, run_id):
     described |= {key: {text: text} for key in ("config", "summary", "provenance")}
     run = WrittenRun(data, text, 3, [name + text for name in NAMES], run_id, **described)
     log_of_every_kind(run.step(2).step(drifted=[1]))
-    frame = {"file": text, "line": 1, "function": text, "code": text}
+    frame = Frame(file=text, line=1, function=text, code=text)
     for log in run.ranks:
-        log.write("metrics", {"step": 1, "values": {text: 1}})
-        log.write("console", {"stream": "stdout", "lines": [text]})
-        log.write("warning", {"message": text})
-        log.write("stall", {"step": 4, "progress": 9, "stack": [frame], "pending": []})
-    failure = dict.fromkeys(("error", "message", "site", "traceback"), text)
-    run.ranks[2].write("exception", {"step": 4, **failure})
+        log.write(MetricsEvent(step=1, values={text: 1}))
+        log.write(ConsoleEvent(stream="stdout", lines=[text]))
+        log.write(WarningEvent(message=text))
+        log.write(StallEvent(step=4, progress=9, stack=[frame], pending=[]))
+    run.ranks[2].write(ExceptionEvent(step=4, error=text, message=text, site=text, traceback=text))
     hang = Finding(Kind.HANG, Severity.ERROR, text, text, 4, evidence={"details": [text]})
-    run.supervisor.write("finding", {"finding": hang.to_json()})
+    run.supervisor.write(FindingEvent(finding=hang.to_json()))
     run.end(code=1)
 
 
@@ -118,10 +129,10 @@ def test_no_command_passes_on_a_recorded_escape(cli, data, monkeypatch):
 
 def test_a_folder_name_or_a_mesh_axis_cannot_command_the_terminal(cli, data):
     run = WrittenRun(data, run_id=f"id{ESCAPES}")
-    axis = {"name": f"axis{ESCAPES}", "ranks": 0, "placement": "shard:0"}
-    rows = [{"model": "m", "name": n, "shape": [4], "dtype": "f", "mesh": [axis]} for n in NAMES]
+    axis = MeshAxis(name=f"axis{ESCAPES}", ranks=0, placement="shard:0")
+    rows = [ParameterRow(model="m", name=n, shape=[4], dtype="f", mesh=[axis]) for n in NAMES]
     for log in run.ranks:
-        log.write("parameters", {"rows": rows, "groups": [[0, 1]]})
+        log.write(ParametersEvent(rows=rows, groups=[[0, 1]]))
     run.step(2).end()
     for command in ("show", "findings", "layout", "status"):
         shown = cli.here(command, "latest").output

@@ -2,6 +2,7 @@ from click.testing import CliRunner
 
 from tests.support.writing import WrittenRun
 from tracker.cli import cli as tracker
+from tracker.runners.probe.events import ConsoleEvent
 
 
 def report(*arguments):
@@ -21,7 +22,7 @@ def test_a_file_of_the_users_is_replaced_only_with_force(data, tmp_path):
 
 def test_the_output_of_ranks_can_be_left_out(data, tmp_path):
     run = WrittenRun(data).step(2)
-    run.ranks[1].write("console", {"stream": "stdout", "lines": ["a private line"]})
+    run.ranks[1].write(ConsoleEvent(stream="stdout", lines=["a private line"]))
     run.end()
     written = tmp_path / f"tracker-report-{run.id}.html"
     report("-o", tmp_path)

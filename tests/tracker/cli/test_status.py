@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from tests.support.supervised import Supervised, eventually, python_job
-from tests.support.waiting import call
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import Collective, Frame, HeartbeatEvent, StallEvent
 
 
 def status(cli):
@@ -18,12 +18,13 @@ def test_it_says_who_waits_for_whom_and_groups_the_ranks_that_agree(cli, data, m
     monkeypatch.setattr("tracker.detectors.waits.standing.SILENT_S", 3600)
     monkeypatch.setattr("tracker.analysis.processes.SILENT_BEFORE_LOOKING_S", 3600)
     run = WrittenRun(data, ranks=3).step(3)
-    frame = {"file": "train.py", "line": 20, "function": "main", "own": True, "code": "\x1b[2J"}
-    waiting = {"pending": [call("barrier")], "reached": {"0": 1}, "blocked": True}
-    for log, stall in zip(run.ranks, [waiting, waiting, {"stack": [frame]}], strict=True):
-        place = {"step": 4, "progress": 1}
-        log.write("stall", place | stall)
-        log.write("heartbeat", place | {"idle": 30, "still": 29, "site": "train.py:20"})
+    frame = Frame(file="train.py", line=20, function="main", own=True, code="\x1b[2J")
+    barrier = Collective(op="barrier", group="0", seq=1, step=4, site="train.py:10")
+    waiting = StallEvent(step=4, progress=1, pending=[barrier], reached={"0": 1}, blocked=True)
+    stalled = StallEvent(step=4, progress=1, stack=[frame])
+    for log, stall in zip(run.ranks, [waiting, waiting, stalled], strict=True):
+        log.write(stall)
+        log.write(HeartbeatEvent(step=4, progress=1, idle=30, still=29, site="train.py:20"))
     ranks = status(cli)["ranks"]
     assert [(rank["state"], rank["waits_for"]) for rank in ranks] == [
         ("waiting", [2]),
