@@ -9,13 +9,27 @@ import resource
 import time
 from array import array
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import click
 import numpy as np
 
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe import gradient_marks as marks
+from tracker.runners.probe.events import (
+    BaselineEvent,
+    EndedEvent,
+    Event,
+    ExitEvent,
+    GroupEvent,
+    HeartbeatEvent,
+    ParameterRow,
+    ParametersEvent,
+    ProcessEvent,
+    RunEvent,
+    SettingsEvent,
+    StepEvent,
+)
 from tracker.runners.probe.instruments.training.tally import whole_digest
 from tracker.runners.probe.instruments.waits.heartbeat import STEPPING_BEAT_S
 from tracker.runners.probe.log import Log, pack
@@ -57,18 +71,20 @@ class SimulatedRun:
         self.steps, self._started, self._drift = 0, time.time() - ago, drift
         self._random, self._arrays = random.Random(0), np.random.default_rng(0)
         self._norms = self._arrays.uniform(1, 30, parameters)
-        self.supervisor = Log(self.folder.path, "supervisor", time=self._started)
-        self._write(self.supervisor, "run", name=name, tags=["simulated"], config={"lr": 3e-4})
+        self.supervisor = Log(self.folder.path, ProcessEvent(role="supervisor", time=self._started))
+        self._write(self.supervisor, RunEvent(name=name, tags=["simulated"], config={"lr": 3e-4}))
         self.logs = [self._open(rank, ranks) for rank in range(ranks)]
         everyone = list(range(ranks))
-        table = {"rows": _rows(parameters), "groups": [everyone], "device": "cpu"}
-        [weights] = self._weights(detailed=True)
-        del weights["gradients"]
+        table = ParametersEvent(rows=_rows(parameters), groups=[everyone], device="cpu")
+        [start] = self._weights(detailed=True)
+        baseline = BaselineEvent(
+            step=0, constant=[], digest=start.digest, digests=start.digests, norms=start.norms
+        )
         for log in self.logs:
-            self._write(log, "group", name="0", ranks=everyone, description="default_pg")
-            self._write(log, "parameters", **table)
-            self._write(log, "baseline", step=0, constant=[], **weights)
-            self._write(log, "settings", optimizer=0, kind="AdamW", groups=[{"eps": 1e-8}])
+            self._write(log, GroupEvent(name="0", ranks=everyone, description="default_pg"))
+            self._write(log, table)
+            self._write(log, baseline)
+            self._write(log, SettingsEvent(optimizer=0, kind="AdamW", groups=[{"eps": 1e-8}]))
 
     def train(self, steps: int) -> None:
         for _ in range(steps):
@@ -79,66 +95,62 @@ class SimulatedRun:
         self.steps += 1
         versions = self._weights(detailed)
         trend = 2 + 8 / math.sqrt(1 + self.steps / 10)
-        shared = {
-            "step": self.steps,
-            "job_step": self.steps,
-            "grad_norm": trend * self._random.uniform(0.2, 0.3),
-            "lr": 3e-4,
-            "batch_number": self.steps,
-        }
+        grad_norm = trend * self._random.uniform(0.2, 0.3)
         for rank, log in enumerate(self.logs):
-            loss, batch = self._random.gauss(trend, 0.05), self._random.getrandbits(32)
-            weights = versions[-1 if self._drift and rank == self._drift.rank else 0]
-            own: dict[str, Any] = {"loss": loss, "own_gradient": marks.mark(batch, 1.0)}
-            own |= dict.fromkeys(("batch", "inputs"), f"{batch:08x}")
+            step = versions[-1 if self._drift and rank == self._drift.rank else 0]
+            step.job_step = step.batch_number = self.steps
+            step.grad_norm, step.lr = grad_norm, 3e-4
+            step.loss, batch = self._random.gauss(trend, 0.05), self._random.getrandbits(32)
+            step.own_gradient = marks.mark(batch, 1.0)
+            step.batch = step.inputs = f"{batch:08x}"
             waited = 60 + batch % 20
-            pace = {
-                "seconds": 1 + batch % 999 / 1e5,
-                "spent": [4, 310, 646 - waited, 40, waited, 990, 2],
-            }
-            self._write(log, "step", **shared, **own, **weights, **pace)
+            step.seconds = 1 + batch % 999 / 1e5
+            step.spent = [4, 310, 646 - waited, 40, waited, 990, 2]
+            self._write(log, step)
             if self.steps % STEPPING_BEAT_S == 0:
-                beat = {"step": self.steps + 1, "progress": self.steps}
-                self._write(log, "heartbeat", **beat, issued={"0": 12 * self.steps})
+                beat = HeartbeatEvent(step=self.steps + 1, progress=self.steps)
+                beat.issued = {"0": 12 * self.steps}
+                self._write(log, beat)
 
     def finish(self) -> None:
         for log in self.logs:
-            self._write(log, "exit", code=0)
+            self._write(log, ExitEvent(code=0))
             log.close()
-        self._write(self.supervisor, "ended", code=0)
+        self._write(self.supervisor, EndedEvent(code=0))
         self.supervisor.close()
 
     def _open(self, rank: int, ranks: int) -> Log:
-        place = {"host": f"node{rank // _RANKS_PER_HOST:03}", "pid": 4000 + rank % _RANKS_PER_HOST}
-        identity = {"attempt": 0, "rank": rank, "world_size": ranks, "time": self._started}
-        return Log(self.folder.path, "rank", **place, **identity)
+        node, local_rank = divmod(rank, _RANKS_PER_HOST)
+        writer = ProcessEvent(role="rank", attempt=0, rank=rank, world_size=ranks)
+        writer.host, writer.pid, writer.time = f"node{node:03}", 4000 + local_rank, self._started
+        return Log(self.folder.path, writer)
 
-    def _write(self, log: Log, kind: str, /, **fields: Any) -> None:
-        log.write(kind, {"time": round(self._started + self.steps, 4), **fields})
+    def _write(self, log: Log, event: Event) -> None:
+        event.time = round(self._started + self.steps, 4)
+        log.write(event)
 
-    def _weights(self, detailed: bool) -> list[dict[str, str]]:
-        """This step's fields on a healthy rank, then on one that has drifted."""
+    def _weights(self, detailed: bool) -> list[StepEvent]:
+        """This step's checksums on a healthy rank, then on one that has drifted."""
         count = len(self._norms)
         versions = [digests := array("Q", self._random.randbytes(8 * count))]
         if self._drift and self.steps >= self._drift.step:
             versions.append(digests[:-1] + array("Q", [digests[-1] ^ 1]))
-        if not detailed:
-            return [{"digest": whole_digest(version)} for version in versions]
-        self._norms *= self._arrays.normal(1, 1e-4, count)
-        gradients = self._arrays.integers(marks.REAL, 2**16, count, dtype=np.uint16)
-        rest = {
-            "norms": pack(array("f", self._norms.astype(np.float32).tobytes())),
-            "gradients": pack(array("H", gradients.tobytes())),
-        }
-        return [{"digest": whole_digest(v), "digests": pack(v), **rest} for v in versions]
+        steps = [StepEvent(step=self.steps, digest=whole_digest(one)) for one in versions]
+        if detailed:
+            self._norms *= self._arrays.normal(1, 1e-4, count)
+            gradients = self._arrays.integers(marks.REAL, 2**16, count, dtype=np.uint16)
+            for step, version in zip(steps, versions, strict=True):
+                step.digests = pack(version)
+                step.norms = pack(array("f", self._norms.astype(np.float32).tobytes()))
+                step.gradients = pack(array("H", gradients.tobytes()))
+        return steps
 
 
-def _rows(parameters: int) -> list[dict[str, Any]]:
-    layers = range(math.ceil(parameters / len(_LAYER)))
-    shared = {"model": "Transformer", "dtype": "float32", "ddp": 0, "optimizer": 0, "group": 0}
+def _rows(parameters: int) -> list[ParameterRow]:
+    row = partial(ParameterRow, model="Transformer", dtype="float32", ddp=0, optimizer=0, group=0)
     rows = [
-        {"name": f"layers.{layer}.{name}", "module": module, "shape": shape, **shared}
-        for layer in layers
+        row(name=f"layers.{layer}.{name}", module=module, shape=shape)
+        for layer in range(math.ceil(parameters / len(_LAYER)))
         for name, (module, shape) in _LAYER.items()
     ]
     return rows[:parameters]

@@ -130,5 +130,5 @@ def test_a_job_with_torch_alone_and_a_tracker_py_of_its_own_is_recorded(cli, dat
     )
     cli.cwd = ROOT  # where `python -m tracker` needs no PYTHONPATH, which the job would inherit
     cli("run", python, project / "job.py", env={"PYTHONPATH": ""})
-    assert [event["step"] for event in events(data, "step") if "digests" in event] == [1, 2, 3]
+    assert [event.step for event in events(data, "step") if event.digests] == [1, 2, 3]
     assert events(data, "instrument_failed") == []

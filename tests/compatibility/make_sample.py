@@ -16,7 +16,7 @@ from tests.support.command_line import ROOT, CommandLine, torchrun
 from tracker.logs.compression import compress_logs
 from tracker.logs.folder import DataFolder
 from tracker.logs.reader import all_events
-from tracker.runners.probe.log import SUFFIX, encode
+from tracker.runners.probe.log import SUFFIX, encode, line_of
 from tracker.store.views import VIEWS
 
 HERE = Path(__file__).parent
@@ -43,11 +43,13 @@ def without_paths(data, home):
     places[Path(find_spec("torch").origin).parents[1]] = "/site-packages"
     for folder in data.runs():
         for log in folder.logs():
-            text = json.dumps(list(all_events(log)))
+            text = b"".join(map(encode, all_events(log))).decode()
             for place, neutral in places.items():
                 text = text.replace(f"{place}/", f"{neutral}/").replace(f'{place}"', f'{neutral}"')
             log.path.unlink()
-            (folder.path / (log.name + SUFFIX)).write_bytes(b"".join(map(encode, json.loads(text))))
+            events = [json.loads(line) for line in text.splitlines()]
+            lines = (line_of({k: v for k, v in one.items() if k != "crc"}) for one in events)
+            (folder.path / (log.name + SUFFIX)).write_bytes(b"".join(lines))
         compress_logs(folder)
     return data.path / "runs"
 

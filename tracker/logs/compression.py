@@ -16,16 +16,16 @@ import psutil
 
 from tracker.logs.chunks import CHUNK, write_chunks
 from tracker.logs.folder import LogFile, RunFolder
-from tracker.logs.reader import NewerFormat, header
+from tracker.logs.reader import NewerFormat, writer_of
 
-SMALLEST = CHUNK  # a smaller log saves little, and stays open to grep
-MOST_AT_ONCE = 4 << 20  # about a tenth of a second
+MIN_BYTES = CHUNK  # a smaller log saves little, and stays open to grep
+MAX_INLINE_BYTES = 4 << 20  # about a tenth of a second
 
 
 def compress_logs(folder: RunFolder) -> None:
     """Returns at once: much work is left to a process of its own. A failure changes nothing."""
     with contextlib.suppress(OSError):
-        if sum(log.size for log in _candidates(folder)) <= MOST_AT_ONCE:
+        if sum(log.size for log in _candidates(folder)) <= MAX_INLINE_BYTES:
             compress_now(folder)
             return
         command = [sys.executable, "-m", "tracker.logs.compression", str(folder.path.absolute())]
@@ -50,16 +50,16 @@ def compress_now(folder: RunFolder) -> None:
 
 
 def _candidates(folder: RunFolder) -> list[LogFile]:
-    return [log for log in folder.logs() if not log.is_compressed and log.size >= SMALLEST]
+    return [log for log in folder.logs() if not log.is_compressed and log.size >= MIN_BYTES]
 
 
 def writer_is_gone(log: LogFile) -> bool:
     """Only a process of this host can be asked; each host's supervisor compresses its own."""
-    identity = header(log)
-    if identity.get("host") != socket.gethostname() or not isinstance(identity.get("pid"), int):
+    header = writer_of(log)
+    if header is None or header.host != socket.gethostname() or header.pid <= 0:
         return False
     try:
-        writer = psutil.Process(identity["pid"])
+        writer = psutil.Process(header.pid)
         if writer.pid == os.getpid():
             return all(Path(file.path).name != log.path.name for file in writer.open_files())
         return writer.status() == psutil.STATUS_ZOMBIE

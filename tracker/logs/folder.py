@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, Self
 
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.chunks import ChunkReader
+from tracker.runners.probe.events import ProcessEvent, UpdateEvent
 from tracker.runners.probe.log import SUFFIX, Log
 from tracker.runners.probe.variables import CUT, DETAIL_WANTED
 
@@ -79,6 +80,11 @@ class RunFolder:
     def id(self) -> str:
         return self.path.name
 
+    @property
+    def files(self) -> Path:
+        """Where the script keeps files of its own: `run.dir`."""
+        return self.path / "files"
+
     def logs(self) -> list[LogFile]:
         began = time.time()
         try:
@@ -127,14 +133,28 @@ class RunFolder:
         with contextlib.suppress(OSError):
             (self.path / DETAIL_WANTED).touch()
 
-    def edit(self, **changes: Any) -> None:
-        """Change the run's description: one `update` event in a log of its own."""
+    def edit(self, update: UpdateEvent = None, **changes: Any) -> None:  # type: ignore[assignment]
+        """Change the run's description, in a log of its own."""
+        update = update or UpdateEvent(**changes)  # TRANSITION
         try:
-            log = Log(self.path, EDITOR)
+            log = Log(self.path, ProcessEvent(role=EDITOR))
         except OSError as error:
             raise TrackerError(f"cannot write in {self.path}: {error.strerror}.") from error
-        log.write("update", changes)
+        log.write(update)
         log.close()
+
+    def mark_deleted(self) -> None:
+        """So that a storage which still has the run does not bring it back."""
+        with contextlib.suppress(OSError):  # a full disk must not stop a deletion
+            self._tombstone.parent.mkdir(exist_ok=True)
+            self._tombstone.touch()
+
+    def was_deleted(self) -> bool:
+        return self._tombstone.exists() and not self.logs()
+
+    @property
+    def _tombstone(self) -> Path:
+        return self.path.parents[1] / "deleted" / self.id
 
 
 @dataclass(frozen=True)

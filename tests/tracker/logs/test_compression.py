@@ -11,16 +11,17 @@ from tracker.logs import compression
 from tracker.logs.chunks import CHUNK
 from tracker.logs.compression import compress_logs
 from tracker.logs.reader import LogReader, all_events
+from tracker.runners.probe.events import ExitEvent, ProcessEvent, StepEvent
 from tracker.runners.probe.log import Log
 
 EVENTS = 3000
 
 
 def write_log(folder, events=EVENTS, **identity):
-    log = Log(folder.path, "rank", **identity)
+    log = Log(folder.path, ProcessEvent(role="rank", **identity))
     noise = random.Random(0)
     for step in range(events):
-        log.write("step", {"step": step, "digests": noise.randbytes(150).hex()})
+        log.write(StepEvent(step=step, digests=noise.randbytes(150).hex()))
     return log
 
 
@@ -87,9 +88,9 @@ def test_a_log_that_this_process_still_writes_is_left(data):
     folder = data.new_run()
     log = write_log(folder)
     compress_logs(folder)
-    log.write("exit", {"code": 0})
+    log.write(ExitEvent(code=0))
     log.close()
-    assert list(all_events(folder.logs()[0]))[-1]["type"] == "exit"
+    assert list(all_events(folder.logs()[0]))[-1].TYPE == "exit"
 
 
 def test_a_small_log_stays_plain(data):
@@ -120,7 +121,7 @@ def test_a_compression_that_is_killed_loses_nothing_and_can_be_finished(data, mo
 def test_much_work_is_finished_by_another_process(data, monkeypatch):
     folder = data.new_run()
     write_log(folder, pid=finished_pid()).close()
-    monkeypatch.setattr(compression, "MOST_AT_ONCE", 0)
+    monkeypatch.setattr(compression, "MAX_INLINE_BYTES", 0)
     monkeypatch.setattr(compression, "compress_now", None)
     compress_logs(folder)
     deadline = time.monotonic() + 600
@@ -145,5 +146,5 @@ def test_damage_costs_only_the_chunks_that_it_touches_and_is_counted(folder, dam
     events = reader.read(log, limit=log.size)
     assert reader.damaged and reader.offset == log.size
     assert len(events) >= len(expected) * (1 - CHUNK / log.size) - 3
-    by_step = {event.get("step"): event for event in expected}
-    assert all(event == by_step[event["step"]] for event in events[1:])
+    by_step = {event.step: event for event in expected[1:]}
+    assert all(event == by_step[event.step] for event in events[1:])

@@ -10,8 +10,9 @@ from tests.support.fuzzing import call_capped, mutated, rounds
 from tests.support.history import synced
 from tests.support.writing import WrittenRun
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import LogReader, all_events, header
+from tracker.logs.reader import LogReader, all_events, writer_of
 from tracker.monitor import Assessor, Monitor
+from tracker.runners.probe.events import EndedEvent, GapEvent, ProcessEvent, UpdateEvent
 from tracker.runners.probe.log import Log, encode
 from tracker.store import Store
 
@@ -26,7 +27,7 @@ def zero(path, first, last=None):
 
 
 def read_damaged_logs(folder, rounds):
-    events = [{"type": "note", "time": n, "value": {"a": "x" * n * 7}} for n in range(40)]
+    events = [UpdateEvent(time=n + 1.0, config={"a": "x" * n * 7}) for n in range(40)]
     lines = list(map(encode, events))
     for seed in range(rounds):
         print(seed, flush=True)
@@ -50,11 +51,11 @@ def test_every_intact_record_is_read_none_is_invented_and_damage_is_counted(tmp_
 
 def read_past_zeros(folder, size):
     with Path(folder, "a.jsonl").open("wb") as file:
-        file.write(encode({"type": "before", "time": 0}))
+        file.write(encode(GapEvent(time=1, events=1)))
         file.seek(size)
-        file.write(encode({"type": "after", "time": 1}))
+        file.write(encode(GapEvent(time=2, events=1)))
     [log], reader = RunFolder(Path(folder)).logs(), LogReader()
-    assert [event["type"] for event in all_events(log, reader)] == ["before", "after"]
+    assert [event.time for event in all_events(log, reader)] == [1, 2]
     assert reader.damaged and reader.offset == log.size
 
 
@@ -73,16 +74,16 @@ def test_a_torn_end_is_reported_once_the_run_is_over(data):
     monitor = Monitor(run.folder)
     assert monitor.poll().coverage.not_checked == []
     run.ranks[1].close()
-    run.supervisor.write("ended", {"code": -9})
+    run.supervisor.write(EndedEvent(code=-9))
     assert monitor.poll().coverage.not_checked == ["1 damaged line in the logs."]
 
 
 def test_a_damaged_edit_is_reported_and_the_others_stand(data):
     folder = WrittenRun(data, "first").step().end().folder
-    folder.edit(name="lost")
+    folder.edit(UpdateEvent(name="lost"))
     [edit] = (log for log in folder.logs() if log.is_edit)
     edit.path.write_bytes(edit.path.read_bytes().replace(b"lost", b"lust"))
-    folder.edit(add_tags=["kept"])
+    folder.edit(UpdateEvent(add_tags=["kept"]))
     run = Assessor().assess(folder)
     assert (run.description.name, run.description.tags) == ("first", ["kept"])
     assert run.coverage.not_checked == ["1 damaged line in edits of the name, tags or note."]
@@ -104,7 +105,7 @@ def test_a_rank_that_could_be_either_of_two_is_not_guessed(data):
     run = WrittenRun(data, ranks=3).step(2).end()
     for log in run.ranks[1:]:
         zero(log.path, 0, 1)
-    assert sorted(str(header(log).get("rank")) for log in run.folder.logs()) == ["0", *["None"] * 3]
+    assert [one.rank for one in map(writer_of, run.folder.logs()) if one] == [0, None]
     gaps = Monitor(run.folder).poll().coverage.not_checked
     assert "ranks 1-2, from which nothing was recorded." in gaps
 
@@ -144,10 +145,10 @@ def test_no_damage_to_a_healthy_job_raises_an_alarm(record, job):
 
 def test_a_record_over_the_limit_leaves_a_gap_and_one_warning(data, capfd):
     folder = data.new_run()
-    log = Log(folder.path, "rank")
-    for kind, text in [("update", "x" * (64 << 20))] * 2 + [("note", "small")]:
-        log.write(kind, {"notes": text})
+    log = Log(folder.path, ProcessEvent(role="rank"))
+    for text in ["x" * (64 << 20)] * 2 + ["small"]:
+        log.write(UpdateEvent(notes=text))
     log.close()
-    assert [e["type"] for e in all_events(folder.logs()[0])] == ["process", "gap", "gap", "note"]
+    assert [e.TYPE for e in all_events(folder.logs()[0])] == ["process", "gap", "gap", "update"]
     assert capfd.readouterr().err.count("over the limit of 64 MiB") == 1
     assert os.path.getsize(log.path) < 1000

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import LogReader, NewerFormat, all_events
-from tracker.runners.probe.events import FORMAT
-from tracker.runners.probe.log import Log, encode
+from tracker.runners.probe.events import FORMAT, MetricsEvent, ProcessEvent, StepEvent, UpdateEvent
+from tracker.runners.probe.log import Log, encode, line_of
 
 VALUES = st.recursive(
     st.none()
@@ -26,7 +26,9 @@ VALUES = st.recursive(
     max_leaves=4,
 )
 EVENTS = st.lists(VALUES, min_size=1, max_size=8).map(
-    lambda values: [{"type": "note", "time": n, "value": value} for n, value in enumerate(values)]
+    lambda values: [
+        UpdateEvent(time=n + 1.0, config={"key": value}) for n, value in enumerate(values)
+    ]
 )
 
 
@@ -82,7 +84,7 @@ def test_damage_costs_only_the_events_that_it_touches_and_invents_none(damage, e
     else:
         patch = bytes(length) if damage == "zeros" else data.draw(st.randoms()).randbytes(length)
     end = start + len(patch)
-    last = {"type": "note", "time": len(events)}
+    last = UpdateEvent(time=len(events) + 1.0)
     damaged = content[:start] + patch + content[end:] + encode(last)
 
     found, reader = read(damaged, *data.draw(splits(len(damaged))))
@@ -94,34 +96,52 @@ def test_damage_costs_only_the_events_that_it_touches_and_invents_none(damage, e
 
 
 def test_a_damaged_newline_costs_neither_of_its_neighbours():
-    events = [{"type": "note", "time": n, "value": {"a": n}} for n in range(3)]
+    events = [UpdateEvent(time=n + 1.0, config={"a": n}) for n in range(3)]
     found, reader = read(written(events)[0].replace(b"\n", b"\0", 1))
     assert (found, reader.damaged) == (events, 1)
 
 
 def test_numbers_that_are_not_finite_are_kept_in_valid_json(data):
-    log = Log(data.new_run().path, "rank")
-    log.write("metrics", {"values": {"a": math.nan, "b": [math.inf, -math.inf], "c": 0.1}})
+    log = Log(data.new_run().path, ProcessEvent(role="rank"))
+    log.write(MetricsEvent(values={"a": math.nan, "b": math.inf, "c": -math.inf, "d": 0.1}))
     log.close()
     line = Path(log.path).read_text().splitlines()[-1]
     values = json.loads(line, parse_constant=pytest.fail)["values"]
-    assert values == {"a": "NaN", "b": ["Infinity", "-Infinity"], "c": 0.1}
+    assert values == {"a": "NaN", "b": "Infinity", "c": "-Infinity", "d": 0.1}
+    _, event = all_events(data.runs()[0].logs()[0])
+    assert str(event.values) == "{'a': nan, 'b': inf, 'c': -inf, 'd': 0.1}"
 
 
 def test_a_full_disk_warns_once_and_leaves_a_counted_gap(data, monkeypatch, capfd):
     folder, write = data.new_run(), os.write
-    log = Log(folder.path, "rank")
+    log = Log(folder.path, ProcessEvent(role="rank"))
     with monkeypatch.context() as full:
         full.setattr(os, "write", lambda to, line: write(to, line if to == 2 else line[:20]))
-        log.write("step", {"step": 1})
-        log.write("step", {"step": 2})
-    log.write("step", {"step": 3})
+        log.write(StepEvent(step=1))
+        log.write(StepEvent(step=2))
+    log.write(StepEvent(step=3))
     log.close()
     _, gap, step = all_events(folder.logs()[0])
-    assert (gap["type"], gap["events"], step["step"]) == ("gap", 2, 3)
+    assert (gap.TYPE, gap.events, step.step) == ("gap", 2, 3)
     assert capfd.readouterr().err.count("cannot write") == 1
 
 
 def test_a_log_of_a_newer_format_is_refused():
     with pytest.raises(NewerFormat, match="Upgrade tracker"):
-        read(encode({"type": "process", "time": 0, "format": FORMAT + 1}))
+        read(line_of({"type": "process", "time": 0, "format": FORMAT + 1}))
+
+
+def test_types_and_fields_of_a_later_version_are_no_damage():
+    lines = [
+        line_of({"type": "from_the_future", "time": 1, "answer": 42}),
+        line_of({"type": "step", "time": 2, "step": 7, "answer": 42}),
+    ]
+    (unknown, step), reader = read(b"".join(lines))
+    assert (unknown.type, step, reader.damaged) == ("from_the_future", StepEvent(time=2, step=7), 0)
+
+
+@pytest.mark.parametrize("fields", [{}, {"step": "one"}, {"step": 1, "loss": [0.5]}])
+def test_a_whole_line_that_breaks_its_declaration_counts_as_damaged(fields):
+    good = StepEvent(time=2.0, step=2)
+    found, reader = read(line_of({"type": "step", "time": 1, **fields}) + encode(good))
+    assert (found, reader.damaged) == ([good], 1)
