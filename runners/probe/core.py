@@ -8,7 +8,7 @@ from types import CodeType
 from typing import Any, Callable, TypeVar
 
 from .cuda import capturing
-from .events import Event, untyped
+from .events import Event, StepEvent, untyped
 from .guard import Guard
 from .imports import ImportWatcher
 from .instrument import Instrument
@@ -27,7 +27,7 @@ class Probe:
         self.guard = Guard(self.journal)
         self.completed = 0  # steps
         self._outbox = Outbox(self.journal.write)
-        self._held: list[dict[str, Any]] = []
+        self._held: list[StepEvent] = []
         self._imports = ImportWatcher()
         self._instruments = {kind: kind.__new__(kind) for kind in instruments}
         for kind, instrument in self._instruments.items():
@@ -72,14 +72,14 @@ class Probe:
     def emit_late(self, event: Event, fields: None = None) -> None:
         """Write an event whose fields may be `Late`, in order with the steps."""
         event = untyped(event, fields)  # TRANSITION
-        self._outbox.put(event.TYPE, event.as_dict())
+        self._outbox.put(event)
         self._outbox.send()
 
-    def hold_step(self, fields: dict[str, Any]) -> None:
+    def hold_step(self, event: StepEvent) -> None:
         """Keep a finished step back, because another optimizer may still add to it."""
-        self._held[:] = [fields]
+        self._held[:] = [event]
 
-    def take_held_step(self) -> dict[str, Any] | None:
+    def take_held_step(self) -> StepEvent | None:
         try:
             return self._held.pop()  # atomic, so only one thread gets it
         except IndexError:
@@ -87,9 +87,9 @@ class Probe:
 
     def release_step(self) -> None:
         """Let a held step go."""
-        fields = self.take_held_step()
-        if fields is not None:
-            self._outbox.put("step", fields)
+        event = self.take_held_step()
+        if event is not None:
+            self._outbox.put(event)
 
     def flush(self, wait: bool = False) -> None:
         """Write what has arrived from the device; with `wait`, all that it will still finish."""

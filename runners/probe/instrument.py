@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .events import BaselineEvent, StepEvent
+
 if TYPE_CHECKING:
     from .core import Probe
     from .models.placement import Placements
@@ -15,8 +17,8 @@ class Step:
     """The step in progress. Its tensors are lent for the length of one call: keep none."""
 
     number: int
-    # What goes into the step's event. Values may be `Late`; see `readback.Outbox`.
-    fields: dict[str, Any] = field(default_factory=dict)
+    # What is written of it. Any field may hold a `Late` of its value.
+    event: StepEvent = field(init=False)
     # The rows of the last `parameters` event, and the parameters themselves in the same order.
     rows: list[dict[str, Any]] = field(default_factory=list)
     parameters: list[Any] = field(default_factory=list)
@@ -38,6 +40,13 @@ class Step:
     is_written: bool = False
     # The loss scale that the gradients still carry: a tensor, or None when they carry none.
     gradient_scale: Any = None
+
+    def __post_init__(self) -> None:
+        self.event = StepEvent(step=self.number) if self.number else BaselineEvent(step=0)
+
+    @property
+    def fields(self) -> dict[str, Any]:  # TRANSITION
+        return vars(self.event)
 
 
 class Instrument:

@@ -6,9 +6,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any, Callable, cast
 
 from .cuda import capturing
+from .events import Event, GapEvent, StepEvent, WarningEvent
 from .pinned import Copies
 
 MAX_WAITING = 4096  # events; the host is never this far ahead of a working device
@@ -85,27 +86,28 @@ def then(convert: Callable[..., Any], *values: Any) -> Any:
 class Outbox:
     """Writes events in order, each as soon as its fields have arrived. Any thread may use it.
 
-    A field that is None is left out. One whose key starts with `*` holds a dict of fields.
+    Any field of an event may hold a `Late` of its value. An event must not change once it is put.
     """
 
-    def __init__(self, write: Callable[[str, dict[str, Any]], None]) -> None:
+    def __init__(self, write: Callable[[Event], None]) -> None:
         self._write = write
         self.clear()
 
     def clear(self) -> None:
-        self._events: deque[tuple[str, dict[str, Any]]] = deque()
+        self._events: deque[Event] = deque()
         self._sending = threading.Lock()  # never waited for: a signal handler may be the caller
         self.is_stuck = False  # the last wait for the device was in vain
 
-    def put(self, kind: str, fields: dict[str, Any]) -> None:
-        if self._events or any(isinstance(value, Late) for value in fields.values()):
-            self._events.append((kind, fields))
+    def put(self, event: Event) -> None:
+        if self._events or any(isinstance(value, Late) for value in vars(event).values()):
+            self._events.append(event)
         else:
-            self._write(kind, _flatten(fields))
+            self._write(event)
 
     def send(self) -> None:
         """Write what has arrived."""
-        self._send(MAX_WAITING, lambda *_: self._write("gap", {"events": 1}))
+        if self._events:
+            self._send(MAX_WAITING, lambda _: self._write(GapEvent(events=1)))
 
     def drain(self) -> None:
         """Wait for the rest, for as long as more of it keeps arriving."""
@@ -116,42 +118,34 @@ class Outbox:
                 left, deadline = len(self._events), time.monotonic() + PATIENCE_S
             else:
                 time.sleep(0.002)
-        lost: list[tuple[str, dict[str, Any]]] = []
-        self._send(0, lambda *event: lost.append(event))
+        lost: list[Event] = []
+        self._send(0, lost.append)
         self.is_stuck = bool(lost)
         if lost:
-            steps = [fields["step"] for kind, fields in lost if kind == "step"]
+            steps = [cast(StepEvent, event).step for event in lost if event.TYPE == StepEvent.TYPE]
             what = f"the steps from {min(steps)} on" if steps else "the last values"
-            self._write("warning", {"message": f"{what}, which the GPU never finished."})
+            self._write(WarningEvent(message=f"{what}, which the GPU never finished."))
 
-    def _send(self, may_wait: int, give_up: Callable[[str, dict[str, Any]], None]) -> None:
+    def _send(self, may_wait: int, give_up: Callable[[Event], None]) -> None:
         events = self._events
-        if not events or not self._sending.acquire(blocking=False):
+        if not self._sending.acquire(blocking=False):
             return
         try:
             while events:
-                kind, fields = events[0]
-                has_arrived = all(map(is_ready, fields.values()))
+                event = events[0]
+                has_arrived = all(map(is_ready, vars(event).values()))
                 if not has_arrived and len(events) <= may_wait:
                     break
                 try:
                     if has_arrived:
-                        self._write(kind, _flatten({k: resolve(v) for k, v in fields.items()}))
+                        self._write(_resolved(event))
                     else:
-                        give_up(kind, fields)
+                        give_up(event)
                 finally:
                     events.popleft()  # only now, or another thread's event could overtake it
         finally:
             self._sending.release()
 
 
-def _flatten(fields: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in fields.items():
-        if value is None:
-            continue
-        if key[0] == "*":
-            flat.update((name, item) for name, item in value.items() if item is not None)
-        else:
-            flat[key] = value
-    return flat
+def _resolved(event: Event) -> Event:
+    return type(event)(**{name: resolve(value) for name, value in vars(event).items()})

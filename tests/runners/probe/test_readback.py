@@ -1,4 +1,5 @@
 from tracker.runners.probe import readback
+from tracker.runners.probe.events import GapEvent, StepEvent
 from tracker.runners.probe.readback import Late, Outbox
 
 
@@ -13,9 +14,9 @@ class Pending(Late):
 
 def filled(*values):
     written = []
-    outbox = Outbox(lambda kind, fields: written.append((kind, fields)))
+    outbox = Outbox(written.append)
     for step, value in enumerate(values, 1):
-        outbox.put("step", {"step": step, "loss": value})
+        outbox.put(StepEvent(step=step, loss=value))
     return outbox, written
 
 
@@ -27,7 +28,7 @@ def test_events_are_written_in_order_as_their_values_arrive():
     assert written == []
     first.has_arrived = True
     outbox.send()
-    assert [fields["loss"] for _, fields in written] == [0.5, 0.25, 0.125]
+    assert [event.loss for event in written] == [0.5, 0.25, 0.125]
 
 
 def test_a_value_that_never_arrives_is_given_up_and_the_host_does_not_wait(monkeypatch):
@@ -35,7 +36,7 @@ def test_a_value_that_never_arrives_is_given_up_and_the_host_does_not_wait(monke
     outbox, written = filled(Pending(1.0), 2.0, 3.0)
     outbox.send()
     assert written == [
-        ("gap", {"events": 1}),
-        ("step", {"step": 2, "loss": 2.0}),
-        ("step", {"step": 3, "loss": 3.0}),
+        GapEvent(events=1),
+        StepEvent(step=2, loss=2.0),
+        StepEvent(step=3, loss=3.0),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 import time
@@ -124,7 +125,7 @@ class Recorder:
         step.updates += 1
         probe.completed = step.number
         if self._open:
-            probe.hold_step(step.fields)
+            probe.hold_step(step.event)
             if not self.optimizers.may_follow(self._stepped):
                 probe.flush()
 
@@ -144,9 +145,9 @@ class Recorder:
     def _begin(self, optimizer: Optimizer) -> None:
         self._probe.guard.off.add(Steps.name)  # a rank has one count of steps
         self.leave_unchecked("OneFlow's collectives, batches and checkpoints.")
-        baseline = Step(0, {"step": 0})
+        baseline = Step(0)
         self._checksums.baseline(baseline, self._lend(baseline, optimizer))
-        self._probe.emit_late("baseline", baseline.fields)
+        self._probe.emit_late(baseline.event)
         if not self._is_on_host():
             thinned = {"every": DEVICE_STRIDE, "what": "measures", "reason": "time"}
             self._probe.emit_late("thinned", {"step": WHOLE_STEPS + 1, **thinned})
@@ -157,9 +158,10 @@ class Recorder:
         if self._stepped and self.optimizers.number(optimizer) not in self._stepped:
             # If the step has been written, the next one's checksums show this update.
             self._open = probe.take_held_step() is not None
+            self._step.event = copy.copy(self._step.event)
         else:
             probe.flush()
-            self._step = Step(probe.completed + 1, {"step": probe.completed + 1})
+            self._step = Step(probe.completed + 1)
             self._stepped, self._open = [], True
         step = self._step
         parameters = self._lend(step, optimizer)

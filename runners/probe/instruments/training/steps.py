@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
 import time
@@ -188,7 +189,7 @@ class Steps(Instrument):
         That is the baseline, or the given gradients, which are by the id of their parameter.
         """
         number = 0 if gradients is None else self.probe.completed + 1
-        step = Step(number, {"step": number})
+        step = Step(number)
         self._fill(step, engine)
         if gradients is not None:
             step.gradients = [gradients.get(id(parameter)) for parameter in step.parameters]
@@ -268,14 +269,14 @@ class Steps(Instrument):
         if self._written is None:
             self.optimizers.restart()  # reading ahead may have given a number away
             self._table.forget()
-            baseline = Step(0, {"step": 0})
+            baseline = Step(0)
             self._lend(baseline, optimizer)
             if read is not None and _has_same_rows(read, baseline):
                 baseline.fields.update(read.fields)
             else:
                 self.probe.tell("read_baseline", baseline)
             self.probe.tell("on_baseline", baseline)
-            self.probe.emit_late("baseline", baseline.fields)
+            self.probe.emit_late(baseline.event)
             self._step = baseline
 
     def _show_early(self, optimizer: Any) -> None:
@@ -283,7 +284,7 @@ class Steps(Instrument):
         self._undecided = None
         self.probe.flush()
         number = self.probe.completed + 1
-        self._early = step = Step(number, {"step": number}, has_closure=True)
+        self._early = step = Step(number, has_closure=True)
         self._lend(step, optimizer)
         self.probe.tell("before_update", step)
         step.parameters, step.optimizer = [], None
@@ -297,11 +298,13 @@ class Steps(Instrument):
         if self._joins(optimizer):
             # If the step has been written, the next one's checksums show this update.
             self._step.is_written = self.probe.take_held_step() is None
+            if self._step.is_written:
+                self._step.event = copy.copy(self._step.event)
         else:
             self.probe.flush()
             number = self.probe.completed + 1
             is_next = early is not None and early.number == number
-            self._step = early if early and is_next else Step(number, {"step": number})
+            self._step = early if early and is_next else Step(number)
             self._stepped = []
         self._lend(self._step, optimizer)
         self._step.gradient_scale = getattr(optimizer, "grad_scale", None)
@@ -343,9 +346,9 @@ class Steps(Instrument):
         if len(self.optimizers) > 1 and (
             self._task_id() != -1 or self.optimizers.may_follow(self._stepped)
         ):
-            probe.hold_step(step.fields)
+            probe.hold_step(step.event)
         else:
-            probe.emit_late("step", dict(step.fields))
+            probe.emit_late(step.event)
 
 
 def _has_same_rows(one: Step, other: Step) -> bool:

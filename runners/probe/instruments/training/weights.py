@@ -73,8 +73,12 @@ class Weights(Instrument):
         self.latest = (step.number, step.rows, measures)
         if step.is_written:  # the next step must still find a NaN to be new
             return
-        earlier = step.fields.get("*weights", {})
-        step.fields["*weights"] = then(partial(self._fields, detailed), measures, earlier)
+        event = step.event
+        event.digest = then(lambda now: whole_digest(now.digests), measures)
+        if detailed:
+            event.digests = then(lambda now: pack(now.digests), measures)
+            event.norms = then(lambda now: pack(array("f", now.norms)), measures)
+        event.non_finite = then(self._newly_non_finite, measures, event.non_finite)
 
     def _frozen_in(self, step: Step) -> Frozen | None:
         if step.rows is not self._frozen[0]:
@@ -86,17 +90,13 @@ class Weights(Instrument):
             self.probe.emit_late("thinned", thinned)
         return self._frozen[1]
 
-    def _fields(self, detailed: bool, measures: Measures, earlier: Any) -> dict[str, Any]:
-        fields: dict[str, Any] = {"digest": whole_digest(measures.digests)}
-        if detailed:
-            fields.update(digests=pack(measures.digests), norms=pack(array("f", measures.norms)))
+    def _newly_non_finite(self, measures: Measures, earlier: Any) -> Any:
         broken = set()
         if not math.isfinite(sum(measures.norms)):
             broken = {place for place, norm in enumerate(measures.norms) if not math.isfinite(norm)}
-        newly = {*(broken - self._non_finite), *(earlier.get("non_finite") or ())}
-        fields["non_finite"] = sorted(newly) or None
+        newly = {*(broken - self._non_finite), *earlier}
         self._non_finite = broken
-        return fields
+        return sorted(newly) or ()
 
 
 def _is_same_parameter(position: int, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> bool:
