@@ -609,7 +609,7 @@ class SavedEvent(CheckpointEvent):
     """`torch.save`, safetensors, `torch.distributed.checkpoint` or Lightning has written weights.
 
     That is a module or its state dict, a dict in which some key holds `weight` or `bias` or names a
-    parameter, or an empty dict after a step.
+    parameter, or an empty dict after a step. It also has the fields of a `CheckpointEvent`.
     """
 
     TYPE = "saved"
@@ -620,7 +620,7 @@ class SavedEvent(CheckpointEvent):
 
 
 class LoadedEvent(CheckpointEvent):
-    """Such a checkpoint has been read."""
+    """Such a checkpoint has been read. It has the fields of a `CheckpointEvent`."""
 
     TYPE = "loaded"
 
