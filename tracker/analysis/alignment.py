@@ -62,7 +62,7 @@ class Alignment:
         in_step = _declared_ranks(waiting)
         hosts = {process.host for process in attempt.ranks.values()}
         is_local = len(hosts) == 1 and not any(node.is_shipped for node in nodes)
-        waited = max(attempt.ranks[step.rank].last_time - step.event["time"] for step in waiting)
+        waited = max(attempt.ranks[step.rank].last_time - step.event.time for step in waiting)
         if waited > LATE_S:
             self._idle |= unstarted | (stopped - in_step)
         elif is_local:
@@ -98,7 +98,7 @@ class Alignment:
 
 def _has_stopped(process: Process) -> bool:
     last = process.last_step
-    return last is not None and process.last_time - last.event["time"] > STOPPED_S
+    return last is not None and process.last_time - last.event.time > STOPPED_S
 
 
 def _declared_ranks(steps: list[Step]) -> set[int]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tracker.analysis.step_count import holdings, model_name
 from tracker.analysis.steps import Step, Table
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import StepEvent
 
 WINDOW = 100  # steps, at most
 SHARE = 10  # where there are no epochs, one in this many steps counts as recent
@@ -27,13 +27,13 @@ class _Curve:
         self._epoch = 0  # steps in the last whole one
         self._batch = self._epoch_began = 0
 
-    def see(self, step: Step, loss: float, data: Event) -> None:
-        if batch := data.get("batch_number"):
+    def see(self, step: Step, loss: float, data: StepEvent) -> None:
+        if batch := data.batch_number:
             if batch < self._batch or batch == self._batch == 1:
                 self._epoch, self._epoch_began = self._steps - self._epoch_began, self._steps
             self._batch = batch
         self.last, self._steps = step, self._steps + 1
-        self._recent.append((loss, data.get("batch_size") or 1))
+        self._recent.append((loss, data.batch_size or 1))
 
     def final(self) -> float:
         last, samples = self._recent[-1]
@@ -60,11 +60,11 @@ class Losses:
 
     def __init__(self) -> None:
         self.curves: dict[int, _Curve] = {}  # the last is the latest
-        self._data: tuple[int, Event] = (0, {})
+        self._data = 0, StepEvent(step=0)
 
     def see(self, step: Step, reached: int) -> None:
         # Of models that take turns on one batch, only the first one's update speaks of it.
-        if "batch_number" in step.event or reached != self._data[0]:
+        if step.event.batch_number is not None or reached != self._data[0]:
             self._data = reached, step.event
         if (loss := step.loss) is None or not step.optimizers:
             return

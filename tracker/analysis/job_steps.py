@@ -7,9 +7,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tracker.analysis.step_count import StepCount
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import (
+    BaselineEvent,
+    CheckpointEvent,
+    LoadedEvent,
+    RenamedEvent,
+    ResumedEvent,
+    SavedEvent,
+    StepEvent,
+)
 
-EVENTS = ("saved", "renamed", "loaded", "resumed")
 # Ranks count alike, but for one that also trains a model of its own: usually rank 0.
 _RANKS_FOLLOWED = 2
 _MAX_STEPS = 1 << 20
@@ -24,9 +31,9 @@ class _Trail:
         self.baseline: int | None = None
         self._updates, self._steps, self._digests = array("q"), array("q"), array("q")
 
-    def see(self, event: Event) -> None:
-        digest = hash(event["digest"]) if "digest" in event else None
-        if event["type"] == "baseline":
+    def see(self, event: StepEvent) -> None:
+        digest = None if event.digest is None else hash(event.digest)
+        if isinstance(event, BaselineEvent):
             self.baseline = digest
             return
         if max(abs(self.count.updates), abs(self.count.steps)) >= 2**63:
@@ -51,6 +58,12 @@ class _Trail:
         return [0] * (digest == self.baseline) + [self._steps[index] for index in found]
 
 
+def _checkpoint_keys(event: CheckpointEvent) -> list[object]:
+    """A checkpoint is recognised by its path, or by its content if it has been copied."""
+    digests = tuple(tensor.digest for tensor in event.tensors)
+    return [event.path, hash(digests)] if digests else [event.path]
+
+
 class JobSteps:
     """Of one attempt."""
 
@@ -67,28 +80,32 @@ class JobSteps:
         lead = min(trails, key=lambda trail: trail.count.updates - trail.count.steps, default=None)
         return self.start + (lead.step(update) if lead else update)
 
-    def see_step(self, rank: int, count: StepCount, event: Event) -> None:
+    def see_step(self, rank: int, count: StepCount, event: StepEvent) -> None:
         if count.start is not None:
             self._recorded[rank] = count.start
-        if event["step"] <= 1 and rank not in self._trails:
+        if event.step <= 1 and rank not in self._trails:
             self._trails[rank] = _Trail(count)
             self._trails = dict(sorted(self._trails.items())[:_RANKS_FOLLOWED])
         if (trail := self._trails.get(rank)) and trail.count is count:
             trail.see(event)
 
-    def see_checkpoint(self, event: Event) -> None:
-        content = hash(tuple(row[-1] for row in event.get("tensors", ())))
-        names = [event.get("to", event.get("path")), *([content] if event.get("tensors") else [])]
-        if event["type"] in ("saved", "renamed"):
-            for name in names:
-                self._saved.pop(name, None)
-                self._saved[name] = event.get("step", 0)
-            while len(self._saved) > _MAX_CHECKPOINTS:
-                del self._saved[next(iter(self._saved))]
-        elif event["type"] == "loaded" and not event.get("step"):
-            self._loaded = [*self._loaded[-_MAX_CHECKPOINTS:], *names]
-        elif event.get("elsewhere") and event.get("step") == 1:  # it filled a teacher, say
-            self._loaded = []
+    def see_checkpoint(self, event: CheckpointEvent | RenamedEvent | ResumedEvent) -> None:
+        match event:
+            case SavedEvent():
+                self._remember(_checkpoint_keys(event), event.step)
+            case RenamedEvent():
+                self._remember([event.to], event.step)
+            case LoadedEvent(step=0):
+                self._loaded = [*self._loaded[-_MAX_CHECKPOINTS:], *_checkpoint_keys(event)]
+            case ResumedEvent(elsewhere=True, step=1):  # it filled a teacher, say
+                self._loaded = []
+
+    def _remember(self, keys: list[object], update: int) -> None:
+        for key in keys:
+            self._saved.pop(key, None)
+            self._saved[key] = update
+        while len(self._saved) > _MAX_CHECKPOINTS:
+            del self._saved[next(iter(self._saved))]
 
     def place(self, earlier: Sequence["JobSteps"]) -> None:
         """Find where it began. `earlier` attempts have been placed, and come oldest first.

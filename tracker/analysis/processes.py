@@ -1,15 +1,14 @@
 """Keeps the state of a run's processes current: who they are, how far they are, who has ended."""
 
-import marshal
 import socket
 from collections import OrderedDict
 
+import msgspec
 import psutil
 
-from tracker.analysis import job_steps
 from tracker.analysis.state import Attempt, Node, Place, Process, RunState
 from tracker.analysis.steps import Step, Table
-from tracker.runners.probe.events import Event
+from tracker.runners.probe import events
 
 # A process in a container can share this host's name and not be seen from it; its log still grows.
 SILENT_BEFORE_LOOKING_S = 3.0
@@ -19,7 +18,7 @@ _START_SLACK_S = 5.0
 _TABLES_KEPT = 64
 
 
-class Roster:
+class ProcessTable:
     def __init__(self) -> None:
         self.run = RunState()
         self.run.attempts[0] = Attempt(0, self.run)
@@ -29,19 +28,19 @@ class Roster:
         self._reported: dict[Place, int] = {}  # exit codes, as a launcher gave them
         self._tables: OrderedDict[bytes, Table] = OrderedDict()
 
-    def join(self, log: str, event: Event) -> Process:
-        node = self._node(event.get("node", ""))
+    def join(self, log: str, event: events.ProcessEvent) -> Process:
+        node = self._node(event.node or "")
         process = self.processes[log] = Process(
             log=log,
-            role=event["role"],
-            host=event["host"],
-            pid=event["pid"],
-            parent=event.get("parent"),
-            started=event["time"],
-            rank=event.get("rank"),
-            attempt=event.get("attempt", 0),
-            world_size=event.get("world_size", 1),
-            group=event.get("rank", 0) if event.get("worker") else 0,
+            role=event.role,
+            host=event.host,
+            pid=event.pid,
+            parent=event.parent,
+            started=event.time,
+            rank=event.rank,
+            attempt=event.attempt or 0,
+            world_size=event.world_size or 1,
+            group=(event.rank or 0) if event.worker else 0,
             node=node,
         )
         known = self._by_pid.setdefault(process.place, process)
@@ -53,9 +52,9 @@ class Roster:
             attempt.add(process.rank, process)
             node.has_ranks = True
         elif process.role == "supervisor":
-            node.supervisor, node.launch = process, event.get("launch", 0)
-            node.within, node.expected = event.get("within"), event.get("nodes", 0)
-            node.is_shipped = event.get("shipped", False)
+            node.supervisor, node.launch = process, event.launch or 0
+            node.within, node.expected = event.within, event.nodes or 0
+            node.is_shipped = event.shipped
         else:
             self.run.drivers.append(process)
         return process
@@ -63,45 +62,47 @@ class Roster:
     def _node(self, key: str) -> Node:
         return self.run.nodes.setdefault(key, Node(key))
 
-    def see(self, process: Process, event: Event) -> Step | None:
+    def see(self, process: Process, event: events.Event) -> Step | None:
         """Apply an event, and return it as a step if it is one."""
         node = process.node
-        match event["type"]:
-            case "step" | "baseline" if process.rank is not None:
+        match event:
+            case events.StepEvent() if process.rank is not None:
                 return self._step(process, process.rank, event)
-            case kind if kind in job_steps.EVENTS and process.rank is not None:
-                self.run.attempts[process.attempt].job_step.see_checkpoint(event)
-            case "parameters":
-                process.table, process.device = self._table(event), event.get("device")
-            case "settings":
+            case events.CheckpointEvent() | events.RenamedEvent() | events.ResumedEvent():
+                if process.rank is not None:
+                    self.run.attempts[process.attempt].job_step.see_checkpoint(event)
+            case events.ParametersEvent():
+                process.table, process.device = self._table(event), event.device
+            case events.SettingsEvent():
                 # A new dict: the steps that wait for the other ranks keep the old one.
-                process.settings = process.settings | {event["optimizer"]: event["groups"]}
-            case "exit":
-                process.ended, process.exit_code = True, event.get("code")
-                process.was_dismissed = "dismissed" in event
-            case "exception":
-                for child in event.get("children", ()):
-                    self._reported[process.beside(child["pid"])] = child["code"]
-            case "handover":
+                process.settings = process.settings | {event.optimizer: event.groups}
+            case events.ExitEvent():
+                process.ended, process.exit_code = True, event.code
+                process.was_dismissed = event.dismissed
+            case events.ExceptionEvent():
+                for child in event.children:
+                    self._reported[process.beside(child.pid)] = child.code
+            case events.HandoverEvent():
                 process.ended = True
                 self.handed_over.add(process.log)
-            case "reaped" if gone := self._by_pid.get(process.beside(event["pid"])):
+            case events.ReapedEvent() if gone := self._by_pid.get(process.beside(event.pid)):
                 if not gone.was_dismissed:
-                    gone.ended, gone.exit_code = True, event.get("code", gone.exit_code)
-            case "signal":
+                    gone.ended = True
+                    gone.exit_code = gone.exit_code if event.code is None else event.code
+            case events.SignalEvent():
                 node.signals.append(event)
-            case "kill":
+            case events.KillEvent():
                 node.kill = node.kill or event
-            case "ended":
+            case events.EndedEvent():
                 process.ended, node.ended = True, event
-            case "pulse":
-                node.pulses, node.is_cut_off = (node.pulses[1], event["time"]), "cut_off" in event
-            case "vanished":
-                other = self._node(event["node"])
-                other.given_up_after = max(other.given_up_after, event["after"])
+            case events.NodeHeartbeatEvent():
+                node.heartbeats, node.is_cut_off = (node.heartbeats[1], event.time), event.cut_off
+            case events.VanishedEvent():
+                other = self._node(event.node)
+                other.given_up_after = max(other.given_up_after, event.after)
         return None
 
-    def _step(self, process: Process, rank: int, event: Event) -> Step:
+    def _step(self, process: Process, rank: int, event: events.StepEvent) -> Step:
         step = process.last_step = Step(rank, event, process.table, process.settings)
         if step.number:
             process.count.see(event)
@@ -109,10 +110,12 @@ class Roster:
         self.run.attempts[process.attempt].job_step.see_step(rank, process.count, event)
         return step
 
-    def _table(self, event: Event) -> Table:
+    def _table(self, event: events.ParametersEvent) -> Table:
         """Replicas describe the same parameters, and a thousand ranks can share one table."""
-        # Several times faster than JSON. Its version 2 gives equal values equal bytes.
-        key = marshal.dumps([event["rows"], event.get("groups")], 2)
+        try:
+            key = msgspec.msgpack.encode((event.rows, event.groups))
+        except (UnicodeEncodeError, OverflowError):  # a lone surrogate in a name, a vast number
+            return Table.from_event(event)
         if key not in self._tables:
             self._tables[key] = Table.from_event(event)
             if len(self._tables) > _TABLES_KEPT:
@@ -154,7 +157,7 @@ def _may_go_on(process: Process, latest: set[Node]) -> bool:
     if process.ended or node.has_vanished or (node.supervisor and node not in latest):
         return False
     # A script can resume a run long after its supervisor has ended it.
-    return node.ended is None or (not node.key and process.started > node.ended["time"])
+    return node.ended is None or (not node.key and process.started > node.ended.time)
 
 
 def _is_remote(process: Process) -> bool:

@@ -8,7 +8,7 @@ from tracker.analysis.final_loss import Losses
 from tracker.analysis.job_steps import JobSteps
 from tracker.analysis.step_count import StepCount
 from tracker.analysis.steps import Step, Table
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import EndedEvent, KillEvent, RunSettings, SignalEvent
 
 # Logs that are shipped every few seconds are late after this long.
 LATE_S = 20.0
@@ -27,12 +27,11 @@ class Node:
     expected: int = 0  # nodes in its launch, where that is known
     is_shipped: bool = False
     has_ranks: bool = False
-    # The supervisor's `signal`, `kill` and `ended` events.
-    signals: list[Event] = field(default_factory=list)
-    kill: Event | None = None
-    ended: Event | None = None
-    # The times of its last two `pulse` events. All that it wrote before them has come.
-    pulses: tuple[float, float] = (0.0, 0.0)
+    signals: list[SignalEvent] = field(default_factory=list)
+    kill: KillEvent | None = None
+    ended: EndedEvent | None = None
+    # The times of its last two heartbeats. All that it wrote before them has come.
+    heartbeats: tuple[float, float] = (0.0, 0.0)
     is_cut_off: bool = False  # it could not reach the storage
     # The time of its last word, as of when another supervisor gave it up.
     given_up_after: float = float("-inf")
@@ -55,13 +54,13 @@ class Node:
         return is_due and now - self.supervisor.heard_at > LATE_S
 
 
-def first_kill(nodes: Iterable[Node]) -> Event | None:
+def first_kill(nodes: Iterable[Node]) -> KillEvent | None:
     return next((node.kill for node in nodes if node.kill), None)
 
 
 def exit_code(nodes: Iterable[Node]) -> int | None:
     """The first that is not 0, or None while no node has ended."""
-    codes = [node.ended["code"] for node in nodes if node.ended]
+    codes = [node.ended.code for node in nodes if node.ended]
     return next(filter(None, codes), 0) if codes else None
 
 
@@ -110,8 +109,8 @@ class Process:
         """Seconds since it last wrote. Time that its log spends on the way does not count."""
         node = self.node
         if node.is_shipped and node.host == self.host and not node.has_vanished:
-            # The earlier pulse: after a suspension, the first may come before the ranks wake.
-            return node.pulses[0] - self.last_time
+            # The earlier heartbeat: after a suspension, the first may come before the ranks wake.
+            return node.heartbeats[0] - self.last_time
         return now - self.heard_at
 
 
@@ -119,7 +118,7 @@ class Process:
 class RunState:
     """What the attempts of a run share."""
 
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: RunSettings = field(default_factory=RunSettings)
     nodes: dict[str, Node] = field(default_factory=dict)
     drivers: list[Process] = field(default_factory=list)
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
@@ -193,7 +192,7 @@ class Attempt:
         return any(process.steps for process in self.ranks.values())
 
     @property
-    def kill(self) -> Event | None:
+    def kill(self) -> KillEvent | None:
         return first_kill(self.nodes)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tracker.analysis import phrases
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import StepEvent
 
 _MAX_OPTIMIZERS = 16
 
@@ -31,11 +31,9 @@ class StepCount:
     turns: dict[str, int] = field(default_factory=dict)
     is_tentative: bool = False  # a new optimizer began this step: a next stage, or a late partner
 
-    def see(self, event: Event) -> None:
-        """A `step` event."""
-        number, optimizer = int(event["step"]), int(event.get("optimizers", (0,))[0])
-        own = event.get("job_step")
-        ahead = own - number if isinstance(own, int) else self.ahead
+    def see(self, event: StepEvent) -> None:
+        number, optimizer = event.step, event.optimizers[0] if event.optimizers else 0
+        ahead = self.ahead if event.job_step is None else event.job_step - number
         if self.start is None:
             self.start = self.ahead = ahead
         is_next = number == self.updates + 1 and ahead == self.ahead

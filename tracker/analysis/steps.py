@@ -1,22 +1,24 @@
-"""The events about parameters and steps, as typed records."""
+"""A rank's parameters and steps, with group numbers looked up and packed arrays decoded."""
 
 import binascii
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import ParameterRow, ParametersEvent, StepEvent
+
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 
 def unpack(packed: str, dtype: str) -> NDArray[Any]:
     return np.frombuffer(binascii.a2b_base64(packed), dtype)
 
 
-def number(value: float | str | None) -> float | None:
-    """A logged number, which is a string when it is not finite."""
+def number(value: float | str | None) -> float | None:  # TRANSITION
     return None if value is None else float(value)
 
 
@@ -30,43 +32,26 @@ class Axis:
     data_parallel: bool = False
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """One row of a `parameters` event; docs/log-format.md explains the fields."""
+@dataclass(unsafe_hash=True)
+class Parameter(ParameterRow):
+    """A row that is hashable, and holds ranks where the log holds a position in `groups`."""
 
-    model: str
-    name: str
     shape: tuple[int, ...]
-    dtype: str
-    module: str = ""
-    trainable: bool = True
-    optimizer: int | None = None
-    group: int | None = None
-    ddp: tuple[int, ...] = ()
-    mesh: tuple[Axis, ...] = ()
     full_shape: tuple[int, ...] | None = None
     offset: tuple[int, ...] | None = None
-    aliases: tuple[str, ...] = ()
-    tied: tuple[str, ...] = ()
-    replaced: bool = False
-    flat: bool = False
-    local: bool = False
-    unreadable: bool = False
+    ddp: tuple[int, ...] = ()  # type: ignore[assignment]
+    mesh: tuple[Axis, ...] = ()  # type: ignore[assignment]
 
     @classmethod
-    def from_row(cls, row: dict[str, Any], groups: list[tuple[int, ...]]) -> Self:
-        known: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in row.items()
-            if key in cls.__dataclass_fields__
-        }
-        if "ddp" in row:
-            known["ddp"] = groups[row["ddp"]]
-        if "mesh" in row:
-            known["mesh"] = tuple(
-                Axis(**axis | {"ranks": groups[axis["ranks"]]}) for axis in row["mesh"]
-            )
-        return cls(**known)
+    def from_row(cls, row: ParameterRow, groups: Sequence[tuple[int, ...]]) -> Self:
+        values = (getattr(row, name) for name in ParameterRow.__dataclass_fields__)
+        parameter = cls(*(tuple(v) if type(v) is list else v for v in values))  # type: ignore
+        parameter.ddp = () if row.ddp is None else groups[row.ddp]
+        parameter.mesh = tuple(
+            Axis(axis.name, groups[axis.ranks], axis.placement, bool(axis.data_parallel))
+            for axis in row.mesh
+        )
+        return parameter
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +61,9 @@ class Table:
     parameters: tuple[Parameter, ...] = ()
 
     @classmethod
-    def from_event(cls, event: Event) -> Self:
-        groups = [tuple(group) for group in event.get("groups", ())]
-        return cls(tuple(Parameter.from_row(row, groups) for row in event["rows"]))
+    def from_event(cls, event: ParametersEvent) -> Self:
+        groups = [tuple(group) for group in event.groups]
+        return cls(tuple(Parameter.from_row(row, groups) for row in event.rows))
 
     @cached_property
     def positions(self) -> dict[tuple[str, str], int]:
@@ -104,56 +89,53 @@ class Table:
         return bool(distributed) and distributed.isdisjoint(optimizers)
 
 
+def _per_parameter(
+    packed: Callable[[StepEvent], str | None], dtype: np.dtype[Scalar]
+) -> cached_property[NDArray[Scalar] | None]:
+    """A property that decodes one of a step's arrays when it is first read."""
+
+    def decode(step: "Step") -> NDArray[Scalar] | None:
+        if (text := packed(step.event)) is None:
+            return None
+        values = np.frombuffer(binascii.a2b_base64(text), dtype)
+        # They differ in length only where damage took the `parameters` event.
+        return values if len(values) == len(step.table.parameters) else None
+
+    return cached_property(decode)
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A `step` event, or the `baseline` as step 0, with what was in force when it was written."""
 
     rank: int
-    event: Event
+    event: StepEvent
     table: Table
     # Each optimizer's settings: a dict per parameter group.
     settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
 
+    digests = _per_parameter(lambda event: event.digests, np.dtype("<u8"))
+    norms = _per_parameter(lambda event: event.norms, np.dtype("<f4"))
+    gradients = _per_parameter(lambda event: event.gradients, np.dtype("<u2"))
+
     @property
     def number(self) -> int:
-        return int(self.event["step"])
+        return self.event.step
 
     @property
     def loss(self) -> float | None:
-        return number(self.event.get("loss"))
+        return self.event.loss
 
     @property
     def overflow(self) -> bool | None:
         """None without a gradient scaler."""
-        return self.event.get("overflow")
+        return self.event.overflow
 
     @property
     def optimizers(self) -> list[int]:
         """Those that stepped or were skipped."""
-        return list(self.event.get("optimizers", (0,)))
+        return [0] if self.event.optimizers is None else self.event.optimizers
 
-    def rates(self, optimizer: int) -> list[float | str | None]:
-        """The learning rate of each group of an optimizer that stepped, as it was logged."""
-        if "lrs" in self.event:
-            return list(self.event["lrs"].get(str(optimizer), ()))
-        return [self.event.get("lr")]
-
-    @cached_property
-    def digests(self) -> NDArray[np.uint64] | None:
-        return self._array("digests", "<u8")
-
-    @cached_property
-    def norms(self) -> NDArray[np.float32] | None:
-        return self._array("norms", "<f4")
-
-    @cached_property
-    def gradients(self) -> NDArray[np.uint16] | None:
-        """A mark per parameter; see `runners.probe.marks`."""
-        return self._array("gradients", "<u2")
-
-    def _array(self, key: str, dtype: str) -> NDArray[Any] | None:
-        if key not in self.event:
-            return None
-        values = unpack(self.event[key], dtype)
-        # They differ in length only where damage took the `parameters` event.
-        return values if len(values) == len(self.table.parameters) else None
+    def rates(self, optimizer: int) -> list[float | None]:
+        """The learning rate of each group of an optimizer that stepped."""
+        return [self.event.lr] if self.event.lrs is None else self.event.lrs.get(optimizer, [])

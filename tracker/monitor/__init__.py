@@ -11,6 +11,7 @@ from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import CHUNK, LogReader, all_events
 from tracker.monitor import published
 from tracker.monitor.analysis import Analysis
+from tracker.runners.probe.events import FindingEvent, UpdateEvent
 from tracker.runners.probe.log import Log
 
 # Logs are read in turns, so that few steps wait in memory for those of the other ranks.
@@ -98,7 +99,7 @@ class Monitor:
             state = (finding.resolved, finding.ranks, finding.step)
             if finding.kind is Kind.HANG and self._hangs.get(finding.id) != state:
                 self._hangs[finding.id] = state
-                log.write("finding", {"id": finding.id, "finding": finding.to_json()})
+                log.write(FindingEvent(id=finding.id, finding=finding.to_json()))
 
     def _ask_for_detail(self, run: Assessment) -> None:
         alarms = {finding.id for finding in run.findings if finding.is_alarm}
@@ -130,7 +131,7 @@ class Assessor:
             gaps = [*run.coverage.not_checked, gap]
             run = replace(run, coverage=replace(run.coverage, not_checked=gaps))
         description = run.description
-        for event in sorted(edits, key=lambda event: event["time"]):
-            if event["type"] == "update":
+        for event in sorted(edits, key=lambda event: event.time):
+            if type(event) is UpdateEvent:
                 description = description.edited(event)
         return replace(run, description=description)

@@ -6,30 +6,43 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
-from tracker.analysis import phrases
+import msgspec
+
+from tracker.analysis import phrases, silence
 from tracker.analysis.assessment import Assessment, Member, Status
 from tracker.analysis.description import Chronicle
 from tracker.analysis.final_loss import final_loss, final_losses
-from tracker.analysis.processes import Roster
+from tracker.analysis.processes import ProcessTable
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.logged import Logged
 from tracker.logs.reader import DAMAGE
-from tracker.monitor import silence
 from tracker.monitor.inspection import WANTED, Group, Inspection
 from tracker.monitor.outcome import outcome
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import (
+    EndedEvent,
+    Event,
+    FindingEvent,
+    GapEvent,
+    KillEvent,
+    MetricsEvent,
+    ProcessEvent,
+    ReapedEvent,
+    RunSettings,
+    SignalEvent,
+    UpdateEvent,
+)
 
 # The supervisor's word that something has ended. It counts only once the ranks' logs have been
 # read to their ends, or their last steps would seem never to have happened.
-_ENDINGS = frozenset({"reaped", "signal", "kill", "finding", "ended"})
+_ENDINGS = (ReapedEvent, SignalEvent, KillEvent, FindingEvent, EndedEvent)
 _MOST_SHARED = 10_000
 
 
 class Analysis:
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
-        self._roster = Roster()
-        self.state, self.processes = self._roster.run, self._roster.processes
+        self._table = ProcessTable()
+        self.state, self.processes = self._table.run, self._table.processes
         self._chronicle = Chronicle(run_id)
         self._inspections = {0: Inspection(self.state.attempts[0])}
         # Events of drivers and the supervisor, for attempts that have yet to begin.
@@ -48,13 +61,15 @@ class Analysis:
                 self._see_damage(process)
                 continue
             if process is None:
-                if event["type"] != "process":  # damage took the line that says who wrote it
+                if not isinstance(
+                    event, ProcessEvent
+                ):  # damage took the line that says who wrote it
                     continue
                 process = self._join(log, event)
-            process.heard_at, process.last_time = heard_at, event["time"]
-            if event["type"] == "gap":
+            process.heard_at, process.last_time = heard_at, event.time
+            if isinstance(event, GapEvent):
                 self._see_damage(process)
-            if event["type"] in _ENDINGS and process.role == "supervisor":
+            if process.role == "supervisor" and isinstance(event, _ENDINGS):
                 self._endings.append((process, event))
             else:
                 self._apply(process, event)
@@ -111,7 +126,7 @@ class Analysis:
         endings, self._endings = self._endings, []
         for process, event in endings:
             self._apply(process, event)
-        self._roster.review(now)
+        self._table.review(now)
         if self.state.over:  # until then, a torn line may be one that is being written
             damaged_lines += len(torn)
             for writer in map(self.processes.get, torn):
@@ -179,8 +194,8 @@ class Analysis:
         who = (p.log, p.attempt, p.rank, p.host, p.pid, p.device)
         return Member(*who, p.steps, p.exit_code, self._job_step(p))
 
-    def _join(self, log: str, event: Event) -> Process:
-        process = self._roster.join(log, event)
+    def _join(self, log: str, event: ProcessEvent) -> Process:
+        process = self._table.join(log, event)
         if process.rank is None:
             return process
         if process.attempt not in self._inspections:
@@ -196,18 +211,19 @@ class Analysis:
             yield writer, event
 
     def _apply(self, process: Process, event: Event) -> None:
-        kind = event["type"]
-        if (step := self._roster.see(process, event)) is not None:
+        kind = event.TYPE
+        if (step := self._table.see(process, event)) is not None:
             self._inspections[process.attempt].see_step(process, step)
             if step.number:
                 self._logged = None
-        elif kind == "metrics" and self._logged:
+        elif isinstance(event, MetricsEvent) and self._logged:
             self._logged.see(process, event)
-        elif kind in ("run", "update"):
+        elif isinstance(event, UpdateEvent):
             # An import's events carry the times of their source.
-            self._chronicle.add(event, max(event["time"], process.started), process.log)
-            if "settings" in event:
-                self.state.settings = self._chronicle.description.settings
+            self._chronicle.add(event, max(event.time, process.started), process.log)
+            if event.settings is not None:
+                settings = self._chronicle.description.settings
+                self.state.settings = msgspec.convert(settings, RunSettings, strict=False)
         if kind not in WANTED:
             return
         if process.rank is not None:
@@ -222,7 +238,7 @@ class Analysis:
             process
             for log, process in self.processes.items()
             if process.role != "supervisor"
-            and (process.rank is not None or log not in self._roster.handed_over)
+            and (process.rank is not None or log not in self._table.handed_over)
         ]
         return sorted(members, key=lambda p: (p.attempt, -1 if p.rank is None else p.rank, p.log))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tracker.analysis import phrases
+from tracker.analysis import phrases, silence
 from tracker.analysis.alignment import Alignment
 from tracker.analysis.assessment import Coverage
 from tracker.analysis.findings import Finding
@@ -19,7 +19,7 @@ from tracker.detectors.catalogue import DETECTORS, TOPOLOGY_DETECTORS
 from tracker.detectors.gaps import Gaps
 from tracker.detectors.waits.crash import Crash
 from tracker.detectors.waits.hang import Hang
-from tracker.monitor import root_cause, silence
+from tracker.monitor import root_cause
 from tracker.monitor.damage import Damage
 from tracker.runners.probe.events import Event
 
@@ -82,14 +82,14 @@ class Inspection:
             self._tell(group.listeners, process, event)
 
     def _tell(self, listeners: dict[str, list[Detector]], process: Process, event: Event) -> None:
-        for detector in listeners.get(event["type"], ()):
+        for detector in listeners.get(event.TYPE, ()):
             self._ask(detector, detector.see_event, process, event)
 
     def see_step(self, process: Process, step: Step) -> None:
         group = self.groups[process.group]
         group.alignment.add(step)
-        if "non_finite" in step.event:
-            group.broke_at = min(group.broke_at, step.event["time"])
+        if step.event.non_finite:
+            group.broke_at = min(group.broke_at, step.event.time)
         if self.damage.open:
             self.damage.close(step.rank, step.number)
 
@@ -172,7 +172,7 @@ class Inspection:
         gaps += self._failures.values()
         if late := sum(group.alignment.late for group in self.groups.values()):
             gaps.append(f"{phrases.count(late, 'step')} that came long after the other ranks'.")
-        if silenced := self.attempt.run.settings.get("silence"):
+        if silenced := self.attempt.run.settings.silence:
             gaps.append(f"what is silenced: {', '.join(silenced)}.")
         parameters, compared = first.layout.counts()
         return Coverage(

@@ -29,7 +29,7 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     members = [process for process in members if process.node in nodes or not process.node.key]
     newest = max(members, key=lambda process: process.started, default=None)
     if (code := exit_code(nodes)) is not None:
-        ended_at = max(node.ended["time"] for node in nodes if node.ended)
+        ended_at = max(node.ended.time for node in nodes if node.ended)
         if newest is None or newest.node.key or newest.started <= ended_at:
             crashed = any(f.kind is Kind.CRASH and f.attempt == last for f in findings)
             return Outcome(_supervised(nodes, code, stalled, crashed), ended_at, code)
@@ -55,12 +55,12 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
 
 def _supervised(nodes: Sequence[Node], code: int, stalled: bool, crashed: bool) -> Status:
     if kill := first_kill(nodes):
-        return Status.HUNG if kill["reason"] == "hang" else Status.KILLED
+        return Status.HUNG if kill.reason == "hang" else Status.KILLED
     if code == 0:
         return Status.FINISHED
     if crashed and len(nodes) > 1:  # a scheduler answers a crash by signalling the other nodes
         return Status.FAILED
-    signals = (event["number"] for node in nodes for event in node.signals)
+    signals = (event.number for node in nodes for event in node.signals)
     if _was_stopped(code) or not _STOPPING.isdisjoint(signals):
         return Status.HUNG if stalled else Status.KILLED
     return Status.FAILED

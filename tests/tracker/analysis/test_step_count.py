@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracker.analysis.step_count import StepCount, holdings, model_name
+from tracker.runners.probe.events import StepEvent
 
 
 def counted(turns):
@@ -12,7 +13,7 @@ def counted(turns):
     count, steps = StepCount(), []
     for number, optimizer in enumerate(turns, 1):
         count = StepCount(**json.loads(json.dumps(vars(count))))
-        count.see({"step": number, "optimizers": [int(optimizer)]})
+        count.see(StepEvent(step=number, optimizers=[int(optimizer)]))
         steps.append(count.steps)
     return count, steps
 
@@ -54,7 +55,7 @@ def test_what_is_logged_before_a_late_step_is_written_gets_that_step():
 def test_a_count_that_the_job_sets_back_is_followed():
     count, steps = StepCount(), []
     for number, own in enumerate([101, 102, 103, 102, 103], 1):
-        count.see({"step": number, "job_step": own})
+        count.see(StepEvent(step=number, job_step=own))
         steps.append(count.start + count.steps)
     assert steps == [101, 102, 103, 102, 103]
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from tracker.analysis.silence import matches
 from tracker.analysis.steps import Axis, Parameter
 from tracker.analysis.topology.bonds import Basis, Bond
 from tracker.analysis.topology.slots import Slots
-from tracker.monitor.silence import matches
 
 _PER_RANK = re.compile(r"expert|moe|local|personal|private|per_?rank", re.IGNORECASE)
 _EXPERT_AXIS = re.compile(r"^ep|expert", re.IGNORECASE)

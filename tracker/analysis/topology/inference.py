@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.analysis.silence import matches
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology import proofs
 from tracker.analysis.topology.bonds import Basis, Bond, BondArrays, Split, classes_of, copies_of
@@ -19,7 +20,6 @@ from tracker.analysis.topology.suspicions import Suspicions
 from tracker.analysis.topology.ties import tie_bonds
 from tracker.analysis.topology.traffic import Traffic
 from tracker.detectors.base import Detector
-from tracker.monitor.silence import matches
 from tracker.runners.probe.events import Event
 from tracker.runners.probe.gradient_marks import REAL
 
@@ -137,9 +137,7 @@ class Topology(Detector):
         for bond in bonds:
             bond.slots = tuple(sorted(now[slot] for slot in bond.slots if slot in now))
         settings = self.attempt.run.settings
-        declared = declared_bonds(
-            self.slots, settings.get("copies", ()), settings.get("shards", ())
-        )
+        declared = declared_bonds(self.slots, settings.copies or (), settings.shards or ())
         self._add([*bonds, *declared])
         self._close_until = step.number + CLOSE_STEPS
         self._changed()
@@ -206,10 +204,10 @@ class Topology(Detector):
         history.add(frame)
 
     def is_named_shard(self, slot: int) -> bool:
-        return matches(self.slots[slot].name, self.attempt.run.settings.get("shards", ()))
+        return matches(self.slots[slot].name, self.attempt.run.settings.shards or ())
 
     def _bond_new(self, new: list[int]) -> None:
-        if self.attempt.run.settings.get("shards"):
+        if self.attempt.run.settings.shards:
             new = [slot for slot in new if not self.is_named_shard(slot)]
         self._add(proofs.candidates(proofs.namesakes(self.slots, new), self.history))
         self._add(tie_bonds(self.slots, self.history, new))

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Compared, Placement
 from tracker.analysis.findings import Kind
+from tracker.analysis.silence import is_silenced, matches
 from tracker.analysis.steps import Parameter
 from tracker.analysis.topology.bonds import Basis, Bond
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.peers import data_peers
-from tracker.monitor.silence import is_silenced, matches
 
 _ISOLATED = "on ranks that exchange no weights or gradients"
 _AVERAGED = "made equal between steps, as under local SGD"
@@ -80,7 +80,7 @@ class Layout:
         attempt, groups = self._topology.attempt, set[tuple[int, ...]]()
         for row in self.placements():
             kind = Kind.TIED_WEIGHT_DESYNC if row.role == "tied" else Kind.REPLICA_DESYNC
-            is_off = kind in attempt.run.settings.get("silence", ())
+            is_off = kind in (attempt.run.settings.silence or ())
             if not is_off and not is_silenced(attempt.run, kind, row.parameter):
                 groups.update(map(tuple, row.groups))
         return self._topology.comparisons.rows(attempt.number, set().union(*groups))
@@ -154,7 +154,7 @@ class Layout:
     def _unbound(self, members: list[int]) -> tuple[str, str]:
         topology = self._topology
         parameter = topology.slots[members[0]]
-        if matches(parameter.name, topology.attempt.run.settings.get("shards", ())):
+        if matches(parameter.name, topology.attempt.run.settings.shards or ()):
             return "shard", "named by --shards"
         if parameter.flat:
             return "shard", "a flat slice, as FSDP1 and ZeRO keep"

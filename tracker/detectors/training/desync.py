@@ -6,13 +6,13 @@ from dataclasses import replace
 from tracker.analysis import phrases
 from tracker.analysis.divergence import Divergence
 from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.bonds import Basis, Split
 from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.analysis.topology.suspicions import Suspicion
 from tracker.detectors.training.drifts import Drift
 from tracker.detectors.training.precursors import Precursors
-from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.events import Event
 
 _MOST_DRIFTS = 16

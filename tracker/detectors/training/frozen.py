@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Parameter, Step, Table
 from tracker.analysis.topology.history import NEVER
 from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.analysis.topology.slots import carried
 from tracker.detectors.training import naming
-from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.gradient_marks import REAL
 
 UNHELD_STEPS = 3

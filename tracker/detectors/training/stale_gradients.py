@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Parameter
 from tracker.detectors.base import Detector
 from tracker.detectors.training import naming
-from tracker.monitor.silence import is_silenced
 
 HABIT = 3  # steps
 

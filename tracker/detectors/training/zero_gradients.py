@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step, number
 from tracker.detectors.base import Detector
 from tracker.detectors.training import frozen, naming
-from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.gradient_marks import REAL, ZERO
 
 FEWEST_STEPS = 3  # in a job that has never learned
