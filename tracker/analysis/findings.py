@@ -8,7 +8,7 @@ from typing import Any, Self
 from tracker.runners.probe.log import spell_non_finite
 
 
-class Kind(StrEnum):
+class Kind(StrEnum):  # TRANSITION
     REPLICA_DESYNC = "replica_desync"
     TIED_WEIGHT_DESYNC = "tied_weight_desync"
     OVERFLOW_DISAGREEMENT = "overflow_disagreement"
@@ -40,7 +40,7 @@ class Severity(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    kind: Kind
+    kind: str  # the name of a `FindingKind`, which its detector declares
     severity: Severity
     summary: str
     advice: str
@@ -58,6 +58,9 @@ class Finding:
     superseded: bool = False  # the job has been started again since
     caused_by: str | None = None
 
+    def __post_init__(self) -> None:  # TRANSITION
+        object.__setattr__(self, "kind", Kind._value2member_map_.get(self.kind, self.kind))
+
     @property
     def id(self) -> str:
         return hashlib.sha256(f"{self.attempt}/{self.kind}/{self.key}".encode()).hexdigest()[:8]
@@ -73,6 +76,6 @@ class Finding:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         fields = {name: value for name, value in data.items() if name != "id"}
-        fields.update(kind=Kind(data["kind"]), severity=Severity(data["severity"]))
+        fields.update(severity=Severity(data["severity"]))
         fields.update(ranks=tuple(data["ranks"]), parameters=tuple(data["parameters"]))
         return cls(**fields)

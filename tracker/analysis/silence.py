@@ -14,7 +14,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def is_silenced(run: RunState, kind: Kind, parameter: str) -> bool:
+def is_silenced(run: RunState, kind: str, parameter: str) -> bool:
     """A rule is a kind, a pattern of parameter names, or `kind:pattern`."""
     rules = run.settings.silence
     if not rules:

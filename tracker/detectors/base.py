@@ -1,10 +1,27 @@
-"""The interface that every detector implements."""
+"""What a detector implements, and what it declares about the kinds of finding that it reports."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 from tracker.analysis.findings import Finding
 from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.topology.inference import Topology
 from tracker.runners.probe.events import Event
+
+
+@dataclass(frozen=True)
+class FindingKind:
+    name: str  # as in `Finding.kind`
+    # A sentence each, for the table in docs/findings.md.
+    meaning: str
+    remedy: str
+    # The kinds that it can follow from, the nearest cause first.
+    causes: tuple[str, ...] = ()
+    # The ranks come to a halt, so the finding is resolved once a restart trains again.
+    stops_job: bool = False
+    # If a damaged log may have lost some of these, the finding is no longer an alarm.
+    needs_all: Literal["events", "steps"] | None = None
 
 
 class Detector:
@@ -14,7 +31,10 @@ class Detector:
     detector's last word must be the same in both.
     """
 
-    EVENTS: tuple[type[Event], ...] = ()  # the types that `see_event` is given
+    KINDS: tuple[FindingKind, ...] = ()
+    EVENTS: tuple[type[Event], ...] = ()  # the exact types that `see_event` is given
+    # Workers that train at their own pace, as under Hogwild, get a detector each unless this is set.
+    WHOLE_ATTEMPT = False
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
@@ -30,5 +50,13 @@ class Detector:
         return ()
 
     def not_checked(self) -> Iterable[str]:
-        """Sentences for the coverage."""
+        """What it could not check. Each completes "Not checked: ..."."""
         return ()
+
+
+class TopologyDetector(Detector):
+    """A detector that needs to know which ranks are replicas. The topology sees each step first."""
+
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt)
+        self.topology = topology

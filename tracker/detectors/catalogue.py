@@ -1,8 +1,7 @@
 """The detectors that every attempt gets."""
 
-from tracker.analysis.topology.inference import TopologyDetector
 from tracker.detectors import waits
-from tracker.detectors.base import Detector
+from tracker.detectors.base import Detector, TopologyDetector
 from tracker.detectors.gaps import Gaps
 from tracker.detectors.training.desync import Desync
 from tracker.detectors.training.duplicate_data import DuplicateData

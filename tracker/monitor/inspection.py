@@ -12,9 +12,9 @@ from tracker.analysis.assessment import Coverage
 from tracker.analysis.findings import Finding
 from tracker.analysis.state import Attempt, Process
 from tracker.analysis.steps import Step
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
-from tracker.detectors.base import Detector
+from tracker.detectors.base import Detector, TopologyDetector
 from tracker.detectors.catalogue import DETECTORS, TOPOLOGY_DETECTORS
 from tracker.detectors.gaps import Gaps
 from tracker.detectors.waits.crash import Crash

@@ -19,7 +19,6 @@ from tracker.analysis.topology.slots import Frame, Slots
 from tracker.analysis.topology.suspicions import Suspicions
 from tracker.analysis.topology.ties import tie_bonds
 from tracker.analysis.topology.traffic import Traffic
-from tracker.detectors.base import Detector
 from tracker.runners.probe.events import Event
 from tracker.runners.probe.gradient_marks import REAL
 
@@ -29,13 +28,13 @@ LOOK_EVERY = 16
 _FRAMES_KEPT = 4
 
 
-class Topology(Detector):
+class Topology:
     """It sees each step before the detectors that ask it."""
 
     EVENTS = ("group", "collectives", "call", "instrument_failed", "switched_off")
 
     def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
+        self.attempt = attempt
         self.slots, self.history = Slots({}), History()
         self.traffic, self.intentions = Traffic(), Intentions()
         self.bonds: dict[tuple[int, ...], Bond] = {}
@@ -70,6 +69,9 @@ class Topology(Detector):
     def see_event(self, process: Process, event: Event) -> None:
         if process.rank is not None:
             self.traffic.see(process.rank, event)
+
+    def findings(self, now):  # TRANSITION
+        return ()
 
     def not_checked(self) -> Iterator[str]:
         return self.intentions.not_checked()
@@ -307,9 +309,9 @@ class Topology(Detector):
         return True
 
 
-class TopologyDetector(Detector):
-    """A detector that needs to know which ranks are replicas."""
+def __getattr__(name):  # TRANSITION
+    if name != "TopologyDetector":
+        raise AttributeError(name)
+    from tracker.detectors.base import TopologyDetector
 
-    def __init__(self, attempt: Attempt, topology: Topology) -> None:
-        super().__init__(attempt)
-        self.topology = topology
+    return TopologyDetector

@@ -9,8 +9,9 @@ from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.bonds import Basis, Split
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.suspicions import Suspicion
+from tracker.detectors.base import TopologyDetector
 from tracker.detectors.training.drifts import Drift
 from tracker.detectors.training.precursors import Precursors
 from tracker.runners.probe.events import Event

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.peers import data_peers
+from tracker.detectors.base import TopologyDetector
 from tracker.detectors.training.majority import camps
 from tracker.runners.probe.events import Event
 from tracker.runners.probe.gradient_marks import REAL

@@ -13,8 +13,9 @@ from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Parameter, Step, Table
 from tracker.analysis.topology.history import NEVER
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.slots import carried
+from tracker.detectors.base import TopologyDetector
 from tracker.detectors.training import naming
 from tracker.runners.probe.gradient_marks import REAL
 

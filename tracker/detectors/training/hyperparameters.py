@@ -7,7 +7,8 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
+from tracker.detectors.base import TopologyDetector
 from tracker.detectors.training.majority import camps, outvoted
 
 # Settings that change the update. A group may also carry names and counters of the script's own.

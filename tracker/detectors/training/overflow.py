@@ -7,7 +7,8 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.steps import number
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
+from tracker.detectors.base import TopologyDetector
 from tracker.detectors.training.majority import camps, outvoted
 from tracker.runners.probe.events import Event
 
