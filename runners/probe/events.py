@@ -16,6 +16,7 @@ FORMAT = 1
 
 
 class Event(Record):
+    __slots__ = ("_line",)  # where the decoder keeps what it read; no field
     TYPE: ClassVar[str]
     time: float = 0.0  # Unix time on the writer's host. Left out, it is the time of writing.
 
@@ -59,6 +60,18 @@ class HandoverEvent(Event):
     """The process goes on in another log, because it took a rank or began another trial."""
 
     TYPE = "handover"
+
+
+class PlacementEvent(Event):
+    """The trial that a sweep's undecided events most likely belong to. No run's log holds it."""
+
+    TYPE = "place"
+    label: str | None = None  # That trial. Without it, the process was about to begin a new one.
+    series: str = ""
+    key: str = ""  # Ranks with the same key claim the same trial.
+    name: str = ""  # Of the first run.
+    rank: int | None = None
+    world_size: int = 1
 
 
 class RunSettings(Record):

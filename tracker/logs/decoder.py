@@ -11,6 +11,7 @@ import msgspec
 
 from tracker.runners.probe import events
 from tracker.runners.probe.events import Event
+from tracker.runners.probe.log import encode
 
 START = b'{"crc":"'
 TYPES: dict[str, type[Event]] = {
@@ -20,6 +21,8 @@ TYPES: dict[str, type[Event]] = {
 _BODY = len(b'{"crc":"00000000",')
 _PREFIX = re.compile(rb'\{"crc":"[0-9a-f]{8}",')
 _TYPE = re.compile(rb'"type":"(\w+)","time":')
+_LINE = vars(Event)["_line"]
+_LARGE = (events.StepEvent, events.ParametersEvent)  # held in numbers, so their lines are let go
 # Not strict, so that the strings `NaN`, `Infinity` and `-Infinity` are read as floats.
 _DECODERS = {
     name.encode(): msgspec.json.Decoder(declared, strict=False) for name, declared in TYPES.items()
@@ -61,7 +64,15 @@ def is_whole(line: bytes) -> bool:
 def decode(line: bytes) -> Event:
     event = _decode(line)
     event.raw = json.loads(b"{" + line[_BODY:])  # TRANSITION
+    if not isinstance(event, _LARGE):
+        _LINE.__set__(event, line)
     return event
+
+
+def logged_fields(event: Event) -> dict[str, Any]:
+    """Its line's JSON, with the fields that this version does not know. For showing it whole."""
+    line = getattr(event, "_line", None) or encode(event)
+    return dict(json.loads(b"{" + line[_BODY:]))
 
 
 def _decode(line: bytes) -> Event:
