@@ -1,12 +1,14 @@
 """Follows a run's logs and keeps its assessment current."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Kind
+from tracker.logs.cache import DecodeCache
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import CHUNK, LogReader, all_events
 from tracker.monitor import published
@@ -23,11 +25,14 @@ _BYTES_READ_AGAIN = 32 << 20
 class Monitor:
     """Each poll reads only what has arrived since the last one."""
 
-    def __init__(self, folder: RunFolder, supervisor_log: Log | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, supervisor_log: Log | None = None, cache: DecodeCache | None = None
+    ) -> None:
         """With the supervisor's log, it records hangs there and leaves its assessment to others."""
         self.folder = folder
         self.analysis = Analysis(folder.id)
         self._log = supervisor_log
+        self._cache = cache or DecodeCache()
         self._readers: dict[str, LogReader] = {}
         self._polled_at = float("-inf")
         self._was_live = False
@@ -52,10 +57,9 @@ class Monitor:
         # Not the time after reading: a long read would make every log seem silent.
         run = self.analysis.assess(began, damaged, torn, cut)
         is_over = run.ended_at is not None
-        # Reading a large run again would hold up detection, so that waits for its end.
-        may_read = is_over or sum(log.size for log in logs) < _BYTES_READ_AGAIN
         has_missed = self.analysis.is_outdated or (is_over and self.analysis.has_missed_steps)
-        if self._was_live and has_missed and may_read:
+        # Reading a large run again would hold up detection, so that waits for its end.
+        if self._was_live and has_missed and (is_over or _size(logs) < _BYTES_READ_AGAIN):
             self.analysis, self._readers, self._was_live = Analysis(self.folder.id), {}, False
             return self.poll()
         self._was_live |= run.ended_at is None
@@ -72,7 +76,9 @@ class Monitor:
     def _read(self, logs: list[LogFile]) -> bool:
         """Whether anything was new."""
         readers = self._readers
-        readers |= {log.name: LogReader(marks=True) for log in logs if log.name not in readers}
+        readers |= {
+            log.name: self._cache.reader(marks=True) for log in logs if log.name not in readers
+        }
         unread = [log for log in logs if readers[log.name].offset < log.size]
         found = bool(unread)
         while unread:
@@ -108,17 +114,23 @@ class Monitor:
         self._alarms |= alarms
 
 
+def _size(logs: list[LogFile]) -> int:
+    return sum(log.size for log in logs)
+
+
 class Assessor:
     """Assesses any run at the least cost. Keep one for as long as the process lives."""
 
-    def __init__(self) -> None:
+    def __init__(self, known: Callable[[RunFolder], Assessment | None] | None = None) -> None:
+        """`known` gives the latest assessment of a run that this process monitors already."""
+        self._known = known or (lambda folder: None)
         self._live: dict[Path, Monitor] = {}
 
     def assess(self, folder: RunFolder, afresh: bool = False) -> Assessment:
         """The run as it stands now, edits included. `afresh` reads its logs from the start."""
         logs = folder.logs()
         monitor = self._live.pop(folder.path, None)
-        run = None if afresh else published.current(folder, logs)
+        run = None if afresh else self._known(folder) or published.current(folder, logs)
         if run is None:
             monitor = Monitor(folder) if afresh or monitor is None else monitor
             run = monitor.poll()
