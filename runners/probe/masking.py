@@ -10,8 +10,10 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable, TypeVar
 
+from . import events
+from .record import Record
 from .secret_names import (
     STEMS,
     holds_only_secrets,
@@ -23,25 +25,14 @@ from .secret_names import (
 
 MASK = "***"
 
-# The fields of each event that hold the job's or a person's own words.
-_SETTINGS = ("name", "project", "group", "tags", "add_tags", "remove_tags", "command", "config")
-_PRINTED = {
-    "run": ("notes", "summary", "provenance"),
-    "update": ("notes", "summary", "provenance"),
-    "console": ("lines",),
-    "media": ("text", "caption"),
-    "exception": ("message", "traceback"),
-    "stall": ("stack", "handling"),
-    "instrument_failed": ("reason", "traceback"),
-    "warning": ("message",),
-    "saved": ("path",),
-    "loaded": ("path",),
-}
+AnyEvent = TypeVar("AnyEvent", bound=events.Event)
+AnyRecord = TypeVar("AnyRecord", bound=Record)
+T = TypeVar("T")
 
 # A job may print at every step, so each slow pattern runs only on text that a quick test lets by.
 _LONG_WORD = re.compile(r"[\w-]{15}|-----")
 _BEFORE_A_PREFIX = ("bearer", "authorization", "hooks", "telegram", "sig", "wandb login")
-_ISSUED = re.compile(
+_TOKEN_FORMATS = re.compile(
     r"""(?<![A-Za-z0-9])(?:
         (?:hf|api_org|gh[pousr]|gsk|r8|npm|[sr]k_live)_[A-Za-z0-9]{20,} | github_pat_\w{20,}
       | glpat-[\w-]{16,} | sk-(?:proj|ant|or|svcacct|admin)-[\w-]{16,} | sk-[A-Za-z0-9]{20,}
@@ -64,7 +55,7 @@ _AFTER_PREFIX = re.compile(
 _URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?![0-9]*/)[^\s,\"']{1,256}|[^/\s,\"']+)(?=@)")
 _BARE_KEY = re.compile(r"[0-9a-f]{40}")  # W&B's, which only its place tells from a commit
 _BEFORE_A_BARE_KEY = ("login", "--relogin")
-_SHORTEST_SOUGHT = 8  # a shorter secret could be any word or number
+_MIN_KNOWN_LENGTH = 8  # a shorter secret could be any word or number
 _NAME = re.compile(
     r"""(?<![\w.-])(?:
         (?P<flag>--[\w.-]+)(?:\ +|["'],\ *)(?!["']?--)  # --name value, and in a printed list
@@ -79,27 +70,100 @@ _NAME = re.compile(
 )
 _VALUE = re.compile(r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[["'][^]\n]*]|["']?[^\s&;,"'})]+""")
 _REST_OF_LINE = re.compile(r"[^\n,}]+")
-_LONGEST_JUDGED = 200  # characters of a value
+_MAX_VALUE_LENGTH = 200  # characters of a value
 # A traceback shows source lines, in which a value is often an expression.
 _CODE = re.compile(r"(?:self|args|cfg|config|opts?|os)\.\w|[a-z_][a-z_.]*[(\[]|\{")
 
 
-def masked_event(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """An event's fields as a log may hold them."""
-    if kind not in _PRINTED:
+def masked(event: AnyEvent) -> AnyEvent:
+    """The event as a log may hold it. One that has text is copied, not changed."""
+    if (mask_fields := _MASKERS.get(event.TYPE)) is None:
+        return event
+    event = _copy(event)
+    mask_fields(event)
+    return event
+
+
+def masked_event(kind: str, fields: dict[str, Any]) -> dict[str, Any]:  # TRANSITION
+    if kind not in _MASKERS:
         return fields
-    masked = dict(fields)
-    if kind in ("run", "update"):
-        settings = {field: mask(fields[field]) for field in fields.keys() & _SETTINGS}
-        _known.add(fields.get("config"), settings.get("config"))
-        masked.update(_known.hidden(settings, printed=False))
-    for field in fields.keys() & _PRINTED[kind]:
-        value = fields[field]
-        if field == "text" and is_secret(str(fields.get("key")), value, printed=True):
-            value = MASK
-        is_printed = field != "provenance"
-        masked[field] = _masked(_known.hidden(value, is_printed), is_printed)
-    return masked
+    from .events import untyped
+
+    found = vars(masked(untyped(kind, fields)))
+    return {key: found[key] for key in fields}
+
+
+def _mask_update(event: events.UpdateEvent) -> None:
+    config = mask(event.config)
+    _known.add(event.config, config)  # first, since the other fields may repeat its secrets
+    event.config = _known.hidden(config, printed=False)
+    event.name, event.command = _setting(event.name), _setting(event.command)
+    event.project, event.group = _setting(event.project), _setting(event.group)
+    event.tags, event.add_tags = _setting(event.tags), _setting(event.add_tags)
+    event.remove_tags = _setting(event.remove_tags)
+    event.notes, event.summary = mask_printed(event.notes), mask_printed(event.summary)
+    event.provenance = mask(_known.hidden(event.provenance, printed=False))
+
+
+def _mask_console(event: events.ConsoleEvent) -> None:
+    event.lines = mask_printed(event.lines)
+
+
+def _mask_media(event: events.MediaEvent) -> None:
+    is_named_secret = is_secret(event.key, event.text, printed=True)
+    event.text = MASK if is_named_secret else mask_printed(event.text)
+    event.caption = mask_printed(event.caption)
+
+
+def _mask_exception(event: events.ExceptionEvent) -> None:
+    event.message, event.traceback = mask_printed(event.message), mask_printed(event.traceback)
+
+
+def _mask_stall(event: events.StallEvent) -> None:
+    event.handling = mask_printed(event.handling)
+    if event.stack and type(event.stack[0]) is dict:  # TRANSITION
+        event.stack = mask_printed(event.stack)
+        return
+    event.stack = event.stack and [_copy(frame) for frame in event.stack]
+    for frame in event.stack:
+        frame.file, frame.code = mask_printed(frame.file), mask_printed(frame.code)
+        frame.function = mask_printed(frame.function)
+
+
+def _mask_failure(event: events.InstrumentFailedEvent) -> None:
+    event.reason, event.traceback = mask_printed(event.reason), mask_printed(event.traceback)
+
+
+def _mask_warning(event: events.WarningEvent) -> None:
+    event.message = mask_printed(event.message)
+
+
+def _mask_checkpoint(event: events.CheckpointEvent) -> None:
+    event.path = mask_printed(event.path)
+
+
+# The events that hold the job's or a person's own words.
+_MASKERS: dict[str, Callable[[Any], None]] = {
+    events.RunEvent.TYPE: _mask_update,
+    events.UpdateEvent.TYPE: _mask_update,
+    events.ConsoleEvent.TYPE: _mask_console,
+    events.MediaEvent.TYPE: _mask_media,
+    events.ExceptionEvent.TYPE: _mask_exception,
+    events.StallEvent.TYPE: _mask_stall,
+    events.InstrumentFailedEvent.TYPE: _mask_failure,
+    events.WarningEvent.TYPE: _mask_warning,
+    events.SavedEvent.TYPE: _mask_checkpoint,
+    events.LoadedEvent.TYPE: _mask_checkpoint,
+}
+
+
+def _copy(record: AnyRecord) -> AnyRecord:
+    return type(record)(**vars(record))  # `copy.copy` is slow, and a job prints often
+
+
+def _setting(value: T) -> T:
+    hidden: T = value and _known.hidden(mask(value), printed=False)
+    return hidden
 
 
 def mask(value: Any) -> Any:
@@ -107,9 +171,10 @@ def mask(value: Any) -> Any:
     return _masked(value, printed=False)
 
 
-def mask_printed(text: str) -> str:
-    """For output that is about to be cut short, which could leave half a secret."""
-    return _masked_text(_known.hidden(text, printed=True), printed=True)
+def mask_printed(value: T) -> T:
+    """As `mask`, for running text. Call it before cutting a text, which could halve a secret."""
+    hidden: T = value and _masked(_known.hidden(value, printed=True), printed=True)
+    return hidden
 
 
 def is_masked(value: Any) -> bool:
@@ -126,15 +191,15 @@ def remember(settings: Any) -> None:
     _known.add(settings, mask(settings))
 
 
-class _Known:
+class _KnownSecrets:
     """The secrets in this process's arguments, environment and settings."""
 
     def __init__(self) -> None:
         self._secrets: list[str] = []
         self._environment: Any = None
 
-    def add(self, settings: Any, masked: Any) -> None:
-        found = {text for text in _taken(settings, masked) if len(text) >= _SHORTEST_SOUGHT}
+    def add(self, settings: Any, stored: Any) -> None:
+        found = {text for text in _removed(settings, stored) if len(text) >= _MIN_KNOWN_LENGTH}
         found.discard("password")  # a common one, and the name by which others are found
         if found:
             self._secrets = sorted({*self._secrets, *found}, key=len, reverse=True)
@@ -151,7 +216,7 @@ class _Known:
         return _without(value, sought) if sought else value
 
 
-_known = _Known()
+_known = _KnownSecrets()
 
 
 def _without(value: Any, secrets: list[str]) -> Any:
@@ -165,15 +230,16 @@ def _without(value: Any, secrets: list[str]) -> Any:
     return value
 
 
-def _taken(value: Any, masked: Any) -> Iterator[str]:
+def _removed(value: Any, stored: Any) -> Iterator[str]:
+    """The texts that masking took out of `value` to give `stored`."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _taken(item, masked if masked == MASK else masked[key])
+            yield from _removed(item, stored if stored == MASK else stored[key])
     elif isinstance(value, (list, tuple)):
         for index, item in enumerate(value):
-            yield from _taken(item, masked if masked == MASK else masked[index])
-    elif isinstance(value, str) and value != masked and MASK not in value:
-        first, *between, last = masked.split(MASK)
+            yield from _removed(item, stored if stored == MASK else stored[index])
+    elif isinstance(value, str) and value != stored and MASK not in value:
+        first, *between, last = stored.split(MASK)
         rest = value[len(first) : len(value) - len(last)]
         for kept in [*filter(None, between), None]:
             secret, _, rest = rest.partition(kept) if kept else (rest, "", "")
@@ -230,7 +296,7 @@ def _masked_argument(previous: Any, argument: Any) -> Any:
 
 def _masked_text(text: str, printed: bool) -> str:
     if _LONG_WORD.search(text):
-        text = _ISSUED.sub(MASK, text)
+        text = _TOKEN_FORMATS.sub(MASK, text)
     lowered = text.lower()
     if any(mark in lowered for mark in _BEFORE_A_PREFIX):
         text = _AFTER_PREFIX.sub(rf"\1{MASK}", text)
@@ -264,7 +330,7 @@ def _end_of_secret(found: re.Match[str], printed: bool) -> int | None:
         printed = printed or before not in "\n{,\"'"
         if before in "\n" and is_password(name) and not text.startswith(("'", '"'), start):
             pattern = _REST_OF_LINE
-    if not (value := pattern.match(text, start, start + _LONGEST_JUDGED)):
+    if not (value := pattern.match(text, start, start + _MAX_VALUE_LENGTH)):
         return None
     given = value[0].strip("[]\"'") if value[0][1:2] in ("'", '"') else value[0].strip("\"'")
     if given == MASK or (printed and (_CODE.match(value[0]) or value[0] == name)):

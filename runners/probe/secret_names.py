@@ -66,13 +66,13 @@ _NUMBER = re.compile(r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _NOTHING = {"", "true", "false", "none", "null", "yes", "no", "???"}
 _PASSES = {"forward", "backward", "both", "train", "eval", "test", "first", "second", "all"}
 # `$HF_TOKEN`, `${oc.env:KEY}`, `<your token>`, `<|endoftext|>`, `[MASK]`
-_STAND_IN = re.compile(r"\$[A-Z_]+|\$\{.*|<.*>|\[[A-Z_]+\]")
+_PLACEHOLDER = re.compile(r"\$[A-Z_]+|\$\{.*|<.*>|\[[A-Z_]+\]")
 _PATH = re.compile(r"(?:~|\.{0,2})/[\w./-]*|[\w./-]+\.(?:json|pem|txt|ya?ml|pt|tar|csv|parquet)")
 _PIECES = re.compile(r"[A-Za-z0-9+]{12,}")
 _RUNS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|[0-9]+")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LONG_TOKEN = re.compile(r"(?![a-z]+_[a-z_]+$)[\w.:+/=~-]{16,}")  # but no `words_like_these`
-_LONGEST_COUNT = 8  # digits
+_MAX_COUNT_DIGITS = 8
 
 
 def may_hold_secret(name: str) -> bool:
@@ -96,12 +96,12 @@ def is_secret(name: str, value: Any, printed: bool = False) -> bool:
     if kind is _Name.ORDINARY or type(value) not in (str, int):
         return False
     text = str(value).strip()
-    if text.lower() in _NOTHING or _STAND_IN.fullmatch(text):
+    if text.lower() in _NOTHING or _PLACEHOLDER.fullmatch(text):
         return False
     if _NUMBER.fullmatch(text):
         if kind is _Name.PASSWORD:
             return text.isdigit() and (len(text) > 3 or not printed)
-        return kind is _Name.CREDENTIAL and text.isdigit() and len(text) > _LONGEST_COUNT
+        return kind is _Name.CREDENTIAL and text.isdigit() and len(text) > _MAX_COUNT_DIGITS
     if kind is _Name.PASSWORD or is_generated(text):
         return name != "PWD"
     if _PATH.fullmatch(text):

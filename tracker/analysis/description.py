@@ -1,14 +1,14 @@
-"""What people said about a run: its name, tags, config and the like."""
+"""A run's name, tags, config and the like, folded from its `run` and `update` events."""
 
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import RunEvent, RunSettings, UpdateEvent
+from tracker.runners.probe.record import UNSET
 
-_MERGED = ("config", "summary", "provenance", "settings")
-_EDITABLE = {"name", "project", "group", "notes", "archived"}
-_TAGS = {"tags", "add_tags", "remove_tags"}
-_Stamp = tuple[float, str, int]
+_Stamp = tuple[float, str, int]  # time, log, order of arrival
+_EDITABLE = ("name", "project", "group", "notes", "archived")
 
 
 @dataclass(frozen=True)
@@ -24,92 +24,141 @@ class Description:
     config: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: RunSettings = field(default_factory=RunSettings)
     # When the job last set each editable field, and each tag as `tags/<tag>`.
     said_at: dict[str, float] = field(default_factory=dict, compare=False)
 
-    def after(self, event: Event) -> Self:
-        """This description once a `run` or `update` event has been applied."""
-        changes = {name: event[name] for name in _FIELDS & event.keys()}
-        for key in _MERGED:
-            if key in changes:
-                changes[key] = getattr(self, key) | changes[key]
-        tags = [*changes.get("tags", self.tags), *event.get("add_tags", ())]
-        dropped = event.get("remove_tags", ())
-        changes["tags"] = [tag for tag in dict.fromkeys(tags) if tag not in dropped]
-        if event["type"] == "run":
-            changes["started_at"] = self.started_at or event["time"]
-        return replace(self, **changes)
-
-    def edited(self, edit: Event) -> Self:
-        """With a person's edit, but for what the job has set since."""
-        since = {key for key, time in self.said_at.items() if time > edit["time"]}
-        after = self.after({key: value for key, value in edit.items() if key not in since})
+    def edited(self, edit: UpdateEvent) -> "Description":
+        """With a person's edit, except for what the job has set since."""
+        newer = {key for key, time in self.said_at.items() if time > edit.time}
+        after = describe([edit], self)
         tags = dict.fromkeys([*after.tags, *self.tags])
-        kept = [tag for tag in tags if tag in (self if f"tags/{tag}" in since else after).tags]
-        return replace(after, tags=kept)
+        return replace(
+            after,
+            tags=[tag for tag in tags if tag in (self if f"tags/{tag}" in newer else after).tags],
+            said_at=self.said_at,
+            **{name: getattr(self, name) for name in _EDITABLE if name in newer},
+        )
+
+    def after(self, event: UpdateEvent) -> "Description":  # TRANSITION
+        return describe([event], self)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"settings": self.settings.as_dict()}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Description":
+        return Description(**data | {"settings": RunSettings(**data["settings"])})
 
 
-_FIELDS = {key.name for key in fields(Description)} - {"said_at"}
+def describe(events: Iterable[UpdateEvent], start: Description | None = None) -> Description:
+    """What these events add up to, taken in the order given."""
+    builder = DescriptionBuilder(start or Description())
+    for event in events:
+        builder.add(event, time=0.0, log="")
+    return replace(builder.description, said_at={})
 
 
-class Chronicle:
-    """The description that `run` and `update` events add up to, in whatever order logs are read.
+class _Latest:
+    """A dict in which the write with the latest stamp wins, and keys keep their first place."""
 
-    The latest word on each field and key wins. Only that word is kept, since a script may update
-    its summary at every step.
+    def __init__(self) -> None:
+        self._values: dict[str, tuple[_Stamp, Any]] = {}
+        self._order: dict[str, tuple[_Stamp, int]] = {}
+
+    def update(self, values: Mapping[str, Any] | None, stamp: _Stamp) -> None:
+        for index, (key, value) in enumerate((values or {}).items()):
+            if key not in self._values or stamp > self._values[key][0]:
+                self._values[key] = stamp, value
+            if key not in self._order or stamp < self._order[key][0]:
+                self._order[key] = stamp, index
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: self._values[key][1] for key in sorted(self._order, key=self._order.__getitem__)}
+
+
+class DescriptionBuilder:
+    """Gives the same description in whatever order the logs are read.
+
+    It keeps only the latest value of each key, since a script may update its summary at every step.
     """
 
-    def __init__(self, name: str) -> None:
-        self._first = Description(name=name)
-        # By field and key: when it was first said, when last, and what.
-        self._said: dict[tuple[str, str | None], tuple[_Stamp, _Stamp, Any]] = {}
-        self._others: list[tuple[_Stamp, Event]] = []  # tags and starts, which depend on the past
-        self._said_at: dict[str, float] = {}
-        self._launched: dict[tuple[str, str], float] = {}  # what supervisors gave, and when first
-        self._description: Description | None = self._first
+    def __init__(self, start: Description) -> None:
+        start = Description(name=start) if isinstance(start, str) else start  # TRANSITION
+        self._start = start
+        self._fields, self._settings = _Latest(), _Latest()
+        self._config, self._summary, self._provenance = _Latest(), _Latest(), _Latest()
+        self._tag_changes: list[tuple[_Stamp, UpdateEvent]] = []
+        self._starts: list[tuple[_Stamp, float]] = []
+        self._set_by_job: dict[str, float] = {}  # when last
+        self._set_at_launch: dict[tuple[str, str], float] = {}  # by key and value: when first
+        self._description: Description | None = start
         self._count = 0
 
-    def add(self, event: Event, time: float, log: str) -> None:
+    def add(self, event: UpdateEvent, time: float, log: str) -> None:
         self._description = None
-        for name in _FIELDS & event.keys() - {"tags"}:
-            entries = event[name].items() if name in _MERGED else [(None, event[name])]
-            for key, value in entries:
-                stamp = self._stamp(time, log)
-                first, last, old = self._said.get((name, key), (stamp, stamp, value))
-                newest = value if stamp >= last else old
-                self._said[name, key] = (min(first, stamp), max(last, stamp), newest)
-        if event["type"] == "run" or _TAGS & event.keys():
-            kept = {key: event[key] for key in (*_TAGS, "type", "time") if key in event}
-            self._others.append((self._stamp(time, log), kept))
-        said = {name: event[name] for name in _EDITABLE & event.keys()}
-        said |= {f"tags/{tag}": key for key in _TAGS for tag in event.get(key, ())}
-        for key, value in said.items():
-            if event["type"] == "run" and log.startswith("supervisor-"):
-                # A requeue repeats its command line, which undoes no edit.
-                given = (key, str(value))
-                self._launched[given] = min(time, self._launched.get(given, time))
-            else:
-                self._said_at[key] = max(time, self._said_at.get(key, time))
-
-    def _stamp(self, time: float, log: str) -> _Stamp:
         self._count += 1
-        return time, log, self._count
+        stamp, fields, tags = (time, log, self._count), _fields_of(event), _tags_of(event)
+        self._fields.update(fields, stamp)
+        self._config.update(event.config, stamp)
+        self._summary.update(event.summary, stamp)
+        self._provenance.update(event.provenance, stamp)
+        self._settings.update(event.settings and event.settings.as_dict(), stamp)
+        if tags or event.tags is not None:
+            add, remove = event.add_tags, event.remove_tags
+            change = UpdateEvent(tags=event.tags, add_tags=add, remove_tags=remove)
+            self._tag_changes.append((stamp, change))
+        if isinstance(event, RunEvent):
+            self._starts.append((stamp, event.time))
+        editable = {name: value for name, value in fields.items() if name in _EDITABLE}
+        for key, value in (editable | tags).items():
+            if isinstance(event, RunEvent) and log.startswith("supervisor-"):
+                # A requeue repeats its command line, which undoes no edit.
+                given = key, str(value)
+                self._set_at_launch[given] = min(time, self._set_at_launch.get(given, time))
+            else:
+                self._set_by_job[key] = max(time, self._set_by_job.get(key, time))
 
     @property
     def description(self) -> Description:
         if self._description is None:
-            update: Event = {"type": "update"}
-            for (name, key), (*_, value) in sorted(self._said.items(), key=lambda e: e[1][0]):
-                if key is None:
-                    update[name] = value
-                else:
-                    update.setdefault(name, {})[key] = value
-            description = self._first.after(update)
-            for _, event in sorted(self._others, key=lambda entry: entry[0]):
-                description = description.after(event)
-            said_at = dict(self._said_at)
-            for (key, _), time in self._launched.items():
+            start, said_at = self._start, dict(self._set_by_job)
+            for (key, _), time in self._set_at_launch.items():
                 said_at[key] = max(time, said_at.get(key, time))
-            self._description = replace(description, said_at=dict(sorted(said_at.items())))
+            self._description = replace(
+                start,
+                **self._fields.to_dict(),
+                tags=self._tags(),
+                started_at=start.started_at or (min(self._starts)[1] if self._starts else None),
+                config=start.config | self._config.to_dict(),
+                summary=start.summary | self._summary.to_dict(),
+                provenance=start.provenance | self._provenance.to_dict(),
+                settings=RunSettings(**start.settings.as_dict() | self._settings.to_dict()),
+                said_at=dict(sorted(said_at.items())),
+            )
         return self._description
+
+    def _tags(self) -> list[str]:
+        tags = self._start.tags
+        for _, change in sorted(self._tag_changes, key=lambda entry: entry[0]):
+            added = dict.fromkeys([*(tags if change.tags is None else change.tags), *change.add_tags])
+            tags = [tag for tag in added if tag not in change.remove_tags]
+        return tags
+
+
+def _fields_of(event: UpdateEvent) -> dict[str, Any]:
+    """The fields of `Description` that the event replaces. Only a text can be set to None."""
+    texts = {"project": event.project, "group": event.group, "notes": event.notes}
+    others = {"name": event.name, "archived": event.archived, "command": event.command}
+    return {name: text for name, text in texts.items() if text is not UNSET} | {
+        name: value for name, value in others.items() if value is not None
+    }
+
+
+def _tags_of(event: UpdateEvent) -> dict[str, str]:
+    """What the event does to each tag, under the tag's key in `said_at`."""
+    changes = {"set": event.tags or (), "add": event.add_tags, "remove": event.remove_tags}
+    return {f"tags/{tag}": change for change, tags in changes.items() for tag in tags}
+
+
+Chronicle = DescriptionBuilder  # TRANSITION
