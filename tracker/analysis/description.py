@@ -74,7 +74,9 @@ class _Latest:
                 self._order[key] = stamp, index
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: self._values[key][1] for key in sorted(self._order, key=self._order.__getitem__)}
+        return {
+            key: self._values[key][1] for key in sorted(self._order, key=self._order.__getitem__)
+        }
 
 
 class DescriptionBuilder:
@@ -141,7 +143,9 @@ class DescriptionBuilder:
     def _tags(self) -> list[str]:
         tags = self._start.tags
         for _, change in sorted(self._tag_changes, key=lambda entry: entry[0]):
-            added = dict.fromkeys([*(tags if change.tags is None else change.tags), *change.add_tags])
+            added = dict.fromkeys(
+                [*(tags if change.tags is None else change.tags), *change.add_tags]
+            )
             tags = [tag for tag in added if tag not in change.remove_tags]
         return tags
 

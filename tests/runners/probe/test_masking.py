@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracker.runners.probe import masking
-from tracker.runners.probe.masking import mask, mask_printed, masked_event
+from tracker.runners.probe import events, masking
+from tracker.runners.probe.masking import mask, mask_printed, masked
 
 ISSUED = "hf_" + "MadeUp" * 6
 HYPERPARAMETERS = {
@@ -70,7 +70,7 @@ NAMES = [
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr(masking, "_known", masking._Known())
+    monkeypatch.setattr(masking, "_known", masking._KnownSecrets())
 
 
 def spellings(name, value):
@@ -184,16 +184,40 @@ def test_ordinary_output_is_kept(line, monkeypatch):
 
 def test_a_secret_once_met_is_masked_where_nothing_names_it(monkeypatch):
     config = {"password": "postgres", "engine": "postgres", "db": "x://me:made-up-1@host"}
-    told = masked_event("update", {"config": config | {"assistant_token": "assistant"}})
-    assert told["config"]["engine"] == "postgres"
+    told = masked(events.UpdateEvent(config=config | {"assistant_token": "assistant"}))
+    assert told.config["engine"] == "postgres"
     monkeypatch.setenv("LOADED_LATER_API_KEY", "made-up-2")
-    heard = masked_event("console", {"lines": ["postgres made-up-1 made-up-2 assistant"]})
-    assert heard == {"lines": ["*** *** *** assistant"]}
+    heard = masked(events.ConsoleEvent(lines=["postgres made-up-1 made-up-2 assistant"]))
+    assert heard.lines == ["*** *** *** assistant"]
 
 
 def test_a_logged_number_is_no_secret():
     summary = {"password": 123456, "secret": 10**12, "token": "the"}
-    assert masked_event("update", {"summary": summary}) == {"summary": summary}
+    assert masked(events.UpdateEvent(summary=summary)).summary == summary
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda t: events.RunEvent(name=t, project=t, group=t, notes=t, tags=[t], command=[t]),
+        lambda t: events.UpdateEvent(add_tags=[t], remove_tags=[t], config={"a": t}),
+        lambda t: events.UpdateEvent(summary={"a": t}, provenance={"a": t}, notes=None),
+        lambda t: events.ConsoleEvent(lines=[t]),
+        lambda t: events.MediaEvent(key="a", kind="text", text=t, caption=t),
+        lambda t: events.ExceptionEvent(error="E", message=t, traceback=t),
+        lambda t: events.StallEvent(
+            step=1, progress=1, handling=t, stack=[events.Frame(file=t, function=t, code=t)]
+        ),
+        lambda t: events.InstrumentFailedEvent(instrument="a", reason=t, traceback=t),
+        lambda t: events.WarningEvent(message=t),
+        lambda t: events.SavedEvent(path=t, step=0),
+        lambda t: events.LoadedEvent(path=t, step=0),
+    ],
+)
+def test_every_text_of_an_event_is_masked_in_a_copy_that_gains_no_field(make):
+    event = make(ISSUED)
+    assert masked(event) == make("***")
+    assert event == make(ISSUED)
 
 
 PIECES = ["token", "password", "--", "=", ": ", " ", "'", '"', "[", "://", "@", "***", "\n", ISSUED]
@@ -202,8 +226,8 @@ PIECES = ["token", "password", "--", "=", ": ", " ", "'", '"', "[", "://", "@", 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_no_text_breaks_masking(text):
-    fields = {"config": {text: text, "list": [text, text]}, "notes": f"{text} {ISSUED}"}
-    assert ISSUED not in masked_event("update", fields)["notes"].rpartition(" ")[2]
+    event = events.UpdateEvent(config={text: text, "list": [text, text]}, notes=f"{text} {ISSUED}")
+    assert ISSUED not in masked(event).notes.rpartition(" ")[2]
 
 
 @pytest.mark.parametrize("piece", ["key", "key=", "key: '", "--key ", "a://a:", "key=['", "eyJ-"])
