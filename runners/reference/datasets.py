@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from .recipe import Recipe, Unworkable
+from .recipe import InvalidRecipe, Recipe
 
 PATCHES, PIXELS, DIGITS = 4, 16, 10
 CONTEXT, CHARACTERS = 16, 128
@@ -20,7 +20,7 @@ def digits() -> TensorDataset:
     # Its file, and not `load_digits`: importing scikit-learn takes longer than the training.
     package = importlib.util.find_spec("sklearn")
     if package is None or package.origin is None:
-        raise Unworkable("the ViT's digits come with scikit-learn, which is not installed.")
+        raise InvalidRecipe("the ViT's digits come with scikit-learn, which is not installed.")
     lines = gzip.decompress((Path(package.origin).parent / _DIGITS_FILE).read_bytes()).split()
     rows = torch.tensor([[int(value) for value in line.split(b",")] for line in lines])
     patches = (rows[:, :-1] / 8 - 1).view(-1, 2, 4, 2, 4).transpose(2, 3)
@@ -39,13 +39,15 @@ def manual() -> TensorDataset:
 DATASETS = {"vit": digits, "gpt": manual}
 
 
-def batches(recipe: Recipe, part: int, parts: int) -> DataLoader[tuple[Tensor, ...]]:
-    """One data-parallel rank's part of each step's global batch."""
-    if recipe.batch % parts:
-        raise Unworkable(f"a batch of {recipe.batch} cannot be split evenly over {parts} ranks.")
+def batches(recipe: Recipe, dp_rank: int, dp_size: int) -> DataLoader[tuple[Tensor, ...]]:
+    """One data-parallel rank's slice of each step's global batch."""
+    if recipe.batch % dp_size:
+        raise InvalidRecipe(
+            f"a batch of {recipe.batch} cannot be split evenly over {dp_size} ranks."
+        )
     dataset, needed = DATASETS[recipe.model](), recipe.steps * recipe.batch
     shuffler = torch.Generator().manual_seed(recipe.seed)
     size = len(dataset)
     epochs = [torch.randperm(size, generator=shuffler) for _ in range(0, needed, size)]
-    order = torch.cat(epochs)[:needed].view(recipe.steps, parts, -1)
-    return DataLoader(dataset, batch_sampler=order[:, part].tolist())
+    order = torch.cat(epochs)[:needed].view(recipe.steps, dp_size, -1)
+    return DataLoader(dataset, batch_sampler=order[:, dp_rank].tolist())

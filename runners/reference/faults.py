@@ -1,4 +1,4 @@
-"""Named faults. Each tampers with a rank's share of the work once, before training starts."""
+"""The faults of `--fault`. Each patches a rank's part of the model before training starts."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -10,92 +10,91 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import world
+from .distributed import all_gather_object, gradients, local, rank, world_size
 from .models import build
-from .recipe import Recipe, Unworkable
-from .shards import gradients, local
-from .strategies.share import Criterion, Share
+from .recipe import InvalidRecipe, Recipe
+from .strategies import Criterion, ModelPart
 
-Struck = TypeVar("Struck")
+Target = TypeVar("Target")
 STALE_DRIVER = "stale-driver"
 
 
-def drift(recipe: Recipe, share: Share) -> None:
-    """The last rank alone shrinks its copy of the weights, at every step."""
-    struck = _struck(recipe, share.model.named_parameters())
+def drift(recipe: Recipe, part: ModelPart) -> None:
+    """The last rank alone shrinks its replica of the weights, at every step."""
+    targets = _targets(recipe, part.model.named_parameters())
 
     def shrink(step: int) -> None:
-        if step >= recipe.at and world.rank() == world.size() - 1:
-            for parameter in struck.values():
+        if step >= recipe.at and rank() == world_size() - 1:
+            for parameter in targets.values():
                 local(parameter).mul_(1 - recipe.size)
 
-    _after_backward(share, shrink)
+    _after_backward(part, shrink)
 
 
-def gradient_scale(recipe: Recipe, share: Share) -> None:
+def gradient_scale(recipe: Recipe, part: ModelPart) -> None:
     """The gradient is 1 + size times what it should be."""
-    _multiply_gradients(recipe, share, lambda gradient: 1 + recipe.size)
+    _multiply_gradients(recipe, part, lambda gradient: 1 + recipe.size)
 
 
-def gradient_noise(recipe: Recipe, share: Share) -> None:
-    """Each value of the gradient is too large or too small by that share, at random."""
+def gradient_noise(recipe: Recipe, part: ModelPart) -> None:
+    """Each value of the gradient is too large or too small by that fraction, at random."""
     generator = torch.Generator()
 
     def factors(gradient: Tensor) -> Tensor:
         signs = torch.randint(2, gradient.shape, generator=generator.manual_seed(0)) * 2 - 1
         return (1 + recipe.size * signs).to(gradient.device)
 
-    _multiply_gradients(recipe, share, factors)
+    _multiply_gradients(recipe, part, factors)
 
 
-def forward_scale(recipe: Recipe, share: Share) -> None:
+def forward_scale(recipe: Recipe, part: ModelPart) -> None:
     """A layer's output is 1 + size times what it should be, from the start."""
-    for module in _struck(recipe, share.model.named_modules()).values():
+    for module in _targets(recipe, part.model.named_modules()).values():
         module.forward = lambda x, right=module.forward: right(x) * (1 + recipe.size)
 
 
-def lost_weights(recipe: Recipe, share: Share) -> None:
+def lost_weights(recipe: Recipe, part: ModelPart) -> None:
     """The pipeline's stages are constructed anew, and so lose the weights that were loaded."""
     _require(recipe.strategy == "pp", "--strategy pp")
     fresh = build(replace(recipe, load=None, seed=recipe.seed + 1)).state_dict()
-    share.model.load_state_dict(fresh, strict=False)
+    part.model.load_state_dict(fresh, strict=False)
 
 
-def untied(recipe: Recipe, share: Share) -> None:
+def untied(recipe: Recipe, part: ModelPart) -> None:
     """The first and last stages no longer add up the gradients of the embedding that they share."""
     _require(recipe.model == "gpt" and "pp" in recipe.strategy, "--model gpt and a pipeline")
-    share.ties.clear()
+    part.tied.clear()
 
 
-def short_batch(recipe: Recipe, share: Share) -> None:
+def short_batch(recipe: Recipe, part: ModelPart) -> None:
     """One batch is half the size, like the last of an epoch, while stages expect a full one."""
-    learn, steps = share.learn, itertools.count(1)
+    forward_backward, steps = part.forward_backward, itertools.count(1)
 
     def shortened(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor | None:
         rows = len(inputs) // 2 if next(steps) == recipe.at else len(inputs)
-        return learn(inputs[:rows], labels[:rows], criterion)
+        return forward_backward(inputs[:rows], labels[:rows], criterion)
 
-    share.learn = shortened
+    part.forward_backward = shortened
 
 
-def local_overflow(recipe: Recipe, share: Share) -> None:
+def local_overflow(recipe: Recipe, part: ModelPart) -> None:
     """A gradient overflows, and the ranks of its stage tell no other stage."""
     needs = recipe.precision == "fp16" and "pp" in recipe.strategy
     _require(needs, "--precision fp16 and a pipeline")
-    struck = _struck(recipe, share.model.named_parameters())
-    stages = world.from_every_rank(tuple(share.model.blocks))
+    targets = _targets(recipe, part.model.named_parameters())
+    stages = all_gather_object(tuple(part.model.blocks))
     groups = [[r for r, held in enumerate(stages) if held == own] for own in dict.fromkeys(stages)]
-    share.skip_together, _ = dist.new_subgroups_by_enumeration(groups)
+    part.overflow_group, _ = dist.new_subgroups_by_enumeration(groups)
 
     def overflow(step: int) -> None:
         if step == recipe.at:
-            for name in struck:
-                gradients(share.model)[name].fill_(torch.inf)
+            for name in targets:
+                gradients(part.model)[name].fill_(torch.inf)
 
-    _after_backward(share, overflow)
+    _after_backward(part, overflow)
 
 
-def stale_driver(recipe: Recipe, share: Share) -> None:
+def stale_driver(recipe: Recipe, part: ModelPart) -> None:
     """The workers send nothing back, so the driver saves the weights that it started with."""
     _require(recipe.workers > 0, "--workers")
 
@@ -113,42 +112,42 @@ FAULTS = {
 }
 
 
-def inject(recipe: Recipe, share: Share) -> None:
+def inject(recipe: Recipe, part: ModelPart) -> None:
     if recipe.fault:
-        FAULTS[recipe.fault](recipe, share)
+        FAULTS[recipe.fault](recipe, part)
 
 
 def _require(met: bool, what: str) -> None:
     if not met:
-        raise Unworkable(f"this fault needs {what}.")
+        raise InvalidRecipe(f"this fault needs {what}.")
 
 
-def _struck(recipe: Recipe, named: Iterable[tuple[str, Struck]]) -> dict[str, Struck]:
-    struck = {name: part for name, part in named if fnmatchcase(name, recipe.where)}
-    if not any(world.from_every_rank(bool(struck))):
-        raise Unworkable(f"nothing that this fault can strike is named {recipe.where}.")
-    return struck
+def _targets(recipe: Recipe, named: Iterable[tuple[str, Target]]) -> dict[str, Target]:
+    targets = {name: target for name, target in named if fnmatchcase(name, recipe.where)}
+    if not any(all_gather_object(bool(targets))):
+        raise InvalidRecipe(f"nothing that this fault can affect is named {recipe.where}.")
+    return targets
 
 
 def _multiply_gradients(
-    recipe: Recipe, share: Share, factor: Callable[[Tensor], Tensor | float]
+    recipe: Recipe, part: ModelPart, factor: Callable[[Tensor], Tensor | float]
 ) -> None:
-    struck = _struck(recipe, share.model.named_parameters())
+    targets = _targets(recipe, part.model.named_parameters())
 
     def multiply(step: int) -> None:
-        for name, gradient in gradients(share.model).items():
-            if step >= recipe.at and name in struck:
+        for name, gradient in gradients(part.model).items():
+            if step >= recipe.at and name in targets:
                 gradient.mul_(factor(gradient))
 
-    _after_backward(share, multiply)
+    _after_backward(part, multiply)
 
 
-def _after_backward(share: Share, act: Callable[[int], None]) -> None:
-    learn, steps = share.learn, itertools.count(1)
+def _after_backward(part: ModelPart, act: Callable[[int], None]) -> None:
+    forward_backward, steps = part.forward_backward, itertools.count(1)
 
-    def tampered(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor | None:
-        loss = learn(inputs, labels, criterion)
+    def patched(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor | None:
+        loss = forward_backward(inputs, labels, criterion)
         act(next(steps))
         return loss
 
-    share.learn = tampered
+    part.forward_backward = patched

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .datasets import CHARACTERS, CONTEXT, DIGITS, PATCHES, PIXELS
-from .recipe import Recipe, Unworkable
+from .recipe import InvalidRecipe, Recipe
 
 HEADS = 4
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -93,11 +93,11 @@ MODELS = {"vit": vit, "gpt": gpt}
 def build(recipe: Recipe) -> Transformer:
     """The whole model, the same in every process."""
     if recipe.width % HEADS:
-        raise Unworkable(f"the width must be a multiple of {HEADS}, the number of heads.")
+        raise InvalidRecipe(f"the width must be a multiple of {HEADS}, the number of heads.")
     torch.manual_seed(recipe.seed)
     model = MODELS[recipe.model](recipe)
     if recipe.load:
         if not Path(recipe.load).is_file():
-            raise Unworkable(f"there is no file {recipe.load} to load.")
+            raise InvalidRecipe(f"there is no file {recipe.load} to load.")
         model.load_state_dict(torch.load(recipe.load, weights_only=True))
     return model

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 
-class Unworkable(ValueError):
-    """The recipe cannot be followed, as with more pipeline stages than blocks."""
+class InvalidRecipe(ValueError):
+    """The recipe cannot work, as with more pipeline stages than blocks."""
 
 
 @dataclass(frozen=True)

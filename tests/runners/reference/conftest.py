@@ -9,11 +9,11 @@ from tracker.logs.folder import DataFolder
 # Recipes share one set of ranks, whose start costs more than their training.
 SCRIPT = """
 import json, sys
-from tracker.runners.reference import world
+from tracker.runners.reference.distributed import process_group
 from tracker.runners.reference.recipe import Recipe
 from tracker.runners.reference.training import train
 
-with world.joined():
+with process_group():
     for settings in json.loads(sys.argv[1]):
         train(Recipe(**settings))
 """

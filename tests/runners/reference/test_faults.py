@@ -5,20 +5,20 @@ import torch
 import torch.nn.functional as F
 
 from tracker.runners.reference.datasets import batches
+from tracker.runners.reference.distributed import gradients
 from tracker.runners.reference.faults import inject
 from tracker.runners.reference.models import build
 from tracker.runners.reference.recipe import Recipe
-from tracker.runners.reference.shards import gradients
-from tracker.runners.reference.strategies import split
+from tracker.runners.reference.strategies import parallelize
 
 
 def first_step(**settings):
     recipe = Recipe(**settings)
-    share = split("single", build(recipe), torch.device("cpu"))
-    inject(recipe, share)
+    part = parallelize("single", build(recipe), torch.device("cpu"))
+    inject(recipe, part)
     inputs, labels = next(iter(batches(recipe, 0, 1)))
-    share.learn(inputs, labels, F.cross_entropy)
-    return share.model(inputs), gradients(share.model)
+    part.forward_backward(inputs, labels, F.cross_entropy)
+    return part.model(inputs), gradients(part.model)
 
 
 @pytest.mark.parametrize("fault", ["gradient-scale", "gradient-noise"])

@@ -54,5 +54,5 @@ def test_a_scaled_pipeline_is_recorded_with_the_loss_that_it_prints(record):
     arguments = "--model gpt --strategy pp --precision fp16 --steps 2"
     job = record("-m", "tracker.runners.reference", *arguments.split(), ranks=2)
     printed = [float(loss) for loss in re.findall(r"step \d loss (\S+)", job.outputs[1])]
-    recorded = [step["loss"] for step in job.events("step", rank=1)]
+    recorded = [step.loss for step in job.events("step", rank=1)]
     assert len(printed) == 2 and recorded == pytest.approx(printed, abs=1e-3)
