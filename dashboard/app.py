@@ -4,7 +4,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import elements, live, location, login
+from tracker.dashboard import auth, elements, live, location
 from tracker.errors import TrackerError
 from tracker.render.figures.panels import banner
 
@@ -41,7 +41,7 @@ def main() -> None:
 
 # Streamlit would ask a public service for this host's address when a foreign page connects.
 vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
-app = st.App(main, middleware=[Middleware(login.guarded)])
+app = st.App(main, middleware=[Middleware(auth.middleware)])
 
 if __name__ == "__main__":  # under Streamlit's AppTest, which has no server
     main()

@@ -14,8 +14,8 @@ from playwright.sync_api import expect
 from tests.support.browser import Tab, serving
 from tests.support.command_line import ROOT
 from tests.support.writing import WrittenRun
-from tracker.dashboard import access
-from tracker.dashboard.access import PASSWORD
+from tracker.dashboard import auth
+from tracker.dashboard.auth import PASSWORD
 
 SECRET = "a long pässword: 1"
 DASHBOARD = [sys.executable, "-m", "tracker", "dashboard", "--port", "0"]
@@ -125,9 +125,9 @@ def test_a_connection_is_ones_own_only_while_its_socket_is_open(monkeypatch, pla
             pytest.skip("this machine has no IPv6")
         accepted = stack.enter_context(listener.accept()[0])
         ends = accepted.getpeername()[:2], accepted.getsockname()[:2]
-        assert access.is_own_connection(*ends)
+        assert auth.is_own_connection(*ends)
         client.close()
-        assert not access.is_own_connection(*ends)
+        assert not auth.is_own_connection(*ends)
 
 
 def test_streamlit_run_looks_up_no_address_for_a_foreign_page(cli, tmp_path):

@@ -1,6 +1,6 @@
-"""The `tracker` command. Each subcommand is the `command` of one module, loaded when called."""
+"""The `tracker` command. A subcommand's module is imported only when it is needed."""
 
-import importlib
+import pkgutil
 import sys
 import traceback
 from typing import Any
@@ -11,29 +11,30 @@ from tracker import __version__
 from tracker.analysis.phrases import printable
 from tracker.errors import TrackerError
 
+# In the order of `--help`, each with its `module:function` in this package.
 COMMANDS = {
-    "run": "run",
-    "hook": "hook",
-    "sync": "sync",
-    "runs": "runs",
-    "show": "show",
-    "findings": "findings",
-    "status": "status",
-    "layout": "layout",
-    "compare": "compare",
-    "sql": "sql",
-    "dashboard": "dashboard",
-    "report": "report",
-    "tag": "tag",
-    "delete": "delete",
-    "prune": "prune",
-    "import": "importing",
-    "export": "export",
-    "publish": "publish",
-    "pull": "pull",
-    "rebuild": "rebuild",
-    "doctor": "doctor",
-    "demo": "demo",
+    "run": "run:command",
+    "hook": "hook:command",
+    "sync": "sync:command",
+    "runs": "runs:list_runs",
+    "show": "show:show",
+    "findings": "show:findings",
+    "status": "status:command",
+    "layout": "show:layout",
+    "compare": "show:compare",
+    "sql": "sql:command",
+    "dashboard": "dashboard:dashboard",
+    "report": "dashboard:report",
+    "tag": "runs:tag",
+    "delete": "delete:command",
+    "prune": "prune:command",
+    "import": "importing:command",
+    "export": "export:command",
+    "publish": "publish:command",
+    "pull": "pull:command",
+    "rebuild": "rebuild:command",
+    "doctor": "doctor:command",
+    "demo": "demo:command",
 }
 
 
@@ -44,7 +45,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}").command
+        command: click.Command = pkgutil.resolve_name(f"{__name__}.{COMMANDS[cmd_name]}")
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

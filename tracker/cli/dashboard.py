@@ -1,53 +1,17 @@
-"""`tracker dashboard`"""
+"""`tracker dashboard` and `tracker report`: runs in a browser."""
 
-import errno
-import ipaddress
-import socket
-import threading
-import time
-from importlib import resources
+import os
+from pathlib import Path
 
 import click
 
-from tracker.dashboard import access
+from tracker.analysis import phrases
 from tracker.errors import UsageError
-
-_LOOPBACK = "127.0.0.1"
-
-
-def _check_free(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-            raise UsageError(f"{host} is not an address of this machine.") from error
-        why = "is taken" if error.errno == errno.EADDRINUSE else "may not be used"
-        raise UsageError(f"port {port} {why}; choose another with --port.") from error
+from tracker.logs.folder import DataFolder
+from tracker.store import Store
 
 
-def _address(host: str) -> str:
-    try:
-        return _LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host))
-    except ValueError:
-        raise UsageError(f"--host takes an IP address, such as 0.0.0.0, not {host!r}.") from None
-
-
-def _announce(host: str) -> None:
-    from streamlit import config, runtime
-
-    own = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
-    shown = socket.gethostname() if own != host else f"[{host}]" if ":" in host else host
-    while True:
-        time.sleep(0.1)
-        bound = config.get_option("server.port") if runtime.exists() else 0
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            if bound and probe.connect_ex((own, bound)) == 0:
-                click.echo(f"Dashboard: http://{shown}:{bound}")
-                return
-
-
-@click.command("dashboard")
+@click.command()
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
@@ -58,35 +22,48 @@ def _announce(host: str) -> None:
 @click.option(
     "--host",
     metavar="ADDRESS",
-    default=_LOOPBACK,
+    default="127.0.0.1",
     show_default=True,
-    help=f"The IP address to listen on. Beyond loopback, ${access.PASSWORD} must be set.",
+    help="The IP address to listen on. Any but loopback needs $TRACKER_DASHBOARD_PASSWORD.",
 )
-def command(port: int, host: str) -> None:
-    """Serve the dashboard, by default to you alone, until Ctrl-C."""
-    host, has_login = _address(host), access.password() is not None
-    if not (has_login or access.is_loopback(host)):
-        raise UsageError(
-            f"other machines can reach {host}, so the dashboard needs a login: set "
-            f"{access.PASSWORD}, or leave out --host and forward the port with ssh."
-        )
-    _check_free(host, port)
-    from streamlit.web import cli
+def dashboard(port: int, host: str) -> None:
+    """Serve the dashboard until Ctrl-C. By default only your account can open it."""
+    from tracker.dashboard.server import serve
 
-    threading.Thread(target=_announce, args=[host], daemon=True).start()
-    # As flags, these outrank the user's own Streamlit settings.
-    flags = [
-        ("server.address", host),
-        ("server.port", port),
-        ("server.headless", "true"),
-        ("server.baseUrlPath", ""),
-        ("browser.gatherUsageStats", "false"),
-        ("logger.hideWelcomeMessage", "true"),
-        ("logger.level", "warning"),
-    ]
-    if has_login:  # which keeps out a foreign page, whatever name this machine is reached by
-        flags.append(("server.allowedHosts", "*"))
-    elif host != _LOOPBACK:
-        flags += [("server.allowedHosts", name) for name in ("localhost", host)]
-    app = resources.files("tracker.dashboard") / "app.py"
-    cli.main(["run", str(app), *(f"--{name}={value}" for name, value in flags)])
+    serve(host, port)
+
+
+@click.command()
+@click.argument("reference", metavar="RUN")
+@click.option(
+    "--output",
+    "-o",
+    "given",
+    default=".",
+    metavar="PATH",
+    help="The file to write, or a folder for tracker-report-<id>.html. Default: this folder.",
+)
+@click.option("--console/--no-console", default=True, help="Include the last lines of output.")
+@click.option("--force", is_flag=True, help="Replace a file that exists.")
+def report(reference: str, given: str, console: bool, force: bool) -> None:
+    """Write a run's findings and charts as one HTML file, to attach to a bug report."""
+    from tracker.render.report import report as report_html
+
+    store = Store(DataFolder.from_environment())
+    run_id = store.resolve(reference).id
+    output = Path(given)  # which drops the closing slash that names a folder
+    if output.is_dir() or os.path.basename(given) in ("", "."):
+        # This name is ours, so asking twice brings the report up to date.
+        output, force = output / f"tracker-report-{run_id}.html", True
+    page = report_html(store, run_id, console)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with output.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(page)
+    except OSError as error:
+        if output.is_file() and not force:
+            raise UsageError(
+                f"{output} exists. Give another --output, or --force to replace it."
+            ) from error
+        raise UsageError(f"cannot write {output}: {error.strerror}.") from error
+    click.echo(phrases.printable(f"Wrote {output}."))

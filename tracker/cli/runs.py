@@ -1,4 +1,4 @@
-"""`tracker runs`: list the runs."""
+"""`tracker runs` and `tracker tag`: list runs, and label them."""
 
 from fnmatch import fnmatchcase
 
@@ -6,23 +6,11 @@ import click
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
+from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
-from tracker.render import terminal
+from tracker.render.runs import runs_json, runs_text
+from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow, Store
-from tracker.store.formats import plain
-
-_HEADER = (
-    "ID",
-    "NAME",
-    "PROJECT",
-    "STATUS",
-    "STARTED (UTC)",
-    "RANKS",
-    "STEPS",
-    "LOSS",
-    "FINDINGS",
-    "TAGS",
-)
 
 
 @click.command("runs")
@@ -30,7 +18,9 @@ _HEADER = (
 @click.option("--name", metavar="PATTERN", help="Only runs with this name; * and ? are wildcards.")
 @click.option("--project", help="Only runs of this project.")
 @click.option("--group", help="Only runs of this group.")
-@click.option("--tag", "tags", multiple=True, help="Only runs with this tag. Repeat to need all.")
+@click.option(
+    "--tag", "tags", multiple=True, help="Only runs with this tag. Repeat to require several."
+)
 @click.option(
     "--status",
     "statuses",
@@ -39,9 +29,9 @@ _HEADER = (
     help="Only runs in this state. Repeat to allow several.",
 )
 @click.option("--all", "with_archived", is_flag=True, help="Include archived runs.")
-@click.option("-n", "--limit", type=click.IntRange(min=1), help="Only the newest so many.")
-@click.option("--history", metavar="LOCATION", help="List the runs published there instead.")
-def command(
+@click.option("-n", "--limit", type=click.IntRange(min=1), help="List at most this many.")
+@click.option("--history", metavar="LOCATION", help="List the runs that were published there.")
+def list_runs(
     as_json: bool,
     name: str | None,
     project: str | None,
@@ -53,7 +43,7 @@ def command(
     history: str | None,
 ) -> None:
     """List runs, newest first."""
-    every, without_any = _stored() if history is None else _published(history)
+    every, empty_message = _stored() if history is None else _published(history)
     runs = [
         run
         for run in every
@@ -65,14 +55,14 @@ def command(
         and (with_archived or not run.archived)
     ][:limit]
     if as_json:
-        click.echo(terminal.json_text([plain(vars(run)) for run in runs]))
+        click.echo(runs_json(runs))
     elif runs:
-        click.echo(terminal.table(_HEADER, map(_line, runs)))
+        click.echo(runs_text(runs))
     elif every:
         hidden = not with_archived and any(run.archived for run in every)
         click.echo("No run matches." + (" --all includes archived runs." if hidden else ""))
     else:
-        click.echo(without_any)
+        click.echo(empty_message)
 
 
 def _stored() -> tuple[list[RunRow], str]:
@@ -96,17 +86,34 @@ def report_problems(store: Store) -> None:
         click.echo(phrases.printable(f"tracker: run {run_id} cannot be read: {problem}"), err=True)
 
 
-def _line(run: RunRow) -> tuple[object, ...]:
-    counts = ((run.errors, "error"), (run.warnings, "warning"))
-    return (
-        run.id,
-        run.name,
-        run.project,
-        run.status,
-        run.started_at and f"{run.started_at:%Y-%m-%d %H:%M}",
-        run.world_size,
-        run.steps,
-        run.final_loss,
-        ", ".join(phrases.count(number, noun) for number, noun in counts if number),
-        ", ".join(run.tags),
-    )
+@click.command("tag")
+@click.argument("reference", metavar="RUN")
+@click.argument("tags", nargs=-1)
+@click.option("--remove", multiple=True, metavar="TAG", help="Remove this tag. May be repeated.")
+@click.option("--name", help="Rename the run.")
+@click.option("--note", help="Set the run's note; an empty one clears it.")
+@click.option("--archive/--unarchive", default=None, help="Hide it from lists, or show it again.")
+def tag(
+    reference: str,
+    tags: tuple[str, ...],
+    remove: tuple[str, ...],
+    name: str | None,
+    note: str | None,
+    archive: bool | None,
+) -> None:
+    """Add TAGS to a run, or remove tags, rename, annotate or archive it."""
+    if any(text is not None and not text.strip() for text in (name, *tags)):
+        raise UsageError("a name or a tag cannot be empty.")
+    store = Store(DataFolder.from_environment())
+    folder = store.resolve(reference)
+    store.assessment(folder.id)  # refuses a run that this version cannot read
+    update = UpdateEvent(add_tags=tags, remove_tags=remove, name=name, archived=archive)
+    if note is not None:
+        update.notes = note
+    if update != UpdateEvent():
+        folder.edit(update)
+        store.sync()
+    run = store.run(folder.id)
+    state = f"tags {', '.join(run.tags)}" if run.tags else "no tags"
+    archived = "; archived" if run.archived else ""
+    click.echo(phrases.printable(f"Run {run.name} ({run.id}): {state}{archived}."))

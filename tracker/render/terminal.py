@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
+from rich.cells import cell_len, set_cell_size
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Member
@@ -12,7 +13,7 @@ from tracker.analysis.findings import Finding, Severity
 from tracker.runners.probe.log import spell_non_finite
 
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.INFO: "blue"}
-_MOST_PLACES = 4
+_MAX_LISTED = 4
 
 
 def json_text(value: Any) -> str:
@@ -20,9 +21,15 @@ def json_text(value: Any) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    cells = [[_cell(value) for value in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(aligned([header, *rows]))
+
+
+def aligned(rows: Iterable[Sequence[Any]]) -> list[str]:
+    """One line for each row, never wrapped or cut, so that scripts can read it."""
+    # rich's own Table takes over a second for 2,000 rows.
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
 
 
 def _cell(value: Any) -> str:
@@ -44,7 +51,7 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     if finding.resolved and not finding.superseded:
         head.append("(resolved)")
     body = [finding.summary, *finding.evidence.get("details", ())]
-    if where := places(finding, members):
+    if where := hosts_text(finding, members):
         body.append(f"Where: {where}")
     body.append(f"Advice: {finding.advice}")
     lines = phrases.printable("\n".join(body)).split("\n")
@@ -62,20 +69,20 @@ def attempt_text(finding: Finding) -> str:
     return f"attempt {finding.attempt}" if finding.attempt else ""
 
 
-def places(finding: Finding, members: Sequence[Member]) -> str:
+def hosts_text(finding: Finding, members: Sequence[Member]) -> str:
     hosts: dict[tuple[str, str | None], list[int]] = {}
     for member in members:
         if member.attempt == finding.attempt and member.rank in finding.ranks:
             hosts.setdefault((member.host, member.device), []).append(member.rank)
-    told = [
+    texts = [
         f"{phrases.ranks(ranks)} on {host}" + (f" ({device})" if device else "")
         for (host, device), ranks in hosts.items()
     ]
-    return phrases.listed(told, _MOST_PLACES)
+    return phrases.listed(texts, _MAX_LISTED)
 
 
 def coverage_lines(run: Assessment) -> list[str]:
-    covered = run.coverage
+    coverage = run.coverage
     if not run.updates:
         checked = "No step was seen."
         if run.steps and not any(member.steps for member in run.members):
@@ -84,21 +91,21 @@ def coverage_lines(run: Assessment) -> list[str]:
             )
         elif run.steps:
             checked = "No step was seen in the last attempt."
-    elif covered.parameters_compared:
+    elif coverage.parameters_compared:
         checked = (
-            f"Checked: copies of {covered.parameters_compared} of "
-            f"{phrases.count(covered.parameters, 'parameter')}, on "
-            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}), at "
-            f"{phrases.count(covered.steps_compared, 'step')}"
+            f"Checked: replicas of {coverage.parameters_compared} of "
+            f"{phrases.count(coverage.parameters, 'parameter')}, on "
+            f"{phrases.count(coverage.ranks_recorded, 'rank')} ({run.layout}), at "
+            f"{phrases.count(coverage.steps_compared, 'step')}"
             f"{' of the last attempt' if run.attempts > 1 else ''}."
         )
     else:
         checked = (
-            f"Checked: {phrases.count(covered.parameters, 'parameter')} on "
-            f"{phrases.count(covered.ranks_recorded, 'rank')} ({run.layout}); none was compared "
+            f"Checked: {phrases.count(coverage.parameters, 'parameter')} on "
+            f"{phrases.count(coverage.ranks_recorded, 'rank')} ({run.layout}); none was compared "
             "with a replica."
         )
-    lines = [checked, *(f"Not checked: {gap}" for gap in covered.not_checked)]
+    lines = [checked, *(f"Not checked: {gap}" for gap in coverage.not_checked)]
     return list(map(phrases.printable, lines))
 
 
@@ -107,19 +114,19 @@ def summary_text(run: Assessment) -> str:
     facts = [phrases.count(run.steps, "step")]
     if run.final_losses:
         losses = [f"{loss:.4g} ({model})" for model, loss in run.final_losses.items()]
-        facts.append(f"final losses {phrases.listed(losses, _MOST_PLACES)}")
+        facts.append(f"final losses {phrases.listed(losses, _MAX_LISTED)}")
     elif run.final_loss is not None:
         facts.append(f"final loss {run.final_loss:.4g}")
-    facts.append(_findings_text(run.findings))
+    facts.append(_findings_count(run.findings))
     head = f"Run {run.description.name} ({run.run_id}) {run.status}: {', '.join(facts)}."
     return "\n".join([phrases.printable(head), *coverage_lines(run)])
 
 
-def _findings_text(findings: Sequence[Finding]) -> str:
+def _findings_count(findings: Sequence[Finding]) -> str:
     earlier = [finding.attempt for finding in findings if finding.superseded]
     new = len(findings) - len(earlier)
-    told = [phrases.count(new, "finding")] if new else []
+    texts = [phrases.count(new, "finding")] if new else []
     if earlier:
         whose = "an earlier attempt" if len(set(earlier)) == 1 else "earlier attempts"
-        told.append(f"{phrases.count(len(earlier), 'finding')} of {whose}")
-    return " and ".join(told) or "no findings"
+        texts.append(f"{phrases.count(len(earlier), 'finding')} of {whose}")
+    return " and ".join(texts) or "no findings"

@@ -44,6 +44,13 @@ def test_the_table_has_a_line_per_run_with_its_findings(cli, data):
     assert line[header.index("FINDINGS") :] == "1 error"
 
 
+def test_columns_line_up_after_wide_characters(cli, data):
+    WrittenRun(data, "名前名前").end()
+    WrittenRun(data, "eighteig").end()
+    _, narrow, wide = cli.here("runs").stdout.splitlines()
+    assert narrow.index("finished") == wide.index("finished") + 4
+
+
 def test_without_runs_it_says_how_to_record_one_and_makes_no_folder(cli, data):
     assert "tracker run -- COMMAND" in cli.here("runs").stdout
     assert listed(cli) == []

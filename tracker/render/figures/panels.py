@@ -95,7 +95,7 @@ def finding_card(
 ) -> Markup:
     """With `run_id`, the card links to the pages that show more."""
     details, traceback = _details(finding), finding.evidence.get("traceback")
-    where = terminal.places(finding, members)
+    where = terminal.hosts_text(finding, members)
     head = [
         tag(f"span.pill.{finding.severity}", str(finding.severity)),
         tag("b", str(finding.kind)),
