@@ -66,10 +66,10 @@ class Jobs:
         return {"device": name, "torch": str(torch.__version__)}
 
     def kernel(self) -> dict[str, Any]:
-        proof = importlib.import_module("_tracker_probe.fused.proof")
+        proof = importlib.import_module("_tracker_probe.gpu_kernels.self_test")
         if problem := proof.prove(self.device):
             return {"problem": problem}
-        launches, speeds = importlib.import_module("_tracker_probe.fused.launches"), {}
+        launches, speeds = importlib.import_module("_tracker_probe.gpu_kernels.launches"), {}
         for dtype in (torch.float32, torch.bfloat16):
             tensors = dict(enumerate(one.detach() for one in self._gpt(0).to(dtype).parameters()))
             flat = torch.cat([tensor.view(-1) for tensor in tensors.values()])

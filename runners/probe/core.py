@@ -4,18 +4,126 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Callable, TypeVar
 
-from .cuda import capturing
-from .events import Event, StepEvent, untyped
-from .guard import Guard
-from .imports import ImportWatcher
-from .instrument import Instrument
+from .device.cuda import capturing
+from .device.readback import Outbox
+from .device.tensors import compiling_check
+from .events import BaselineEvent, Event, StepEvent, untyped
+from .hooks.guard import Guard
+from .hooks.imports import ImportWatcher
+from .hooks.like_importlib_bootstrap import surrounded, surrounded_method
 from .journal import Journal
-from .like_importlib_bootstrap import surrounded
-from .readback import Outbox
-from .tensors import compiling_check
+from .models.placement import Placements
+
+
+@dataclass
+class Step:
+    """The step in progress. Its tensors are lent for the length of one call: keep none."""
+
+    number: int
+    # What is written of it. Any field may hold a `Late` of its value.
+    event: StepEvent = field(init=False)
+    # The rows of the last `parameters` event, and the parameters themselves in the same order.
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    parameters: list[Any] = field(default_factory=list)
+    # Whether all of them are ordinary tensors, which can be read without `tensors.local`.
+    plain: bool = False
+    # The optimizer that is stepping, and the positions of its parameters.
+    optimizer: Any = None
+    optimizer_number: int = 0
+    held: list[int] = field(default_factory=list)
+    # For `read_gradients`: one for each parameter, or None where they cannot be seen; and whether
+    # an optimizer is about to apply them.
+    gradients: list[Any] | None = None
+    applied: bool = True
+    # How many optimizers have already stepped in this step.
+    updates: int = 0
+    # Whether the optimizer has a closure, which computes the gradients within its step.
+    has_closure: bool = False
+    # Whether its event went out before this optimizer stepped, so that new fields are lost.
+    is_written: bool = False
+    # The loss scale that the gradients still carry: a tensor, or None when they carry none.
+    gradient_scale: Any = None
+
+    def __post_init__(self) -> None:
+        self.event = StepEvent(step=self.number) if self.number else BaselineEvent(step=0)
+
+    @property
+    def fields(self) -> dict[str, Any]:  # TRANSITION
+        return vars(self.event)
+
+
+class Instrument:
+    """One thing that the probe records. Any error in a method turns that instrument off."""
+
+    name = ""  # as TRACKER_OFF and the coverage give it
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+
+    def attach(self) -> None:
+        """Once, perhaps before torch is imported: set up hooks with `probe.when_imported`."""
+
+    def on_rank(self) -> None:
+        """The process has become a rank and has a new log."""
+
+    def on_run(self) -> None:
+        """The process has moved to another run, as for the next trial of a sweep."""
+
+    def on_loaded(self, path: str) -> None:
+        """A checkpoint has been read."""
+
+    def catch_up(self) -> None:
+        """The count of steps is about to be read: record an update that no hook has shown."""
+
+    def before_backward(self) -> None:
+        """An outermost backward pass begins."""
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        """The tensors that it starts from, and whether the caller gave their gradients."""
+
+    def after_backward(self) -> None:
+        """It has ended."""
+
+    def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
+        """`torch.autograd.grad` has returned: each of its inputs, with its gradient."""
+
+    def on_unseen_pass(self) -> None:
+        """A pass has run on tensors that cannot be looked at, as under `torch.func`."""
+
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        """The parameters are being described: declare what a framework knows of them."""
+
+    def before_step(self, optimizer: Any) -> None:
+        """An optimizer is about to update. The process may yet move to another run."""
+
+    def read_baseline(self, step: Step) -> None:
+        """Put the initial weights into the fields. Write nothing: no update may follow."""
+
+    def read_gradients(self, step: Step) -> None:
+        """Put `step.gradients` into the fields. Write nothing: no update may follow."""
+
+    def on_baseline(self, step: Step) -> None:
+        """Before the first update: `step.number` is 0, and the fields go into `baseline`."""
+
+    def before_update(self, step: Step) -> None:
+        """The weights have not yet been touched by `step.optimizer`."""
+
+    def on_gradients(self, step: Step) -> None:
+        """`step.optimizer` applies or skips the gradients that have just been read."""
+
+    def after_update(self, step: Step) -> None:
+        """An optimizer has stepped or was skipped. With several, it is called for each."""
+
+    def on_exit(self) -> None:
+        """The interpreter is ending."""
+
+    def on_fork(self) -> None:
+        """This is a forked child, which has no log, no rank and no threads."""
+
 
 Hook = Callable[..., Any]
 T = TypeVar("T", bound=Instrument)
@@ -23,7 +131,8 @@ T = TypeVar("T", bound=Instrument)
 
 class Probe:
     def __init__(self, folder: str, instruments: Iterable[type[Instrument]]) -> None:
-        self.journal = Journal(folder)
+        self.log = Journal(folder)
+        self.journal = self.log  # TRANSITION
         self.guard = Guard(self.journal)
         self.completed = 0  # steps
         self._outbox = Outbox(self.journal.write)
@@ -146,6 +255,38 @@ class Probe:
         self.never_compile(wrapper)
         setattr(holder, attribute, wrapper)
         return wrapper
+
+    def wrap_method(
+        self, owner: Instrument, holder: type, name: str, before: Hook, after: Hook
+    ) -> None:
+        """Surround a method, of a pybind11 class too, with calls that also see it fail.
+
+        `before` gets the object and the arguments; `after` the object and the result, or None.
+        """
+        enter, leave = self.listener(owner, before), self.listener(owner, after)
+        method = surrounded_method(getattr(holder, name), enter, leave)
+        # Under any other name, pybind11 takes it for a subclass's override and calls it forever.
+        method.__code__ = method.__code__.replace(co_name=name)
+        self.never_compile(method)
+        setattr(holder, name, method)
+
+    def wrap_plain(
+        self,
+        owner: Instrument,
+        holder: Any,
+        attribute: str,
+        before: Hook | None = None,
+        after: Hook | None = None,
+        failed: Hook | None = None,
+    ) -> None:
+        """As `wrap`, for a function that is never compiled, in a process that may have no torch.
+
+        `failed` gets the exception and then the arguments.
+        """
+        run = functools.partial(self.guard.run, owner.name)
+        calls = (action and functools.partial(run, action) for action in (before, after, failed))
+        enter, leave, fail = calls
+        setattr(holder, attribute, surrounded(getattr(holder, attribute), enter, leave, fail))
 
     def listener(self, owner: Instrument, action: Hook) -> Hook:
         """`action`, guarded, for a hook that compiled code may skip and must not break on."""

@@ -38,7 +38,7 @@ def test_a_step_that_the_gpu_has_finished_is_logged_though_the_host_blocks(gpu):
 def test_values_come_back_from_the_gpu_as_they_were(gpu):
     script = """
 import torch
-from tracker.runners.probe.readback import fetch, resolve
+from tracker.runners.probe.device.readback import fetch, resolve
 
 def filled(number):
     kinds = ((torch.float32, ()), (torch.int64, (3,)), (torch.bfloat16, (2, number % 40)))

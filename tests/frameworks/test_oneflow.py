@@ -12,7 +12,7 @@ from tests.frameworks.cases.oneflow import JOB, PRIVATELY, launcher
 from tests.frameworks.jobs.witness import FAULT_RANK, FAULT_STEP, STEPS
 from tests.support.environments import environment
 from tests.support.supervised import events
-from tracker.runners.probe.checksums import measure
+from tracker.runners.probe.checksums.dispatch import measure
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3600)]
 

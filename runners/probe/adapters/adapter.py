@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ..instrument import Instrument
+from ..core import Instrument
 
 
 class Adapter(Instrument):

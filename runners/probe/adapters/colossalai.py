@@ -5,11 +5,12 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from ..instruments.training import Engines, Losses
-from ..instruments.training.engine import Engine
+from ..device.readback import fetch, then
+from ..instruments.training.engines import Engines
+from ..instruments.training.losses import Losses
+from ..models.optimizers import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
-from ..readback import fetch, then
 from .adapter import Adapter, ranks_of
 
 _HYBRID = "colossalai.booster.plugin.hybrid_parallel_plugin"

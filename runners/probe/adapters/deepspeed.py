@@ -6,8 +6,9 @@ import sys
 import weakref
 from typing import Any
 
-from ..instruments.training import Engines, Losses
-from ..instruments.training.engine import Engine
+from ..instruments.training.engines import Engines
+from ..instruments.training.losses import Losses
+from ..models.optimizers import Engine
 from ..models.placement import Axis, Pieces, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of

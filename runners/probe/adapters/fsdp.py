@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..instruments.training import Clipping
+from ..instruments.training.gradients import Clipping
 from ..models.placement import Axis, Pieces, Placements
 from ..models.registry import WRAPPER_NAMES
 from .adapter import Adapter, ranks_of

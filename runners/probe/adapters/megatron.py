@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..instruments.training import Engines, Losses, Steps
-from ..instruments.training.engine import Engine
+from ..backends.torch_steps import Steps
+from ..instruments.training.engines import Engines
+from ..instruments.training.losses import Losses
+from ..models.optimizers import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of

@@ -6,9 +6,9 @@ import sys
 import weakref
 from typing import Any
 
-from ..instruments.training import Engines, Steps
-from ..instruments.training.engine import Engine
-from ..instruments.training.steps import keep_scriptable
+from ..backends.torch_steps import Steps, keep_scriptable
+from ..instruments.training.engines import Engines
+from ..models.optimizers import Engine
 from .adapter import Adapter
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..instrument import Step
-from ..readback import fetch, then
-from ..tensors import local
+from ..core import Step
+from ..device.readback import fetch, then
+from ..device.tensors import local
 from .adapter import Adapter
 
 

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Callable
 
-from ..instrument import Step
+from ..core import Step
+from ..device.readback import Late, resolve
+from ..hooks.like_importlib_bootstrap import surrounded
 from ..instruments.script import Describer, Metrics
 from ..instruments.script.values import whole_number
-from ..like_importlib_bootstrap import surrounded
-from ..readback import Late, resolve
 from .adapter import Adapter
 
 

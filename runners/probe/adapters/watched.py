@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..cuda import capturing
-from ..instruments.training import Engines, Steps
-from ..instruments.training.engine import Engine
+from ..backends.torch_steps import Steps
+from ..device.cuda import capturing
+from ..instruments.training.engines import Engines
+from ..models.optimizers import Engine
 from .adapter import Adapter
 
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..log import warn
+from .c_kernel import KINDS, HostKernel, agree, measure_table
 from .definition import BLOCK, MASK, SCALES, Measures, block_keys, norm_of
-from .kernels import HostKernel, agree
-from .native import KINDS, measure_table
 
 PIECE = 256 * BLOCK  # values at a time, which bounds the scratch memory
 

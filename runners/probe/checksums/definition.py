@@ -22,7 +22,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..cuda import stream_of
+from ..device.cuda import stream_of
 
 BLOCK = 1024
 MASK = 2**64 - 1

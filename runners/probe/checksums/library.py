@@ -9,7 +9,7 @@ import os
 import sys
 import zlib
 
-from .. import cache
+from . import cache
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 SOURCE = os.path.join(FOLDER, "kernel.c")

@@ -12,8 +12,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..cuda import stream_of, upload
-from ..readback import fetch
+from ..device.cuda import stream_of, upload
+from ..device.readback import fetch
 from .definition import (
     BLOCK,
     MASK,
@@ -28,7 +28,7 @@ from .definition import (
 
 # Words in a batch, each of which takes up to 16 bytes. A CPU wants its cache; a GPU, few launches.
 BATCH = {"cpu": 1 << 18, "cuda": 1 << 21}
-MOST_BLOCKS = 1 << 16  # whose sums wait to be added to their tensors'
+MAX_BLOCKS = 1 << 16  # whose sums wait to be added to their tensors'
 
 
 def measure_alike(tensors: Sequence[Any]) -> Any:
@@ -139,7 +139,7 @@ class _Sums:
         doubles = wide.view(torch.float64)[:, : values.shape[1]].copy_(values)
         self._block_squares.append(self._squares_of(doubles))
         self._pieces, self._packed = [], 0
-        if len(self._blocks) >= MOST_BLOCKS:
+        if len(self._blocks) >= MAX_BLOCKS:
             self._sum_blocks()
 
     def _sum_blocks(self) -> None:

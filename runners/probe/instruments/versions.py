@@ -6,7 +6,7 @@ import functools
 import re
 import sys
 
-from ..instrument import Instrument, Step
+from ..core import Instrument, Step
 
 OLDEST, NEWEST = (2, 1), (2, 16)
 # Private parts of torch whose loss would not make an instrument fail, and what would go unseen.

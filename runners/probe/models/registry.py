@@ -7,7 +7,7 @@ import sys
 import weakref
 from typing import Any
 
-from ..instrument import Instrument
+from ..core import Instrument
 
 WRAPPER_NAMES = {
     *("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"),

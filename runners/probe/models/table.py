@@ -7,8 +7,8 @@ import weakref
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from ..cuda import uuids
-from ..tensors import is_wrapper_subclass, local, own_shard, stored
+from ..device.cuda import uuids
+from ..device.tensors import is_wrapper_subclass, local, own_shard, stored
 from .naming import Model, Slot, class_name, find_models
 from .optimizers import Optimizers, parameters_of
 from .placement import Pieces, Placements

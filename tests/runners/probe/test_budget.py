@@ -5,13 +5,10 @@ import pytest
 import torch
 
 from tracker.logs.reader import all_events
-from tracker.runners.probe.core import Probe
-from tracker.runners.probe.instrument import Step
-from tracker.runners.probe.instruments.budget import Budget, detail_bytes
+from tracker.runners.probe.core import Probe, Step
 from tracker.runners.probe.instruments.budget.settings import Settings, read_settings
-from tracker.runners.probe.instruments.budget.strides import TimeStride
-from tracker.runners.probe.instruments.budget.survey import Survey
-from tracker.runners.probe.instruments.budget.timer import Timer
+from tracker.runners.probe.instruments.budget.strides import Survey, TimeStride
+from tracker.runners.probe.instruments.budget.thinning import Budget, Timer, detail_bytes
 from tracker.runners.probe.variables import DETAIL_WANTED
 
 

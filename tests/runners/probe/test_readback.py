@@ -1,6 +1,6 @@
-from tracker.runners.probe import readback
+from tracker.runners.probe.device import readback
+from tracker.runners.probe.device.readback import Late, Outbox
 from tracker.runners.probe.events import GapEvent, StepEvent
-from tracker.runners.probe.readback import Late, Outbox
 
 
 class Pending(Late):

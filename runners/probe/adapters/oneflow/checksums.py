@@ -7,10 +7,10 @@ import weakref
 from array import array
 from typing import Any
 
-from ... import gradient_marks as marks
-from ...checksums import Measures
-from ...instrument import Step
-from ...instruments.training.tally import whole_digest
+from ...checksums import gradient_marks as marks
+from ...checksums.definition import Measures
+from ...core import Step
+from ...instruments.training.weights import whole_digest
 from ...log import pack
 from ...models.optimizers import parameters_of
 from .tensors import is_here, measure

@@ -8,11 +8,11 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...instrument import Step
-from ...instruments.budget import WHOLE_STEPS, Budget
-from ...instruments.training.passes import MOST_KEPT
+from ...backends.torch_steps import Steps
+from ...core import Step
+from ...instruments.budget.thinning import WHOLE_STEPS, Budget
+from ...instruments.training.backward_passes import MAX_KEPT
 from ...instruments.training.settings import plain_settings
-from ...instruments.training.steps import Steps
 from ...models.optimizers import Optimizers, parameters_of
 from .checksums import Checksums
 from .modules import Modules
@@ -76,7 +76,7 @@ class Recorder:
         if self._is_eager():
             roots = tensors if isinstance(tensors, (list, tuple)) else [tensors]
             losses = map(scalar, roots if grad_tensors is None else ())
-            if len(self._passes) == MOST_KEPT:
+            if len(self._passes) == MAX_KEPT:
                 self._passes, self._cleared = [], {}
             self._passes.append([loss for loss in losses if loss is not None])
 

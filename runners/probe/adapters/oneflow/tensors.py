@@ -44,7 +44,7 @@ def measure(tensors: Sequence[Any], firsts: list[float] | None = None) -> Measur
     """None measures 0, 0.0. `firsts`, if given, is filled with each tensor's first value."""
     # Imported late: every Python process of a job loads the probe, and few of them train.
     from ...checksums.arrays import measure_arrays
-    from ...checksums.native import KINDS
+    from ...checksums.c_kernel import KINDS
 
     found = zeros(len(tensors))
     kinds: dict[tuple[str, str], dict[int, Any]] = {}

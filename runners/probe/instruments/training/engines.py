@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
-from ...instrument import Instrument, Step
-from ...readback import fetch, then
-from ...tensors import local
-from .engine import Engine
-from .steps import Steps
+from ...backends.torch_steps import Steps
+from ...core import Instrument, Step
+from ...device.readback import fetch, then
+from ...device.tensors import local
+from ...models.optimizers import Engine
 
 _KINDS: dict[str, type] = {"overflow": bool, "clipped": bool, "job_step": int}
 

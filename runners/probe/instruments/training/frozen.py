@@ -12,11 +12,11 @@ from array import array
 from functools import partial
 from typing import Any, Callable
 
-from ...checksums import Measures
-from ...instrument import Step
-from ...readback import Late, then
-from ...tensors import own_shard, stored
-from ..budget import WHOLE_STEPS
+from ...checksums.definition import Measures
+from ...core import Step
+from ...device.readback import Late, then
+from ...device.tensors import own_shard, stored
+from ..budget.thinning import WHOLE_STEPS
 
 EVERY = 32  # steps; also at each power of two
 MIN_BYTES = 64 << 20  # fewer are read in no time

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from array import array
+from collections import deque
 from functools import partial
 from typing import Any
 
-from ... import gradient_marks as marks
-from ...checksums import Measures
-from ...instrument import Instrument, Step
+from ...checksums import gradient_marks as marks
+from ...checksums.definition import Measures
+from ...checksums.dispatch import measure
+from ...core import Instrument, Step
+from ...device.readback import fetch, then
+from ...device.tensors import local
 from ...log import pack
-from ...readback import fetch, then
-from ...tensors import local
-from ..budget import Budget
+from ...models.optimizers import Engine
+from ..budget.thinning import Budget
 from ..versions import torch_version
-from .tally import Tally
+from .weights import Tally
 
 
 class Gradients(Instrument):
@@ -82,3 +86,133 @@ def _marks(absent: set[int], measures: Measures) -> str:
         if position < len(packed):
             packed[position] = marks.NONE
     return pack(packed)
+
+
+class Clipping(Instrument):
+    name = "clipping"
+
+    def attach(self) -> None:
+        self.before_backward()
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def before_backward(self) -> None:
+        self._norms: list[Any] = []
+        self._counted: set[int] = set()
+        self._partial = False
+
+    def _hook(self, torch: Any) -> None:
+        utils, wrap = torch.nn.utils, self.probe.wrap
+        # One wrapper under both names, or the function could not be pickled.
+        if hasattr(utils.clip_grad, "_get_total_norm"):
+            utils.get_total_norm = wrap(self, utils.clip_grad, "_get_total_norm", after=self._total)
+        else:
+            utils.clip_grad_norm_ = wrap(self, utils.clip_grad, "clip_grad_norm_", after=self._clip)
+
+    def _clip(
+        self, norm: Any, parameters: Any, max_norm: Any, norm_type: Any = 2, *a: Any, **k: Any
+    ) -> None:
+        self._count(norm, parameters, norm_type)
+
+    def _total(self, norm: Any, tensors: Any, norm_type: Any = 2, *a: Any, **k: Any) -> None:
+        # A script may also use this function on its weights.
+        if isinstance(tensors, (list, tuple)) and tensors and not tensors[0].requires_grad:
+            self._count(norm, tensors, norm_type)
+
+    def take(self, norm: Any) -> None:
+        """The norm over all ranks, from a framework's own clipping."""
+        self._norms = [fetch(float, local(norm)) if hasattr(norm, "numel") else float(norm)]
+
+    def _count(self, norm: Any, tensors: Any, norm_type: Any) -> None:
+        """Norms of separate tensors add up; a second norm of the same ones is passed over."""
+        counted = set(map(id, tensors if isinstance(tensors, (list, tuple)) else [None]))
+        if norm_type != 2 or not counted.isdisjoint(self._counted):
+            return
+        self._counted |= counted
+        self._norms.append(fetch(float, local(norm)))
+        self._partial |= any(not how.is_replicate() for how in getattr(norm, "placements", ()))
+
+    def after_update(self, step: Step) -> None:
+        if self._norms:
+            step.fields["grad_norm"] = then(math.hypot, *self._norms)
+            step.fields["clipped"] = True
+            step.fields["partial_norm"] = self._partial or None
+        self.before_backward()
+
+
+CANDIDATES = 4  # the first parameters that learn
+MAX_VALUES = 1 << 20
+
+
+class OwnGradient(Instrument):
+    name = "own_gradient"
+
+    def attach(self) -> None:
+        self._listen: Any = None
+        self._handle: Any = None
+        self.on_rank()
+
+    def on_rank(self) -> None:
+        self._rows: Any = None
+        # The optimizer that holds the parameter, its group and its place in that group.
+        self._source: tuple[weakref.ref[Any], int, int] | None = None
+        self._mark: Any = None
+        self._passes = 0  # since the last update
+        self._usual: deque[int] = deque([1], maxlen=2)  # in the last steps
+
+    def on_gradients(self, step: Step) -> None:
+        if self._passes:
+            self._usual.append(self._passes)
+            self._passes = 0
+        if self._mark is not None:
+            step.fields["own_gradient"], self._mark = self._mark, None
+        if step.rows is not self._rows and self.probe.journal.world_size > 1:
+            self._rows, self._source = step.rows, _choose(step)
+
+    def before_backward(self) -> None:
+        # The hook lasts one pass, so that a model that is copied or saved carries none.
+        self.after_backward()
+        self._passes += 1
+        if (parameter := self._parameter()) is not None and parameter.requires_grad:
+            if not parameter.is_cpu and self._passes < min(self._usual):
+                return  # only the last pass counts, and each look is a launch
+            self._listen = self._listen or self.probe.listener(self, self._accumulated)
+            self._handle = parameter.register_post_accumulate_grad_hook(self._listen)
+
+    def after_backward(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    def _parameter(self) -> Any:
+        if self._source is None or (optimizer := self._source[0]()) is None:
+            return None
+        try:
+            return optimizer.param_groups[self._source[1]]["params"][self._source[2]]
+        except IndexError:
+            return None
+
+    def _accumulated(self, parameter: Any) -> None:
+        if parameter.grad is not None:
+            self._mark = then(_mark, measure([parameter.grad]))
+
+
+def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:
+    # An engine may reduce a gradient before this hook would see it.
+    if not step.plain or isinstance(step.optimizer, Engine):
+        return None
+    learning = [place for place in step.held if step.parameters[place].grad is not None]
+    sizes = {place: math.prod(step.rows[place]["shape"]) for place in learning[:CANDIDATES]}
+    # The gradient of a few values, such as a scalar's, can be equal on two ranks by chance.
+    fitting = [place for place, size in sizes.items() if 8 <= size <= MAX_VALUES]
+    if not fitting:
+        return None
+    chosen = step.parameters[min(fitting, key=sizes.__getitem__)]
+    for number, group in enumerate(step.optimizer.param_groups):
+        for place, parameter in enumerate(group["params"]):
+            if parameter is chosen:
+                return weakref.ref(step.optimizer), number, place
+    return None
+
+
+def _mark(measures: Any) -> int:
+    return marks.mark(measures.digests[0], measures.norms[0])

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...instrument import Instrument, Step
-from ...models.optimizers import parameters_of
-from ...readback import fetch, then
-from ...tensors import local
-from .engine import Engine
-from .passes import MOST_KEPT, Pass, Passes
-from .scalers import Scalers
-from .steps import Steps
+from ...backends.torch_steps import Steps
+from ...core import Instrument, Step
+from ...device.readback import fetch, then
+from ...device.tensors import local
+from ...models.optimizers import Engine, parameters_of
+from .backward_passes import MAX_KEPT, Pass, Passes
+from .grad_scaler import Scalers
 
 
 class Losses(Instrument):
@@ -43,7 +42,7 @@ class Losses(Instrument):
     def _scheduled(self, loss: Any, *args: Any, **kwargs: Any) -> None:
         if _is_scalar(loss) and loss.requires_grad:
             self._microbatches.append(self._scalers.unscaled(loss))
-            del self._microbatches[:-MOST_KEPT]
+            del self._microbatches[:-MAX_KEPT]
 
     def _followed(self) -> list[Any]:
         live = self._steps.optimizers.live()
@@ -70,7 +69,7 @@ class Losses(Instrument):
         if reached := {key for key, own in held if not inputs.isdisjoint(own)}:
             self._close()
             self._grads.append((Pass(self._values(roots)), reached))
-            del self._grads[:-MOST_KEPT]
+            del self._grads[:-MAX_KEPT]
 
     def _values(self, roots: list[Any]) -> list[Any]:
         return [self._scalers.unscaled(root) for root in roots if _is_scalar(root)]

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ...checksums import Measures, measure_any
-from ...readback import Late, is_ready, resolve, then
-from .gradient_stamps import Stamps, stamps_of
-from .learners import Learner
+from ...checksums.definition import Measures
+from ...checksums.dispatch import measure_any
+from ...device.readback import Late, is_ready, resolve, then
+from ...device.tensors import Stamps, stamps_of
+from .manual_optimizers import Learner
 
-MOST_VALUES = 1 << 20  # that are read, of the smallest weights
-MOST_UNDECIDED = 1024
+MAX_VALUES = 1 << 20  # that are read, of the smallest weights
+MAX_UNDECIDED = 1024
 NEGLIGIBLE = 1e-6  # a gradient, beside its weights, whose update may be rounded away
 
 
@@ -42,7 +43,7 @@ class Changes:
         self.missed = 0  # updates that were not known for such in time
         self.are_unknown = False  # the last answer was a guess that nothing had changed
         self._watched = _Watched(0, [], [], [], {}, [], None)
-        self._undecided: deque[tuple[Any, bool, _Watched]] = deque(maxlen=MOST_UNDECIDED)
+        self._undecided: deque[tuple[Any, bool, _Watched]] = deque(maxlen=MAX_UNDECIDED)
         self._clearing_tells = False
         self._updated_at = self._period = 0  # in passes
 
@@ -55,7 +56,7 @@ class Changes:
         size = 0
         for at in sorted(range(len(weights)), key=lambda at: weights[at].numel()):
             size += weights[at].numel()
-            if size > MOST_VALUES and len(sample) >= 2:
+            if size > MAX_VALUES and len(sample) >= 2:
                 break
             sample.append(at)
         read = [weights[at] for at in sample]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tracker.runners.probe.checksums import arrays, portable
-from tracker.runners.probe.checksums.native import KINDS
+from tracker.runners.probe.checksums.c_kernel import KINDS
 
 
 @pytest.mark.parametrize("way", [arrays.measure_arrays, arrays._with_numpy])

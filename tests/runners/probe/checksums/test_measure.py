@@ -9,9 +9,11 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tracker.runners.probe.checksums import kernels, library, measure, portable
+from tracker.runners.probe.checksums import c_kernel as kernels
+from tracker.runners.probe.checksums import library, portable
+from tracker.runners.probe.checksums.c_kernel import NativeKernel
 from tracker.runners.probe.checksums.definition import BLOCK, column_keys
-from tracker.runners.probe.checksums.native import NativeKernel
+from tracker.runners.probe.checksums.dispatch import measure
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -153,7 +155,7 @@ def test_cutting_and_packing_into_batches_changes_nothing(group):
     group = [tensor for tensor in group if tensor.dtype == group[0].dtype]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(portable.BATCH, "cpu", 1500)
-        patch.setattr(portable, "MOST_BLOCKS", 3)
+        patch.setattr(portable, "MAX_BLOCKS", 3)
         found = portable.measure_alike(group)
     expected = [by_definition(tensor) for tensor in group]
     assert list(found.digests) == [digest for digest, _ in expected]

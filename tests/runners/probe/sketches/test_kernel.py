@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from tracker.compare.pieces import stored_records
+from tracker.runners.probe.instruments.training.sketches import is_sketched
 from tracker.runners.probe.sketches.definition import MODULUS, frequencies, matrix_shape
 from tracker.runners.probe.sketches.kernel import sketch
-from tracker.runners.probe.sketches.schedule import is_sketched
 
 
 def noise(*shape):

@@ -1,0 +1,175 @@
+"""Triton kernels that read all of a GPU's tensors in one launch, for checksums and sketches.
+
+This file decides whether a device may use them. Only `kernels` imports Triton.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import time
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .. import variables
+from ..checksums import cache
+from ..core import Instrument, Step
+from ..hooks.guard import is_from_signal_handler
+from ..log import warn
+from ..variables import KERNEL
+
+LOOK_S = 1.0
+# The proof's process takes some hundreds of megabytes of the job's GPU, for some seconds.
+ROOM_BYTES, ROOM_SHARE = 2 << 30, 0.1
+
+
+class Choice:
+    """The kernels on one GPU of this process, or why there are none."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._proof: Proof | None = None  # while there is no verdict
+        self._next_look, self._was_started = 0.0, False
+        self.missing: str | None = None
+        setting = os.environ.get(KERNEL)
+        if setting == "torch":
+            self.missing = f"{KERNEL} is torch"
+        elif os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
+            self.missing = "TRITON_INTERPRET is set"  # the host would read a device's addresses
+        elif not triton_source():
+            self.missing = "Triton is not installed"
+        elif setting != "triton":
+            self._proof = Proof(device)
+            self.missing = "it had yet to be proved on this GPU"
+            self._look()
+
+    def pursue(self) -> None:
+        """Start the proof, or take its verdict."""
+        if self._proof is None or time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + LOOK_S
+        self._look()
+        if self._proof is None:
+            return
+        if self._proof.has_started():
+            self._was_started = True
+        elif self._was_started:
+            self._give_up("its proof on this GPU ended without a verdict")
+        else:
+            free, total = sys.modules["torch"].cuda.mem_get_info(self._device)
+            if free < max(ROOM_BYTES, ROOM_SHARE * total):
+                self._give_up("the GPU has no room for its proof; run `tracker doctor --gpu` once")
+            elif not self._proof.start():
+                self._give_up("the cache folder, which keeps its proof, cannot be written")
+
+    def _look(self) -> None:
+        if self._proof is not None and (verdict := self._proof.verdict()) is not None:
+            self._proof, self.missing = None, verdict.problem
+
+    def _give_up(self, why: str) -> None:
+        self._proof, self.missing = None, why
+
+    def run(self, function: str, tensors: Mapping[int, Any], *args: Any) -> tuple[list[int], Any]:
+        """The positions that a function of `launches` has taken, and its result for them."""
+        if self.missing is None:
+            try:
+                from . import launches
+
+                found: tuple[list[int], Any]
+                found = getattr(launches, function)(self._device, tensors, *args)
+                return found
+            except Exception as error:  # Triton's errors share no base class
+                if is_from_signal_handler(error):
+                    raise
+                self._give_up(f"it failed with {headline(error)}")
+                warn(f"the Triton kernel is not used: {self.missing}. The job goes on.")
+        return [], None
+
+
+_choices: dict[Any, Choice] = {}
+
+
+def choice_on(device: Any) -> Choice:
+    return _choices.get(device) or _choices.setdefault(device, Choice(device))
+
+
+class Proofs(Instrument):
+    name = "kernel_proof"
+
+    def after_update(self, step: Step) -> None:
+        if step.number > 1:  # the job has taken the memory for its optimizer's state by now
+            for choice in list(_choices.values()):
+                choice.pursue()
+
+
+LIMIT_S = 300  # of the proof's process
+RETRY_S = 86_400  # after a failure, whose cause may be a missing compiler or a busy GPU
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_OF_A_RANK = (variables.RUN_FOLDER, "TRACKER_RECORD", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+
+
+class Verdict(NamedTuple):
+    problem: str | None
+
+
+class Proof:
+    def __init__(self, device: Any) -> None:
+        torch = sys.modules["torch"]
+        self._index = device.index
+        gpu = torch.cuda.get_device_properties(device)
+        setting = repr((gpu.name, gpu.major, gpu.minor, str(torch.__version__))).encode()
+        self.path = cache.path(f"triton-{zlib.crc32(setting + triton_source() + _source()):08x}")
+
+    def verdict(self) -> Verdict | None:
+        with contextlib.suppress(OSError, ValueError, KeyError), open(self.path) as file:
+            problem = json.load(file)["problem"]
+            if problem is None or time.time() - os.fstat(file.fileno()).st_mtime < RETRY_S:
+                return Verdict(problem)
+        return None
+
+    def write(self, problem: str | None) -> None:
+        os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+        draft = f"{self.path}.{os.getpid()}"
+        with open(draft, "w") as file:
+            json.dump({"problem": problem}, file)
+        os.replace(draft, self.path)
+
+    def has_started(self) -> bool:
+        return cache.is_claimed(self.path, 2 * LIMIT_S)
+
+    def start(self) -> bool:
+        """False if it cannot be started, here or by another process."""
+        environment = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
+        environment.update(PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
+        command = [sys.executable, "-m", f"{__package__}.self_test", str(self._index)]
+        return cache.start_once(self.path, 2 * LIMIT_S, command, environment)
+
+
+def headline(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200].rstrip('.') if lines else ''}"
+
+
+@functools.cache
+def triton_source() -> bytes:
+    """The file that holds Triton's version, without importing it. Empty where there is none."""
+    import importlib.util
+
+    with contextlib.suppress(OSError, ValueError):
+        spec = importlib.util.find_spec("triton")
+        if spec is not None and spec.origin:
+            with open(spec.origin, "rb") as file:
+                return file.read()
+    return b""
+
+
+def _source() -> bytes:
+    source = b""
+    for name in ("kernels.py", "launches.py", "self_test.py"):
+        with open(os.path.join(_FOLDER, name), "rb") as file:
+            source += file.read()
+    return source

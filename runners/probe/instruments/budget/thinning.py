@@ -1,0 +1,245 @@
+"""Decides on which steps the weights are measured, and on which the detail is logged."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import starmap
+from typing import TYPE_CHECKING, Any
+
+from ...checksums.dispatch import missing_kernel, path_on
+from ...core import Instrument, Step
+from ...device.cuda import record_event, recycle_event
+from ...hooks.guard import Stopwatch
+from ...log import warn
+from ...variables import DETAIL_WANTED
+from .settings import SHARE_WITHOUT_KERNEL, SIZE_CAP, TIME_INSTRUMENTS, UNSET, read_settings
+from .strides import DiskStride, Survey, TimeStride, cap_stride
+
+if TYPE_CHECKING:
+    from ...core import Probe
+
+WHOLE_STEPS = 8  # the first ones are never thinned
+REVIEW_S = 5
+# After an alarm. Ranks notice it up to a second apart, and their whole steps must overlap.
+WANTED_STEPS, WANTED_S = 16, 5
+
+
+def detail_bytes(parameters: int) -> float:
+    """14 bytes each in base64, and the names of three fields."""
+    return parameters * 14 * 4 / 3 + 40
+
+
+class Budget(Instrument):
+    """Thins to the steps whose number is a multiple of a stride, and logs each change of it."""
+
+    name = "budget"
+    clock = staticmethod(time.monotonic)
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._settings, self._problems = read_settings()
+        self._stopwatch = Stopwatch(probe.guard) if os.environ.get(TIME_INSTRUMENTS) else None
+        self._begin()
+
+    def measures(self, step: Step) -> bool:
+        """Whether this step's weights and gradients get a digest at all."""
+        if step.number != self._step:
+            self._decide(step)
+        return self._measured
+
+    def details(self, step: Step) -> bool:
+        """Whether a measured step also logs each parameter's values."""
+        return self.measures(step) and self._detailed
+
+    def timing(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the work that a time budget thins."""
+        return self._time[1].span() if self._time else contextlib.nullcontext()
+
+    def on_rank(self) -> None:
+        self._begin()
+        if self.probe.journal.rank == 0:
+            for problem in self._problems:
+                warn(f"{problem} The default is used.")
+
+    def _begin(self) -> None:
+        journal, (_, bytes_a_day, size_cap) = self.probe.journal, self._settings
+        self._time: tuple[TimeStride, Timer] | None = None
+        self._without_kernel: str | None = None  # why, where that is the reason for a time budget
+        self._disk = DiskStride(bytes_a_day / journal.world_size) if bytes_a_day else None
+        self._folder = journal.folder or ""
+        self._survey = Survey(self._folder, size_cap) if size_cap else None
+        self._step, self._measured, self._detailed = -1, True, True
+        # For each of the two things thinned: the stride and its reason, as needed and as logged.
+        self._needed = self._logged = {"measures": (1, "time"), "detail": (1, "disk")}
+        self._stepped = self._reviewed = self._next_look = self._wanted_until = self.clock()
+        self._has_told = False
+        self._size = self._alarm = self._wanted_through = 0
+        self._steps = self._details = 0  # since the last review
+
+    def _decide(self, step: Step) -> None:
+        # The caller is another instrument, which a failure here must not turn off.
+        plan = self.probe.guard.run(self.name, self._plan, step)
+        self._measured, self._detailed = plan or (True, True)
+        self._step = step.number
+
+    def _plan(self, step: Step) -> tuple[bool, bool]:
+        now, number = self.clock(), step.number
+        if self._stopwatch is not None:
+            self._report_cost(step, now - self._stepped, self._stopwatch.lap())
+        if self._step < 0:
+            self._choose_time_budget(step.parameters)
+        elif self._time is not None:
+            for seconds, measuring in self._time[1].lap(now - self._stepped):
+                self._time[0].count(seconds, measuring)
+        self._stepped = now
+        if number <= WHOLE_STEPS:
+            self._reviewed = now
+            return True, True
+        if number & (number - 1) == 0 or now - self._reviewed >= REVIEW_S or not self._size:
+            self._choose_time_budget(step.parameters)
+            self._review(now, len(step.rows))
+        (measures, _), (detail, _) = (strides := self._needed).values()
+        if measures * detail > 1 and self._detail_is_wanted(now, number):
+            measures = detail = 1
+            strides = dict.fromkeys(strides, (1, "finding"))
+        if strides is not self._logged:
+            self._log_changes(number, strides)
+        detailed = number % measures == 0 and number % detail == 0
+        self._steps += 1
+        self._details += detailed
+        return number % measures == 0, detailed
+
+    def _report_cost(self, step: Step, seconds: float, instruments: dict[str, float]) -> None:
+        if self._step >= 1:
+            rounded = {name: round(spent, 7) for name, spent in instruments.items()}
+            cost = {"step": self._step, "seconds": round(seconds, 7), "instruments": rounded}
+            kernel = path_on(step.parameters[0]) if step.parameters else None
+            self.probe.emit_late("cost", {**cost, "kernel": kernel})
+
+    def _choose_time_budget(self, parameters: list[Any]) -> None:
+        """The user's; or by default one for as long as an accelerator has no kernel."""
+        tensor = getattr(sys.modules.get("torch._tensor"), "Tensor", ())
+        kinds = {(one.device, one.dtype) for one in parameters if isinstance(one, tensor)}
+        kinds = {kind for kind in kinds if kind[0].type not in ("cpu", "meta")}
+        share = self._settings.time_share
+        if share == UNSET:
+            self._without_kernel = min(filter(None, starmap(missing_kernel, kinds)), default=None)
+            share = SHARE_WITHOUT_KERNEL if self._without_kernel else None
+        if share is None:
+            self._time = None
+        elif self._time is None:
+            self._time = TimeStride(share), Timer(min((k[0] for k in kinds), key=str, default=None))
+
+    def _review(self, now: float, parameters: int) -> None:
+        size, detail = max(self._size, self._log_size(), 1), (1, "disk")
+        if self._time is not None:
+            self._time[0].review()
+        if self._disk is not None:
+            if self._size:
+                each, seconds = detail_bytes(parameters), now - self._reviewed
+                self._disk.review(
+                    seconds, size - self._size, each * self._details, each * self._steps
+                )
+            else:
+                self._disk.spend(size)
+            detail = (self._disk.stride, "disk")
+        if self._survey is not None:
+            stride = cap_stride(self._survey.fullness(size * self.probe.journal.world_size))
+            if stride > detail[0]:
+                detail = (stride, "size_cap")
+                self._tell_of_the_cap(stride)
+        measures = (self._time[0].stride if self._time else 1, "time")
+        self._needed = {"measures": measures, "detail": detail}
+        self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
+
+    def _tell_of_the_cap(self, stride: int) -> None:
+        if self.probe.journal.rank == 0 and not self._has_told:
+            self._has_told = True
+            warn(
+                "the data folder is near its size cap or its disk is nearly full, so each "
+                f"parameter is now recorded at one step in {stride}. Drifts are still found. "
+                f"`tracker prune` makes room, and {SIZE_CAP} sets the cap."
+            )
+
+    def _log_size(self) -> int:
+        path = self.probe.journal.path
+        try:
+            return os.stat(path).st_size if path else 0
+        except OSError:
+            return 0
+
+    def _detail_is_wanted(self, now: float, number: int) -> bool:
+        if now >= self._next_look:
+            self._next_look = now + 1
+            with contextlib.suppress(OSError):
+                touched = os.stat(os.path.join(self._folder, DETAIL_WANTED))
+                if touched.st_mtime_ns != self._alarm:
+                    self._alarm = touched.st_mtime_ns
+                    self._wanted_until = now + WANTED_S
+                    self._wanted_through = number + WANTED_STEPS - 1
+        return number <= self._wanted_through or now < self._wanted_until
+
+    def _log_changes(self, number: int, strides: dict[str, tuple[int, str]]) -> None:
+        for what, (every, reason) in strides.items():
+            if every != self._logged[what][0]:
+                fields = {"step": number, "every": every, "what": what, "reason": reason}
+                why = self._without_kernel if reason == "time" else None
+                self.probe.emit_late("thinned", {**fields, "without_kernel": why})
+        self._logged = strides
+
+
+MAX_STEPS_WAITING = 64
+
+
+class Timer:
+    """On a GPU the host's clock would miss the kernels, and count waits for the job's own."""
+
+    clock = staticmethod(time.perf_counter)
+
+    def __init__(self, device: Any) -> None:
+        self._gpu = device if device is not None and device.type == "cuda" else None
+        self._spans: list[Any] = []  # seconds, or a stream and two events on it
+        self._steps: deque[tuple[float, list[Any]]] = deque(maxlen=MAX_STEPS_WAITING)
+
+    @contextlib.contextmanager
+    def span(self) -> Iterator[None]:
+        if self._gpu is None:
+            began = self.clock()
+            yield
+            self._spans.append(self.clock() - began)
+        elif len(self._steps) < MAX_STEPS_WAITING:
+            stream = sys.modules["torch"].cuda.current_stream(self._gpu)
+            start = record_event(stream)
+            yield
+            self._spans.append((stream, start, record_event(stream)))
+        else:
+            yield
+
+    def lap(self, seconds: float) -> Iterator[tuple[float, float]]:
+        """A step has taken `seconds`. For each that the device has now finished: that, and the
+        part of it that was spent measuring."""
+        if len(self._steps) < MAX_STEPS_WAITING:
+            self._steps.append((seconds, self._spans))
+        self._spans = []
+        while self._steps and all(map(_has_ended, self._steps[0][1])):
+            seconds, spans = self._steps.popleft()
+            yield seconds, sum(map(_seconds, spans))
+
+
+def _has_ended(span: Any) -> bool:
+    return isinstance(span, float) or bool(span[2].query())
+
+
+def _seconds(span: Any) -> float:
+    if isinstance(span, float):
+        return span
+    stream, start, end = span
+    seconds: float = start.elapsed_time(end) / 1000
+    recycle_event(start, stream)
+    recycle_event(end, stream)
+    return seconds

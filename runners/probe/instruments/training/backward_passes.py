@@ -1,0 +1,182 @@
+"""Works out which backward passes an update comes from.
+
+A pass counts for the optimizers whose gradients it wrote to, until those are cleared. Frameworks
+that keep gradients elsewhere show neither, so a pass is left out only on positive evidence.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...checksums.definition import Measures
+from ...checksums.dispatch import measure_any
+from ...device.readback import then
+from ...device.tensors import Stamps, is_freed, stamp, stamps_of
+from ...models.optimizers import parameters_of
+
+MAX_KEPT = 4096  # a process may run backward passes for ever and never step
+MAX_WAITING = 64  # for an optimizer that steps later
+_FEW_VALUES = 4096
+
+
+@dataclass(eq=False)
+class Pass:
+    losses: list[Any]
+    seeded: bool = False
+    # By the id of an optimizer: the ids of the parameters whose gradients it wrote to; and whether
+    # those have been cleared since, which may be `Late`.
+    reached: dict[int, frozenset[int]] = field(default_factory=dict)
+    cleared: dict[int, Any] = field(default_factory=dict)
+    has_ended: bool = False
+    is_guess: bool = False  # it missed a witness, and is taken to have reached other gradients
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.pending: list[Pass] = []  # since the last step
+        self._waiting: list[Pass] = []  # from before it, for other optimizers
+        self._before: dict[int, Stamps] = {}  # of the pass in progress
+        self._after: dict[int, Stamps] = {}  # of the last
+        # Reading every stamp at every pass would cost too much. While each pass of a step writes
+        # to one gradient per optimizer, the witness, the next step's look at that one alone.
+        self._witnesses: dict[int, tuple[int, int, int]] = {}  # its group, its place and its id
+        self._not_zero: set[int] = set()  # optimizers whose witness the last pass left so
+        self._usual = 0  # the passes of such a step
+        self._is_brief = self._zeroes_unseen = False
+
+    def _witness(self, optimizer: Any) -> list[Any]:
+        group, place, identity = self._witnesses.get(id(optimizer), (0, 0, 0))
+        groups = optimizer.param_groups[group : group + 1]
+        found = groups[0]["params"][place : place + 1] if groups else ()
+        return [one for one in found if id(one) == identity]
+
+    def _looked_at(self, optimizer: Any) -> list[Any]:
+        return self._witness(optimizer) if self._is_brief else parameters_of(optimizer)
+
+    def begin(self, new: Pass, optimizers: list[Any]) -> None:
+        if self.pending and not self.pending[-1].has_ended:  # it raised
+            self.pending.pop()
+        self._is_brief = len(self.pending) < self._usual and not self._waiting
+        self._before = {}
+        for optimizer in optimizers:
+            self._before[id(optimizer)] = stamps_of(self._looked_at(optimizer))
+            if self.pending or self._waiting:
+                self._note_clearing(optimizer)
+        self.pending.append(new)
+        del self.pending[:-MAX_KEPT]
+
+    def end(self, optimizers: list[Any]) -> None:
+        if not self.pending:
+            return
+        last, self._after, self._not_zero = self.pending[-1], {}, set()
+        last.has_ended = True
+        for optimizer in optimizers:
+            key = id(optimizer)
+            after = self._after[key] = stamps_of(self._looked_at(optimizer))
+            before = self._before.get(key, {})
+            reached = frozenset(one for one in after if before.get(one) != after[one])
+            if not reached:
+                if self._is_brief and any(p.grad is not None for p in parameters_of(optimizer)):
+                    last.reached[key], last.is_guess = frozenset((0,)), True
+                continue
+            if not self._is_brief:
+                witness = self._witness(optimizer)
+                if not (witness and id(witness[0]) in reached):
+                    witness = self._choose_witness(optimizer, reached)
+                if _is_small(witness[0].grad) and witness[0].grad.any():
+                    self._not_zero.add(key)
+            alike = self.pending[-2].reached.get(key) if len(self.pending) > 1 else None
+            last.reached[key] = alike if alike and alike == reached else reached
+
+    def _choose_witness(self, optimizer: Any, reached: frozenset[int]) -> list[Any]:
+        found = [
+            (number, place, one)
+            for number, group in enumerate(optimizer.param_groups)
+            for place, one in enumerate(group["params"])
+            if id(one) in reached
+        ]
+        number, place, chosen = next((one for one in found if _is_small(one[2].grad)), found[0])
+        if len(self._witnesses) > MAX_KEPT:  # a script may make optimizers without end
+            self._witnesses.clear()
+        self._witnesses[id(optimizer)] = number, place, id(chosen)
+        return [chosen]
+
+    def _note_clearing(self, optimizer: Any) -> None:
+        key = id(optimizer)
+        after, now = self._after.get(key, {}), self._before[key]
+        touched = {one for one in after if now.get(one) != after[one]}
+        # Zeroing through `.data` leaves no stamp.
+        witness = self._witness(optimizer) if key in self._not_zero and not touched else []
+        if witness and not witness[0].grad.any():
+            touched, self._zeroes_unseen = set(after), True
+        if not touched:
+            return
+        left = [
+            one.grad
+            for one in parameters_of(optimizer)
+            if one.grad is not None and (id(one) in touched or id(one) not in after)
+        ]
+        is_cleared = then(_are_zero, measure_any(left)) if left else True
+        for one in (*self._waiting, *self.pending):
+            was_cleared = one.cleared.get(key, False)
+            is_touched = key in one.reached and (one.is_guess or one.reached[key] <= touched)
+            if is_touched and was_cleared is not True:
+                one.cleared[key] = then(max, is_cleared, was_cleared)
+
+    def are_touched(self, optimizer: Any) -> bool:
+        """Whether a gradient that the last pass wrote to has been written to since, or is gone."""
+        after, witness = self._after.get(id(optimizer), {}), self._witness(optimizer)
+        return any(id(one) in after and stamp(one.grad) != after[id(one)] for one in witness)
+
+    def applied_by(self, optimizer: Any, is_plain: bool) -> list[tuple[Pass, Any]]:
+        """Each pass that may count, and whether it was cleared, which may be `Late`."""
+        key = id(optimizer)
+        if len(self.pending) == 1 and not self._waiting:
+            return [(self.pending[0], False)]
+        own = [one for one in (*self._waiting, *self.pending) if key in one.reached]
+        if not own or self._are_replaced(optimizer):
+            return [(one, False) for one in self.pending]
+        # A seeded pass goes on from where another stopped, whose loss is then the one.
+        if not is_plain or any(one.seeded for one in own):
+            own = [one for one in self._waiting if key in one.reached] + self.pending
+        # The last one stays in any case: a script that clears it has still computed this loss.
+        return [(one, one is not own[-1] and one.cleared.get(key, False)) for one in own]
+
+    def _are_replaced(self, optimizer: Any) -> bool:
+        """Then the script has gathered the passes' gradients by itself, and may have used all."""
+        after = self._after.get(id(optimizer), {})
+        now = stamps_of(self._looked_at(optimizer))
+        return any(now[key][0] != after[key][0] for key in now if key in after)
+
+    def close(self, used: Iterable[Pass], stepped: Iterable[int]) -> None:
+        """A step is over. Only a pass that it did not use can count for a later one."""
+        taken, done = set(map(id, used)), set(stepped)
+        is_regular = all(
+            self._witnesses.get(key, (0, 0, 0))[2] in one.reached.get(key, ())
+            for one in self.pending
+            for key in done
+        )
+        self._usual = len(self.pending) if is_regular and not self._zeroes_unseen else 0
+        self._waiting = [
+            one
+            for one in (*self._waiting, *self.pending)
+            if id(one) not in taken
+            and done.isdisjoint(one.reached)
+            and any(one.cleared.get(key) is not True for key in one.reached)
+        ][-MAX_WAITING:]
+        self.pending = []
+
+
+def _is_small(gradient: Any) -> bool:
+    """Whether it can be read at once and at no cost."""
+    if type(gradient) is not sys.modules["torch"].Tensor or not gradient.is_cpu:
+        return False
+    is_dense = gradient.layout is sys.modules["torch"].strided and not gradient.is_nested
+    return bool(is_dense and 0 < gradient.numel() <= _FEW_VALUES and not is_freed(gradient))
+
+
+def _are_zero(measures: Measures) -> bool:
+    return not any(measures.norms)

@@ -1,0 +1,184 @@
+"""Records a digest of the data: what a DataLoader gave, and what the model was called with."""
+
+from __future__ import annotations
+
+import sys
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from ...checksums.dispatch import measure
+from ...core import Instrument, Step
+from ...device.readback import fetch, then
+from ...device.tensors import local, nodes, tensors_in
+from ...sketches.definition import SAMPLE_MODULUS
+from .sketches import Sketches
+
+FIRST_STEPS = 8  # which say how the data is split
+MAX_TENSORS = 4
+MAX_VALUES = 1 << 15  # of each tensor, evenly spread
+
+
+class Batches(Instrument):
+    name = "batches"
+
+    def attach(self) -> None:
+        self._fields: dict[str, Any] = {}
+        self._size: int | None = None  # of the last batch
+        probe = self.probe
+        probe.when_imported(self, "torch", self._hook)
+        probe.when_imported(self, "torch.distributed.fsdp._fully_shard._fsdp_state", self._fsdp)
+
+    def _hook(self, torch: Any) -> None:
+        self._training = torch.is_grad_enabled
+        loading = torch.utils.data.dataloader._BaseDataLoaderIter
+        self.probe.wrap(self, loading, "__next__", after=self._loaded)
+        ddp = torch.nn.parallel.DistributedDataParallel
+        if hasattr(ddp, "_pre_forward"):
+            self.probe.wrap(self, ddp, "_pre_forward", before=self._called)
+
+    def _fsdp(self, module: Any) -> None:
+        self.probe.wrap(self, module.FSDPState, "_root_pre_forward", before=self._fsdp_called)
+
+    def _loaded(self, batch: Any, iterator: Any) -> None:
+        self._fields.update(batch=_digest(batch), batch_number=iterator._num_yielded)
+        first = next(tensors_in(batch), None)
+        self._size = first.shape[0] if first is not None and _has_rows(first) else None
+        if self.probe.completed < FIRST_STEPS:
+            self._fields["data_part"] = _part(iterator._index_sampler)
+
+    def before_backward(self) -> None:
+        """Only a batch that a backward pass follows counts; an evaluation's do not."""
+        if self._size is not None:
+            self._fields["batch_size"] = self._fields.get("batch_size", 0) + self._size
+            self._size = None
+
+    def _called(self, model: Any, /, *args: Any, **kwargs: Any) -> None:
+        if "inputs" not in self._fields and self._training():
+            self._fields["inputs"] = _digest((args, kwargs))
+
+    def _fsdp_called(self, state: Any, module: Any, args: Any, kwargs: Any) -> None:
+        self._called(module, *args, **kwargs)
+
+    def after_update(self, step: Step) -> None:
+        step.fields.update(self._fields)
+        self._fields = {}
+
+
+def _has_rows(tensor: Any) -> bool:
+    return not tensor.is_nested and tensor.dim() > 0
+
+
+def _part(sampler: Any) -> list[int] | None:
+    """Which of how many parts of the data set a sampler gives this rank."""
+    distributed = sys.modules["torch.utils.data.distributed"].DistributedSampler
+    for _ in range(4):
+        own = getattr(sampler, "__dict__", {})
+        if isinstance(sampler, distributed):
+            part = [own.get("rank"), own.get("num_replicas")]
+        else:  # Accelerate's BatchSamplerShard
+            part = [own.get("process_index"), own.get("num_processes")]
+        if isinstance(part[0], int) and isinstance(part[1], int) and part[1] > 1:
+            return [part[0], part[1]]
+        sampler = own.get("sampler", own.get("batch_sampler"))
+    return None
+
+
+def _digest(value: Any) -> Any:
+    tensors = [_sample(local(tensor)) for tensor in islice(tensors_in(value), MAX_TENSORS)]
+    if not any(tensor is not None for tensor in tensors):
+        return None
+    return then(lambda measures: f"{zlib.crc32(measures.digests):08x}", measure(tensors))
+
+
+def _sample(tensor: Any) -> Any:
+    if tensor is None or tensor.is_nested or tensor.is_quantized:
+        return None
+    if tensor.numel() <= MAX_VALUES:
+        return tensor
+    if tensor.is_sparse or not tensor.is_contiguous():
+        return None if tensor.is_sparse or len(tensor) == 1 else _sample(tensor[:1].contiguous())
+    return tensor.view(-1)[:: (tensor.numel() // MAX_VALUES + 1) | 1]
+
+
+MAX_BATCHES = 256  # in a step; a script that reads more is not reading them to train on
+CHUNK = 1 << 17
+NEAR_THE_LOSS = 24  # nodes
+_MIXER = 0x1E3779B97F4A7C15
+
+
+class Samples(Instrument):
+    """Batches from a DataLoader; for a script that has none, the labels of its cross-entropy."""
+
+    name = "samples"
+
+    def attach(self) -> None:
+        self.on_fork()
+        self.probe.when_imported(self, "torch.utils.data.dataloader", self._watch)
+
+    def on_fork(self) -> None:
+        self._batches: list[Any] = []
+        self._labels: list[Any] = []
+
+    def _watch(self, module: Any) -> None:
+        self.probe.wrap(self, module._BaseDataLoaderIter, "__next__", after=self._drawn)
+
+    def _wants(self, sums: list[Any]) -> bool:
+        due = self.probe.instrument(Sketches).is_due(self.probe.completed + 1)
+        return due and len(sums) <= MAX_BATCHES
+
+    def _drawn(self, batch: Any, _iterator: Any) -> None:
+        if self._wants(self._batches) and sys.modules["torch"].is_grad_enabled():
+            tensors = [tensor for tensor in map(local, tensors_in(batch)) if _is_plain(tensor)]
+            if tensors:
+                self._batches.append(then(_total, *map(_mixed_sum, tensors)))
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        if not self._wants(self._labels):
+            return
+        for node in nodes(roots, NEAR_THE_LOSS):
+            # Under a hook, such as checkpointing's, reading a saved tensor would run the hook.
+            saved: Any = getattr(node, "_raw_saved_target", None)
+            if type(node).__name__.startswith("NllLoss") and _is_unhooked(saved):
+                labels = local(saved.data)
+                if _is_plain(labels):
+                    self._labels.append(_mixed_sum(labels))
+
+    def on_gradients(self, step: Step) -> None:
+        if 0 < len(self._batches) <= MAX_BATCHES:
+            step.fields["samples"] = then(lambda *sums: list(sums), *self._batches)
+        if 0 < len(self._labels) <= MAX_BATCHES:
+            step.fields["labels"] = then(_total, *self._labels)
+        self.on_fork()
+
+
+def _is_unhooked(saved: Any) -> bool:
+    return getattr(saved, "unpack_hook", "unknown in this torch") is None
+
+
+def _is_plain(tensor: Any) -> bool:
+    if tensor is None or tensor.layout is not sys.modules["torch"].strided:
+        return False
+    return not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
+
+
+def _total(*sums: Any) -> int:
+    return sum(map(int, sums)) % SAMPLE_MODULUS
+
+
+def _mixed_sum(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
+    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
+    for chunk in _chunks(tensor):
+        mixed = chunk.view(words).to(torch.int64) * _MIXER
+        total += mixed.bitwise_xor_(mixed >> 29).sum()
+    return fetch(_total, total)
+
+
+def _chunks(tensor: Any) -> Iterator[Any]:
+    """Flattening may copy, so it is done to a few samples at a time."""
+    size = tensor.numel()
+    for slab in tensor.split(max(1, CHUNK * len(tensor) // size)) if size > CHUNK else [tensor]:
+        yield from slab.reshape(-1).split(CHUNK)

@@ -1,0 +1,212 @@
+"""Records the steps of a loop that updates its weights by hand, which no hook shows.
+
+After each backward pass it reads what an update would destroy. If the weights have changed by the
+time anything asks for the count of steps, at the latest at the next pass, that was a step.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any
+
+from ...backends.torch_steps import Steps
+from ...core import Instrument, Step
+from ...device.cuda import capturing
+from ...device.tensors import Stamps, stamps_of
+from ...models.optimizers import parameters_of
+from ...models.registry import Registry
+from .manual_optimizers import Learner, Learners
+from .weight_changes import Changes
+
+# A script that has an optimizer may also perturb its weights and clear its gradients between the
+# passes of one step, as SAM does. After this many such rounds, the optimizer is not in use.
+ROUNDS_WITHOUT_OPTIMIZER = 8
+MAX_READS = 64  # of the gradients, between two updates
+
+
+class ByHand(Instrument):
+    name = "by_hand"
+
+    def attach(self) -> None:
+        self._steps = self.probe.instrument(Steps)
+        self._is_hooked = self._is_busy = False
+        self.on_fork()
+        self.probe.when_imported(self, "torch", self._hook)
+
+    def on_fork(self) -> None:
+        self._has_optimizer = False  # one has stepped, so no update is looked for any more
+        self._learners = Learners(self.probe.instrument(Registry), self._freed)
+        self._learner: Learner | None = None  # whose weights are watched for a change
+        self._changes = Changes()
+        self._thread = 0
+        self._roots: list[Any] = []  # of the pass in progress
+        self._before: Stamps | None = None
+        self._baseline: Step | None = None
+        self._gradients: Step | None = None
+        self._passes = self._usual = 0  # since the last update, and before it
+        self._seen = self._unexplained = self._unrecorded = 0
+        self._is_waiting = False  # for an optimizer that has been made to step
+
+    def _hook(self, torch: Any) -> None:
+        self._task_id = torch._C._current_graph_task_id
+
+    def _hook_what_follows(self) -> None:
+        """Calls that belong to the next step. A job that has an optimizer is spared their cost."""
+        torch, wrap, self._is_hooked = sys.modules["torch"], self.probe.wrap, True
+        wrap(self, torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._going_on)
+        if hasattr(ddp := torch.nn.parallel.DistributedDataParallel, "_pre_forward"):
+            wrap(self, ddp, "_pre_forward", self._going_on)
+        wrap(self, torch.nn.Module, "load_state_dict", self._going_on, self._replaced)
+
+    def _going_on(self, *args: Any, **kwargs: Any) -> None:
+        self.catch_up()
+
+    def _replaced(self, _: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        if self._learner is not None:
+            held = set(map(id, self._learner.parameters()))
+            if not held.isdisjoint(map(id, module.parameters())):
+                self._stop_watching()
+
+    def _freed(self) -> None:
+        """A module or a tensor is being freed, in any thread and perhaps as Python ends."""
+        if (learner := self._learner) is not None and not learner.is_whole():
+            if not (self._is_busy or sys.is_finalizing()):
+                self.probe.guard.run(self.name, self._last_look, learner)
+            self._stop_watching()
+
+    def _last_look(self, learner: Learner) -> None:
+        if self._steps.optimizers.know(learner).stepped:  # or its names are gone
+            learner.is_ending = True
+            self.catch_up()
+        self._unexplained += self._learner is not None and learner.is_bare
+
+    def _stop_watching(self) -> None:
+        learner, self._learner, self._baseline, self._gradients = self._learner, None, None, None
+        if learner is not None:
+            learner.let_go()
+
+    def before_step(self, optimizer: Any) -> None:
+        if not self._has_optimizer and not isinstance(optimizer, Learner):
+            for learner in self._learners.known:
+                self._steps.optimizers.know(learner).retired = True
+            self._stop_watching()
+            self.on_fork()
+            self._has_optimizer = True
+
+    def _is_looking(self) -> bool:
+        if self._has_optimizer or Steps.name in self.probe.guard.off:
+            return False
+        self._seen += 1
+        live = self._steps.optimizers.live()
+        self._is_waiting = self._unrecorded < ROUNDS_WITHOUT_OPTIMIZER and not all(
+            isinstance(one, Learner) for one in live
+        )
+        # An ordinary job's optimizer steps after the first pass, so that one is left alone.
+        return not (self._is_waiting and self._seen == 1) and self.probe.journal.may_train()
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        self._before = None
+        if self._is_looking():
+            self._before = stamps_of(self._learners.candidates())
+            self._roots = [] if self._is_waiting else self._learners.bare_leaves(roots)
+
+    def after_backward(self) -> None:
+        before, self._before, leaves, self._roots = self._before, None, self._roots, []
+        if before is not None:
+            written = stamps_of(self._learners.candidates()).items() - before.items()
+            self._watch({key for key, _ in written}, [one() for one in leaves], None)
+
+    def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
+        if self._is_looking() and not self._is_waiting:
+            given = {id(tensor): gradient for tensor, gradient in gradients if gradient is not None}
+            leaves = [one() for one in self._learners.bare_leaves(roots)]
+            self._watch(set(given), leaves, given)
+
+    def on_unseen_pass(self) -> None:
+        self._unexplained += not self._has_optimizer
+
+    def _watch(self, reached: set[int], leaves: list[Any], given: dict[int, Any] | None) -> None:
+        leaves = [
+            leaf
+            for leaf in leaves
+            if leaf is not None and (id(leaf) in reached if given else leaf.grad is not None)
+        ]
+        learner = self._learners.find(reached, leaves, self._learner)
+        if learner is None:
+            self._unexplained += not self._is_waiting
+            return
+        self._passes += 1
+        if learner is not self._learner:
+            self._stop_watching()
+        self._learner, self._thread, self._gradients = learner, threading.get_ident(), None
+        parameters = parameters_of(learner)
+        gradients = given or {id(p): p.grad for p in parameters if p.grad is not None}
+        self._changes.watch(learner, gradients, is_kept=given is None)
+        if self._is_waiting:
+            return
+        if not self._is_hooked:
+            self._hook_what_follows()
+        learner.keep()
+        if not self._steps.optimizers.know(learner).stepped and self._baseline is None:
+            if self._learners.is_unrelated(learner) and self.probe.completed:
+                self._steps.retire()
+            self._baseline = self._steps.read_ahead(learner)
+        if self._passes <= MAX_READS or self._passes == self._usual:
+            self._gradients = self._steps.read_ahead(learner, gradients)
+            if self.probe.journal.world_size > 1:
+                _drop_unreduced(self._gradients)
+
+    def catch_up(self) -> None:
+        learner = self._learner
+        if learner is None or threading.get_ident() != self._thread:
+            return
+        if self._task_id() != -1 or capturing() or self.probe.device_is_stuck:
+            return
+        if not self._is_busy:
+            self._is_busy = True
+            try:
+                self._look_for_update(learner)
+            finally:
+                self._is_busy = False
+
+    def _look_for_update(self, learner: Learner) -> None:
+        if self._changes.were_made(learner):
+            self._usual, self._passes = self._passes, 0
+            if self._is_waiting:
+                self._unrecorded += self._changes.are_gradients_cleared(learner)
+                if self._unrecorded == ROUNDS_WITHOUT_OPTIMIZER:
+                    self._set_optimizers_aside()
+            else:
+                self.probe.guard.run(
+                    Steps.name, self._steps.record_past, learner, self._baseline, self._gradients
+                )
+            self._stop_watching()
+        elif self._baseline is not None and self._changes.are_unknown:
+            self._baseline = None
+
+    def _set_optimizers_aside(self) -> None:
+        self._unrecorded += 1  # that of the pass that was left alone
+        for optimizer in self._steps.optimizers.live():
+            self._steps.optimizers.know(optimizer).retired = True
+
+    def after_update(self, step: Step) -> None:
+        if not self._has_optimizer and (missed := self._unrecorded + self._changes.missed):
+            step.fields["job_step"] = step.number + missed
+            if step.number == 1:
+                self.probe.emit("warning", message="the first updates, which were made by hand.")
+
+    def on_exit(self) -> None:
+        if self._unexplained > 1 and not self.probe.completed and self.probe.journal.may_train():
+            self.probe.emit(
+                "warning",
+                message="any update that follows this job's backward passes, since no optimizer "
+                "stepped and no weight was seen to change. Mark it with tracker.watch.",
+            )
+
+
+def _drop_unreduced(read: Step) -> None:
+    """Without DDP the script may yet average its gradients, so these may not be those applied."""
+    if not all("ddp" in read.rows[place] for place in read.held):
+        for name in ("gradients", "gradient_sketches"):
+            read.fields.pop(name, None)

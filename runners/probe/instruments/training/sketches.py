@@ -1,0 +1,139 @@
+"""Sketches each parameter's weights and gradients."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from ...core import Instrument, Step
+from ...device.readback import then
+from ...device.tensors import local
+from ...sketches.kernel import joined, sketch
+
+
+class Sketches(Instrument):
+    name = "sketches"
+
+    _values = 0  # on this rank
+    _asked, _due = (-1, 0), False
+    _known: frozenset[tuple[Any, ...]] = frozenset()
+
+    def is_due(self, step: int) -> bool:
+        if self._asked != (step, self._values):  # several instruments ask at every step
+            self._asked, self._due = (step, self._values), is_sketched(step, self._values)
+        return self._due
+
+    def read_baseline(self, step: Step) -> None:
+        self._known = frozenset()
+        _add(step, "weight_sketches", _weights(step, self._newcomers(step)))
+
+    def read_gradients(self, step: Step) -> None:
+        if not self.is_due(step.number):
+            return
+        earlier = set(self._newcomers(step))
+        if step.number > 1 and not step.updates:
+            # No optimizer here updates these. The script does, once the step is over: it gathers
+            # the shards of other ranks, or copies from master weights.
+            earlier.update(
+                position
+                for position, row in enumerate(step.rows)
+                if row.get("trainable", True) and row.get("optimizer") is None
+            )
+        if earlier:
+            _add(step, "prior_sketches", _weights(step, sorted(earlier)))
+        if step.gradients is None:
+            return
+        gradients = {position: step.gradients[position] for position in step.held}
+        own = {position: local(gradient) for position, gradient in gradients.items()}
+        _add(step, "gradient_sketches", sketch(own, step.gradient_scale))
+        _note(step, "no_gradients", [at for at, gradient in gradients.items() if gradient is None])
+        _note(step, "partial_gradients", [at for at in gradients if _is_partial(gradients[at])])
+
+    def after_update(self, step: Step) -> None:
+        if self.is_due(step.number):
+            _add(step, "weight_sketches", _weights(step, step.held))
+
+    def _newcomers(self, step: Step) -> list[int]:
+        """The positions of parameters that have not been sketched yet."""
+        names = [(row["model"], row["name"]) for row in step.rows]
+        new = [position for position, name in enumerate(names) if name not in self._known]
+        if new:
+            self._known = frozenset(names)
+            tensors = map(local, step.parameters)
+            self._values = sum(tensor.numel() for tensor in tensors if tensor is not None)
+        return new
+
+
+def _weights(step: Step, positions: Iterable[int]) -> Any:
+    return sketch({position: local(step.parameters[position]) for position in positions})
+
+
+def _is_partial(gradient: Any) -> bool:
+    return any(placement.is_partial() for placement in getattr(gradient, "placements", ()))
+
+
+def _add(step: Step, field: str, packed: Any) -> None:
+    step.fields[field] = then(joined, step.fields.get(field, ""), packed)
+
+
+def _note(step: Step, field: str, positions: list[int]) -> None:
+    if positions:
+        step.fields[field] = [*step.fields.get(field, ()), *positions]
+
+
+STEPS = "TRACKER_SKETCH_STEPS"
+FIRST_STEPS = 5
+# Where sketches take milliseconds, a longer start places a late fault at its very step.
+FIRST_STEPS_OF_SMALL_MODELS = 32
+SMALL_MODEL = 4_000_000  # values on this rank
+
+
+def is_sketched(step: int, values: int = 0) -> bool:
+    """The first steps, then the powers of two."""
+    if step & (step - 1) == 0:
+        return True
+    asked = os.environ.get(STEPS, "")
+    if asked.isdecimal():
+        return step <= int(asked)
+    return step <= (FIRST_STEPS_OF_SMALL_MODELS if values <= SMALL_MODEL else FIRST_STEPS)
+
+
+class Randomness(Instrument):
+    name = "randomness"
+
+    def attach(self) -> None:
+        self._states: list[int] | None = None  # as the step began, or as a DataLoader left them
+        self.probe.when_imported(self, "torch.utils.data.dataloader", self._watch)
+
+    def _watch(self, module: Any) -> None:
+        self.probe.wrap(self, module._BaseDataLoaderIter, "__next__", after=self._begin)
+
+    def _begin(self, *_: Any) -> None:
+        self._mark(self.probe.completed + 1)
+
+    def _mark(self, step: int) -> None:
+        due = self.probe.instrument(Sketches).is_due(step)
+        self._states = generator_states() if due else None
+
+    def on_gradients(self, step: Step) -> None:
+        if self._states is not None and not step.updates:
+            states = generator_states()
+            moved = [now for before, now in zip(self._states, states) if now != before]
+            if moved:
+                step.fields["random"] = sum(moved)
+
+    def after_update(self, step: Step) -> None:
+        self._mark(step.number + 1)
+
+
+def generator_states() -> list[int]:
+    torch = sys.modules["torch"]
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():  # a CUDA generator's state is a seed and a counter on the host
+        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+    states = [generator.get_state() for generator in generators]
+    return [zlib.crc32(ctypes.string_at(state.data_ptr(), state.numel())) for state in states]

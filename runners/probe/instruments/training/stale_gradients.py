@@ -1,0 +1,93 @@
+"""Notices gradients that one step has used and the next one uses again."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+from ...checksums.definition import Measures
+from ...checksums.dispatch import measure_any
+from ...core import Instrument, Step
+from ...device.readback import then
+from ...device.tensors import stamp
+from ...models.optimizers import parameters_of
+
+MAX_LOOKS = 64
+
+
+class _Used:
+    """One optimizer's gradients as its last step left them, by the id of their parameter."""
+
+    def __init__(self, optimizer: Any, versions: dict[int, tuple[int, int]]) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self.versions = versions
+        self.looks: list[tuple[list[int], Any]] = []
+        self.unwritten: dict[int, tuple[int, ...]] = {}  # before the pass in progress
+        # A master copy's gradient is never cleared either, but is replaced and not added to.
+        self.added_to: set[int] = set()
+
+    def note_writes(self) -> None:
+        unwritten, self.unwritten = self.unwritten, {}
+        if unwritten and (optimizer := self.optimizer()) is not None:
+            kept = (p for p in parameters_of(optimizer) if id(p) in unwritten)
+            self.added_to.update(id(p) for p in kept if stamp(p.grad) != unwritten[id(p)])
+
+
+class Leftovers(Instrument):
+    name = "leftovers"
+
+    def attach(self) -> None:
+        self._used: dict[int, _Used] = {}
+
+    def on_rank(self) -> None:
+        self._used.clear()
+
+    def before_backward(self) -> None:
+        for number, used in list(self._used.items()):
+            optimizer = used.optimizer()
+            kept = [p for p in parameters_of(optimizer) if p.grad is not None] if optimizer else []
+            kept = [p for p in kept if id(p) in used.versions]
+            if not used.looks:  # later on, backward passes have written to them as well
+                kept = [p for p in kept if (id(p.grad), p.grad._version) == used.versions[id(p)]]
+            if not kept:
+                del self._used[number]
+            elif len(used.looks) < MAX_LOOKS:
+                # Zeroing through `.data` leaves the version as it was, so look at the values.
+                used.versions = {id(p): used.versions[id(p)] for p in kept}
+                used.looks.append((list(used.versions), measure_any([p.grad for p in kept])))
+                used.unwritten = {id(p): stamp(p.grad) for p in kept}
+
+    def after_backward(self) -> None:
+        for used in self._used.values():
+            used.note_writes()
+
+    def on_gradients(self, step: Step) -> None:
+        used = self._used.pop(step.optimizer_number, None)
+        if used is not None and used.looks:
+            used.note_writes()  # an optimizer may step within the pass
+            held = ((step.parameters[place], place) for place in step.held)
+            positions = {
+                id(p): at for p, at in held if p.grad is not None and id(p) in used.added_to
+            }
+            keys, looks = zip(*used.looks)
+            earlier = step.fields.get("carried")
+            step.fields["carried"] = then(partial(_carried, positions, keys), earlier, *looks)
+
+    def after_update(self, step: Step) -> None:
+        versions = {
+            id(parameter): (id(gradient), gradient._version)
+            for parameter in map(step.parameters.__getitem__, step.held)
+            if (gradient := parameter.grad) is not None
+        }
+        self._used[step.optimizer_number] = _Used(step.optimizer, versions)
+
+
+def _carried(
+    positions: dict[int, int], keys: Any, earlier: list[int] | None, *looks: Measures
+) -> list[int] | None:
+    """The parameters whose gradient was not zero before any of the step's backward passes."""
+    carried = set(positions)
+    for seen, look in zip(keys, looks):
+        carried &= {key for key, norm in zip(seen, look.norms) if norm != 0}
+    return sorted({*(earlier or ()), *(positions[key] for key in carried)}) or None
