@@ -35,7 +35,8 @@ def _rates(peers: str) -> dict[str, float]:
     import torch
     import xxhash
 
-    from tracker.runners.probe.checksums import measure, path_on, portable
+    from tracker.runners.probe.checksums import portable
+    from tracker.runners.probe.checksums.dispatch import measure, path_on
 
     torch.set_num_threads(1)
     tensor = torch.randn(_BYTES // 4)

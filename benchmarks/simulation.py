@@ -15,7 +15,7 @@ import click
 import numpy as np
 
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe import gradient_marks as marks
+from tracker.runners.probe.checksums import gradient_marks as marks
 from tracker.runners.probe.events import (
     BaselineEvent,
     EndedEvent,
@@ -30,7 +30,7 @@ from tracker.runners.probe.events import (
     SettingsEvent,
     StepEvent,
 )
-from tracker.runners.probe.instruments.training.tally import whole_digest
+from tracker.runners.probe.instruments.training.weights import whole_digest
 from tracker.runners.probe.instruments.waits.heartbeat import STEPPING_BEAT_S
 from tracker.runners.probe.log import Log, pack
 

@@ -11,10 +11,9 @@ from benchmarks.timing import interleave, seconds
 from benchmarks.workspace import Workspace
 from tracker.logs.chunks import write_chunks
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe.core import Probe
-from tracker.runners.probe.instrument import Step
-from tracker.runners.probe.instruments.budget import Budget
+from tracker.runners.probe.core import Probe, Step
 from tracker.runners.probe.instruments.budget.strides import DAY_S
+from tracker.runners.probe.instruments.budget.thinning import Budget
 from tracker.store import Store
 
 _RANKS, _PARAMETERS, _STEPS = 64, 300, 5210

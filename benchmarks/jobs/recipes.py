@@ -8,7 +8,7 @@ import json
 import sys
 from pathlib import Path
 
-from tracker.runners.probe import assembly
+from tracker.runners.probe import startup as assembly
 from tracker.runners.reference import world
 from tracker.runners.reference.recipe import Recipe
 from tracker.runners.reference.training import train
