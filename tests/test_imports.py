@@ -2,6 +2,8 @@
 
 import ast
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -58,6 +60,17 @@ def test_each_part_imports_only_from_those_below_it(edges):
     pairs = {(part_of(module), part_of(name)) for module, name, _ in edges if name[0] == "tracker"}
     assert ("cli", "store") in pairs
     assert [(a, b) for a, b in sorted(pairs) if a != b and HEIGHTS[a] <= HEIGHTS[b]] == []
+
+
+def test_no_modules_import_each_other_in_a_circle(edges):
+    """Imports inside functions and under `TYPE_CHECKING` count too."""
+    files = {name[:-1] if name[-1] == "__init__" else name: name for _, name in modules()}
+    graph = defaultdict(set)
+    for module, name, _ in edges:
+        if target := files.get(name) or files.get(name[:-1]):
+            graph[".".join(module)].add(".".join(target))
+    assert "tracker.runners.probe.events" in graph["tracker.logs.decoder"]
+    TopologicalSorter(graph).prepare()  # its CycleError names the circle
 
 
 def test_runners_import_only_each_other_and_nothing_imports_the_dashboard(edges):

@@ -381,7 +381,7 @@ class CostEvent(Event):
     step: int
     seconds: float
     instruments: dict[str, float]  # The seconds in each.
-    kernel: str  # The checksum's: `c`, `triton` or `torch`.
+    kernel: str | None = None  # The checksum's: `c`, `triton` or `torch`.
 
 
 class InstrumentFailedEvent(Event):

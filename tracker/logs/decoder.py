@@ -86,18 +86,32 @@ def _decode(line: bytes) -> Event:
 
 
 def _decode_unusual(line: bytes) -> Event:
-    """Python writes a lone surrogate for each byte of a file name that is not UTF-8.
+    """For what format 1 allows and msgspec's parser refuses. msgspec still checks the types.
 
-    msgspec's parser refuses those, so `json` parses such a line, and msgspec checks it.
+    That is a lone surrogate, as Python spells a file name that is not UTF-8, and null for a field
+    that has no value.
     """
     kind = "an event"
     try:
         fields = json.loads(line)
         name = msgspec.convert(fields, _Envelope).type
-        kind = f"`{name}`"
-        return msgspec.convert(fields, TYPES.get(name, UnknownEvent), strict=False, str_keys=True)
+        kind, declared = f"`{name}`", TYPES.get(name, UnknownEvent)
+        if not issubclass(declared, events.UpdateEvent):  # in which null removes a text
+            fields = _without_nulls(fields)
+        return msgspec.convert(fields, declared, strict=False, str_keys=True)
     except (ValueError, RecursionError) as error:
         raise InvalidEvent(f"{kind} is not as tracker writes it: {error}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Of an event, and of the records in its lists."""
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: list(map(_without_nulls, field)) if isinstance(field, list) else field
+        for name, field in value.items()
+        if field is not None
+    }
 
 
 def intact(line: bytes) -> Event | None:
