@@ -8,15 +8,15 @@ import json
 import sys
 from pathlib import Path
 
-from tracker.runners.probe import startup as assembly
-from tracker.runners.reference import world
+from tracker.runners.probe import startup
+from tracker.runners.reference.distributed import process_group
 from tracker.runners.reference.recipe import Recipe
 from tracker.runners.reference.training import train
 
 
 def main(plan: dict[str, dict[str, object]]) -> None:
-    with world.joined():
-        probe = assembly.install(next(iter(plan)))
+    with process_group():
+        probe = startup.install(next(iter(plan)))
         for folder, settings in plan.items():
             probe.move_to(folder)
             train(Recipe(**settings))  # type: ignore[arg-type]
