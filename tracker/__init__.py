@@ -13,13 +13,10 @@ _NAMES = {
     "tracker.api.config": ("Config",),
     "tracker.api.media": ("Histogram", "Image", "Text"),
     "tracker.api.run": ("Run",),
-    "tracker.api.session": (
-        *("init", "log", "finish", "define_metric", "unwatch", "login", "util"),
-        *("join", "run", "config", "summary"),
-    ),
-    "tracker.api.spellings": (
+    "tracker.api.session": ("init", "log", "finish", "define_metric", "run", "config", "summary"),
+    "tracker.api.wandb_aliases": (
         *("Error", "errors", "data_types", "sdk", "wandb_sdk", "wandb_run"),
-        *("termlog", "termwarn", "termerror"),
+        *("join", "login", "unwatch", "util", "termlog", "termwarn", "termerror"),
     ),
     "tracker.api.watch": ("watch",),
     "tracker.compare": ("assert_equivalent",),

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tracker.api.notices import warn_once
+from tracker.api.warning import warn_once
 from tracker.runners.probe.instruments.script.values import entries
 
-Record = Callable[[dict[str, Any]], None]
+OnChange = Callable[[dict[str, Any]], None]
 _DEFAULTS = "config-defaults.yaml"
 
 
@@ -32,7 +32,7 @@ def settings_in(source: Any) -> dict[str, Any]:
 
 
 def default_settings() -> dict[str, Any]:
-    """Those of the file that W&B reads unasked."""
+    """Those of the file that W&B reads by default."""
     return settings_in(_DEFAULTS) if os.path.isfile(_DEFAULTS) else {}
 
 
@@ -57,12 +57,12 @@ def _is_wrapped(item: Any) -> bool:
 class Config(dict[str, Any]):
     """Settings by key or by attribute. The script reads back its own values, never masked ones."""
 
-    __slots__ = ("_record",)
-    _record: Record | None
+    __slots__ = ("_on_change",)
+    _on_change: OnChange | None
 
-    def __init__(self, values: Iterable[Any] = (), record: Record | None = None) -> None:
+    def __init__(self, values: Iterable[Any] = (), on_change: OnChange | None = None) -> None:
         super().__init__(values)
-        object.__setattr__(self, "_record", record)
+        object.__setattr__(self, "_on_change", on_change)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -91,8 +91,8 @@ class Config(dict[str, Any]):
             given, named = (named["d"],), {}
         changes = settings_in(given[0] if given else None) | named
         super().update(changes)
-        if changes and self._record is not None:
-            self._record(changes)
+        if changes and self._on_change is not None:
+            self._on_change(changes)
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         self.setdefaults({key: default})
@@ -109,3 +109,77 @@ class Config(dict[str, Any]):
         return dict(self)
 
     _as_dict = as_dict
+
+
+class _Statistic:
+    """What `define_metric` kept of a key: a number, and W&B's `summary["loss"]["min"]` too."""
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self).get(name, default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (value,) = vars(self).values()
+        return type(value), (value,)
+
+
+class _Float(_Statistic, float):
+    pass
+
+
+class _Int(_Statistic, int):
+    pass
+
+
+_WITH_STATISTIC: dict[type, type] = {float: _Float, int: _Int}
+
+
+class Summary(Config):
+    """Keys are flat, as `eval.accuracy`, and can be read as they were logged: `["eval"]`."""
+
+    __slots__ = ("_position", "_statistics")
+    _position: dict[str, float]  # W&B's `_step`, `_runtime` and `_timestamp`, which are not stored
+    _statistics: dict[str, str]
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        object.__setattr__(self, "_position", {})
+        object.__setattr__(self, "_statistics", {})
+
+    def refresh(
+        self, values: dict[str, Any], statistics: dict[str, str], **position: float
+    ) -> None:
+        dict.update(self, values)
+        self._statistics.update(statistics)
+        self._position.update(position)
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        if key not in self._statistics or type(value) not in _WITH_STATISTIC:
+            return value
+        named = _WITH_STATISTIC[type(value)](value)
+        vars(named)[self._statistics[key]] = value
+        return named
+
+    def __missing__(self, key: str) -> Any:
+        if key in self._position:
+            return self._position[key]
+        prefix = f"{key}."
+        inner = Summary(
+            [(k.removeprefix(prefix), v) for k, v in self.items() if k.startswith(prefix)],
+            lambda changes: self.update({prefix + k: v for k, v in changes.items()}),
+        )
+        if not inner:
+            raise KeyError(key)
+        inner.refresh({}, {k.removeprefix(prefix): v for k, v in self._statistics.items()})
+        return inner
+
+    def __contains__(self, key: object) -> bool:
+        if super().__contains__(key) or key in self._position:
+            return True
+        return any(name.startswith(f"{key}.") for name in self)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401

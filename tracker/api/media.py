@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tracker.runners.probe import tensors
+from tracker.runners.probe.events import MediaEvent
 from tracker.runners.probe.instruments.script.values import is_tensor
 from tracker.runners.probe.masking import mask_printed
 
-MOST_BINS = 512
-LONGEST_TEXT = 100_000  # characters
+MAX_BINS = 512
+MAX_TEXT = 100_000  # characters
 _PNG = b"\x89PNG\r\n\x1a\n"
-_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # PNG's numbers for grey, RGB and RGBA
+_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by channels: PNG's numbers for grey, RGB and RGBA
 
 
 class Media:
@@ -24,7 +25,7 @@ class Media:
 
     problem: str | None = None
 
-    def _take(self, *source: Any) -> None:
+    def _try_convert(self, *source: Any) -> None:
         try:
             self._convert(*source)
         except Exception as error:  # the job's own object, which may raise anything
@@ -33,30 +34,29 @@ class Media:
     def _convert(self, *source: Any) -> None:
         raise NotImplementedError
 
-    def fields(self, run_folder: Path) -> dict[str, Any]:
-        """Those of its `media` event."""
+    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
         raise NotImplementedError
 
 
 class Text(Media):
     def __init__(self, text: Any) -> None:
-        self._take(text)
+        self._try_convert(text)
 
     def _convert(self, *source: Any) -> None:
         text = str(source[0])
-        if len(text) > LONGEST_TEXT:
-            text = mask_printed(text[: 2 * LONGEST_TEXT])[:LONGEST_TEXT]
+        if len(text) > MAX_TEXT:
+            text = mask_printed(text[: 2 * MAX_TEXT])[:MAX_TEXT]
         self.text = text.encode(errors="replace").decode()
 
-    def fields(self, run_folder: Path) -> dict[str, Any]:
-        return {"kind": "text", "text": self.text}
+    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
+        return MediaEvent(step=step, key=key, kind="text", text=self.text)
 
 
 class Histogram(Media):
     """Of the finite values in a sequence, array or tensor; or the result of `numpy.histogram`."""
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
-        self._take(sequence, np_histogram, num_bins)
+        self._try_convert(sequence, np_histogram, num_bins)
 
     def _convert(self, *source: Any) -> None:
         import numpy as np
@@ -67,13 +67,16 @@ class Histogram(Media):
             values = values[np.isfinite(values)]
             if not values.size:
                 raise ValueError("it has no finite value")
-            counted = np.histogram(values, min(bins, MOST_BINS))
-        self.histogram, self.bins = (_array(part).ravel().tolist() for part in counted)
+            counted = np.histogram(values, min(bins, MAX_BINS))
+        self.histogram, self.bins = (
+            (1 * _array(part)).ravel().tolist()  # as numbers, even if they are booleans
+            for part in counted
+        )
         if len(self.bins) != len(self.histogram) + 1:
             raise ValueError("a histogram needs one edge more than it has counts")
 
-    def fields(self, run_folder: Path) -> dict[str, Any]:
-        return {"kind": "histogram", "edges": self.bins, "counts": self.histogram}
+    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
+        return MediaEvent(step=step, key=key, kind="histogram", edges=self.bins, counts=self.histogram)
 
 
 class Image(Media):
@@ -90,20 +93,19 @@ class Image(Media):
         self.caption = None if caption is None else str(caption)
         ignored.update(zip(("grouping", "classes", "boxes", "masks"), more, strict=False))
         self.ignored = [name for name in ("boxes", "masks") if ignored.get(name)]
-        self._take(data_or_path)
+        self._try_convert(data_or_path)
 
     def _convert(self, *source: Any) -> None:
         self.png = _png(source[0])
 
-    def fields(self, run_folder: Path) -> dict[str, Any]:
+    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
         # Named for its content: a key never becomes a path, and equal images share one file.
         name = f"media/{hashlib.sha256(self.png).hexdigest()[:24]}.png"
         draft = run_folder / "media" / f".{secrets.token_hex(8)}"
         draft.parent.mkdir(exist_ok=True)
         draft.write_bytes(self.png)
         draft.replace(run_folder / name)
-        caption = {} if self.caption is None else {"caption": self.caption}
-        return {"kind": "image", "file": name, **caption}
+        return MediaEvent(step=step, key=key, kind="image", file=name, caption=self.caption)
 
 
 def as_media(value: Any) -> Media | None:

@@ -5,19 +5,26 @@ import importlib
 import os
 import secrets
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker import __version__
+from tracker.analysis.description import Description, describe
+from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
+from tracker.runners.probe.journal import joined_place, launched_place
 from tracker.api.companion import companion, end_runs
-from tracker.logs.folder import DataFolder
+from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe import variables
 from tracker.runners.probe.instruments.script.system import UNSUPERVISED
 from tracker.runners.probe.log import stamp
 
 if TYPE_CHECKING:
     from tracker.runners.probe.core import Probe
-    from tracker.runners.probe.instruments.script import Console, Describer, Metrics, System
+    from tracker.runners.probe.instruments.script.console import Console
+    from tracker.runners.probe.instruments.script.description import DescriptionWriter
+    from tracker.runners.probe.instruments.script.metrics import Metrics
+    from tracker.runners.probe.instruments.script.system import System
     from tracker.runners.probe.trials import Trials
 
 _OWN_PROBE = "tracker.runners.probe"
@@ -40,14 +47,14 @@ class Recording:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._described = Description()
         self.probe: Probe = probe_module("assembly").install(str(folder))
         self._trials: Trials = self.probe.instrument(probe_module("trials").Trials)
-        self._said: dict[str, Any] = {}
-        script = probe_module("instruments.script")
-        self.metrics: Metrics = self.probe.instrument(script.Metrics)
-        self.describer: Describer = self.probe.instrument(script.Describer)
-        self._console: Console = self.probe.instrument(script.Console)
-        self._system: System = self.probe.instrument(script.System)
+        self.metrics: Metrics = self._instrument("metrics", "Metrics")
+        self.writer: DescriptionWriter = self._instrument("description", "DescriptionWriter")
+
+    def _instrument(self, module: str, name: str) -> Any:
+        return self.probe.instrument(getattr(probe_module(f"instruments.script.{module}"), name))
 
     @property
     def folder(self) -> Path:
@@ -56,20 +63,28 @@ class Recording:
 
     @property
     def files(self) -> Path:
-        """For the script's own."""
+        """The folder for the script's own files."""
         shared = UNSUPERVISED in os.environ and os.environ.get(variables.SHARED_FOLDER)
-        return Path(shared or self.folder) / "files"
+        return RunFolder(Path(shared or self.folder)).files
 
     def declare(self, run_id: str | None) -> None:
         """`init` has been called, which after a `finish` begins the next trial."""
         self.probe.guard.run(self._trials.name, self._trials.declare, run_id)
-        self._trials.on_trial = lambda: self.describe(**self._said)
+        self._trials.on_trial = self._describe_again
 
-    def describe(self, **changes: Any) -> None:
-        config = self._said.get("config", {}) | changes.get("config", {})
-        self._said |= changes | {"config": config}
-        self._said.pop("name", None)
-        self.probe.guard.run(self.describer.name, self.describer.describe, changes)
+    def filter_config(self, include: Collection[str] | None, exclude: Collection[str] | None) -> None:
+        self.probe.guard.run(self.writer.name, self.writer.on_init, include, exclude)
+
+    def describe(self, update: UpdateEvent) -> None:
+        self._described = describe([update], self._described)
+        self.probe.guard.run(self.writer.name, self.writer.describe, update)
+
+    def _describe_again(self) -> None:
+        """A trial that begins inside an open `init` has its description, but a name of its own."""
+        run = self._described
+        update = UpdateEvent(project=run.project, group=run.group, notes=run.notes)
+        update.add_tags, update.config = run.tags, run.config
+        self.probe.guard.run(self.writer.name, self.writer.describe, update)
 
     def end(self, code: int) -> None:
         self.probe.tell("catch_up")
@@ -78,7 +93,7 @@ class Recording:
         self.probe.guard.run(self._trials.name, self._trials.finish, code)
 
 
-class OwnRecording(Recording):
+class StandaloneRecording(Recording):
     """A run that `init` starts, with no supervisor."""
 
     def __init__(self, data: DataFolder, run_id: str | None, rank: int | None) -> None:
@@ -86,7 +101,7 @@ class OwnRecording(Recording):
 
         is_shared = run_id is not None  # with other ranks, or with earlier attempts
         began, leads, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
-        search_path = _far_search_path(data.path, os.environ.get("PYTHONPATH", ""))
+        search_path = _search_path_if_remote(data.path, os.environ.get("PYTHONPATH", ""))
         watcher = companion() if search_path else None
         facts: dict[str, Any] = {"data": str(data.path), "pid": os.getpid(), "time": began}
         if watcher is None:
@@ -107,14 +122,15 @@ class OwnRecording(Recording):
         os.environ.update(changed)
 
         super().__init__(folder)
+        self._console: Console = self._instrument("console", "Console")
+        self._system: System = self._instrument("system", "System")
         if self.probe.journal.folder != str(folder):
             self.probe.move_to(str(folder))
             self._console.reset()
             self.probe.tell("on_run")
         self.metrics.reset(alone=rank is None)
-        self.describer.reset()
-        journal = probe_module("journal")
-        if journal.joined_place() or journal.launched_place():
+        self.writer.reset()
+        if joined_place() or launched_place():
             self.probe.take_rank()
         self.probe.guard.run(self._system.name, self._system.start)
 
@@ -122,13 +138,13 @@ class OwnRecording(Recording):
         """Write the `run` event. Rank 0 says how the run was started."""
         from tracker.runners.process.provenance import git_provenance, provenance
 
-        if not self.describer.leads:
-            self.probe.emit("run")
-            self.describe(name=name)
+        if not self.writer.is_leader:
+            self.probe.emit(RunEvent())
+            self.describe(UpdateEvent(name=name))
             return
         facts = provenance(sys.orig_argv, os.environ) | git_provenance() | {"tracker": __version__}
-        self.probe.emit("run", name=name, command=sys.orig_argv, provenance=facts)
-        self.describer.claim("name", [""])
+        self.probe.emit(RunEvent(name=name, command=sys.orig_argv, provenance=facts))
+        self.writer.claim("name")
 
     def end(self, code: int) -> None:
         super().end(code)
@@ -136,7 +152,7 @@ class OwnRecording(Recording):
             return
         for instrument in (self._system, self._console):
             self.probe.guard.run(instrument.name, instrument.on_exit)
-        self.probe.emit("exit", code=code)
+        self.probe.emit(ExitEvent(code=code))
         self.probe.move_to(None)
         for name, value in self._before.items():
             if value is None:
@@ -147,7 +163,7 @@ class OwnRecording(Recording):
 
 
 @functools.cache
-def _far_search_path(data: Path, search_path: str) -> str | None:
+def _search_path_if_remote(data: Path, search_path: str) -> str | None:
     """PYTHONPATH with the probe, if the data folder may stall. Only a first `init` waits for it."""
     from tracker.logs.mounts import spool_is_nearer
     from tracker.runners.process.injection import path_with_probe

@@ -3,28 +3,28 @@
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from tracker.analysis.description import Description
-from tracker.api.config import Config, default_settings
+from tracker.api.config import Config, Summary, default_settings
 from tracker.api.launch import own_rank
 from tracker.api.media import Image, Media, Text, as_media
-from tracker.api.notices import warn_once
 from tracker.api.recording import Recording
-from tracker.api.summary import Summary
-from tracker.api.unsupported import ON_RUN, Unsupported, say_unsupported
+from tracker.api.unsupported import ON_RUN, Unsupported, warn_unsupported
+from tracker.api.warning import warn_once
 from tracker.api.watch import watch
 from tracker.errors import TrackerError
 from tracker.runners.probe import limits
-from tracker.runners.probe.instruments.script.counter import StepCounter
+from tracker.runners.probe.events import UpdateEvent
+from tracker.runners.probe.instruments.script.loggers import StepCounter
 from tracker.runners.probe.instruments.script.summary import statistics_in
 from tracker.runners.probe.instruments.script.values import plain, whole_number
 
 SOURCE = "tracker"
-_LONGEST_IN_SUMMARY = 200  # characters of logged text
+_MAX_SUMMARY_TEXT = 200  # characters of logged text
 
 
 class Run:
@@ -53,24 +53,30 @@ class Run:
         self._recording, self._on_finish, self._finished = recording, on_finish, False
         self._folder = recording.files if recording else None
         self._counter = StepCounter(step)
-        self._config = Config(description.config.items(), lambda new: self._describe(config=new))
-        self._summary = Summary(description.summary.items(), self._summarise)
+        self._config = Config(description.config.items(), self._set_config)
+        self._summary = Summary(description.summary.items(), self._set_summary)
         self._last_logged = (step - 1, self.start_time) if step else None
         self._has_defined = False
 
     def declare(
-        self, given: dict[str, Any], tags: Iterable[str], config: dict[str, Any], job_type: Any
+        self,
+        given: UpdateEvent,
+        job_type: str | None,
+        include_keys: Collection[str] | None,
+        exclude_keys: Collection[str] | None,
     ) -> None:
         """Take what `init` was told."""
-        self._name, self._notes = given.get("name", self._name), given.get("notes", self._notes)
-        self.project = given.get("project", self.project)
-        self.group, self.job_type = given.get("group", self.group), job_type
-        self._tags = tag_tuple([*self._tags, *tags])
-        # A resumed run's are said again, since they outrank this attempt's arguments too.
-        config = default_settings() | self._config | config
+        if self._recording is not None:
+            self._recording.filter_config(include_keys, exclude_keys)
+        self._name, self._notes = given.name or self._name, given.notes or self._notes
+        self.project, self.group = given.project or self.project, given.group or self.group
+        self.job_type = job_type
+        given.add_tags = self._tags = tag_tuple([*self._tags, *given.add_tags])
+        # A resumed run's config is written again, since it outranks this attempt's arguments too.
+        config = default_settings() | self._config | (given.config or {})
         dict.update(self._config, config)
-        kind = {} if job_type is None else {"job_type": job_type}
-        self._describe(**given, add_tags=self._tags, config=kind | config)
+        given.config = ({} if job_type is None else {"job_type": job_type}) | config
+        self._describe(given)
 
     def log(
         self, data: Any, step: Any = None, commit: bool | None = None, sync: Any = None
@@ -81,14 +87,14 @@ class Run:
         if type(data) is not dict and not isinstance(data, Mapping):
             warn_once("log", f"log takes a dict, not a {type(data).__name__}; nothing is logged.")
             return
-        step = self._counter.place(step, commit)
+        step = self._counter.advance(step, commit)
         self._last_logged = step, time.time()
         recording = self._recording
         if recording is not None:
             metrics = recording.metrics
             others = recording.probe.guard.run(metrics.name, metrics.record, data, step, SOURCE)
             if others:
-                for key, value in itertools.islice(_unlisted(others), limits.KEYS + 1):
+                for key, value in itertools.islice(_expand_lists(others), limits.KEYS + 1):
                     self._log_media(recording, key, value, step)
         elif self.disabled:
             self._summary.update(data)
@@ -104,14 +110,14 @@ class Run:
                 raise ValueError(media.problem if media else f"its type is {type(value).__name__}")
             if not recording.metrics.keys.admits(key):
                 return
-            recording.metrics.record_media(key, step, media.fields(recording.folder))
+            recording.metrics.record_media(media.event(key, step, recording.folder))
         except (OSError, TypeError, ValueError) as error:
             warn_once(f"key {key}", f"{key!r} cannot be logged: {error}. The job goes on.")
             return
-        if isinstance(media, Text) and len(media.text) <= _LONGEST_IN_SUMMARY:
+        if isinstance(media, Text) and len(media.text) <= _MAX_SUMMARY_TEXT:
             recording.metrics.summary.set({key: media.text})
         for name in media.ignored if isinstance(media, Image) else ():
-            say_unsupported(f"Image({name}=...)")
+            warn_unsupported(f"Image({name}=...)")
 
     def define_metric(
         self,
@@ -125,11 +131,11 @@ class Run:
     ) -> None:
         """Choose what the summary keeps of a key, or of the keys that start like `val/*`."""
         if step_metric is not None:
-            say_unsupported("define_metric(step_metric=...)")
+            warn_unsupported("define_metric(step_metric=...)")
         if summary is None or self._recording is None:
             return
         if (statistics := statistics_in(summary, goal)) is None:
-            say_unsupported(f"define_metric(summary={summary!r})")
+            warn_unsupported(f"define_metric(summary={summary!r})")
             return
         if not self._has_defined:
             self._has_defined = True
@@ -138,7 +144,7 @@ class Run:
 
     def _resume_statistics(self, recording: Recording) -> None:
         """The best value of a resumed or restarted run may lie in an earlier attempt."""
-        from tracker.api.past import logged_before
+        from tracker.api.resume import logged_before
 
         journal = recording.probe.journal
         rank = journal.rank or own_rank() or 0
@@ -150,7 +156,8 @@ class Run:
 
     watch = staticmethod(watch)
 
-    def unwatch(self, models: Any = None, *args: Any, **options: Any) -> None:
+    @staticmethod
+    def unwatch(models: Any = None, *args: Any, **options: Any) -> None:
         """Every parameter is recorded without being asked for."""
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
@@ -209,7 +216,7 @@ class Run:
     @name.setter
     def name(self, name: str) -> None:
         self._name = name
-        self._describe(name=name)
+        self._describe(UpdateEvent(name=None if name is None else str(name)))
 
     @property
     def notes(self) -> str | None:
@@ -218,7 +225,7 @@ class Run:
     @notes.setter
     def notes(self, notes: str) -> None:
         self._notes = notes
-        self._describe(notes=notes)
+        self._describe(UpdateEvent(notes=None if notes is None else str(notes)))
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -227,7 +234,8 @@ class Run:
     @tags.setter
     def tags(self, tags: Iterable[str]) -> None:
         before, self._tags = self._tags, tag_tuple(tags)
-        self._describe(add_tags=self._tags, remove_tags=sorted({*before} - {*self._tags}))
+        removed = sorted({*before} - {*self._tags})
+        self._describe(UpdateEvent(add_tags=self._tags, remove_tags=removed))
 
     @property
     def dir(self) -> str:
@@ -257,11 +265,14 @@ class Run:
 
     get_project_url = get_sweep_url = get_url
 
-    def _describe(self, **changes: Any) -> None:
+    def _describe(self, update: UpdateEvent) -> None:
         if self._recording is not None:
-            self._recording.describe(**changes)
+            self._recording.describe(update)
 
-    def _summarise(self, values: dict[str, Any]) -> None:
+    def _set_config(self, values: dict[str, Any]) -> None:
+        self._describe(UpdateEvent(config=values))
+
+    def _set_summary(self, values: dict[str, Any]) -> None:
         if self._recording is not None:
             metrics = self._recording.metrics
             self._recording.probe.guard.run(metrics.name, metrics.set_summary, plain(values))
@@ -271,16 +282,11 @@ class Run:
             raise AttributeError(f"a run has no attribute {name!r}")
         return Unsupported(name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from tracker.api.session import rejoin
-
-        return rejoin, (self.id, self.name, self.config)
-
     def __repr__(self) -> str:
         return f"<Run {self.name} ({self.id})>"
 
 
-def _unlisted(
+def _expand_lists(
     items: Iterable[tuple[str, Any]], within: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
     """A list of images or strings stands for each of them."""
@@ -289,7 +295,7 @@ def _unlisted(
             yield key, value
         elif len(within) < limits.NESTING and id(value) not in within:
             numbered = ((f"{key}.{index}", item) for index, item in enumerate(value))
-            yield from _unlisted(numbered, (*within, id(value)))
+            yield from _expand_lists(numbered, (*within, id(value)))
         else:
             warn_once("nesting", f"lists nested over {limits.NESTING} levels are not logged.")
 

@@ -1,5 +1,6 @@
 """The process's current run, and the functions that `import tracker as wandb` expects."""
 
+import copyreg
 import functools
 import itertools
 import os
@@ -8,30 +9,22 @@ import sys
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from tracker.analysis.description import Description
-from tracker.analysis.phrases import printable
 from tracker.api.config import Config, settings_in
 from tracker.api.launch import own_rank, shared_run_id
-from tracker.api.notices import warn_once
-from tracker.api.recording import OwnRecording, Recording, enclosing_run
+from tracker.api.recording import StandaloneRecording, Recording, enclosing_run
 from tracker.api.run import Run, tag_tuple
-from tracker.api.unsupported import say_unsupported
+from tracker.api.unsupported import warn_unsupported
+from tracker.api.warning import warn, warn_once
 from tracker.errors import TrackerError
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe.log import warn
+from tracker.runners.probe.events import UpdateEvent
 
 _RESUME_MODES = ("allow", "must", "never", "auto")
 # Options of W&B's `init` that concern its server and its own files.
-_WITHOUT_MEANING = {"settings", "anonymous", "save_code", "sync_tensorboard", "tensorboard"}
-_VARIABLES = {
-    "name": "WANDB_NAME",
-    "project": "WANDB_PROJECT",
-    "group": "WANDB_RUN_GROUP",
-    "notes": "WANDB_NOTES",
-}
+_IGNORED_OPTIONS = {"settings", "anonymous", "save_code", "sync_tensorboard", "tensorboard"}
 
 run: Run | None = None
 _declared_by: int | None = None  # the process that called `init` for `run`
@@ -39,7 +32,6 @@ _early_config = Config()
 _has_finished = False
 _started = itertools.count()
 
-util = SimpleNamespace(generate_id=lambda length=10: secrets.token_hex(length)[:length])
 
 
 def __getattr__(name: str) -> Config:
@@ -72,12 +64,12 @@ def init(
 ) -> Run:
     """Start a run, or join the one that `tracker run` or a parent process has started."""
     global run, _declared_by
-    for option in sorted(options.keys() - _WITHOUT_MEANING):
+    for option in sorted(options.keys() - _IGNORED_OPTIONS):
         if options[option]:
-            say_unsupported(f"init({option}=...)")
+            warn_unsupported(f"init({option}=...)")
     if run is not None and _declared_by == os.getpid():
         if reinit == "create_new":
-            say_unsupported("keeping two runs open at once")
+            warn_unsupported("keeping two runs open at once")
         in_notebook = reinit in (None, "default") and "ipykernel" in sys.modules
         if not (in_notebook or reinit in (True, "finish_previous", "create_new")):
             if reinit != "return_previous":
@@ -94,25 +86,34 @@ def init(
         if key in (config_include_keys or [key]) and key not in (config_exclude_keys or ())
     }
     _early_config.clear()
-    given = {"name": name, "project": project, "group": group, "notes": notes}
-    given = {field: str(value) for field, value in given.items() if value not in (None, "")}
-    given = {f: os.environ[v] for f, v in _VARIABLES.items() if os.environ.get(v)} | given
     if tags is None:
         tags = filter(None, map(str.strip, os.environ.get("WANDB_TAGS", "").split(",")))
+    given = UpdateEvent(
+        name=_text(name, "WANDB_NAME"),
+        project=_text(project, "WANDB_PROJECT"),
+        group=_text(group, "WANDB_RUN_GROUP"),
+        notes=_text(notes, "WANDB_NOTES"),
+        add_tags=tag_tuple(tags),
+        config=settings,
+    )
     if run is None or mode == "disabled":
         run_id = None if id is None else _stored_id(str(id))
-        run = _open(run_id, resume, given, disabled=mode == "disabled", declares=True)
+        run = _open(run_id, resume, given.name, disabled=mode == "disabled", declares=True)
         run.id = str(id) if run.id == run_id else run.id
     elif (enclosing := enclosing_run()) is not None:
         _join(enclosing, None, declares=True)
-    run.declare(given, tag_tuple(tags), settings, job_type)
+    run.declare(given, job_type, config_include_keys, config_exclude_keys)
     run.entity = entity
     _declared_by = os.getpid()
     return run
 
 
+def _text(given: object, variable: str) -> str | None:
+    return os.environ.get(variable) or None if given in (None, "") else str(given)
+
+
 def _stored_id(run_id: str) -> str:
-    from tracker.api.past import stored_id
+    from tracker.api.resume import stored_id
 
     return stored_id(run_id)
 
@@ -124,42 +125,41 @@ def _take_assigned_config() -> None:
 
 
 def _open(
-    run_id: str | None, resume: object, given: dict[str, Any], disabled: bool, declares: bool
+    run_id: str | None, resume: object, name: str | None, disabled: bool, declares: bool
 ) -> Run:
     from tracker.runners.process.provenance import default_name
 
-    known = Description(name=given.get("name") or default_name(sys.orig_argv or ["python"]))
+    known = Description(name=name or default_name(sys.orig_argv or ["python"]))
     if disabled:
-        return Run(run_id or util.generate_id(), known, None, _forget)
+        return Run(run_id or generate_id(), known, None, _forget)
     data, rank, enclosing = DataFolder.from_environment(), own_rank(), enclosing_run()
-    past = None
+    resumed = None
     if run_id is not None:
-        from tracker.api.past import find_past
+        from tracker.api.resume import find_resumed
         from tracker.logs.reader import NewerFormat
 
         try:
-            past = find_past(data, run_id, resume, rank)
+            resumed = find_resumed(data, run_id, resume, rank)
         except NewerFormat as error:
-            warn(printable(f"{error} The job goes on unrecorded."))
+            warn(f"{error} The job goes on unrecorded.")
             return Run(run_id, known, None, _forget)
-    if past is not None:
-        known = replace(past.description, name=past.description.name or known.name)
+    if resumed is not None:
+        known = replace(resumed.description, name=resumed.description.name or known.name)
     if enclosing is not None:
         recording = _join(enclosing, run_id, declares)
     else:
         try:
             run_id = run_id or shared_run_id(data.path, next(_started))
-            recording = OwnRecording(data, run_id, rank)
+            recording = StandaloneRecording(data, run_id, rank)
         except (TrackerError, OSError) as error:
-            warn(printable(f"{str(error).rstrip('.')}. The job goes on unrecorded."))
-            return Run(run_id or util.generate_id(), known, None, _forget)
-        recording.probe.guard.run(recording.describer.name, recording.begin, known.name)
+            warn(f"{str(error).rstrip('.')}. The job goes on unrecorded.")
+            return Run(run_id or generate_id(), known, None, _forget)
+        recording.probe.guard.run(recording.writer.name, recording.begin, known.name)
         if not rank:
-            name = given.get("name", known.name)
-            warn(printable(f"recording run {name} ({recording.folder.name}) in {data.path}"))
+            warn(f"recording run {name or known.name} ({recording.folder.name}) in {data.path}")
     recording.probe.when_imported(recording.metrics, "torch._dynamo", _hide_from_dynamo)
-    step = past.next_step if past else 0
-    return Run(recording.folder.name, known, recording, _forget, step, resumed=past is not None)
+    step = resumed.next_step if resumed else 0
+    return Run(recording.folder.name, known, recording, _forget, step, resumed=resumed is not None)
 
 
 @functools.cache
@@ -196,13 +196,17 @@ def rejoin(run_id: str, name: str, config: Config) -> Run:
     return run
 
 
+# Checkpoints that hold a run refer to `rejoin`, so its name and module must stay.
+copyreg.pickle(Run, lambda run: (rejoin, (run.id, run.name, run.config)))  # type: ignore[arg-type]
+
+
 def _current() -> Run | None:
     """Logging with no `init` starts a run, so that nothing is lost."""
     global run
     if _has_finished and enclosing_run() is None:
         warn_once("finished", "the run has finished; nothing is logged until the next init.")
     else:
-        run = _open(None, None, {}, disabled=False, declares=False)
+        run = _open(None, None, None, disabled=False, declares=False)
     return run
 
 
@@ -226,13 +230,10 @@ def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
         run.finish(exit_code)
 
 
-join = finish
+def init_for_logger(options: dict[str, Any]) -> Run:
+    """For a framework's logger. With no options, a run that the script has started is taken."""
+    return init(**options) if options else init(reinit="return_previous")
 
 
-def unwatch(models: Any = None, *args: Any, **options: Any) -> None:
-    """Every parameter is recorded without being asked for."""
-
-
-def login(*args: Any, **options: Any) -> bool:
-    """There is no account to log in to; a key that is given is not kept."""
-    return True
+def generate_id(length: int = 10) -> str:
+    return secrets.token_hex(length)[:length]

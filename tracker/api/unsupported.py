@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Self
 
-from tracker.api.notices import warn_once
+from tracker.api.warning import warn_once
 
 ON_MODULE = frozenset(
     {
@@ -25,7 +25,7 @@ ON_RUN = frozenset(
 )
 
 
-def say_unsupported(what: str) -> None:
+def warn_unsupported(what: str) -> None:
     warn_once(what, f"{what} is not supported and is ignored. The job goes on.")
 
 
@@ -36,7 +36,7 @@ class Unsupported:
         self._name = name
 
     def __call__(self, *args: Any, **options: Any) -> Self:
-        say_unsupported(self._name)
+        warn_unsupported(self._name)
         return self
 
     def __getattr__(self, attribute: str) -> Self:

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tracker.api.notices import warn_once
 from tracker.api.recording import enclosing_run, probe_module
+from tracker.api.warning import warn_once
 
 
 class Watcher:

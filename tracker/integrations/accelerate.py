@@ -5,7 +5,7 @@ from typing import Any
 from accelerate.tracking import GeneralTracker
 
 from tracker.api.run import Run
-from tracker.integrations.opening import open_run
+from tracker.api.session import init_for_logger
 
 
 class Tracker(GeneralTracker):
@@ -16,7 +16,7 @@ class Tracker(GeneralTracker):
 
     def __init__(self, **options: Any) -> None:
         # Now, and not in `start`, which only the main process reaches: every rank must record.
-        self.tracker: Run = open_run(options)
+        self.tracker: Run = init_for_logger(options)
         super().__init__()
 
     def store_init_configuration(self, values: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tracker.integrations.opening import open_run
+from tracker.api.session import init_for_logger
 
 
 def _package() -> str:
@@ -29,7 +29,7 @@ class TrackerLogger(Logger):
     def __init__(self, **options: Any) -> None:
         super().__init__()
         # Now, so that the ranks which Lightning starts from this process join the run.
-        self.experiment = open_run(options)
+        self.experiment = init_for_logger(options)
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tracker.integrations.opening import open_run
+from tracker.api.session import init_for_logger
 
 
 class TrackerCallback(TrainerCallback):
@@ -14,4 +14,4 @@ class TrackerCallback(TrainerCallback):
     """
 
     def __init__(self, **options: Any) -> None:
-        self.run = open_run(options)
+        self.run = init_for_logger(options)

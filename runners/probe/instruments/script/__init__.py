@@ -1,23 +1,22 @@
-"""Instruments for what the script itself logs and prints."""
+"""Instruments for what the script itself parses, logs and prints."""
 
-from __future__ import annotations
 
-from ...instrument import Instrument
-from .arguments import Arguments
-from .console import Console
-from .describer import Describer
-from .metrics import Metrics
-from .mirrors import TensorBoardMirror, WandbMirror
-from .peft import Peft
-from .system import System
+def __getattr__(name):  # type: ignore  # TRANSITION
+    import importlib
 
-INSTRUMENTS: tuple[type[Instrument], ...] = (
-    Metrics,
-    Describer,
-    Arguments,
-    Peft,
-    TensorBoardMirror,
-    WandbMirror,
-    System,
-    Console,
-)
+    homes = {
+        "Metrics": "metrics",
+        "DescriptionWriter": "description",
+        "Arguments": "arguments",
+        "PeftConfig": "description",
+        "TensorBoardHook": "loggers",
+        "WandbHook": "loggers",
+        "System": "system",
+        "Console": "console",
+    }
+    if name == "INSTRUMENTS":
+        return tuple(map(__getattr__, homes))
+    name = "DescriptionWriter" if name == "Describer" else name
+    if name not in homes:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__name__}.{homes[name]}"), name)

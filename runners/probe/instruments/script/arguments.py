@@ -1,7 +1,7 @@
 """Takes the settings that a script parses, with argparse, click or Hydra, for its config.
 
 A job also starts launchers, compilers and other tools that parse arguments. So the settings are
-kept until the process turns out to be rank 0, or says something of the run itself.
+kept until the process turns out to be rank 0, or describes the run itself.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import inspect
 import io
 import os
+import re
 import socket
 import sys
 import weakref
@@ -19,9 +20,9 @@ from ...instrument import Step
 from ...log import host_in_name
 from ...masking import remember
 from ...trials import Trials
-from .describer import Describer
-from .following import Follower
-from .hydra_configs import hydra_settings
+from ..waits.frames import is_own, is_probe
+from .description import DescriptionWriter
+from .hook import LibraryHook
 from .values import abridged, plain
 
 if TYPE_CHECKING:
@@ -35,10 +36,12 @@ _LAUNCHERS = (
     *("unittest.", "viztracer.", "memray.", "scalene.", "wandb.", "mlflow.", "tracker.cli."),
 )
 _FROM_THE_LAUNCHER = "local_rank"
-_HANDED_ON = "_tracker_arguments"  # an attribute of a `multiprocessing.Process`
+_INHERITED = "_tracker_arguments"  # an attribute of a `multiprocessing.Process`
+# A Hydra resolver of the job's own may draw a random number or count its calls, so it stays as text.
+_RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select|decode|dict\.\w+)\s*:)[^{}:]+:")
 
 
-class Arguments(Follower):
+class Arguments(LibraryHook):
     name = "arguments"
 
     def __init__(self, probe: Probe) -> None:
@@ -46,35 +49,35 @@ class Arguments(Follower):
         self._parsed: dict[str, Any] = {}
         self._namespace: Any = None  # weak, since scripts hang models on it
         self._in_namespace: list[str] = []
-        self._is_own = False  # the user's own file parsed them
+        self._is_users = False  # the user's own file parsed them
 
     def attach(self) -> None:
-        self.probe.instrument(Describer).arguments = self._settings
+        self.probe.instrument(DescriptionWriter).arguments = self._settings
         for module, hook in {
-            "argparse": self._follow_argparse,
-            "click.core": self._follow_click,
-            "typer._click.core": self._follow_click,
-            "hydra.core.utils": self._follow_hydra,
-            "hydra.compose": self._follow_compose,
-            "multiprocessing.process": self._follow_processes,
+            "argparse": self._hook_argparse,
+            "click.core": self._hook_click,
+            "typer._click.core": self._hook_click,
+            "hydra.core.utils": self._hook_hydra,
+            "hydra.compose": self._hook_compose,
+            "multiprocessing.process": self._hook_processes,
         }.items():
             self.probe.when_imported(self, module, hook)
 
-    def _follow_argparse(self, module: Any) -> None:
+    def _hook_argparse(self, module: Any) -> None:
         for method in ("parse_known_args", "parse_known_intermixed_args"):
-            self.follow(module.ArgumentParser, method, self._parsed_by_argparse)
+            self.wrap(module.ArgumentParser, method, self._parsed_by_argparse)
 
-    def _follow_click(self, module: Any) -> None:
-        self.follow(module.Command, "invoke", before=self._invoking)
+    def _hook_click(self, module: Any) -> None:
+        self.wrap(module.Command, "invoke", before=self._invoking)
 
-    def _follow_hydra(self, module: Any) -> None:
-        self.follow(module, "run_job", before=self._job_starting)
+    def _hook_hydra(self, module: Any) -> None:
+        self.wrap(module, "run_job", before=self._job_starting)
 
-    def _follow_compose(self, module: Any) -> None:
-        self.follow(module, "compose", self._composed)
+    def _hook_compose(self, module: Any) -> None:
+        self.wrap(module, "compose", self._composed)
 
-    def _follow_processes(self, module: Any) -> None:
-        self.follow(module.BaseProcess, "start", before=self._starting)
+    def _hook_processes(self, module: Any) -> None:
+        self.wrap(module.BaseProcess, "start", before=self._starting)
 
     def _parsed_by_argparse(
         self, result: Any, parser: Any, args: Any = None, *more: Any, **options: Any
@@ -92,34 +95,34 @@ class Arguments(Follower):
         else:
             with contextlib.suppress(TypeError):
                 self._namespace, self._in_namespace = weakref.ref(namespace), list(settings)
-        self._take(settings, _is_own(frame.f_globals))
+        self._take(settings, _is_users(frame.f_globals))
 
     def _invoking(self, command: Any, ctx: Any) -> None:
         home = getattr(inspect.unwrap(command.callback), "__globals__", None)
         if home is not None and not _is_launcher(home):
-            self._take(ctx.params, _is_own(home))
+            self._take(ctx.params, _is_users(home))
 
     def _job_starting(self, task_function: Any, config: Any, *more: Any, **options: Any) -> None:
         self.probe.guard.run(Trials.name, self.probe.instrument(Trials).announce)
         self._parsed = {}
-        self._take(hydra_settings(config), is_own=True)
+        self._take(_hydra_settings(config), is_users=True)
 
     def _composed(self, config: Any, /, *args: Any, **options: Any) -> None:
-        self._take(hydra_settings(config), is_own=True)
+        self._take(_hydra_settings(config), is_users=True)
 
-    def _take(self, settings: dict[str, Any], is_own: bool) -> None:
+    def _take(self, settings: dict[str, Any], is_users: bool) -> None:
         settings = plain({key: _setting(value) for key, value in settings.items()})
         settings.pop(_FROM_THE_LAUNCHER, None)
         remember(settings)
         self._parsed = {**self._parsed, **settings}
-        self._is_own |= is_own
+        self._is_users |= is_users
         if self.probe.journal.rank is not None and not self.probe.completed:
             self.on_rank()
 
     def _starting(self, process: Any) -> None:
         """A spawned rank is given its arguments ready parsed; these travel along with them."""
         if settings := self._settings():
-            setattr(process, _HANDED_ON, settings)
+            setattr(process, _INHERITED, settings)
 
     def _settings(self) -> dict[str, Any]:
         """As they are now: scripts fill in their arguments from files, or work some of them out."""
@@ -133,34 +136,34 @@ class Arguments(Follower):
                 if key in self._parsed and _is_simple(value)
             )
         processes = sys.modules.get("multiprocessing.process")
-        inherited = getattr(processes and processes.current_process(), _HANDED_ON, {})
+        inherited = getattr(processes and processes.current_process(), _INHERITED, {})
         return {**inherited, **self._parsed}
 
     def on_rank(self) -> None:
-        self.probe.instrument(Describer).say_arguments()
+        writer = self.probe.instrument(DescriptionWriter)
+        if not writer.expects_init:
+            writer.write_arguments()
 
     def on_baseline(self, step: Step) -> None:
-        self.on_rank()
+        self.probe.instrument(DescriptionWriter).write_arguments()
 
     def on_exit(self) -> None:
         """A script that never came to train, or whose ranks run elsewhere."""
-        describer, journal = self.probe.instrument(Describer), self.probe.journal
-        if self._is_own and journal.rank is None and journal.folder is not None:
+        writer, journal = self.probe.instrument(DescriptionWriter), self.probe.journal
+        if journal.rank is not None and writer.expects_init and not writer.has_arguments():
+            writer.write_arguments()
+        elif self._is_users and journal.rank is None and journal.folder is not None:
             is_the_script = journal.is_open or _is_the_command(journal.folder)
-            if is_the_script and not describer.has_arguments():
-                describer.say_arguments()
+            if is_the_script and not writer.has_arguments():
+                writer.write_arguments()
 
 
 def _is_parsing(frame: Any) -> bool:
-    from ..waits.frames import is_probe  # that package imports this one
-
     return is_probe(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "argparse"
 
 
-def _is_own(home: dict[str, Any]) -> bool:
+def _is_users(home: dict[str, Any]) -> bool:
     """`home`: the globals of a module."""
-    from ..waits.frames import is_own
-
     return is_own(home.get("__file__") or "")
 
 
@@ -188,3 +191,35 @@ def _is_simple(value: Any) -> bool:
     """A name that the script has replaced by the thing itself, such as a data set, stays."""
     items = value if isinstance(value, (list, tuple)) else [value]
     return all(item is None or isinstance(item, (int, float, str, os.PathLike)) for item in items)
+
+
+def _hydra_settings(config: Any) -> dict[str, Any]:
+    """With references such as `${model.width}` filled in, but none of the job's code run."""
+    omegaconf = sys.modules["omegaconf"].OmegaConf
+    written = omegaconf.to_container(config, resolve=False)
+    written.pop("hydra", None)
+    copy = omegaconf.create(_escaped(written), flags={"allow_objects": True})
+    return {str(key): _resolved(copy, key, value) for key, value in written.items()}
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if isinstance(value, str) and _RESOLVER.search(value):
+        return re.sub(r"\\*\$\{", r"\\${", value)
+    return value
+
+
+def _resolved(parent: Any, key: Any, written: Any) -> Any:
+    omegaconf = sys.modules["omegaconf"].OmegaConf
+    try:
+        node = parent[key]
+        if isinstance(written, dict):
+            return {name: _resolved(node, name, item) for name, item in written.items()}
+        if isinstance(written, list):
+            return [_resolved(node, index, item) for index, item in enumerate(written)]
+        return omegaconf.to_container(node, resolve=True) if omegaconf.is_config(node) else node
+    except sys.modules["omegaconf.errors"].OmegaConfBaseException:  # `???`, or a dead reference
+        return written

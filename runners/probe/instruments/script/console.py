@@ -1,7 +1,7 @@
 """Records what the process prints, as a terminal would show it.
 
 Only `write` is replaced, on the stream itself. The job keeps the very same object, so `isatty`,
-`fileno` and `buffer` are untouched, and a logging handler made earlier is heard too.
+`fileno` and `buffer` are untouched, and a logging handler made earlier is recorded too.
 """
 
 from __future__ import annotations
@@ -15,22 +15,23 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from ...events import ConsoleEvent
 from ...instrument import Instrument
 from ...masking import MASK, mask_printed
 
 if TYPE_CHECKING:
     from ...core import Probe
 
-LONGEST_LINE = 4096  # characters
-_LONGEST_READ = LONGEST_LINE + 512  # a secret that the cut would halve is seen whole
-MOST_HELD = 500  # lines, until the process has a log
+MAX_LINE = 4096  # characters
+_MAX_READ = MAX_LINE + 512  # a secret that the cut would halve is seen whole
+MAX_HELD = 500  # lines, until the process has a log
 BURST_BYTES = 1 << 20
 BYTES_PER_S = 16 << 10
 _EVENT_BYTES = 100  # what an event takes besides its lines
 _STYLES = r"\x1b\[[0-9;?]*[A-Za-z]"
 
 
-class Lines:
+class LineBuffer:
     """Gathers writes into lines. A carriage return starts a line over, as progress bars expect."""
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class Lines:
     def add(self, text: str) -> list[str]:
         *ended, rest = (self._open + text).split("\n")
         rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
-        self._open = rest.rstrip("\r")[:_LONGEST_READ] + "\r" * rest.endswith("\r")
+        self._open = rest.rstrip("\r")[:_MAX_READ] + "\r" * rest.endswith("\r")
         return [self._without_key(_shown(line)) for line in ended]
 
     def end(self) -> list[str]:
@@ -56,15 +57,15 @@ class Lines:
 
 def _shown(line: str) -> str:
     line = line.rstrip("\r").rpartition("\r")[2]
-    is_long, line = len(line) > LONGEST_LINE, line[:_LONGEST_READ]
+    is_long, line = len(line) > MAX_LINE, line[:_MAX_READ]
     if "\x1b" in line:
         line = re.sub(_STYLES, "", line)
     if is_long:
-        line = mask_printed(line)[:LONGEST_LINE] + "…"
+        line = mask_printed(line)[:MAX_LINE] + "…"
     return line if line.isascii() else line.encode(errors="replace").decode()
 
 
-class Allowance:
+class RateLimit:
     """Lets a burst of output through, and after that a steady trickle."""
 
     def __init__(self, now: float) -> None:
@@ -108,9 +109,9 @@ class Console(Instrument):
         self.reset()
 
     def reset(self) -> None:
-        self._lines = {"stdout": Lines(), "stderr": Lines()}
-        self._held: deque[tuple[str, str]] = deque(maxlen=MOST_HELD)
-        self._allowance = Allowance(time.monotonic())
+        self._lines = {"stdout": LineBuffer(), "stderr": LineBuffer()}
+        self._held: deque[tuple[str, str]] = deque(maxlen=MAX_HELD)
+        self._rate_limit = RateLimit(time.monotonic())
         self._listening = True
 
     def attach(self) -> None:
@@ -138,18 +139,18 @@ class Console(Instrument):
         def write(_: Any, text: Any, /) -> Any:
             written = original(text)
             if self._listening:
-                run(self.name, self._heard, name, text)
+                run(self.name, self._on_write, name, text)
             return written
 
         with contextlib.suppress(AttributeError):
             stream.write = _Write(write, stream)
 
-    def _heard(self, name: str, text: Any) -> None:
+    def _on_write(self, name: str, text: Any) -> None:
         if isinstance(text, str) and (lines := self._lines[name].add(text)):
             # Printing alone opens no log: data workers and launchers print too.
             if self.probe.journal.is_open:
                 self._release()
-                self._write(name, self._allowance.admit(lines, time.monotonic()))
+                self._write(name, self._rate_limit.admit(lines, time.monotonic()))
             else:
                 self._held.extend((name, line) for line in lines)
 
@@ -161,13 +162,13 @@ class Console(Instrument):
 
     def _write(self, name: str, lines: list[str]) -> None:
         if lines:
-            self.probe.emit("console", stream=name, train_step=self.probe.completed, lines=lines)
+            self.probe.emit(ConsoleEvent(stream=name, train_step=self.probe.completed, lines=lines))
 
     def on_exit(self) -> None:
         self._listening = False
         if self.probe.journal.is_open:
             self._release()
-            self._write("stderr", self._allowance.notice())
+            self._write("stderr", self._rate_limit.notice())
             for name, lines in self._lines.items():
                 self._write(name, lines.end())
 

@@ -8,25 +8,27 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ... import limits, readback, tensors
 from ...cuda import capturing
+from ...events import MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
+from ...flatten import flatten
 from ...instrument import Instrument
 from ...journal import joined_place, launched_place
 from ...log import SUFFIX
-from .describer import Describer
-from .echoes import ON_DEVICE, Echoes
-from .keys import Keys
+from .description import DescriptionWriter
 from .summary import Summary
-from .values import TOO_DEEP, is_tensor, leaves, number, plain
+from .values import is_tensor, number, warn_of_limit
 
 if TYPE_CHECKING:
     from ...core import Probe
 
 SUMMARY_EVERY_S = 10.0
+ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any
+_PLAIN_TYPES = frozenset([float])
 
 
 class Metrics(Instrument):
@@ -35,67 +37,64 @@ class Metrics(Instrument):
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         # By thread: to the heartbeat, a job that logs makes progress.
-        self.calls: Counter[int] = Counter()
+        self.calls: defaultdict[int, int] = defaultdict(int)
         self.reset()
 
     def reset(self, alone: bool = False) -> None:
         """Start afresh. `alone`: the run is this process's own, whoever started the process."""
         self.summary = Summary()
+        self.keys = KeyLimit(self.probe)
         self._alone = alone
         self._since = time.time_ns()
-        self._placed = False
-        self._keys = 0
-        self.keys = Keys(self.probe)
+        self._has_logged = False
+        self._summary_size = 0
         self._summary_due = 0.0
-        self._echoes: Echoes | None = None
+        self._deduplicator: Deduplicator | None = None
 
-    def mind_echoes(self) -> Echoes:
+    def deduplicate(self) -> Deduplicator:
         """A framework logs, so from now on a value that comes by two ways is written once."""
-        self._echoes = self._echoes or Echoes()
-        return self._echoes
+        self._deduplicator = self._deduplicator or Deduplicator()
+        return self._deduplicator
+
+    mind_echoes = deduplicate  # TRANSITION
 
     def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
         """Write the numbers in `data`, and return what is no number."""
         self.calls[threading.get_ident()] += 1
-        numbers: dict[str, Any] = {}
-        rest = {}
-        for key, value in data.items():
-            if type(value) is float and type(key) is str:
-                numbers[key] = value
-            else:
-                rest[key] = value
-        on_device, others = _sort(rest, numbers) if rest else ({}, [])
-        if not self.keys.known.issuperset(numbers):
-            numbers = self.keys.admitted(numbers)
-        if on_device:
-            on_device = self.keys.admitted(on_device)
-        if self._echoes is not None:
-            is_new = functools.partial(self._echoes.is_new, step=step, source=source)
+        if self.keys.known.issuperset(data) and _PLAIN_TYPES.issuperset(map(type, data.values())):
+            numbers, on_device, others = dict(data), None, []
+        else:
+            numbers, on_device, others = _split(data)
+            numbers, on_device = self.keys.admitted(numbers), self.keys.admitted(on_device)
+        if self._deduplicator is not None:
+            is_new = functools.partial(self._deduplicator.is_new, step=step, source=source)
             numbers = {key: value for key, value in numbers.items() if is_new(key, value)}
-            for key in on_device:
+            for key in on_device or ():
                 is_new(key, ON_DEVICE)
-        if not self._placed and (numbers or on_device):
-            self._take_place()
+        if not self._has_logged and (numbers or on_device):
+            self._take_rank()
         probe = self.probe
         probe.tell("catch_up")
-        where = {"step": step, "train_step": probe.completed, "source": source}
+        done = probe.completed
         if numbers:
-            probe.journal.write("metrics", {**where, "values": numbers})
+            event = MetricsEvent(step=step, train_step=done, source=source, values=numbers)
+            probe.journal.write(event)
             self.summary.see(numbers)
         if on_device:
             arrived = functools.partial(self._arrived, list(on_device))
             late = readback.fetch(arrived, *on_device.values())
-            probe.emit_late("metrics", {**where, "values": late})
-        if len(self.summary.values) != self._keys or time.monotonic() >= self._summary_due:
-            self._keep_summary_current()
+            probe.emit_late(MetricsEvent(step=step, train_step=done, source=source, values=late))
+        if len(self.summary.values) != self._summary_size or time.monotonic() >= self._summary_due:
+            self._update_summary()
         return others
 
-    def record_media(self, key: str, step: int, fields: dict[str, Any]) -> None:
+    def record_media(self, event: MediaEvent) -> None:
         self.calls[threading.get_ident()] += 1
-        if not self._placed:
-            self._take_place()
+        if not self._has_logged:
+            self._take_rank()
         self.probe.tell("catch_up")
-        self.probe.emit("media", step=step, train_step=self.probe.completed, key=key, **fields)
+        event.train_step = self.probe.completed
+        self.probe.emit(event)
 
     def set_summary(self, values: dict[str, Any]) -> None:
         self.summary.set(values)
@@ -103,43 +102,49 @@ class Metrics(Instrument):
 
     def write_summary(self) -> None:
         self._summary_due = time.monotonic() + SUMMARY_EVERY_S
-        describer = self.probe.instrument(Describer)
+        writer = self.probe.instrument(DescriptionWriter)
         if changes := self.summary.take_changes():
-            describer.describe({"summary": changes})
-        describer.flush()
+            writer.describe(UpdateEvent(summary=changes))
+        writer.flush()
 
     def keep_summary_written(self) -> None:
         """For the heartbeat: a job may be killed long after it last logged."""
-        describer = self.probe.instrument(Describer)
         if changes := self.summary.take_changes():
             self._summary_due = time.monotonic() + SUMMARY_EVERY_S
-            describer.write({"summary": plain(changes)})
+            self.probe.instrument(DescriptionWriter).write_summary(changes)
 
-    def _arrived(self, keys: list[str], *copies: Any) -> dict[str, Any]:
-        numbers = {key: number(copy) for key, copy in zip(keys, copies)}
+    def on_exit(self) -> None:
+        self.write_summary()
+
+    def on_fork(self) -> None:
+        self.reset()
+
+    def _arrived(self, keys: list[str], *copies: Any) -> dict[str, float]:
+        found = zip(keys, map(number, copies))
+        numbers = {key: value for key, value in found if value is not None}
         self.summary.see(numbers)
         return numbers
 
-    def _keep_summary_current(self) -> None:
-        describer = self.probe.instrument(Describer)
-        known, self._keys = self._keys, len(self.summary.values)
-        describer.claim("summary", list(self.summary.values)[known:])
-        if not (self._summary_due or describer.leads):
+    def _update_summary(self) -> None:
+        writer = self.probe.instrument(DescriptionWriter)
+        known, self._summary_size = self._summary_size, len(self.summary.values)
+        writer.claim_summary(list(self.summary.values)[known:])
+        if not (self._summary_due or writer.is_leader):
             # Ranks log in step with each other: rank 0 may not have claimed these keys yet.
             self._summary_due = time.monotonic() + SUMMARY_EVERY_S
-            describer.flush()
+            writer.flush()
         elif time.monotonic() >= self._summary_due:
             self.write_summary()
 
-    def _take_place(self) -> None:
+    def _take_rank(self) -> None:
         """A process that logs is rank 0, unless the ranks are its children or its parent."""
-        self._placed = True
+        self._has_logged = True
         if self.probe.journal.rank is None and (
-            joined_place() or launched_place() or self._is_lone()
+            joined_place() or launched_place() or self._is_only_process()
         ):
             self.probe.take_rank()
 
-    def _is_lone(self) -> bool:
+    def _is_only_process(self) -> bool:
         processes = sys.modules.get("multiprocessing.process")
         if processes is not None:
             if processes.parent_process() is not None and not self._alone:
@@ -156,12 +161,6 @@ class Metrics(Instrument):
             for log in logs
         )
 
-    def on_exit(self) -> None:
-        self.write_summary()
-
-    def on_fork(self) -> None:
-        self.reset()
-
 
 def _has_spawned(processes: Any) -> bool:
     """Whether children such as `mp.spawn` starts are at work. Data workers are daemons."""
@@ -169,15 +168,19 @@ def _has_spawned(processes: Any) -> bool:
     return any(type(child).__name__ == "SpawnProcess" and not child.daemon for child in children)
 
 
-def _sort(
-    data: dict[Any, Any], numbers: dict[str, Any]
-) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """Add what can be read now to `numbers`; return the scalars on a device, and the rest."""
+def _split(
+    data: Mapping[Any, Any],
+) -> tuple[dict[str, float], dict[str, Any], list[tuple[str, Any]]]:
+    """The numbers that can be read now, the scalars on a device, and the rest."""
+    numbers, nested = {}, {}
+    for key, value in data.items():
+        if type(value) is float and type(key) is str:
+            numbers[key] = value
+        else:
+            nested[key] = value
     on_device, others = {}, []
-    # One more than fits, so that the refusal is said.
-    for key, value in itertools.islice(leaves(data), limits.KEYS + 1):
-        if value is TOO_DEEP:
-            continue
+    # One more than fits, so that the limit's warning is given.
+    for key, value in itertools.islice(flatten(nested), limits.KEYS + 1):
         readable = value
         if is_tensor(value):
             readable = tensors.local(value)
@@ -187,8 +190,76 @@ def _sort(
                 if not capturing():
                     on_device[key] = readable
                 continue
-        if (found := number(readable)) is None:
-            others.append((key, value))
-        else:
+        if (found := number(readable)) is not None:
             numbers[key] = found
-    return on_device, others
+        elif not isinstance(value, Mapping):
+            others.append((key, value))
+        elif value:
+            warn_of_limit(f"values nested over the limit of {limits.NESTING} levels are not logged")
+    return numbers, on_device, others
+
+
+class KeyLimit:
+    """Bounds the keys that a process logs: a key for every step or sample would fill its memory."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.known: set[str] = set()
+        self._probe = probe
+        self._refused: set[str] = set()
+
+    def admitted(self, values: dict[str, Any]) -> dict[str, Any]:
+        if self.known.issuperset(values):
+            return values
+        return {key: value for key, value in values.items() if self.admits(key)}
+
+    def admits(self, key: str) -> bool:
+        if key in self.known:
+            return True
+        if len(key) > limits.KEY_LENGTH:
+            self._refuse(f"keys over the limit of {limits.KEY_LENGTH:,} characters")
+        elif len(self.known) >= limits.KEYS:
+            self._refuse(f"new keys past the limit of {limits.KEYS:,}")
+        else:
+            self.known.add(key)
+        return key in self.known
+
+    def _refuse(self, which: str) -> None:
+        if which not in self._refused:
+            self._refused.add(which)
+            warn_of_limit(f"{which} are not logged")
+            self._probe.emit(WarningEvent(message=f"values logged under {which}."))
+
+
+class _Logged(NamedTuple):
+    value: Any
+    step: int
+    sources: set[str]
+
+
+class Deduplicator:
+    """Knows a logged value again when a framework hands it on to TensorBoard, W&B or tracker."""
+
+    def __init__(self) -> None:
+        self._last: dict[str, _Logged] = {}
+
+    def expect(self, key: str, value: Any, step: int, source: str) -> None:
+        """Take the value as recorded already."""
+        self._last[_dotted(key)] = _Logged(value, step, {source})
+
+    def is_new(self, key: str, value: Any, step: int, source: str) -> bool:
+        """A key's last value is a duplicate at the same step, and once from each other source."""
+        last = self._last.get(_dotted(key))
+        repeats = last is not None and value is not ON_DEVICE and _is_same(last.value, value)
+        if last is not None and repeats and (step == last.step or source not in last.sources):
+            last.sources.add(source)
+            return False
+        self.expect(key, value, step, source)
+        return True
+
+
+def _dotted(key: str) -> str:
+    return key.replace("/", ".")  # TensorBoard joins a nested dict's keys with `/`
+
+
+def _is_same(last: Any, value: Any) -> bool:
+    return bool(last is ON_DEVICE or last == value or (last != last and value != value))

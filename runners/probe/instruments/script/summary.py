@@ -46,11 +46,11 @@ class Summary:
             if self._rule(key) is statistics:
                 self.set(self._kept(key, statistics))
 
-    def resume(self, earlier: Iterable[dict[str, Any]]) -> None:
+    def resume(self, earlier: Iterable[dict[str, float]]) -> None:
         """Count in what earlier attempts logged, oldest first. Call it before `define`."""
         for logged in earlier:
             for key, value in logged.items():
-                self._add(key, float(value) if isinstance(value, str) else value)
+                self._add(key, value)
 
     def see(self, logged: dict[str, Any]) -> None:
         self.set(self._summarised(logged) if self._rules else logged)

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+from ...events import SystemEvent
 from ...instrument import Instrument
 
 UNSUPERVISED = "TRACKER_UNSUPERVISED"  # set by `init`, for its process and the children
@@ -46,7 +47,7 @@ class System(Instrument):
         then, used = self._last
         self._last = now, using = time.monotonic(), time.process_time()
         percent = round(100 * (using - used) / max(now - then, 1e-6), 1)
-        self.probe.emit("system", values={"cpu_percent": percent, "memory_bytes": _memory()})
+        self.probe.emit(SystemEvent(values={"cpu_percent": percent, "memory_bytes": _memory()}))
 
 
 def _memory() -> int:

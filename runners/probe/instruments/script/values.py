@@ -8,31 +8,14 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Sized
 from typing import Any
 
 from ... import limits
 from ...log import warn
 
-_LARGEST_ARRAY = 256  # values of an array that a config spells out
-TOO_DEEP = object()  # yielded, so that whoever counts the leaves counts these too
-_EXACT = 2**63  # integers up to here stay integers
-
-
-def leaves(
-    data: Mapping[Any, Any], prefix: str = "", within: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """The values of nested dicts, under keys joined by dots."""
-    within = (*within, id(data))
-    for key, value in data.items():
-        name = prefix + str(key)
-        if not isinstance(value, Mapping) or id(value) in within:
-            yield name, value
-        elif len(within) < limits.NESTING:
-            yield from leaves(value, f"{name}.", within)
-        else:
-            refuse(f"values nested over the limit of {limits.NESTING} levels are not logged")
-            yield name, TOO_DEEP
+_MAX_ARRAY = 256  # values of an array that a config spells out
+_MAX_INTEGER = 2**63  # integers up to here stay integers
 
 
 def is_tensor(value: Any) -> bool:
@@ -45,7 +28,7 @@ def number(value: Any) -> int | float | None:
         if not isinstance(value, (int, float)) and hasattr(value, "item"):
             value = value.item()
         if isinstance(value, int):
-            if -_EXACT <= value < _EXACT:
+            if -_MAX_INTEGER <= value < _MAX_INTEGER:
                 return int(value)
         elif isinstance(value, complex) or not hasattr(value, "__float__"):
             return None
@@ -59,7 +42,7 @@ def number(value: Any) -> int | float | None:
 def whole_number(value: Any) -> int | None:
     """A step, in any of the types that scripts count in."""
     found = number(value)
-    return int(found) if found is not None and abs(found) < _EXACT else None
+    return int(found) if found is not None and abs(found) < _MAX_INTEGER else None
 
 
 def entries(holder: Any) -> dict[str, Any] | None:
@@ -86,17 +69,17 @@ def _item(holder: Any, key: Any) -> Any:
 
 def abridged(value: Any) -> Any:
     """Among a framework's settings there may be data, or the names of 20,000 classes."""
-    if isinstance(value, (list, tuple, set, dict)) and len(value) > _LARGEST_ARRAY:
+    if isinstance(value, (list, tuple, set, dict)) and len(value) > _MAX_ARRAY:
         return f"<{type(value).__name__} of {len(value)}>"
     return value
 
 
 def plain(value: Any) -> Any:
     """A setting as JSON data; what has no such form becomes its text."""
-    return _Walk().plain(value, ())
+    return _Converter().plain(value, ())
 
 
-class _Walk:
+class _Converter:
     """Counts what it visits: a few objects that refer to each other can stand for billions."""
 
     def __init__(self) -> None:
@@ -123,7 +106,7 @@ class _Walk:
             return f"{value.__module__}.{value.__qualname__}"
         if hasattr(value, "tolist") and hasattr(value, "shape"):
             shape = tuple(value.shape)
-            if math.prod(shape) > _LARGEST_ARRAY:
+            if math.prod(shape) > _MAX_ARRAY:
                 return f"<{type(value).__name__} of shape {shape}>"
             return self.plain(value.tolist(), within)
         if _holds_settings(value):
@@ -142,7 +125,7 @@ class _Walk:
     def _is_too_much(self, items: Sized, within: tuple[int, ...]) -> bool:
         if len(within) <= limits.NESTING and len(items) <= self._left:
             return False
-        refuse(
+        warn_of_limit(
             f"part of a config or summary is stored as '...': it is over the limit of "
             f"{limits.NESTING} levels or {limits.CONFIG_VALUES:,} values"
         )
@@ -150,8 +133,8 @@ class _Walk:
 
 
 @functools.cache
-def refuse(what: str) -> None:
-    """Says it once."""
+def warn_of_limit(what: str) -> None:
+    """Once for each text."""
     warn(f"{what}. The job goes on.")
 
 

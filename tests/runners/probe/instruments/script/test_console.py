@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 
 from tests.support.scripts import TRAINING, Logged
 from tracker.runners.probe.instruments.script import console
-from tracker.runners.probe.instruments.script.console import Allowance, Lines
+from tracker.runners.probe.instruments.script.console import LineBuffer, RateLimit
 
 
 def gathered(pieces):
-    lines = Lines()
+    lines = LineBuffer()
     return [line for piece in pieces for line in lines.add(piece)] + lines.end()
 
 
@@ -28,7 +28,7 @@ def test_an_endless_line_is_cut():
 
 
 def test_a_flood_is_bounded_and_every_line_is_accounted_for():
-    allowance, kept = Allowance(now=0), []
+    allowance, kept = RateLimit(now=0), []
     for tick in range(100_000):
         kept += allowance.admit(["x" * 80], now=tick / 10_000)
     kept += allowance.notice()

@@ -2,12 +2,12 @@ import math
 
 import pytest
 
-from tracker.runners.probe.instruments.script.echoes import ON_DEVICE, Echoes
+from tracker.runners.probe.instruments.script.metrics import ON_DEVICE, Deduplicator
 
 
 def kept(*calls, key="loss"):
     """The positions of the calls, each a source, step and value, that are written."""
-    echoes = Echoes()
+    echoes = Deduplicator()
     new = [echoes.is_new(key, value, step, source) for source, step, value in calls]
     return [position for position, is_new in enumerate(new) if is_new]
 

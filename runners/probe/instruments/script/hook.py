@@ -1,4 +1,4 @@
-"""Hears the calls that a script makes to a library."""
+"""The base of instruments that hook the calls a script makes to a library."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from ...instrument import Instrument
 from ...like_importlib_bootstrap import surrounded
 
 
-class Follower(Instrument):
-    def follow(
+class LibraryHook(Instrument):
+    def wrap(
         self,
         holder: Any,
         attribute: str,

@@ -5,34 +5,49 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ...events import UpdateEvent
 from ...trials import Trials
-from .counter import StepCounter
-from .describer import Describer
-from .following import Follower
+from .description import DescriptionWriter
+from .hook import LibraryHook
 from .metrics import Metrics
 from .summary import statistics_in
 from .values import entries, plain, whole_number
 
 
-class _Mirror(Follower):
+class StepCounter:
+    """Counts a script's own steps the way that W&B does."""
+
+    def __init__(self, current: int = 0) -> None:
+        self.current = current
+
+    def advance(self, step: int | None, commit: bool | None) -> int:
+        """The step of one call. A step that is given stays open unless it is committed."""
+        if step is None:
+            step, commit = self.current, commit is None or commit
+        if step >= self.current:
+            self.current = step + 1 if commit else step
+        return step
+
+
+class _LoggerHook(LibraryHook):
     def record(self, data: Any, step: int) -> None:
         self.probe.instrument(Metrics).record(data, step, self.name)
 
-    def describe(self, **changes: Any) -> None:
-        self.probe.instrument(Describer).describe(changes)
+    def describe(self, update: UpdateEvent) -> None:
+        self.probe.instrument(DescriptionWriter).describe(update)
 
 
-class TensorBoardMirror(_Mirror):
+class TensorBoardHook(_LoggerHook):
     name = "tensorboard"
 
     def attach(self) -> None:
         for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
-            self.probe.when_imported(self, module, self._follow_writer)
+            self.probe.when_imported(self, module, self._hook_writer)
 
-    def _follow_writer(self, module: Any) -> None:
-        self.follow(module.SummaryWriter, "add_scalar", self._scalar)
-        self.follow(module.SummaryWriter, "add_scalars", self._scalars)
-        self.follow(module.SummaryWriter, "add_hparams", self._hparams)
+    def _hook_writer(self, module: Any) -> None:
+        self.wrap(module.SummaryWriter, "add_scalar", self._scalar)
+        self.wrap(module.SummaryWriter, "add_scalars", self._scalars)
+        self.wrap(module.SummaryWriter, "add_hparams", self._hparams)
 
     # The parameters bear the writers' own names, since scripts pass them by keyword too.
     def _scalar(
@@ -49,24 +64,24 @@ class TensorBoardMirror(_Mirror):
         self.record(values, whole_number(global_step) or 0)
 
     def _hparams(self, _: None, writer: Any, hparam_dict: Any, *more: Any, **options: Any) -> None:
-        self.describe(config=hparam_dict)
+        self.describe(UpdateEvent(config=hparam_dict))
 
 
-class WandbMirror(_Mirror):
+class WandbHook(_LoggerHook):
     name = "wandb"
     _run: Any = None  # the client's latest
 
     def attach(self) -> None:
-        self.probe.when_imported(self, "wandb", self._follow_client)
+        self.probe.when_imported(self, "wandb", self._hook_client)
 
-    def _follow_client(self, wandb: Any) -> None:
+    def _hook_client(self, wandb: Any) -> None:
         # The client leaves folders named wandb behind, which import as empty packages.
         if not hasattr(wandb, "sdk"):
             return
-        self.follow(wandb, "init", functools.partial(self._started, wandb))
+        self.wrap(wandb, "init", functools.partial(self._started, wandb))
         for method in ("__setitem__", "__setattr__", "update", "setdefaults"):
-            self.follow(wandb.sdk.wandb_config.Config, method, self._configured)
-        self.follow(wandb.sdk.wandb_summary.Summary, "update", self._summarised)
+            self.wrap(wandb.sdk.wandb_config.Config, method, self._configured)
+        self.wrap(wandb.sdk.wandb_summary.Summary, "update", self._summarised)
         if wandb.run is not None:
             self._started(wandb, wandb.run)
 
@@ -77,21 +92,30 @@ class WandbMirror(_Mirror):
         self.probe.guard.run(trials.name, trials.declare, options.get("id"))
         for method in ("finish", "_finish"):  # the end of a `with` block calls only the second
             if hasattr(run, method):
-                self.follow(run, method, self._finished)
+                self.wrap(run, method, self._finished)
         counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
         # On the run itself: a disabled one has a `log` of its own.
-        self.follow(run, "log", functools.partial(self._logged, counter))
-        self.follow(run, "define_metric", self._defined)
+        self.wrap(run, "log", functools.partial(self._logged, counter))
+        self.wrap(run, "define_metric", self._defined)
         if wandb.run is run:
             wandb.log, wandb.define_metric = run.log, run.define_metric
-        given = {field: options.get(field) for field in ("name", "project", "group", "notes")}
-        self.describe(**given, add_tags=options.get("tags") or (), config=_settings(run.config))
+        keys = options.get("config_include_keys"), options.get("config_exclude_keys")
+        self.probe.instrument(DescriptionWriter).on_init(*keys)
+        update = UpdateEvent(
+            name=options.get("name"),
+            project=options.get("project"),
+            group=options.get("group"),
+            notes=options.get("notes"),
+            add_tags=options.get("tags") or (),
+            config=_settings(run.config),
+        )
+        self.describe(update)
 
     def _logged(
         self, counter: StepCounter, _: None, data: Any, step: Any = None, commit: Any = None,
         *more: Any, **options: Any,
     ) -> None:  # fmt: skip
-        self.record(data, counter.place(whole_number(step), commit))
+        self.record(data, counter.advance(whole_number(step), commit))
 
     def _finished(self, _: None, exit_code: Any = None, *more: Any, **options: Any) -> None:
         trials = self.probe.instrument(Trials)
@@ -110,7 +134,7 @@ class WandbMirror(_Mirror):
             changed = _settings(config)
             if args and isinstance(args[0], str) and args[0] in changed:
                 changed = {args[0]: changed[args[0]]}
-            self.describe(config=changed)
+            self.describe(UpdateEvent(config=changed))
 
     def _summarised(self, _: None, summary: Any, /, *args: Any, **options: Any) -> None:
         if self._run is not None and (values := args[0] if args else options.get("d")):
