@@ -6,9 +6,11 @@ import textwrap
 from dataclasses import dataclass
 
 from tests.support.command_line import CommandLine
-from tracker.analysis.description import Description
+from tracker.analysis.description import describe
+from tracker.logs.decoder import TYPES  # TRANSITION
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import all_events
+from tracker.logs.reader import all_events, writer_of
+from tracker.runners.probe.events import ConsoleEvent, MetricsEvent, UpdateEvent
 
 TRAINING = """
 import torch
@@ -31,33 +33,38 @@ class Logged:
 
     @property
     def writers(self):
-        """The first event of each log."""
-        return [next(all_events(log)) for log in self.folder.logs()]
+        return [writer_of(log) for log in self.folder.logs()]
 
-    def events(self, *kinds):
-        """In order of time, each with the rank of its writer."""
+    def ranked(self, kind):
+        """The events of a class in order of time, each as (the rank of its writer, the event)."""
+        kind = TYPES.get(kind, kind)  # TRANSITION
         found = []
         for log in self.folder.logs():
-            head, *rest = all_events(log)
-            order = (head["time"], head["role"] == "rank")
-            own = [{"rank": head.get("rank")} | event for event in rest if event["type"] in kinds]
-            found += [(event["time"], order, index, event) for index, event in enumerate(own)]
-        return [entry[-1] for entry in sorted(found, key=lambda entry: entry[:-1])]
+            writer, *rest = all_events(log)
+            found += [
+                ((event.time, writer.time, writer.role == "rank", index), writer.rank, event)
+                for index, event in enumerate(rest)
+                if type(event) is kind or (kind is UpdateEvent and isinstance(event, kind))
+            ]
+        return [(rank, event) for _, rank, event in sorted(found, key=lambda entry: entry[0])]
+
+    def events(self, kind):
+        return [event for _, event in self.ranked(kind)]
+
+    def ranks(self, kind):
+        return sorted(rank for rank, _ in self.ranked(kind))
 
     @property
     def description(self):
-        description = Description()
-        for event in self.events("run", "update"):
-            description = description.after(event)
-        return description
+        return describe(self.events(UpdateEvent))
 
     @property
     def metrics(self):
-        return [(event["step"], event["values"]) for event in self.events("metrics")]
+        return [(event.step, event.values) for event in self.events(MetricsEvent)]
 
     def console(self, stream, rank=0):
-        own = [e for e in self.events("console") if (e["stream"], e["rank"]) == (stream, rank)]
-        return [line for event in own for line in event["lines"]]
+        own = [e for r, e in self.ranked(ConsoleEvent) if (e.stream, r) == (stream, rank)]
+        return [line for event in own for line in event.lines]
 
 
 class Scripts:
@@ -91,8 +98,8 @@ class Scripts:
     def runs(self):
         """The oldest first. The `record` fixture leaves an empty one where it loads no probe."""
         found = [Logged(folder) for folder in self.data.runs()]
-        found = [run for run in found if {w["role"] for w in run.writers} != {"supervisor"}]
-        return sorted(found, key=lambda run: min(writer["time"] for writer in run.writers))
+        found = [run for run in found if {w.role for w in run.writers} != {"supervisor"}]
+        return sorted(found, key=lambda run: min(writer.time for writer in run.writers))
 
     @property
     def run(self):

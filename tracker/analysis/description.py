@@ -48,7 +48,7 @@ class Description:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Description":
-        return Description(**data | {"settings": RunSettings(**data["settings"])})
+        return replace(Description(**data), settings=RunSettings(**data["settings"]))
 
 
 def describe(events: Iterable[UpdateEvent], start: Description | None = None) -> Description:
@@ -105,7 +105,7 @@ class DescriptionBuilder:
         self._config.update(event.config, stamp)
         self._summary.update(event.summary, stamp)
         self._provenance.update(event.provenance, stamp)
-        self._settings.update(event.settings and event.settings.as_dict(), stamp)
+        self._settings.update(event.settings.as_dict() if event.settings else None, stamp)
         if tags or event.tags is not None:
             add, remove = event.add_tags, event.remove_tags
             change = UpdateEvent(tags=event.tags, add_tags=add, remove_tags=remove)

@@ -76,7 +76,9 @@ class Histogram(Media):
             raise ValueError("a histogram needs one edge more than it has counts")
 
     def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
-        return MediaEvent(step=step, key=key, kind="histogram", edges=self.bins, counts=self.histogram)
+        return MediaEvent(
+            step=step, key=key, kind="histogram", edges=self.bins, counts=self.histogram
+        )
 
 
 class Image(Media):

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from tracker import __version__
 from tracker.analysis.description import Description, describe
-from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
-from tracker.runners.probe.journal import joined_place, launched_place
 from tracker.api.companion import companion, end_runs
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe import variables
+from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
 from tracker.runners.probe.instruments.script.system import UNSUPERVISED
+from tracker.runners.probe.journal import joined_place, launched_place
 from tracker.runners.probe.log import stamp
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ class Recording:
         self.probe.guard.run(self._trials.name, self._trials.declare, run_id)
         self._trials.on_trial = self._describe_again
 
-    def filter_config(self, include: Collection[str] | None, exclude: Collection[str] | None) -> None:
+    def filter_config(
+        self, include: Collection[str] | None, exclude: Collection[str] | None
+    ) -> None:
         self.probe.guard.run(self.writer.name, self.writer.on_init, include, exclude)
 
     def describe(self, update: UpdateEvent) -> None:

@@ -30,7 +30,9 @@ def stored_id(given: str) -> str:
     return f"{readable}-{digest}".lstrip("-")
 
 
-def find_resumed(data: DataFolder, run_id: str, resume: object, rank: int | None) -> ResumedRun | None:
+def find_resumed(
+    data: DataFolder, run_id: str, resume: object, rank: int | None
+) -> ResumedRun | None:
     """None for an id that is new. Raises where `resume` asks for the opposite."""
     check_run_id(run_id)
     folder = data.run(run_id)
@@ -79,6 +81,8 @@ def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[dict
     homes = DataFolder.from_environment().run(folder.name), RunFolder(folder)
     named = {log.name: log for home in homes for log in home.logs()}
     named.pop(Path(own_log or "").stem, None)
-    own = [(w.time, log) for log in named.values() if (w := writer_of(log)) and (w.rank or 0) == rank]
+    own = [
+        (w.time, log) for log in named.values() if (w := writer_of(log)) and (w.rank or 0) == rank
+    ]
     for _, log in sorted(own, key=lambda entry: entry[0]):
         yield from (event.values for event in all_events(log) if isinstance(event, MetricsEvent))

@@ -14,7 +14,7 @@ from typing import Any
 from tracker.analysis.description import Description
 from tracker.api.config import Config, settings_in
 from tracker.api.launch import own_rank, shared_run_id
-from tracker.api.recording import StandaloneRecording, Recording, enclosing_run
+from tracker.api.recording import Recording, StandaloneRecording, enclosing_run
 from tracker.api.run import Run, tag_tuple
 from tracker.api.unsupported import warn_unsupported
 from tracker.api.warning import warn, warn_once
@@ -31,7 +31,6 @@ _declared_by: int | None = None  # the process that called `init` for `run`
 _early_config = Config()
 _has_finished = False
 _started = itertools.count()
-
 
 
 def __getattr__(name: str) -> Config:
@@ -197,7 +196,7 @@ def rejoin(run_id: str, name: str, config: Config) -> Run:
 
 
 # Checkpoints that hold a run refer to `rejoin`, so its name and module must stay.
-copyreg.pickle(Run, lambda run: (rejoin, (run.id, run.name, run.config)))  # type: ignore[arg-type]
+copyreg.pickle(Run, lambda run: (rejoin, (run.id, run.name, run.config)))
 
 
 def _current() -> Run | None:

@@ -3,16 +3,20 @@ import sys
 from tests.support.command_line import torchrun
 from tests.support.scripts import TRAINING, Logged
 from tracker.api.launch import take_seat
+from tracker.runners.probe.events import (
+    BaselineEvent,
+    ExitEvent,
+    MetricsEvent,
+    ParametersEvent,
+    StepEvent,
+    SystemEvent,
+)
 
 EVERY_RANK = """
 import os, tracker
 rank = int(os.environ["RANK"])
 run = tracker.init(name=f"rank{rank}", project="script", tags=["script"], config={"rank": rank})
 """
-
-
-def ranks_of(run, kind):
-    return sorted(event["rank"] for event in run.events(kind))
 
 
 def test_steps_are_recorded_when_the_model_is_older_than_the_run(scripts, record):
@@ -30,13 +34,13 @@ def test_steps_are_recorded_when_the_model_is_older_than_the_run(scripts, record
     )
     record(script, probe=False)
     for run, steps in zip(scripts.runs, ([1, 2], [1, 2, 3]), strict=True):
-        assert [event["step"] for event in run.events("step")] == steps
-        assert [event["train_step"] for event in run.events("metrics")] == steps
+        assert [event.step for event in run.events(StepEvent)] == steps
+        assert [event.train_step for event in run.events(MetricsEvent)] == steps
         assert [values["loss"] for _, values in run.metrics] == [
-            event["loss"] for event in run.events("step")
+            event.loss for event in run.events(StepEvent)
         ]
-        assert [row["name"] for row in run.events("parameters")[0]["rows"]] == ["weight", "bias"]
-        assert len(run.events("baseline")) == len(run.events("exit")) == 1
+        assert [row.name for row in run.events(ParametersEvent)[0].rows] == ["weight", "bias"]
+        assert len(run.events(BaselineEvent)) == len(run.events(ExitEvent)) == 1
 
 
 def test_rank_zero_describes_the_run_and_the_others_add_what_it_lacks(scripts, record):
@@ -51,7 +55,7 @@ def test_rank_zero_describes_the_run_and_the_others_add_what_it_lacks(scripts, r
     )
     record(script, ranks=2, probe=False)
     told = scripts.run.description
-    assert ranks_of(scripts.run, "metrics") == [0, 1]
+    assert scripts.run.ranks(MetricsEvent) == [0, 1]
     assert (told.name, told.config) == ("rank0", {"rank": 0})
     assert told.summary == {"loss": 0.0, "last_stage": 5}
 
@@ -72,14 +76,14 @@ def test_each_torchrun_is_one_run(scripts):
     script = scripts.write(EVERY_RANK, "tracker.log({'loss': rank})")
     for _ in range(2):
         scripts.start(torchrun(2, "--rdzv-id=always-the-same", script))
-    assert [ranks_of(run, "metrics") for run in scripts.runs] == [[0, 1], [0, 1]]
+    assert [run.ranks(MetricsEvent) for run in scripts.runs] == [[0, 1], [0, 1]]
 
 
 def test_ranks_started_by_hand_share_a_run_until_they_start_again(scripts):
     script = scripts.write(EVERY_RANK, "tracker.log({'loss': rank})")
     for rank in "0110":
         scripts.start([sys.executable, script], env={"RANK": rank, "WORLD_SIZE": "2"})
-    assert [ranks_of(run, "metrics") for run in scripts.runs] == [[0, 1], [0, 1]]
+    assert [run.ranks(MetricsEvent) for run in scripts.runs] == [[0, 1], [0, 1]]
 
 
 def test_machines_meet_in_the_data_folder(tmp_path):
@@ -105,8 +109,8 @@ def test_under_tracker_run_the_command_line_counts_and_there_is_one_probe(script
     cli("run", "--name", "given", "--tag", "given", "--", sys.executable, script)
     run, told = scripts.run, scripts.run.description
     assert (told.name, told.project, told.tags) == ("given", "script", ["given", "script"])
-    assert [event["step"] for event in run.events("step")] == [1, 2]
-    assert ranks_of(run, "metrics") == [0]
+    assert [event.step for event in run.events(StepEvent)] == [1, 2]
+    assert run.ranks(MetricsEvent) == [0]
 
 
 def test_spawned_children_are_the_ranks_of_their_drivers_run(scripts):
@@ -127,11 +131,11 @@ def test_spawned_children_are_the_ranks_of_their_drivers_run(scripts):
             tracker.finish()
     """)
     run = scripts.run
-    logged = [(*event["values"], event["rank"]) for event in run.events("metrics")]
+    logged = [(*event.values, rank) for rank, event in run.ranked(MetricsEvent)]
     wanted = [("before", None)] * 2 + [("within", 0), ("within", 1), ("after", None)]
     assert sorted(logged, key=str) == sorted(wanted, key=str)
-    assert {w["attempt"] for w in run.writers if w["role"] == "rank"} == {0}
-    assert {0, 1} <= {event["rank"] for event in run.events("system")}
+    assert {w.attempt for w in run.writers if w.role == "rank"} == {0}
+    assert {0, 1} <= set(run.ranks(SystemEvent))
 
 
 def test_a_child_of_a_lone_process_is_no_second_rank_zero(scripts, record):
@@ -142,7 +146,7 @@ def test_a_child_of_a_lone_process_is_no_second_rank_zero(scripts, record):
         subprocess.check_call([sys.executable, "-c", "import tracker; tracker.log({'child': 1})"])
     """)
     run = Logged(record(script).folder)
-    assert [(*e["values"], e["rank"]) for e in run.events("metrics")] == [
+    assert [(*e.values, rank) for rank, e in run.ranked(MetricsEvent)] == [
         ("parent", 0),
         ("child", None),
     ]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.fuzzing import MEMORY_BYTES
 from tracker.monitor import Monitor
-from tracker.runners.probe.events import FORMAT
+from tracker.runners.probe.events import FORMAT, MediaEvent
 from tracker.runners.probe.log import Log
 
 CAPPED = f"""
@@ -36,7 +36,7 @@ def test_keys_past_the_limits_are_left_out_and_the_known_ones_go_on(scripts):
     long, many = warnings(done)
     assert "limit of 1,000 characters" in long and "limit of 100,000" in many
     (_, full), (_, last) = scripts.run.metrics
-    assert (len(full), last, scripts.run.events("media")) == (100_000, {"k0": 2.0}, [])
+    assert (len(full), last, scripts.run.events(MediaEvent)) == (100_000, {"k0": 2.0}, [])
     gaps = Monitor(scripts.run.folder).poll().coverage.not_checked
     assert "values logged under new keys past the limit of 100,000." in gaps
 
@@ -55,7 +55,7 @@ def test_values_that_are_too_deep_cost_only_themselves(scripts):
     )
     run = scripts.run
     assert run.metrics == [(step, {"fits" + ".a" * 31: 1.0}) for step in range(2)]
-    assert [event["key"] for event in run.events("media")] == ["circle.0"] * 2
+    assert [event.key for event in run.events(MediaEvent)] == ["circle.0"] * 2
     assert run.description.config["lr"] == 1
     assert ["32 levels" in line for line in warnings(done)] == [True] * 3  # config, dict and list
 

@@ -7,6 +7,7 @@ import torch
 
 from tests.support.scripts import Logged
 from tracker import Histogram, Image
+from tracker.runners.probe.events import MediaEvent
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 
@@ -62,13 +63,13 @@ def test_scalars_and_media_reach_the_log(scripts, record):
     """)
     recorded = record(script)
     run = Logged(recorded.folder)
-    media = {event["key"]: event for event in run.events("media")}
+    media = {event.key: event for event in run.events(MediaEvent)}
     assert run.metrics == [(4, {"weight": 0.5, "count": 3})]
     assert media.keys() == {"spread", "said", "../image", "samples.0"}
-    assert sum(media["spread"]["counts"]) == 4
-    assert media["said"]["text"] == run.description.summary["said"] == "<b>"
-    assert media["../image"]["caption"] == "eye"
-    with PIL.Image.open(run.folder.path / media["../image"]["file"]) as image:
+    assert sum(media["spread"].counts) == 4
+    assert media["said"].text == run.description.summary["said"] == "<b>"
+    assert media["../image"].caption == "eye"
+    with PIL.Image.open(run.folder.path / media["../image"].file) as image:
         assert np.array_equal(image, 255 * np.eye(2))
     for key in ("flat", "absent", "empty", "meta"):
         assert f"'{key}' cannot be logged" in recorded.outputs[0]

@@ -1,6 +1,9 @@
+import math
 import signal
 
 import pytest
+
+from tracker.runners.probe.events import ExitEvent, MetricsEvent, SystemEvent
 
 INIT = "import tracker\nrun = tracker.init(name='first')\n"
 
@@ -38,12 +41,12 @@ def test_a_lone_script_is_rank_zero_of_a_run_of_its_own(scripts):
     assert told.command[-1].endswith("train.py")
     assert told.summary == {"loss": 1.0, "eval.top.1": 0.5}
     assert run.metrics == [(0, {"loss": 2.0, "eval.top.1": 0.5}), (1, {"loss": 1.0})]
-    assert {event["rank"] for event in run.events("metrics")} == {0}
-    assert [event["code"] for event in run.events("exit")] == [0]
-    usage = run.events("system")[-1]
+    assert set(run.ranks(MetricsEvent)) == {0}
+    assert [event.code for event in run.events(ExitEvent)] == [0]
+    usage = run.events(SystemEvent)[-1]
     assert "pid" not in usage
-    assert usage["values"]["memory_bytes"] > 1e6
-    assert usage["values"]["cpu_percent"] >= 0
+    assert usage.values["memory_bytes"] > 1e6
+    assert usage.values["cpu_percent"] >= 0
 
 
 def test_steps_are_counted_as_wandb_counts_them(scripts):
@@ -93,7 +96,7 @@ def test_what_cannot_be_logged_warns_once_and_the_rest_is_kept(scripts):
             tracker.log(0.5)
         """,
     )
-    kept = {"nan": "NaN", "low": "-Infinity", "7": 1, "huge": "Infinity"}
+    kept = {"nan": pytest.approx(math.nan, nan_ok=True), "low": -math.inf, "7": 1, "huge": math.inf}
     assert scripts.run.metrics == [(step, kept) for step in range(3)]
     for key in ("thing", "none", "complex", "hostile", "loop.again"):
         assert done.stderr.count(f"'{key}' cannot be logged") == 1
@@ -161,7 +164,7 @@ def test_each_init_and_finish_is_a_run_of_its_own(scripts):
         assert run.description.summary == {f"loss{number}": number}
         assert run.metrics == [(0, {f"loss{number}": number})]
         assert run.console("stdout") == [f"in {number}"]
-    assert [[e["code"] for e in run.events("exit")] for run in scripts.runs] == [[0], [0], [1]]
+    assert [[e.code for e in run.events(ExitEvent)] for run in scripts.runs] == [[0], [0], [1]]
     assert failing.metrics == []
     assert done.stderr.count("has finished") == 1
 
@@ -199,7 +202,7 @@ def test_a_resumed_run_goes_on_where_it_stopped(scripts):
     assert run.folder.id == "job-1"
     assert run.metrics == [(41, {"loss": 2.0}), (42, {"loss": 1.0})]
     assert (told.name, told.tags, told.config) == ("n", ["a"], {"lr": 1, "more": 2})
-    assert sorted(w["attempt"] for w in run.writers if w["role"] == "rank") == [0, 1]
+    assert sorted(w.attempt for w in run.writers if w.role == "rank") == [0, 1]
     refused = scripts.python("import tracker; tracker.init(id='job-1', resume='never')", code=1)
     assert "a run with the id 'job-1' exists" in refused.stderr
 

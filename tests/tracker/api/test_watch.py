@@ -35,10 +35,10 @@ def test_a_loop_with_no_torch_optimizer_is_recorded(scripts, record):
     run = record(scripts.write(OWN_UPDATE), ranks=2)
     assert run.alarms == []
     steps = run.events("step", rank=1)
-    assert [step["loss"] for step in steps] == list(map(float, run.outputs[1].split()))
-    assert [step["overflow"] for step in steps] == [False, True, False, False, False, False]
-    assert {(step["lr"], step["scale"]) for step in steps} == {(0.001, 8)}
-    digests = [event["digest"] for event in (*run.events("baseline"), *steps)]
+    assert [step.loss for step in steps] == list(map(float, run.outputs[1].split()))
+    assert [step.overflow for step in steps] == [False, True, False, False, False, False]
+    assert {(step.lr, step.scale) for step in steps} == {(0.001, 8)}
+    digests = [event.digest for event in (*run.events("baseline"), *steps)]
     assert digests[0] != digests[1] == digests[2] != digests[3]
     assert run.assessment.coverage.parameters_compared == 2
 
@@ -67,10 +67,10 @@ def test_optimizers_within_a_marked_step_are_part_of_it(scripts, record):
     """
     run = record(scripts.write(TRAINING, script))
     assert run.alarms == []
-    assert [(s["step"], s["lr"], s["grad_norm"]) for s in run.events("step")] == [
+    assert [(s.step, s.lr, s.grad_norm) for s in run.events("step")] == [
         (step, 0.25, 3.0) for step in range(1, 13)
     ]
-    assert [row["name"] for row in run.events("parameters")[-1]["rows"]] == ["weight", "bias"]
+    assert [row.name for row in run.events("parameters")[-1].rows] == ["weight", "bias"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_optimizers_within_a_marked_step_are_part_of_it(scripts, record):
 )
 def test_steps_that_are_not_marked_are_still_recorded(scripts, record, before):
     script = scripts.write(TRAINING, "import contextlib, tracker", before, "train_step()\n" * 3)
-    assert [step["step"] for step in record(script).events("step")] == [1, 2, 3]
+    assert [step.step for step in record(script).events("step")] == [1, 2, 3]
 
 
 def test_without_a_run_the_update_happens_and_the_user_is_told_once(scripts):

@@ -37,7 +37,7 @@ _LAUNCHERS = (
 )
 _FROM_THE_LAUNCHER = "local_rank"
 _INHERITED = "_tracker_arguments"  # an attribute of a `multiprocessing.Process`
-# A Hydra resolver of the job's own may draw a random number or count its calls, so it stays as text.
+# The job's own Hydra resolver may draw a random number or count its calls, so it stays as text.
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select|decode|dict\.\w+)\s*:)[^{}:]+:")
 
 

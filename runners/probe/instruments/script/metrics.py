@@ -61,8 +61,9 @@ class Metrics(Instrument):
     def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
         """Write the numbers in `data`, and return what is no number."""
         self.calls[threading.get_ident()] += 1
+        others: list[tuple[str, Any]] = []
         if self.keys.known.issuperset(data) and _PLAIN_TYPES.issuperset(map(type, data.values())):
-            numbers, on_device, others = dict(data), None, []
+            numbers, on_device = dict(data), None
         else:
             numbers, on_device, others = _split(data)
             numbers, on_device = self.keys.admitted(numbers), self.keys.admitted(on_device)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.scripts import TRAINING, Logged
+from tracker.runners.probe.events import ConsoleEvent
 from tracker.runners.probe.instruments.script import console
 from tracker.runners.probe.instruments.script.console import LineBuffer, RateLimit
 
@@ -24,7 +25,7 @@ def test_lines_do_not_depend_on_how_the_text_is_cut(pieces):
 
 
 def test_an_endless_line_is_cut():
-    assert gathered(["x" * 1000] * 100) == ["x" * console.LONGEST_LINE + "…"]
+    assert gathered(["x" * 1000] * 100) == ["x" * console.MAX_LINE + "…"]
 
 
 def test_a_flood_is_bounded_and_every_line_is_accounted_for():
@@ -77,10 +78,10 @@ def test_each_rank_has_its_own_output_and_data_workers_are_no_processes(scripts,
         """,
     )
     run = Logged(record(script, ranks=2).folder)
-    assert sorted(writer["role"] for writer in run.writers) == ["rank", "rank", "supervisor"]
+    assert sorted(writer.role for writer in run.writers) == ["rank", "rank", "supervisor"]
     for rank in (0, 1):
         assert run.console("stdout", rank) == [f"early {rank}", f"late {rank}"]
-    assert {e["train_step"] for e in run.events("console") if "late 0" in e["lines"]} == {2}
+    assert {e.train_step for e in run.events(ConsoleEvent) if "late 0" in e.lines} == {2}
 
 
 def test_printing_and_logging_inside_compiled_code_change_nothing(scripts, record):

@@ -7,6 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.scripts import Logged
+from tracker.runners.probe.events import MetricsEvent
 
 QUIET = """
 import os
@@ -62,10 +63,10 @@ def test_the_wandb_client_is_recorded_and_still_served(scripts, cli, offline, tm
     assert run.metrics == [
         (0, {"loss": 2.0, "eval.acc": 0.5}),
         (1, {"loss": 1.5}),
-        (7, {"loss": "NaN"}),
+        (7, {"loss": pytest.approx(float("nan"), nan_ok=True)}),
         (7, {"loss": 1.0}),
     ]
-    assert {(e["source"], e["rank"]) for e in run.events("metrics")} == {("wandb", 0)}
+    assert {(e.source, rank) for rank, e in run.ranked(MetricsEvent)} == {("wandb", 0)}
     assert (told.name, told.project, told.tags) == ("n", "p", ["t"])
     assert told.config == {"lr": 0.1, "api_key": "***", "depth": 2, "width": 3}
     if mode == "offline":
@@ -140,7 +141,7 @@ def test_tensorboard_scalars_are_recorded_and_still_written(scripts, record, tmp
         (3, {"acc/train": 0.75, "acc/test": 0.25}),
         (0, {"best": 1.0}),
     ]
-    assert {(e["source"], e["rank"]) for e in run.events("metrics")} == {("tensorboard", 0)}
+    assert {(e.source, rank) for rank, e in run.ranked(MetricsEvent)} == {("tensorboard", 0)}
     assert run.description.config == {"lr": 0.1}
     written = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("loss")
     assert [(scalar.step, scalar.value) for scalar in written] == [(1, 2.0), (2, 0.5)]
