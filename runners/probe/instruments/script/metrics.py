@@ -193,8 +193,8 @@ def _split(
                 continue
         if (found := number(readable)) is not None:
             numbers[key] = found
-        elif not isinstance(value, Mapping):
-            others.append((key, value))
+        elif not isinstance(value, Mapping) or (value and key.count(".") + 1 < limits.NESTING):
+            others.append((key, value))  # a dict here is one that holds itself
         elif value:
             warn_of_limit(f"values nested over the limit of {limits.NESTING} levels are not logged")
     return numbers, on_device, others
