@@ -39,7 +39,7 @@ def test_a_config_that_cannot_be_read_does_not_stop_the_job(scripts):
 
 def test_every_change_is_recorded_and_copies_are_free_of_the_run():
     recorded = []
-    config = Config(record=recorded.append)
+    config = Config(on_change=recorded.append)
     config.a = 1
     config.update(Options(), b=2)
     config.setdefaults({"a": 9, "c": 3})
