@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from tracker.runners.probe import tensors
+from tracker.runners.probe.device import tensors
 from tracker.runners.probe.events import MediaEvent
 from tracker.runners.probe.instruments.script.values import is_tensor
 from tracker.runners.probe.masking import mask_printed

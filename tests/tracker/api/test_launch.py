@@ -103,7 +103,7 @@ def test_under_tracker_run_the_command_line_counts_and_there_is_one_probe(script
         tracker.log({"loss": train_step()})
         tracker.finish()
         train_step()
-        assert "tracker.runners.probe.assembly" not in sys.modules
+        assert "tracker.runners.probe.startup" not in sys.modules
         """,
     )
     cli("run", "--name", "given", "--tag", "given", "--", sys.executable, script)

@@ -16,7 +16,7 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ...instrument import Step
+from ...core import Step
 from ...log import host_in_name
 from ...masking import remember
 from ...trials import Trials

@@ -15,8 +15,8 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from ...core import Instrument
 from ...events import ConsoleEvent
-from ...instrument import Instrument
 from ...masking import MASK, mask_printed
 
 if TYPE_CHECKING:

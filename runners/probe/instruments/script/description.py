@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Callable
 
 from ... import variables
+from ...core import Instrument
 from ...events import UpdateEvent
-from ...instrument import Instrument
 from ...journal import joined_place, launched_place
 from ...masking import remember
 from ...record import UNSET

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from ...instrument import Instrument
-from ...like_importlib_bootstrap import surrounded
+from ...core import Instrument
+from ...hooks.like_importlib_bootstrap import surrounded
 
 
 class LibraryHook(Instrument):

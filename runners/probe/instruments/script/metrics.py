@@ -12,11 +12,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ... import limits, readback, tensors
-from ...cuda import capturing
+from ... import limits
+from ...core import Instrument
+from ...device import readback, tensors
+from ...device.cuda import capturing
 from ...events import MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
-from ...instrument import Instrument
 from ...journal import joined_place, launched_place
 from ...log import SUFFIX
 from .description import DescriptionWriter

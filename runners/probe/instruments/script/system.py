@@ -7,8 +7,8 @@ import sys
 import threading
 import time
 
+from ...core import Instrument
 from ...events import SystemEvent
-from ...instrument import Instrument
 
 UNSUPERVISED = "TRACKER_UNSUPERVISED"  # set by `init`, for its process and the children
 SAMPLE_EVERY_S = 10.0
