@@ -1,1 +1,1 @@
-"""Streamlit pages over the store. Everything that a page shows follows from its address."""
+"""Streamlit pages over the store. Everything that a page shows follows from its URL."""

@@ -4,7 +4,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import auth, elements, live, location
+from tracker.dashboard import auth, components, live, url
 from tracker.errors import TrackerError
 from tracker.render.figures.panels import banner
 
@@ -22,21 +22,21 @@ PAGES = {
 
 
 def main() -> None:
-    location.begin()
-    icon = elements.asset("icon.svg")
+    url.begin()
+    icon = components.asset("icon.svg")
     st.set_page_config(page_icon=icon, layout="wide")
     st.logo(icon)
     pages = [
         st.Page(f"screens/{name}.py", title=title, url_path=name, default=name == "runs")
         for name, title in PAGES.items()
     ]
-    current = st.navigation(pages, position="top")
-    elements.install_styles()
+    page = st.navigation(pages, position="top")
+    components.install_styles()
     try:
-        live.begin(current.title)
-        current.run()
+        live.begin(page.title)
+        page.run()
     except TrackerError as error:
-        elements.panel("failure", banner("error", "This page cannot be shown", str(error)))
+        components.panel("failure", banner("error", "This page cannot be shown", str(error)))
 
 
 # Streamlit would ask a public service for this host's address when a foreign page connects.

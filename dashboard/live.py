@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker.dashboard import elements, location
+from tracker.dashboard import components, url
 from tracker.logs.folder import DataFolder
 from tracker.store import RunRow, Store
 
 _REFRESH_S = 3
-_LONGEST_REST_S = 30
+_MAX_REFRESH_S = 30
 _FRESH_S = 1.0
 _BEGAN = "drawing-began"
 _PAGES = "last-two-pages"
@@ -64,13 +64,13 @@ def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
     """Redraw the page once the runs differ from those `shown`; regularly while one is `growing`."""
     # As text, because a NaN loss does not equal itself.
     drawn = repr(shown)
-    # A page that is slow to draw rests for longer, and so never takes over the job's machine.
-    rest = max(_REFRESH_S, 2 * (time.monotonic() - st.session_state[_BEGAN]))
-    params = location.pairs()
+    # A page that is slow to draw waits longer, and so never takes over the job's machine.
+    interval = max(_REFRESH_S, 2 * (time.monotonic() - st.session_state[_BEGAN]))
+    params = url.pairs()
 
     @st.fragment
     def check() -> None:
-        is_due = elements.pulse(min(rest, _LONGEST_REST_S), params)
+        is_due = components.refresh_timer(min(interval, _MAX_REFRESH_S), params)
         if is_due and (growing or repr(feed().runs()) != drawn):
             st.rerun()
 

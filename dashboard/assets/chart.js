@@ -1,4 +1,4 @@
-// Draws a Plotly figure in place, and puts zooms, clicks and hidden lines into the address.
+// Draws a Plotly figure in place, and puts zooms, clicks and hidden lines into the URL.
 
 function plotly(source) {
   window.trackerPlotly ??= new Promise((resolve, reject) => {

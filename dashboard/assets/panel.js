@@ -1,4 +1,4 @@
-// Shows HTML built by tracker.figures.markup, whose links and tick boxes change the address.
+// Shows HTML built by tracker.render.figures.markup, whose links and tick boxes change the URL.
 
 // Changing only what differs keeps scroll positions, open sections and a click in progress.
 function update(shown, wanted) {
@@ -37,7 +37,7 @@ function show(root) {
   if (isSameView && isBeingRead(before)) return;
   root.source = root.wanted;
   update(root, wanted.content);
-  // The address is ahead of an answer that was on its way while a box was ticked.
+  // The URL is ahead of an answer that was on its way while a box was ticked.
   const params = new URLSearchParams(location.search);
   for (const box of root.querySelectorAll("input")) {
     box.checked = params.getAll(box.name).includes(box.value);

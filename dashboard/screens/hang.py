@@ -1,26 +1,26 @@
-"""Who waits for whom, the last collectives of each rank, and their stacks."""
+"""The Hang page: who waits for whom, the last collectives of each rank, and their stacks."""
 
-from tracker.dashboard import controls, current, elements
+from tracker.dashboard import components, selection, widgets
 from tracker.render.figures import panels, waits
 
 
 def show() -> None:
-    with current.run_page(by_attempt=False) as page:
+    with selection.run_page(by_attempt=False) as page:
         stalls = {finding.id: finding for finding in waits.stalls(page.run.findings)}
         if not stalls:
             what = "When progress stops, this page shows who waits for whom, and at which line."
-            elements.panel("none", panels.banner("good", "No hang was seen in this run", what))
+            components.panel("none", panels.banner("good", "No hang was seen in this run", what))
             return
         finding = next(iter(stalls.values()))
         if len(stalls) > 1:
             options = {key: f"{f.kind} at step {f.job_step} · {key}" for key, f in stalls.items()}
-            finding = stalls[controls.choice("Finding", "finding", options)]
+            finding = stalls[widgets.choice("Finding", "finding", options)]
         causes = [f for f in page.run.findings if f.id == finding.caused_by]
         cards = [panels.finding_card(f, page.run.members) for f in (*causes, finding)]
-        elements.panel("finding", *cards)
+        components.panel("finding", *cards)
         if figure := waits.waits_figure(finding):
-            elements.titled_chart("Who waits for whom", figure)
-        elements.panel("evidence", waits.evidence_panel(finding))
+            components.titled_chart("Who waits for whom", figure)
+        components.panel("evidence", waits.evidence_panel(finding))
 
 
 if __name__ == "__main__":

@@ -1,131 +1,147 @@
-"""Curves of several runs or ranks on top of each other, logged media, and config against result."""
+"""The Metrics page: runs or ranks overlaid, config against result, and logged media."""
 
 from collections.abc import Sequence
 
 import streamlit as st
 
 from tracker.analysis import phrases
-from tracker.analysis.assessment import Assessment
-from tracker.dashboard import controls, current, elements, listing, live, location, media, overlay
-from tracker.render.figures import overview
-from tracker.render.figures.curves import Line, curve_figure
-from tracker.render.figures.markup import flattened
+from tracker.dashboard import components, live, search, selection, url, widgets
+from tracker.render.figures import run_charts
+from tracker.render.figures.curves import curve_figure
+from tracker.render.figures.media import histogram_figure, media_panel
 from tracker.render.figures.panels import banner
-from tracker.render.figures.parallel import is_number, parallel_figure
+from tracker.render.figures.tabular import is_number, parallel_figure
+from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow, Store
-from tracker.store.series import Scope, Source, curves
+from tracker.store.series import Scope, Source
+from tracker.store.series_records import media_at, media_steps
 
-_MOST_AXES = 8
-
-
-def _lines(
-    store: Store,
-    runs: Sequence[tuple[str, Assessment, Scope]],
-    chart: overlay.Chart,
-    ranks: list[int],
-) -> list[Line]:
-    lines = []
-    for position, (name, run, scope) in enumerate(runs):
-        quantity = chart.quantities.get(run.run_id)
-        for curve in curves(store, scope, quantity, ranks or None) if quantity else ():
-            if curve.rank is None:
-                lines.append(Line(name, curve, position, run.findings))
-            else:
-                label = f"{name}, rank {curve.rank}" if len(runs) > 1 else f"rank {curve.rank}"
-                pen = position * len(ranks) + ranks.index(curve.rank)
-                lines.append(Line(label, curve, pen, run.findings))
-    return lines
+_MAX_AXES = 8
+_MAX_MEDIA_RUNS = 12
+_MAX_MEDIA_ITEMS = 128
 
 
 def _ranks(rows: Sequence[RunRow]) -> list[int]:
     options = {str(rank): f"rank {rank}" for rank in range(max(r.world_size for r in rows))}
     everything = "All: mean, min and max"
-    picked = controls.choices("Ranks", "rank", options, placeholder=everything, width=300)
+    picked = widgets.choices("Ranks", "rank", options, placeholder=everything, width=300)
     return list(map(int, picked))
 
 
 def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
     """Returns the ranks that are chosen."""
     assessments = [store.assessment(row.id) for row in rows]
-    available = overlay.charts(store, assessments)
+    available = run_charts.overlays(store, assessments)
     if not available:
         how = "Steps appear here as a job trains, and so does whatever it passes to `tracker.log`."
-        elements.panel("none", banner("quiet", "Nothing to draw yet", how))
+        components.panel("none", banner("quiet", "Nothing to draw yet", how))
         return _ranks(rows)
     titles = {key: chart.title for key, chart in available.items()}
-    keys = controls.choices(
-        f"Metrics ({len(titles):,} recorded)", "metric", titles, overlay.usual(available)
+    keys = widgets.choices(
+        f"Metrics ({len(titles):,} recorded)",
+        "metric",
+        titles,
+        run_charts.default_overlays(available),
     )
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         ranks = _ranks(rows)
-        smoothing = controls.fraction("Smoothing", "smoothing", width=200)
-        log = controls.switch("Log scale", "log")
-        by_time = controls.switch("Time axis", "time", resets=("from", "to"))
-        controls.zoom_reset()
+        smoothing = widgets.fraction("Smoothing", "smoothing", width=200)
+        log = widgets.switch("Log scale", "log")
+        by_time = widgets.switch("Time axis", "time", resets=("from", "to"))
+        widgets.zoom_reset()
     names = [row.name for row in rows]
     runs = [
         (
             row.name if names.count(row.name) == 1 else f"{row.name} · {row.id}",
             run,
-            Scope(row.id, None, location.window(), by_time, by_model=bool(run.final_losses)),
+            Scope(row.id, None, url.window(), by_time, by_model=bool(run.final_losses)),
         )
         for row, run in zip(rows, assessments, strict=True)
     ]
     scope = runs[0][2]
-    for key in elements.grid(keys):
+    for key in components.grid(keys):
         chart = available[key]
-        x_title = overview.x_title(scope, min(chart.quantities.values()))
-        lines = _lines(store, runs, chart, ranks)
+        x_title = run_charts.x_title(scope, min(chart.quantities.values()))
+        lines = run_charts.overlay_lines(store, runs, chart, ranks)
         figure = curve_figure(lines, x_title, scope.window, smoothing, log)
-        elements.titled_chart(chart.title, figure, name=key, zoom=True)
+        components.titled_chart(chart.title, figure, name=key, zoom=True)
         if len(drawn := set(chart.quantities.values())) > 1:
             logged = ", ".join(f"`{q.key}`" for q in sorted(drawn) if q.source is Source.METRICS)
-            elements.notes(key, [f"With what was logged as {logged}."])
+            components.notes(key, f"Includes what was logged as {logged}.")
     return ranks
 
 
 def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
-    axes = listing.varying(rows, "config.")
+    axes = search.varying(rows, "config.")
     if not axes:
         return
     results = [
-        {"final loss": row.final_loss} | store.last_metrics(row.id) | flattened(row.summary)
+        {"final loss": row.final_loss} | store.last_metrics(row.id) | dict(flatten(row.summary))
         for row in rows
     ]
     keys = {key: key for own in results for key, value in own.items() if is_number(value)}
     if not keys:
         return
-    elements.caption("Config against result", "Drag along an axis to pick out runs.")
-    key = controls.choice("Result", "result", keys, width=300)
+    components.caption("Config against result", "Drag along an axis to pick out runs.")
+    key = widgets.choice("Result", "result", keys, width=300)
     kept = [
-        (listing.values(row), own[key])
+        (search.values(row), own[key])
         for row, own in zip(rows, results, strict=True)
         if is_number(own.get(key))
     ]
     columns = [
         (axis.removeprefix("config."), [values.get(axis) for values, _ in kept])
-        for axis in ["name", *axes[:_MOST_AXES]]
+        for axis in ["name", *axes[:_MAX_AXES]]
     ]
-    elements.chart("parallel", parallel_figure([*columns, (key, [result for _, result in kept])]))
-    told = []
-    if len(axes) > _MOST_AXES:
-        told.append(f"The first {_MOST_AXES} of {len(axes):,} settings that differ are drawn.")
-    if len(kept) < len(rows):
-        without = phrases.count(len(rows) - len(kept), "run")
-        told.append(f"Left out, with NaN or no value for this result: {without}.")
-    elements.notes("parallel", told)
+    components.chart("parallel", parallel_figure([*columns, (key, [result for _, result in kept])]))
+    without = len(rows) - len(kept)
+    components.notes(
+        "parallel",
+        len(axes) > _MAX_AXES
+        and f"The first {_MAX_AXES} of {len(axes):,} settings that differ are drawn.",
+        without > 0
+        and f"Left out, with NaN or no value for this result: {phrases.count(without, 'run')}.",
+    )
+
+
+def _media(store: Store, runs: Sequence[RunRow], ranks: list[int]) -> None:
+    logged = {run.id: media_steps(store, run.id) for run in runs}
+    keys = {key: key for own in logged.values() for key in own}
+    if not keys:
+        return
+    components.caption("Images, text and histograms")
+    with st.container(horizontal=True):
+        key = widgets.choice("Key", "media", keys, width=300)
+        # The chosen step stays when the key changes, though this key may have none there.
+        steps = {step for own in logged.values() for step in own.get(key, ())}
+        offered = sorted(steps | set(url.integers("at")), reverse=True)
+        options = {"": "latest"} | {str(step): f"{step:,}" for step in offered}
+        wanted = int(widgets.choice("Step", "at", options, width=170) or max(steps))
+    having = [run for run in runs if key in logged[run.id]]
+    components.notes(
+        "media",
+        len(having) < len(runs) and f"{len(having):,} of the {len(runs):,} runs logged this key.",
+        len(having) > _MAX_MEDIA_RUNS
+        and f"The first {_MAX_MEDIA_RUNS} of {len(having):,} runs are shown; choose fewer.",
+    )
+    for run in components.grid(having[:_MAX_MEDIA_RUNS], 3):
+        items, total = media_at(store, run.id, key, wanted, ranks, _MAX_MEDIA_ITEMS)
+        folder = store.data.run(run.id).path
+        components.panel(f"media {run.id}", media_panel(run, folder, key, items, total))
+        if figure := histogram_figure(run, key, items):
+            components.chart(f"histogram {run.id}", figure)
 
 
 def show() -> None:
-    rows = current.chosen()
+    rows = selection.chosen()
     runs, store = live.feed().runs(), live.feed().store
-    controls.choices("Runs", "run", current.labels(runs), [runs[0].id])
+    widgets.choices("Runs", "run", selection.labels(runs), [runs[0].id])
     if rows:
         ranks = _curves(store, rows)
         _config_against_result(store, rows)
-        media.show(store, rows, ranks)
+        _media(store, rows, ranks)
     else:
-        elements.panel("none", banner("quiet", "No run is chosen", "Choose one or more above."))
+        components.panel("none", banner("quiet", "No run is chosen", "Choose one or more above."))
     live.watch(runs, growing=any(row.ended_at is None for row in rows))
 
 

@@ -1,4 +1,4 @@
-"""Is anything wrong? Then every run, to search, sort and select."""
+"""The Runs page: those that need attention, then every run, to search, sort and select."""
 
 from collections.abc import Sequence
 
@@ -7,22 +7,14 @@ from markupsafe import Markup
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
-from tracker.dashboard import (
-    controls,
-    current,
-    editing,
-    elements,
-    listing,
-    live,
-    location,
-    searching,
-)
+from tracker.dashboard import components, live, search, selection, url, widgets
 from tracker.render.figures import panels
-from tracker.render.figures.markup import address, join, moment, prose, table, tag, value_text
+from tracker.render.figures.markup import join, page_url, prose, table, tag, time_text, value_text
+from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow
 
 _PAGE = 100
-_MOST_CALLED_OUT = 3
+_MAX_CARDS = 3
 _SHOW = {
     "active": "Not archived",
     "attention": "Needs attention",
@@ -41,23 +33,23 @@ _HEADERS = {
 }
 
 
-def needs_attention(run: RunRow) -> bool:
+def _needs_attention(run: RunRow) -> bool:
     broken = run.status in (Status.HUNG, Status.FAILED, Status.LOST)
     return not run.archived and bool(broken or run.errors or run.warnings)
 
 
-def verdict(runs: Sequence[RunRow]) -> Markup:
+def _headline(runs: Sequence[RunRow]) -> Markup:
     active = [run for run in runs if not run.archived]
     running = sum(run.ended_at is None for run in active)
     counts = f"{phrases.count(len(active), 'run')}, {running} in progress."
     # Those still holding machines first: there, acting now saves the most.
-    wrong = sorted(filter(needs_attention, runs), key=lambda run: run.ended_at is not None)
+    wrong = sorted(filter(_needs_attention, runs), key=lambda run: run.ended_at is not None)
     if not wrong:
         return join(
             [tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")]
         )
     title = f"{phrases.count(len(wrong), 'run')} {'needs' if len(wrong) == 1 else 'need'} attention"
-    everything = tag("a", f" Show all {len(wrong):,}.", href=address("", show="attention"))
+    everything = tag("a", f" Show all {len(wrong):,}.", href=page_url("", show="attention"))
     return join(
         [
             tag("h1", title),
@@ -65,26 +57,26 @@ def verdict(runs: Sequence[RunRow]) -> Markup:
                 "p.muted",
                 counts,
                 " Archive a run once it is dealt with.",
-                len(wrong) > _MOST_CALLED_OUT and everything,
+                len(wrong) > _MAX_CARDS and everything,
             ),
-            [_call_out(run) for run in wrong[:_MOST_CALLED_OUT]],
+            [_card(run) for run in wrong[:_MAX_CARDS]],
         ]
     )
 
 
-def _call_out(run: RunRow) -> Markup:
+def _card(run: RunRow) -> Markup:
     findings = live.feed().store.assessment(run.id).findings
     cause = next(
         (finding for finding in findings if finding.is_alarm and not finding.resolved), None
     )
-    name = tag("a", tag("b", run.name), href=address("run", run=run.id))
+    name = tag("a", tag("b", run.name), href=page_url("run", run=run.id))
     return tag(
         f"div.card.{cause.severity if cause else 'warning'}",
         tag(
             "div.head",
             name,
             panels.status_pill(run.status),
-            cause and tag("span.muted", str(cause.kind)),
+            cause and tag("span.muted", cause.kind),
         ),
         tag("p", prose(cause.summary) if cause else "It did not finish, and no finding says why."),
     )
@@ -94,24 +86,24 @@ def _shown(run: RunRow, show: str) -> bool:
     if show in ("all", "archived"):
         return show == "all" or run.archived
     if show == "attention":
-        return needs_attention(run)
+        return _needs_attention(run)
     return not run.archived and show in ("active", run.status)
 
 
 def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
     projects = sorted({run.project for run in runs if run.project})
     tags = sorted({name for run in runs for name in run.tags})
-    columns = listing.extra_columns(runs)
+    columns = search.extra_columns(runs)
     quiet = {"label_visibility": "collapsed"}
     with st.container(horizontal=True):
-        search = controls.search("Search", "q", placeholder="Search, or compare: lr<0.01", **quiet)
-        show = controls.choice("Show", "show", _SHOW, width=170, **quiet)
+        query = widgets.search("Search", "q", placeholder="Search, or compare: lr<0.01", **quiet)
+        show = widgets.choice("Show", "show", _SHOW, width=170, **quiet)
         project, tagged = "", []
         if projects:
             options = {"": "All projects"} | {name: name for name in projects}
-            project = controls.choice("Project", "project", options, width=170, **quiet)
+            project = widgets.choice("Project", "project", options, width=170, **quiet)
         if tags:
-            tagged = controls.choices(
+            tagged = widgets.choices(
                 "Tags", "tag", {t: t for t in tags}, placeholder="Tags", width=200, **quiet
             )
         kept = [
@@ -119,11 +111,11 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
             for run in runs
             if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
         ]
-        kept = [run for run in kept if searching.matches(run, search)]
+        kept = [run for run in kept if search.matches(run, query)]
         with st.popover("Columns", disabled=not columns):
-            options, usual = {name: name for name in columns}, listing.usual_columns(kept)
-            chosen = controls.choices("Config and summary", "column", options, usual, width=420)
-    elements.notes("search", searching.hints(runs, search))
+            options, usual = {name: name for name in columns}, search.usual_columns(kept)
+            chosen = widgets.choices("Config and summary", "column", options, usual, width=420)
+    components.notes("search", *search.hints(runs, query))
     return kept, chosen
 
 
@@ -132,13 +124,13 @@ def _table(
 ) -> Markup:
     def header(column: str, title: str) -> Markup:
         arrow = {column: " ↑", f"-{column}": " ↓"}.get(sort, "")
-        target = location.here("", sort=f"-{column}" if sort == column else column)
+        target = url.here("", sort=f"-{column}" if sort == column else column)
         return tag("a", title + arrow, href=target, title=column)
 
     def row(run: RunRow) -> list[object]:
-        values = listing.values(run)
+        values = search.values(run)
         box = {"type": "checkbox", "name": "pick", "value": run.id, "checked": run.id in picked}
-        name = tag("a", run.name, href=address("run", run=run.id), title=run.notes or run.id)
+        name = tag("a", run.name, href=page_url("run", run=run.id), title=run.notes or run.id)
         return [
             tag("input", **box, aria_label=f"Select {run.name}"),
             [name, [[" ", tag("span.pill.quiet", label)] for label in run.tags]],
@@ -147,13 +139,13 @@ def _table(
             f"{run.steps:,}",
             value_text(run.final_loss),
             tag("span", f"{run.world_size:,}" if run.world_size else "", title=run.layout),
-            moment(run.started_at),
+            time_text(run.started_at),
             *(value_text(values.get(column)) for column in columns),
         ]
 
     titles = _HEADERS | {column: column.partition(".")[2] for column in columns}
     more = [run.id for run in runs if run.id not in picked]
-    target = location.here("", pick=[*picked, *more] if more else None)
+    target = url.here("", pick=[*picked, *more] if more else None)
     every = tag("a", "all" if more else "none", href=target, title="The rows below")
     return table([every, *(header(*item) for item in titles.items())], map(row, runs))
 
@@ -161,27 +153,27 @@ def _table(
 def _actions(picked: Sequence[RunRow], listed: Sequence[RunRow]) -> None:
     ids = [run.id for run in picked]
     with st.container(horizontal=True, vertical_alignment="center"):
-        overlay = address("metrics", run=ids) if ids else None
-        pair = address("compare", reference=ids[1], candidate=ids[0]) if len(ids) == 2 else None
+        overlay = page_url("metrics", run=ids) if ids else None
+        pair = page_url("compare", reference=ids[1], candidate=ids[0]) if len(ids) == 2 else None
         with st.container(width=190):
             links = [
                 tag("a.button.primary", "Overlay", href=overlay),
                 tag("a.button", "Compare", href=pair),
             ]
-            elements.panel("actions", tag("div.buttons", links))
+            components.panel("actions", tag("div.buttons", links))
         restore = bool(ids) and all(run.archived for run in picked)
-        allowed = editing.may_edit(ids)
+        allowed = selection.may_edit(ids)
         if st.button(
             "Restore" if restore else "Archive",
             disabled=not (ids and allowed),
-            help=None if allowed else editing.READ_ONLY,
+            help=None if allowed else selection.READ_ONLY,
         ):
-            editing.apply(ids, archived=not restore)
-            location.change({"pick": None})
+            selection.edit(ids, UpdateEvent(archived=not restore))
+            url.change({"pick": None})
             st.rerun()
         if len(ids) == 1:
-            editing.edit_button(ids[0])
-        elements.panel("selected", tag("p.muted", _selected(ids, listed)))
+            selection.edit_button(ids[0])
+        components.panel("selected", tag("p.muted", _selected(ids, listed)))
 
 
 def _selected(ids: Sequence[str], listed: Sequence[RunRow]) -> list[object]:
@@ -192,28 +184,26 @@ def _selected(ids: Sequence[str], listed: Sequence[RunRow]) -> list[object]:
         f"{len(ids):,} selected",
         elsewhere > 0 and f", {elsewhere:,} of them not listed below",
         ". ",
-        tag("a", "Clear", href=location.here("", pick=None)),
+        tag("a", "Clear", href=url.here("", pick=None)),
     ]
 
 
 def show() -> None:
-    runs = current.runs_or_stop()
-    elements.panel("verdict", verdict(runs), current.unreadable())
+    runs = selection.runs_or_stop()
+    components.panel("headline", _headline(runs), selection.unreadable())
     kept, columns = _filtered(runs)
-    sort, picked = location.text("sort", "-started"), location.texts("pick")
-    most = location.integer("most") or _PAGE
-    listed = listing.ordered(kept, sort)[:most]
+    sort, picked = url.text("sort", "-started"), url.texts("pick")
+    most = url.integer("most") or _PAGE
+    listed = search.ordered(kept, sort)[:most]
     _actions([run for run in runs if run.id in picked], listed)
-    more = tag(
-        "p", tag("a", f"Show more of {len(kept):,}", href=location.here("", most=most + _PAGE))
-    )
+    more = tag("p", tag("a", f"Show more of {len(kept):,}", href=url.here("", most=most + _PAGE)))
     nothing = tag(
-        "p", "No run matches. ", tag("a", "Show every run.", href=address("", show="all"))
+        "p", "No run matches. ", tag("a", "Show every run.", href=page_url("", show="all"))
     )
-    elements.panel(
+    components.panel(
         "runs",
         _table(listed, columns, picked, sort) if kept else nothing,
-        more if len(kept) > most else None,
+        len(kept) > most and more,
     )
     live.watch(runs)
 

@@ -1,9 +1,9 @@
-"""CPU, memory and GPU use over time, by rank."""
+"""The System page: CPU, memory and GPU use over time, by rank."""
 
 from dataclasses import replace
 
-from tracker.dashboard import controls, current, elements
-from tracker.render.figures import overview
+from tracker.dashboard import components, selection, widgets
+from tracker.render.figures import run_charts
 from tracker.render.figures.panels import banner
 from tracker.store.series import Source, quantities
 
@@ -11,17 +11,17 @@ _TITLES = {"cpu_percent": "CPU (% of a core)", "memory_bytes": "Memory (bytes)"}
 
 
 def show() -> None:
-    with current.run_page(by_attempt=False) as page:
+    with selection.run_page(by_attempt=False) as page:
         recorded = quantities(page.store, [page.run.run_id], Source.SYSTEM)
         if not recorded:
             how = "They are sampled while a job runs; a very short job may end before that."
-            elements.panel("none", banner("quiet", "No system metrics were recorded", how))
+            components.panel("none", banner("quiet", "No system metrics were recorded", how))
         scope = replace(page.scope, attempt=None)
-        for quantity in elements.grid(sorted(recorded, key=lambda q: q.key not in _TITLES)):
-            figure = overview.run_figure(page.store, page.run, scope, quantity)
+        for quantity in components.grid(sorted(recorded, key=lambda q: q.key not in _TITLES)):
+            figure = run_charts.run_figure(page.store, page.run, scope, quantity)
             figure.update_yaxes(rangemode="tozero", exponentformat="SI")
-            elements.titled_chart(_TITLES.get(quantity.key, quantity.key), figure, zoom=True)
-        controls.zoom_reset()
+            components.titled_chart(_TITLES.get(quantity.key, quantity.key), figure, zoom=True)
+        widgets.zoom_reset()
 
 
 if __name__ == "__main__":

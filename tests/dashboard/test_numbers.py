@@ -5,7 +5,7 @@ import math
 from playwright.sync_api import expect
 
 from tests.dashboard.test_daily_use import PIXEL, listed, log_metrics
-from tests.dashboard.test_state import pick
+from tests.dashboard.test_navigation import pick
 from tests.support.writing import WrittenRun
 from tracker.runners.probe.events import MediaEvent, MetricsEvent, RunEvent
 

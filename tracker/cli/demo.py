@@ -9,7 +9,7 @@ from tracker.render.terminal import table
 
 @click.command()
 @click.argument("name", default=DEFAULT)
-@click.option("--list", "listing", is_flag=True, help="Show the scenarios and run none.")
+@click.option("--list", "listing", is_flag=True, help="List the scenarios instead.")
 def command(name: str, listing: bool) -> None:
     """Train a small transformer with a fault in it, and show the diagnosis.
 
@@ -22,8 +22,8 @@ def command(name: str, listing: bool) -> None:
         return
     if name not in SCENARIOS:
         raise UsageError(f"there is no scenario {name!r}; choose from {', '.join(SCENARIOS)}.")
-    from tracker.demo.player import play
+    from tracker.demo.runner import run_scenario
 
-    play(SCENARIOS[name])
+    run_scenario(SCENARIOS[name])
     click.echo("\nTo see this in your browser: tracker dashboard")
     click.echo("For other faults:            tracker demo --list")

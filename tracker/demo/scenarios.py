@@ -1,8 +1,6 @@
-"""What each scenario runs, and what tracker should make of it."""
+"""What each scenario runs, and what tracker must find."""
 
 from dataclasses import dataclass
-
-from tracker.analysis.findings import Kind
 
 CHECKPOINT = "weights.pt"  # stands for a file in a temporary folder
 
@@ -10,10 +8,10 @@ CHECKPOINT = "weights.pt"  # stands for a file in a temporary folder
 @dataclass(frozen=True)
 class Job:
     name: str
-    story: str
+    description: str
     arguments: str  # of the reference trainer
     ranks: int = 0  # under torchrun; 0 is plain `python`
-    finding: Kind | None = None
+    finding: str | None = None  # the kind that tracker must report
     module_outputs: bool = False
     hangs: bool = False
 
@@ -28,7 +26,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Scenario:
     about: str
-    acts: tuple[Job | Comparison, ...]
+    commands: tuple[Job | Comparison, ...]
     report: str = ""  # the public bug report that it replays
 
 
@@ -42,10 +40,10 @@ SCENARIOS = {
             Job("healthy", "A small ViT learns digits.", "--strategy ddp --steps 60", ranks=3),
             Job(
                 "drifting",
-                "The same, but from step 25 rank 2 shrinks its copy of one layer.",
+                "The same, but from step 25 rank 2 shrinks its replica of one layer.",
                 "--strategy ddp --steps 60 --fault drift --at 25",
                 ranks=3,
-                finding=Kind.REPLICA_DESYNC,
+                finding="replica_desync",
             ),
         ),
     ),
@@ -56,10 +54,10 @@ SCENARIOS = {
             Job("fine-tuning", "Go on from there, in one process.", f"--load {CHECKPOINT}"),
             Job(
                 "pipeline",
-                "The same in two stages, which are constructed anew after the loading.",
+                "The same in two stages, which are built again after the loading.",
                 f"--load {CHECKPOINT} --strategy pp --fault lost-weights",
                 ranks=2,
-                finding=Kind.STALE_CHECKPOINT,
+                finding="stale_checkpoint",
             ),
             Comparison("fine-tuning", "pipeline", "diverged"),
         ),
@@ -73,7 +71,7 @@ SCENARIOS = {
                 "The embedding and the head were one tensor. Now each stage trains its own.",
                 "--model gpt --strategy pp --fault untied",
                 ranks=2,
-                finding=Kind.TIED_WEIGHT_DESYNC,
+                finding="tied_weight_desync",
             ),
         ),
         "OneFlow #6783",
@@ -103,7 +101,7 @@ SCENARIOS = {
                 "Batch 5 is too short for the buffers between the stages. Every rank goes down.",
                 "--strategy tp-pp --fault short-batch --at 5",
                 ranks=4,
-                finding=Kind.CRASH,
+                finding="crash",
             ),
         ),
         "ColossalAI #1100",
@@ -117,7 +115,7 @@ SCENARIOS = {
                 "--strategy tp-pp --precision fp16 --clip 1 --steps 100 "
                 "--fault local-overflow --at 86",
                 ranks=4,
-                finding=Kind.OVERFLOW_DISAGREEMENT,
+                finding="overflow_disagreement",
                 hangs=True,
             ),
         ),
@@ -128,9 +126,9 @@ SCENARIOS = {
         (
             Job(
                 "stale-driver",
-                "Two workers train copies of the model. The driver then saves its own.",
+                "Two workers train replicas of the model. The driver then saves its own.",
                 f"--strategy ddp --workers 2 --save {CHECKPOINT} --fault stale-driver",
-                finding=Kind.STALE_CHECKPOINT,
+                finding="stale_checkpoint",
             ),
         ),
         "ray_lightning",

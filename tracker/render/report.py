@@ -8,7 +8,7 @@ from plotly.offline import get_plotlyjs
 from tracker import __version__
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.render.figures import mesh, overview, panels, style, waits
+from tracker.render.figures import mesh, panels, run_charts, style, waits
 from tracker.render.figures.agreement import (
     agreement_figure,
     map_title,
@@ -16,16 +16,15 @@ from tracker.render.figures.agreement import (
     of_attempt,
     unmapped_note,
 )
-from tracker.render.figures.console import console_panel
 from tracker.render.figures.drift import drift_figures, furthest
-from tracker.render.figures.markup import folded, join, section, tag
+from tracker.render.figures.markup import folded, join, muted, section, tag
 from tracker.store import Store
 from tracker.store.series import Scope, Source, quantities
 from tracker.store.series_agreement import agreement
 from tracker.store.series_records import console_lines
 
-_MOST_METRICS = 12
-_MOST_LINES = 200
+_MAX_METRICS = 12
+_MAX_LINES = 200
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 _PAGE = Markup("""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -47,7 +46,7 @@ for (const chart of document.querySelectorAll(".chart")) {{
 
 def report(store: Store, run_id: str, console: bool = True) -> str:
     run = store.assessment(run_id)
-    lines = console_lines(store, run_id, most=_MOST_LINES)[0] if console else []
+    lines = console_lines(store, run_id, most=_MAX_LINES)[0] if console else []
     body = tag(
         "body.tracker",
         panels.heading(run),
@@ -55,9 +54,9 @@ def report(store: Store, run_id: str, console: bool = True) -> str:
         _hang(run),
         _curves(store, run, Scope(run_id)),
         [_ranks(store, run, attempt) for attempt in mapped_attempts(run)],
-        (note := unmapped_note(run)) and tag("p.muted", note),
+        muted(unmapped_note(run)),
         panels.about_panel(run),
-        bool(lines) and folded("The last lines of output", console_panel(lines)),
+        bool(lines) and folded("The last lines of output", panels.console_panel(lines)),
         tag("p.muted", f"Written by tracker {__version__}."),
     )
     return str(
@@ -89,10 +88,12 @@ def _hang(run: Assessment) -> Markup | None:
 
 def _curves(store: Store, run: Assessment, scope: Scope) -> Markup:
     shown = quantities(store, [run.run_id], Source.STEPS)
-    metrics = overview.logged(store, run)
-    shown += metrics[:_MOST_METRICS]
-    rest = [quantity.key for quantity in metrics[_MOST_METRICS:]]
-    charts = [_chart(overview.title(q), overview.run_figure(store, run, scope, q)) for q in shown]
+    metrics = run_charts.logged(store, run)
+    shown += metrics[:_MAX_METRICS]
+    rest = [quantity.key for quantity in metrics[_MAX_METRICS:]]
+    charts = [
+        _chart(run_charts.title(q), run_charts.run_figure(store, run, scope, q)) for q in shown
+    ]
     note = bool(rest) and tag("p.muted", f"Not drawn: {phrases.listed(rest)}.")
     return join([tag("div.columns", charts), note])
 

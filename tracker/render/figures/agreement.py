@@ -1,36 +1,41 @@
-"""The map of ranks and steps: who agrees, who differs, who overflowed."""
+"""The agreement map: for each rank and step, whether it matched its replicas or overflowed."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 import plotly.graph_objects as go
+from markupsafe import Markup
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding
+from tracker.render import terminal
 from tracker.render.figures import style
+from tracker.render.figures.markup import join, muted, prose, table, tag
 from tracker.store.series import Scope
-from tracker.store.series_agreement import Agreement, State
+from tracker.store.series_agreement import Agreement, Moment, State
 
-_MOST_ROWS = 16
-_MOST_SINGLED_OUT = 6
+_MAX_ROWS = 16
+_MAX_SUSPECTS = 6
 _MAX_ATTEMPTS = 4
+_MAX_PARAMETERS = 200
 _LEGEND = {
     State.ABSENT: ("no step", "rgba(0,0,0,0)"),
     State.RECORDED: ("not compared", style.faded(style.GREY, 0.3)),
-    State.AGREES: ("agrees with its copies", style.faded(style.BLUE, 0.42)),
-    State.NOTED: ("not equal, and no alarm", style.faded(style.BLUE, 0.16)),
+    State.AGREES: ("matches its replicas", style.faded(style.BLUE, 0.42)),
+    State.NOTED: ("not equal, but no alarm", style.faded(style.BLUE, 0.16)),
     State.OVERFLOW: ("overflow", "#f0c437"),
     State.DIFFERS: ("differs", "#c8480a"),
 }
 
 
 def mapped_attempts(run: Assessment) -> list[int]:
-    """Those whose maps tell a run's story: the ones that have an alarm, and the last to train."""
+    """The attempts whose maps are drawn: the first few with an alarm, and the last to train."""
     trained = {member.attempt for member in run.members if member.rank is not None and member.steps}
-    troubled = sorted({f.attempt for f in run.findings if f.is_alarm} & trained)
-    return sorted({*troubled[: _MAX_ATTEMPTS - 1], max(trained)}) if trained else []
+    with_alarm = sorted({f.attempt for f in run.findings if f.is_alarm} & trained)
+    return sorted({*with_alarm[: _MAX_ATTEMPTS - 1], max(trained)}) if trained else []
 
 
 def unmapped_note(run: Assessment) -> str | None:
@@ -48,10 +53,10 @@ def map_title(run: Assessment, attempt: int) -> str:
     return of_attempt("Agreement and overflow", run, attempt)
 
 
-def rank_rows(ranks: int, singled_out: Sequence[int]) -> list[range]:
-    """Few enough rows to label: stretches of ranks, with a row of its own for each suspect."""
-    size = -(-ranks // _MOST_ROWS) if ranks > 2 * _MOST_ROWS else 1
-    alone = [rank for rank in singled_out if 0 <= rank < ranks][:_MOST_SINGLED_OUT]
+def rank_rows(ranks: int, suspects: Sequence[int]) -> list[range]:
+    """Few enough rows to label: ranges of ranks, with a row of its own for each suspect."""
+    size = -(-ranks // _MAX_ROWS) if ranks > 2 * _MAX_ROWS else 1
+    alone = [rank for rank in suspects if 0 <= rank < ranks][:_MAX_SUSPECTS]
     edges = {*range(0, ranks, size), ranks, *alone, *(rank + 1 for rank in alone)}
     return [range(start, end) for start, end in pairwise(sorted(edges))]
 
@@ -61,9 +66,9 @@ def agreement_figure(
 ) -> go.Figure:
     states, width = agreement.states, agreement.width
     alarms = [f for f in findings if f.is_alarm and f.attempt == scope.attempt]
-    few = [rank for f in alarms if len(f.ranks) <= _MOST_SINGLED_OUT for rank in f.ranks]
+    few = [rank for f in alarms if len(f.ranks) <= _MAX_SUSPECTS for rank in f.ranks]
     differing = np.flatnonzero((states == State.DIFFERS).any(axis=1)).tolist()
-    suspects = few + (differing if len(differing) <= _MOST_SINGLED_OUT else [])
+    suspects = few + (differing if len(differing) <= _MAX_SUSPECTS else [])
     rows = rank_rows(len(states), list(dict.fromkeys(suspects)))
     worst = np.stack([row.start + states[row.start : row.stop].argmax(axis=0) for row in rows])
     cells = np.take_along_axis(states, worst, axis=0)
@@ -100,7 +105,7 @@ def agreement_figure(
         hovertemplate="%{y}, %{text}<extra></extra>",
     )
     for state in np.unique(cells[cells > State.ABSENT]):
-        style.key(figure, *_LEGEND[state])
+        style.legend_entry(figure, *_LEGEND[state])
     _mark_onsets(figure, alarms, rows, labels, range(first, first + len(steps) * width + 1))
     return style.show_window(figure, scope.window)
 
@@ -113,7 +118,7 @@ def _mark_onsets(
     shown: range,
 ) -> None:
     onsets = [
-        (finding.job_step, label, str(finding.kind))
+        (finding.job_step, label, finding.kind)
         for finding in findings
         if finding.job_step is not None and finding.job_step in shown
         for row, label in zip(rows, labels, strict=True)
@@ -129,3 +134,61 @@ def _mark_onsets(
             **style.ONSET,
             hovertemplate="%{y}, step %{x:,}: %{text}<extra></extra>",
         )
+
+
+def default_step(run: Assessment, attempt: int) -> tuple[int, int]:
+    """The step to show first, which is where replicas diverged if they did; and the last step."""
+    last = max((m.job_step for m in run.members if m.attempt == attempt), default=0)
+    alarms = (f for f in run.findings if f.is_alarm and f.attempt == attempt)
+    onsets = (f.job_step for f in alarms if "differing" in f.evidence and f.job_step is not None)
+    return next(onsets, last), last
+
+
+def differing_parameters(found: Moment | None) -> dict[tuple[str, str], set[int]]:
+    """By model and name, the ranks on which a parameter differs."""
+    differing: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for finding, divergence in found.differing if found else ():
+        for name in divergence.parameters if finding.is_alarm else ():
+            differing[divergence.model, name].update(divergence.ranks)
+    return differing
+
+
+def step_panel(
+    run: Assessment, step: int, found: Moment | None, link: Callable[[str, str], str]
+) -> Markup:
+    """What the findings say about one step. `link` gives the URL for a model and a parameter."""
+    differing = list(differing_parameters(found).items())
+    rows = [
+        (tag("a", name, href=link(model, name)), phrases.ranks(ranks))
+        for (model, name), ranks in differing[:_MAX_PARAMETERS]
+    ]
+    notes = {
+        finding.id: finding.summary
+        for finding, divergence in (found.differing if found else ())
+        if not (finding.is_alarm and divergence.parameters)
+    }
+    gaps = terminal.coverage_lines(run)[1:]
+    return join(
+        [
+            tag("p", tag("b", _step_text(found, len(differing), step))),
+            bool(rows) and table(("Parameter", "Differs on"), rows, ".short"),
+            len(differing) > len(rows) and muted(f"And {len(differing) - len(rows):,} more."),
+            [tag("p", prose(note)) for note in notes.values()],
+            bool(gaps) and run.attempts > 1 and muted("Of the last attempt:"),
+            list(map(muted, gaps)),
+        ]
+    )
+
+
+def _step_text(found: Moment | None, parameters: int, step: int) -> str:
+    if found is None:
+        return f"This attempt has no step {step:,}."
+    if parameters:
+        return f"Replicas of {phrases.count(parameters, 'parameter')} differ at step {step:,}."
+    if any(finding.is_alarm for finding, _ in found.differing):
+        return f"Replicas differ at step {step:,}."
+    if found.differing:
+        return f"Replicas are not equal at step {step:,}, which is no alarm."
+    if found.is_compared:
+        return f"No parameter differs from its replicas at step {step:,}."
+    return f"Nothing could be compared at step {step:,}."

@@ -9,11 +9,11 @@ from markupsafe import Markup
 from tracker.analysis import phrases
 from tracker.compare.result import Comparison, Distance, Quantity, Verdict
 from tracker.render.figures import panels, style
-from tracker.render.figures.markup import folded, join, prose, table, tag, value_text
+from tracker.render.figures.markup import folded, join, muted, prose, table, tag, value_text
 
-MOST_ROWS = 40
-_MOST_LISTED = 300
-_REST = f"These are the first {_MOST_LISTED}; `tracker compare --json` gives them all."
+MAX_ROWS = 40
+_MAX_LISTED = 300
+_REST = f"These are the first {_MAX_LISTED}; `tracker compare --json` gives them all."
 _DECADES = 3  # the map's colours reach this far below and above the tolerance
 _TONES = {Verdict.MATCH: "good", Verdict.DIVERGED: "error", Verdict.INCONCLUSIVE: "warning"}
 _SCALE = [
@@ -28,15 +28,15 @@ def verdict_panel(comparison: Comparison) -> Markup:
     """The verdict with its first finding, and a card for each further one."""
     card = f"div.card.finding.{_TONES[comparison.verdict]}"
     first, *others = [
-        _account(f.summary, f.advice, f.evidence.get("details", ()), panels.parameter_chips(f))
+        _card_body(f.summary, f.advice, f.evidence.get("details", ()), panels.parameter_chips(f))
         for f in comparison.findings
-    ] or [_account(comparison.summary, comparison.advice)]
+    ] or [_card_body(comparison.summary, comparison.advice)]
     title = tag("div.title", phrases.sentence(comparison.verdict), data_fact="Verdict")
-    notes = [tag("p.muted", prose(note)) for note in comparison.notes]
+    notes = list(map(muted, comparison.notes))
     return join([tag(card, title, first), [tag(card, other) for other in others], notes])
 
 
-def _account(
+def _card_body(
     summary: str, advice: str, details: Sequence[str] = (), parameters: Markup | None = None
 ) -> Markup:
     return join(
@@ -44,7 +44,7 @@ def _account(
             tag("p.summary", prose(summary)),
             bool(details) and tag("pre", "\n".join(details)),
             parameters,
-            bool(advice) and tag("p", tag("span.label", "Advice"), prose(advice)),
+            panels.labelled("Advice", prose(advice)),
         ]
     )
 
@@ -63,15 +63,15 @@ def tables_panel(comparison: Comparison) -> Markup:
             [(u.run, u.parameter, value_text(u.shape)) for u in comparison.unmatched],
         ),
         "Matched parameters": (
-            ("Reference", "Candidate", "Matched by", "Held as"),
+            ("Reference", "Candidate", "Matched by", "Layout"),
             [(m.reference, m.candidate, m.by, m.layout) for m in comparison.matches],
         ),
     }
     return join(
         folded(
             f"{title} ({len(rows):,})",
-            table(header, rows[:_MOST_LISTED], ".wrap"),
-            len(rows) > _MOST_LISTED and tag("p.muted", prose(_REST)),
+            table(header, rows[:_MAX_LISTED], ".wrap"),
+            len(rows) > _MAX_LISTED and muted(_REST),
         )
         for title, (header, rows) in tables.items()
         if rows
@@ -94,7 +94,7 @@ def losses_figure(comparison: Comparison) -> go.Figure:
         )
     for finding in comparison.findings:
         if finding.step is not None:
-            style.mark(figure, finding.step, "first divergence", style.RED)
+            style.vertical_line(figure, finding.step, "first divergence", style.RED)
     return figure
 
 
@@ -128,8 +128,8 @@ def _decades(cell: Distance) -> float:
     return max(decades, 0.05) if cell.exceeds else min(decades, -0.05)
 
 
-def _told(cell: Distance) -> str:
-    limit = "not judged" if cell.tolerance is None else f"tolerance {cell.tolerance:.2g}"
+def _hover_text(cell: Distance) -> str:
+    limit = "not checked" if cell.tolerance is None else f"tolerance {cell.tolerance:.2g}"
     where = f"{style.plain(cell.parameter, 120)}, step {cell.step:,}"
     return f"{where}<br>{cell.quantity} {cell.distance:.2g} apart; {limit}"
 
@@ -137,7 +137,7 @@ def _told(cell: Distance) -> str:
 def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
     """A row per parameter, in the model's order. Of a large model, those that are farthest."""
     cells, first = cells_of(comparison, quantity), first_divergence(comparison)
-    kept = {*farthest_first(cells)[:MOST_ROWS], *([first.parameter] if first else [])}
+    kept = {*farthest_first(cells)[:MAX_ROWS], *([first.parameter] if first else [])}
     in_order = [m.reference for m in comparison.matches] + [cell.parameter for cell in cells]
     names = [name for name in dict.fromkeys(in_order) if name in kept]
     steps = sorted({cell.step for cell in cells})
@@ -156,7 +156,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
         figure.layout[f"{axis}axis"].update(showgrid=False, **ticks)
     figure.update_yaxes(autorange="reversed")
     shared = {
-        "text": [[cell and _told(cell) for cell in row] for row in grid],
+        "text": [[cell and _hover_text(cell) for cell in row] for row in grid],
         "hovertemplate": "%{text}<extra></extra>",
         "hoverongaps": False,
         "xgap": 2,
@@ -187,7 +187,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
         grey = style.faded(style.GREY, 0.3)
         z = [[0 if c and c.tolerance is None else None for c in row] for row in grid]
         figure.add_heatmap(z=z, colorscale=[grey, grey], showscale=False, **shared)
-        style.key(figure, "not judged", grey)
+        style.legend_entry(figure, "not checked", grey)
     if first in cells and first:
         place = {"x": [steps.index(first.step)], "y": [names.index(first.parameter)]}
         figure.add_scatter(name="first divergence", hoverinfo="skip", **style.ONSET, **place)
@@ -195,7 +195,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
 
 
 def distance_figure(cells: Sequence[Distance]) -> go.Figure:
-    """One parameter's distance, and the tolerance that it is held to."""
+    """One parameter's distance, and its tolerance."""
     cells = sorted(cells, key=lambda cell: cell.step)
     steps = [f"{cell.step:,}" for cell in cells]
     figure = style.blank(x_title="step", showlegend=True)
@@ -212,7 +212,7 @@ def distance_figure(cells: Sequence[Distance]) -> go.Figure:
     return figure.add_scatter(
         x=steps,
         y=[cell.distance for cell in cells],
-        text=[_told(cell) for cell in cells],
+        text=[_hover_text(cell) for cell in cells],
         hovertemplate="%{text}<extra></extra>",
         name="relative distance",
         mode="lines+markers",

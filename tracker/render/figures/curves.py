@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,9 +11,9 @@ from tracker.analysis.findings import Finding
 from tracker.render.figures import style
 from tracker.store.series import Curve, Window
 
-_MOST_MARKS = 4
+_MAX_MARKS = 4
 _FLAT = 1e-9
-_UNDONE_OPACITY = 0.45
+_REDONE_OPACITY = 0.45
 _VALUE = "%{y:.6~g}"
 _HOVER = _VALUE + " at %{x:,.6~f}"
 
@@ -23,7 +22,7 @@ _HOVER = _VALUE + " at %{x:,.6~f}"
 class Line:
     name: str
     curve: Curve
-    pen: int
+    style_index: int
     findings: Sequence[Finding] = ()
 
 
@@ -38,29 +37,31 @@ def curve_figure(
     figure.update_layout(yaxis_type="log" if log else "linear")
     models = sorted({line.curve.model for line in lines})
     for index, line in enumerate(lines):
-        colour, dash = style.pen(line.pen * len(models) + models.index(line.curve.model))
+        colour, dash = style.line_style(
+            line.style_index * len(models) + models.index(line.curve.model)
+        )
         name = f"{line.curve.model}, {line.name}" if line.curve.model else line.name
-        for position, rows in enumerate(_stretches(line.curve.buckets)):
+        for position, rows in enumerate(_split_at_restarts(line.curve.buckets)):
             traces = _traces(rows, line.curve.ranks > 1, colour, dash, smoothing)
             for order, trace in enumerate(traces):
                 trace.update(name=style.plain(name), legendgroup=str(index))
                 trace.update(showlegend=not (position or order))
-                trace.update(uid=f"line-{line.pen}-{index}-{position}-{order}")
-                trace.update(opacity=_UNDONE_OPACITY if position else None)
+                trace.update(uid=f"line-{line.style_index}-{index}-{position}-{order}")
+                trace.update(opacity=_REDONE_OPACITY if position else None)
             figure.add_traces(traces)
     _mark_findings(figure, lines)
     _widen_flat_axes(figure, lines)
     return style.show_window(figure, window)
 
 
-def _stretches(buckets: pd.DataFrame) -> list[pd.DataFrame]:
+def _split_at_restarts(buckets: pd.DataFrame) -> list[pd.DataFrame]:
     """One curve through all attempts; then, for each, the steps that a later one took again."""
-    kept, undone, resumed_at = [], [], np.inf
+    kept, redone, resumed_at = [], [], np.inf
     for _, rows in reversed(list(buckets.groupby("attempt"))):
         kept.append(rows[rows["x"] < resumed_at])
-        undone.append(rows[rows["x"] >= resumed_at])
+        redone.append(rows[rows["x"] >= resumed_at])
         resumed_at = min(resumed_at, rows["x"].min())
-    return [pd.concat(kept[::-1]), *filter(len, undone[::-1])] if kept else []
+    return [pd.concat(kept[::-1]), *filter(len, redone[::-1])] if kept else []
 
 
 def _widen_flat_axes(figure: go.Figure, lines: Sequence[Line]) -> None:
@@ -129,11 +130,11 @@ def _spans(rows: pd.DataFrame) -> list[str]:
 def _edge(rows: pd.DataFrame, column: str, name: str) -> go.Scatter:
     """One side of a band: each extreme where it occurred, and whose it was if that is clear."""
     differ = (rows["low"] < rows["high"]) & rows[f"{column}_rank"].notna()
-    whose = [
-        f", rank {rank:.0f}" if is_told else ""
-        for rank, is_told in zip(rows[f"{column}_rank"], differ, strict=True)
+    ranks = [
+        f", rank {rank:.0f}" if is_known else ""
+        for rank, is_known in zip(rows[f"{column}_rank"], differ, strict=True)
     ]
-    hover = {"text": whose, "hovertemplate": f"{name} {_HOVER}%{{text}}"}
+    hover = {"text": ranks, "hovertemplate": f"{name} {_HOVER}%{{text}}"}
     return go.Scatter(x=rows[f"{column}_x"], y=rows[column], mode="lines", **hover)
 
 
@@ -160,21 +161,5 @@ def _mark_findings(figure: go.Figure, lines: Sequence[Line]) -> None:
                 steps, xs = own[["first_step", "last_step"]], own[["first_x", "last_x"]]
                 x = float(np.interp(finding.job_step, steps.astype(float), xs.astype(float)))
                 marks.setdefault((finding.kind, finding.attempt, finding.job_step), (x, finding))
-    for row, (x, finding) in enumerate(list(marks.values())[:_MOST_MARKS]):
-        style.mark(figure, x, finding.kind, style.SEVERITY_COLOURS[finding.severity], row)
-
-
-def histogram_figure(histograms: Sequence[tuple[str, Sequence[Any], Sequence[Any]]]) -> go.Figure:
-    """Each is a label, the edges of its bins and their counts."""
-    figure = style.blank(barmode="overlay", showlegend=any(label for label, _, _ in histograms))
-    for index, (label, edges, counts) in enumerate(histograms):
-        bounds = np.array(edges, float)
-        figure.add_bar(
-            x=((bounds[1:] + bounds[:-1]) / 2).tolist(),
-            y=np.array(counts, float).tolist(),
-            width=np.diff(bounds).tolist(),
-            name=style.plain(label),
-            marker_color=style.pen(index)[0],
-            opacity=0.55 if len(histograms) > 1 else 1,
-        )
-    return figure
+    for row, (x, finding) in enumerate(list(marks.values())[:_MAX_MARKS]):
+        style.vertical_line(figure, x, finding.kind, style.SEVERITY_COLOURS[finding.severity], row)

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Placement
 from tracker.analysis.divergence import Divergence
-from tracker.analysis.findings import Finding, Kind
+from tracker.analysis.findings import Finding
 from tracker.analysis.topology.sizes import norm_gap
 from tracker.render.figures import style
 from tracker.store import Store
@@ -39,7 +39,7 @@ def drift_figures(
         if finding.is_alarm and one.model == model and name in one.parameters
     ]
     own = [one for _, one in differing]
-    ties = [finding for finding, _ in differing if finding.kind is Kind.TIED_WEIGHT_DESYNC]
+    ties = [finding for finding, _ in differing if finding.kind == "tied_weight_desync"]
     if ties and len(ties[0].parameters) > 1:
         rows = norms(store, run, scope, ties[0].parameters)
         rows = rows[rows["rank"].isin(ties[0].ranks)]
@@ -49,7 +49,7 @@ def drift_figures(
     figures = {"Norm": _marked(_by_rank(rows, suspects, placement, scope), rows, own)}
     if suspects:
         gaps = _gaps(rows, suspects, list(_replica_groups(run, placement)), scope)
-        figures["Drift: difference of the norms, relative to their size"] = gaps
+        figures["Drift: relative difference of the norms"] = gaps
     return figures
 
 
@@ -61,14 +61,14 @@ def _marked(figure: go.Figure, rows: pd.DataFrame, own: Sequence[Divergence]) ->
     onset = min((one.first_step for one in own), default=None)
     if onset is not None and rows["step"].min() <= onset <= rows["step"].max():
         first = rows.loc[rows["step"] >= onset, "job_step"].min()
-        style.mark(figure, first, "bits differ", style.RED)
+        style.vertical_line(figure, first, "diverged", style.RED)
     return figure
 
 
 def _by_name(rows: pd.DataFrame, scope: Scope) -> go.Figure:
     figure = _blank(scope)
     for index, (name, own) in enumerate(rows.groupby("parameter")):
-        (colour, dash), means = style.pen(index), own.groupby("job_step")["norm"].mean()
+        (colour, dash), means = style.line_style(index), own.groupby("job_step")["norm"].mean()
         line = {"color": colour, "dash": dash}
         figure.add_scatter(x=means.index, y=means, name=style.plain(name), mode="lines", line=line)
     return figure
@@ -81,7 +81,7 @@ def _by_rank(
     figure, ranks = _blank(scope), rows["rank"].unique().tolist()
     alone = dict(zip(suspects, _SUSPECT_COLOURS, strict=False))
     if not suspects and len(ranks) <= _MAX_LINES and not placement.groups:
-        alone = {rank: style.pen(rank)[0] for rank in ranks}
+        alone = {rank: style.line_style(rank)[0] for rank in ranks}
     others = rows[~rows["rank"].isin(alone)]
     if len(others):
         spread = others.groupby("job_step")["norm"].agg(["min", "max"])
@@ -109,11 +109,11 @@ def _replica_groups(run: Assessment, placement: Placement) -> Iterator[set[int]]
 def _gaps(
     rows: pd.DataFrame, suspects: Sequence[int], groups: Sequence[set[int]], scope: Scope
 ) -> go.Figure:
-    """A line for each group of replicas, by the measure that the finding gives."""
+    """A line for each replica group, by the measure that the finding gives."""
     figure, by_rank = _blank(scope), rows.pivot(index="job_step", columns="rank", values="norm")
-    struck = (group & {*by_rank.columns} for group in groups)
-    struck = (group for group in struck if not group.isdisjoint(suspects))
-    for group, colour in zip(struck, _SUSPECT_COLOURS, strict=False):
+    affected = (group & {*by_rank.columns} for group in groups)
+    affected = (group for group in affected if not group.isdisjoint(suspects))
+    for group, colour in zip(affected, _SUSPECT_COLOURS, strict=False):
         apart, rest = sorted(group.intersection(suspects)), sorted(group.difference(suspects))
         values = by_rank[apart + rest].dropna()
         gaps = list(map(norm_gap, values[apart].values.tolist(), values[rest].values.tolist()))

@@ -1,4 +1,4 @@
-"""HTML in which everything is text unless it was built here."""
+"""Builds HTML. Whatever is not `Markup` already is escaped, so recorded text stays text."""
 
 import json
 import re
@@ -49,7 +49,7 @@ def prose(text: object) -> Markup:
     return join(tag("code", part) if index % 2 else part for index, part in enumerate(parts))
 
 
-def address(page: str, **params: object) -> str:
+def page_url(page: str, **params: object) -> str:
     """A page of the dashboard, relative to any other."""
     given = {name: value for name, value in params.items() if value is not None}
     return f"./{page}?{urlencode(given, doseq=True)}"
@@ -59,6 +59,11 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], style: str
     head = tag("thead", tag("tr", [tag("th", cell) for cell in header])) if header else None
     body = tag("tbody", [tag("tr", [tag("td", cell) for cell in row]) for row in rows])
     return tag(f"div.scroll{style}", tag("table", head, body))
+
+
+def muted(*texts: object) -> Markup | None:
+    """A paragraph of remarks, such as what a view leaves out. None if there is no remark."""
+    return tag("p.muted", list(map(prose, texts))) if any(texts) else None
 
 
 def section(title: object, *children: object) -> Markup:
@@ -78,19 +83,8 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def moment(when: float | datetime | None) -> str:
+def time_text(when: float | datetime | None) -> str:
     if when is None:
         return ""
     time = when if isinstance(when, datetime) else datetime.fromtimestamp(when, UTC)
     return f"{time:%Y-%m-%d %H:%M}"
-
-
-def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested dicts as one, with dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        if isinstance(value, dict) and value:
-            flat |= flattened(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat

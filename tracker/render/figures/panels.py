@@ -1,29 +1,32 @@
-"""A run in words: its state, its findings, what was checked and how it was started."""
+"""A run as HTML: its status, findings, coverage, config and console output."""
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from markupsafe import Markup
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Member, Status
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.render import terminal
 from tracker.render.figures.markup import (
-    address,
-    flattened,
     folded,
     join,
-    moment,
+    muted,
+    page_url,
     prose,
     table,
     tag,
+    time_text,
     value_text,
 )
 from tracker.render.figures.waits import stalls
+from tracker.runners.probe.flatten import flatten
+from tracker.store.series_records import Line
 
-_MOST_PARAMETERS = 8
-_MOST_FINDINGS = 30
+_MAX_PARAMETERS = 8
+_MAX_FINDINGS = 30
 _STATUS_TONES = {
     Status.RUNNING: "live",
     Status.FINISHED: "quiet",
@@ -32,7 +35,8 @@ _STATUS_TONES = {
     Status.KILLED: "warning",
     Status.LOST: "warning",
 }
-_DRIFTS = (Kind.REPLICA_DESYNC, Kind.TIED_WEIGHT_DESYNC, Kind.OVERFLOW_DISAGREEMENT)
+_DESYNC_KINDS = ("replica_desync", "tied_weight_desync", "overflow_disagreement")
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def status_pill(status: str) -> Markup:
@@ -52,8 +56,8 @@ def health(errors: int, warnings: int) -> Markup:
 
 
 def banner(tone: str, title: object, *lines: object) -> Markup:
-    told = [tag("p", prose(line)) for line in lines]
-    return tag(f"div.card.{tone}", tag("div.title", prose(title)), told)
+    paragraphs = [tag("p", prose(line)) for line in lines]
+    return tag(f"div.card.{tone}", tag("div.title", prose(title)), paragraphs)
 
 
 def heading(run: Assessment) -> Markup:
@@ -64,7 +68,7 @@ def heading(run: Assessment) -> Markup:
         "Final loss": "" if run.final_losses else value_text(run.final_loss),
         "Ranks": f"{run.world_size:,}" if run.world_size else "",
         "Layout": run.layout if run.world_size > 1 else "",
-        "Started (UTC)": moment(about.started_at),
+        "Started (UTC)": time_text(about.started_at),
         "Took": phrases.duration(max(0, run.ended_at - about.started_at))
         if run.ended_at and about.started_at
         else "",
@@ -98,7 +102,7 @@ def finding_card(
     where = terminal.hosts_text(finding, members)
     head = [
         tag(f"span.pill.{finding.severity}", str(finding.severity)),
-        tag("b", str(finding.kind)),
+        tag("b", finding.kind),
         finding.step is not None and tag("span", f"at {terminal.step_text(finding)}"),
         bool(attempt := terminal.attempt_text(finding)) and tag("span", attempt),
         finding.resolved and tag("span.pill.quiet", "resolved"),
@@ -113,10 +117,14 @@ def finding_card(
         bool(traceback)
         and tag("details", tag("summary", "Traceback"), tag("pre", traceback), open=""),
         parameter_chips(finding, run_id),
-        bool(where) and tag("p", tag("span.label", "Where"), where),
-        bool(finding.advice) and tag("p", tag("span.label", "Advice"), prose(finding.advice)),
+        labelled("Where", where),
+        labelled("Advice", prose(finding.advice)),
         _next_page(finding, run_id) if run_id else None,
     )
+
+
+def labelled(label: str, text: str) -> Markup | None:
+    return tag("p", tag("span.label", label), text) if text else None
 
 
 def _details(finding: Finding) -> list[str]:
@@ -131,11 +139,11 @@ def _details(finding: Finding) -> list[str]:
 def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | None:
     if not finding.parameters:
         return None
-    names = [tag("code", name) for name in finding.parameters[:_MOST_PARAMETERS]]
+    names = [tag("code", name) for name in finding.parameters[:_MAX_PARAMETERS]]
     if run_id:
         at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
         names = [
-            tag("a", shown, href=address("ranks", **at, parameter=name))
+            tag("a", shown, href=page_url("ranks", **at, parameter=name))
             for shown, name in zip(names, finding.parameters, strict=False)
         ]
     rest = len(finding.parameters) - len(names)
@@ -145,23 +153,23 @@ def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | Non
 
 def _next_page(finding: Finding, run_id: str) -> Markup | None:
     if stalls([finding]):
-        label, target = "Who waits for whom", address("hang", run=run_id, finding=finding.id)
-    elif finding.kind is Kind.CRASH:
-        label, target = "Output of the rank", address("logs", run=run_id, rank=finding.ranks[:8])
-    elif finding.kind in _DRIFTS:
+        label, target = "Who waits for whom", page_url("hang", run=run_id, finding=finding.id)
+    elif finding.kind == "crash":
+        label, target = "Output of the rank", page_url("logs", run=run_id, rank=finding.ranks[:8])
+    elif finding.kind in _DESYNC_KINDS:
         at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
-        label, target = "Ranks at this step", address("ranks", **at)
+        label, target = "Ranks at this step", page_url("ranks", **at)
     else:
         return None
     return tag("p", tag("a", f"{label} →", href=target))
 
 
 def findings_panel(run: Assessment, linked: bool = False) -> Markup:
-    """Root cause first. A run without alarms says what that rests on."""
+    """Root cause first. A run without alarms says what was checked."""
     run_id = run.run_id if linked else None
     alarms = [finding for finding in run.findings if finding.is_alarm]
     notes = [finding for finding in run.findings if finding.severity is Severity.INFO]
-    cards = [finding_card(f, run.members, run_id) for f in (alarms + notes)[:_MOST_FINDINGS]]
+    cards = [finding_card(f, run.members, run_id) for f in (alarms + notes)[:_MAX_FINDINGS]]
     shown = min(len(alarms), 3)
     checked = terminal.coverage_lines(run)
     if alarms:
@@ -176,7 +184,7 @@ def findings_panel(run: Assessment, linked: bool = False) -> Markup:
     more = rest > 0 and folded(
         phrases.count(rest, "more finding" if shown else "note"),
         cards[shown:],
-        unlisted > 0 and tag("p.muted", prose(f"`tracker findings` lists {unlisted:,} more.")),
+        unlisted > 0 and muted(f"`tracker findings` lists {unlisted:,} more."),
     )
     return join([cards[:shown], more, verdict] if alarms else [verdict, more])
 
@@ -190,9 +198,33 @@ def about_panel(run: Assessment) -> Markup:
         "Command and environment": started | about.provenance,
     }
     return join(
-        folded(
-            title, table((), ((k, value_text(v)) for k, v in flattened(values).items()), ".pairs")
-        )
+        folded(title, table((), ((k, value_text(v)) for k, v in flatten(values)), ".pairs"))
         for title, values in parts.items()
         if values
     )
+
+
+def console_panel(
+    lines: Sequence[Line],
+    link: Callable[[Line], str] | None = None,
+    marked: str = "",
+    view: str | None = None,
+) -> Markup:
+    """A line's time opens its `link`. While one `view` is being read, new lines wait."""
+
+    def row(line: Line) -> Markup:
+        time = tag(
+            "a.muted" if link else "span.muted",
+            f"{line.time:%m-%d %H:%M:%S}",
+            href=link(line) if link else None,
+            title=f"{line.time:%Y-%m-%d %H:%M:%S.%f} UTC",
+        )
+        return tag(
+            f"div.line{'.stderr' * (line.stream == 'stderr')}{'.marked' * (line.id == marked)}",
+            time,
+            tag("span.muted", "launcher" if line.rank is None else f"rank {line.rank}"),
+            tag("span.muted", f"step {line.step}" if line.step else ""),
+            tag("span", _TERMINAL_STYLE.sub("", line.text)),
+        )
+
+    return tag("div.console", tag("div", list(map(row, lines))), data_view=view)

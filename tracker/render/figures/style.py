@@ -9,15 +9,8 @@ import plotly.graph_objects as go
 from tracker.analysis import phrases
 from tracker.analysis.findings import Severity
 
-BLUE, ORANGE, GREEN, PINK, SKY, RED = (
-    "#2b83c6",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-)
-GREY = "#8a919c"
+BLUE, SKY, GREEN, GREY = "#2b83c6", "#56b4e9", "#009e73", "#8a919c"
+ORANGE, RED, PINK = "#e69f00", "#d55e00", "#cc79a7"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, "#8d7be0", GREY)
 SEVERITY_COLOURS = {Severity.ERROR: RED, Severity.WARNING: ORANGE, Severity.INFO: GREY}
 CONFIG = {
@@ -43,11 +36,11 @@ def stylesheet() -> str:
     return resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
 
 
-def plain(text: object, most: int = 60) -> str:
+def plain(text: object, limit: int = 60) -> str:
     """Recorded text that Plotly, which reads some HTML, shows as it is."""
     shown = phrases.printable(str(text))
-    if len(shown) > most:
-        shown = f"{shown[: most // 2]}…{shown[-(most // 2) :]}"
+    if len(shown) > limit:
+        shown = f"{shown[: limit // 2]}…{shown[-(limit // 2) :]}"
     return html.escape(shown, quote=False)
 
 
@@ -56,7 +49,7 @@ def faded(colour: str, opacity: float) -> str:
     return f"rgba({red},{green},{blue},{opacity})"
 
 
-def pen(index: int) -> tuple[str, str]:
+def line_style(index: int) -> tuple[str, str]:
     """The colour and dash of a chart's nth line."""
     turn, position = divmod(index, len(PALETTE))
     return PALETTE[position], _DASHES[turn % len(_DASHES)]
@@ -97,13 +90,13 @@ def show_window(figure: go.Figure, window: tuple[float, float] | None) -> go.Fig
     )
 
 
-def key(figure: go.Figure, name: str, colour: str) -> None:
+def legend_entry(figure: go.Figure, name: str, colour: str) -> None:
     """An entry in the legend for one of a map's colours."""
     marker = {"symbol": "square", "size": 12, "color": colour}
     figure.add_scatter(x=[None], y=[None], mode="markers", marker=marker, name=name)
 
 
-def mark(figure: go.Figure, x: float, label: str, colour: str, row: int = 0) -> None:
+def vertical_line(figure: go.Figure, x: float, label: str, colour: str, row: int = 0) -> None:
     """A labelled vertical line. Labels in different rows do not cover each other."""
     line = {"color": colour, "width": 1.5, "dash": "dash"}
     figure.add_shape(type="line", x0=x, x1=x, y0=0, y1=1, yref="paper", line=line)

@@ -1,8 +1,8 @@
 import math
 
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.compare.result import ComparedRun, Comparison, Distance, Quantity, Verdict
-from tracker.render.figures.comparison import MOST_ROWS, distance_map, verdict_panel
+from tracker.render.figures.comparison import MAX_ROWS, distance_map, verdict_panel
 
 RUN = ComparedRun("id", "name", 1, 2)
 
@@ -26,17 +26,17 @@ def test_the_map_of_a_large_model_keeps_the_first_divergence_and_marks_it():
         for index in range(300)
         for step in (1, 2)
     ]
-    first = Finding(Kind.STRATEGY_DIVERGENCE, Severity.ERROR, "", "", step=2, parameters=("p250",))
+    first = Finding("strategy_divergence", Severity.ERROR, "", "", step=2, parameters=("p250",))
     figure = drawn(cells, findings=(first,))
     rows, columns = figure.layout.yaxis.ticktext, figure.layout.xaxis.ticktext
     mark = figure.data[-1]
-    assert len(rows) == MOST_ROWS
+    assert len(rows) == MAX_ROWS
     assert (rows[mark.y[0]], columns[mark.x[0]]) == ("p250", "2")
 
 
 def test_each_finding_has_a_card_with_its_own_words():
     findings = tuple(
-        Finding(Kind.STRATEGY_DIVERGENCE, Severity.ERROR, f"said {n}", f"do `{n}`", parameters=(n,))
+        Finding("strategy_divergence", Severity.ERROR, f"said {n}", f"do `{n}`", parameters=(n,))
         for n in ("one", "two")
     )
     panel = verdict_panel(Comparison(Verdict.DIVERGED, "said one", RUN, RUN, findings=findings))

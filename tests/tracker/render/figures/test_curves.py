@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.writing import WrittenRun
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.render.figures.curves import Line, curve_figure
 from tracker.store import Store
 from tracker.store.series import Quantity, Scope, Source, curves
@@ -56,9 +56,9 @@ def test_smoothing_leaves_the_spike_in_view(data):
 
 def test_alarms_are_marked_and_a_hang_is_marked_at_the_last_step(data):
     findings = [
-        Finding(Kind.REPLICA_DESYNC, Severity.ERROR, "", "", step=3, job_step=3),
-        Finding(Kind.HANG, Severity.ERROR, "", "", step=6, job_step=6),
-        Finding(Kind.LOSS_SPIKE, Severity.INFO, "", "", step=2, job_step=2),
+        Finding("replica_desync", Severity.ERROR, "", "", step=3, job_step=3),
+        Finding("hang", Severity.ERROR, "", "", step=6, job_step=6),
+        Finding("loss_spike", Severity.INFO, "", "", step=2, job_step=2),
     ]
     curve = loss_curve(data, WrittenRun(data).step(5).end())
     marks = curve_figure([Line("run", curve, 0, findings)]).layout.annotations
@@ -75,7 +75,7 @@ def test_a_constant_is_drawn_on_an_axis_of_its_own_size(data):
 
 def test_a_long_curve_marks_a_finding_at_its_step_and_names_the_steps_of_a_mean(data):
     curve = loss_curve(data, WrittenRun(data).step(1801).end())
-    finding = Finding(Kind.REPLICA_DESYNC, Severity.ERROR, "", "", step=4, job_step=4)
+    finding = Finding("replica_desync", Severity.ERROR, "", "", step=4, job_step=4)
     figure = curve_figure([Line("run", curve, 0, [finding])])
     assert figure.layout.annotations[0].x == 4
     assert figure.data[0].text[1] == "over 4 to 6"

@@ -53,7 +53,7 @@ def test_from_the_list_of_runs_to_the_parameter_that_drifts(tab, served):
     expect(tab.chart("Agreement and overflow")).to_contain_text("differs")
 
     page.get_by_role("link", name=NAMES[1]).click()
-    expect(page.get_by_text("Copies of 1 parameter differ at step 12.")).to_be_visible()
+    expect(page.get_by_text("Replicas of 1 parameter differ at step 12.")).to_be_visible()
     expect(page.locator(".short tbody td")).to_have_text([NAMES[1], "rank 2"])
     expect(tab.chart("Norm").locator(".legendtext")).to_have_text(["ranks 0-1, 3", "rank 2"])
     expect(page.locator(".tile.error")).to_have_text(["2"])
@@ -61,10 +61,10 @@ def test_from_the_list_of_runs_to_the_parameter_that_drifts(tab, served):
     tab.drawn()
     click = "(chart) => chart.emit('plotly_click', {points: [{x: 5}]})"
     tab.chart("Agreement and overflow").evaluate(click)
-    expect(page.get_by_text("No parameter differs from its copies at step 5.")).to_be_visible()
+    expect(page.get_by_text("No parameter differs from its replicas at step 5.")).to_be_visible()
 
     page.go_back()
-    expect(page.get_by_text("Copies of 1 parameter differ at step 12.")).to_be_visible()
+    expect(page.get_by_text("Replicas of 1 parameter differ at step 12.")).to_be_visible()
     page.go_back()
     expect(page.locator(".finding .summary")).to_contain_text("Rank 2")
     page.go_back()
@@ -124,6 +124,6 @@ def test_a_report_draws_its_charts_with_no_server(browser, cli, data):
         page.goto((cli.cwd / f"tracker-report-{run.id}.html").as_uri())
         expect(page.get_by_role("heading", name=name)).to_have_count(2)
         expect(page.locator(".finding .summary")).to_contain_text(NAMES[1])
-        expect(page.locator(".chart", has_text="bits differ").first).to_be_visible()
+        expect(page.locator(".chart", has_text="diverged").first).to_be_visible()
         expect(page.locator(".chart:not(:has(.main-svg))")).to_have_count(0)
         assert page.evaluate("window.hit") is None

@@ -1,4 +1,4 @@
-// Moves to another address without a reload, as the browser's back and forward buttons do.
+// Moves to another URL without a reload, as the browser's back and forward buttons do.
 // `st.switch_page` would add two entries to the history, and under load can lose the parameters.
 
 function go(href, changes = {}) {
@@ -12,7 +12,7 @@ function go(href, changes = {}) {
   dispatchEvent(new PopStateEvent("popstate"));
 }
 
-// The menu goes the same way. Streamlit's own would first empty the address that Back returns to.
+// The menu goes the same way. Streamlit's own would first empty the URL that Back returns to.
 if (!window.trackerMenu) {
   window.trackerMenu = (event) => {
     const link = event.target.closest?.('a[data-testid*="Nav"][data-testid$="Link"]');

@@ -50,9 +50,9 @@ def test_a_drift_that_is_meant_shows_nothing_alarming(tab, served, launcher, job
         expect(page.get_by_text("Not checked:")).to_contain_text(
             "drift" if "sgd" in job else "Join"
         )
-    expect(page.get_by_text("Nothing could be compared here")).to_be_visible()
+    expect(page.get_by_text("Nothing could be compared at")).to_be_visible()
     expect(page.get_by_role("heading", name="Drift")).to_have_count(0)
-    expect(page.locator(".chart", has_text="bits differ")).to_have_count(0)
+    expect(page.locator(".chart", has_text="diverged")).to_have_count(0)
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("fsdp", 2), ("tp-pp", 4)])
@@ -63,7 +63,7 @@ def test_shards_are_said_not_to_have_been_compared(tab, served, launcher, strate
     expect(page.get_by_text("Not checked:")).to_contain_text("no other rank holds a replica")
     expect(page.locator(".card code")).to_have_text(["tracker compare"])
     click(tab.chart(MAP), 3, "rank 1")
-    verdict = "Nothing could be compared here," if ranks == 2 else "differs from its copies"
+    verdict = "Nothing could be compared" if ranks == 2 else "differs from its replicas"
     expect(page.get_by_text(f"{verdict} at step 3.")).to_be_visible()
     expect(page.get_by_text("Not checked:")).to_contain_text("no other rank holds a replica")
 
@@ -113,13 +113,13 @@ def test_a_restarted_job_has_one_story_and_one_step_count(tab, restarted, view):
 def test_a_click_on_the_map_opens_that_attempt_at_that_step(tab, restarted):
     page = tab.open("run", run="restarted")
     click(tab.chart(f"{MAP}, attempt 1"), 57, "rank 1")
-    expect(page.get_by_text("Copies of 1 parameter differ at step 57.")).to_be_visible()
+    expect(page.get_by_text("Replicas of 1 parameter differ at step 57.")).to_be_visible()
     expect(page.locator(".short tbody td")).to_have_text(["bias", "rank 1"])
     tab.drawn()
     click(tab.chart(f"{MAP}, attempt 1"), 43, "rank 2")
-    expect(page.get_by_text("No parameter differs from its copies at step 43.")).to_be_visible()
+    expect(page.get_by_text("No parameter differs from its replicas at step 43.")).to_be_visible()
 
     page = tab.open("run", run="restarted")
     click(tab.chart(f"{MAP}, attempt 0"), 43, "rank 2")
-    expect(page.get_by_text("Copies of 1 parameter differ at step 43.")).to_be_visible()
+    expect(page.get_by_text("Replicas of 1 parameter differ at step 43.")).to_be_visible()
     expect(page.locator(".short tbody td")).to_have_text(["bias", "rank 2"])

@@ -1,4 +1,4 @@
-"""Plays a scenario: runs its jobs as `tracker run` would, and holds tracker to the diagnosis."""
+"""Runs a scenario's jobs as `tracker run` would, and checks tracker's diagnosis."""
 
 import importlib.util
 import os
@@ -12,7 +12,6 @@ from pathlib import Path
 
 import click
 
-from tracker.analysis.findings import Kind
 from tracker.analysis.phrases import listed
 from tracker.compare import compare_runs
 from tracker.compare.report import report_text
@@ -23,19 +22,19 @@ from tracker.logs.folder import RunFolder
 
 PROJECT = "demo"
 TRAINER = "tracker.runners.reference"
-_NEEDED = {"torch": "torch", "sklearn": "scikit-learn"}
-_STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
+_REQUIRED_PACKAGES = {"torch": "torch", "sklearn": "scikit-learn"}
+_INTERRUPTED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
 
 
-def play(scenario: Scenario) -> None:
+def run_scenario(scenario: Scenario) -> None:
     _check_libraries()
     runs: dict[str, RunFolder] = {}
     with tempfile.TemporaryDirectory(prefix="tracker-demo-") as scratch:
-        for act in scenario.acts:
-            if isinstance(act, Job):
-                runs[act.name] = _train(act, Path(scratch))
+        for command in scenario.commands:
+            if isinstance(command, Job):
+                runs[command.name] = _train(command, Path(scratch))
             else:
-                _compare(act, runs)
+                _compare(command, runs)
 
 
 def trainer_arguments(job: Job, scratch: Path) -> list[str]:
@@ -45,7 +44,7 @@ def trainer_arguments(job: Job, scratch: Path) -> list[str]:
 
 def _check_libraries() -> None:
     if missing := [
-        name for module, name in _NEEDED.items() if not importlib.util.find_spec(module)
+        name for module, name in _REQUIRED_PACKAGES.items() if not importlib.util.find_spec(module)
     ]:
         raise UsageError(
             f"the demo needs {listed(missing)}; install with `pip install {' '.join(missing)}`."
@@ -56,7 +55,7 @@ def _train(job: Job, scratch: Path) -> RunFolder:
     flags = ["--on-hang", "kill"] * job.hangs + ["--module-outputs"] * job.module_outputs
     launcher = ["torchrun", "--nproc-per-node", str(job.ranks)] if job.ranks else ["python"]
     trainer = trainer_arguments(job, scratch)
-    _announce(job.story, ["run", "--name", job.name, *flags, "--", *launcher, *trainer])
+    _announce(job.description, ["run", "--name", job.name, *flags, "--", *launcher, *trainer])
     options = Options(
         name=job.name,
         project=PROJECT,
@@ -68,26 +67,26 @@ def _train(job: Job, scratch: Path) -> RunFolder:
     torchrun = ["-m", "torch.distributed.run", *launcher[1:]] if job.ranks else []
     outcome = supervise([sys.executable, *torchrun, *trainer], options)
     run = outcome.assessment
-    if outcome.exit_code in _STOPPED or (run and run.status == "killed"):
+    if outcome.exit_code in _INTERRUPTED or (run and run.status == "killed"):
         raise SystemExit(outcome.exit_code)
-    if outcome.exit_code and not (job.hangs or job.finding is Kind.CRASH):
+    if outcome.exit_code and not (job.hangs or job.finding == "crash"):
         raise TrackerError(f"the demo's job {job.name} failed, with exit code {outcome.exit_code}.")
     alarms = [finding.kind for finding in run.findings if finding.is_alarm] if run else []
     if job.finding and job.finding not in alarms:
-        raise TrackerError(f"{job.name} should have been found to have a {job.finding}.")
+        raise TrackerError(f"expected a {job.finding} finding in {job.name}, but there is none.")
     return outcome.folder
 
 
-def _compare(act: Comparison, runs: dict[str, RunFolder]) -> None:
-    _announce("Do the two compute the same?", ["compare", act.reference, act.candidate])
-    comparison = compare_runs(runs[act.reference], runs[act.candidate])
+def _compare(command: Comparison, runs: dict[str, RunFolder]) -> None:
+    _announce("Do the two compute the same?", ["compare", command.reference, command.candidate])
+    comparison = compare_runs(runs[command.reference], runs[command.candidate])
     click.echo(report_text(comparison))
-    if comparison.verdict != act.verdict:
-        raise TrackerError(f"the verdict should have been {act.verdict}.")
+    if comparison.verdict != command.verdict:
+        raise TrackerError(f"the verdict should have been {command.verdict}.")
 
 
-def _announce(story: str, arguments: list[str]) -> None:
-    click.secho(f"\n{story}", bold=True)
+def _announce(description: str, arguments: list[str]) -> None:
+    click.secho(f"\n{description}", bold=True)
     click.secho(f"$ tracker {shlex.join(arguments)}", dim=True)
 
 

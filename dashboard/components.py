@@ -1,7 +1,7 @@
-"""What pages are made of: HTML panels, charts, and the pulse that keeps them live.
+"""What pages are made of: HTML panels, charts, and the timer that refreshes them.
 
 `st.plotly_chart` starts afresh whenever its data changes and reports no zoom, so a live chart
-would flicker and could not load detail. These elements update in place.
+would flicker and could not load detail. These components update in place.
 """
 
 import functools
@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 
 import plotly.graph_objects as go
 import streamlit as st
-from markupsafe import Markup
 
-from tracker.dashboard import location
+from tracker.dashboard import url
 from tracker.render.figures import style
-from tracker.render.figures.markup import join, prose, tag
+from tracker.render.figures.markup import join, muted, tag
 
 Item = TypeVar("Item")
 
@@ -33,38 +32,37 @@ def install_styles() -> None:
 def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
     # Names may hold recorded text, and a component's key may not hold every character.
     key = f"{kind}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
-
-    script = asset("go.js") + asset(f"{kind}.js")
+    script = asset("navigate.js") + asset(f"{kind}.js")
     st.components.v2.component(kind, js=script, isolate_styles=False)(key=key, data=data)
 
 
-def panel(name: str, *content: Markup | None) -> None:
+def panel(name: str, *content: object) -> None:
     """`name` tells the panels of a page apart."""
     _mount("panel", name, {"html": str(join(content))})
 
 
-def pulse(seconds: float, drawn: list[tuple[str, str]]) -> bool:
+def refresh_timer(seconds: float, drawn: list[tuple[str, str]]) -> bool:
     """Has the browser run the script at this interval. True in a run that it asked for.
 
-    It also asks for the page anew should its address not have the parameters that were `drawn`.
+    It also asks for the page anew if its URL does not have the parameters that were `drawn`.
     """
-    component = st.components.v2.component("pulse", js=asset("pulse.js"), isolate_styles=False)
+    component = st.components.v2.component("refresh", js=asset("refresh.js"), isolate_styles=False)
     data = {"seconds": seconds, "drawn": drawn}
-    return bool(component(key="pulse", data=data, on_beat_change=lambda: None).beat)
+    return bool(component(key="refresh", data=data, on_due_change=lambda: None).due)
 
 
-def notes(name: str, lines: Sequence[str]) -> None:
+def notes(name: str, *lines: object) -> None:
     """tracker's own remarks, such as what a view leaves out."""
     if any(lines):
-        panel(f"notes {name}", *(tag("p.muted", prose(line)) for line in lines if line))
+        panel(f"notes {name}", *map(muted, lines))
 
 
 def caption(title: str, note: str = "") -> None:
-    panel(f"caption {title}", tag("h3", title), tag("p.muted", note) if note else None)
+    panel(f"caption {title}", tag("h3", title), muted(note))
 
 
 def chart(name: str, figure: go.Figure, zoom: bool = False, click: str | None = None) -> None:
-    """With `zoom`, the x range goes into the address. A click opens `click` at that step."""
+    """With `zoom`, the x range goes into the URL. A click opens `click` at that step."""
     # Declaring a component is how Streamlit serves a folder: here, Plotly's own copy of plotly.js.
     folder = resources.files("plotly") / "package_data"
     library = st.components.v1.declare_component("plotly", path=str(folder))
@@ -72,7 +70,7 @@ def chart(name: str, figure: go.Figure, zoom: bool = False, click: str | None = 
         "figure": figure.to_json(),
         "height": figure.layout.height,
         "config": style.CONFIG,
-        "hidden": location.texts("hide"),
+        "hidden": url.texts("hide"),
         "library": f"./component/{library.name}/plotly.min.js",
     }
     _mount("chart", name, data | {"zoom": zoom, "click": click})

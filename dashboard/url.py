@@ -1,4 +1,4 @@
-"""The page's address holds its whole state, so every view has a link and survives a refresh."""
+"""The page's URL holds its whole state, so every view has a link and survives a refresh."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import streamlit as st
 
-from tracker.render.figures.markup import address
+from tracker.render.figures.markup import page_url
 from tracker.store.series import Window
 
 _UNSEEN = "addresses-unseen"
@@ -53,7 +53,7 @@ def change(changes: Mapping[str, Any]) -> None:
 def choose(changes: Mapping[str, Any]) -> None:
     """A change from a widget's callback.
 
-    A browser that has not yet heard of the choice before this one sends the address from before
+    A browser that has not yet heard of the choice before this one sends the URL from before
     both, so that choice is carried over.
     """
     sent = _params()
@@ -65,7 +65,7 @@ def choose(changes: Mapping[str, Any]) -> None:
 
 
 def begin() -> None:
-    """Called as a page starts to be drawn. An address that no widget sent is meant, as by Back."""
+    """Called as a page starts to be drawn. A URL that no widget sent is meant, as by Back."""
     if not st.session_state.pop(_JUST_CHOSEN, False):
         st.session_state.pop(_UNSEEN, None)
 
@@ -76,4 +76,4 @@ def pairs() -> list[tuple[str, str]]:
 
 def here(page: str, **changes: Any) -> str:
     """A link to a page, with the current parameters and some changes."""
-    return address(page, **_merged(_params(), changes))
+    return page_url(page, **_merged(_params(), changes))

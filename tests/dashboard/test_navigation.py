@@ -81,7 +81,7 @@ def test_an_overlay_keeps_a_hidden_line_and_outlives_one_of_its_runs(tab, served
     expect(page).to_have_url(re.compile("hide=four-1"))
     shutil.rmtree(runs[3].folder.path)
     page.reload()
-    expect(page.get_by_text("1 run of this address cannot be shown")).to_be_visible()
+    expect(page.get_by_text("1 run in this URL cannot be shown")).to_be_visible()
     tab.wait_for_chart("Loss", "data.map((line) => line.visible) == 'true,legendonly,true'")
     page.go_back()
     tab.wait_for_chart("Loss", "data.map((line) => line.visible) == 'true,true,true'")

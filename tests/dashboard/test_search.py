@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 from tracker.analysis.assessment import Status
-from tracker.dashboard import listing, searching
+from tracker.dashboard import search
 from tracker.store import RunRow
 
 RUN = RunRow(
@@ -30,7 +30,7 @@ RUN = RunRow(
 
 
 @pytest.mark.parametrize(
-    ("search", "found"),
+    ("query", "found"),
     [
         ("", True),
         ("baseline PAPER restart vit", True),
@@ -53,8 +53,8 @@ RUN = RunRow(
         ("started>2026-03-04", False),
     ],
 )
-def test_a_search_holds_words_and_comparisons(search, found):
-    assert searching.matches(RUN, search) is found
+def test_a_search_holds_words_and_comparisons(query, found):
+    assert search.matches(RUN, query) is found
 
 
 @pytest.mark.parametrize("configured", [True, False])
@@ -63,20 +63,20 @@ def test_a_comparison_is_not_the_start_of_a_name(configured):
         replace(RUN, name=f"vit_seed={seed}_b", config={"seed": seed} if configured else {})
         for seed in (1, 10, 11, 1.5)
     ]
-    assert [run.name for run in runs if searching.matches(run, "seed=1")] == ["vit_seed=1_b"]
-    assert searching.hints(runs, "seed=1") == []
+    assert [run.name for run in runs if search.matches(run, "seed=1")] == ["vit_seed=1_b"]
+    assert search.hints(runs, "seed=1") == []
 
 
 @pytest.mark.parametrize(
-    ("search", "hint"),
+    ("query", "hint"),
     [
         ("acuracy>0.5", "No run has a column or key `acuracy`. Did you mean `accuracy`?"),
-        ("lr=>0.1", "`=>` is no comparison; use one of `= != < <= > >=`."),
+        ("lr=>0.1", "`=>` is not a comparison; use one of `= != < <= > >=`."),
         ("steps=5", "`steps` is tried as each of `steps`, `config.steps`."),
     ],
 )
-def test_a_doubtful_comparison_gets_a_hint(search, hint):
-    assert searching.hints([RUN], search) == [hint]
+def test_a_doubtful_comparison_gets_a_hint(query, hint):
+    assert search.hints([RUN], query) == [hint]
 
 
 def test_a_summarys_nan_comes_last_and_its_infinities_are_numbers():
@@ -84,17 +84,17 @@ def test_a_summarys_nan_comes_last_and_its_infinities_are_numbers():
     runs = [replace(RUN, summary={"v": value}) for value in values]
     numbers = ["-Infinity", 0.5, 0.9, "Infinity"]
     for sort, first in (("summary.v", numbers), ("-summary.v", numbers[::-1])):
-        found = [run.summary["v"] for run in listing.ordered(runs, sort)]
+        found = [run.summary["v"] for run in search.ordered(runs, sort)]
         assert found == [*first, "skipped", "NaN"]
 
 
 def test_runs_without_a_value_come_last_in_either_order():
     losses = {"nan": float("nan"), "high": 10.0, "none": None, "low": 9.0}
     runs = [replace(RUN, name=name, final_loss=loss) for name, loss in losses.items()]
-    assert [run.name for run in listing.ordered(runs, "loss")] == ["low", "high", "nan", "none"]
-    assert [run.name for run in listing.ordered(runs, "-loss")] == ["high", "low", "nan", "none"]
+    assert [run.name for run in search.ordered(runs, "loss")] == ["low", "high", "nan", "none"]
+    assert [run.name for run in search.ordered(runs, "-loss")] == ["high", "low", "nan", "none"]
 
 
 def test_the_columns_offered_first_are_those_in_which_runs_differ():
     other = replace(RUN, config=RUN.config | {"lr": 0.1})
-    assert listing.varying([RUN, other], "config.") == ["config.lr"]
+    assert search.varying([RUN, other], "config.") == ["config.lr"]

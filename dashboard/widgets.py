@@ -1,4 +1,4 @@
-"""Widgets whose value is a parameter of the address.
+"""Widgets whose value is a parameter of the URL.
 
 Streamlit reads labels as Markdown and the options of a select box as text, so recorded text goes
 into options only.
@@ -9,7 +9,7 @@ from typing import Any
 
 import streamlit as st
 
-from tracker.dashboard import location
+from tracker.dashboard import url
 
 
 def _bound(
@@ -21,7 +21,7 @@ def _bound(
 ) -> dict[str, Any]:
     """The key and callback of a widget that starts at `value`.
 
-    When the address has moved by other means, such as Back, a new widget takes the old one's place.
+    When the URL has moved by other means, such as Back, a new widget takes the old one's place.
     Told of the value instead, the old one may not hear, as in a closed popover, and would later
     hand its own back as the user's choice.
     """
@@ -35,7 +35,7 @@ def _bound(
         picked = st.session_state[key]
         if st.session_state[state][0] == generation:
             st.session_state[state] = generation, shown(picked)
-        location.choose(dict.fromkeys(resets) | {name: written(picked)})
+        url.choose(dict.fromkeys(resets) | {name: written(picked)})
 
     return {"key": key, "on_change": store}
 
@@ -49,7 +49,7 @@ def choice(
     **look: Any,
 ) -> str:
     """One of `options`, which map values to labels. `resets` are parameters that depend on it."""
-    value = location.text(name)
+    value = url.text(name)
     if value not in options:
         value = str(default) if default in options else next(iter(options))
     bound = _bound(name, value, resets, shown=options.get)
@@ -61,8 +61,8 @@ def choice(
 def choices(
     label: str, name: str, options: Mapping[str, str], default: Sequence[str] = (), **look: Any
 ) -> list[str]:
-    """Any of `options`. The address says `-` for none, where none is not the default."""
-    values = [value for value in location.texts(name) or default if value in options]
+    """Any of `options`. The URL says `-` for none, where none is not the default."""
+    values = [value for value in url.texts(name) or default if value in options]
     bound = _bound(
         name,
         values,
@@ -74,14 +74,14 @@ def choices(
 
 
 def switch(label: str, name: str, resets: Sequence[str] = ()) -> bool:
-    value = location.text(name) == "1"
+    value = url.text(name) == "1"
     st.toggle(label, value, **_bound(name, value, resets, lambda on: "1" if on else None))
     return value
 
 
 def fraction(label: str, name: str, **look: Any) -> float:
-    """From 0 to 0.99, kept in the address in hundredths."""
-    value = min(location.integer(name) or 0, 99) / 100
+    """From 0 to 0.99, kept in the URL in hundredths."""
+    value = min(url.integer(name) or 0, 99) / 100
     bound = _bound(
         name, value, written=lambda v: round(v * 100) or None, shown=lambda v: round(v * 100)
     )
@@ -90,20 +90,20 @@ def fraction(label: str, name: str, **look: Any) -> float:
 
 
 def number(label: str, name: str, default: int, most: int, **look: Any) -> int:
-    given = location.integer(name)
+    given = url.integer(name)
     value = min(default if given is None else given, most)
     st.number_input(label, 0, value=value, **_bound(name, value, written=str), **look)
     return value
 
 
 def search(label: str, name: str, resets: Sequence[str] = (), **look: Any) -> str:
-    value = location.text(name)
+    value = url.text(name)
     st.text_input(label, value, **_bound(name, value, resets), **look)
     return value
 
 
 def editor(label: str, name: str, value: str, action: str, resets: Sequence[str] = ()) -> bool:
-    """Text of several lines, which goes into the address when sent. True if it just was."""
+    """Text of several lines, which goes into the URL when sent. True if it just was."""
     bound = _bound(name, value, resets)
 
     def store() -> None:
@@ -116,5 +116,5 @@ def editor(label: str, name: str, value: str, action: str, resets: Sequence[str]
 
 
 def zoom_reset() -> None:
-    if location.window():
-        st.button("Reset zoom", on_click=location.choose, args=({"from": None, "to": None},))
+    if url.window():
+        st.button("Reset zoom", on_click=url.choose, args=({"from": None, "to": None},))

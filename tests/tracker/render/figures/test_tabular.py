@@ -1,9 +1,9 @@
-from tracker.render.figures.answers import answer_figure
+from tracker.render.figures.tabular import query_figure
 
 
 def test_rows_with_the_same_label_are_bars_of_their_own():
     long = "a" * 20 + "{}" + "z" * 20
-    figure, left_out = answer_figure(
+    figure, left_out = query_figure(
         "name", ["x", "x", long.format(1), long.format(2)], [1, 2, 3, 4]
     )
     [bars] = figure.data
@@ -12,16 +12,16 @@ def test_rows_with_the_same_label_are_bars_of_their_own():
 
 
 def test_groups_share_the_place_of_a_label():
-    figure, _ = answer_figure("name", ["a", "b", "b", "b"], [1, 2, 3, 4], [0, 0, 1, 1])
+    figure, _ = query_figure("name", ["a", "b", "b", "b"], [1, 2, 3, 4], [0, 0, 1, 1])
     assert [list(bars.x) for bars in figure.data] == [[0, 1], [1, 2]]
     assert figure.layout.xaxis.ticktext == ("a", "b", "b")
 
 
 def test_what_a_chart_leaves_out_is_said():
     many = list(range(130))
-    assert answer_figure("x", list(map(str, many)), many)[1] == (
+    assert query_figure("x", list(map(str, many)), many)[1] == (
         "The chart has the first 100 of 130 bars."
     )
-    assert answer_figure("x", many, [None, *many[1:]], [1 + n * 1e-9 for n in many])[1] == (
+    assert query_figure("x", many, [None, *many[1:]], [1 + n * 1e-9 for n in many])[1] == (
         "The chart has the first 24 of 129 lines. X or Y is null in 1 of the rows."
     )
