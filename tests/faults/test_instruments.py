@@ -11,8 +11,8 @@ import pytest
 from tests.support.ranks import never
 from tests.support.waiting import Scene
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe.assembly import INSTRUMENTS
-from tracker.runners.probe.instrument import Instrument
+from tracker.runners.probe.core import Instrument
+from tracker.runners.probe.startup import INSTRUMENTS
 
 JOB = Path(__file__).parent / "jobs" / "broken.py"
 HOOKS = [name for name, one in vars(Instrument).items() if inspect.isfunction(one)]

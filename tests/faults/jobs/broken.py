@@ -36,7 +36,7 @@ def sabotage(kind, name, first):
 
 
 def record(failing):
-    from tracker.runners.probe import assembly
+    from tracker.runners.probe import startup as assembly
 
     kinds = {kind.__name__: kind for kind in assembly.INSTRUMENTS}
     for key, first in failing.items():
