@@ -5,9 +5,10 @@ from pathlib import Path
 import click
 
 from tracker.analysis import phrases
+from tracker.cli.progress import progress_bar
 from tracker.errors import UsageError
-from tracker.importers.destination import ARCHIVE, SUFFIXES, Destination
-from tracker.importers.exporter import export_archive, export_views
+from tracker.exporters.archive import write_archive
+from tracker.exporters.destination import ARCHIVE, SUFFIXES, Destination
 from tracker.logs.folder import DataFolder
 from tracker.store import Store
 
@@ -42,6 +43,8 @@ def command(
     A folder gets a file for each SQL view, and a single file holds the metrics. An archive holds
     whole runs, for `tracker import` to bring into another data folder.
     """
+    from tracker.exporters.views import choose_views, export_views  # pyarrow is slow to import
+
     destination = Destination.choose(output, format, force)
     if views and destination.format == ARCHIVE:
         raise UsageError("an archive holds whole runs, so --view does not apply.")
@@ -54,10 +57,18 @@ def command(
         raise UsageError(f"there is nothing to export: {store.data.path} holds no runs.")
     done = f"Exported {phrases.count(len(runs), 'run')} to {destination.path}"
     if destination.format == ARCHIVE:
-        export_archive(runs, destination)
+        logs = {run: run.logs() for run in runs}
+        size = sum(log.size for own in logs.values() for log in own)
+        with (
+            destination.drafts([destination.path]) as drafts,
+            progress_bar("Exporting", size) as advance,
+        ):
+            write_archive(logs, drafts / destination.path.name, advance)
     else:
-        counts = export_views(store, runs, views, destination)
-        done += f": {phrases.count(sum(counts.values()), 'row')} of {phrases.listed(list(counts))}"
+        chosen = choose_views(store.views(), views, destination)
+        with progress_bar("Exporting", len(chosen)) as advance:
+            rows = export_views(store, runs, chosen, destination, advance)
+        done += f": {phrases.count(rows, 'row')} of {phrases.listed([v.name for v in chosen])}"
     click.echo(phrases.printable(f"{done}."))
     if not references:
         for run_id, problem in store.problems().items():

@@ -9,11 +9,10 @@ from urllib.parse import unquote, urlsplit
 import click
 
 from tracker.analysis import phrases
+from tracker.cli.progress import progress_bar
 from tracker.errors import UsageError
-from tracker.importers.importer import import_sources
-from tracker.importers.progress import progress_bar
-from tracker.importers.records import Imported, Options
-from tracker.importers.sources import find
+from tracker.importers.source_run import Options
+from tracker.importers.transaction import ImportedRun
 from tracker.logs.folder import DataFolder
 from tracker.render import terminal
 from tracker.runners.probe.masking import mask
@@ -65,6 +64,10 @@ def command(paths: tuple[Path, ...], as_json: bool, **options: Any) -> None:
     PATH is a file, or a folder to search. Importing it again adds only what is new. The options
     for tables are needed only where a file can be read in two ways.
     """
+    # Slow to import, and `tracker --help` loads this module.
+    from tracker.importers.discovery import find
+    from tracker.importers.importer import import_sources
+
     data = DataFolder.from_environment()
     sources = [source for path in paths for source in find(path, data.path)]
     with progress_bar("Importing", sum(source.size for source in sources)) as advance:
@@ -82,11 +85,11 @@ def command(paths: tuple[Path, ...], as_json: bool, **options: Any) -> None:
         raise UsageError(f"found no run in {phrases.listed([str(path) for path in paths])}.")
 
 
-def _json(run: Imported) -> dict[str, Any]:
+def _json(run: ImportedRun) -> dict[str, Any]:
     return {"id": run.run_id, "name": run.name, "new": run.new, "changed": run.changed}
 
 
-def _line(run: Imported) -> str:
+def _line(run: ImportedRun) -> str:
     which = f"{phrases.printable(run.name)} ({run.run_id})"
     if run.new:
         return f"Imported {which}: {phrases.count(run.added, run.unit)}."

@@ -1,1 +1,1 @@
-"""Brings other tools' runs and tracker's archives in as logs, and writes runs out."""
+"""Reads other tools' runs and tracker's archives, and writes them to the data folder as logs."""

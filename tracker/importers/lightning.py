@@ -4,18 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from tracker.errors import UsageError
-from tracker.importers.records import Reading
-from tracker.importers.text_files import yaml_mapping
+from tracker.importers.source_run import ImportContext
+from tracker.importers.text import read_yaml
 
 FILE = "hparams.yaml"
 
 
-def hyperparameters(folder: Path, reading: Reading) -> dict[str, Any]:
+def hyperparameters(folder: Path, context: ImportContext) -> dict[str, Any]:
     path = folder / FILE
     if not path.is_file():
         return {}
     try:
-        return yaml_mapping(path, reading.options.encoding)
+        return read_yaml(path, context.options.encoding)
     except UsageError as error:
-        reading.note(f"the config is left out, since {error}")
+        context.note(f"the config is left out, since {error}")
         return {}

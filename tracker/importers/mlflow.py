@@ -14,9 +14,16 @@ from typing import Any
 from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import limits
-from tracker.importers.records import EXIT_CODES, Reading, Scalars, SourceRun
-from tracker.importers.text_files import lines, readable, yaml_mapping
-from tracker.importers.timeline import Point, steps_by_key
+from tracker.importers.repeated_steps import Point, steps_by_key
+from tracker.importers.source_run import (
+    EXIT_CODES,
+    Config,
+    ImportContext,
+    Record,
+    Scalars,
+    SourceRun,
+)
+from tracker.importers.text import lines, read_text, read_yaml, readable
 
 SQLITE = b"SQLite format 3\0"
 _META = "meta.yaml"
@@ -46,8 +53,8 @@ def databases_beside(artifact_folder: Path) -> tuple[Path, list[Path]]:
     return experiment.parent, [path for path in beside if is_database(path)]
 
 
-def folder_runs(folder: Path, reading: Reading) -> Iterator[SourceRun]:
-    meta = yaml_mapping(folder / _META)
+def folder_runs(folder: Path, context: ImportContext) -> Iterator[SourceRun]:
+    meta = read_yaml(folder / _META)
     if meta.get("lifecycle_stage") == "deleted":
         return
     beside = folder.resolve().parent / _META
@@ -55,15 +62,15 @@ def folder_runs(folder: Path, reading: Reading) -> Iterator[SourceRun]:
     yield _run(
         run_id=str(meta.get("run_id") or meta.get("run_uuid") or folder.name),
         name=meta.get("run_name") or meta.get("name"),
-        experiment=yaml_mapping(beside).get("name") if beside.is_file() else None,
+        experiment=read_yaml(beside).get("name") if beside.is_file() else None,
         status=_STATUSES.get(status) if isinstance(status, int) else status,
         start=meta.get("start_time"),
         end=meta.get("end_time"),
-        params={key: "".join(lines(path)) for key, path in _files(folder / "params")},
-        tags={key: "".join(lines(path)) for key, path in _files(folder / "tags")},
-        scalars=_folder_scalars(folder / "metrics", reading),
+        params={key: read_text(path, "utf-8") for key, path in _files(folder / "params")},
+        tags={key: read_text(path, "utf-8") for key, path in _files(folder / "tags")},
+        scalars=_folder_scalars(folder / "metrics", context),
         source=folder,
-        reading=reading,
+        context=context,
     )
 
 
@@ -74,10 +81,11 @@ def _files(folder: Path) -> Iterator[tuple[str, Path]]:
             yield readable(path.relative_to(folder)), path
 
 
-def _folder_scalars(folder: Path, reading: Reading) -> Iterator[Scalars]:
+def _folder_scalars(folder: Path, context: ImportContext) -> Iterator[Scalars]:
     for key, path in _files(folder):
         damaged = 0
-        for line in lines(path, advance=reading.advance):
+        context.advance(path.stat().st_size)
+        for line in lines(read_text(path, "utf-8")):
             if not line.endswith("\n") or line.isspace():
                 continue  # still being written
             try:
@@ -86,7 +94,7 @@ def _folder_scalars(folder: Path, reading: Reading) -> Iterator[Scalars]:
             except ValueError:
                 damaged += 1
         if damaged:
-            reading.note(f"{path}: left out {phrases.count(damaged, 'damaged line')}.")
+            context.note(f"{path}: left out {phrases.count(damaged, 'damaged line')}.")
 
 
 def is_database(path: Path) -> bool:
@@ -111,7 +119,9 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
         yield database
 
 
-def database_runs(path: Path, reading: Reading, only: str | None = None) -> Iterator[SourceRun]:
+def database_runs(
+    path: Path, context: ImportContext, only: str | None = None
+) -> Iterator[SourceRun]:
     """`only` is the id of an experiment or a run."""
     with _opened(path) as database:
         runs = database.execute(
@@ -134,9 +144,9 @@ def database_runs(path: Path, reading: Reading, only: str | None = None) -> Iter
             )
             scalars = _database_scalars(database, run_id, path)
             yield _run(
-                run_id, name, experiment, status, start, end, params, tags, scalars, path, reading
+                run_id, name, experiment, status, start, end, params, tags, scalars, path, context
             )
-            reading.advance(path.stat().st_size // len(runs))
+            context.advance(path.stat().st_size // len(runs))
 
 
 def _database_scalars(database: sqlite3.Connection, run_id: str, path: Path) -> Iterator[Scalars]:
@@ -173,12 +183,13 @@ def _run(
     tags: dict[str, str],
     scalars: Iterable[Scalars],
     source: Path,
-    reading: Reading,
+    context: ImportContext,
 ) -> SourceRun:
     own = {key: value for key, value in tags.items() if key.startswith("mlflow.")}
     notes = own.pop("mlflow.note.content", None)
     name = str(own.pop("mlflow.runName", None) or name or run_id)
-    records = _straightened(list(scalars), f"{source}, run {name}", reading)
+    config = Config({key: _typed(value) for key, value in params.items()})
+    records: list[Record] = [config, *_renumbered(list(scalars), f"{source}, run {name}", context)]
     return SourceRun(
         tool="mlflow",
         identity=str(run_id),
@@ -188,24 +199,19 @@ def _run(
         started_at=_seconds(start),
         ended_at=_seconds(end),
         exit_code=EXIT_CODES.get(str(status), 0),
-        description={
-            "project": None if experiment is None else str(experiment),
-            "notes": notes,
-            "tags": [
-                f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")
-            ],
-            "config": {key: _typed(value) for key, value in params.items()},
-            "provenance": {"mlflow": {"run_id": str(run_id), "status": str(status), "tags": own}},
-        },
+        project=None if experiment is None else str(experiment),
+        notes=notes,
+        tags=[f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")],
+        provenance={"mlflow": {"run_id": str(run_id), "status": str(status), "tags": own}},
     )
 
 
-def _straightened(scalars: list[Scalars], source: str, reading: Reading) -> list[Scalars]:
+def _renumbered(scalars: list[Scalars], source: str, context: ImportContext) -> list[Scalars]:
     series: dict[str, list[Point]] = defaultdict(list)
     for record in scalars:
         [(key, value)] = record.values.items()
         series[key].append((record.step or 0, hash(repr(value))))
-    steps = steps_by_key(series, source, reading)
+    steps = steps_by_key(series, source, context)
     placed = ((next(steps[next(iter(record.values))]), record) for record in scalars)
     return [
         Scalars(step, record.time, record.values) for step, record in placed if step is not None

@@ -1,4 +1,5 @@
 import json
+import math
 import stat
 import zipfile
 from pathlib import Path
@@ -6,13 +7,16 @@ from pathlib import Path
 import pytest
 
 from tests.support.writing import WrittenRun
+from tracker.exporters import archive as archive_format
+from tracker.exporters.archive import MANIFEST
 from tracker.importers import limits
-from tracker.importers.archive import MANIFEST
 from tracker.logs.compression import SMALLEST, compress_now
-from tracker.runners.probe.log import encode
+from tracker.runners.probe import events
+from tracker.runners.probe.log import line_of
 
 PROCESS = {"type": "process", "time": 1, "format": 1, "role": "import", "host": "h", "pid": 1}
-LOG = encode(PROCESS)
+LOG = line_of(PROCESS)
+DEEP = json.loads("[" * 40 + "]" * 40)
 
 
 def views(desk):
@@ -25,13 +29,13 @@ def eventful_run(data, **description):
     (run.folder.path / "media").mkdir()
     (run.folder.path / "media" / "a1.png").write_bytes(b"picture")
     for log in run.ranks:
-        log.write("metrics", {"step": 1, "values": {"loss": "NaN", "précision": 1 / 3}})
-        log.write("media", {"step": 1, "key": "digit", "kind": "image", "file": "media/a1.png"})
-        log.write("console", {"stream": "stdout", "lines": ["=1+1"]})
-        log.write("system", {"values": {"cpu_percent": 50}})
-        log.write("saved", {"path": "model.pt", "step": 6, "bytes": 10})
-        entry = {"step": 1, "group": "0", "seq": 1, "op": "all_reduce"}
-        log.write("collectives", {"entries": [entry]})
+        log.write(events.MetricsEvent(step=1, values={"loss": math.nan, "précision": 1 / 3}))
+        log.write(events.MediaEvent(step=1, key="digit", kind="image", file="media/a1.png"))
+        log.write(events.ConsoleEvent(stream="stdout", lines=["=1+1"]))
+        log.write(events.SystemEvent(values={"cpu_percent": 50}))
+        log.write(events.SavedEvent(path="model.pt", step=6, bytes=10))
+        entry = events.Collective(step=1, group="0", seq=1, op="all_reduce")
+        log.write(events.CollectivesEvent(entries=[entry]))
     return run
 
 
@@ -46,9 +50,9 @@ def handmade(members, manifest='{"format": 1, "modified": {}}'):
 
 def test_an_archive_imports_into_an_empty_store_with_every_view_equal(tracker, colleague):
     first = eventful_run(tracker.data, run_id="sweep=1+a@b").end()
-    first.folder.edit(name="renamed", add_tags=["best"])
+    first.folder.edit(events.UpdateEvent(name="renamed", add_tags=["best"]))
     second = eventful_run(tracker.data)
-    second.ranks[0].write("console", {"stream": "stdout", "lines": ["x" * SMALLEST]})
+    second.ranks[0].write(events.ConsoleEvent(stream="stdout", lines=["x" * SMALLEST]))
     compress_now(second.end(code=1).folder)
     assert any(log.is_compressed for log in second.folder.logs())
     Path("t.csv").write_text("step,loss\n1,0.5\n")
@@ -91,23 +95,23 @@ def test_only_the_named_runs_and_none_of_their_other_files_are_archived(tracker)
     assert names == {MANIFEST, "media/a1.png", *(log.path.name for log in run.folder.logs())}
 
 
-def test_an_archive_never_rewrites_a_log(tracker):
+def test_an_archive_never_rewrites_a_log(tracker, snapshot):
     tracker("import", handmade({}))
     before = tracker.files()
     with zipfile.ZipFile("other.zip", "w") as archive:
         archive.writestr(MANIFEST, json.dumps({"format": 1, "modified": {}}))
-        archive.writestr("runs/good/import-a.jsonl", encode(PROCESS | {"host": "another"}))
-    assert "another version of run good" in tracker.refusal("import", "other.zip")
+        archive.writestr("runs/good/import-a.jsonl", line_of(PROCESS | {"host": "another"}))
+    assert tracker.refusal("import", "other.zip") == snapshot
     assert tracker.files() == before
 
 
-def test_an_archive_adds_nothing_to_another_run_that_has_its_id(tracker, colleague):
+def test_an_archive_adds_nothing_to_another_run_that_has_its_id(tracker, colleague, snapshot):
     for desk in (tracker, colleague):
         WrittenRun(desk.data, run_id="sweep-1").step().end()
     colleague("export", "-o", "theirs.zip")
     before = tracker.files()
-    assert "a different run with the id sweep-1" in tracker.refusal("import", "theirs.zip")
-    assert "id `latest`" in tracker.refusal("import", handmade({"runs/latest/a.jsonl": LOG}))
+    assert tracker.refusal("import", "theirs.zip") == snapshot
+    assert tracker.refusal("import", handmade({"runs/latest/a.jsonl": LOG})) == snapshot
     assert tracker.files() == before
 
 
@@ -122,12 +126,12 @@ def test_an_archive_adds_nothing_to_another_run_that_has_its_id(tracker, colleag
     ],
 )
 def test_an_archive_with_a_path_out_of_its_run_is_refused_whole(tracker, tmp_path, name):
-    archive = handmade({name.format(here=tmp_path): LOG})
-    assert "lies outside its runs" in tracker.refusal("import", archive)
+    name = name.format(here=tmp_path)
+    assert name in tracker.refusal("import", handmade({name: LOG}))
     assert not list(tmp_path.rglob("*.jsonl"))
 
 
-def test_nothing_but_logs_and_images_is_unpacked_and_never_as_a_link(tracker, tmp_path):
+def test_nothing_but_logs_and_images_is_unpacked_and_never_as_a_link(tracker, tmp_path, snapshot):
     link = zipfile.ZipInfo("runs/good/media/link.png")
     link.external_attr = (stat.S_IFLNK | 0o777) << 16
     others = [
@@ -138,50 +142,64 @@ def test_nothing_but_logs_and_images_is_unpacked_and_never_as_a_link(tracker, tm
         f"runs/good/{'é' * 190}.jsonl",
     ]
     archive = handmade({link: str(tmp_path), **dict.fromkeys(others, LOG)})
-    assert "only logs and images are imported" in tracker("import", archive).stderr
+    assert tracker("import", archive).stderr == snapshot
     found = [path for path in tracker.data.path.rglob("*") if not path.is_dir()]
     assert {path.name for path in found} == {"import.lock", "import-a.jsonl", "link.png"}
     assert not any(path.is_symlink() or path.stat().st_mode & 0o111 for path in found)
 
 
+MEDIA = {"type": "media", "time": 2, "key": "k", "kind": "image"}
+BAD_LOGS = {
+    "image elsewhere": LOG + line_of(MEDIA | {"file": "../b.png"}),
+    "image elsewhere, after damage": LOG + b"torn" + line_of(MEDIA | {"file": "../b.png"}),
+    "wrong type": LOG + line_of({"type": "run", "time": 2, "name": 7}),
+    "missing field": LOG + line_of({"type": "ended", "time": 2}),
+    "too many ranks": line_of(PROCESS | {"world_size": 10**12}),
+    "time past any date": LOG + line_of({"type": "exit", "time": 1e300}),
+    "too deep": LOG + line_of({"type": "run", "time": 2, "config": {"a": DEEP}}),
+    "newer": line_of(PROCESS | {"format": 99, "role": 7}),
+}
+
+
+@pytest.mark.parametrize("case", BAD_LOGS)
+def test_one_bad_run_refuses_the_whole_archive(tracker, case, snapshot):
+    archive = handmade({"runs/next/import-a.jsonl": BAD_LOGS[case]})
+    assert tracker.refusal("import", archive) == snapshot
+    assert not tracker.data.runs()
+
+
+def test_a_damaged_line_and_an_event_of_a_later_version_do_not_refuse_an_archive(tracker):
+    metrics = line_of({"type": "metrics", "time": 3, "step": 1, "values": {"x": 2}})
+    log = LOG + metrics.replace(b'"x"', b'"y"') + line_of({"type": "new", "time": 2}) + metrics
+    tracker("import", handmade({"runs/next/import-a.jsonl": log}))
+    assert tracker.rows("SELECT key, value FROM metrics") == [("x", 2)]
+
+
+@pytest.mark.parametrize("manifest", ['{"format": 2}', "[]"], ids=["newer", "damaged"])
+def test_a_manifest_that_cannot_be_followed_is_refused(tracker, manifest, snapshot):
+    assert tracker.refusal("import", handmade({}, manifest)) == snapshot
+
+
 @pytest.mark.parametrize(
-    ("log", "cause"),
-    [
-        (LOG + encode({"type": "media", "time": 2, "file": "../b.png"}), "an image outside run"),
-        (LOG + encode({"type": "media", "time": 2, "file": 7}), "that tracker does not write"),
-        (encode(PROCESS | {"format": 99}), "Upgrade tracker"),
-        (LOG + encode({"type": "run", "time": 2, "name": 7}), "`name` of `run`"),
-    ],
-    ids=["image", "nonsense", "newer", "name"],
+    ("module", "limit"),
+    [(archive_format, "MAX_BYTES"), (limits, "RECORD_BYTES")],
+    ids=["all", "line"],
 )
-def test_one_bad_run_refuses_the_whole_archive(tracker, log, cause):
-    assert cause in tracker.refusal("import", handmade({"runs/next/import-a.jsonl": log}))
+def test_an_archive_over_a_limit_is_refused(tracker, monkeypatch, module, limit, snapshot):
+    monkeypatch.setattr(module, limit, 1024)
+    assert tracker.refusal("import", handmade({"runs/a/big.jsonl": "x" * 2000})) == snapshot
     assert not tracker.data.runs()
 
 
 @pytest.mark.parametrize(
-    ("manifest", "cause"), [('{"format": 2}', "Upgrade tracker"), ("[]", "has a damaged")]
+    "damage",
+    [lambda whole: whole[:-30], lambda whole: whole.replace(b'"pid"', b'"dip"')],
+    ids=["cut", "changed"],
 )
-def test_a_manifest_that_cannot_be_followed_is_refused(tracker, manifest, cause):
-    assert cause in tracker.refusal("import", handmade({}, manifest))
-
-
-@pytest.mark.parametrize(
-    ("limit", "cause"), [("ARCHIVE_BYTES", "over the limit"), ("RECORD_BYTES", "a record of over")]
-)
-def test_an_archive_over_a_limit_is_refused(tracker, monkeypatch, limit, cause):
-    monkeypatch.setattr(limits, limit, 1000)
-    assert cause in tracker.refusal("import", handmade({"runs/a/big.jsonl": "x" * 2000}))
-    assert not tracker.data.runs()
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda whole: whole[:-30], lambda whole: whole.replace(b'"pid"', b'"dip"')]
-)
-def test_a_damaged_archive_is_refused(tracker, damage):
+def test_a_damaged_archive_is_refused(tracker, damage, snapshot):
     path = Path(handmade({}))
     path.write_bytes(damage(path.read_bytes()))
-    assert "damaged or cut short" in tracker.refusal("import", path)
+    assert tracker.refusal("import", path) == snapshot
     assert not tracker.data.runs()
 
 
@@ -194,9 +212,9 @@ def test_an_image_may_be_larger_than_a_line_of_a_log(tracker, colleague, monkeyp
     assert (colleague.data.run(run.id).path / "media/a1.png").read_bytes() == picture
 
 
-@pytest.mark.parametrize("limit", ["ARCHIVE_FILES", "ARCHIVE_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES"])
 def test_an_archive_that_is_too_large_to_import_is_not_written(tracker, monkeypatch, limit):
     eventful_run(tracker.data).end()
-    monkeypatch.setattr(limits, limit, 2)
-    assert "Export fewer runs" in tracker.refusal("export", "-o", "all.zip")
+    monkeypatch.setattr(archive_format, limit, 2)
+    assert tracker.refusal("export", "-o", "all.zip")
     assert not list(Path().iterdir())

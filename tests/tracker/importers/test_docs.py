@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 from tests.support.command_line import ROOT
+from tracker.exporters import archive
 from tracker.importers import limits
-from tracker.importers.tables.names import KNOWN, bare
-from tracker.importers.text_files import size
+from tracker.importers.tables.column_names import KNOWN, bare
 from tracker.logs.folder import DataFolder
 
 PAGE = (ROOT / "docs" / "import-export.md").read_text()
@@ -25,8 +25,6 @@ def test_every_column_name_with_a_meaning_is_listed():
 
 def test_the_limits_are_those_of_the_code():
     stated = re.findall(r"\d[\d,]*(?: [MG]iB)?", PAGE.partition("## Limits")[2])
-    assert sorted(stated) == sorted(
-        size(value) if name.endswith("BYTES") else f"{value:,}"
-        for name, value in vars(limits).items()
-        if name.isupper() and name not in ("MIB", "GIB")
-    )
+    sizes = limits.TABLE_BYTES, limits.RECORD_BYTES, archive.MAX_BYTES
+    counts = limits.TABLE_ROWS, limits.KEYS, limits.NESTING, limits.RANKS, archive.MAX_FILES
+    assert sorted(stated) == sorted([*map(limits.size, sizes), *(f"{n:,}" for n in counts)])

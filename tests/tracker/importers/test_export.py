@@ -1,4 +1,5 @@
 import csv
+import math
 from pathlib import Path
 
 import duckdb
@@ -6,16 +7,17 @@ import pandas
 import pytest
 
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import ConsoleEvent, MetricsEvent
 
-VALUES = {"a": 1 / 3, "b": -2.345, "c": "NaN", "d": "-Infinity", 'é,"\nf': 1e-300, "=1+1": 1234.0}
+VALUES = {"a": 1 / 3, "b": -2.345, "c": math.nan, "d": -math.inf, 'é,"\nf': 1e-300, "=1+1": 1234.0}
 FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(1)", "\t=1+1", "\r=1+1", "  =1+1"]
 
 
 @pytest.fixture
 def run(tracker):
     run = WrittenRun(tracker.data, "=name", ranks=1).step(2)
-    run.ranks[0].write("metrics", {"step": 7, "values": VALUES})
-    run.ranks[0].write("console", {"stream": "stdout", "lines": FORMULAS})
+    run.ranks[0].write(MetricsEvent(step=7, values=VALUES))
+    run.ranks[0].write(ConsoleEvent(stream="stdout", lines=FORMULAS))
     return run.end()
 
 
@@ -68,21 +70,20 @@ def test_a_file_is_replaced_only_when_forced(tracker, run):
     assert Path("tracker-export.zip").read_bytes().startswith(b"PK")
 
 
-def test_a_request_that_cannot_be_met_gets_one_sentence_and_writes_nothing(tracker, run):
+def test_a_request_that_cannot_be_met_gets_one_sentence_and_writes_nothing(tracker, run, snapshot):
     Path("file").touch()
-    causes = {
-        "nobody": "no run",
-        "--view nothing": "there is no view 'nothing'",
-        "--view runs -o a.zip": "--view does not apply",
-        "--view runs --view steps -o a.csv": "can hold one view",
-        "--format csv -o a.zip": "is not a name for --format csv",
-        "-o a.xlsx": "--format csv",
-        "-o file/a.csv": "cannot write in file",
-    }
-    for arguments, cause in causes.items():
-        assert cause in tracker.refusal("export", *arguments.split())
+    requests = [
+        "--view runs -o a.zip",
+        "--view runs --view steps -o a.csv",
+        "--format csv -o a.zip",
+        "-o a.xlsx",
+        "-o file/a.csv",
+    ]
+    assert {line: tracker.refusal("export", *line.split()) for line in requests} == snapshot
+    assert "nobody" in tracker.refusal("export", "nobody")
+    assert "checksums" in tracker.refusal("export", "--view", "nothing")
     assert list(Path().iterdir()) == [Path("file")]
 
 
 def test_an_empty_store_has_nothing_to_export(tracker):
-    assert "holds no runs" in tracker.refusal("export")
+    assert str(tracker.data.path) in tracker.refusal("export")

@@ -18,16 +18,16 @@ from tests.support.fuzzing import call_capped, capped, mutated, rounds
 from tests.support.history import log_of_every_kind
 from tests.support.writing import WrittenRun
 from tracker.errors import UsageError
-from tracker.importers import event_files
-from tracker.importers.archive import MANIFEST
+from tracker.exporters.archive import MANIFEST
+from tracker.importers import tfevents
+from tracker.importers.discovery import find
 from tracker.importers.importer import import_sources
-from tracker.importers.records import Options
-from tracker.importers.sources import find
+from tracker.importers.source_run import Options
 from tracker.logs.folder import DataFolder
-from tracker.logs.reader import all_events
 from tracker.monitor import Assessor
 from tracker.render import terminal
-from tracker.runners.probe.log import encode
+from tracker.runners.probe.events import RunSettings, UpdateEvent
+from tracker.runners.probe.log import line_of
 from tracker.store.conclusions import Conclusions
 
 ROWS = [{"step": n, "time": 1.7e9 + n, "loss": 1 / n, "eval": {"by": "a"}} for n in (1, 2, 3)]
@@ -46,11 +46,11 @@ STRANGERS = [None, True, -1, 10**12, 10**400, 1e300, "", "NaN", "text", [], [1],
 
 def framed(record):
     length = struct.pack("<Q", len(record))
-    return b"".join(p + struct.pack("<I", event_files._checksum(p)) for p in (length, record))
+    return b"".join(p + struct.pack("<I", tfevents._checksum(p)) for p in (length, record))
 
 
 def tensorboard_event():
-    event = event_files.parse("Event", b"")
+    event = tfevents.parse("Event", b"")
     event.wall_time, event.step = 1.7e9, 1
     add = event.summary.values.add
     add(tag=b"loss", simple_value=0.5)
@@ -66,20 +66,20 @@ def tensorboard_event():
 
 def recorded_logs(folder):
     described = {"tags": ["a"], "notes": "n", "config": {"a": 1}, "command": ["python"]}
-    run = WrittenRun(DataFolder(folder), settings={"silence": []}, **described)
-    log_of_every_kind(run.step(2).step(drifted=[1])).end().folder.edit(name="b", add_tags=["b"])
+    run = WrittenRun(DataFolder(folder), settings=RunSettings(silence=[]), **described)
+    log_of_every_kind(run.step(2).step(drifted=[1])).end().folder.edit(
+        UpdateEvent(name="b", add_tags=["b"])
+    )
     # Without what differs from one machine to the next, so that a seed always does the same.
     same = {"time": 1.7e9, "host": "h", "pid": 5_000_000}
-    logs = [
-        [e | {k: same[k] for k in same if k in e} for e in all_events(log)]
-        for log in run.folder.logs()
-    ]
+    lines = [map(json.loads, log.path.read_bytes().splitlines()) for log in run.folder.logs()]
+    logs = [[{k: same.get(k, e[k]) for k in e if k != "crc"} for e in log] for log in lines]
     return {f"{events[0]['role']}-{n}": events for n, events in enumerate(logs)}
 
 
 def archive_of(logs):
     file = io.BytesIO()
-    members = {f"runs/a/{name}.jsonl": b"".join(map(encode, logs[name])) for name in logs}
+    members = {f"runs/a/{name}.jsonl": b"".join(map(line_of, logs[name])) for name in logs}
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in {MANIFEST: '{"format": 1, "modified": {}}', **members}.items():
             archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
@@ -174,7 +174,7 @@ def test_an_archive_with_a_value_of_the_wrong_kind_is_imported_or_refused(tmp_pa
 
 
 def write_oversized(folder):
-    """Small files that stand for much, each with the words of its refusal."""
+    """Files that take little room and stand for much."""
     process = {"type": "process", "time": 1, "role": "rank", "host": "h", "pid": 1, "rank": 0}
     deep = {"type": "run", "time": 1, "config": {"a": DEEP}}
     (folder / "deep.zip").write_bytes(archive_of({"a": [process, deep]}))
@@ -190,6 +190,8 @@ def write_oversized(folder):
         with (folder / name).open("wb") as file:
             file.write(b"step,loss\n")
             file.truncate(size)
+    (folder / "rows.csv").write_text("step,loss\n" + "1,2\n" * 10_000_001)
+    (folder / "rows.jsonl").write_text('{"a":1}\n' * 10_000_001)
     (folder / "deep.jsonl").write_text('{"a":' * 33 + "1" + "}" * 33 + "\n")
     (folder / "keys.csv").write_text(
         "step,key,value\n" + "".join(f"1,k{n},1\n" for n in range(100_001))
@@ -198,22 +200,11 @@ def write_oversized(folder):
     pyarrow.parquet.write_table(
         pyarrow.table({"a": text}), folder / "long.parquet", store_schema=False
     )
-    return {
-        "deep.zip": "nested over 32 levels",
-        "ranks.zip": "`world_size`",
-        "line.zip": "a record of over 64 MiB",
-        "huge.zip": "over the limit of 1,000,000 files or 256 GiB",
-        "huge.csv": "over 1 GiB",
-        "line.csv": "a line of over 64 MiB",
-        "deep.jsonl": "nested over 32 levels",
-        "keys.csv": "over 100,000 keys",
-        "long.parquet": "unpacks to over 1 GiB",
-    }
 
 
 @pytest.mark.heavy
-def test_a_source_over_a_limit_gets_one_line_under_a_cap_on_memory_and_time(cli, data):
-    for name, cause in write_oversized(cli.cwd).items():
-        [line] = cli("import", name, code=2, **capped(30)).stderr.splitlines()
-        assert name in line and cause in line
+def test_a_source_over_a_limit_gets_one_line_under_a_cap_on_memory_and_time(cli, data, snapshot):
+    write_oversized(cli.cwd)
+    names = sorted(path.name for path in cli.cwd.glob("*.*"))
+    assert {name: cli("import", name, code=2, **capped(10)).stderr for name in names} == snapshot
     assert not data.runs()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tracker.runners.probe.events import UpdateEvent
+
 TABLE = "step,loss\n1,2\n1,2\n2,nan\n"
 VALUES = [("t", "loss", 1, "2.0"), ("t", "loss", 1, "2.0"), ("t", "loss", 2, "nan")]
 
@@ -26,18 +28,19 @@ def test_importing_twice_adds_nothing(tracker, table):
     assert tracker.metrics() == VALUES
 
 
-def test_a_file_that_has_grown_adds_its_new_rows_and_moves_the_summary(tracker, table):
-    tracker("import", table)
+def test_a_file_that_has_grown_adds_its_new_rows_and_moves_the_summary(tracker, table, snapshot):
+    said = [tracker("import", table).stdout]
     table.write_text(f"{TABLE}3,0.5\n")
-    assert "1 new value." in tracker("import", table).stdout
+    said += [tracker("import", table, *more).stdout for more in ([], ["--tag", "a"], [])]
+    assert "".join(said).replace(tracker.data.runs()[0].id, "ID") == snapshot
     assert tracker.metrics() == [*VALUES, ("t", "loss", 3, "0.5")]
     assert tracker.rows("SELECT summary->>'loss' FROM runs") == [("0.5",)]
 
 
-def test_another_experiment_written_to_the_same_path_is_another_run(tracker, table):
+def test_another_experiment_written_to_the_same_path_is_another_run(tracker, table, snapshot):
     [first] = tracker.imports(table)
     table.write_text("step,loss\n1,7\n")
-    assert "it is a new run" in tracker("import", table).stderr
+    assert tracker("import", "t.csv").stderr == snapshot
     [second] = tracker.imports(table)
     assert not second["changed"]
     counts = dict(tracker.rows("SELECT run_id, count(*) FROM metrics GROUP BY ALL"))
@@ -69,7 +72,7 @@ def test_an_imported_run_has_finished_and_is_checked_for_nan(tracker, table, las
 
 def test_edits_outlast_a_later_import(tracker, table):
     tracker("import", table, "--tag", "a")
-    tracker.data.runs()[0].edit(name="mine", remove_tags=["a"])
+    tracker.data.runs()[0].edit(UpdateEvent(name="mine", remove_tags=["a"]))
     table.write_text(f"{TABLE}3,0.5\n")
     tracker("import", table)
     assert tracker.rows("SELECT name, tags FROM runs") == [("mine", [])]
@@ -83,10 +86,12 @@ def test_a_refused_file_leaves_no_half_run_and_the_others_are_imported(tracker, 
     assert len(list((tracker.data.path / "runs").iterdir())) == 1
 
 
-def test_a_search_passes_over_tables_that_are_not_metrics_and_ends_in_a_loop(tracker, table):
+def test_a_search_passes_over_tables_that_are_not_metrics_and_ends_in_a_loop(
+    tracker, table, snapshot
+):
     Path("iris.csv").write_text("length,width\n5.1,3.5\n")
     Path("loop").symlink_to(".")
-    assert "passed over iris.csv" in tracker("import", ".").stderr
+    assert tracker("import", ".").stderr == snapshot
     assert tracker.metrics() == VALUES
 
 
@@ -96,7 +101,7 @@ def test_a_search_leaves_out_the_data_folder(tracker, table):
     assert len(tracker.data.runs()) == 1
 
 
-def test_what_cannot_be_imported_gets_one_sentence(tracker):
+def test_what_cannot_be_imported_gets_one_sentence(tracker, snapshot):
     Path("empty").mkdir()
     Path("t.csv.gz").write_bytes(gzip.compress(TABLE.encode()))
     Path("model.pt").write_bytes(bytes(range(128, 256)))
@@ -104,23 +109,14 @@ def test_what_cannot_be_imported_gets_one_sentence(tracker):
     for name, member in {"book.xlsx": "xl/workbook.xml", "logs.zip": "t.csv"}.items():
         with zipfile.ZipFile(name, "w") as file:
             file.writestr(member, TABLE)
-    causes = {
-        "missing": "does not exist",
-        "empty": "holds nothing to import",
-        "t.csv.gz": "is compressed",
-        "model.pt": "is not utf-8 text",
-        "pipe": "is not a file or a folder",
-        "book.xlsx": "is a spreadsheet",
-        "logs.zip": "was not written by `tracker export`",
-    }
-    for name, cause in causes.items():
-        assert tracker.refusal("import", name).startswith(f"tracker: {name} {cause}")
+    names = ["missing", *sorted(os.listdir())]
+    assert [tracker.refusal("import", name) for name in names] == snapshot
     assert not tracker.data.runs()
 
 
 def test_a_name_cannot_send_commands_to_the_terminal(tracker):
     Path("t.csv").write_text("run,step,loss\n\x1b]0;title\x07,1,2\n")
-    assert tracker("import", "t.csv").stdout.startswith(r"Imported \x1b]0;title\x07 (")
+    assert r" \x1b]0;title\x07 (" in tracker("import", "t.csv").stdout
 
 
 def test_imports_at_the_same_time_add_each_value_once(tracker, table, cli):

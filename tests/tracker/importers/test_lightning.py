@@ -25,8 +25,12 @@ def test_the_csv_logger_imports_with_every_value_equal_as_it_grows(tracker, logg
     logger.log_metrics({"epoch": 0, "val/accuracy": 0.875}, 6)
     logger.save()
 
-    assert "2 new values" in tracker("import", "lightning_logs").stdout
-    assert tracker("import", logger.experiment.metrics_file_path).stdout.startswith("Nothing new")
+    assert [(run["new"], run["changed"]) for run in tracker.imports("lightning_logs")] == [
+        (False, True)
+    ]
+    assert [run["changed"] for run in tracker.imports(logger.experiment.metrics_file_path)] == [
+        False
+    ]
     assert tracker.metrics() == [
         ("version_0", "epoch", 6, "0.0"),
         *(("version_0", "train_loss", step, repr(loss)) for step, loss in enumerate(LOSSES)),
@@ -63,5 +67,5 @@ def test_python_objects_in_the_hyperparameters_are_read_as_data_and_never_built(
 
 @pytest.mark.parametrize("hparams", ["lr: [0.1", "- 1", "a: &a [*a]"])
 def test_unreadable_hyperparameters_cost_only_the_config(tracker, hparams):
-    assert "the config is left out" in import_with(tracker, hparams)
+    assert "hparams.yaml" in import_with(tracker, hparams)
     assert tracker.metrics() == [("here", "loss", 1, "0.5")]

@@ -66,36 +66,38 @@ def test_a_later_import_adds_only_what_was_logged_since(tracker, client, store, 
     client.log_metric(run, "loss", 2, step=0)
     tracker("import", uri)
     before = tracker.files()
-    assert tracker("import", store.parent).stdout.startswith("Nothing new in live")
+    assert [run["changed"] for run in tracker.imports(store.parent)] == [False]
     assert tracker.files() == before
 
     client.log_metric(run, "loss", 1, step=1)
     client.set_terminated(run, "FAILED")
-    assert "1 new value." in tracker("import", store).stdout
+    assert [(run["new"], run["changed"]) for run in tracker.imports(store)] == [(False, True)]
     assert tracker.metrics() == [("live", "loss", 0, "2.0"), ("live", "loss", 1, "1.0")]
     assert tracker.rows("SELECT status FROM runs") == [("failed",)]
 
 
-def test_another_database_is_refused(tracker):
+def test_another_database_is_refused(tracker, snapshot):
     with contextlib.closing(sqlite3.connect("other.db")) as database:
         database.execute("CREATE TABLE runs (id)")
-    assert "not an MLflow store" in tracker.refusal("import", "other.db")
+    assert tracker.refusal("import", "other.db") == snapshot
 
 
-def test_the_address_of_a_server_is_refused_without_its_password(tracker):
+def test_the_address_of_a_server_is_refused_without_its_password(tracker, snapshot):
     message = tracker.refusal("import", "postgresql://me:hunter2@db.invalid/mlflow")
-    assert "is not on this machine" in message
+    assert message == snapshot
     assert "hunter2" not in message
 
 
-def test_steps_that_are_missing_or_resumed_do_not_lie_on_each_other(tracker, client, store):
+def test_steps_that_are_missing_or_resumed_do_not_lie_on_each_other(
+    tracker, client, store, snapshot
+):
     run = start(client, "resumed")
     for time, (step, value) in enumerate([(1, 4), (2, 3), (3, 9), (4, math.nan), (3, 2)]):
         client.log_metric(run, "loss", value, START + time, step)
     for time, value in enumerate([7, 8]):
         client.log_metric(run, "accuracy", value, START + time)
     notes = tracker("import", store).stderr
-    assert "Read as a resume" in notes and "every step is 0" in notes
+    assert sorted(note.partition(", run ")[2] for note in notes.splitlines()) == snapshot
     assert [row[1:] for row in tracker.metrics()] == [
         *[("accuracy", 0, "7.0"), ("accuracy", 1, "8.0")],
         *[("loss", 1, "4.0"), ("loss", 2, "3.0"), ("loss", 3, "2.0")],
@@ -103,7 +105,7 @@ def test_steps_that_are_missing_or_resumed_do_not_lie_on_each_other(tracker, cli
 
 
 @pytest.mark.parametrize("store", ["mlflow.db"], indirect=True)
-def test_a_folder_of_artifacts_leads_to_the_runs_in_the_database(tracker, client, store):
+def test_a_folder_of_artifacts_leads_to_the_runs_in_the_database(tracker, client, store, snapshot):
     run, other = start(client, "real"), start(client, "without artifacts")
     client.log_metric(run, "loss", 0.5, step=1)
     client.log_metric(other, "loss", 0.25, step=1)
@@ -118,4 +120,4 @@ def test_a_folder_of_artifacts_leads_to_the_runs_in_the_database(tracker, client
         ("without artifacts", "loss", 1, "0.25"),
     ]
     store.unlink()
-    assert "holds only MLflow's artifacts" in tracker.refusal("import", "mlruns")
+    assert tracker.refusal("import", "mlruns").replace(str(store.parent), "HERE") == snapshot

@@ -1,7 +1,6 @@
 """Tables whose steps restart, repeat or hide under another name."""
 
 import json
-import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracker.importers.records import Options, Reading, Scalars
+from tracker.importers.source_run import ImportContext, Options, Scalars
 from tracker.importers.tables.runs import runs
 
 
@@ -18,11 +17,13 @@ def read(folder, content):
     """The `step:value` pairs of each `run key`, and the notes. A bar stands for a line's end."""
     path, notes, curves = folder / "t.txt", [], defaultdict(list)
     path.write_text(content.replace("|", "\n") + "\n")
-    for run in runs(path, "t", Reading(Options(), notes.append, lambda _: None)):
+    for run in runs(path, "t", ImportContext(Options(), notes.append, lambda _: None)):
         for row in (record for record in run.records() if isinstance(record, Scalars)):
             for key, value in row.values.items():
                 curves[f"{run.name} {key}"].append(f"{row.step}:{value:g}")
-    return {curve: " ".join(points) for curve, points in curves.items()}, "\n".join(notes)
+    return {curve: " ".join(points) for curve, points in curves.items()}, "\n".join(notes).replace(
+        f"{folder}/", ""
+    )
 
 
 def lines(*rows):
@@ -172,65 +173,55 @@ CLEAR = {
         for orient in ("columns", "split", "records", "index", "table")
     },
 }
-DOUBTFUL = {
+GUESSED = {
     "a second fit": (
         "epoch,loss,lr|0,5,1|1,4,1|2,3,1|0,2,2|1,1,2",
         {"t loss": "0:5 1:4 2:3 3:2 4:1"},
-        'line 5, column "epoch": step 2 is followed by step 0. Read as a counter that restarts',
     ),
     "a resume": (
         "step,loss,accuracy|10,5|20,4|20,,7|30,9|40,nan|40,,0|30,3",
         {"t loss": "10:5 20:4 30:3", "t accuracy": "20:7"},
-        "line 8.*Read as a resume",
     ),
     "a resume within an epoch": (
         "epoch,iter,loss|1,1,6|1,2,5|1,3,4|2,1,3|2,2,9|2,3,9|2,2,2|2,3,1",
         {"t loss": "1:6 2:5 3:4 4:3 5:2 6:1"},
-        "Read as a resume",
     ),
     "a resume in a long table": (
         "step,key,value|1,a,1|1,b,1|2,a,9|2,b,9|3,a,9|3,b,9|2,a,2|2,b,2",
         {"t a": "1:1 2:2", "t b": "1:1 2:2"},
-        "Read as a resume",
     ),
     "only an epoch for each batch": (
         "epoch,loss|0,4|0,3|1,2|1,1",
         {"t loss": "0:4 1:3 2:2 3:1", "t epoch": "0:0 1:0 2:1 3:1"},
-        '"epoch" does not rise',
     ),
-    "a setting called epochs": ("epochs,loss|10,4|20,3|10,2", {"t loss": "0:4 1:3 2:2"}, "epochs"),
+    "a setting called epochs": ("epochs,loss|10,4|20,3|10,2", {"t loss": "0:4 1:3 2:2"}),
     "two writers": (
         "step,loss|1,1|1,2|2,1|3,1|2,2|3,2",
         {"t loss": "1:1 1:2 2:1 3:1 2:2 3:2"},
-        "line 3.*step 1 is logged more than once",
     ),
-    "two values in a long table": ("step,key,value|1,a,1|1,a,2", {"t a": "1:1 1:2"}, "than once"),
-    "a step that rises and falls": ("step,x|9,1|20,2|5,3", {"t x": "9:1 20:2 5:3"}, "and falls"),
+    "two values in a long table": ("step,key,value|1,a,1|1,a,2", {"t a": "1:1 1:2"}),
+    "a step that rises and falls": ("step,x|9,1|20,2|5,3", {"t x": "9:1 20:2 5:3"}),
     "a sweep over a number": (
         "lr,epoch,loss|0.1,1,4|0.1,2,3|0.01,1,6|0.01,2,5",
         {"t/lr=0.1 loss": "1:4 2:3", "t/lr=0.01 loss": "1:6 2:5"},
-        'each "lr"',
     ),
     "a sweep over a word": (
         "epoch,loss,norm|1,4,none|2,3,none|1,6,batch|2,5,batch",
         {"none loss": "1:4 2:3", "batch loss": "1:6 2:5"},
-        'each "norm"',
     ),
     "a sweep logged at other steps": (
         "norm,step,loss|a,10,4|a,20,3|b,15,6|b,25,5",
         {"a loss": "10:4 20:3", "b loss": "15:6 25:5"},
-        'each "norm"',
     ),
-    "results at one step": ("epoch,norm,x|9,a,4|9,b,3", {"a x": "9:4", "b x": "9:3"}, '"norm"'),
+    "results at one step": ("epoch,norm,x|9,a,4|9,b,3", {"a x": "9:4", "b x": "9:3"}),
     "batches and evaluations with only an epoch": (
         "epoch,phase,loss|1,train,4|1,train,3|1,val,6|2,train,2|2,train,1|2,val,5",
         {"t train/loss": "0:4 1:3 2:2 3:1", "t val/loss": "1:6 3:5"},
-        '"epoch" does not rise',
     ),
-    "units under the names": ("loss,lr|nats,-|4,1", {"t loss": "1:4"}, '"nats" is not a number'),
-    "a total under the runs": ("Name,State,x|a,ok,1|Total,,1", {"Total x": None}, "is no run"),
-    "one name in two spellings": ("run,step,x|a,1,1|A,2,2", {"a x": "1:1"}, "may be one name"),
-    "lists of two lengths": (lines({"loss": [4, 3], "x": [6]}), {"t x": "0:6"}, "differ in length"),
+    "units under the names": ("loss,lr|nats,-|4,1", {"t loss": "1:4"}),
+    "a total under the runs": ("Name,State,x|a,ok,1|Total,,1", {"Total x": None}),
+    "one name in two spellings": ("run,step,x|a,1,1|A,2,2", {"a x": "1:1"}),
+    "lists of two lengths": (lines({"loss": [4, 3], "x": [6]}), {"t x": "0:6"}),
 }
 
 
@@ -242,12 +233,12 @@ def test_a_table_gives_what_its_writer_meant(tmp_path, case):
     assert not notes
 
 
-@pytest.mark.parametrize("case", DOUBTFUL)
-def test_a_doubt_is_named(tmp_path, case):
-    content, expected, doubt = DOUBTFUL[case]
+@pytest.mark.parametrize("case", GUESSED)
+def test_a_guess_is_named(tmp_path, case, snapshot):
+    content, expected = GUESSED[case]
     curves, notes = read(tmp_path, content)
     assert {curve: curves.get(curve) for curve in expected} == expected
-    assert re.search(doubt, notes)
+    assert notes == snapshot
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -308,4 +299,4 @@ def test_a_secret_in_a_table_is_masked_and_is_not_new_the_next_time(tracker):
     Path("t.csv").write_text("step,x,url\n1,1,https://me:hunter2@a.invalid\n2,1,none\n")
     tracker("import", "t.csv")
     assert not any(b"hunter2" in content for content in tracker.files().values())
-    assert tracker("import", "t.csv").stdout.startswith("Nothing new")
+    assert [run["changed"] for run in tracker.imports("t.csv")] == [False]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tracker.errors import UsageError
 from tracker.importers import limits
-from tracker.importers.records import Options, Reading, Scalars
+from tracker.importers.source_run import ImportContext, Options, Scalars
 from tracker.importers.tables.runs import runs
 
 CLEAN = """step,timestamp,loss,précision
@@ -47,7 +47,13 @@ SAVED = {
     "declared delimiter": "sep=;\n" + EUROPEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 big-endian without a mark": CLEAN.encode("utf-16-be"),
+    "utf-16 big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "two files with marks, joined": f"\ufeff{HEADER}{ROWS[0]}\ufeff{HEADER}{ROWS[1]}",
+    "mixed line ends": CLEAN.replace("\n", "\r\n", 1),
+    "quotes after padding": CLEAN.replace(",1234.5", ',   "1,234.5"'),
+    "accounting": CLEAN.replace("-0.5", "(0.5)"),
+    "other digits": CLEAN.replace("2000", "\uff12\u0660\u0660\u0660"),
     "windows line ends": CLEAN.replace("\n", "\r\n"),
     "old mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
@@ -88,17 +94,23 @@ class Reader:
     def runs(self, content, name="table.csv", **options):
         path = self.folder / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        reading = Reading(Options(**options), self.notes.append, lambda _: None)
-        return {run.name: list(run.records()) for run in runs(path, "table", reading)}
+        context = ImportContext(Options(**options), self.notes.append, lambda _: None)
+        return {run.name: list(run.records()) for run in runs(path, "table", context)}
 
     def __call__(self, *args, **options):
         [records] = self.runs(*args, **options).values()
         return [record for record in records if isinstance(record, Scalars)]
 
+    def refusal(self, *args):
+        with pytest.raises(UsageError) as refused:
+            self(*args)
+        return str(refused.value)
+
 
 @pytest.fixture
-def read(tmp_path):
-    return Reader(tmp_path)
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Reader(Path())
 
 
 @pytest.mark.parametrize("form", SAVED)
@@ -107,83 +119,95 @@ def test_a_csv_as_people_save_it_reads_like_a_clean_one(read, form):
     assert not read.notes
 
 
-@pytest.mark.parametrize(
-    ("content", "message", "option", "expected"),
-    [
-        (
-            "step;loss\n1;1,234\n",
-            "line 2.*may be 1234 or 1.234.*--decimal",
-            {"decimal": ","},
-            1.234,
-        ),
-        ("step;loss\n1;1.234\n", "line 2.*may be 1.234 or 1234.*--decimal", {"decimal": ","}, 1234),
-        ("step:loss\n1:2\n", "--delimiter", {"delimiter": ":"}, 2),
-        ("step,loss,é\n1,2,3".encode("cp1252"), "--encoding", {"encoding": "cp1252"}, 2),
-        ("step,n,loss\n0.5,1,2\n", "line 2.*not a step.*--step-column", {"step_column": "N"}, 2),
-    ],
-)
-def test_a_refusal_names_the_option_that_settles_it(read, content, message, option, expected):
-    with pytest.raises(UsageError, match=message):
-        read(content)
+AMBIGUOUS = {
+    "comma": ("step;loss\n1;1,234\n", {"decimal": ","}, 1.234),
+    "point": ("step;loss\n1;1.234\n", {"decimal": ","}, 1234),
+    "colons": ("step:loss\n1:2\n", {"delimiter": ":"}, 2),
+    "windows-1252": ("step,loss,é\n1,2,3\n".encode("cp1252"), {"encoding": "cp1252"}, 2),
+    "utf-16 without a mark": ("step,loss\n1,2".encode("utf-16-be"), {"encoding": "utf-16-be"}, 2),
+    "fraction": ("step,n,loss\n0.5,1,2\n", {"step_column": "N"}, 2),
+}
+
+
+@pytest.mark.parametrize("case", AMBIGUOUS)
+def test_a_refusal_names_the_option_that_settles_it(read, case, snapshot):
+    content, option, expected = AMBIGUOUS[case]
+    assert (message := read.refusal(content)) == snapshot
+    assert all(f"--{name.replace('_', '-')}" in message for name in option)
     [row] = read(content, **option)
     assert (row.step, row.values["loss"]) == (1, expected)
 
 
-def test_a_date_that_may_start_with_day_or_month_is_never_guessed(read):
+def test_a_date_that_may_start_with_day_or_month_is_never_guessed(read, snapshot):
     content = "step,date,loss\n1,01/02/2024,0.5\n"
-    with pytest.raises(UsageError, match=r'line 2: "01/02/2024".*--date-order'):
-        read(content)
+    assert read.refusal(content) == snapshot
     assert read(content, date_order="mdy")[0].time == 1704153600
     assert read(content, date_order="dmy")[0].time == 1706745600
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("t.csv", "", "is empty"),
-        ("t.csv", "step,loss\n", "holds no numbers"),
-        ("t.csv", "1,2\n3,4\n", "no header"),
-        ("t.csv", "step,loss\n1,0,5\n", "line 2: 3 cells under a header of 2"),
-        ("t.csv", "step,loss\n1,2\n\nstep,accuracy\n1,3\n", "line 4: a second header"),
-        ("t.csv", "step,loss\n1,2\nstep,loss,lr\n2,1,3\n", "line 3: a second header"),
-        ("t.csv", "step,loss,loss\n1,2,3\n", 'two columns are named "loss"'),
-        ("t.csv", 'step,loss\n1,2\n2,"3\n3,4\n', "after line 2 is never closed"),
-        ("t.csv", f"step,loss\n{2**63},1\n", "is not a step"),
-        ("t.csv", "step,date,loss\n1,2024-01-31,1\n2,soon,1\n", 'line 3: "soon".*not a date'),
-        ("t.jsonl", '{"step": 1}\n{"step": 2,\n{"step": 3}\n', "line 2 is not JSON"),
-        ("t.jsonl", '{"step": 1}\n7\n', "line 2: expected an object"),
-        ("t.jsonl", '{"a":' * 40 + "1" + "}" * 40, "nested over 32 levels"),
-        ("t.json", "not json", "line 1 is not JSON"),
-        ("t.parquet", "PAR1 and no more", "cannot be read as Parquet"),
-    ],
-)
-def test_a_broken_table_is_refused_with_the_cause(read, name, content, message):
-    with pytest.raises(UsageError, match=message):
-        read(content, name)
+BROKEN = {
+    "empty.csv": "",
+    "only-header.csv": "step,loss\n",
+    "no-header.csv": "1,2\n3,4\n",
+    "extra-cell.csv": "step,loss\n1,0,5\n",
+    "two-tables.csv": "step,loss\n1,2\n\nstep,accuracy\n1,3\n",
+    "wider-header.csv": "step,loss\n1,2\nstep,loss,lr\n2,1,3\n",
+    "same-name.csv": "step,loss,loss\n1,2,3\n",
+    "open-quote.csv": 'step,loss\n1,2\n2,"3\n3,4\n',
+    "huge-step.csv": f"step,loss\n{2**63},1\n",
+    "no-date.csv": "step,date,loss\n1,2024-01-31,1\n2,soon,1\n",
+    "cut-line.jsonl": '{"step": 1}\n{"step": 2,\n{"step": 3}\n',
+    "no-object.jsonl": '{"step": 1}\n7\n',
+    "deep.jsonl": '{"a":' * 40 + "1" + "}" * 40,
+    "words.json": "not json",
+}
 
 
-@pytest.mark.parametrize(
-    ("content", "note"),
-    [
-        ("step,loss\n1,2\n2,#DIV/0!\n", 'line 3: "#DIV/0!" is not a number'),
-        ("step,loss,took\n1,2,12 ms\n", 'line 2: "12 ms" is not a number'),
-        ("step,loss\n1,2\nTotal,2\n", 'line 3: "Total" in column "step" is not a step'),
-        ("step,loss,x\n1,2,\n2,0.", "the last line, which is cut short"),
-        ("step,loss,\n1,2,3\n", "a column that has no name"),
-        ("step,time,loss\n1,2024-03-25 14:30 CET,2\n", "is not a date that tracker can read"),
-        ("step,key,value\n1,loss,2\n2,,3\n", "line 3: a value has no key"),
-        ("step,key,value,rank\n1,loss,2,0\n", "not imported: rank"),
-        ('{"step": 1, "loss": 2}\n{"step": 2, "lo', "line 2, which is cut short"),
-    ],
-)
-def test_what_is_not_read_as_a_metric_is_named(read, content, note):
-    assert read(content, "table.txt") == [Scalars(1, None, {"loss": 2})]
-    assert note in read.notes[0]
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_table_is_refused_with_the_cause(read, name, snapshot):
+    assert read.refusal(BROKEN[name], name) == snapshot
 
 
-def test_rows_are_counted_where_there_is_no_step(read):
+def test_a_broken_parquet_file_is_refused(read):
+    assert "Parquet" in read.refusal("PAR1 and no more", "t.parquet")
+
+
+NOT_METRICS = {
+    "error": "step,loss\n1,2\n2,#DIV/0!\n",
+    "unit": "step,loss,took\n1,2,12 ms\n",
+    "total": "step,loss\n1,2\nTotal,2\n",
+    "cut row": "step,loss,x\n1,2,\n2,0.",
+    "no name": "step,loss,\n1,2,3\n",
+    "zone": "step,time,loss\n1,2024-03-25 14:30 CET,2\n",
+    "no key": "step,key,value\n1,loss,2\n2,,3\n",
+    "unused column": "step,key,value,rank\n1,loss,2,0\n",
+    "cut line": '{"step": 1, "loss": 2}\n{"step": 2, "lo',
+}
+
+
+@pytest.mark.parametrize("case", NOT_METRICS)
+def test_what_is_not_read_as_a_metric_is_named(read, case, snapshot):
+    assert read(NOT_METRICS[case], "table.txt") == [Scalars(1, None, {"loss": 2})]
+    assert read.notes == snapshot
+
+
+@pytest.mark.parametrize("text", ["1_000", "1;234", "12,34,5", "0x10", "9" * 500])
+def test_text_that_a_cast_might_take_for_a_number_stays_text(read, text):
+    assert read(f'step,loss,x\n1,2,"{text}"\n') == [Scalars(1, None, {"loss": 2})]
+
+
+def test_a_step_past_what_a_float_holds_is_exact(read):
+    assert read(f"step,loss\n{2**62 + 1},2\n")[0].step == 2**62 + 1
+
+
+def test_the_last_row_of_a_long_file_settles_the_decimal_mark_of_the_first(read):
+    rows = read("step;loss\n" + "".join(f"{n};1,234\n" for n in range(60_000)) + "60000;0,5\n")
+    assert [row.values["loss"] for row in rows] == [1.234] * 60_000 + [0.5]
+
+
+def test_rows_are_counted_where_there_is_no_step(read, snapshot):
     assert [row.step for row in read("loss\n0.5\n0.4\n")] == [0, 1]
-    assert "no step column" in read.notes[0]
+    assert read.notes == snapshot
 
 
 def test_a_duration_called_time_is_a_metric(read):
@@ -234,10 +258,10 @@ def test_a_download_from_tensorboard_takes_its_run_and_key_from_its_name(read):
     assert found["base"][-1] == Scalars(5, FIRST, {"loss": 0.5})
 
 
-def test_a_table_over_a_limit_is_refused(read, monkeypatch):
+def test_a_table_over_a_limit_is_refused(read, monkeypatch, snapshot):
     monkeypatch.setattr(limits, "TABLE_ROWS", 1)
-    with pytest.raises(UsageError, match="has over 1 rows"):
-        read(CLEAN)
+    files = {"t.csv": CLEAN, "t.jsonl": LINES, "t.json": json.dumps(RECORDS)}
+    assert [read.refusal(content, name) for name, content in files.items()] == snapshot
 
 
 @given(values=st.lists(st.floats(), min_size=1, max_size=5), decimal=st.sampled_from(".,"))

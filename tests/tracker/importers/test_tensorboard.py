@@ -57,13 +57,13 @@ def test_scalars_written_as_tensors_keep_their_precision(tracker):
     ]
 
 
-def test_text_histograms_and_images_are_kept_and_the_rest_is_named(tracker):
+def test_text_histograms_and_images_are_kept_and_the_rest_is_named(tracker, snapshot):
     with SummaryWriter("run") as writer:
         writer.add_text("sample", "<b>hello</b>", 1)
         writer.add_histogram("weights", np.arange(100.0), 2, bins=4)
         writer.add_image("digit", torch.ones(3, 4, 4), 3)
         writer.add_pr_curve("curve", np.array([0, 1]), np.array([0.2, 0.8]), 4)
-    assert "left out curve" in tracker("import", "run").stderr
+    assert tracker("import", "run").stderr == snapshot
     media = {key: json.loads(data) for key, data in tracker.rows("SELECT key, data FROM media")}
     assert media["sample"] == {"text": "<b>hello</b>"}
     assert sum(media["weights"]["counts"]) == 100
@@ -71,7 +71,7 @@ def test_text_histograms_and_images_are_kept_and_the_rest_is_named(tracker):
     [image] = EventAccumulator("run").Reload().Images("digit")
     [run] = tracker.data.runs()
     assert (run.path / media["digit"]["file"]).read_bytes() == image.encoded_image_string
-    assert tracker("import", "run").stdout.startswith("Nothing new")
+    assert [run["changed"] for run in tracker.imports("run")] == [False]
 
 
 def test_hyperparameters_become_the_config_without_their_secrets(tracker):
@@ -96,15 +96,15 @@ def test_a_resumed_run_adds_only_its_new_values(tracker):
     write("run", [3, 2, 1])
     tracker("import", "run")
     write("run", [1, 0.5], start=2, filename_suffix=".resumed")
-    assert "1 new value." in tracker("import", "run").stdout
+    assert [(run["new"], run["changed"]) for run in tracker.imports("run")] == [(False, True)]
     assert tracker.metrics() == single("run", [3, 2, 1, 0.5])
 
 
 @pytest.mark.parametrize("options", [{"purge_step": 2}, {}])
-def test_a_resume_replaces_the_steps_that_it_abandoned(tracker, options):
+def test_a_resume_replaces_the_steps_that_it_abandoned(tracker, options, snapshot):
     write("run", [4, 3, 9, 99, math.nan])
     write("run", [2, 1], start=2, filename_suffix=".resumed", **options)
-    assert "goes back to step 2" in tracker("import", "run").stderr
+    assert tracker("import", "run").stderr == snapshot
     assert tracker.metrics() == single("run", [4, 3, 2, 1])
     assert tracker.rows("SELECT final_loss FROM runs") == [(1,)]
 
@@ -118,23 +118,21 @@ def test_a_purge_also_drops_the_tags_that_are_not_logged_again(tracker):
     assert tracker.metrics() == single("run", [4, 3])
 
 
-def test_ranks_that_write_one_folder_at_once_lose_nothing(tracker):
+def test_ranks_that_write_one_folder_at_once_lose_nothing(tracker, snapshot):
     with SummaryWriter("run") as one, SummaryWriter("run", filename_suffix=".1") as other:
         for step in range(1, 6):
             one.add_scalar("loss", 1, step)
             other.add_scalar("loss", 2, step)
-    assert "is logged more than once" in tracker("import", "run").stderr
+    assert tracker("import", "run").stderr == snapshot
     assert tracker.rows("SELECT count(*), max(step) FROM metrics") == [(10, 5)]
 
 
-@pytest.mark.parametrize(
-    ("steps", "note"), [([0, 1, 2, 0, 1], "restarts"), ([None] * 5, "every step is 0")]
-)
-def test_a_step_that_restarts_or_is_not_given_is_counted_on(tracker, steps, note):
+@pytest.mark.parametrize("steps", [[0, 1, 2, 0, 1], [None] * 5], ids=["restarts", "not given"])
+def test_a_step_that_restarts_or_is_not_given_is_counted_on(tracker, steps, snapshot):
     with SummaryWriter("run") as writer:
         for step, value in zip(steps, [5, 4, 3, 2, 1], strict=True):
             writer.add_scalar("train/loss", value, step)
-    assert note in tracker("import", "run").stderr
+    assert tracker("import", "run").stderr == snapshot
     assert tracker.metrics() == single("run", [5, 4, 3, 2, 1])
 
 
@@ -198,7 +196,7 @@ def test_an_event_that_is_still_being_written_arrives_with_the_next_import(track
 
 
 @pytest.mark.parametrize("place", ["length", "content"])
-def test_damage_costs_one_event_and_is_reported(tracker, place):
+def test_damage_costs_one_event_and_is_reported(tracker, place, snapshot):
     write("run", [4, 3, 2, 1], start=1)
     [path] = Path("run").iterdir()
     content = bytearray(path.read_bytes())
@@ -207,11 +205,11 @@ def test_damage_costs_one_event_and_is_reported(tracker, place):
         start += 16 + int.from_bytes(content[start : start + 8], "little")
     content[start + (0 if place == "length" else 20)] ^= 0xFF
     path.write_bytes(content)
-    assert "left out 1 damaged" in tracker("import", "run").stderr
+    assert tracker("import", "run").stderr.replace(path.name, "FILE") == snapshot
     assert [step for _, _, step, _ in tracker.metrics()] == [1, 3, 4]
 
 
-def test_a_file_that_only_has_the_name_of_an_event_file_is_refused(tracker):
+def test_a_file_that_only_has_the_name_of_an_event_file_is_refused(tracker, snapshot):
     Path("events.out.tfevents.1.host").write_text("version https://git-lfs.example/spec/v1\n")
-    assert "holds no TensorBoard event" in tracker("import", ".", code=2).stderr
+    assert tracker("import", ".", code=2).stderr == snapshot
     assert not tracker.data.runs()

@@ -4,45 +4,48 @@ import ast
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from tracker.errors import UsageError
 from tracker.importers import limits
-from tracker.importers.records import Reading
-from tracker.importers.tables import documents
-from tracker.importers.tables.table import Cell, Row, Table, tabulated
-from tracker.importers.text_files import lines
+from tracker.importers.source_run import ImportContext
+from tracker.importers.tables import column_names as names
+from tracker.importers.tables.table import Cell, Row, Table, check_row_count, tabulate
+from tracker.importers.text import as_json, lines
+from tracker.runners.probe.flatten import flatten
 
-_FILLED = re.compile(r"\S")
+_NOT_SPACE = re.compile(r"\S")
 _DOWNLOAD = ("Wall time", "Step", "Value")  # the lists in TensorBoard's JSON download
 _CONSTANTS = {"true": True, "false": False, "null": None}
+_MAX_PRINTED = 1 << 20  # characters that Python's parser is given
+_TRAINER = "log_history"  # the rows in the trainer_state.json of Transformers
+_HISTORY = ("history", "metrics", "logs", "results")  # sections that add nothing to a key
+_SETTINGS = ("config", "params", "args", "hparams")
 
 
-def read(path: Path, reading: Reading) -> Table:
-    filled = (line.strip() for line in lines(path, reading.options.encoding) if line.strip())
-    first, *more = list(itertools.islice(filled, 2)) or [""]
+def read(path: Path, text: str, context: ImportContext) -> Table:
+    first, *more = list(itertools.islice(filter(None, map(str.strip, lines(text))), 2)) or [""]
     if first.startswith("[") or (first.startswith("{") and not first.endswith("}") and more):
-        items = _documents(path, reading)
+        items = _documents(path, text)
     else:
-        numbered = _lines(path, reading)
+        check_row_count(path, text.count("\n{") + 1)
+        numbered = _json_lines(path, text, context)
         start = list(itertools.islice(numbered, 2))
         if len(start) > 1:
-            return tabulated(path, "json", _rows(path, "line", itertools.chain(start, numbered)))
+            return tabulate(path, "json", _rows(path, "line", itertools.chain(start, numbered)))
         items = [item for _, item in start]
-    config: dict[str, Any] = {}
-    if len(items) == 1:
-        items, config = documents.unwrapped(items[0], path, reading)
+    items, config = _rows_in(items[0], path, context) if len(items) == 1 else (items, {})
     rows = _rows(path, "item", enumerate(items, 1))
-    return tabulated(path, "json", rows, place="item", config=config)
+    return tabulate(path, "json", rows, line_noun="item", config=config)
 
 
-def _documents(path: Path, reading: Reading) -> list[Any]:
-    text = "".join(lines(path, reading.options.encoding, reading.advance))
+def _documents(path: Path, text: str) -> list[Any]:
     found, position, decoder = [], 0, json.JSONDecoder()
     try:
-        while start := _FILLED.search(text, position):
+        while start := _NOT_SPACE.search(text, position):
             document, position = decoder.raw_decode(text, start.start())
             found.append(document)
     except (ValueError, RecursionError) as error:
@@ -50,22 +53,22 @@ def _documents(path: Path, reading: Reading) -> list[Any]:
     return found
 
 
-def _rows(path: Path, place: str, items: Iterable[tuple[int, Any]]) -> Iterator[Row]:
+def _rows(path: Path, noun: str, items: Iterable[tuple[int, Any]]) -> Iterator[Row]:
     for number, item in items:
         if isinstance(item, list) and len(item) == len(_DOWNLOAD):
             item = dict(zip(_DOWNLOAD, item, strict=True))
         if not isinstance(item, dict):
             raise UsageError(
-                f'{path}, {place} {number}: expected an object, such as {{"step": 1, "loss": 0.5}}.'
+                f'{path}, {noun} {number}: expected an object, such as {{"step": 1, "loss": 0.5}}.'
             )
         try:
-            yield number, dict(flattened(item))
+            yield number, cells_of(item)
         except ValueError as error:
-            raise UsageError(f"{path}, {place} {number}: {error}.") from error
+            raise UsageError(f"{path}, {noun} {number}: {error}.") from error
 
 
-def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines(path, reading.options.encoding, reading.advance), 1):
+def _json_lines(path: Path, text: str, context: ImportContext) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(lines(text), 1):
         if not line.strip() or line.lstrip().startswith(("#", "//", "```")):
             continue
         try:
@@ -77,7 +80,7 @@ def _lines(path: Path, reading: Reading) -> Iterator[tuple[int, Any]]:
                 reason = getattr(error, "msg", error)
                 raise UsageError(f"{path}, line {number} is not JSON: {reason}.") from error
             else:
-                reading.note(f"{path}: left out line {number}, which is cut short.")
+                context.note(f"{path}: left out line {number}, which is cut short.")
 
 
 class _Literals(ast.NodeTransformer):
@@ -95,7 +98,7 @@ class _Literals(ast.NodeTransformer):
 
 def _printed(line: str) -> dict[str, Any] | None:
     """A dict that `print` wrote, rather than `json.dump`. Nothing in it is run."""
-    if len(line) > limits.MIB:
+    if len(line) > _MAX_PRINTED:
         return None
     try:
         tree = ast.parse(line.strip().removesuffix(","), mode="eval")
@@ -105,16 +108,101 @@ def _printed(line: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def flattened(item: dict[str, Any], prefix: str = "", depth: int = 1) -> Iterator[tuple[str, Cell]]:
-    if depth > limits.NESTING:
-        raise ValueError(f"it is nested over {limits.NESTING} levels deep")
-    for name, value in item.items():
-        key = prefix + str(name).encode(errors="replace").decode()
-        if isinstance(value, dict):
-            yield from flattened(value, f"{key}.", depth + 1)
-        elif isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
-            yield key, value
+def cells_of(item: dict[str, Any]) -> dict[str, Cell]:
+    cells: dict[str, Cell] = {}
+    for key, value in flatten(item):
+        if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
+            cells[_storable(key)] = value
         elif isinstance(value, list):
-            yield key, json.dumps(value, default=str)
+            cells[_storable(key)] = json.dumps(value, default=str)
+        elif isinstance(value, dict):
+            if value:
+                raise ValueError(f"it is nested over {limits.NESTING} levels deep")
         elif value is not None and (text := str(value).strip()):
-            yield key, text.encode(errors="replace").decode()
+            cells[_storable(key)] = _storable(text)
+    return cells
+
+
+def _storable(text: str) -> str:
+    """JSON can spell half a character, which the store cannot hold."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _rows_in(document: Any, path: Path, context: ImportContext) -> tuple[list[Any], dict[str, Any]]:
+    """The rows of one document, and the settings beside them."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document], {}
+    if isinstance(document.get(_TRAINER), list):
+        return document[_TRAINER], {}
+    header, data = document.get("columns"), document.get("data")
+    if isinstance(header, list) and _is_list_of(list, data):  # W&B's tables, and pandas' "split"
+        return [dict(zip(map(str, header), row, strict=False)) for row in data or ()], {}
+    if any(names.is_counter(k) and isinstance(v, int) for k, v in document.items()) and not any(
+        _is_list_of(dict, value) for value in document.values()
+    ):
+        return [document], {}  # a log of one line
+    if "schema" in document and _is_list_of(dict, data):  # pandas' "table"
+        return [{k: v for k, v in row.items() if k != "index"} for row in data or ()], {}
+    if _is_numbered(document) and _is_list_of(dict, list(document.values())):  # and its "index"
+        return _with_steps(document), {}
+    if document and all(map(_is_numbered, document.values())):  # and its "columns"
+        numbered: dict[str, dict[str, Any]] = defaultdict(dict)
+        for column, cells in document.items():
+            for number, cell in cells.items():
+                numbered[number][column] = cell
+        return _with_steps(numbered), {}
+    tables, columns, config = _parts(document)
+    if tables:
+        # As in {"train": [...], "val": [...]}.
+        label = (lambda name: {"split": name}) if len(tables) > 1 else (lambda _: {})
+        rows = [label(name) | row for name, table in tables.items() for row in table]
+        config |= columns
+    elif columns:
+        if len(set(map(len, columns.values()))) > 1:
+            context.note(f"{path}: its lists differ in length. Each starts at the first step.")
+        rows = [
+            dict(zip(columns, row, strict=True)) for row in itertools.zip_longest(*columns.values())
+        ]
+    else:
+        return [document], {}
+    try:
+        return rows, as_json(config)
+    except ValueError as error:
+        raise UsageError(f"{path} cannot be read: {error}") from error
+
+
+def _parts(
+    document: dict[str, Any], prefix: str = "", depth: int = 1
+) -> tuple[dict[str, list[dict[str, Any]]], dict[str, list[Any]], dict[str, Any]]:
+    """Lists of rows, lists of cells, and the rest."""
+    tables: dict[str, list[dict[str, Any]]] = {}
+    columns: dict[str, list[Any]] = {}
+    config: dict[str, Any] = {}
+    for name, part in document.items():
+        key = f"{prefix}{name}"
+        if _is_list_of(dict, part):
+            tables[key] = part
+        elif isinstance(part, list):
+            columns[key] = part
+        elif isinstance(part, dict) and name in _SETTINGS:
+            config |= part
+        elif isinstance(part, dict) and depth < limits.NESTING:
+            inner = _parts(part, prefix if name in _HISTORY else f"{key}.", depth + 1)
+            tables, columns, config = tables | inner[0], columns | inner[1], config | inner[2]
+        else:
+            config[key] = part
+    return tables, columns, config
+
+
+def _is_numbered(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
+
+
+def _with_steps(rows: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """The number that a row is kept under is its step, unless it has its own."""
+    has_own = any(names.is_counter(column) for row in rows.values() for column in row)
+    return [row if has_own else {"step": number} | row for number, row in rows.items()]
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(v, kind) for v in value)

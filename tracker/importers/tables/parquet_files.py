@@ -1,5 +1,6 @@
 """Reads a Parquet file as a table."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,30 +10,32 @@ import pyarrow.parquet
 
 from tracker.errors import UsageError
 from tracker.importers import limits
-from tracker.importers.records import Reading
-from tracker.importers.tables.json_files import flattened
-from tracker.importers.tables.table import Row, Table, tabulated
-from tracker.importers.text_files import size
+from tracker.importers.tables.json_files import cells_of
+from tracker.importers.tables.table import Table, check_row_count, tabulate
 
 _BATCH_ROWS = 1024
 
 
-def read(path: Path, reading: Reading) -> Table:
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            if file.metadata.num_rows > limits.TABLE_ROWS:
-                raise UsageError(f"{path} has over {limits.TABLE_ROWS:,} rows. Split it.")
-            if _is_too_large(file):
-                raise UsageError(f"{path} unpacks to over {size(limits.TABLE_BYTES)}. Split it.")
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise UsageError(f"{path} cannot be read as Parquet: {error}") from error
-    return tabulated(path, "parquet", _rows(path, reading), place="row")
+def read(path: Path) -> Table:
+    with _opened(path) as file:
+        check_row_count(path, file.metadata.num_rows)
+        if _is_too_large(file):
+            raise UsageError(f"{path} unpacks to over {limits.size(limits.TABLE_BYTES)}. Split it.")
+        rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
+        return tabulate(path, "parquet", enumerate(map(cells_of, rows), 1), line_noun="row")
 
 
 def columns(path: Path) -> list[str]:
+    with _opened(path) as file:
+        return list(file.schema_arrow.names)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
     try:
-        return list(pyarrow.parquet.read_schema(path).names)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UsageError(f"{path} cannot be read as Parquet: {error}") from error
 
 
@@ -43,15 +46,3 @@ def _is_too_large(file: pyarrow.parquet.ParquetFile) -> bool:
         return True
     unpacked = itertools.accumulate(batch.nbytes for batch in file.iter_batches(_BATCH_ROWS))
     return any(so_far > limits.TABLE_BYTES for so_far in unpacked)
-
-
-def _rows(path: Path, reading: Reading) -> Iterator[Row]:
-    numbers = itertools.count(1)
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(_BATCH_ROWS):
-                for row in batch.to_pylist():
-                    yield next(numbers), dict(flattened(row))
-                reading.advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise UsageError(f"{path} cannot be read as Parquet: {error}") from error

@@ -35,6 +35,6 @@ def _global_step(state: Path) -> int:
     return int(found[1]) if found else int(named[1]) if named else 0
 
 
-def copies(folder: Path, subfolders: Sequence[str]) -> list[str]:
+def tensorboard_copies(folder: Path, subfolders: Sequence[str]) -> list[str]:
     """The subfolder in which the Trainer logs the same run for TensorBoard."""
     return ["runs"] if "runs" in subfolders and any(folder.glob("runs/*/*tfevents*")) else []

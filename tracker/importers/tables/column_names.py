@@ -1,5 +1,6 @@
 """The column names that mean something. In each list the better name comes first."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -31,6 +32,7 @@ SERIES = (
 KNOWN = frozenset(STEP + TIME + KEY + VALUE + RUN_ID + RUN_NAME)
 
 
+@functools.lru_cache(4096)
 def bare(column: str) -> str:
     """`Wall time`, `wall_time` and `WallTime` are one name."""
     return re.sub(r"[\s_./#-]+", "", column).casefold()
@@ -49,7 +51,7 @@ def counter(column: str) -> str | None:
     return next((n for n in (bare(column), bare(column.rpartition("/")[2])) if n in STEP), None)
 
 
-def surely_counts(column: str) -> bool:
+def is_counter(column: str) -> bool:
     """Whether the name alone shows a counter: `time/step` may be a duration."""
     name = counter(column)
     if name is None or name in MAYBE_STEP:

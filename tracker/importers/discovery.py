@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from tracker.errors import UsageError
-from tracker.importers import event_folders, lightning, mlflow, tensorboard, trainer
-from tracker.importers.records import Reading, SourceRun
+from tracker.importers import lightning, mlflow, tensorboard, transformers
+from tracker.importers.source_run import ImportContext, SourceRun
 from tracker.importers.tables import runs as tables
-from tracker.importers.text_files import readable
+from tracker.importers.tables.formats import SUFFIXES
+from tracker.importers.text import readable
 
-ZIP = b"PK\x03\x04"
+_ZIP = b"PK\x03\x04"
 _JSON_LOGS = (".log.json", "history.json", "scalars.json", "metrics.json")
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
@@ -23,7 +24,7 @@ _OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
 class Source:
     path: Path
     size: int  # bytes, for the progress bar
-    runs: Callable[[Reading], Iterable[SourceRun]] | None  # None for an archive
+    runs: Callable[[ImportContext], Iterable[SourceRun]] | None  # None for an archive
 
 
 def find(path: Path, data_folder: Path) -> list[Source]:
@@ -43,7 +44,7 @@ def find(path: Path, data_folder: Path) -> list[Source]:
 
 def _file(path: Path) -> Source:
     start, size = _start(path), path.stat().st_size
-    if start.startswith(ZIP):
+    if start.startswith(_ZIP):
         return Source(path, size, None)
     if start.startswith(_COMPRESSED):
         raise UsageError(f"{path} is compressed. Unpack it, and import what it holds.")
@@ -53,7 +54,7 @@ def _file(path: Path) -> Source:
         return Source(path, size, functools.partial(mlflow.database_runs, path))
     if tensorboard.is_event_file(path.name):
         return _events([tensorboard.Part([path])], _name(path.parent, path.parent))
-    if path.name == trainer.STATE:
+    if path.name == transformers.STATE:
         return _trainer(path, path.parent)
     return _table(path, path.parent, chosen=True)
 
@@ -79,16 +80,18 @@ def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
             folders.clear()
             artifacts += [] if (folder / "meta.yaml").exists() else [real]
             continue
-        if state := trainer.newest_state(folder, folders):
-            copies = trainer.copies(folder, folders)
-            folders[:] = [n for n in folders if n not in copies and not trainer.is_checkpoint(n)]
+        if state := transformers.newest_state(folder, folders):
+            copies = transformers.tensorboard_copies(folder, folders)
+            folders[:] = [
+                n for n in folders if n not in copies and not transformers.is_checkpoint(n)
+            ]
             yield _trainer(state, root, [folder / name for name in copies])
         files = [p for name in sorted(names) if name[0] != "." and (p := folder / name).is_file()]
         if found := [path for path in files if tensorboard.is_event_file(path.name)]:
             events[folder] = found
         yield from _tables(files, root)
         databases += filter(mlflow.is_database, files)
-    for folder, parts in event_folders.grouped(events).items():
+    for folder, parts in tensorboard.group_folders(events).items():
         yield _events(parts, _name(folder, root))
     yield from map(_file, databases)
     if artifacts and not databases:
@@ -107,7 +110,7 @@ def _stores_of(artifacts: list[Path], root: Path) -> Iterator[Source]:
             yield Source(store, 0, functools.partial(_without_database, store))
 
 
-def _without_database(store: Path, reading: Reading) -> NoReturn:
+def _without_database(store: Path, context: ImportContext) -> NoReturn:
     raise UsageError(
         f"{store} holds only MLflow's artifacts, and no database lies beside it. "
         "Import the store that has the runs, such as mlflow.db."
@@ -116,9 +119,7 @@ def _without_database(store: Path, reading: Reading) -> NoReturn:
 
 def _tables(files: list[Path], root: Path) -> Iterator[Source]:
     found = [
-        path
-        for path in files
-        if path.suffix.lower() in tables.SUFFIXES or path.name.endswith(_JSON_LOGS)
+        path for path in files if path.suffix.lower() in SUFFIXES or path.name.endswith(_JSON_LOGS)
     ]
     if {"runs", "metrics", "checksums"} <= {path.stem for path in found}:  # our own export
         found = [path for path in found if path.stem == "metrics"]
@@ -132,13 +133,13 @@ def _events(parts: list[tensorboard.Part], name: str) -> Source:
 
 
 def _trainer(state: Path, root: Path, copies: Sequence[Path] = ()) -> Source:
-    output = trainer.output_folder(state)
+    output = transformers.output_folder(state)
     name = _name(output, root) if output.is_relative_to(root) else readable(output.resolve().name)
 
-    def runs(reading: Reading) -> Iterable[SourceRun]:
+    def runs(context: ImportContext) -> Iterable[SourceRun]:
         for path in copies:
-            reading.note(f"passed over {path}, the same run for TensorBoard. Name it to import it.")
-        return tables.runs(state, name, reading, home=output / state.name)
+            context.note(f"passed over {path}, the same run for TensorBoard. Name it to import it.")
+        return tables.runs(state, name, context, home=output / state.name)
 
     return Source(state, _size([state]), runs)
 

@@ -1,6 +1,7 @@
 """TensorBoard's event files: their framing, and the fields of their messages that we read.
 
-Declaring those fields here spares users the install of TensorBoard and gRPC.
+TensorBoard's own reader is slower, loses everything after one damaged byte, and installs gRPC.
+Importing tensorboardX's messages imports torch.
 """
 
 import functools
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from tracker.analysis import phrases
 from tracker.importers import limits
-from tracker.importers.records import Reading
+from tracker.importers.source_run import ImportContext
 
 # Each field's number and type, with * where it repeats. Tags are bytes: one that is not UTF-8
 # would otherwise cost its whole event.
@@ -59,6 +60,7 @@ _MESSAGES = {
     # The session's first field is a map of names to values, which is what a Struct is.
     "HParams": {"session": (3, ".google.protobuf.Struct")},
 }
+_MAX_SEARCH = 1 << 20  # bytes after damage in which the next record is sought
 _HEADER = struct.Struct("<QI")  # the record's length, and the checksum of those eight bytes
 
 
@@ -97,20 +99,20 @@ def parse(name: str, data: bytes) -> Any:
         return None
 
 
-def events(path: Path, reading: Reading) -> Iterator[Any]:
+def events(path: Path, context: ImportContext) -> Iterator[Any]:
     """Every intact event. A last one that is cut short is still being written."""
     damaged = 0
     with path.open("rb") as file:
-        for record in _records(file, reading):
+        for record in _records(file, context):
             if record is None or (event := parse("Event", record)) is None:
                 damaged += 1
             else:
                 yield event
     if damaged:
-        reading.note(f"{path}: left out {phrases.count(damaged, 'damaged or oversized part')}.")
+        context.note(f"{path}: left out {phrases.count(damaged, 'damaged or oversized part')}.")
 
 
-def _records(file: BinaryIO, reading: Reading) -> Iterator[bytes | None]:
+def _records(file: BinaryIO, context: ImportContext) -> Iterator[bytes | None]:
     """None stands for a part that cannot be read."""
     searched = 0
     while len(header := file.read(_HEADER.size)) == _HEADER.size:
@@ -119,19 +121,19 @@ def _records(file: BinaryIO, reading: Reading) -> Iterator[bytes | None]:
             if not searched:
                 yield None
             searched += 1
-            if searched > limits.MIB:
+            if searched > _MAX_SEARCH:
                 return
             file.seek(1 - _HEADER.size, 1)  # the next record may start at any byte
             continue
         searched = 0
         if length > limits.RECORD_BYTES:
             yield None
-            file.seek(min(length, limits.ARCHIVE_BYTES) + 4, 1)
+            file.seek(min(length, 1 << 40) + 4, 1)  # a file system may refuse to seek further
             continue
         record, footer = file.read(length), file.read(4)
         if len(footer) < 4:
             return
-        reading.advance(_HEADER.size + length + 4)
+        context.advance(_HEADER.size + length + 4)
         yield record if int.from_bytes(footer, "little") == _checksum(record) else None
 
 

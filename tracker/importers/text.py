@@ -1,41 +1,51 @@
 """Reads text and YAML files that someone else wrote, within the limits."""
 
-import json
+import math
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from tracker.errors import UsageError
 from tracker.importers import limits
 
-
-def lines(
-    path: Path, encoding: str | None = None, advance: Callable[[int], None] | None = None
-) -> Iterator[str]:
-    """With their ends. Without `encoding`, the file is UTF-8, UTF-16 or UTF-32."""
-    with path.open("rb") as start:
-        encoding = encoding or json.detect_encoding(start.read(4))
-    with path.open(encoding=encoding, newline="") as file:
-        try:
-            while line := file.readline(limits.RECORD_BYTES + 1):
-                if len(line) > limits.RECORD_BYTES:
-                    raise UsageError(f"{path} has a line of over {size(limits.RECORD_BYTES)}.")
-                if advance:
-                    advance(len(line))
-                yield line.removeprefix("\ufeff")
-        except UnicodeError as error:
-            raise UsageError(
-                f"{path} is not {encoding} text. Name its encoding, as in --encoding cp1252."
-            ) from error
+# Only these can be told for certain. A guess at a code page would change letters in silence.
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_LINE = re.compile(r"\ufeff?([^\r\n]*(?:\r\n?|\n)|[^\r\n]+)")  # joined files have several marks
 
 
-def size(amount: int) -> str:
-    if amount >= limits.GIB:
-        return f"{amount / limits.GIB:,.4g} GiB"
-    return f"{amount / limits.MIB:.4g} MiB"
+def read_text(path: Path, encoding: str | None = None) -> str:
+    data = path.read_bytes()
+    if _has_long_line(data):
+        raise UsageError(f"{path} has a line of over {limits.size(limits.RECORD_BYTES)}.")
+    try:
+        if encoding:
+            return data.decode(encoding).removeprefix("\ufeff")
+        return str(
+            charset_normalizer.from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf)[0]
+        )
+    except (UnicodeError, IndexError) as error:
+        raise UsageError(
+            f"{path} is not {encoding or 'utf-8'} text. Name its encoding, as in --encoding cp1252."
+        ) from error
+
+
+def _has_long_line(data: bytes) -> bool:
+    end = -1
+    while (limit := end + 1 + limits.RECORD_BYTES) < len(data):
+        end = max(data.rfind(newline, end + 1, limit) for newline in b"\r\n")
+        if end < 0:
+            return True
+    return False
+
+
+def lines(text: str) -> Iterator[str]:
+    """With their ends. `str.splitlines` would also split at characters that a cell may hold."""
+    return (line[1] for line in _LINE.finditer(text))
 
 
 def readable(path: Path | str) -> str:
@@ -62,11 +72,11 @@ class _DataLoader(yaml.SafeLoader):
 _DataLoader.add_multi_constructor("", _DataLoader.untagged)
 
 
-def yaml_mapping(path: Path, encoding: str | None = None) -> dict[str, Any]:
+def read_yaml(path: Path, encoding: str | None = None) -> dict[str, Any]:
     if path.stat().st_size > limits.RECORD_BYTES:
-        raise UsageError(f"{path} is over {size(limits.RECORD_BYTES)}.")
+        raise UsageError(f"{path} is over {limits.size(limits.RECORD_BYTES)}.")
     try:
-        loaded = plain(yaml.load("".join(lines(path, encoding)), _DataLoader) or {})
+        loaded = as_json(yaml.load(read_text(path, encoding), _DataLoader) or {})
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         reason = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise UsageError(f"{path} cannot be read as YAML: {reason}") from error
@@ -75,7 +85,7 @@ def yaml_mapping(path: Path, encoding: str | None = None) -> dict[str, Any]:
     return loaded
 
 
-def plain(root: Any) -> Any:
+def as_json(root: Any) -> Any:
     """As JSON can hold it. Aliases are counted each time, since a few can stand for billions."""
     seen = 0
 

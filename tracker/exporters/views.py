@@ -1,0 +1,92 @@
+"""Writes the store's views as Parquet or CSV."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow.parquet
+
+from tracker.analysis import phrases
+from tracker.errors import TrackerError, UsageError
+from tracker.exporters.destination import Destination
+from tracker.logs.folder import RunFolder
+from tracker.store import Store, View
+from tracker.store.connection import literal
+from tracker.store.formats import write_csv
+
+_ORDER = ("run_id", "attempt", "step", "rank", "time", "number", "key")
+_UNSORTED = ("checksums",)  # a row per rank, step and parameter can outgrow memory
+
+
+def export_views(
+    store: Store,
+    runs: Sequence[RunFolder],
+    views: Sequence[View],
+    destination: Destination,
+    advance: Callable[[int], None],
+) -> int:
+    """Returns the number of rows written."""
+    write = _write_csv if destination.format == "csv" else write_parquet
+    files, rows = [destination.file(view.name) for view in views], 0
+    with destination.drafts(files) as drafts:
+        for view, file in zip(views, files, strict=True):
+            rows += write(store, view, runs, drafts / file.name)
+            advance(1)
+    return rows
+
+
+def choose_views(
+    views: Sequence[View], names: Sequence[str], destination: Destination
+) -> list[View]:
+    known = {view.name: view for view in views}
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(
+            f"there is no view {unknown[0]!r}, only {phrases.listed(list(known), len(known))}."
+        )
+    if destination.is_folder:
+        return [known[name] for name in dict.fromkeys(names or known)]
+    if len(set(names)) > 1:
+        raise UsageError(f"{destination.path} can hold one view. Give a folder as --output.")
+    # As in `--output steps.csv`.
+    return [known[names[0]] if names else known.get(destination.path.stem, known["metrics"])]
+
+
+def _query(view: View, runs: Sequence[RunFolder]) -> str:
+    ids = ", ".join(literal(run.id) for run in runs)
+    columns = {column.name for column in view.columns}
+    query = f'SELECT * FROM "{view.name}" WHERE run_id IN ({ids})'
+    if view.name in _UNSORTED:
+        return query
+    return f"{query} ORDER BY {', '.join(name for name in _ORDER if name in columns)}"
+
+
+def write_parquet(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
+    """Returns the number of rows."""
+    store.spot_check()
+    # By DuckDB, since pyarrow's statistics leave NaN out and so hide it from queries.
+    try:
+        [result] = store.rows(
+            f"COPY ({_query(view, runs)}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd)"
+        )
+    except duckdb.Error as error:
+        raise TrackerError(f"cannot write {path.name}: {' '.join(str(error).split())}") from error
+    return int(result["Count"])
+
+
+def _write_csv(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
+    """By way of Parquet, which can be read back a batch at a time."""
+    between = path.with_name(f".{path.name}.parquet")
+    count = write_parquet(store, view, runs, between)
+    with (
+        pyarrow.parquet.ParquetFile(between) as table,
+        path.open("w", encoding="utf-8", newline="") as file,
+    ):
+        write_csv(table.schema_arrow.names, _rows(table), file)
+    between.unlink()
+    return count
+
+
+def _rows(table: pyarrow.parquet.ParquetFile) -> Iterator[tuple[Any, ...]]:
+    for batch in table.iter_batches():
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
