@@ -1,17 +1,18 @@
-"""The probe of one process: its log, its guard and the calls to its instruments."""
+"""The probe of one process, the instruments that it calls, and the step that it shows them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Callable, TypeVar
 
+from .backends.backend import Backend
 from .device.cuda import capturing
 from .device.readback import Outbox
 from .device.tensors import compiling_check
-from .events import BaselineEvent, Event, StepEvent, untyped
+from .events import BaselineEvent, Event, ParameterRow, StepEvent, SwitchedOffEvent, untyped
 from .hooks.guard import Guard
 from .hooks.imports import ImportWatcher
 from .hooks.like_importlib_bootstrap import surrounded, surrounded_method
@@ -24,11 +25,15 @@ class Step:
     """The step in progress. Its tensors are lent for the length of one call: keep none."""
 
     number: int
-    # What is written of it. Any field may hold a `Late` of its value.
+    # The library that trains, which knows how to read its tensors.
+    backend: Backend = field(default_factory=Backend)
+    # What is written of the step. Any field may hold a `Late` of its value.
     event: StepEvent = field(init=False)
     # The rows of the last `parameters` event, and the parameters themselves in the same order.
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: Sequence[ParameterRow] = ()
     parameters: list[Any] = field(default_factory=list)
+    # The positions of those that FSDP1 or ZeRO 3 keeps in a flat buffer.
+    flat: frozenset[int] = frozenset()
     # Whether all of them are ordinary tensors, which can be read without `tensors.local`.
     plain: bool = False
     # The optimizer that is stepping, and the positions of its parameters.
@@ -51,6 +56,10 @@ class Step:
     def __post_init__(self) -> None:
         self.event = StepEvent(step=self.number) if self.number else BaselineEvent(step=0)
 
+    def measure(self, tensors: list[Any]) -> Any:
+        """`Measures` of some of its parameters or gradients, or a `Late` of them."""
+        return self.backend.measure(tensors, self.plain)
+
     @property
     def fields(self) -> dict[str, Any]:  # TRANSITION
         return vars(self.event)
@@ -60,6 +69,7 @@ class Instrument:
     """One thing that the probe records. Any error in a method turns that instrument off."""
 
     name = ""  # as TRACKER_OFF and the coverage give it
+    backends: tuple[str, ...] = ("torch",)  # whose steps it is shown
 
     def __init__(self, probe: Probe) -> None:
         self.probe = probe
@@ -101,13 +111,13 @@ class Instrument:
         """An optimizer is about to update. The process may yet move to another run."""
 
     def read_baseline(self, step: Step) -> None:
-        """Put the initial weights into the fields. Write nothing: no update may follow."""
+        """Put the initial weights into `step.event`. Write nothing: no update may follow."""
 
     def read_gradients(self, step: Step) -> None:
-        """Put `step.gradients` into the fields. Write nothing: no update may follow."""
+        """Put `step.gradients` into `step.event`. Write nothing: no update may follow."""
 
     def on_baseline(self, step: Step) -> None:
-        """Before the first update: `step.number` is 0, and the fields go into `baseline`."""
+        """Before the first update: `step.number` is 0, and its event is the baseline."""
 
     def before_update(self, step: Step) -> None:
         """The weights have not yet been touched by `step.optimizer`."""
@@ -133,9 +143,9 @@ class Probe:
     def __init__(self, folder: str, instruments: Iterable[type[Instrument]]) -> None:
         self.log = Journal(folder)
         self.journal = self.log  # TRANSITION
-        self.guard = Guard(self.journal)
+        self.guard = Guard(self.log)
         self.completed = 0  # steps
-        self._outbox = Outbox(self.journal.write)
+        self._outbox = Outbox(self.log.write)
         self._held: list[StepEvent] = []
         self._imports = ImportWatcher()
         self._instruments = {kind: kind.__new__(kind) for kind in instruments}
@@ -146,37 +156,43 @@ class Probe:
                 self.guard.turn_off(kind.name, error)
         self._run: Hook = self.guard.run
         self._uncompiled: set[CodeType] = set()
-        self._listeners: dict[str, list[tuple[str, Hook]]] = {}
+        self._listeners: dict[tuple[str, str | None], list[tuple[str, Hook]]] = {}
 
     def instrument(self, kind: type[T]) -> T:
         found = self._instruments[kind]
         assert isinstance(found, kind)
         return found
 
-    def tell(self, moment: str, *args: Any) -> None:
-        """Call the method named `moment` of each instrument that has one of its own."""
-        if moment not in self._listeners:
-            self._listeners[moment] = [
-                (instrument.name, getattr(instrument, moment))
+    def tell(self, hook: str, *args: Any, backend: str | None = None) -> None:
+        """Call the named method of `Instrument` on each instrument that overrides it.
+
+        With a `backend`, only on those that follow its steps.
+        """
+        listeners = self._listeners.get((hook, backend))
+        if listeners is None:
+            listeners = self._listeners[hook, backend] = [
+                (instrument.name, getattr(instrument, hook))
                 for kind, instrument in self._instruments.items()
-                if getattr(kind, moment) is not getattr(Instrument, moment)
+                if getattr(kind, hook) is not getattr(Instrument, hook)
+                and (backend is None or backend in kind.backends)
             ]
-        for name, listener in self._listeners[moment]:
-            self.guard.run(name, listener, *args)
+        run = self.guard.run
+        for name, listener in listeners:
+            run(name, listener, *args)
 
     def take_rank(self, place: tuple[int, int] | None = None) -> None:
         """Become the given (rank, world size), or the one that torch or the launcher gives."""
-        if self.journal.take_rank(place):
+        if self.log.take_rank(place):
             self.completed = 0
             if self.guard.switched_off:
-                self.emit("switched_off", instruments=self.guard.switched_off)
+                self.emit(SwitchedOffEvent(instruments=self.guard.switched_off))
             for failure in list(self.guard.failures):  # the new log must say what it will lack
-                self.emit("instrument_failed", **failure)
+                self.emit(failure)
             self.tell("on_rank")
 
     def emit(self, event: Event, /, **fields: None) -> None:
         """Write an event now, from any thread."""
-        self.journal.write(untyped(event, fields))  # TRANSITION
+        self.log.write(untyped(event, fields))  # TRANSITION
 
     def emit_late(self, event: Event, fields: None = None) -> None:
         """Write an event whose fields may be `Late`, in order with the steps."""
@@ -317,7 +333,7 @@ class Probe:
         """End this run's log and start afresh in another run's folder; None stops recording."""
         self.tell("catch_up")
         self.guard.run("readback", self.flush, True)
-        self.journal.move_to(folder)
+        self.log.move_to(folder)
         self.completed = 0
 
     def close(self) -> None:
@@ -326,7 +342,7 @@ class Probe:
         self.tell("on_exit")
 
     def forked(self) -> None:
-        self.journal.forked(has_trained=self.completed > 0)
+        self.log.forked(has_trained=self.completed > 0)
         self.completed = 0
         self._held.clear()
         self._outbox.clear()

@@ -6,6 +6,7 @@ import atexit
 import os
 
 from .adapters import ADAPTERS
+from .backends.oneflow_steps import OneFlowSteps
 from .backends.torch_steps import Grads, Steps
 from .core import Instrument, Probe
 from .gpu_kernels.selection import Proofs
@@ -49,6 +50,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Batches,
     Intentions,
     Engines,
+    OneFlowSteps,
     *checkpoints.INSTRUMENTS,
     Sketches,
     Samples,

@@ -9,7 +9,6 @@ from .fsdp import Fsdp
 from .huggingface import Accelerate, Transformers
 from .lightning import Lightning
 from .megatron import Megatron
-from .oneflow import OneFlow
 from .ray import Ray
 from .rpc import Rpc
 from .torchtitan import TorchTitan
@@ -20,7 +19,6 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     DeepSpeed,
     Fsdp,
     Megatron,
-    OneFlow,
     Rpc,
     TorchTitan,
     Watched,

@@ -9,7 +9,7 @@ from typing import Any
 from ..instruments.training.engines import Engines
 from ..instruments.training.losses import Losses
 from ..models.optimizers import Engine
-from ..models.placement import Axis, Pieces, Placements
+from ..models.placement import Axis, FlatSlices, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of
 
@@ -58,7 +58,7 @@ class DeepSpeed(Adapter):
             self._engines.note(overflow=skipped)
         if not skipped:
             self._engines.note_norm(engine.get_global_grad_norm() or None)
-        self._engines.note(job_step=engine.global_steps)
+        self._engines.note_job_step(engine.global_steps)
         self._engines.end(engine)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
@@ -73,7 +73,8 @@ def _declare(parameter: Any, copies: Axis, placements: Placements) -> None:
     if getattr(parameter, "ds_tensor", None) is not None:
         shards = Axis("dp", ranks_of(parameter.ds_process_group), "shard:0", True)
         place = sys.modules["torch.distributed"].get_rank(parameter.ds_process_group)
-        placements.declare(parameter, shards, pieces=Pieces(lambda own: [_partition(own, place)]))
+        placements.declare(parameter, shards)
+        placements.declare_flat(parameter, FlatSlices(lambda own: [_partition(own, place)]))
     elif getattr(parameter, "allreduce", True):
         placements.declare(parameter, copies)
     else:  # an expert

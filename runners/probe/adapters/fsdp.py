@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..instruments.training.gradients import Clipping
-from ..models.placement import Axis, Pieces, Placements
+from ..models.placement import Axis, FlatSlices, Placements
 from ..models.registry import WRAPPER_NAMES
 from .adapter import Adapter, ranks_of
 
@@ -39,11 +39,13 @@ def _declare(unit: Any, placements: Placements) -> None:
         axes.append(Axis("dp_replicate", ranks_of(replicas), "replicate", True))
     if handle._use_orig_params:
         for parameter in flat._params:
-            placements.declare(parameter, *axes, flat=handle.uses_sharded_strategy or None)
+            placements.declare(parameter, *axes)
+            placements.declare_flat(parameter, is_sliced=bool(handle.uses_sharded_strategy))
         return
     names = [".".join(n for n in fqn.split(".") if n not in WRAPPER_NAMES) for fqn in flat._fqns]
     spans = [(i.offset_in_shard or 0, i.numel_in_shard or 0) for i in flat._shard_param_infos]
-    placements.declare(flat, *axes, pieces=Pieces(partial(_slices, spans), names))
+    placements.declare(flat, *axes)
+    placements.declare_flat(flat, FlatSlices(partial(_slices, spans), names))
 
 
 def _slices(spans: list[tuple[int, int]], flat: Any) -> list[Any]:

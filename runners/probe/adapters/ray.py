@@ -46,7 +46,7 @@ class Ray(TrainerAdapter):
     def _connecting(self, node: Any, *args: Any, mode: int = 1, **options: Any) -> None:
         self._is_driver = mode == _DRIVER_MODE
         job = options.get("job_config")
-        if not self._is_driver or job is None or self.probe.journal.folder is None:
+        if not self._is_driver or job is None or self.probe.log.folder is None:
             return
         environment = dict(job.runtime_env or {})
         own = environment.get("env_vars") or {}
@@ -71,7 +71,7 @@ class Ray(TrainerAdapter):
 
     def _leave(self) -> None:
         """Ray kills a worker that is done, which would look like a crash or a hang."""
-        if self.probe.journal.rank is not None:
+        if self.probe.log.rank is not None:
             self.probe.instrument(Endings).dismiss()
 
 

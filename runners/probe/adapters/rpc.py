@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 from ..backends.torch_steps import Steps, keep_scriptable
+from ..events import WarningEvent
 from ..instruments.training.engines import Engines
 from ..models.optimizers import Engine
 from .adapter import Adapter
@@ -51,10 +52,10 @@ class Rpc(Adapter):
         made.context = context_id
         self.probe.instrument(Engines).begin(made, _Engine)
         self.probe.instrument(Steps).show_engine_gradients()
-        if made.has_remote and self.probe.journal.rank is not None:
+        if made.has_remote and self.probe.log.rank is not None:
             made.has_remote = False
             unseen = "the parameters that a DistributedOptimizer updates on other RPC workers."
-            self.probe.emit("warning", message=unseen)
+            self.probe.emit(WarningEvent(message=unseen))
 
     def _after_step(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if (made := self._made.get(optimizer)) is not None:
@@ -79,9 +80,6 @@ class _Engine(Engine):
     def __init__(self, owner: _Made) -> None:
         super().__init__(owner)
         self.kind = owner.kind
-
-    def optimizers(self) -> list[Any]:
-        return []
 
     def settings(self) -> list[dict[str, Any]]:
         return [self.owner.options]

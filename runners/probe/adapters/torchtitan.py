@@ -34,9 +34,9 @@ class TorchTitan(Adapter):
 
     def after_update(self, step: Step) -> None:
         if self._job_step is not None:
-            step.fields["job_step"] = self._job_step
+            step.event.job_step = self._job_step
             if self._terms:
-                step.fields["loss"] = then(lambda n, *own: n * sum(own), self._ranks, *self._terms)
+                step.event.loss = then(lambda n, *own: n * sum(own), self._ranks, *self._terms)
 
     def _after_step(self, *args: Any, **kwargs: Any) -> None:
         self._job_step = None

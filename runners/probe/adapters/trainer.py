@@ -52,12 +52,12 @@ class TrainerAdapter(Adapter):
 
     def after_update(self, step: Step) -> None:
         if self._ahead is not None:
-            step.fields["job_step"] = step.number + self._ahead
-        self._job_step = step.fields.get("job_step", step.number)
+            step.event.job_step = step.number + self._ahead
+        self._job_step = step.number if step.event.job_step is None else step.event.job_step
 
     def record(self, values: Any, step: Any = None) -> None:
         """With no step, values stand at the job's own; in a job that takes none, they count up."""
-        if isinstance(values, Mapping) and self.probe.journal.folder is not None:
+        if isinstance(values, Mapping) and self.probe.log.folder is not None:
             if (place := whole_number(step)) is None:
                 place = self._place()
             metrics = self.probe.instrument(Metrics)

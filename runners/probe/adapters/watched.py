@@ -14,13 +14,18 @@ from .adapter import Adapter
 class Watched(Adapter):
     name = "watch"
 
-    def begin(self, watcher: Any, overflow: Any, norm: Any, fields: dict[str, Any]) -> None:
+    def begin(self, watcher: Any, overflow: Any, norm: Any, fields: Any) -> None:  # TRANSITION
+        self.begin_step(watcher, overflow=overflow, grad_norm=norm, **fields)
+
+    def begin_step(
+        self, watcher: Any, *, loss: Any, grad_norm: Any, lr: Any, overflow: Any, scale: Any
+    ) -> None:
         engines = self.probe.instrument(Engines)
         engines.begin(watcher, _Engine)
         if capturing():
             return
-        engines.note(**fields)
-        engines.note_norm(norm)
+        engines.note(loss=loss, lr=lr, scale=scale)
+        engines.note_norm(grad_norm)
         if overflow is not None:
             engines.note_overflow(overflow)
         self.probe.instrument(Steps).show_engine_gradients()

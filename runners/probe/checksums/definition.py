@@ -18,6 +18,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import zlib
 from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -41,6 +42,11 @@ class Measures(NamedTuple):
 def zeros(count: int) -> Measures:
     blank = bytes(8 * count)
     return Measures(array("Q", blank), array("d", blank))
+
+
+def whole_digest(digests: array[int]) -> str:
+    """One digest for a list of them."""
+    return f"{zlib.crc32(digests):08x}{sum(digests) % 4294967291:08x}"
 
 
 def block_keys(blocks: Any) -> Any:

@@ -13,8 +13,6 @@ from ..device.tensors import is_freed, stored
 from ..gpu_kernels.selection import choice_on
 from .definition import MASK, Measures, zeros
 
-__all__ = ["Measures", "measure", "measure_any", "missing_kernel", "path_on"]
-
 
 def measure(tensors: Sequence[Any]) -> Any:
     """`Measures` of plain tensors, or a `Late` of them. None and empty tensors measure 0, 0.0.
@@ -36,7 +34,7 @@ def measure_any(tensors: Sequence[Any]) -> Any:
     return then(functools.partial(_combine, owners), measures) if owners else measures
 
 
-def path_on(tensor: Any) -> str:
+def kernel_for(tensor: Any) -> str:
     """What measures ordinary tensors on this one's device: c, triton or torch."""
     if tensor.is_cpu:
         return "c" if _host_kernel().get() else "torch"
@@ -113,3 +111,6 @@ def _combine(owners: list[int], measures: Measures) -> Measures:
         if not math.isfinite(norm):
             norms[owner] += norm
     return Measures(digests, norms)
+
+
+path_on = kernel_for  # TRANSITION

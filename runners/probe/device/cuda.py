@@ -34,14 +34,14 @@ def is_inherited(tensor: Any) -> bool:
     return bool(tensor.is_cuda and not sys.modules["torch"].cuda.is_initialized())
 
 
-def uuids(tensors: list[Any]) -> list[str] | None:
+def uuids(tensors: list[Any]) -> list[str]:
     """Of the GPUs that hold them. A process's own numbering of GPUs need not be nvidia-smi's."""
     cuda = sys.modules["torch"].cuda
     if not cuda.is_initialized():
-        return None
+        return []
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
     found = (getattr(cuda.get_device_properties(device), "uuid", None) for device in devices)
-    return sorted(str(uuid) for uuid in found if uuid is not None) or None
+    return sorted(str(uuid) for uuid in found if uuid is not None)
 
 
 def immortal(thing: T) -> T:

@@ -1,4 +1,4 @@
-"""Keeps a failing instrument away from the job: it warns once and turns the instrument off."""
+"""Every call of an instrument passes through here. One that fails is turned off, with a warning."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import traceback
 from typing import Any, Callable
 
 from .. import variables
+from ..events import InstrumentFailedEvent
 from ..journal import Journal
 from ..log import warn
 
 
 class Guard:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, log: Journal) -> None:
+        self._log = log
         self.switched_off = sorted(os.environ.get(variables.OFF, "").replace(",", " ").split())
         self.off = set(self.switched_off)
-        self.failures: list[dict[str, Any]] = []
+        self.failures: list[InstrumentFailedEvent] = []
 
     def run(self, instrument: str, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if instrument in self.off:
@@ -39,9 +40,10 @@ class Guard:
         self.off.add(instrument)
         reason = f"{type(error).__name__}: {error}"
         warn(f"the {instrument} instrument failed and is now off ({reason}). The job goes on.")
-        failure = {"instrument": instrument, "reason": reason, "traceback": traceback.format_exc()}
+        trace = traceback.format_exc()
+        failure = InstrumentFailedEvent(instrument=instrument, reason=reason, traceback=trace)
         self.failures.append(failure)
-        self._journal.write("instrument_failed", failure)
+        self._log.write(failure)
 
 
 def is_from_signal_handler(error: Exception) -> bool:
@@ -52,7 +54,7 @@ def is_from_signal_handler(error: Exception) -> bool:
 
 
 class Stopwatch:
-    """Stands in front of the guard, through which each call of an instrument passes."""
+    """Times each instrument at the guard. That has a cost, so only `tracker doctor` asks for it."""
 
     def __init__(self, guard: Guard) -> None:
         self._run = guard.run

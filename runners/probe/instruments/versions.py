@@ -7,6 +7,7 @@ import re
 import sys
 
 from ..core import Instrument, Step
+from ..events import WarningEvent
 
 OLDEST, NEWEST = (2, 1), (2, 16)
 # Private parts of torch whose loss would not make an instrument fail, and what would go unseen.
@@ -42,12 +43,9 @@ class Versions(Instrument):
         if not OLDEST <= torch_version() <= NEWEST:
             known = " to ".join(".".join(map(str, version)) for version in (OLDEST, NEWEST))
             unseen = [what for path, what in _PARTS.items() if _find(path) is None]
-            self.probe.emit(
-                "warning",
-                message=f"what is new in torch {sys.modules['torch'].__version__}, since tracker "
-                f"knows {known}. "
-                + (f"It does not show {'; '.join(unseen)}." if unseen else "It has every hook."),
-            )
+            hooks = f"It does not show {'; '.join(unseen)}." if unseen else "It has every hook."
+            what = f"what is new in torch {sys.modules['torch'].__version__}"
+            self.probe.emit(WarningEvent(message=f"{what}, since tracker knows {known}. {hooks}"))
 
 
 def _find(path: str) -> object:

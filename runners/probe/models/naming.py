@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .placement import fsdp_parameters
 from .registry import WRAPPER_NAMES, is_wrapper
 
 
@@ -38,7 +37,7 @@ def class_name(module: Any) -> str:
 def find_models(modules: list[Any], held: set[int]) -> list[Model]:
     """The fewest and smallest models that cover the held parameters, then any other in training."""
     children = {id(child) for module in modules for child in module._modules.values()}
-    # Between forward and backward FSDP2 has gathered copies in its modules; take its shards.
+    # Between forward and backward FSDP2 has gathered whole tensors in its modules; take its shards.
     shards = {
         (id(info.module), info.param_name): shard.sharded_param
         for shard in fsdp_parameters(modules)
@@ -62,6 +61,16 @@ def find_models(modules: list[Any], held: set[int]) -> list[Model]:
             chosen.append(model)
             covered |= own
     return chosen
+
+
+def fsdp_parameters(modules: list[Any]) -> Iterator[Any]:
+    """FSDP2's own record of each parameter that it manages."""
+    for module in modules:
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in [state._fsdp_param_group] if groups is None else groups:
+                yield from group.fsdp_params if group else ()
 
 
 def _hidden(module: Any, child: str) -> bool:

@@ -129,6 +129,8 @@ class Engine:
     kind: str | None = None
     # Whether it applies what backward passes have left in each parameter's `grad`.
     applies_grad = False
+    # Whether a parameter that it shares with another optimizer counts as the other's.
+    holds_loosely = False
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)
@@ -139,8 +141,8 @@ class Engine:
         return self._owner()
 
     def optimizers(self) -> list[Any]:
-        """Those that it steps."""
-        raise NotImplementedError
+        """Those of torch's that it steps."""
+        return []
 
     def trained(self) -> list[list[Any]]:
         """For each group of those optimizers, the model's parameters that it updates."""

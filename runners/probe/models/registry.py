@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from ..core import Instrument
@@ -122,24 +123,21 @@ class Registry(Instrument):
                 self._node(found)
         return True
 
-    def tie(self, module: Any, attribute: str, name: str) -> dict[str, Any]:
+    def tie(self, module: Any, attribute: str, name: str) -> tuple[Sequence[str], bool]:
         """The `tied` and `replaced` fields of a parameter's row."""
         node = self._node(module)
         if attribute in node.ties:
             root, own = node.path(attribute)
             names = _names(node.ties[attribute], root)
         elif node.built:
-            return {}
+            return (), False
         else:  # a copied or traced module is known by its name alone
             own = name
             candidates = (_names(tie, tie[0][0].path("")[0]) for tie in self._ties)
             names = next((names for names in candidates if name in names), set())
         if len(names) < 2:
-            return {}
-        tied: dict[str, Any] = {"tied": [own, *sorted(names - {own})]}
-        if attribute in node.replaced:
-            tied["replaced"] = True
-        return tied
+            return (), False
+        return [own, *sorted(names - {own})], attribute in node.replaced
 
 
 def _names(tie: list[tuple[Node, str]], root: Node) -> set[str]:

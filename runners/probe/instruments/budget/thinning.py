@@ -9,19 +9,17 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import starmap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...checksums.dispatch import missing_kernel, path_on
-from ...core import Instrument, Step
+from ...checksums.dispatch import missing_kernel
+from ...core import Instrument, Probe, Step
 from ...device.cuda import record_event, recycle_event
+from ...events import CostEvent, ThinnedEvent
 from ...hooks.guard import Stopwatch
 from ...log import warn
 from ...variables import DETAIL_WANTED
 from .settings import SHARE_WITHOUT_KERNEL, SIZE_CAP, TIME_INSTRUMENTS, UNSET, read_settings
 from .strides import DiskStride, Survey, TimeStride, cap_stride
-
-if TYPE_CHECKING:
-    from ...core import Probe
 
 WHOLE_STEPS = 8  # the first ones are never thinned
 REVIEW_S = 5
@@ -62,12 +60,12 @@ class Budget(Instrument):
 
     def on_rank(self) -> None:
         self._begin()
-        if self.probe.journal.rank == 0:
+        if self.probe.log.rank == 0:
             for problem in self._problems:
                 warn(f"{problem} The default is used.")
 
     def _begin(self) -> None:
-        journal, (_, bytes_a_day, size_cap) = self.probe.journal, self._settings
+        journal, (_, bytes_a_day, size_cap) = self.probe.log, self._settings
         self._time: tuple[TimeStride, Timer] | None = None
         self._without_kernel: str | None = None  # why, where that is the reason for a time budget
         self._disk = DiskStride(bytes_a_day / journal.world_size) if bytes_a_day else None
@@ -102,7 +100,7 @@ class Budget(Instrument):
             return True, True
         if number & (number - 1) == 0 or now - self._reviewed >= REVIEW_S or not self._size:
             self._choose_time_budget(step.parameters)
-            self._review(now, len(step.rows))
+            self._review(now, step)
         (measures, _), (detail, _) = (strides := self._needed).values()
         if measures * detail > 1 and self._detail_is_wanted(now, number):
             measures = detail = 1
@@ -117,9 +115,12 @@ class Budget(Instrument):
     def _report_cost(self, step: Step, seconds: float, instruments: dict[str, float]) -> None:
         if self._step >= 1:
             rounded = {name: round(spent, 7) for name, spent in instruments.items()}
-            cost = {"step": self._step, "seconds": round(seconds, 7), "instruments": rounded}
-            kernel = path_on(step.parameters[0]) if step.parameters else None
-            self.probe.emit_late("cost", {**cost, "kernel": kernel})
+            kernel = step.backend.kernel(step.parameters[0]) if step.parameters else None
+            self.probe.emit_late(
+                CostEvent(
+                    step=self._step, seconds=round(seconds, 7), instruments=rounded, kernel=kernel
+                )
+            )
 
     def _choose_time_budget(self, parameters: list[Any]) -> None:
         """The user's; or by default one for as long as an accelerator has no kernel."""
@@ -135,13 +136,13 @@ class Budget(Instrument):
         elif self._time is None:
             self._time = TimeStride(share), Timer(min((k[0] for k in kinds), key=str, default=None))
 
-    def _review(self, now: float, parameters: int) -> None:
+    def _review(self, now: float, step: Step) -> None:
         size, detail = max(self._size, self._log_size(), 1), (1, "disk")
         if self._time is not None:
             self._time[0].review()
         if self._disk is not None:
             if self._size:
-                each, seconds = detail_bytes(parameters), now - self._reviewed
+                each, seconds = detail_bytes(len(step.rows)), now - self._reviewed
                 self._disk.review(
                     seconds, size - self._size, each * self._details, each * self._steps
                 )
@@ -149,16 +150,18 @@ class Budget(Instrument):
                 self._disk.spend(size)
             detail = (self._disk.stride, "disk")
         if self._survey is not None:
-            stride = cap_stride(self._survey.fullness(size * self.probe.journal.world_size))
+            stride = cap_stride(self._survey.fullness(size * self.probe.log.world_size))
             if stride > detail[0]:
                 detail = (stride, "size_cap")
                 self._tell_of_the_cap(stride)
-        measures = (self._time[0].stride if self._time else 1, "time")
-        self._needed = {"measures": measures, "detail": detail}
+        every = max(
+            self._time[0].stride if self._time else 1, step.backend.min_stride(step.parameters)
+        )
+        self._needed = {"measures": (every, "time"), "detail": detail}
         self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
 
     def _tell_of_the_cap(self, stride: int) -> None:
-        if self.probe.journal.rank == 0 and not self._has_told:
+        if self.probe.log.rank == 0 and not self._has_told:
             self._has_told = True
             warn(
                 "the data folder is near its size cap or its disk is nearly full, so each "
@@ -167,7 +170,7 @@ class Budget(Instrument):
             )
 
     def _log_size(self) -> int:
-        path = self.probe.journal.path
+        path = self.probe.log.path
         try:
             return os.stat(path).st_size if path else 0
         except OSError:
@@ -187,9 +190,9 @@ class Budget(Instrument):
     def _log_changes(self, number: int, strides: dict[str, tuple[int, str]]) -> None:
         for what, (every, reason) in strides.items():
             if every != self._logged[what][0]:
-                fields = {"step": number, "every": every, "what": what, "reason": reason}
-                why = self._without_kernel if reason == "time" else None
-                self.probe.emit_late("thinned", {**fields, "without_kernel": why})
+                event = ThinnedEvent(step=number, every=every, what=what, reason=reason)
+                event.without_kernel = self._without_kernel if reason == "time" else None
+                self.probe.emit_late(event)
         self._logged = strides
 
 

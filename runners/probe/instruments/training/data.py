@@ -1,4 +1,4 @@
-"""Records a digest of the data: what a DataLoader gave, and what the model was called with."""
+"""Records which data a step trained on, by digests and sums of it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ...checksums.dispatch import measure
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local, nodes, tensors_in
+from ...events import SamplerShard
 from ...sketches.definition import SAMPLE_MODULUS
 from .sketches import Sketches
 
@@ -21,10 +22,12 @@ MAX_VALUES = 1 << 15  # of each tensor, evenly spread
 
 
 class Batches(Instrument):
+    """Digests of what a DataLoader gave, and of what the model was called with."""
+
     name = "batches"
 
     def attach(self) -> None:
-        self._fields: dict[str, Any] = {}
+        self._begin_step()
         self._size: int | None = None  # of the last batch
         probe = self.probe
         probe.when_imported(self, "torch", self._hook)
@@ -41,36 +44,51 @@ class Batches(Instrument):
     def _fsdp(self, module: Any) -> None:
         self.probe.wrap(self, module.FSDPState, "_root_pre_forward", before=self._fsdp_called)
 
+    def _begin_step(self) -> None:
+        # These are as in `StepEvent`. The digests may be `Late`.
+        self._batch: Any = None
+        self._inputs: Any = None
+        self._number: int | None = None
+        self._rows: int | None = None
+        self._shard: SamplerShard | None = None
+        self._was_called = False
+
     def _loaded(self, batch: Any, iterator: Any) -> None:
-        self._fields.update(batch=_digest(batch), batch_number=iterator._num_yielded)
+        self._batch, self._number = _digest(batch), iterator._num_yielded
         first = next(tensors_in(batch), None)
         self._size = first.shape[0] if first is not None and _has_rows(first) else None
         if self.probe.completed < FIRST_STEPS:
-            self._fields["data_part"] = _part(iterator._index_sampler)
+            self._shard = _sampler_shard(iterator._index_sampler)
 
     def before_backward(self) -> None:
         """Only a batch that a backward pass follows counts; an evaluation's do not."""
         if self._size is not None:
-            self._fields["batch_size"] = self._fields.get("batch_size", 0) + self._size
-            self._size = None
+            self._rows, self._size = (self._rows or 0) + self._size, None
 
     def _called(self, model: Any, /, *args: Any, **kwargs: Any) -> None:
-        if "inputs" not in self._fields and self._training():
-            self._fields["inputs"] = _digest((args, kwargs))
+        if not self._was_called and self._training():
+            self._inputs, self._was_called = _digest((args, kwargs)), True
 
     def _fsdp_called(self, state: Any, module: Any, args: Any, kwargs: Any) -> None:
         self._called(module, *args, **kwargs)
 
     def after_update(self, step: Step) -> None:
-        step.fields.update(self._fields)
-        self._fields = {}
+        event = step.event
+        if self._number is not None:  # or a step's second optimizer would take the batch away
+            event.batch, event.batch_number = self._batch, self._number
+            event.data_part = self._shard
+        if self._rows is not None:
+            event.batch_size = self._rows
+        if self._was_called:
+            event.inputs = self._inputs
+        self._begin_step()
 
 
 def _has_rows(tensor: Any) -> bool:
     return not tensor.is_nested and tensor.dim() > 0
 
 
-def _part(sampler: Any) -> list[int] | None:
+def _sampler_shard(sampler: Any) -> SamplerShard | None:
     """Which of how many parts of the data set a sampler gives this rank."""
     distributed = sys.modules["torch.utils.data.distributed"].DistributedSampler
     for _ in range(4):
@@ -80,7 +98,7 @@ def _part(sampler: Any) -> list[int] | None:
         else:  # Accelerate's BatchSamplerShard
             part = [own.get("process_index"), own.get("num_processes")]
         if isinstance(part[0], int) and isinstance(part[1], int) and part[1] > 1:
-            return [part[0], part[1]]
+            return SamplerShard(part[0], part[1])
         sampler = own.get("sampler", own.get("batch_sampler"))
     return None
 
@@ -109,7 +127,11 @@ _MIXER = 0x1E3779B97F4A7C15
 
 
 class Samples(Instrument):
-    """Batches from a DataLoader; for a script that has none, the labels of its cross-entropy."""
+    """Sums that ignore order, so that data-parallel shares add up.
+
+    They are of the batches from a DataLoader; for a script that has none, of the labels of its
+    cross-entropy.
+    """
 
     name = "samples"
 
@@ -147,9 +169,9 @@ class Samples(Instrument):
 
     def on_gradients(self, step: Step) -> None:
         if 0 < len(self._batches) <= MAX_BATCHES:
-            step.fields["samples"] = then(lambda *sums: list(sums), *self._batches)
+            step.event.samples = then(lambda *sums: list(sums), *self._batches)
         if 0 < len(self._labels) <= MAX_BATCHES:
-            step.fields["labels"] = then(_total, *self._labels)
+            step.event.labels = then(_total, *self._labels)
         self.on_fork()
 
 

@@ -9,9 +9,8 @@ from ...backends.torch_steps import Steps
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
+from ...events import OverflowEvent, StepEvent, WarningEvent
 from ...models.optimizers import Engine
-
-_KINDS: dict[str, type] = {"overflow": bool, "clipped": bool, "job_step": int}
 
 
 class Engines(Instrument):
@@ -23,7 +22,7 @@ class Engines(Instrument):
         self.on_rank()
 
     def on_rank(self) -> None:
-        self._fields: dict[str, Any] = {}
+        self._noted = StepEvent(step=0)  # what the framework has said of the step under way
         self._told = False
 
     def begin(self, owner: Any, kind: Callable[[Any], Engine]) -> None:
@@ -31,27 +30,33 @@ class Engines(Instrument):
         if id(owner) not in self._engines:
             self._engines[id(owner)] = kind(owner)
             weakref.finalize(owner, self._engines.pop, id(owner), None).atexit = False
-        self._fields = {}
+        self._noted = StepEvent(step=0)
         self._run(self._steps.begin_engine, self._engines[id(owner)])
 
-    def note(self, **fields: Any) -> None:
-        """Fields of the step under way, which replace what the instruments have found."""
-        for key, value in fields.items():
-            if hasattr(value, "numel"):
-                self._fields[key] = fetch(_KINDS.get(key, float), local(value))
-            elif value is not None:
-                self._fields[key] = then(_KINDS.get(key, float), value)
+    def note(
+        self, loss: Any = None, lr: Any = None, scale: Any = None, overflow: Any = None
+    ) -> None:
+        """Numbers or scalar tensors, which replace what the instruments find in this step."""
+        noted = self._noted
+        noted.loss = _read(float, loss, noted.loss)
+        noted.lr = _read(float, lr, noted.lr)
+        noted.scale = _read(float, scale, noted.scale)
+        noted.overflow = _read(bool, overflow, noted.overflow)
+
+    def note_job_step(self, count: Any) -> None:
+        self._noted.job_step = _read(int, count, None)
 
     def note_norm(self, norm: Any) -> None:
         """The gradients' norm over all ranks, before clipping."""
-        if norm is not None:
-            self.note(grad_norm=norm, clipped=True)
+        self._noted.grad_norm = _read(float, norm, self._noted.grad_norm)
 
     def note_overflow(self, found: Any) -> None:
         """Written at once: a rank that goes on to clip may block before its step ends."""
         self.note(overflow=found)
-        event = {"step": self.probe.completed + 1, "found": self._fields["overflow"]}
-        self.probe.emit_late("overflow", {**event, "scale": self._fields.get("scale")})
+        step, noted = self.probe.completed + 1, self._noted
+        self.probe.emit_late(
+            OverflowEvent(step=step, found=noted.overflow or False, scale=noted.scale)
+        )
 
     def end(self, owner: Any) -> None:
         if id(owner) in self._engines:
@@ -65,9 +70,27 @@ class Engines(Instrument):
         if step.gradients is None and step.applied and not self._told:
             self._told = True
             unseen = "each parameter's gradient, which no rank holds whole."
-            self.probe.emit("warning", message=unseen)
+            self.probe.emit(WarningEvent(message=unseen))
 
     def after_update(self, step: Step) -> None:
-        if isinstance(step.optimizer, Engine):
-            step.fields.update(self._fields, unsettled=step.optimizer.unsettled)
-            self._fields = {}
+        if not isinstance(step.optimizer, Engine):
+            return
+        event, noted, self._noted = step.event, self._noted, StepEvent(step=0)
+        event.unsettled = step.optimizer.unsettled
+        event.loss = _either(noted.loss, event.loss)
+        event.lr = _either(noted.lr, event.lr)
+        event.scale = _either(noted.scale, event.scale)
+        event.overflow = _either(noted.overflow, event.overflow)
+        event.job_step = _either(noted.job_step, event.job_step)
+        if noted.grad_norm is not None:
+            event.grad_norm, event.clipped = noted.grad_norm, True
+
+
+def _read(kind: type, value: Any, otherwise: Any) -> Any:
+    if value is None:
+        return otherwise
+    return fetch(kind, local(value)) if hasattr(value, "numel") else then(kind, value)
+
+
+def _either(first: Any, second: Any) -> Any:
+    return second if first is None else first

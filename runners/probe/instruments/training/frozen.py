@@ -9,13 +9,15 @@ on, and its version counter tells at which step it changed.
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 from ...checksums.definition import Measures
 from ...core import Step
 from ...device.readback import Late, then
 from ...device.tensors import own_shard, stored
+from ...events import FrozenChange
 from ..budget.thinning import WHOLE_STEPS
 
 EVERY = 32  # steps; also at each power of two
@@ -24,7 +26,9 @@ MIN_BYTES = 64 << 20  # fewer are read in no time
 
 def frozen_positions(step: Step) -> list[int]:
     """Those that are worth sparing."""
-    frozen = [place for place, row in enumerate(step.rows) if not row.get("trainable", True)]
+    if not step.backend.has_version_counters:
+        return []
+    frozen = [place for place, row in enumerate(step.rows) if not row.trainable]
     inner = (tensor for place in frozen for tensor in stored(step.parameters[place]))
     return frozen if sum(one.numel() * one.element_size() for one in inner) >= MIN_BYTES else []
 
@@ -40,27 +44,27 @@ class Frozen:
         self._known: Measures | None = None  # the last that has
         self._versions: dict[int, tuple[int, int]] = {}
         self._written_at: dict[int, int] = {}  # since then, by their version counters
-        self._changes: dict[int, list[list[int]]] = {}  # by the step that found them
+        self._changes: dict[int, list[FrozenChange]] = {}  # by the step that found them
 
-    def measure(self, step: Step, measure: Callable[[list[Any]], Any]) -> Any:
+    def measure(self, step: Step) -> Any:
         """`Measures` of all parameters. None if a budget left out the reading that others made."""
         number, parameters = step.number, step.parameters
         self._note_writes(step)
         if self._read_at < 0 or number == _last_reading(number):
             written_at, self._written_at = self._written_at, {}
             take = partial(self._take, self._read_at, number, written_at)
-            self._read_at, self._reading = number, then(take, measure(parameters))
+            self._read_at, self._reading = number, then(take, step.measure(parameters))
             return self._reading
         if self._read_at < _last_reading(number):
             return None
         has_arrived = not isinstance(self._reading, Late) or self._reading.is_converted
         spared = self._unchanged if has_arrived else ()
         wanted = [None if place in spared else one for place, one in enumerate(parameters)]
-        return then(self._fill_in, measure(wanted))
+        return then(self._fill_in, step.measure(wanted))
 
-    def changes_at(self, number: int) -> list[list[int]] | None:
-        """Once that step has arrived: each position, and the first and last step of its change."""
-        return self._changes.pop(number, None)
+    def changes_at(self, number: int) -> Sequence[FrozenChange]:
+        """Those that this step found. Ask once its reading has arrived."""
+        return self._changes.pop(number, ())
 
     def _note_writes(self, step: Step) -> None:
         versions = {place: _version(step.parameters[place]) for place in self._unchanged}
@@ -78,7 +82,7 @@ class Frozen:
             self._unchanged = self._unchanged.difference(changed)
             if changed and after < number - 1:
                 self._changes[number] = [
-                    [at, written_at.get(at, after + 1), written_at.get(at, number)]
+                    FrozenChange(at, written_at.get(at, after + 1), written_at.get(at, number))
                     for at in changed
                 ]
         return new

@@ -9,6 +9,7 @@ from ...backends.torch_steps import Steps
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
+from ...events import OverflowEvent
 
 _HOMES = {
     "torch.cuda.amp.grad_scaler": "GradScaler",  # up to torch 2.2
@@ -68,7 +69,7 @@ class Scalers(Instrument):
             # The script is about to clip, and may block in a collective before its step ends.
             self.probe.take_rank()
             step = self.probe.completed + 1
-            self.probe.emit_late("overflow", {"step": step, "found": found, "scale": scale})
+            self.probe.emit_late(OverflowEvent(step=step, found=found, scale=scale))
 
     def _before_step(self, scaler: Any, *args: Any, **kwargs: Any) -> None:
         self._calls_before_step = self._steps.calls
@@ -101,8 +102,8 @@ class Scalers(Instrument):
         elif found is None and self._checked and self._calls_before_step is not None:
             _, (_, found, scale) = self._checked.popitem()  # the scaler was given a wrapper
         if found is not None:
-            step.fields["overflow"] = then(max, found, step.fields.get("overflow", False))
-            step.fields["scale"] = scale
+            step.event.overflow = then(max, found, step.event.overflow or False)
+            step.event.scale = scale
 
 
 def _any_set(*flags: Any) -> bool:

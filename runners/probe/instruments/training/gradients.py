@@ -1,9 +1,8 @@
-"""Records the gradients that a step applies: their norm, and a mark of each."""
+"""Records the gradients: their norm, a mark of each, and one as this rank alone computed it."""
 
 from __future__ import annotations
 
 import math
-import sys
 import weakref
 from array import array
 from collections import deque
@@ -19,16 +18,21 @@ from ...device.tensors import local
 from ...log import pack
 from ...models.optimizers import Engine
 from ..budget.thinning import Budget
-from ..versions import torch_version
 from .weights import Tally
+
+# The local gradient is that of one of the first parameters that learn, up to this size.
+CANDIDATES, MAX_VALUES = 4, 1 << 20
 
 
 class Gradients(Instrument):
+    """Those that the optimizer applies."""
+
     name = "gradients"
+    backends = ("torch", "oneflow")
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
-        self._tally = Tally()
+        self._measures = Tally()
         self._absent: set[int] = set()
 
     def read_gradients(self, step: Step) -> None:
@@ -37,38 +41,24 @@ class Gradients(Instrument):
             with self._budget.timing():
                 self._measure(step, gradients)
         elif gradients is not None:
-            _take_norm_only(step, [local(gradients[position]) for position in step.held])
+            norm = step.backend.quick_norm([gradients[position] for position in step.held])
+            if norm is not None:
+                _add_norm(step, norm)
 
     def _measure(self, step: Step, gradients: list[Any]) -> None:
-        measures = self._tally.update(step, gradients)
+        measures = self._measures.update(step, gradients)
         absent = {position for position, gradient in enumerate(gradients) if gradient is None}
         if step.updates:  # the earlier optimizers' gradients may have been cleared since
             absent = self._absent.difference(step.held) | absent.intersection(step.held)
         self._absent = absent
         _add_norm(step, then(partial(_norm, step.held), measures))
         if self._budget.details(step):
-            step.fields["gradients"] = then(partial(_marks, absent), measures)
-
-
-def _take_norm_only(step: Step, gradients: list[Any]) -> None:
-    """On a GPU that takes a few launches, so a step without checksums still has its norm."""
-    torch = sys.modules["torch"]
-    present = [gradient for gradient in gradients if gradient is not None and gradient.numel()]
-    kinds = {(gradient.device, gradient.dtype, gradient.layout) for gradient in present}
-    if len(kinds) != 1 or not present[0].is_cuda or present[0].layout is not torch.strided:
-        return
-    if (
-        present[0].is_floating_point()
-        and present[0].element_size() in (2, 4)
-        and torch_version() >= (2, 4)
-    ):
-        norms = torch.stack(torch._foreach_norm(present, 2, dtype=torch.float32))
-        _add_norm(step, fetch(lambda own: math.hypot(*own.tolist()), norms))
+            step.event.gradients = then(partial(_marks, absent), measures)
 
 
 def _add_norm(step: Step, norm: Any) -> None:
     scale = 1.0 if step.gradient_scale is None else fetch(float, step.gradient_scale)
-    step.fields["grad_norm"] = then(_joined, norm, scale, step.fields.get("grad_norm", 0.0))
+    step.event.grad_norm = then(_joined, norm, scale, step.event.grad_norm or 0.0)
 
 
 def _joined(norm: float, scale: float, earlier: float) -> float:
@@ -89,6 +79,8 @@ def _marks(absent: set[int], measures: Measures) -> str:
 
 
 class Clipping(Instrument):
+    """Takes the norm from torch's clipping, which sees it before the gradients shrink."""
+
     name = "clipping"
 
     def attach(self) -> None:
@@ -133,17 +125,19 @@ class Clipping(Instrument):
 
     def after_update(self, step: Step) -> None:
         if self._norms:
-            step.fields["grad_norm"] = then(math.hypot, *self._norms)
-            step.fields["clipped"] = True
-            step.fields["partial_norm"] = self._partial or None
+            step.event.grad_norm = then(math.hypot, *self._norms)
+            step.event.clipped = True
+            step.event.partial_norm = self._partial
         self.before_backward()
 
 
-CANDIDATES = 4  # the first parameters that learn
-MAX_VALUES = 1 << 20
-
-
 class OwnGradient(Instrument):
+    """One gradient as this rank computed it, before an all-reduce makes all ranks' alike.
+
+    It is that of a small parameter near the model's input: a NaN anywhere above flows down to it,
+    and it is equal on two ranks only if their data is.
+    """
+
     name = "own_gradient"
 
     def attach(self) -> None:
@@ -164,8 +158,8 @@ class OwnGradient(Instrument):
             self._usual.append(self._passes)
             self._passes = 0
         if self._mark is not None:
-            step.fields["own_gradient"], self._mark = self._mark, None
-        if step.rows is not self._rows and self.probe.journal.world_size > 1:
+            step.event.own_gradient, self._mark = self._mark, None
+        if step.rows is not self._rows and self.probe.log.world_size > 1:
             self._rows, self._source = step.rows, _choose(step)
 
     def before_backward(self) -> None:
@@ -201,7 +195,7 @@ def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:
     if not step.plain or isinstance(step.optimizer, Engine):
         return None
     learning = [place for place in step.held if step.parameters[place].grad is not None]
-    sizes = {place: math.prod(step.rows[place]["shape"]) for place in learning[:CANDIDATES]}
+    sizes = {place: math.prod(step.rows[place].shape) for place in learning[:CANDIDATES]}
     # The gradient of a few values, such as a scalar's, can be equal on two ranks by chance.
     fitting = [place for place, size in sizes.items() if 8 <= size <= MAX_VALUES]
     if not fitting:

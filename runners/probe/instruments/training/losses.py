@@ -49,7 +49,7 @@ class Losses(Instrument):
         return [one for one in live if not isinstance(one, Engine) or one.applies_grad]
 
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
-        if self.probe.journal.folder is None:  # between two runs, where no step is recorded
+        if self.probe.log.folder is None:  # between two runs, where no step is recorded
             self.on_fork()
             return
         self._close()
@@ -62,7 +62,7 @@ class Losses(Instrument):
             self._passes.end(self._followed())
 
     def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
-        if seeded or self.probe.journal.folder is None:
+        if seeded or self.probe.log.folder is None:
             return
         inputs = {id(tensor) for tensor, _ in gradients}
         held = ((id(one), map(id, parameters_of(one))) for one in self._followed())
@@ -94,12 +94,12 @@ class Losses(Instrument):
             self._tell_apart(step)
             return
         if self._microbatches:
-            step.fields["loss"] = then(lambda *all: sum(all) / len(all), *self._microbatches)
-            step.fields["loss_of"], self._microbatches = "pipeline", []
+            step.event.loss = then(lambda *all: sum(all) / len(all), *self._microbatches)
+            step.event.loss_of, self._microbatches = "pipeline", []
         else:
-            step.fields["loss"] = loss
+            step.event.loss = loss
         if len(passes) != 1:
-            step.fields["backwards"] = then(_unless_one, *cleared)
+            step.event.backwards = then(_unless_one, *cleared)
         self._expected = None
         self._note_cleared(step)
 
@@ -109,29 +109,29 @@ class Losses(Instrument):
             return [(one, False) for one, reached in self._grads if id(optimizer) in reached]
         if len(passes.pending) > 1:
             # FSDP1 and ZeRO 3 move their gradients aside during a forward pass.
-            is_flat = not step.plain and any("flat" in step.rows[place] for place in step.held)
+            is_flat = not step.flat.isdisjoint(step.held)
             if is_flat or type(optimizer).__name__ == "LBFGS":
                 return [(one, False) for one in passes.pending]
-        is_plain = step.plain and not (step.held and "mesh" in step.rows[step.held[0]])
+        is_plain = step.plain and not (step.held and step.rows[step.held[0]].mesh)
         return passes.applied_by(optimizer, is_plain)
 
     def _tell_apart(self, step: Step) -> None:
         """Each optimizer's loss, where the step's optimizers have applied different passes."""
         first, *others = (passes for _, passes, _ in self._applied.values())
         if any(passes != first for passes in others):
-            numbers = list(map(str, self._applied))
+            numbers = list(self._applied)
             losses = (loss for _, _, loss in self._applied.values())
-            step.fields["losses"] = then(lambda *all: dict(zip(numbers, all)), *losses)
+            step.event.losses = then(lambda *all: dict(zip(numbers, all)), *losses)
 
     def _note_cleared(self, step: Step) -> None:
         """Whether no gradient is left of a pass that wrote some. Scaling writes to them too."""
-        fields = step.fields
-        norm = fields.get("grad_norm")
-        if norm is None or (isinstance(norm, float) and norm) or "clipped" in fields:
+        event = step.event
+        norm = event.grad_norm
+        if norm is None or (isinstance(norm, float) and norm) or event.clipped:
             return
-        is_own = "scale" in fields or isinstance(step.optimizer, Engine)
+        is_own = event.scale is not None or isinstance(step.optimizer, Engine)
         if not is_own and self._passes.are_touched(step.optimizer):
-            fields["cleared"] = then(lambda norm: norm == 0 or None, norm)
+            event.cleared = then(lambda norm: norm == 0, norm)
 
 
 def _total(passes: list[Pass], cleared: list[Any]) -> Any:

@@ -77,9 +77,6 @@ class Learner(Engine):
     def let_go(self) -> None:
         self._kept, self.is_ending = [], False
 
-    def optimizers(self) -> list[Any]:
-        return []
-
     def settings(self) -> list[dict[str, Any]]:
         return [{}]
 

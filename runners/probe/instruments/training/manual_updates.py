@@ -14,6 +14,7 @@ from ...backends.torch_steps import Steps
 from ...core import Instrument, Step
 from ...device.cuda import capturing
 from ...device.tensors import Stamps, stamps_of
+from ...events import WarningEvent
 from ...models.optimizers import parameters_of
 from ...models.registry import Registry
 from .manual_optimizers import Learner, Learners
@@ -103,7 +104,7 @@ class ByHand(Instrument):
             isinstance(one, Learner) for one in live
         )
         # An ordinary job's optimizer steps after the first pass, so that one is left alone.
-        return not (self._is_waiting and self._seen == 1) and self.probe.journal.may_train()
+        return not (self._is_waiting and self._seen == 1) and self.probe.log.may_train()
 
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
         self._before = None
@@ -154,7 +155,7 @@ class ByHand(Instrument):
             self._baseline = self._steps.read_ahead(learner)
         if self._passes <= MAX_READS or self._passes == self._usual:
             self._gradients = self._steps.read_ahead(learner, gradients)
-            if self.probe.journal.world_size > 1:
+            if self.probe.log.world_size > 1:
                 _drop_unreduced(self._gradients)
 
     def catch_up(self) -> None:
@@ -192,21 +193,20 @@ class ByHand(Instrument):
 
     def after_update(self, step: Step) -> None:
         if not self._has_optimizer and (missed := self._unrecorded + self._changes.missed):
-            step.fields["job_step"] = step.number + missed
+            step.event.job_step = step.number + missed
             if step.number == 1:
-                self.probe.emit("warning", message="the first updates, which were made by hand.")
+                self.probe.emit(WarningEvent(message="the first updates, which were made by hand."))
 
     def on_exit(self) -> None:
-        if self._unexplained > 1 and not self.probe.completed and self.probe.journal.may_train():
-            self.probe.emit(
-                "warning",
-                message="any update that follows this job's backward passes, since no optimizer "
-                "stepped and no weight was seen to change. Mark it with tracker.watch.",
+        if self._unexplained > 1 and not self.probe.completed and self.probe.log.may_train():
+            unseen = (
+                "any update that follows this job's backward passes, since no optimizer stepped "
+                "and no weight was seen to change. Mark it with tracker.watch."
             )
+            self.probe.emit(WarningEvent(message=unseen))
 
 
 def _drop_unreduced(read: Step) -> None:
     """Without DDP the script may yet average its gradients, so these may not be those applied."""
-    if not all("ddp" in read.rows[place] for place in read.held):
-        for name in ("gradients", "gradient_sketches"):
-            read.fields.pop(name, None)
+    if not all(read.rows[place].ddp is not None for place in read.held):
+        read.event.gradients = read.event.gradient_sketches = None

@@ -11,6 +11,7 @@ from ...core import Instrument
 from ...device.cuda import capturing
 from ...device.readback import then
 from ...device.tensors import local, tensors_in
+from ...events import OutputRow, OutputsEvent
 from ...models.registry import WRAPPER_NAMES, Registry, is_wrapper
 from ...sketches.definition import INPUT
 from ...sketches.kernel import joined, sketch
@@ -28,7 +29,7 @@ class ModuleOutputs(Instrument):
     def attach(self) -> None:
         self._depth = 0
         self._names: dict[int, str] = {}  # of the modules in the pass under way, by id
-        self._rows: list[list[Any]] = []
+        self._rows: list[OutputRow] = []
         self._sketches: list[Any] = []
         self._states: list[int] = []  # of the generators, as the pass began
         self._step = self._passes = 0
@@ -89,21 +90,22 @@ class ModuleOutputs(Instrument):
             matrix = tensor.reshape(-1, tensor.shape[-1])
             matrix = matrix if matrix.is_floating_point() else matrix.float()
             self._sketches.append(sketch({len(self._rows): matrix}))
-            self._rows.append([name, *matrix.shape, str(tensor.dtype).removeprefix("torch.")])
+            (rows, columns), dtype = matrix.shape, str(tensor.dtype).removeprefix("torch.")
+            self._rows.append(OutputRow(name, rows, columns, dtype))
 
     def _write(self, training: bool) -> None:
-        fields = {
-            "step": self._step,
-            "training": bool(training) and sys.modules["torch"].is_grad_enabled(),
-            "random": generator_states() != self._states or None,
-            "modules": self._rows,
-            "sketches": then(joined, *self._sketches),
-        }
+        event = OutputsEvent(
+            step=self._step,
+            training=bool(training) and sys.modules["torch"].is_grad_enabled(),
+            random=generator_states() != self._states,
+            modules=self._rows,
+            sketches=then(joined, *self._sketches),
+        )
         self._names, self._rows, self._sketches = {}, [], []
         self._passes += 1
         self.probe.take_rank()
         self.probe.release_step()
-        self.probe.emit_late("outputs", fields)
+        self.probe.emit_late(event)
 
 
 def _names(module: Any, name: str, named: set[int]) -> Iterator[tuple[int, str]]:

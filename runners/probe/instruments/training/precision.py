@@ -1,8 +1,4 @@
-"""Records the lowest precision that the first steps compute in, which sets their rounding error.
-
-It is read off the autograd graph: a patch of `autocast` would break TorchScript, and would miss
-FSDP's mixed precision and casts made by hand.
-"""
+"""Records what sets a run's rounding error, from which a comparison takes its tolerance."""
 
 from __future__ import annotations
 
@@ -19,6 +15,12 @@ _COARSEST_FIRST = ("torch.bfloat16", "torch.float16")
 
 
 class Precision(Instrument):
+    """The lowest precision that the first steps compute in.
+
+    It is read off the autograd graph: a patch of `autocast` would break TorchScript, and would miss
+    FSDP's mixed precision and casts made by hand.
+    """
+
     name = "precision"
 
     def attach(self) -> None:
@@ -45,7 +47,7 @@ class Precision(Instrument):
     def after_update(self, step: Step) -> None:
         if step.number <= STEPS:
             lowest = next((dtype for dtype in _COARSEST_FIRST if dtype in self._seen), None)
-            step.fields["autocast"] = lowest and lowest.removeprefix("torch.")
+            step.event.autocast = lowest and lowest.removeprefix("torch.")
 
 
 def _dtypes(node: Any) -> list[str]:
@@ -67,6 +69,8 @@ _COMPRESSIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class Arithmetic(Instrument):
+    """Gradient compression, TF32, and operations whose gradient may jump."""
+
     name = "arithmetic"
 
     def attach(self) -> None:
@@ -104,11 +108,11 @@ class Arithmetic(Instrument):
             return
         dtypes = set(self._dtypes)
         # cuDNN's convolutions use TF32 unless told not to.
-        convolves = any(row.get("module", "").startswith("Conv") for row in step.rows)
+        convolves = any(row.module.startswith("Conv") for row in step.rows)
         on_cuda = any(parameter.is_cuda for parameter in step.parameters)
         if on_cuda and (convolves or rounds_products()):
             dtypes.add("tfloat32")
-        step.fields["compute_dtypes"] = sorted(dtypes) or None
+        step.event.compute_dtypes = sorted(dtypes) or ()
         # A graph that was never seen may hold anything.
-        step.fields["kinks"] = self._kinks or not self._passes or None
+        step.event.kinks = self._kinks or not self._passes or None
         self._passes, self._kinks = 0, False

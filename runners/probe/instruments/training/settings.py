@@ -1,4 +1,4 @@
-"""Records each optimizer's learning rates and other settings, and the job's own step count."""
+"""Records how the job is set up to optimize."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
+from ...events import SettingsEvent
 from ...models.optimizers import Engine, innermost, members
 
 _PLAIN = (bool, int, float, str, type(None))
@@ -14,7 +15,10 @@ _NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "step"}
 
 
 class Settings(Instrument):
+    """Each optimizer's learning rates and other settings, and the job's own step count."""
+
     name = "settings"
+    backends = ("torch", "oneflow")
 
     def attach(self) -> None:
         self.on_rank()
@@ -30,29 +34,28 @@ class Settings(Instrument):
     def on_gradients(self, step: Step) -> None:
         number = step.optimizer_number
         groups = [group for member in members(step.optimizer) for group in member.param_groups]
-        settings = [plain_settings(group) for group in groups]
+        settings = [_plain_settings(group) for group in groups]
         if settings != self._written.get(number):
             self._written[number] = settings
             named = step.optimizer.kind if isinstance(step.optimizer, Engine) else None
             kind = named or type(innermost(step.optimizer)).__name__
-            event = {"optimizer": number, "kind": kind, "groups": settings}
-            self.probe.emit_late("settings", event)
+            self.probe.emit_late(SettingsEvent(optimizer=number, kind=kind, groups=settings))
         rates = [_number(group.get("lr")) for group in groups]
         if step.updates or len(rates) > 1:
-            first = {} if not step.updates else step.fields.get("lrs") or self._only_rate
-            step.fields["lrs"] = then(lambda old, *new: {**old, str(number): new}, first, *rates)
+            first = {} if not step.updates else step.event.lrs or self._only_rate
+            step.event.lrs = then(lambda old, *new: {**old, number: list(new)}, first, *rates)
         if not step.updates and rates:
-            step.fields["lr"] = rates[0]
-            self._only_rate = then(lambda rate: {str(number): [rate]}, rates[0])
+            step.event.lr = rates[0]
+            self._only_rate = then(lambda rate: {number: [rate]}, rates[0])
 
     def after_update(self, step: Step) -> None:
         if self._start is None and step.number <= 32 and _step_count(step.optimizer) is not None:
             self._start = 0
         if self._start is not None:
-            step.fields["job_step"] = then(int(step.number).__add__, self._start)
+            step.event.job_step = then(int(step.number).__add__, self._start)
 
 
-def plain_settings(group: dict[str, Any]) -> dict[str, Any]:
+def _plain_settings(group: dict[str, Any]) -> dict[str, Any]:
     return {
         key: list(value) if type(value) in (tuple, list) else value
         for key, value in group.items()
@@ -89,10 +92,12 @@ _LOCAL_SGD = {
 
 
 class Intentions(Instrument):
+    """The use of torch's algorithms under which replicas are meant to diverge."""
+
     name = "intentions"
 
     def attach(self) -> None:
-        self._fields: dict[str, Any] = {}
+        self._joins, self._local_sgd = 0, False
         when_imported, wrap = self.probe.when_imported, self.probe.wrap
         when_imported(
             self, f"{_ALGORITHMS}.join", lambda m: wrap(self, m.Join, "__exit__", self._joined)
@@ -103,10 +108,11 @@ class Intentions(Instrument):
             )
 
     def _joined(self, *args: Any, **kwargs: Any) -> None:
-        self._fields["joins"] = self._fields.get("joins", 0) + 1
+        self._joins += 1
 
     def _local(self, *args: Any, **kwargs: Any) -> None:
-        self._fields["local_sgd"] = True
+        self._local_sgd = True
 
     def after_update(self, step: Step) -> None:
-        step.fields.update(self._fields)
+        if self._joins or self._local_sgd:
+            step.event.joins, step.event.local_sgd = self._joins or None, self._local_sgd

@@ -1,4 +1,4 @@
-"""Sketches each parameter's weights and gradients."""
+"""Sketches each parameter's weights and gradients, so that runs can be compared."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Sketches(Instrument):
 
     def read_baseline(self, step: Step) -> None:
         self._known = frozenset()
-        _add(step, "weight_sketches", _weights(step, self._newcomers(step)))
+        step.event.weight_sketches = _weights(step, self._newcomers(step))
 
     def read_gradients(self, step: Step) -> None:
         if not self.is_due(step.number):
@@ -41,25 +41,29 @@ class Sketches(Instrument):
             earlier.update(
                 position
                 for position, row in enumerate(step.rows)
-                if row.get("trainable", True) and row.get("optimizer") is None
+                if row.trainable and row.optimizer is None
             )
+        event = step.event
         if earlier:
-            _add(step, "prior_sketches", _weights(step, sorted(earlier)))
+            event.prior_sketches = _appended(event.prior_sketches, _weights(step, sorted(earlier)))
         if step.gradients is None:
             return
         gradients = {position: step.gradients[position] for position in step.held}
-        own = {position: local(gradient) for position, gradient in gradients.items()}
-        _add(step, "gradient_sketches", sketch(own, step.gradient_scale))
-        _note(step, "no_gradients", [at for at, gradient in gradients.items() if gradient is None])
-        _note(step, "partial_gradients", [at for at in gradients if _is_partial(gradients[at])])
+        own = sketch({at: local(one) for at, one in gradients.items()}, step.gradient_scale)
+        event.gradient_sketches = _appended(event.gradient_sketches, own)
+        if absent := [at for at, gradient in gradients.items() if gradient is None]:
+            event.no_gradients = [*event.no_gradients, *absent]
+        if partial := [at for at, gradient in gradients.items() if _is_partial(gradient)]:
+            event.partial_gradients = [*event.partial_gradients, *partial]
 
     def after_update(self, step: Step) -> None:
         if self.is_due(step.number):
-            _add(step, "weight_sketches", _weights(step, step.held))
+            own = _weights(step, step.held)
+            step.event.weight_sketches = _appended(step.event.weight_sketches, own)
 
     def _newcomers(self, step: Step) -> list[int]:
         """The positions of parameters that have not been sketched yet."""
-        names = [(row["model"], row["name"]) for row in step.rows]
+        names = [(row.model, row.name) for row in step.rows]
         new = [position for position, name in enumerate(names) if name not in self._known]
         if new:
             self._known = frozenset(names)
@@ -76,13 +80,9 @@ def _is_partial(gradient: Any) -> bool:
     return any(placement.is_partial() for placement in getattr(gradient, "placements", ()))
 
 
-def _add(step: Step, field: str, packed: Any) -> None:
-    step.fields[field] = then(joined, step.fields.get(field, ""), packed)
-
-
-def _note(step: Step, field: str, positions: list[int]) -> None:
-    if positions:
-        step.fields[field] = [*step.fields.get(field, ()), *positions]
+def _appended(earlier: Any, packed: Any) -> Any:
+    """Each of a step's optimizers adds the sketches of its own parameters."""
+    return then(joined, earlier or "", packed)
 
 
 STEPS = "TRACKER_SKETCH_STEPS"
@@ -93,7 +93,7 @@ SMALL_MODEL = 4_000_000  # values on this rank
 
 
 def is_sketched(step: int, values: int = 0) -> bool:
-    """The first steps, then the powers of two."""
+    """The first steps, then the powers of two. So all ranks and runs agree, without talking."""
     if step & (step - 1) == 0:
         return True
     asked = os.environ.get(STEPS, "")
@@ -103,6 +103,8 @@ def is_sketched(step: int, values: int = 0) -> bool:
 
 
 class Randomness(Instrument):
+    """Whether a sketched step drew random numbers, as dropout does, and the state after it."""
+
     name = "randomness"
 
     def attach(self) -> None:
@@ -124,7 +126,7 @@ class Randomness(Instrument):
             states = generator_states()
             moved = [now for before, now in zip(self._states, states) if now != before]
             if moved:
-                step.fields["random"] = sum(moved)
+                step.event.random = sum(moved)
 
     def after_update(self, step: Step) -> None:
         self._mark(step.number + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -71,8 +72,8 @@ class Leftovers(Instrument):
                 id(p): at for p, at in held if p.grad is not None and id(p) in used.added_to
             }
             keys, looks = zip(*used.looks)
-            earlier = step.fields.get("carried")
-            step.fields["carried"] = then(partial(_carried, positions, keys), earlier, *looks)
+            earlier = step.event.carried
+            step.event.carried = then(partial(_carried, positions, keys), earlier, *looks)
 
     def after_update(self, step: Step) -> None:
         versions = {
@@ -84,10 +85,10 @@ class Leftovers(Instrument):
 
 
 def _carried(
-    positions: dict[int, int], keys: Any, earlier: list[int] | None, *looks: Measures
-) -> list[int] | None:
+    positions: dict[int, int], keys: Any, earlier: Sequence[int], *looks: Measures
+) -> Sequence[int]:
     """The parameters whose gradient was not zero before any of the step's backward passes."""
     carried = set(positions)
     for seen, look in zip(keys, looks):
         carried &= {key for key, norm in zip(seen, look.norms) if norm != 0}
-    return sorted({*(earlier or ()), *(positions[key] for key in carried)}) or None
+    return sorted({*earlier, *(positions[key] for key in carried)}) or ()

@@ -1,2 +1,2 @@
 # MOVED
-from .weights import *  # noqa: F403
+from ...checksums.definition import whole_digest  # noqa: F401

@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import math
-import zlib
 from array import array
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from ...checksums.definition import Measures
-from ...checksums.dispatch import measure, measure_any
+from ...checksums.definition import Measures, whole_digest
 from ...core import Instrument, Step
-from ...device.readback import fetch, then
-from ...device.tensors import local
+from ...device.readback import then
+from ...events import BaselineEvent, ParameterRow, ThinnedEvent
 from ...log import pack
 from ..budget.thinning import WHOLE_STEPS, Budget
 from .frozen import EVERY, Frozen, frozen_positions
 
-_IDENTITY = ("model", "name", "shape", "dtype")
-
 
 class Weights(Instrument):
     name = "weights"
+    backends = ("torch", "oneflow")
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
-        self._tally = Tally()
+        self._measures = Tally()
         self.on_rank()
 
     def on_rank(self) -> None:
         # The last step that was measured: its number, its rows and its measures.
-        self.latest: tuple[int, list[dict[str, Any]], Any] | None = None
+        self._latest: tuple[int, Sequence[ParameterRow], Any] | None = None
         self._non_finite: set[int] = set()
         self._sentinel = 0
         self._frozen: tuple[Any, Frozen | None] = (None, None)  # with the rows that it is for
@@ -38,26 +36,28 @@ class Weights(Instrument):
 
     def read_baseline(self, step: Step) -> None:
         self._record(step, detailed=True)
-        assert self.latest is not None
-        tensors = list(map(local, step.parameters))
-        firsts = [_first_value(tensor) for tensor in tensors]
+        assert self._latest is not None
+        backend = step.backend
+        tensors = list(map(backend.local, step.parameters))
         sizes = [0 if tensor is None else tensor.numel() for tensor in tensors]
-        step.fields["constant"] = then(partial(_constant, sizes), self.latest[2], *firsts)
+        firsts = [backend.first_value(one) if size else 0.0 for one, size in zip(tensors, sizes)]
+        baseline = cast(BaselineEvent, step.event)
+        baseline.constant = then(partial(_constant, sizes), self._latest[2], *firsts)
         learning = [place for place in step.held if step.parameters[place].grad is not None]
         trainable = [place for place in step.held if step.parameters[place].requires_grad]
-        choices = learning or trainable or step.held or [0]
-        self._sentinel = min(choices, key=lambda place: sizes[place] or 1e18)
+        choices = learning or trainable or step.held
+        self._sentinel = min(choices, key=lambda place: sizes[place] or 1e18, default=0)
 
     def before_update(self, step: Step) -> None:
         """One small parameter shows whether the script rewrote the weights between two steps."""
-        if step.updates or self.latest is None:
+        if step.updates or self._latest is None:
             return
-        number, rows, measures = self.latest
+        number, rows, measures = self._latest
         if number == step.number - 1 and _is_same_parameter(self._sentinel, rows, step.rows):
             if (frozen := self._frozen[1]) and self._sentinel in frozen.positions:
                 return
-            now = measure_in(step, [step.parameters[self._sentinel]])
-            step.fields["edited"] = then(partial(_edited, self._sentinel), measures, now)
+            now = step.measure([step.parameters[self._sentinel]])
+            step.event.edited = then(partial(_edited, self._sentinel), measures, now)
 
     def after_update(self, step: Step) -> None:
         if self._budget.measures(step):
@@ -66,12 +66,12 @@ class Weights(Instrument):
 
     def _record(self, step: Step, detailed: bool) -> None:
         frozen = self._frozen_in(step)
-        measures = self._tally.update(step, step.parameters, frozen)
+        measures = self._measures.update(step, step.parameters, frozen)
         if measures is None:
             return
         if frozen and not step.updates:
-            step.fields["changed"] = then(lambda _, n=step.number: frozen.changes_at(n), measures)
-        self.latest = (step.number, step.rows, measures)
+            step.event.changed = then(lambda _, n=step.number: frozen.changes_at(n), measures)
+        self._latest = (step.number, step.rows, measures)
         if step.is_written:  # the next step must still find a NaN to be new
             return
         event = step.event
@@ -87,11 +87,12 @@ class Weights(Instrument):
             self._frozen = step.rows, Frozen(positions) if positions else None
         elif self._frozen[1] and step.number > WHOLE_STEPS and not self._has_told_of_frozen:
             self._has_told_of_frozen = True
-            thinned = {"step": step.number, "every": EVERY, "what": "frozen", "reason": "frozen"}
-            self.probe.emit_late("thinned", thinned)
+            self.probe.emit_late(
+                ThinnedEvent(step=step.number, every=EVERY, what="frozen", reason="frozen")
+            )
         return self._frozen[1]
 
-    def _newly_non_finite(self, measures: Measures, earlier: Any) -> Any:
+    def _newly_non_finite(self, measures: Measures, earlier: Sequence[int]) -> Sequence[int]:
         broken = set()
         if not math.isfinite(sum(measures.norms)):
             broken = {place for place, norm in enumerate(measures.norms) if not math.isfinite(norm)}
@@ -100,17 +101,15 @@ class Weights(Instrument):
         return sorted(newly) or ()
 
 
-def _is_same_parameter(position: int, old: list[dict[str, Any]], new: list[dict[str, Any]]) -> bool:
+def _is_same_parameter(at: int, old: Sequence[ParameterRow], new: Sequence[ParameterRow]) -> bool:
     """The rows change with a new optimizer, as in each round of federated averaging."""
-    if position >= min(len(old), len(new)):
+    if at >= min(len(old), len(new)):
         return False
-    return old is new or all(old[position][key] == new[position][key] for key in _IDENTITY)
+    return old is new or _identity(old[at]) == _identity(new[at])
 
 
-def _first_value(tensor: Any) -> Any:
-    if tensor is None or tensor.is_sparse or not tensor.numel() or not tensor.is_floating_point():
-        return 0.0
-    return fetch(float, tensor[(0,) * tensor.dim()])
+def _identity(row: ParameterRow) -> tuple[Any, ...]:
+    return row.model, row.name, row.shape, row.dtype
 
 
 def _constant(sizes: list[int], measures: Measures, *firsts: float) -> list[int]:
@@ -125,17 +124,11 @@ def _edited(position: int, before: Measures, now: Measures) -> str | None:
     return None if before.digests[position] == now.digests[0] else f"{now.digests[0]:016x}"
 
 
-def whole_digest(digests: array[int]) -> str:
-    """One digest for a list of them."""
-    return f"{zlib.crc32(digests):08x}{sum(digests) % 4294967291:08x}"
-
-
-def measure_in(step: Step, tensors: list[Any]) -> Any:
-    return measure(tensors) if step.plain else measure_any(tensors)
-
-
 class Tally:
-    """A step's first optimizer has every tensor measured, and each later one only its own."""
+    """Measures one tensor per parameter, over all the optimizers of a step.
+
+    The first optimizer has every tensor measured, and each later one only its own.
+    """
 
     def __init__(self) -> None:
         self._rows: Any = None
@@ -144,11 +137,10 @@ class Tally:
     def update(self, step: Step, tensors: list[Any], frozen: Frozen | None = None) -> Any:
         """`Measures` in the order of the rows, or a `Late` of them; None where `frozen` says so."""
         if not step.updates or step.rows is not self._rows:
-            read = partial(measure_in, step)
-            measures = frozen.measure(step, read) if frozen else read(tensors)
+            measures = frozen.measure(step) if frozen else step.measure(tensors)
         elif (measures := self._measures) is not None:
             held = [at for at in step.held if at not in frozen.positions] if frozen else step.held
-            own = measure_in(step, [tensors[position] for position in held])
+            own = step.measure([tensors[position] for position in held])
             measures = then(partial(_patched, held), measures, own)
         self._rows, self._measures = step.rows, measures
         return measures
