@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..instruments.script import Metrics
+from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import number
 from .trainer import TrainerAdapter
 

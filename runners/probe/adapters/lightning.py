@@ -7,7 +7,7 @@ import weakref
 from typing import Any, Callable
 
 from ..instruments.checkpoints import Files
-from ..instruments.script import Metrics
+from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import entries
 from ..models.registry import WRAPPERS
 from .trainer import TrainerAdapter

@@ -9,7 +9,8 @@ from typing import Any, Callable
 from ..core import Step
 from ..device.readback import Late, resolve
 from ..hooks.like_importlib_bootstrap import surrounded
-from ..instruments.script import Describer, Metrics
+from ..instruments.script.description import DescriptionWriter
+from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import whole_number
 from .adapter import Adapter
 
@@ -73,4 +74,4 @@ class TrainerAdapter(Adapter):
         return int(resolve(self._job_step))
 
     def describe(self, config: Any, **fields: Any) -> None:
-        self.probe.instrument(Describer).suggest(config, **fields)
+        self.probe.instrument(DescriptionWriter).suggest(config, **fields)
