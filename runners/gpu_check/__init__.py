@@ -12,16 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from ..probe import variables
+from ..probe.events import HeartbeatEvent, StallEvent
 from ..process.injection import recording_environment
+from .table import CHECKS, ON_TWO_RANKS, RESULTS, TIMED, read_log
 
-RESULTS = "gpu-check.json"
 LIMIT_S = 450.0  # for all the jobs
 JOB_LIMIT_S = 150.0
-STALLED_BEATS = 4  # heartbeats in a pause, after which a deadlock can be proved
-TIMED = ("gpt2", "lora")
-ON_TWO_RANKS = ("drift", "hang")
-# The slowest are last, so that a slow machine loses the fewest.
-CHECKS = ("kernel", "workers", "graphs", "overflow", *ON_TWO_RANKS, *TIMED, "compile")
+STALLED_HEARTBEATS = 4  # heartbeats in a pause, after which a deadlock can be proved
 
 _JOBS = Path(__file__).with_name("jobs.py")
 # NCCL refuses two ranks on one GPU unless each claims to be on another host.
@@ -40,21 +37,21 @@ def record(
     options: Sequence[str] = (),
 ) -> None:
     """Run the jobs. `folder` becomes a data folder with a run for each, and their `RESULTS`."""
-    trial = _Trial(python, folder.absolute(), options)
-    results: dict[str, Any] = {"machine": trial.run("machine", tracked=False)}
+    runner = _Runner(python, folder.absolute(), options)
+    results: dict[str, Any] = {"machine": runner.run("machine", tracked=False)}
     if "problem" in results["machine"]:
         raise NoGpu(f"{python} cannot use a GPU: {results['machine']['problem']}")
     for name in checks:
         say(f"Running {name}.")
         if name in TIMED:
-            before, tracked = trial.run(name, tracked=False), trial.run(name)
-            results[name] = tracked | {"plain": [before, trial.run(name, tracked=False)]}
+            before, tracked = runner.run(name, tracked=False), runner.run(name)
+            results[name] = tracked | {"plain": [before, runner.run(name, tracked=False)]}
         else:
-            results[name] = trial.run(name)
+            results[name] = runner.run(name)
         (folder / RESULTS).write_text(json.dumps(results, indent=1))
 
 
-class _Trial:
+class _Runner:
     def __init__(self, python: str, folder: Path, options: Sequence[str]) -> None:
         self._python, self._folder, self._options = python, folder, options
         self._deadline = time.monotonic() + LIMIT_S
@@ -110,6 +107,9 @@ def _ranks(name: str) -> list[dict[str, str]]:
 
 
 def _has_stalled(run: Path) -> bool:
-    logs = [log.read_bytes().rpartition(b'"type":"stall"') for log in run.glob("rank-*.jsonl")]
-    beats = [after.count(b'"type":"heartbeat"') for _, found, after in logs if found]
-    return len(beats) == 2 and min(beats) >= STALLED_BEATS
+    beats = []
+    for log in run.glob("rank-*.jsonl"):
+        latest_first = [type(event) for event in reversed(read_log(log))]
+        if StallEvent in latest_first:
+            beats.append(latest_first[: latest_first.index(StallEvent)].count(HeartbeatEvent))
+    return len(beats) == 2 and min(beats) >= STALLED_HEARTBEATS

@@ -66,8 +66,8 @@ class Jobs:
         return {"device": name, "torch": str(torch.__version__)}
 
     def kernel(self) -> dict[str, Any]:
-        proof = importlib.import_module("_tracker_probe.gpu_kernels.self_test")
-        if problem := proof.prove(self.device):
+        self_test = importlib.import_module("_tracker_probe.gpu_kernels.self_test")
+        if problem := self_test.run(self.device):
             return {"problem": problem}
         launches, speeds = importlib.import_module("_tracker_probe.gpu_kernels.launches"), {}
         for dtype in (torch.float32, torch.bfloat16):

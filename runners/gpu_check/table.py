@@ -7,8 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from . import CHECKS, ON_TWO_RANKS, RESULTS, TIMED
+from ..probe.events import Event, HeartbeatEvent, InstrumentFailedEvent, StallEvent, StepEvent
 
+RESULTS = "gpu-check.json"
+TIMED = ("gpt2", "lora")
+ON_TWO_RANKS = ("drift", "hang")
+# The slowest are last, so that a slow machine loses the fewest.
+CHECKS = ("kernel", "workers", "graphs", "overflow", *ON_TWO_RANKS, *TIMED, "compile")
 FAULT_STEP = 7  # as in `jobs`, which needs torch
 MIN_SPEED, MAX_STEP_TIME = 0.85, 1.01
 OK, FAILED, MISSED, UNJUDGED = "ok", "FAILED", "missed", "not judged"
@@ -25,6 +30,9 @@ _TITLES = {
     "gpt2": "Step time, GPT-2 small",
     "lora": "Step time, LoRA",
     "compile": "torch.compile",
+}
+_EVENTS = {
+    kind.TYPE: kind for kind in (StepEvent, InstrumentFailedEvent, StallEvent, HeartbeatEvent)
 }
 _FAULTS = {"drift": "replica_desync", "hang": "hang"}
 
@@ -72,20 +80,25 @@ def _rows(name: str, result: dict[str, Any], folder: Path, judge: Findings | Non
         yield Row(title, OK, f"{result['steps']} steps recorded, each with the job's own loss")
 
 
+def read_log(log: Path) -> list[Event]:
+    """The events that the check looks at. tracker's own decoder needs more than torch."""
+    lines = map(json.loads, log.read_text().split("\n")[:-1])  # a kill may have torn the last
+    return [_EVENTS[kind](**line) for line in lines if (kind := line.pop("type")) in _EVENTS]
+
+
 def _fault_in_logs(run: Path, result: dict[str, Any]) -> str | None:
     for log in run.glob("rank-*.jsonl"):
-        lines = log.read_text().split("\n")[:-1]  # a kill may have torn the last
-        events = list(map(json.loads, lines))
+        events = read_log(log)
         for event in events:
-            if event["type"] == "instrument_failed":
-                return f"the {event['instrument']} instrument failed: {event['reason']}"
-        steps = [event for event in events if event["type"] == "step"]
+            if isinstance(event, InstrumentFailedEvent):
+                return f"the {event.instrument} instrument failed: {event.reason}"
+        steps = [event for event in events if isinstance(event, StepEvent)]
         if len(steps) != result.get("steps", len(steps)):
             return f"{len(steps)} of {result['steps']} steps were recorded"
         for step, loss in zip(steps, result.get("losses", ()), strict=False):
-            if not math.isclose(float(step.get("loss", "nan")), loss, rel_tol=1e-5):
-                return f"step {step['step']} has the loss {step.get('loss')}, for {loss}"
-        overflows = [step["step"] for step in steps if step.get("overflow")]
+            if step.loss is None or not math.isclose(float(step.loss), loss, rel_tol=1e-5):
+                return f"step {step.step} has the loss {step.loss}, for {loss}"
+        overflows = [step.step for step in steps if step.overflow]
         if overflows != result.get("overflows", []):
             return f"overflows were recorded at steps {overflows}, for {result.get('overflows')}"
     return "nothing was recorded" if "steps" in result and not any(run.glob("rank-*")) else None

@@ -7,26 +7,25 @@ import os
 
 from .adapters import ADAPTERS
 from .backends.oneflow_steps import OneFlowSteps
-from .backends.torch_steps import Grads, Steps
+from .backends.torch_steps import AutogradGrad, TorchSteps
 from .core import Instrument, Probe
-from .gpu_kernels.selection import Proofs
 from .instruments import checkpoints, script, waits
-from .instruments.budget.thinning import Budget
+from .instruments.budget.thinning import Budget, KernelSelfTest
 from .instruments.rendezvous import Rounds
 from .instruments.training.data import Batches, Samples
 from .instruments.training.engines import Engines
-from .instruments.training.grad_scaler import Scalers
-from .instruments.training.gradients import Clipping, Gradients, OwnGradient
+from .instruments.training.grad_scaler import GradScalers
+from .instruments.training.gradients import Clipping, Gradients, LocalGradient
 from .instruments.training.losses import Losses
-from .instruments.training.manual_updates import ByHand
+from .instruments.training.manual_updates import ManualUpdates
 from .instruments.training.module_outputs import ModuleOutputs
-from .instruments.training.precision import Arithmetic, Precision
-from .instruments.training.settings import Intentions, Settings
+from .instruments.training.precision import Precision, Rounding
+from .instruments.training.settings import IntendedDivergence, Settings
 from .instruments.training.sketches import Randomness, Sketches
-from .instruments.training.stale_gradients import Leftovers
+from .instruments.training.stale_gradients import StaleGradients
 from .instruments.training.weights import Weights
 from .instruments.versions import Versions
-from .models.registry import Registry
+from .models.registry import ModuleRegistry
 from .trials import Trials
 
 # Instruments are called in this order, so a later one may replace a field that an earlier one set.
@@ -34,30 +33,30 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Trials,
     Budget,
     Versions,
-    Registry,
-    Steps,
-    Grads,
-    Scalers,
+    ModuleRegistry,
+    TorchSteps,
+    AutogradGrad,
+    GradScalers,
     Precision,
     Gradients,
-    OwnGradient,
+    LocalGradient,
     Clipping,
-    ByHand,
+    ManualUpdates,
     Losses,
-    Leftovers,
+    StaleGradients,
     Weights,
     Settings,
     Batches,
-    Intentions,
+    IntendedDivergence,
     Engines,
     OneFlowSteps,
     *checkpoints.INSTRUMENTS,
     Sketches,
     Samples,
     Randomness,
-    Arithmetic,
+    Rounding,
     ModuleOutputs,
-    Proofs,
+    KernelSelfTest,
     *script.INSTRUMENTS,
     *ADAPTERS,
     *waits.INSTRUMENTS,

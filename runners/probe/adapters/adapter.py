@@ -1,11 +1,16 @@
-"""What an adapter is."""
+"""The base classes of adapters."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-from ..core import Instrument
+from ..core import Instrument, Step
+from ..device.readback import Late, resolve
+from ..instruments.script.description import DescriptionWriter
+from ..instruments.script.metrics import Metrics
+from ..instruments.script.values import whole_number
 
 
 class Adapter(Instrument):
@@ -26,3 +31,48 @@ def ranks_of(group: Any) -> list[int]:
     """The global ranks in a process group; None is the default one."""
     dist = sys.modules["torch.distributed"]
     return list(dist.get_process_group_ranks(dist.group.WORLD if group is None else group))
+
+
+class TrainerAdapter(Adapter):
+    """For a framework that runs the loop, and logs metrics of its own."""
+
+    def attach(self) -> None:
+        self.on_fork()
+        super().attach()
+
+    def on_fork(self) -> None:
+        self._ahead: int | None = None  # the framework's count of steps, less the probe's
+        self._job_step: Any = 0
+        self._unplaced = 0
+
+    def steps_done(self) -> int | None:
+        """The framework's own count of steps, if it is training now and keeps one."""
+        return None
+
+    def on_baseline(self, step: Step) -> None:
+        self._ahead = self.steps_done()
+
+    def after_update(self, step: Step) -> None:
+        if self._ahead is not None:
+            step.event.job_step = step.number + self._ahead
+        self._job_step = step.number if step.event.job_step is None else step.event.job_step
+
+    def record(self, values: Any, step: Any = None) -> None:
+        """With no step, values stand at the job's own; in a job that takes none, they count up."""
+        if isinstance(values, Mapping) and self.probe.log.folder is not None:
+            if (place := whole_number(step)) is None:
+                place = self._place()
+            metrics = self.probe.instrument(Metrics)
+            metrics.mind_echoes()
+            metrics.record(values, place, self.name)
+
+    def _place(self) -> int:
+        if not self.probe.completed:
+            self._unplaced += 1
+            return self._unplaced - 1
+        if isinstance(self._job_step, Late) and not self._job_step.ready():
+            return self.probe.completed
+        return int(resolve(self._job_step))
+
+    def describe(self, config: Any, name: Any = None, project: Any = None) -> None:
+        self.probe.instrument(DescriptionWriter).suggest(config, name=name, project=project)

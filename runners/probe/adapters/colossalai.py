@@ -71,7 +71,7 @@ class ColossalAI(Adapter):
 
 
 def _declare(model: Any, placements: Placements) -> None:
-    copies = Axis("dp", ranks_of(model.dp_group), data_parallel=True)
+    replicas = Axis("dp", ranks_of(model.dp_group), data_parallel=True)
     across = ranks_of(model.tp_group)
     for number, stages in enumerate(model.shared_params):
         if (stage := model.stage_manager.stage) in stages:
@@ -87,9 +87,9 @@ def _declare(model: Any, placements: Placements) -> None:
                 own["dist_layout"].sharding_spec.dim_partition_dict if "dist_layout" in own else ()
             )
             shards = Axis("tp", across, f"shard:{next(iter(dims), parameter.dim() - 1)}")
-            placements.declare(parameter, copies, shards)
+            placements.declare(parameter, replicas, shards)
         else:
-            placements.declare(parameter, copies)
+            placements.declare(parameter, replicas)
 
 
 class _Engine(Engine):

@@ -64,19 +64,19 @@ class DeepSpeed(Adapter):
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         for engine in self._stepped:
             group = vars(engine).get("data_parallel_group")
-            copies = Axis("dp", ranks_of(group) if group else [], data_parallel=True)
+            replicas = Axis("dp", ranks_of(group) if group else [], data_parallel=True)
             for parameter in engine.module.parameters():
-                _declare(parameter, copies, placements)
+                _declare(parameter, replicas, placements)
 
 
-def _declare(parameter: Any, copies: Axis, placements: Placements) -> None:
+def _declare(parameter: Any, replicas: Axis, placements: Placements) -> None:
     if getattr(parameter, "ds_tensor", None) is not None:
         shards = Axis("dp", ranks_of(parameter.ds_process_group), "shard:0", True)
         place = sys.modules["torch.distributed"].get_rank(parameter.ds_process_group)
         placements.declare(parameter, shards)
         placements.declare_flat(parameter, FlatSlices(lambda own: [_partition(own, place)]))
     elif getattr(parameter, "allreduce", True):
-        placements.declare(parameter, copies)
+        placements.declare(parameter, replicas)
     else:  # an expert
         placements.declare(parameter, local=True)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import number
-from .trainer import TrainerAdapter
+from .adapter import TrainerAdapter
 
 
 class Transformers(TrainerAdapter):
@@ -15,9 +15,9 @@ class Transformers(TrainerAdapter):
     _state: Any = None  # of the Trainer that is training; it holds no tensor
 
     def hook(self, module: Any) -> None:
-        self.hear(module.CallbackHandler, "on_train_begin", self._beginning)
-        self.hear(module.CallbackHandler, "on_train_end", self._ending)
-        self.hear(module.CallbackHandler, "on_log", self._logging)
+        self.probe.wrap_plain(self, module.CallbackHandler, "on_train_begin", self._beginning)
+        self.probe.wrap_plain(self, module.CallbackHandler, "on_train_end", self._ending)
+        self.probe.wrap_plain(self, module.CallbackHandler, "on_log", self._logging)
 
     def _beginning(self, handler: Any, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._state = state
@@ -59,8 +59,8 @@ class Accelerate(TrainerAdapter):
     modules = ("accelerate.accelerator",)
 
     def hook(self, module: Any) -> None:
-        self.hear(module.Accelerator, "init_trackers", self._configured)
-        self.hear(module.Accelerator, "log", self._logging)
+        self.probe.wrap_plain(self, module.Accelerator, "init_trackers", self._configured)
+        self.probe.wrap_plain(self, module.Accelerator, "log", self._logging)
 
     def _configured(
         self, accelerator: Any, project_name: str, config: Any = None, *_: Any, **__: Any

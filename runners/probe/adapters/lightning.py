@@ -10,7 +10,7 @@ from ..instruments.checkpoints import Files
 from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import entries
 from ..models.registry import WRAPPERS
-from .trainer import TrainerAdapter
+from .adapter import TrainerAdapter
 
 
 class Lightning(TrainerAdapter):
@@ -27,8 +27,8 @@ class Lightning(TrainerAdapter):
         self._rank_zero_only = sys.modules[f"{package}.utilities"].rank_zero_only
         connectors = sys.modules[f"{package}.trainer.connectors.logger_connector.logger_connector"]
         connector = getattr(connectors, "_LoggerConnector", None) or connectors.LoggerConnector
-        self.hear(module.Trainer, "_run_stage", self._starting)
-        self.hear(connector, "log_metrics", self._logging)
+        self.probe.wrap_plain(self, module.Trainer, "_run_stage", self._starting)
+        self.probe.wrap_plain(self, connector, "log_metrics", self._logging)
         # It saves into a buffer, so `torch.save` shows no path.
         storage = sys.modules[f"{package}.plugins"].TorchCheckpointIO
         self.probe.wrap(self, storage, "save_checkpoint", after=self._saved)
@@ -36,8 +36,8 @@ class Lightning(TrainerAdapter):
         # since Ray pickles it with its methods.
         for logger in list(vars(sys.modules[f"{package}.loggers"]).values()):
             if isinstance(logger, type) and not getattr(logger, "__abstractmethods__", True):
-                self.hear(logger, "log_metrics", self._logger_logging)
-                self.hear(logger, "log_hyperparams", self._logger_configured)
+                self.probe.wrap_plain(self, logger, "log_metrics", self._logger_logging)
+                self.probe.wrap_plain(self, logger, "log_hyperparams", self._logger_configured)
 
     def _starting(self, trainer: Any) -> None:
         self._trainer = weakref.ref(trainer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..backends.torch_steps import Steps
+from ..backends.torch_steps import TorchSteps
 from ..instruments.training.engines import Engines
 from ..instruments.training.losses import Losses
 from ..models.optimizers import Engine
@@ -59,7 +59,7 @@ class Megatron(Adapter):
         elif name == _SCHEDULES:
             wrap(self, module, "deallocate_output_tensor", self._freeing)
             wrap(self, module, "backward_step", self._before_backward)
-            self.probe.instrument(Steps).follow_backward(module, "custom_backward")
+            self.probe.instrument(TorchSteps).follow_backward(module, "custom_backward")
         elif name == _DATA_PARALLEL:
             self._wrapper = module.DistributedDataParallel
         elif name == _HALF:
@@ -111,14 +111,14 @@ class Megatron(Adapter):
 
 
 def _declare(model: Any, placements: Placements) -> None:
-    copies = Axis("dp", ranks_of(model.dp_cp_group), data_parallel=True)
+    replicas = Axis("dp", ranks_of(model.dp_cp_group), data_parallel=True)
     across = ranks_of(model.tp_group)
     for parameter in model.parameters():
         own = vars(parameter)
         if not own.get("allreduce", True):  # an expert
             placements.declare(parameter, local=True)
             continue
-        placements.declare(parameter, copies)
+        placements.declare(parameter, replicas)
         if own.get("tensor_model_parallel"):
             placements.declare(parameter, Axis("tp", across, f"shard:{own['partition_dim']}"))
         if own.get("shared_embedding"):

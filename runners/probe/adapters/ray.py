@@ -9,7 +9,7 @@ from typing import Any
 from .. import variables
 from ..instruments.checkpoints import Driver
 from ..instruments.waits import Endings
-from .trainer import TrainerAdapter
+from .adapter import TrainerAdapter
 
 _DRIVER_MODE = 0
 _CLUSTERS_PATH = "${PYTHONPATH}"  # Ray fills it in on the worker's node
@@ -31,17 +31,25 @@ class Ray(TrainerAdapter):
     def hook(self, module: Any) -> None:
         if module.__name__ == "ray":
             if hasattr(module, "actor"):  # a folder of that name imports as an empty package
-                self.hear(sys.modules["ray._private.worker"], "connect", self._connecting)
-                self.hear(module.actor.ActorClass, "_remote", self._actor_starting)
+                self.probe.wrap_plain(
+                    self, sys.modules["ray._private.worker"], "connect", self._connecting
+                )
+                self.probe.wrap_plain(
+                    self, module.actor.ActorClass, "_remote", self._actor_starting
+                )
         elif module.__name__ == "ray.train":
-            self.hear(module, "report", self._reporting)
+            self.probe.wrap_plain(self, module, "report", self._reporting)
         elif module.__name__ == "ray.train.torch":
-            self.hear(module.TorchTrainer, "fit", self._fitting)
-            self.hear(module.config, "_shutdown_torch", after=self._leave)
+            self.probe.wrap_plain(self, module.TorchTrainer, "fit", self._fitting)
+            self.probe.wrap_plain(self, module.config, "_shutdown_torch", after=self._leave)
         elif module.__name__.endswith("thread_runner"):
-            self.hear(module, "construct_user_exception_with_traceback", self._failing)
+            self.probe.wrap_plain(
+                self, module, "construct_user_exception_with_traceback", self._failing
+            )
         else:
-            self.hear(module.RayLauncher, "_wrapping_function", None, self._leave, self._failing)
+            self.probe.wrap_plain(
+                self, module.RayLauncher, "_wrapping_function", None, self._leave, self._failing
+            )
 
     def _connecting(self, node: Any, *args: Any, mode: int = 1, **options: Any) -> None:
         self._is_driver = mode == _DRIVER_MODE
@@ -69,7 +77,7 @@ class Ray(TrainerAdapter):
         if isinstance(error, Exception):
             self.probe.instrument(Endings).fail(error)
 
-    def _leave(self) -> None:
+    def _leave(self, *args: Any, **kwargs: Any) -> None:
         """Ray kills a worker that is done, which would look like a crash or a hang."""
         if self.probe.log.rank is not None:
             self.probe.instrument(Endings).dismiss()

@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import Any
 
-from ..backends.torch_steps import Steps, keep_scriptable
+from ..backends.torch_steps import TorchSteps, keep_scriptable
 from ..events import WarningEvent
 from ..instruments.training.engines import Engines
 from ..models.optimizers import Engine
@@ -27,7 +27,7 @@ class Rpc(Adapter):
             wrap(self, module.DistributedOptimizer, "__init__", after=self._created)
             wrap(self, module.DistributedOptimizer, "step", self._before_step, self._after_step)
         elif hasattr(module, "backward"):
-            self.probe.instrument(Steps).follow_backward(module, "backward", _roots)
+            self.probe.instrument(TorchSteps).follow_backward(module, "backward", _roots)
             keep_scriptable(module.backward, "aten::dist_backward")
 
     def _created(
@@ -51,7 +51,7 @@ class Rpc(Adapter):
             return
         made.context = context_id
         self.probe.instrument(Engines).begin(made, _Engine)
-        self.probe.instrument(Steps).show_engine_gradients()
+        self.probe.instrument(TorchSteps).show_engine_gradients()
         if made.has_remote and self.probe.log.rank is not None:
             made.has_remote = False
             unseen = "the parameters that a DistributedOptimizer updates on other RPC workers."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..backends.torch_steps import Steps
+from ..backends.torch_steps import TorchSteps
 from ..device.cuda import capturing
 from ..instruments.training.engines import Engines
 from ..models.optimizers import Engine
@@ -28,7 +28,7 @@ class Watched(Adapter):
         engines.note_norm(grad_norm)
         if overflow is not None:
             engines.note_overflow(overflow)
-        self.probe.instrument(Steps).show_engine_gradients()
+        self.probe.instrument(TorchSteps).show_engine_gradients()
 
     def end(self, watcher: Any) -> None:
         self.probe.instrument(Engines).end(watcher)

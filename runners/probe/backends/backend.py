@@ -47,7 +47,7 @@ class Backend:
         return False
 
     def signature(self, parameters: list[Any]) -> Any:
-        """Changes when their rows must be made afresh. It is taken at every step."""
+        """WeightChanges when their rows must be made afresh. It is taken at every step."""
         raise NotImplementedError
 
     def row(self, model: str, name: str, parameter: Any) -> ParameterRow:

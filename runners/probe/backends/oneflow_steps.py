@@ -15,10 +15,10 @@ from ..core import Step
 from ..events import GroupEvent, WarningEvent
 from ..instruments.waits.calls import Calls
 from ..models.optimizers import Engine, parameters_of
-from ..models.registry import Registry
+from ..models.registry import ModuleRegistry
 from .oneflow_tensors import OneFlowBackend, numbers
 from .step_machine import StepMachine, is_called_from
-from .torch_steps import Steps
+from .torch_steps import TorchSteps
 
 MAX_PASSES = 4096  # a process may run backward passes for ever and never step
 _STEP = "decorated_step"  # on the stack while another optimizer's step calls this one
@@ -109,7 +109,7 @@ class OneFlowSteps(StepMachine):
         return True
 
     def on_baseline(self, step: Step) -> None:
-        self.probe.guard.off.add(Steps.name)  # a rank has one count of steps
+        self.probe.guard.off.add(TorchSteps.name)  # a rank has one count of steps
         self._not_checked("OneFlow's collectives, batches and checkpoints.")
 
     def _before_backward(self, *args: Any, **kwargs: Any) -> None:
@@ -203,7 +203,7 @@ class _Optimizer(Engine):
         return count if isinstance(count, int) and count else None
 
 
-class _Modules(Registry):
+class _Modules(ModuleRegistry):
     """OneFlow has no registration hooks, as torch does."""
 
     name = library = "oneflow"

@@ -21,18 +21,18 @@ from typing import Any
 from ..core import Instrument, Step
 from ..events import ParametersEvent
 from ..models.optimizers import Engine, Optimizers
-from ..models.registry import Registry
-from ..models.table import Table
+from ..models.registry import ModuleRegistry
+from ..models.table import ParameterTable
 from .backend import Backend
 
 
 class StepMachine(Instrument):
     backend: Backend
 
-    def _set_up(self, modules: Registry) -> None:
+    def _set_up(self, modules: ModuleRegistry) -> None:
         """From the subclass's `attach`."""
         self.optimizers = Optimizers()
-        self._table = Table(self.probe, self.backend, modules, self.optimizers)
+        self._table = ParameterTable(self.probe, self.backend, modules, self.optimizers)
         self._parameters = ParametersEvent(rows=[])  # as they are now, written or not
         self._has_closure = False
         self._early: Step | None = None  # the next, as `before_update` left it ahead of a closure

@@ -11,7 +11,7 @@ from ..core import Instrument
 from ..device.cuda import capturing
 from ..events import CapturedEvent
 from ..hooks.like_importlib_bootstrap import with_inputs_listed
-from ..models.registry import Registry
+from ..models.registry import ModuleRegistry
 from .step_machine import StepMachine, is_called_from
 from .torch_tensors import TorchBackend
 
@@ -22,7 +22,7 @@ _MAX_FRAMES = 24
 _REDISPATCH = "handle_torch_function"
 
 
-class Steps(StepMachine):
+class TorchSteps(StepMachine):
     name = "steps"
     backend = TorchBackend()
 
@@ -31,7 +31,7 @@ class Steps(StepMachine):
         self._updating = self._nested = False
         self._has_gradients = False  # a backward pass has begun since the last update
         self._roots: list[int] = []  # of the backward pass in progress
-        self._set_up(self.probe.instrument(Registry))
+        self._set_up(self.probe.instrument(ModuleRegistry))
 
     def on_rank(self) -> None:
         super().on_rank()
@@ -152,7 +152,7 @@ def keep_scriptable(wrapper: Any, operator: str) -> None:
     sys.modules["torch.jit._builtins"]._register_builtin(wrapper, operator)
 
 
-class Grads(Instrument):
+class AutogradGrad(Instrument):
     """Shows the instruments each call of `torch.autograd.grad`, which fills no `grad`."""
 
     name = "autograd_grad"

@@ -12,9 +12,8 @@ from typing import Any
 from ..checksums.dispatch import kernel_for, measure, measure_any
 from ..device.cuda import uuids
 from ..device.readback import fetch
-from ..device.tensors import is_wrapper_subclass, local, own_shard, stored
+from ..device.tensors import is_wrapper_subclass, local, own_shard, stored, torch_version
 from ..events import ParameterRow
-from ..instruments.versions import torch_version
 from ..models.naming import fsdp_parameters
 from ..models.placement import Axis, Placements
 from .backend import Backend

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..log import warn
-from .c_kernel import KINDS, HostKernel, agree, measure_table
+from .c_kernel import KINDS, CKernelLoader, agree, measure_table
 from .definition import BLOCK, MASK, SCALES, Measures, block_keys, norm_of
 
 PIECE = 256 * BLOCK  # values at a time, which bounds the scratch memory
@@ -22,7 +22,7 @@ def measure_arrays(arrays: Sequence[Values]) -> Measures:
     return _with_kernel(library, arrays) if library else _with_numpy(arrays)
 
 
-class _ArrayKernel(HostKernel):
+class _ArrayKernel(CKernelLoader):
     def _checked(self, loaded: Any) -> Any:
         values = (sys.modules["numpy"].arange(2 * BLOCK + 5) * 7919 % 251) / 3
         samples = [(values.astype(kind.replace("bfloat", "int")), kind) for kind in KINDS]
@@ -33,7 +33,7 @@ class _ArrayKernel(HostKernel):
 
 
 @functools.cache
-def _kernel() -> HostKernel:
+def _kernel() -> CKernelLoader:
     return _ArrayKernel()
 
 

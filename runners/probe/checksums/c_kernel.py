@@ -21,7 +21,7 @@ KINDS = ("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int16", 
 _NOTHING = (0, 0, 0)
 
 
-class NativeKernel:
+class CKernel:
     def __init__(self, library: Any) -> None:
         torch = sys.modules["torch"]
         self._library = library
@@ -64,17 +64,17 @@ def measure_table(library: Any, table: list[int], count: int) -> Measures:
     return found
 
 
-class HostKernel:
-    """The C kernel, from the moment that it has been built and checked."""
+class CKernelLoader:
+    """Gives the C kernel from the moment that it has been built, and agrees with plain torch."""
 
     def __init__(self) -> None:
         self._kernel: Any = None
-        self._next_look = 0.0
+        self._next_poll = 0.0
         self._give_up: float | None = None
 
     def get(self) -> Any:
-        if self._kernel is None and (now := time.monotonic()) >= self._next_look:
-            self._next_look = math.inf
+        if self._kernel is None and (now := time.monotonic()) >= self._next_poll:
+            self._next_poll = math.inf
             if os.environ.get(KERNEL) != "torch" and sys.byteorder == "little":
                 self._look(now)
         return self._kernel
@@ -88,12 +88,12 @@ class HostKernel:
             if self._give_up is None:
                 self._give_up = now + library.RETRY_S if library.start_build() else now
             if now < self._give_up:
-                self._next_look = now + 0.5
+                self._next_poll = now + 0.5
             return
         self._kernel = self._checked(loaded)
 
     def _checked(self, loaded: Any) -> Any:
-        kernel = NativeKernel(loaded)
+        kernel = CKernel(loaded)
         groups = [samples(getattr(sys.modules["torch"], name)) for name in KINDS]
         if all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups):
             return kernel

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..device.readback import then
 from ..device.tensors import is_freed, stored
-from ..gpu_kernels.selection import choice_on
+from ..gpu_kernels.selection import kernels_on
 from .definition import MASK, Measures, zeros
 
 
@@ -47,15 +47,15 @@ def missing_kernel(device: Any, dtype: Any) -> str | None:
         return f"there is none for {device.type}"
     if dtype.is_complex or (dtype.is_floating_point and dtype.itemsize == 8):
         return f"it does not read {dtype}"
-    return choice_on(device).missing
+    return kernels_on(device).missing
 
 
 @functools.cache
 def _host_kernel() -> Any:
     # Imported late: every Python process of a job loads the probe, and few of them train.
-    from .c_kernel import HostKernel
+    from .c_kernel import CKernelLoader
 
-    return HostKernel()
+    return CKernelLoader()
 
 
 def _measure_rest(tensors: Sequence[Any], positions: Sequence[int], found: Measures) -> Any:
@@ -68,7 +68,7 @@ def _measure_rest(tensors: Sequence[Any], positions: Sequence[int], found: Measu
             by_gpu.setdefault(tensor.get_device(), {})[position] = tensor
     places, parts = [], []
     for group in by_gpu.values():
-        taken, part = choice_on(next(iter(group.values())).device).run("checksums", group)
+        taken, part = kernels_on(next(iter(group.values())).device).run("checksums", group)
         if taken:
             places.append(taken)
             parts.append(part)

@@ -153,17 +153,17 @@ class _Sums:
         self._block_digests, self._block_squares = [], []
 
 
-def _cut(tensor: Any, most: int) -> Iterator[Any]:
-    """Views of at most `most` elements each, which follow one another in logical order."""
-    if tensor.numel() <= most:
+def _cut(tensor: Any, limit: int) -> Iterator[Any]:
+    """Views of at most `limit` elements each, which follow one another in logical order."""
+    if tensor.numel() <= limit:
         yield tensor
     elif tensor.is_contiguous():
-        yield from tensor.view(-1).split(most)
-    elif tensor[0].numel() <= most:
-        yield from tensor.split(most // tensor[0].numel())
+        yield from tensor.view(-1).split(limit)
+    elif tensor[0].numel() <= limit:
+        yield from tensor.split(limit // tensor[0].numel())
     else:
         for row in tensor.unbind():
-            yield from _cut(row, most)
+            yield from _cut(row, limit)
 
 
 def _padding(count: int, dtype: Any, device: Any) -> Any:

@@ -1,4 +1,9 @@
-"""Brings values from a device to the host without making the host wait for it."""
+"""Brings values from a device to the host without making the host wait for it.
+
+A GPU copies them into pinned memory, which is reused and never freed, and then sets a flag there.
+So any thread can see that they have arrived with no call to CUDA, which could break a graph's
+capture or block behind a stuck device.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ from ..events import Event, GapEvent, StepEvent, WarningEvent
 from .cuda import capturing, immortal, stream_of, upload
 
 MAX_WAITING = 4096  # events; the host is never this far ahead of a working device
-PATIENCE_S = 10.0  # at the end, for a device from which nothing more arrives
+DRAIN_TIMEOUT_S = 10.0  # at the end, for a device from which nothing more arrives
 
 
 class Late:
@@ -114,11 +119,11 @@ class Outbox:
 
     def drain(self) -> None:
         """Wait for the rest, for as long as more of it keeps arriving."""
-        left, deadline = len(self._events), time.monotonic() + PATIENCE_S
+        left, deadline = len(self._events), time.monotonic() + DRAIN_TIMEOUT_S
         while self._events and time.monotonic() < deadline:
             self.send()
             if len(self._events) < left:
-                left, deadline = len(self._events), time.monotonic() + PATIENCE_S
+                left, deadline = len(self._events), time.monotonic() + DRAIN_TIMEOUT_S
             else:
                 time.sleep(0.002)
         lost: list[Event] = []
@@ -155,7 +160,7 @@ def _resolved(event: Event) -> Event:
 
 
 ALIGNMENT = 16  # the flag takes the first such piece of a buffer
-SMALLEST = 64
+MIN_BUFFER_BYTES = 64
 BLOCK_BYTES = 1 << 16  # allocated at a time, for small buffers
 
 _spare: dict[int, deque[_Buffer]] = defaultdict(deque)  # by size, the longest unused first
@@ -213,7 +218,7 @@ def _room(dtype: Any, shape: Any) -> int:
 
 
 def _take(needed: int) -> _Buffer:
-    size = max(SMALLEST, 1 << (needed - 1).bit_length())
+    size = max(MIN_BUFFER_BYTES, 1 << (needed - 1).bit_length())
     spare = _spare[size]
     for _ in range(len(spare)):
         try:

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import sys
 from collections import UserDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Callable
+
+
+@functools.cache
+def torch_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", str(sys.modules["torch"].__version__))[:2]))
 
 
 def local(tensor: Any) -> Any:
@@ -76,11 +83,11 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
             yield from tensors_in(item, depth - 1)
 
 
-Stamps = dict[int, tuple[int, ...]]  # by the id of a parameter
+GradientVersions = dict[int, tuple[int, ...]]  # by the id of a parameter
 
 
-def stamp(gradient: Any) -> tuple[int, ...]:
-    """Changes when a backward pass writes to the gradient, or to a DTensor's own shard."""
+def gradient_version(gradient: Any) -> tuple[int, ...]:
+    """WeightChanges when a backward pass writes to the gradient, or to a DTensor's own shard."""
     if gradient is None:
         return ()
     if type(gradient).__name__ == "Tensor":
@@ -88,16 +95,20 @@ def stamp(gradient: Any) -> tuple[int, ...]:
     return id(gradient), gradient._version, getattr(gradient, "_local_tensor", gradient)._version
 
 
-def stamps_of(parameters: Iterable[Any]) -> Stamps:
-    """Of those that have a gradient."""
-    return {id(one): stamp(gradient) for one in parameters if (gradient := one.grad) is not None}
+def gradient_versions(parameters: Iterable[Any]) -> GradientVersions:
+    """Of the parameters that have a gradient."""
+    return {
+        id(one): gradient_version(gradient)
+        for one in parameters
+        if (gradient := one.grad) is not None
+    }
 
 
-def nodes(roots: list[Any], most: int) -> Iterator[Any]:
-    """The nodes nearest to the loss first."""
+def autograd_nodes(roots: list[Any], limit: int) -> Iterator[Any]:
+    """Those of the graph that a backward pass is about to run, the nearest to the loss first."""
     waiting: deque[Any] = deque(getattr(root, "grad_fn", None) for root in roots)
     visited: set[Any] = {None}
-    while waiting and len(visited) <= most:
+    while waiting and len(visited) <= limit:
         node = waiting.popleft()
         if node not in visited:
             visited.add(node)

@@ -2,7 +2,7 @@
 
 Programs write partial sums, which a second launch adds in a fixed order. Atomics would let the
 norms of replicas differ. Nothing is specialised by a tensor's size or address, so a job runs the
-very binaries that the proof ran.
+very binaries that the self-test ran.
 """
 
 # mypy: disable-error-code="no-untyped-def"

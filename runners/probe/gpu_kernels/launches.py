@@ -137,7 +137,7 @@ def _table(
 def _measures(totals: Any) -> Measures:
     packed = ctypes.string_at(totals.data_ptr(), 8 * totals.numel())
     digests, squares = packed[: len(packed) // 2], packed[len(packed) // 2 :]
-    # A kernel that is forced on without its proof may leave any bits there.
+    # A kernel that is forced on without its self-test may leave any bits there.
     norms = map(math.sqrt, map(abs, array("d", squares)))
     return Measures(array("Q", digests), array("d", norms))
 

@@ -1,6 +1,7 @@
-"""Triton kernels that read all of a GPU's tensors in one launch, for checksums and sketches.
+"""Decides whether a GPU may use the Triton kernels: only once they have passed a self-test on it.
 
-This file decides whether a device may use them. Only `kernels` imports Triton.
+The test runs in a process of its own, since a faulty kernel spoils its whole CUDA context. Its
+result is kept for each model of GPU, Triton and torch.
 """
 
 from __future__ import annotations
@@ -17,23 +18,26 @@ from typing import Any, NamedTuple
 
 from .. import variables
 from ..checksums import cache
-from ..core import Instrument, Step
 from ..hooks.guard import is_from_signal_handler
 from ..log import warn
 from ..variables import KERNEL
 
-LOOK_S = 1.0
-# The proof's process takes some hundreds of megabytes of the job's GPU, for some seconds.
+POLL_S = 1.0
+# The self-test's process takes some hundreds of megabytes of the job's GPU, for some seconds.
 ROOM_BYTES, ROOM_SHARE = 2 << 30, 0.1
+LIMIT_S = 300  # of the self-test's process
+RETRY_S = 86_400  # after a failure, whose cause may be a missing compiler or a busy GPU
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_OF_A_RANK = (variables.RUN_FOLDER, "TRACKER_RECORD", "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-class Choice:
+class DeviceKernels:
     """The kernels on one GPU of this process, or why there are none."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._proof: Proof | None = None  # while there is no verdict
-        self._next_look, self._was_started = 0.0, False
+        self._self_test: SelfTest | None = None  # while there is no result
+        self._next_poll, self._was_started = 0.0, False
         self.missing: str | None = None
         setting = os.environ.get(KERNEL)
         if setting == "torch":
@@ -43,35 +47,37 @@ class Choice:
         elif not triton_source():
             self.missing = "Triton is not installed"
         elif setting != "triton":
-            self._proof = Proof(device)
-            self.missing = "it had yet to be proved on this GPU"
+            self._self_test = SelfTest(device)
+            self.missing = "it had yet to pass its self-test on this GPU"
             self._look()
 
-    def pursue(self) -> None:
-        """Start the proof, or take its verdict."""
-        if self._proof is None or time.monotonic() < self._next_look:
+    def poll(self) -> None:
+        """Start the self-test, or take its result."""
+        if self._self_test is None or time.monotonic() < self._next_poll:
             return
-        self._next_look = time.monotonic() + LOOK_S
+        self._next_poll = time.monotonic() + POLL_S
         self._look()
-        if self._proof is None:
+        if self._self_test is None:
             return
-        if self._proof.has_started():
+        if self._self_test.has_started():
             self._was_started = True
         elif self._was_started:
-            self._give_up("its proof on this GPU ended without a verdict")
+            self._give_up("its self-test on this GPU ended without a result")
         else:
             free, total = sys.modules["torch"].cuda.mem_get_info(self._device)
             if free < max(ROOM_BYTES, ROOM_SHARE * total):
-                self._give_up("the GPU has no room for its proof; run `tracker doctor --gpu` once")
-            elif not self._proof.start():
-                self._give_up("the cache folder, which keeps its proof, cannot be written")
+                self._give_up(
+                    "the GPU has no room for its self-test; run `tracker doctor --gpu` once"
+                )
+            elif not self._self_test.start():
+                self._give_up("the cache folder, which keeps its self-test, cannot be written")
 
     def _look(self) -> None:
-        if self._proof is not None and (verdict := self._proof.verdict()) is not None:
-            self._proof, self.missing = None, verdict.problem
+        if self._self_test is not None and (result := self._self_test.result()) is not None:
+            self._self_test, self.missing = None, result.problem
 
     def _give_up(self, why: str) -> None:
-        self._proof, self.missing = None, why
+        self._self_test, self.missing = None, why
 
     def run(self, function: str, tensors: Mapping[int, Any], *args: Any) -> tuple[list[int], Any]:
         """The positions that a function of `launches` has taken, and its result for them."""
@@ -90,33 +96,23 @@ class Choice:
         return [], None
 
 
-_choices: dict[Any, Choice] = {}
+_by_device: dict[Any, DeviceKernels] = {}
 
 
-def choice_on(device: Any) -> Choice:
-    return _choices.get(device) or _choices.setdefault(device, Choice(device))
+def kernels_on(device: Any) -> DeviceKernels:
+    return _by_device.get(device) or _by_device.setdefault(device, DeviceKernels(device))
 
 
-class Proofs(Instrument):
-    name = "kernel_proof"
-
-    def after_update(self, step: Step) -> None:
-        if step.number > 1:  # the job has taken the memory for its optimizer's state by now
-            for choice in list(_choices.values()):
-                choice.pursue()
+def poll_self_tests() -> None:
+    for kernels in list(_by_device.values()):
+        kernels.poll()
 
 
-LIMIT_S = 300  # of the proof's process
-RETRY_S = 86_400  # after a failure, whose cause may be a missing compiler or a busy GPU
-_FOLDER = os.path.dirname(os.path.abspath(__file__))
-_OF_A_RANK = (variables.RUN_FOLDER, "TRACKER_RECORD", "RANK", "LOCAL_RANK", "WORLD_SIZE")
-
-
-class Verdict(NamedTuple):
+class Result(NamedTuple):
     problem: str | None
 
 
-class Proof:
+class SelfTest:
     def __init__(self, device: Any) -> None:
         torch = sys.modules["torch"]
         self._index = device.index
@@ -124,11 +120,11 @@ class Proof:
         setting = repr((gpu.name, gpu.major, gpu.minor, str(torch.__version__))).encode()
         self.path = cache.path(f"triton-{zlib.crc32(setting + triton_source() + _source()):08x}")
 
-    def verdict(self) -> Verdict | None:
+    def result(self) -> Result | None:
         with contextlib.suppress(OSError, ValueError, KeyError), open(self.path) as file:
             problem = json.load(file)["problem"]
             if problem is None or time.time() - os.fstat(file.fileno()).st_mtime < RETRY_S:
-                return Verdict(problem)
+                return Result(problem)
         return None
 
     def write(self, problem: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Holds the kernels to values worked out on the host. As a program, it keeps the verdict."""
+"""Holds the kernels to values worked out on the host. As a program, it keeps the result."""
 
 from __future__ import annotations
 
@@ -79,16 +79,16 @@ def _is_sketch_of(tensor: Any, found: Any) -> bool:
     return bool(((found - expected).abs() <= limit).all())
 
 
-def prove(device: Any) -> str | None:
+def run(device: Any) -> str | None:
     """Returns the problem, if there is one."""
-    proof = selection.Proof(device)
+    test = selection.SelfTest(device)
     try:
         torch.cuda.set_device(device)
         problem = disagreement(device)
     except Exception as error:  # Triton's errors share no base class
         problem = selection.headline(error)
-    problem = problem and f"it failed its proof on this GPU ({problem})"
-    proof.write(problem)
+    problem = problem and f"it failed its self-test on this GPU ({problem})"
+    test.write(problem)
     return problem
 
 
@@ -96,4 +96,4 @@ if __name__ == "__main__":
     signal.alarm(selection.LIMIT_S)
     os.nice(10)
     torch.set_num_threads(1)
-    prove(torch.device("cuda", int(sys.argv[1])))
+    run(torch.device("cuda", int(sys.argv[1])))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 
 from ..core import Instrument, Step
+from ..device.tensors import torch_version
 from ..events import WarningEvent
 
 OLDEST, NEWEST = (2, 1), (2, 16)
@@ -18,11 +18,6 @@ _PARTS = {
     "nn.parallel.DistributedDataParallel._pre_forward": "the inputs of DDP",
     "nn.parallel.DistributedDataParallel._distributed_broadcast_coalesced": "waits for buffers",
 }
-
-
-@functools.cache
-def torch_version() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", str(sys.modules["torch"].__version__))[:2]))
 
 
 class Versions(Instrument):

@@ -1,4 +1,4 @@
-"""The job's optimizers, numbered in the order in which they first step."""
+"""The job's optimizers, numbered in the order in which they first step, and stand-ins for them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _is_parameter(tensor: Any) -> bool:
 
 
 @dataclass
-class Known:
+class OptimizerState:
     reference: weakref.ref[Any]
     number: int | None = None
     stepped: bool = False
@@ -32,17 +32,17 @@ class Known:
 
 class Optimizers:
     def __init__(self) -> None:
-        self._known: dict[int, Known] = {}
+        self._known: dict[int, OptimizerState] = {}
         self._count = 0
-        self._leader: Known | None = None  # the first of the latest step
+        self._leader: OptimizerState | None = None  # the first of the latest step
 
     def __len__(self) -> int:
         return len(self._known)
 
-    def know(self, optimizer: Any) -> Known:
+    def know(self, optimizer: Any) -> OptimizerState:
         key, known = id(optimizer), self._known
         if key not in known:
-            known[key] = Known(weakref.ref(optimizer, lambda _: known.pop(key, None)))
+            known[key] = OptimizerState(weakref.ref(optimizer, lambda _: known.pop(key, None)))
         return known[key]
 
     def number(self, optimizer: Any) -> int:
@@ -79,7 +79,7 @@ class Optimizers:
     def in_use(self, stepping: Any) -> list[Any]:
         """The one that is stepping, those that have, then those that wait for their turn.
 
-        One that waits is left out if its parameters are another's, or if it is only a leftover.
+        One that waits is left out if its parameters are another's, or an engine's master weights.
         """
         used, taken = [stepping], set(map(id, parameters_of(stepping)))
         for known in sorted(self._known.values(), key=lambda known: not known.stepped):

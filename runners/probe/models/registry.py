@@ -43,7 +43,7 @@ class Node:
         return node, ".".join(name for name in reversed(names) if name)
 
 
-class Registry(Instrument):
+class ModuleRegistry(Instrument):
     name = "modules"
     library = "torch"
 
@@ -143,3 +143,6 @@ class Registry(Instrument):
 def _names(tie: list[tuple[Node, str]], root: Node) -> set[str]:
     paths = (node.path(attribute) for node, attribute in tie)
     return {path for top, path in paths if top is root}
+
+
+Registry = ModuleRegistry  # TRANSITION

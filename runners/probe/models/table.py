@@ -12,14 +12,14 @@ from ..events import ParameterRow, ParametersEvent
 from .naming import Model, Slot, class_name, find_models
 from .optimizers import Engine, Optimizers, parameters_of
 from .placement import FlatSlices, Placements
-from .registry import Registry
+from .registry import ModuleRegistry
 
 Rows = dict[int, ParameterRow]  # by the id of a parameter
 
 
-class Table:
+class ParameterTable:
     def __init__(
-        self, probe: Probe, backend: Backend, registry: Registry, optimizers: Optimizers
+        self, probe: Probe, backend: Backend, registry: ModuleRegistry, optimizers: Optimizers
     ) -> None:
         self._probe, self._backend = probe, backend
         self._registry, self._optimizers = registry, optimizers

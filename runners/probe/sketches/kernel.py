@@ -12,7 +12,7 @@ from typing import Any
 
 from ..device.cuda import stream_of
 from ..device.readback import fetch, then
-from ..gpu_kernels.selection import choice_on
+from ..gpu_kernels.selection import kernels_on
 from ..log import pack
 from .definition import FREQUENCIES, MODULUS, matrix_shape
 
@@ -34,7 +34,7 @@ def sketch(tensors: Mapping[int, Any], divisor: Any = None) -> Any:
     parts = []
     for device, group in devices.items():
         if device.type == "cuda":
-            taken, values = choice_on(device).run("sketches", group)
+            taken, values = kernels_on(device).run("sketches", group)
             parts += [_packed(taken, values, divisor)] if taken else []
             group = {position: group[position] for position in sorted(group.keys() - set(taken))}
         if group:

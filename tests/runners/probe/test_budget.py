@@ -7,7 +7,7 @@ import torch
 from tracker.logs.reader import all_events
 from tracker.runners.probe.core import Probe, Step
 from tracker.runners.probe.instruments.budget.settings import Settings, read_settings
-from tracker.runners.probe.instruments.budget.strides import Survey, TimeStride
+from tracker.runners.probe.instruments.budget.strides import DiskUsage, TimeStride
 from tracker.runners.probe.instruments.budget.thinning import Budget, Timer, detail_bytes
 from tracker.runners.probe.variables import DETAIL_WANTED
 
@@ -111,7 +111,7 @@ def test_near_the_size_cap_a_run_is_whole_while_it_is_small_and_says_when_that_e
     job = rank(TRACKER_SIZE_CAP="10MB")
     earlier = data.new_run().path / "rank.jsonl"
     earlier.write_bytes(bytes(8_200_000))
-    Survey(str(job.folder.path), 10e6).walk()
+    DiskUsage(str(job.folder.path), 10e6).walk()
     job.train(15, seconds=1)  # about 6 kB a step, and its own share is 100 kB
     assert job.detailed == list(range(1, 16)) and not capfd.readouterr().err
     job.train(49, seconds=1)
@@ -124,7 +124,7 @@ def test_near_the_size_cap_a_run_is_whole_while_it_is_small_and_says_when_that_e
 def test_a_disk_smaller_than_the_cap_counts_as_the_cap(data):
     folder = data.new_run()
     Path(folder.path, "folder-size").write_text("900 100\n")
-    assert Survey(str(folder.path), 1e6).fullness(written=500) == pytest.approx(0.9)
+    assert DiskUsage(str(folder.path), 1e6).fullness(written=500) == pytest.approx(0.9)
 
 
 def test_a_time_budget_thins_by_what_measuring_alone_costs():

@@ -8,15 +8,15 @@ import threading
 import time
 from collections import deque
 
-LONGEST = 1 << 16
+MAX_STRIDE = 1 << 16
 DAY_S = 86_400
-SHORTEST_STEP_S = 1e-3  # a host that runs ahead of its device can seem to need no time at all
+MIN_STEP_S = 1e-3  # a host that runs ahead of its device can seem to need no time at all
 
 
 def stride_for(needed: float, current: int) -> int:
     """The power of two that covers `needed`. It shrinks only with room to spare, so it settles."""
     stride = 1
-    while stride < min(LONGEST, needed if stride >= current else needed * 1.25):
+    while stride < min(MAX_STRIDE, needed if stride >= current else needed * 1.25):
         stride *= 2
     return stride
 
@@ -38,7 +38,7 @@ class TimeStride:
 
     def review(self) -> None:
         if self._measured:
-            allowed = self._share * max(_median(self._own), SHORTEST_STEP_S)
+            allowed = self._share * max(_median(self._own), MIN_STEP_S)
             self.stride = stride_for(_median(self._measured) / allowed, self.stride)
 
 
@@ -50,7 +50,7 @@ class DiskStride:
     """
 
     MEMORY_S = 300  # over which the rates are averaged
-    LEAST_ROOM = 0.02  # of the rate, for the detail, however much the other events take
+    MIN_ROOM = 0.02  # of the rate, for the detail, however much the other events take
 
     def __init__(self, bytes_a_day: float) -> None:
         self._reserve = self._credit = bytes_a_day / 20
@@ -72,7 +72,7 @@ class DiskStride:
         self._wanted = self._wanted * kept + wanted
         if self._credit < self._reserve / 4 or self.stride > 1:
             allowed = self._rate * self._seconds
-            room = max(allowed - self._other, allowed * self.LEAST_ROOM, 1e-9)
+            room = max(allowed - self._other, allowed * self.MIN_ROOM, 1e-9)
             self.stride = stride_for(self._wanted / room, self.stride)
 
 
@@ -90,7 +90,9 @@ FRESH_S = 300
 OWN_SHARE, OWN_SHARE_OF_FREE = 0.01, 0.05
 
 
-class Survey:
+class DiskUsage:
+    """How full the data folder is. One rank walks it at times, and tells the others in a file."""
+
     def __init__(self, run_folder: str, cap: float) -> None:
         self._note, self._cap = os.path.join(run_folder, NOTE), cap
         self._data = data_folder(run_folder)
@@ -128,7 +130,7 @@ class Survey:
         with open(self._note, "a"):
             os.utime(self._note)  # the other ranks now leave the walk to this one
         # In a thread, because the data folder may be large, or on a network file system.
-        threading.Thread(target=self.walk, name="tracker-survey", daemon=True).start()
+        threading.Thread(target=self.walk, name="tracker-disk-usage", daemon=True).start()
 
     def _read(self, written: float) -> None:
         with open(self._note) as file:

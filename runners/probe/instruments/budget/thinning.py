@@ -15,16 +15,17 @@ from ...checksums.dispatch import missing_kernel
 from ...core import Instrument, Probe, Step
 from ...device.cuda import record_event, recycle_event
 from ...events import CostEvent, ThinnedEvent
+from ...gpu_kernels.selection import poll_self_tests
 from ...hooks.guard import Stopwatch
 from ...log import warn
 from ...variables import DETAIL_WANTED
 from .settings import SHARE_WITHOUT_KERNEL, SIZE_CAP, TIME_INSTRUMENTS, UNSET, read_settings
-from .strides import DiskStride, Survey, TimeStride, cap_stride
+from .strides import DiskStride, DiskUsage, TimeStride, cap_stride
 
-WHOLE_STEPS = 8  # the first ones are never thinned
+FULL_STEPS = 8  # the first ones are never thinned
 REVIEW_S = 5
 # After an alarm. Ranks notice it up to a second apart, and their whole steps must overlap.
-WANTED_STEPS, WANTED_S = 16, 5
+ALARM_STEPS, ALARM_S = 16, 5
 
 
 def detail_bytes(parameters: int) -> float:
@@ -70,11 +71,11 @@ class Budget(Instrument):
         self._without_kernel: str | None = None  # why, where that is the reason for a time budget
         self._disk = DiskStride(bytes_a_day / journal.world_size) if bytes_a_day else None
         self._folder = journal.folder or ""
-        self._survey = Survey(self._folder, size_cap) if size_cap else None
+        self._usage = DiskUsage(self._folder, size_cap) if size_cap else None
         self._step, self._measured, self._detailed = -1, True, True
         # For each of the two things thinned: the stride and its reason, as needed and as logged.
         self._needed = self._logged = {"measures": (1, "time"), "detail": (1, "disk")}
-        self._stepped = self._reviewed = self._next_look = self._wanted_until = self.clock()
+        self._stepped = self._reviewed = self._next_poll = self._wanted_until = self.clock()
         self._has_told = False
         self._size = self._alarm = self._wanted_through = 0
         self._steps = self._details = 0  # since the last review
@@ -95,7 +96,7 @@ class Budget(Instrument):
             for seconds, measuring in self._time[1].lap(now - self._stepped):
                 self._time[0].count(seconds, measuring)
         self._stepped = now
-        if number <= WHOLE_STEPS:
+        if number <= FULL_STEPS:
             self._reviewed = now
             return True, True
         if number & (number - 1) == 0 or now - self._reviewed >= REVIEW_S or not self._size:
@@ -149,8 +150,8 @@ class Budget(Instrument):
             else:
                 self._disk.spend(size)
             detail = (self._disk.stride, "disk")
-        if self._survey is not None:
-            stride = cap_stride(self._survey.fullness(size * self.probe.log.world_size))
+        if self._usage is not None:
+            stride = cap_stride(self._usage.fullness(size * self.probe.log.world_size))
             if stride > detail[0]:
                 detail = (stride, "size_cap")
                 self._tell_of_the_cap(stride)
@@ -177,14 +178,14 @@ class Budget(Instrument):
             return 0
 
     def _detail_is_wanted(self, now: float, number: int) -> bool:
-        if now >= self._next_look:
-            self._next_look = now + 1
+        if now >= self._next_poll:
+            self._next_poll = now + 1
             with contextlib.suppress(OSError):
                 touched = os.stat(os.path.join(self._folder, DETAIL_WANTED))
                 if touched.st_mtime_ns != self._alarm:
                     self._alarm = touched.st_mtime_ns
-                    self._wanted_until = now + WANTED_S
-                    self._wanted_through = number + WANTED_STEPS - 1
+                    self._wanted_until = now + ALARM_S
+                    self._wanted_through = number + ALARM_STEPS - 1
         return number <= self._wanted_through or now < self._wanted_until
 
     def _log_changes(self, number: int, strides: dict[str, tuple[int, str]]) -> None:
@@ -199,8 +200,21 @@ class Budget(Instrument):
 MAX_STEPS_WAITING = 64
 
 
+class KernelSelfTest(Instrument):
+    """Gets the Triton kernels tested. Until they pass, a GPU has a time budget."""
+
+    name = "kernel_proof"
+
+    def after_update(self, step: Step) -> None:
+        if step.number > 1:  # the job has taken the memory for its optimizer's state by now
+            poll_self_tests()
+
+
 class Timer:
-    """On a GPU the host's clock would miss the kernels, and count waits for the job's own."""
+    """Times the measuring of each step, on the device that does it.
+
+    On a GPU the host's clock would miss the kernels, and count waits for the job's own.
+    """
 
     clock = staticmethod(time.perf_counter)
 

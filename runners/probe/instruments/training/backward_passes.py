@@ -14,7 +14,7 @@ from typing import Any
 from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...device.readback import then
-from ...device.tensors import Stamps, is_freed, stamp, stamps_of
+from ...device.tensors import GradientVersions, gradient_version, gradient_versions, is_freed
 from ...models.optimizers import parameters_of
 
 MAX_KEPT = 4096  # a process may run backward passes for ever and never step
@@ -31,30 +31,30 @@ class Pass:
     reached: dict[int, frozenset[int]] = field(default_factory=dict)
     cleared: dict[int, Any] = field(default_factory=dict)
     has_ended: bool = False
-    is_guess: bool = False  # it missed a witness, and is taken to have reached other gradients
+    is_guess: bool = False  # it missed a sentinel, and is taken to have reached other gradients
 
 
 class Passes:
     def __init__(self) -> None:
         self.pending: list[Pass] = []  # since the last step
         self._waiting: list[Pass] = []  # from before it, for other optimizers
-        self._before: dict[int, Stamps] = {}  # of the pass in progress
-        self._after: dict[int, Stamps] = {}  # of the last
-        # Reading every stamp at every pass would cost too much. While each pass of a step writes
-        # to one gradient per optimizer, the witness, the next step's look at that one alone.
-        self._witnesses: dict[int, tuple[int, int, int]] = {}  # its group, its place and its id
-        self._not_zero: set[int] = set()  # optimizers whose witness the last pass left so
+        self._before: dict[int, GradientVersions] = {}  # of the pass in progress
+        self._after: dict[int, GradientVersions] = {}  # of the last
+        # Reading every version at every pass would cost too much. While each pass of a step writes
+        # to one gradient per optimizer, the sentinel, the next step's look at that one alone.
+        self._sentinels: dict[int, tuple[int, int, int]] = {}  # its group, its place and its id
+        self._not_zero: set[int] = set()  # optimizers whose sentinel the last pass left so
         self._usual = 0  # the passes of such a step
         self._is_brief = self._zeroes_unseen = False
 
-    def _witness(self, optimizer: Any) -> list[Any]:
-        group, place, identity = self._witnesses.get(id(optimizer), (0, 0, 0))
+    def _sentinel(self, optimizer: Any) -> list[Any]:
+        group, place, identity = self._sentinels.get(id(optimizer), (0, 0, 0))
         groups = optimizer.param_groups[group : group + 1]
         found = groups[0]["params"][place : place + 1] if groups else ()
         return [one for one in found if id(one) == identity]
 
     def _looked_at(self, optimizer: Any) -> list[Any]:
-        return self._witness(optimizer) if self._is_brief else parameters_of(optimizer)
+        return self._sentinel(optimizer) if self._is_brief else parameters_of(optimizer)
 
     def begin(self, new: Pass, optimizers: list[Any]) -> None:
         if self.pending and not self.pending[-1].has_ended:  # it raised
@@ -62,7 +62,7 @@ class Passes:
         self._is_brief = len(self.pending) < self._usual and not self._waiting
         self._before = {}
         for optimizer in optimizers:
-            self._before[id(optimizer)] = stamps_of(self._looked_at(optimizer))
+            self._before[id(optimizer)] = gradient_versions(self._looked_at(optimizer))
             if self.pending or self._waiting:
                 self._note_clearing(optimizer)
         self.pending.append(new)
@@ -75,7 +75,7 @@ class Passes:
         last.has_ended = True
         for optimizer in optimizers:
             key = id(optimizer)
-            after = self._after[key] = stamps_of(self._looked_at(optimizer))
+            after = self._after[key] = gradient_versions(self._looked_at(optimizer))
             before = self._before.get(key, {})
             reached = frozenset(one for one in after if before.get(one) != after[one])
             if not reached:
@@ -83,15 +83,15 @@ class Passes:
                     last.reached[key], last.is_guess = frozenset((0,)), True
                 continue
             if not self._is_brief:
-                witness = self._witness(optimizer)
-                if not (witness and id(witness[0]) in reached):
-                    witness = self._choose_witness(optimizer, reached)
-                if _is_small(witness[0].grad) and witness[0].grad.any():
+                sentinel = self._sentinel(optimizer)
+                if not (sentinel and id(sentinel[0]) in reached):
+                    sentinel = self._choose_sentinel(optimizer, reached)
+                if _is_small(sentinel[0].grad) and sentinel[0].grad.any():
                     self._not_zero.add(key)
             alike = self.pending[-2].reached.get(key) if len(self.pending) > 1 else None
             last.reached[key] = alike if alike and alike == reached else reached
 
-    def _choose_witness(self, optimizer: Any, reached: frozenset[int]) -> list[Any]:
+    def _choose_sentinel(self, optimizer: Any, reached: frozenset[int]) -> list[Any]:
         found = [
             (number, place, one)
             for number, group in enumerate(optimizer.param_groups)
@@ -99,18 +99,18 @@ class Passes:
             if id(one) in reached
         ]
         number, place, chosen = next((one for one in found if _is_small(one[2].grad)), found[0])
-        if len(self._witnesses) > MAX_KEPT:  # a script may make optimizers without end
-            self._witnesses.clear()
-        self._witnesses[id(optimizer)] = number, place, id(chosen)
+        if len(self._sentinels) > MAX_KEPT:  # a script may make optimizers without end
+            self._sentinels.clear()
+        self._sentinels[id(optimizer)] = number, place, id(chosen)
         return [chosen]
 
     def _note_clearing(self, optimizer: Any) -> None:
         key = id(optimizer)
         after, now = self._after.get(key, {}), self._before[key]
         touched = {one for one in after if now.get(one) != after[one]}
-        # Zeroing through `.data` leaves no stamp.
-        witness = self._witness(optimizer) if key in self._not_zero and not touched else []
-        if witness and not witness[0].grad.any():
+        # Zeroing through `.data` moves no version counter.
+        sentinel = self._sentinel(optimizer) if key in self._not_zero and not touched else []
+        if sentinel and not sentinel[0].grad.any():
             touched, self._zeroes_unseen = set(after), True
         if not touched:
             return
@@ -128,8 +128,10 @@ class Passes:
 
     def are_touched(self, optimizer: Any) -> bool:
         """Whether a gradient that the last pass wrote to has been written to since, or is gone."""
-        after, witness = self._after.get(id(optimizer), {}), self._witness(optimizer)
-        return any(id(one) in after and stamp(one.grad) != after[id(one)] for one in witness)
+        after, sentinel = self._after.get(id(optimizer), {}), self._sentinel(optimizer)
+        return any(
+            id(one) in after and gradient_version(one.grad) != after[id(one)] for one in sentinel
+        )
 
     def applied_by(self, optimizer: Any, is_plain: bool) -> list[tuple[Pass, Any]]:
         """Each pass that may count, and whether it was cleared, which may be `Late`."""
@@ -148,14 +150,14 @@ class Passes:
     def _are_replaced(self, optimizer: Any) -> bool:
         """Then the script has gathered the passes' gradients by itself, and may have used all."""
         after = self._after.get(id(optimizer), {})
-        now = stamps_of(self._looked_at(optimizer))
+        now = gradient_versions(self._looked_at(optimizer))
         return any(now[key][0] != after[key][0] for key in now if key in after)
 
     def close(self, used: Iterable[Pass], stepped: Iterable[int]) -> None:
         """A step is over. Only a pass that it did not use can count for a later one."""
         taken, done = set(map(id, used)), set(stepped)
         is_regular = all(
-            self._witnesses.get(key, (0, 0, 0))[2] in one.reached.get(key, ())
+            self._sentinels.get(key, (0, 0, 0))[2] in one.reached.get(key, ())
             for one in self.pending
             for key in done
         )

@@ -11,7 +11,7 @@ from typing import Any
 from ...checksums.dispatch import measure
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
-from ...device.tensors import local, nodes, tensors_in
+from ...device.tensors import autograd_nodes, local, tensors_in
 from ...events import SamplerShard
 from ...sketches.definition import SAMPLE_MODULUS
 from .sketches import Sketches
@@ -159,7 +159,7 @@ class Samples(Instrument):
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
         if not self._wants(self._labels):
             return
-        for node in nodes(roots, NEAR_THE_LOSS):
+        for node in autograd_nodes(roots, NEAR_THE_LOSS):
             # Under a hook, such as checkpointing's, reading a saved tensor would run the hook.
             saved: Any = getattr(node, "_raw_saved_target", None)
             if type(node).__name__.startswith("NllLoss") and _is_unhooked(saved):

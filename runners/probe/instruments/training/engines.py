@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
-from ...backends.torch_steps import Steps
+from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
@@ -17,7 +17,7 @@ class Engines(Instrument):
     name = "engines"
 
     def attach(self) -> None:
-        self._steps = self.probe.instrument(Steps)
+        self._steps = self.probe.instrument(TorchSteps)
         self._engines: dict[int, Engine] = {}
         self.on_rank()
 
@@ -63,7 +63,7 @@ class Engines(Instrument):
             self._run(self._steps.end_engine, self._engines[id(owner)])
 
     def _run(self, action: Callable[[Engine], None], engine: Engine) -> None:
-        if self.name not in self.probe.guard.off and Steps.name not in self.probe.guard.off:
+        if self.name not in self.probe.guard.off and TorchSteps.name not in self.probe.guard.off:
             action(engine)
 
     def on_gradients(self, step: Step) -> None:

@@ -18,7 +18,7 @@ from ...core import Step
 from ...device.readback import Late, then
 from ...device.tensors import own_shard, stored
 from ...events import FrozenChange
-from ..budget.thinning import WHOLE_STEPS
+from ..budget.thinning import FULL_STEPS
 
 EVERY = 32  # steps; also at each power of two
 MIN_BYTES = 64 << 20  # fewer are read in no time
@@ -33,7 +33,7 @@ def frozen_positions(step: Step) -> list[int]:
     return frozen if sum(one.numel() * one.element_size() for one in inner) >= MIN_BYTES else []
 
 
-class Frozen:
+class FrozenParameters:
     """For one table of parameters."""
 
     def __init__(self, positions: list[int]) -> None:
@@ -97,7 +97,7 @@ class Frozen:
 
 
 def _last_reading(number: int) -> int:
-    if number <= WHOLE_STEPS:
+    if number <= FULL_STEPS:
         return number
     return max(number // EVERY * EVERY, 1 << number.bit_length() >> 1)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from ...backends.torch_steps import Steps
+from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
@@ -18,7 +18,7 @@ _HOMES = {
 }
 
 
-class Scalers(Instrument):
+class GradScalers(Instrument):
     name = "scaler"
 
     def attach(self) -> None:
@@ -26,7 +26,7 @@ class Scalers(Instrument):
         self._checked: dict[int, tuple[weakref.ref[Any], Any, Any]] = {}
         self._calls_before_step: int | None = None
         self._scaled: tuple[weakref.ref[Any], Any, weakref.ref[Any]] | None = None
-        self._steps = self.probe.instrument(Steps)
+        self._steps = self.probe.instrument(TorchSteps)
         for module, name in _HOMES.items():
             self.probe.when_imported(self, module, lambda m, n=name: self._hook(getattr(m, n)))
 
@@ -92,7 +92,7 @@ class Scalers(Instrument):
             # Whatever `unscale_` found here: the script may have shared another rank's overflow.
             reference, _, scale = self._checked.pop(id(optimizer))
             self._checked[id(inner)] = (reference, True, scale)
-        self.probe.guard.run(Steps.name, self._steps.skipped, inner)
+        self.probe.guard.run(TorchSteps.name, self._steps.skipped, inner)
 
     def on_gradients(self, step: Step) -> None:
         _, found, scale = self._checked.pop(id(step.optimizer), (None, None, None))

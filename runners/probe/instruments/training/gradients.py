@@ -18,7 +18,7 @@ from ...device.tensors import local
 from ...log import pack
 from ...models.optimizers import Engine
 from ..budget.thinning import Budget
-from .weights import Tally
+from .weights import StepMeasures
 
 # The local gradient is that of one of the first parameters that learn, up to this size.
 CANDIDATES, MAX_VALUES = 4, 1 << 20
@@ -32,7 +32,7 @@ class Gradients(Instrument):
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
-        self._measures = Tally()
+        self._measures = StepMeasures()
         self._absent: set[int] = set()
 
     def read_gradients(self, step: Step) -> None:
@@ -131,7 +131,7 @@ class Clipping(Instrument):
         self.before_backward()
 
 
-class OwnGradient(Instrument):
+class LocalGradient(Instrument):
     """One gradient as this rank computed it, before an all-reduce makes all ranks' alike.
 
     It is that of a small parameter near the model's input: a NaN anywhere above flows down to it,

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...backends.torch_steps import Steps
+from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
 from ...models.optimizers import Engine, parameters_of
 from .backward_passes import MAX_KEPT, Pass, Passes
-from .grad_scaler import Scalers
+from .grad_scaler import GradScalers
 
 
 class Losses(Instrument):
     name = "loss"
 
     def attach(self) -> None:
-        self._scalers, self._steps = self.probe.instrument(Scalers), self.probe.instrument(Steps)
+        self._scalers, self._steps = (
+            self.probe.instrument(GradScalers),
+            self.probe.instrument(TorchSteps),
+        )
         self.on_fork()
         self.probe.when_imported(self, "torch.distributed.pipelining.schedules", self._hook)
 

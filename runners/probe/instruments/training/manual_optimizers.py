@@ -1,4 +1,7 @@
-"""Finds the weights that a backward pass was for: a model's parameters, or else bare tensors."""
+"""Stand-in optimizers for a loop that has none, over the weights that its passes reach.
+
+Those are a model's parameters, or else bare tensors.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,13 @@ import weakref
 from itertools import zip_longest
 from typing import Any, Callable
 
-from ...device.tensors import nodes
+from ...device.tensors import autograd_nodes
 from ...models.optimizers import Engine
-from ...models.registry import Registry
+from ...models.registry import ModuleRegistry
 
 Callback = Callable[[Any], None]
 
-MAX_LEARNERS = 16
+MAX_OPTIMIZERS = 16
 MAX_NODES = 4096
 # Which input of a product is its weight.
 _WEIGHT_AT = {"Addmm": 2, "Mm": 1, "Mv": 1, "Addmv": 2, "Convolution": 1}
@@ -48,12 +51,12 @@ class _Model:
     def is_whole(self) -> bool:
         return self.root() is not None and all(part() is not None for part, _ in self._slots)
 
-    def restless(self) -> set[int]:
+    def changed_in_forward(self) -> set[int]:
         parts = (reference() for reference in self._renormed)
         return {id(one) for part in parts if part is not None for one in part._parameters.values()}
 
 
-class Learner(Engine):
+class ManualOptimizer(Engine):
     """Stands in for the optimizer that the script does not have."""
 
     kind = "by hand"
@@ -91,21 +94,21 @@ class Learner(Engine):
         found = [one for model in self.models for one in model.parameters()]
         return list({id(one): one for one in (*found, *live) if one is not None}.values())
 
-    def restless(self) -> set[int]:
-        return {key for model in self.models for key in model.restless()}
+    def changed_in_forward(self) -> set[int]:
+        return {key for model in self.models for key in model.changed_in_forward()}
 
     def is_whole(self) -> bool:
         has_tensors = all(reference() is not None for reference in self._tensors)
         return has_tensors and all(model.is_whole() for model in self.models)
 
 
-class Learners:
-    def __init__(self, registry: Registry, on_freed: Callable[[], None]) -> None:
+class ManualOptimizers:
+    def __init__(self, registry: ModuleRegistry, on_freed: Callable[[], None]) -> None:
         self._registry, self._on_freed = registry, on_freed
         self._models: list[_Model] = []
         self._listed_at = -1
         self._has_found_model = False
-        self.known: list[Learner] = []
+        self.known: list[ManualOptimizer] = []
 
     def _freed(self, _: Any) -> None:
         self._listed_at = 0
@@ -123,7 +126,7 @@ class Learners:
             models = [model for model in found if model.parameters()]
             old = {id(model.root()): model for model in self._models}
             for place, model in enumerate(models):
-                if (same := old.get(id(model.root()))) is not None:  # learners refer to that one
+                if (same := old.get(id(model.root()))) is not None:  # optimizers refer to that one
                     vars(same).update(vars(model))
                     models[place] = same
             self._models = models
@@ -139,7 +142,7 @@ class Learners:
             return []
         owned = {id(one) for model in self._live_models() for one in model.parameters()}
         torch, leaves, has_weight = sys.modules["torch"], [], []
-        for node in nodes(roots, MAX_NODES):
+        for node in autograd_nodes(roots, MAX_NODES):
             if (leaf := getattr(node, "variable", None)) is not None:
                 if id(leaf) in owned or type(leaf) not in (torch.Tensor, torch.nn.Parameter):
                     return []
@@ -151,9 +154,11 @@ class Learners:
             return []
         return list(map(weakref.ref, reversed(leaves)))
 
-    def find(self, reached: set[int], leaves: list[Any], open: Learner | None) -> Learner | None:
+    def find(
+        self, reached: set[int], leaves: list[Any], open: ManualOptimizer | None
+    ) -> ManualOptimizer | None:
         """The one for the weights that a pass has reached, and the passes of `open` before it."""
-        self.known = [one for one in self.known if one.is_whole()][-MAX_LEARNERS:]
+        self.known = [one for one in self.known if one.is_whole()][-MAX_OPTIMIZERS:]
         models = self._reached(reached, open)
         self._has_found_model |= bool(models)
         if not models and not leaves:
@@ -163,17 +168,19 @@ class Learners:
         else:
             ids = set(map(id, leaves))
             found = (one for one in self.known if ids <= set(map(id, one.parameters())))
-        if (learner := next(found, None)) is None:
-            self.known.append(learner := Learner(models, [] if models else leaves, self._freed))
-        return learner
+        if (optimizer := next(found, None)) is None:
+            self.known.append(
+                optimizer := ManualOptimizer(models, [] if models else leaves, self._freed)
+            )
+        return optimizer
 
-    def _reached(self, reached: set[int], open: Learner | None) -> list[_Model]:
+    def _reached(self, reached: set[int], open: ManualOptimizer | None) -> list[_Model]:
         live = [model for model in self._live_models() if not model.is_sharded]
         own = [model for model in live if not reached.isdisjoint(map(id, model.parameters()))]
         return own and [one for one in live if one in own or (open and one in open.models)]
 
-    def is_unrelated(self, learner: Learner) -> bool:
+    def is_unrelated(self, optimizer: ManualOptimizer) -> bool:
         """Whether it shares no weight with any other."""
-        own = set(map(id, learner.parameters()))
-        others = (one for one in self.known if one is not learner)
+        own = set(map(id, optimizer.parameters()))
+        others = (one for one in self.known if one is not optimizer)
         return all(own.isdisjoint(map(id, one.parameters())) for one in others)

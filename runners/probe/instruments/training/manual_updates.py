@@ -10,15 +10,15 @@ import sys
 import threading
 from typing import Any
 
-from ...backends.torch_steps import Steps
+from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...device.cuda import capturing
-from ...device.tensors import Stamps, stamps_of
+from ...device.tensors import GradientVersions, gradient_versions
 from ...events import WarningEvent
 from ...models.optimizers import parameters_of
-from ...models.registry import Registry
-from .manual_optimizers import Learner, Learners
-from .weight_changes import Changes
+from ...models.registry import ModuleRegistry
+from .manual_optimizers import ManualOptimizer, ManualOptimizers
+from .weight_changes import WeightChanges
 
 # A script that has an optimizer may also perturb its weights and clear its gradients between the
 # passes of one step, as SAM does. After this many such rounds, the optimizer is not in use.
@@ -26,23 +26,23 @@ ROUNDS_WITHOUT_OPTIMIZER = 8
 MAX_READS = 64  # of the gradients, between two updates
 
 
-class ByHand(Instrument):
+class ManualUpdates(Instrument):
     name = "by_hand"
 
     def attach(self) -> None:
-        self._steps = self.probe.instrument(Steps)
+        self._steps = self.probe.instrument(TorchSteps)
         self._is_hooked = self._is_busy = False
         self.on_fork()
         self.probe.when_imported(self, "torch", self._hook)
 
     def on_fork(self) -> None:
         self._has_optimizer = False  # one has stepped, so no update is looked for any more
-        self._learners = Learners(self.probe.instrument(Registry), self._freed)
-        self._learner: Learner | None = None  # whose weights are watched for a change
-        self._changes = Changes()
+        self._optimizers = ManualOptimizers(self.probe.instrument(ModuleRegistry), self._freed)
+        self._optimizer: ManualOptimizer | None = None  # whose weights are watched for a change
+        self._changes = WeightChanges()
         self._thread = 0
         self._roots: list[Any] = []  # of the pass in progress
-        self._before: Stamps | None = None
+        self._before: GradientVersions | None = None
         self._baseline: Step | None = None
         self._gradients: Step | None = None
         self._passes = self._usual = 0  # since the last update, and before it
@@ -64,44 +64,45 @@ class ByHand(Instrument):
         self.catch_up()
 
     def _replaced(self, _: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        if self._learner is not None:
-            held = set(map(id, self._learner.parameters()))
+        if self._optimizer is not None:
+            held = set(map(id, self._optimizer.parameters()))
             if not held.isdisjoint(map(id, module.parameters())):
                 self._stop_watching()
 
     def _freed(self) -> None:
         """A module or a tensor is being freed, in any thread and perhaps as Python ends."""
-        if (learner := self._learner) is not None and not learner.is_whole():
+        if (optimizer := self._optimizer) is not None and not optimizer.is_whole():
             if not (self._is_busy or sys.is_finalizing()):
-                self.probe.guard.run(self.name, self._last_look, learner)
+                self.probe.guard.run(self.name, self._last_look, optimizer)
             self._stop_watching()
 
-    def _last_look(self, learner: Learner) -> None:
-        if self._steps.optimizers.know(learner).stepped:  # or its names are gone
-            learner.is_ending = True
+    def _last_look(self, optimizer: ManualOptimizer) -> None:
+        if self._steps.optimizers.know(optimizer).stepped:  # or its names are gone
+            optimizer.is_ending = True
             self.catch_up()
-        self._unexplained += self._learner is not None and learner.is_bare
+        self._unexplained += self._optimizer is not None and optimizer.is_bare
 
     def _stop_watching(self) -> None:
-        learner, self._learner, self._baseline, self._gradients = self._learner, None, None, None
-        if learner is not None:
-            learner.let_go()
+        optimizer, self._optimizer = self._optimizer, None
+        self._baseline = self._gradients = None
+        if optimizer is not None:
+            optimizer.let_go()
 
     def before_step(self, optimizer: Any) -> None:
-        if not self._has_optimizer and not isinstance(optimizer, Learner):
-            for learner in self._learners.known:
-                self._steps.optimizers.know(learner).retired = True
+        if not self._has_optimizer and not isinstance(optimizer, ManualOptimizer):
+            for manual in self._optimizers.known:
+                self._steps.optimizers.know(manual).retired = True
             self._stop_watching()
             self.on_fork()
             self._has_optimizer = True
 
     def _is_looking(self) -> bool:
-        if self._has_optimizer or Steps.name in self.probe.guard.off:
+        if self._has_optimizer or TorchSteps.name in self.probe.guard.off:
             return False
         self._seen += 1
         live = self._steps.optimizers.live()
         self._is_waiting = self._unrecorded < ROUNDS_WITHOUT_OPTIMIZER and not all(
-            isinstance(one, Learner) for one in live
+            isinstance(one, ManualOptimizer) for one in live
         )
         # An ordinary job's optimizer steps after the first pass, so that one is left alone.
         return not (self._is_waiting and self._seen == 1) and self.probe.log.may_train()
@@ -109,19 +110,19 @@ class ByHand(Instrument):
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
         self._before = None
         if self._is_looking():
-            self._before = stamps_of(self._learners.candidates())
-            self._roots = [] if self._is_waiting else self._learners.bare_leaves(roots)
+            self._before = gradient_versions(self._optimizers.candidates())
+            self._roots = [] if self._is_waiting else self._optimizers.bare_leaves(roots)
 
     def after_backward(self) -> None:
         before, self._before, leaves, self._roots = self._before, None, self._roots, []
         if before is not None:
-            written = stamps_of(self._learners.candidates()).items() - before.items()
+            written = gradient_versions(self._optimizers.candidates()).items() - before.items()
             self._watch({key for key, _ in written}, [one() for one in leaves], None)
 
     def after_grad(self, roots: list[Any], seeded: bool, gradients: list[tuple[Any, Any]]) -> None:
         if self._is_looking() and not self._is_waiting:
             given = {id(tensor): gradient for tensor, gradient in gradients if gradient is not None}
-            leaves = [one() for one in self._learners.bare_leaves(roots)]
+            leaves = [one() for one in self._optimizers.bare_leaves(roots)]
             self._watch(set(given), leaves, given)
 
     def on_unseen_pass(self) -> None:
@@ -133,54 +134,58 @@ class ByHand(Instrument):
             for leaf in leaves
             if leaf is not None and (id(leaf) in reached if given else leaf.grad is not None)
         ]
-        learner = self._learners.find(reached, leaves, self._learner)
-        if learner is None:
+        optimizer = self._optimizers.find(reached, leaves, self._optimizer)
+        if optimizer is None:
             self._unexplained += not self._is_waiting
             return
         self._passes += 1
-        if learner is not self._learner:
+        if optimizer is not self._optimizer:
             self._stop_watching()
-        self._learner, self._thread, self._gradients = learner, threading.get_ident(), None
-        parameters = parameters_of(learner)
+        self._optimizer, self._thread, self._gradients = optimizer, threading.get_ident(), None
+        parameters = parameters_of(optimizer)
         gradients = given or {id(p): p.grad for p in parameters if p.grad is not None}
-        self._changes.watch(learner, gradients, is_kept=given is None)
+        self._changes.watch(optimizer, gradients, is_kept=given is None)
         if self._is_waiting:
             return
         if not self._is_hooked:
             self._hook_what_follows()
-        learner.keep()
-        if not self._steps.optimizers.know(learner).stepped and self._baseline is None:
-            if self._learners.is_unrelated(learner) and self.probe.completed:
+        optimizer.keep()
+        if not self._steps.optimizers.know(optimizer).stepped and self._baseline is None:
+            if self._optimizers.is_unrelated(optimizer) and self.probe.completed:
                 self._steps.retire()
-            self._baseline = self._steps.read_ahead(learner)
+            self._baseline = self._steps.read_ahead(optimizer)
         if self._passes <= MAX_READS or self._passes == self._usual:
-            self._gradients = self._steps.read_ahead(learner, gradients)
+            self._gradients = self._steps.read_ahead(optimizer, gradients)
             if self.probe.log.world_size > 1:
                 _drop_unreduced(self._gradients)
 
     def catch_up(self) -> None:
-        learner = self._learner
-        if learner is None or threading.get_ident() != self._thread:
+        optimizer = self._optimizer
+        if optimizer is None or threading.get_ident() != self._thread:
             return
         if self._task_id() != -1 or capturing() or self.probe.device_is_stuck:
             return
         if not self._is_busy:
             self._is_busy = True
             try:
-                self._look_for_update(learner)
+                self._look_for_update(optimizer)
             finally:
                 self._is_busy = False
 
-    def _look_for_update(self, learner: Learner) -> None:
-        if self._changes.were_made(learner):
+    def _look_for_update(self, optimizer: ManualOptimizer) -> None:
+        if self._changes.were_made(optimizer):
             self._usual, self._passes = self._passes, 0
             if self._is_waiting:
-                self._unrecorded += self._changes.are_gradients_cleared(learner)
+                self._unrecorded += self._changes.are_gradients_cleared(optimizer)
                 if self._unrecorded == ROUNDS_WITHOUT_OPTIMIZER:
                     self._set_optimizers_aside()
             else:
                 self.probe.guard.run(
-                    Steps.name, self._steps.record_past, learner, self._baseline, self._gradients
+                    TorchSteps.name,
+                    self._steps.record_past,
+                    optimizer,
+                    self._baseline,
+                    self._gradients,
                 )
             self._stop_watching()
         elif self._baseline is not None and self._changes.are_unknown:

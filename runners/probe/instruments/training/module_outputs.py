@@ -12,7 +12,7 @@ from ...device.cuda import capturing
 from ...device.readback import then
 from ...device.tensors import local, tensors_in
 from ...events import OutputRow, OutputsEvent
-from ...models.registry import WRAPPER_NAMES, Registry, is_wrapper
+from ...models.registry import WRAPPER_NAMES, ModuleRegistry, is_wrapper
 from ...sketches.definition import INPUT
 from ...sketches.kernel import joined, sketch
 from .sketches import Sketches, generator_states
@@ -50,7 +50,7 @@ class ModuleOutputs(Instrument):
 
     def _outermost(self, module: Any) -> Any:
         """A script may call a model's parts one by one; they keep their names in the model."""
-        modules = self.probe.instrument(Registry).modules()
+        modules = self.probe.instrument(ModuleRegistry).modules()
         parents = {id(child): parent for parent in modules for child in parent._modules.values()}
         while id(module) in parents:
             module = parents.pop(id(module))

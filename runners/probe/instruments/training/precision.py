@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ...core import Instrument, Step
-from ...device.tensors import nodes
+from ...device.tensors import autograd_nodes
 from ...sketches.kernel import rounds_products
 
 STEPS = 8
@@ -68,7 +68,7 @@ _KINKED = re.compile(
 _COMPRESSIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-class Arithmetic(Instrument):
+class Rounding(Instrument):
     """Gradient compression, TF32, and operations whose gradient may jump."""
 
     name = "arithmetic"
@@ -100,7 +100,7 @@ class Arithmetic(Instrument):
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
         if self.probe.completed < KINK_STEPS and self._passes < KINK_PASSES and not self._kinks:
             self._passes += 1
-            names = (type(node).__name__ for node in nodes(roots, MAX_KINK_NODES))
+            names = (type(node).__name__ for node in autograd_nodes(roots, MAX_KINK_NODES))
             self._kinks = any(map(_KINKED.match, names))
 
     def on_gradients(self, step: Step) -> None:

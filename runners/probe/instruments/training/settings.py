@@ -91,7 +91,7 @@ _LOCAL_SGD = {
 }
 
 
-class Intentions(Instrument):
+class IntendedDivergence(Instrument):
     """The use of torch's algorithms under which replicas are meant to diverge."""
 
     name = "intentions"

@@ -11,10 +11,10 @@ from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...core import Instrument, Step
 from ...device.readback import then
-from ...device.tensors import stamp
+from ...device.tensors import gradient_version
 from ...models.optimizers import parameters_of
 
-MAX_LOOKS = 64
+MAX_READINGS = 64
 
 
 class _Used:
@@ -23,7 +23,7 @@ class _Used:
     def __init__(self, optimizer: Any, versions: dict[int, tuple[int, int]]) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.versions = versions
-        self.looks: list[tuple[list[int], Any]] = []
+        self.readings: list[tuple[list[int], Any]] = []
         self.unwritten: dict[int, tuple[int, ...]] = {}  # before the pass in progress
         # A master copy's gradient is never cleared either, but is replaced and not added to.
         self.added_to: set[int] = set()
@@ -32,10 +32,12 @@ class _Used:
         unwritten, self.unwritten = self.unwritten, {}
         if unwritten and (optimizer := self.optimizer()) is not None:
             kept = (p for p in parameters_of(optimizer) if id(p) in unwritten)
-            self.added_to.update(id(p) for p in kept if stamp(p.grad) != unwritten[id(p)])
+            self.added_to.update(
+                id(p) for p in kept if gradient_version(p.grad) != unwritten[id(p)]
+            )
 
 
-class Leftovers(Instrument):
+class StaleGradients(Instrument):
     name = "leftovers"
 
     def attach(self) -> None:
@@ -49,15 +51,15 @@ class Leftovers(Instrument):
             optimizer = used.optimizer()
             kept = [p for p in parameters_of(optimizer) if p.grad is not None] if optimizer else []
             kept = [p for p in kept if id(p) in used.versions]
-            if not used.looks:  # later on, backward passes have written to them as well
+            if not used.readings:  # later on, backward passes have written to them as well
                 kept = [p for p in kept if (id(p.grad), p.grad._version) == used.versions[id(p)]]
             if not kept:
                 del self._used[number]
-            elif len(used.looks) < MAX_LOOKS:
+            elif len(used.readings) < MAX_READINGS:
                 # Zeroing through `.data` leaves the version as it was, so look at the values.
                 used.versions = {id(p): used.versions[id(p)] for p in kept}
-                used.looks.append((list(used.versions), measure_any([p.grad for p in kept])))
-                used.unwritten = {id(p): stamp(p.grad) for p in kept}
+                used.readings.append((list(used.versions), measure_any([p.grad for p in kept])))
+                used.unwritten = {id(p): gradient_version(p.grad) for p in kept}
 
     def after_backward(self) -> None:
         for used in self._used.values():
@@ -65,15 +67,15 @@ class Leftovers(Instrument):
 
     def on_gradients(self, step: Step) -> None:
         used = self._used.pop(step.optimizer_number, None)
-        if used is not None and used.looks:
+        if used is not None and used.readings:
             used.note_writes()  # an optimizer may step within the pass
             held = ((step.parameters[place], place) for place in step.held)
             positions = {
                 id(p): at for p, at in held if p.grad is not None and id(p) in used.added_to
             }
-            keys, looks = zip(*used.looks)
+            keys, readings = zip(*used.readings)
             earlier = step.event.carried
-            step.event.carried = then(partial(_carried, positions, keys), earlier, *looks)
+            step.event.carried = then(partial(_carried, positions, keys), earlier, *readings)
 
     def after_update(self, step: Step) -> None:
         versions = {
@@ -85,10 +87,10 @@ class Leftovers(Instrument):
 
 
 def _carried(
-    positions: dict[int, int], keys: Any, earlier: Sequence[int], *looks: Measures
+    positions: dict[int, int], keys: Any, earlier: Sequence[int], *readings: Measures
 ) -> Sequence[int]:
     """The parameters whose gradient was not zero before any of the step's backward passes."""
     carried = set(positions)
-    for seen, look in zip(keys, looks):
-        carried &= {key for key, norm in zip(seen, look.norms) if norm != 0}
+    for seen, reading in zip(keys, readings):
+        carried &= {key for key, norm in zip(seen, reading.norms) if norm != 0}
     return sorted({*earlier, *(positions[key] for key in carried)}) or ()

@@ -16,8 +16,8 @@ from typing import Any
 from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...device.readback import Late, is_ready, resolve, then
-from ...device.tensors import Stamps, stamps_of
-from .manual_optimizers import Learner
+from ...device.tensors import GradientVersions, gradient_versions
+from .manual_optimizers import ManualOptimizer
 
 MAX_VALUES = 1 << 20  # that are read, of the smallest weights
 MAX_UNDECIDED = 1024
@@ -29,16 +29,16 @@ class _Watched:
     """The weights as a pass left them."""
 
     number: int  # of the pass
-    places: list[int]  # among the learner's parameters
+    places: list[int]  # among the optimizer's parameters
     forms: list[Any]
     versions: list[tuple[int, int]]
-    stamps: Stamps
+    gradient_versions: GradientVersions
     sample: list[int]  # among `places`
     measures: Any  # of those, and then of their gradients
     is_counted: bool = False  # as an update, recorded or missed
 
 
-class Changes:
+class WeightChanges:
     def __init__(self) -> None:
         self.missed = 0  # updates that were not known for such in time
         self.are_unknown = False  # the last answer was a guess that nothing had changed
@@ -47,9 +47,12 @@ class Changes:
         self._clearing_tells = False
         self._updated_at = self._period = 0  # in passes
 
-    def watch(self, learner: Learner, gradients: dict[int, Any], is_kept: bool) -> None:
+    def watch(self, optimizer: ManualOptimizer, gradients: dict[int, Any], is_kept: bool) -> None:
         """A pass has ended. `is_kept`: its gradients are in the parameters' `grad`."""
-        steady, parameters = gradients.keys() - learner.restless(), learner.parameters()
+        steady, parameters = (
+            gradients.keys() - optimizer.changed_in_forward(),
+            optimizer.parameters(),
+        )
         places = [place for place, one in enumerate(parameters) if id(one) in steady]
         weights = [parameters[place] for place in places]
         sample: list[int] = []
@@ -64,23 +67,23 @@ class Changes:
             self._watched.number + 1,
             places,
             list(map(_form, weights)),
-            [_version(learner, one) for one in weights],
-            stamps_of(weights) if is_kept else {},
+            [_version(optimizer, one) for one in weights],
+            gradient_versions(weights) if is_kept else {},
             sample,
             measure_any([*read, *(gradients[id(one)] for one in read)]),
         )
 
-    def are_gradients_cleared(self, learner: Learner) -> bool:
-        now, before = stamps_of(learner.parameters()), self._watched.stamps
-        return bool(before) and all(now.get(key) != stamp for key, stamp in before.items())
+    def are_gradients_cleared(self, optimizer: ManualOptimizer) -> bool:
+        now, before = gradient_versions(optimizer.parameters()), self._watched.gradient_versions
+        return bool(before) and all(now.get(key) != version for key, version in before.items())
 
-    def were_made(self, learner: Learner) -> bool:
-        watched, parameters, self.are_unknown = self._watched, learner.parameters(), False
+    def were_made(self, optimizer: ManualOptimizer) -> bool:
+        watched, parameters, self.are_unknown = self._watched, optimizer.parameters(), False
         weights = [parameters[place] for place in watched.places if place < len(parameters)]
         if not weights or list(map(_form, weights)) != watched.forms:  # moved or converted
             return False
         written = {
-            at for at, one in enumerate(weights) if _version(learner, one) != watched.versions[at]
+            at for at, one in enumerate(weights) if _version(optimizer, one) != watched.versions[at]
         }
         # A write that leaves the values as they are, as a mask does, counts only if most have one.
         if len(written) > len(weights) // 2:
@@ -88,11 +91,11 @@ class Changes:
         now = measure_any([weights[at] for at in watched.sample])
         is_late = isinstance(now, Late)
         # Of bare tensors, one may be an input that is being perturbed.
-        if not learner.is_bare and written.difference(() if is_late else watched.sample):
+        if not optimizer.is_bare and written.difference(() if is_late else watched.sample):
             return True
-        least = len(watched.sample) // 2 + 1 if learner.is_bare else 1
+        least = len(watched.sample) // 2 + 1 if optimizer.is_bare else 1
         answer = then(partial(_compare, least), watched.measures, now)
-        is_cleared = self.are_gradients_cleared(learner)
+        is_cleared = self.are_gradients_cleared(optimizer)
         if not is_late and answer is not None:
             watched.is_counted = answer
             if not answer and is_cleared:  # training is over, or these passes are for other ends
@@ -125,9 +128,9 @@ def _form(weight: Any) -> tuple[Any, ...]:
     return weight.shape, weight.dtype, weight.device
 
 
-def _version(learner: Learner, weight: Any) -> tuple[int, int]:
+def _version(optimizer: ManualOptimizer, weight: Any) -> tuple[int, int]:
     """A script may also put a new parameter in the old one's place."""
-    return 0 if learner.is_bare else id(weight), weight._version
+    return 0 if optimizer.is_bare else id(weight), weight._version
 
 
 def _compare(least: int, before: Measures, now: Measures) -> bool | None:

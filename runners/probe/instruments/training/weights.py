@@ -13,8 +13,8 @@ from ...core import Instrument, Step
 from ...device.readback import then
 from ...events import BaselineEvent, ParameterRow, ThinnedEvent
 from ...log import pack
-from ..budget.thinning import WHOLE_STEPS, Budget
-from .frozen import EVERY, Frozen, frozen_positions
+from ..budget.thinning import FULL_STEPS, Budget
+from .frozen import EVERY, FrozenParameters, frozen_positions
 
 
 class Weights(Instrument):
@@ -23,7 +23,7 @@ class Weights(Instrument):
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
-        self._measures = Tally()
+        self._measures = StepMeasures()
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -31,7 +31,10 @@ class Weights(Instrument):
         self._latest: tuple[int, Sequence[ParameterRow], Any] | None = None
         self._non_finite: set[int] = set()
         self._sentinel = 0
-        self._frozen: tuple[Any, Frozen | None] = (None, None)  # with the rows that it is for
+        self._frozen: tuple[Any, FrozenParameters | None] = (
+            None,
+            None,
+        )  # with the rows that it is for
         self._has_told_of_frozen = False
 
     def read_baseline(self, step: Step) -> None:
@@ -81,11 +84,11 @@ class Weights(Instrument):
             event.norms = then(lambda now: pack(array("f", now.norms)), measures)
         event.non_finite = then(self._newly_non_finite, measures, event.non_finite)
 
-    def _frozen_in(self, step: Step) -> Frozen | None:
+    def _frozen_in(self, step: Step) -> FrozenParameters | None:
         if step.rows is not self._frozen[0]:
             positions = frozen_positions(step)
-            self._frozen = step.rows, Frozen(positions) if positions else None
-        elif self._frozen[1] and step.number > WHOLE_STEPS and not self._has_told_of_frozen:
+            self._frozen = step.rows, FrozenParameters(positions) if positions else None
+        elif self._frozen[1] and step.number > FULL_STEPS and not self._has_told_of_frozen:
             self._has_told_of_frozen = True
             self.probe.emit_late(
                 ThinnedEvent(step=step.number, every=EVERY, what="frozen", reason="frozen")
@@ -124,7 +127,7 @@ def _edited(position: int, before: Measures, now: Measures) -> str | None:
     return None if before.digests[position] == now.digests[0] else f"{now.digests[0]:016x}"
 
 
-class Tally:
+class StepMeasures:
     """Measures one tensor per parameter, over all the optimizers of a step.
 
     The first optimizer has every tensor measured, and each later one only its own.
@@ -134,7 +137,7 @@ class Tally:
         self._rows: Any = None
         self._measures: Any = None
 
-    def update(self, step: Step, tensors: list[Any], frozen: Frozen | None = None) -> Any:
+    def update(self, step: Step, tensors: list[Any], frozen: FrozenParameters | None = None) -> Any:
         """`Measures` in the order of the rows, or a `Late` of them; None where `frozen` says so."""
         if not step.updates or step.rows is not self._rows:
             measures = frozen.measure(step) if frozen else step.measure(tensors)
