@@ -1,4 +1,4 @@
-"""Numbers the starts of a job without any word between the ranks.
+"""Numbers the starts of a job without communication between the ranks.
 
 A launch marks its attempt with a link in the run's folder, and each rank claims its place in it.
 A rank whose place is taken, or whose launch differs, belongs to the next attempt.
@@ -39,7 +39,7 @@ def _claim(folder: str, rank: int, world_size: int, born: float | None = None) -
         with contextlib.suppress(FileExistsError):
             os.mkdir(claims)
         attempt = max([least, *(int(name) for name in os.listdir(claims) if name.isdigit())])
-        while (taken := _take_place(folder, attempt, launch, rank, born)) is None:
+        while (taken := _claim_rank(folder, attempt, launch, rank, born)) is None:
             attempt += 1
     except OSError:  # a file system without links
         return max(least, int(restarts)), rank
@@ -51,7 +51,7 @@ def _is_later_trial() -> bool:
     return not os.environ.get(variables.TRIAL, ".1").endswith(".1")
 
 
-def _take_place(
+def _claim_rank(
     folder: str, attempt: int, launch: str, rank: int, born: float | None
 ) -> int | None:
     marker = os.path.join(folder, "claims", str(attempt))
@@ -71,11 +71,11 @@ def _take_place(
         if born is None or own in holders:
             return None
         is_last = not os.path.lexists(f"{marker}.{rank}")
-        if is_last and not any(_is_fellow(folder, holder, born) for holder in holders):
+        if is_last and not any(_is_sibling(folder, holder, born) for holder in holders):
             return None
 
 
-def _is_fellow(folder: str, holder: str, born: float) -> bool:
+def _is_sibling(folder: str, holder: str, born: float) -> bool:
     parent, _, rest = holder.partition(" ")
     pid, _, host = rest.partition(" ")
     if (parent, host) != (str(os.getppid()), socket.gethostname()):

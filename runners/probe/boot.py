@@ -13,7 +13,7 @@ if __name__ == "sitecustomize" and sys.version_info[0] >= 3:
     if _folder and sys.version_info[1] >= 9:
         try:
             if "TRACKER_RELAY" in os.environ:
-                _folder = __import__(_PACKAGE + ".handover").handover.relay(_folder)
+                _folder = __import__(_PACKAGE + ".reexec").reexec.relay(_folder)
             elif "TRACKER_SHARED_FOLDER" in os.environ and not os.path.isdir(_folder):
                 _folder = os.environ["TRACKER_RUN_FOLDER"] = os.environ["TRACKER_SHARED_FOLDER"]
             __import__(_PACKAGE + ".assembly").assembly.install(_folder)

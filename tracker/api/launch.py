@@ -15,7 +15,7 @@ import time
 import traceback
 from pathlib import Path
 
-from tracker.runners.probe.journal import joined_place, launched_place
+from tracker.runners.probe.process_log import joined_place, launched_place
 
 _CLOCK_SKEW_S = 2
 _START_SPREAD_S = 300  # between ranks that no agent starts together

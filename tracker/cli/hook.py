@@ -8,7 +8,7 @@ import click
 
 from tracker.errors import TrackerError, UsageError
 from tracker.launch.unasked import RECORD_VARIABLE, supervisor_command
-from tracker.runners.probe import handover
+from tracker.runners.probe import reexec
 
 _MODULE = "_tracker_hook"
 _ASK = (
@@ -36,7 +36,7 @@ def command(python: str | None, remove: bool) -> None:
             trigger.unlink(missing_ok=True)
             module.unlink(missing_ok=True)
         else:
-            module.write_bytes(Path(handover.__file__).read_bytes())
+            module.write_bytes(Path(reexec.__file__).read_bytes())
             trigger.write_text(f"import os; os.environ.get({RECORD_VARIABLE!r}) and {call}\n")
     except OSError as error:
         raise TrackerError(f"cannot write in {packages}: {error.strerror}.") from error

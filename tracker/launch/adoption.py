@@ -7,7 +7,7 @@ from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import all_events
 from tracker.runners.probe.attempts import claim_attempt
 from tracker.runners.probe.log import Log, stamp
-from tracker.runners.probe.trials.held import PLACE, ROLE
+from tracker.runners.probe.trials.buffer import PLACE, ROLE
 from tracker.runners.probe.trials.sweep import Sweep, marks_of, name_of
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import variables
 from ..instrument import Instrument
-from ..journal import give_up_launched_place
+from ..process_log import give_up_launcher_rank
 
 
 class Rounds(Instrument):
@@ -24,10 +24,10 @@ class Rounds(Instrument):
             self.probe.when_imported(self, module, self._hook)
 
     def _hook_agent(self, module: Any) -> None:
-        self.probe.wrap(self, module, "launch_agent", lambda *_, **__: give_up_launched_place())
+        self.probe.wrap(self, module, "launch_agent", lambda *_, **__: give_up_launcher_rank())
 
     def _hook(self, module: Any) -> None:
-        self.probe.wrap(self, module.DynamicRendezvousHandler, "next_rendezvous", after=self._met)
+        self.probe.wrap(self, module.DynamicRendezvousHandler, "next_rendezvous", after=self._after_rendezvous)
 
-    def _met(self, _: Any, handler: Any) -> None:
+    def _after_rendezvous(self, _: Any, handler: Any) -> None:
         os.environ[variables.ROUND] = str(int(handler._state_holder.state.round))

@@ -1,4 +1,4 @@
-"""The marks by which the processes of one command share out its trials, with no word between them.
+"""The marker files by which the processes of one command agree on its trials.
 
 They lie in a hidden folder beside the command's first run, so deleting a run disturbs none of them.
 A trial's label is its series and its number in it. Each launch of a run has a series, and so has
@@ -12,11 +12,46 @@ import hashlib
 import json
 import os
 import re
-from typing import Any
+from typing import NamedTuple
+
+from .. import variables
+from ..events import ExitEvent, HandoverEvent
+from ..process_log import parse
 
 LABEL = re.compile(r"[0-9]{1,9}(\.task[0-9]{1,9})?\.[0-9]{1,9}")
-_ENDING = re.compile(rb'^\{"crc":"\w{8}","type":"(?:exit|handover)".*\}$', re.MULTILINE)
+_ENDING = re.compile(rb'^(\{"crc":"\w{8}","type":"(exit|handover)".*\})$', re.MULTILINE)
 _LAST_BYTES = 16 << 10
+
+
+class SweepSettings(NamedTuple):
+    """What the supervisor tells the job."""
+
+    first: list[str]  # the first run's folder: the spool, and for who cannot see that the real one
+    launch: int
+    name: str  # of the first run
+    task: int = 0  # of an `srun`
+    apart: bool = False  # the tasks cannot be one job, since each is a torchrun for one node
+
+    def encoded(self) -> str:
+        # Some launchers pass the environment through a shell, which would strip JSON's quotes.
+        return json.dumps(self._asdict()).encode().hex()
+
+    @classmethod
+    def from_environment(cls) -> SweepSettings:
+        return cls(**json.loads(bytes.fromhex(os.environ[variables.SWEEP])))
+
+
+class TrialNote(NamedTuple):
+    """What the process that last took up a trial tells those that start later."""
+
+    host: str = ""
+    pid: int = 0
+    command: tuple[int, ...] = ()
+    declared: bool = False  # a process has called `init` in it
+    id: str | None = None  # as given to that
+    began: float | None = None  # when its first model was first updated
+    saved_at: float | None = None  # these two are of its last `NewModel`
+    settings: str = ""
 
 
 def marks_of(first: str) -> str:
@@ -40,11 +75,12 @@ def name_of(first: str, label: str) -> str:
     return "-".join([first, *task, *[number] * (number != "1")])
 
 
-def ending_of(log: str) -> dict[str, Any] | None:
+def ending_of(log: str) -> ExitEvent | HandoverEvent | None:
     """The `exit` or `handover` event near a log's end."""
     with contextlib.suppress(OSError, ValueError, IndexError), open(log, "rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_BYTES))
-        return dict(json.loads(_ENDING.findall(file.read())[-1]))
+        line, kind = _ENDING.findall(file.read())[-1]
+        return parse(ExitEvent, line) if kind == b"exit" else HandoverEvent()
     return None
 
 
@@ -92,15 +128,14 @@ class Sweep:
         except FileNotFoundError:
             return None
 
-    def note(self, label: str, facts: dict[str, Any]) -> None:
-        """Who last took up the trial."""
+    def note(self, label: str, note: TrialNote) -> None:
         path = os.path.join(self.marks, f"note-{label}")
         with open(f"{path}.{os.getpid()}", "w") as file:
-            json.dump(facts, file)
+            json.dump(note._asdict(), file)
         os.replace(file.name, path)
 
-    def noted(self, label: str) -> dict[str, Any] | None:
+    def noted(self, label: str) -> TrialNote | None:
         path = os.path.join(self.marks, f"note-{label}")
         with contextlib.suppress(FileNotFoundError, ValueError), open(path) as file:
-            return dict(json.load(file))
+            return TrialNote(**json.load(file))
         return None

@@ -1,4 +1,4 @@
-"""Tells a start from scratch, as each trial of a sweep makes, from training that goes on."""
+"""Tells a model from scratch, as each trial of a sweep makes, from training that goes on."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _COARSE_CLOCK = 5  # Linux stamps files by it
 
 
 @dataclass
-class Start:
+class NewModel:
     """A model whose parameters no optimizer has updated yet."""
 
     time: float
@@ -35,11 +35,11 @@ class Start:
     is_copy: bool  # they come from memory, so they may be trained ones
     is_shared: bool  # with other processes
     modules: list[weakref.ref[Any]]
-    twins: list[weakref.ref[Any]]  # models of the same shapes that no optimizer has updated
+    untrained_peers: list[weakref.ref[Any]]  # models of the same shapes that no optimizer has updated
     optimizer: weakref.ref[Any]
     thread: weakref.ref[threading.Thread]
 
-    def repeats(self, other: Start) -> bool:
+    def repeats(self, other: NewModel) -> bool:
         """Whether the same code has come round again."""
         is_alike = self.shapes == other.shapes and self.made_at[:1] == other.made_at[:1]
         is_same_place = bool(self.made_at) and self.made_at == other.made_at
@@ -48,7 +48,7 @@ class Start:
         )
 
     def resumes(self, began: float, saved_at: float | None, settings: str) -> bool:
-        """Whether it loads what was saved since a trial `began`, whose last start is given too.
+        """Whether it loads what was saved since a trial `began`, whose last new model is given too.
 
         One checkpoint that is taken up again with other settings is the base of a sweep.
         """
@@ -57,7 +57,7 @@ class Start:
         return self.saved_at != saved_at or self.settings == settings
 
 
-class Starts:
+class ModelHistory:
     """What one process has trained, and what it has built or loaded since its last update."""
 
     def __init__(self) -> None:
@@ -67,8 +67,8 @@ class Starts:
         self.clear()
 
     def next_trial(self) -> None:
-        self.first: Start | None = None  # of this trial
-        self._last: Start | None = None
+        self.first: NewModel | None = None  # of this trial
+        self._last: NewModel | None = None
         self._within: set[Stack] = set()  # places whose copies are a part of this trial
         self._collections = 0
 
@@ -113,7 +113,7 @@ class Starts:
     def is_known(self, optimizer: Any) -> bool:
         return id(optimizer) in self._stepped
 
-    def see(self, optimizer: Any, modules: list[Any]) -> Start | None:
+    def see(self, optimizer: Any, modules: list[Any]) -> NewModel | None:
         """An optimizer is about to step for the first time. None if its model is no new one."""
         self._stepped[id(optimizer)] = optimizer
         parameters = parameters_of(optimizer)
@@ -128,7 +128,7 @@ class Starts:
         saved_at, is_copy = self._origin([model.root for model in models])
         groups = optimizer.param_groups
         plain = [(k, v) for g in groups for k, v in g.items() if isinstance(v, (int, float))]
-        return Start(
+        return NewModel(
             time=time.clock_gettime(_COARSE_CLOCK) if sys.platform == "linux" else time.time(),
             made_at=made_at if made() is optimizer else (),
             stepped_at=_stack(),
@@ -138,12 +138,12 @@ class Starts:
             is_copy=is_copy,
             is_shared=any(map(_is_shared, parameters)),
             modules=[weakref.ref(slot.module) for slot in slots],
-            twins=[weakref.ref(one) for one in modules if self._is_twin(one, models[0].root)],
+            untrained_peers=[weakref.ref(one) for one in modules if self._is_untrained_peer(one, models[0].root)],
             optimizer=weakref.ref(optimizer),
             thread=weakref.ref(threading.current_thread()),
         )
 
-    def _is_twin(self, module: Any, root: Any) -> bool:
+    def _is_untrained_peer(self, module: Any, root: Any) -> bool:
         if module is root or type(module) is not type(root):
             return False
         if any(id(part) in self._trained for part in module.modules()):
@@ -168,35 +168,35 @@ class Starts:
         is_copy = any(self._copies.get(id(part), bool)() is part for part in outermost)
         return None, is_copy or any(id(part) in filled for part in parts)
 
-    def is_next_trial(self, start: Start, optimizer: Any, is_alone: bool) -> bool:
+    def is_next_trial(self, model: NewModel, optimizer: Any, is_alone: bool) -> bool:
         """Ranks must come to the same answer, so only a process that `is_alone` asks what lives."""
         first, last = self.first, self._last
-        if first is None or last is None or start.stepped_at in self._within:
+        if first is None or last is None or model.stepped_at in self._within:
             return False
         # One that was made before the last update has waited for its turn, as in a GAN.
         is_plain = isinstance(optimizer, sys.modules["torch"].optim.Optimizer)
-        if not (start.made_at if is_plain else self.has_built or self._made):
+        if not (model.made_at if is_plain else self.has_built or self._made):
             return False
-        if start.resumes(first.time, last.saved_at, last.settings):
+        if model.resumes(first.time, last.saved_at, last.settings):
             return False
         thread = first.thread()
-        if thread is not None and thread is not start.thread() and thread.is_alive():
+        if thread is not None and thread is not model.thread() and thread.is_alive():
             return False
-        # A twin that outlives the first model may hand out its weights by hand, as a server does.
-        is_alike = is_alone and start.saved_at is None and start.shapes == first.shapes
-        is_served = is_alike and not self._are_gone(first.twins)
-        start.is_copy |= is_served
-        if start.is_copy:  # the clients of federated averaging have the same settings
-            is_like_first = start.repeats(first) and (first.is_copy or is_served)
-            if is_like_first and start.settings != first.settings:
+        # An untrained peer that outlives the first model may hand out its weights by hand, as a server does.
+        is_alike = is_alone and model.saved_at is None and model.shapes == first.shapes
+        is_served = is_alike and not self._are_gone(first.untrained_peers)
+        model.is_copy |= is_served
+        if model.is_copy:  # the clients of federated averaging have the same settings
+            is_like_first = model.repeats(first) and (first.is_copy or is_served)
+            if is_like_first and model.settings != first.settings:
                 return True
-            self._within.add(start.stepped_at)
+            self._within.add(model.stepped_at)
             return False
-        if start.repeats(first) or first.time <= (start.saved_at or 0) == last.saved_at:
+        if model.repeats(first) or first.time <= (model.saved_at or 0) == last.saved_at:
             return True
         # The first model may yet go on, as after a linear probe, or be this one's teacher.
         return is_alone and self._are_gone(
-            [first.optimizer] if start.repeats(last) else first.modules
+            [first.optimizer] if model.repeats(last) else first.modules
         )
 
     def _are_gone(self, references: list[weakref.ref[Any]]) -> bool:
@@ -206,8 +206,8 @@ class Starts:
             gc.collect()  # making the first optimizer leaves its callers' frames in a cycle
         return all(reference() is None for reference in references)
 
-    def add(self, start: Start) -> None:
-        self.first, self._last = self.first or start, start
+    def add(self, model: NewModel) -> None:
+        self.first, self._last = self.first or model, model
 
 
 def _stack() -> Stack:

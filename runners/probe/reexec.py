@@ -20,20 +20,20 @@ _NOT_A_JOB = re.compile(
 def record(supervisor: list[str]) -> None:
     """TRACKER_RECORD is set."""
     if os.environ["TRACKER_RECORD"] != "0" and "TRACKER_RUN_FOLDER" not in os.environ:
-        _start_again(supervisor)
+        _exec_under(supervisor)
 
 
 def relay(spool: str) -> str:
     """A supervisor is around the job. Returns where to record, if this process goes on."""
     outer = json.loads(os.environ["TRACKER_RELAY"])
     if os.environ.get("SLURM_STEP_ID") != outer["step"]:
-        _start_again(outer["supervisor"])
+        _exec_under(outer["supervisor"])
     if not os.path.isdir(spool):  # it is on another node, or outside this container
         spool = os.environ["TRACKER_RUN_FOLDER"] = outer["folder"]
     return spool
 
 
-def _start_again(supervisor: list[str]) -> None:
+def _exec_under(supervisor: list[str]) -> None:
     with contextlib.suppress(OSError):
         arguments = _arguments()
         program = _program(arguments)
