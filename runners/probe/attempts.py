@@ -15,6 +15,13 @@ from . import variables
 from .log import SUFFIX, host_in_name
 
 
+def agree(path: str, proposal: str) -> str:
+    """The first proposal that any process has made at this path. Making a link is atomic."""
+    with contextlib.suppress(FileExistsError):
+        os.symlink(proposal, path)
+    return os.readlink(path)
+
+
 def claim_attempt(run_folder: str, rank: int, world_size: int) -> int:
     return _claim(run_folder, rank, world_size)[0]
 
@@ -55,9 +62,7 @@ def _claim_rank(
     folder: str, attempt: int, launch: str, rank: int, born: float | None
 ) -> int | None:
     marker = os.path.join(folder, "claims", str(attempt))
-    with contextlib.suppress(FileExistsError):
-        os.symlink(launch, marker)
-    if os.readlink(marker) != launch:
+    if agree(marker, launch) != launch:
         return None
     own, holders = f"{os.getppid()} {os.getpid()} {socket.gethostname()}", []
     while True:

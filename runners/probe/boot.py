@@ -16,9 +16,9 @@ if __name__ == "sitecustomize" and sys.version_info[0] >= 3:
                 _folder = __import__(_PACKAGE + ".reexec").reexec.relay(_folder)
             elif "TRACKER_SHARED_FOLDER" in os.environ and not os.path.isdir(_folder):
                 _folder = os.environ["TRACKER_RUN_FOLDER"] = os.environ["TRACKER_SHARED_FOLDER"]
-            __import__(_PACKAGE + ".assembly").assembly.install(_folder)
+            __import__(_PACKAGE + ".startup").startup.install(_folder)
             _home = os.path.dirname(__file__)
-            sys.path_importer_cache[_home] = __import__(_PACKAGE).imports.NothingElse()
+            sys.path_importer_cache[_home] = __import__(_PACKAGE).hooks.imports.NothingElse()
         except Exception as _error:
             if sys.stderr is not None:
                 sys.stderr.write("tracker: this process goes unrecorded: " + repr(_error) + "\n")

@@ -9,6 +9,7 @@ import platform
 import socket
 import sys
 import time
+from types import FrameType
 from typing import Callable, TypeVar
 
 from . import variables
@@ -49,6 +50,14 @@ def group_rank() -> tuple[int, int] | None:
     if dist is not None and hasattr(dist, "is_initialized") and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return None
+
+
+def spawn_frame() -> FrameType | None:
+    """In a process of `mp.spawn`, which learns its rank only when it joins a group."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != "torch.multiprocessing.spawn":
+        frame = frame.f_back
+    return frame
 
 
 def parse(kind: type[E], line: bytes) -> E:

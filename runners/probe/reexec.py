@@ -10,6 +10,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterable
 
 # Ray's workers are among them: Ray follows each by its pid.
 _NOT_A_JOB = re.compile(
@@ -36,8 +37,8 @@ def relay(spool: str) -> str:
 def _exec_under(supervisor: list[str]) -> None:
     with contextlib.suppress(OSError):
         arguments = _arguments()
-        program = _program(arguments)
-        if program and not _NOT_A_JOB.fullmatch(os.path.basename(program)):
+        flags, program = python_options(arguments)
+        if program and "i" not in flags and not _NOT_A_JOB.fullmatch(os.path.basename(program)):
             os.execv(supervisor[0], [*supervisor, sys.executable, *arguments])
 
 
@@ -48,18 +49,19 @@ def _arguments() -> list[str]:
         return [os.fsdecode(word) for word in file.read().split(b"\0")[1:-1]]
 
 
-def _program(arguments: list[str]) -> str | None:
-    """The script or module. None for `-c`, a prompt or standard input."""
-    remaining = iter(arguments)
+def python_options(arguments: Iterable[str]) -> tuple[str, str | None]:
+    """Python's one-letter flags, and its script or module: None for `-c`, a prompt or stdin."""
+    remaining, flags = iter(arguments), ""
     for argument in remaining:
         options = re.fullmatch(r"-([^cmWX]*)([cmWX]?)(.*)", argument, re.DOTALL)
         if options is None:
-            return argument
-        flags, taker, value = options.groups()
-        if argument == "-" or "i" in flags or taker == "c":
-            return None
+            return flags, argument
+        letters, taker, value = options.groups()
+        flags += letters
+        if argument == "-" or taker == "c":
+            break
         if taker and not value:
             value = next(remaining, "")
         if taker == "m":
-            return value
-    return None
+            return flags, value
+    return flags, None

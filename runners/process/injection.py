@@ -17,6 +17,18 @@ _OF_ANOTHER_RUN = {
     *(variables.ROUND, variables.RELAY, variables.SHARED_FOLDER),
     *(variables.SWEEP, variables.TRIAL, variables.DECLARED),
 }
+# Installed hooks hold this, so the name that it imports must stay. If tracker has since been
+# removed, the job must still run.
+_START_SUPERVISOR = f"""import os
+try:
+    from tracker.cli.unasked import main
+except Exception as error:
+    print("tracker: the job goes on unrecorded:", error, file=sys.stderr, flush=True)
+    for name in {(variables.RECORD, variables.RELAY, variables.RUN_FOLDER)}:
+        os.environ.pop(name, None)
+    os.execv(sys.argv[2], sys.argv[2:])
+main(sys.argv[2:])
+"""
 
 
 def recording_environment(
@@ -50,6 +62,11 @@ def own_python(code: str) -> list[str]:
     start = f"import json, sys\nsys.path[:] = json.loads(sys.argv[1])\n{code}"
     path = path if home in path else [home, *path]
     return [sys.executable, "-I", "-S", "-c", start, json.dumps(path)]
+
+
+def supervisor_command() -> list[str]:
+    """With which a Python starts a supervisor for itself. The job's command follows."""
+    return own_python(_START_SUPERVISOR)
 
 
 def has_probe(path_entry: str) -> bool:

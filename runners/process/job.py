@@ -11,36 +11,33 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
+from ...launch.unrecorded import may_train, obstacle
 from ..probe import variables
-from ..probe.log import Log
-from .exits import Exits
-from .family import Family, adopt_orphans, send
-from .reach import may_train, obstacle
-from .signals import ENDING, Arrival, Signals
+from ..probe.events import EndedEvent, Event, KillEvent, LaunchedEvent, ReapedEvent, SignalEvent
+from .process_tree import ExitWatcher, ProcessTree, adopt_orphans, send
+from .signals import ENDING, Received, Signals
 
 _TICK_S = 0.5
 _QUICK_TICK_S = 0.02
 _SCAN_S = 5.0
-_PATIENCE_S = 5.0  # for processes that are still acting on a signal when the command ends
+_SIGNAL_GRACE_S = 5.0  # for processes that are still acting on a signal when the command ends
 _GRACE_S = 30.0  # between SIGTERM and SIGKILL: time to save a checkpoint
 _HUNG_GRACE_S = 5.0
-_RELAY_S = 20.0  # for word of a kill to reach other nodes, and their last logs to leave them
+_REMOTE_TASKS_S = 20.0  # for word of a kill to reach other nodes, and their last logs to leave them
 _UNKILLABLE_S = 30.0  # a process stuck in a driver can outlast SIGKILL
 
 
 class Job:
     """Create it, `wait` and `linger` in the main thread. Any thread may call the other methods."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Log) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], record: Callable[[Event], None]) -> None:
         self.killed_for: str | None = None
         self.interrupted_at: float | None = None  # when a signal last asked it to end
         self.has_remote_tasks = False  # whose own supervisors end them after a kill
-        # What will keep the probe out, as far as the command line shows.
-        self.obstacle = obstacle(command, environment, ".") if may_train(command) else None
-        self._log = log
+        self.command, self.environment, self._record = command, environment, record
         self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._arrivals: list[Arrival] = []
-        self._exits = Exits()
+        self._received: list[Received] = []
+        self._exits = ExitWatcher()
         self._seen: set[int] = set()
         self._followed: set[int] = set()
         self._codes: dict[int, int] = {}
@@ -49,41 +46,41 @@ class Job:
         adopt_orphans(True)
         try:
             # Descriptors that the caller left open are meant for the job.
-            self._command = subprocess.Popen(command, env=environment, close_fds=False)
+            self._process = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError:
             self.close()
             raise
-        self.pid, self._started_at = self._command.pid, time.monotonic()
+        self.pid, self._started_at = self._process.pid, time.monotonic()
         self._signals.job_started()
-        self._family = Family(self.pid, environment[variables.SWEEP])
-        log.write("launched", {"pid": self.pid})
+        self._tree = ProcessTree(self.pid, environment[variables.SWEEP])
+        record(LaunchedEvent(pid=self.pid))
 
     def wait(self) -> int:
         """The command's exit code, -n for signal n, once all that must end with it has ended."""
-        while self._command.poll() is None and self.killed_for is None:
-            self._attend(_TICK_S)
+        while self._process.poll() is None and self.killed_for is None:
+            self._poll(_TICK_S)
         if self.killed_for is not None:
             grace = _HUNG_GRACE_S if self.killed_for == "hang" else _GRACE_S
             if self.has_remote_tasks:  # srun answers SIGTERM by killing them outright
-                self._wait_for_all(grace + _RELAY_S)
+                self._wait_for_all(grace + _REMOTE_TASKS_S)
             self._end_all(grace)
         elif self._was_interrupted():
-            if self._arrivals[-1].reached_job and any(map(_shares_group, self._scan())):
-                was_terminated = self._arrivals[-1].number == signal.SIGTERM
-                self._wait_for_all(_GRACE_S if was_terminated else _PATIENCE_S)
+            if self._received[-1].reached_job and any(map(_shares_group, self._scan())):
+                was_terminated = self._received[-1].number == signal.SIGTERM
+                self._wait_for_all(_GRACE_S if was_terminated else _SIGNAL_GRACE_S)
             self._end_all(_GRACE_S)
-        code = self._command.poll()
+        code = self._process.poll()
         return -signal.SIGKILL if code is None else code
 
     def record_end(self, code: int) -> None:
         """Write `ended`, after the ends of the processes that were followed up to now."""
-        self._attend(0)
-        self._log.write("ended", {"code": code})
+        self._poll(0)
+        self._record(EndedEvent(code=code))
 
     def linger(self, seconds: float) -> None:
         """Sleep, once the job has ended, and note a signal that asks the supervisor to go."""
         time.sleep(seconds)
-        if any(arrival.number in ENDING for arrival in self._signals.take()):
+        if any(received.number in ENDING for received in self._signals.take()):
             self.interrupted_at = time.monotonic()
 
     def close(self) -> None:
@@ -93,7 +90,7 @@ class Job:
 
     def processes(self) -> list[psutil.Process]:
         """The job's processes as of a moment ago."""
-        return list(self._family.members.values())
+        return list(self._tree.members.values())
 
     def follow(self, pid: int, parent: int | None) -> None:
         """Write `reaped` when this process is gone, provided that it is one of the job's."""
@@ -112,38 +109,38 @@ class Job:
     def _follow(self, pid: int, parent: int | None) -> None:
         if pid in self._followed:
             return
-        if pid not in self._family.members:
+        if pid not in self._tree.members:
             self._scan()
-        if pid in self._family.members:
+        if pid in self._tree.members:
             self._followed.add(pid)
-            self._exits.watch(self._family.members[pid])
+            self._exits.watch(self._tree.members[pid])
         # A pid from inside a container means nothing here, and its parent is unknown as well.
         elif not self._seen.isdisjoint((pid, parent)) or pid == self.pid:
             self._followed.add(pid)
             self._write_reaped(pid, None)
 
     def _kill(self, reason: str) -> None:
-        if self.killed_for is None and self._command.poll() is None:
+        if self.killed_for is None and self._process.poll() is None:
             self.killed_for = reason
-            self._log.write("kill", {"reason": reason})
+            self._record(KillEvent(reason=reason))
 
     def _signal_command(self, number: int) -> None:
-        if self._command.poll() is None:
-            self._log.write("signal", {"number": number})
-            self._command.send_signal(number)
+        if self._process.poll() is None:
+            self._record(SignalEvent(number=number))
+            self._process.send_signal(number)
 
-    def _attend(self, longest: float) -> None:
+    def _poll(self, longest: float) -> None:
         """Sleep until something happens, and deal with it."""
-        news = select.poll()
+        poller = select.poll()
         for handle in (self._signals.fileno(), *self._exits.handles):
-            news.register(handle, select.POLLIN)
-        news.poll(1000 * (min(longest, _QUICK_TICK_S) if self._exits.needs_polling else longest))
+            poller.register(handle, select.POLLIN)
+        poller.poll(1000 * (min(longest, _QUICK_TICK_S) if self._exits.needs_polling else longest))
         ended = self._exits.take()
-        for arrival in self._signals.take():
-            self._pass_on(arrival)
+        for received in self._signals.take():
+            self._forward(received)
         while not self._requests.empty():
             self._requests.get()()
-        self._codes |= self._family.reap_orphans()
+        self._codes |= self._tree.reap_orphans()
         for pid, code in (ended | self._exits.take()).items():
             self._write_reaped(pid, code)
         # Most processes start early, and a scan reads every process of the machine.
@@ -151,37 +148,37 @@ class Job:
         if now - self._scanned_at > min(_SCAN_S, (now - self._started_at) / 20):
             self._scan()
 
-    def _pass_on(self, arrival: Arrival) -> None:
-        self._log.write("signal", {"number": arrival.number})
-        if arrival.number not in self._signals.ignored:
-            self._arrivals.append(arrival)
-            if arrival.number in ENDING:
+    def _forward(self, received: Received) -> None:
+        self._record(SignalEvent(number=received.number))
+        if received.number not in self._signals.ignored:
+            self._received.append(received)
+            if received.number in ENDING:
                 self.interrupted_at = time.monotonic()
-        command = self._family.members.get(self.pid)
-        if not arrival.reached_job or (command is not None and not _shares_group(command)):
-            self._command.send_signal(arrival.number)
+        command = self._tree.members.get(self.pid)
+        if not received.reached_job or (command is not None and not _shares_group(command)):
+            self._process.send_signal(received.number)
 
     def _write_reaped(self, pid: int, code: int | None) -> None:
-        code = self._command.poll() if pid == self.pid else self._codes.pop(pid, code)
-        self._log.write("reaped", {"pid": pid} if code is None else {"pid": pid, "code": code})
+        code = self._process.poll() if pid == self.pid else self._codes.pop(pid, code)
+        self._record(ReapedEvent(pid=pid, code=code))
 
     def _scan(self) -> list[psutil.Process]:
-        alive = self._family.scan()
-        self._seen.update(self._family.members)
+        alive = self._tree.scan()
+        self._seen.update(self._tree.members)
         self._scanned_at = time.monotonic()
         return alive
 
     def _was_interrupted(self) -> bool:
-        self._attend(0)  # Ctrl-C can end the command before its own copy has been read
-        fatal = (*ENDING, -self._command.returncode)
-        return any(arrival.number in fatal for arrival in self._arrivals)
+        self._poll(0)  # Ctrl-C can end the command before its own copy has been read
+        fatal = (*ENDING, -self._process.returncode)
+        return any(received.number in fatal for received in self._received)
 
     def _wait_for_all(self, longest: float) -> None:
         """Until no process is left, the time is up, or the user presses Ctrl-C once more."""
-        deadline, before = time.monotonic() + longest, len(self._arrivals)
+        deadline, before = time.monotonic() + longest, len(self._received)
         while self._scan() and time.monotonic() < deadline:
-            self._attend(_QUICK_TICK_S * 5)
-            if any(arrival.number == signal.SIGINT for arrival in self._arrivals[before:]):
+            self._poll(_QUICK_TICK_S * 5)
+            if any(received.number == signal.SIGINT for received in self._received[before:]):
                 return
 
     def _end_all(self, grace: float) -> None:
@@ -192,7 +189,7 @@ class Job:
         deadline = time.monotonic() + _UNKILLABLE_S
         while (alive := self._scan()) and time.monotonic() < deadline:
             send(alive, signal.SIGKILL)
-            self._attend(_QUICK_TICK_S)
+            self._poll(_QUICK_TICK_S)
 
 
 def _shares_group(process: psutil.Process) -> bool:

@@ -24,13 +24,13 @@ import os, signal
 while os.read(0, 1):
     os.write(1, bytes([0, *[signal.sigwait([number]) for number in signal.sigpending()]]))
 """
-_SWEEP_S = 0.05  # a scheduler signals the processes of a job one after another
-_MOST_ROUNDS = 5
+_DELIVERY_S = 0.05  # a scheduler signals the processes of a job one after another
+_MAX_ROUNDS = 5
 _ANSWER_LIMIT_S = 30
 
 
 @dataclass(frozen=True)
-class Arrival:
+class Received:
     number: int
     reached_job: bool
 
@@ -41,10 +41,10 @@ class Signals:
     def __init__(self) -> None:
         self._previous: dict[int, Any] = {}
         self.ignored = {n for n in FORWARDED if signal.getsignal(n) is signal.SIG_IGN}
-        self._arrivals, self._bell = os.pipe()
-        os.set_blocking(self._arrivals, False)
-        os.set_blocking(self._bell, False)
-        self._previous_bell = signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
+        self._wakeup_reader, self._wakeup_writer = os.pipe()
+        os.set_blocking(self._wakeup_reader, False)
+        os.set_blocking(self._wakeup_writer, False)
+        self._previous_wakeup = signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
         self._witness: subprocess.Popen[bytes] | None = None
         for number in {*FORWARDED, signal.SIGCHLD} - self.ignored:
             self._catch(number)
@@ -67,40 +67,40 @@ class Signals:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def fileno(self) -> int:
-        return self._arrivals
+        return self._wakeup_reader
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.write(self._bell, b"\0")
+            os.write(self._wakeup_writer, b"\0")
 
-    def take(self) -> list[Arrival]:
+    def take(self) -> list[Received]:
         numbers: list[int] = []
         witnessed = b""
         # The witness may answer for a signal that came after the last read, so read again.
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             if not (news := self._read()):
                 break
             numbers += news
-            time.sleep(_SWEEP_S)
+            time.sleep(_DELIVERY_S)
             witnessed += self._ask_witness()
-        return [Arrival(number, number in witnessed) for number in dict.fromkeys(numbers)]
+        return [Received(number, number in witnessed) for number in dict.fromkeys(numbers)]
 
     def close(self) -> None:
-        signal.set_wakeup_fd(self._previous_bell)
+        signal.set_wakeup_fd(self._previous_wakeup)
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         if self._witness is not None:
             with self._witness:
                 self._witness.kill()
-        os.close(self._arrivals)
-        os.close(self._bell)
+        os.close(self._wakeup_reader)
+        os.close(self._wakeup_writer)
 
     def _catch(self, number: int) -> None:
         self._previous[number] = signal.signal(number, lambda *_: None)
 
     def _read(self) -> list[int]:
         try:
-            return [number for number in os.read(self._arrivals, 4096) if number in FORWARDED]
+            return [number for number in os.read(self._wakeup_reader, 4096) if number in FORWARDED]
         except BlockingIOError:
             return []
 

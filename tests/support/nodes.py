@@ -11,7 +11,7 @@ from tests.support.command_line import ROOT, CommandLine
 from tests.support.supervised import LIMIT_S, default_signals, eventually
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
-from tracker.runners.process.family import is_alive, send
+from tracker.runners.process.process_tree import is_alive, send
 from tracker.store import RECIPES
 
 RESUMING = ROOT / "tests/tracker/launch/cluster/jobs/resuming.py"

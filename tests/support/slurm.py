@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from tests.support.supervised import LIMIT_S, default_signals, eventually
-from tracker.runners.process.family import send
+from tracker.runners.process.process_tree import send
 
 NODES = ("node1", "node2")
 _PACKAGES = "slurmctld slurmd slurm-client munge iproute2"

@@ -9,7 +9,7 @@ import time
 import psutil
 
 from tracker.logs.reader import all_events
-from tracker.runners.process.family import is_alive, send
+from tracker.runners.process.process_tree import is_alive, send
 from tracker.runners.process.signals import FORWARDED
 
 LIMIT_S = 300

@@ -1,38 +1,28 @@
-"""Gives the ranks of one launch the same run id, with no word between them.
+"""Finds the rank and the run of a process that calls `init` with no supervisor."""
 
-One torchrun on one machine is known by its process. Otherwise the first rank to arrive leaves a
-link with a new id in the data folder, and each rank takes its seat beside it. A rank whose seat
-is taken, or that finds a link older than its own launch, belongs to a later launch.
-"""
-
-import contextlib
-import hashlib
 import os
 import secrets
 import socket
-import sys
 import time
-import traceback
 from pathlib import Path
 
-from tracker.runners.probe.process_log import joined_place, launched_place
+from tracker.logs.run_ids import digest, launches_folder, run_id_at
+from tracker.runners.probe.attempts import agree
+from tracker.runners.probe.process_log import group_rank, launcher_rank, spawn_frame
+from tracker.storage import Folder
 
-_CLOCK_SKEW_S = 2
+_AGENT_SPREAD_S = 2  # by which a turn may seem older than the torchrun that took it
 _START_SPREAD_S = 300  # between ranks that no agent starts together
-_SLURM = ("SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
 def own_rank() -> int | None:
     """This process's rank, as far as it can be known before it trains. None: it is on its own."""
-    place = joined_place() or launched_place()
-    if place is not None:
+    if place := group_rank() or launcher_rank():
         return place[0]
-    if "MASTER_PORT" in os.environ:  # `mp.spawn` also runs jobs that have nothing in common
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_globals.get("__name__") == "torch.multiprocessing.spawn":
-                index = frame.f_locals.get("i")
-                return index if isinstance(index, int) else None
-    return None
+    # `mp.spawn` also runs jobs that have nothing in common.
+    frame = spawn_frame() if "MASTER_PORT" in os.environ else None
+    index = frame.f_locals.get("i") if frame else None
+    return index if isinstance(index, int) else None
 
 
 def shared_run_id(data: Path, nth: int) -> str | None:
@@ -41,50 +31,48 @@ def shared_run_id(data: Path, nth: int) -> str | None:
     if rank is None:
         return None
     by_torchrun = "TORCHELASTIC_RUN_ID" in environ
-    if by_torchrun and environ.get("GROUP_WORLD_SIZE") == "1":
-        return _hash(_agent(), nth)
+    if by_torchrun and environ.get("GROUP_WORLD_SIZE") == "1":  # there is no one to agree with
+        return digest(_agent(), nth)
 
     import psutil
 
     if by_torchrun:
-        seat, occupant = f"node{environ.get('GROUP_RANK')}", _agent()
-        since = psutil.Process(os.getppid()).create_time() - _CLOCK_SKEW_S
+        slot, member = f"node{environ.get('GROUP_RANK')}", _agent()
+        since = psutil.Process(os.getppid()).create_time() - _AGENT_SPREAD_S
     else:
-        seat, occupant = str(rank), secrets.token_hex(8)
+        slot, member = str(rank), secrets.token_hex(8)
         since = psutil.Process().create_time() - _START_SPREAD_S
-    meeting = _hash(*_rendezvous(), nth)
     try:
-        return take_seat(data / "launches" / meeting, seat, occupant, since, time.time())
+        return join_launch(data, f"{_rendezvous()} {nth}", slot, member, time.time() - since)
     except OSError:  # a file system without links: every rank has a run of its own
         return None
 
 
-def take_seat(meeting: Path, seat: str, occupant: str, since: float, now: float) -> str:
-    meeting.mkdir(parents=True, exist_ok=True)
-    number = max((int(name) for name in os.listdir(meeting) if name.isdigit()), default=0)
-    while True:
-        run_id, made = _link(meeting / str(number), f"{secrets.token_hex(5)}@{now}").split("@")
-        is_current = float(made) >= min(since, now)
-        if is_current and _link(meeting / f"{number}.{seat}", occupant) == occupant:
-            return run_id
-        number += 1
+def join_launch(data: Path, rendezvous: str, slot: str, member: str, max_age: float) -> str:
+    """Ranks send no heartbeats, so a launch is an earlier one if it is too old or the slot is taken."""
+    storage, links = Folder(str(data)), data / launches_folder(rendezvous) / "slots"
+    links.mkdir(parents=True, exist_ok=True)
+    now, salt = storage.now() or time.time(), agree(f"{links}/salt", secrets.token_hex(8))
+
+    def takes_slot(run_id: str) -> bool:
+        return agree(f"{links}/{run_id}.{slot}", member) == member
+
+    def may_join(run_id: str, stored_at: float) -> bool:
+        return now - stored_at <= max_age and takes_slot(run_id)
+
+    while not takes_slot(run_id := run_id_at(storage, rendezvous, salt, may_join)):
+        pass
+    return run_id
 
 
-def _link(path: Path, target: str) -> str:
-    """What the link says, which is `target` if this process is the first to make it."""
-    with contextlib.suppress(FileExistsError):
-        path.symlink_to(target)
-    return os.readlink(path)
-
-
-def _rendezvous() -> list[str | None]:
+def _rendezvous() -> str:
     environ = os.environ
     address, job = environ.get("MASTER_ADDR", "localhost"), environ.get("TORCHELASTIC_RUN_ID")
     if address in ("localhost", "::1") or address.startswith("127."):
         address = socket.gethostname()
     # An elastic job gets a new port with each restart, and is still the same run.
     port = environ.get("MASTER_PORT") if job in (None, "none") else None
-    return [address, port, job, *map(environ.get, _SLURM)]
+    return digest(address, port, job, environ.get("SLURM_JOB_ID"), environ.get("SLURM_STEP_ID"))
 
 
 def _agent() -> str:
@@ -92,16 +80,12 @@ def _agent() -> str:
     # <a new temporary folder>/attempt_<n>/<local rank>/error.json
     folders = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parents
     if len(folders) > 3 and folders[1].name.startswith("attempt_"):
-        return _hash(socket.gethostname(), folders[2])
+        return digest(socket.gethostname(), folders[2])
     parent = os.getppid()
-    try:
+    try:  # psutil's start time moves when the clock is set
         started: object = Path(f"/proc/{parent}/stat").read_text().rpartition(")")[2].split()[19]
     except OSError:
         import psutil
 
         started = psutil.Process(parent).create_time()
-    return _hash(socket.gethostname(), parent, started, os.environ["TORCHELASTIC_RUN_ID"])
-
-
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+    return digest(socket.gethostname(), parent, started, os.environ["TORCHELASTIC_RUN_ID"])

@@ -9,11 +9,10 @@ import click
 from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.launch import doctor
-from tracker.launch.gpu_check import alarms
+from tracker.launch.options import check_budgets
 from tracker.logs.folder import DataFolder
 from tracker.runners import gpu_check
 from tracker.runners.gpu_check import table
-from tracker.runners.probe.instruments.budget.settings import read_settings
 
 
 @click.command("doctor", context_settings={"allow_interspersed_args": False})
@@ -55,8 +54,7 @@ def command(
         raise SystemExit(_check_gpu(python))
     if not job:
         raise UsageError("no command to try; try `tracker doctor -- torchrun train.py`.")
-    if problems := read_settings()[1]:
-        raise UsageError(problems[0])
+    check_budgets()
     diagnosis = doctor.examine(job, steps, DataFolder.from_environment())
     click.echo(doctor.report(diagnosis))
     raise SystemExit(diagnosis.exit_code)
@@ -80,7 +78,7 @@ def _check_gpu(python: str) -> int:
 
 def _judge(folder: Path) -> int:
     try:
-        rows = table.rows(folder, alarms)
+        rows = table.rows(folder, doctor.alarms)
         text = table.text(folder, rows)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{folder} is not the whole folder of a GPU check: {error}") from None

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from tracker.errors import TrackerError, UsageError
-from tracker.launch.unasked import RECORD_VARIABLE, supervisor_command
-from tracker.runners.probe import reexec
+from tracker.runners.probe import reexec, variables
+from tracker.runners.process.injection import supervisor_command
 
 _MODULE = "_tracker_hook"
 _ASK = (
@@ -37,7 +37,7 @@ def command(python: str | None, remove: bool) -> None:
             module.unlink(missing_ok=True)
         else:
             module.write_bytes(Path(reexec.__file__).read_bytes())
-            trigger.write_text(f"import os; os.environ.get({RECORD_VARIABLE!r}) and {call}\n")
+            trigger.write_text(f"import os; os.environ.get({variables.RECORD!r}) and {call}\n")
     except OSError as error:
         raise TrackerError(f"cannot write in {packages}: {error.strerror}.") from error
     click.echo(f"Removed {trigger}." if remove else f"Wrote {trigger}.")
@@ -51,5 +51,5 @@ def _site_packages(python: str) -> Path:
     except OSError as error:
         raise UsageError(f"cannot run {python}: {error.strerror}.") from None
     if not answer or not Path(answer[-1]).is_absolute():
-        raise UsageError(f"{python} is no Python of version 3.9 or newer.")
+        raise UsageError(f"{python} is not Python 3.9 or newer.")
     return Path(answer[-1])

@@ -1,17 +1,11 @@
 """`tracker run`."""
 
-import math
 from typing import Any
-from urllib.parse import urlsplit
 
 import click
 
-from tracker.analysis.findings import Severity
-from tracker.errors import UsageError
-from tracker.launch import Options, supervise
-from tracker.launch.options import STORAGE_VARIABLE, SYSTEM, WEBHOOK_VARIABLE, Rule
-from tracker.logs.folder import check_run_id
-from tracker.runners.probe.instruments.budget.settings import read_settings
+from tracker.launch.options import STORAGE_VARIABLE, Options
+from tracker.launch.supervisor import supervise
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -56,7 +50,6 @@ from tracker.runners.probe.instruments.budget.settings import read_settings
 )
 @click.option(
     "--on-finding",
-    "rules",
     multiple=True,
     metavar="KINDS=ACTION",
     help="For findings of these kinds or severities, separated by commas: stop, signal:NAME or "
@@ -65,7 +58,7 @@ from tracker.runners.probe.instruments.budget.settings import read_settings
 @click.option(
     "--webhook",
     metavar="URL",
-    envvar=WEBHOOK_VARIABLE,
+    envvar="TRACKER_WEBHOOK",
     show_envvar=True,
     help="Post each error and warning there, in Slack's format.",
 )
@@ -102,44 +95,4 @@ def command(job: tuple[str, ...], **given: Any) -> None:
     Exits with the job's code (128 + n for signal n), with 124 after killing a hung job, and with
     123 where a finding stopped the job or reached --fail-on.
     """
-    raise SystemExit(supervise(job, options_from(**given)).exit_code)
-
-
-def options_from(
-    fail_on: str | None, rules: tuple[str, ...], off: tuple[str, ...], **plain: Any
-) -> Options:
-    options = Options(
-        fail_on=Severity(fail_on) if fail_on else None,
-        rules=tuple(map(Rule.parse, rules)),
-        off=tuple(name for names in off for name in names.replace(",", " ").split()),
-        **plain,
-    )
-    _check(options)
-    return options
-
-
-def _check(options: Options) -> None:
-    if options.run_id is not None:
-        check_run_id(options.run_id)
-    if options.hang_timeout is not None and not 0 < options.hang_timeout < math.inf:
-        raise UsageError("--hang-timeout takes a number of seconds above 0.")
-    if options.webhook and not _is_web_address(options.webhook):
-        raise UsageError("the webhook must be an http:// or https:// URL.")
-    if problems := read_settings()[1]:
-        raise UsageError(problems[0])
-    if options.off:
-        from tracker.runners.probe.assembly import INSTRUMENTS
-
-        known = {SYSTEM, *(instrument.name for instrument in INSTRUMENTS)}
-        if unknown := set(options.off) - known:
-            raise UsageError(
-                f"--off: {min(unknown)!r} is no instrument; choose from {', '.join(sorted(known))}."
-            )
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
+    raise SystemExit(supervise(job, Options.parse(**given)).exit_code)

@@ -6,11 +6,9 @@ import click
 
 from tracker.analysis import phrases
 from tracker.errors import TrackerError, UsageError
-from tracker.launch.cluster.fetching import fetch
-from tracker.launch.cluster.pulses import read_pulses
-from tracker.launch.cluster.spools import Spool
+from tracker.launch.cluster.membership import read_heartbeats
+from tracker.launch.cluster.shipping import Spool, fetch
 from tracker.launch.options import STORAGE_VARIABLE
-from tracker.logs.deleted import was_deleted
 from tracker.logs.folder import DataFolder, is_run_id
 from tracker.storage import Folder, Storage, open_storage
 
@@ -72,10 +70,10 @@ def _fetch_runs(
     except OSError as error:
         return [], [storage.trouble(error)]
     changed, problems = [], []
-    kept = (run_id for run_id in known if not was_deleted(data.run(run_id)))
+    kept = (run_id for run_id in known if not data.run(run_id).was_deleted())
     for run_id in [_match(prefix, known, storage) for prefix in prefixes] or list(kept):
         try:
-            if fetch(storage, data.run(run_id), read_pulses(storage, run_id).values()):
+            if fetch(storage, data.run(run_id), read_heartbeats(storage, run_id).values()):
                 changed.append(run_id)
         except OSError as error:
             problems.append(f"run {run_id}: {storage.trouble(error)}")

@@ -1,4 +1,7 @@
-"""`tracker run` as a Python starts it for itself: under TRACKER_RECORD, or as a task of `srun`."""
+"""`tracker run` as a Python starts it for itself: under TRACKER_RECORD, or as a task of `srun`.
+
+Installed hooks import this module by name.
+"""
 
 import json
 import os
@@ -10,21 +13,20 @@ from typing import NoReturn
 
 import click
 
+from tracker.cli import run
+from tracker.launch.supervisor import supervise
 from tracker.errors import TrackerError
 from tracker.launch.console import Console
 from tracker.launch.options import Options
-from tracker.launch.unasked import RECORD_VARIABLE
 from tracker.runners.probe import variables
 
 
 def main(command: list[str]) -> NoReturn:
-    from tracker.launch.session import supervise
-
-    asked, relay = (os.environ.pop(name, "") for name in (RECORD_VARIABLE, variables.RELAY))
+    asked, relay = (os.environ.pop(name, "") for name in (variables.RECORD, variables.RELAY))
     os.environ.pop(variables.RUN_FOLDER, None)
     try:
         options = _of_a_task(json.loads(relay)) if relay else _as_asked(asked)
-        code = supervise(command, replace(options, is_unasked=True)).exit_code
+        code = supervise(command, replace(options, is_automatic=True)).exit_code
     except TrackerError as error:  # the job has not been started
         Console().warn(f"{error} The job goes on unrecorded.")
         os.execv(command[0], command)
@@ -37,13 +39,11 @@ def _of_a_task(outer: dict[str, str]) -> Options:
 
 
 def _as_asked(asked: str) -> Options:
-    from tracker.cli.run import command, options_from
-
     try:
         words = shlex.split(asked) if asked.lstrip().startswith("-") else []
-        given = command.make_context(RECORD_VARIABLE, words, help_option_names=[]).params
+        given = run.command.make_context(variables.RECORD, words, help_option_names=[]).params
     except (ValueError, click.ClickException) as error:
-        raise TrackerError(f"{RECORD_VARIABLE} cannot be read: {str(error).rstrip('.')}.") from None
+        raise TrackerError(f"{variables.RECORD} cannot be read: {str(error).rstrip('.')}.") from None
     if extra := given.pop("job"):
-        raise TrackerError(f"{RECORD_VARIABLE} takes options only, not {extra[0]!r}.")
-    return options_from(**given)
+        raise TrackerError(f"{variables.RECORD} takes options only, not {extra[0]!r}.")
+    return Options.parse(**given)

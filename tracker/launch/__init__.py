@@ -1,9 +1,4 @@
-"""Joins the supervisor to the detectors and the store: what `tracker run` does.
+"""`tracker run`: starts a job, and joins it to the detectors and the store. See `supervisor`."""
 
-`supervise(command, Options(name="healthy"))` does the same from Python, in the main thread.
-"""
-
-from tracker.launch.options import Options
-from tracker.launch.session import Outcome, supervise
-
-__all__ = ["Options", "Outcome", "supervise"]
+from tracker.launch.options import Options  # noqa: F401  # TRANSITION
+from tracker.launch.supervisor import supervise  # noqa: F401  # TRANSITION

@@ -31,7 +31,7 @@ class Console:
                 self._states[key] = state
                 self._shown[key] = terminal.finding_text(finding, run.members)
                 self._last_shown = [key]
-                self._write(_whose(run) * is_one_of_several + self._shown[key])
+                self._write(_run_prefix(run) * is_one_of_several + self._shown[key])
 
     def show_elsewhere(self, run_id: str, shares_folder: bool) -> None:
         if self._quiet:
@@ -47,23 +47,23 @@ class Console:
         self,
         run: Assessment,
         findings: Sequence[Finding],
-        buried: bool = False,
+        is_buried: bool = False,
         is_one_of_several: bool = False,
     ) -> None:
-        """The findings, cause first, and the summary. What is still in sight is only recalled."""
+        """The findings, cause first, and the summary. One still on screen is only named."""
         if self._quiet:
             return
         keys = [(run.run_id, finding.id) for finding in findings]
-        is_in_sight = is_one_of_several or (keys == self._last_shown and not buried)
+        is_on_screen = is_one_of_several or (keys == self._last_shown and not is_buried)
         for key, finding in zip(keys, findings, strict=True):
             text = terminal.finding_text(finding, run.members)
-            if is_in_sight and self._shown.get(key) == text:
+            if is_on_screen and self._shown.get(key) == text:
                 text = text.partition("\n")[0] + " (shown above)"
-            self._write(_whose(run) * is_one_of_several + text)
+            self._write(_run_prefix(run) * is_one_of_several + text)
         self._write(terminal.summary_text(run))
 
 
-def _whose(run: Assessment) -> str:
+def _run_prefix(run: Assessment) -> str:
     return phrases.printable(f"In {run.description.name} ({run.run_id}): ")
 
 

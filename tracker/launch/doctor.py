@@ -11,7 +11,10 @@ from statistics import fmean
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
 from tracker.errors import TrackerError
-from tracker.launch import Options, supervise
+from tracker.analysis.findings import Finding
+from tracker.launch.options import Options
+from tracker.launch.supervisor import supervise
+from tracker.runners.probe.events import CostEvent, ProcessEvent
 from tracker.logs.folder import DataFolder, LogFile, RunFolder
 from tracker.logs.reader import all_events
 from tracker.render import terminal
@@ -32,7 +35,7 @@ class Cost:
     seconds: float
     instruments: dict[str, float]
     log_bytes: float
-    kernel: str | None
+    kernel: str
 
     @property
     def recording(self) -> float:
@@ -55,7 +58,7 @@ class Diagnosis:
 def examine(command: Sequence[str], steps: int, data: DataFolder) -> Diagnosis:
     """Run the job until it is past `steps`. Its record is not kept."""
     environment = {settings.TIME_INSTRUMENTS: "1"}
-    options = Options(on_hang="kill", environment=environment, quiet=True, most_steps=steps)
+    options = Options(on_hang="kill", environment=environment, quiet=True, max_steps=steps)
     with _scratch_folder(data) as scratch:
         outcome = supervise(command, options, scratch)
         if outcome.assessment is None:
@@ -68,7 +71,7 @@ def examine(command: Sequence[str], steps: int, data: DataFolder) -> Diagnosis:
 
 @contextlib.contextmanager
 def _scratch_folder(data: DataFolder) -> Iterator[DataFolder]:
-    """Inside the data folder, so that the trial writes to the disk that a run would."""
+    """Inside the data folder, so that the job writes to the disk that a run would."""
     was_there = data.path.exists()
     try:
         data.path.mkdir(parents=True, exist_ok=True)
@@ -98,11 +101,12 @@ def read_costs(folder: RunFolder, run: Assessment, steps: int) -> dict[int, Cost
 
 
 def _cost_in(log: LogFile, steps: int) -> Cost | None:
-    timed, sizes, size = [], [], 0
+    timed: list[CostEvent] = []
+    sizes, size = [], 0
     for event in all_events(log):
-        if event["type"] != "cost":
+        if not isinstance(event, CostEvent):
             size += len(encode(event))
-        elif event["step"] <= steps:
+        elif event.step <= steps:
             timed.append(event)
             sizes.append(size)
             size = 0
@@ -111,13 +115,13 @@ def _cost_in(log: LogFile, steps: int) -> Cost | None:
     timed, sizes = timed[len(timed) // 2 :], sizes[len(sizes) // 2 :]
     spent: Counter[str] = Counter()
     for event in timed:
-        spent.update(event["instruments"])
+        spent.update(event.instruments)
     return Cost(
-        range(timed[0]["step"], timed[-1]["step"] + 1),
-        fmean(event["seconds"] for event in timed),
+        range(timed[0].step, timed[-1].step + 1),
+        fmean(event.seconds for event in timed),
         {name: seconds / len(timed) for name, seconds in spent.most_common()},
         fmean(sizes),
-        timed[-1].get("kernel"),
+        timed[-1].kernel,
     )
 
 
@@ -177,3 +181,16 @@ def _advice(cost: Cost, on_gpu: bool) -> Iterator[str]:
             f"To spend less, set {settings.TIME_BUDGET}=1%, which checks fewer steps, or pass "
             "--off INSTRUMENT to `tracker run`."
         )
+
+
+def alarms(run: Path) -> list[Finding]:
+    """Of a GPU check's run, as at the end of its logs: a hang shows only while ranks seem alive."""
+    from tracker.monitor.analysis import Analysis  # slow to import
+
+    analysis = Analysis(run.name)
+    for log in RunFolder(run).logs():
+        events = list(all_events(log))
+        if events and isinstance(events[0], ProcessEvent):
+            events[0].host = "elsewhere"  # so that no one looks for its pid here
+        analysis.see(log.name, events, 0.0)
+    return [finding for finding in analysis.assess(0.0).findings if finding.is_alarm]

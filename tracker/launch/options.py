@@ -1,17 +1,22 @@
-"""What the user asks of one run."""
+"""The options of `tracker run`. Each keeps the name that it has here, wherever it is used."""
 
+import math
+import os
 import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.errors import UsageError
+from tracker.logs.folder import check_run_id
 from tracker.runners.probe import variables
+from tracker.runners.probe.events import RunSettings
+from tracker.runners.probe.instruments.budget.settings import read_settings
 
 SYSTEM = "system"  # the supervisor's own instrument: CPU, memory and GPU use
 STORAGE_VARIABLE = "TRACKER_STORAGE"
-WEBHOOK_VARIABLE = "TRACKER_WEBHOOK"
 
 
 @dataclass(frozen=True)
@@ -35,26 +40,21 @@ class Rule:
             )
         if unknown := kinds - {*Kind, *Severity}:
             raise UsageError(
-                f"--on-finding: {min(unknown)!r} is no kind of finding; choose from "
+                f"--on-finding: {min(unknown)!r} is not a kind of finding; choose from "
                 f"{', '.join([*Kind, *Severity])}."
             )
-        if action == "signal":
-            return cls(kinds, action, signal_number=_signal_number(argument))
-        return cls(kinds, action, command=argument)
+        if action != "signal":
+            return cls(kinds, action, command=argument)
+        try:
+            return cls(kinds, action, signal.Signals["SIG" + argument.strip().upper().removeprefix("SIG")].value)
+        except KeyError:
+            raise UsageError(f"--on-finding: {argument!r} is not a signal, such as USR1.") from None
 
     def matches(self, finding: Finding) -> bool:
-        levels = (level for level in Severity if level in self.kinds)
-        if any(map(finding.severity.reaches, levels)):
+        if any(finding.severity.reaches(level) for level in Severity if level in self.kinds):
             return True
         # A mere suspicion is no reason to end a job, unless it is all that its kind ever raises.
-        return finding.kind in self.kinds and (finding.is_alarm or finding.kind is Kind.LOSS_SPIKE)
-
-
-def _signal_number(name: str) -> int:
-    try:
-        return int(signal.Signals["SIG" + name.strip().upper().removeprefix("SIG")])
-    except KeyError:
-        raise UsageError(f"--on-finding: {name!r} is no signal's name, as USR1 is.") from None
+        return finding.kind in self.kinds and (finding.is_alarm or finding.kind == "loss_spike")
 
 
 @dataclass(frozen=True)
@@ -62,43 +62,91 @@ class Options:
     name: str | None = None
     project: str | None = None
     tags: tuple[str, ...] = ()
+    run_id: str | None = None
+    storage: str | None = None
     hang_timeout: float | None = None
     on_hang: str = "report"
     fail_on: Severity | None = None
+    on_finding: tuple[Rule, ...] = ()
+    webhook: str | None = None
     silence: tuple[str, ...] = ()
     copies: tuple[str, ...] = ()
     shards: tuple[str, ...] = ()
-    rules: tuple[Rule, ...] = ()
-    webhook: str | None = None
     off: tuple[str, ...] = ()
     module_outputs: bool = False
-    run_id: str | None = None
-    storage: str | None = None
-    # For callers in Python: more variables for the job, and no findings or summary on stderr.
-    environment: Mapping[str, str] = field(default_factory=dict)
-    quiet: bool = False
-    most_steps: int | None = None  # `tracker doctor` ends the job once it is past them
-    # A Python has started the supervisor for itself, and may turn out not to train.
-    is_unasked: bool = False
+    # The rest are for callers in Python.
+    environment: Mapping[str, str] = field(default_factory=dict)  # more variables for the job
+    quiet: bool = False  # no findings or summary on stderr
+    max_steps: int | None = None  # end the job once it is past them
+    is_automatic: bool = False  # a Python has started the supervisor itself, and may never train
     within: str | None = None  # the key of the supervisor around this task's `srun`
 
-    def settings(self) -> dict[str, Any]:
+    @classmethod
+    def parse(
+        cls, fail_on: str | None, on_finding: tuple[str, ...], off: tuple[str, ...], **plain: Any
+    ) -> Self:
+        """From the command line's values, which it checks."""
+        options = cls(
+            fail_on=Severity(fail_on) if fail_on else None,
+            on_finding=tuple(map(Rule.parse, on_finding)),
+            off=tuple(_names(",".join(off))),
+            **plain,
+        )
+        if options.run_id is not None:
+            check_run_id(options.run_id)
+        if options.hang_timeout is not None and not 0 < options.hang_timeout < math.inf:
+            raise UsageError("--hang-timeout takes a number of seconds above 0.")
+        if options.webhook and not _is_web_address(options.webhook):
+            raise UsageError("the webhook must be an http:// or https:// URL.")
+        check_budgets()
+        if options.off:
+            from tracker.runners.probe.assembly import INSTRUMENTS  # slow to import
+
+            known = sorted({SYSTEM, *(instrument.name for instrument in INSTRUMENTS)})
+            if unknown := set(options.off).difference(known):
+                raise UsageError(
+                    f"--off: {min(unknown)!r} is not an instrument; choose from {', '.join(known)}."
+                )
+        return options
+
+    def settings(self) -> RunSettings:
         """What the detectors need to know, now and in a rebuild."""
-        limit = {} if self.hang_timeout is None else {"hang_timeout": self.hang_timeout}
-        lists = {"silence": self.silence, "copies": self.copies, "shards": self.shards}
-        return {**limit, "on_hang": self.on_hang, **lists}
+        return RunSettings(
+            hang_timeout=self.hang_timeout,
+            on_hang=self.on_hang,
+            silence=list(self.silence),
+            copies=list(self.copies),
+            shards=list(self.shards),
+        )
 
-    def switched_off(self, inherited: Mapping[str, str]) -> set[str]:
-        named = {**inherited, **self.environment}.get(variables.OFF, "")
-        return {*named.replace(",", " ").split(), *self.off}
+    def switched_off(self) -> set[str]:
+        return {*_names({**os.environ, **self.environment}.get(variables.OFF, "")), *self.off}
 
-    def job_environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        environment = {**inherited, **self.environment}
-        # What the command line gave, `tracker.init` leaves as it is.
+    def variables(self) -> dict[str, str]:
+        """This process's environment, with what the probe needs to know of the options."""
+        environment = {**os.environ, **self.environment}
         given = {"name": self.name, "project": self.project}
-        environment["TRACKER_GIVEN"] = ",".join(key for key, value in given.items() if value)
+        environment[variables.GIVEN] = ",".join(key for key, value in given.items() if value)
         if self.off:
-            environment[variables.OFF] = ",".join(sorted(self.switched_off(inherited)))
+            environment[variables.OFF] = ",".join(sorted(self.switched_off()))
         if self.module_outputs:
-            environment["TRACKER_MODULE_OUTPUTS"] = "1"
+            environment[variables.MODULE_OUTPUTS] = "1"
         return environment
+
+
+def check_budgets() -> None:
+    """The probe would only warn of a budget that it cannot read."""
+    if problems := read_settings()[1]:
+        raise UsageError(problems[0])
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

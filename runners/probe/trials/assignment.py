@@ -9,12 +9,11 @@ import socket
 import sys
 import time
 import zlib
-from types import FrameType
 
 from .. import variables
 from ..attempts import claim_attempt, is_alive, logs_of
 from ..events import ExitEvent
-from ..process_log import launcher_rank
+from ..process_log import launcher_rank, spawn_frame
 from .new_models import NewModel
 from .sweep import Sweep, SweepSettings, TrialNote, ending_of, folder_of
 
@@ -191,14 +190,6 @@ class PreviousOwner:
 def has_declared_parent() -> bool:
     """Whether a process that started this one was between `init` and `finish`."""
     return os.environ.get(variables.DECLARED, str(os.getpid())) != str(os.getpid())
-
-
-def spawn_frame() -> FrameType | None:
-    """In a process of `mp.spawn`, which learns its rank only when it joins a group."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "torch.multiprocessing.spawn":
-        frame = frame.f_back
-    return frame
 
 
 def _is_restarted() -> bool:

@@ -14,8 +14,8 @@ from .. import variables
 from ..core import Probe
 from ..instrument import Instrument
 from ..models.registry import Registry
-from ..process_log import group_rank, launcher_rank
-from .assignment import has_declared_parent, spawn_frame
+from ..process_log import group_rank, launcher_rank, spawn_frame
+from .assignment import has_declared_parent
 from .new_models import ModelHistory
 from .router import Router
 from .sweep import Sweep, SweepSettings

@@ -1,4 +1,4 @@
-"""Tells a model from scratch, as each trial of a sweep makes, from training that goes on."""
+"""Tells a model that starts from scratch, as in each trial, from training that goes on."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class NewModel:
     is_copy: bool  # they come from memory, so they may be trained ones
     is_shared: bool  # with other processes
     modules: list[weakref.ref[Any]]
-    untrained_peers: list[weakref.ref[Any]]  # models of the same shapes that no optimizer has updated
+    untrained_peers: list[weakref.ref[Any]]  # models of the same shapes
     optimizer: weakref.ref[Any]
     thread: weakref.ref[threading.Thread]
 
@@ -182,7 +182,7 @@ class ModelHistory:
         thread = first.thread()
         if thread is not None and thread is not model.thread() and thread.is_alive():
             return False
-        # An untrained peer that outlives the first model may hand out its weights by hand, as a server does.
+        # A peer that outlives the first model may be a server that hands out its weights by hand.
         is_alike = is_alone and model.saved_at is None and model.shapes == first.shapes
         is_served = is_alike and not self._are_gone(first.untrained_peers)
         model.is_copy |= is_served

@@ -15,6 +15,7 @@ import re
 from typing import NamedTuple
 
 from .. import variables
+from ..attempts import agree
 from ..events import ExitEvent, HandoverEvent
 from ..process_log import parse
 
@@ -117,10 +118,7 @@ class Sweep:
         return folder
 
     def agree(self, name: str, proposal: str) -> str:
-        """The first proposal that was made under this name."""
-        with contextlib.suppress(FileExistsError):
-            os.symlink(proposal, os.path.join(self.marks, name))
-        return os.readlink(os.path.join(self.marks, name))
+        return agree(os.path.join(self.marks, name), proposal)
 
     def agreed(self, name: str) -> str | None:
         try:

@@ -4,7 +4,7 @@ import subprocess
 import psutil
 import pytest
 
-from tracker.launch.gpus import RankGpus
+from tracker.launch.trial import RankGpus
 from tracker.runners.probe.log import Log
 from tracker.runners.process.resources import Resources
 

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.supervised import Supervised, events, eventually, python_job
-from tracker.launch.blind_spots import BlindSpots
+from tracker.launch.unrecorded import BlindSpots, Unreached, obstacle
 from tracker.runners.process.injection import recording_environment
-from tracker.runners.process.reach import Unreached, obstacle
 
 
 def run_of(ranks, world_size=1, steps=1):

@@ -1,6 +1,6 @@
 from itertools import pairwise
 
-from tracker.launch.pacing import BACKLOG_BYTES, Pacing
+from tracker.launch.background import BACKLOG_BYTES, Pacing
 
 
 def pauses(bytes_a_second):

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from tracker.runners.probe import variables
-from tracker.runners.process.reach import TORCHRUN
 
+TORCHRUN = {"torchrun", "torch.distributed.run", "torch.distributed.launch"}
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, or the shell of `salloc`
 _PLATFORM_JOBS = ("TRAINING_JOB_NAME", "CLOUD_ML_JOB_ID")  # of SageMaker and of Vertex AI
 _LOOPBACK = re.compile(r"(localhost|127\.[0-9.]+|\[::1\]|)(:.*)?")
@@ -41,7 +41,7 @@ class Rendezvous:
 
         sizes = option("nnodes", "1").split(":")
         address = option("rdzv_endpoint") or f"{option('master_addr')}:{option('master_port')}"
-        name, position = f"{option('rdzv_id')} {_anywhere(address, environ)}", option("node_rank")
+        name, position = f"{option('rdzv_id')} {_qualified(address, environ)}", option("node_rank")
         is_standalone = any(_abbreviates(w, "standalone") for w in re.findall(r" --(\S+)", text))
         if is_standalone or address.endswith(":0"):
             sizes = ["1"]
@@ -60,7 +60,7 @@ class Rendezvous:
         size, address = _number(environ.get("WORLD_SIZE", "")), environ.get("MASTER_ADDR")
         if size < 2 or not address or "RANK" not in environ or variables.RANK_TAKEN in environ:
             return None
-        name = _anywhere(f"{address}:{environ.get('MASTER_PORT')}", environ)
+        name = _qualified(f"{address}:{environ.get('MASTER_PORT')}", environ)
         return cls(name, size, _number(environ["RANK"]))
 
 
@@ -93,13 +93,13 @@ class Slurm:
 
 
 @dataclass(frozen=True)
-class Start:
-    """How one supervisor has been started."""
+class Launcher:
+    """How a supervisor and its command have been started."""
 
     slurm: Slurm | None
     rendezvous: Rendezvous | None  # one that several nodes share
-    is_alone: bool  # a torchrun for one node
-    relays: bool  # its command may start tasks on other nodes
+    is_single_node: bool  # a torchrun for one node
+    starts_tasks: bool  # its command may start tasks on other nodes
     script: tuple[str, ...]  # with its arguments; the whole command if it names none
 
     @classmethod
@@ -109,31 +109,31 @@ class Start:
         nodes = rendezvous.nodes if rendezvous else 0
         # A batch script's command may call `srun` itself.
         has_nodes = slurm is not None and slurm.step is None and slurm.nodes > 1 and nodes != 1
-        relays = not is_task and (is_srun or has_nodes)
+        starts_tasks = not is_task and (is_srun or has_nodes)
         script = tuple(_script_words(command) or command)
-        return cls(slurm, rendezvous if nodes > 1 else None, nodes == 1, relays, script)
+        return cls(slurm, rendezvous if nodes > 1 else None, nodes == 1, starts_tasks, script)
 
     @property
-    def together(self) -> bool:
+    def is_one_of_tasks(self) -> bool:
         """Whether it is one of several tasks of a Slurm step that make one job."""
-        return self.slurm is not None and self.slurm.tasks > 1 and not self.is_alone
+        return self.slurm is not None and self.slurm.tasks > 1 and not self.is_single_node
 
     @property
     def spans_nodes(self) -> bool:
-        return self.relays or self.together or self.rendezvous is not None
+        return self.starts_tasks or self.is_one_of_tasks or self.rendezvous is not None
 
     @property
     def position(self) -> int:
-        if self.slurm and self.together:
+        if self.slurm and self.is_one_of_tasks:
             return self.slurm.task
         return self.rendezvous.position or 0 if self.rendezvous else 0
 
     @property
     def nodes(self) -> int:
         """Supervisors that are started with it; 0 where that is not known."""
-        if self.slurm and self.together:
+        if self.slurm and self.is_one_of_tasks:
             return self.slurm.tasks
-        return self.rendezvous.nodes if self.rendezvous else int(self.is_alone)
+        return self.rendezvous.nodes if self.rendezvous else int(self.is_single_node)
 
 
 def _script_words(command: Sequence[str]) -> list[str]:
@@ -151,7 +151,7 @@ def _abbreviates(word: str, option: str) -> bool:
     return option.startswith(word.replace("-", "_"))
 
 
-def _anywhere(address: str, environ: Mapping[str, str]) -> str:
+def _qualified(address: str, environ: Mapping[str, str]) -> str:
     """Loopback is another place on each of the hosts that share a storage, and a platform that
     gives each job a network of its own gives them all the same addresses."""
     host = [socket.gethostname()] if _LOOPBACK.fullmatch(address) else []

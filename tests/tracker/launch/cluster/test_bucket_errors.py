@@ -9,8 +9,8 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 
+from tracker.launch.cluster.assignment import Wishes, take_seat
 from tracker.launch.cluster.launchers import Start
-from tracker.launch.cluster.seats import Wishes, take_seat
 
 AGENT = "torchrun --nnodes 2 --node-rank {} --master-addr 127.0.0.1 --master-port 29500 train.py"
 

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from tests.support.waiting import Scene, call
-from tracker.launch.cluster.pulses import Pulse
-from tracker.launch.cluster.roll import QUIET_S, Roll
+from tracker.launch.cluster.membership import QUIET_S, Pulse, Roll
 
 LOST = "[gloo/transport/tcp/pair.cc] Connection closed by peer"
 

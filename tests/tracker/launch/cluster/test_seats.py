@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from tracker.launch.cluster.assignment import Wishes, take_seat
 from tracker.launch.cluster.launchers import Start
-from tracker.launch.cluster.pulses import Stage, pulses_folder
-from tracker.launch.cluster.seats import Wishes, take_seat
+from tracker.launch.cluster.membership import Stage, pulses_folder
 from tracker.storage import Folder
 
 AGENT = "torchrun --nnodes=2 --master-addr=head --node-rank={} train.py"

@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracker.launch.cluster import parcels
-from tracker.launch.cluster.fetching import fetch
-from tracker.launch.cluster.parcels import CRATE, Piece, pack, unpack
-from tracker.launch.cluster.pulses import Pulse, Stage, new_key, read_pulses
-from tracker.launch.cluster.shipping import Shipper
+from tracker.launch.cluster import segments as parcels
+from tracker.launch.cluster.membership import Pulse, Stage, new_key, read_pulses
+from tracker.launch.cluster.segments import CRATE, Piece, pack, unpack
+from tracker.launch.cluster.shipping import Shipper, fetch
 from tracker.logs.folder import RunFolder
 from tracker.storage import Folder
 

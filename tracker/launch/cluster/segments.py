@@ -1,4 +1,4 @@
-"""Pieces of a node's files, as they travel. Each names its place, so a repeat does no harm."""
+"""Log segments: what a node ships at once. Each chunk names its offset, so a repeat is harmless."""
 
 import gzip
 import io
@@ -13,86 +13,85 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracker.importers.archive import MEMBER
-from tracker.logs.deleted import was_deleted
 from tracker.logs.folder import RunFolder
 from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe.log import SUFFIX
 from tracker.runners.probe.trials.sweep import LABEL
 
-MOST_BYTES = 8 << 20
-CRATE = 64  # parcels that are later stored as one file
+MAX_BYTES = 8 << 20
+BUNDLE = 64  # segments that are later stored as one file
 _TRIALS = "trials"
 
 
-class Gap(OSError):
-    """A file lacks what should come before a piece."""
+class MissingBytes(OSError):
+    """A file lacks what should come before a chunk."""
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     file: str  # relative to the run's folder, or to `trials/<label>/` for a later trial's
     offset: int
     content: bytes
 
 
 def _split(file: str) -> tuple[str | None, str]:
-    """The label of the later trial that a piece's file is in, if any, and its name there."""
+    """The label of the later trial that a chunk's file is in, if any, and its name there."""
     parts = str(file).split("/", 2)
     if len(parts) == 3 and parts[0] == _TRIALS and LABEL.fullmatch(parts[1]):
         return parts[1], parts[2]
     return None, file
 
 
-def parcel_name(run_id: str, node: str, number: int) -> str:
+def segment_name(run_id: str, node: str, number: int) -> str:
     return f"runs/{run_id}/parcels/{node}/{number}.gz"
 
 
-def crate_name(run_id: str, node: str, number: int) -> str:
-    """Of the crate that holds this parcel."""
-    first = number - number % CRATE
-    return f"runs/{run_id}/parcels/{node}/{first}-{first + CRATE - 1}.gz"
+def bundle_name(run_id: str, node: str, number: int) -> str:
+    """Of the bundle that holds this segment."""
+    first = number - number % BUNDLE
+    return f"runs/{run_id}/parcels/{node}/{first}-{first + BUNDLE - 1}.gz"
 
 
-def pack(pieces: Iterable[Piece]) -> bytes:
+def pack(chunks: Iterable[Chunk]) -> bytes:
     parts = []
-    for piece in pieces:
-        label = {"file": piece.file, "offset": piece.offset, "bytes": len(piece.content)}
-        parts += [json.dumps(label).encode(), b"\n", piece.content]
+    for chunk in chunks:
+        label = {"file": chunk.file, "offset": chunk.offset, "bytes": len(chunk.content)}
+        parts += [json.dumps(label).encode(), b"\n", chunk.content]
     return gzip.compress(b"".join(parts), 1, mtime=0)
 
 
-def unpack(parcel: bytes) -> list[Piece]:
+def unpack(segment: bytes) -> list[Chunk]:
     """Raises OSError for one that is damaged, or not yet visible in full."""
-    pieces = []
+    chunks = []
     try:
-        stream = io.BytesIO(gzip.decompress(parcel))
+        stream = io.BytesIO(gzip.decompress(segment))
         while line := stream.readline():
             label = json.loads(line)
             if not MEMBER.fullmatch(f"runs/id/{_split(label['file'])[1]}") or label["offset"] < 0:
                 raise ValueError(label["file"])
-            pieces.append(Piece(label["file"], int(label["offset"]), stream.read(label["bytes"])))
+            chunks.append(Chunk(label["file"], int(label["offset"]), stream.read(label["bytes"])))
     except (EOFError, zlib.error, gzip.BadGzipFile, ValueError, KeyError, TypeError):
-        pieces = []
-    if not pieces:
-        raise OSError("a parcel is damaged or incomplete")
-    return pieces
+        chunks = []
+    if not chunks:
+        raise OSError("a segment is damaged or incomplete")
+    return chunks
 
 
-class Tail:
-    """Cuts what is new in a spool into pieces."""
+class SpoolReader:
+    """Cuts what is new in a spool into chunks."""
 
     def __init__(self, spool: RunFolder) -> None:
         self._spool = spool
         self._taken: dict[str, int] = {}
         self._due: dict[str, tuple[Path, int]] = {}
 
-    def look(self) -> None:
+    def scan(self) -> None:
         trials = {f"{_TRIALS}/{label}/": one for label, one in later_trials(self._spool).items()}
         for prefix, folder in {"": self._spool, **trials}.items():
-            self._look_in(folder, prefix)
+            self._scan_folder(folder, prefix)
 
-    def _look_in(self, folder: RunFolder, prefix: str) -> None:
-        """The supervisor's log is measured first and taken last, since it vouches for the rest."""
+    def _scan_folder(self, folder: RunFolder, prefix: str) -> None:
+        """The supervisor's log is measured first and taken last, since its heartbeats cover the rest."""
         first = [log for log in folder.logs() if log.name.startswith("supervisor-")]
         logs = [log for log in folder.logs() if not log.name.startswith("supervisor-")]
         for image in folder.path.glob("media/*.png"):
@@ -102,9 +101,9 @@ class Tail:
             self._due.pop(prefix + log.name + SUFFIX, None)
             self._due[prefix + log.name + SUFFIX] = log.path, log.size
 
-    def take(self) -> list[Piece]:
-        """The next pieces, up to the last look. Empty once there are no more."""
-        pieces, room = [], MOST_BYTES
+    def take(self) -> list[Chunk]:
+        """The next chunks, up to the last `scan`. Empty once there are no more."""
+        chunks, room = [], MAX_BYTES
         for name, (path, size) in self._due.items():
             offset = self._taken.get(name, 0)
             if room and offset < size:
@@ -112,23 +111,23 @@ class Tail:
                 with suppress(FileNotFoundError), path.open("rb") as file:
                     file.seek(offset)
                     content = file.read(min(room, size - offset))
-                pieces += [Piece(name, offset, content)] if content else []
+                chunks += [Chunk(name, offset, content)] if content else []
                 room -= len(content)
-        return pieces
+        return chunks
 
-    def confirm(self, pieces: Iterable[Piece]) -> None:
-        self._taken |= {piece.file: piece.offset + len(piece.content) for piece in pieces}
+    def confirm(self, chunks: Iterable[Chunk]) -> None:
+        self._taken |= {chunk.file: chunk.offset + len(chunk.content) for chunk in chunks}
 
 
-def deliver(piece: Piece, folder: RunFolder) -> None:
-    """It writes at the piece's own offset, so several hosts may fill one shared folder."""
-    label, name = _split(piece.file)
+def write_chunk(chunk: Chunk, folder: RunFolder) -> None:
+    """It writes at the chunk's own offset, so several hosts may fill one shared folder."""
+    label, name = _split(chunk.file)
     if label is not None:
-        if was_deleted(trial_of(folder, label)):
+        if trial_of(folder, label).was_deleted():
             return
         folder = open_trial(folder, label)
     path = folder.path / name
-    end = piece.offset + len(piece.content)
+    end = chunk.offset + len(chunk.content)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         for log in folder.logs():
@@ -142,15 +141,27 @@ def deliver(piece: Piece, folder: RunFolder) -> None:
                 log.path.unlink(missing_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         size = file.seek(0, os.SEEK_END)
-        if size < piece.offset:
-            raise Gap(f"{path} is shorter than it was")
-        file.write(piece.content[size - piece.offset :])
+        if size < chunk.offset:
+            raise MissingBytes(f"{path} is shorter than it was")
+        file.write(chunk.content[size - chunk.offset :])
 
 
-def copy_news(tail: Tail, folder: RunFolder) -> None:
-    """From a spool straight into the data folder."""
-    tail.look()
-    while pieces := tail.take():
-        for piece in pieces:
-            deliver(piece, folder)
-        tail.confirm(pieces)
+class SpoolCopier:
+    """Copies a spool straight into its run's folder."""
+
+    def __init__(self, spool: RunFolder, folder: RunFolder) -> None:
+        self._spool, self._folder, self._reader = spool, folder, SpoolReader(spool)
+
+    def catch_up(self) -> None:
+        try:
+            self._copy()
+        except MissingBytes:  # a log was deleted there, and the spool still has all of it
+            self._reader = SpoolReader(self._spool)
+            self._copy()
+
+    def _copy(self) -> None:
+        self._reader.scan()
+        while chunks := self._reader.take():
+            for chunk in chunks:
+                write_chunk(chunk, self._folder)
+            self._reader.confirm(chunks)

@@ -1,0 +1,126 @@
+"""What the supervisor does beside the job with no one waiting: git, resource use and the store."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tracker.launch.supervisor_log import SupervisorLog
+from tracker.launch.tasks import Task, Warn
+from tracker.logs.compression import compress_logs
+from tracker.logs.folder import DataFolder
+from tracker.runners.probe.events import SystemEvent, UpdateEvent
+from tracker.runners.probe.variables import WARNED
+from tracker.runners.process.job import Job
+from tracker.runners.process.provenance import git_provenance
+from tracker.runners.process.resources import Resources
+
+if TYPE_CHECKING:
+    from tracker.store import Store
+
+_SAMPLE_S = 10.0
+_FIRST_SYNC_S, _MIN_SYNC_S, _MAX_SYNC_S = 1.0, 5.0, 60.0
+# What a reader, or the end of the job, may be left to import: under a second's work.
+BACKLOG_BYTES = 2 << 20
+
+
+def record_git(log: SupervisorLog, warn: Warn) -> Task:
+    def record() -> None:
+        if facts := git_provenance():
+            log.write(UpdateEvent(provenance=facts))
+
+    return Task("reading git", warn).start(record)
+
+
+class ResourceSampler:
+    def __init__(self, job: Job, log: SupervisorLog, warn: Warn) -> None:
+        self._job, self._log, self._resources = job, log, Resources()
+        self._due, self._is_stopped, self._writing = 0.0, False, threading.Lock()
+        self._task = Task("sampling resources", warn).start(self._sample_if_due, every=0.5)
+
+    def stop(self) -> None:
+        """Nothing is written after this. It does not wait for nvidia-smi."""
+        self._task.stop()
+        with self._writing:
+            self._is_stopped = True
+
+    def _sample_if_due(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        ranks = [process for process in self._job.processes() if process.pid in self._log.rank_pids]
+        samples = self._resources.sample(ranks, self._log.gpus)
+        # A first sample has no share of CPU, so the second follows at once.
+        if samples and all("cpu_percent" in values for values in samples.values()):
+            self._due = time.monotonic() + _SAMPLE_S
+        with self._writing:
+            for pid, values in () if self._is_stopped else samples.items():
+                self._log.write(SystemEvent(pid=pid, values=values))
+
+
+class SyncSchedule:
+    """A sync takes about 0.2 s of CPU however little is new, which a job that uses every core
+    would feel if it came every few seconds. Readers sync too, so the supervisor's can wait."""
+
+    def __init__(self, now: float) -> None:
+        self._began = self._due = now
+        self._imported = 0
+
+    def take_turn(self, now: float, log_bytes: int) -> bool:
+        """Whether to sync. Pauses grow with the run's age."""
+        if now < self._due and log_bytes - self._imported < BACKLOG_BYTES:
+            return False
+        self._due, self._imported = now + min(_MAX_SYNC_S, (now - self._began) / 2), log_bytes
+        return True
+
+
+class StoreUpdater:
+    """Gives the store the events that detection has decoded, and what it has concluded."""
+
+    def __init__(
+        self, data: DataFolder, log: SupervisorLog, leads: Callable[[], bool], warn: Warn
+    ) -> None:
+        """Of the nodes of a run, only the one that `leads` syncs."""
+        self._data, self._log, self._leads, self._warn = data, log, leads, warn
+        self._folder, self._schedule = log.first.folder, SyncSchedule(time.monotonic())
+        self._store: Store | None = None
+        self._has_warned = False
+        self._task = Task("updating the store", self._warn_once)
+        self._task.start(self._sync_if_due, every=_MIN_SYNC_S, after=_FIRST_SYNC_S)
+
+    def stop(self) -> None:
+        self._task.stop()
+
+    def finish(self, others_may_write: bool) -> None:
+        """Bring the store up to the job's end, and compress the logs."""
+        self._task.join()
+        # Loading the store would cost a very short job more than its length.
+        if self._store is not None:
+            self._task.run(self._sync)
+        compressing = Task("compressing the logs", self._warn_once)
+        for trial in self._log.trials:
+            if not others_may_write or (trial.run and trial.run.ended_at):
+                compressing.run(partial(compress_logs, trial.folder))
+
+    def _sync_if_due(self) -> None:
+        if self._leads():
+            log_bytes = sum(log.size for log in self._folder.logs())
+            if self._schedule.take_turn(time.monotonic(), log_bytes):
+                self._sync()
+
+    def _sync(self) -> None:
+        if self._store is None:
+            from tracker.monitor import Assessor  # both are slow to import
+            from tracker.store import Store
+
+            self._store = Store(self._data, self._log.cache, Assessor(self._log.assessment_of))
+        self._store.sync(wait=False)
+
+    def _warn_once(self, message: str) -> None:
+        """Nothing is lost by these failures, so one cause gets one warning: the logs', if any."""
+        path = self._folder.path
+        is_told = os.path.exists(path / WARNED) or not os.access(path, os.W_OK)
+        if not (self._has_warned or is_told or self._folder.takes_no_more()):
+            self._has_warned = True
+            self._warn(message)
