@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 import psutil
 
-from ...launch.unrecorded import may_train, obstacle
 from ..probe import variables
 from ..probe.events import EndedEvent, Event, KillEvent, LaunchedEvent, ReapedEvent, SignalEvent
 from .process_tree import ExitWatcher, ProcessTree, adopt_orphans, send
@@ -30,7 +29,12 @@ _UNKILLABLE_S = 30.0  # a process stuck in a driver can outlast SIGKILL
 class Job:
     """Create it, `wait` and `linger` in the main thread. Any thread may call the other methods."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], record: Callable[[Event], None]) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        record: Callable[[Event], None],
+    ) -> None:
         self.killed_for: str | None = None
         self.interrupted_at: float | None = None  # when a signal last asked it to end
         self.has_remote_tasks = False  # whose own supervisors end them after a kill

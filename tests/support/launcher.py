@@ -20,6 +20,14 @@ from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
 from tracker.monitor.inspection import FAILED
+from tracker.runners.probe.events import (
+    EndedEvent,
+    KillEvent,
+    ProcessEvent,
+    ReapedEvent,
+    RunEvent,
+    RunSettings,
+)
 from tracker.runners.probe.log import Log
 
 ROOT = Path(__file__).parents[2]
@@ -41,8 +49,8 @@ class Recorded:
     def events(self, kind, rank=0):
         """One rank's events of a type; with rank None, those of drivers and the supervisor."""
         logs = [list(all_events(log)) for log in self.folder.logs()]
-        own = [events for events in logs if events and events[0].get("rank") == rank]
-        return [event for events in own for event in events if event["type"] == kind]
+        own = [events for events in logs if events and events[0].rank == rank]
+        return [event for events in own for event in events if kind == event.TYPE]
 
 
 class Launcher:
@@ -76,9 +84,9 @@ class Launcher:
         pass `until=lambda run: False` for one that fails by itself.
         """
         folder = data.new_run()
-        log = Log(folder.path, "supervisor")
+        log = Log(folder.path, ProcessEvent(role="supervisor"))
         command = [str(part) for part in command]
-        log.write("run", {"name": name, "command": command, "settings": settings or {}})
+        log.write(RunEvent(name=name, command=command, settings=RunSettings(**settings or {})))
         # As under torchrun, the launcher holds the rendezvous store, so no port can be lost.
         store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         rendezvous = {
@@ -100,7 +108,7 @@ class Launcher:
             monitor = Monitor(folder, log)
             codes = self._supervise(self._answers.get(timeout=LIMIT_S), monitor, log, until)
             outputs = [Path(scratch, f"output-{r}.txt").read_text() for r in range(len(codes))]
-        log.write("ended", {"code": next((code for code in codes if code), 0)})
+        log.write(EndedEvent(code=next(filter(None, codes), 0)))
         live = monitor.poll()
         log.close()
         assert until or not any(codes), "\n".join(outputs)
@@ -116,12 +124,12 @@ class Launcher:
                 with contextlib.suppress(queue.Empty):
                     pid, code = self._answers.get(timeout=0.2)
                     codes[pid] = code
-                    log.write("reaped", {"pid": pid, "code": code})
+                    log.write(ReapedEvent(pid=pid, code=code))
                 run = monitor.poll()
                 assert time.monotonic() < deadline, f"the job did not end: {run.findings}"
                 if until and not killed and until(run):
                     killed = True
-                    log.write("kill", {"reason": "hang"})
+                    log.write(KillEvent(reason="hang"))
                     self._kill(set(pids) - set(codes))
         finally:
             self._kill(set(pids) - set(codes))

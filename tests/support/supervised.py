@@ -18,6 +18,9 @@ LIMIT_S = 300
 PRELUDE = """
 import os, signal, subprocess, sys, time
 
+# Under `tracker run`, the probe's declarations.
+events = sys.modules.get("_tracker_probe.events")
+
 def announce(name):
     with open(f"{name}.draft", "w") as file:
         file.write(str(os.getpid()))
@@ -30,7 +33,7 @@ def wait_for(name):
         time.sleep(0.02)
 
 def become_rank(rank=0, world_size=1):
-    probe = sys.modules["_tracker_probe.assembly"].install(os.environ["TRACKER_RUN_FOLDER"])
+    probe = sys.modules["_tracker_probe.startup"].install(os.environ["TRACKER_RUN_FOLDER"])
     probe.take_rank((rank, world_size))
     return probe
 """
@@ -51,7 +54,7 @@ def eventually(condition):
 
 def events(data, kind):
     logs = [log for run in data.runs() for log in run.logs()]
-    return [event for log in logs for event in all_events(log) if event["type"] == kind]
+    return [event for log in logs for event in all_events(log) if kind == event.TYPE]
 
 
 def default_signals():

@@ -49,7 +49,7 @@ def shared_run_id(data: Path, nth: int) -> str | None:
 
 
 def join_launch(data: Path, rendezvous: str, slot: str, member: str, max_age: float) -> str:
-    """Ranks send no heartbeats, so a launch is an earlier one if it is too old or the slot is taken."""
+    """Ranks send no heartbeats: a launch is an earlier one if it is old, or the slot is taken."""
     storage, links = Folder(str(data)), data / launches_folder(rendezvous) / "slots"
     links.mkdir(parents=True, exist_ok=True)
     now, salt = storage.now() or time.time(), agree(f"{links}/salt", secrets.token_hex(8))

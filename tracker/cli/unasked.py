@@ -14,10 +14,10 @@ from typing import NoReturn
 import click
 
 from tracker.cli import run
-from tracker.launch.supervisor import supervise
 from tracker.errors import TrackerError
 from tracker.launch.console import Console
 from tracker.launch.options import Options
+from tracker.launch.supervisor import supervise
 from tracker.runners.probe import variables
 
 
@@ -43,7 +43,9 @@ def _as_asked(asked: str) -> Options:
         words = shlex.split(asked) if asked.lstrip().startswith("-") else []
         given = run.command.make_context(variables.RECORD, words, help_option_names=[]).params
     except (ValueError, click.ClickException) as error:
-        raise TrackerError(f"{variables.RECORD} cannot be read: {str(error).rstrip('.')}.") from None
+        raise TrackerError(
+            f"{variables.RECORD} cannot be read: {str(error).rstrip('.')}."
+        ) from None
     if extra := given.pop("job"):
         raise TrackerError(f"{variables.RECORD} takes options only, not {extra[0]!r}.")
     return Options.parse(**given)

@@ -10,14 +10,14 @@ from statistics import fmean
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.errors import TrackerError
 from tracker.analysis.findings import Finding
+from tracker.errors import TrackerError
 from tracker.launch.options import Options
 from tracker.launch.supervisor import supervise
-from tracker.runners.probe.events import CostEvent, ProcessEvent
 from tracker.logs.folder import DataFolder, LogFile, RunFolder
 from tracker.logs.reader import all_events
 from tracker.render import terminal
+from tracker.runners.probe.events import CostEvent, ProcessEvent
 from tracker.runners.probe.instruments.budget import settings
 from tracker.runners.probe.instruments.budget.strides import DAY_S
 from tracker.runners.probe.log import encode
@@ -35,7 +35,7 @@ class Cost:
     seconds: float
     instruments: dict[str, float]
     log_bytes: float
-    kernel: str
+    kernel: str | None
 
     @property
     def recording(self) -> float:

@@ -46,7 +46,11 @@ class Rule:
         if action != "signal":
             return cls(kinds, action, command=argument)
         try:
-            return cls(kinds, action, signal.Signals["SIG" + argument.strip().upper().removeprefix("SIG")].value)
+            return cls(
+                kinds,
+                action,
+                signal.Signals["SIG" + argument.strip().upper().removeprefix("SIG")].value,
+            )
         except KeyError:
             raise UsageError(f"--on-finding: {argument!r} is not a signal, such as USR1.") from None
 
@@ -100,7 +104,7 @@ class Options:
             raise UsageError("the webhook must be an http:// or https:// URL.")
         check_budgets()
         if options.off:
-            from tracker.runners.probe.assembly import INSTRUMENTS  # slow to import
+            from tracker.runners.probe.startup import INSTRUMENTS
 
             known = sorted({SYSTEM, *(instrument.name for instrument in INSTRUMENTS)})
             if unknown := set(options.off).difference(known):

@@ -214,7 +214,7 @@ class SupervisorLog:
         return recovered
 
     def _recover(self, buffered: LogFile, dead: ProcessEvent) -> None:
-        """As a log of the process's trial, or as the only one of the trial that it was beginning."""
+        """As a log of the process's trial, or the only one of the trial that it was beginning."""
         held = list(all_events(buffered))[1:]
         if placements := [event for event in held if isinstance(event, events.PlacementEvent)]:
             place, sweep = placements[-1], Sweep(str(self.first.local.path))

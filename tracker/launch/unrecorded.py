@@ -48,7 +48,9 @@ def unrecorded_processes(processes: Iterable[psutil.Process]) -> list[Unrecorded
             elif process.cmdline() == arguments:  # one that is ending shows no environment
                 rank = int(environ["RANK"]) if environ.get("RANK", "").isdecimal() else None
                 pid = process.pid
-                found.append(UnrecordedProcess(pid, reason, rank, _uses_torch(pid), _communicates(pid)))
+                found.append(
+                    UnrecordedProcess(pid, reason, rank, _uses_torch(pid), _communicates(pid))
+                )
     return [process for process in found if process.pid not in launchers]
 
 

@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from .. import variables
-from ..instrument import Instrument
+from ..core import Instrument
 from ..process_log import give_up_launcher_rank
 
 
@@ -27,7 +27,9 @@ class Rounds(Instrument):
         self.probe.wrap(self, module, "launch_agent", lambda *_, **__: give_up_launcher_rank())
 
     def _hook(self, module: Any) -> None:
-        self.probe.wrap(self, module.DynamicRendezvousHandler, "next_rendezvous", after=self._after_rendezvous)
+        self.probe.wrap(
+            self, module.DynamicRendezvousHandler, "next_rendezvous", after=self._after_rendezvous
+        )
 
     def _after_rendezvous(self, _: Any, handler: Any) -> None:
         os.environ[variables.ROUND] = str(int(handler._state_holder.state.round))

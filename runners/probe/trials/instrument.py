@@ -11,8 +11,7 @@ import os
 from typing import Any, Callable
 
 from .. import variables
-from ..core import Probe
-from ..instrument import Instrument
+from ..core import Instrument, Probe
 from ..models.registry import Registry
 from ..process_log import group_rank, launcher_rank, spawn_frame
 from .assignment import has_declared_parent

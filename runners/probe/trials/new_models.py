@@ -138,7 +138,9 @@ class ModelHistory:
             is_copy=is_copy,
             is_shared=any(map(_is_shared, parameters)),
             modules=[weakref.ref(slot.module) for slot in slots],
-            untrained_peers=[weakref.ref(one) for one in modules if self._is_untrained_peer(one, models[0].root)],
+            untrained_peers=[
+                weakref.ref(one) for one in modules if self._is_untrained_peer(one, models[0].root)
+            ],
             optimizer=weakref.ref(optimizer),
             thread=weakref.ref(threading.current_thread()),
         )

@@ -10,11 +10,14 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 from .. import events, variables
 from ..core import Probe
 from ..events import Event, LoadedEvent, MetricsEvent, PlacementEvent, UpdateEvent
+from ..instruments.script.console import Console
+from ..instruments.script.description import DescriptionWriter
+from ..instruments.script.metrics import Metrics
 from .assignment import Assigner, has_declared_parent
 from .buffer import EventBuffer
 from .new_models import ModelHistory, NewModel
@@ -112,7 +115,7 @@ class Router:
                 self.assigner.note(self.label, model, self.is_declared, self.run_id)
 
     def write_summary(self) -> None:
-        metrics = self._metrics()
+        metrics = self._probe.instrument(Metrics)
         self._probe.guard.run(metrics.name, metrics.write_summary)
 
     def flush(self, into_new_trial: bool = False) -> None:
@@ -148,22 +151,14 @@ class Router:
             self.settle()
         return label is None
 
-    def _metrics(self) -> Any:
-        from ..instruments.script.metrics import Metrics
-
-        return self._probe.instrument(Metrics)
-
     def _leave(self, code: int, next_folder: str) -> None:
-        from ..instruments.script.console import Console
-        from ..instruments.script.describer import Describer
-
         probe = self._probe
         probe.guard.run("readback", probe.flush, True)
         probe.guard.run(Console.name, probe.instrument(Console).on_exit)
         probe.emit(events.ExitEvent(code=code, dismissed=True))
         probe.move_to(next_folder)
-        self._metrics().reset()
-        probe.instrument(Describer).reset()
+        self._probe.instrument(Metrics).reset()
+        probe.instrument(DescriptionWriter).reset()
         probe.instrument(Console).reset()
         probe.tell("on_run")
 
@@ -184,7 +179,7 @@ class Router:
         elif event.TYPE in (_CONSOLE, *_LOGGED):
             cast("MetricsEvent | events.MediaEvent | events.ConsoleEvent", event).train_step = 0
         if event.TYPE == MetricsEvent.TYPE:
-            self._metrics().summary.see(cast(MetricsEvent, event).values)
+            self._probe.instrument(Metrics).summary.see(cast(MetricsEvent, event).values)
         return event.TYPE in (UpdateEvent.TYPE, LoadedEvent.TYPE, _CONSOLE, *_LOGGED)
 
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.support.supervised import events, python_job
 from tracker.runners.process.injection import recording_environment
 
-IS_LOADED = "import sys; print('_tracker_probe.assembly' in sys.modules)"
+IS_LOADED = "import sys; print('_tracker_probe.startup' in sys.modules)"
 
 
 def python(source, environment):

@@ -57,12 +57,12 @@ def test_stdin_output_descriptors_and_the_exit_code_are_the_jobs(cli, data, tmp_
     assert done.stdout == "QUESTION ['--name', 'a b', '--']\n"
     assert (tmp_path / "extra").read_text() == "extra"
     assert "Run job (" in done.stderr and "No step was seen" in done.stderr
-    assert [event["code"] for event in events(data, "ended")] == [7]
+    assert [event.code for event in events(data, "ended")] == [7]
 
 
 def test_death_by_a_signal_gives_128_and_its_number(cli, data):
     cli("run", "sh", "-c", "kill -9 $$", code=137)
-    assert [event["code"] for event in events(data, "ended")] == [-9]
+    assert [event.code for event in events(data, "ended")] == [-9]
 
 
 def test_signals_to_tracker_alone_or_to_its_group_arrive_once_each(cli, data, tmp_path):
@@ -196,11 +196,11 @@ def test_a_killed_rank_is_recorded_with_its_signal_and_its_resources(cli, data, 
     )
     with Supervised(cli, data, *job) as run:
         rank = run.announced("rank")
-        eventually(lambda: any("cpu_percent" in e["values"] for e in events(data, "system")))
+        eventually(lambda: any("cpu_percent" in e.values for e in events(data, "system")))
         rank.kill()
         eventually(lambda: events(data, "reaped"))
         run.release()
         assert run.wait() == 0
-    assert [e["code"] for e in events(data, "reaped") if e["pid"] == rank.pid] == [-9]
+    assert [e.code for e in events(data, "reaped") if e.pid == rank.pid] == [-9]
     sample = events(data, "system")[0]
-    assert sample["pid"] == rank.pid and sample["values"]["memory_bytes"] > 1_000_000
+    assert sample.pid == rank.pid and sample.values["memory_bytes"] > 1_000_000

@@ -4,8 +4,6 @@ import subprocess
 import psutil
 import pytest
 
-from tracker.launch.trial import RankGpus
-from tracker.runners.probe.log import Log
 from tracker.runners.process.resources import Resources
 
 MIB = 1 << 20
@@ -21,9 +19,8 @@ MIB = 1 << 20
         ("other", [], {}),
     ],
 )
-def test_a_rank_has_the_figures_of_its_own_gpus(data, tmp_path, monkeypatch, user, gpus, expected):
-    pid, folder = os.getpid(), data.new_run()
-    Log(folder.path, "rank", rank=0).write("parameters", {"rows": [], "gpus": gpus})
+def test_a_rank_has_the_figures_of_its_own_gpus(tmp_path, monkeypatch, user, gpus, expected):
+    pid = os.getpid()
     (tmp_path / "nvidia-smi").write_text(
         "#!/bin/sh\ncase $1 in\n"
         "--query-gpu=*) echo 'GPU-a, 0, [N/A], 1'; echo 'GPU-b, 1, 93, 900';;\n"
@@ -31,7 +28,7 @@ def test_a_rank_has_the_figures_of_its_own_gpus(data, tmp_path, monkeypatch, use
     )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    values = Resources().sample([psutil.Process()], RankGpus(folder).read)[pid]
+    values = Resources().sample([psutil.Process()], lambda: {pid: gpus})[pid]
     assert {key: value for key, value in values.items() if key.startswith("gpu")} == expected
 
 

@@ -9,9 +9,9 @@ import pytest
         (["--", "./train.py"], 126, "`python` or `torchrun`"),
         (["--hang-timeout", "nan", "true"], 2, "--hang-timeout"),
         (["--on-finding", "hang", "true"], 2, "KINDS=stop"),
-        (["--on-finding", "hnag=stop", "true"], 2, "'hnag' is no kind"),
-        (["--on-finding", "hang=signal:LOUD", "true"], 2, "'LOUD' is no signal"),
-        (["--off", "everything", "true"], 2, "'everything' is no instrument"),
+        (["--on-finding", "hnag=stop", "true"], 2, "'hnag' is not a kind"),
+        (["--on-finding", "hang=signal:LOUD", "true"], 2, "'LOUD' is not a signal"),
+        (["--off", "everything", "true"], 2, "'everything' is not an instrument"),
         (["--webhook", "file:///tmp/x", "true"], 2, "http://"),
     ],
 )

@@ -6,6 +6,7 @@ from tests.support.supervised import python_job
 from tests.support.writing import WrittenRun
 from tracker.launch import doctor
 from tracker.monitor import Assessor
+from tracker.runners.probe.events import CostEvent
 from tracker.runners.probe.instruments.budget.settings import DISK_BUDGET
 
 ENDLESS = """
@@ -65,7 +66,7 @@ def test_the_report_gives_the_dearest_rank_without_the_first_steps(data, monkeyp
         written.step()
         for rank, log in enumerate(written.ranks):
             spent = {"loss": 0.001, "weights": (0.004, 0.009)[rank] if step in (3, 4) else 1}
-            log.write("cost", {"step": step, "seconds": 0.11, "instruments": spent, "kernel": "c"})
+            log.write(CostEvent(step=step, seconds=0.11, instruments=spent, kernel="c"))
     run = Assessor().assess(written.end().folder)
     costs = doctor.read_costs(written.folder, run, steps=4)
     text = doctor.report(doctor.Diagnosis(run, costs, was_ended=False, exit_code=0))

@@ -77,8 +77,8 @@ def test_each_trial_of_an_unedited_loop_is_a_run_with_its_own_findings(scripts, 
         told = run.description
         assert told.summary == {"before": number, "after": number}
         assert (told.tags, told.settings["silence"]) == (["swept"], ["straggler"])
-        assert [event["train_step"] for event in events(data, run, "metrics")] == [0, 3]
-        assert events(data, run, "step")[0]["lr"] == pytest.approx((number + 1) / 100)
+        assert [event.train_step for event in events(data, run, "metrics")] == [0, 3]
+        assert events(data, run, "step")[0].lr == pytest.approx((number + 1) / 100)
         assert run.coverage.parameters == 4
         assert done.stderr.count(f"Run {told.name} ({run.run_id}) finished") == 1
     assert sorted(path.name for path in (data.path / "runs").iterdir()) == sorted(
@@ -279,7 +279,7 @@ def test_tasks_of_srun_are_one_run_only_if_they_join_one_group(tmp_path, data, s
         tmp_path,
         f"""
         task = int(os.environ["SLURM_PROCID"])
-        become_rank(task % {size}, {size}).emit("step", step=1, loss=float(task))
+        become_rank(task % {size}, {size}).emit(events.StepEvent(step=1, loss=float(task)))
         announce(task)
         wait_for("go")
         sys.exit(3 * task * ({size} == 1))
@@ -356,7 +356,7 @@ def test_tasks_under_one_supervisor_are_watched_and_end_each_in_its_own_way(tmp_
         tmp_path,
         """
         task = int(os.environ["SLURM_PROCID"])
-        become_rank().emit("step", step=1, loss=float(task))
+        become_rank().emit(events.StepEvent(step=1, loss=float(task)))
         sys.exit(task)
         """,
     )

@@ -148,7 +148,9 @@ class _Peers:
 
     def may_join(self, run_id: str, launch: Collection[Heartbeat]) -> bool:
         running = [node for node in launch if node.stage is Stage.RUNNING]
-        if any(node.kill for node in launch) or not any(self._is_fresh(n.stored_at) for n in running):
+        if any(node.kill for node in launch) or not any(
+            self._is_fresh(n.stored_at) for n in running
+        ):
             return False
         rendezvous = self._rendezvous
         if rendezvous is not None and rendezvous.is_elastic:

@@ -11,7 +11,14 @@ import time
 
 from tracker.analysis import phrases
 from tracker.launch.cluster.assignment import Node
-from tracker.launch.cluster.membership import FOLLOWER, HEARTBEAT_S, QUIET_S, Membership, Stage, read_heartbeats
+from tracker.launch.cluster.membership import (
+    FOLLOWER,
+    HEARTBEAT_S,
+    QUIET_S,
+    Membership,
+    Stage,
+    read_heartbeats,
+)
 from tracker.launch.cluster.segments import SpoolCopier
 from tracker.launch.cluster.shipping import Shipper, fetch
 from tracker.launch.options import Options
@@ -84,7 +91,11 @@ class Coordinator:
             return False
         with contextlib.suppress(OSError), self._fetching:
             heartbeats = read_heartbeats(self._storage, self._folder.id)
-            fetch(self._storage, self._folder, (p for p in heartbeats.values() if p.node != self.node.key))
+            fetch(
+                self._storage,
+                self._folder,
+                (p for p in heartbeats.values() if p.node != self.node.key),
+            )
             return True
         return False
 
@@ -180,7 +191,9 @@ class Coordinator:
             self._log.write(NodeHeartbeatEvent(cut_off=self._failing_since is not None))
         try:
             self._shipper.ship(stage=stage, kill=kill, alarms=self._alarms)
-            self.membership.update(read_heartbeats(self._storage, self._folder.id), time.monotonic())
+            self.membership.update(
+                read_heartbeats(self._storage, self._folder.id), time.monotonic()
+            )
         except OSError as error:
             self._failing_since = self._failing_since or now
             if time.monotonic() - self._failing_since >= _OUTAGE_WARNING_S:
@@ -194,7 +207,9 @@ class Coordinator:
             outage = phrases.duration(time.monotonic() - self._failing_since)
             self._warn(f"{self._storage.address} is back after {outage}.")
         self._failing_since, self._has_warned, self._shipped_stage = None, False, stage
-        self._job.has_remote_tasks = self.node.launcher.starts_tasks and self.membership.has_followers
+        self._job.has_remote_tasks = (
+            self.node.launcher.starts_tasks and self.membership.has_followers
+        )
         if self.membership.kill:
             self._job.kill(self.membership.kill)
         if (alarms := self._alarms + self.membership.alarms) != self._alarms_heeded:
@@ -210,14 +225,22 @@ class Coordinator:
         return latest
 
     def _fetch_if_leading(self) -> None:
-        if self.leads and self._failing_since is None and self.membership.heartbeats is not self._fetched:
+        if (
+            self.leads
+            and self._failing_since is None
+            and self.membership.heartbeats is not self._fetched
+        ):
             self._fetched = self.membership.heartbeats
             # What cannot be had now is late, which the assessment says.
             with contextlib.suppress(OSError):
                 self._fetch()
 
     def _fetch(self) -> None:
-        others = [heartbeat for node, heartbeat in self.membership.heartbeats.items() if node != self.node.key]
+        others = [
+            heartbeat
+            for node, heartbeat in self.membership.heartbeats.items()
+            if node != self.node.key
+        ]
         with self._fetching:
             fetch(self._storage, self._folder, others)
 
@@ -230,7 +253,10 @@ class Coordinator:
             return True
         # If this node's log is there already, so is the leader, which shares the folder.
         own = os.path.basename(self._own_log)
-        is_small = sum(p.launch == self.node.launch for p in self.membership.heartbeats.values()) <= _MAX_COPIES
+        is_small = (
+            sum(p.launch == self.node.launch for p in self.membership.heartbeats.values())
+            <= _MAX_COPIES
+        )
         return is_small and not (self._folder.path / own).exists()
 
     def _await_shipment(self) -> bool:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracker.importers.archive import MEMBER
+from tracker.exporters.archive import MEMBER
 from tracker.logs.folder import RunFolder
 from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe.log import SUFFIX
@@ -91,7 +91,7 @@ class SpoolReader:
             self._scan_folder(folder, prefix)
 
     def _scan_folder(self, folder: RunFolder, prefix: str) -> None:
-        """The supervisor's log is measured first and taken last, since its heartbeats cover the rest."""
+        """The supervisor's log is measured first and taken last: its heartbeats cover the rest."""
         first = [log for log in folder.logs() if log.name.startswith("supervisor-")]
         logs = [log for log in folder.logs() if not log.name.startswith("supervisor-")]
         for image in folder.path.glob("media/*.png"):

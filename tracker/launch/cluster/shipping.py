@@ -114,7 +114,10 @@ class Shipper:
         name = f"{heartbeats_folder(self._spool.id)}/{self.heartbeat.name}"
         self._storage.put(name, b"")
         # Two are kept, since a listing can miss both of a file and its successor.
-        names, kept = [*dict.fromkeys([*self._heartbeats, name])], 2 - (self.heartbeat.stage is Stage.GONE)
+        names, kept = (
+            [*dict.fromkeys([*self._heartbeats, name])],
+            2 - (self.heartbeat.stage is Stage.GONE),
+        )
         self._obsolete[:0], self._heartbeats = names[:-kept], names[-kept:]
         self._remove_obsolete(len(self._obsolete) if self.heartbeat.stage is Stage.GONE else 4)
 
@@ -160,7 +163,9 @@ def fetch(storage: Storage, folder: RunFolder, heartbeats: Iterable[Heartbeat]) 
             counts[heartbeat.node] = 0
             catch_up(heartbeat)
 
-    behind = [heartbeat for heartbeat in heartbeats if counts.get(heartbeat.node, 0) < heartbeat.segments]
+    behind = [
+        heartbeat for heartbeat in heartbeats if counts.get(heartbeat.node, 0) < heartbeat.segments
+    ]
     if not behind:
         return False
     with ThreadPoolExecutor(_MAX_FETCHES) as pool:
@@ -178,7 +183,9 @@ def _fetched(folder: RunFolder) -> dict[str, int]:
     return {}
 
 
-def _next_segments(storage: Storage, run_id: str, heartbeat: Heartbeat, number: int) -> tuple[bytes, int]:
+def _next_segments(
+    storage: Storage, run_id: str, heartbeat: Heartbeat, number: int
+) -> tuple[bytes, int]:
     """The segment or its bundle, and the number of the first segment after it."""
     after_bundle = number - number % BUNDLE + BUNDLE
     single = segment_name(run_id, heartbeat.node, number), number + 1

@@ -1,6 +1,5 @@
 """A bucket that fails now and then, played by a small server on loopback."""
 
-import os
 import shlex
 import threading
 from datetime import UTC, datetime
@@ -9,8 +8,10 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 
-from tracker.launch.cluster.assignment import Wishes, take_seat
-from tracker.launch.cluster.launchers import Start
+from tests.support.s3 import client_variables
+from tracker.launch.cluster.assignment import assign_node
+from tracker.launch.cluster.launchers import Launcher
+from tracker.launch.options import Options
 
 AGENT = "torchrun --nnodes 2 --node-rank {} --master-addr 127.0.0.1 --master-port 29500 train.py"
 
@@ -51,17 +52,7 @@ def bucket(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.requests, server.failing = {}, 0, None
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
-        "AWS_ACCESS_KEY_ID": "tester",
-        "AWS_SECRET_ACCESS_KEY": "tester-secret",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }.items():
+    for name, value in client_variables(f"http://127.0.0.1:{server.server_port}").items():
         monkeypatch.setenv(name, value)
     yield server
     server.shutdown()
@@ -69,10 +60,10 @@ def bucket(monkeypatch):
 
 
 @pytest.mark.parametrize("nth", [1, 2, 4])
-def test_a_node_that_meets_a_503_at_its_start_still_joins_the_others(bucket, data, nth):
+def test_a_node_that_meets_a_503_at_its_start_still_joins_the_others(bucket, data, own_spools, nth):
     def start(position):
-        launch = Start.of(shlex.split(AGENT.format(position)), {}, is_task=False)
-        return take_seat(launch, "train", Wishes(storage="s3://runs/team"), data, pytest.fail)
+        launch = Launcher.of(shlex.split(AGENT.format(position)), {}, is_task=False)
+        return assign_node(launch, "train", Options(storage="s3://runs/team"), data, pytest.fail)
 
     first = start(0)
     bucket.failing = bucket.requests + nth

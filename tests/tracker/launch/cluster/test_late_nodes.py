@@ -1,9 +1,9 @@
-"""What the detectors and the roll make of nodes that are late or gone, on a simulated clock."""
+"""What detectors and membership make of nodes that are late or gone, on a simulated clock."""
 
 from dataclasses import replace
 
 from tests.support.waiting import Scene, call
-from tracker.launch.cluster.membership import QUIET_S, Pulse, Roll
+from tracker.launch.cluster.membership import QUIET_S, Heartbeat, Membership
 
 LOST = "[gloo/transport/tcp/pair.cc] Connection closed by peer"
 
@@ -142,13 +142,13 @@ def test_a_node_that_was_only_cut_off_is_taken_back():
 
 
 def test_the_next_node_leads_after_a_silence_but_not_after_an_outage():
-    first, second = Pulse("00000a"), Pulse("00001a")
-    roll, listed = Roll(second), {first.node: first}
-    roll.call(listed, 0)
-    roll.call(listed, 600)  # no round has worked in between
-    assert roll.leader == first.node
+    first, second = Heartbeat("00000a"), Heartbeat("00001a")
+    membership, listed = Membership(second), {first.node: first}
+    membership.update(listed, 0)
+    membership.update(listed, 600)  # no round has worked in between
+    assert membership.leader == first.node
     for now in range(602, 602 + int(QUIET_S), 2):
-        roll.call(listed, now)
-    assert roll.leader == second.node
-    roll.call({first.node: replace(first, parcels=1)}, 700)
-    assert roll.leader == first.node
+        membership.update(listed, now)
+    assert membership.leader == second.node
+    membership.update({first.node: replace(first, segments=1)}, 700)
+    assert membership.leader == first.node

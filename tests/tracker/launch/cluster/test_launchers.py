@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support.command_line import torchrun
-from tracker.launch.cluster.launchers import Start
+from tracker.launch.cluster.launchers import Launcher
 from tracker.monitor import Monitor
 
 BATCH = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"}
@@ -14,7 +14,7 @@ POD = {"WORLD_SIZE": "4", "RANK": "3", "MASTER_ADDR": "head", "MASTER_PORT": "1"
 
 
 def start(line, environ=None):
-    return Start.of(shlex.split(line), environ or {}, is_task=False)
+    return Launcher.of(shlex.split(line), environ or {}, is_task=False)
 
 
 @pytest.mark.parametrize(

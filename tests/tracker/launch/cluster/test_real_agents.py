@@ -9,7 +9,7 @@ from tests.support.command_line import torchrun
 from tests.support.nodes import RESUMING, Machine, agent, losses, recorded_losses, whole_curve
 from tests.support.s3 import BUCKET, S3Server, free_ports
 from tests.support.supervised import eventually
-from tracker.render.figures.overview import run_figure
+from tracker.render.figures.run_charts import run_figure
 from tracker.store import Store
 from tracker.store.series import Quantity, Scope, Source
 

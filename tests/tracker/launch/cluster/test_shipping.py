@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracker.launch.cluster import segments as parcels
-from tracker.launch.cluster.membership import Pulse, Stage, new_key, read_pulses
-from tracker.launch.cluster.segments import CRATE, Piece, pack, unpack
+from tracker.launch.cluster import segments
+from tracker.launch.cluster.membership import Heartbeat, Stage, new_node_key, read_heartbeats
+from tracker.launch.cluster.segments import BUNDLE, Chunk, pack, unpack
 from tracker.launch.cluster.shipping import Shipper, fetch
 from tracker.logs.folder import RunFolder
 from tracker.storage import Folder
@@ -35,14 +35,14 @@ class Route:
         self.spool, self.target = RunFolder(home / "spool/run"), RunFolder(home / "data/run")
         self.spool.path.mkdir(parents=True)
         self.storage = Unsteady(str(home / "storage"))
-        self.shipper = Shipper(self.storage, self.spool, Pulse(new_key(0, follows=False)))
+        self.shipper = Shipper(self.storage, self.spool, Heartbeat(new_node_key(0, may_lead=True)))
 
     def write(self, name, content):
         with (self.spool.path / name).open("ab") as file:
             file.write(content)
 
     def fetch(self):
-        fetch(self.storage, self.target, read_pulses(self.storage, "run").values())
+        fetch(self.storage, self.target, read_heartbeats(self.storage, "run").values())
 
 
 def contents(folder):
@@ -58,7 +58,7 @@ ROUNDS = st.tuples(
 @settings(max_examples=40)
 @given(st.lists(ROUNDS, max_size=8))
 def test_whatever_fails_on_the_way_the_logs_arrive_in_order_and_once(rounds):
-    with tempfile.TemporaryDirectory() as home, mock.patch.object(parcels, "MOST_BYTES", 32):
+    with tempfile.TemporaryDirectory() as home, mock.patch.object(segments, "MAX_BYTES", 32):
         route = Route(Path(home))
         for writes, route.storage.fates in rounds:
             for name, content in writes:
@@ -80,7 +80,7 @@ def test_whatever_fails_on_the_way_the_logs_arrive_in_order_and_once(rounds):
 
 def test_a_long_run_leaves_few_files_and_a_deleted_log_is_fetched_again(tmp_path):
     route = Route(tmp_path)
-    for number in range(2 * CRATE + 1):
+    for number in range(2 * BUNDLE + 1):
         route.write(LOGS[0], b"%d\n" % number)
         route.shipper.ship()
         if number == 3:
@@ -93,7 +93,7 @@ def test_a_long_run_leaves_few_files_and_a_deleted_log_is_fetched_again(tmp_path
     assert stored == ["0-63.gz", "128.gz", "64-127.gz"]
 
 
-def test_a_parcel_that_shows_later_than_its_pulse_is_waited_for(tmp_path):
+def test_a_segment_that_shows_later_than_its_heartbeat_is_waited_for(tmp_path):
     route = Route(tmp_path)
     for line in (b"one\n", b"two\n", b"three\n"):
         route.write(LOGS[0], line)
@@ -111,15 +111,15 @@ def test_a_parcel_that_shows_later_than_its_pulse_is_waited_for(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "parcel",
+    "segment",
     [
-        *(pack([Piece(name, 0, b"x")]) for name in ("../a.jsonl", "/a.jsonl", "probe.py")),
-        pack([Piece(LOGS[0], -1, b"x")]),
+        *(pack([Chunk(name, 0, b"x")]) for name in ("../a.jsonl", "/a.jsonl", "probe.py")),
+        pack([Chunk(LOGS[0], -1, b"x")]),
         gzip.compress(b"[]\n"),
         b"",
     ],
     ids=["parent", "absolute", "no log", "offset", "label", "empty"],
 )
-def test_a_parcel_can_write_nothing_but_the_logs_and_images_of_its_run(parcel):
+def test_a_segment_can_write_nothing_but_the_logs_and_images_of_its_run(segment):
     with pytest.raises(OSError, match="damaged"):
-        unpack(parcel)
+        unpack(segment)

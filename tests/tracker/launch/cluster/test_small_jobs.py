@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import venv
 
 import pytest
@@ -14,11 +13,11 @@ from tests.support.supervised import eventually, python_job
 
 STEPS = """
 probe = become_rank(int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1)))
-probe.emit("step", step=1, loss=1.0)
+probe.emit(events.StepEvent(step=1, loss=1.0))
 """
 PRE_EMPTED = f"""{STEPS}
 def leave(*_):
-    probe.emit("step", step=2, loss=0.5)
+    probe.emit(events.StepEvent(step=2, loss=0.5))
     wait_for("never")
 signal.signal(signal.SIGTERM, leave)
 announce("ready")
@@ -26,11 +25,7 @@ wait_for("never")
 """
 POD = {"WORLD_SIZE": "2", "MASTER_ADDR": "head.invalid", "MASTER_PORT": "1"}
 
-
-@pytest.fixture(autouse=True)
-def own_spools(tmp_path, monkeypatch):
-    """`tracker sync` ships every spool that it finds."""
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+pytestmark = pytest.mark.usefixtures("own_spools")
 
 
 def steps(run):
@@ -158,7 +153,7 @@ def test_the_hook_can_be_removed(tmp_path, hooked, cli):
         (["run", "--storage", __file__, "true"], 125, f"cannot use {__file__}"),
         (["sync", "nothing"], 2, "holds no run whose id starts with 'nothing'"),
         (["hook", "--python", "/no/python"], 2, "cannot run /no/python"),
-        (["hook", "--python", "true"], 2, "is no Python"),
+        (["hook", "--python", "true"], 2, "is not Python 3.9"),
     ],
 )
 def test_bad_input_gets_one_sentence_and_starts_nothing(

@@ -1,11 +1,11 @@
 from itertools import pairwise
 
-from tracker.launch.background import BACKLOG_BYTES, Pacing
+from tracker.launch.background import BACKLOG_BYTES, SyncSchedule
 
 
 def pauses(bytes_a_second):
-    pacing = Pacing(0)
-    turns = [now for now in range(1, 3600, 5) if pacing.take_turn(now, now * bytes_a_second)]
+    schedule = SyncSchedule(0)
+    turns = [now for now in range(1, 3600, 5) if schedule.take_turn(now, now * bytes_a_second)]
     return [later - earlier for earlier, later in pairwise(turns)]
 
 

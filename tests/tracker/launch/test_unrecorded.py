@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.supervised import Supervised, events, eventually, python_job
-from tracker.launch.unrecorded import BlindSpots, Unreached, obstacle
+from tracker.launch.unrecorded import UnrecordedProcess, UnrecordedRanks, obstacle
 from tracker.runners.process.injection import recording_environment
 
 
@@ -18,12 +18,12 @@ def run_of(ranks, world_size=1, steps=1):
     )
 
 
-def unreached(pid=7, rank=None, uses_torch=True, communicates=False):
-    return Unreached(pid, "the remedy", rank, uses_torch, communicates)
+def unrecorded(pid=7, rank=None, uses_torch=True, communicates=False):
+    return UnrecordedProcess(pid, "the remedy", rank, uses_torch, communicates)
 
 
 def warnings_in_a_minute(processes, run):
-    spots, said = BlindSpots(), []
+    spots, said = UnrecordedRanks(), []
     for now in range(60):
         spots.see(processes, now)
         said.append(spots.warning(run, now))
@@ -33,9 +33,9 @@ def warnings_in_a_minute(processes, run):
 @pytest.mark.parametrize(
     ("processes", "run", "words"),
     [
-        ([unreached()], run_of([]), "process 7: the remedy"),
-        ([unreached(7, 1), unreached(8, 2)], run_of([0], 3), "ranks 1-2: the remedy"),
-        ([unreached(communicates=True)], run_of([0], 2), "process 7"),
+        ([unrecorded()], run_of([]), "process 7: the remedy"),
+        ([unrecorded(7, 1), unrecorded(8, 2)], run_of([0], 3), "ranks 1-2: the remedy"),
+        ([unrecorded(communicates=True)], run_of([0], 2), "process 7"),
         ([], run_of([0, 1], 4), "ranks 2-3 of 4"),
     ],
 )
@@ -47,10 +47,10 @@ def test_an_unrecorded_rank_is_named_once_within_a_minute(processes, run, words)
 @pytest.mark.parametrize(
     ("processes", "run"),
     [
-        pytest.param([unreached()], run_of([0, 1], 2), id="isolated launcher"),
-        pytest.param([unreached(rank=0)], run_of([0], 2, steps=0), id="a rank's isolated child"),
-        pytest.param([unreached(uses_torch=False)], run_of([]), id="a tool"),
-        pytest.param([unreached(pid=100, rank=0)], run_of([0]), id="records by itself"),
+        pytest.param([unrecorded()], run_of([0, 1], 2), id="isolated launcher"),
+        pytest.param([unrecorded(rank=0)], run_of([0], 2, steps=0), id="a rank's isolated child"),
+        pytest.param([unrecorded(uses_torch=False)], run_of([]), id="a tool"),
+        pytest.param([unrecorded(pid=100, rank=0)], run_of([0]), id="records by itself"),
         pytest.param([], run_of([0], 2, steps=0), id="waits for a late rank"),
     ],
 )
@@ -88,4 +88,4 @@ def test_a_wrapper_that_overwrites_pythonpath_is_reported_while_the_job_runs(cli
         run.release()
         assert run.wait() == 0
     (warning,) = events(data, "warning")
-    assert "rank 0" in warning["message"]
+    assert "rank 0" in warning.message

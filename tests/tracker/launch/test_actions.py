@@ -13,11 +13,12 @@ from tests.support.supervised import Supervised, eventually, python_job
 # Logs one step whose weights are not finite, with no need of torch.
 POISONED = """
     probe = become_rank()
-    probe.emit("parameters", rows=[{"model": "Net", "name": "w", "shape": [2], "dtype": "float32"}])
-    probe.emit("baseline", step=0)
+    row = events.ParameterRow(model="Net", name="w", shape=[2], dtype="float32")
+    probe.emit(events.ParametersEvent(rows=[row]))
+    probe.emit(events.BaselineEvent(step=0))
     signal.signal(signal.SIGUSR1, lambda *_: open("go", "w").close())
     announce("rank")
-    probe.emit("step", step=1, loss="NaN", non_finite=[0])
+    probe.emit(events.StepEvent(step=1, loss=float("nan"), non_finite=[0]))
     wait_for("go")
 """
 # At tp2 × pp2, the second stage overflows in step 3 and skips the all-reduce in clipping.
