@@ -6,6 +6,7 @@ import pytest
 from tests.support.supervised import python_job
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
+from tracker.runners.probe.events import RunSettings
 from tracker.runners.process.provenance import default_name
 
 
@@ -29,13 +30,9 @@ def test_a_run_records_its_code_and_commit_and_no_secret(cli, data, tmp_path):
     facts = described.provenance
     assert (described.name, described.project, described.tags) == ("job", "p", ["a", "b"])
     assert described.command == [*job, "--api-key", "***"]
-    assert described.settings == {
-        "hang_timeout": 900,
-        "on_hang": "report",
-        "silence": ["straggler"],
-        "copies": ["*.norm.*"],
-        "shards": [],
-    }
+    assert described.settings == RunSettings(
+        hang_timeout=900, on_hang="report", silence=["straggler"], copies=["*.norm.*"], shards=[]
+    )
     assert (facts["git_commit"], facts["git_dirty"]) == (git("rev-parse", "HEAD").strip(), False)
     assert facts["code"]["job.py"] == hashlib.sha256((tmp_path / "job.py").read_bytes()).hexdigest()
     assert facts["environment"]["NCCL_DEBUG"] == "INFO"

@@ -76,7 +76,7 @@ def test_each_trial_of_an_unedited_loop_is_a_run_with_its_own_findings(scripts, 
     for number, run in enumerate(runs_of(data)):
         told = run.description
         assert told.summary == {"before": number, "after": number}
-        assert (told.tags, told.settings["silence"]) == (["swept"], ["straggler"])
+        assert (told.tags, told.settings.silence) == (["swept"], ["straggler"])
         assert [event.train_step for event in events(data, run, "metrics")] == [0, 3]
         assert events(data, run, "step")[0].lr == pytest.approx((number + 1) / 100)
         assert run.coverage.parameters == 4
