@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 from .. import variables
 from ..core import Instrument, Probe
-from ..models.registry import Registry
+from ..models.registry import ModuleRegistry
 from ..process_log import group_rank, launcher_rank, spawn_frame
 from .assignment import has_declared_parent
 from .new_models import ModelHistory
@@ -153,7 +153,7 @@ class Trials(Instrument):
 
     def _before_first_step(self, optimizer: Any) -> None:
         router, models, is_alone = self._router, self._models, self._router.assigner.is_alone
-        model = models.see(optimizer, self.probe.instrument(Registry).modules())
+        model = models.see(optimizer, self.probe.instrument(ModuleRegistry).modules())
         if router.label is None:
             if is_alone and (place := group_rank() or launcher_rank()):
                 router.join_group(*place)
