@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tracker.store import RECIPES, View
+from tracker.store import EXAMPLE_QUERIES, View
 from tracker.store.views import VIEWS
 
 SCHEMA = Path(__file__).with_name("sql-schema.md")
@@ -19,7 +19,7 @@ def pages() -> dict[Path, str]:
     ]
     guide = [
         GUIDE.read_text(encoding="utf-8").partition(_MARK)[0] + _MARK,
-        *(f"### {recipe.title}\n\n```sql\n{recipe.sql}\n```" for recipe in RECIPES),
+        *(f"### {recipe.title}\n\n```sql\n{recipe.sql}\n```" for recipe in EXAMPLE_QUERIES),
     ]
     return {SCHEMA: "\n\n".join(schema) + "\n", GUIDE: "\n\n".join(guide) + "\n"}
 

@@ -15,7 +15,7 @@ from tests.support.fuses import phases_cut_short
 from tracker.cli import main
 
 _LOADED = [
-    *("pytest", __name__, "duckdb_engine", "tracker.store.importer", "tracker.store.migration"),
+    *("pytest", __name__, "duckdb_engine", "tracker.store.sync", "tracker.store.migration"),
     *(f"tracker.cli.{name}" for name in ("run", "runs", "sql", "importing", "rebuild")),
 ]
 # Starting one process polls the others, and of two threads that poll one, one gets no exit code.

@@ -19,11 +19,11 @@ PHASES = {
     "concluding": "tracker.launch.watch.Watch.conclude",
     "compressing": "tracker.logs.compression._compress",
     "importing a file": "tracker.importers.importer.write_run",
-    "updating the store": "tracker.store.importer.Importer.run",
+    "updating the store": "tracker.store.sync.Sync.run",
     "running revisions": "tracker.store.migration.upgrade",
     "loading rows": "tracker.store.loader.Loader._insert",
     "sealing": "tracker.store.segments.Segments._write",
-    "committing": "tracker.store.change.Change.commit",
+    "committing": "tracker.store.transaction.Transaction.commit",
     "publishing": "tracker.store.files.StoreFiles.publish",
 }
 _FILE_OPERATIONS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.symlink"}

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from tracker import migrations
-from tracker.store.ledger import REVISIONS
+from tracker.store.schema import REVISIONS
 
 _REVISION = """
 from alembic import op
@@ -23,6 +23,7 @@ def later_tracker(folder, statements):
         source = _REVISION.format(name=name, before=revisions[-1], statement=statement)
         (folder / "versions" / f"{name}.py").write_text(source)
         revisions.append(name)
-    modules = ("ledger", "change", "store")
-    constants = {f"tracker.store.{module}.REVISIONS": tuple(revisions) for module in modules}
-    return constants | {"tracker.migrations.__file__": str(folder / "__init__.py")}
+    return {
+        "tracker.store.schema.REVISIONS": tuple(revisions),
+        "tracker.migrations.__file__": str(folder / "__init__.py"),
+    }

@@ -15,10 +15,10 @@ from tracker.cli.runs import report_problems
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
 from tracker.render import terminal
-from tracker.store import Answer, Store, formats
-from tracker.store.reading import Engine
+from tracker.store import QueryResult, Store, formats
+from tracker.store.user_query import Engine
 
-_MOST_IN_A_TABLE = 100_000
+_MAX_TABLE_ROWS = 100_000
 _PLANS = (["explain_key", "explain_value"], ["plan"])  # DuckDB's and Spark's answers to EXPLAIN
 
 
@@ -56,7 +56,7 @@ def _engine(address: str | None, master: str | None) -> contextlib.AbstractConte
         store.sync()
         report_problems(store)
         return contextlib.nullcontext(store)
-    from tracker.cli.history import open_history, warn  # fsspec is slow to import
+    from tracker.cli.history import open_history, warn
     from tracker.history.spark import spark_views
 
     history = open_history(address)
@@ -67,15 +67,15 @@ def _engine(address: str | None, master: str | None) -> contextlib.AbstractConte
 
 def _print(form: str, engine: Engine, query: str) -> None:
     if form == "table":
-        _print_table(engine.ask(query, limit=_MOST_IN_A_TABLE))
+        _print_table(engine.ask(query, limit=_MAX_TABLE_ROWS))
         return
-    # By way of a file, so that a query that fails late prints no half of an answer.
+    # By way of a file, so that a query that fails late prints no half of an result.
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as file:
         engine.stream(query, lambda parts: _write(form, parts, file))
         file.seek(0)
-        is_shown = sys.stdout.isatty()
+        is_terminal = sys.stdout.isatty()
         while text := file.read(1 << 16):
-            sys.stdout.write(phrases.printable(text) if is_shown else text)
+            sys.stdout.write(phrases.printable(text) if is_terminal else text)
 
 
 def _standard_input() -> str:
@@ -86,7 +86,7 @@ def _standard_input() -> str:
         raise UsageError("the query is neither UTF-8 nor UTF-16 text.") from None
 
 
-def _write(form: str, parts: Iterator[Answer], file: TextIO) -> None:
+def _write(form: str, parts: Iterator[QueryResult], file: TextIO) -> None:
     file.seek(0)
     file.truncate()
     if form == "json":
@@ -97,11 +97,11 @@ def _write(form: str, parts: Iterator[Answer], file: TextIO) -> None:
         formats.write_csv(first.columns, rows, file, ending="\n")
 
 
-def _print_table(answer: Answer) -> None:
-    if answer.columns in _PLANS:
-        click.echo(phrases.printable("\n".join(str(row[-1]) for row in answer.rows)))
+def _print_table(result: QueryResult) -> None:
+    if result.columns in _PLANS:
+        click.echo(phrases.printable("\n".join(str(row[-1]) for row in result.rows)))
         return
-    click.echo(terminal.table(answer.columns, answer.rows))
-    if answer.truncated:
-        shown = phrases.count(len(answer.rows), "row")
+    click.echo(terminal.table(result.columns, result.rows))
+    if result.truncated:
+        shown = phrases.count(len(result.rows), "row")
         click.echo(f"tracker: these are the first {shown}; --format csv gives all.", err=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from tracker.errors import TrackerError
-from tracker.history.spark_session import LOOPBACK, check_installed, reason_in
+from tracker.history.spark_session import LOOPBACK, check_installed, failure_reason
 
 WORKERS = 2
 _START_SECONDS = 300
@@ -41,7 +41,7 @@ class Cluster:
     def check(self) -> None:
         for name, daemon in self._daemons.items():
             if daemon.poll() is not None:
-                raise TrackerError(f"Spark's {name} has ended: {reason_in(self._said(name))}.")
+                raise TrackerError(f"Spark's {name} has ended: {failure_reason(self._output(name))}.")
 
     def stop(self) -> None:
         for daemon in self._daemons.values():
@@ -75,14 +75,14 @@ class Cluster:
 
     def _await(self, name: str, pattern: str) -> re.Match[str]:
         deadline = time.monotonic() + _START_SECONDS
-        while not (found := re.search(f"{pattern}.*\n", self._said(name))):
+        while not (found := re.search(f"{pattern}.*\n", self._output(name))):
             self.check()
             if time.monotonic() > deadline:
                 raise TrackerError(f"Spark's {name} did not start in {_START_SECONDS} s.")
             time.sleep(0.2)
         return found
 
-    def _said(self, name: str) -> str:
+    def _output(self, name: str) -> str:
         return (self._folder / f"{name}.log").read_text(errors="replace")
 
 

@@ -1,14 +1,17 @@
 """The data set: which versions of which runs it holds, and the files of each view."""
 
+import contextlib
 import json
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tracker.errors import UsageError
-from tracker.history.location import Location
-from tracker.history.version import FORMAT, RECORD, RECORDS, NewerRecord, Version, record_name
+import msgspec
+
+from tracker.errors import TrackerError, UsageError
+from tracker.history.version import FORMAT, RECORD, RECORDS, Version, record_name
+from tracker.runners.probe.masking import mask
+from tracker.storage import open_team_storage
 from tracker.store.parquet_views import ParquetViews
 
 MARKER = "tracker-history.json"
@@ -17,41 +20,42 @@ _READERS = 16
 Listing = dict[str, list[str]]  # each run's versions, newest first
 
 
+class _Format(msgspec.Struct):
+    format: int
+
+
 class History:
     """Files are only ever added, each under a new name, so no one needs a lock."""
 
-    def __init__(self, location: Location, warn: Callable[[str], None]) -> None:
-        self.location = location
+    def __init__(self, address: str, warn: Callable[[str], None]) -> None:
+        self.location = mask(address)  # for messages
+        self.storage = open_team_storage(address)
         self.warn = warn
-        self._read: dict[str, Version | None] = {}
+        self._records: dict[str, Version | None] = {}  # None for a damaged one
 
     def check(self) -> None:
-        marker = self.location.read(MARKER)
+        marker = self._read(MARKER)
         if marker is None:
             raise UsageError(f"{self.location} holds no history; `tracker publish` starts one.")
-        try:
-            format = json.loads(marker)["format"]
-            is_newer = format > FORMAT
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise UsageError(f"{self.location.url(MARKER)} is damaged.") from error
-        if is_newer:
-            raise self._newer(format)
+        if not self._has_known_format(marker):
+            raise UsageError(f"{self.storage.url(MARKER)} is damaged.")
 
     def start(self) -> None:
         """Make an empty place a history."""
         # In this order, since another publisher writes the marker before anything else.
-        others = set(self.location.names()) - {"lost+found"}
-        if self.location.read(MARKER) is None:
+        others = set(self._names("")) - {"lost+found"}
+        if self._read(MARKER) is None:
             if others:
                 raise UsageError(
                     f"{self.location} holds other files and no history. Give a new or empty folder."
                 )
-            self._write(json.dumps({"format": FORMAT}), MARKER)
+            with self._trying("write in"):
+                self.storage.put(MARKER, f"{json.dumps({'format': FORMAT})}\n".encode())
         self.check()
 
     def listing(self) -> Listing:
         listing: Listing = {}
-        for name in reversed(self.location.names(RECORDS)):
+        for name in sorted(self._names(RECORDS), reverse=True):
             if found := RECORD.fullmatch(name):
                 listing.setdefault(found["run_id"], []).append(found["version"])
         return listing
@@ -77,41 +81,68 @@ class History:
         files: dict[str, list[str]] = {}
         for version in versions:
             for view, name in version.views.items():
-                files.setdefault(view, []).append(self.location.url(name))
+                files.setdefault(view, []).append(self.storage.url(name))
         return files
 
     def views(self, versions: Iterable[Version]) -> ParquetViews:
-        bucket = None if self.location.is_folder else self.location.filesystem
-        return ParquetViews(self.files(versions), bucket)
+        return ParquetViews(self.files(versions), self.storage.filesystem)
+
+    def download(self, name: str, target: Path) -> None:
+        with self._trying(f"fetch {name} from"):
+            self.storage.download(name, target)
+
+    def upload(self, version: Version, files: Iterable[Path]) -> None:
+        with self._trying("write in"):
+            for file in files:
+                self.storage.upload(file, version.file(file.name))
 
     def commit(self, version: Version) -> None:
         """Show a version to readers, once all its files are in place."""
         name = record_name(version.run_id, version.version)
-        self._write(version.text(), name)
-        self._read[name] = version
+        with self._trying("write in"):
+            self.storage.put(name, f"{version.text()}\n".encode())
+        self._records[name] = version
 
     def _version(self, run_id: str, version: str) -> Version | None:
         name = record_name(run_id, version)
-        if name not in self._read:
-            content = self.location.read(name)
+        if name not in self._records:
+            content = self._read(name)
             if content is None:  # the run has just been removed
                 return None
-            try:
-                self._read[name] = Version.parse(run_id, version, content)
-            except NewerRecord as newer:
-                raise self._newer(newer.format) from None
-            if self._read[name] is None:
-                self.warn(f"{self.location.url(name)} is damaged, and is left out.")
-        return self._read[name]
+            is_known = self._has_known_format(content)
+            self._records[name] = Version.parse(run_id, version, content) if is_known else None
+            if self._records[name] is None:
+                self.warn(f"{self.storage.url(name)} is damaged, and is left out.")
+        return self._records[name]
 
-    def _write(self, text: str, name: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
-            draft = Path(scratch, "draft.json")
-            draft.write_text(f"{text}\n")
-            self.location.put(draft, name)
+    def _has_known_format(self, content: bytes) -> bool:
+        """False for a damaged file. A newer format is refused."""
+        try:
+            format = msgspec.json.decode(content, type=_Format).format
+        except (ValueError, RecursionError):
+            return False
+        if format > FORMAT:
+            raise UsageError(
+                f"{self.location} has history format {format}, and this tracker knows up to "
+                f"{FORMAT}. Upgrade tracker."
+            )
+        return True
 
-    def _newer(self, format: int) -> UsageError:
-        return UsageError(
-            f"{self.location} has history format {format}, and this tracker knows up to {FORMAT}. "
-            "Upgrade tracker."
-        )
+    def _names(self, folder: str) -> list[str]:
+        with self._trying("read"):
+            return self.storage.names(folder)
+
+    def _read(self, name: str) -> bytes | None:
+        with self._trying("read"), contextlib.suppress(FileNotFoundError):
+            return self.storage.get(name)
+        return None
+
+    @contextlib.contextmanager
+    def _trying(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except NotADirectoryError as error:
+            raise UsageError(f"{self.location} is not a folder.") from error
+        except OSError as error:
+            reason = mask(" ".join(str(error.strerror or error).split())).rstrip(".")
+            raise TrackerError(f"cannot {action} {self.location}: {reason}.") from error

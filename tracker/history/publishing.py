@@ -8,7 +8,7 @@ from pathlib import Path
 from tracker.errors import UsageError
 from tracker.history.data_set import History, Listing
 from tracker.history.pulling import pull
-from tracker.history.version import EDITS, JOB, Version, of_the_job, part_of, sizes
+from tracker.history.version import EDITS, JOB, Version, job_logs, part_of, sizes
 from tracker.importers.archive import MEMBER, write_archive
 from tracker.importers.exporter import write_parquet
 from tracker.logs.folder import LogFile, RunFolder
@@ -16,7 +16,7 @@ from tracker.runners.probe.log import SUFFIX
 from tracker.store import RunRow, Store
 
 _EDITED_VIEWS = ("runs", "events")  # all that a rename, a tag or a note changes
-_MOST_ROUNDS = 10
+_MAX_ROUNDS = 10
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Publisher:
     def __init__(self, store: Store, history: History) -> None:
         self._store = store
         self._history = history
-        self.refusals: dict[str, str] = {}  # by run; one that is refused does not stop the rest
+        self.errors: dict[str, str] = {}  # by run; one that is refused does not stop the rest
 
     def publish(self, runs: Sequence[RunFolder], force: bool = False) -> Iterator[Published]:
         """Yields each run as it lands. With `force`, all its files are written anew."""
         self._history.start()
         forced = set(runs) if force else set()
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             listing = self._history.listing()
             # Listed before the sync, so that the views hold all that the record will claim.
             due = {run: logs for run in runs if (logs := self._due(run, listing, run in forced))}
@@ -53,31 +53,31 @@ class Publisher:
                 if row and self._write(run, logs, listing, run in forced):
                     forced.discard(run)
                     yield Published(row, new=run.id not in listing)
-            runs = [run for run in due if run.id not in self.refusals]
+            runs = [run for run in due if run.id not in self.errors]
         listing = self._history.listing()
         for run in runs:
             if self._due(run, listing, run in forced):
-                self.refusals[run.id] = f"run {run.id} keeps changing; publish it again later."
+                self.errors[run.id] = f"run {run.id} keeps changing; publish it again later."
 
     def _due(self, run: RunFolder, listing: Listing, force: bool) -> list[LogFile]:
         """Its logs, with what others have added, unless the history already shows just those."""
         if not MEMBER.fullmatch(f"runs/{run.id}/log{SUFFIX}"):
-            self.refusals[run.id] = f"a history cannot hold a run whose id is {run.id!r}."
+            self.errors[run.id] = f"a history cannot hold a run whose id is {run.id!r}."
             return []
         versions = self._history.versions(run.id, listing)
         try:
             pull(self._history, versions, self._store.data)
         except UsageError as error:
-            self.refusals[run.id] = str(error)
+            self.errors[run.id] = str(error)
             return []
         logs = run.logs()
         return logs if force or not versions or versions[0].logs != sizes(logs) else []
 
     def _finished(self, run: RunFolder) -> RunRow | None:
         if problem := self._store.problems().get(run.id):
-            self.refusals[run.id] = f"run {run.id} cannot be read: {problem}"
+            self.errors[run.id] = f"run {run.id} cannot be read: {problem}"
         elif (row := self._store.run(run.id)).ended_at is None:
-            self.refusals[run.id] = f"run {run.id} is still going; publish it once it has ended."
+            self.errors[run.id] = f"run {run.id} is still going; publish it once it has ended."
         else:
             return row
         return None
@@ -87,7 +87,7 @@ class Publisher:
         version = Version.draft(run.id, sizes(logs), max(listing.get(run.id, ()), default=None))
         views, parts = self._store.views(), [JOB, EDITS]
         for old in [] if force else self._history.versions(run.id, listing)[:1]:
-            if of_the_job(old.logs) == of_the_job(version.logs):
+            if job_logs(old.logs) == job_logs(version.logs):
                 version = replace(version, archives=dict(old.archives), views=dict(old.views))
                 views, parts = tuple(v for v in views if v.name in _EDITED_VIEWS), [EDITS]
         with tempfile.TemporaryDirectory(prefix="tracker-") as folder:
@@ -105,7 +105,6 @@ class Publisher:
                     files.append(file)
             if sizes(run.logs()) != version.logs:
                 return False
-            for file in files:
-                self._history.location.put(file, version.file(file.name))
+            self._history.upload(version, files)
         self._history.commit(version)
         return True

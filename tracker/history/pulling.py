@@ -9,7 +9,7 @@ from tracker.importers.records import Options, Reading
 from tracker.importers.staging import staging
 from tracker.importers.unpacking import import_archive
 from tracker.logs.folder import DataFolder
-from tracker.store import run_rows
+from tracker.store import run_list
 
 
 def resolve(history: History, references: Sequence[str]) -> dict[str, str]:
@@ -19,7 +19,7 @@ def resolve(history: History, references: Sequence[str]) -> dict[str, str]:
         newest = [version for version in newest if version.run_id in references]
     names = {run.id: run.name for run in history.views(newest).runs()}
     listing = f"tracker runs --history {history.location}"
-    ids = (run_rows.identify(reference, names, (), listing) for reference in references)
+    ids = (run_list.identify(reference, names, (), listing) for reference in references)
     return {run_id: names[run_id] for run_id in ids}
 
 
@@ -44,5 +44,5 @@ def _import(history: History, name: str, run_id: str, data: DataFolder) -> None:
     reading = Reading(Options(), history.warn, advance=lambda _: None)
     with staging(data) as stage, stage.scratch() as scratch:
         archive = scratch / "fetched.zip"
-        history.location.fetch(name, archive)
-        list(import_archive(archive, stage, reading, history.location.url(name), only=run_id))
+        history.download(name, archive)
+        list(import_archive(archive, stage, reading, history.storage.url(name), only=run_id))

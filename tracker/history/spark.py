@@ -10,12 +10,12 @@ from itertools import islice
 from typing import Any
 
 from tracker.errors import TrackerError, UsageError
-from tracker.history.spark_session import reason_in, session
-from tracker.store import Answer, View, views
+from tracker.history.spark_session import failure_reason, session
+from tracker.store import QueryResult, View, views
 from tracker.store.connection import utf8
-from tracker.store.reading import BATCH_ROWS, READ_ONLY
+from tracker.store.user_query import BATCH_ROWS, READ_ONLY
 
-PATIENCE_SECONDS = 30.0
+WARN_AFTER_SECONDS = 30.0
 
 _TYPES = {
     "VARCHAR": "string",
@@ -38,15 +38,15 @@ def spark_views(
     master: str, files: Mapping[str, Sequence[str]], warn: Callable[[str], None]
 ) -> Iterator["SparkViews"]:
     with session(master) as spark:
-        watch = threading.Timer(PATIENCE_SECONDS, _tell_if_waiting, [spark, warn])
-        watch.start()
+        timer = threading.Timer(WARN_AFTER_SECONDS, _warn_if_waiting, [spark, warn])
+        timer.start()
         try:
             yield SparkViews(spark, files)
         finally:
-            watch.cancel()
+            timer.cancel()
 
 
-def _tell_if_waiting(spark: Any, warn: Callable[[str], None]) -> None:
+def _warn_if_waiting(spark: Any, warn: Callable[[str], None]) -> None:
     """A busy cluster may keep a query waiting for as long as it likes, so this is no error."""
     context = spark.sparkContext
     with contextlib.suppress(Exception):  # the session may be ending
@@ -60,22 +60,22 @@ class SparkViews:
         self._spark = spark
         self._files = files
 
-    def ask(self, sql: str, *, limit: int | None = None) -> Answer:
-        with _explained():
+    def ask(self, sql: str, *, limit: int | None = None) -> QueryResult:
+        with _explain_errors():
             frame = self._frame(sql)
             rows = (frame if limit is None else frame.limit(limit + 1)).collect()
-            return _answer(frame.schema, rows[:limit], limit is not None and len(rows) > limit)
+            return _result(frame.schema, rows[:limit], limit is not None and len(rows) > limit)
 
-    def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None:
+    def stream(self, sql: str, consume: Callable[[Iterator[QueryResult]], None]) -> None:
         consume(self._batches(sql))
 
-    def _batches(self, sql: str) -> Iterator[Answer]:
-        with _explained():
+    def _batches(self, sql: str) -> Iterator[QueryResult]:
+        with _explain_errors():
             frame = self._frame(sql)
             rows = frame.toLocalIterator()
-            yield _answer(frame.schema, islice(rows, BATCH_ROWS))
+            yield _result(frame.schema, islice(rows, BATCH_ROWS))
             while more := list(islice(rows, BATCH_ROWS)):
-                yield _answer(frame.schema, more)
+                yield _result(frame.schema, more)
 
     def _frame(self, sql: str) -> Any:
         sql = _LAST_SEMICOLON.sub("", utf8(sql).decode().removeprefix("\ufeff"))
@@ -129,9 +129,9 @@ def _type(declared: str) -> Any:
     return _TYPES[declared]
 
 
-def _answer(schema: Any, rows: Iterable[Any], truncated: bool = False) -> Answer:
+def _result(schema: Any, rows: Iterable[Any], truncated: bool = False) -> QueryResult:
     fields = schema.fields
-    return Answer(
+    return QueryResult(
         [field.name for field in fields],
         [tuple(map(_value, row, (field.dataType for field in fields))) for row in rows],
         truncated,
@@ -158,7 +158,7 @@ def _value(value: Any, kind: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _explain_errors() -> Iterator[None]:
     from py4j.protocol import Py4JError, Py4JJavaError
     from pyspark.errors import PySparkException
 
@@ -185,4 +185,4 @@ def _failure(text: str) -> TrackerError:
         )
     if coded := re.search(r"\[[A-Z][A-Z_.0-9]+\] (.*?)(?: SQLSTATE|\n|$)", text):
         return UsageError(f"the query failed: {coded[1]}")
-    return TrackerError(f"the query failed on Spark: {reason_in(text)}.")
+    return TrackerError(f"the query failed on Spark: {failure_reason(text)}.")

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from tracker.errors import TrackerError, UsageError
 
 LOOPBACK = "127.0.0.1"
-_ANSWER_SECONDS = 10
+_CONNECT_TIMEOUT_S = 10
 _MASTER = re.compile(r"spark://.+|k8s://.+|yarn|local(\[.+\])?")
 _SETTINGS = {
     "spark.app.name": "tracker sql",
@@ -49,13 +49,13 @@ def session(master: str) -> Iterator[Any]:
     """A SparkSession. All that tracker does not set comes from Spark's own configuration."""
     if not _MASTER.fullmatch(master):
         raise UsageError(f"{master!r} is not a Spark master. Give one such as spark://host:7077.")
-    is_here = _reach(master) if master.startswith("spark:") else master.startswith("local")
+    is_local = _reach(master) if master.startswith("spark:") else master.startswith("local")
     check_installed()
     from pyspark.sql import SparkSession
 
     with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
         settings = _SETTINGS | {"spark.sql.warehouse.dir": scratch}
-        if is_here:
+        if is_local:
             settings |= {"spark.driver.host": LOOPBACK, "spark.driver.bindAddress": LOOPBACK}
             os.environ.setdefault("SPARK_LOCAL_IP", LOOPBACK)
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)  # by which Spark finds itself
@@ -64,7 +64,7 @@ def session(master: str) -> Iterator[Any]:
             with _output_to(log):
                 spark = SparkSession.builder.master(master).config(map=settings).getOrCreate()
         except Exception as error:  # Python's, py4j's or Spark's, by how far it got
-            reason = reason_in(f"{log.read_text(errors='replace')}\n{error}")
+            reason = failure_reason(f"{log.read_text(errors='replace')}\n{error}")
             raise TrackerError(f"Spark did not start on {master}: {reason}.") from error
         try:
             yield spark
@@ -85,7 +85,7 @@ def _reach(master: str) -> bool:
         if not host or not port:
             raise UsageError(f"{master} needs a host and a port, as in spark://host:7077.")
         try:
-            with socket.create_connection((host, port), _ANSWER_SECONDS) as connection:
+            with socket.create_connection((host, port), _CONNECT_TIMEOUT_S) as connection:
                 return ipaddress.ip_address(connection.getpeername()[0]).is_loopback
         except (OSError, UnicodeError) as error:
             reason = str(getattr(error, "strerror", None) or error)
@@ -107,10 +107,10 @@ def _output_to(log: Path) -> Iterator[None]:
             os.close(copy)
 
 
-def reason_in(output: str) -> str:
+def failure_reason(output: str) -> str:
     if "UnsupportedClassVersionError" in output:
         return "this Java is too old for it"
     if "masters are unresponsive" in output:
         return "no master answered. Check the port, and that pyspark has the cluster's version"
-    said = re.search(r"(?:Exception|Error): +(\S.*)", output)
-    return (said[1] if said else output.strip().partition("\n")[0]).rstrip(". ")
+    found = re.search(r"(?:Exception|Error): +(\S.*)", output)
+    return (found[1] if found else output.strip().partition("\n")[0]).rstrip(". ")

@@ -4,8 +4,10 @@ import json
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
+
+import msgspec
 
 from tracker.importers.archive import PART
 from tracker.logs.folder import EDITOR, LogFile
@@ -19,11 +21,6 @@ _VERSION = r"[0-9]{8}-[0-9a-f]{8}"
 RECORD = re.compile(rf"(?P<run_id>{PART})\.(?P<version>{_VERSION})\.json")
 
 Sizes = dict[str, int]  # of logs, by name. Logs only grow, so this says all that a copy holds.
-
-
-class NewerRecord(Exception):
-    def __init__(self, format: int) -> None:
-        self.format = format
 
 
 @dataclass(frozen=True)
@@ -45,19 +42,15 @@ class Version:
         """None if it is damaged, or names a file that is not its run's."""
         own = re.compile(rf"data/{re.escape(run_id)}/{_VERSION}/\w+\.(?:parquet|zip)")
         try:
-            record = json.loads(content)
-            if record["format"] > FORMAT:
-                raise NewerRecord(record["format"])
-            parsed = cls(run_id, version, record["logs"], record["archives"], record["views"])
-            is_sound = (
-                all(isinstance(size, int) for size in parsed.logs.values())
-                and all(map(own.fullmatch, [*parsed.archives.values(), *parsed.views.values()]))
-                and {JOB, *map(part_of, parsed.logs)} <= parsed.archives.keys()
-                and "runs" in parsed.views
-            )
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            record = msgspec.json.decode(content, type=cls)
+        except (ValueError, RecursionError):
             return None
-        return parsed if is_sound else None
+        is_valid = (
+            all(map(own.fullmatch, [*record.archives.values(), *record.views.values()]))
+            and {JOB, *map(part_of, record.logs)} <= record.archives.keys()
+            and "runs" in record.views
+        )
+        return replace(record, run_id=run_id, version=version) if is_valid else None
 
     def text(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
@@ -72,7 +65,7 @@ class Version:
 
     def is_same_run(self, logs: Sizes) -> bool:
         """People may choose ids, so two runs can have one. Their logs' names are random."""
-        return not self.logs.keys().isdisjoint(of_the_job(logs))
+        return not self.logs.keys().isdisjoint(job_logs(logs))
 
 
 def record_name(run_id: str, version: str) -> str:
@@ -87,5 +80,5 @@ def sizes(logs: Iterable[LogFile]) -> Sizes:
     return {log.name: log.size for log in logs}
 
 
-def of_the_job(logs: Sizes) -> Sizes:
+def job_logs(logs: Sizes) -> Sizes:
     return {name: size for name, size in logs.items() if part_of(name) == JOB}

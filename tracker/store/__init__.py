@@ -1,9 +1,15 @@
-"""The DuckDB store: everything in the logs, and all that is concluded from them, as SQL views."""
+"""The DuckDB store: everything in the logs, and all that is concluded from them, as SQL views.
 
-from tracker.store.reading import Answer
-from tracker.store.recipes import RECIPES, Recipe
-from tracker.store.run_rows import RunRow
+Writing: `sync` finds what is new, `event_rows` and `assessment_rows` make rows for the tables in
+`schema`, and a `transaction` commits them. Reading goes through `Store` to the `views`.
+"""
+
+from tracker.store.example_queries import EXAMPLE_QUERIES, ExampleQuery
+from tracker.store.run_list import RunRow
 from tracker.store.store import Store, sql
-from tracker.store.view import Column, View
+from tracker.store.user_query import QueryResult
+from tracker.store.views import View
 
-__all__ = ["RECIPES", "Answer", "Column", "Recipe", "RunRow", "Store", "View", "sql"]
+RECIPES, Recipe, Answer = EXAMPLE_QUERIES, ExampleQuery, QueryResult  # TRANSITION
+
+__all__ = ["EXAMPLE_QUERIES", "ExampleQuery", "QueryResult", "RunRow", "Store", "View", "sql"]

@@ -1,20 +1,30 @@
-"""Opens DuckDB the same way everywhere, and spells values for it."""
+"""Opens DuckDB the same way everywhere, and writes values as SQL."""
 
 import re
-from collections.abc import Iterable
+import secrets
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import duckdb
 
 Connection = duckdb.DuckDBPyConnection
+Row = dict[str, Any]
+Parameters = Sequence[Any] | Mapping[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def connect(**settings: str) -> Connection:
     """A database in memory that fetches no extension and sees no Python variable."""
-    always = {"autoinstall_known_extensions": "false", "python_enable_replacements": "false"}
-    connection = duckdb.connect(config={**always, **settings})
+    defaults = {
+        "autoinstall_known_extensions": "false",
+        "python_enable_replacements": "false",
+        # Made only if a query outgrows memory. DuckDB's default is in the user's own folder.
+        "temp_directory": f"{tempfile.gettempdir()}/tracker-{secrets.token_hex(8)}",
+    }
+    connection = duckdb.connect(config={**defaults, **settings})
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
     return connection
 
@@ -23,6 +33,12 @@ def attach(connection: Connection, path: Path, options: str = "READ_ONLY") -> No
     # Attached and not opened: DuckDB would answer a second open of a path from the first one's
     # file, although another has been renamed into its place.
     connection.execute(f"ATTACH {literal(path)} AS tracker ({options}); USE tracker")
+
+
+def fetch_rows(connection: Connection, sql: str, parameters: Parameters = ()) -> list[Row]:
+    result = connection.execute(sql, parameters or None)
+    names = [column[0] for column in result.description]
+    return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
 
 
 def literal(text: str | Path) -> str:

@@ -1,39 +1,33 @@
-"""Turns the events of one run's logs into rows of the bulk tables."""
+"""Turns the events of one log into rows."""
 
 import binascii
-import contextlib
 import json
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 from tracker.analysis.step_count import Holdings, StepCount, holdings, model_name
-from tracker.runners.probe.events import Event
-from tracker.store.ledger import digest
-from tracker.store.loader import Loader, Row
+from tracker.logs.decoder import UnknownEvent, logged_fields
+from tracker.runners.probe import events
+from tracker.runners.probe.log import spell_non_finite
+from tracker.store import schema
+from tracker.store.connection import Row, utf8
+from tracker.store.files import short_hash
+from tracker.store.loader import Loader
 
-# `events.data` is left empty for these, which are most of a log.
-_FREQUENT = frozenset(
-    [
-        "baseline",
-        "collectives",
-        "console",
-        "heartbeat",
-        "media",
-        "metrics",
-        "overflow",
-        "parameters",
-        "sketch",
-        "step",
-        "system",
-    ]
+# These are most of a log, so `events.data` is left null for them.
+_FREQUENT = (
+    events.StepEvent,
+    events.MetricsEvent,
+    events.HeartbeatEvent,
+    events.CollectivesEvent,
+    events.ConsoleEvent,
+    events.MediaEvent,
+    events.OverflowEvent,
+    events.ParametersEvent,
+    events.SystemEvent,
 )
-_ENVELOPE = ("type", "time")
-_PER_TENSOR = ("tensors", "untouched")  # of a checkpoint, on every rank
-_STEP_FIELDS = ("step", "loss", "grad_norm", "overflow", "lr", "scale", "seconds")
-_PARAMETER_FIELDS = ("model", "shape", "dtype", "module", "optimizer", "full_shape", "offset")
-_MOST_REMEMBERED = 500_000
+_MAX_REMEMBERED_LISTS = 500_000
 
 
 @dataclass
@@ -47,174 +41,186 @@ class Cursor:
     rank: int | None = None
     host: str | None = None
     pid: int | None = None
-    names: str | None = None  # the parameters that its arrays now stand for
+    names: str | None = None  # a hash of the parameters that its packed arrays now stand for
     width: int = 0  # how many they are
     tables: int = 0  # `parameters` events so far
     lines: int = 0  # console lines so far
     saves: int = 0  # `saved` and `renamed` events so far
-    count: dict[str, Any] = field(default_factory=dict)  # the fields of its `StepCount`
+    count: StepCount = field(default_factory=StepCount)
     holdings: Holdings = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        for name in ("count", "holdings"):  # DuckDB gives JSON as text
-            if not isinstance(stored := getattr(self, name), dict):
-                setattr(self, name, json.loads(stored or "{}"))
+    @classmethod
+    def from_row(cls, row: Row) -> Self:
+        count, held = (json.loads(row[column] or "{}") for column in ("count", "holdings"))
+        return cls(**row | {"count": StepCount(**count), "holdings": held})
+
+    def to_row(self) -> Row:
+        return vars(self) | {"count": vars(self.count)}
 
 
 @dataclass
-class Known:
-    """What a run has stored already, so that replicas share one copy of it."""
+class SharedRows:
+    """What a run has stored already, so that its replicas share one copy."""
 
     names: set[str] = field(default_factory=set)
-    # Forgetting a list is harmless: it is stored again under a new number.
+    # List numbers by content. Forgetting one is harmless: it is stored again under a new number.
     lists: dict[str, int] = field(default_factory=dict)
     next_list: int = 0
-    # With its digest and its holdings: comparing is cheaper than working them out.
-    last_table: tuple[list[Row], str, Holdings] | None = None
+    # With their hash and holdings: comparing is cheaper than working those out again.
+    last_parameters: tuple[list[Row], str, Holdings] | None = None
 
 
 class EventRows:
-    def __init__(self, cursor: Cursor, known: Known, loader: Loader) -> None:
+    def __init__(self, cursor: Cursor, shared: SharedRows, loader: Loader) -> None:
         self._cursor = cursor
-        self._known = known
+        self._shared = shared
         self._loader = loader
-        self._count = StepCount(**cursor.count)
-        cursor.count = vars(self._count)  # the same dict, so the cursor stays current
 
-    def see(self, event: Event) -> None:
-        kind = str(event["type"])
-        if handler := _HANDLERS.get(kind):
-            # An event whose fields make no sense still gets its row in `events`.
-            with contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
-                handler(self, event)
-        row: Row = {"type": kind}
-        if kind not in _FREQUENT:
-            row["data"] = _without(event, *_ENVELOPE, *_PER_TENSOR)
-        self._add("events", event, row)
-
-    def _add(self, table: str, event: Event, row: Row) -> None:
+    def see(self, event: events.Event) -> None:
         cursor = self._cursor
-        row.update(
-            run_id=cursor.run_id, attempt=cursor.attempt, rank=cursor.rank, time=event["time"]
-        )
+        match event:
+            case events.StepEvent():
+                self._step(event)
+            case events.MetricsEvent():
+                common = self._when(event.train_step) | {"step": event.step, "source": event.source}
+                for key, value in event.values.items():
+                    self._add(schema.METRICS, event, {"key": key, "value": value, **common})
+            case events.SystemEvent():
+                common = {"host": cursor.host, "pid": event.pid or cursor.pid}
+                for key, value in event.values.items():
+                    self._add(schema.SYSTEM, event, {"key": key, "value": value, **common})
+            case events.ConsoleEvent():
+                common = self._when(event.train_step) | {"stream": event.stream}
+                for line in event.lines:
+                    cursor.lines += 1
+                    self._add(schema.CONSOLE, event, {"number": cursor.lines, "line": line, **common})
+            case events.MediaEvent():
+                row = self._when(event.train_step)
+                row.update(step=event.step, key=event.key, kind=event.kind)
+                self._add(schema.MEDIA, event, row | {"data": _json_without(event, *row)})
+            case events.CollectivesEvent():
+                self._collectives(event)
+            case events.SavedEvent():
+                self._checkpoint(event, {"bytes": event.bytes})
+            case events.RenamedEvent():
+                self._checkpoint(event, {"renamed_to": event.to})
+            case events.ParametersEvent():
+                self._parameters(event)
+            case events.ProcessEvent():
+                cursor.attempt, cursor.rank = event.attempt or 0, event.rank
+                cursor.host, cursor.pid = event.host or None, event.pid or None
+        row = {"type": event.type if isinstance(event, UnknownEvent) else event.TYPE}
+        if not isinstance(event, _FREQUENT):
+            # A checkpoint lists every tensor, on every rank.
+            row["data"] = _json_without(event, "tensors", "untouched")
+        self._add(schema.EVENTS, event, row)
+
+    def _add(self, table: schema.Table, event: events.Event, row: Row) -> None:
+        cursor = self._cursor
+        row.update(run_id=cursor.run_id, attempt=cursor.attempt, rank=cursor.rank, time=event.time)
         self._loader.add(table, row)
 
-    def process(self, event: Event) -> None:
-        cursor = self._cursor
-        cursor.attempt, cursor.rank = event.get("attempt", 0), event.get("rank")
-        cursor.host, cursor.pid = event.get("host"), event.get("pid")
+    def _when(self, train_step: int | None) -> Row:
+        attempt_step = None if train_step is None else self._cursor.count.at(train_step)
+        return {"train_step": train_step, "attempt_step": attempt_step}
 
-    def parameters(self, event: Event) -> None:
-        cursor, known, rows = self._cursor, self._known, event["rows"]
-        if not known.last_table or known.last_table[0] != rows:
-            held = holdings((row.get("optimizer"), row["model"], row["name"]) for row in rows)
-            known.last_table = rows, digest(json.dumps(rows).encode()), held
-        (_, cursor.names, cursor.holdings), cursor.width = known.last_table, len(rows)
-        cursor.tables += 1
-        self._add("parameter_tables", event, {"version": cursor.tables, "names": cursor.names})
-        if cursor.names in known.names:
-            return
-        known.names.add(cursor.names)
-        for position, row in enumerate(rows):
-            stored = _only(row, *_PARAMETER_FIELDS)
-            stored.update(run_id=cursor.run_id, names=cursor.names, position=position)
-            stored.update(parameter=row["name"], trainable=row.get("trainable", True))
-            if "mesh" in row:
-                stored["placements"] = [axis["placement"] for axis in row["mesh"]]
-            self._loader.add("parameters", stored)
+    def _step(self, event: events.StepEvent) -> None:
+        count, held = self._cursor.count, self._cursor.holdings
+        row: Row = {
+            "step": event.step,
+            "seconds": event.seconds,
+            "loss": event.loss,
+            "grad_norm": event.grad_norm,
+            "overflow": event.overflow,
+            "scale": event.scale,
+            "lr": event.lr,
+            "digest": event.digest,
+            "list": self._checksum_list(event),
+        }
+        if event.step:
+            count.see(event)
+            row["model"] = model_name(held, event.optimizers or (0,))
+            if event.losses is not None:
+                losses = {model_name(held, [n]) or str(n): one for n, one in event.losses.items()}
+                row["losses"] = spell_non_finite(losses)
+        row["attempt_step"] = count.steps
+        self._add(schema.STEPS, event, row)
 
-    def step(self, event: Event) -> None:
-        row = _only(event, "digest", *_STEP_FIELDS)
-        if event["step"]:
-            self._count.see(event)
-            held = self._cursor.holdings
-            row["model"] = model_name(held, event.get("optimizers", (0,)))
-            if isinstance(losses := event.get("losses"), dict):
-                row["losses"] = {model_name(held, [int(n)]) or n: one for n, one in losses.items()}
-        row["attempt_step"] = self._count.steps
-        with contextlib.suppress(KeyError, TypeError, ValueError, struct.error):
-            row["list"] = self._checksum_list(event)
-        self._add("steps", event, row)
-
-    def _checksum_list(self, event: Event) -> int:
-        cursor, known = self._cursor, self._known
-        digests, norms = event["digests"], event["norms"]
-        content = digest(f"{event['step']} {cursor.names} {digests} {norms}".encode())
-        if content not in known.lists:
-            # These fail where damage took the `parameters` event that names the values.
-            row = {
-                "digests": struct.unpack(f"<{cursor.width}Q", binascii.a2b_base64(digests)),
-                "norms": struct.unpack(f"<{cursor.width}I", binascii.a2b_base64(norms)),
-                "run_id": cursor.run_id,
-                "list": known.next_list,
-                "step": event["step"],
-                "names": cursor.names,
-                "content": content,
+    def _checksum_list(self, event: events.StepEvent) -> int | None:
+        """Stores the step's packed arrays unless a replica has, and returns their row's number."""
+        if event.digests is None:
+            return None
+        cursor, shared = self._cursor, self._shared
+        arrays = [one.packed(event) or "" for one in schema.PER_PARAMETER]
+        content = short_hash(utf8(f"{event.step} {cursor.names} {' '.join(arrays)}"))
+        if content in shared.lists:
+            return shared.lists[content]
+        try:
+            row: Row = {
+                one.column.stored_name: _unpack(packed, one.item_type, cursor.width)
+                for one, packed in zip(schema.PER_PARAMETER, arrays, strict=True)
+                if packed
             }
-            self._loader.add("checksum_lists", row)
-            if len(known.lists) >= _MOST_REMEMBERED:
-                known.lists.clear()
-            known.lists[content] = known.next_list
-            known.next_list += 1
-        return known.lists[content]
+        except (ValueError, struct.error):  # damage took the `parameters` event that names them
+            return None
+        number = shared.next_list
+        row.update(run_id=cursor.run_id, list=number, step=event.step)
+        self._loader.add(schema.CHECKSUM_LISTS, row | {"names": cursor.names, "content": content})
+        if len(shared.lists) >= _MAX_REMEMBERED_LISTS:
+            shared.lists.clear()
+        shared.lists[content], shared.next_list = number, number + 1
+        return number
 
-    def metrics(self, event: Event) -> None:
-        shared = _only(event, "step", "train_step", "source") | self._at(event.get("train_step"))
-        self._values("metrics", event, shared)
+    def _parameters(self, event: events.ParametersEvent) -> None:
+        cursor, shared = self._cursor, self._shared
+        rows = [_parameter_row(parameter) for parameter in event.rows]
+        if not shared.last_parameters or shared.last_parameters[0] != rows:
+            held = holdings((one.optimizer, one.model, one.name) for one in event.rows)
+            shared.last_parameters = rows, short_hash(json.dumps(rows).encode()), held
+        _, names, cursor.holdings = shared.last_parameters
+        cursor.names, cursor.width = names, len(rows)
+        cursor.tables += 1
+        self._add(schema.PARAMETER_TABLES, event, {"version": cursor.tables, "names": names})
+        if names not in shared.names:
+            shared.names.add(names)
+            for position, row in enumerate(rows):
+                key = {"run_id": cursor.run_id, "names": names, "position": position}
+                self._loader.add(schema.PARAMETERS, row | key)
 
-    def _at(self, update: Any) -> Row:
-        return {"attempt_step": self._count.at(update)} if isinstance(update, int) else {}
+    def _collectives(self, event: events.CollectivesEvent) -> None:
+        for call in event.entries:
+            row: Row = {"step": call.step, "attempt_step": self._cursor.count.at(call.step)}
+            row.update(process_group=call.group, seq=call.seq, op=call.op, peer=call.peer)
+            self._add(schema.COLLECTIVES, event, row)
 
-    def system(self, event: Event) -> None:
-        process = {"host": self._cursor.host, "pid": event.get("pid", self._cursor.pid)}
-        self._values("system", event, process)
-
-    def _values(self, table: str, event: Event, shared: Row) -> None:
-        for key, value in event["values"].items():
-            self._add(table, event, {"key": key, "value": value, **shared})
-
-    def collectives(self, event: Event) -> None:
-        for entry in event["entries"]:
-            row = _only(entry, "step", "seq", "op", "peer") | self._at(entry.get("step"))
-            self._add("collectives", event, row | {"process_group": entry.get("group")})
-
-    def console(self, event: Event) -> None:
-        shared = _only(event, "stream", "train_step") | self._at(event.get("train_step"))
-        for line in event["lines"]:
-            self._cursor.lines += 1
-            self._add("console", event, {"number": self._cursor.lines, "line": line, **shared})
-
-    def media(self, event: Event) -> None:
-        row = _only(event, "step", "train_step", "key", "kind")
-        data = _without(event, *_ENVELOPE, *row)
-        self._add("media", event, row | {"data": data} | self._at(event.get("train_step")))
-
-    def saved(self, event: Event) -> None:
-        row = _only(event, "step", "path", "bytes") | self._at(event.get("step"))
-        if event["type"] == "renamed":
-            row["renamed_to"] = event["to"]
-        self._cursor.saves += 1
-        self._add("checkpoints", event, row | {"number": self._cursor.saves})
+    def _checkpoint(self, event: events.SavedEvent | events.RenamedEvent, row: Row) -> None:
+        cursor = self._cursor
+        cursor.saves += 1
+        row.update(number=cursor.saves, path=event.path)
+        row.update(step=event.step, attempt_step=cursor.count.at(event.step))
+        self._add(schema.CHECKPOINTS, event, row)
 
 
-_HANDLERS: dict[str, Callable[[EventRows, Event], None]] = {
-    "process": EventRows.process,
-    "parameters": EventRows.parameters,
-    "baseline": EventRows.step,
-    "step": EventRows.step,
-    "metrics": EventRows.metrics,
-    "system": EventRows.system,
-    "collectives": EventRows.collectives,
-    "console": EventRows.console,
-    "media": EventRows.media,
-    "saved": EventRows.saved,
-    "renamed": EventRows.saved,
-}
+def _parameter_row(parameter: events.ParameterRow) -> Row:
+    return {
+        "model": parameter.model,
+        "parameter": parameter.name,
+        "shape": parameter.shape,
+        "dtype": parameter.dtype,
+        "module": parameter.module or None,
+        "trainable": parameter.trainable,
+        "optimizer": parameter.optimizer,
+        "full_shape": parameter.full_shape,
+        "offset": parameter.offset,
+        "placements": [axis.placement for axis in parameter.mesh] or None,
+    }
 
 
-def _only(fields: dict[str, Any], *keys: str) -> Row:
-    return {key: fields[key] for key in keys if key in fields}
+def _unpack(packed: str, item_type: str, count: int) -> tuple[int, ...]:
+    return struct.unpack(f"<{count}{schema.ITEM_FORMATS[item_type]}", binascii.a2b_base64(packed))
 
 
-def _without(fields: dict[str, Any], *keys: str) -> Row:
-    return {key: value for key, value in fields.items() if key not in keys}
+def _json_without(event: events.Event, *keys: str) -> Row:
+    """The line as the log holds it, with any fields that this version does not know."""
+    left_out = {"type", "time", *keys}
+    return {key: value for key, value in logged_fields(event).items() if key not in left_out}

@@ -1,4 +1,4 @@
-"""The store's files: where they lie, the lock on them, and the rename that commits a change."""
+"""The store's files: where they are, the rename that commits a change, and users' snapshots."""
 
 import hashlib
 import os
@@ -10,9 +10,9 @@ from typing import Self
 from tracker.logs.folder import DataFolder
 
 NAME = "tracker.duckdb"
-_MISREAD = frozenset("?\\")  # DuckDB cannot write a database whose path holds one of these
+_UNSUPPORTED = frozenset("?\\")  # DuckDB cannot write a database whose path holds one of these
 
-Version = tuple[int, int, int]
+FileVersion = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class StoreFiles:
         shared = cls(data.path.resolve())
         needed = (shared.home, shared.folder, shared.lock)
         is_writable = all(os.access(path, os.W_OK) or not os.path.exists(path) for path in needed)
-        if is_writable and _MISREAD.isdisjoint(str(shared.home)):
+        if is_writable and _UNSUPPORTED.isdisjoint(str(shared.home)):
             return shared
         return cls.private(data)
 
@@ -33,7 +33,7 @@ class StoreFiles:
     def private(cls, data: DataFolder) -> Self:
         """A store of the same logs in this user's cache."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
-        return cls(cache / "tracker" / hashlib.sha256(bytes(data.path.resolve())).hexdigest()[:16])
+        return cls(cache / "tracker" / short_hash(bytes(data.path.resolve())))
 
     def copy_to(self, home: Path) -> Self:
         """A store that goes on from this one. It links to the Parquet files, which never change."""
@@ -76,7 +76,7 @@ class StoreFiles:
         """What users open: a link to a copy of the state, which they may lock as they like."""
         return self.home / NAME
 
-    def version(self) -> Version | None:
+    def version(self) -> FileVersion | None:
         """Changes whenever the state does; None without one."""
         try:
             stat = self.state.stat()
@@ -91,7 +91,7 @@ class StoreFiles:
             shutil.copyfile(self.state, self.work)
 
     def commit(self, work: Path) -> None:
-        flush(work)
+        fsync(work)
         os.replace(work, self.state)
 
     def clear_scratch(self) -> None:
@@ -125,7 +125,7 @@ class StoreFiles:
         for old in sorted(others)[:-2]:
             shutil.rmtree(old, ignore_errors=True)
 
-    def drop_snapshots(self, but: str | None = None) -> None:
+    def drop_snapshots(self, but: str) -> None:
         for snapshot in (self.folder / "snapshots").glob("*"):
             if snapshot.name != but:
                 shutil.rmtree(snapshot, ignore_errors=True)
@@ -134,6 +134,10 @@ class StoreFiles:
         return Path("store", "snapshots", generation, NAME)
 
 
-def flush(path: Path) -> None:
+def fsync(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
+
+
+def short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any, TextIO
 
 from tracker.runners.probe.log import spell_non_finite
-from tracker.store.reading import Answer
+from tracker.store.user_query import QueryResult
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 
@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
-def write_json(parts: Iterable[Answer], file: TextIO) -> None:
+def write_json(parts: Iterable[QueryResult], file: TextIO) -> None:
     """A list with an object per row, each on a line."""
     file.write("[")
     lines = 0
@@ -45,21 +45,21 @@ def write_json(parts: Iterable[Answer], file: TextIO) -> None:
     file.write("\n]\n" if lines else "]\n")
 
 
-def _objects(answer: Answer) -> list[dict[str, Any]]:
+def _objects(result: QueryResult) -> list[dict[str, Any]]:
     """JSON columns are nested, and a repeated name gets a number."""
     names: list[str] = []
-    for column in answer.columns:
+    for column in result.columns:
         name, copies = column, 0
-        while name in names or (copies and name in answer.columns):
+        while name in names or (copies and name in result.columns):
             copies += 1
             name = f"{column}_{copies}"
         names.append(name)
     return [
         {
             name: plain(_nested(value) if kind == "JSON" and value is not None else value)
-            for name, kind, value in zip(names, answer.types, row, strict=True)
+            for name, kind, value in zip(names, result.types, row, strict=True)
         }
-        for row in answer.rows
+        for row in result.rows
     ]
 
 

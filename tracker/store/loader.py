@@ -1,4 +1,4 @@
-"""Gathers rows and loads them into the working copy in batches.
+"""Collects rows and loads them into the working copy in batches.
 
 Rows reach DuckDB as JSON. That keeps NaN, turns a value of the wrong type into NULL, and spares
 each sync the second that importing Arrow and pandas would take.
@@ -8,11 +8,9 @@ import json
 import secrets
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
-from tracker.store.connection import Connection, literal, literals, utf8
-
-Row = dict[str, Any]
+from tracker.store.connection import Connection, Row, literal, literals, utf8
+from tracker.store.schema import Table
 
 # Types that travel as another: what is sent, and how it is turned back.
 _SENT_AS = {
@@ -29,24 +27,24 @@ class Loader:
         self._connection = connection
         # DuckDB reads a path as a pattern, so under `a[1]` a fixed name could match one in `a1`.
         self._file = scratch / f"{secrets.token_hex(8)}.json"
-        self._lines: dict[str, list[bytes]] = defaultdict(list)
-        self._cleared: dict[str, list[str]] = defaultdict(list)
+        self._lines: dict[Table, list[bytes]] = defaultdict(list)
+        self._cleared: dict[Table, list[str]] = defaultdict(list)
         self.pending_bytes = 0
 
-    def add(self, table: str, row: Row) -> None:
+    def add(self, table: Table, row: Row) -> None:
         line = utf8(_encode(row))
         self._lines[table].append(line)
         self.pending_bytes += len(line)
 
-    def clear(self, table: str, run_id: str) -> None:
+    def clear(self, table: Table, run_id: str) -> None:
         """Drop a run's stored rows. Call it before adding the ones that replace them."""
         self._cleared[table].append(run_id)
 
-    def flush(self) -> set[str]:
-        """Load what has gathered, and return the tables that grew."""
+    def flush(self) -> set[Table]:
+        """Load what has been collected, and return the tables that grew."""
         for table, runs in self._cleared.items():
             self._connection.execute(
-                f"DELETE FROM internal.{table} WHERE run_id IN (SELECT unnest({literals(runs)}))"
+                f"DELETE FROM internal.{table.name} WHERE run_id IN (SELECT unnest({literals(runs)}))"
             )
         for table, lines in self._lines.items():
             self._insert(table, lines)
@@ -56,15 +54,15 @@ class Loader:
         self.pending_bytes = 0
         return grown
 
-    def _insert(self, table: str, lines: list[bytes]) -> None:
+    def _insert(self, table: Table, lines: list[bytes]) -> None:
         self._file.write_bytes(b"\n".join(lines))
         sent, values = [], []
-        for name, kind, *_ in self._connection.execute(f"DESCRIBE internal.{table}").fetchall():
+        for name, kind in table.types.items():
             sent_as, conversion = _SENT_AS.get(kind, (kind, "{}"))
             sent.append(f"'{name}': '{sent_as}'")
-            values.append(conversion.format(f'"{name}"'))
+            values.append(conversion.format(f'"{name}"') + f' AS "{name}"')
         self._connection.execute(
-            f"""INSERT INTO internal.{table} SELECT {", ".join(values)}
+            f"""INSERT INTO internal.{table.name} BY NAME SELECT {", ".join(values)}
             FROM read_json({literal(self._file)}, columns = {{{", ".join(sent)}}},
                 format = 'newline_delimited', ignore_errors = true, hive_partitioning = false,
                 maximum_object_size = {max(1 << 20, 2 * max(map(len, lines)))})

@@ -11,20 +11,20 @@ from typing import BinaryIO
 
 from tracker.errors import TrackerError
 
-PATIENCE_S = 10.0
-_PULSE_S = 0.5
+HEARTBEAT_TIMEOUT_S = 10.0
+_HEARTBEAT_S = 0.5
 _POLL_S = 0.02
 
 
-class HolderStopped(TrackerError):
+class HolderSuspended(TrackerError):
     """The lock's holder shows no sign of life, as after Ctrl-Z."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(f"a suspended tracker process holds {path}; resume it or end it.")
-        self.pulse = pulse(path)
+        self.heartbeat = heartbeat(path)
 
 
-def pulse(path: Path) -> int | None:
+def heartbeat(path: Path) -> int | None:
     """Keeps changing while a holder of the lock runs."""
     try:
         with path.open("rb") as file:  # opening makes a network file system ask its server
@@ -53,22 +53,22 @@ def locked(path: Path, wait: bool) -> Iterator[bool]:
 
 
 def _take(file: BinaryIO, path: Path, wait: bool) -> bool:
-    last, since = pulse(path), time.monotonic()
+    last, since = heartbeat(path), time.monotonic()
     while True:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         if not wait:
             return False
-        if (now := pulse(path)) != last:
+        if (now := heartbeat(path)) != last:
             last, since = now, time.monotonic()
-        elif time.monotonic() - since > PATIENCE_S:
-            raise HolderStopped(path)
+        elif time.monotonic() - since > HEARTBEAT_TIMEOUT_S:
+            raise HolderSuspended(path)
         time.sleep(_POLL_S)
 
 
 def _beat(path: Path, done: threading.Event) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)
-        while not done.wait(_PULSE_S):
+        while not done.wait(_HEARTBEAT_S):
             os.utime(path)

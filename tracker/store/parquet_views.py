@@ -5,16 +5,15 @@ import glob
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import duckdb
+from tracker.store import run_list
+from tracker.store import user_query
+from tracker.store import views
+from tracker.store.connection import Connection, connect, fetch_rows, literals
+from tracker.store.run_list import RunRow
+from tracker.store.user_query import QueryResult
+from tracker.store.views import View
 
-from tracker.store import reading, run_rows, views
-from tracker.store.connection import Connection, connect, literals
-from tracker.store.reading import Answer
-from tracker.store.run_rows import RunRow
-from tracker.store.state import spill_folder
-from tracker.store.view import View
-
-_THREADS_FOR_A_BUCKET = "16"  # they mostly wait
+_BUCKET_THREADS = "16"  # they mostly wait
 
 
 class ParquetViews:
@@ -25,29 +24,27 @@ class ParquetViews:
 
     def runs(self) -> list[RunRow]:
         """Newest first."""
-        answer = self.ask(f"{run_rows.QUERY} {run_rows.NEWEST_FIRST}")
-        return [RunRow.from_row(dict(zip(answer.columns, row, strict=True))) for row in answer.rows]
+        query = f"{run_list.QUERY} {run_list.NEWEST_FIRST}"
+        with self._connection(query) as connection:
+            return list(map(RunRow.from_row, fetch_rows(connection, query)))
 
-    def ask(self, sql: str, *, limit: int | None = None) -> Answer:
+    def ask(self, sql: str, *, limit: int | None = None) -> QueryResult:
         with self._connection(sql) as connection:
-            return reading.answer(connection, sql, limit)
+            return user_query.fetch(connection, sql, limit)
 
-    def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None:
+    def stream(self, sql: str, consume: Callable[[Iterator[QueryResult]], None]) -> None:
         with self._connection(sql) as connection:
-            consume(reading.batches(connection, sql))
+            consume(user_query.batches(connection, sql))
 
     @contextlib.contextmanager
     def _connection(self, sql: str) -> Iterator[Connection]:
-        try:
-            with connect(temp_directory=spill_folder()) as connection:
-                if self._filesystem is not None:
-                    connection.register_filesystem(self._filesystem)
-                    connection.execute(f"SET threads = {_THREADS_FOR_A_BUCKET}")
-                for view in views.needed_by(sql):
-                    connection.execute(_definition(view, self._files.get(view.name, ())))
-                yield connection
-        except duckdb.Error as error:
-            raise reading.refusal(error) from None
+        with user_query.explain_errors(), connect() as connection:
+            if self._filesystem is not None:
+                connection.register_filesystem(self._filesystem)
+                connection.execute(f"SET threads = {_BUCKET_THREADS}")
+            for view in views.needed_by(sql):
+                connection.execute(_definition(view, self._files.get(view.name, ())))
+            yield connection
 
 
 def _definition(view: View, files: Sequence[str]) -> str:

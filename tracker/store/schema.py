@@ -1,257 +1,403 @@
-"""The tables, in the schema `internal`. Users query the views in `tracker.store.views` instead.
+"""The store's tables, in the schema `internal`. Users query the views built on them instead.
 
-A change here needs a revision in migrations/; a test holds the two together. There are no keys:
-rows are written by one process at a time, and an index would be copied at every sync.
+The loader, the Parquet files and the views all read these declarations. The database itself is
+built by the Alembic revisions in migrations/, so a new column needs one; a test compares the two.
+They are plain data because importing SQLAlchemy would slow down every command that syncs.
+
+There are no keys: one process writes at a time, and an index would be copied at every sync.
 """
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
-from duckdb_engine.datatypes import UBigInteger
-from sqlalchemy import (
-    ARRAY,
-    JSON,
-    REAL,
-    BigInteger,
-    Boolean,
-    Column,
-    DateTime,
-    Double,
-    Integer,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
+from tracker import migrations
+from tracker.runners.probe.events import StepEvent
+
+# Oldest first. From the file names, so that opening a current store need not import Alembic.
+REVISIONS = tuple(
+    sorted(path.name[1:5] for path in Path(migrations.__file__).parent.glob("versions/r*.py"))
 )
 
-METADATA = MetaData(schema="internal")
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    description: str = ""  # for users; a column without one is left out of the views
+    expression: str = ""  # computes it in a view
+    stored_as: str = ""  # its name in the table, if that differs
+
+    @property
+    def stored_name(self) -> str:
+        return self.stored_as or self.name
 
 
-def _table(name: str, /, **columns: Any) -> Table:
-    return Table(name, METADATA, *(Column(column, kind) for column, kind in columns.items()))
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    columns: tuple[Column, ...]
+    # Only a large table has an order: its older rows move to Parquet files, sorted by it.
+    order: str = ""
+    weight: str = "1"  # a row's size, in units of about 20 bytes
+
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """By stored name."""
+        return {column.stored_name: column.type for column in self.columns}
+
+    @property
+    def public(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if column.description)
+
+    @property
+    def all_rows(self) -> str:
+        """What to select from, so as to include the rows in Parquet files."""
+        return f"internal.all_{self.name}" if self.order else f"internal.{self.name}"
 
 
-_PROCESS = {"run_id": String, "attempt": Integer, "rank": Integer}
+@dataclass(frozen=True)
+class PerParameter:
+    """A packed array of a step: a list in `checksum_lists`, and a column of the view `checksums`."""
 
-# One row about the store itself.
-STORE = _table("store", generation=String, home=String, views=String)
-# What is stored of each run; see `ledger.Entry`.
-IMPORTS = _table(
+    packed: Callable[[StepEvent], str | None]
+    item_type: str  # as it is packed: UBIGINT, USMALLINT, FLOAT or another of `ITEM_FORMATS`
+    column: Column
+
+
+# For `struct`. A float is read as its bits, which Python prints several times faster.
+ITEM_FORMATS = {"UBIGINT": "Q", "BIGINT": "q", "INTEGER": "i", "USMALLINT": "H", "FLOAT": "I"}
+
+PER_PARAMETER = (
+    PerParameter(
+        lambda step: step.digests,
+        "UBIGINT",
+        Column(
+            "digest",
+            "VARCHAR",
+            "A checksum of the rank's shard. Equal bits give equal digests.",
+            expression="printf('%016x', digests)",
+            stored_as="digests",
+        ),
+    ),
+    PerParameter(
+        lambda step: step.norms,
+        "FLOAT",
+        Column("norm", "DOUBLE", "The L2 norm of the rank's shard.", stored_as="norms"),
+    ),
+)
+
+
+def _private(**types: str) -> tuple[Column, ...]:
+    return tuple(Column(name, type) for name, type in types.items())
+
+
+## Columns that mean the same everywhere
+
+RUN = Column("run_id", "VARCHAR", "The run's id.")
+ATTEMPT = Column("attempt", "INTEGER", "Which start of the job, from 0. Each restart adds one.")
+RANK = Column("rank", "INTEGER", "The global rank; null for a driver or an imported run.")
+PROCESS = (RUN, ATTEMPT, RANK)
+TIME = Column("time", "TIMESTAMP", "When it was recorded, in UTC.")
+MODEL = Column("model", "VARCHAR", "Which model, in a job with several.")
+PARAMETER = Column("parameter", "VARCHAR", "Its name in the unwrapped model.")
+# Stored as a count within the attempt, since the attempt's `start` may be learnt only later.
+JOB_STEP = Column(
+    "job_step",
+    "BIGINT",
+    "The job's own step number, which continues after a restart.",
+    expression="attempt_step + if(rank IS NULL, 0, coalesce(start, 0))",
+    stored_as="attempt_step",
+)
+TRAIN_STEP = Column("train_step", "BIGINT", "The rank's step at the time; joins `steps.step`.")
+_LOGGED_STEP = Column("step", "BIGINT", "The step that the script gave.")
+_LOGGED_JOB_STEP = replace(
+    JOB_STEP, description="`train_step` by the job's own count; null for an imported run."
+)
+_KEY = Column("key", "VARCHAR", "The name that it was logged under.")
+_VALUE = Column("value", "DOUBLE", "NaN and the infinities are kept.")
+
+## The store's own records
+
+STORE = Table("store", _private(generation="VARCHAR", home="VARCHAR", views="VARCHAR"))
+# See `state.ImportRecord`.
+IMPORTS = Table(
     "imports",
-    run_id=String,
-    signature=String,
-    settled=BigInteger,
-    status=String,
-    live=Boolean,
-    assessment=String,
-    layout=String,
-    problem=String,
+    (
+        *_private(run_id="VARCHAR", signature="VARCHAR", settled="BIGINT", status="VARCHAR"),
+        *_private(live="BOOLEAN", assessment="VARCHAR", layout="VARCHAR", problem="VARCHAR"),
+    ),
 )
-# How far each log has been read; see `event_rows.Cursor`.
-LOGS = _table(
+# See `event_rows.Cursor`.
+LOGS = Table(
     "logs",
-    run_id=String,
-    log=String,
-    position=BigInteger,
-    attempt=Integer,
-    rank=Integer,
-    host=String,
-    pid=BigInteger,
-    names=String,
-    width=Integer,
-    tables=Integer,
-    lines=BigInteger,
-    saves=BigInteger,
-    count=JSON,
-    holdings=JSON,
+    (
+        *PROCESS,
+        *_private(log="VARCHAR", position="BIGINT", host="VARCHAR", pid="BIGINT"),
+        *_private(names="VARCHAR", width="INTEGER", tables="INTEGER", holdings="JSON"),
+        *_private(lines="BIGINT", saves="BIGINT", count="JSON"),
+    ),
 )
-# What a run's ranks share; see `event_rows.Known`.
-SHARED = _table("shared", run_id=String, names=ARRAY(String), lists=BigInteger)
-# The sealed Parquet files.
-SEGMENTS = _table(
-    "segments", run_id=String, table_name=String, path=String, crc=BigInteger, revision=String
+# See `event_rows.SharedRows`.
+SHARED = Table("shared", _private(run_id="VARCHAR", names="VARCHAR[]", lists="BIGINT"))
+# The Parquet files.
+SEGMENTS = Table(
+    "segments",
+    (RUN, *_private(table_name="VARCHAR", path="VARCHAR", crc="BIGINT", revision="VARCHAR")),
 )
-# Each run's whole assessment, compressed.
-ASSESSMENTS = _table("assessments", run_id=String, json=LargeBinary)
-RUNS = _table(
+
+## From a run's assessment
+
+# The whole of it, compressed.
+ASSESSMENTS = Table("assessments", _private(run_id="VARCHAR", json="BLOB"))
+# `start` is the job's steps before the attempt.
+ATTEMPTS = Table("attempts", _private(run_id="VARCHAR", attempt="INTEGER", start="BIGINT"))
+RUNS = Table(
     "runs",
-    run_id=String,
-    name=String,
-    project=String,
-    group=String,
-    status=String,
-    started_at=DateTime,
-    ended_at=DateTime,
-    exit_code=Integer,
-    attempts=Integer,
-    world_size=Integer,
-    steps=BigInteger,
-    final_loss=Double,
-    layout=String,
-    errors=Integer,
-    warnings=Integer,
-    tags=ARRAY(String),
-    notes=String,
-    archived=Boolean,
-    command=ARRAY(String),
-    config=JSON,
-    summary=JSON,
-    provenance=JSON,
+    (
+        RUN,
+        Column("name", "VARCHAR", "Not necessarily unique."),
+        Column("project", "VARCHAR", "The project that it belongs to."),
+        Column("group", "VARCHAR", 'Its group. This is an SQL keyword, so write `"group"`.'),
+        Column("status", "VARCHAR", "running, finished, failed, killed, lost or hung."),
+        Column("started_at", "TIMESTAMP", "In UTC."),
+        Column("ended_at", "TIMESTAMP", "In UTC; null while the run may still grow."),
+        Column("exit_code", "INTEGER", "The job's; -n for signal n."),
+        Column("attempts", "INTEGER", "How many times the job started."),
+        Column("world_size", "INTEGER", "Ranks in the last attempt."),
+        Column("steps", "BIGINT", "The step that the job has reached, over all of its attempts."),
+        Column("final_loss", "DOUBLE", "The loss at the end: a mean over the last epoch or steps."),
+        Column("layout", "VARCHAR", "The parallel strategy, such as dp2 × tp2."),
+        Column("errors", "INTEGER", "Unresolved findings of severity error."),
+        Column("warnings", "INTEGER", "Unresolved findings of severity warning."),
+        Column("tags", "VARCHAR[]", "Its tags."),
+        Column("notes", "VARCHAR", "Its note."),
+        Column("archived", "BOOLEAN", "Whether lists of runs leave it out."),
+        Column("command", "VARCHAR[]", "The command and its arguments."),
+        Column("config", "JSON", "What the script gave as its configuration."),
+        Column("summary", "JSON", "What the script gave as its results."),
+        Column("provenance", "JSON", "The git commit, host and versions."),
+    ),
 )
-RANKS = _table(
+RANKS = Table(
     "ranks",
-    **_PROCESS,
-    host=String,
-    pid=BigInteger,
-    device=String,
-    steps=BigInteger,
-    exit_code=Integer,
-    job_step=BigInteger,
+    (
+        *PROCESS,
+        Column("host", "VARCHAR", "The machine that it ran on."),
+        Column("pid", "BIGINT", "Its process id there."),
+        Column("device", "VARCHAR", "Where its parameters are, such as cuda:3."),
+        Column("steps", "BIGINT", "The updates that it completed itself."),
+        Column("exit_code", "INTEGER", "-n for signal n; null while it runs, or if unknown."),
+        Column("job_step", "BIGINT", "The step that it reached, by the job's own count."),
+    ),
 )
-# The job's steps before each attempt. A row's `job_step` is that plus its `attempt_step`.
-ATTEMPTS = _table("attempts", run_id=String, attempt=Integer, start=BigInteger)
-FINDINGS = _table(
+FINDINGS = Table(
     "findings",
-    run_id=String,
-    attempt=Integer,
-    id=String,
-    position=Integer,
-    kind=String,
-    severity=String,
-    step=BigInteger,
-    job_step=BigInteger,
-    ranks=ARRAY(Integer),
-    parameters=ARRAY(String),
-    summary=String,
-    advice=String,
-    evidence=JSON,
-    resolved=Boolean,
-    caused_by=String,
-    superseded=Boolean,
+    (
+        RUN,
+        ATTEMPT,
+        Column("id", "VARCHAR", "Unique in its run, and unchanged as the finding grows."),
+        Column("position", "INTEGER", "Its place in the run's list; 1 is the root cause."),
+        Column("kind", "VARCHAR", "Such as replica_desync or hang."),
+        Column("severity", "VARCHAR", "error, warning or info."),
+        Column("step", "BIGINT", "The first step affected; joins `steps.step`."),
+        Column("job_step", "BIGINT", "That step by the job's own count, as in `summary`."),
+        Column("ranks", "INTEGER[]", "The ranks at fault."),
+        Column("parameters", "VARCHAR[]", "The parameters affected."),
+        Column("summary", "VARCHAR", "What happened."),
+        Column("advice", "VARCHAR", "What to do."),
+        Column("evidence", "JSON", "The facts behind it."),
+        Column("resolved", "BOOLEAN", "Whether it is over, like a stall that has ended."),
+        Column("caused_by", "VARCHAR", "The id of the finding that it follows from."),
+        Column("superseded", "BOOLEAN", "Whether the job has been started again since."),
+    ),
 )
-COVERAGE = _table(
+COVERAGE = Table(
     "coverage",
-    run_id=String,
-    ranks_expected=Integer,
-    ranks_recorded=Integer,
-    steps_compared=BigInteger,
-    parameters=Integer,
-    parameters_compared=Integer,
-    not_checked=ARRAY(String),
+    (
+        RUN,
+        Column("ranks_expected", "INTEGER", "The world size."),
+        Column("ranks_recorded", "INTEGER", "Ranks that wrote a log."),
+        Column("steps_compared", "BIGINT", "Steps at which ranks were compared."),
+        Column("parameters", "INTEGER", "Parameters seen."),
+        Column("parameters_compared", "INTEGER", "Those with a replica to compare with."),
+        Column("not_checked", "VARCHAR[]", "A sentence for each thing that was not checked."),
+    ),
 )
-LAYOUT = _table(
+LAYOUT = Table(
     "layout",
-    run_id=String,
-    attempt=Integer,
-    position=Integer,
-    model=String,
-    parameter=String,
-    role=String,
-    reason=String,
-    groups=ARRAY(Integer, dimensions=2),
+    (
+        RUN,
+        ATTEMPT,
+        MODEL,
+        PARAMETER,
+        Column("role", "VARCHAR", "copy (a replica), shard, tied, single or unknown."),
+        Column("reason", "VARCHAR", "How the role is known."),
+        Column("groups", "INTEGER[][]", "Each inner list holds ranks whose values must be equal."),
+        Column("position", "INTEGER"),
+    ),
+    order="position",
+    weight="1 + len(flatten(groups)) // 20",
 )
-# With step 0. `list` is the step's row in `checksum_lists`.
-STEPS = _table(
+
+## From events
+
+# Includes step 0, the weights before training.
+STEPS = Table(
     "steps",
-    **_PROCESS,
-    step=BigInteger,
-    time=DateTime,
-    seconds=Double,
-    loss=Double,
-    grad_norm=Double,
-    overflow=Boolean,
-    scale=Double,
-    lr=Double,
-    digest=String,
-    list=BigInteger,
-    attempt_step=BigInteger,
-    model=String,
-    losses=JSON,
+    (
+        *PROCESS,
+        Column("step", "BIGINT", "The rank's updates, applied or skipped, from 1 in each attempt."),
+        JOB_STEP,
+        TIME,
+        Column("step_time", "DOUBLE", "Seconds since the step before.", stored_as="seconds"),
+        Column("loss", "DOUBLE", "Unscaled, summed over the step's backward passes."),
+        Column("grad_norm", "DOUBLE", "Before clipping, where that can be seen."),
+        Column("overflow", "BOOLEAN", "Whether the gradient scaler skipped it; null without one."),
+        Column("loss_scale", "DOUBLE", "The gradient scaler's scale.", stored_as="scale"),
+        Column("lr", "DOUBLE", "The first parameter group's learning rate."),
+        Column("model", "VARCHAR", "The model that it updated, or that model's part."),
+        Column("losses", "JSON", "By model, where it updated several with a loss each."),
+        Column("digest", "VARCHAR"),
+        Column("list", "BIGINT"),  # its row in `checksum_lists`
+    ),
+    order="attempt, step, rank",
 )
-# A step's checksums, once for all the ranks that agree on them.
-CHECKSUM_LISTS = _table(
+# A step's per-parameter values, stored once for all the ranks that agree on them. `names` picks
+# the rows of `parameters` that name them, and `content` is a hash of the row.
+CHECKSUM_LISTS = Table(
     "checksum_lists",
-    run_id=String,
-    list=BigInteger,
-    step=BigInteger,
-    names=String,
-    content=String,
-    digests=ARRAY(UBigInteger),
-    norms=ARRAY(REAL),
+    (
+        RUN,
+        *_private(list="BIGINT", step="BIGINT", names="VARCHAR", content="VARCHAR"),
+        *(Column(one.column.stored_name, f"{one.item_type}[]") for one in PER_PARAMETER),
+    ),
+    order="step, list",
+    weight="1 + len(digests) // 2",
 )
-# Each `parameters` event. `names` says which rows of `parameters` it lists.
-PARAMETER_TABLES = _table("parameter_tables", **_PROCESS, version=Integer, names=String)
-# Once for all the ranks that list the same. They name the positions of a checksum list.
-PARAMETERS = _table(
+# A row per `parameters` event.
+PARAMETER_TABLES = Table(
+    "parameter_tables",
+    (*PROCESS, *_private(version="INTEGER", names="VARCHAR")),
+    order="attempt, rank, version",
+)
+# Stored once for all the ranks that list the same parameters; `names` is a hash of that list.
+PARAMETERS = Table(
     "parameters",
-    run_id=String,
-    names=String,
-    position=Integer,
-    model=String,
-    parameter=String,
-    shape=ARRAY(BigInteger),
-    dtype=String,
-    module=String,
-    trainable=Boolean,
-    optimizer=Integer,
-    full_shape=ARRAY(BigInteger),
-    offset=ARRAY(BigInteger),
-    placements=ARRAY(String),
+    (
+        *_private(run_id="VARCHAR", names="VARCHAR"),
+        MODEL,
+        PARAMETER,
+        Column("position", "INTEGER", "Its place among the rank's parameters, from 0."),
+        Column("shape", "BIGINT[]", "Of the rank's shard."),
+        Column("dtype", "VARCHAR", "Such as bfloat16."),
+        Column("module", "VARCHAR", "The class of the module that owns it."),
+        Column("trainable", "BOOLEAN", "Whether it requires a gradient."),
+        Column("optimizer", "INTEGER", "The optimizer that holds it, from 0."),
+        Column("full_shape", "BIGINT[]", "Of the whole tensor, for a DTensor."),
+        Column("shard_offset", "BIGINT[]", "Where the shard starts in it.", stored_as="offset"),
+        Column("placements", "VARCHAR[]", "Per mesh axis: replicate, partial or shard:<dim>."),
+    ),
+    order="position, names",
 )
-COLLECTIVES = _table(
+COLLECTIVES = Table(
     "collectives",
-    **_PROCESS,
-    step=BigInteger,
-    process_group=String,
-    seq=BigInteger,
-    op=String,
-    peer=Integer,
-    attempt_step=BigInteger,
+    (
+        *PROCESS,
+        Column("step", "BIGINT", "The step that it was called in."),
+        Column("process_group", "VARCHAR", "The group's name."),
+        Column("seq", "BIGINT", "Its number in that group."),
+        Column("op", "VARCHAR", "Such as all_reduce or send."),
+        Column("peer", "INTEGER", "The other global rank of a send or a receive."),
+        JOB_STEP,
+    ),
+    order="attempt, step, process_group, seq, rank",
 )
-METRICS = _table(
+METRICS = Table(
     "metrics",
-    **_PROCESS,
-    step=BigInteger,
-    train_step=BigInteger,
-    time=DateTime,
-    key=String,
-    value=Double,
-    source=String,
-    attempt_step=BigInteger,
+    (
+        *PROCESS,
+        _LOGGED_STEP,
+        TRAIN_STEP,
+        TIME,
+        _KEY,
+        _VALUE,
+        Column("source", "VARCHAR", "What logged it, such as tracker, tensorboard or import."),
+        _LOGGED_JOB_STEP,
+    ),
+    order="key, attempt, step, rank, time",
 )
-MEDIA = _table(
+MEDIA = Table(
     "media",
-    **_PROCESS,
-    step=BigInteger,
-    train_step=BigInteger,
-    time=DateTime,
-    key=String,
-    kind=String,
-    data=JSON,
-    attempt_step=BigInteger,
+    (
+        *PROCESS,
+        _LOGGED_STEP,
+        TRAIN_STEP,
+        TIME,
+        _KEY,
+        Column("kind", "VARCHAR", "histogram, image or text."),
+        Column("data", "JSON", "`edges` and `counts`; `file` and `caption`; or `text`."),
+        _LOGGED_JOB_STEP,
+    ),
+    order="key, step",
+    weight="1 + strlen(data) // 20",
 )
-CONSOLE = _table(
+CONSOLE = Table(
     "console",
-    **_PROCESS,
-    time=DateTime,
-    train_step=BigInteger,
-    number=BigInteger,
-    stream=String,
-    line=String,
-    attempt_step=BigInteger,
+    (
+        *PROCESS,
+        TIME,
+        TRAIN_STEP,
+        Column("number", "BIGINT", "Orders the lines of one process, from 1."),
+        Column("stream", "VARCHAR", "stdout or stderr."),
+        Column("line", "VARCHAR", "The text."),
+        _LOGGED_JOB_STEP,
+    ),
+    order="attempt, rank, number",
+    weight="1 + strlen(line) // 40",
 )
-SYSTEM = _table(
-    "system", **_PROCESS, host=String, pid=BigInteger, time=DateTime, key=String, value=Double
+SYSTEM = Table(
+    "system",
+    (
+        *PROCESS,
+        Column("host", "VARCHAR", "The machine."),
+        Column("pid", "BIGINT", "The process that was measured."),
+        TIME,
+        Column("key", "VARCHAR", "Such as cpu_percent, memory_bytes or gpu.0.percent."),
+        _VALUE,
+    ),
+    order="key, host, pid, time",
 )
 # Each save, and each rename of one. `number` orders those of a process.
-CHECKPOINTS = _table(
+CHECKPOINTS = Table(
     "checkpoints",
-    **_PROCESS,
-    step=BigInteger,
-    time=DateTime,
-    path=String,
-    bytes=BigInteger,
-    attempt_step=BigInteger,
-    number=BigInteger,
-    renamed_to=String,
+    (
+        *PROCESS,
+        TIME,
+        JOB_STEP,
+        *_private(step="BIGINT", path="VARCHAR", bytes="BIGINT"),
+        *_private(number="BIGINT", renamed_to="VARCHAR"),
+    ),
+    order="time",
 )
-EVENTS = _table("events", **_PROCESS, time=DateTime, type=String, data=JSON)
+EVENTS = Table(
+    "events",
+    (
+        *PROCESS,
+        TIME,
+        Column("type", "VARCHAR", "See the log format."),
+        Column("data", "JSON", "Its fields, except lists of tensors; null for frequent types."),
+    ),
+    order="type, time",
+    weight="1 + coalesce(strlen(data), 0) // 20",
+)
+
+ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, COVERAGE)
+EVENT_TABLES = (
+    *(STEPS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
+    *(METRICS, MEDIA, CONSOLE, SYSTEM, CHECKPOINTS, EVENTS),
+)
+RUN_TABLES = (IMPORTS, LOGS, SHARED, LAYOUT, *ASSESSMENT_TABLES, *EVENT_TABLES)
+TABLES = (STORE, SEGMENTS, *RUN_TABLES)
+LARGE_TABLES = frozenset(table for table in TABLES if table.order)

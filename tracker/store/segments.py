@@ -1,4 +1,7 @@
-"""Seals bulk rows into Parquet files that are never rewritten, so that the database stays small."""
+"""Keeps the database small by sealing the rows of large tables into segments.
+
+A segment is a Parquet file with one run's rows of one table. It is never rewritten.
+"""
 
 import contextlib
 import math
@@ -7,12 +10,12 @@ import random
 import secrets
 import zlib
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
 from tracker.store.connection import Connection, literal, literals
-from tracker.store.files import flush
+from tracker.store.files import fsync
+from tracker.store.schema import CHECKSUM_LISTS, LARGE_TABLES, Table
 
 # In rows of about 20 bytes: when a table is sealed, and when an ended run's share of it is.
 TABLE_LIMIT = 200_000
@@ -20,41 +23,19 @@ RUN_LIMIT = 10_000
 _COST_OF_A_FILE = 64 << 10  # opening one takes as long as reading this many bytes
 
 
-@dataclass(frozen=True)
-class Bulk:
-    order: str  # puts like values side by side, and what is asked for together
-    weight: str = "1"  # of a row, against the limits
-
-
-BULK = {
-    "steps": Bulk("attempt, step, rank"),
-    "checksum_lists": Bulk("step, list", weight="1 + len(digests) // 2"),
-    "parameter_tables": Bulk("attempt, rank, version"),
-    "parameters": Bulk("position, names"),
-    "metrics": Bulk("key, attempt, step, rank, time"),
-    "collectives": Bulk("attempt, step, process_group, seq, rank"),
-    "events": Bulk("type, time", weight="1 + coalesce(strlen(data), 0) // 20"),
-    "console": Bulk("attempt, rank, number", weight="1 + strlen(line) // 40"),
-    "system": Bulk("key, host, pid, time"),
-    "media": Bulk("key, step", weight="1 + strlen(data) // 20"),
-    "checkpoints": Bulk("time"),
-    "layout": Bulk("position", weight="1 + len(flatten(groups)) // 20"),
-}
-
-
 class Segments:
-    """Each bulk table has a view, `all_<table>`, over its own rows and its sealed ones."""
+    """Each large table has a view, `all_<table>`, over its own rows and its sealed ones."""
 
     def __init__(self, connection: Connection, folder: Path) -> None:
         self._connection = connection
         self._folder = folder
-        self.changed: set[str] = set()  # tables whose view is out of date
+        self.changed: set[Table] = set()  # tables whose view is out of date
 
-    def seal(self, tables: Iterable[str], ended: Collection[str] = ()) -> None:
-        for table in BULK.keys() & tables:
+    def seal(self, tables: Iterable[Table], ended: Collection[str] = ()) -> None:
+        for table in LARGE_TABLES.intersection(tables):
             weights = self._connection.execute(
-                f"SELECT run_id, coalesce(sum({BULK[table].weight}), 0) "
-                f"FROM internal.{table} GROUP BY run_id"
+                f"SELECT run_id, coalesce(sum({table.weight}), 0) "
+                f"FROM internal.{table.name} GROUP BY run_id"
             ).fetchall()
             full = sum(weight for _, weight in weights) > TABLE_LIMIT
             runs = [run for run, weight in weights if full or (run in ended and weight > RUN_LIMIT)]
@@ -62,33 +43,34 @@ class Segments:
                 self._write(table, run_id)
             if runs:
                 self._connection.execute(
-                    f"DELETE FROM internal.{table} WHERE run_id IN {literals(runs)}"
+                    f"DELETE FROM internal.{table.name} WHERE run_id IN {literals(runs)}"
                 )
                 self.changed.add(table)
 
-    def _write(self, table: str, run_id: str) -> None:
+    def _write(self, table: Table, run_id: str) -> None:
         name = f"{folder_of(table, run_id)}/{secrets.token_hex(8)}.parquet"
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        rows = 2048 if table == "checksum_lists" else 122_880
+        rows = 2048 if table is CHECKSUM_LISTS else 122_880
         self._connection.execute(
-            f"""COPY (FROM internal.{table} WHERE run_id = {literal(run_id)}
-                ORDER BY {BULK[table].order})
+            f"""COPY (FROM internal.{table.name} WHERE run_id = {literal(run_id)}
+                ORDER BY {table.order})
             TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE {rows})"""
         ).fetchall()
-        flush(path)
+        fsync(path)
         self._connection.execute(
             "INSERT INTO internal.segments BY NAME SELECT "
-            f"{literal(run_id)} AS run_id, '{table}' AS table_name, {literal(name)} AS path, "
+            f"{literal(run_id)} AS run_id, '{table.name}' AS table_name, {literal(name)} AS path, "
             f"{_crc(path)} AS crc, version_num AS revision FROM internal.alembic_version"
         )
 
-    def drop(self, run_id: str, tables: Iterable[str]) -> None:
+    def drop(self, run_id: str, tables: Iterable[Table]) -> None:
+        by_name = {table.name: table for table in tables}
         dropped = self._connection.execute(
             f"DELETE FROM internal.segments WHERE run_id = {literal(run_id)} "
-            f"AND table_name IN {literals(tables)} RETURNING table_name"
+            f"AND table_name IN {literals(by_name)} RETURNING table_name"
         ).fetchall()
-        self.changed.update(table for (table,) in dropped)
+        self.changed.update(by_name[name] for (name,) in dropped)
 
     def define_views(self) -> None:
         # A folder above the store such as `lr=0.1` would be read as a column, and replace ours.
@@ -97,43 +79,43 @@ class Segments:
             # Files of one revision have the same columns, so DuckDB need open only those it reads.
             revisions = self._connection.execute(
                 "SELECT list(path ORDER BY rowid) FROM internal.segments "
-                f"WHERE table_name = '{table}' GROUP BY revision"
+                f"WHERE table_name = '{table.name}' GROUP BY revision"
             ).fetchall()
             sources = [
                 f"FROM read_parquet({literals(self._folder / name for name in names)}, "
                 f"hive_partitioning = {hive})"
                 for (names,) in revisions
             ]
-            union = " UNION ALL BY NAME ".join([*sources, f"FROM internal.{table}"])
-            self._connection.execute(f"CREATE OR REPLACE VIEW internal.all_{table} AS {union}")
+            union = " UNION ALL BY NAME ".join([*sources, f"FROM internal.{table.name}"])
+            self._connection.execute(f"CREATE OR REPLACE VIEW {table.all_rows} AS {union}")
 
     def listed(self) -> dict[str, int]:
         """Each file's name, and its CRC."""
         return dict(self._connection.execute("SELECT path, crc FROM internal.segments").fetchall())
 
-    def are_intact(self, most_bytes: float = math.inf) -> bool:
-        """With `most_bytes`, of as many as fit, drawn anew each time."""
+    def are_intact(self, max_bytes: float = math.inf) -> bool:
+        """With `max_bytes`, checks a random sample of that size."""
         files = list(self.listed().items())
         random.Random().shuffle(files)
         try:
             for name, crc in files:
                 size = (self._folder / name).stat().st_size
-                if size <= most_bytes and _crc(self._folder / name) != crc:
+                if size <= max_bytes and _crc(self._folder / name) != crc:
                     return False
-                most_bytes -= _COST_OF_A_FILE + (size if size <= most_bytes else 0)
-                if most_bytes <= 0:
+                max_bytes -= _COST_OF_A_FILE + (size if size <= max_bytes else 0)
+                if max_bytes <= 0:
                     break
         except OSError:
             return False
         return True
 
 
-def folder_of(table: str, run_id: str) -> str:
+def folder_of(table: Table, run_id: str) -> str:
     """Named as Hive would, so that a query on one run opens no other run's files."""
-    return f"{table}/run_id={quote(run_id, safe='')}"
+    return f"{table.name}/run_id={quote(run_id, safe='')}"
 
 
-def sweep(folder: Path, listed: Collection[str]) -> None:
+def delete_unlisted(folder: Path, listed: Collection[str]) -> None:
     """Delete the files of deleted runs, and those that a killed sync left behind."""
     for parent, _, names in os.walk(folder, topdown=False):
         inside = os.path.relpath(parent, folder)

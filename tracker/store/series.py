@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from tracker.store import Store
+from tracker.store.store import Store
 
 BUCKETS = 600
 STEP_COLUMNS = ("loss", "grad_norm", "lr", "loss_scale", "step_time")

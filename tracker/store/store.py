@@ -1,4 +1,4 @@
-"""The store as the rest of tracker sees it."""
+"""The store as the rest of tracker sees it: sync it, then query it."""
 
 import contextlib
 import errno
@@ -6,35 +6,33 @@ import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import duckdb
 
 from tracker.analysis.assessment import Assessment
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, RunFolder
-from tracker.store import conclusions, lock, reading, run_rows, views
-from tracker.store.connection import Connection, literal
+from tracker.store import assessment_rows, lock, run_list, user_query, views
+from tracker.store.connection import Connection, Parameters, Row, fetch_rows, literal
 from tracker.store.files import StoreFiles
-from tracker.store.ledger import REVISIONS, Ledger, Survey
-from tracker.store.reading import Answer
-from tracker.store.run_rows import RunRow
+from tracker.store.run_list import RunRow
 from tracker.store.segments import Segments
-from tracker.store.state import State, is_intact
-from tracker.store.view import View
+from tracker.store.state import PendingChanges, StateReader, StoreState, is_intact
+from tracker.store.user_query import QueryResult
 
 if TYPE_CHECKING:
     import pandas
 
+    from tracker.logs.cache import DecodeCache
     from tracker.monitor import Assessor
 
 T = TypeVar("T")
-Parameters = Sequence[Any] | Mapping[str, Any]
 
 # Errors that say nothing about the health of the files.
-_FAULTS_OF_THE_QUERY = (
+_QUERY_ERRORS = (
     duckdb.ParserException,
     duckdb.BinderException,
     duckdb.CatalogException,
@@ -43,36 +41,41 @@ _FAULTS_OF_THE_QUERY = (
     duckdb.PermissionException,
     duckdb.InterruptException,
 )
-# Noting that this many runs have settled is worth a commit of its own.
-_MANY_SETTLED = 100
 _SPOT_CHECK_BYTES = 16 << 20
-# For a store whose disk is full: memory, and then the usual temporary folder.
-_SPARE_PLACES = ("/dev/shm", None)
+# Where the store is copied when its disk is full: memory, or else the usual temporary folder.
+_TEMPORARY_FOLDERS = ("/dev/shm", None)
 
 
-class NoRoom(TrackerError):
+class DiskFull(TrackerError):
     """The store's disk is full, or its user's quota."""
 
 
 class Store:
     """Cheap to make. Keep one per process; threads may share it."""
 
-    def __init__(self, data: DataFolder) -> None:
+    def __init__(
+        self,
+        data: DataFolder,
+        cache: "DecodeCache | None" = None,
+        assessor: "Assessor | None" = None,
+    ) -> None:
+        """A process that monitors a run passes `cache` and `assessor`, so as to do no work twice."""
         self.data = data
-        self._state = State()
-        self._stopped: lock.HolderStopped | None = None
+        self._cache, self._assessor = cache, assessor
+        self._reader = StateReader()
+        self._suspended: lock.HolderSuspended | None = None
         self._is_spot_checked = False
-        self._spare: tempfile.TemporaryDirectory[str] | None = None
+        self._temporary_copy: tempfile.TemporaryDirectory[str] | None = None
 
     @property
-    def is_short_of_room(self) -> bool:
+    def is_disk_full(self) -> bool:
         """Whether answers come from a temporary copy, since the store could not be updated."""
-        return self._spare is not None
+        return self._temporary_copy is not None
 
     def sync(self, wait: bool = True) -> None:
         """Import what is new. Without `wait`, do nothing while another sync is under way."""
         if self._has_data():
-            self._sync_past_a_full_disk(wait)
+            self._sync_with_fallbacks(wait)
 
     def rebuild(self) -> None:
         """Derive everything again from the logs. Readers see the old store until it is done."""
@@ -84,20 +87,20 @@ class Store:
         self.sync()
         if not self._has_data():
             raise UsageError(f"there is no run {reference!r}: {self.data.path} holds no runs.")
-        rows = self.rows(f"SELECT run_id, name FROM runs {run_rows.NEWEST_FIRST}")
+        rows = self.rows(f"SELECT run_id, name FROM runs {run_list.NEWEST_FIRST}")
         names = {row["run_id"]: row["name"] for row in rows}
-        return self.data.run(run_rows.identify(reference, names, self.problems()))
+        return self.data.run(run_list.identify(reference, names, self.problems()))
 
     def runs(self) -> list[RunRow]:
         """Newest first, as of the last sync."""
         if not self._has_data():
             return []
-        return list(map(RunRow.from_row, self.rows(f"{run_rows.QUERY} {run_rows.NEWEST_FIRST}")))
+        return list(map(RunRow.from_row, self.rows(f"{run_list.QUERY} {run_list.NEWEST_FIRST}")))
 
     def run(self, run_id: str) -> RunRow:
-        rows = self.rows(f"{run_rows.QUERY} WHERE run_id = {literal(run_id)}")
+        rows = self.rows(f"{run_list.QUERY} WHERE run_id = {literal(run_id)}")
         if not rows:
-            raise run_rows.unknown(run_id)
+            raise run_list.unknown(run_id)
         return RunRow.from_row(rows[0])
 
     def last_metrics(self, run_id: str) -> dict[str, float]:
@@ -110,8 +113,8 @@ class Store:
 
     def problems(self) -> dict[str, str]:
         """The runs that the last sync could not read, each with the reason."""
-        entries = self._state.ledger(self._files()).entries if self._has_data() else {}
-        return {run_id: entry.problem for run_id, entry in entries.items() if entry.problem}
+        imports = self._reader.state(self._files()).imports if self._has_data() else {}
+        return {run_id: record.problem for run_id, record in imports.items() if record.problem}
 
     def assessment(self, run_id: str) -> Assessment:
         """What the detectors concluded, as of the last sync."""
@@ -119,45 +122,35 @@ class Store:
         if problem := self.problems().get(run_id):
             raise TrackerError(f"run {run_id} cannot be read: {problem}")
         if not rows:
-            raise run_rows.unknown(run_id)
-        return conclusions.unpack(rows[0]["json"])
+            raise run_list.unknown(run_id)
+        return assessment_rows.unpack(rows[0]["json"])
 
-    def rows(self, sql: str, parameters: Parameters = ()) -> list[dict[str, Any]]:
+    def rows(self, sql: str, parameters: Parameters = ()) -> list[Row]:
         """One of tracker's own queries. It does not sync."""
-
-        def fetch(cursor: Connection) -> list[dict[str, Any]]:
-            result = cursor.execute(sql, parameters or None)
-            names = [column[0] for column in result.description]
-            return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
-
-        return self._query(fetch)
+        return self._query(lambda cursor: fetch_rows(cursor, sql, parameters))
 
     def frame(self, sql: str, parameters: Parameters = ()) -> "pandas.DataFrame":
         """Like `rows`, as a DataFrame."""
         self.spot_check()
         return self._query(lambda cursor: cursor.execute(sql, parameters or None).df())
 
-    def ask(self, sql: str, *, sandboxed: bool = False, limit: int | None = None) -> Answer:
+    def ask(self, sql: str, *, sandboxed: bool = False, limit: int | None = None) -> QueryResult:
         """A user's query, cut at `limit` rows. `sandboxed` confines it to reading the store."""
         self.spot_check()
-        try:
+        with user_query.explain_errors():
             if sandboxed:
-                from tracker.store import sandbox
+                from tracker.store import query_sandbox
 
-                return self._query(lambda _: sandbox.answer(self._files(), sql, limit))
-            return self._query(lambda cursor: reading.answer(cursor, sql, limit))
-        except duckdb.Error as error:
-            raise reading.refusal(error) from None
+                return self._query(lambda _: query_sandbox.fetch(self._files(), sql, limit))
+            return self._query(lambda cursor: user_query.fetch(cursor, sql, limit))
 
-    def stream(self, sql: str, consume: Callable[[Iterator[Answer]], None]) -> None:
-        """Hand over a user's answer in parts. After a repair, `consume` is called anew."""
+    def stream(self, sql: str, consume: Callable[[Iterator[QueryResult]], None]) -> None:
+        """Hand over the result of a user's query in parts. After a repair, it starts again."""
         self.spot_check()
-        try:
-            self._query(lambda cursor: consume(reading.batches(cursor, sql)))
-        except duckdb.Error as error:
-            raise reading.refusal(error) from None
+        with user_query.explain_errors():
+            self._query(lambda cursor: consume(user_query.batches(cursor, sql)))
 
-    def views(self) -> tuple[View, ...]:
+    def views(self) -> tuple[views.View, ...]:
         return views.VIEWS
 
     def spot_check(self) -> None:
@@ -178,38 +171,33 @@ class Store:
         return (self.data.path / "runs").is_dir() or (self.data.path / "store").is_dir()
 
     def _files(self) -> StoreFiles:
-        spare = self._spare
-        return StoreFiles(Path(spare.name)) if spare else self._lasting_files()
+        copy = self._temporary_copy
+        return StoreFiles(Path(copy.name)) if copy else self._persistent_files()
 
-    def _lasting_files(self) -> StoreFiles:
+    def _persistent_files(self) -> StoreFiles:
         if not self._has_data():
-            return StoreFiles(Path(self._nowhere.name))
+            return StoreFiles(Path(self._empty_home.name))
         files = StoreFiles.serving(self.data)
-        if self._stopped and self._stopped.pulse == lock.pulse(files.lock):
+        if self._suspended and self._suspended.heartbeat == lock.heartbeat(files.lock):
             return StoreFiles.private(self.data)
         return files
 
     @functools.cached_property
-    def _nowhere(self) -> tempfile.TemporaryDirectory[str]:
+    def _empty_home(self) -> tempfile.TemporaryDirectory[str]:
         """Holds empty views to query, so that reading never creates a data folder."""
         return tempfile.TemporaryDirectory(prefix="tracker-")
 
-    @functools.cached_property
-    def _assessor(self) -> "Assessor":
-        from tracker.monitor import Assessor
-
-        return Assessor()
-
     def _query(self, fetch: Callable[[Connection], T]) -> T:
+        """Rebuilds a damaged store, and tries once more."""
         files = self._files()
-        if not _is_usable(self._state.ledger(files), files):
-            self._sync_past_a_full_disk(wait=True)
+        if not self._reader.state(files).has_current_views(files):
+            self._sync_with_fallbacks(wait=True)
             files = self._files()
         version = files.version()
         try:
-            with self._state.cursor(files) as cursor:
+            with self._reader.cursor(files) as cursor:
                 return fetch(cursor)
-        except _FAULTS_OF_THE_QUERY:
+        except _QUERY_ERRORS:
             raise
         except duckdb.Error:
             # Either a commit took away a file that the query was reading, or one is damaged.
@@ -217,42 +205,41 @@ class Store:
                 if is_intact(files):
                     raise
                 self._sync(files, afresh=True)
-        with self._state.cursor(files) as cursor:
+        with self._reader.cursor(files) as cursor:
             return fetch(cursor)
 
-    def _sync_past_a_full_disk(self, wait: bool) -> None:
+    def _sync_with_fallbacks(self, wait: bool) -> None:
+        """A private store stands in for a suspended process's; a temporary one on a full disk."""
         try:
-            self._sync_past_a_stopped_holder(wait)
-        except NoRoom:
-            if not (wait and self._sync_spare()):
+            try:
+                self._sync(self._persistent_files(), wait)
+            except lock.HolderSuspended as suspended:
+                self._suspended = suspended
+                self._sync(self._persistent_files(), wait)
+        except DiskFull:
+            if not (wait and self._sync_temporary_copy()):
                 raise
         else:
-            self._spare = None
+            self._temporary_copy = None
 
-    def _sync_spare(self) -> bool:
-        if self._spare is not None:
+    def _sync_temporary_copy(self) -> bool:
+        """Whether there was room for it."""
+        if self._temporary_copy is not None:
             self._sync(self._files())
             return True
-        for place in _SPARE_PLACES:
-            with contextlib.suppress(OSError, NoRoom):
-                spare = tempfile.TemporaryDirectory(prefix="tracker-", dir=place)
-                self._sync(self._lasting_files().copy_to(Path(spare.name)))
-                self._spare = spare
+        for folder in _TEMPORARY_FOLDERS:
+            with contextlib.suppress(OSError, DiskFull):
+                copy = tempfile.TemporaryDirectory(prefix="tracker-", dir=folder)
+                self._sync(self._persistent_files().copy_to(Path(copy.name)))
+                self._temporary_copy = copy
                 return True
         return False
 
-    def _sync_past_a_stopped_holder(self, wait: bool) -> None:
-        try:
-            self._sync(self._lasting_files(), wait)
-        except lock.HolderStopped as stopped:
-            self._stopped = stopped
-            self._sync(self._lasting_files(), wait)
-
     def _sync(self, files: StoreFiles, wait: bool = True, afresh: bool = False) -> None:
-        ledger = self._state.ledger(files)
+        state = self._reader.state(files)
         if not afresh:
-            survey = Survey.take(self.data.runs(), ledger)
-            if not (survey.stale or survey.gone or _needs_commit(ledger, survey, files)):
+            pending = PendingChanges.scan(self.data.runs(), state)
+            if not (pending.stale or pending.deleted or pending.force_a_commit(state, files)):
                 return
         try:
             with lock.locked(files.lock, wait) as held:
@@ -262,7 +249,7 @@ class Store:
             reason = " ".join(str(getattr(error, "strerror", None) or error).split())
             is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
             message = f"cannot update the store in {files.folder}: {reason}."
-            raise (NoRoom if is_full else TrackerError)(message) from error
+            raise (DiskFull if is_full else TrackerError)(message) from error
 
     def _import_or_rebuild(self, files: StoreFiles, afresh: bool) -> None:
         try:
@@ -276,30 +263,22 @@ class Store:
                 files.work.unlink()
 
     def _import(self, files: StoreFiles, afresh: bool) -> None:
-        from tracker.store.importer import Importer  # the detectors need numpy
+        # Here, so that a command with nothing to import loads neither the detectors nor numpy.
+        from tracker.logs.cache import DecodeCache
+        from tracker.monitor import Assessor
+        from tracker.store.sync import Sync
 
-        ledger = self._state.ledger(files)  # again: another sync may have ended meanwhile
+        assessor = self._assessor = self._assessor or Assessor()
+        cache = self._cache or DecodeCache()
+        state = self._reader.state(files)  # again: another sync may have ended meanwhile
         if afresh:
-            ledger = Ledger()
-        elif ledger.revision not in (None, REVISIONS[-1]):
-            # An older store's ledger can be read only once it has been migrated.
-            Importer(files, ledger, self._assessor, afresh).run(Survey(), force=True)
-            ledger = self._state.ledger(files)
-        survey = Survey.take(self.data.runs(), ledger)
-        force = _needs_commit(ledger, survey, files)
-        Importer(files, ledger, self._assessor, afresh).run(survey, force)
-
-
-def _is_usable(ledger: Ledger, files: StoreFiles) -> bool:
-    return (ledger.home, ledger.views) == (str(files.home), views.DIGEST)
-
-
-def _needs_commit(ledger: Ledger, survey: Survey, files: StoreFiles) -> bool:
-    return (
-        not _is_usable(ledger, files)
-        or not files.is_published(ledger.generation)
-        or len(survey.settled) >= _MANY_SETTLED
-    )
+            state = StoreState()
+        elif state.revision and not state.is_migrated:
+            # What an older store holds can be read only once it has been migrated.
+            Sync(files, state, assessor, cache, afresh).run(PendingChanges())
+            state = self._reader.state(files)
+        pending = PendingChanges.scan(self.data.runs(), state)
+        Sync(files, state, assessor, cache, afresh).run(pending)
 
 
 _store = functools.lru_cache(maxsize=1)(Store)
@@ -311,7 +290,6 @@ def sql(query: str, parameters: Parameters = ()) -> "pandas.DataFrame":
     store.sync()
     for run_id, problem in store.problems().items():
         warnings.warn(f"run {run_id} cannot be read: {problem}", stacklevel=2)
-    try:
-        return store.frame(store._query(lambda cursor: reading.checked(cursor, query)), parameters)
-    except duckdb.Error as error:
-        raise reading.refusal(error) from None
+    with user_query.explain_errors():
+        query = store._query(lambda cursor: user_query.checked(cursor, query))
+        return store.frame(query, parameters)

@@ -9,7 +9,8 @@ from tests.support.command_line import CommandLine
 from tests.support.writing import WrittenRun
 from tracker.errors import TrackerError
 from tracker.history.data_set import History
-from tracker.history.location import Location
+from tracker.storage import Folder
+from tracker.runners.probe.events import ExitEvent, ProcessEvent, StepEvent, UpdateEvent
 from tracker.runners.probe.log import Log
 
 
@@ -63,9 +64,9 @@ def test_a_run_that_went_on_replaces_its_earlier_version(one, other, history):
     run = one.finish("resumed")
     one("publish")
     other("pull", "resumed")
-    later = Log(run.folder.path, "rank", attempt=1, rank=0, world_size=1, pid=5_000_009)
-    later.write("step", {"step": 1, "loss": 0.25})
-    later.write("exit", {"code": 0})
+    later = Log(run.folder.path, ProcessEvent(role="rank", attempt=1, rank=0, world_size=1, pid=5_000_009))
+    later.write(StepEvent(step=1, loss=0.25))
+    later.write(ExitEvent(code=0))
     later.close()
     one("publish")
     other("tag", "resumed", "seen")
@@ -77,13 +78,13 @@ def test_a_run_that_went_on_replaces_its_earlier_version(one, other, history):
 
 def test_no_reader_sees_a_run_before_its_last_file(one, other, history, monkeypatch):
     one.finish("whole")
-    put, seen = Location.put, []
+    put, seen = Folder._write, []
 
-    def put_and_look(location, source, name):
-        put(location, source, name)
-        seen.append(len(History(location, pytest.fail).newest()))
+    def put_and_look(folder, name, fill):
+        put(folder, name, fill)
+        seen.append(len(History(str(history), pytest.fail).newest()))
 
-    monkeypatch.setattr(Location, "put", put_and_look)
+    monkeypatch.setattr(Folder, "_write", put_and_look)
     one("publish")
     assert len(seen) > 5
     assert seen == [0] * (len(seen) - 1) + [1]
@@ -116,7 +117,7 @@ def test_edits_that_two_stores_publish_at_once_are_both_kept(one, other, history
 
 def test_an_edit_made_during_a_publish_is_not_lost(one, history, monkeypatch):
     run = one.finish("busy")
-    before_next(monkeypatch, type(one.store), "views", lambda: run.folder.edit(add_tags=["late"]))
+    before_next(monkeypatch, type(one.store), "views", lambda: run.folder.edit(UpdateEvent(add_tags=["late"])))
     one("publish")
     assert one.published(history) == {"busy": ["late"]}
 

@@ -15,7 +15,8 @@ from tracker.logs.folder import DataFolder
 from tracker.logs.reader import LogReader
 from tracker.runners.probe.events import FORMAT
 from tracker.runners.probe.log import Log
-from tracker.store import Store, change, segments
+from tracker.store import Store, segments
+from tracker.store import transaction as change
 from tracker.store.files import StoreFiles
 
 

@@ -11,7 +11,8 @@ from sqlalchemy import create_engine
 from tests.support.history import contents, synced
 from tests.support.revisions import later_tracker
 from tests.support.writing import WrittenRun
-from tracker.store import Store, ledger, migration, schema
+from tracker.store import Store, migration, schema
+from tracker.store import state as ledger
 from tracker.store.files import StoreFiles
 
 COLUMNS = """SELECT table_name, column_name, data_type FROM duckdb_columns()

@@ -3,7 +3,7 @@ from unittest.mock import ANY
 
 import pytest
 
-from tracker.store import RECIPES
+from tracker.store import EXAMPLE_QUERIES
 
 # For the runs of tests/support/history.py.
 EXPECTED = {
@@ -38,6 +38,6 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.title)
+@pytest.mark.parametrize("recipe", EXAMPLE_QUERIES, ids=lambda recipe: recipe.title)
 def test_a_recipe_answers_its_question(history, recipe):
     assert history.ask(recipe.sql).rows == EXPECTED[recipe.title]

@@ -6,7 +6,7 @@ import pytest
 from tests.support.history import synced
 from tests.support.writing import WrittenRun
 from tracker.errors import UsageError
-from tracker.store import sandbox
+from tracker.store import query_sandbox as sandbox
 
 
 def test_it_reads_sealed_rows_and_can_neither_read_nor_write_anything_else(

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.writing import WrittenRun
 from tracker.store import Store
+from tracker.store.script_output import console_lines
 from tracker.store.series import BUCKETS, Quantity, Scope, Source, curves, quantities
-from tracker.store.series_records import console_lines
 
 LOSS = Quantity(Source.STEPS, "loss")
 

@@ -3,8 +3,8 @@ import pytest
 from tests.support.writing import NAMES, WrittenRun
 from tracker.render.figures.drift import drift_figures, furthest
 from tracker.store import Store
+from tracker.store.replica_agreement import State, agreement, moment
 from tracker.store.series import Scope
-from tracker.store.series_agreement import State, agreement, moment
 
 MARKS = {
     State.ABSENT: " ",

@@ -5,33 +5,43 @@ import os
 import secrets
 import shutil
 from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
 from tracker.errors import TrackerError, UsageError
-from tracker.logs.deleted import mark_deleted
 from tracker.logs.folder import RunFolder
 from tracker.store.files import StoreFiles
-from tracker.store.segments import BULK, folder_of
+from tracker.store.schema import LARGE_TABLES
+from tracker.store.segments import folder_of
 from tracker.store.store import Store
 
 _DELETED = ".deleted-"
 
 
-def size(store: Store, folder: RunFolder) -> int:
-    """The bytes of a run's folder and of its Parquet files."""
-    segments = StoreFiles.serving(store.data).segments
-    total = 0
-    for top in (folder.path, *(segments / folder_of(table, folder.id) for table in BULK)):
-        for parent, _, names in os.walk(top):
-            for name in names:
-                with contextlib.suppress(FileNotFoundError):
-                    total += os.lstat(os.path.join(parent, name)).st_size
-    return total
+class RunFiles(NamedTuple):
+    """What deleting a run would remove."""
+
+    folder: RunFolder
+    bytes: int  # with its Parquet files in the store
+    saved: list[str]  # what the script itself has put in `run.dir`, such as checkpoints
 
 
-def own_files(folder: RunFolder) -> list[str]:
-    """What the script itself has put in `run.dir`, such as checkpoints."""
-    top = folder.path / "files"
-    return sorted(str(path.relative_to(top)) for path in top.rglob("*") if not path.is_dir())
+def list_files(store: Store, folder: RunFolder) -> RunFiles:
+    segments, run_dir = StoreFiles.serving(store.data).segments, folder.files
+    sizes = _sizes(folder.path, *(segments / folder_of(table, folder.id) for table in LARGE_TABLES))
+    paths = _sizes(run_dir) if run_dir.is_symlink() else sizes
+    saved = (str(path.relative_to(run_dir)) for path in paths if path.is_relative_to(run_dir))
+    return RunFiles(folder, sum(sizes.values()), sorted(saved))
+
+
+def _sizes(*folders: Path) -> dict[Path, int]:
+    sizes = {}
+    for parent, _, names in chain.from_iterable(map(os.walk, folders)):
+        for path in (Path(parent, name) for name in names):
+            with contextlib.suppress(FileNotFoundError):
+                sizes[path] = path.lstat().st_size
+    return sizes
 
 
 def refuse_live(store: Store, folders: Sequence[RunFolder]) -> None:
@@ -58,12 +68,12 @@ def delete(store: Store, folders: Sequence[RunFolder]) -> None:
     except OSError as error:
         raise TrackerError(f"cannot delete {error.filename}: {error.strerror}.") from error
     for folder in folders:
-        mark_deleted(folder)
+        folder.mark_deleted()
     store.sync()
     files, private = StoreFiles.serving(store.data), StoreFiles.private(store.data)
     if private != files:  # made while the store's lock was held by a suspended process
         shutil.rmtree(private.home, ignore_errors=True)
-    if store.is_short_of_room:
+    if store.is_disk_full:
         # It still holds these runs, and can be derived again once there is room.
         shutil.rmtree(files.folder, ignore_errors=True)
         files.link.unlink(missing_ok=True)

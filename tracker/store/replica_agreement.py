@@ -1,0 +1,196 @@
+"""Lays the detectors' conclusions over the recorded steps, by rank. It compares no weights.
+
+Conclusions count a rank's steps from its attempt's start. What is returned has the job's.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from tracker.analysis.assessment import Assessment
+from tracker.analysis.divergence import Divergence, divergences
+from tracker.analysis.findings import Finding
+from tracker.store.store import Store
+from tracker.store.series import Scope
+
+COLUMNS = 160
+_MAX_CHECKSUMS = 2_000_000  # read for one picture; beyond that, steps are sampled
+_OWN = "run_id = $run AND attempt = $attempt"
+_STEPS = f"""(
+    SELECT rank, step, job_step, overflow FROM steps WHERE {_OWN}
+    UNION ALL SELECT rank, step, job_step, false FROM model_checksums WHERE {_OWN} AND step = 0)"""
+
+
+class State(IntEnum):
+    """Of one rank over some steps. The highest that occurs in them is the one shown."""
+
+    ABSENT = 0
+    RECORDED = 1
+    AGREES = 2
+    NOTED = 3  # it differs, by a finding that is no alarm
+    OVERFLOW = 4
+    DIFFERS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Agreement:
+    first: int  # column c covers `width` steps from `first + c * width` on
+    width: int
+    states: NDArray[np.int8]  # by rank and column
+    steps: NDArray[np.int64]  # likewise: the first step in the cell that shows its state
+
+
+@dataclass(frozen=True)
+class Moment:
+    """What was concluded about one step."""
+
+    is_compared: bool
+    differing: list[tuple[Finding, Divergence]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Cells:
+    """By rank and column: the rank's own first and last step there, and the first overflow."""
+
+    first: NDArray[np.int64]
+    last: NDArray[np.int64]  # below `first` where it has none
+    overflow: NDArray[np.int64]  # -1 for none
+
+    def within(
+        self, ranks: Sequence[int], first: int, last: int | None, every: int = 1
+    ) -> NDArray[np.bool_]:
+        """The cells of these ranks that hold one of these steps."""
+        own = [rank for rank in ranks if 0 <= rank < len(self.first)]
+        start = first + -((first - np.maximum(self.first[own], first)) // every) * every
+        found = np.zeros(self.first.shape, bool)
+        found[own] = start <= (self.last[own] if last is None else np.minimum(self.last[own], last))
+        return found
+
+    def compared(self, run: Assessment, attempt: int | None) -> NDArray[np.bool_]:
+        found = np.zeros(self.first.shape, bool)
+        for row in run.compared:
+            if row.attempt == attempt:
+                found |= self.within(row.ranks, row.first, row.last, row.every)
+        return found
+
+    def differing(self, one: Divergence) -> NDArray[np.bool_]:
+        return self.within(one.ranks, one.first_step, one.last_step)
+
+
+def concluded(run: Assessment, attempt: int | None) -> Iterator[tuple[Finding, Divergence]]:
+    for finding in run.findings:
+        if finding.attempt == attempt:
+            yield from ((finding, divergence) for divergence in divergences(finding))
+
+
+def step_range(store: Store, scope: Scope) -> tuple[int, int] | None:
+    """The attempt's first and last step inside the scope's window."""
+    query = f"SELECT min(job_step), max(job_step), max(step) FROM {_STEPS}"
+    first, last, taken = store.rows(query, _key(scope))[0].values()
+    if not taken:
+        return None
+    if scope.window:
+        first, last = max(first, math.ceil(scope.window[0])), min(last, math.floor(scope.window[1]))
+    return (first, last) if first <= last else None
+
+
+def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
+    if (edges := step_range(store, scope)) is None:
+        return None
+    first, last = edges
+    width = math.ceil((last - first + 1) / COLUMNS)
+    cells = _cells(store, scope, first, last, width)
+    states = np.where(cells.first <= cells.last, State.RECORDED, State.ABSENT).astype(np.int8)
+    steps = np.broadcast_to(first + width * np.arange(states.shape[1]), states.shape).copy()
+    states[cells.compared(run, scope.attempt)] = State.AGREES
+    overflowed = cells.overflow >= 0
+    states[overflowed], steps[overflowed] = State.OVERFLOW, cells.overflow[overflowed]
+    differing = sorted(concluded(run, scope.attempt), key=lambda pair: pair[1].first_step)
+    onsets = _job_steps(store, scope, [one.first_step for _, one in differing])
+    for finding, one in differing:
+        state = State.DIFFERS if finding.is_alarm else State.NOTED
+        raised = cells.differing(one) & (states < state)
+        starts = first + width * np.nonzero(raised)[1]
+        states[raised], steps[raised] = state, np.maximum(starts, onsets.get(one.first_step, 0))
+    return Agreement(first, width, states, steps)
+
+
+def moment(store: Store, run: Assessment, scope: Scope, step: int) -> Moment | None:
+    """None if no rank took this step in the attempt."""
+    cells = _cells(store, scope, step, step, 1)
+    if not len(cells.first):
+        return None
+    differing = [
+        (finding, replace(one, ranks=ranks))
+        for finding, one in concluded(run, scope.attempt)
+        if (ranks := np.flatnonzero(cells.differing(one)).tolist())
+    ]
+    return Moment(bool(cells.compared(run, scope.attempt).any()), differing)
+
+
+def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Cells:
+    rows = store.frame(
+        f"""SELECT rank, (job_step - {first:d}) // {width:d} AS cell, min(step), max(step),
+            coalesce(min(job_step) FILTER (overflow), -1)
+        FROM {_STEPS} WHERE job_step BETWEEN {first:d} AND {last:d} GROUP BY 1, 2""",
+        _key(scope),
+    )
+    rank, cell, *columns = rows.to_numpy(np.int64).T
+    shape = rank.max(initial=-1) + 1, (last - first) // width + 1
+    cells = _Cells(*(np.full(shape, absent) for absent in (0, -1, -1)))
+    cells.first[rank, cell], cells.last[rank, cell], cells.overflow[rank, cell] = columns
+    return cells
+
+
+def _job_steps(store: Store, scope: Scope, steps: Sequence[int]) -> dict[int, int]:
+    query = f"SELECT step, min(job_step) FROM {_STEPS} WHERE step IN ({_listed(steps)}) GROUP BY 1"
+    return dict(tuple(row.values()) for row in store.rows(query, _key(scope))) if steps else {}
+
+
+def norms(
+    store: Store, run: Assessment, scope: Scope, names: Sequence[str], model: str | None = None
+) -> pd.DataFrame:
+    """The `norm` of each `parameter` on each `rank`, at a sample of `step` and `job_step`."""
+    return store.frame(
+        f"""SELECT parameter, rank, job_step, max(step) AS step, arg_max(norm, step) AS norm
+        FROM checksums WHERE {_OWN} AND step IN ({_listed(_sampled_steps(store, run, scope))})
+        AND list_contains($names, parameter) AND model = coalesce($model, model)
+        GROUP BY ALL ORDER BY ALL""",
+        _key(scope) | {"names": list(names), "model": model},
+    )
+
+
+def _sampled_steps(store: Store, run: Assessment, scope: Scope) -> list[int]:
+    """Steps with a norm per parameter: evenly spread, and those at which a divergence begins."""
+    members = (m for m in run.members if m.attempt == scope.attempt and m.rank is not None)
+    taken = {member.rank: member.steps for member in members}
+    first, last = scope.window or (-math.inf, math.inf)
+    # Not `checksums`, which would unnest every step's parameters.
+    steps = store.frame(
+        f"""SELECT step FROM internal.all_steps SEMI JOIN (
+            FROM {_STEPS} WHERE rank = $rank AND job_step BETWEEN $first AND $last) USING (step)
+        WHERE {_OWN} AND rank = $rank AND list IS NOT NULL ORDER BY step""",
+        _key(scope)
+        | {"rank": max(taken, key=taken.__getitem__, default=0), "first": first, "last": last},
+    )["step"].to_numpy()
+    per_step = max(1, len(taken) * run.coverage.parameters)
+    if len(steps) <= (most := min(2 * COLUMNS, max(8, _MAX_CHECKSUMS // per_step))):
+        return list(map(int, steps))
+    at = np.searchsorted(steps, [one.first_step for _, one in concluded(run, scope.attempt)])
+    # The last step may be one rank's alone.
+    chosen = np.concatenate([np.linspace(0, len(steps) - 1, most), [len(steps) - 2], at - 1, at])
+    return list(map(int, np.unique(steps[chosen.astype(int).clip(0, len(steps) - 1)])))
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ", ".join(f"{number:d}" for number in sorted(set(numbers))) or "NULL"
+
+
+def _key(scope: Scope) -> dict[str, Any]:
+    return {"run": scope.run_id, "attempt": scope.attempt}

@@ -1,0 +1,86 @@
+"""Brings the store up to date with the run folders. The caller holds the lock."""
+
+from dataclasses import dataclass, replace
+
+from tracker.errors import TrackerError
+from tracker.logs.cache import DecodeCache
+from tracker.logs.folder import RunFolder
+from tracker.monitor import Assessor
+from tracker.store.assessment_rows import AssessmentRows
+from tracker.store.files import StoreFiles
+from tracker.store.state import ImportRecord, PendingChanges, StoreState, signature
+from tracker.store.transaction import Transaction
+
+
+@dataclass
+class Sync:
+    files: StoreFiles
+    state: StoreState
+    assessor: Assessor
+    cache: DecodeCache
+    afresh: bool  # run the detectors again, whatever they have concluded before
+    _begun: Transaction | None = None
+
+    @property
+    def _transaction(self) -> Transaction:
+        """Begun only once there is something to change, since that copies the database."""
+        self._begun = self._begun or Transaction(self.files, self.state)
+        return self._begun
+
+    def run(self, pending: PendingChanges) -> None:
+        must_commit = pending.force_a_commit(self.state, self.files)
+        try:
+            for run_id in pending.deleted:
+                self._transaction.erase_run(run_id)
+            for folder in pending.stale:
+                self._import(folder)
+            if must_commit or self._begun:
+                for run_id, mtime in pending.settled.items():
+                    self._transaction.save_record(replace(self.state.imports[run_id], settled=mtime))
+                self._transaction.commit()
+        finally:
+            if self._begun:
+                self._begun.close()
+
+    def _import(self, folder: RunFolder) -> None:
+        stored = self.state.imports.get(folder.id, ImportRecord(folder.id))
+        try:
+            # Taken before the assessment, so that what arrives meanwhile counts as new next time.
+            seen = signature(folder.logs())
+            rows = AssessmentRows(self.assessor.assess(folder, afresh=self.afresh))
+            # Listed after it, so that the events hold all that it speaks of.
+            logs = folder.logs()
+        except Exception as error:  # whatever is wrong with one run, the others must show
+            self._save_problem(stored, error)
+            return
+        record = ImportRecord(
+            folder.id,
+            signature=seen,
+            status=rows.assessment.status,
+            live=rows.assessment.ended_at is None,
+            assessment=rows.hash,
+            layout=rows.layout_hash,
+        )
+        if record == stored and signature(logs) == seen:
+            return
+        transaction = self._transaction
+        cursors, sizes = transaction.cursors(folder.id), {log.name: log.size for log in logs}
+        if any(cursor.position > sizes.get(name, 0) for name, cursor in cursors.items()):
+            # A log was removed or cut short, so the stored rows are no longer its rows.
+            transaction.clear_run(folder.id)
+            cursors, stored = {}, ImportRecord(folder.id)
+        transaction.save_assessment(rows, stored)
+        try:
+            transaction.read_logs(folder.id, logs, cursors, self.cache)
+        except TrackerError as error:
+            self._save_problem(record, error)
+        else:
+            transaction.save_record(record)
+
+    def _save_problem(self, record: ImportRecord, error: Exception) -> None:
+        reason = str(error)
+        if not isinstance(error, TrackerError | OSError):
+            reason = f"{type(error).__name__}: {error}"
+        failed = replace(record, live=True, settled=None, problem=reason)
+        if failed != record:
+            self._transaction.save_record(failed)

@@ -1,0 +1,112 @@
+"""Runs a user's query, which may read and do nothing else."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Protocol
+
+import duckdb
+
+from tracker.errors import UsageError
+from tracker.store.connection import Connection, utf8
+
+READ_ONLY = "the store is read-only: give a query, such as SELECT."
+BATCH_ROWS = 10_000
+# PIVOT is several statements to DuckDB, so a query is told by its first word and not by its type.
+_READS = re.compile(
+    r"(explain (analy[sz]e |\( [^()]* \) )?)?(\( )*"
+    r"(select|from|with|values|table|(un)?pivot\w*|show|desc|describe|summarize)\b"
+)
+# The database refuses every other change by itself; COPY writes a file, even from inside WITH.
+_COPIES = re.compile(r"[()] copy ")
+# DuckDB's parser takes these for spaces, and its tokenizer for letters.
+_SPACES = re.compile("[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
+_EXCERPT = re.compile(r"(LINE (\d+): )(.*)\n( *)\^")
+
+
+class QueryError(UsageError):
+    def __init__(self, message: str, excerpt: str = "") -> None:
+        super().__init__(message)
+        self.excerpt = excerpt  # the line at fault, with a caret below it
+
+
+@dataclass(frozen=True)
+class QueryResult:
+    columns: list[str]
+    rows: list[tuple[Any, ...]]
+    truncated: bool = False
+    types: tuple[str, ...] = ()  # DuckDB's name for each column's; JSON values are their text
+
+
+class Engine(Protocol):
+    """What answers a user's query over the views."""
+
+    def ask(self, sql: str, *, limit: int | None = None) -> QueryResult: ...
+
+    def stream(self, sql: str, consume: Callable[[Iterator[QueryResult]], None]) -> None: ...
+
+
+def words(query: str) -> str:
+    """The query's tokens in lower case with a space after each, less its comments and strings."""
+    text = utf8(_SPACES.sub(" ", query))
+    tokens = [*duckdb.tokenize(text.decode()), (len(text), None)]
+    return "".join(
+        f"{text[start:end].decode().strip().lower()} "
+        for (start, kind), (end, _) in pairwise(tokens)
+        if kind not in (duckdb.token_type.comment, duckdb.token_type.string_const)
+    )
+
+
+def checked(connection: Connection, query: str) -> str:
+    """The query, if it is one statement that only reads."""
+    query = utf8(query).decode()
+    statements = connection.extract_statements(query)
+    if not statements:
+        raise UsageError("the query is empty.")
+    for statement in statements:
+        tokens = words(statement.query)
+        if not _READS.match(tokens) or _COPIES.search(tokens):
+            raise UsageError(READ_ONLY)
+    if len(statements) > 1:
+        raise UsageError("give one query at a time.")
+    return query
+
+
+def batches(connection: Connection, query: str, size: int = BATCH_ROWS) -> Iterator[QueryResult]:
+    """The result in parts, at least one, so that a large one need not fit in memory."""
+    result = connection.execute(checked(connection, query))
+    names = [column[0] for column in result.description]
+    types = tuple(str(column[1]) for column in result.description)
+    yield QueryResult(names, result.fetchmany(size), types=types)
+    while rows := result.fetchmany(size):
+        yield QueryResult(names, rows, types=types)
+
+
+def fetch(connection: Connection, query: str, limit: int | None) -> QueryResult:
+    parts = batches(connection, query, BATCH_ROWS if limit is None else limit + 1)
+    first = next(parts)
+    rows = first.rows + [row for part in (parts if limit is None else ()) for row in part.rows]
+    return QueryResult(first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types)
+
+
+@contextlib.contextmanager
+def explain_errors() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        raise _query_error(error) from None
+
+
+def _query_error(error: duckdb.Error) -> QueryError:
+    """DuckDB's message in one line, which ends with the place that it points to."""
+    message, _, excerpt = str(error).partition("\n\nLINE ")
+    summary, excerpt = " ".join(message.split()), excerpt and f"LINE {excerpt}"
+    if found := _EXCERPT.match(excerpt):
+        label, line, text, indent = found.groups()
+        offset = len(indent) - len(label)
+        # DuckDB cuts a long line, and then the words say more than a count of characters.
+        is_cut = text.startswith("...")
+        summary += f" (line {line}, {f'at {text[offset:]}' if is_cut else f'column {offset + 1}'})"
+    return QueryError(f"the query failed: {summary}", excerpt)
