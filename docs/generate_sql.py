@@ -1,4 +1,4 @@
-"""Writes docs/sql-schema.md and the recipes in docs/sql.md: `python -m docs.generate_sql`."""
+"""Writes docs/sql-schema.md and the examples in docs/sql.md: `python -m docs.generate_sql`."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def pages() -> dict[Path, str]:
     ]
     guide = [
         GUIDE.read_text(encoding="utf-8").partition(_MARK)[0] + _MARK,
-        *(f"### {recipe.title}\n\n```sql\n{recipe.sql}\n```" for recipe in EXAMPLE_QUERIES),
+        *(f"### {example.title}\n\n```sql\n{example.sql}\n```" for example in EXAMPLE_QUERIES),
     ]
     return {SCHEMA: "\n\n".join(schema) + "\n", GUIDE: "\n\n".join(guide) + "\n"}
 

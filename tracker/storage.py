@@ -182,7 +182,9 @@ class Bucket(Storage):
         except FileNotFoundError:
             return {}
         times = {entry["name"].rpartition("/")[2]: entry.get("LastModified") for entry in entries}
-        return {name: at.timestamp() if at else 0.0 for name, at in times.items() if _is_shown(name)}
+        return {
+            name: at.timestamp() if at else 0.0 for name, at in times.items() if _is_shown(name)
+        }
 
     def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -5,11 +5,10 @@ import os
 import click
 
 from tracker.analysis import phrases
-from tracker.cli.runs import report_problems
 from tracker.errors import TrackerError, UsageError
 from tracker.history.data_set import History
 from tracker.logs.folder import DataFolder, RunFolder
-from tracker.store import Store
+from tracker.store import Store, run_list
 
 VARIABLE = "TRACKER_HISTORY"
 
@@ -59,8 +58,9 @@ def publish(
 
 def _ended(store: Store, project: str | None) -> list[RunFolder]:
     store.sync()
-    report_problems(store)
     unreadable = store.problems()
+    for run_id, problem in unreadable.items():
+        warn(run_list.unreadable(run_id, problem))
     runs = [
         run for run in store.runs() if project in (None, run.project) and run.id not in unreadable
     ]

@@ -11,8 +11,10 @@ from typing import TextIO
 import click
 
 from tracker.analysis import phrases
+from tracker.cli.history import open_history, warn
 from tracker.cli.runs import report_problems
 from tracker.errors import UsageError
+from tracker.history.spark import spark_views
 from tracker.logs.folder import DataFolder
 from tracker.render import terminal
 from tracker.store import QueryResult, Store, formats
@@ -56,9 +58,6 @@ def _engine(address: str | None, master: str | None) -> contextlib.AbstractConte
         store.sync()
         report_problems(store)
         return contextlib.nullcontext(store)
-    from tracker.cli.history import open_history, warn
-    from tracker.history.spark import spark_views
-
     history = open_history(address)
     if master is None:
         return contextlib.nullcontext(history.views(history.newest()))

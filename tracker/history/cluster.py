@@ -41,7 +41,9 @@ class Cluster:
     def check(self) -> None:
         for name, daemon in self._daemons.items():
             if daemon.poll() is not None:
-                raise TrackerError(f"Spark's {name} has ended: {failure_reason(self._output(name))}.")
+                raise TrackerError(
+                    f"Spark's {name} has ended: {failure_reason(self._output(name))}."
+                )
 
     def stop(self) -> None:
         for daemon in self._daemons.values():

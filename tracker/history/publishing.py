@@ -13,7 +13,7 @@ from tracker.importers.archive import MEMBER, write_archive
 from tracker.importers.exporter import write_parquet
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.runners.probe.log import SUFFIX
-from tracker.store import RunRow, Store
+from tracker.store import RunRow, Store, run_list
 
 _EDITED_VIEWS = ("runs", "events")  # all that a rename, a tag or a note changes
 _MAX_ROUNDS = 10
@@ -75,7 +75,7 @@ class Publisher:
 
     def _finished(self, run: RunFolder) -> RunRow | None:
         if problem := self._store.problems().get(run.id):
-            self.errors[run.id] = f"run {run.id} cannot be read: {problem}"
+            self.errors[run.id] = run_list.unreadable(run.id, problem)
         elif (row := self._store.run(run.id)).ended_at is None:
             self.errors[run.id] = f"run {run.id} is still going; publish it once it has ended."
         else:

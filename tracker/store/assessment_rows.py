@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Severity
-from tracker.store.connection import Row
 from tracker.store import schema
+from tracker.store.connection import Row
 from tracker.store.files import short_hash
 
 
@@ -34,7 +34,10 @@ class AssessmentRows:
         facts = {key: value for key, value in plain.items() if not isinstance(value, list | tuple)}
         yield schema.RUNS, facts | plain["description"] | counts
         yield schema.COVERAGE, run | plain["coverage"]
-        yield schema.ASSESSMENTS, run | {"json": base64.b64encode(zlib.compress(self._whole)).decode()}
+        yield (
+            schema.ASSESSMENTS,
+            run | {"json": base64.b64encode(zlib.compress(self._whole)).decode()},
+        )
         for attempt, start in self.assessment.starts:
             yield schema.ATTEMPTS, run | {"attempt": attempt, "start": start}
         for member in plain["members"]:

@@ -18,13 +18,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def connect(**settings: str) -> Connection:
     """A database in memory that fetches no extension and sees no Python variable."""
-    defaults = {
-        "autoinstall_known_extensions": "false",
-        "python_enable_replacements": "false",
+    if "temp_directory" not in settings:
         # Made only if a query outgrows memory. DuckDB's default is in the user's own folder.
-        "temp_directory": f"{tempfile.gettempdir()}/tracker-{secrets.token_hex(8)}",
-    }
-    connection = duckdb.connect(config={**defaults, **settings})
+        settings["temp_directory"] = f"{tempfile.gettempdir()}/tracker-{secrets.token_hex(8)}"
+    always = {"autoinstall_known_extensions": "false", "python_enable_replacements": "false"}
+    connection = duckdb.connect(config={**always, **settings})
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
     return connection
 

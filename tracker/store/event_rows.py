@@ -52,7 +52,8 @@ class Cursor:
     @classmethod
     def from_row(cls, row: Row) -> Self:
         count, held = (json.loads(row[column] or "{}") for column in ("count", "holdings"))
-        return cls(**row | {"count": StepCount(**count), "holdings": held})
+        row.update(count=StepCount(**count), holdings=held)
+        return cls(**row)
 
     def to_row(self) -> Row:
         return vars(self) | {"count": vars(self.count)}
@@ -93,7 +94,9 @@ class EventRows:
                 common = self._when(event.train_step) | {"stream": event.stream}
                 for line in event.lines:
                     cursor.lines += 1
-                    self._add(schema.CONSOLE, event, {"number": cursor.lines, "line": line, **common})
+                    self._add(
+                        schema.CONSOLE, event, {"number": cursor.lines, "line": line, **common}
+                    )
             case events.MediaEvent():
                 row = self._when(event.train_step)
                 row.update(step=event.step, key=event.key, kind=event.kind)

@@ -1,3 +1,3 @@
 # MOVED
-from tracker.store.state import *  # noqa: F403
 from tracker.store.schema import REVISIONS  # noqa: F401
+from tracker.store.state import *  # noqa: F403

@@ -43,9 +43,8 @@ class Loader:
     def flush(self) -> set[Table]:
         """Load what has been collected, and return the tables that grew."""
         for table, runs in self._cleared.items():
-            self._connection.execute(
-                f"DELETE FROM internal.{table.name} WHERE run_id IN (SELECT unnest({literals(runs)}))"
-            )
+            of_runs = f"run_id IN (SELECT unnest({literals(runs)}))"
+            self._connection.execute(f"DELETE FROM internal.{table.name} WHERE {of_runs}")
         for table, lines in self._lines.items():
             self._insert(table, lines)
         grown = set(self._lines)

@@ -5,9 +5,7 @@ import glob
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tracker.store import run_list
-from tracker.store import user_query
-from tracker.store import views
+from tracker.store import run_list, user_query, views
 from tracker.store.connection import Connection, connect, fetch_rows, literals
 from tracker.store.run_list import RunRow
 from tracker.store.user_query import QueryResult

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.divergence import Divergence, divergences
 from tracker.analysis.findings import Finding
-from tracker.store.store import Store
 from tracker.store.series import Scope
+from tracker.store.store import Store
 
 COLUMNS = 160
 _MAX_CHECKSUMS = 2_000_000  # read for one picture; beyond that, steps are sampled

@@ -49,10 +49,10 @@ QUERY = f"SELECT run_id AS id, {_COLUMNS} FROM runs"
 
 
 def identify(
-    reference: str, names: dict[str, str], unreadable: Collection[str], listing: str = _LISTING
+    reference: str, names: dict[str, str], nameless: Collection[str], listing: str = _LISTING
 ) -> str:
     """The id that `reference` means. `names` gives each id's name, newest run first."""
-    ids = [*names, *(run_id for run_id in unreadable if run_id not in names)]
+    ids = [*names, *(run_id for run_id in nameless if run_id not in names)]
     if reference in ids:
         return reference
     if reference == "latest" and names:
@@ -70,3 +70,7 @@ def identify(
 
 def unknown(reference: str, listing: str = _LISTING) -> UsageError:
     return UsageError(f"there is no run {reference!r}; `{listing}` lists them.")
+
+
+def unreadable(run_id: str, problem: str) -> str:
+    return f"run {run_id} cannot be read: {problem}"

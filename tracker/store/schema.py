@@ -59,7 +59,7 @@ class Table:
 
 @dataclass(frozen=True)
 class PerParameter:
-    """A packed array of a step: a list in `checksum_lists`, and a column of the view `checksums`."""
+    """A step's packed array: a list in `checksum_lists`, and a column of the view `checksums`."""
 
     packed: Callable[[StepEvent], str | None]
     item_type: str  # as it is packed: UBIGINT, USMALLINT, FLOAT or another of `ITEM_FORMATS`
@@ -69,7 +69,7 @@ class PerParameter:
 # For `struct`. A float is read as its bits, which Python prints several times faster.
 ITEM_FORMATS = {"UBIGINT": "Q", "BIGINT": "q", "INTEGER": "i", "USMALLINT": "H", "FLOAT": "I"}
 
-PER_PARAMETER = (
+PER_PARAMETER: tuple[PerParameter, ...] = (
     PerParameter(
         lambda step: step.digests,
         "UBIGINT",

@@ -131,7 +131,9 @@ class StateReader:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._opened: dict[tuple[StoreFiles, FileVersion | None], tuple[Connection, StoreState]] = {}
+        self._opened: dict[
+            tuple[StoreFiles, FileVersion | None], tuple[Connection, StoreState]
+        ] = {}
 
     def _open(self, files: StoreFiles) -> tuple[Connection, StoreState]:
         with self._lock:

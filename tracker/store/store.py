@@ -59,7 +59,7 @@ class Store:
         cache: "DecodeCache | None" = None,
         assessor: "Assessor | None" = None,
     ) -> None:
-        """A process that monitors a run passes `cache` and `assessor`, so as to do no work twice."""
+        """A process that monitors a run passes `cache` and `assessor`, to do no work twice."""
         self.data = data
         self._cache, self._assessor = cache, assessor
         self._reader = StateReader()
@@ -120,7 +120,7 @@ class Store:
         """What the detectors concluded, as of the last sync."""
         rows = self.rows(f"SELECT json FROM internal.assessments WHERE run_id = {literal(run_id)}")
         if problem := self.problems().get(run_id):
-            raise TrackerError(f"run {run_id} cannot be read: {problem}")
+            raise TrackerError(run_list.unreadable(run_id, problem))
         if not rows:
             raise run_list.unknown(run_id)
         return assessment_rows.unpack(rows[0]["json"])
@@ -289,7 +289,7 @@ def sql(query: str, parameters: Parameters = ()) -> "pandas.DataFrame":
     store = _store(DataFolder.from_environment())
     store.sync()
     for run_id, problem in store.problems().items():
-        warnings.warn(f"run {run_id} cannot be read: {problem}", stacklevel=2)
+        warnings.warn(run_list.unreadable(run_id, problem), stacklevel=2)
     with user_query.explain_errors():
         query = store._query(lambda cursor: user_query.checked(cursor, query))
         return store.frame(query, parameters)

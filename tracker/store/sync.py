@@ -36,7 +36,9 @@ class Sync:
                 self._import(folder)
             if must_commit or self._begun:
                 for run_id, mtime in pending.settled.items():
-                    self._transaction.save_record(replace(self.state.imports[run_id], settled=mtime))
+                    self._transaction.save_record(
+                        replace(self.state.imports[run_id], settled=mtime)
+                    )
                 self._transaction.commit()
         finally:
             if self._begun:

@@ -88,7 +88,9 @@ def fetch(connection: Connection, query: str, limit: int | None) -> QueryResult:
     parts = batches(connection, query, BATCH_ROWS if limit is None else limit + 1)
     first = next(parts)
     rows = first.rows + [row for part in (parts if limit is None else ()) for row in part.rows]
-    return QueryResult(first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types)
+    return QueryResult(
+        first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types
+    )
 
 
 @contextlib.contextmanager

@@ -50,7 +50,9 @@ _CHECKSUMS = View(
     "checksums",
     "A row per rank, recorded step and parameter.",
     # Unnested before the join, so that a filter on the parameter runs once for all replicas.
-    _with_job_step("(SELECT run_id, attempt, rank, step, attempt_step, list FROM internal.all_steps)")
+    _with_job_step(
+        "(SELECT run_id, attempt, rank, step, attempt_step, list FROM internal.all_steps)"
+    )
     + f"""
     JOIN (
         SELECT run_id, step, list, model, parameter, {", ".join(_LISTS)}

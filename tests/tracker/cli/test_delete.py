@@ -7,6 +7,7 @@ from tests.support.history import contents, log_of_every_kind, synced
 from tests.support.mounts import Mounts
 from tests.support.writing import WrittenRun
 from tracker.logs.folder import DataFolder
+from tracker.runners.probe.events import ConsoleEvent
 from tracker.store import Store, segments
 
 
@@ -50,7 +51,7 @@ def test_no_file_keeps_the_text_of_a_deleted_run(cli, data):
     text, store = "Zq7-private-Xw9", Store(data)
     runs = [WrittenRun(data, name) for name in ("kept", "gone")]
     for run, line in zip(runs, ("public", text), strict=True):
-        run.ranks[0].write("console", {"stream": "stdout", "lines": [line]})
+        run.ranks[0].write(ConsoleEvent(stream="stdout", lines=[line]))
         run.step().end()
     for name in ("a", "b"):  # each sync leaves a snapshot
         WrittenRun(data, name).end()

@@ -2,16 +2,17 @@ import time
 
 import pytest
 
+from tracker.runners.probe.events import EndedEvent, ProcessEvent, RunEvent
 from tracker.runners.probe.log import Log
 
 
 def write_run(data, run_id, days_ago, code=0, **description):
     """With code None it is still going."""
-    then = {"time": time.time() - days_ago * 86_400}
-    log = Log(data.new_run(run_id).path, "supervisor", **then)
-    log.write("run", then | description)
+    then = time.time() - days_ago * 86_400
+    log = Log(data.new_run(run_id).path, ProcessEvent(role="supervisor", time=then))
+    log.write(RunEvent(time=then, **description))
     if code is not None:
-        log.write("ended", then | {"code": code})
+        log.write(EndedEvent(time=then, code=code))
     log.close()
 
 

@@ -14,6 +14,7 @@ from tests.support.extremes import DIGESTS, write_extremes
 from tests.support.history import contents, synced, write_history
 from tests.support.s3 import S3Server
 from tracker.cli.history import open_history
+from tracker.runners.probe.events import UpdateEvent
 from tracker.store.views import VIEWS
 
 PAGE = (ROOT / "docs" / "history.md").read_text()
@@ -41,7 +42,7 @@ def round_trip(one, other, address):
 
 def test_a_folder_holds_every_view_unchanged_wherever_it_lies(one, other, tmp_path):
     write_history(one.data)
-    write_extremes(one.data).folder.edit(notes="edited")
+    write_extremes(one.data).folder.edit(UpdateEvent(notes="edited"))
     history = tmp_path / "it's [step=1] *"
     round_trip(one, other, str(history))
     moved = history.rename(tmp_path / "moved")
@@ -105,7 +106,7 @@ def test_a_bucket_without_its_package_names_the_extra(one, monkeypatch):
 
 
 def test_the_examples_in_the_docs_run(cli, data):
-    write_extremes(data).folder.edit(name="baseline")
+    write_extremes(data).folder.edit(UpdateEvent(name="baseline"))
     shell = re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1]
     script = f'tracker() {{ "$0" -m tracker "$@"; }}\n{shell}'
     subprocess.run(["bash", "-ec", script, sys.executable], cwd=cli.cwd, env=cli.env, check=True)

@@ -9,9 +9,9 @@ from tests.support.command_line import CommandLine
 from tests.support.writing import WrittenRun
 from tracker.errors import TrackerError
 from tracker.history.data_set import History
-from tracker.storage import Folder
 from tracker.runners.probe.events import ExitEvent, ProcessEvent, StepEvent, UpdateEvent
 from tracker.runners.probe.log import Log
+from tracker.storage import Folder
 
 
 def files(history):
@@ -64,7 +64,9 @@ def test_a_run_that_went_on_replaces_its_earlier_version(one, other, history):
     run = one.finish("resumed")
     one("publish")
     other("pull", "resumed")
-    later = Log(run.folder.path, ProcessEvent(role="rank", attempt=1, rank=0, world_size=1, pid=5_000_009))
+    later = Log(
+        run.folder.path, ProcessEvent(role="rank", attempt=1, rank=0, world_size=1, pid=5_000_009)
+    )
     later.write(StepEvent(step=1, loss=0.25))
     later.write(ExitEvent(code=0))
     later.close()
@@ -117,7 +119,12 @@ def test_edits_that_two_stores_publish_at_once_are_both_kept(one, other, history
 
 def test_an_edit_made_during_a_publish_is_not_lost(one, history, monkeypatch):
     run = one.finish("busy")
-    before_next(monkeypatch, type(one.store), "views", lambda: run.folder.edit(UpdateEvent(add_tags=["late"])))
+    before_next(
+        monkeypatch,
+        type(one.store),
+        "views",
+        lambda: run.folder.edit(UpdateEvent(add_tags=["late"])),
+    )
     one("publish")
     assert one.published(history) == {"busy": ["late"]}
 

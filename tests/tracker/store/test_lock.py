@@ -22,15 +22,15 @@ with lock.locked(pathlib.Path(sys.argv[1]), wait=True):
 
 
 def test_a_holder_at_work_shows_it_and_is_waited_for(data, store, cache, monkeypatch):
-    monkeypatch.setattr(lock, "PATIENCE_S", 600)
+    monkeypatch.setattr(lock, "HEARTBEAT_TIMEOUT_S", 600)
     run, files = WrittenRun(data).step(), StoreFiles.serving(data)
     with ThreadPoolExecutor() as pool:
         with lock.locked(files.lock, wait=True):
             store.sync(wait=False)
             waiting = pool.submit(store.sync)
             for _ in range(2):
-                before = lock.pulse(files.lock)
-                eventually(lambda before=before: lock.pulse(files.lock) != before)
+                before = lock.heartbeat(files.lock)
+                eventually(lambda before=before: lock.heartbeat(files.lock) != before)
             assert not waiting.done() and not files.state.exists()
         waiting.result()
     assert [row.id for row in store.runs()] == [run.id]
@@ -38,7 +38,7 @@ def test_a_holder_at_work_shows_it_and_is_waited_for(data, store, cache, monkeyp
 
 
 def test_a_suspended_holder_stalls_no_reader(data, store, cli, monkeypatch):
-    monkeypatch.setattr(lock, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(lock, "HEARTBEAT_TIMEOUT_S", 0.1)
     run, files = WrittenRun(data).step(), StoreFiles.serving(data)
     synced(store)
     with subprocess.Popen([sys.executable, "-c", SUSPENDED, files.lock], env=cli.env) as holder:

@@ -6,31 +6,25 @@ from array import array
 import duckdb
 import pytest
 from alembic.script import ScriptDirectory
-from sqlalchemy import create_engine
 
 from tests.support.history import contents, synced
 from tests.support.revisions import later_tracker
 from tests.support.writing import WrittenRun
 from tracker.store import Store, migration, schema
-from tracker.store import state as ledger
 from tracker.store.files import StoreFiles
 
 COLUMNS = """SELECT table_name, column_name, data_type FROM duckdb_columns()
-    JOIN duckdb_tables() USING (table_name, table_oid) WHERE table_name <> 'alembic_version'
-    ORDER BY table_name, column_index"""
+    JOIN duckdb_tables() USING (table_name, table_oid) WHERE table_name <> 'alembic_version'"""
 
 
 def test_the_revisions_build_exactly_the_declared_schema(history):
-    with create_engine("duckdb:///:memory:").begin() as connection:
-        connection.exec_driver_sql("CREATE SCHEMA internal")
-        schema.METADATA.create_all(connection, checkfirst=False)
-        declared = [tuple(row) for row in connection.exec_driver_sql(COLUMNS).all()]
-    assert declared and history.ask(COLUMNS).rows == declared
+    declared = [(table.name, *column) for table in schema.TABLES for column in table.types.items()]
+    assert sorted(history.ask(COLUMNS).rows) == sorted(declared)
 
 
-def test_the_ledger_lists_every_revision():
+def test_the_revisions_file_names_give_alembics_order():
     scripts = ScriptDirectory.from_config(migration.configuration()).walk_revisions()
-    assert tuple(script.revision for script in scripts)[::-1] == ledger.REVISIONS
+    assert tuple(script.revision for script in scripts)[::-1] == schema.REVISIONS
 
 
 @pytest.fixture

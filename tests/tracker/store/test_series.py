@@ -3,6 +3,7 @@ import math
 import pytest
 
 from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import ConsoleEvent, MetricsEvent
 from tracker.store import Store
 from tracker.store.script_output import console_lines
 from tracker.store.series import BUCKETS, Quantity, Scope, Source, curves, quantities
@@ -50,7 +51,7 @@ def test_a_resumed_run_is_drawn_at_the_jobs_own_steps(data):
 
 def test_only_what_was_recorded_is_offered(data):
     run = WrittenRun(data).step()
-    run.supervisor.write("metrics", {"step": 5, "values": {"it's": 2.0}})
+    run.supervisor.write(MetricsEvent(step=5, values={"it's": 2.0}))
     run.end()
     store = synced(data)
     assert [q.key for q in quantities(store, [run.id], Source.STEPS)] == ["loss", "lr", "step_time"]
@@ -62,7 +63,7 @@ def test_only_what_was_recorded_is_offered(data):
 def test_lines_and_curves_of_a_resumed_run_have_the_same_steps(data):
     run = WrittenRun(data, ranks=1).step(4)
     run.start(1, resumed_at=3).step(2)
-    run.ranks[0].write("console", {"stream": "stdout", "lines": ["later"], "train_step": 2})
+    run.ranks[0].write(ConsoleEvent(stream="stdout", lines=["later"], train_step=2))
     run.end()
     store = synced(data)
     [curve] = curves(store, Scope(run.id, attempt=1), LOSS)
@@ -76,6 +77,6 @@ def test_lines_and_curves_of_a_resumed_run_have_the_same_steps(data):
 def test_a_window_has_the_neighbours_that_its_lines_lead_to(data, window, drawn):
     run = WrittenRun(data, ranks=1)
     for step in (10, 20, 30):
-        run.ranks[0].write("metrics", {"step": step, "values": {"v": 1.0}})
+        run.ranks[0].write(MetricsEvent(step=step, values={"v": 1.0}))
     found = curves(synced(data), Scope(run.end().id, window=window), Quantity(Source.METRICS, "v"))
     assert [x for curve in found for x in curve.buckets["x"]] == drawn

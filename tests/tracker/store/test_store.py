@@ -18,7 +18,7 @@ from tests.support.supervised import Supervised, python_job
 from tests.support.writing import WrittenRun
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe.events import FORMAT
+from tracker.runners.probe.events import FORMAT, ProcessEvent, UpdateEvent
 from tracker.runners.probe.log import Log
 from tracker.store import Store
 from tracker.store.files import StoreFiles
@@ -136,7 +136,9 @@ MISHAPS = {
 
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_a_deleted_or_corrupt_store_is_made_again_unasked(data, sealing, mishap):
-    WrittenRun(data).step(3).end().folder.edit(name="best", add_tags=["a"], notes="keep")
+    WrittenRun(data).step(3).end().folder.edit(
+        UpdateEvent(name="best", add_tags=["a"], notes="keep")
+    )
     expected, files = contents(synced(Store(data))), StoreFiles.serving(data)
     MISHAPS[mishap](files)
     assert contents(synced(Store(data))) == expected
@@ -225,6 +227,6 @@ def test_tracker_sql_gives_a_fresh_data_frame_and_binds_parameters(data):
     for bad, cause in [("SELECT lose FROM steps", "lose"), ("DROP VIEW steps", "read-only")]:
         with pytest.raises(UsageError, match=cause):
             tracker.sql(bad)
-    Log(data.new_run("newer").path, "supervisor", format=FORMAT + 1).close()
+    Log(data.new_run("newer").path, ProcessEvent(role="supervisor", format=FORMAT + 1)).close()
     with pytest.warns(UserWarning, match="run newer cannot be read"):
         assert len(tracker.sql("FROM runs")) == 1

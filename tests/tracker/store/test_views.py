@@ -6,10 +6,19 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.support.history import contents, synced
+from tests.support.history import contents, log_of_every_kind, synced
 from tests.support.writing import NAMES, WrittenRun, digests_at
 from tracker.logs.reader import all_events
-from tracker.runners.probe.log import pack
+from tracker.runners.probe.events import (
+    MetricsEvent,
+    ParameterRow,
+    ParametersEvent,
+    RenamedEvent,
+    StepEvent,
+)
+from tracker.runners.probe.log import line_of, pack
+from tracker.store import schema
+from tracker.store.loader import Loader
 from tracker.store.views import VIEWS
 
 # Users' scripts rest on these: a view may gain columns and never lose one.
@@ -111,11 +120,46 @@ def test_every_event_has_a_row_with_its_time_in_utc(history):
     logged = [event for log in history.data.run("short").logs() for event in all_events(log)]
     stored = rows(history, "SELECT time, type FROM events WHERE run_id = 'short'")
     assert sorted(stored) == sorted(
-        (datetime.fromtimestamp(event["time"], UTC).replace(tzinfo=None), event["type"])
+        (datetime.fromtimestamp(event.time, UTC).replace(tzinfo=None), event.TYPE)
         for event in logged
     )
     query = "SELECT DISTINCT json_keys(data) FROM events WHERE type = 'saved'"
     assert rows(history, query) == [(["path", "step", "bytes"],)]
+
+
+def test_events_and_media_show_their_json_as_the_log_holds_it(data, store):
+    lines = {
+        "from_the_future": {"count": 1, "share": 1.0, "loss": "NaN", "nested": {"a": [None]}},
+        "cost": {"step": 1, "seconds": 2, "instruments": {}, "kernel": "c", "new": 2**63},
+    }
+    histogram = {"edges": [0, 0.5], "counts": [3], "new": True}
+    with open(WrittenRun(data, ranks=1).ranks[0].path, "ab") as log:
+        for kind, fields in lines.items():
+            log.write(line_of({"type": kind, "time": 1.0, **fields}))
+        log.write(
+            line_of({"type": "media", "time": 1, "key": "k", "kind": "histogram", **histogram})
+        )
+    stored = dict(
+        rows(synced(store), "SELECT type, data FROM events UNION SELECT key, data FROM media")
+    )
+    for kind, fields in (lines | {"k": histogram}).items():
+        assert stored[kind] == json.dumps(fields, separators=(",", ":"))
+
+
+def test_every_value_that_an_event_gives_has_a_column(data, store, monkeypatch):
+    """DuckDB drops a misspelt one without a word."""
+    add, given = Loader.add, set()
+
+    def spy(loader, table, row):
+        given.update((table.name, column) for column in row if table in schema.EVENT_TABLES)
+        add(loader, table, row)
+
+    monkeypatch.setattr(Loader, "add", spy)
+    run = log_of_every_kind(WrittenRun(data).step(losses={0: 1.0}))
+    run.ranks[0].write(RenamedEvent(path="/out/last.pt", step=1, to="/out/best.pt"))
+    synced(store)
+    declared = {(table.name, column) for table in schema.EVENT_TABLES for column in table.types}
+    assert given == declared | {("collectives", "time"), ("parameter_tables", "time")}
 
 
 @pytest.mark.parametrize("sealed", [False, True])
@@ -126,7 +170,7 @@ def test_extreme_values_come_back_exactly(data, store, request, sealed):
     digests, norms = array("Q", [2**64 - 1, 0, 2**63]), array("f", [math.nan, math.inf, 1e-45])
     for loss in losses:
         run.step(loss=loss, digests=pack(digests), norms=pack(norms))
-        run.ranks[0].write("metrics", {"step": run.steps, "values": {"it's \ud800\0": loss}})
+        run.ranks[0].write(MetricsEvent(step=run.steps, values={"it's \ud800\0": loss}))
     synced(store)
     expected = repr([(loss,) for loss in losses])
     assert repr(rows(store, "SELECT loss FROM steps ORDER BY step")) == expected
@@ -140,7 +184,7 @@ def test_extreme_values_come_back_exactly(data, store, request, sealed):
 
 
 def test_a_thinned_step_keeps_its_loss_and_its_model_checksum(data, store):
-    WrittenRun(data, ranks=1).ranks[0].write("step", {"step": 1, "loss": 2.0, "digest": "a" * 16})
+    WrittenRun(data, ranks=1).ranks[0].write(StepEvent(step=1, loss=2.0, digest="a" * 16))
     synced(store)
     joined = "SELECT step, loss, digest FROM steps JOIN model_checksums USING (step)"
     assert rows(store, joined) == [(1, 2.0, "a" * 16)]
@@ -151,8 +195,8 @@ def test_checksums_follow_a_change_of_parameters(data, store):
     run = WrittenRun(data, ranks=1).step()
     synced(store)
     run.names = ("head.bias", "adapter.weight")
-    table = [{"model": "Net", "name": n, "shape": [2], "dtype": "float16"} for n in run.names]
-    run.ranks[0].write("parameters", {"rows": table})
+    table = [ParameterRow(model="Net", name=n, shape=[2], dtype="float16") for n in run.names]
+    run.ranks[0].write(ParametersEvent(rows=table))
     run.step()
     synced(store)
     names = "SELECT list(parameter ORDER BY parameter) FROM checksums GROUP BY step ORDER BY step"

@@ -12,10 +12,10 @@ EXPECTED = {
         ('{"lr":0.2}', "drifted", pytest.approx(1 / 5)),
         ('{"lr":0.5}', "scaled", pytest.approx(1 / 3)),
     ],
-    "The first step at which ranks differed, in runs where each holds the whole model": [
+    "The first step at which ranks diverged, in runs where each holds the whole model": [
         ("drifted", 0, 3)
     ],
-    "The parameters whose copies differed first in the latest run, under any layout": [
+    "The parameters whose replicas diverged first in the latest run, under any layout": [
         (0, "Net", "head.weight", 3)
     ],
     "Overflows per rank": [("scaled", 0, 1, 2), ("scaled", 1, 1, 2)],
@@ -38,6 +38,6 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("recipe", EXAMPLE_QUERIES, ids=lambda recipe: recipe.title)
-def test_a_recipe_answers_its_question(history, recipe):
-    assert history.ask(recipe.sql).rows == EXPECTED[recipe.title]
+@pytest.mark.parametrize("example", EXAMPLE_QUERIES, ids=lambda example: example.title)
+def test_an_example_answers_its_question(history, example):
+    assert history.ask(example.sql).rows == EXPECTED[example.title]

@@ -6,7 +6,7 @@ import pytest
 from tests.support.history import synced
 from tests.support.writing import WrittenRun
 from tracker.errors import UsageError
-from tracker.store import query_sandbox as sandbox
+from tracker.store import query_sandbox
 
 
 def test_it_reads_sealed_rows_and_can_neither_read_nor_write_anything_else(
@@ -34,13 +34,13 @@ def test_it_reads_sealed_rows_and_can_neither_read_nor_write_anything_else(
 
 
 def test_a_query_that_never_ends_is_stopped(history, monkeypatch):
-    monkeypatch.setattr(sandbox, "SECONDS", 1)
+    monkeypatch.setattr(query_sandbox, "SECONDS", 1)
     with pytest.raises(UsageError, match="stopped after 1 s"):
         history.ask("SELECT max(hash(range)) FROM range(1e15::BIGINT)", sandboxed=True)
 
 
 def test_a_query_that_needs_too_much_memory_is_stopped(history, monkeypatch):
-    monkeypatch.setattr(sandbox, "MEMORY_BYTES", 150 << 20)
+    monkeypatch.setattr(query_sandbox, "MEMORY_BYTES", 150 << 20)
     with pytest.raises(UsageError, match=r"150 MiB|Out of Memory"):
         history.ask("SELECT list(range) FROM range(1e8::BIGINT)", sandboxed=True)
 

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.writing import NAMES, WrittenRun
 from tracker.render.figures.drift import drift_figures, furthest
+from tracker.runners.probe.events import StepEvent
 from tracker.store import Store
 from tracker.store.replica_agreement import State, agreement, moment
 from tracker.store.series import Scope
@@ -63,7 +64,7 @@ def test_a_drift_that_mends_and_returns_is_drawn_so(data):
 
 def test_a_step_that_one_rank_took_alone_was_not_compared(data):
     written = WrittenRun(data, ranks=3).step(2)
-    written.ranks[0].write("step", written.checksums(3))
+    written.ranks[0].write(StepEvent(**written.checksums(3)))
     assert picture(*opened(data, written.end())) == ["...?", "... ", "... "]
 
 
@@ -71,7 +72,9 @@ def test_steps_that_went_unmeasured_were_not_compared(data):
     written = WrittenRun(data).step()
     for step in range(2, 8):
         for log in written.ranks:
-            log.write("step", written.checksums(step) if step % 3 == 0 else {"step": step})
+            log.write(
+                StepEvent(**written.checksums(step)) if step % 3 == 0 else StepEvent(step=step)
+            )
     view = opened(data, written.end())
     assert picture(*view) == ["..?.??.?"] * 2
     assert [moment(*view, step).is_compared for step in (5, 6)] == [False, True]

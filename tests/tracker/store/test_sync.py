@@ -10,13 +10,12 @@ import pytest
 from tests.support.history import contents, log_of_every_kind, synced
 from tests.support.writing import WrittenRun
 from tracker.errors import TrackerError
+from tracker.logs import reader
 from tracker.logs.compression import _compress
 from tracker.logs.folder import DataFolder
-from tracker.logs.reader import LogReader
-from tracker.runners.probe.events import FORMAT
-from tracker.runners.probe.log import Log
-from tracker.store import Store, segments
-from tracker.store import transaction as change
+from tracker.runners.probe.events import FORMAT, MetricsEvent, ProcessEvent, StepEvent
+from tracker.runners.probe.log import Log, line_of
+from tracker.store import Store, segments, transaction
 from tracker.store.files import StoreFiles
 
 
@@ -43,7 +42,7 @@ def test_any_split_of_syncs_gives_the_same_rows(data, tmp_path, monkeypatch, see
     expected = contents(synced(Store(data)))
 
     monkeypatch.setattr(segments, "TABLE_LIMIT", chance.choice([0, 30, 10**6]))
-    monkeypatch.setattr(change, "_BATCH_BYTES", chance.choice([4000, 10**7]))
+    monkeypatch.setattr(transaction, "_BATCH_BYTES", chance.choice([4000, 10**7]))
     growing = DataFolder(tmp_path / "growing")
     folder, store = growing.new_run(run.id), Store(growing)
     sizes = {
@@ -61,7 +60,7 @@ def test_any_split_of_syncs_gives_the_same_rows(data, tmp_path, monkeypatch, see
 KILLED_SYNC = """
 import os, signal
 from tracker.logs.folder import DataFolder
-from tracker.store import Store, change, files, loader, segments
+from tracker.store import Store, files, loader, segments
 
 def die(*args, real={moment}):
     real(*args)
@@ -75,7 +74,7 @@ Store(DataFolder.from_environment()).sync()
 
 @pytest.mark.parametrize(
     "moment",
-    ["loader.Loader._insert", "segments.Segments._write", "files.flush", "files.StoreFiles.commit"],
+    ["loader.Loader._insert", "segments.Segments._write", "files.fsync", "files.StoreFiles.commit"],
 )
 def test_a_killed_importer_loses_and_doubles_nothing(data, store, cli, moment):
     run = WrittenRun(data).step(2)
@@ -135,19 +134,18 @@ def test_a_sync_reads_only_what_is_new_and_writes_nothing_for_nothing(data, stor
     WrittenRun(data).step(20).end()
     live = WrittenRun(data).step(20)
     synced(store)
-    seen, read = [], LogReader.read
+    seen, read = [], reader.LogReader.read
 
-    class Spy(LogReader):
-        def read(self, *args):
-            events = read(self, *args)
-            seen.extend(event.get("step") for event in events if event["type"] == "step")
-            return events
+    def spy(*args):
+        events = read(*args)
+        seen.extend(event.step for event in events if type(event) is StepEvent)
+        return events
 
-    monkeypatch.setattr(change, "LogReader", Spy)
+    monkeypatch.setattr(reader.LogReader, "read", spy)
     live.step().end()
     version = StoreFiles.serving(synced(store).data).version()
     assert StoreFiles.serving(synced(store).data).version() == version
-    assert seen == [21, 21]
+    assert seen == [21, 21] * 2  # for the detectors, and for the rows
 
 
 def test_replicas_share_their_checksums_across_syncs(data, store):
@@ -155,7 +153,7 @@ def test_replicas_share_their_checksums_across_syncs(data, store):
     behind = run.ranks.pop(0)
     run.step()
     synced(store)
-    behind.write("step", run.checksums(6))
+    behind.write(StepEvent(**run.checksums(6)))
     synced(store)
     assert store.ask("SELECT count(*) FROM checksums").rows == [(4 * 7 * 3,)]
     assert store.ask("SELECT count(*) FROM internal.all_checksum_lists").rows == [(1 + 2 * 5 + 1,)]
@@ -172,18 +170,17 @@ def test_compressing_a_half_imported_log_changes_no_row(data, store):
 
 def test_a_damaged_line_and_an_unknown_event_cost_no_other_row(data, store):
     run = WrittenRun(data, ranks=1).step(3)
-    run.ranks[0].write("from_the_future", {"answer": 42})
-    run.ranks[0].write("metrics", {"step": 1, "values": {"word": "high", "number": 2}})
+    with open(run.ranks[0].path, "ab") as log:
+        log.write(line_of({"type": "from_the_future", "time": 1.0, "answer": 42}))
+        log.write(line_of({"type": "metrics", "time": 1.0, "values": {"word": "high"}}))
+    run.ranks[0].write(MetricsEvent(step=1, values={"number": 2}))
     run.step().end()
     with open(run.ranks[0].path, "r+b") as log:
         log.seek(log.read().index(b'"step":2'))
         log.write(b'"step":7')
     assert steps(synced(store)) == [(0, [1, 3, 4])]
     assert store.ask("SELECT data->>'answer' FROM events WHERE type LIKE 'from%'").rows == [("42",)]
-    assert store.ask("SELECT key, value FROM metrics ORDER BY key").rows == [
-        ("number", 2),
-        ("word", None),
-    ]
+    assert store.ask("SELECT key, value FROM metrics").rows == [("number", 2)]
 
 
 def test_rows_go_with_a_log_or_a_run_that_is_removed_by_hand(data, store, sealing):
@@ -198,7 +195,7 @@ def test_rows_go_with_a_log_or_a_run_that_is_removed_by_hand(data, store, sealin
 
 def test_a_run_with_a_newer_log_is_refused_by_name_and_the_others_show(data, store, cli):
     good, newer = WrittenRun(data).step().end(), data.new_run()
-    Log(newer.path, "supervisor", format=FORMAT + 1).close()
+    Log(newer.path, ProcessEvent(role="supervisor", format=FORMAT + 1)).close()
     (data.path / "runs" / "notes.txt").write_text("not a run")
     assert [run.id for run in synced(store).runs()] == [good.id]
     with pytest.raises(TrackerError, match="Upgrade tracker"):
