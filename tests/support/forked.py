@@ -23,7 +23,7 @@ _POLLING = threading.Lock()
 # Small runs are then treated as large ones are.
 EAGER = {
     "tracker.logs.compression.SMALLEST": 0,
-    "tracker.launch.upkeep._FIRST_SYNC_S": 0.0,
+    "tracker.launch.background._FIRST_SYNC_S": 0.0,
 }
 
 

@@ -13,10 +13,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 PHASES = {
-    "launching": "tracker.launch.session._launch",
+    "launching": "tracker.launch.supervisor._launch",
     "writing its log": "tracker.runners.probe.durable_log.DurableLog.write",
     "detecting": "tracker.monitor.Monitor.poll",
-    "concluding": "tracker.launch.watch.Watch.conclude",
+    "concluding": "tracker.launch.detection.Watch.conclude",
     "compressing": "tracker.logs.compression._compress",
     "importing a file": "tracker.importers.importer.write_run",
     "updating the store": "tracker.store.sync.Sync.run",

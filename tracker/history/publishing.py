@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracker.errors import UsageError
+from tracker.exporters.archive import MEMBER, write_archive
+from tracker.exporters.views import write_parquet
 from tracker.history.data_set import History, Listing
 from tracker.history.pulling import pull
 from tracker.history.version import EDITS, JOB, Version, job_logs, part_of, sizes
-from tracker.importers.archive import MEMBER, write_archive
-from tracker.importers.exporter import write_parquet
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.runners.probe.log import SUFFIX
 from tracker.store import RunRow, Store, run_list

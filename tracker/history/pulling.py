@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tracker.errors import UsageError
 from tracker.history.data_set import History
 from tracker.history.version import Version, sizes
-from tracker.importers.records import Options, Reading
-from tracker.importers.staging import staging
-from tracker.importers.unpacking import import_archive
+from tracker.importers.archives import import_archive
+from tracker.importers.source_run import ImportContext, Options
+from tracker.importers.transaction import transaction as staging
 from tracker.logs.folder import DataFolder
 from tracker.store import run_list
 
@@ -41,7 +41,7 @@ def pull(history: History, versions: Sequence[Version], data: DataFolder) -> boo
 
 
 def _import(history: History, name: str, run_id: str, data: DataFolder) -> None:
-    reading = Reading(Options(), history.warn, advance=lambda _: None)
+    reading = ImportContext(Options(), history.warn, advance=lambda _: None)
     with staging(data) as stage, stage.scratch() as scratch:
         archive = scratch / "fetched.zip"
         history.download(name, archive)

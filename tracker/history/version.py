@@ -9,7 +9,7 @@ from typing import Self
 
 import msgspec
 
-from tracker.importers.archive import PART
+from tracker.exporters.archive import PART
 from tracker.logs.folder import EDITOR, LogFile
 
 FORMAT = 1
