@@ -1,0 +1,202 @@
+"""Picks the failure that caused the others, and describes it."""
+
+import signal
+from collections.abc import Iterable
+from typing import Any
+
+from tracker.analysis import phrases
+from tracker.analysis.collectives import OptimizerUse
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.rank_status import Cause, after_steps, how_it_ended, signal_name
+from tracker.analysis.state import Attempt, Process, exit_code
+from tracker.detectors.base import Detector
+from tracker.detectors.crash.failures import Failure, Failures, Origin
+from tracker.detectors.crash.nccl_timeout import NcclTimeout
+from tracker.detectors.hang.explanation import ADVICE
+from tracker.detectors.waits.wording import grouped
+from tracker.runners.probe.events import CallEvent, Event, ExceptionEvent
+
+TRACEBACK_LINES = 40
+
+_NATIVE = "Native code failed. Run with PYTHONFAULTHANDLER=1 to see the Python line that called it."
+_ADVICE_BY_CODE: dict[int | None, str] = {
+    -signal.SIGKILL: "That is usually the kernel's out-of-memory killer or a scheduler's limit: "
+    "check `dmesg` on its host, and the run's memory use.",
+    -signal.SIGTERM: "Something outside the job ended this rank; look at the scheduler's log.",
+    -signal.SIGABRT: "Native code aborted; its output says why.",
+    -signal.SIGSEGV: _NATIVE,
+    -signal.SIGBUS: f"{_NATIVE} A full /dev/shm does this too.",
+    None: "It was killed or called os._exit. Check `dmesg` on its host, and the job's last output.",
+}
+
+
+class Crash(Detector):
+    EVENTS = (CallEvent, *Failures.EVENTS, *NcclTimeout.EVENTS)
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._failures = Failures()
+        self._timeout = NcclTimeout(attempt)
+        self._optimizer_use = OptimizerUse(attempt)
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if isinstance(event, NcclTimeout.EVENTS):
+            self._timeout.see(process, event)
+        elif isinstance(event, CallEvent):
+            self._optimizer_use.see_call(process.rank or 0, event)
+        else:
+            self._failures.see(process, event)
+
+    def findings(self, now: float) -> Iterable[Finding]:
+        crash = self._find()
+        return [self._optimizer_use.with_valid_step(crash)] if crash else []
+
+    def _find(self) -> Finding | None:
+        attempt, run, first = self.attempt, self.attempt.run, self._failures.first
+        if not (self._failures.any_process_ended or len(run.nodes) > 1):
+            return None
+        nodes = attempt.nodes
+        failures = self._failures.among(attempt.ranks.values(), nodes)
+        restarted = attempt.number < max(run.attempts, default=0)
+        if timeout := self._timeout.finding(failures):
+            return timeout
+        if own := [one for one in failures if one.origin is Origin.OWN]:
+            return self._own_failure(first(own), failures)
+        if lost := self._lost_with_their_node(restarted):
+            return _lost_node(lost, failures)
+        if not (run.over or restarted):  # the cause may have yet to be read
+            return None
+        if not restarted:  # an elastic launcher also terminates every rank when a node joins
+            scripts = (one for one in run.drivers if one.node in nodes or not one.node.key)
+            drivers = self._failures.among(scripts, nodes) if exit_code(nodes) != 0 else []
+            if own := [one for one in drivers if one.exception and one.origin is Origin.OWN]:
+                return self._own_failure(first(own), failures)
+            if failures and first(failures).origin is Origin.TERMINATED:
+                return self._own_failure(first(failures), failures)
+        secondary = [one for one in failures if one.origin is Origin.PEER]
+        return self._lost_peer(first(secondary), secondary) if secondary else None
+
+    def _lost_with_their_node(self, restarted: bool) -> list[Process]:
+        """The ranks on a node that vanished, once that has ended the attempt."""
+        ranks = self.attempt.ranks.values()
+        lost = [process for process in ranks if process.node.has_vanished and not process.ended]
+        others = [process for process in ranks if not process.node.has_vanished]
+        has_failed = all(p.ended for p in others) and any(p.exit_code != 0 for p in others)
+        return lost if restarted or has_failed else []
+
+    def _own_failure(self, first: Failure, failures: list[Failure]) -> Finding:
+        exception, world_size = first.exception, self.attempt.world_size
+        alike = [one for one in failures if _is_same_error(one, first)] or [first]
+        ranks = sorted(one.process.rank for one in alike if one.process.rank is not None)
+        who = phrases.sentence(phrases.ranks(ranks)) if ranks else "The script"
+        evidence = _evidence(first, sorted({one.rank for one in failures} - set(ranks)))
+        summary, parameters = f"{who} {how_it_ended(first.code)}.", list[str]()
+        advice = _ADVICE_BY_CODE.get(first.code, "Its last output should say why.")
+        if first.code == -signal.SIGABRT and world_size > 1:
+            advice += " gloo aborts when tensors differ in size between ranks, NCCL on a timeout."
+            evidence["details"] += _where_peers_were(failures)
+        if exception:
+            summary, advice = f"{who} raised {_headline(exception)}", "Fix this error."
+            if 0 < len(ranks) < world_size:
+                advice += " The errors that other ranks print after it are only its effects."
+        if exception and (devices := exception.devices):
+            places = [f"{phrases.listed(names)} on {device}" for device, names in devices.items()]
+            summary += f" Module {exception.module} has {'; '.join(places)}."
+            advice = (
+                "Put the module's tensors on one device. If one is tied to a module on another "
+                "device, keep a copy on each and add up their gradients."
+            )
+            parameters = next(iter(devices.values()))
+        step, blamed = first.step if ranks else None, tuple(ranks)
+        return Finding(
+            Kind.CRASH, Severity.ERROR, summary, advice, step, blamed, tuple(parameters), evidence
+        )
+
+    def _lost_peer(self, first: Failure, failures: list[Failure]) -> Finding:
+        """No rank failed by itself: one exited early, never arrived, or is not recorded here."""
+        assert first.exception is not None
+        failed = sorted(one.rank for one in failures)
+        others = sorted(set(range(self.attempt.world_size)) - set(failed))
+        exited = [
+            rank
+            for rank in others
+            if (peer := self.attempt.ranks.get(rank)) and peer.exit_code == 0
+            if peer.steps < first.step
+        ]
+        who, error = phrases.ranks(failed), _headline(first.exception)
+        summary = f"{phrases.sentence(who)} lost the connection to another rank: {error}"
+        advice = "Look at the ranks that did not raise this, and at the network between the hosts."
+        evidence = _evidence(first, [])
+        if exited and "timed out" not in first.exception.message.lower():
+            summary = (
+                f"{phrases.sentence(phrases.ranks(exited))} exited "
+                f"{after_steps(self.attempt.ranks[exited[0]].steps)}, while {who} still needed "
+                f"{'it' if len(exited) == 1 else 'them'}: {error}"
+            )
+            advice = "Give every rank the same number of batches, and let none exit early."
+            evidence["exited_early"] = exited
+        ranks = tuple(exited or others or failed)
+        return Finding(Kind.CRASH, Severity.ERROR, summary, advice, first.step, ranks, (), evidence)
+
+
+def _lost_node(lost: list[Process], failures: list[Failure]) -> Finding:
+    hosts = sorted({process.host for process in lost})
+    ranks = tuple(sorted(process.rank or 0 for process in lost))
+    steps = max(process.steps for process in lost)
+    followers = sorted(one.rank for one in failures)
+    return Finding(
+        Kind.CRASH,
+        Severity.ERROR,
+        summary=f"The job lost {phrases.ranks(ranks)}: {phrases.listed(hosts)} stopped responding "
+        f"{after_steps(steps)}.",
+        advice=ADVICE[Cause.HOST_LOST],
+        # Its last steps were never uploaded, so the ranks that lost it know better.
+        step=min((one.step for one in failures), default=steps + 1),
+        ranks=ranks,
+        evidence={"hosts": hosts, "echoes": followers, "details": _failed_later(followers)},
+    )
+
+
+def _failed_later(ranks: list[int]) -> list[str]:
+    return [f"{phrases.sentence(phrases.ranks(ranks))} failed after it."] if ranks else []
+
+
+def _where_peers_were(failures: list[Failure]) -> list[str]:
+    """An abort leaves no traceback, but the ranks that lost the connection have theirs."""
+    sites = (
+        (one.rank, one.exception.site)
+        for one in failures
+        if one.origin is Origin.PEER and one.exception and one.exception.site
+    )
+    return [
+        f"{phrases.sentence(phrases.ranks(ranks))} lost the connection at {site}."
+        for site, ranks in list(grouped(sites).items())[:3]
+    ]
+
+
+def _is_same_error(one: Failure, other: Failure) -> bool:
+    a, b = one.exception, other.exception
+    if a is None or b is None:
+        return False
+    return (a.error, a.site, one.step, one.origin) == (b.error, b.site, other.step, other.origin)
+
+
+def _headline(exception: ExceptionEvent) -> str:
+    site = f" at {exception.site}" if exception.site else ""
+    message = exception.message.partition("\n")[0][:300].rstrip(".!")
+    return f"{exception.error}{site}" + (f": {message}." if message else ".")
+
+
+def _evidence(first: Failure, followers: list[int]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    lines: list[str] = []
+    if raised := first.exception:
+        facts = {"traceback": raised.traceback, "error": raised.error, "site": raised.site}
+        facts |= {"module": raised.module, "devices": raised.devices}
+        lines = raised.traceback.splitlines()
+    elif first.code is not None:
+        facts = {"signal": signal_name(-first.code)} if first.code < 0 else {"code": first.code}
+    if len(lines) > TRACEBACK_LINES:
+        lines[TRACEBACK_LINES // 4 : -TRACEBACK_LINES * 3 // 4] = ["  ..."]
+    known = {key: value for key, value in facts.items() if value}
+    return known | {"echoes": followers, "details": lines + _failed_later(followers)}

@@ -1,0 +1,1 @@
+"""A job that has stopped making progress: when to say so, and whom to blame."""

@@ -1,0 +1,234 @@
+"""Turns the waits of a stalled job into a finding: who is to blame, why, and what to do."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tracker.analysis import phrases
+from tracker.analysis.collectives import call_json, is_p2p, located, signature
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.rank_state import RankState, RankStates
+from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
+from tracker.analysis.wait_graph import Wait
+from tracker.detectors.waits.wording import grouped, odd_ones
+from tracker.runners.probe.events import Collective
+
+MAX_SHOWN = 6  # waits and stacks in the terminal
+MAX_KEPT = 32  # in the evidence
+
+SAME_ORDER = (
+    "Every rank of a group must call the same collectives in the same order. Look for a "
+    "condition around these lines that differs between the ranks."
+)
+SEE_STATUS = " `tracker status` shows where each rank is."
+_SAME_BATCHES = (
+    "Give every rank the same number of batches (DistributedSampler, or drop_last=True), or "
+    "train inside DDP's join()."
+)
+_LOOK_ON_HOST = "`tracker status` on its host tells which, and with py-spy shows its native frames."
+ADVICE = {
+    Cause.NEVER_JOINED: "Look at what the missing ranks do before init_process_group, and check "
+    "that they were started with the same address, port and world size.",
+    Cause.NEVER_ARRIVED: SAME_ORDER,
+    Cause.EXITED: f"No rank may exit before the others. {_SAME_BATCHES}",
+    Cause.FAILED: "Have the launcher end the job when a rank fails.",
+    Cause.HOST_LOST: "That machine is down, was preempted, or is cut off from the network. Look at "
+    "the scheduler's log and at the machine's own.",
+    Cause.SILENT: _LOOK_ON_HOST,
+    Cause.STOPPED: _LOOK_ON_HOST,
+    Cause.HOLDS_GIL: "A native call or a regular expression is not returning. With py-spy "
+    "installed, `tracker status` shows which.",
+    Cause.GPU_STUCK: "A kernel does not end, or the GPU has failed. Look for Xid errors in `dmesg` "
+    "on its host. With CUDA_LAUNCH_BLOCKING=1, the rank's stack shows the kernel's own line.",
+    Cause.WORKING: "If that work is meant to take this long, raise --hang-timeout, or leave it "
+    "out: the default limit waits for a rank that is working.",
+    Cause.IN_DATALOADER: "Check the data's storage, and any lock that the DataLoader's workers "
+    "inherit.",
+    Cause.SPINNING: f"Find out what that line is waiting for.{SEE_STATUS}",
+    Cause.STUCK: f"Find out what that line is waiting for.{SEE_STATUS}",
+    Cause.OVERFLOWED: "All-reduce the overflow flag over every rank before deciding to skip "
+    "anything.",
+    Cause.HANDLING_EXCEPTION: "A rank that catches an exception skips the collectives that the "
+    "others still call. Let it end the job, or have the ranks agree before they go on.",
+    Cause.OUT_OF_BATCHES: _SAME_BATCHES,
+}
+_PLURALS = {"is": "are", "was": "were", "has": "have", "waits": "wait"}
+
+
+@dataclass(frozen=True)
+class _Edge:
+    """Ranks that wait in the same call, and those that they wait for."""
+
+    call: Collective
+    waiting: list[int]
+    absent: list[int]
+
+    def __str__(self) -> str:
+        awaited = f" for {phrases.ranks(self.absent)}" if self.absent else ""
+        return _about(self.waiting, f"waits in {located(self.call)}{awaited}")
+
+    def to_json(self) -> dict[str, Any]:
+        call = self.call
+        where = {"op": call.op, "site": call.site, "step": call.step, "group": call.group}
+        return where | {"seq": call.seq or 0, "waiting": self.waiting, "absent": self.absent}
+
+
+def explain(
+    states: RankStates, waits: dict[int, list[Wait]], is_deadlock: bool, idle: float, now: float
+) -> Finding:
+    edges = _edges(waits)
+    blamed, reasons = _blame(states, edges, is_deadlock, now)
+    edges.sort(key=lambda edge: (set(edge.absent).isdisjoint(blamed), edge.call.step))
+    why = grouped(reasons.items())
+    causes = [_about(ranks, reason.clause) for reason, ranks in why.items()]
+    clauses = [str(edge) for edge in edges[: 1 if causes else 2]]
+    if edges and not edges[0].absent:
+        clauses[-1] += ", which every rank has called"
+    crossed = _crossed_groups(states, edges) if is_deadlock else []
+    sentences = [
+        "; ".join(clauses),
+        "; ".join(causes[:2]),
+        f"they entered process groups {' and '.join(crossed)} in opposite order" if crossed else "",
+        "this is a deadlock" if is_deadlock else f"no progress for {phrases.duration(idle)}",
+    ]
+
+    alive = states.alive()
+    stacks = distinct_stacks((rank, state.stall.stack) for rank, state in alive.items())
+    stacks.sort(key=lambda stack: set(stack.ranks).isdisjoint(blamed))
+    recent = {rank: list(map(call_json, state.recent)) for rank, state in states.items()}
+    same_recent = grouped((rank, repr(calls)) for rank, calls in recent.items() if calls)
+    rest = [*map(str, edges[len(clauses) : MAX_SHOWN]), *causes[2:MAX_SHOWN]]
+    evidence: dict[str, Any] = {
+        "waits": [edge.to_json() for edge in edges[:MAX_KEPT]],
+        "reasons": [
+            {"ranks": ranks, "reason": reason.clause, "cause": reason.cause.value}
+            for reason, ranks in why.items()
+        ],
+        "stacks": [
+            {"ranks": ranks, "frames": [frame.as_dict() for frame in frames]}
+            for ranks, frames in stacks[:MAX_KEPT]
+        ],
+        "recent": [
+            {"ranks": ranks, "calls": recent[ranks[0]]}
+            for ranks in list(same_recent.values())[:MAX_KEPT]
+        ],
+        "seconds": round(idle, 1),
+        "proved": is_deadlock,
+        "details": [f"{phrases.sentence(text)}." for text in rest]
+        + [line for stack in stacks[:MAX_SHOWN] for line in stack.lines()],
+    }
+    if edges:
+        evidence["awaited"] = edges[0].to_json()
+    if crossed:
+        evidence["opposite_order"] = crossed
+    steps = [edge.call.step for edge in edges if edge.call.step]
+    return Finding(
+        Kind.HANG,
+        Severity.ERROR,
+        summary=" ".join(f"{phrases.sentence(text)}." for text in sentences if text),
+        advice=ADVICE[next(iter(why)).cause] if why else _advice_without_reason(edges),
+        step=min(steps or [state.step for state in alive.values()]),
+        ranks=tuple(blamed),
+        evidence=evidence,
+    )
+
+
+def _about(ranks: list[int], clause: str) -> str:
+    """`rank 1 is ...` or `ranks 1-2 are ...`."""
+    verb, _, rest = clause.partition(" ")
+    return f"{phrases.ranks(ranks)} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
+
+
+def _edges(waits: dict[int, list[Wait]]) -> list[_Edge]:
+    """The earliest first."""
+    first = {rank: next((w for w in own if w.awaited), own[0]) for rank, own in waits.items()}
+    same_line = grouped((r, (w.call.op, w.call.site, w.call.step)) for r, w in first.items())
+    edges = []
+    for ranks in same_line.values():
+        # On one line, ranks wait for each other if they gave it different groups or tensors.
+        is_mutual = any(not one.isdisjoint(ranks) for one in {first[r].awaited for r in ranks})
+        keys = ((r, is_mutual and (first[r].call.group, signature(first[r].call))) for r in ranks)
+        for side in grouped(keys).values():
+            awaited = frozenset[int]().union(*{first[rank].awaited for rank in side})
+            edges.append(_Edge(first[side[0]].call, side, sorted(awaited)))
+    return sorted(edges, key=lambda edge: edge.call.step)
+
+
+def _blame(
+    states: RankStates, edges: list[_Edge], is_deadlock: bool, now: float
+) -> tuple[list[int], dict[int, Reason]]:
+    """The ranks at fault, and the reasons that are known."""
+    waiting = {rank for edge in edges for rank in edge.waiting}
+    awaited = {rank for edge in edges for rank in edge.absent}
+    diverged: dict[int, Reason] = {}
+    for edge in reversed(edges):
+        others = [states[rank] for rank in edge.waiting]
+        for rank in states.keys() & edge.absent:
+            if reason := _divergence(states[rank], others, edge.call.step):
+                diverged[rank] = reason
+    if not awaited:
+        roots = _without_gpu_waiters(states, states.alive().keys() - waiting, now)
+        roots = {rank for rank in roots if states[rank].silence(now)} or roots
+    elif is_deadlock:
+        roots = {rank for rank in (awaited - waiting) & states.keys() if states[rank].process.ended}
+    else:
+        roots = _without_gpu_waiters(states, awaited - waiting, now)
+    reasons = {rank: diverged.get(rank) or absence_reason(states.get(rank), now) for rank in roots}
+    if reasons := reasons or diverged:
+        return sorted(reasons), reasons
+    # A cycle. Ranks that only wait for it are not part of it.
+    cycle = [edge for edge in edges if not awaited.isdisjoint(edge.waiting)] or edges
+    ahead = {r for edge in cycle if edge.call.step != cycle[0].call.step for r in edge.waiting}
+    if cycle[0].absent and ahead.issuperset(cycle[0].absent):
+        return cycle[0].absent, {}
+    return odd_ones(edge.waiting for edge in cycle), {}
+
+
+def _divergence(state: RankState, waiting: list[RankState], step: int) -> Reason | None:
+    """What sent a rank down another path than those that wait for it."""
+    if state.overflowed(step) and not all(other.overflowed(step) for other in waiting):
+        clause = f"overflowed at step {phrases.step(step)} and skipped that call"
+        return Reason(Cause.OVERFLOWED, clause)
+    if error := state.stall.handling:
+        return Reason(Cause.HANDLING_EXCEPTION, f"is handling an exception ({error})")
+    if state.stall.exhausted and state.is_blocked and not all(o.stall.exhausted for o in waiting):
+        clause = f"ran out of batches after step {phrases.step(state.step - 1)}"
+        return Reason(Cause.OUT_OF_BATCHES, clause)
+    return None
+
+
+def _crossed_groups(states: RankStates, edges: list[_Edge]) -> list[str]:
+    """Two groups, if each side has the other's collective queued behind its own."""
+    if len(edges) < 2 or any(is_p2p(edge.call) for edge in edges[:2]):
+        return []
+    for edge, other in (edges[:2], edges[1::-1]):
+        queued = {states[rank].first_queued(edge.call.group or "") for rank in other.waiting}
+        if (edge.call.seq or 0) not in queued:
+            return []
+    return [str(edge.call.group) for edge in edges[:2]]
+
+
+def _without_gpu_waiters(states: RankStates, ranks: set[int], now: float) -> set[int]:
+    """A rank may only be waiting on its GPU, in a call that cannot be seen. So it is not blamed
+    beside one whose host is stuck."""
+    waiters = {rank for rank in ranks & states.keys() if _may_wait_for_gpu(states[rank], now)}
+    heard = {rank for rank in waiters if not states[rank].silence(now)}
+    return (ranks - waiters) or heard or ranks
+
+
+def _may_wait_for_gpu(state: RankState, now: float) -> bool:
+    """A wait for the device spins, and some calls hold the GIL while they wait."""
+    is_on_gpu = (state.process.device or "").startswith("cuda")
+    is_stopped = state.cpu_while_silent is not None and state.cpu_while_silent < 1
+    is_silent = state.silence(now) > 0 and not state.process.node.has_vanished
+    return state.gpu_is_behind or (is_on_gpu and is_silent and not is_stopped)
+
+
+def _advice_without_reason(edges: list[_Edge]) -> str:
+    if not any(edge.absent for edge in edges):
+        return "No rank is missing, so look at the network and the devices, and at their logs."
+    if all(is_p2p(edge.call) for edge in edges):
+        return (
+            "A send blocks until it is received. Have one side receive first, or use isend and "
+            "irecv, and check the peers and tags."
+        )
+    return SAME_ORDER

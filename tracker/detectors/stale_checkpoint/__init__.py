@@ -1,0 +1,1 @@
+"""Checkpoints that are saved with untrained weights, or resumed only in part."""
