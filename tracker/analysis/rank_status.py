@@ -11,7 +11,7 @@ from tracker.analysis.collectives import located
 from tracker.analysis.rank_state import RankState, RankStates
 from tracker.analysis.state import Attempt
 from tracker.analysis.wait_graph import WaitGraph
-from tracker.detectors.waits.wording import grouped
+from tracker.analysis.majority import group_ranks
 from tracker.runners.probe.events import Frame
 
 FRAMES_SHOWN = 4
@@ -171,5 +171,5 @@ class Stack(NamedTuple):
 def distinct_stacks(stacks: Iterable[tuple[int, Sequence[Frame]]]) -> list[Stack]:
     """Of ranks, each with its frames."""
     by_rank = {rank: frames for rank, frames in stacks if frames}
-    alike = grouped((rank, repr(frames)) for rank, frames in by_rank.items())
+    alike = group_ranks((rank, repr(frames)) for rank, frames in by_rank.items())
     return [Stack(ranks, by_rank[ranks[0]]) for ranks in alike.values()]

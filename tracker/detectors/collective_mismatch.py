@@ -26,7 +26,7 @@ from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
 from tracker.detectors.hang.explanation import SAME_ORDER
-from tracker.detectors.waits.wording import grouped, odd_ones
+from tracker.analysis.majority import group_ranks, majority
 from tracker.runners.probe.events import (
     CallEvent,
     Collective,
@@ -236,11 +236,12 @@ def _order(mismatch: tuple[_Position, Calls]) -> tuple[object, ...]:
 
 def _finding(position: _Position, calls: Calls) -> Finding:
     first = calls[min(calls)]
-    sides = grouped((rank, _side(call)) for rank, call in calls.items())
-    described = grouped((rank, _described(call)) for rank, call in calls.items())
+    sides = group_ranks((rank, _side(call)) for rank, call in calls.items())
+    described = group_ranks((rank, _described(call)) for rank, call in calls.items())
     clause, *others = (f"{phrases.ranks(ranks)} called {what}" for what, ranks in described.items())
     summary = phrases.sentence(clause) + (f", but {phrases.listed(others, 2)}." if others else ".")
-    advice, blamed = _advice(first, list(sides)), odd_ones(sides.values())
+    advice = _advice(first, list(sides))
+    blamed = sorted(calls.keys() - majority(sides.values()) or calls)
     which = f"message {position.seq} between" if is_p2p(first) else f"collective {position.seq} of"
     evidence = {
         "group": list(position.members),

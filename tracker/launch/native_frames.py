@@ -1,28 +1,28 @@
-"""Looks at a rank of this host from outside, which works even when it cannot speak."""
+"""Reads a local rank's stack with py-spy, which works even when the rank logs nothing."""
 
 import json
 import shutil
 import socket
 import subprocess
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 
 from tracker.analysis.processes import system_status
 from tracker.analysis.state import Process
+from tracker.runners.probe.events import Frame
 
-_LIMIT_S = 30
+TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
-class Sighting:
+class NativeStack:
     stopped: bool
-    frames: list[dict[str, Any]]  # of the main thread, outermost first
+    frames: list[Frame]  # of the main thread, outermost first
     problem: str | None = None  # why there are none
 
 
-def look_at(process: Process) -> Sighting | None:
+def dump_stack(process: Process) -> NativeStack | None:
     """None for a process that this host cannot see."""
     if process.host != socket.gethostname():
         return None
@@ -32,7 +32,7 @@ def look_at(process: Process) -> Sighting | None:
         return None
     program = shutil.which("py-spy")
     if program is None:
-        return Sighting(stopped, [], "Install py-spy to see native frames.")
+        return NativeStack(stopped, [], "Install py-spy to see native frames.")
     # Native frames need the process paused and resumed, which a stopped one must be spared.
     mode = "--nonblocking" if stopped else "--native"
     try:
@@ -41,18 +41,18 @@ def look_at(process: Process) -> Sighting | None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=_LIMIT_S,
+            timeout=TIMEOUT_S,
             check=True,
         )
         threads = json.loads(answer.stdout)
     except subprocess.CalledProcessError as error:
         reason = error.stderr.strip().partition("\n")[0]
-        return Sighting(stopped, [], f"py-spy failed: {reason}")
+        return NativeStack(stopped, [], f"py-spy failed: {reason}")
     except (OSError, subprocess.TimeoutExpired, ValueError) as error:
-        return Sighting(stopped, [], f"py-spy failed: {error}")
+        return NativeStack(stopped, [], f"py-spy failed: {error}")
     threads.sort(key=lambda thread: thread.get("thread_name") != "MainThread")
     frames = [
-        {"file": frame["short_filename"], "line": frame["line"], "function": frame["name"]}
+        Frame(file=frame["short_filename"], line=frame["line"], function=frame["name"])
         for frame in reversed(threads[0]["frames"] if threads else [])
     ]
-    return Sighting(stopped, frames)
+    return NativeStack(stopped, frames)

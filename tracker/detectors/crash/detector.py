@@ -13,7 +13,7 @@ from tracker.detectors.base import Detector
 from tracker.detectors.crash.failures import Failure, Failures, Origin
 from tracker.detectors.crash.nccl_timeout import NcclTimeout
 from tracker.detectors.hang.explanation import ADVICE
-from tracker.detectors.waits.wording import grouped
+from tracker.analysis.majority import group_ranks
 from tracker.runners.probe.events import CallEvent, Event, ExceptionEvent
 
 TRACEBACK_LINES = 40
@@ -170,7 +170,7 @@ def _where_peers_were(failures: list[Failure]) -> list[str]:
     )
     return [
         f"{phrases.sentence(phrases.ranks(ranks))} lost the connection at {site}."
-        for site, ranks in list(grouped(sites).items())[:3]
+        for site, ranks in list(group_ranks(sites).items())[:3]
     ]
 
 

@@ -84,7 +84,7 @@ class Hang(Detector):
         live = list(alive.values())
         if not self._can_trust_silence(live, now):
             return None
-        timeout = self.attempt.run.settings.get("hang_timeout")
+        timeout = self.attempt.run.settings.hang_timeout
         idle = min(state.idle(now) for state in live)
         overdue = idle >= (self._default_limit if timeout is None else max(timeout, BEAT_S))
         confirmed = [state.stall_is_confirmed for state in live]

@@ -9,7 +9,7 @@ from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.rank_state import RankState, RankStates
 from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
 from tracker.analysis.wait_graph import Wait
-from tracker.detectors.waits.wording import grouped, odd_ones
+from tracker.analysis.majority import group_ranks, majority
 from tracker.runners.probe.events import Collective
 
 MAX_SHOWN = 6  # waits and stacks in the terminal
@@ -78,7 +78,7 @@ def explain(
     edges = _edges(waits)
     blamed, reasons = _blame(states, edges, is_deadlock, now)
     edges.sort(key=lambda edge: (set(edge.absent).isdisjoint(blamed), edge.call.step))
-    why = grouped(reasons.items())
+    why = group_ranks(reasons.items())
     causes = [_about(ranks, reason.clause) for reason, ranks in why.items()]
     clauses = [str(edge) for edge in edges[: 1 if causes else 2]]
     if edges and not edges[0].absent:
@@ -95,7 +95,7 @@ def explain(
     stacks = distinct_stacks((rank, state.stall.stack) for rank, state in alive.items())
     stacks.sort(key=lambda stack: set(stack.ranks).isdisjoint(blamed))
     recent = {rank: list(map(call_json, state.recent)) for rank, state in states.items()}
-    same_recent = grouped((rank, repr(calls)) for rank, calls in recent.items() if calls)
+    same_recent = group_ranks((rank, repr(calls)) for rank, calls in recent.items() if calls)
     rest = [*map(str, edges[len(clauses) : MAX_SHOWN]), *causes[2:MAX_SHOWN]]
     evidence: dict[str, Any] = {
         "waits": [edge.to_json() for edge in edges[:MAX_KEPT]],
@@ -141,13 +141,13 @@ def _about(ranks: list[int], clause: str) -> str:
 def _edges(waits: dict[int, list[Wait]]) -> list[_Edge]:
     """The earliest first."""
     first = {rank: next((w for w in own if w.awaited), own[0]) for rank, own in waits.items()}
-    same_line = grouped((r, (w.call.op, w.call.site, w.call.step)) for r, w in first.items())
+    same_line = group_ranks((r, (w.call.op, w.call.site, w.call.step)) for r, w in first.items())
     edges = []
     for ranks in same_line.values():
         # On one line, ranks wait for each other if they gave it different groups or tensors.
         is_mutual = any(not one.isdisjoint(ranks) for one in {first[r].awaited for r in ranks})
         keys = ((r, is_mutual and (first[r].call.group, signature(first[r].call))) for r in ranks)
-        for side in grouped(keys).values():
+        for side in group_ranks(keys).values():
             awaited = frozenset[int]().union(*{first[rank].awaited for rank in side})
             edges.append(_Edge(first[side[0]].call, side, sorted(awaited)))
     return sorted(edges, key=lambda edge: edge.call.step)
@@ -180,7 +180,8 @@ def _blame(
     ahead = {r for edge in cycle if edge.call.step != cycle[0].call.step for r in edge.waiting}
     if cycle[0].absent and ahead.issuperset(cycle[0].absent):
         return cycle[0].absent, {}
-    return odd_ones(edge.waiting for edge in cycle), {}
+    members = {rank for edge in cycle for rank in edge.waiting}
+    return sorted(members.difference(majority(edge.waiting for edge in cycle)) or members), {}
 
 
 def _divergence(state: RankState, waiting: list[RankState], step: int) -> Reason | None:

@@ -10,33 +10,23 @@ from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.detectors.base import Detector
-from tracker.detectors.waits import wording
 from tracker.runners.probe.instruments.waits.timeline import DATA, WAITING
 
 WARM_UP_STEPS = 2
 WINDOW, LATE_IN_WINDOW = 10, 8
-LEAST_S = 0.05
-LEAST_SHARE = 0.3  # of the step
+MIN_DELAY_S = 0.05
+MIN_SHARE = 0.3  # of the step
 RECOVERED_STEPS = 50
 MAX_STEPS_OPEN = 32  # a GPU's times come with a later step, and not the same one on every rank
 
 _CPU, _QUEUED = WAITING + 1, WAITING + 2
-_PHASES = (
-    (
-        "data loading",
-        "Give it faster storage, a local copy of its data or more DataLoader workers.",
-    ),
-    (
-        "the forward pass or the script's own code",
-        "Look for work that only it does at every step, for larger inputs, or a slower processor.",
-    ),
-    (
-        "the backward pass",
-        "Look for hooks that only it runs, or for a slower processor.",
-    ),
-    ("the optimizer", "Look for more optimizer state than the others have, or for a slow hook."),
-)
-
+_ADVICE_BY_PHASE = {  # in the order of a step's `spent`
+    "data loading": "Give it faster storage, a local copy of its data or more DataLoader workers.",
+    "the forward pass or the script's own code": "Look for work that only it does at every step, "
+    "for larger inputs, or a slower processor.",
+    "the backward pass": "Look for hooks that only it runs, or for a slower processor.",
+    "the optimizer": "Look for more optimizer state than the others have, or for a slow hook.",
+}
 _SLOW_GPU = (
     "The time was measured on its GPU: check that one's clocks, temperature and other processes "
     "with `nvidia-smi`."
@@ -44,7 +34,7 @@ _SLOW_GPU = (
 
 
 @dataclass(frozen=True)
-class Delay:
+class _Delay:
     step: int
     seconds: float
     phase: int
@@ -52,10 +42,10 @@ class Delay:
 
 
 @dataclass
-class Record:
+class _Delays:
     """One rank's delays."""
 
-    window: deque[Delay | None] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    window: deque[_Delay | None] = field(default_factory=lambda: deque(maxlen=WINDOW))
     first_step: int | None = None  # once it is a straggler
     steps: int = 0
     lost: float = 0.0
@@ -63,7 +53,7 @@ class Record:
     phases: Counter[int] = field(default_factory=Counter)
     on_time: int = 0
 
-    def add(self, delay: Delay | None) -> None:
+    def add(self, delay: _Delay | None) -> None:
         self.window.append(delay)
         self.on_time = 0 if delay else self.on_time + 1
         delays = [delay] if delay else []
@@ -84,8 +74,8 @@ class Straggler(Detector):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._records: dict[int, Record] = {}
-        self._kinds: dict[int, tuple[object, int]] = {}
+        self._history: dict[int, _Delays] = {}
+        self._workloads: dict[int, tuple[object, int]] = {}
         self._on_gpu: dict[int, dict[int, list[int]]] = {}  # by step and rank: milliseconds
 
     def see_step(self, step: AlignedStep) -> None:
@@ -93,13 +83,12 @@ class Straggler(Detector):
             return
         ranks = step.ranks
         # The host of an accelerator runs ahead, and waits wherever the script next reads a value.
-        on_host = (rank for rank, one in ranks.items() if "spent" in one.event)
-        timed = {rank: ranks[rank].event["spent"] for rank in on_host if self._is_on(rank, "cpu")}
         if all(self._is_on(rank, "cpu") for rank in ranks):
+            timed = {rank: one.event.spent for rank, one in ranks.items() if one.event.spent}
             self._judge(step, step.number, timed)
             return
         for rank, one in ranks.items():
-            for number, *spent in one.event.get("device_spent", ()):
+            for number, *spent in one.event.device_spent:
                 if number > WARM_UP_STEPS:
                     self._on_gpu.setdefault(number, {})[rank] = [*spent, 0, 0]
         for number, timed in sorted(self._on_gpu.items()):
@@ -113,16 +102,16 @@ class Straggler(Detector):
             rank: [ms / 1000 for ms in timed[rank]] for rank in timed.keys() & step.ranks.keys()
         }
         delays = dict(self._delays(step, number, spent)) if len(spent) > 1 else {}
-        for rank in delays.keys() | self._records.keys():
-            self._records.setdefault(rank, Record()).add(delays.get(rank))
+        for rank in delays.keys() | self._history.keys():
+            self._history.setdefault(rank, _Delays()).add(delays.get(rank))
 
     def _delays(
         self, step: AlignedStep, number: int, spent: dict[int, list[float]]
-    ) -> Iterator[tuple[int, Delay]]:
+    ) -> Iterator[tuple[int, _Delay]]:
         own = {rank: sum(parts[:WAITING]) for rank, parts in sorted(spent.items())}
         peers: dict[int, list[int]] = defaultdict(list)
         for rank in own:
-            peers[self._kind(rank, step.ranks[rank])].append(rank)
+            peers[self._workload(rank, step.ranks[rank])].append(rank)
         fastest = min(own, key=own.__getitem__)
         for ranks in peers.values():
             # Slow ranks may be the majority, as when all of one host's share a slow disk.
@@ -144,32 +133,32 @@ class Straggler(Detector):
         ):
             yield "stragglers, since time is measured only on CPUs and CUDA devices."
 
-    def _kind(self, rank: int, step: Step) -> int:
+    def _workload(self, rank: int, step: Step) -> int:
         """Equal for ranks that do the same work."""
-        if self._kinds.get(rank, (None,))[0] is not step.table:
-            self._kinds[rank] = step.table, hash(tuple(step.table.positions))
-        return self._kinds[rank][1] + (step.loss is None)
+        if self._workloads.get(rank, (None,))[0] is not step.table:
+            self._workloads[rank] = step.table, hash(tuple(step.table.positions))
+        return self._workloads[rank][1] + (step.loss is None)
 
     def findings(self, now: float) -> Iterable[Finding]:
-        slow = {r: one for r, one in self._records.items() if one.first_step is not None}
+        slow = {r: one for r, one in self._history.items() if one.first_step is not None}
         if not slow:
             return []
-        worst = max(slow.values(), key=lambda record: record.lost)
+        worst = max(slow.values(), key=lambda delays: delays.lost)
         index = max(sorted(worst.phases), key=worst.phases.__getitem__)
-        phase, advice = _PHASES[index]
+        phase, advice = list(_ADVICE_BY_PHASE.items())[index]
         if index != DATA and not any(self._is_on(rank, "cpu") for rank in slow):
             advice = f"{_SLOW_GPU} {advice}"
-        seconds = median_low(record.lost / record.steps for record in slow.values())
+        seconds = median_low(delays.lost / delays.steps for delays in slow.values())
         share = worst.lost / worst.spent
+        spend = f"{phrases.sentence(phrases.ranks(slow))} spend{'s' * (len(slow) == 1)}"
         return [
             Finding(
                 Kind.STRAGGLER,
                 Severity.WARNING,
-                summary=f"{phrases.sentence(wording.doing(slow, 'spends', 'spend'))} "
-                f"{phrases.duration(seconds)} more per step in {phase} than the others, which "
-                f"wait for {share:.0%} of each step.",
+                summary=f"{spend} {phrases.duration(seconds)} more per step in {phase} than the "
+                f"other ranks. They wait for {share:.0%} of each step.",
                 advice=advice,
-                step=min(record.first_step or 0 for record in slow.values()),
+                step=min(delays.first_step or 0 for delays in slow.values()),
                 ranks=tuple(sorted(slow)),
                 evidence={
                     "phase": phase,
@@ -181,14 +170,14 @@ class Straggler(Detector):
                         f"{phrases.count(worst.steps, 'step')}."
                     ],
                 },
-                resolved=all(record.on_time >= RECOVERED_STEPS for record in slow.values()),
+                resolved=all(delays.on_time >= RECOVERED_STEPS for delays in slow.values()),
             )
         ]
 
 
 def _delay(
     step: int, spent: list[float], usual: list[float], on_host: bool, same_work: bool
-) -> Delay | None:
+) -> _Delay | None:
     excess = [own - other for own, other in zip(spent, usual, strict=True)]
     phase = max(range(WAITING), key=excess.__getitem__)
     # It is late by as much as the other waited; a wait in C++ hides, but never as data loading.
@@ -197,6 +186,6 @@ def _delay(
     unexcused, whole = late - spent[_QUEUED], sum(spent[:_CPU])
     # The stages of a pipeline compute, and load data, for different times by design.
     by_design = not same_work and (not on_host or excess[_CPU] > unexcused / 10)
-    if by_design or unexcused < max(LEAST_S, LEAST_SHARE * whole):
+    if by_design or unexcused < max(MIN_DELAY_S, MIN_SHARE * whole):
         return None
-    return Delay(step, late, phase, whole)
+    return _Delay(step, late, phase, whole)

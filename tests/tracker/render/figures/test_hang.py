@@ -1,5 +1,5 @@
 from tracker.analysis.findings import Finding, Kind, Severity
-from tracker.render.figures.waits import evidence_panel, waits_figure
+from tracker.render.figures.hang import evidence_panel, waits_figure
 
 
 def picture(at_fault, **evidence):
@@ -12,15 +12,15 @@ def picture(at_fault, **evidence):
 
 
 def test_a_deadlock_has_an_arrow_each_way():
-    waits = [{"op": "recv", "waiting": [rank], "absent": [1 - rank]} for rank in (0, 1)]
+    waits = [{"op": "recv", "step": 1, "waiting": [rank], "absent": [1 - rank]} for rank in (0, 1)]
     _, arrows = picture((0, 1), waits=waits)
     assert arrows == {("<b>rank 0</b>", "<b>rank 1</b>"), ("<b>rank 1</b>", "<b>rank 0</b>")}
 
 
-def test_a_thousand_ranks_that_wait_in_many_groups_are_three_parties():
-    first = {"op": "all_reduce", "site": "/src/tp.py:7", "waiting": [1], "absent": [0]}
+def test_a_thousand_ranks_that_wait_in_many_groups_are_three_nodes():
+    first = {"op": "all_reduce", "step": 1, "site": "/src/tp.py:7", "waiting": [1], "absent": [0]}
     rest = [
-        {"op": "recv", "site": "/src/pp.py:9", "waiting": [rank], "absent": [rank - 1]}
+        {"op": "recv", "step": 1, "site": "/src/pp.py:9", "waiting": [rank], "absent": [rank - 1]}
         for rank in range(2, 1024)
     ]
     frame = {"file": "/src/data.py", "line": 3, "function": "load", "own": True}

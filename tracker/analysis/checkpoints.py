@@ -1,0 +1,139 @@
+"""Matches the tensors of a checkpoint to the parameters that they stand for."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tracker.analysis.steps import Parameter
+from tracker.runners.probe.events import SavedEvent, SavedTensor
+from tracker.runners.probe.models.registry import WRAPPER_NAMES
+
+_WRAPPERS = {"module", *WRAPPER_NAMES}
+
+Key = tuple[str, str]  # a model and a parameter's name
+
+
+class Match(NamedTuple):
+    """A tensor of a checkpoint, with the positions of the parameters that it could be."""
+
+    tensor: int  # its position in the checkpoint
+    digest: int
+    positions: list[int]
+
+
+def match_by_name(
+    tensors: Sequence[SavedTensor], parameters: Sequence[Parameter]
+) -> Iterator[Match]:
+    """A key is a parameter's name behind any prefix, such as `state_dict.model.`."""
+    named: dict[tuple[str, tuple[int, ...], str], list[int]] = defaultdict(list)
+    for position, parameter in enumerate(parameters):
+        for name in (parameter.name, *parameter.aliases):
+            named[name, parameter.shape, parameter.dtype].append(position)
+    for index, tensor in enumerate(tensors):
+        keys = ((name, tuple(tensor.shape), tensor.dtype) for name in _suffixes(tensor.key))
+        if positions := next(filter(None, map(named.get, keys)), None):
+            yield Match(index, int(tensor.digest, 16), positions)
+
+
+def _suffixes(key: str) -> Iterator[str]:
+    """The names that a key may stand for, the longest first."""
+    parts = [part for part in key.split(".") if part not in _WRAPPERS]
+    return (".".join(parts[start:]) for start in range(len(parts)))
+
+
+class RankParameter(NamedTuple):
+    """A parameter on one rank, at the time of a save."""
+
+    rank: int
+    parameter: Parameter
+    digest: int | None  # None where the step has no checksums
+    is_trained: bool
+
+    @property
+    def key(self) -> Key:
+        return self.parameter.model, self.parameter.name
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.parameter.shape)
+
+
+class Checkpoint:
+    """The files of one step, and which of the job's parameters they hold, by value or by name."""
+
+    def __init__(self, saves: Sequence[SavedEvent], parameters: Sequence[RankParameter]) -> None:
+        tensors = [(save.path, t) for save in saves for t in save.tensors if 0 not in t.shape]
+        self.is_empty = not tensors
+        self.has_placeholders = len(tensors) < sum(len(save.tensors) for save in saves)
+        self.is_distributed = any(save.distributed for save in saves)
+        self.is_for_resuming = any(save.optimizers for save in saves)
+        self.digests = {int(tensor.digest, 16) for _, tensor in tensors}
+        self.path = saves[0].path  # of the file that best stands for them
+        self.found: list[RankParameter] = []
+        self.is_state_dict = False  # some parameter is there under its own name
+        self._sizes: dict[Key, int] = {}  # the largest tensor that may be each parameter
+        self._unmatched: list[tuple[str, int]] = []  # the keys and sizes of the other tensors
+        self._has_changed_base = False
+        by_value: dict[int | None, list[RankParameter]] = defaultdict(list)
+        by_name: dict[str, list[RankParameter]] = defaultdict(list)
+        for one in parameters:
+            by_value[one.digest].append(one)
+            for name in _spellings(one.parameter):
+                by_name[name].append(one)
+        for path, tensor in tensors:
+            named = next(filter(None, map(by_name.get, _suffixes(tensor.key))), [])
+            found, is_named = self._match(tensor, by_value[int(tensor.digest, 16)], named)
+            if found and (not self.found or (is_named and not self.is_state_dict)):
+                self.path = path
+            self.found += found
+            self.is_state_dict |= is_named and "." in found[0].parameter.name
+        self.models = {one.parameter.model for one in self.found}
+
+    def _match(
+        self, tensor: SavedTensor, equal: list[RankParameter], named: list[RankParameter]
+    ) -> tuple[list[RankParameter], bool]:
+        """The parameters that a tensor is seen to be, and whether it has their name."""
+        size = math.prod(tensor.shape)
+        if equal:
+            own = [one for one in named if one.digest == equal[0].digest]
+            # Weights that never changed may be equal by chance, as ones and zeros are.
+            return self._note_size(own or [one for one in equal if one.is_trained], size), bool(own)
+        if not named:
+            self._unmatched.append((tensor.key, size))
+            return [], False
+        sized = [one for one in named if one.size == size]
+        likely = self._note_size(sized or named, size)
+        self._has_changed_base |= bool(sized) and not any(one.is_trained for one in named)
+        # Other values under the same name, size and dtype are an average's, or the gradients.
+        is_cast = likely[0].digest is None or likely[0].parameter.dtype != tensor.dtype
+        if is_cast if sized else likely[0].parameter.full_shape:
+            return likely, len({one.key for one in named}) == 1
+        return [], False
+
+    def _note_size(self, parameters: list[RankParameter], size: int) -> list[RankParameter]:
+        for one in parameters:
+            self._sizes[one.key] = max(size, self._sizes.get(one.key, 0))
+        return parameters
+
+    def holds(self, one: RankParameter) -> bool:
+        """Whether it, or a replica or shard of it, is there in some form."""
+        return one.key in self._sizes
+
+    def has_gathered(self, shard: RankParameter) -> bool:
+        sizes = [self._sizes.get(shard.key, 0), *(size for _, size in self._unmatched)]
+        return max(sizes) >= 1.5 * shard.size
+
+    def may_hold(self, missing: Sequence[RankParameter]) -> bool:
+        """As an export does that renames, casts and fuses, or merges adapters into their base."""
+        sizes = {one.key: one.size for one in missing}.values()
+        weights = sum(size for key, size in self._unmatched if "weight" in key)
+        others = Counter(size for key, size in self._unmatched if "running_" not in key)
+        return self._has_changed_base or weights >= sum(sizes) or Counter(sizes) <= others
+
+
+def _spellings(parameter: Parameter) -> Iterator[str]:
+    yield parameter.name
+    yield from parameter.aliases
+    if ".default." in parameter.name:  # PEFT leaves its adapter's name out
+        yield parameter.name.replace(".modules_to_save.default.", ".").replace(".default.", ".")

@@ -1,0 +1,236 @@
+"""The files that are saved after a step must, between them, hold all that was trained."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.layout import Layout
+from tracker.detectors.training import naming
+from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
+from tracker.monitor.silence import is_silenced
+from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent
+
+# A disabled gradient scaler's state, for one, is rightly empty.
+_OTHER_STATE = re.compile(r"(scaler|sched|optim|rng|random|sampler)[^/]*$", re.IGNORECASE)
+_ZERO_FILE = "_model_states.pt"
+_MEANT = "If it is meant, use --silence incomplete_checkpoint."
+_ADVICE = {
+    "empty": "Save the state dict of the model that is trained. It has only the layers that are "
+    "attributes or in an nn.ModuleList or nn.ModuleDict; check any filter on its keys too.",
+    "placeholders": "The parameters are partitioned over the ranks. Gather them before the save.",
+    "parameters": f"Add them to what is saved, or they cannot be restored. {_MEANT}",
+    "shard": "Gather the shards before the save, or have every rank save its own, as "
+    "torch.distributed.checkpoint does.",
+    "stage": "Have every pipeline stage save its own part, or gather the parts first.",
+    "part": "Nothing is wrong if only this part is wanted.",
+}
+
+
+@dataclass(frozen=True)
+class _Omission:
+    step: int
+    path: str
+    ranks: tuple[int, ...]  # that saved
+    reason: str
+    missing: list[RankParameter]
+    trained: int  # how many parameters are
+    is_resolved: bool = False
+
+
+class IncompleteCheckpoint(TopologyDetector):
+    EVENTS = (SavedEvent, RenamedEvent)
+
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt, topology)
+        self._unjudged: dict[int, list[tuple[int, SavedEvent]]] = defaultdict(list)  # by step
+        self._renamed: dict[tuple[int, str], str] = {}
+        self._layout = Layout(topology)
+        self._previous = AlignedStep(-1, {})
+        self._tables: set[object] = set()
+        self._optimized: set[Key] = set()  # at any time
+        self._last_saved: dict[tuple[int, Key], int] = {}  # by rank, the digest that was last saved
+        self._omissions: dict[bool, _Omission] = {}  # by whether it is an alarm
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if process.rank is None:
+            return
+        if isinstance(event, SavedEvent) and event.step:
+            self._unjudged[event.step].append((process.rank, event))
+        elif isinstance(event, RenamedEvent) and event.step in self._unjudged:
+            self._renamed[event.step, event.path] = event.to
+
+    def see_step(self, step: AlignedStep) -> None:
+        if self._unjudged:
+            self._judge_before(step.number)
+        self._previous = step
+        if (tables := {own.table for own in step.ranks.values()}) != self._tables:
+            for table in tables - self._tables:
+                trainable = [p for p in table.parameters if p.trainable]
+                has_masters = any(p.optimizer is not None and not p.module for p in trainable)
+                self._optimized.update(
+                    (p.model, p.name) for p in trainable if p.optimizer is not None or has_masters
+                )
+            self._tables = set(tables)
+
+    def _judge_before(self, end: float) -> None:
+        for step in sorted(step for step in self._unjudged if step < end):
+            events = sorted(self._unjudged.pop(step), key=lambda one: (one[0], one[1].path))
+            if not any(_may_hold_more(event) for _, event in events):
+                self._judge(step, events)
+            else:
+                self._resolve(lambda _: True)
+        self._renamed = {key: to for key, to in self._renamed.items() if key[0] in self._unjudged}
+
+    def _parameters_after(self, step: int) -> Iterator[RankParameter]:
+        """Every rank's parameters as they were after a step."""
+        slots, history = self.topology.slots, self.topology.history
+        for rank, own in self._previous.ranks.items():
+            digests = own.digests if own.number == step else None
+            for position, parameter in enumerate(own.table.parameters):
+                if (slot := slots.find(rank, parameter)) is None:
+                    continue
+                has_changed = history.changed_at[slot] <= step
+                digest = None if has_changed else int(history.first[slot])
+                digest = digest if digests is None else int(digests[position])
+                is_trained = has_changed and (parameter.model, parameter.name) in self._optimized
+                yield RankParameter(rank, parameter, digest, bool(is_trained))
+
+    def _judge(self, step: int, events: list[tuple[int, SavedEvent]]) -> None:
+        parameters = list(self._parameters_after(step))
+        checkpoint = Checkpoint([event for _, event in events], parameters)
+        unsaved = self._unsaved_shards(parameters, checkpoint) if not checkpoint.is_distributed else []
+        lost = {(one.rank, one.key) for one in unsaved}
+        present = {(one.rank, one.key) for one in parameters if checkpoint.holds(one)} - lost
+        self._resolve(lambda one: (one.rank, one.key) in present)
+        for one in parameters:
+            if one.digest is not None and (one.rank, one.key) in present:
+                self._last_saved[one.rank, one.key] = one.digest
+        trained = [one for one in parameters if one.is_trained]
+        missing = [one for one in trained if not checkpoint.holds(one) and self._is_wanted(one)]
+        savers = tuple(sorted({rank for rank, _ in events}))
+        unsaved = list(filter(self._is_wanted, unsaved))
+        found = ("shard", unsaved) if unsaved else self._reason(checkpoint, missing, savers)
+        if found is None:
+            return
+        path = self._renamed.get((step, checkpoint.path), checkpoint.path)
+        omission = _Omission(step, path, savers, *found, len({one.key for one in trained}))
+        known = self._omissions.get(omission.reason != "part")
+        if known is None or known.is_resolved:
+            self._omissions[omission.reason != "part"] = omission
+
+    def _is_wanted(self, one: RankParameter) -> bool:
+        """A save may leave out what an earlier one holds, if it has not changed since."""
+        if one.digest is not None and self._last_saved.get((one.rank, one.key)) == one.digest:
+            return False
+        return not is_silenced(self.attempt.run, Kind.INCOMPLETE_CHECKPOINT, one.parameter.name)
+
+    def _resolve(self, is_saved: Callable[[RankParameter], bool]) -> None:
+        for is_alarm, omission in self._omissions.items():
+            if all(map(is_saved, omission.missing)):
+                self._omissions[is_alarm] = replace(omission, is_resolved=True)
+
+    def _reason(
+        self, checkpoint: Checkpoint, missing: list[RankParameter], savers: tuple[int, ...]
+    ) -> tuple[str, list[RankParameter]] | None:
+        if not missing:
+            return None
+        if checkpoint.is_empty:
+            if _OTHER_STATE.search(checkpoint.path):
+                return None
+            return "placeholders" if checkpoint.has_placeholders else "empty", missing
+        missing = [one for one in missing if not one.parameter.flat]
+        if not checkpoint.found or checkpoint.may_hold(missing):
+            return None
+        if not checkpoint.is_state_dict:
+            own = [one for one in missing if one.parameter.model in checkpoint.models]
+            return ("part", own) if own else None
+        stages = {rank for saver in savers for rank in self.topology.traffic.pipeline(saver)}
+        if own := [one for one in missing if one.parameter.model in checkpoint.models]:
+            is_elsewhere = stages and {one.rank for one in own}.isdisjoint(savers)
+            return "stage" if is_elsewhere else "parameters", own
+        if own := [one for one in missing if one.rank in stages and one.rank not in savers]:
+            return "stage", own
+        # Another model, such as a discriminator, with an optimizer of its own is nothing amiss.
+        optimizers = {one.parameter.optimizer for one in checkpoint.found}
+        beside = [one for one in missing if one.parameter.optimizer in optimizers]
+        modules = [one for one in beside if one.parameter.module]
+        layers = {one.parameter.model for one in modules if "." not in one.parameter.name}
+        # One layer by itself may be a head for training only. Several are a plain list of them.
+        if modules and (checkpoint.is_for_resuming or len(layers) > 1):
+            return "parameters", modules
+        return ("part", beside) if beside else None
+
+    def _unsaved_shards(self, parameters: list[RankParameter], checkpoint: Checkpoint) -> list[RankParameter]:
+        """Of parameters of which one rank's shard was saved just as it is."""
+        topology, attempt = self.topology, self.attempt
+        if len(attempt.ranks) < attempt.world_size or not topology.intentions.copies_agree:
+            return []
+        shards: dict[Key, dict[int, RankParameter]] = defaultdict(dict)
+        for one in parameters:
+            if one.is_trained and one.digest is not None and 0 not in one.parameter.shape:
+                shards[one.key][one.rank] = one
+        partial = {
+            key
+            for key, own in shards.items()
+            if {one.digest in checkpoint.digests for one in own.values()} == {True, False}
+            and not topology.traffic.connected.isdisjoint(own)
+            and not checkpoint.has_gathered(next(iter(own.values())))
+        }
+        unsaved = []
+        for row in self._layout.placements() if partial else ():
+            if (key := (row.model, row.parameter)) not in partial:
+                continue
+            own = shards[key]
+            groups = [[rank] for rank in own] if row.role == "shard" else row.groups
+            for group in groups if row.role in ("shard", "copy") else ():
+                replicas = [own[rank] for rank in group if rank in own]
+                if not any(one.digest in checkpoint.digests for one in replicas):
+                    unsaved += replicas
+        return unsaved
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        if self.attempt.over:
+            self._judge_before(math.inf)
+        for is_alarm, omission in sorted(self._omissions.items(), reverse=True):
+            if is_alarm or not omission.is_resolved:
+                yield self._finding(omission)
+
+    def _finding(self, omission: _Omission) -> Finding:
+        parameters = [one.parameter for one in omission.missing]
+        names = naming.listed(parameters, self.topology.slots.tables.values())
+        count, trained = len({one.key for one in omission.missing}), omission.trained
+        share = f"all {count}" if count == trained > 1 else f"{count} of the {trained}"
+        what = f"lacks {share} trained parameter{'s' * (trained > 1)}: {names}"
+        holders = phrases.ranks(one.rank for one in omission.missing)
+        explanation = {
+            "empty": f"It holds no tensor, so it {what}.",
+            "placeholders": f"Its tensors have no values, so it {what}.",
+            "shard": f"It holds only one shard of {names}. No rank saved the shard on {holders}.",
+            "stage": f"It {what}, which are on {holders}.",
+        }.get(omission.reason, f"It {what}.")
+        is_fault = omission.reason != "part" and not omission.is_resolved
+        return Finding(
+            kind=Kind.INCOMPLETE_CHECKPOINT,
+            severity=Severity.WARNING if is_fault else Severity.INFO,
+            summary=f"{phrases.sentence(phrases.ranks(omission.ranks))} saved {omission.path} after step "
+            f"{phrases.step(omission.step)}. {explanation}" + " A later save holds them." * omission.is_resolved,
+            advice=_ADVICE[omission.reason],
+            step=omission.step,
+            ranks=omission.ranks,
+            parameters=naming.names(parameters),
+            evidence={"path": omission.path, "reason": omission.reason},
+            key="part" if omission.reason == "part" else "",
+            resolved=omission.is_resolved,
+        )
+
+
+def _may_hold_more(save: SavedEvent) -> bool:
+    # DeepSpeed's checkpoint of ZeRO 3 has the weights in the optimizer's files, without names.
+    is_zero_3 = save.path.endswith(_ZERO_FILE) and any(0 in one.shape for one in save.tensors)
+    return save.unread or is_zero_3

@@ -1,0 +1,222 @@
+"""A hang: who waits for whom, each rank's last collectives, and their stacks."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import msgspec
+import plotly.graph_objects as go
+from markupsafe import Markup
+
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
+from tracker.render.figures import style
+from tracker.render.figures.markup import folded, join, section, table, tag, value_text
+from tracker.runners.probe.events import Collective, Frame
+
+MAX_NODES = 10
+MAX_COLUMNS = 6
+MAX_CALLS = 8
+
+
+class _Wait(Collective):
+    waiting: list[int]
+    absent: list[int]
+
+
+class _DifferingCall(Collective):
+    ranks: list[int]
+
+
+class _Ranks(msgspec.Struct):
+    """Ranks with the same reason, stack or last calls."""
+
+    ranks: list[int]
+    reason: str = ""
+    frames: list[Frame] = []
+    calls: list[Collective] = []
+
+
+class _Evidence(msgspec.Struct):
+    waits: list[_Wait] = []
+    reasons: list[_Ranks] = []
+    stacks: list[_Ranks] = []
+    recent: list[_Ranks] = []
+    calls: list[_DifferingCall] = []
+
+
+@dataclass(frozen=True)
+class _Node:
+    ranks: frozenset[int]
+    doing: str
+    site: str | None = None
+    waits_for: frozenset[int] = frozenset()
+
+
+def stalls(findings: Sequence[Finding]) -> list[Finding]:
+    """The findings that have something for this view."""
+    return [f for f in findings if any(map(f.evidence.get, ("waits", "stacks", "recent", "calls")))]
+
+
+def _ranks(ranks: Collection[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {phrases.spans(ranks, 3)}"
+
+
+def _short(site: str | None) -> str:
+    return (site or "").rsplit("/", 1)[-1]
+
+
+def _own_line(stacks: list[_Ranks], ranks: frozenset[int]) -> str | None:
+    """The innermost line of the user's code, if these ranks share a stack."""
+    frames = next((stack.frames for stack in stacks if ranks <= set(stack.ranks)), [])
+    return next((f"{frame.file}:{frame.line}" for frame in reversed(frames) if frame.own), None)
+
+
+def _nodes(evidence: _Evidence, at_fault: frozenset[int]) -> list[_Node]:
+    """Those at fault first. Many waits in one call of one line are one node."""
+    merged: dict[object, list[_Wait]] = defaultdict(list)
+    for index, wait in enumerate(evidence.waits):
+        blamed = (at_fault.isdisjoint(wait.waiting), at_fault.isdisjoint(wait.absent))
+        is_crowded = len(evidence.waits) > MAX_NODES - 2
+        merged[(wait.op, wait.site, blamed) if is_crowded else index].append(wait)
+    nodes = [
+        _Node(
+            frozenset(rank for wait in same for rank in wait.waiting),
+            f"in {same[0].op}",
+            same[0].site,
+            frozenset(rank for wait in same for rank in wait.absent),
+        )
+        for same in merged.values()
+    ]
+    absent = at_fault.union(*(n.waits_for for n in nodes)).difference(*(n.ranks for n in nodes))
+    for group in (*evidence.reasons, _Ranks(list(absent), "in no collective")):
+        if ranks := absent.intersection(group.ranks):
+            nodes.append(_Node(ranks, group.reason, _own_line(evidence.stacks, ranks)))
+            absent -= ranks
+    return sorted(nodes, key=lambda node: node.ranks.isdisjoint(at_fault))[:MAX_NODES]
+
+
+def waits_figure(finding: Finding) -> go.Figure | None:
+    """An arrow runs from those who wait to those whom they wait for."""
+    if not finding.evidence.get("waits"):
+        return None
+    nodes = _nodes(msgspec.convert(finding.evidence, _Evidence), frozenset(finding.ranks))
+    hidden = {"visible": False, "fixedrange": True}
+    flat = len(nodes) <= 2
+    figure = style.blank(
+        height=190 if flat else 420,
+        xaxis=hidden | {"range": [-1.9, 1.9]},
+        yaxis=hidden | {"range": [-1.5, 0.6] if flat else [-1.7, 1.7]},
+        margin={"t": 8},
+        showlegend=True,
+    )
+    turns = [2 * math.pi * index / len(nodes) for index in range(len(nodes))]
+    points = [(math.cos(turn), round(math.sin(turn), 9)) for turn in turns]
+    for node, (x, y) in zip(nodes, points, strict=True):
+        for other, (to_x, to_y) in zip(nodes, points, strict=True):
+            if other is not node and node.waits_for & other.ranks:
+                # Shifted to one side, so that the two arrows of a deadlock stay apart.
+                shift = math.copysign(7, to_x - x) if other.waits_for & node.ranks else 0
+                figure.add_annotation(
+                    {"x": to_x, "y": to_y, "ax": x, "ay": y, "axref": "x", "ayref": "y"},
+                    arrowhead=2,
+                    arrowwidth=2,
+                    arrowcolor=style.GREY,
+                    standoff=24,
+                    startstandoff=24,
+                    yshift=shift,
+                    text="",
+                )
+        lines = [
+            f"<b>{_ranks(node.ranks)}</b>",
+            *map(style.plain, textwrap.wrap(node.doing, 48, max_lines=2)),
+        ]
+        lines += [style.plain(_short(node.site), 44)] if node.site else []
+        above = y > 0.1
+        figure.add_annotation(
+            x=x,
+            y=y,
+            text="<br>".join(lines),
+            showarrow=False,
+            font_size=13,
+            yanchor="bottom" if above else "top",
+            yshift=22 if above else -22,
+        )
+    roles = (("at fault", style.RED, "diamond", False), ("waiting", style.BLUE, "circle", True))
+    for name, colour, symbol, innocent in roles:
+        own = [i for i, p in enumerate(nodes) if p.ranks.isdisjoint(finding.ranks) == innocent]
+        figure.add_scatter(
+            x=[points[index][0] for index in own],
+            y=[points[index][1] for index in own],
+            name=name,
+            mode="markers",
+            marker={"size": 30, "color": colour, "symbol": symbol},
+            hoverinfo="skip",
+        )
+    return figure
+
+
+def evidence_panel(finding: Finding) -> Markup:
+    evidence = msgspec.convert(finding.evidence, _Evidence)
+
+    def calls(ranks: list[int], issued: list[Collective]) -> tuple[list[int], Markup]:
+        return ranks, _calls(issued, [wait for wait in evidence.waits if ranks[0] in wait.waiting])
+
+    sections = {
+        "Stacks": [(stack.ranks, _stack(stack.frames)) for stack in evidence.stacks],
+        "The calls that differ": [calls(call.ranks, [call]) for call in evidence.calls],
+        "Last collectives": [calls(group.ranks, group.calls) for group in evidence.recent],
+    }
+    return join([_columns(title, finding, groups) for title, groups in sections.items() if groups])
+
+
+def _columns(title: str, finding: Finding, groups: list[tuple[list[int], Markup]]) -> Markup:
+    """A column for each group of ranks, those at fault first."""
+    columns = []
+    for ranks, body in sorted(groups, key=lambda group: set(group[0]).isdisjoint(finding.ranks)):
+        blamed = not set(ranks).isdisjoint(finding.ranks)
+        head = tag("div.head", tag("b", _ranks(ranks)), blamed and tag("span.pill.error", "at fault"))
+        columns.append(tag("div.blamed" if blamed else "div", head, body))
+    rest = columns[MAX_COLUMNS:]
+    more = bool(rest) and folded(f"{len(rest):,} more", tag("div.columns", rest))
+    return section(title, tag("div.columns", columns[:MAX_COLUMNS]), more)
+
+
+def _calls(calls: list[Collective], waits: list[_Wait]) -> Markup:
+    # A wait can stand for several groups, so its group and number may be another's.
+    latest = {(call.op, call.step, call.site): call for call in calls}
+    awaited = [latest.get((wait.op, wait.step, wait.site), wait) for wait in waits]
+    # What a rank waits in comes last, even if it issued other calls afterwards.
+    shown = [*(call for call in calls if call not in awaited), *awaited][-MAX_CALLS:]
+
+    def row(call: Collective) -> list[object]:
+        peer = "" if call.peer is None else f" with rank {call.peer}"
+        name = tag("span", call.op, peer, title=f"group {call.group}, number {call.seq}")
+        return [
+            call.step,
+            [name, " ", call in awaited and tag("span.pill.warning", "waiting")],
+            f"{value_text(call.dtype)} {value_text(call.shape)}",
+            tag("code", _short(call.site), title=call.site),
+        ]
+
+    return table(("step", "collective", "tensor", "called at"), map(row, shown))
+
+
+def _stack(frames: list[Frame]) -> Markup:
+    """The user's frames stand out. Between them, libraries' frames are folded away."""
+    parts: list[Markup] = []
+    for own, stretch in groupby(frames, lambda frame: frame.own):
+        run = list(stretch)
+        shown = list(map(_frame, run))
+        label = f"{phrases.count(len(run), 'library frame')}, down to {run[-1].function}"
+        parts += shown if own else [folded(label, shown)]
+    return tag("div.stack", parts)
+
+
+def _frame(frame: Frame) -> Markup:
+    where = f"{_short(frame.file)}:{frame.line} in {frame.function}"
+    code = tag("b" if frame.own else "span", frame.code)
+    return tag("div.frame", tag("span.muted", where, title=frame.file), code)
