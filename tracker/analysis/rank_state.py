@@ -19,8 +19,7 @@ from tracker.runners.probe.events import (
     SwitchedOffEvent,
     SystemEvent,
 )
-from tracker.runners.probe.instruments.waits.effort import BUSY_SHARE
-from tracker.runners.probe.instruments.waits.heartbeat import BEAT_S, TICK_S
+from tracker.runners.probe.instruments.heartbeat import BEAT_S, BUSY_SHARE, TICK_S
 
 SILENT_S = 3 * BEAT_S
 RECENT_CALLS = 8

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tracker.analysis.collectives import is_p2p, signature, signatures_conflict
 from tracker.analysis.rank_state import SILENT_S, RankState, RankStates
 from tracker.runners.probe.events import Collective
-from tracker.runners.probe.instruments.waits.calls import channel_name
+from tracker.runners.probe.instruments.collectives.calls import channel_name
 
 # A rank may get through these before every other rank has arrived.
 _PARTIAL = {"broadcast", "reduce", "gather", "scatter", "send", "recv", "monitored_barrier"}

@@ -23,10 +23,10 @@ from tracker.analysis.collectives import (
     signatures_conflict,
 )
 from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.majority import group_ranks, majority
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
 from tracker.detectors.hang.explanation import SAME_ORDER
-from tracker.analysis.majority import group_ranks, majority
 from tracker.runners.probe.events import (
     CallEvent,
     Collective,
@@ -38,7 +38,7 @@ from tracker.runners.probe.events import (
     IssuedEvent,
     StallEvent,
 )
-from tracker.runners.probe.instruments.waits.parts import MAX_LISTED
+from tracker.runners.probe.instruments.collectives.calls import MAX_SPLITS
 
 MAX_OPEN = 20_000
 ABORT_WITHIN_S = 5.0  # gloo aborts as the data arrives; an abort after a long wait is a timeout
@@ -224,7 +224,7 @@ def _aborted_in(process: Process, call: Collective) -> bool:
 
 def _representatives(ranks: Iterable[int], call: Collective) -> list[int]:
     """The ranks to compare a call with. One stands for all, unless each has splits of its own."""
-    return list(islice(ranks, MAX_LISTED if has_splits(call) else 1))
+    return list(islice(ranks, MAX_SPLITS if has_splits(call) else 1))
 
 
 def _order(mismatch: tuple[_Position, Calls]) -> tuple[object, ...]:
@@ -270,7 +270,7 @@ def _wrong_splits(
 ) -> dict[tuple[int, int], tuple[int | None, int | None]]:
     """By sender and receiver: the values that are sent and expected, where those differ."""
     ranks = sorted(rank for rank, call in calls.items() if has_splits(call))
-    if len(ranks) > MAX_LISTED or len({calls[rank].op for rank in ranks}) > 1:
+    if len(ranks) > MAX_SPLITS or len({calls[rank].op for rank in ranks}) > 1:
         return {}
     splits = {(a, b): position.split(a, calls[a], b, calls[b]) for a, b in permutations(ranks, 2)}
     return {pair: sizes for pair, sizes in splits.items() if sizes[0] != sizes[1]}

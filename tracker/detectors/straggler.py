@@ -10,7 +10,7 @@ from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.detectors.base import Detector
-from tracker.runners.probe.instruments.waits.timeline import DATA, WAITING
+from tracker.runners.probe.instruments.timing.gpu_timeline import DATA, WAITING
 
 WARM_UP_STEPS = 2
 WINDOW, LATE_IN_WINDOW = 10, 8

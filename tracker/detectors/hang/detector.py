@@ -12,7 +12,7 @@ from tracker.analysis.wait_graph import WaitGraph
 from tracker.detectors.base import Detector
 from tracker.detectors.hang.explanation import explain
 from tracker.runners.probe.events import Event, FindingEvent
-from tracker.runners.probe.instruments.waits.heartbeat import BEAT_S
+from tracker.runners.probe.instruments.heartbeat import BEAT_S
 
 MAX_HANGS = 20
 FIRST_UPLOAD_S = 120.0  # the wait for the first logs of a node whose ranks are missing

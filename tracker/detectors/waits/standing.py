@@ -8,8 +8,7 @@ from typing import Any
 from tracker.analysis.state import Attempt, Place, Process
 from tracker.detectors.waits.calls import Call
 from tracker.runners.probe.events import Event
-from tracker.runners.probe.instruments.waits.effort import BUSY_SHARE
-from tracker.runners.probe.instruments.waits.heartbeat import BEAT_S, TICK_S
+from tracker.runners.probe.instruments.heartbeat import BEAT_S, BUSY_SHARE, TICK_S
 
 SILENT_S = 3 * BEAT_S
 RECENT_CALLS = 8

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ...instrument import Instrument
 from .driver import Driver
-from .files import Files
+from .files import CheckpointFiles
 from .renames import Renames
 from .resuming import Resuming
 
-INSTRUMENTS: tuple[type[Instrument], ...] = (Driver, Resuming, Renames, Files)
+INSTRUMENTS: tuple[type[Instrument], ...] = (Driver, Resuming, Renames, CheckpointFiles)
+Files = CheckpointFiles  # TRANSITION

@@ -11,12 +11,13 @@ from typing import Any
 
 from ...checksums import Measures, measure
 from ...cuda import is_inherited
+from ...events import CheckpointEvent, SavedOptimizer, SavedTensor
 from ...readback import then
 from ...tensors import local
 
-MOST_TENSORS = 8192
-MOST_ITEMS = 8  # of a list
-_DEEPEST = 4
+MAX_TENSORS = 8192
+MAX_ITEMS = 8  # of a list
+MAX_DEPTH = 4
 _PLAIN = (bool, int, float, str, bytes, type(None), os.PathLike, Enum)
 
 
@@ -24,32 +25,37 @@ class Contents:
     def __init__(self, value: Any) -> None:
         self._torch = sys.modules["torch"]
         self._tensors: list[tuple[str, Any]] = []
-        self._state: dict[str, list[Any]] = {"optimizers": [], "schedulers": [], "scales": []}
+        self._optimizers: list[SavedOptimizer] = []
+        self._schedulers: list[float] = []
+        self._scales: list[float] = []
         self._has_model = False  # a module, or the state dict of one
         self._is_unread = False  # something that may hold weights has been left out
-        self._walk("", value, _DEEPEST)
+        self._walk("", value, MAX_DEPTH)
 
     @property
     def has_weights(self) -> bool:
         """Whether it is a model's, or its keys look so, as those of a file of data do not."""
         return self._has_model or any("weight" in key or "bias" in key for key, _ in self._tensors)
 
-    def forms(self) -> set[tuple[str, tuple[int, ...]]]:
+    def names_and_shapes(self) -> set[tuple[str, tuple[int, ...]]]:
         """The last part of each key, with its tensor's shape."""
         return {(key.rpartition(".")[2], tuple(tensor.shape)) for key, tensor in self._tensors}
 
     def __len__(self) -> int:
         return len(self._tensors)
 
-    def describe(self) -> dict[str, Any]:
-        """The fields of an event, of which `tensors` may be `Late`."""
+    def tensors(self) -> Any:
+        """A list of `SavedTensor`, which may be `Late`."""
         rows = [
-            [key, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")]
+            SavedTensor(key, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), "")
             for key, tensor in self._tensors
         ]
-        tensors = then(_with_digests, rows, measure([tensor for _, tensor in self._tensors]))
-        state = {key: found for key, found in self._state.items() if found}
-        return {"tensors": tensors, "unread": self._is_unread or None, **state}
+        return then(_with_digests, rows, measure([tensor for _, tensor in self._tensors]))
+
+    def describe(self, event: CheckpointEvent) -> None:
+        event.tensors, event.unread = self.tensors(), self._is_unread
+        event.optimizers, event.schedulers = self._optimizers or (), self._schedulers or ()
+        event.scales = self._scales or ()
 
     def _walk(self, key: str, value: Any, depth: int) -> None:
         """Below depth 0 it only looks for what it is leaving out."""
@@ -61,22 +67,22 @@ class Contents:
             self._walk(key, dict(value.named_parameters()), 1 if depth >= 0 else depth)
         elif not isinstance(value, (list, tuple, Mapping)):
             self._is_unread = self._is_unread or not _is_plain(value)
-        elif depth <= -_DEEPEST:
+        elif depth <= -MAX_DEPTH:
             self._is_unread = True
         elif depth <= 0 and self._is_unread:
             return
         elif not isinstance(value, Mapping):
-            self._walk(key, dict(enumerate(value[:MOST_ITEMS])), depth)
-            rest = value[MOST_ITEMS:MOST_TENSORS]
+            self._walk(key, dict(enumerate(value[:MAX_ITEMS])), depth)
+            rest = value[MAX_ITEMS:MAX_TENSORS]
             self._is_unread = self._is_unread or not all(map(_is_plain, rest))
         elif depth <= 0 or not self._is_state(value):
             self._has_model |= "_metadata" in getattr(value, "__dict__", ())
-            self._is_unread |= len(value) > MOST_TENSORS
-            for name, item in islice(value.items(), MOST_TENSORS):
+            self._is_unread |= len(value) > MAX_TENSORS
+            for name, item in islice(value.items(), MAX_TENSORS):
                 self._walk(f"{key}.{name}" if key else str(name), item, depth - 1)
 
     def _add(self, key: str, tensor: Any, depth: int) -> None:
-        own = local(tensor) if depth >= 0 and len(self._tensors) < MOST_TENSORS else None
+        own = local(tensor) if depth >= 0 and len(self._tensors) < MAX_TENSORS else None
         if own is None or is_inherited(own):
             self._is_unread = True
         elif own.is_floating_point():
@@ -87,23 +93,24 @@ class Contents:
     def _is_state(self, value: Mapping[Any, Any]) -> bool:
         if isinstance(value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
             first: Any = next(iter(value["param_groups"]), {})
-            rates = {key: first[key] for key in ("lr", "initial_lr") if _is_number(first.get(key))}
-            self._state["optimizers"].append({"states": len(value["state"]), **rates})
+            lr, initial = (v if _is_number(v) else None for v in map(first.get, ("lr", "initial_lr")))
+            states = len(value["state"])
+            self._optimizers.append(SavedOptimizer(states=states, lr=lr, initial_lr=initial))
         elif "base_lrs" in value and _is_number(value.get("last_epoch")):
-            self._state["schedulers"].append(value["last_epoch"])
+            self._schedulers.append(value["last_epoch"])
         elif "growth_factor" in value and _is_number(value.get("scale")):
-            self._state["scales"].append(value["scale"])
+            self._scales.append(value["scale"])
         else:
             return False
         return True
 
 
-def _with_digests(rows: list[list[Any]], measures: Measures) -> list[list[Any]]:
-    return [[*row, f"{digest:016x}"] for row, digest in zip(rows, measures.digests)]
+def _with_digests(rows: list[SavedTensor], measures: Measures) -> list[SavedTensor]:
+    return [row._replace(digest=f"{digest:016x}") for row, digest in zip(rows, measures.digests)]
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float))
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
 def _is_plain(value: Any) -> bool:

@@ -7,12 +7,13 @@ import sys
 from typing import Any
 
 from ...cuda import is_busy
+from ...events import HeldEvent, SavedTensor
 from ...instrument import Instrument
 from ...models.registry import Registry
 from ...readback import then
 from .contents import Contents
 
-MOST_MODELS = 8
+MAX_MODELS = 8
 
 
 class Driver(Instrument):
@@ -57,11 +58,11 @@ class Driver(Instrument):
         modules = self.probe.instrument(Registry).modules()
         children = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in children]
-        return [root for root in roots if next(root.parameters(), None) is not None][:MOST_MODELS]
+        return [root for root in roots if next(root.parameters(), None) is not None][:MAX_MODELS]
 
     def _weights(self, models: list[Any]) -> Any:
         """An empty list where there are none."""
-        described = (one.describe()["tensors"] for one in map(Contents, models) if len(one))
+        described = (one.tensors() for one in map(Contents, models) if len(one))
         return then(lambda *parts: [entry for part in parts for entry in part], *described)
 
     def untouched(self, tensors: Any) -> Any:
@@ -80,10 +81,10 @@ class Driver(Instrument):
 
     def _report(self, when: str, models: list[Any]) -> None:
         if self.probe.journal.rank is None and self._before and (tensors := self._weights(models)):
-            fields = {"when": when, "tensors": tensors, "untouched": self.untouched(tensors)}
-            self.probe.emit_late("held", fields)
+            untouched = self.untouched(tensors)
+            self.probe.emit_late(HeldEvent(when=when, tensors=tensors, untouched=untouched))
 
 
-def _among(tensors: list[Any], others: list[Any]) -> list[int]:
-    known = {digest for *_, digest in others}
-    return [place for place, (*_, digest) in enumerate(tensors) if digest in known]
+def _among(tensors: list[SavedTensor], others: list[SavedTensor]) -> list[int]:
+    known = {tensor.digest for tensor in others}
+    return [position for position, tensor in enumerate(tensors) if tensor.digest in known]

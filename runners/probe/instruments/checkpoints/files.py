@@ -7,6 +7,7 @@ import os
 from collections import deque
 from typing import Any
 
+from ...events import Event, LoadedEvent, SavedEvent
 from ...instrument import Instrument
 from ...models.registry import Registry
 from ...tensors import local
@@ -17,21 +18,21 @@ from .renames import Renames
 _DISTRIBUTED = "torch.distributed.checkpoint"
 
 
-class Files(Instrument):
+class CheckpointFiles(Instrument):
     name = "checkpoints"
 
     def attach(self) -> None:
         # Until the process has a log: it may yet turn out to be a rank, or nothing at all.
-        self._early: deque[tuple[str, dict[str, Any]]] = deque(maxlen=16)
+        self._early: deque[Event] = deque(maxlen=16)
         # The names and shapes of all modules' own parameters, as of a count of registrations.
-        self._forms: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
-        homes = {
+        self._parameters: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
+        hooks = {
             "torch": self._hook_torch,
             "safetensors.torch": self._hook_safetensors,
             f"{_DISTRIBUTED}.state_dict_saver": self._hook_distributed_save,
             f"{_DISTRIBUTED}.state_dict_loader": self._hook_distributed_load,
         }
-        for module, hook in homes.items():
+        for module, hook in hooks.items():
             self.probe.when_imported(self, module, hook)
 
     def _hook_torch(self, torch: Any) -> None:
@@ -65,7 +66,7 @@ class Files(Instrument):
     def _saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         self.saved(obj, f)
 
-    def saved(self, obj: Any, file: Any, **more: Any) -> None:
+    def saved(self, obj: Any, file: Any, distributed: bool = False, automatic: bool = False) -> None:
         if (path := _path(file)) is None:
             return
         self.probe.tell("catch_up")
@@ -74,51 +75,54 @@ class Files(Instrument):
         is_empty = isinstance(obj, dict) and not obj and self.probe.completed > 0
         if not (is_empty or self._is_checkpoint(contents)):
             return
-        fields = {"path": path, "step": self.probe.completed, **contents.describe(), **more}
+        step = self.probe.completed
+        event = SavedEvent(path=path, step=step, distributed=distributed, automatic=automatic)
+        contents.describe(event)
         with contextlib.suppress(OSError):
-            fields["bytes"] = os.path.getsize(path) if os.path.isfile(path) else None
+            event.bytes = os.path.getsize(path) if os.path.isfile(path) else None
         driver = self.probe.instrument(Driver)
         if self.probe.journal.rank is None and driver.has_workers:
-            fields["untouched"] = driver.untouched(fields["tensors"])
-        self._record("saved", fields)
+            event.untouched = driver.untouched(event.tensors)
+        self._record(event)
         follow = self.probe.instrument(Renames).follow
-        self.probe.guard.run(Renames.name, follow, path, fields["step"], self._record)
+        self.probe.guard.run(Renames.name, follow, path, step, self._record)
 
     def _is_checkpoint(self, contents: Contents) -> bool:
         """As opposed to a file of data."""
         if contents.has_weights or not len(contents):
             return contents.has_weights
         registry = self.probe.instrument(Registry)
-        if self._forms[0] != registry.registrations:
+        if self._parameters[0] != registry.registrations:
             own = (item for module in registry.modules() for item in module._parameters.items())
-            forms = {(name, tuple(one.shape)) for name, p in own if (one := local(p)) is not None}
-            self._forms = registry.registrations, forms
-        return not self._forms[1].isdisjoint(contents.forms())
+            found = {(name, tuple(one.shape)) for name, p in own if (one := local(p)) is not None}
+            self._parameters = registry.registrations, found
+        return not self._parameters[1].isdisjoint(contents.names_and_shapes())
 
     def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if (path := _path(f)) is None or not len(contents := Contents(obj)):
             return
         if self._is_checkpoint(contents):
             self.probe.tell("on_loaded", path)
-            fields = {"path": path, "step": self.probe.completed, **contents.describe()}
-            self._record("loaded", fields)
+            event = LoadedEvent(path=path, step=self.probe.completed)
+            contents.describe(event)
+            self._record(event)
 
-    def _record(self, kind: str, fields: dict[str, Any]) -> None:
-        is_driver = kind != "loaded" and self.probe.instrument(Driver).has_workers
+    def _record(self, event: Event) -> None:
+        is_driver = not isinstance(event, LoadedEvent) and self.probe.instrument(Driver).has_workers
         if self.probe.journal.rank is None and not is_driver:
-            self._early.append((kind, fields))
+            self._early.append(event)
         else:
             self.probe.flush()
-            self.probe.emit_late(kind, fields)
+            self.probe.emit_late(event)
 
     def on_rank(self) -> None:
         while self._early:
-            self.probe.emit_late(*self._early.popleft())
+            self.probe.emit_late(self._early.popleft())
 
     def on_exit(self) -> None:
-        for kind, fields in self._early:
-            if kind != "loaded":
-                self.probe.emit_late(kind, fields)
+        for event in self._early:
+            if not isinstance(event, LoadedEvent):
+                self.probe.emit_late(event)
         self.probe.flush(wait=not self.probe.device_is_stuck)
 
     def on_fork(self) -> None:

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Callable
 
+from ...builtin_wrapper import replace_builtin
+from ...events import Event, RenamedEvent
 from ...instrument import Instrument, Step
 from ...like_importlib_bootstrap import surrounded
 
-MOST_FOLLOWED = 256  # a large checkpoint is many files
-MOST_ENTRIES = 4096  # of a folder that is searched
+MAX_FOLLOWED = 256  # a large checkpoint is many files
+MAX_ENTRIES = 4096  # of a folder that is searched
 FOLDERS_ABOVE = 2  # whose renaming by another process is noticed
 
 
@@ -22,20 +24,20 @@ FOLDERS_ABOVE = 2  # whose renaming by another process is noticed
 class _Save:
     path: str  # as its event has it
     step: int
-    now: str
+    current: str  # its path now; empty once it is overwritten
     inodes: list[int]  # of the file and the folders above it
-    written: int
+    mtime_ns: int
 
 
 class Renames(Instrument):
     name = "renames"
 
     def attach(self) -> None:
-        self._saves: deque[_Save] = deque(maxlen=MOST_FOLLOWED)
+        self._saves: deque[_Save] = deque(maxlen=MAX_FOLLOWED)
         self._fresh: list[_Save] = []  # not looked for since a step has passed
         self._is_hooked = False
 
-    def follow(self, path: str, step: int, record: Callable[[str, dict[str, Any]], None]) -> None:
+    def follow(self, path: str, step: int, record: Callable[[Event], None]) -> None:
         if not self._is_hooked:  # only now: most processes save nothing
             self._is_hooked, self._record = True, record
             self._hook()
@@ -43,18 +45,15 @@ class Renames(Instrument):
             inodes = [os.stat(one).st_ino for one in _with_folders(path)]
             self._overwritten(path)
             self._saves.append(_Save(path, step, path, inodes, os.stat(path).st_mtime_ns))
-            self._fresh = [*self._fresh[-MOST_FOLLOWED:], self._saves[-1]]
+            self._fresh = [*self._fresh[-MAX_FOLLOWED:], self._saves[-1]]
 
     def _hook(self) -> None:
         moved = functools.partial(self.probe.guard.run, self.name, self._moved)
         for name in ("rename", "replace"):
             original = getattr(os, name)
-            stand_in = _Builtin(surrounded(original, after=moved))
-            functools.update_wrapper(stand_in, original)
-            stand_in.__module__ = "os"  # where a pickle finds it
-            setattr(os, name, stand_in)
+            replace_builtin(os, name, surrounded(original, after=moved))
             if original in os.supports_dir_fd:
-                os.supports_dir_fd.add(stand_in)
+                os.supports_dir_fd.add(getattr(os, name))
         self.probe.when_imported(self, "shutil", self._hook_move)
 
     def _hook_move(self, shutil: Any) -> None:
@@ -70,20 +69,20 @@ class Renames(Instrument):
             return
         with contextlib.suppress(OSError):  # the working directory may be gone
             old, new = (os.path.abspath(os.fsdecode(one)) for one in (src, dst))
-            within = [save for save in list(self._saves) if _is_within(save.now, old)]
+            within = [save for save in list(self._saves) if _is_within(save.current, old)]
             if within and old != new:
                 self._overwritten(new)
                 for save in within:
-                    self._note(save, new + save.now[len(old) :])
+                    self._note(save, new + save.current[len(old) :])
 
     def _overwritten(self, path: str) -> None:
         for save in list(self._saves):
-            if save.now == path:
-                save.now = ""
+            if save.current == path:
+                save.current = ""
 
     def _note(self, save: _Save, to: str) -> None:
-        save.now = to
-        self._record("renamed", {"path": save.path, "to": to, "step": save.step})
+        save.current = to
+        self._record(RenamedEvent(path=save.path, to=to, step=save.step))
 
     def after_update(self, step: Step) -> None:
         if self._fresh:
@@ -104,20 +103,8 @@ class Renames(Instrument):
         fresh, self._fresh = self._fresh, []
         for save in fresh:
             with contextlib.suppress(OSError):
-                if save.now == save.path and not os.path.exists(save.path) and (to := _find(save)):
+                if save.current == save.path and not os.path.exists(save.path) and (to := _find(save)):
                     self._note(save, to)
-
-
-class _Builtin(functools.partial[Any]):
-    """Stands in for one of `os`. A function would turn into a method as a class's attribute."""
-
-    __name__: str
-
-    def __get__(self, *_: Any) -> _Builtin:
-        return self
-
-    def __reduce__(self) -> str:
-        return self.__name__
 
 
 def _with_folders(path: str) -> list[str]:
@@ -136,9 +123,9 @@ def _find(save: _Save) -> str | None:
     for old, inode in zip(_with_folders(save.path), save.inodes):
         if os.path.isdir(above := os.path.dirname(old)):
             with os.scandir(above) as entries:
-                same = [e.path for e in islice(entries, MOST_ENTRIES) if e.inode() == inode]
+                same = [e.path for e in islice(entries, MAX_ENTRIES) if e.inode() == inode]
             for new in (one + save.path[len(old) :] for one in same):
                 # A deleted file's inode is soon given to another.
-                if os.path.exists(new) and os.stat(new).st_mtime_ns == save.written:
+                if os.path.exists(new) and os.stat(new).st_mtime_ns == save.mtime_ns:
                     return new
     return None

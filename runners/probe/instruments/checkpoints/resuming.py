@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from ...checksums import measure_any
+from ...events import ResumedEvent
 from ...instrument import Instrument, Step
 from ...log import pack
 from ...readback import then
@@ -46,7 +47,7 @@ class Resuming(Instrument):
 
     def after_update(self, step: Step) -> None:
         if self._restored:
-            step.fields["restored"], self._restored = True, False
+            step.event.restored, self._restored = True, False
 
     def _report(self, step: Step) -> None:
         if not self.expected:
@@ -56,15 +57,15 @@ class Resuming(Instrument):
         own = [s for s in schedulers if getattr(s, "optimizer", None) is step.optimizer]
         rate, initial = map(step.optimizer.param_groups[0].get, ("lr", "initial_lr"))
         measures = measure_any(step.parameters)
-        fields = {
-            "step": max(step.number, 1),
-            "optimizer": step.optimizer_number,
-            "digests": then(lambda measures: pack(measures.digests), measures),
-            "states": sum(map(bool, step.optimizer.state.values())),
-            "lr": rate if isinstance(rate, float) else None,
-            "initial_lr": initial if isinstance(initial, float) else None,
-            "schedulers": [s.last_epoch for s in own if isinstance(s.last_epoch, int)],
-            "filled": self._restored,
-            "elsewhere": bool(filled - set(map(id, step.parameters))),
-        }
-        self.probe.emit_late("resumed", fields)
+        event = ResumedEvent(
+            step=max(step.number, 1),
+            optimizer=step.optimizer_number,
+            digests=then(lambda measures: pack(measures.digests), measures),
+            states=sum(map(bool, step.optimizer.state.values())),
+            lr=rate if isinstance(rate, float) else None,
+            initial_lr=initial if isinstance(initial, float) else None,
+            schedulers=[s.last_epoch for s in own if isinstance(s.last_epoch, int)],
+            filled=self._restored,
+            elsewhere=bool(filled - set(map(id, step.parameters))),
+        )
+        self.probe.emit_late(event)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from ...instrument import Instrument
-from .calls import Calls
-from .collectives import Collectives
-from .endings import Endings
-from .graphs import Graphs
-from .groups import Groups
-from .heartbeat import Heartbeat
-from .phases import Phases
-from .pools import Pools
+from ..collectives.calls import Calls
+from ..collectives.groups import Groups
+from ..collectives.history import CollectiveHistory
+from ..exits import Exits, PoolWorkers
+from ..heartbeat import Heartbeat
+from ..timing.cuda_graphs import CudaGraphs
+from ..timing.phases import Phases
 
-# `Endings` is last, because `exit` closes a log.
+# `Exits` is last, because `exit` closes a log.
 INSTRUMENTS: tuple[type[Instrument], ...] = (
     Groups,
-    Graphs,
+    CudaGraphs,
     Phases,
     Calls,
     Heartbeat,
-    Collectives,
-    Pools,
-    Endings,
+    CollectiveHistory,
+    PoolWorkers,
+    Exits,
 )
+Endings = Exits  # TRANSITION

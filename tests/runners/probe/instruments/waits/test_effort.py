@@ -6,17 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracker.runners.probe.instruments.waits.effort import Effort
+from tracker.runners.probe.instruments.heartbeat import Activity
 
 POLLING = [[("train.py", 7, "main")], [("train.py", 8, "main")]]
 
 
-def still_after(stacks, activity=lambda look: 0, cpu=0.0):
-    effort = Effort()
-    effort.cpu = cpu
+def still_after(stacks, batches=lambda look: 0, cpu=0.0):
+    activity = Activity()
+    activity.cpu = cpu
     for look, stack in enumerate(islice(cycle(stacks), 20)):
-        effort.look(stack, activity(look), 1.0)
-    return effort.still
+        activity.sample(stack, batches(look), 1.0)
+    return activity.still
 
 
 def test_a_loop_that_sleeps_and_polls_gets_nowhere():
@@ -29,7 +29,7 @@ def test_one_busy_line_gets_nowhere():
 
 def test_a_loop_that_computes_or_draws_batches_is_working():
     assert still_after(POLLING, cpu=1.0) == 0
-    assert still_after(POLLING[:1], activity=lambda look: look) == 0
+    assert still_after(POLLING[:1], batches=lambda look: look) == 0
 
 
 def test_a_loop_that_calls_a_module_between_sleeps_is_working():
@@ -41,13 +41,13 @@ def test_a_loop_that_calls_a_module_between_sleeps_is_working():
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_work_of_a_child_process_is_the_ranks_own(monkeypatch):
     clock = SimpleNamespace(**vars(time) | {"monotonic": iter(range(100)).__next__})
-    monkeypatch.setattr("tracker.runners.probe.instruments.waits.effort.time", clock)
+    monkeypatch.setattr("tracker.runners.probe.instruments.heartbeat.time", clock)
     monkeypatch.setattr(
-        "tracker.runners.probe.instruments.waits.effort.BUSY_BYTES_PER_S", float("inf")
+        "tracker.runners.probe.instruments.heartbeat.BUSY_BYTES_PER_S", float("inf")
     )
-    effort = Effort()
-    effort.still = 50.0
+    activity = Activity()
+    activity.still = 50.0
     work = "import time\nwhile time.process_time() < 0.2: pass"
     subprocess.run([sys.executable, "-c", work], check=True)
-    effort.measure()
-    assert effort.still == 0
+    activity.measure()
+    assert activity.still == 0

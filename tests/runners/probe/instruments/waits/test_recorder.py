@@ -8,14 +8,14 @@ def test_reading_call_sites_imports_nothing_behind_the_back_of_the_job(data):
     script = scripts.write("""
         import sys
         import torch, torch.distributed as dist
-        from tracker.runners.probe.instruments.waits.groups import Groups
-        from tracker.runners.probe.instruments.waits.recorder import Recorder
+        from tracker.runners.probe.instruments.collectives.groups import Groups
+        from tracker.runners.probe.instruments.collectives.flight_recorder import Recorder
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.barrier()
         groups = Groups(None)
         groups.c10d, groups.current = dist.distributed_c10d, list
-        (entry,) = Recorder(groups).entries()
+        (entry,) = FlightRecorder(groups).entries()
         assert __file__ in [frame["filename"] for frame in entry["frames"]]
         assert "torch._inductor" not in sys.modules
         assert torch._inductor.__name__ in sys.modules

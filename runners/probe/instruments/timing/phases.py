@@ -7,15 +7,15 @@ import threading
 import time
 from typing import TYPE_CHECKING, Any
 
+from ... import stacks
 from ...instrument import Instrument, Step
-from . import frames
-from .methods import surround
-from .timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, Timeline
+from ..waits.methods import surround
+from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
 
 if TYPE_CHECKING:
     from ...core import Probe
 
-FIRST_STEPS = 8  # in which it looks for a GPU
+GPU_SEARCH_STEPS = 8
 
 
 class Phases(Instrument):
@@ -27,7 +27,7 @@ class Phases(Instrument):
         self.activity = 0  # batches and backward passes
         self.exhausted = False  # the last DataLoader has no more batches
         # On a GPU, the pass runs in a thread whose stack has nothing of the script.
-        self.backward_caller: frames.Place | None = None
+        self.backward_caller: stacks.Location | None = None
         self._batches = 0
         self.began = False  # the step in progress has had a batch or a backward pass
         self._length: int | None = None
@@ -37,15 +37,15 @@ class Phases(Instrument):
 
     def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
-        self.probe.when_imported(self, "torch.distributed._functional_collectives", self._lazy)
+        self.probe.when_imported(self, "torch.distributed._functional_collectives", self._hook_functional)
 
     def on_rank(self) -> None:
         self.thread = threading.get_ident()
         self._phase = self._before_wait = FORWARD
         self._since = time.perf_counter()
         self._spent = [0.0] * 5
-        self._scheduled = _scheduled()
-        self.timeline: Timeline | None = None  # of the GPU that it trains on
+        self._cpu_times = _cpu_times()
+        self.timeline: GpuTimeline | None = None  # of the GPU that it trains on
 
     def on_fork(self) -> None:
         self.timeline = None
@@ -53,13 +53,13 @@ class Phases(Instrument):
     def _hook(self, torch: Any) -> None:
         self._task_id = torch._C._current_graph_task_id
         # FSDP and others run their collectives on side streams, and wait for them like this.
-        self.probe.wrap(self, torch.cuda.Stream, "wait_event", self._joining, self._joined)
+        self.probe.wrap(self, torch.cuda.Stream, "wait_event", self._before_stream_wait, self._after_stream_wait)
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
         surround(self, loading, "__next__", self._loading, self._loaded)
         ddp = torch.nn.parallel.DistributedDataParallel
         self._waits_in(ddp, "_distributed_broadcast_coalesced")
 
-    def _lazy(self, module: Any) -> None:
+    def _hook_functional(self, module: Any) -> None:
         for name in ("trigger_wait", "wait"):
             self._waits_in(module.AsyncCollectiveTensor, name)
 
@@ -95,11 +95,11 @@ class Phases(Instrument):
         """A GPU's backward pass runs in a thread of its own."""
         return threading.get_ident() == self.thread or self._task_id() != -1
 
-    def _joining(self, stream: Any, *args: Any, **kwargs: Any) -> None:
+    def _before_stream_wait(self, stream: Any, *args: Any, **kwargs: Any) -> None:
         if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
             self.timeline.begin_wait()
 
-    def _joined(self, _: None, stream: Any, *args: Any, **kwargs: Any) -> None:
+    def _after_stream_wait(self, _: None, stream: Any, *args: Any, **kwargs: Any) -> None:
         if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
             self.timeline.end_wait()
 
@@ -113,7 +113,8 @@ class Phases(Instrument):
         self._enter(FORWARD)
         drawn = iterator._num_yielded > self._batches
         self._batches = iterator._num_yielded
-        self.exhausted = self._batches == self._length or (not drawn and _stopped())
+        has_stopped = sys.exc_info()[0] is StopIteration
+        self.exhausted = self._batches == self._length or (not drawn and has_stopped)
         self.began = self.began or drawn
         self.activity += drawn
 
@@ -122,7 +123,7 @@ class Phases(Instrument):
         self.activity += 1
         self._enter(BACKWARD)
         if self.timeline is not None and self._watch_backward:
-            self.backward_caller = frames.caller(sys._getframe())[0]
+            self.backward_caller = stacks.caller(sys._getframe())[0]
         node = getattr(roots[0], "grad_fn", None) if self._watch_backward and roots else None
         if node is not None and (roots[0].is_cpu or self.timeline) and not _compiles_backward():
             self._hook_handle = node.register_prehook(self.probe.listener(self, self._queue_mark))
@@ -160,23 +161,23 @@ class Phases(Instrument):
             return
         if self.timeline is not None:
             self._watch_backward = True
-            step.fields["device_spent"] = self.timeline.end_step(step.number) or None
+            step.event.device_spent = self.timeline.end_step(step.number) or ()
             return
         spent, self._spent = self._spent, [0.0] * 5
         self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
         if sum(spent) >= SHORTEST_S:
-            before, self._scheduled = self._scheduled, _scheduled()
-            parts = (*spent, *(new - old for new, old in zip(self._scheduled, before)))
-            step.fields["spent"] = [round(1000 * part) for part in parts]
+            before, self._cpu_times = self._cpu_times, _cpu_times()
+            parts = (*spent, *(new - old for new, old in zip(self._cpu_times, before)))
+            step.event.spent = [round(1000 * part) for part in parts]
 
     def on_baseline(self, step: Step) -> None:
         self._follow_gpu(step)
 
     def _follow_gpu(self, step: Step) -> None:
-        if self.timeline is None and step.number <= FIRST_STEPS:
+        if self.timeline is None and step.number <= GPU_SEARCH_STEPS:
             on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
             if (device := next(on_gpu, None)) is not None:
-                self.timeline = Timeline(device, is_timed=self.probe.journal.world_size > 1)
+                self.timeline = GpuTimeline(device, is_timed=self.probe.journal.world_size > 1)
         self.follow_stream()
 
     def follow_stream(self) -> None:
@@ -186,7 +187,7 @@ class Phases(Instrument):
             timeline.follow_current_stream()
 
 
-def _scheduled() -> list[float]:
+def _cpu_times() -> list[float]:
     """This thread's seconds on a core, and ready to run with no core free."""
     try:
         with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
@@ -207,10 +208,6 @@ def _length(iterator: Any) -> int | None:
         return len(sampler)
     except Exception:  # the loader is about to raise it to the script
         return None
-
-
-def _stopped() -> bool:
-    return sys.exc_info()[0] is StopIteration
 
 
 def _compiles_backward() -> bool:

@@ -1,7 +1,7 @@
 """Follows a GPU through each step's phases, by events on the stream that trains.
 
 The host runs ahead of the device, so its own clock shows neither how long a phase takes nor where
-a stalled rank stands.
+a stalled rank is.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ class Mark(NamedTuple):
     event: Any
 
 
-class Position(NamedTuple):
+class GpuPosition(NamedTuple):
     """How far the device has come, by the times at which the host gave it its work."""
 
     passed_ns: float  # it has come to all that was given before
@@ -39,7 +39,7 @@ class Position(NamedTuple):
     doing: str  # "idle", "busy", or a phase's name
 
 
-class Timeline:
+class GpuTimeline:
     """`position` is for the heartbeat's thread; the rest, for those that train."""
 
     def __init__(self, device: Any, is_timed: bool) -> None:
@@ -108,10 +108,10 @@ class Timeline:
                     self._timed.append([first.step, *map(round, spent)])
                 self._whole.discard(first.step)
 
-    def position(self) -> Position:
+    def position(self) -> GpuPosition:
         """It asks CUDA, so no graph may be being captured."""
         if self._stream.query():
-            return Position(math.inf, math.inf, "idle")
+            return GpuPosition(math.inf, math.inf, "idle")
         passed, next_ns = None, math.inf
         for mark in self._marks.copy():
             if not mark.event.query():
@@ -119,7 +119,7 @@ class Timeline:
                 break
             passed = mark
         if passed is None:
-            return Position(0, next_ns, "busy")
+            return GpuPosition(0, next_ns, "busy")
         # No work of its own lies between the mark of a wait and the call.
         passed_ns = next_ns if passed.phase == WAITING else passed.time_ns
-        return Position(passed_ns, next_ns, PHASE_NAMES[passed.phase])
+        return GpuPosition(passed_ns, next_ns, PHASE_NAMES[passed.phase])

@@ -7,8 +7,11 @@ import re
 import sys
 from typing import Any
 
-from . import frames
+from ... import stacks
+from ...events import Collective
 from .groups import Groups
+
+Entry = dict[str, Any]  # as torch dumps it
 
 _DTYPES = {
     "Float": "float32",
@@ -20,9 +23,9 @@ _DTYPES = {
     "Int": "int32",
     "Long": "int64",
 }
-_TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
+_P2P = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 # The recorder's names for the forms of one collective, as `calls` names it.
-_FORMS = {
+_OP_NAMES = {
     "all_reduce_barrier": "barrier",
     "allreduce_coalesced": "all_reduce",
     "ALLGATHER_coalesced": "all_gather",
@@ -37,7 +40,7 @@ _FORMS = {
 }
 
 
-class Recorder:
+class FlightRecorder:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
 
@@ -69,53 +72,51 @@ class Recorder:
         completed = [row["last_completed_collective"] for row in rows]
         return completed, completed != [row["last_enqueued_collective"] for row in rows]
 
-    def entries(self) -> list[dict[str, Any]]:
+    def entries(self) -> list[Entry]:
         """The whole ring, oldest first. It holds the GIL for up to 25 ms, and asks CUDA."""
         found = [entry for dump in self._dumps(True) for entry in dump.get("entries", ())]
-        if self._groups.with_gloo_beside and self._groups.recorder_counts_calls:
+        if self._groups.with_gloo_half and self._groups.recorder_counts_calls:
             # It numbers both backends of a group in one row, which gloo's own count is not.
             found = [entry for entry in found if not self.position(entry)[0].endswith("/gloo")]
-        return _settled(sorted(found, key=lambda entry: entry["time_created_ns"]))
+        return _mark_completed(sorted(found, key=lambda entry: entry["time_created_ns"]))
 
-    def position(self, entry: dict[str, Any]) -> tuple[str, int]:
-        name = self._groups.named(entry["process_group"][0], entry["time_created_ns"])
-        if name in self._groups.with_gloo_beside and not is_on_nccl(entry):
+    def position(self, entry: Entry) -> tuple[str, int]:
+        name = self._groups.unique_name(entry["process_group"][0], entry["time_created_ns"])
+        if name in self._groups.with_gloo_half and not is_on_nccl(entry):
             name += "/gloo"
         return name, entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"]
 
-    def call(self, entry: dict[str, Any]) -> dict[str, Any]:
-        """An entry as the log holds it, but for its step."""
+    def call(self, entry: Entry, step: int) -> Collective:
         backend, _, op = entry["profiling_name"].partition(":")
         group, seq = self.position(entry)
         backend, name = "nccl" if is_on_nccl(entry) else backend, op.strip("_")
-        call: dict[str, Any] = {"group": group, "seq": seq, "op": _FORMS.get(name, name)}
-        if transfer := _TRANSFER.fullmatch(op):
+        call = Collective(step=step, group=group, seq=seq, op=_OP_NAMES.get(name, name))
+        if p2p := _P2P.fullmatch(op):
             members = {one.name: one.ranks for one, _ in self._groups.current()}.get(group)
             # Its number counts all of the group's sends and receives, so no peer has the same.
-            call.update(op=transfer[1], seq=0, peer=members and members[int(transfer[3])])
+            call.op, call.seq, call.peer = p2p[1], 0, members[int(p2p[3])] if members else None
         is_uneven = len(set(map(tuple, entry["output_sizes"]))) > 1
         if len(entry["input_sizes"]) == 1 and not is_uneven:
             dtype = entry["input_dtypes"][0]
-            call.update(shape=entry["input_sizes"][0], dtype=_DTYPES.get(dtype, dtype.lower()))
-        if backend != "gloo":
-            call["backend"] = backend
+            call.shape, call.dtype = entry["input_sizes"][0], _DTYPES.get(dtype, dtype.lower())
+        call.backend = None if backend == "gloo" else backend
         stack = ((one["filename"], one["line"], one["name"]) for one in entry.get("frames", ()))
-        call["site"] = frames.site(stack)
-        return {key: value for key, value in call.items() if value is not None}
+        call.site = stacks.site(stack)
+        return call
 
 
-def is_on_nccl(entry: dict[str, Any]) -> bool:
+def is_on_nccl(entry: Entry) -> bool:
     return bool(entry["profiling_name"].startswith("nccl"))
 
 
-def _settled(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _mark_completed(entries: list[Entry]) -> list[Entry]:
     """With NCCL's calls marked complete where a later entry shows that they are.
 
     The calls of a batch are never marked; one more entry, which ends the batch, is. And a group
     runs its collectives in order.
     """
-    kept: list[dict[str, Any]] = []
-    ends: dict[tuple[int, int, int], dict[str, Any]] = {}
+    kept: list[Entry] = []
+    ends: dict[tuple[int, int, int], Entry] = {}
     passed: set[int] = set()  # groups
     for entry in reversed(entries):
         if not is_on_nccl(entry):
@@ -149,13 +150,13 @@ def _refuse_lazy_imports(torch: Any) -> None:
         return
 
     def unless_dumping(name: str) -> Any:
-        if name == "_inductor" and sys._getframe(1).f_code is Recorder._dumps.__code__:
+        if name == "_inductor" and sys._getframe(1).f_code is FlightRecorder._dumps.__code__:
             raise AttributeError(name)
         return lazy(name)
 
     torch.__getattr__ = unless_dumping
 
 
-def is_incomplete(entry: dict[str, Any]) -> bool:
+def is_incomplete(entry: Entry) -> bool:
     # gloo never changes an entry's state, and NCCL retires one late.
     return not entry["retired"] and entry["state"] != "completed"

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, urlparse
 
+from ...events import Collective, GroupEvent
 from ...instrument import Instrument
 from ...journal import launched_place
+from ...stacks import Location, site, within_torch
 from ..versions import torch_version
-from .frames import Place, within_torch
 
 if TYPE_CHECKING:
     from ...core import Probe
@@ -28,9 +29,9 @@ class Group:
     backend: str  # "gloo", one of torch's names for NCCL, or empty for any other
     device: Any = None  # whose backend counts its calls, where the group has several
     # A group with gloo beside NCCL numbers the calls of each apart, so it is logged as two.
-    on_host: Group | None = None
+    gloo_half: Group | None = None
     # What gloo has counted beside collectives: ranks make different numbers of sends and receives.
-    transfers: int = 0
+    extra_count: int = 0
 
     @property
     def gloo(self) -> bool:
@@ -53,7 +54,7 @@ class Group:
     def issued(self, handle: Any) -> int:
         """How many collectives this rank has issued in it, those made in C++ included."""
         counter = handle if self.device is None else handle._get_backend(self.device)
-        return int(counter._get_sequence_number_for_group()) - self.transfers
+        return int(counter._get_sequence_number_for_group()) - self.extra_count
 
 
 class Groups(Instrument):
@@ -64,9 +65,9 @@ class Groups(Instrument):
         self.c10d: Any = None
         self._known: dict[int, Group] = {}  # by id: a reference would keep its sockets open
         self._started_ns: list[int] = []  # each default group; torch then reuses all names
-        self._forming: dict[str, Any] = {}
+        self._forming: tuple[str | None, list[int] | None] = (None, None)  # its name and ranks
         self.nccl_backends: set[str] = set()  # their recorders outlive the groups
-        self.with_gloo_beside: set[str] = set()
+        self.with_gloo_half: set[str] = set()
 
     def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
@@ -76,7 +77,7 @@ class Groups(Instrument):
             return
         # These are looked up at each call, however the script imported the public functions.
         c10d = self.c10d = torch.distributed.distributed_c10d
-        self.probe.wrap(self, c10d, "rendezvous", before=self._meeting)
+        self.probe.wrap(self, c10d, "rendezvous", before=self._rendezvous)
         self.probe.wrap(self, c10d, "_new_process_group_helper", self._creating, self._created)
         if torch.distributed.is_initialized():
             self._started_ns.append(0)
@@ -87,7 +88,7 @@ class Groups(Instrument):
         `monitored_barrier`, in place of what gloo makes of them."""
         return "gloo" not in getattr(self.c10d, "_FR_SELF_RECORDING_BACKENDS", ["gloo"])
 
-    def _meeting(self, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> None:
+    def _rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> None:
         given = {key: values[0] for key, values in parse_qs(urlparse(url).query).items()}
         launched = launched_place() or (-1, -1)
         place = [
@@ -107,7 +108,7 @@ class Groups(Instrument):
             self._started_ns.append(time.time_ns())
             if rank is not None and 0 <= rank < size:
                 self.probe.take_rank((rank, size))
-        self._forming = {"group": self.named(name, time.time_ns()), "members": list(ranks)}
+        self._forming = self.unique_name(name, time.time_ns()), list(ranks)
         alive = set(map(id, self.c10d._world.pg_group_ranks))
         self._known = {key: group for key, group in self._known.copy().items() if key in alive}
 
@@ -123,14 +124,14 @@ class Groups(Instrument):
             if self.c10d.is_initialized():
                 self._log(group)
 
-    def _log(self, group: Group, **more: Any) -> None:
-        for part in filter(None, (group, group.on_host)):
-            self.probe.emit("group", name=part.name, ranks=part.ranks, **more)
+    def _log(self, group: Group, description: str | None = None) -> None:
+        for part in filter(None, (group, group.gloo_half)):
+            self.probe.emit(GroupEvent(name=part.name, ranks=part.ranks, description=description))
 
     def on_fork(self) -> None:
         self._known = {}
 
-    def named(self, name: str, at_ns: int) -> str:
+    def unique_name(self, name: str, at_ns: int) -> str:
         """torch's name for a group, made unique over several calls of `init_process_group`."""
         start = bisect.bisect(self._started_ns, at_ns)
         return f"{name}/{start}" if start > 1 else str(name)
@@ -145,11 +146,10 @@ class Groups(Instrument):
         return group
 
     def _learn(self, handle: Any, ranks: list[int]) -> Group:
-        name = self.named(self.c10d._world.pg_names.get(handle, ""), time.time_ns())
+        name = self.unique_name(self.c10d._world.pg_names.get(handle, ""), time.time_ns())
         group = self._known[id(handle)] = self._describe(handle, name, ranks)
-        purpose = {"description": handle.group_desc} if hasattr(handle, "group_desc") else {}
         if self.probe.journal.rank is not None:
-            self._log(group, **purpose)
+            self._log(group, getattr(handle, "group_desc", None))
         return group
 
     def _describe(self, handle: Any, name: str, ranks: list[int]) -> Group:
@@ -162,12 +162,12 @@ class Groups(Instrument):
         found = {device.type: (handle._get_backend(device).name(), device) for device in devices}
         if {backend for backend, _ in found.values()} == {"gloo"}:
             return Group(name, ranks, "gloo")
-        on_gpu, on_host = found.get("cuda", ("", None)), found.get("cpu", ("", None))
+        on_gpu, on_cpu = found.get("cuda", ("", None)), found.get("cpu", ("", None))
         if not on_gpu[0].startswith("nccl"):
             return Group(name, ranks, "")
-        half = Group(f"{name}/gloo", ranks, *on_host) if on_host[0] == "gloo" else None
+        half = Group(f"{name}/gloo", ranks, *on_cpu) if on_cpu[0] == "gloo" else None
         self.nccl_backends.add(on_gpu[0])
-        self.with_gloo_beside.update([name] if half else [])
+        self.with_gloo_half.update([name] if half else [])
         return Group(name, ranks, *on_gpu, half)
 
     def current(self) -> list[tuple[Group, Any]]:
@@ -175,19 +175,20 @@ class Groups(Instrument):
         handles = list(self.c10d._world.pg_group_ranks) if self.c10d else []
         real = (handle for handle in handles if isinstance(handle, self.c10d.ProcessGroup))
         found = [(group, handle) for handle in real if (group := self.of(handle)) is not None]
-        return found + [(group.on_host, handle) for group, handle in found if group.on_host]
+        return found + [(group.gloo_half, handle) for group, handle in found if group.gloo_half]
 
     def issued(self) -> dict[str, int]:
         counted = ((group, handle) for group, handle in self.current() if group.is_counted)
         return {group.channel: group.issued(handle) for group, handle in counted}
 
-    def joining(self, stack: list[Place]) -> dict[str, Any] | None:
+    def joining(self, stack: list[Location], step: int) -> Collective | None:
         """The call in which a thread with this stack waits for a group to form."""
         inside = {name for file, _, name in stack if within_torch(file).endswith("_c10d.py")}
         if "init_process_group" in inside:
-            return {"op": "init_process_group"}
+            return Collective(step=step, site=site(stack), op="init_process_group")
         if "_new_process_group_helper" in inside:
-            return {"op": "new_group", **self._forming}
+            name, ranks = self._forming
+            return Collective(step=step, site=site(stack), op="new_group", group=name, members=ranks)
         return None
 
 

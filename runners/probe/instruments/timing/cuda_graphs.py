@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from ...cuda import capturing
 from ...instrument import Instrument
-from .methods import surround
+from ..waits.methods import surround
 from .phases import Phases
 
 if TYPE_CHECKING:
     from ...core import Probe
 
-PATIENCE_S = 1.0  # of a capture, for the heartbeat to finish asking CUDA
+QUERY_TIMEOUT_S = 1.0  # how long a capture waits for the heartbeat to finish querying CUDA
 
 
-class Graphs(Instrument):
+class CudaGraphs(Instrument):
     name = "graphs"
 
     def __init__(self, probe: Probe) -> None:
@@ -31,7 +31,7 @@ class Graphs(Instrument):
 
     def on_fork(self) -> None:
         self._capturing: set[int] = set()  # the ids of the graphs
-        self._asking = threading.Lock()
+        self._querying = threading.Lock()
 
     def _hook(self, torch: Any) -> None:
         graph = torch.cuda.CUDAGraph
@@ -41,8 +41,8 @@ class Graphs(Instrument):
 
     def _beginning(self, graph: Any, *_: Any) -> None:
         self._capturing.add(id(graph))
-        if self._asking.acquire(timeout=PATIENCE_S):
-            self._asking.release()
+        if self._querying.acquire(timeout=QUERY_TIMEOUT_S):
+            self._querying.release()
 
     def _begun(self, graph: Any, _: None) -> None:
         if not capturing():  # it has raised
@@ -59,5 +59,5 @@ class Graphs(Instrument):
     @contextlib.contextmanager
     def between_captures(self) -> Iterator[bool]:
         """Whether another thread may ask CUDA about events and streams, until the block ends."""
-        with self._asking:
+        with self._querying:
             yield not self._capturing

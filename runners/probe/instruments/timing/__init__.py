@@ -1,0 +1,1 @@
+"""Where the time of each step goes, on the host and on the GPU."""
