@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tracker.analysis import phrases
 from tracker.analysis.collectives import located
+from tracker.analysis.majority import group_ranks
 from tracker.analysis.rank_state import RankState, RankStates
 from tracker.analysis.state import Attempt
 from tracker.analysis.wait_graph import WaitGraph
-from tracker.analysis.majority import group_ranks
 from tracker.runners.probe.events import Frame
 
 FRAMES_SHOWN = 4

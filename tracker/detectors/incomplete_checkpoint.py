@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tracker.analysis import phrases
+from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology, TopologyDetector
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.training import naming
-from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
 from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent
 
@@ -104,7 +104,9 @@ class IncompleteCheckpoint(TopologyDetector):
     def _judge(self, step: int, events: list[tuple[int, SavedEvent]]) -> None:
         parameters = list(self._parameters_after(step))
         checkpoint = Checkpoint([event for _, event in events], parameters)
-        unsaved = self._unsaved_shards(parameters, checkpoint) if not checkpoint.is_distributed else []
+        unsaved = (
+            self._unsaved_shards(parameters, checkpoint) if not checkpoint.is_distributed else []
+        )
         lost = {(one.rank, one.key) for one in unsaved}
         present = {(one.rank, one.key) for one in parameters if checkpoint.holds(one)} - lost
         self._resolve(lambda one: (one.rank, one.key) in present)
@@ -166,7 +168,9 @@ class IncompleteCheckpoint(TopologyDetector):
             return "parameters", modules
         return ("part", beside) if beside else None
 
-    def _unsaved_shards(self, parameters: list[RankParameter], checkpoint: Checkpoint) -> list[RankParameter]:
+    def _unsaved_shards(
+        self, parameters: list[RankParameter], checkpoint: Checkpoint
+    ) -> list[RankParameter]:
         """Of parameters of which one rank's shard was saved just as it is."""
         topology, attempt = self.topology, self.attempt
         if len(attempt.ranks) < attempt.world_size or not topology.intentions.copies_agree:
@@ -219,7 +223,9 @@ class IncompleteCheckpoint(TopologyDetector):
             kind=Kind.INCOMPLETE_CHECKPOINT,
             severity=Severity.WARNING if is_fault else Severity.INFO,
             summary=f"{phrases.sentence(phrases.ranks(omission.ranks))} saved {omission.path} after step "
-            f"{phrases.step(omission.step)}. {explanation}" + " A later save holds them." * omission.is_resolved,
+            f"{phrases.step(omission.step)}. {explanation}"
+            + " A later save holds them."
+            * omission.is_resolved,
             advice=_ADVICE[omission.reason],
             step=omission.step,
             ranks=omission.ranks,

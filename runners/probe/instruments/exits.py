@@ -9,6 +9,9 @@ import os
 import sys
 from typing import Any, Callable, NoReturn
 
+from .. import stacks
+from ..builtin_wrapper import replace_builtin
+from ..events import ExitEvent, IssuedEvent
 from ..instrument import Instrument
 from ..journal import launched_place, parents_of_ranks
 from ..like_importlib_bootstrap import surrounded
@@ -17,9 +20,6 @@ from . import exceptions
 from .collectives.calls import Calls
 from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
-from ..builtin_wrapper import replace_builtin
-from ..events import ExitEvent, IssuedEvent
-from .. import stacks
 from .heartbeat import Heartbeat
 from .script import Console, Metrics
 
@@ -125,7 +125,9 @@ class Exits(Instrument):
             # Called by `destroy_process_group`, which in a `finally` block takes the peers down;
             # the launcher may then end this rank before its exception has reached the top.
             c10d = torch.distributed.distributed_c10d
-            wrapper = self.probe.wrap(self, c10d, "destroy_process_group", before=self._before_destroy)
+            wrapper = self.probe.wrap(
+                self, c10d, "destroy_process_group", before=self._before_destroy
+            )
             torch.distributed.destroy_process_group = wrapper
 
     def _before_destroy(self, *args: Any, **kwargs: Any) -> None:
@@ -149,7 +151,9 @@ class Exits(Instrument):
             self.probe.take_rank()
         if self.probe.journal.is_open or not sys.modules.keys().isdisjoint(exceptions.LIBRARIES):
             self._write(error)
-            self.probe.guard.run(CollectiveHistory.name, self.probe.instrument(CollectiveHistory).log_latest)
+            self.probe.guard.run(
+                CollectiveHistory.name, self.probe.instrument(CollectiveHistory).log_latest
+            )
 
     def _has_started_ranks(self) -> bool:
         return os.getpid() in parents_of_ranks(str(self.probe.journal.folder))

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from .. import stacks
 from ..cuda import adopt_thread
+from ..events import Collective, HeartbeatEvent, StallEvent
 from ..instrument import Instrument
 from .collectives.calls import Calls
 from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
 from .exceptions import headline
-from ..events import Collective, HeartbeatEvent, StallEvent
 from .script import Metrics
 from .timing.cuda_graphs import CudaGraphs
 from .timing.gpu_timeline import GpuPosition
@@ -118,7 +118,9 @@ class _Watchdog:
         if now - self._beaten >= every or self._idle - seconds < BEAT_S <= self._idle:
             self._beaten = now
             self._beat(stack)
-        unclear = self._described and self._activity and not (self._activity.busy or self._incomplete)
+        unclear = (
+            self._described and self._activity and not (self._activity.busy or self._incomplete)
+        )
         return FAST_TICK_S if unclear and not _is_interactive() else TICK_S
 
     def _check(self, now: float) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 from tracker.analysis import phrases
 from tracker.analysis.collectives import call_json, is_p2p, located, signature
 from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.majority import group_ranks, majority
 from tracker.analysis.rank_state import RankState, RankStates
 from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
 from tracker.analysis.wait_graph import Wait
-from tracker.analysis.majority import group_ranks, majority
 from tracker.runners.probe.events import Collective
 
 MAX_SHOWN = 6  # waits and stacks in the terminal

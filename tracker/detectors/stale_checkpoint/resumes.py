@@ -6,13 +6,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tracker.analysis import phrases
+from tracker.analysis.checkpoints import match_by_name
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import Attempt, Process
 from tracker.analysis.steps import Table, unpack
 from tracker.detectors.base import Detector
 from tracker.detectors.training import naming
-from tracker.analysis.checkpoints import match_by_name
-from tracker.runners.probe.events import Event, LoadedEvent, RenamedEvent, ResumedEvent, SavedEvent, StepEvent
+from tracker.runners.probe.events import (
+    Event,
+    LoadedEvent,
+    RenamedEvent,
+    ResumedEvent,
+    SavedEvent,
+    StepEvent,
+)
 
 MAX_LOADS = 64  # before one update; a large checkpoint is many files
 MAX_RESUMES = 64
@@ -45,7 +52,9 @@ class IncompleteResume(Detector):
         self._loads: dict[int, deque[LoadedEvent]] = defaultdict(lambda: deque(maxlen=MAX_LOADS))
         self._scales: dict[int, LoadedEvent] = {}  # by rank: its next step must have this scale
         self._first_rates: dict[int | None, float | None] = {}
-        self._unrestored: dict[int, dict[int, list[_Unrestored]]] = defaultdict(dict)  # by step and rank
+        self._unrestored: dict[int, dict[int, list[_Unrestored]]] = defaultdict(
+            dict
+        )  # by step and rank
         self._new_stages: set[tuple[int, int]] = set()  # steps and ranks
         self._complete: set[int] = set()  # steps before which some rank restored everything
         self._saved_tables: dict[int | None, Table] = {}  # by rank, its table at its last save
@@ -74,7 +83,9 @@ class IncompleteResume(Detector):
         if unrestored and len(steps) < MAX_RESUMES:
             self._unrestored[step].setdefault(rank, []).extend(unrestored)
 
-    def _judge(self, rank: int, loads: Iterable[LoadedEvent], resumed: ResumedEvent, table: Table) -> list[_Unrestored]:
+    def _judge(
+        self, rank: int, loads: Iterable[LoadedEvent], resumed: ResumedEvent, table: Table
+    ) -> list[_Unrestored]:
         digests = unpack(resumed.digests, "<u8").tolist()
         if len(digests) != len(table.parameters):
             return []
@@ -94,7 +105,8 @@ class IncompleteResume(Detector):
             first_rate = self._first_rates.get(rank)
             unrestored = [*_lost_state(source, resumed, first_rate)]
             if _starts_afresh(resumed) and (
-                _has_other_rate(source, resumed, first_rate) or self._trains_others(rank, table, resumed)
+                _has_other_rate(source, resumed, first_rate)
+                or self._trains_others(rank, table, resumed)
             ):
                 self._new_stages.add((resumed.step, rank))
             if not unrestored and source.optimizers:
@@ -109,7 +121,9 @@ class IncompleteResume(Detector):
             clause = f"{naming.listed(lost, [table])} did not get the saved values"
             certain = source is None and (load.step == 0 or bool(resumed.filled))
             if certain or source is not None:
-                unrestored.insert(0, _Unrestored("weights", clause, load.path, certain, naming.names(lost)))
+                unrestored.insert(
+                    0, _Unrestored("weights", clause, load.path, certain, naming.names(lost))
+                )
         return unrestored
 
     def _trains_others(self, rank: int, table: Table, resumed: ResumedEvent) -> bool:
@@ -192,7 +206,9 @@ def _has_other_rate(load: LoadedEvent, resumed: ResumedEvent, first_rate: float 
     return all(rate <= (one.lr or 0) / 2 for one in saved)
 
 
-def _lost_state(load: LoadedEvent, resumed: ResumedEvent, first_rate: float | None) -> Iterator[_Unrestored]:
+def _lost_state(
+    load: LoadedEvent, resumed: ResumedEvent, first_rate: float | None
+) -> Iterator[_Unrestored]:
     saved, path = load.optimizers, load.path
     if saved and all(one.states for one in saved) and not resumed.states:
         yield _Unrestored("optimizer", "the optimizer's state started empty", path)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
+from tracker.analysis.checkpoints import match_by_name
 from tracker.analysis.findings import Finding, Kind, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology, TopologyDetector
-from tracker.analysis.checkpoints import match_by_name
 from tracker.runners.probe.events import Event, HeldEvent, RenamedEvent, SavedEvent
 
 MAX_DRIVER_EVENTS = 16  # they are judged at the end
@@ -24,7 +24,9 @@ class StaleSave(TopologyDetector):
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
         self._unjudged: dict[int, deque[SavedEvent]] = defaultdict(deque)  # by rank
-        self._drivers: deque[tuple[Process, SavedEvent | HeldEvent]] = deque(maxlen=MAX_DRIVER_EVENTS)
+        self._drivers: deque[tuple[Process, SavedEvent | HeldEvent]] = deque(
+            maxlen=MAX_DRIVER_EVENTS
+        )
         self._trained_at: float | None = None
         self._trained_saves = 0
         self._found: Finding | None = None
@@ -100,7 +102,10 @@ class StaleSave(TopologyDetector):
             # A later model may start from this very save.
             own = [slot for slot in own if history.first_step[slot] <= step]
             if trained := [slot for slot in own if history.changed_at[slot] <= step]:
-                if match.tensor not in untouched and match.digest not in history.first[own].tolist():
+                if (
+                    match.tensor not in untouched
+                    and match.digest not in history.first[own].tolist()
+                ):
                     return []
                 names[slots[trained[0]].name] = None
         return list(names) or None

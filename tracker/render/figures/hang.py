@@ -178,7 +178,9 @@ def _columns(title: str, finding: Finding, groups: list[tuple[list[int], Markup]
     columns = []
     for ranks, body in sorted(groups, key=lambda group: set(group[0]).isdisjoint(finding.ranks)):
         blamed = not set(ranks).isdisjoint(finding.ranks)
-        head = tag("div.head", tag("b", _ranks(ranks)), blamed and tag("span.pill.error", "at fault"))
+        head = tag(
+            "div.head", tag("b", _ranks(ranks)), blamed and tag("span.pill.error", "at fault")
+        )
         columns.append(tag("div.blamed" if blamed else "div", head, body))
     rest = columns[MAX_COLUMNS:]
     more = bool(rest) and folded(f"{len(rest):,} more", tag("div.columns", rest))

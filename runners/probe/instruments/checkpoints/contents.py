@@ -93,7 +93,9 @@ class Contents:
     def _is_state(self, value: Mapping[Any, Any]) -> bool:
         if isinstance(value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
             first: Any = next(iter(value["param_groups"]), {})
-            lr, initial = (v if _is_number(v) else None for v in map(first.get, ("lr", "initial_lr")))
+            lr, initial = (
+                v if _is_number(v) else None for v in map(first.get, ("lr", "initial_lr"))
+            )
             states = len(value["state"])
             self._optimizers.append(SavedOptimizer(states=states, lr=lr, initial_lr=initial))
         elif "base_lrs" in value and _is_number(value.get("last_epoch")):

@@ -66,7 +66,9 @@ class CheckpointFiles(Instrument):
     def _saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         self.saved(obj, f)
 
-    def saved(self, obj: Any, file: Any, distributed: bool = False, automatic: bool = False) -> None:
+    def saved(
+        self, obj: Any, file: Any, distributed: bool = False, automatic: bool = False
+    ) -> None:
         if (path := _path(file)) is None:
             return
         self.probe.tell("catch_up")

@@ -103,7 +103,11 @@ class Renames(Instrument):
         fresh, self._fresh = self._fresh, []
         for save in fresh:
             with contextlib.suppress(OSError):
-                if save.current == save.path and not os.path.exists(save.path) and (to := _find(save)):
+                if (
+                    save.current == save.path
+                    and not os.path.exists(save.path)
+                    and (to := _find(save))
+                ):
                     self._note(save, to)
 
 

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from ... import stacks
+from ...events import CallEvent, Collective
 from ...instrument import Instrument
 from ...tensors import tensors_in
 from ..timing.phases import Phases
 from ..waits.methods import surround
-from ...events import CallEvent, Collective
 from .groups import Group, Groups
 
 if TYPE_CHECKING:
@@ -261,7 +261,9 @@ class Calls(Instrument):
             group.extra_count += group.issued(handle) - last
             self._waited(None, None)
         elif call.op == "reduce_scatter" and self._groups.recorder_counts_calls:
-            group.extra_count += group.issued(handle) - seq  # gloo makes one collective of each part
+            group.extra_count += (
+                group.issued(handle) - seq
+            )  # gloo makes one collective of each part
         if work is not None:
             if len(self._unfinished) >= MAX_UNFINISHED:
                 self._unfinished.pop(next(iter(self._unfinished.copy())), None)

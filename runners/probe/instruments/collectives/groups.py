@@ -188,7 +188,9 @@ class Groups(Instrument):
             return Collective(step=step, site=site(stack), op="init_process_group")
         if "_new_process_group_helper" in inside:
             name, ranks = self._forming
-            return Collective(step=step, site=site(stack), op="new_group", group=name, members=ranks)
+            return Collective(
+                step=step, site=site(stack), op="new_group", group=name, members=ranks
+            )
         return None
 
 

@@ -11,13 +11,13 @@ import time
 from collections import deque
 
 from ... import stacks
+from ...events import Collective, CollectivesEvent, StallEvent, WarningEvent
 from ...instrument import Instrument, Step
 from ..timing.gpu_timeline import GpuPosition
 from ..timing.phases import Phases
 from .calls import MAX_KEPT, Calls, channel_name
 from .flight_recorder import Entry, FlightRecorder, is_incomplete, is_on_nccl
 from .groups import FLIGHT_RECORDER_SIZES, Groups
-from ...events import Collective, CollectivesEvent, StallEvent, WarningEvent
 
 FULLY_LOGGED_STEPS = 3
 LATEST_CALLS = 24

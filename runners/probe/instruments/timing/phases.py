@@ -37,7 +37,9 @@ class Phases(Instrument):
 
     def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
-        self.probe.when_imported(self, "torch.distributed._functional_collectives", self._hook_functional)
+        self.probe.when_imported(
+            self, "torch.distributed._functional_collectives", self._hook_functional
+        )
 
     def on_rank(self) -> None:
         self.thread = threading.get_ident()
@@ -53,7 +55,9 @@ class Phases(Instrument):
     def _hook(self, torch: Any) -> None:
         self._task_id = torch._C._current_graph_task_id
         # FSDP and others run their collectives on side streams, and wait for them like this.
-        self.probe.wrap(self, torch.cuda.Stream, "wait_event", self._before_stream_wait, self._after_stream_wait)
+        self.probe.wrap(
+            self, torch.cuda.Stream, "wait_event", self._before_stream_wait, self._after_stream_wait
+        )
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
         surround(self, loading, "__next__", self._loading, self._loaded)
         ddp = torch.nn.parallel.DistributedDataParallel
