@@ -22,10 +22,11 @@ from tracker.analysis.collectives import (
     signature,
     signatures_conflict,
 )
-from tracker.analysis.findings import Finding, Kind, Severity
-from tracker.analysis.majority import group_ranks, majority
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.majority import majority
+from tracker.analysis.rank_status import group_ranks
 from tracker.analysis.state import Attempt, Process
-from tracker.detectors.base import Detector
+from tracker.detectors.base import FindingKind, Detector
 from tracker.detectors.hang.explanation import SAME_ORDER
 from tracker.runners.probe.events import (
     CallEvent,
@@ -39,6 +40,15 @@ from tracker.runners.probe.events import (
     StallEvent,
 )
 from tracker.runners.probe.instruments.collectives.calls import MAX_SPLITS
+
+COLLECTIVE_MISMATCH = FindingKind(
+    "collective_mismatch",
+    meaning="Ranks called different collectives, or one with different sizes, dtypes or options.",
+    remedy="Make every rank of a group call the same collectives, in the same order.",
+    causes=("overflow_disagreement",),
+    stops_job=True,
+    needs_all="events",
+)
 
 MAX_OPEN = 20_000
 ABORT_WITHIN_S = 5.0  # gloo aborts as the data arrives; an abort after a long wait is a timeout
@@ -77,6 +87,7 @@ class _Position:
 class CollectiveMismatch(Detector):
     """Only the first counts: after it, the ranks' positions no longer correspond."""
 
+    KINDS = (COLLECTIVE_MISMATCH,)
     EVENTS = (
         *(GroupEvent, CallEvent, CollectivesEvent, StallEvent),
         *(HeartbeatEvent, IssuedEvent, InstrumentFailedEvent),
@@ -241,7 +252,7 @@ def _finding(position: _Position, calls: Calls) -> Finding:
     clause, *others = (f"{phrases.ranks(ranks)} called {what}" for what, ranks in described.items())
     summary = phrases.sentence(clause) + (f", but {phrases.listed(others, 2)}." if others else ".")
     advice = _advice(first, list(sides))
-    blamed = sorted(calls.keys() - majority(sides.values()) or calls)
+    blamed = tuple(sorted(calls.keys() - majority(sides.values()) or calls))
     which = f"message {position.seq} between" if is_p2p(first) else f"collective {position.seq} of"
     evidence = {
         "group": list(position.members),
@@ -258,10 +269,10 @@ def _finding(position: _Position, calls: Calls) -> Finding:
         advice = "Exchange the sizes first, and size each rank's output by what the others send."
         evidence["split"] = {"from": sender, "to": receiver, "sent": sent, "expected": expected}
         involved = Counter(rank for pair in wrong for rank in pair)
-        blamed = sorted(rank for rank, n in involved.items() if n == max(involved.values()))
+        blamed = tuple(sorted(r for r, n in involved.items() if n == max(involved.values())))
     step = min(call.step for call in calls.values())
     return Finding(
-        Kind.COLLECTIVE_MISMATCH, Severity.ERROR, summary, advice, step, tuple(blamed), (), evidence
+        COLLECTIVE_MISMATCH.name, Severity.ERROR, summary, advice, step, blamed, (), evidence
     )
 
 

@@ -8,13 +8,21 @@ from dataclasses import dataclass, replace
 
 from tracker.analysis import phrases
 from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
+from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.training import naming
 from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent
+
+INCOMPLETE_CHECKPOINT = FindingKind(
+    "incomplete_checkpoint",
+    meaning="A checkpoint lacks parameters that were trained.",
+    remedy="Save the whole state dict, and every shard and pipeline stage of it.",
+    needs_all="events",
+)
 
 # A disabled gradient scaler's state, for one, is rightly empty.
 _OTHER_STATE = re.compile(r"(scaler|sched|optim|rng|random|sampler)[^/]*$", re.IGNORECASE)
@@ -44,6 +52,7 @@ class _Omission:
 
 
 class IncompleteCheckpoint(TopologyDetector):
+    KINDS = (INCOMPLETE_CHECKPOINT,)
     EVENTS = (SavedEvent, RenamedEvent)
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
@@ -130,7 +139,7 @@ class IncompleteCheckpoint(TopologyDetector):
         """A save may leave out what an earlier one holds, if it has not changed since."""
         if one.digest is not None and self._last_saved.get((one.rank, one.key)) == one.digest:
             return False
-        return not is_silenced(self.attempt.run, Kind.INCOMPLETE_CHECKPOINT, one.parameter.name)
+        return not is_silenced(self.attempt.run, INCOMPLETE_CHECKPOINT.name, one.parameter.name)
 
     def _resolve(self, is_saved: Callable[[RankParameter], bool]) -> None:
         for is_alarm, omission in self._omissions.items():
@@ -218,14 +227,14 @@ class IncompleteCheckpoint(TopologyDetector):
             "shard": f"It holds only one shard of {names}. No rank saved the shard on {holders}.",
             "stage": f"It {what}, which are on {holders}.",
         }.get(omission.reason, f"It {what}.")
+        savers = phrases.sentence(phrases.ranks(omission.ranks))
         is_fault = omission.reason != "part" and not omission.is_resolved
         return Finding(
-            kind=Kind.INCOMPLETE_CHECKPOINT,
+            kind=INCOMPLETE_CHECKPOINT.name,
             severity=Severity.WARNING if is_fault else Severity.INFO,
-            summary=f"{phrases.sentence(phrases.ranks(omission.ranks))} saved {omission.path} after step "
-            f"{phrases.step(omission.step)}. {explanation}"
-            + " A later save holds them."
-            * omission.is_resolved,
+            summary=f"{savers} saved {omission.path} after step {phrases.step(omission.step)}. "
+            + explanation
+            + " A later save holds them." * omission.is_resolved,
             advice=_ADVICE[omission.reason],
             step=omission.step,
             ranks=omission.ranks,
@@ -240,3 +249,4 @@ def _may_hold_more(save: SavedEvent) -> bool:
     # DeepSpeed's checkpoint of ZeRO 3 has the weights in the optimizer's files, without names.
     is_zero_3 = save.path.endswith(_ZERO_FILE) and any(0 in one.shape for one in save.tensors)
     return save.unread or is_zero_3
+IncompleteSaves = IncompleteCheckpoint  # TRANSITION

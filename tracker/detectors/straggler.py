@@ -6,11 +6,17 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
-from tracker.detectors.base import Detector
+from tracker.detectors.base import FindingKind, Detector
 from tracker.runners.probe.instruments.timing.gpu_timeline import DATA, WAITING
+
+STRAGGLER = FindingKind(
+    "straggler",
+    meaning="One rank is slower than the others, and they wait for it at every step.",
+    remedy="Speed up the phase that it names, on that rank.",
+)
 
 WARM_UP_STEPS = 2
 WINDOW, LATE_IN_WINDOW = 10, 8
@@ -71,6 +77,8 @@ class _Delays:
 
 class Straggler(Detector):
     """Steps take equally long on every rank, so it compares the time spent outside waits."""
+
+    KINDS = (STRAGGLER,)
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -153,7 +161,7 @@ class Straggler(Detector):
         spend = f"{phrases.sentence(phrases.ranks(slow))} spend{'s' * (len(slow) == 1)}"
         return [
             Finding(
-                Kind.STRAGGLER,
+                STRAGGLER.name,
                 Severity.WARNING,
                 summary=f"{spend} {phrases.duration(seconds)} more per step in {phase} than the "
                 f"other ranks. They wait for {share:.0%} of each step.",

@@ -13,7 +13,7 @@ from .. import stacks
 from ..builtin_wrapper import replace_builtin
 from ..events import ExitEvent, IssuedEvent
 from ..instrument import Instrument
-from ..journal import launched_place, parents_of_ranks
+from ..log import launched_place, parents_of_ranks
 from ..like_importlib_bootstrap import surrounded
 from ..trials import Trials
 from . import exceptions
@@ -74,14 +74,14 @@ class Exits(Instrument):
     def _before_os_exit(self, code: Any) -> None:
         """A watchdog may call `os._exit` in a job that is stuck, so nothing here may wait."""
         self.probe.tell("catch_up")
-        if self.probe.journal.is_open and not self._has_ended and isinstance(code, int):
+        if self.probe.log.is_open and not self._has_ended and isinstance(code, int):
             self.probe.flush()
             for kind in (Trials, Metrics, Console):
                 self.probe.guard.run(kind.name, self.probe.instrument(kind).on_exit)
             self.probe.emit(ExitEvent(code=code & 0xFF))
 
     def _before_sys_exit(self, stop: SystemExit) -> None:
-        if _exit_status(stop.code) and self.probe.journal.is_open:
+        if _exit_status(stop.code) and self.probe.log.is_open:
             self._log_handled(stop.__context__)
 
     def _exits_with(self, code: Any) -> None:
@@ -105,7 +105,7 @@ class Exits(Instrument):
         def watched(process: Any, *args: Any, **kwargs: Any) -> Any:
             process.run = surrounded(process.run, failed=failed)
             code = bootstrap(process, *args, **kwargs)
-            if self.probe.journal.is_open:
+            if self.probe.log.is_open:
                 self._code = _exit_status(code)
                 self._close()
             return code
@@ -114,7 +114,7 @@ class Exits(Instrument):
 
     def _child_failed(self, error: BaseException) -> None:
         if not isinstance(error, SystemExit):
-            if self.probe.journal.is_open:
+            if self.probe.log.is_open:
                 self.fail(error)
         # `mp.spawn` catches a rank's exception, and exits from the handler.
         elif _exit_status(error.code) and isinstance(error.__context__, Exception):
@@ -136,36 +136,36 @@ class Exits(Instrument):
 
     def _log_handled(self, error: BaseException | None) -> None:
         """An exception that is being handled, and counts only if the process then fails."""
-        if isinstance(error, Exception) and self.probe.journal.is_open and not self._failed:
+        if isinstance(error, Exception) and self.probe.log.is_open and not self._failed:
             self._write(error, handled=True)
 
     def fail(self, error: BaseException) -> None:
         self._code = -2 if isinstance(error, KeyboardInterrupt) else 1
-        if self._failed or self.probe.journal.folder is None:
+        if self._failed or self.probe.log.folder is None:
             return
         self._failed = True
         self.probe.tell("catch_up")
         self.probe.guard.run(Trials.name, self.probe.instrument(Trials).before_failure)
         # `mp.spawn` and others start the ranks from a process that may have a RANK too.
-        if self.probe.journal.rank is None and launched_place() and not self._has_started_ranks():
+        if self.probe.log.rank is None and launched_place() and not self._has_started_ranks():
             self.probe.take_rank()
-        if self.probe.journal.is_open or not sys.modules.keys().isdisjoint(exceptions.LIBRARIES):
+        if self.probe.log.is_open or not sys.modules.keys().isdisjoint(exceptions.LIBRARIES):
             self._write(error)
             self.probe.guard.run(
                 CollectiveHistory.name, self.probe.instrument(CollectiveHistory).log_latest
             )
 
     def _has_started_ranks(self) -> bool:
-        return os.getpid() in parents_of_ranks(str(self.probe.journal.folder))
+        return os.getpid() in parents_of_ranks(str(self.probe.log.folder))
 
     def _write(self, error: BaseException, handled: bool = False) -> None:
         self.probe.flush()
-        step = None if self.probe.journal.rank is None else self.probe.completed + 1
+        step = None if self.probe.log.rank is None else self.probe.completed + 1
         self.probe.emit(exceptions.exception_event(error, step, handled))
         self._log_counts()
 
     def _log_counts(self) -> None:
-        if self.probe.journal.rank is None:
+        if self.probe.log.rank is None:
             return
         issued = self.probe.guard.run(Groups.name, self.probe.instrument(Groups).issued) or {}
         if issued := issued | self.probe.instrument(Calls).p2p_counts:
@@ -180,7 +180,7 @@ class Exits(Instrument):
         self._log_counts()
         if not self._code and (finished := self.probe.instrument(Trials).finished):
             self._code, self._dismissed = finished, True
-        if self.probe.journal.is_open:
+        if self.probe.log.is_open:
             self.probe.emit(ExitEvent(code=self._code, dismissed=self._dismissed))
 
 
@@ -196,16 +196,11 @@ class PoolWorkers(Instrument):
             self.probe.when_imported(self, name, self._hook_executor)
 
     def _hook_pool(self, module: Any) -> None:
-        self._wrap(module.SimpleQueue, "put", self._putting)
+        self.probe.wrap_plain(self, module.SimpleQueue, "put", self._putting)
 
     def _hook_executor(self, module: Any) -> None:
         if hasattr(module, "_sendback_result"):
-            self._wrap(module, "_sendback_result", self._sending)
-
-    def _wrap(self, holder: Any, name: str, action: Callable[..., None]) -> None:
-        """Not `probe.wrap`, which needs torch: this may happen half-way through its import."""
-        guarded = functools.partial(self.probe.guard.run, self.name, action)
-        setattr(holder, name, surrounded(getattr(holder, name), guarded))
+            self.probe.wrap_plain(self, module, "_sendback_result", self._sending)
 
     def _putting(self, queue: Any, obj: Any = None) -> None:
         if self._has_trained() and type(obj) is tuple and len(obj) == 3:
@@ -218,9 +213,9 @@ class PoolWorkers(Instrument):
             self._finish(has_failed=exception is not None)
 
     def _has_trained(self) -> bool:
-        journal = self.probe.journal
-        is_alone = journal.rank is not None and journal.world_size == 1
-        return is_alone and self._done != (journal.path, self.probe.completed)
+        log = self.probe.log
+        is_alone = log.rank is not None and log.world_size == 1
+        return is_alone and self._done != (log.path, self.probe.completed)
 
     def _finish(self, has_failed: bool) -> None:
         probe, trials = self.probe, self.probe.instrument(Trials)
@@ -231,7 +226,7 @@ class PoolWorkers(Instrument):
         if has_failed:
             trials.finished = 1
         probe.emit(ExitEvent(code=trials.finished or 0, dismissed=True))
-        self._done = probe.journal.path, probe.completed
+        self._done = probe.log.path, probe.completed
 
 
 def _exit_status(code: Any) -> int:

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import stacks
 from ..cuda import adopt_thread
@@ -24,8 +24,7 @@ from .timing.cuda_graphs import CudaGraphs
 from .timing.gpu_timeline import GpuPosition
 from .timing.phases import Phases
 
-if TYPE_CHECKING:
-    from ..core import Probe
+from ..core import Probe
 
 TICK_S = 0.5
 FAST_TICK_S = 0.02  # catches an evaluation that mostly sleeps or waits for a device
@@ -73,7 +72,7 @@ class Heartbeat(Instrument):
     def _run(self, stop: threading.Event) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
         watchdog, wait = _Watchdog(self.probe), TICK_S
-        while wait and not stop.wait(wait) and self.probe.journal.rank is not None:
+        while wait and not stop.wait(wait) and self.probe.log.rank is not None:
             wait = self.probe.guard.run(self.name, watchdog.tick)
 
 

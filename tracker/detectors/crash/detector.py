@@ -2,19 +2,28 @@
 
 import signal
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from tracker.analysis import phrases
 from tracker.analysis.collectives import OptimizerUse
-from tracker.analysis.findings import Finding, Kind, Severity
-from tracker.analysis.majority import group_ranks
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.rank_status import group_ranks
 from tracker.analysis.rank_status import Cause, after_steps, how_it_ended, signal_name
 from tracker.analysis.state import Attempt, Process, exit_code
-from tracker.detectors.base import Detector
+from tracker.detectors.base import FindingKind, Detector
 from tracker.detectors.crash.failures import Failure, Failures, Origin
 from tracker.detectors.crash.nccl_timeout import NcclTimeout
 from tracker.detectors.hang.explanation import ADVICE
 from tracker.runners.probe.events import CallEvent, Event, ExceptionEvent
+
+CRASH = FindingKind(
+    "crash",
+    meaning="A rank raised an exception or was killed. This is the one that failed first.",
+    remedy="Fix this failure; the other ranks' errors follow from it.",
+    causes=("collective_mismatch", "hang", "overflow_disagreement", "non_finite"),
+    stops_job=True,
+)
 
 TRACEBACK_LINES = 40
 
@@ -31,6 +40,8 @@ _ADVICE_BY_CODE: dict[int | None, str] = {
 
 
 class Crash(Detector):
+    KINDS = (CRASH,)
+    WHOLE_ATTEMPT = True
     EVENTS = (CallEvent, *Failures.EVENTS, *NcclTimeout.EVENTS)
 
     def __init__(self, attempt: Attempt) -> None:
@@ -59,7 +70,7 @@ class Crash(Detector):
         failures = self._failures.among(attempt.ranks.values(), nodes)
         restarted = attempt.number < max(run.attempts, default=0)
         if timeout := self._timeout.finding(failures):
-            return timeout
+            return replace(timeout, kind=CRASH.name)
         if own := [one for one in failures if one.origin is Origin.OWN]:
             return self._own_failure(first(own), failures)
         if lost := self._lost_with_their_node(restarted):
@@ -109,7 +120,7 @@ class Crash(Detector):
             parameters = next(iter(devices.values()))
         step, blamed = first.step if ranks else None, tuple(ranks)
         return Finding(
-            Kind.CRASH, Severity.ERROR, summary, advice, step, blamed, tuple(parameters), evidence
+            CRASH.name, Severity.ERROR, summary, advice, step, blamed, tuple(parameters), evidence
         )
 
     def _lost_peer(self, first: Failure, failures: list[Failure]) -> Finding:
@@ -136,7 +147,7 @@ class Crash(Detector):
             advice = "Give every rank the same number of batches, and let none exit early."
             evidence["exited_early"] = exited
         ranks = tuple(exited or others or failed)
-        return Finding(Kind.CRASH, Severity.ERROR, summary, advice, first.step, ranks, (), evidence)
+        return Finding(CRASH.name, Severity.ERROR, summary, advice, first.step, ranks, (), evidence)
 
 
 def _lost_node(lost: list[Process], failures: list[Failure]) -> Finding:
@@ -145,7 +156,7 @@ def _lost_node(lost: list[Process], failures: list[Failure]) -> Finding:
     steps = max(process.steps for process in lost)
     followers = sorted(one.rank for one in failures)
     return Finding(
-        Kind.CRASH,
+        CRASH.name,
         Severity.ERROR,
         summary=f"The job lost {phrases.ranks(ranks)}: {phrases.listed(hosts)} stopped responding "
         f"{after_steps(steps)}.",

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind
+from tracker.analysis.findings import Finding
 from tracker.analysis.rank_state import STEPS_AFTER_TIMEOUT, RankState, RankStates
 from tracker.analysis.state import Attempt, Node, Process
 from tracker.analysis.wait_graph import WaitGraph
@@ -47,7 +47,7 @@ class NcclTimeout:
             stalls.append(replace(state, process=_snapshot(process), issued=dict(state.issued)))
 
     def finding(self, failures: list[Failure]) -> Finding | None:
-        """None unless the timeout is what ended the attempt."""
+        """The hang that the timeout ended, if that is how the attempt ended."""
         victims = {one: state for one in failures if (state := self._at_timeout(one.process))}
         # The launcher may end a rank that is writing its report of the timeout, but so may anyone.
         ended = sorted(one.rank for one in victims if one.origin is not Origin.TERMINATED)
@@ -68,7 +68,6 @@ class NcclTimeout:
         hang = explain(states, waits, bool(stuck), seconds, 0.0)
         return replace(
             hang,
-            kind=Kind.CRASH,
             summary=f"NCCL's timeout of {phrases.duration(seconds)} ended {phrases.ranks(ended)}. "
             + hang.summary,
             advice=hang.advice.removesuffix(SEE_STATUS),  # the job is gone

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.rank_state import SILENT_S, STEPS_AFTER_TIMEOUT, RankState, RankStates
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.wait_graph import WaitGraph
 from tracker.detectors.base import Detector
-from tracker.detectors.hang.explanation import explain
+from tracker.detectors.hang.explanation import HANG, explain
 from tracker.runners.probe.events import Event, FindingEvent
 from tracker.runners.probe.instruments.heartbeat import BEAT_S
 
@@ -32,6 +32,8 @@ _EMPTY_LOOP = re.compile(r"(while [\w .]+: *)?(pass|continue)? *(#.*)?")
 class Hang(Detector):
     """It rests on silence, so once the run is over only what the supervisor recorded counts."""
 
+    KINDS = (HANG,)
+    WHOLE_ATTEMPT = True
     EVENTS = (*RankStates.EVENTS, FindingEvent)
 
     def __init__(self, attempt: Attempt) -> None:
@@ -44,12 +46,14 @@ class Hang(Detector):
         self._woke_at: float | None = None
         self._late_hosts: list[str] = []
 
+    standings = property(lambda self: self.states)  # TRANSITION
+
     def see_event(self, process: Process, event: Event) -> None:
         if not isinstance(event, FindingEvent):
             self.states.see(process, event)
             return
         finding = Finding.from_json(event.finding)
-        if finding.kind is Kind.HANG and finding.attempt == self.attempt.number:
+        if finding.kind == HANG.name and finding.attempt == self.attempt.number:
             self._recorded[finding.key] = replace(finding, caused_by=None)
 
     def see_step(self, step: AlignedStep) -> None:

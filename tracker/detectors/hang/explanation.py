@@ -5,12 +5,22 @@ from typing import Any
 
 from tracker.analysis import phrases
 from tracker.analysis.collectives import call_json, is_p2p, located, signature
-from tracker.analysis.findings import Finding, Kind, Severity
-from tracker.analysis.majority import group_ranks, majority
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.majority import majority
+from tracker.analysis.rank_status import group_ranks
+from tracker.detectors.base import FindingKind
 from tracker.analysis.rank_state import RankState, RankStates
 from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
 from tracker.analysis.wait_graph import Wait
 from tracker.runners.probe.events import Collective
+
+HANG = FindingKind(
+    "hang",
+    meaning="The job has stopped making progress, and these ranks hold it up.",
+    remedy="Look at the stacks of the ranks that it names, not of those that wait for them.",
+    causes=("collective_mismatch", "overflow_disagreement", "crash"),
+    stops_job=True,
+)
 
 MAX_SHOWN = 6  # waits and stacks in the terminal
 MAX_KEPT = 32  # in the evidence
@@ -122,7 +132,7 @@ def explain(
         evidence["opposite_order"] = crossed
     steps = [edge.call.step for edge in edges if edge.call.step]
     return Finding(
-        Kind.HANG,
+        HANG.name,
         Severity.ERROR,
         summary=" ".join(f"{phrases.sentence(text)}." for text in sentences if text),
         advice=ADVICE[next(iter(why)).cause] if why else _advice_without_reason(edges),

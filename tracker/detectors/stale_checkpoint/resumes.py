@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from tracker.analysis import phrases
 from tracker.analysis.checkpoints import match_by_name
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import Attempt, Process
 from tracker.analysis.steps import Table, unpack
 from tracker.detectors.base import Detector
+from tracker.detectors.stale_checkpoint.saves import STALE_CHECKPOINT
 from tracker.detectors.training import naming
 from tracker.runners.probe.events import (
     Event,
@@ -45,6 +46,7 @@ class _Unrestored:
 
 
 class IncompleteResume(Detector):
+    KINDS = (STALE_CHECKPOINT,)
     EVENTS = (SavedEvent, LoadedEvent, RenamedEvent, ResumedEvent, StepEvent)
 
     def __init__(self, attempt: Attempt) -> None:
@@ -158,7 +160,7 @@ class IncompleteResume(Detector):
         elif not is_certain:
             advice.append(_IF_MEANT)
         return Finding(
-            kind=Kind.STALE_CHECKPOINT,
+            kind=STALE_CHECKPOINT.name,
             severity=Severity.WARNING if is_resume else Severity.INFO,
             summary=f"{phrases.sentence(phrases.ranks(ranks))} loaded {path} before step "
             f"{phrases.step(step)}, but {phrases.listed([item.clause for item in unrestored], 4)}.",
@@ -218,7 +220,7 @@ def _lost_state(
     # A script may choose another rate. Its first one again, or a new schedule, is no choice.
     restarted = list(epochs_now) == [0] or any(one.initial_lr == rate for one in saved)
     if epochs and epochs_now and max(epochs_now) < min(epochs):
-        clause = f"the LR scheduler started at {max(epochs_now)} instead of {min(epochs)}"
+        clause = f"the schedule started at {max(epochs_now)} instead of {min(epochs)}"
         yield _Unrestored("schedule", clause, path, certain=bool(resumed.states))
     elif rate_differs and (rate == first_rate or restarted):
         clause = f"the learning rate was {rate:g} instead of {rates[0]:g}"
@@ -229,3 +231,4 @@ def _lost_scale(load: LoadedEvent, step: StepEvent) -> Iterator[_Unrestored]:
     if step.scale is not None and step.scale not in load.scales:
         clause = f"the loss scale was {step.scale:g} instead of {load.scales[0]:g}"
         yield _Unrestored("scale", clause, load.path)
+Resumes = IncompleteResume  # TRANSITION

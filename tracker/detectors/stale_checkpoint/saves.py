@@ -6,10 +6,18 @@ from dataclasses import replace
 
 from tracker.analysis import phrases
 from tracker.analysis.checkpoints import match_by_name
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.analysis.topology.inference import Topology, TopologyDetector
+from tracker.analysis.topology.inference import Topology
+from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.runners.probe.events import Event, HeldEvent, RenamedEvent, SavedEvent
+
+STALE_CHECKPOINT = FindingKind(
+    "stale_checkpoint",
+    meaning="A save holds the initial weights, or a resume did not restore all that was saved.",
+    remedy="Save the model that is trained, and load every part of the checkpoint.",
+    needs_all="events",
+)
 
 MAX_DRIVER_EVENTS = 16  # they are judged at the end
 _FROM_WORKERS = (
@@ -19,6 +27,7 @@ _FROM_WORKERS = (
 
 
 class StaleSave(TopologyDetector):
+    KINDS = (STALE_CHECKPOINT,)
     EVENTS = (SavedEvent, HeldEvent, RenamedEvent)
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
@@ -76,7 +85,7 @@ class StaleSave(TopologyDetector):
         if self._found is None and (step := min(stale.keys() - excused, default=None)):
             (_, event, names), ranks = stale[step][0], sorted({save[0] for save in stale[step]})
             self._found = Finding(
-                kind=Kind.STALE_CHECKPOINT,
+                kind=STALE_CHECKPOINT.name,
                 severity=Severity.ERROR,
                 summary=f"{phrases.sentence(phrases.ranks(ranks))} saved {event.path} after "
                 f"step {phrases.step(step)} with the weights of step {phrases.step(0)}, not the "
@@ -141,7 +150,7 @@ class StaleSave(TopologyDetector):
                 severity = Severity.INFO if self._trained_saves else Severity.WARNING
                 did = "ended with a model that has"
             yield Finding(
-                kind=Kind.STALE_CHECKPOINT,
+                kind=STALE_CHECKPOINT.name,
                 severity=severity,
                 summary=f"The driver {did} its initial weights, not those that the ranks trained "
                 f"for {phrases.count(self._step, 'step')}.",
@@ -150,3 +159,4 @@ class StaleSave(TopologyDetector):
                 evidence={"path": event.path if isinstance(event, SavedEvent) else None},
                 key="driver",
             )
+StaleSaves = StaleSave  # TRANSITION

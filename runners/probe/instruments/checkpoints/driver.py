@@ -39,7 +39,7 @@ class Driver(Instrument):
 
     def worker_starting(self) -> None:
         """Workers for other ends, such as reading data, may start before there is a model."""
-        if self.probe.journal.rank is not None or self._before:
+        if self.probe.log.rank is not None or self._before:
             return
         if self.has_workers and self._has_ranks():  # its models may hold what they have trained
             return
@@ -50,7 +50,7 @@ class Driver(Instrument):
 
     def _has_ranks(self) -> bool:
         try:
-            return any(name.startswith("rank-") for name in os.listdir(self.probe.journal.folder))
+            return any(name.startswith("rank-") for name in os.listdir(self.probe.log.folder))
         except OSError:
             return True
 
@@ -80,7 +80,7 @@ class Driver(Instrument):
             self.probe.flush(wait=True)
 
     def _report(self, when: str, models: list[Any]) -> None:
-        if self.probe.journal.rank is None and self._before and (tensors := self._weights(models)):
+        if self.probe.log.rank is None and self._before and (tensors := self._weights(models)):
             untouched = self.untouched(tensors)
             self.probe.emit_late(HeldEvent(when=when, tensors=tensors, untouched=untouched))
 

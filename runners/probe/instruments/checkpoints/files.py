@@ -83,7 +83,7 @@ class CheckpointFiles(Instrument):
         with contextlib.suppress(OSError):
             event.bytes = os.path.getsize(path) if os.path.isfile(path) else None
         driver = self.probe.instrument(Driver)
-        if self.probe.journal.rank is None and driver.has_workers:
+        if self.probe.log.rank is None and driver.has_workers:
             event.untouched = driver.untouched(event.tensors)
         self._record(event)
         follow = self.probe.instrument(Renames).follow
@@ -111,7 +111,7 @@ class CheckpointFiles(Instrument):
 
     def _record(self, event: Event) -> None:
         is_driver = not isinstance(event, LoadedEvent) and self.probe.instrument(Driver).has_workers
-        if self.probe.journal.rank is None and not is_driver:
+        if self.probe.log.rank is None and not is_driver:
             self._early.append(event)
         else:
             self.probe.flush()

@@ -54,15 +54,15 @@ class Renames(Instrument):
             replace_builtin(os, name, surrounded(original, after=moved))
             if original in os.supports_dir_fd:
                 os.supports_dir_fd.add(getattr(os, name))
-        self.probe.when_imported(self, "shutil", self._hook_move)
+        self.probe.when_imported(self, "shutil", self._hook_shutil)
 
-    def _hook_move(self, shutil: Any) -> None:
-        """From one file system to another, it copies."""
+    def _hook_shutil(self, shutil: Any) -> None:
+        """From one file system to another, `move` copies."""
 
         def moved(to: Any, src: Any, *args: Any, **kwargs: Any) -> None:
-            self.probe.guard.run(self.name, self._moved, None, src, to)
+            self._moved(None, src, to)
 
-        shutil.move = surrounded(shutil.move, after=moved)
+        self.probe.wrap_plain(self, shutil, "move", after=moved)
 
     def _moved(self, _: Any, src: Any, dst: Any, **folders: Any) -> None:
         if any(folder is not None for folder in folders.values()):

@@ -13,7 +13,7 @@ import threading
 import time
 from collections import deque
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from ... import stacks
@@ -21,11 +21,9 @@ from ...events import CallEvent, Collective
 from ...instrument import Instrument
 from ...tensors import tensors_in
 from ..timing.phases import Phases
-from ..waits.methods import surround
 from .groups import Group, Groups
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 R = TypeVar("R", bound=Collective)
 
@@ -137,8 +135,8 @@ class Calls(Instrument):
         hooks["monitored_barrier"] = functools.partial(self._collective, "monitored_barrier", None)
         for name, before in hooks.items():
             if hasattr(home.ProcessGroup, name):
-                surround(self, home.ProcessGroup, name, before, self._started)
-        surround(self, home.Work, "wait", self._waiting, self._waited)
+                self.probe.wrap_method(self, home.ProcessGroup, name, before, self._started)
+        self.probe.wrap_method(self, home.Work, "wait", self._waiting, self._waited)
 
     def _optimizer_made(self, *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True
@@ -186,7 +184,7 @@ class Calls(Instrument):
         op, peer, tag = method[:4], None, 0
         if len(args) == 3 and 0 <= args[1] < len(group.ranks):
             peer, tag = group.ranks[args[1]], 0 if group.nccl else int(args[2])  # NCCL has no tags
-        channel, seq = channel_name(group.name, op, self.probe.journal.rank, peer, tag), 0
+        channel, seq = channel_name(group.name, op, self.probe.log.rank, peer, tag), 0
         if channel in self.p2p_counts or len(self.p2p_counts) < MAX_CHANNELS:
             seq = self.p2p_counts.get(channel, 0) + 1
         call, _ = self._begin(group, seq, op, _only_tensor(args[0]) if args else None, peer, tag)

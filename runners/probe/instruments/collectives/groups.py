@@ -6,7 +6,7 @@ import bisect
 import os
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from ...events import Collective, GroupEvent
@@ -15,8 +15,7 @@ from ...journal import launched_place
 from ...stacks import Location, site, within_torch
 from ..versions import torch_version
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 
 FLIGHT_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -138,7 +137,7 @@ class Groups(Instrument):
 
     def of(self, handle: Any) -> Group | None:
         """None for a group that torch does not list, or while nothing is being recorded."""
-        if self.probe.journal.rank is None:
+        if self.probe.log.rank is None:
             return None
         group = self._known.get(id(handle))
         if group is None and (places := self.c10d._world.pg_group_ranks.get(handle)):
@@ -148,7 +147,7 @@ class Groups(Instrument):
     def _learn(self, handle: Any, ranks: list[int]) -> Group:
         name = self.unique_name(self.c10d._world.pg_names.get(handle, ""), time.time_ns())
         group = self._known[id(handle)] = self._describe(handle, name, ranks)
-        if self.probe.journal.rank is not None:
+        if self.probe.log.rank is not None:
             self._log(group, getattr(handle, "group_desc", None))
         return group
 

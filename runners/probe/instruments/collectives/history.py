@@ -41,7 +41,7 @@ class CollectiveHistory(Instrument):
         if step.number != self._last_step:
             self._step_ends_ns.append(time.time_ns())
             self._last_step = step.number
-        if step.number <= FULLY_LOGGED_STEPS and self.probe.journal.world_size > 1:
+        if step.number <= FULLY_LOGGED_STEPS and self.probe.log.world_size > 1:
             entries = self.recorder.entries()
             self._log(entries, MAX_KEPT)
             self._unrecorded(entries)
@@ -50,12 +50,12 @@ class CollectiveHistory(Instrument):
         self.log_latest()
 
     def log_latest(self) -> None:
-        if self.probe.journal.rank is not None and self.probe.journal.world_size > 1:
+        if self.probe.log.rank is not None and self.probe.log.world_size > 1:
             self._log(self.recorder.entries(), LATEST_CALLS)
 
     def describe(self, stall: StallEvent, thread: int, position: GpuPosition | None) -> None:
         """Log the latest calls, and add to a stall each group's count and what is pending."""
-        if self.probe.journal.world_size == 1:
+        if self.probe.log.world_size == 1:
             return
         awaited = self._calls.awaited.get(thread)  # first: what came before it must be counted
         entries = self.recorder.entries()
@@ -70,7 +70,7 @@ class CollectiveHistory(Instrument):
         pending = list(map(self._call, on_host))
         if on_nccl:
             calls = [(entry["time_created_ns"], self._nccl_call(entry)) for entry in on_nccl]
-            running, queued = _running_and_queued(calls, position, self.probe.journal.rank)
+            running, queued = _running_and_queued(calls, position, self.probe.log.rank)
             pending = running or pending
             due, timeout = min(
                 (one["time_created_ns"] / 1e6 + one["timeout_ms"], one["timeout_ms"])

@@ -5,15 +5,13 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...cuda import capturing
 from ...instrument import Instrument
-from ..waits.methods import surround
 from .phases import Phases
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 QUERY_TIMEOUT_S = 1.0  # how long a capture waits for the heartbeat to finish querying CUDA
 
@@ -35,9 +33,9 @@ class CudaGraphs(Instrument):
 
     def _hook(self, torch: Any) -> None:
         graph = torch.cuda.CUDAGraph
-        surround(self, graph, "capture_begin", self._beginning, self._begun)
+        self.probe.wrap_method(self, graph, "capture_begin", self._beginning, self._begun)
         self.probe.wrap(self, graph, "replay", after=self._replayed)
-        surround(self, graph, "capture_end", lambda *_: None, self._ended)
+        self.probe.wrap_method(self, graph, "capture_end", lambda *_: None, self._ended)
 
     def _beginning(self, graph: Any, *_: Any) -> None:
         self._capturing.add(id(graph))

@@ -5,15 +5,13 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ... import stacks
 from ...instrument import Instrument, Step
-from ..waits.methods import surround
 from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 GPU_SEARCH_STEPS = 8
 
@@ -59,7 +57,7 @@ class Phases(Instrument):
             self, torch.cuda.Stream, "wait_event", self._before_stream_wait, self._after_stream_wait
         )
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
-        surround(self, loading, "__next__", self._loading, self._loaded)
+        self.probe.wrap_method(self, loading, "__next__", self._loading, self._loaded)
         ddp = torch.nn.parallel.DistributedDataParallel
         self._waits_in(ddp, "_distributed_broadcast_coalesced")
 
@@ -161,7 +159,7 @@ class Phases(Instrument):
             return
         self._enter_on_host(FORWARD)
         self._follow_gpu(step)
-        if self.probe.journal.world_size == 1:
+        if self.probe.log.world_size == 1:
             return
         if self.timeline is not None:
             self._watch_backward = True
@@ -181,7 +179,7 @@ class Phases(Instrument):
         if self.timeline is None and step.number <= GPU_SEARCH_STEPS:
             on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
             if (device := next(on_gpu, None)) is not None:
-                self.timeline = GpuTimeline(device, is_timed=self.probe.journal.world_size > 1)
+                self.timeline = GpuTimeline(device, is_timed=self.probe.log.world_size > 1)
         self.follow_stream()
 
     def follow_stream(self) -> None:
