@@ -26,7 +26,7 @@ from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import majority
 from tracker.analysis.rank_status import group_ranks
 from tracker.analysis.state import Attempt, Process
-from tracker.detectors.base import FindingKind, Detector
+from tracker.detectors.base import Detector, FindingKind
 from tracker.detectors.hang.explanation import SAME_ORDER
 from tracker.runners.probe.events import (
     CallEvent,

@@ -11,8 +11,8 @@ from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology
-from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.analysis.topology.layout import Layout
+from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.detectors.training import naming
 from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent
@@ -248,5 +248,8 @@ class IncompleteCheckpoint(TopologyDetector):
 def _may_hold_more(save: SavedEvent) -> bool:
     # DeepSpeed's checkpoint of ZeRO 3 has the weights in the optimizer's files, without names.
     is_zero_3 = save.path.endswith(_ZERO_FILE) and any(0 in one.shape for one in save.tensors)
-    return save.unread or is_zero_3
+    is_unlisted = not isinstance(save.tensors, list)  # the field is missing, rather than empty
+    return save.unread or is_unlisted or is_zero_3
+
+
 IncompleteSaves = IncompleteCheckpoint  # TRANSITION

@@ -9,7 +9,7 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
-from tracker.detectors.base import FindingKind, Detector
+from tracker.detectors.base import Detector, FindingKind
 from tracker.runners.probe.instruments.timing.gpu_timeline import DATA, WAITING
 
 STRAGGLER = FindingKind(

@@ -13,8 +13,8 @@ from .. import stacks
 from ..builtin_wrapper import replace_builtin
 from ..events import ExitEvent, IssuedEvent
 from ..instrument import Instrument
-from ..log import launched_place, parents_of_ranks
 from ..like_importlib_bootstrap import surrounded
+from ..journal import launched_place, parents_of_ranks
 from ..trials import Trials
 from . import exceptions
 from .collectives.calls import Calls

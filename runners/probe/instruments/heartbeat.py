@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 from .. import stacks
+from ..core import Probe
 from ..cuda import adopt_thread
 from ..events import Collective, HeartbeatEvent, StallEvent
 from ..instrument import Instrument
@@ -23,8 +24,6 @@ from .script import Metrics
 from .timing.cuda_graphs import CudaGraphs
 from .timing.gpu_timeline import GpuPosition
 from .timing.phases import Phases
-
-from ..core import Probe
 
 TICK_S = 0.5
 FAST_TICK_S = 0.02  # catches an evaluation that mostly sleeps or waits for a device

@@ -7,11 +7,10 @@ from tracker.analysis import phrases
 from tracker.analysis.collectives import call_json, is_p2p, located, signature
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import majority
-from tracker.analysis.rank_status import group_ranks
-from tracker.detectors.base import FindingKind
 from tracker.analysis.rank_state import RankState, RankStates
-from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
+from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks, group_ranks
 from tracker.analysis.wait_graph import Wait
+from tracker.detectors.base import FindingKind
 from tracker.runners.probe.events import Collective
 
 HANG = FindingKind(

@@ -159,4 +159,6 @@ class StaleSave(TopologyDetector):
                 evidence={"path": event.path if isinstance(event, SavedEvent) else None},
                 key="driver",
             )
+
+
 StaleSaves = StaleSave  # TRANSITION

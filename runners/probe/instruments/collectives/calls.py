@@ -17,13 +17,12 @@ from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from ... import stacks
+from ...core import Probe
 from ...events import CallEvent, Collective
 from ...instrument import Instrument
 from ...tensors import tensors_in
 from ..timing.phases import Phases
 from .groups import Group, Groups
-
-from ...core import Probe
 
 R = TypeVar("R", bound=Collective)
 

@@ -7,11 +7,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ...core import Probe
 from ...cuda import capturing
 from ...instrument import Instrument
 from .phases import Phases
-
-from ...core import Probe
 
 QUERY_TIMEOUT_S = 1.0  # how long a capture waits for the heartbeat to finish querying CUDA
 

@@ -8,10 +8,9 @@ import time
 from typing import Any
 
 from ... import stacks
+from ...core import Probe
 from ...instrument import Instrument, Step
 from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
-
-from ...core import Probe
 
 GPU_SEARCH_STEPS = 8
 
