@@ -122,7 +122,7 @@ class _Watchdog:
         return FAST_TICK_S if unclear and not _is_interactive() else TICK_S
 
     def _check(self, now: float) -> None:
-        status = self._probe.guard.run(CollectiveHistory.name, self._history.recorder.status)
+        status = self._probe.guard.run(CollectiveHistory.name, self._history.status)
         completed, incomplete = status or ([], False)
         self._incomplete = incomplete or self._phases.thread in self._calls.awaited
         marker: tuple[Any, ...] = (self._probe.completed, *self._finished(), completed)

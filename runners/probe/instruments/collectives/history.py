@@ -29,7 +29,7 @@ class CollectiveHistory(Instrument):
 
     def attach(self) -> None:
         self._groups, self._calls = self.probe.instrument(Groups), self.probe.instrument(Calls)
-        self.recorder = FlightRecorder(self._groups)
+        self._recorder = FlightRecorder(self._groups)
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -42,7 +42,7 @@ class CollectiveHistory(Instrument):
             self._step_ends_ns.append(time.time_ns())
             self._last_step = step.number
         if step.number <= FULLY_LOGGED_STEPS and self.probe.log.world_size > 1:
-            entries = self.recorder.entries()
+            entries = self._recorder.entries()
             self._log(entries, MAX_KEPT)
             self._unrecorded(entries)
 
@@ -51,19 +51,22 @@ class CollectiveHistory(Instrument):
 
     def log_latest(self) -> None:
         if self.probe.log.rank is not None and self.probe.log.world_size > 1:
-            self._log(self.recorder.entries(), LATEST_CALLS)
+            self._log(self._recorder.entries(), LATEST_CALLS)
+
+    def status(self) -> tuple[list[int], bool]:
+        return self._recorder.status()
 
     def describe(self, stall: StallEvent, thread: int, position: GpuPosition | None) -> None:
         """Log the latest calls, and add to a stall each group's count and what is pending."""
         if self.probe.log.world_size == 1:
             return
         awaited = self._calls.awaited.get(thread)  # first: what came before it must be counted
-        entries = self.recorder.entries()
+        entries = self._recorder.entries()
         self._log(entries, LATEST_CALLS)
         collectives = [entry for entry in entries if not entry.get("is_p2p")]
         unrecorded = self._unrecorded(entries)
         reached = self._groups.issued() | unrecorded
-        reached.update(map(self.recorder.position, collectives))
+        reached.update(map(self._recorder.position, collectives))
         incomplete = _of_training([entry for entry in entries if is_incomplete(entry)], thread)
         on_nccl = list(filter(is_on_nccl, incomplete))
         on_host = (entry for entry in incomplete if not (is_on_nccl(entry) or entry.get("is_p2p")))
@@ -86,7 +89,7 @@ class CollectiveHistory(Instrument):
         stall.blocked, stall.unrecorded = awaited is not None, bool(unrecorded)
 
     def _unrecorded(self, entries: list[Entry]) -> dict[str, int]:
-        """The counts of NCCL's groups, if the Flight FlightRecorder shows none of their collectives."""
+        """The counts of NCCL's groups, if the Flight Recorder shows none of their collectives."""
         groups = ((group, handle) for group, handle in self._groups.current() if group.nccl)
         counts = {one.name: one.issued(handle) for one, handle in groups if len(one.ranks) > 1}
         # One may be counted and not yet recorded, while the ranks connect.
@@ -112,10 +115,10 @@ class CollectiveHistory(Instrument):
     def _call(self, entry: Entry) -> Collective:
         ends = list(self._step_ends_ns)
         later = len(ends) - bisect.bisect(ends, entry["time_created_ns"])
-        return self.recorder.call(entry, self._last_step - later + 1)
+        return self._recorder.call(entry, self._last_step - later + 1)
 
     def _log(self, entries: list[Entry], most: int) -> None:
-        """Each call once. Without a Flight FlightRecorder, those made in Python stand in."""
+        """Each call once. Without a Flight Recorder, those made in Python stand in."""
         recorded = [(entry["time_created_ns"], entry) for entry in entries]
         recorded = [pair for pair in recorded if pair[0] > self._recorded_ns]
         made = [call for call in self._calls.recent.copy() if call.time_ns > self._made_ns]
@@ -171,9 +174,9 @@ def _of_training(entries: list[Entry], thread: int) -> list[Entry]:
 
 def _why_unrecorded() -> str:
     torch = sys.modules["torch"]
-    why = f"the Flight FlightRecorder of torch {torch.__version__} does not show them"
+    why = f"the Flight Recorder of torch {torch.__version__} does not show them"
     if name := next((one for one in FLIGHT_RECORDER_SIZES if os.environ.get(one) == "0"), None):
         why = f"{name} is 0"
     elif torch.version.hip:
-        why = "reading the Flight FlightRecorder can block a job on ROCm"
+        why = "reading the Flight Recorder can block a job on ROCm"
     return f"the NCCL collectives that torch itself issues: {why}. A hang names none of them."
