@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from tracker.analysis import phrases
 from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
 from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.detectors.training import naming
-from tracker.monitor.silence import is_silenced
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent
 
 INCOMPLETE_CHECKPOINT = FindingKind(

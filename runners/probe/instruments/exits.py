@@ -11,17 +11,19 @@ from typing import Any, Callable, NoReturn
 
 from .. import stacks
 from ..builtin_wrapper import replace_builtin
+from ..core import Instrument
 from ..events import ExitEvent, IssuedEvent
-from ..instrument import Instrument
-from ..like_importlib_bootstrap import surrounded
-from ..journal import launched_place, parents_of_ranks
-from ..trials import Trials
+from ..hooks.like_importlib_bootstrap import surrounded
+from ..process_log import launcher_rank as launched_place
+from ..process_log import parents_of_ranks
+from ..trials.instrument import Trials
 from . import exceptions
 from .collectives.calls import Calls
 from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
 from .heartbeat import Heartbeat
-from .script import Console, Metrics
+from .script.console import Console
+from .script.metrics import Metrics
 
 _EXECUTORS = ("concurrent.futures.process", "joblib.externals.loky.process_executor")
 

@@ -12,15 +12,14 @@ import time
 from typing import Any
 
 from .. import stacks
-from ..core import Probe
-from ..cuda import adopt_thread
+from ..core import Instrument, Probe
+from ..device.cuda import adopt_thread
 from ..events import Collective, HeartbeatEvent, StallEvent
-from ..instrument import Instrument
 from .collectives.calls import Calls
 from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
 from .exceptions import headline
-from .script import Metrics
+from .script.metrics import Metrics
 from .timing.cuda_graphs import CudaGraphs
 from .timing.gpu_timeline import GpuPosition
 from .timing.phases import Phases

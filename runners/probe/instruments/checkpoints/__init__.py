@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...instrument import Instrument
+from ...core import Instrument
 from .driver import Driver
 from .files import CheckpointFiles
 from .renames import Renames

@@ -9,11 +9,12 @@ from enum import Enum
 from itertools import islice
 from typing import Any
 
-from ...checksums import Measures, measure
-from ...cuda import is_inherited
+from ...checksums.definition import Measures
+from ...checksums.dispatch import measure
+from ...device.cuda import is_inherited
+from ...device.readback import then
+from ...device.tensors import local
 from ...events import CheckpointEvent, SavedOptimizer, SavedTensor
-from ...readback import then
-from ...tensors import local
 
 MAX_TENSORS = 8192
 MAX_ITEMS = 8  # of a list

@@ -6,11 +6,11 @@ import os
 import sys
 from typing import Any
 
-from ...cuda import is_busy
+from ...core import Instrument
+from ...device.cuda import is_busy
+from ...device.readback import then
 from ...events import HeldEvent, SavedTensor
-from ...instrument import Instrument
-from ...models.registry import Registry
-from ...readback import then
+from ...models.registry import ModuleRegistry
 from .contents import Contents
 
 MAX_MODELS = 8
@@ -55,7 +55,7 @@ class Driver(Instrument):
             return True
 
     def _models(self) -> list[Any]:
-        modules = self.probe.instrument(Registry).modules()
+        modules = self.probe.instrument(ModuleRegistry).modules()
         children = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in children]
         return [root for root in roots if next(root.parameters(), None) is not None][:MAX_MODELS]

@@ -7,10 +7,10 @@ import os
 from collections import deque
 from typing import Any
 
+from ...core import Instrument
+from ...device.tensors import local
 from ...events import Event, LoadedEvent, SavedEvent
-from ...instrument import Instrument
-from ...models.registry import Registry
-from ...tensors import local
+from ...models.registry import ModuleRegistry
 from .contents import Contents
 from .driver import Driver
 from .renames import Renames
@@ -93,7 +93,7 @@ class CheckpointFiles(Instrument):
         """As opposed to a file of data."""
         if contents.has_weights or not len(contents):
             return contents.has_weights
-        registry = self.probe.instrument(Registry)
+        registry = self.probe.instrument(ModuleRegistry)
         if self._parameters[0] != registry.registrations:
             own = (item for module in registry.modules() for item in module._parameters.items())
             found = {(name, tuple(one.shape)) for name, p in own if (one := local(p)) is not None}

@@ -11,9 +11,9 @@ from itertools import islice
 from typing import Any, Callable
 
 from ...builtin_wrapper import replace_builtin
+from ...core import Instrument, Step
 from ...events import Event, RenamedEvent
-from ...instrument import Instrument, Step
-from ...like_importlib_bootstrap import surrounded
+from ...hooks.like_importlib_bootstrap import surrounded
 
 MAX_FOLLOWED = 256  # a large checkpoint is many files
 MAX_ENTRIES = 4096  # of a folder that is searched

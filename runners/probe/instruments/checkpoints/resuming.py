@@ -6,11 +6,11 @@ import weakref
 from collections import deque
 from typing import Any
 
-from ...checksums import measure_any
+from ...checksums.dispatch import measure_any
+from ...core import Instrument, Step
+from ...device.readback import then
 from ...events import ResumedEvent
-from ...instrument import Instrument, Step
 from ...log import pack
-from ...readback import then
 
 
 class Resuming(Instrument):

@@ -17,10 +17,9 @@ from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from ... import stacks
-from ...core import Probe
+from ...core import Instrument, Probe
+from ...device.tensors import tensors_in
 from ...events import CallEvent, Collective
-from ...instrument import Instrument
-from ...tensors import tensors_in
 from ..timing.phases import Phases
 from .groups import Group, Groups
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from ...core import Probe
+from ...core import Instrument, Probe
+from ...device.tensors import torch_version
 from ...events import Collective, GroupEvent
-from ...instrument import Instrument
-from ...journal import launched_place
+from ...process_log import launcher_rank as launched_place
 from ...stacks import Location, site, within_torch
-from ..versions import torch_version
 
 FLIGHT_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 

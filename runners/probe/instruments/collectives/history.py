@@ -11,8 +11,8 @@ import time
 from collections import deque
 
 from ... import stacks
+from ...core import Instrument, Step
 from ...events import Collective, CollectivesEvent, StallEvent, WarningEvent
-from ...instrument import Instrument, Step
 from ..timing.gpu_timeline import GpuPosition
 from ..timing.phases import Phases
 from .calls import MAX_KEPT, Calls, channel_name

@@ -7,9 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ...core import Probe
-from ...cuda import capturing
-from ...instrument import Instrument
+from ...core import Instrument, Probe
+from ...device.cuda import capturing
 from .phases import Phases
 
 QUERY_TIMEOUT_S = 1.0  # how long a capture waits for the heartbeat to finish querying CUDA

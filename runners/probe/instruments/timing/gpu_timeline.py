@@ -12,7 +12,7 @@ import time
 from collections import deque
 from typing import Any, NamedTuple
 
-from ...cuda import capturing, record_event, recycle_event, stream_of
+from ...device.cuda import capturing, record_event, recycle_event, stream_of
 from ..budget.strides import stride_for
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)

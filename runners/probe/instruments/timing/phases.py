@@ -8,8 +8,7 @@ import time
 from typing import Any
 
 from ... import stacks
-from ...core import Probe
-from ...instrument import Instrument, Step
+from ...core import Instrument, Probe, Step
 from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
 
 GPU_SEARCH_STEPS = 8

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...instrument import Instrument
+from ...core import Instrument
 from ..collectives.calls import Calls
 from ..collectives.groups import Groups
 from ..collectives.history import CollectiveHistory
