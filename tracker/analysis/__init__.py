@@ -1,1 +1,1 @@
-"""Folds events into a run's state, and says what can be concluded from it: findings, assessment."""
+"""Folds events into a run's state, and declares what is concluded from it."""

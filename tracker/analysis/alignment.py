@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from tracker.analysis.state import LATE_S, AlignedStep, Attempt, Process
 from tracker.analysis.steps import Step
 
-# How far the foremost rank may get ahead before the others are no longer waited for.
-MOST_STEPS_AHEAD = 2048
-MOST_STEPS_WAITING = 200_000
+# How far the leading rank may get ahead before the others are no longer waited for.
+MAX_STEPS_AHEAD = 2048
+MAX_STEPS_WAITING = 200_000
 # A rank has stopped training once it is this far behind, and has logged no step for this long.
 STOPPED_STEPS = 16
 STOPPED_S = 30.0
@@ -20,7 +20,7 @@ class Alignment:
         self._queues: dict[int, deque[tuple[int, Step]]] = defaultdict(deque)
         self._side_steps: dict[int, int] = defaultdict(int)
         self._next = 0
-        self._foremost = -1
+        self._furthest = -1
         self.late = 0  # steps that came after the other ranks' had been judged
         self._idle: set[int] = set()  # ranks that are not waited for
         self.is_outdated = False  # one of them has stepped after all, too late to be judged
@@ -36,20 +36,20 @@ class Alignment:
             return
         self._idle.discard(step.rank)
         self._queues[step.rank].append((position, step))
-        self._foremost = max(self._foremost, position)
+        self._furthest = max(self._furthest, position)
 
     def backlog(self, rank: int) -> int:
         return len(self._queues[rank])
 
-    def pass_over_idle(self, now: float) -> None:
+    def skip_idle_ranks(self, now: float) -> None:
         """Stop waiting for ranks that do not train, as an evaluator or a rollout server does not.
 
         Call it once every log has been read to its end: until then, any rank may seem idle.
         """
-        attempt, lead = self._attempt, self._foremost - self._next
+        attempt, lead = self._attempt, self._furthest - self._next
         waiting = [queue[0][1] for queue in self._queues.values() if queue]
         nodes = attempt.nodes
-        if not waiting or self._foremost < 2 or any(node.is_late(now) for node in nodes):
+        if not waiting or self._furthest < 2 or any(node.is_late(now) for node in nodes):
             return
         behind = {rank for rank in range(attempt.world_size) if not self._queues[rank]} - self._idle
         stepped = {
@@ -69,7 +69,7 @@ class Alignment:
             self._idle |= (unstarted | stopped) - in_step
 
     def ready(self) -> Iterator[AlignedStep]:
-        while self._next <= self._foremost and not self._someone_is_expected():
+        while self._next <= self._furthest and not self._must_wait():
             ranks = {
                 rank: queue.popleft()[1]
                 for rank, queue in sorted(self._queues.items())
@@ -80,13 +80,13 @@ class Alignment:
                 yield AlignedStep(min(step.number for step in ranks.values()), ranks)
             else:  # a leap in the step numbers is not walked one by one
                 heads = (queue[0][0] for queue in self._queues.values() if queue)
-                reach = self._foremost - MOST_STEPS_AHEAD
+                reach = self._furthest - MAX_STEPS_AHEAD
                 self._next = max(self._next, min([reach, *(h for h in heads if h >= self._next)]))
 
-    def _someone_is_expected(self) -> bool:
+    def _must_wait(self) -> bool:
         attempt = self._attempt
-        patience = min(MOST_STEPS_AHEAD, MOST_STEPS_WAITING // attempt.world_size)
-        if attempt.run.over or self._foremost - self._next >= patience:
+        max_lead = min(MAX_STEPS_AHEAD, MAX_STEPS_WAITING // attempt.world_size)
+        if attempt.run.over or self._furthest - self._next >= max_lead:
             return False
         if len(attempt.ranks) + len(self._idle.difference(attempt.ranks)) < attempt.world_size:
             return True

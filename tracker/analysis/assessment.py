@@ -1,8 +1,10 @@
 """Everything that the detectors conclude about one run."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
+
+import msgspec
 
 from tracker.analysis.description import Description
 from tracker.analysis.findings import Finding
@@ -20,7 +22,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Placement:
-    """What one parameter is on some ranks, and why it is held to be that."""
+    """What one parameter is on some ranks, and why it is taken to be that."""
 
     attempt: int
     model: str
@@ -91,24 +93,17 @@ class Assessment:
     starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
 
     def to_json(self) -> dict[str, Any]:
-        data = asdict(replace(self, findings=()))
-        data["findings"] = [finding.to_json() for finding in self.findings]
+        data = msgspec.to_builtins(replace(self, description=Description(), findings=()))
+        # Placements list every rank for every parameter, and hold no float that needs spelling.
+        placements, data["placements"] = data["placements"], ()
+        data["description"] = self.description.to_json()
         plain: dict[str, Any] = spell_non_finite(data)
-        return plain
+        return plain | {"findings": [f.to_json() for f in self.findings], "placements": placements}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        loss = data["final_loss"]
-        typed: dict[str, Any] = {
-            "description": Description(**data["description"]),
-            "status": Status(data["status"]),
-            "final_loss": None if loss is None else float(loss),
-            "coverage": Coverage(**data["coverage"]),
-            "findings": tuple(map(Finding.from_json, data["findings"])),
-            "placements": tuple(Placement(**row) for row in data["placements"]),
-            "members": tuple(Member(**row) for row in data["members"]),
-            "compared": tuple(Compared(**row) for row in data["compared"]),
-            "starts": tuple(map(tuple, data["starts"])),
-            "final_losses": {model: float(one) for model, one in data["final_losses"].items()},
-        }
-        return cls(**data | typed)
+        if "starts" not in data:
+            raise ValueError("This assessment is of an earlier version, and must be derived again.")
+        # Not strict, so that the strings `NaN` and `Infinity` are read as floats.
+        run = msgspec.convert(data | {"description": {}}, cls, strict=False)
+        return replace(run, description=Description.from_json(data["description"]))

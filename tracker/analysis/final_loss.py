@@ -11,8 +11,8 @@ from tracker.analysis.steps import Step, Table
 from tracker.runners.probe.events import StepEvent
 
 WINDOW = 100  # steps, at most
-SHARE = 10  # where there are no epochs, one in this many steps counts as recent
-UNTYPICAL = 3  # times the median of the recent losses, up or down
+RECENT_SHARE = 10  # where there are no epochs, one in this many steps counts as recent
+OUTLIER_FACTOR = 3  # times the median of the recent losses, up or down
 _MAX_MODELS = 8
 
 
@@ -40,19 +40,19 @@ class _Curve:
         if not math.isfinite(last):
             return last
         is_short = len(self._recent) > 1 and samples < self._recent[-2][1]
-        window = self._epoch or max(self._steps // SHARE, 1 + is_short)
+        window = self._epoch or max(self._steps // RECENT_SHARE, 1 + is_short)
         recent = [one for one in list(self._recent)[-window:] if math.isfinite(one[0])]
-        if not (self._epoch or is_short) and self._stands_for([loss for loss, _ in recent]):
+        if not (self._epoch or is_short) and self._last_is_typical([loss for loss, _ in recent]):
             return last
         total = sum(samples for _, samples in recent)
         return sum(loss * (samples / total) for loss, samples in recent)
 
-    def _stands_for(self, losses: list[float]) -> bool:
+    def _last_is_typical(self, losses: list[float]) -> bool:
         """Whether the last loss says as much as a mean would, which lags while the loss falls."""
         if len({a < b for a, b in itertools.pairwise(losses) if a != b}) < 2:
             return True
         last, usual = abs(losses[-1]), abs(statistics.median(losses))
-        return self._steps < WINDOW and usual / UNTYPICAL <= last <= usual * UNTYPICAL
+        return self._steps < WINDOW and usual / OUTLIER_FACTOR <= last <= usual * OUTLIER_FACTOR
 
 
 class Losses:

@@ -1,9 +1,11 @@
 """What tracker tells the user: a fault, where it began, and what to do."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
+
+import msgspec
 
 from tracker.runners.probe.log import spell_non_finite
 
@@ -33,9 +35,13 @@ class Severity(StrEnum):
     WARNING = "warning"
     INFO = "info"
 
+    @property
+    def order(self) -> int:
+        """0 for the most severe."""
+        return list(Severity).index(self)
+
     def reaches(self, level: "Severity") -> bool:
-        order = list(Severity)
-        return order.index(self) <= order.index(level)
+        return self.order <= level.order
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Finding:
     # Tells findings of one kind apart within an attempt. It stays the same as a finding grows.
     key: str = ""
     resolved: bool = False
-    # The analysis fills in the rest.
+    # The monitor fills in the rest.
     attempt: int = 0
     job_step: int | None = None  # `step` as people read it
     superseded: bool = False  # the job has been started again since
@@ -75,7 +81,29 @@ class Finding:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        fields = {name: value for name, value in data.items() if name != "id"}
-        fields.update(severity=Severity(data["severity"]))
-        fields.update(ranks=tuple(data["ranks"]), parameters=tuple(data["parameters"]))
-        return cls(**fields)
+        return msgspec.convert(data, cls)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Which ranks differ from their replicas, in what and when: an entry of `differing`.
+
+    Its steps are counted as the finding's `step` is.
+    """
+
+    ranks: list[int]
+    model: str
+    parameters: list[str]
+    first_step: int
+    last_step: int | None  # None while it lasts
+
+    def covers(self, step: int) -> bool:
+        return self.first_step <= step and (self.last_step is None or step <= self.last_step)
+
+    def joined(self, later: Self) -> Self:
+        names = list(dict.fromkeys(self.parameters + later.parameters))
+        return replace(later, parameters=names, first_step=min(self.first_step, later.first_step))
+
+
+def divergences(finding: Finding) -> list[Divergence]:
+    return [Divergence(**entry) for entry in finding.evidence.get("differing", ())]

@@ -23,7 +23,7 @@ _MAX_STEPS = 1 << 20
 _MAX_CHECKPOINTS = 4096
 
 
-class _Trail:
+class _Updates:
     """One rank's past updates: the step and the weights' digest of each."""
 
     def __init__(self, count: StepCount) -> None:
@@ -39,8 +39,8 @@ class _Trail:
         if max(abs(self.count.updates), abs(self.count.steps)) >= 2**63:
             return
         if len(self._updates) >= _MAX_STEPS:
-            for past in (self._updates, self._steps, self._digests):
-                del past[: _MAX_STEPS // 8]
+            for column in (self._updates, self._steps, self._digests):
+                del column[: _MAX_STEPS // 8]
         self._updates.append(self.count.updates)
         self._steps.append(self.count.steps)
         self._digests.append(digest or 0)
@@ -69,25 +69,25 @@ class JobSteps:
 
     def __init__(self) -> None:
         self.start = 0  # the job's steps before it; see `place`
-        self._trails: dict[int, _Trail] = {}
+        self._ranks: dict[int, _Updates] = {}
         self._recorded: dict[int, int] = {}  # by rank, the start that its log gives
         self._saved: dict[object, int] = {}  # the update, by a checkpoint's path and its content
         self._loaded: list[object] = []
 
     def __call__(self, update: int) -> int:
         """The job's step, given a rank's own number for it."""
-        trails = (trail for _, trail in sorted(self._trails.items()) if trail.count.steps)
-        lead = min(trails, key=lambda trail: trail.count.updates - trail.count.steps, default=None)
+        followed = (past for _, past in sorted(self._ranks.items()) if past.count.steps)
+        lead = min(followed, key=lambda past: past.count.updates - past.count.steps, default=None)
         return self.start + (lead.step(update) if lead else update)
 
     def see_step(self, rank: int, count: StepCount, event: StepEvent) -> None:
         if count.start is not None:
             self._recorded[rank] = count.start
-        if event.step <= 1 and rank not in self._trails:
-            self._trails[rank] = _Trail(count)
-            self._trails = dict(sorted(self._trails.items())[:_RANKS_FOLLOWED])
-        if (trail := self._trails.get(rank)) and trail.count is count:
-            trail.see(event)
+        if event.step <= 1 and rank not in self._ranks:
+            self._ranks[rank] = _Updates(count)
+            self._ranks = dict(sorted(self._ranks.items())[:_RANKS_FOLLOWED])
+        if (past := self._ranks.get(rank)) and past.count is count:
+            past.see(event)
 
     def see_checkpoint(self, event: CheckpointEvent | RenamedEvent | ResumedEvent) -> None:
         match event:
@@ -124,9 +124,9 @@ class JobSteps:
 
     def _same_weights(self, earlier: "JobSteps") -> list[int]:
         """The job's steps at which that attempt had the weights that this one starts with."""
-        for rank, trail in self._trails.items():
-            if trail.baseline is not None and (before := earlier._trails.get(rank)):
-                return [earlier.start + step for step in before.steps_with(trail.baseline)]
+        for rank, past in self._ranks.items():
+            if past.baseline is not None and (before := earlier._ranks.get(rank)):
+                return [earlier.start + step for step in before.steps_with(past.baseline)]
         return []
 
     def _same_checkpoint(self, earlier: Sequence["JobSteps"]) -> Iterator[int]:

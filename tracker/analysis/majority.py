@@ -20,6 +20,11 @@ def ranks_by_value(values: Mapping[int, Value]) -> dict[Value, list[int]]:
     return group_by_value(sorted(values.items()))
 
 
+def group_ranks(votes: Iterable[tuple[int, Value]]) -> dict[Value, list[int]]:
+    """The ranks that share each value, in the order of their lowest."""
+    return dict(sorted(ranks_by_value(dict(votes)).items(), key=lambda item: item[1]))
+
+
 def majority(groups: Iterable[Collection[Voter]]) -> Collection[Voter]:
     """The single largest group. Empty in a tie, where no group can be taken to be right."""
     largest, second, *_ = [*sorted(groups, key=len, reverse=True), (), ()]

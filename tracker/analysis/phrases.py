@@ -8,7 +8,7 @@ _STEP = re.compile("\u2063(-?[0-9]+)\u2063")  # between invisible separators
 
 
 def step(number: int) -> str:
-    """A rank's step number, for a detector's sentence. The analysis turns it into the job's.
+    """A rank's step number, for a detector's sentence. The monitor turns it into the job's.
 
     A detector cannot: where a resumed attempt began may be known only once older logs are read.
     """

@@ -1,7 +1,6 @@
 """Keeps the state of a run's processes current: who they are, how far they are, who has ended."""
 
 import socket
-from collections import OrderedDict
 
 import msgspec
 import psutil
@@ -15,7 +14,7 @@ SILENT_BEFORE_LOOKING_S = 3.0
 # Of a process on another host nothing is known but its silence.
 SILENT_BEFORE_LOST_S = 600.0
 _START_SLACK_S = 5.0
-_TABLES_KEPT = 64
+_MAX_TABLES = 64
 
 
 class ProcessTable:
@@ -23,12 +22,12 @@ class ProcessTable:
         self.run = RunState()
         self.run.attempts[0] = Attempt(0, self.run)
         self.processes: dict[str, Process] = {}
-        self.handed_over: set[str] = set()  # logs whose writer went on in another
+        self._handed_over: set[str] = set()  # logs whose writer went on in another
         self._by_pid: dict[Place, Process] = {}
-        self._reported: dict[Place, int] = {}  # exit codes, as a launcher gave them
-        self._tables: OrderedDict[bytes, Table] = OrderedDict()
+        self._exit_codes: dict[Place, int] = {}  # as a launcher gave them
+        self._tables: dict[bytes, Table] = {}
 
-    def join(self, log: str, event: events.ProcessEvent) -> Process:
+    def add(self, log: str, event: events.ProcessEvent) -> Process:
         node = self._node(event.node or "")
         process = self.processes[log] = Process(
             log=log,
@@ -59,6 +58,16 @@ class ProcessTable:
             self.run.drivers.append(process)
         return process
 
+    def members(self) -> list[Process]:
+        """The job's processes, in order. A driver that has become a rank is listed once."""
+        members = [
+            process
+            for log, process in self.processes.items()
+            if process.role != "supervisor"
+            and (process.rank is not None or log not in self._handed_over)
+        ]
+        return sorted(members, key=lambda p: (p.attempt, -1 if p.rank is None else p.rank, p.log))
+
     def _node(self, key: str) -> Node:
         return self.run.nodes.setdefault(key, Node(key))
 
@@ -81,10 +90,10 @@ class ProcessTable:
                 process.was_dismissed = event.dismissed
             case events.ExceptionEvent():
                 for child in event.children:
-                    self._reported[process.beside(child.pid)] = child.code
+                    self._exit_codes[process.beside(child.pid)] = child.code
             case events.HandoverEvent():
                 process.ended = True
-                self.handed_over.add(process.log)
+                self._handed_over.add(process.log)
             case events.ReapedEvent() if gone := self._by_pid.get(process.beside(event.pid)):
                 if not gone.was_dismissed:
                     gone.ended = True
@@ -118,15 +127,15 @@ class ProcessTable:
             return Table.from_event(event)
         if key not in self._tables:
             self._tables[key] = Table.from_event(event)
-            if len(self._tables) > _TABLES_KEPT:
-                self._tables.popitem(last=False)
+            if len(self._tables) > _MAX_TABLES:
+                del self._tables[next(iter(self._tables))]
         return self._tables[key]
 
-    def review(self, now: float) -> None:
+    def refresh(self, now: float) -> None:
         """Once all that was written has been seen: where attempts began, and if the run is over."""
         run, latest = self.run, set(self.run.latest_launch)
         # A launcher may reap a rank before the supervisor has read how it ended.
-        for place, code in self._reported.items():
+        for place, code in self._exit_codes.items():
             if (gone := self._by_pid.get(place)) and not gone.was_dismissed:
                 gone.exit_code = code
         counts = [attempt.job_step for _, attempt in sorted(run.attempts.items())]

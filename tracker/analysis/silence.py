@@ -1,13 +1,11 @@
-"""What the user has asked to hear nothing about."""
+"""Applies `--silence`, with which the user hides kinds of finding, or parameters."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from tracker.analysis.findings import Finding, Kind
+from tracker.analysis.findings import Finding
 from tracker.analysis.state import RunState
-
-_KINDS = frozenset(Kind)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -15,15 +13,12 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def is_silenced(run: RunState, kind: str, parameter: str) -> bool:
-    """A rule is a kind, a pattern of parameter names, or `kind:pattern`."""
-    rules = run.settings.silence
-    if not rules:
-        return False
-    patterns = (rule.removeprefix(f"{kind}:") for rule in rules if rule not in _KINDS)
-    return matches(parameter, patterns)
+    """Whether a rule names this parameter, by a pattern or by `kind:pattern`."""
+    rules = run.settings.silence or ()
+    return matches(parameter, (rule.removeprefix(f"{kind}:") for rule in rules))
 
 
-def audible(run: RunState, finding: Finding) -> Finding | None:
+def without_silenced(run: RunState, finding: Finding) -> Finding | None:
     """The finding without its silenced parameters; None if nothing is left of it."""
     rules = run.settings.silence
     if not rules:

@@ -34,7 +34,7 @@ class Node:
     # The times of its last two heartbeats. All that it wrote before them has come.
     heartbeats: tuple[float, float] = (0.0, 0.0)
     is_cut_off: bool = False  # it could not reach the storage
-    # The time of its last word, as of when another supervisor gave it up.
+    # The time of its last event, as of when another supervisor gave it up.
     given_up_after: float = float("-inf")
 
     @property
@@ -43,7 +43,7 @@ class Node:
 
     @property
     def has_vanished(self) -> bool:
-        """One more word from it proves otherwise."""
+        """Any later event from it undoes this."""
         last = self.supervisor
         return last is not None and not self.ended and last.last_time <= self.given_up_after
 

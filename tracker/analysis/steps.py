@@ -1,7 +1,8 @@
 """A rank's parameters and steps, with group numbers looked up and packed arrays decoded."""
 
 import binascii
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.analysis import phrases
 from tracker.runners.probe.events import ParameterRow, ParametersEvent, StepEvent
 
 Scalar = TypeVar("Scalar", bound=np.generic)
@@ -16,10 +18,6 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 
 def unpack(packed: str, dtype: str) -> NDArray[Any]:
     return np.frombuffer(binascii.a2b_base64(packed), dtype)
-
-
-def number(value: float | str | None) -> float | None:  # TRANSITION
-    return None if value is None else float(value)
 
 
 @dataclass(frozen=True)
@@ -83,10 +81,30 @@ class Table:
         held = (p.optimizer for p in self.parameters if p.ddp or p.mesh)
         return {optimizer for optimizer in held if optimizer is not None}
 
+    def at(self, positions: Iterable[int]) -> list[Parameter]:
+        """Positions beyond the table, which only a damaged log has, are left out."""
+        return [self.parameters[n] for n in positions if n < len(self.parameters)]
+
     def is_side_step(self, optimizers: list[int]) -> bool:
         """Whether a step left the distributed models alone, as a rank may do by itself."""
         distributed = self._distributed_optimizers
         return bool(distributed) and distributed.isdisjoint(optimizers)
+
+
+def parameter_names(parameters: Iterable[Parameter]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(parameter.name for parameter in parameters))
+
+
+def describe_parameters(parameters: Iterable[Parameter], tables: Iterable[Table]) -> str:
+    """`a and b`, or `a and b of Critic` where a rank has another model with one of these names."""
+    keys = list(dict.fromkeys((parameter.model, parameter.name) for parameter in parameters))
+    names = dict.fromkeys(name for _, name in keys)
+    found = ([name for _, name in table.positions if name in names] for table in set(tables))
+    if all(len(own) == len(set(own)) for own in found):
+        return phrases.listed(list(names))
+    if len({model for model, _ in keys}) == 1:
+        return f"{phrases.listed(list(names))} of {keys[0][0]}"
+    return phrases.listed([f"{name} of {model}" for model, name in keys])
 
 
 def _per_parameter(
@@ -125,6 +143,15 @@ class Step:
     @property
     def loss(self) -> float | None:
         return self.event.loss
+
+    @property
+    def finite_loss(self) -> float | None:
+        loss = self.event.loss
+        return loss if loss is not None and math.isfinite(loss) else None
+
+    @property
+    def has_non_finite_loss(self) -> bool:
+        return self.event.loss is not None and not math.isfinite(self.event.loss)
 
     @property
     def overflow(self) -> bool | None:

@@ -1,1 +1,1 @@
-"""Folds the events of a run into findings. Knows nothing of files, terminals or pages."""
+"""One module for each kind of finding. `base` is the interface, and `catalogue` lists them."""

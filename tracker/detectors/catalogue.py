@@ -1,36 +1,55 @@
-"""The detectors that every attempt gets."""
+"""The detectors that every attempt gets, and the kinds of finding that they declare."""
 
 from tracker.detectors import waits
-from tracker.detectors.base import Detector, TopologyDetector
-from tracker.detectors.gaps import Gaps
-from tracker.detectors.training.desync import Desync
-from tracker.detectors.training.duplicate_data import DuplicateData
-from tracker.detectors.training.frozen import FrozenParameters
-from tracker.detectors.training.hyperparameters import HyperparameterDesync
+from tracker.detectors.base import Detector, FindingKind
+from tracker.detectors.duplicate_data import DuplicateData
+from tracker.detectors.empty_loss import EmptyLoss
+from tracker.detectors.frozen_parameters import FrozenParameters
+from tracker.detectors.hyperparameter_desync import HyperparameterDesync
+from tracker.detectors.loss_spike import LossSpike
+from tracker.detectors.non_finite import NonFinite
+from tracker.detectors.overflow_disagreement import OverflowDisagreement
+from tracker.detectors.replica_desync import ReplicaDesync
+from tracker.detectors.stale_gradients import StaleGradients
+from tracker.detectors.tied_weight_desync import TiedWeightDesync
 from tracker.detectors.training.incomplete_saves import IncompleteSaves
-from tracker.detectors.training.loss_spike import LossSpike
-from tracker.detectors.training.non_finite import NonFinite
-from tracker.detectors.training.overflow import OverflowDisagreement
 from tracker.detectors.training.resumes import Resumes
-from tracker.detectors.training.stale_gradients import StaleGradients
 from tracker.detectors.training.stale_saves import StaleSaves
-from tracker.detectors.training.zero_gradients import ZeroGradients
 
-TOPOLOGY_DETECTORS: tuple[type[TopologyDetector], ...] = (
-    Desync,
+DETECTORS: tuple[type[Detector], ...] = (
+    ReplicaDesync,
+    TiedWeightDesync,
     OverflowDisagreement,
     HyperparameterDesync,
+    NonFinite,
     FrozenParameters,
+    EmptyLoss,
+    StaleGradients,
     DuplicateData,
     StaleSaves,
-    IncompleteSaves,
-)
-DETECTORS: tuple[type[Detector], ...] = (
-    Gaps,
-    NonFinite,
-    ZeroGradients,
-    StaleGradients,
     Resumes,
-    LossSpike,
+    IncompleteSaves,
     *waits.DETECTORS,
+    LossSpike,
 )
+# It takes two runs to see, so `tracker compare` reports it and no detector does.
+_STRATEGY_DIVERGENCE = FindingKind(
+    "strategy_divergence",
+    meaning="`tracker compare` found that two runs compute different things.",
+    remedy="Start at the first step and parameter that it names.",
+)
+_DECLARED = (kind for detector in DETECTORS for kind in detector.KINDS)
+KINDS = {kind.name: kind for kind in (*_DECLARED, _STRATEGY_DIVERGENCE)}
+
+# TRANSITION
+for _kind in (
+    FindingKind("hang", "", "", ("collective_mismatch", "overflow_disagreement", "crash"), True),
+    FindingKind("crash", "", "", ("collective_mismatch", "hang", "overflow_disagreement", "non_finite"), True),
+    FindingKind("collective_mismatch", "", "", ("overflow_disagreement",), True, "events"),
+    FindingKind("stale_checkpoint", "", "", needs_all="events"),
+    FindingKind("incomplete_checkpoint", "", "", needs_all="events"),
+    FindingKind("straggler", "", ""),
+):
+    KINDS.setdefault(_kind.name, _kind)
+for _detector in DETECTORS:
+    _detector.WHOLE_ATTEMPT |= _detector.__name__ in ("Hang", "Crash")

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import Process
-
-# The first rest on all of a rank's calls or saves, and the others on an unbroken row of steps.
-_OF_EVENTS = (Kind.COLLECTIVE_MISMATCH, Kind.STALE_CHECKPOINT, Kind.INCOMPLETE_CHECKPOINT)
-_OF_STEPS = (Kind.REPLICA_DESYNC, Kind.TIED_WEIGHT_DESYNC, Kind.FROZEN_PARAMETERS)
+from tracker.analysis.steps import Step
+from tracker.detectors.catalogue import KINDS
 
 
 @dataclass
@@ -19,12 +17,13 @@ class _Hole:
     before: float = math.inf  # the first one after it
 
     def could_cause(self, finding: Finding) -> bool:
-        if finding.kind in _OF_EVENTS:
+        needs_all = KINDS[finding.kind].needs_all
+        if needs_all == "events":
             return finding.step is None or self.after <= finding.step
-        if finding.kind not in _OF_STEPS or self.before == self.after + 1:
+        if needs_all is None or self.before == self.after + 1:
             return False
-        is_suspicion = finding.severity is Severity.WARNING
-        return is_suspicion or self.after < (finding.step or 0) <= self.before
+        is_uncertain = finding.severity is Severity.WARNING
+        return is_uncertain or self.after < (finding.step or 0) <= self.before
 
 
 class Damage:
@@ -32,19 +31,20 @@ class Damage:
 
     def __init__(self) -> None:
         self._holes: list[_Hole] = []
-        self.open: dict[int, _Hole] = {}  # by rank: those that no step has followed yet
+        self._open: dict[int, _Hole] = {}  # by rank: those that no step has followed yet
 
     def see(self, process: Process) -> None:
-        if process.rank is not None and process.rank not in self.open:
+        if process.rank is not None and process.rank not in self._open:
             hole = _Hole(process.rank, process.steps if process.last_step else -1)
-            self.open[process.rank] = hole
+            self._open[process.rank] = hole
             self._holes.append(hole)
 
-    def close(self, rank: int, step: int) -> None:
-        if hole := self.open.pop(rank, None):
-            hole.before = step
+    def see_step(self, step: Step) -> None:
+        if self._open and (hole := self._open.pop(step.rank, None)):
+            hole.before = step.number
 
-    def weighed(self, finding: Finding) -> Finding:
+    def downgrade(self, finding: Finding) -> Finding:
+        """Makes it an `info` if the damage could have caused it."""
         hole = next((hole for hole in self._holes if hole.could_cause(finding)), None)
         if hole is None or not finding.is_alarm:
             return finding

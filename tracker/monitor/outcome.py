@@ -1,11 +1,11 @@
-"""Says how a run stands, or how it ended."""
+"""Decides a run's status: running, hung, or how it ended."""
 
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tracker.analysis.assessment import Status
-from tracker.analysis.findings import Finding, Kind
+from tracker.analysis.findings import Finding
 from tracker.analysis.state import Node, Process, RunState, exit_code, first_kill
 
 _STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL}
@@ -22,7 +22,7 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     last = max(run.attempts)
     has_no_ranks_yet = run.attempts[last].is_superseded
     nodes = run.latest_launch if has_no_ranks_yet else run.attempts[last].nodes
-    hangs = (f for f in findings if f.kind is Kind.HANG and f.attempt == last and not f.resolved)
+    hangs = (f for f in findings if f.kind == "hang" and f.attempt == last and not f.resolved)
     stalled = not has_no_ranks_yet and any(hangs)
     if not run.over:
         return Outcome(Status.HUNG if stalled else Status.RUNNING)
@@ -31,7 +31,7 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     if (code := exit_code(nodes)) is not None:
         ended_at = max(node.ended.time for node in nodes if node.ended)
         if newest is None or newest.node.key or newest.started <= ended_at:
-            crashed = any(f.kind is Kind.CRASH and f.attempt == last for f in findings)
+            crashed = any(f.kind == "crash" and f.attempt == last for f in findings)
             return Outcome(_supervised(nodes, code, stalled, crashed), ended_at, code)
     if newest is None:
         heard = (node.supervisor.last_time for node in nodes if node.supervisor)

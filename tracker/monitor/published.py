@@ -5,7 +5,6 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tracker import __version__
 from tracker.analysis.assessment import Assessment
@@ -15,7 +14,7 @@ FILE = "assessment.json"
 LARGE = 4 << 20  # bytes of logs; a smaller run is read in a moment
 _EVERY_S = 1.0
 _FRESH_S = 5.0  # a live run's file that is older has lost its supervisor
-_MOST_SHARE_OF_TIME = 0.05
+_MAX_SHARE_OF_TIME = 0.05
 
 
 class Publisher:
@@ -32,16 +31,14 @@ class Publisher:
             if run.ended_at is None and began < self._due:
                 os.utime(self._path)
                 return
-            # Placements list every rank for every parameter: too much to copy value by value.
-            plain = replace(run, placements=()).to_json()
-            plain["placements"] = [vars(placement) for placement in run.placements]
+            stored = {"source": _source(logs), "assessment": run.to_json()}
             scratch = self._path.with_name(f".{FILE}.{os.getpid()}")
             try:
-                scratch.write_text(json.dumps({"source": _source(logs), "assessment": plain}))
+                scratch.write_text(json.dumps(stored))
                 scratch.replace(self._path)
             finally:
                 scratch.unlink(missing_ok=True)
-        self._due = began + max(_EVERY_S, (time.monotonic() - began) / _MOST_SHARE_OF_TIME)
+        self._due = began + max(_EVERY_S, (time.monotonic() - began) / _MAX_SHARE_OF_TIME)
 
 
 def current(folder: RunFolder, logs: Sequence[LogFile]) -> Assessment | None:

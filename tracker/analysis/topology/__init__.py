@@ -1,1 +1,4 @@
-"""Works out which values must be equal between ranks, and notices when they stop being so."""
+"""Works out which parameters are replicas of each other, and notices when they diverge.
+
+`inference.Topology` is what detectors ask, and `layout.Layout` puts it into words.
+"""

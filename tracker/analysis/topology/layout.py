@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Compared, Placement
-from tracker.analysis.findings import Kind
-from tracker.analysis.silence import is_silenced, matches
+from tracker.analysis.silence import is_silenced
 from tracker.analysis.steps import Parameter
-from tracker.analysis.topology.bonds import Basis, Bond
 from tracker.analysis.topology.inference import Topology
-from tracker.analysis.topology.peers import data_peers
+from tracker.analysis.topology.replicas import Basis, ReplicaGroup
 
 _ISOLATED = "on ranks that exchange no weights or gradients"
 _AVERAGED = "made equal between steps, as under local SGD"
@@ -21,13 +19,12 @@ class Layout:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._placements: tuple[object, list[Placement]] = (None, [])
-        self._isolated: frozenset[int] = frozenset()
         self._name: tuple[object, str] = (None, "")
 
     def name(self) -> str:
         """Such as `dp2 × tp2 × pp2`."""
         topology = self._topology
-        seen = len(topology.first_losses), len(topology.first_digests), topology.attempt.world_size
+        seen = len(topology.first.losses), len(topology.first.digests), topology.attempt.world_size
         version = (topology.version, topology.traffic.version, seen)
         if self._name[0] != version:
             axes = [f"{axis}{size}" for axis, size in self._axes().items() if size > 1]
@@ -36,18 +33,17 @@ class Layout:
 
     def _axes(self) -> dict[str, int]:
         topology = self._topology
-        world_size, tables = topology.attempt.world_size, topology.slots.tables
+        world_size, tables = topology.attempt.world_size, topology.tensors.tables
         if not tables:
             return {"ranks": world_size}
         rank, table = next(iter(tables.items()))
-        peers = next((ranks for ranks in data_peers(topology) if rank in ranks), (rank,))
+        peers = next((ranks for ranks in topology.data_parallel_groups() if rank in ranks), (rank,))
         axes = {"dp": len(peers)}
         for axis in (axis for parameter in table.parameters for axis in parameter.mesh):
             if not set(axis.ranks) <= set(peers):
                 axes[axis.name or "tp"] = len(axis.ranks)
         left = world_size // math.prod(axes.values())
-        distinct = {id(table): table for table in tables.values()}.values()
-        stages = len({frozenset(table.positions) for table in distinct})
+        stages = len({frozenset(table.positions) for table in set(tables.values())})
         stages = max(stages, len(topology.traffic.pipeline(rank)))
         stages = stages if left and left % stages == 0 else 1
         if left // stages > 1:
@@ -58,35 +54,39 @@ class Layout:
 
     def _undeclared_axis(self, rank: int, stages: int) -> str:
         topology = self._topology
-        losses = list(topology.first_losses.values())
-        if any(parameter.flat for parameter in topology.slots.tables[rank].parameters):
+        losses = list(topology.first.losses.values())
+        if any(parameter.flat for parameter in topology.tensors.tables[rank].parameters):
             return "dp"
-        if rank in topology.traffic.exchanging:
+        if rank in topology.traffic.uses_all_to_all:
             return "ep"
         if len(set(losses)) < len(losses):
             return "tp"
-        bound = any(bond.is_certain and not bond.tie for bond in topology.bonds.values())
-        return "dp" if bound and stages == 1 and len(losses) > 1 else "ranks"
+        has_replicas = any(g.basis.is_certain and not g.tie for g in topology.groups.values())
+        return "dp" if has_replicas and stages == 1 and len(losses) > 1 else "ranks"
 
     def placements(self) -> list[Placement]:
-        topology, suspicions = self._topology, self._topology.suspicions
-        facts = suspicions.upheld(), suspicions.isolated(), len(topology.intentions.averaging)
-        if self._placements[0] != (topology.version, facts):
-            self._placements = (topology.version, facts), list(self._place())
+        topology, suspects = self._topology, self._topology.suspects
+        averaged = len(topology.intended.averaged_ranks)
+        version = topology.version, suspects.found(), suspects.isolated_ranks(), averaged
+        if self._placements[0] != version:
+            self._placements = version, list(self._place())
         return self._placements[1]
 
     def compared(self) -> Iterator[Compared]:
-        """Without ranks that only seemed to have replicas, or of which no finding would tell."""
+        """Without ranks that only seemed to have replicas, or whose findings are silenced."""
         attempt, groups = self._topology.attempt, set[tuple[int, ...]]()
         for row in self.placements():
-            kind = Kind.TIED_WEIGHT_DESYNC if row.role == "tied" else Kind.REPLICA_DESYNC
+            kind = "tied_weight_desync" if row.role == "tied" else "replica_desync"
             is_off = kind in (attempt.run.settings.silence or ())
             if not is_off and not is_silenced(attempt.run, kind, row.parameter):
                 groups.update(map(tuple, row.groups))
-        return self._topology.comparisons.rows(attempt.number, set().union(*groups))
+        replicated = set[int]().union(*groups)
+        for ranks, ranges in self._topology.compared.items():
+            if own := sorted(ranks & replicated):
+                yield from (Compared(attempt.number, own, r[0], r[-1], r.step) for r in ranges)
 
     def counts(self) -> tuple[int, int]:
-        """How many parameters there are, and how many of them are compared with a copy."""
+        """How many parameters there are, and how many of them are compared with a replica."""
         names = {(row.model, row.parameter) for row in self.placements()}
         return len(names), len(self._replicated() - self._unreadable())
 
@@ -94,13 +94,13 @@ class Layout:
         return {(row.model, row.parameter) for row in self.placements() if row.groups}
 
     def _unreadable(self) -> set[tuple[str, str]]:
-        tables = set(self._topology.slots.tables.values())
+        tables = set(self._topology.tensors.tables.values())
         return {key for table in tables for key in table.unreadable}
 
     def not_checked(self) -> Iterator[str]:
         if unreadable := sorted(name for _, name in self._unreadable()):
             yield f"{phrases.listed(unreadable)}: a tensor subclass that shows no inner tensors."
-        if len(self._topology.slots.tables) < 2:
+        if len(self._topology.tensors.tables) < 2:
             return
         replicated, left = self._replicated(), defaultdict(list)
         for row in self.placements():
@@ -109,87 +109,82 @@ class Layout:
         yield from (f"{phrases.listed(names)}: {why}" for why, names in left.items())
 
     def _place(self) -> Iterator[Placement]:
-        topology = self._topology
-        slots, number = topology.slots, topology.attempt.number
-        self._isolated = topology.suspicions.isolated()
+        topology, index = self._topology, self._topology.tensors
         holders: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for rank, table in slots.tables.items():
-            start = slots.starts[rank]
+        for rank, table in index.tables.items():
+            start = index.starts[rank]
             for key, position in table.positions.items():
                 holders[key].append(start + position)
-        bonds: dict[tuple[str, str], dict[tuple[bool, Basis], list[Bond]]] = defaultdict(dict)
         suspected = (
-            Bond(tuple(members), one.split.basis, one.split.tie)
-            for one in topology.suspicions.upheld()
-            if (members := one.split.slots_in(slots))
+            ReplicaGroup(tuple(tensors), one.split.basis, one.split.tie)
+            for one in topology.suspects.found()
+            if (tensors := one.split.tensors_in(index))
         )
-        for bond in (*topology.bonds.values(), *suspected):
-            for slot in bond.slots if bond.tie else bond.slots[:1]:
-                key = slots[slot].model, slots[slot].name
-                bonds[key].setdefault((bond.tie, bond.basis), []).append(bond)
-        for key, members in holders.items():
-            rows = list(self._bound(bonds[key]))
-            # A tie says nothing of one name's holders, unless it is between just those.
-            bound = (bond for own in bonds[key].values() for bond in own)
-            is_told = any(not bond.tie or {*members} <= {*bond.slots} for bond in bound)
-            if not is_told or _is_sharded(slots[members[0]]):
-                rows.append((*self._unbound(members), []))
-            yield from (Placement(number, key[0], key[1], *row) for row in rows)
+        groups: dict[tuple[str, str], list[ReplicaGroup]] = defaultdict(list)
+        for group in (*topology.groups.values(), *suspected):
+            for tensor in group.tensors if group.tie else group.tensors[:1]:
+                groups[index[tensor].model, index[tensor].name].append(group)
+        isolated = topology.suspects.isolated_ranks()
+        for key, tensors in holders.items():
+            rows = list(self._as_replicas(groups[key]))
+            # A tie says nothing of one name's tensors, unless it is between just those.
+            is_placed = any(not g.tie or {*tensors} <= {*g.tensors} for g in groups[key])
+            if not is_placed or _is_sharded(index[tensors[0]]):
+                rows.append((*self._without_replicas(tensors, isolated), []))
+            yield from (Placement(topology.attempt.number, *key, *row) for row in rows)
 
-    def _bound(
-        self, bonds: dict[tuple[bool, Basis], list[Bond]]
+    def _as_replicas(
+        self, groups: list[ReplicaGroup]
     ) -> Iterator[tuple[str, str, list[list[int]]]]:
-        ranks = self._topology.slots.ranks
-        told: list[set[int]] = []
-        for tie, basis in sorted(bonds, key=lambda key: (key[0], list(Basis).index(key[1]))):
-            groups = []
-            # What is left of a bond that split adds nothing to it.
-            for bond in sorted(bonds[tie, basis], key=lambda bond: -len(bond.slots)):
-                if not any(bond.slots[0] in larger and larger >= {*bond.slots} for larger in told):
-                    told.append(set(bond.slots))
-                    groups.append(sorted({ranks[slot] for slot in bond.slots}))
-            if groups:
-                yield "tied" if tie else "copy", basis.value, sorted(groups)
+        """The role, the reason and the ranks, for each basis of one parameter's groups."""
+        ranks, weakness = self._topology.tensors.ranks, list(Basis).index
+        covered: list[set[int]] = []
+        rows: dict[tuple[bool, Basis], list[list[int]]] = defaultdict(list)
+        for group in sorted(groups, key=lambda g: (g.tie, weakness(g.basis), -len(g.tensors))):
+            # What is left of a group that split adds nothing to it.
+            if not any(group.tensors[0] in one and one >= {*group.tensors} for one in covered):
+                covered.append(set(group.tensors))
+                rows[group.tie, group.basis].append(sorted({ranks[t] for t in group.tensors}))
+        for (tie, basis), members in rows.items():
+            yield "tied" if tie else "copy", basis.value, sorted(members)
 
-    def _unbound(self, members: list[int]) -> tuple[str, str]:
+    def _without_replicas(self, tensors: list[int], isolated: frozenset[int]) -> tuple[str, str]:
+        """The role and the reason."""
         topology = self._topology
-        parameter = topology.slots[members[0]]
-        if matches(parameter.name, topology.attempt.run.settings.shards or ()):
+        parameter = topology.tensors[tensors[0]]
+        if topology.is_named_shard(tensors[0]):
             return "shard", "named by --shards"
         if parameter.flat:
             return "shard", "a flat slice, as FSDP1 and ZeRO keep"
         if _is_sharded(parameter):
             return "shard", "sharded on its device mesh"
-        if len(members) == 1:
+        if len(tensors) == 1:
             return "single", "held by one rank"
         if parameter.local:
             return "shard", "ignored by DistributedDataParallel"
-        ranks = {topology.slots.ranks[slot] for slot in members}
-        if ranks <= topology.intentions.averaging:
+        ranks = {topology.tensors.ranks[tensor] for tensor in tensors}
+        if ranks <= topology.intended.averaged_ranks:
             return "copy", _AVERAGED
-        if ranks <= self._isolated:
+        if ranks <= isolated:
             return "unknown", _ISOLATED
-        first = topology.history.first[members]
+        first = topology.history.first[tensors]
         if (first != first[0]).any():
             return "shard", "different from the start"
-        if topology.history.constant[members[0]]:
+        if topology.history.constant[tensors[0]]:
             return "shard", "one constant at the start, and different since its first update"
         return "unknown", "equal at the start, and different since its first update"
 
 
 def _why_unchecked(row: Placement) -> str:
     if row.reason == _AVERAGED:
-        return "the script averages them between steps, so they are meant to drift."
+        return "the script averages them between steps, so they are meant to differ."
     if row.reason == _ISOLATED:
         return (
             "the ranks exchange no weights or gradients, so each trains a model of its own. If "
-            "they are meant to be replicas, say so with --copies."
+            "they are meant to be replicas, pass --copies."
         )
     if row.role == "unknown":
-        return (
-            "nothing shows whether the ranks hold copies or shards. Say which with --copies or "
-            "--shards."
-        )
+        return "nothing shows whether they are replicas or shards. Pass --copies or --shards."
     return "no other rank holds a replica. `tracker compare` checks them against another run."
 
 

@@ -1,15 +1,22 @@
-"""Ranks that hold copies or shards of one parameter must update it by the same rule."""
+"""Ranks that hold replicas or shards of one parameter must update it with the same settings."""
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.majority import outliers, ranks_by_value
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.analysis.topology.inference import Topology
-from tracker.detectors.base import TopologyDetector
-from tracker.detectors.training.majority import camps, outvoted
+from tracker.detectors.base import FindingKind, TopologyDetector
+
+HYPERPARAMETER_DESYNC = FindingKind(
+    "hyperparameter_desync",
+    meaning="Ranks update the same parameters with different learning rates or optimizer settings.",
+    remedy="Step the scheduler on every rank, and build the optimizer the same way on all.",
+)
 
 # Settings that change the update. A group may also carry names and counters of the script's own.
 _SETTINGS = (
@@ -20,23 +27,25 @@ _Holder = tuple[int, int, int]  # rank, optimizer, group
 
 
 class HyperparameterDesync(TopologyDetector):
+    KINDS = (HYPERPARAMETER_DESYNC,)
+
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
         self._found: Finding | None = None
         self._sharing: tuple[int, dict[tuple[_Holder, ...], list[str]]] = (-1, {})
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._found or not step.number or not self.topology.intentions.copies_agree:
+        if self._found or not step.number or not self.topology.replicas_should_match:
             return
         first, *others = step.ranks.values()
         if all(_agree(first, other) for other in others):
             return
         for holders, names in self._holders().items():
-            rules = {r: _rule(step.ranks[r], o, g) for r, o, g in holders if r in step.ranks}
-            stepped = {rank: rule for rank, rule in rules.items() if rule}
+            settings = {r: _settings(step.ranks[r], o, g) for r, o, g in holders if r in step.ranks}
+            stepped = {rank: own for rank, own in settings.items() if own}
             for key in ("lr", *_SETTINGS):
                 values = {
-                    rank: _hashable(rule[key]) for rank, rule in stepped.items() if key in rule
+                    rank: _hashable(own[key]) for rank, own in stepped.items() if key in own
                 }
                 if len(set(values.values())) > 1:
                     self._found = _finding(step.number, key, values, names)
@@ -44,21 +53,21 @@ class HyperparameterDesync(TopologyDetector):
 
     def _holders(self) -> dict[tuple[_Holder, ...], list[str]]:
         """The optimizer groups that update the same parameters, with those parameters' names."""
-        topology, slots = self.topology, self.topology.slots
+        topology, tensors = self.topology, self.topology.tensors
         if self._sharing[0] != topology.version:
-            sets = [bond.slots for bond in topology.bonds.values() if bond.is_certain]
-            for slot, parameter in slots.items():
+            sets = [group.tensors for group in topology.groups.values() if group.basis.is_certain]
+            for tensor, parameter in tensors.items():
                 for axis in parameter.mesh:
-                    if axis.ranks[0] == slots.ranks[slot]:
-                        found = (slots.find(rank, parameter) for rank in axis.ranks)
+                    if axis.ranks[0] == tensors.ranks[tensor]:
+                        found = (tensors.find(rank, parameter) for rank in axis.ranks)
                         sets.append(tuple(other for other in found if other is not None))
             sharing: dict[tuple[_Holder, ...], list[str]] = {}
             for members in sorted(sets, key=len, reverse=True):
-                held = ((slots.ranks[slot], slots[slot]) for slot in members)
+                held = ((tensors.ranks[tensor], tensors[tensor]) for tensor in members)
                 holders = tuple(
                     (r, p.optimizer, p.group or 0) for r, p in held if p.optimizer is not None
                 )
-                sharing.setdefault(holders, []).append(slots[members[0]].name)
+                sharing.setdefault(holders, []).append(tensors[members[0]].name)
             self._sharing = topology.version, sharing
         return self._sharing[1]
 
@@ -68,11 +77,11 @@ class HyperparameterDesync(TopologyDetector):
 
 
 def _agree(one: Step, other: Step) -> bool:
-    same_rates = all(one.event.get(key) == other.event.get(key) for key in ("lr", "lrs"))
-    return same_rates and one.settings == other.settings
+    a, b = one.event, other.event
+    return a.lr == b.lr and a.lrs == b.lrs and one.settings == other.settings
 
 
-def _rule(step: Step, optimizer: int, group: int) -> dict[str, Any]:
+def _settings(step: Step, optimizer: int, group: int) -> dict[str, Any]:
     rates, settings = step.rates(optimizer), step.settings.get(optimizer, [])
     if optimizer not in step.optimizers or group >= min(len(rates), len(settings)):
         return {}
@@ -80,6 +89,8 @@ def _rule(step: Step, optimizer: int, group: int) -> dict[str, Any]:
 
 
 def _hashable(value: Any) -> Hashable:
+    if isinstance(value, float) and math.isnan(value):
+        return "NaN"  # which, unlike the float, equals itself
     return tuple(value) if isinstance(value, list) else value
 
 
@@ -89,19 +100,20 @@ def _finding(step: int, key: str, values: dict[int, Hashable], names: list[str])
         alike = sum(isinstance(other, float) and f"{other:.6g}" == short for other in found)
         return repr(value) if alike > 1 else short
 
-    found = camps(values)
-    told = [f"{spelled(value)} on {phrases.ranks(ranks)}" for value, ranks in found.items()]
+    found = ranks_by_value(values)
+    shown = [f"{spelled(value)} on {phrases.ranks(ranks)}" for value, ranks in found.items()]
     setting = "learning rate" if key == "lr" else f"optimizer's {key}"
     return Finding(
-        kind=Kind.HYPERPARAMETER_DESYNC,
+        kind=HYPERPARAMETER_DESYNC.name,
         severity=Severity.ERROR,
-        summary=f"The {setting} differs from step {phrases.step(step)} on: {phrases.listed(told)}.",
+        summary=f"The {setting} differs between ranks from step {phrases.step(step)} on: "
+        f"{phrases.listed(shown)}.",
         advice="Step the scheduler on every rank, and give it only values that are reduced over "
         "the ranks."
         if key == "lr" and step > 1
-        else "Make and restore the optimizer with the same settings on every rank.",
+        else "Create and restore the optimizer with the same settings on every rank.",
         step=step,
-        ranks=outvoted(values),
+        ranks=outliers(values),
         parameters=tuple(dict.fromkeys(names)),
         evidence={"setting": key, "values": [[spelled(v), ranks] for v, ranks in found.items()]},
     )

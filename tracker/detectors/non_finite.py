@@ -7,17 +7,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.logged_metrics import LoggedMetrics, Series
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.analysis.steps import Parameter, Step, Table, number
-from tracker.detectors.base import Detector
-from tracker.detectors.training import naming
-from tracker.runners.probe.gradient_marks import NON_FINITE, ZERO
+from tracker.analysis.steps import Parameter, Step, Table, describe_parameters, parameter_names
+from tracker.detectors.base import Detector, FindingKind
+from tracker.runners.probe import gradient_marks as marks
 
+NON_FINITE = FindingKind(
+    "non_finite",
+    meaning="The weights hold NaN or infinity, or the loss or the loss scale does not recover.",
+    remedy="Start at the rank, step and batch where it began, not where it spread.",
+    causes=("overflow_disagreement", "collective_mismatch", "empty_loss"),
+)
 # A scaler that has fallen this far below a scale that worked, and still overflows, is no cure.
 COLLAPSE = 256
 BLOW_UP = 1000  # times the first loss
-HOPELESS_LOSSES = 5  # in a row; no scale mends a loss that is not finite before it is scaled
+MAX_BAD_LOSSES = 5  # in a row; no scale fixes a loss that is not finite before it is scaled
 
 _ADVICE = {
     "loss": "Look at that rank's batch, and for a log, division or exp in the forward pass.",
@@ -27,9 +33,10 @@ _ADVICE = {
     "start": "Initialise or load these parameters; torch.empty and to_empty leave them unset.",
 }
 _SOURCES = {
-    "loss": "The loss was not finite on {ranks} at step {step}{batch}.",
-    "gradient": "The loss was finite at step {step}, and the gradients on {ranks} were not{batch}.",
-    "update": "The update of step {step} made finite weights non-finite on {ranks}.",
+    "loss": "The loss was NaN or infinite on {ranks} at step {step}{batch}.",
+    "gradient": "The gradients on {ranks} were NaN or infinite at step {step}{batch}, though the loss "
+    "was finite.",
+    "update": "The optimizer's update at step {step} made the weights on {ranks} NaN or infinite.",
     "start": "Before the first update, {names} held NaN or infinity on {ranks}.",
 }
 
@@ -42,7 +49,7 @@ class Origin:
     parameters: tuple[Parameter, ...]
     batch: int | None = None
     # What else the logs show of how it came about, and the advice that follows from that.
-    sign: str = ""
+    clue: str = ""
     advice: str = ""
 
     def finding(self, outcome: str, tables: list[Table]) -> Finding:
@@ -51,27 +58,29 @@ class Origin:
             ranks=phrases.ranks(self.ranks),
             step=phrases.step(self.step),
             batch=batch,
-            names=naming.listed(self.parameters, tables),
+            names=describe_parameters(self.parameters, tables),
         )
-        details = [self.sign] if self.sign else []
+        details = [self.clue] if self.clue else []
         return Finding(
-            kind=Kind.NON_FINITE,
+            kind=NON_FINITE.name,
             severity=Severity.ERROR,
             summary=f"{began} {outcome}",
             advice=self.advice or _ADVICE[self.source],
             step=self.step,
             ranks=self.ranks,
-            parameters=naming.names(self.parameters),
+            parameters=parameter_names(self.parameters),
             evidence={"source": self.source, "batch_number": self.batch, "details": details},
         )
 
 
 class NonFinite(Detector):
+    KINDS = (NON_FINITE,)
+
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._found: Finding | None = None
-        self._fatal = False
-        self._unset: Origin | None = None
+        self._is_final = False
+        self._uninitialised: Origin | None = None
         self._origin: Origin | None = None  # of the steps in a row that have not been finite
         self._unmeasured: Origin | None = None  # the first bad update since weights were measured
         self._bad_losses = 0
@@ -79,25 +88,26 @@ class NonFinite(Detector):
         self._working_scale = self._highest_scale = 0.0
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._fatal:
+        if self._is_final:
             return
-        broken = {rank: own for rank, own in step.ranks.items() if "non_finite" in own.event}
+        broken = {rank: own for rank, own in step.ranks.items() if own.event.non_finite}
         if step.number == 0:
-            self._unset = _unset(broken)
+            self._uninitialised = _uninitialised(broken)
             return
         if not broken:
             self._follow_unmeasured(step)
-        troubled = [own for own in step.ranks.values() if _is_troubled(own)]
-        scales = [number(own.event.get("scale")) or 0.0 for own in step.ranks.values()]
+        has_bad_loss = any(own.has_non_finite_loss for own in step.ranks.values())
+        overflowed = any(own.overflow for own in step.ranks.values())
+        scales = [own.event.scale or 0.0 for own in step.ranks.values()]
         self._highest_scale = max(self._highest_scale, *scales)
-        if not troubled and not broken:
+        if not (has_bad_loss or overflowed or broken):
             self._recover(max(scales))
             for rank, own in step.ranks.items():
                 if loss := own.loss:
                     self._losses[rank] = self._losses.get(rank, (loss,))[0], loss
             return
-        origin = self._origin = self._origin or self._unset or self._trace(step, broken)
-        self._bad_losses = self._bad_losses + 1 if any(map(_has_bad_loss, troubled)) else 0
+        origin = self._origin = self._origin or self._uninitialised or self._explain(step, broken)
+        self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
         if broken:
             self._spread(origin, step, broken)
         elif (self._found is None or self._found.resolved) and (
@@ -108,13 +118,13 @@ class NonFinite(Detector):
     def _follow_unmeasured(self, step: AlignedStep) -> None:
         """Under a time budget, the weights show a NaN only some steps after it has come."""
         ranks = step.ranks.values()
-        if any("digest" in own.event for own in ranks):
+        if any(own.event.digest is not None for own in ranks):
             self._unmeasured = None
         elif self._unmeasured is None and any(map(_applied_bad_gradients, ranks)):
-            self._unmeasured = self._trace(step, {})
+            self._unmeasured = self._explain(step, {})
 
     def _recover(self, scale: float) -> None:
-        self._origin = self._unset = None
+        self._origin = self._uninitialised = None
         self._bad_losses, self._working_scale = 0, scale
         if self._found is not None and not self._found.resolved and not 0 < scale < 1:
             self._found = replace(self._found, resolved=True)
@@ -125,37 +135,38 @@ class NonFinite(Detector):
             origin = self._unmeasured
         elif origin.source != "loss" or origin.step < step.number:
             # An overflow that the scaler handled earlier in this stretch did no harm.
-            origin = origin if origin.source == "start" else self._trace(step, broken)
+            origin = origin if origin.source == "start" else self._explain(step, broken)
         now = phrases.step(step.number)
         since = f"By step {now}" if self._unmeasured else f"From step {now} on"
         outcome = (
-            f"{since}, {naming.listed(weights.parameters, _tables(step))} held NaN or "
+            f"{since}, {describe_parameters(weights.parameters, _tables(step))} held NaN or "
             f"infinity on {phrases.ranks(weights.ranks)}."
         )
         origin = replace(origin, parameters=origin.parameters or weights.parameters)
-        self._found, self._fatal = origin.finding(outcome, _tables(step)), True
+        self._found, self._is_final = origin.finding(outcome, _tables(step)), True
 
-    def _trace(self, step: AlignedStep, broken: dict[int, Step]) -> Origin:
+    def _explain(self, step: AlignedStep, broken: dict[int, Step]) -> Origin:
+        """Where it began, with any clue to why."""
         origin = _trace(step, broken)
         if not origin.ranks:
             return origin
         own = step.ranks[origin.ranks[0]]
         first, last = self._losses.get(own.rank, (1.0, 1.0))
         if abs(last) > BLOW_UP * max(abs(first), 1):
-            sign = f"Before that, the loss had grown from {first:.3g} to {last:.3g}."
-            advice = "The training has diverged: lower the learning rate, or clip the gradients."
-            return replace(origin, sign=sign, advice=advice)
-        if origin.source == "loss" and own.event.get("restored") and step.number > 1:
-            sign = f"Rank {own.rank} had just loaded a state dict."
-            return replace(origin, sign=sign, advice=f"Check what was loaded. {_ADVICE['loss']}")
-        all_zero = own.gradients is not None and own.gradients.max(initial=0) == ZERO
+            clue = f"Before that, the loss had grown from {first:.3g} to {last:.3g}."
+            advice = "Training has diverged: lower the learning rate, or clip the gradients."
+            return replace(origin, clue=clue, advice=advice)
+        if origin.source == "loss" and own.event.restored and step.number > 1:
+            clue = f"Rank {own.rank} had just loaded a state dict."
+            return replace(origin, clue=clue, advice=f"Check what was loaded. {_ADVICE['loss']}")
+        all_zero = own.gradients is not None and own.gradients.max(initial=0) == marks.ZERO
         if origin.source == "loss" and all_zero:
-            advice = "That is how a mean over no labels looks: check whether all are masked."
-            return replace(origin, sign="The gradients were all zero.", advice=advice)
+            advice = "A mean over no labels looks like this. Check whether they are all masked."
+            return replace(origin, clue="The gradients were all zero.", advice=advice)
         # Clipping by a norm that is not finite spreads it to every gradient.
-        if origin.source == "gradient" and origin.parameters and not own.event.get("clipped"):
-            name = naming.listed(origin.parameters[:1], [own.table])
-            return replace(origin, sign=f"Of those gradients, the nearest to the loss is {name}.")
+        if origin.source == "gradient" and origin.parameters and not own.event.clipped:
+            name = describe_parameters(origin.parameters[:1], [own.table])
+            return replace(origin, clue=f"The first bad gradient in the backward pass is {name}.")
         return origin
 
     def _collapse(self, origin: Origin, step: int, scale: float) -> str | None:
@@ -163,8 +174,8 @@ class NonFinite(Detector):
         if scale and fell_from / scale >= COLLAPSE:
             fall = f"from {fell_from:g} to {scale:g}"
             return f"By step {phrases.step(step)} the loss scale had collapsed {fall}."
-        if self._bad_losses >= HOPELESS_LOSSES:
-            return f"The loss has not been finite for {self._bad_losses} steps in a row."
+        if self._bad_losses >= MAX_BAD_LOSSES:
+            return f"The loss has been NaN or infinite for {self._bad_losses} steps in a row."
         return None
 
     def findings(self, now: float) -> Iterator[Finding]:
@@ -176,13 +187,13 @@ def _tables(step: AlignedStep) -> list[Table]:
     return [own.table for own in step.ranks.values()]
 
 
-def _unset(broken: dict[int, Step]) -> Origin | None:
+def _uninitialised(broken: dict[int, Step]) -> Origin | None:
     """They count only if the first step fails, and a mask of infinities not even then."""
     found = {
         rank: [
             parameter
-            for position in own.event["non_finite"]
-            for parameter in naming.at(own, [position])
+            for position in own.event.non_finite
+            for parameter in own.table.at([position])
             if parameter.trainable or own.norms is None or np.isnan(own.norms[position])
         ]
         for rank, own in broken.items()
@@ -192,17 +203,9 @@ def _unset(broken: dict[int, Step]) -> Origin | None:
     return Origin(0, "start", ranks, parameters) if ranks else None
 
 
-def _has_bad_loss(step: Step) -> bool:
-    return isinstance(step.event.get("loss"), str)
-
-
 def _applied_bad_gradients(step: Step) -> bool:
-    is_own_bad = step.event.get("own_gradient") == NON_FINITE
-    return not step.overflow and (_has_bad_loss(step) or _has_bad_norm(step) or is_own_bad)
-
-
-def _is_troubled(step: Step) -> bool:
-    return bool(step.overflow) or _has_bad_loss(step)
+    is_own_bad = step.event.own_gradient == marks.NON_FINITE
+    return not step.overflow and (step.has_non_finite_loss or _has_bad_norm(step) or is_own_bad)
 
 
 def _trace(step: AlignedStep, broken: dict[int, Step]) -> Origin:
@@ -210,28 +213,70 @@ def _trace(step: AlignedStep, broken: dict[int, Step]) -> Origin:
     ranks = step.ranks
     gradients = {rank: _bad_gradients(own) for rank, own in ranks.items()}
     reduced = [r for r, own in ranks.items() if gradients[r] or _has_bad_norm(own) or own.overflow]
-    unreduced = [r for r, own in ranks.items() if own.event.get("own_gradient") == NON_FINITE]
-    losing = [rank for rank, own in ranks.items() if _has_bad_loss(own)]
-    first = losing or unreduced or reduced
+    unreduced = [r for r, own in ranks.items() if own.event.own_gradient == marks.NON_FINITE]
+    bad_losses = [rank for rank, own in ranks.items() if own.has_non_finite_loss]
+    first = bad_losses or unreduced or reduced
     if not first:
         return _in_weights(step.number, "update", broken)
     parameters = tuple(parameter for rank in first[:8] for parameter in gradients[rank])
-    source, batch = "loss" if losing else "gradient", ranks[first[0]].event.get("batch_number")
+    source, batch = "loss" if bad_losses else "gradient", ranks[first[0]].event.batch_number
     return Origin(step.number, source, tuple(first), parameters, batch)
 
 
 def _has_bad_norm(step: Step) -> bool:
-    return not math.isfinite(number(step.event.get("grad_norm")) or 0.0)
+    return not math.isfinite(step.event.grad_norm or 0.0)
 
 
 def _bad_gradients(step: Step) -> list[Parameter]:
     """In the order of the backward pass."""
     if step.gradients is None:
         return []
-    positions = np.flatnonzero(step.gradients == NON_FINITE)[::-1]
-    return naming.at(step, positions.tolist())
+    positions = np.flatnonzero(step.gradients == marks.NON_FINITE)[::-1]
+    return step.table.at(positions.tolist())
 
 
 def _in_weights(step: int, source: str, broken: dict[int, Step]) -> Origin:
-    found = (one for own in broken.values() for one in naming.at(own, own.event["non_finite"]))
+    found = (one for own in broken.values() for one in own.table.at(own.event.non_finite))
     return Origin(step, source, tuple(broken), tuple(found))
+
+
+def logged_findings(logged: LoggedMetrics) -> Iterator[Finding]:
+    """The check of a run that only logs values, or was imported: a finding for each attempt."""
+    current, attempts = logged.current_series(), logged.attempts
+    for attempt in sorted(attempts):
+        own = [series for series in current if series.process.attempt == attempt]
+        if finding := _worst_logged(own, logged.loss_key):
+            yield replace(finding, attempt=attempt, superseded=attempt < max(attempts))
+
+
+def _worst_logged(series: list[Series], loss_key: str | None) -> Finding | None:
+    def severity(one: Series) -> Severity:
+        if one.key == loss_key:
+            return Severity.ERROR if one.bad_since else Severity.WARNING
+        return Severity.WARNING if one.bad_since and one.is_loss else Severity.INFO
+
+    bad = [(one, *onset) for one in series if (onset := one.bad_since or one.first_bad)]
+    if not bad:
+        return None
+    worst, step, value = min(bad, key=lambda one: (severity(one[0]).order, one[1], one[0].key))
+    writers = (one.process for one, at, _ in bad if (at, one.key) == (step, worst.key))
+    ranks = tuple(sorted(process.rank for process in writers if process.rank is not None))
+    where = f" on {phrases.ranks(ranks)}" if worst.process.world_size > 1 else ""
+    outcome = "has not been finite since" if worst.bad_since else "was finite again later"
+    keys = sorted({one.key for one, *_ in bad})
+    others = [key for key in keys if key != worst.key]
+    details = [f"Also not finite: {phrases.listed(others)}."] if others else []
+    spelled = "NaN" if math.isnan(value) else "infinite"
+    return Finding(
+        kind=NON_FINITE.name,
+        severity=severity(worst),
+        summary=f"The logged {worst.key} was {spelled}{where} at step {step}, and {outcome}.",
+        advice="Look at the learning rate and the data of that step, and for a log, division "
+        "or exp where the value is computed.",
+        step=step,
+        ranks=ranks,
+        evidence={"source": "logged", "keys": keys, "details": details},
+        key="logged",
+        resolved=worst.bad_since is None,
+        job_step=step,
+    )

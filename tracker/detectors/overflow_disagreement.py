@@ -4,35 +4,43 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.majority import outliers, ranks_by_value
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.analysis.steps import number
 from tracker.analysis.topology.inference import Topology
-from tracker.detectors.base import TopologyDetector
-from tracker.detectors.training.majority import camps, outvoted
-from tracker.runners.probe.events import Event
+from tracker.detectors.base import FindingKind, TopologyDetector
+from tracker.runners.probe.events import Event, OverflowEvent, StepEvent
+
+OVERFLOW_DISAGREEMENT = FindingKind(
+    "overflow_disagreement",
+    meaning="Some ranks skipped an update for a gradient overflow and others did not, or their loss "
+    "scales differ.",
+    remedy="All-reduce the overflow flag over every rank before deciding to skip.",
+)
 
 
 class OverflowDisagreement(TopologyDetector):
-    EVENTS = ("overflow", "step")
+    KINDS = (OVERFLOW_DISAGREEMENT,)
+    EVENTS = (OverflowEvent, StepEvent)
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
         self._found: Finding | None = None
         self._times = 0
         # By step and rank, whether it overflowed, for steps that some rank has yet to finish.
-        self._verdicts: dict[int, dict[int, bool]] = {}
+        self._flags: dict[int, dict[int, bool]] = {}
 
     def see_event(self, process: Process, event: Event) -> None:
-        verdict = event.get("found" if event["type"] == "overflow" else "overflow")
-        if verdict is not None and process.rank is not None and self._found is None:
-            self._verdicts.setdefault(event["step"], {})[process.rank] = verdict
+        assert isinstance(event, OverflowEvent | StepEvent)
+        overflowed = event.found if isinstance(event, OverflowEvent) else event.overflow
+        if overflowed is not None and process.rank is not None and self._found is None:
+            self._flags.setdefault(event.step, {})[process.rank] = overflowed
 
     def see_step(self, step: AlignedStep) -> None:
-        if not self._verdicts and self._found is None:
+        if not self._flags and self._found is None:
             return
-        early = self._verdicts.pop(step.number, {})
-        if not self.topology.intentions.copies_agree:
+        early = self._flags.pop(step.number, {})
+        if not self.topology.replicas_should_match:
             return
         finished = {r: own.overflow for r, own in step.ranks.items() if own.overflow is not None}
         found = self._disagreement(step.number, early | finished)
@@ -42,22 +50,22 @@ class OverflowDisagreement(TopologyDetector):
     def findings(self, now: float) -> Iterator[Finding]:
         if (found := self._found) is not None:
             if self._times > 1:
-                again = f"They have disagreed at {phrases.count(self._times, 'step')} in all."
+                again = f"They have disagreed at {phrases.count(self._times, 'step')} so far."
                 found = replace(found, evidence=found.evidence | {"details": [again]})
             yield found
-        elif self.topology.intentions.copies_agree and self._verdicts:
-            step = min(self._verdicts)
-            if found := self._disagreement(step, self._verdicts[step]):
+        elif self.topology.replicas_should_match and self._flags:
+            step = min(self._flags)
+            if found := self._disagreement(step, self._flags[step]):
                 unfinished = {} if self.attempt.over else {"unfinished": True}
                 yield replace(found, evidence=found.evidence | unfinished)
 
-    def _disagreement(self, step: int, verdicts: dict[int, bool]) -> Finding | None:
-        if len(set(verdicts.values())) < 2 or not self.topology.traffic.connected:
+    def _disagreement(self, step: int, flags: dict[int, bool]) -> Finding | None:
+        if len(set(flags.values())) < 2 or not self.topology.traffic.connected:
             return None
-        overflowed, clean = (sorted(r for r in verdicts if verdicts[r] == v) for v in (True, False))
+        overflowed, clean = (sorted(r for r in flags if flags[r] == v) for v in (True, False))
         summary = f"{phrases.ranks(overflowed)} overflowed at step {phrases.step(step)}"
         return Finding(
-            kind=Kind.OVERFLOW_DISAGREEMENT,
+            kind=OVERFLOW_DISAGREEMENT.name,
             severity=Severity.ERROR,
             summary=f"{phrases.sentence(summary)}; {phrases.ranks(clean)} did not.",
             advice="All-reduce the overflow flag over every rank before deciding to skip.",
@@ -67,20 +75,19 @@ class OverflowDisagreement(TopologyDetector):
         )
 
     def _unequal_scales(self, step: AlignedStep) -> Finding | None:
-        scaled = {r: own.event for r, own in step.ranks.items() if "scale" in own.event}
-        scales = {rank: number(event["scale"]) for rank, event in scaled.items()}
+        scales = {r: own.event.scale for r, own in step.ranks.items() if own.event.scale is not None}
         if len(set(scales.values())) < 2 or not self.topology.traffic.connected:
             return None
-        told = [f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in camps(scales).items()]
+        values = [f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in ranks_by_value(scales).items()]
         return Finding(
-            kind=Kind.OVERFLOW_DISAGREEMENT,
+            kind=OVERFLOW_DISAGREEMENT.name,
             severity=Severity.ERROR,
             summary=f"The loss scale differs at step {phrases.step(step.number)}: "
-            f"{phrases.listed(told)}. Gradients that pass between these ranks are unscaled by the "
+            f"{phrases.listed(values)}. Gradients that pass between these ranks are unscaled by the "
             "wrong factor.",
-            advice="Make, restore and update the scaler alike on every rank, and share the "
-            "overflow flag before its update.",
+            advice="Create, restore and update the scaler the same way on every rank, and "
+            "all-reduce the overflow flag before its update.",
             step=step.number,
-            ranks=outvoted(scales),
-            evidence={"scales": [[scale, ranks] for scale, ranks in camps(scales).items()]},
+            ranks=outliers(scales),
+            evidence={"scales": [[scale, ranks] for scale, ranks in ranks_by_value(scales).items()]},
         )

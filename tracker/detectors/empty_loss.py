@@ -6,15 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.analysis.steps import Step, number
-from tracker.detectors.base import Detector
-from tracker.detectors.training import frozen, naming
+from tracker.analysis.steps import Step, describe_parameters, parameter_names
+from tracker.detectors.base import Detector, FindingKind
 from tracker.runners.probe.gradient_marks import REAL, ZERO
 
-FEWEST_STEPS = 3  # in a job that has never learned
+EMPTY_LOSS = FindingKind(
+    "empty_loss",
+    meaning="Every gradient is zero, step after step, so nothing is learned.",
+    remedy="Check whether all labels are masked or cut off, or all rewards equal.",
+)
+MIN_STEPS = 3  # in a job that has never learned
 # Batches without labels, and groups with equal rewards, come now and then in any job.
 LONG_STEPS = 20
 LIVE_STEPS = 100  # the first reward may take a while to come
@@ -25,7 +29,7 @@ MAX_STREAKS = 5
 _EMPTY = (
     "Look at what the loss is made of: labels that are all masked or cut off, rewards that are "
     "all equal, a softmax over one logit, a weight of zero, or a round or clamp that passes no "
-    "gradient. If it is meant, use --silence empty_loss."
+    "gradient. If that is intended, pass --silence empty_loss."
 )
 _CLEARED = "Call zero_grad before the backward pass or after the step, never between them."
 
@@ -40,13 +44,13 @@ class _Streak:
     is_sudden: bool
     measured: int = 0
     latest: dict[int, Step] = field(default_factory=dict)
-    losses: set[float | str] = field(default_factory=set)  # up to two
+    losses: set[float] = field(default_factory=set)  # up to two
     has_zeros: bool = False  # and not only None
     # What the backward pass gave, where it was seen before the script could clear it.
     gave_zeros: bool = False
     gave_values: bool = False
     touched: bool = False  # after the backward pass: by zero_grad, but by clipping too
-    calm: int = 0  # the latest steps in a row at which no weight grew, as under decay alone
+    steps_without_growth: int = 0  # the latest in a row, as under weight decay alone
 
     @property
     def length(self) -> int:
@@ -54,20 +58,21 @@ class _Streak:
 
     def add(self, step: int, ranks: list[Step]) -> None:
         self.last, self.measured = step, self.measured + 1
-        self.calm = 0 if any(map(self._has_grown, ranks)) else self.calm + 1
+        self.steps_without_growth = 0 if any(map(self._has_grown, ranks)) else self.steps_without_growth + 1
         for own in ranks:
             assert own.gradients is not None
             self.latest[own.rank] = own
             self.has_zeros |= bool((own.gradients == ZERO).any())
-            self.gave_zeros |= own.event.get("own_gradient") == ZERO
-            self.gave_values |= own.event.get("own_gradient", 0) >= REAL
-            self.touched |= "cleared" in own.event
-            if own.event.get("clipped"):
-                is_zero = number(own.event.get("grad_norm")) == 0
+            self.gave_zeros |= own.event.own_gradient == ZERO
+            self.gave_values |= (own.event.own_gradient or 0) >= REAL
+            self.touched |= own.event.cleared
+            if own.event.clipped:
+                is_zero = own.event.grad_norm == 0
                 self.gave_zeros |= is_zero
                 self.gave_values |= not is_zero
-            if "loss" in own.event and len(self.losses) < 2:
-                self.losses.add(own.event["loss"])
+            if own.loss is not None and len(self.losses) < 2:
+                # A set takes two NaNs for one only if they are the same object.
+                self.losses.add(math.nan if math.isnan(own.loss) else own.loss)
 
     def _has_grown(self, step: Step) -> bool:
         before = self.latest.get(step.rank)
@@ -80,18 +85,23 @@ class _Streak:
     def is_empty_loss(self) -> bool:
         if not self.has_zeros or self.gave_values:
             return False
-        is_void = self.losses <= {0, "NaN"}
+        is_void = self.losses <= {0, math.nan}
         return is_void or self.gave_zeros or self.after_learning or not self.touched
 
     @property
     def is_certain(self) -> bool:
         """Weights and a loss that both move may be trained by gradients that are kept elsewhere."""
         is_flat = self.has_zeros and len(self.losses) == 1
-        return self.measured >= FEWEST_STEPS and (is_flat or self.calm >= FEWEST_STEPS)
+        return self.measured >= MIN_STEPS and (is_flat or self.steps_without_growth >= MIN_STEPS)
 
 
-class ZeroGradients(Detector):
-    """Only steps at which nothing at all learns: dropping some layers' gradients is often meant."""
+class EmptyLoss(Detector):
+    """Only steps at which nothing at all learns: dropping some layers' gradients is often meant.
+
+    Where the loss has gradients and they never reach the update, that is `frozen_parameters`.
+    """
+
+    KINDS = (EMPTY_LOSS, FROZEN_PARAMETERS)
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -142,10 +152,10 @@ class ZeroGradients(Detector):
                 yield replace(found, severity=severity, resolved=True)
         if (streak := self._streak) is None or not streak.is_certain:
             return
-        fewest = LONG_STEPS if streak.after_learning else FEWEST_STEPS
+        min_steps = LONG_STEPS if streak.after_learning else MIN_STEPS
         if streak.has_zeros and not streak.gave_values and not self.attempt.over:
-            fewest = LIVE_STEPS
-        if streak.length < fewest:
+            min_steps = LIVE_STEPS
+        if streak.length < min_steps:
             return
         if streak.is_empty_loss:
             yield _empty_loss(streak)
@@ -159,37 +169,37 @@ class ZeroGradients(Detector):
             for table in dict.fromkeys(tables)
             for parameter in table.parameters
             if parameter.optimizer is not None
-            and not is_silenced(run, Kind.FROZEN_PARAMETERS, parameter.name)
+            and not is_silenced(run, FROZEN_PARAMETERS.name, parameter.name)
         ]
         if not held:
             return
         trainable = [parameter for parameter in held if parameter.trainable]
-        whose, since = naming.listed(trainable or held, tables), phrases.step(streak.first)
-        seen = f"backward passes run, and no gradient of {whose} has reached an update"
-        summary = f"Nothing is being trained: {seen} since step {since}."
-        advice = f"{_CLEARED} If it is so already, look for a detach that cuts the loss off."
+        names, since = describe_parameters(trainable or held, tables), phrases.step(streak.first)
+        missing = f"Since step {since}, no gradient of {names} has reached the optimizer's step"
         if not trainable:
-            summary = f"Nothing is being trained. {frozen.HOLDS_FROZEN.format(held=whose)}"
-            advice = frozen.UNFREEZE
+            cause, advice = HOLDS_FROZEN.format(held=names), UNFREEZE
         elif streak.gave_values or (streak.touched and not streak.has_zeros):
-            summary, advice = f"{summary} They are computed, and cleared before it.", _CLEARED
+            cause, advice = f"{missing}: they are computed, but cleared before it.", _CLEARED
         elif streak.has_zeros:
-            summary = (
-                f"Nothing is being trained: the gradients of {whose} have been all zero at every "
-                f"update since step {since}, though the loss is not zero."
+            cause = (
+                f"Since step {since}, the gradients of {names} have been all zero at every update, "
+                "though the loss is not zero."
             )
             advice = (
-                "Either zero_grad stands between the backward pass and the step, or the loss goes "
-                "through something whose gradient is zero, such as round, sign or a clamp."
+                "Either zero_grad is called between the backward pass and the step, or the loss "
+                "goes through something whose gradient is zero, such as round, sign or a clamp."
             )
+        else:
+            cause = f"{missing}, though backward passes run."
+            advice = f"{_CLEARED} If you do already, look for a detach that cuts the loss off."
         yield Finding(
-            kind=Kind.FROZEN_PARAMETERS,
+            kind=FROZEN_PARAMETERS.name,
             severity=Severity.WARNING if trainable else Severity.ERROR,
-            summary=summary,
+            summary=f"Nothing is being trained. {cause}",
             advice=advice,
             step=streak.first,
             ranks=tuple(sorted(streak.latest)),
-            parameters=naming.names(trainable or held),
+            parameters=parameter_names(trainable or held),
             evidence={"reason": "no_gradients"},
             key="no_gradients",
         )
@@ -197,26 +207,23 @@ class ZeroGradients(Detector):
 
 def _learns(step: Step) -> bool:
     # Clipping takes its norm before a misplaced zero_grad can clear the gradients.
-    has_norm = number(step.event.get("grad_norm")) not in (0, None)
-    if step.gradients is None or (has_norm and not step.event.get("clipped")):
+    has_norm = step.event.grad_norm not in (0, None)
+    if step.gradients is None or (has_norm and not step.event.clipped):
         return has_norm
     return bool(step.gradients.max(initial=0) > ZERO)
 
 
 def _empty_loss(streak: _Streak) -> Finding:
     steps = f"at every step from {phrases.step(streak.first)} to {phrases.step(streak.last)}"
-    summary = f"Gradients reach the update and are all zero {steps}, so nothing is learned."
-    loss = float(next(iter(streak.losses))) + 0.0 if len(streak.losses) == 1 else None
+    summary = f"All gradients are zero {steps}, so nothing is learned."
+    loss = next(iter(streak.losses)) + 0.0 if len(streak.losses) == 1 else None  # never -0
     if loss is not None:
-        summary = (
-            f"The loss is {'NaN' if math.isnan(loss) else f'{loss:g}'} {steps}. Gradients reach "
-            "the update and are all zero, so nothing is learned."
-        )
+        summary += f" The loss is {'NaN' if math.isnan(loss) else f'{loss:g}'} throughout."
     is_fault = streak.is_sudden or not streak.after_learning
     if not is_fault:
-        summary += " It came to this little by little, as when the task is solved."
+        summary += " The loss fell gradually, so the task may simply be solved."
     return Finding(
-        kind=Kind.EMPTY_LOSS,
+        kind=EMPTY_LOSS.name,
         severity=Severity.WARNING if is_fault else Severity.INFO,
         summary=summary,
         advice=_EMPTY,

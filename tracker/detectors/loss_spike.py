@@ -5,18 +5,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.detectors.base import Detector
+from tracker.detectors.base import Detector, FindingKind
 
+LOSS_SPIKE = FindingKind(
+    "loss_spike",
+    meaning="The loss jumped far above its recent level. This is never an alarm.",
+    remedy="Look at that batch. If spikes recur, lower the learning rate or clip the gradients.",
+    causes=("stale_checkpoint",),
+)
 SETTLING_STEPS = 8
 DEVIATIONS = 8
-MEMORY = 0.1  # the weight of the newest loss
-MOST_SPIKES = 5
+SMOOTHING = 0.1  # the weight of the newest loss
+MAX_SPIKES = 5
 
 
 @dataclass
 class _Level:
+    """Moving averages of the loss."""
+
     mean: float
     highest: float  # decays towards the mean, so that a converged loss may wobble
     deviation: float = 0.0
@@ -31,12 +39,14 @@ class _Level:
 
     def add(self, loss: float, usual: float) -> None:
         self.steps += 1
-        self.deviation += MEMORY * (abs(usual - self.mean) - self.deviation)
-        self.mean += MEMORY * (usual - self.mean)
-        self.highest = max(loss, self.highest + MEMORY**2 * (self.mean - self.highest))
+        self.deviation += SMOOTHING * (abs(usual - self.mean) - self.deviation)
+        self.mean += SMOOTHING * (usual - self.mean)
+        self.highest = max(loss, self.highest + SMOOTHING**2 * (self.mean - self.highest))
 
 
 class LossSpike(Detector):
+    KINDS = (LOSS_SPIKE,)
+
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._levels: dict[tuple[int, ...], _Level] = {}  # by the optimizers that stepped
@@ -44,18 +54,16 @@ class LossSpike(Detector):
         self._last_spike = -SETTLING_STEPS
 
     def see_step(self, step: AlignedStep) -> None:
-        if len(self._found) >= MOST_SPIKES:
+        if len(self._found) >= MAX_SPIKES:
             return
-        losses = {
-            r: v for r, own in step.ranks.items() if isinstance(v := own.event.get("loss"), float)
-        }
+        losses = {r: loss for r, own in step.ranks.items() if (loss := own.finite_loss) is not None}
         if not losses:
             return
         worst = max(losses, key=losses.__getitem__)
         usual = sum(losses.values()) / len(losses)
         key = tuple(step.ranks[worst].optimizers)
         level = self._levels.setdefault(key, _Level(usual, usual))
-        samples = step.ranks[worst].event.get("batch_size") or 1
+        samples = step.ranks[worst].event.batch_size or 1
         if level.is_spike(losses[worst], samples):
             if step.number >= self._last_spike + SETTLING_STEPS:
                 ranks = tuple(
@@ -72,17 +80,17 @@ class LossSpike(Detector):
 
 def _finding(step: AlignedStep, ranks: tuple[int, ...], worst: int, usual: float) -> Finding:
     event = step.ranks[worst].event
-    batch = event.get("batch_number")
+    batch = event.batch_number
     where = f", in batch {batch} of the epoch" if batch else ""
     return Finding(
-        kind=Kind.LOSS_SPIKE,
+        kind=LOSS_SPIKE.name,
         severity=Severity.INFO,
         summary=f"The loss on {phrases.ranks(ranks)} rose from about {usual:.3g} to "
-        f"{event['loss']:.3g} at step {phrases.step(step.number)}{where}.",
+        f"{event.loss:.3g} at step {phrases.step(step.number)}{where}.",
         advice="Look at that batch for outliers or wrong labels; if spikes recur, lower the "
         "learning rate or clip the gradients.",
         step=step.number,
         ranks=ranks,
-        evidence={"loss": event["loss"], "usual": usual, "batch_number": batch},
+        evidence={"loss": event.loss, "usual": usual, "batch_number": batch},
         key=str(step.number),
     )

@@ -8,22 +8,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.analysis.steps import Parameter, Step, Table
-from tracker.analysis.topology.history import NEVER
+from tracker.analysis.steps import Parameter, Step, Table, describe_parameters, parameter_names
 from tracker.analysis.topology.inference import Topology
-from tracker.analysis.topology.slots import carried
-from tracker.detectors.base import TopologyDetector
-from tracker.detectors.training import naming
+from tracker.analysis.topology.tensors import NEVER, renumbered
+from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.runners.probe.gradient_marks import REAL
 
+FROZEN_PARAMETERS = FindingKind(
+    "frozen_parameters",
+    meaning="Parameters get gradients but never change, or no gradient reaches the optimizer.",
+    remedy="Create the optimizer after the model is final, and check that it holds them and steps.",
+    needs_all="steps",
+)
 UNHELD_STEPS = 3
 HELD_STEPS = 10  # an update can be too small to show for a while, as in a warm-up
-PATIENCE_STEPS = 100  # for an optimizer's first step, or a learning rate above zero
+GRACE_STEPS = 100  # for an optimizer's first step, or a learning rate above zero
 
-HOLDS_FROZEN = "All that the optimizer holds, {held}, has requires_grad=False."
+HOLDS_FROZEN = "Every parameter in the optimizer has requires_grad=False: {held}."
 UNFREEZE = (
     "Set requires_grad=True on what the optimizer is meant to train, after any line that freezes "
     "the model."
@@ -33,8 +37,8 @@ UNFREEZE = (
 _REASONS = {
     "orphans": (
         Severity.ERROR,
-        "The optimizer holds other tensors in their place.",
-        "Make the optimizer after the model has been moved, copied and given its last layers.",
+        "The optimizer is updating other tensors in their place.",
+        "Create the optimizer after the model has been moved, copied and given its last layers.",
     ),
     "holds_frozen": (Severity.ERROR, f"{HOLDS_FROZEN} So nothing is trained.", UNFREEZE),
     "holds_unused": (
@@ -44,8 +48,8 @@ _REASONS = {
     ),
     "unheld": (
         Severity.WARNING,
-        "No optimizer holds them.",
-        "Give them to the optimizer. If they are meant to stay, set requires_grad to False, which "
+        "They are in no optimizer.",
+        "Give them to the optimizer. If they should be frozen, set requires_grad to False, which "
         "also saves computing their gradients.",
     ),
     "unstepped": (
@@ -60,7 +64,7 @@ _REASONS = {
     ),
     "lost": (
         Severity.WARNING,
-        "Their optimizer steps, and its updates are lost.",
+        "Their optimizer steps, but its updates are lost.",
         "Look for code that writes old values back, and at whether the learning rate is so small "
         "that updates are below the weights' rounding.",
     ),
@@ -73,9 +77,11 @@ _REASONS = {
 
 
 class FrozenParameters(TopologyDetector):
+    KINDS = (FROZEN_PARAMETERS,)
+
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
-        # By slot: steps with a real gradient, the first of them, and the last digest before it.
+        # By tensor: steps with a real gradient, the first of them, and the last digest before it.
         self._steps = np.zeros(0, np.int64)
         self._since = np.zeros(0, np.int64)
         self._before = np.zeros(0, np.uint64)
@@ -84,85 +90,73 @@ class FrozenParameters(TopologyDetector):
         self._rates: dict[int, dict[int, dict[int, int]]] = defaultdict(dict)
         self._stepped: dict[int, set[int]] = defaultdict(set)  # by rank, the optimizers that have
         self._tables: dict[int, Table] = {}
-        self._optimizers = np.zeros(0, np.int64)  # by slot; -1 for none
-        self._holders: list[int | None] = []
+        self._optimizers = np.zeros(0, np.int64)  # by tensor; -1 for none
         self._last = 0
         self._judged: tuple[object, dict[str, Finding]] = (None, {})
-        self._looks = 0
+        self._snapshots = 0
 
     def see_step(self, step: AlignedStep) -> None:
-        self._last, frame = step.number, self.topology.frame
-        if self.topology.origins is not None:
-            self._renumber()
+        self._last, snapshot = step.number, self.topology.snapshot
+        if self.topology.old_numbers is not None:
+            self._renumber(self.topology.old_numbers)
         for rank, own in step.ranks.items() if step.number else ():
             self._tables[rank] = own.table
             for optimizer in own.optimizers:
                 if optimizer not in self._stepped[rank]:
-                    self._begin(rank, optimizer)
-        if frame is None:
+                    self._see_first_step(rank, optimizer)
+        if snapshot is None:
             return
         # Until its first gradient, a parameter may be loaded or edited and still be frozen later.
-        waiting = frame.present & (self._since == NEVER)
+        waiting = snapshot.present & (self._since == NEVER)
         # A model that has been put aside keeps its last gradients, which are no new ones.
-        learning = (frame.marks >= REAL) & (frame.marks != self._marks) & ~self._moved
-        learning &= ~self._resting(step)
-        self._marks = frame.marks
-        self._moved |= frame.present & (frame.digests != self._before) & (learning | ~waiting)
-        self._before[waiting & ~learning] = frame.digests[waiting & ~learning]
+        learning = (snapshot.marks >= REAL) & (snapshot.marks != self._marks) & ~self._moved
+        learning &= ~self._not_due(step)
+        self._marks = snapshot.marks
+        self._moved |= snapshot.present & (snapshot.digests != self._before) & (learning | ~waiting)
+        self._before[waiting & ~learning] = snapshot.digests[waiting & ~learning]
         stuck = learning & ~self._moved
         if not any(own.overflow for own in step.ranks.values()):
             self._since[stuck & waiting] = step.number
             self._steps += stuck
-        self._looks += 1
+        self._snapshots += 1
         if stuck.any():
             for own in step.ranks.values():
                 self._count_rates(own)
 
     def _span(self, rank: int) -> slice:
-        slots = self.topology.slots
-        if rank not in slots.tables:
+        tensors = self.topology.tensors
+        if rank not in tensors.tables:
             return slice(0)
-        return slice(slots.starts[rank], slots.starts[rank] + len(slots.tables[rank].parameters))
+        return slice(tensors.starts[rank], tensors.starts[rank] + len(tensors.tables[rank].parameters))
 
-    def _begin(self, rank: int, optimizer: int) -> None:
+    def _see_first_step(self, rank: int, optimizer: int) -> None:
         """What gradients its parameters had before its first step were not for it to apply."""
         self._stepped[rank].add(optimizer)
         span = self._span(rank)
         own = self._optimizers[span] == optimizer
         self._steps[span][own], self._since[span][own] = 0, NEVER
 
-    def _resting(self, step: AlignedStep) -> NDArray[np.bool_]:
+    def _not_due(self, step: AlignedStep) -> NDArray[np.bool_]:
         """Those whose optimizer steps at other times. A GAN's critic gets the generator's pass."""
-        resting = np.zeros(len(self._steps), bool)
+        not_due = np.zeros(len(self._steps), bool)
         for rank, own in step.ranks.items():
             if others := self._stepped[rank].difference(own.optimizers):
                 span = self._span(rank)
-                resting[span] = np.isin(self._optimizers[span], list(others))
-        return resting
+                not_due[span] = np.isin(self._optimizers[span], list(others))
+        return not_due
 
-    def _renumber(self) -> None:
-        origins, history = self.topology.origins, self.topology.history
-        assert origins is not None
-        holders = [parameter.optimizer for _, parameter in self.topology.slots.items()]
-        # A parameter that has left its optimizer, as one that was replaced has, starts afresh.
-        dropped = [
-            slot
-            for slot, was in enumerate(origins.tolist())
-            if was >= 0 and holders[slot] is None and self._holders[was] is not None
-        ]
-        origins, self._holders = origins.copy(), holders
-        origins[dropped] = -1
+    def _renumber(self, old_numbers: NDArray[np.intp]) -> None:
+        holders = (parameter.optimizer for _, parameter in self.topology.tensors.items())
+        was_held = renumbered(self._optimizers, old_numbers, -1) >= 0
         self._optimizers = np.array([-1 if one is None else one for one in holders], np.int64)
-        self._steps, self._since = (
-            carried(self._steps, origins, 0),
-            carried(self._since, origins, NEVER),
-        )
-        self._moved, self._before = (
-            carried(self._moved, origins, False),
-            carried(self._before, origins, 0),
-        )
-        self._marks = carried(self._marks, origins, 0)
-        self._before[origins < 0] = history.last[origins < 0]
+        # A parameter that has left its optimizer, as one that was replaced has, starts afresh.
+        old_numbers = np.where(was_held & (self._optimizers < 0), -1, old_numbers)
+        self._steps = renumbered(self._steps, old_numbers)
+        self._since = renumbered(self._since, old_numbers, NEVER)
+        self._before = renumbered(self._before, old_numbers)
+        self._moved = renumbered(self._moved, old_numbers)
+        self._marks = renumbered(self._marks, old_numbers)
+        self._before[old_numbers < 0] = self.topology.history.last[old_numbers < 0]
 
     def _count_rates(self, step: Step) -> None:
         """By rank and optimizer, how many updates each group has had at a rate above zero."""
@@ -172,39 +166,39 @@ class FrozenParameters(TopologyDetector):
                 counts[group] = counts.get(group, 0) + (rate != 0 and not step.overflow)
 
     def findings(self, now: float) -> Iterator[Finding]:
-        late = self.attempt.over or self._last >= PATIENCE_STEPS
-        if self._judged[0] != (self._looks, late):
-            self._judged = (self._looks, late), self._judge(late)
+        late = self.attempt.over or self._last >= GRACE_STEPS
+        if self._judged[0] != (self._snapshots, late):
+            self._judged = (self._snapshots, late), self._judge(late)
         yield from self._judged[1].values()
 
     def _judge(self, late: bool) -> dict[str, Finding]:
-        slots, stuck = self.topology.slots, defaultdict(list)
+        tensors, stuck = self.topology.tensors, defaultdict(list)
         suspects = np.flatnonzero(~self._moved & (self._steps >= UNHELD_STEPS)).tolist()
-        standing = {rank: self._standing(rank) for rank in {slots.ranks[s] for s in suspects}}
-        for slot in suspects:
-            parameter = slots[slot]
-            reason = standing[slots.ranks[slot]].reason(parameter, late)
-            if reason and not is_silenced(self.attempt.run, Kind.FROZEN_PARAMETERS, parameter.name):
-                stuck[reason].append(slot)
+        optimizers = {rank: self._optimizers_of(rank) for rank in {tensors.ranks[s] for s in suspects}}
+        for tensor in suspects:
+            parameter = tensors[tensor]
+            reason = optimizers[tensors.ranks[tensor]].reason(parameter, late)
+            if reason and not is_silenced(self.attempt.run, FROZEN_PARAMETERS.name, parameter.name):
+                stuck[reason].append(tensor)
         if "orphans" in stuck:  # what took the place of one layer may be several
             stuck["orphans"] += stuck.pop("holds_unused", []) + stuck.pop("unheld", [])
             stuck["orphans"].sort()
         # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
         lost = stuck.get("lost", ())
         findings = {
-            reason: self._finding(reason, members, standing[slots.ranks[members[0]]])
+            reason: self._finding(reason, members, optimizers[tensors.ranks[members[0]]])
             for reason, members in stuck.items()
         }
-        if lost and all(len(slots[slot].shape) < 2 for slot in lost) and self._moved.any():
+        if lost and all(len(tensors[tensor].shape) < 2 for tensor in lost) and self._moved.any():
             findings["lost"] = replace(findings["lost"], severity=Severity.INFO)
         return findings
 
-    def _standing(self, rank: int) -> "_Standing":
-        own = list(self.topology.slots.of_rank(rank))
-        held = [(slot, p) for slot, p in own if p.optimizer is not None]
-        idle = [p for slot, p in held if not self._moved[slot] and not self._steps[slot]]
+    def _optimizers_of(self, rank: int) -> "_Optimizers":
+        own = list(self.topology.tensors.of_rank(rank))
+        held = [(tensor, p) for tensor, p in own if p.optimizer is not None]
+        idle = [p for tensor, p in held if not self._moved[tensor] and not self._steps[tensor]]
         latest = self._tables[rank].parameters
-        return _Standing(
+        return _Optimizers(
             rates=self._rates[rank],
             # An optimizer's first step may be missing from the steps, but not from the settings.
             stepped=self._stepped[rank] | self.attempt.ranks[rank].settings.keys(),
@@ -212,38 +206,38 @@ class FrozenParameters(TopologyDetector):
             idle=idle,
             all_idle=bool(idle) and len(idle) == len(held),
             all_frozen=not any(p.trainable for p in latest if p.optimizer is not None),
-            none_moves=not any(self._moved[slot] for slot, _ in own),
+            none_moves=not any(self._moved[tensor] for tensor, _ in own),
         )
 
-    def _finding(self, reason: str, members: list[int], standing: "_Standing") -> Finding:
-        slots, (severity, why, advice) = self.topology.slots, _REASONS[reason]
-        stuck, tables = [slots[slot] for slot in members], slots.tables.values()
-        held = standing.idle if reason.startswith("holds") else []
+    def _finding(self, reason: str, members: list[int], optimizers: "_Optimizers") -> Finding:
+        tensors, (severity, why, advice) = self.topology.tensors, _REASONS[reason]
+        stuck, tables = [tensors[tensor] for tensor in members], tensors.tables.values()
+        held = optimizers.idle if reason.startswith("holds") else []
         step = int(self._since[members].min())
-        verb = "has" if len(naming.names(stuck)) == 1 else "have"
+        verb = "has" if len(parameter_names(stuck)) == 1 else "have"
         if reason == "lost" and (coarse := {p.dtype for p in stuck} & {"bfloat16", "float16"}):
             advice = (
                 f"Updates below the rounding of {min(coarse)} are lost: keep the weights in "
                 "float32. If they are larger, look for code that writes old values back."
             )
         return Finding(
-            kind=Kind.FROZEN_PARAMETERS,
+            kind=FROZEN_PARAMETERS.name,
             severity=severity,
-            summary=f"{naming.listed(stuck, tables)} {verb} had gradients since step "
-            f"{phrases.step(step)}, and {verb} never changed. "
-            + why.format(held=naming.listed(held, tables)),
+            summary=f"{describe_parameters(stuck, tables)} {verb} had gradients since step "
+            f"{phrases.step(step)}, but {verb} never changed. "
+            + why.format(held=describe_parameters(held, tables)),
             advice=advice,
             step=step,
-            ranks=tuple(sorted({slots.ranks[slot] for slot in members})),
-            parameters=naming.names([*held, *stuck]),
+            ranks=tuple(sorted({tensors.ranks[tensor] for tensor in members})),
+            parameters=parameter_names([*held, *stuck]),
             evidence={"reason": reason},
             key=reason,
         )
 
 
 @dataclass(frozen=True)
-class _Standing:
-    """How one rank's parameters and optimizers stand to each other."""
+class _Optimizers:
+    """What one rank's optimizers hold and do, which tells why a parameter is stuck."""
 
     rates: dict[int, dict[int, int]]
     stepped: set[int]
@@ -266,15 +260,15 @@ class _Standing:
     def _why_unheld(self, parameter: Parameter) -> str:
         if self.all_idle and self.all_frozen:
             return "holds_frozen"
-        if any(self._stands_in(other, parameter) for other in self.idle if other.trainable):
+        if any(self._was_replaced_by(other, parameter) for other in self.idle if other.trainable):
             return "orphans"
         if self.all_idle:
             return "holds_unused"
         in_training = parameter.model in self.trained_models or parameter.ddp
         return "unheld" if in_training else "bystander"
 
-    def _stands_in(self, idle: Parameter, parameter: Parameter) -> bool:
-        """As the same layer of a copy does, or what is left of a layer that was replaced."""
+    def _was_replaced_by(self, idle: Parameter, parameter: Parameter) -> bool:
+        """Whether `idle` is the same layer of a copy, or what is left of a replaced layer."""
         if idle.module and idle.model != parameter.model and self.all_idle:
             return parameter.name.endswith(idle.name)
         is_loose = not idle.module or (idle.model != parameter.model and "." not in idle.name)

@@ -4,18 +4,22 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.majority import ranks_by_value
 from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Step
 from tracker.analysis.topology.inference import Topology
-from tracker.analysis.topology.peers import data_peers
-from tracker.detectors.base import TopologyDetector
-from tracker.detectors.training.majority import camps
-from tracker.runners.probe.events import Event
+from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.runners.probe.gradient_marks import REAL
 
-DIFFERENT_BATCHES = 3  # in a row; a benchmark gives every rank one fixed batch
+DUPLICATE_DATA = FindingKind(
+    "duplicate_data",
+    meaning="Data-parallel ranks train on the same batches, so the extra ranks add nothing.",
+    remedy="Give the DataLoader a `DistributedSampler`, or split the data by rank.",
+)
+MIN_BATCHES = 3  # in a row; a benchmark gives every rank one fixed batch
 # Where only the losses can tell dropout from samples of each rank's own:
-TELLING_STEPS, MAX_TELLING_STEPS = 8, 32
+MIN_LOSS_STEPS, MAX_LOSS_STEPS = 8, 32
 NOISE = 0.25  # the squared difference between ranks, as a share of that between batches
 
 
@@ -28,80 +32,75 @@ class _Streak:
     ranks: set[int] = field(default_factory=set)
     has_loader: bool = False
     steps: int = 0
-    same: int = 0  # steps at which they are seen to have done the same with it
-    own: int = 0  # and not to have
+    same_work: int = 0  # steps at which they are seen to have done the same with it
+    own_work: int = 0  # and not to have
     last_loss: float | None = None
     # Sums of squared differences of the loss.
     between_ranks: float = 0.0
     between_steps: float = 0.0
 
-    def add(self, a: Event, b: Event) -> None:
+    def add(self, a: Step, b: Step) -> None:
         """The steps of two such ranks."""
         self.steps += 1
         # Equal losses alone may begin a streak, and do not prove one.
-        if batch := a.get("inputs") or a.get("batch") or a.get("own_gradient"):
+        if batch := a.event.inputs or a.event.batch or a.event.own_gradient:
             self.batches.add(batch)
-        self.has_loader |= "batch" in a
-        same = _is_same_work(a, b)
-        self.same, self.own = self.same + (same is True), self.own + (same is False)
-        ours, theirs = a.get("loss"), b.get("loss")
-        if isinstance(ours, float) and isinstance(theirs, float):
+        self.has_loader |= a.event.batch is not None
+        is_same = _is_same_work(a, b)
+        self.same_work += is_same is True
+        self.own_work += is_same is False
+        ours, theirs = a.finite_loss, b.finite_loss
+        if ours is not None and theirs is not None:
             if self.last_loss is not None:
                 self.between_ranks += (ours - theirs) * (ours - theirs)
                 self.between_steps += (ours - self.last_loss) * (ours - self.last_loss)
             self.last_loss = ours
 
-    def repeats_work(self, fewest_steps: int) -> bool:
-        if len(self.batches) < DIFFERENT_BATCHES or self.own:
+    def repeats_work(self, min_steps: int) -> bool:
+        if len(self.batches) < MIN_BATCHES or self.own_work:
             return False
         is_noise = 0 < self.between_ranks < NOISE * self.between_steps
-        return self.same >= DIFFERENT_BATCHES or (is_noise and self.steps >= fewest_steps)
+        return self.same_work >= MIN_BATCHES or (is_noise and self.steps >= min_steps)
 
 
 class DuplicateData(TopologyDetector):
+    KINDS = (DUPLICATE_DATA,)
+
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
         self._streak: _Streak | None = None
-        self._peers: tuple[object, list[tuple[int, ...]]] = (None, [])
         self._is_found = False
-        self._is_meant = False  # as where ranks sample their own completions of shared prompts
+        self._is_intended = False  # as where ranks sample their own completions of shared prompts
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._is_found or self._is_meant or len(step.ranks) < 2:
+        if self._is_found or self._is_intended or len(step.ranks) < 2:
             return
-        signs = {r: sign for r, own in step.ranks.items() if (sign := _sign(own.event)) is not None}
+        data = {r: key for r, own in step.ranks.items() if (key := _fingerprint(own)) is not None}
         alike: list[list[int]] = []
-        if len(set(signs.values())) < len(signs):
-            for peers in self._data_peers():
-                sides = camps({rank: signs[rank] for rank in peers if rank in signs}).values()
+        if len(set(data.values())) < len(data):
+            for peers in self.topology.data_parallel_groups():
+                sides = ranks_by_value({rank: data[rank] for rank in peers if rank in data}).values()
                 alike += [ranks for ranks in sides if len(ranks) > 1]
         if not alike:
             # A step that shows nothing of its data, as a skipped one may, ends no streak.
-            self._streak = None if signs else self._streak
+            self._streak = None if data else self._streak
             return
         streak = self._streak = self._streak or _Streak(step.number)
-        pairs = ([step.ranks[rank].event for rank in ranks[:2]] for ranks in alike)
+        pairs = ([step.ranks[rank] for rank in ranks[:2]] for ranks in alike)
         # Of a pipeline's stages, only the last has a loss and labels.
-        streak.add(*max(pairs, key=lambda pair: "loss" in pair[0]))
+        streak.add(*max(pairs, key=lambda pair: pair[0].loss is not None))
         streak.ranks.update(rank for ranks in alike for rank in ranks)
-        self._is_found = streak.repeats_work(TELLING_STEPS)
-        if not self._is_found and len(streak.batches) >= DIFFERENT_BATCHES:
-            self._is_meant = bool(streak.own) or streak.steps >= MAX_TELLING_STEPS
-
-    def _data_peers(self) -> list[tuple[int, ...]]:
-        topology = self.topology
-        version = topology.version, topology.traffic.version
-        if self._peers[0] != version:
-            self._peers = version, data_peers(topology)
-        return self._peers[1]
+        self._is_found = streak.repeats_work(MIN_LOSS_STEPS)
+        if not self._is_found and len(streak.batches) >= MIN_BATCHES:
+            self._is_intended = bool(streak.own_work) or streak.steps >= MAX_LOSS_STEPS
 
     def findings(self, now: float) -> Iterator[Finding]:
-        if (streak := self._streak) is None or self._is_meant:
+        if (streak := self._streak) is None or self._is_intended:
             return
-        if not (self._is_found or (self.attempt.over and streak.repeats_work(TELLING_STEPS // 2))):
+        if not (self._is_found or (self.attempt.over and streak.repeats_work(MIN_LOSS_STEPS // 2))):
             return
         yield Finding(
-            kind=Kind.DUPLICATE_DATA,
+            kind=DUPLICATE_DATA.name,
             severity=Severity.WARNING,
             summary=f"Data-parallel {phrases.ranks(streak.ranks)} have trained on the same batches "
             f"since step {phrases.step(streak.first)}, so they repeat each other's work.",
@@ -114,28 +113,28 @@ class DuplicateData(TopologyDetector):
         )
 
 
-def _is_same_work(a: Event, b: Event) -> bool | None:
+def _is_same_work(a: Step, b: Step) -> bool | None:
     """Of two ranks that had the same batch. None where their steps do not show it."""
-    gradients = a.get("own_gradient", 0), b.get("own_gradient", 0)
+    gradients = a.event.own_gradient or 0, b.event.own_gradient or 0
     has_gradients = min(gradients) >= REAL
     if has_gradients and gradients[0] == gradients[1]:
         return True
-    if "labels" in a and "labels" in b:
-        return bool(a["labels"] == b["labels"])
-    if isinstance(a.get("loss"), float) and a["loss"] and a["loss"] == b.get("loss"):
+    if a.event.labels is not None and b.event.labels is not None:
+        return a.event.labels == b.event.labels
+    if a.finite_loss and a.loss == b.loss:
         return None if has_gradients else True  # a loss may be gathered over the ranks
     return None
 
 
-def _sign(event: Event) -> Hashable:
+def _fingerprint(step: Step) -> Hashable:
     """A value that two ranks share only if they were given the same data; None if there is none."""
-    inputs, batch, loss = event.get("inputs"), event.get("batch"), event.get("loss")
-    if inputs and batch:
-        return inputs, batch
-    if isinstance(loss, str) or event.get("overflow"):
+    event = step.event
+    if event.inputs and event.batch:
+        return event.inputs, event.batch
+    if step.has_non_finite_loss or event.overflow:
         return None
     # A loss that is gathered over the ranks is equal on all; the rank's own gradient is not.
-    gradient = event.get("own_gradient", REAL)
-    if gradient < REAL or not (loss or inputs):
+    gradient = REAL if event.own_gradient is None else event.own_gradient
+    if gradient < REAL or not (event.loss or event.inputs):
         return None
-    return inputs, batch, loss, gradient
+    return event.inputs, event.batch, event.loss, gradient

@@ -1,22 +1,23 @@
-"""Collects what the probe and the supervisor say that they could not record."""
+"""Collects what was not recorded, for the "Not checked" lines of a run's coverage."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tracker.analysis import phrases
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
-from tracker.runners.probe.events import Event
+from tracker.runners.probe import events
 
 _BUDGETS = {
-    "time": "the budget of time",
-    "disk": "the budget of disk",
+    "time": "the time budget",
+    "disk": "the disk budget",
     "size_cap": "the data folder's size cap",
 }
 
 
-class Gaps(Detector):
-    EVENTS = ("gap", "instrument_failed", "switched_off", "captured", "thinned", "warning")
+class RecordingGaps(Detector):
+    EVENTS = (events.GapEvent, events.InstrumentFailedEvent, events.SwitchedOffEvent, events.CapturedEvent, events.ThinnedEvent, events.WarningEvent)
+    WHOLE_ATTEMPT = True
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
@@ -28,24 +29,24 @@ class Gaps(Detector):
         self._without_kernel: set[str] = set()
         self._warnings: list[str] = []
 
-    def see_event(self, process: Process, event: Event) -> None:
-        match event["type"]:
-            case "gap":
-                self._lost[process.rank] += event["events"]
-            case "instrument_failed":
-                self._failed[event["instrument"]].setdefault(process.rank, event["reason"])
-            case "switched_off":
-                self._off.update(event["instruments"])
-            case "captured":
-                self._captured.append(event["step"])
-            case "thinned" if event["every"] > 1:
-                key, step = (event["what"], event["reason"]), event["step"]
-                first, every = self._thinned.get(key, (step, 1))
-                self._thinned[key] = min(first, step), max(every, event["every"])
-                if "without_kernel" in event:
-                    self._without_kernel.add(event["without_kernel"])
-            case "warning" if event["message"] not in self._warnings:
-                self._warnings.append(event["message"])
+    def see_event(self, process: Process, event: events.Event) -> None:
+        match event:
+            case events.GapEvent():
+                self._lost[process.rank] += event.events
+            case events.InstrumentFailedEvent():
+                self._failed[event.instrument].setdefault(process.rank, event.reason)
+            case events.SwitchedOffEvent():
+                self._off.update(event.instruments)
+            case events.CapturedEvent():
+                self._captured.append(event.step)
+            case events.ThinnedEvent() if event.every > 1:
+                key = event.what, event.reason
+                first, every = self._thinned.get(key, (event.step, 1))
+                self._thinned[key] = min(first, event.step), max(every, event.every)
+                if event.without_kernel:
+                    self._without_kernel.add(event.without_kernel)
+            case events.WarningEvent() if event.message not in self._warnings:
+                self._warnings.append(event.message)
 
     def not_checked(self) -> Iterator[str]:
         attempt = self.attempt
@@ -61,14 +62,14 @@ class Gaps(Detector):
                 "each job its own `tracker run` and --id."
             )
         if gone := sorted({node.host for node in attempt.nodes if node.has_vanished}):
-            yield f"the last moments of {phrases.listed(gone)}, from which nothing more has come."
+            yield f"the last moments of {phrases.listed(gone)}, whose logs stopped arriving."
         yield from self._warnings
         if self._lost:
-            events = phrases.count(self._lost.total(), "event")
-            yield f"{events} that {_who(self._lost)} could not write."
+            lost = phrases.count(self._lost.total(), "event")
+            yield f"{lost} that {_who(self._lost)} could not write."
         for instrument, reasons in sorted(self._failed.items()):
             reason = min(reasons.values())
-            yield f"the {instrument} instrument's part: it failed on {_who(reasons)} ({reason})."
+            yield f"what the {instrument} instrument records: it failed on {_who(reasons)} ({reason})."
         if self._off:
             yield f"what is switched off: {', '.join(sorted(self._off))}."
         if self._captured:
@@ -77,7 +78,7 @@ class Gaps(Detector):
         for (what, reason), (step, every) in sorted(self._thinned.items()):
             first = phrases.step(step)
             if what == "frozen":
-                yield f"frozen parameters from step {first} on, but for one step in {every}."
+                yield f"frozen parameters from step {first} on, except at one step in {every}."
                 continue
             why = min(self._without_kernel, default="") if reason == "time" else ""
             kept = "weights were measured" if what == "measures" else "each parameter was recorded"
@@ -88,6 +89,6 @@ class Gaps(Detector):
             )
 
 
-def _who(ranks: Counter[int | None] | dict[int | None, str]) -> str:
+def _who(ranks: Iterable[int | None]) -> str:
     known = [rank for rank in ranks if rank is not None]
-    return phrases.ranks(known) if known else "a process that is no rank"
+    return phrases.ranks(known) if known else "a process that is not a rank"

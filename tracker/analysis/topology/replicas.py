@@ -1,0 +1,188 @@
+"""Groups of tensors that must be equal, and the record of how a group diverged."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracker.analysis.majority import group_by_value, majority
+from tracker.analysis.steps import Parameter
+from tracker.analysis.topology.tensors import Snapshot, TensorIndex
+from tracker.runners.probe.gradient_marks import REAL
+
+
+class Basis(Enum):
+    """Why tensors are taken to be replicas, the strongest reason first."""
+
+    USER = "named by --copies"
+    DDP = "declared by DistributedDataParallel"
+    MESH = "replicated on its device mesh"
+    TIED = "one tensor when the model was built"
+    OBSERVED = "stayed equal through an update"
+    GRADIENTS = "given equal gradients"
+    PRESUMED = "not sharded on an axis of the job's mesh"
+    SUSPECTED = "equal at the start, with no sign of being a shard"
+    SAME_MODEL = "one model, on ranks that split one data set"
+    CANDIDATE = "equal so far, with no update to prove it"
+
+    @property
+    def is_certain(self) -> bool:
+        return self not in (Basis.PRESUMED, Basis.SUSPECTED, Basis.SAME_MODEL, Basis.CANDIDATE)
+
+
+@dataclass(eq=False)
+class ReplicaGroup:
+    tensors: tuple[int, ...]
+    basis: Basis
+    tie: bool = False  # tied weights, which have different names
+    equal_updates: int = 0  # that changed all of a candidate's tensors alike
+    split: "Split | None" = None  # while its tensors differ
+    lagged_at: int | None = None  # when tensors that no optimizer holds first fell behind the rest
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One tensor as it was when its group diverged."""
+
+    rank: int
+    parameter: Parameter
+    norm: float
+    mark: int  # of its gradient
+
+    @property
+    def name(self) -> str:
+        return self.parameter.name
+
+
+class NormGap(NamedTuple):
+    """How far apart a parameter's replicas were at a step, as far as their norms show."""
+
+    step: int
+    gap: float  # see `norm_gap`
+    parameter: str
+
+
+def norm_gap(apart: Sequence[float], rest: Sequence[float] = ()) -> float:
+    """How far some norms are from the rest, or else from each other, relative to the larger."""
+    if not all(map(math.isfinite, (*apart, *rest))):
+        return math.inf
+    reference = statistics.median(rest) if rest else min(apart)
+    edges = min(apart), max(apart)
+    return max(abs(norm - reference) / (max(norm, reference) or 1.0) for norm in edges)
+
+
+@dataclass(eq=False)
+class Split:
+    """A replica group has diverged into several sides, each of replicas that are still equal."""
+
+    step: int
+    last_equal_step: int  # -1 for none
+    basis: Basis
+    tie: bool
+    sides: list[list[Replica]]  # the largest first
+    seen_at: int = 0  # the step that `sides` shows: a later one, if `step` had no detail
+    resolved: NormGap | None = None  # once they are equal again: how they last differed
+    _tensors: tuple[TensorIndex | None, list[int]] = field(default=(None, []), repr=False)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.seen_at == self.step
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return list(chain.from_iterable(self.sides))
+
+    @property
+    def minority(self) -> set[int]:
+        """The ranks outside the majority; none if there is no majority."""
+        others = self.sides[1:] if majority(self.sides) else []
+        return {replica.rank for side in others for replica in side}
+
+    @cached_property
+    def ranks(self) -> set[int]:
+        """Those that differ: all of them if there is no majority."""
+        everyone = {replica.rank for replica in self.replicas}
+        return everyone if self.tie else self.minority or everyone
+
+    def tensors_in(self, index: TensorIndex) -> list[int]:
+        """Its replicas' numbers; none if one of them is gone."""
+        if self._tensors[0] is not index:
+            found = [index.find(replica.rank, replica.parameter) for replica in self.replicas]
+            known = [tensor for tensor in found if tensor is not None]
+            self._tensors = index, known if len(known) == len(found) else []
+        return self._tensors[1]
+
+    def gap(self, snapshots: Sequence[Snapshot] = ()) -> NormGap:
+        """At the last of these snapshots that has all of its replicas, or else when it began."""
+        for snapshot in reversed(snapshots):
+            tensors = np.array(self.tensors_in(snapshot.tensors), np.intp)
+            step = snapshot.step.number
+            if len(tensors) and step >= self.seen_at and snapshot.present[tensors].all():
+                return self._gap(step, snapshot.norms[tensors].tolist())
+        return self._gap(self.seen_at, [replica.norm for replica in self.replicas])
+
+    def _gap(self, step: int, norms: list[float]) -> NormGap:
+        agreeing = len(majority(self.sides))
+        return NormGap(step, norm_gap(norms[agreeing:], norms[:agreeing]), self.sides[0][0].name)
+
+
+def partition(tensors: Sequence[int], values: NDArray[Any]) -> list[tuple[int, ...]]:
+    """The tensors that share each value, the largest part first."""
+    votes = zip(tensors, values[list(tensors)].tolist(), strict=True)
+    return list(map(tuple, group_by_value(votes).values()))
+
+
+def sides_of(
+    index: TensorIndex, parts: list[tuple[int, ...]], norms: NDArray[Any], marks: NDArray[Any]
+) -> list[list[Replica]]:
+    return [
+        [Replica(index.ranks[t], index[t], norms[t].item(), marks[t].item()) for t in part]
+        for part in parts
+    ]
+
+
+class GroupArrays:
+    """All replica groups as arrays, so that a step is checked without a loop over them."""
+
+    def __init__(self, groups: list[ReplicaGroup], index: TensorIndex) -> None:
+        self.groups = groups
+        sizes = np.array([len(group.tensors) for group in groups], np.intp)
+        self._tensors = np.fromiter(chain.from_iterable(g.tensors for g in groups), np.intp)
+        self._starts = np.cumsum(sizes) - sizes
+        self.diverged = np.array([group.split is not None for group in groups], bool)
+        self.uncertain = np.array([not group.basis.is_certain for group in groups], bool)
+        self.has_ties = any(group.tie for group in groups)
+        rank_of = index.ranks.__getitem__
+        self.rank_sets = {tuple(map(rank_of, g.tensors)) for g in groups if not g.tie}
+        self._holders = self.rank_sets | {tuple(map(rank_of, g.tensors)) for g in groups if g.tie}
+        self._ranks = frozenset(chain.from_iterable(self._holders))
+
+    def comparable(self, ranks: Iterable[int]) -> frozenset[int]:
+        """Those of these ranks that share a group with another of them."""
+        present = set(ranks)
+        if self._ranks <= present:
+            return self._ranks
+        holders = ([rank for rank in own if rank in present] for own in self._holders)
+        return frozenset(chain.from_iterable(own for own in holders if len(own) > 1))
+
+    def bounds(self, values: NDArray[Any], present: NDArray[np.bool_]) -> tuple[Any, Any]:
+        """The lowest and highest value in each group, among the tensors that are present."""
+        values, present = values[self._tensors], present[self._tensors]
+        top = np.iinfo(values.dtype).max
+        lowest = np.minimum.reduceat(np.where(present, values, top), self._starts)
+        return lowest, np.maximum.reduceat(values * present, self._starts)
+
+    def all(self, truths: NDArray[np.bool_]) -> Any:
+        """For each group, whether this holds of all of its tensors."""
+        return np.logical_and.reduceat(truths[self._tensors], self._starts)
+
+    def have_same_gradient(self, snapshot: Snapshot) -> Any:
+        lowest, highest = self.bounds(snapshot.marks, snapshot.present)
+        return (lowest == highest) & (lowest >= REAL)

@@ -1,0 +1,136 @@
+"""Numbers every rank's tensors, so that one array holds a step's values for the whole job.
+
+A tensor is one parameter on one rank, be it a replica or a shard. It is passed around as its number.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracker.analysis.state import AlignedStep
+from tracker.analysis.steps import Parameter, Step, Table
+from tracker.runners.probe.events import BaselineEvent
+
+NEVER = np.iinfo(np.int64).max
+
+
+class TensorIndex:
+    def __init__(self, tables: dict[int, Table]) -> None:
+        self.tables = dict(sorted(tables.items()))
+        self.starts: dict[int, int] = {}  # each rank's first tensor
+        self.ranks: list[int] = []  # each tensor's rank
+        for rank, table in self.tables.items():
+            self.starts[rank] = len(self.ranks)
+            self.ranks += [rank] * len(table.parameters)
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    def __getitem__(self, tensor: int) -> Parameter:
+        rank = self.ranks[tensor]
+        return self.tables[rank].parameters[tensor - self.starts[rank]]
+
+    def items(self) -> Iterator[tuple[int, Parameter]]:
+        for rank in self.tables:
+            yield from self.of_rank(rank)
+
+    def of_rank(self, rank: int) -> Iterator[tuple[int, Parameter]]:
+        return enumerate(self.tables[rank].parameters, self.starts[rank])
+
+    def find(self, rank: int, parameter: Parameter) -> int | None:
+        """The tensor that has this parameter's model and name on a rank."""
+        table = self.tables.get(rank)
+        position = table.positions.get((parameter.model, parameter.name)) if table else None
+        return None if position is None else self.starts[rank] + position
+
+    def numbers_in(self, earlier: "TensorIndex") -> NDArray[np.intp]:
+        """For each tensor, its number in an earlier index, or -1 if it is new."""
+        old_numbers = np.full(len(self), -1)
+        for rank in self.tables.keys() & earlier.tables.keys():
+            for tensor, parameter in self.of_rank(rank):
+                old = earlier.find(rank, parameter)
+                if old is not None and earlier[old].shape == parameter.shape:
+                    old_numbers[tensor] = old
+        return old_numbers
+
+
+def renumbered(values: NDArray[Any], old_numbers: NDArray[np.intp], fill: Any = 0) -> NDArray[Any]:
+    """Moves values by tensor to a new index. New tensors get `fill`."""
+    moved = np.full(len(old_numbers), fill, values.dtype)
+    moved[old_numbers >= 0] = values[old_numbers[old_numbers >= 0]]
+    return moved
+
+
+class Snapshot:
+    """One step's values by tensor. Each array is decoded only if it is asked for."""
+
+    def __init__(self, tensors: TensorIndex, step: AlignedStep) -> None:
+        self.tensors, self.step = tensors, step
+        # Under a budget, some steps have no per-parameter arrays.
+        self.detailed_ranks = [r for r, own in step.ranks.items() if own.event.digests is not None]
+
+    @cached_property
+    def present(self) -> NDArray[np.bool_]:
+        present = np.zeros(len(self.tensors), bool)
+        for rank in self.detailed_ranks:
+            if (values := self.step.ranks[rank].digests) is not None:
+                start = self.tensors.starts[rank]
+                present[start : start + len(values)] = True
+        return present
+
+    @cached_property
+    def digests(self) -> NDArray[np.uint64]:
+        return self._gather(lambda step: step.digests, np.uint64)
+
+    @cached_property
+    def norms(self) -> NDArray[np.float32]:
+        return self._gather(lambda step: step.norms, np.float32)
+
+    @cached_property
+    def marks(self) -> NDArray[np.uint16]:
+        """Of the gradients; see `runners.probe.gradient_marks`."""
+        return self._gather(lambda step: step.gradients, np.uint16)
+
+    def _gather(self, array: Callable[[Step], NDArray[Any] | None], dtype: type) -> NDArray[Any]:
+        gathered: NDArray[Any] = np.zeros(len(self.tensors), dtype)
+        for rank in self.detailed_ranks:
+            if (values := array(self.step.ranks[rank])) is not None:
+                start = self.tensors.starts[rank]
+                gathered[start : start + len(values)] = values
+        return gathered
+
+
+class History:
+    """Each tensor's first and latest digest, and when it first changed."""
+
+    def __init__(self) -> None:
+        self.first = np.zeros(0, np.uint64)
+        self.first_norms = np.zeros(0, np.float32)
+        self.first_step = np.zeros(0, np.int64)  # NEVER until a digest has been seen
+        self.constant = np.zeros(0, bool)  # all its values were the same at the start
+        self.last = np.zeros(0, np.uint64)
+        self.changed_at = np.zeros(0, np.int64)
+
+    def renumber(self, old_numbers: NDArray[np.intp]) -> None:
+        for name, values in vars(self).items():
+            fill = NEVER if name in ("first_step", "changed_at") else 0
+            setattr(self, name, renumbered(values, old_numbers, fill))
+
+    def add_new(self, snapshot: Snapshot) -> list[int]:
+        """Notes the tensors that are seen for the first time, and returns them."""
+        new = snapshot.present & (self.first_step == NEVER)
+        self.first[new] = self.last[new] = snapshot.digests[new]
+        self.first_norms[new], self.first_step[new] = snapshot.norms[new], snapshot.step.number
+        for rank, own in snapshot.step.ranks.items():
+            event = own.event
+            if isinstance(event, BaselineEvent) and event.constant and own.digests is not None:
+                self.constant[np.add(event.constant, snapshot.tensors.starts[rank])] = True
+        return np.flatnonzero(new).tolist()
+
+    def update(self, snapshot: Snapshot) -> None:
+        changed = snapshot.present & (snapshot.digests != self.last)
+        self.changed_at[changed & (self.changed_at == NEVER)] = snapshot.step.number
+        self.last[changed] = snapshot.digests[changed]

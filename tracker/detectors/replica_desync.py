@@ -1,0 +1,126 @@
+"""Replicas of a parameter must stay equal to the bit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tracker.analysis import phrases
+from tracker.analysis.findings import Divergence, Finding, Severity
+from tracker.analysis.topology.replicas import Basis
+from tracker.analysis.topology.suspects import Suspect
+from tracker.detectors.base import FindingKind
+from tracker.detectors.drift import CAUSES, Drift, DriftDetector
+
+REPLICA_DESYNC = FindingKind(
+    "replica_desync",
+    meaning="Weights that should be identical on several ranks are not.",
+    remedy="Find what only some ranks did at that step, and resume from a checkpoint before it.",
+    causes=CAUSES,
+    needs_all="steps",
+)
+
+_WHY_EQUAL = {
+    Basis.USER: "--copies says that they should be identical.",
+    Basis.DDP: "DDP should keep them identical.",
+    Basis.MESH: "They are replicated on the device mesh, so they should be identical.",
+    Basis.TIED: "They were one tensor when the model was built.",
+    Basis.OBSERVED: "Earlier updates kept them identical.",
+    Basis.GRADIENTS: "They get identical gradients, so they are replicas.",
+    Basis.PRESUMED: "They are not sharded on the device mesh, so they are probably replicas.",
+}
+# By `Drift.reason`: what went wrong, and the advice.
+_REASONS = {
+    "start": (
+        "They were different from the start.",
+        "Build the model from the same seed on every rank, or broadcast it. Load any checkpoint on "
+        "every rank.",
+    ),
+    "outside": (
+        "Something other than the optimizer changed them.",
+        "Do every load, cast, clamp and re-initialisation on all ranks, or broadcast the weights "
+        "afterwards.",
+    ),
+    "skipped": (
+        "Only some of these ranks skipped the update.",
+        "Skip an update on every rank or on none.",
+    ),
+    "gradients": (
+        "The gradients differed, so they were not all-reduced, or were changed afterwards.",
+        "All-reduce these gradients over all their replicas before the update, and clip them the "
+        "same way on every rank.",
+    ),
+    "update": (
+        "The gradients matched, so the optimizer step differs {where}.",
+        "Compare the optimizer's settings and state between the ranks, and look for code that "
+        "writes to the weights on some ranks only. If there is none, test that rank's hardware.",
+    ),
+    "unknown": (
+        "",
+        "Look for code that changes these weights, or their gradients, on some ranks only.",
+    ),
+}
+_GRADIENTS_UNDER_DDP = (
+    "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "
+    "and clip these gradients the same way on every rank."
+)
+_NEVER_SYNCHRONISED = (
+    "Wrap the model in DistributedDataParallel, or broadcast its weights and all-reduce its "
+    "gradients."
+)
+
+
+class ReplicaDesync(DriftDetector):
+    KINDS = (REPLICA_DESYNC,)
+    OF_TIES = False
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        yield from super().findings(now)
+        if not self.drifts:
+            yield from self._without_detail()
+
+    def describe(self, drift: Drift, suspect: Suspect | None) -> Finding:
+        severity, (cause, advice) = drift.severity, _REASONS[drift.reason]
+        if drift.reason == "gradients" and drift.basis is Basis.DDP:
+            advice = _GRADIENTS_UNDER_DDP
+        if drift.reason == "gradients" and drift.involved <= self.topology.intended.averaged_ranks:
+            severity, advice = Severity.INFO, f"Nothing, if that is intended. Otherwise: {advice}"
+            cause = "The script makes them equal again between steps, as local SGD does."
+        where = f"on {phrases.ranks(drift.culprits)}" if drift.culprits else "between the ranks"
+        sentences = (
+            f"{_who_diverged(drift)} {drift.when}: {phrases.listed(drift.parameters)}.",
+            suspect.reason if suspect else _WHY_EQUAL[drift.basis],
+            cause.format(where=where),
+        )
+        summary = " ".join(filter(None, sentences))
+        if suspect and drift.basis is Basis.SAME_MODEL:
+            steps, advice = phrases.count(self.topology.step, "step"), _NEVER_SYNCHRONISED
+            summary = (
+                f"{suspect.reason}, but have exchanged no weights or gradients in {steps}. They "
+                "began with different weights, and each trains a model of its own."
+            )
+        return replace(self.finding(drift, summary, advice), severity=severity)
+
+    def _without_detail(self) -> Iterator[Finding]:
+        """The models' digests have diverged, and no step since has had each parameter's."""
+        diverged, groups = self.topology.diverged_without_detail, self.topology.groups.values()
+        if diverged and all(group.basis.is_certain for group in groups):
+            ranks, (_, step) = min(diverged.items(), key=lambda item: item[1][1])
+            yield Finding(
+                kind=REPLICA_DESYNC.name,
+                severity=Severity.ERROR,
+                summary=f"The weights on {phrases.ranks(ranks)} diverged by step "
+                f"{phrases.step(step)}. Under the budget only some steps record each parameter, so "
+                "it is not yet known which.",
+                advice=_REASONS["unknown"][1],
+                step=step,
+                ranks=ranks,
+                evidence={"differing": [vars(Divergence(list(ranks), "", [], step, None))]},
+                key=str(step),
+            )
+
+
+def _who_diverged(drift: Drift) -> str:
+    if not drift.culprits:
+        return f"The weights on {phrases.ranks(drift.involved)} diverged from each other"
+    who, rest = phrases.ranks(drift.culprits), phrases.ranks(drift.involved - drift.culprits)
+    whose = f"{who}'s weights" if len(drift.culprits) == 1 else f"the weights on {who}"
+    return f"{phrases.sentence(whose)} diverged from {rest}"
