@@ -33,7 +33,7 @@ class Detector:
 
     KINDS: tuple[FindingKind, ...] = ()
     EVENTS: tuple[type[Event], ...] = ()  # the exact types that `see_event` is given
-    # Workers that train at their own pace, as under Hogwild, get a detector each unless this is set.
+    # Workers that train at their own pace, as in Hogwild, get a detector each unless this is set.
     WHOLE_ATTEMPT = False
 
     def __init__(self, attempt: Attempt) -> None:

@@ -44,7 +44,13 @@ KINDS = {kind.name: kind for kind in (*_DECLARED, _STRATEGY_DIVERGENCE)}
 # TRANSITION
 for _kind in (
     FindingKind("hang", "", "", ("collective_mismatch", "overflow_disagreement", "crash"), True),
-    FindingKind("crash", "", "", ("collective_mismatch", "hang", "overflow_disagreement", "non_finite"), True),
+    FindingKind(
+        "crash",
+        "",
+        "",
+        ("collective_mismatch", "hang", "overflow_disagreement", "non_finite"),
+        True,
+    ),
     FindingKind("collective_mismatch", "", "", ("overflow_disagreement",), True, "events"),
     FindingKind("stale_checkpoint", "", "", needs_all="events"),
     FindingKind("incomplete_checkpoint", "", "", needs_all="events"),

@@ -79,7 +79,9 @@ class DuplicateData(TopologyDetector):
         alike: list[list[int]] = []
         if len(set(data.values())) < len(data):
             for peers in self.topology.data_parallel_groups():
-                sides = ranks_by_value({rank: data[rank] for rank in peers if rank in data}).values()
+                sides = ranks_by_value(
+                    {rank: data[rank] for rank in peers if rank in data}
+                ).values()
                 alike += [ranks for ranks in sides if len(ranks) > 1]
         if not alike:
             # A step that shows nothing of its data, as a skipped one may, ends no streak.

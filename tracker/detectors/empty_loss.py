@@ -11,6 +11,7 @@ from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step, describe_parameters, parameter_names
 from tracker.detectors.base import Detector, FindingKind
+from tracker.detectors.frozen_parameters import FROZEN_PARAMETERS, HOLDS_FROZEN, UNFREEZE
 from tracker.runners.probe.gradient_marks import REAL, ZERO
 
 EMPTY_LOSS = FindingKind(
@@ -58,7 +59,9 @@ class _Streak:
 
     def add(self, step: int, ranks: list[Step]) -> None:
         self.last, self.measured = step, self.measured + 1
-        self.steps_without_growth = 0 if any(map(self._has_grown, ranks)) else self.steps_without_growth + 1
+        self.steps_without_growth = (
+            0 if any(map(self._has_grown, ranks)) else self.steps_without_growth + 1
+        )
         for own in ranks:
             assert own.gradients is not None
             self.latest[own.rank] = own

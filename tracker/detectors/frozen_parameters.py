@@ -127,7 +127,9 @@ class FrozenParameters(TopologyDetector):
         tensors = self.topology.tensors
         if rank not in tensors.tables:
             return slice(0)
-        return slice(tensors.starts[rank], tensors.starts[rank] + len(tensors.tables[rank].parameters))
+        return slice(
+            tensors.starts[rank], tensors.starts[rank] + len(tensors.tables[rank].parameters)
+        )
 
     def _see_first_step(self, rank: int, optimizer: int) -> None:
         """What gradients its parameters had before its first step were not for it to apply."""
@@ -174,7 +176,9 @@ class FrozenParameters(TopologyDetector):
     def _judge(self, late: bool) -> dict[str, Finding]:
         tensors, stuck = self.topology.tensors, defaultdict(list)
         suspects = np.flatnonzero(~self._moved & (self._steps >= UNHELD_STEPS)).tolist()
-        optimizers = {rank: self._optimizers_of(rank) for rank in {tensors.ranks[s] for s in suspects}}
+        optimizers = {
+            rank: self._optimizers_of(rank) for rank in {tensors.ranks[s] for s in suspects}
+        }
         for tensor in suspects:
             parameter = tensors[tensor]
             reason = optimizers[tensors.ranks[tensor]].reason(parameter, late)

@@ -44,9 +44,7 @@ class HyperparameterDesync(TopologyDetector):
             settings = {r: _settings(step.ranks[r], o, g) for r, o, g in holders if r in step.ranks}
             stepped = {rank: own for rank, own in settings.items() if own}
             for key in ("lr", *_SETTINGS):
-                values = {
-                    rank: _hashable(own[key]) for rank, own in stepped.items() if key in own
-                }
+                values = {rank: _hashable(own[key]) for rank, own in stepped.items() if key in own}
                 if len(set(values.values())) > 1:
                     self._found = _finding(step.number, key, values, names)
                     return

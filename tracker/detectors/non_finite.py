@@ -34,9 +34,9 @@ _ADVICE = {
 }
 _SOURCES = {
     "loss": "The loss was NaN or infinite on {ranks} at step {step}{batch}.",
-    "gradient": "The gradients on {ranks} were NaN or infinite at step {step}{batch}, though the loss "
-    "was finite.",
-    "update": "The optimizer's update at step {step} made the weights on {ranks} NaN or infinite.",
+    "gradient": "The gradients on {ranks} were NaN or infinite at step {step}{batch}, though "
+    "the loss was finite.",
+    "update": "The update at step {step} made the weights on {ranks} NaN or infinite.",
     "start": "Before the first update, {names} held NaN or infinity on {ranks}.",
 }
 

@@ -13,8 +13,8 @@ from tracker.runners.probe.events import Event, OverflowEvent, StepEvent
 
 OVERFLOW_DISAGREEMENT = FindingKind(
     "overflow_disagreement",
-    meaning="Some ranks skipped an update for a gradient overflow and others did not, or their loss "
-    "scales differ.",
+    meaning="Some ranks skipped an update for a gradient overflow and others did not, or their "
+    "loss scales differ.",
     remedy="All-reduce the overflow flag over every rank before deciding to skip.",
 )
 
@@ -75,10 +75,13 @@ class OverflowDisagreement(TopologyDetector):
         )
 
     def _unequal_scales(self, step: AlignedStep) -> Finding | None:
-        scales = {r: own.event.scale for r, own in step.ranks.items() if own.event.scale is not None}
+        scales = {
+            r: own.event.scale for r, own in step.ranks.items() if own.event.scale is not None
+        }
         if len(set(scales.values())) < 2 or not self.topology.traffic.connected:
             return None
-        values = [f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in ranks_by_value(scales).items()]
+        groups = ranks_by_value(scales).items()
+        values = [f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in groups]
         return Finding(
             kind=OVERFLOW_DISAGREEMENT.name,
             severity=Severity.ERROR,
@@ -89,5 +92,5 @@ class OverflowDisagreement(TopologyDetector):
             "all-reduce the overflow flag before its update.",
             step=step.number,
             ranks=outliers(scales),
-            evidence={"scales": [[scale, ranks] for scale, ranks in ranks_by_value(scales).items()]},
+            evidence={"scales": [[scale, ranks] for scale, ranks in groups]},
         )

@@ -124,11 +124,11 @@ class AttemptAnalysis:
         """Workers share their code and their weights, so a fault counts where it showed first."""
         seen: set[str] = set()
         for _, group in sorted(self.groups.items(), key=lambda one: (one[1].non_finite_at, one[0])):
-            found = [f for one in group.detectors for f in self._call(one, one.findings, now)]
+            found = [f for one in group.detectors for f in self._call(one, _findings, one, now)]
             yield from (finding for finding in found if finding.id not in seen)
             seen.update(finding.id for finding in found)
         for detector in self._whole:
-            yield from self._call(detector, detector.findings, now)
+            yield from self._call(detector, _findings, detector, now)
 
     def _placed(self, finding: Finding) -> Finding:
         """With its attempt, and the job's step numbers."""
@@ -174,6 +174,13 @@ class AttemptAnalysis:
             parameters_compared=compared,
             not_checked=self._with_job_steps([*dict.fromkeys(gaps), *first.layout.not_checked()]),
         )
+
+
+def _findings(detector: Detector, now: float) -> Iterator[Finding]:
+    for finding in detector.findings(now):
+        if finding.kind not in KINDS:
+            raise LookupError(f"no detector has {finding.kind} in its KINDS")
+        yield finding
 
 
 def _by_event(observers: Iterable[Observer]) -> dict[type[Event], list[Observer]]:

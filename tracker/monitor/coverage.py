@@ -9,14 +9,21 @@ from tracker.detectors.base import Detector
 from tracker.runners.probe import events
 
 _BUDGETS = {
-    "time": "the time budget",
+    "time": "the budget of time",
     "disk": "the disk budget",
     "size_cap": "the data folder's size cap",
 }
 
 
 class RecordingGaps(Detector):
-    EVENTS = (events.GapEvent, events.InstrumentFailedEvent, events.SwitchedOffEvent, events.CapturedEvent, events.ThinnedEvent, events.WarningEvent)
+    EVENTS = (
+        events.GapEvent,
+        events.InstrumentFailedEvent,
+        events.SwitchedOffEvent,
+        events.CapturedEvent,
+        events.ThinnedEvent,
+        events.WarningEvent,
+    )
     WHOLE_ATTEMPT = True
 
     def __init__(self, attempt: Attempt) -> None:
@@ -68,8 +75,8 @@ class RecordingGaps(Detector):
             lost = phrases.count(self._lost.total(), "event")
             yield f"{lost} that {_who(self._lost)} could not write."
         for instrument, reasons in sorted(self._failed.items()):
-            reason = min(reasons.values())
-            yield f"what the {instrument} instrument records: it failed on {_who(reasons)} ({reason})."
+            failure = f"it failed on {_who(reasons)} ({min(reasons.values())})"
+            yield f"the {instrument} instrument's part: {failure}."
         if self._off:
             yield f"what is switched off: {', '.join(sorted(self._off))}."
         if self._captured:
@@ -91,4 +98,4 @@ class RecordingGaps(Detector):
 
 def _who(ranks: Iterable[int | None]) -> str:
     known = [rank for rank in ranks if rank is not None]
-    return phrases.ranks(known) if known else "a process that is not a rank"
+    return phrases.ranks(known) if known else "a process that is no rank"

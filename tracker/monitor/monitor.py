@@ -82,7 +82,9 @@ class Monitor:
         found = bool(unread)
         while unread:
             limit = min(CHUNK // 8, _BYTES_PER_ROUND // len(unread))
-            behind = [log for log in unread if not self.analysis.is_ahead(log.name, _MAX_STEPS_AHEAD)]
+            behind = [
+                log for log in unread if not self.analysis.is_ahead(log.name, _MAX_STEPS_AHEAD)
+            ]
             done = {log.name for log in behind or unread if not self._read_some(log, limit)}
             unread = [log for log in unread if log.name not in done]
             self.analysis.advance()

@@ -24,7 +24,9 @@ def in_causal_order(findings: Sequence[Finding], is_over: bool) -> list[Finding]
                 yield from with_effects(effect)
 
     chains = [list(with_effects(finding)) for finding in linked if finding.caused_by is None]
-    chains.sort(key=lambda chain: min((not f.is_alarm, f.resolved, f.severity.order) for f in chain))
+    chains.sort(
+        key=lambda chain: min((not f.is_alarm, f.resolved, f.severity.order) for f in chain)
+    )
     return [finding for chain in chains for finding in chain]
 
 

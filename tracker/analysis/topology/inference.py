@@ -40,7 +40,9 @@ class Topology(ReplicaChecker):
         parameters = [p for table in set(self.tensors.tables.values()) for p in table.parameters]
         groups = [parameter.ddp for parameter in parameters]
         groups += [axis.ranks for p in parameters for axis in p.mesh if axis.data_parallel]
-        return {ranks for ranks in {id(ranks): ranks for ranks in groups}.values() if len(ranks) > 1}
+        return {
+            ranks for ranks in {id(ranks): ranks for ranks in groups}.values() if len(ranks) > 1
+        }
 
     def _with_same_start(self) -> list[Ranks]:
         alike: dict[str, list[int]] = defaultdict(list)

@@ -131,7 +131,7 @@ class Layout:
             is_placed = any(not g.tie or {*tensors} <= {*g.tensors} for g in groups[key])
             if not is_placed or _is_sharded(index[tensors[0]]):
                 rows.append((*self._without_replicas(tensors, isolated), []))
-            yield from (Placement(topology.attempt.number, *key, *row) for row in rows)
+            yield from (Placement(topology.attempt.number, key[0], key[1], *row) for row in rows)
 
     def _as_replicas(
         self, groups: list[ReplicaGroup]

@@ -1,6 +1,6 @@
 """Numbers every rank's tensors, so that one array holds a step's values for the whole job.
 
-A tensor is one parameter on one rank, be it a replica or a shard. It is passed around as its number.
+A tensor is one parameter on one rank, be it a replica or a shard. Code refers to it by number.
 """
 
 from collections.abc import Callable, Iterator
