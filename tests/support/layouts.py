@@ -5,8 +5,8 @@ import itertools
 from array import array
 from dataclasses import dataclass
 
-from tracker.runners.probe import gradient_marks as marks
-from tracker.runners.probe.instruments.training.tally import whole_digest
+from tracker.runners.probe.checksums import gradient_marks as marks
+from tracker.runners.probe.checksums.definition import whole_digest
 from tracker.runners.probe.log import pack
 
 STEPS = 14

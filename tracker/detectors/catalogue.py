@@ -6,15 +6,15 @@ from tracker.detectors.duplicate_data import DuplicateData
 from tracker.detectors.empty_loss import EmptyLoss
 from tracker.detectors.frozen_parameters import FrozenParameters
 from tracker.detectors.hyperparameter_desync import HyperparameterDesync
+from tracker.detectors.incomplete_checkpoint import IncompleteCheckpoint
 from tracker.detectors.loss_spike import LossSpike
 from tracker.detectors.non_finite import NonFinite
 from tracker.detectors.overflow_disagreement import OverflowDisagreement
 from tracker.detectors.replica_desync import ReplicaDesync
+from tracker.detectors.stale_checkpoint.resumes import IncompleteResume
+from tracker.detectors.stale_checkpoint.saves import StaleSave
 from tracker.detectors.stale_gradients import StaleGradients
 from tracker.detectors.tied_weight_desync import TiedWeightDesync
-from tracker.detectors.training.incomplete_saves import IncompleteSaves
-from tracker.detectors.training.resumes import Resumes
-from tracker.detectors.training.stale_saves import StaleSaves
 
 DETECTORS: tuple[type[Detector], ...] = (
     ReplicaDesync,
@@ -26,9 +26,9 @@ DETECTORS: tuple[type[Detector], ...] = (
     EmptyLoss,
     StaleGradients,
     DuplicateData,
-    StaleSaves,
-    Resumes,
-    IncompleteSaves,
+    StaleSave,
+    IncompleteResume,
+    IncompleteCheckpoint,
     *waits.DETECTORS,
     LossSpike,
 )

@@ -18,8 +18,8 @@ from tracker.analysis.topology.replicas import Basis, NormGap, Split
 from tracker.analysis.topology.suspects import Suspect
 from tracker.analysis.topology.tensors import Snapshot
 from tracker.detectors.base import TopologyDetector
+from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.events import Event, SavedEvent
-from tracker.runners.probe.gradient_marks import REAL
 
 # The kinds of fault that can make equal weights diverge, the nearest cause first.
 CAUSES = (

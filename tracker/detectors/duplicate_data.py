@@ -10,7 +10,7 @@ from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.analysis.topology.inference import Topology
 from tracker.detectors.base import FindingKind, TopologyDetector
-from tracker.runners.probe.gradient_marks import REAL
+from tracker.runners.probe.checksums.gradient_marks import REAL
 
 DUPLICATE_DATA = FindingKind(
     "duplicate_data",

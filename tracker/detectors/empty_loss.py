@@ -12,7 +12,7 @@ from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step, describe_parameters, parameter_names
 from tracker.detectors.base import Detector, FindingKind
 from tracker.detectors.frozen_parameters import FROZEN_PARAMETERS, HOLDS_FROZEN, UNFREEZE
-from tracker.runners.probe.gradient_marks import REAL, ZERO
+from tracker.runners.probe.checksums.gradient_marks import REAL, ZERO
 
 EMPTY_LOSS = FindingKind(
     "empty_loss",

@@ -15,7 +15,7 @@ from tracker.analysis.steps import Parameter, Step, Table, describe_parameters, 
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.tensors import NEVER, renumbered
 from tracker.detectors.base import FindingKind, TopologyDetector
-from tracker.runners.probe.gradient_marks import REAL
+from tracker.runners.probe.checksums.gradient_marks import REAL
 
 FROZEN_PARAMETERS = FindingKind(
     "frozen_parameters",

@@ -12,7 +12,7 @@ from tracker.analysis.logged_metrics import LoggedMetrics, Series
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Parameter, Step, Table, describe_parameters, parameter_names
 from tracker.detectors.base import Detector, FindingKind
-from tracker.runners.probe import gradient_marks as marks
+from tracker.runners.probe.checksums import gradient_marks as marks
 
 NON_FINITE = FindingKind(
     "non_finite",

@@ -9,8 +9,8 @@ from tests.support.writing import WrittenRun
 from tracker.logs.reader import LogReader
 from tracker.monitor import Assessor, Monitor, published
 from tracker.runners.probe.durable_log import DurableLog
-from tracker.runners.probe.instruments.budget import DETAIL_WANTED
 from tracker.runners.probe.log import Log
+from tracker.runners.probe.variables import DETAIL_WANTED
 
 
 def thinned_step(run, drifted=(), measured=True):

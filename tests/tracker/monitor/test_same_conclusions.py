@@ -17,8 +17,8 @@ from tracker.logs.folder import DataFolder
 from tracker.render.report import report
 from tracker.runners.probe.log import Log
 from tracker.store import Store
+from tracker.store.replica_agreement import State, agreement, moment
 from tracker.store.series import Scope
-from tracker.store.series_agreement import State, agreement, moment
 
 SEEDS = range(10, 22)
 FATES = ("healthy", "drift", "drift", "mended", "untied", "local_sgd", "joined")

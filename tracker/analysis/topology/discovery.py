@@ -13,8 +13,8 @@ from tracker.analysis.silence import matches
 from tracker.analysis.steps import Axis, Parameter
 from tracker.analysis.topology.replicas import Basis, ReplicaGroup, partition
 from tracker.analysis.topology.tensors import History, Snapshot, TensorIndex, renumbered
+from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.events import RunSettings
-from tracker.runners.probe.gradient_marks import REAL
 
 MIN_EQUAL_UPDATES = 3
 MIN_EQUAL_VALUES = 64  # an optimizer that uses signs alone moves a few values alike by chance

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tracker.analysis.majority import group_by_value, majority
 from tracker.analysis.steps import Parameter
 from tracker.analysis.topology.tensors import Snapshot, TensorIndex
-from tracker.runners.probe.gradient_marks import REAL
+from tracker.runners.probe.checksums.gradient_marks import REAL
 
 
 class Basis(Enum):
