@@ -22,20 +22,26 @@ def _bound(
     """The key and callback of a widget that starts at `value`.
 
     When the URL has moved by other means, such as Back, a new widget takes the old one's place.
-    Told of the value instead, the old one may not hear, as in a closed popover, and would later
-    hand its own back as the user's choice.
+    Setting the old one's value may have no effect, as in a closed popover, and it would later
+    report its own value as the user's choice.
     """
     state = f"shown-{name}"
     generation, showing = st.session_state.get(state, (0, None))
     generation += showing != shown(value)
     st.session_state[state] = generation, shown(value)
     key = f"control-{name}-{generation}"
+    last = written(value)
 
     def store() -> None:
+        nonlocal last
         picked = st.session_state[key]
+        # Streamlit also calls this for a widget that is gone, if the browser still sends its value.
+        if written(picked) == last:
+            return
+        last = written(picked)
         if st.session_state[state][0] == generation:
             st.session_state[state] = generation, shown(picked)
-        url.choose(dict.fromkeys(resets) | {name: written(picked)})
+        url.choose(dict.fromkeys(resets) | {name: last})
 
     return {"key": key, "on_change": store}
 

@@ -1,10 +1,11 @@
-"""Pickers, address and content agree, whichever way the address moves. In Chromium."""
+"""Pickers, URL and content agree, whichever way the URL moves. In Chromium."""
 
 import re
 import shutil
 from urllib.parse import parse_qs, urlsplit
 
 from playwright.sync_api import expect
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
@@ -100,7 +101,7 @@ def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
     ]"""
 
     def agreed():
-        """The run of the address, if the heading and the picker name it too."""
+        """The run of the URL, if the heading and the picker name it too."""
         run_id, *shown = page.evaluate(read)
         return shown == [[names[run_id]], [f"{names[run_id]} · {run_id}"]] and run_id
 
@@ -113,12 +114,12 @@ def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
             await new Promise((done) => addEventListener("popstate", done, {once: true}));
         }
     }""")
-    eventually(agreed)
+    assert eventually(agreed) == runs[1].id
     for run in runs[:2]:
         run.folder.edit(name="renamed")
         names[run.id] = "renamed"
 
-    # An address that the server never heard of, as when an older request is answered last.
+    # An URL that the server never heard of, as when an older request is answered last.
     for run in runs[1:]:
         page.evaluate("(id) => history.replaceState({}, '', `?run=${id}`)", run.id)
         assert eventually(agreed) == run.id
@@ -128,6 +129,39 @@ def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
     page.get_by_role("button", name="Save").click()
     expect(page.locator(".heading .pill")).to_contain_text(["typed"])
     assert sorted(Store(served).run(runs[2].id).tags) == ["a, b", "typed"]
+
+
+def test_back_holds_if_the_page_refreshes_before_the_answer_arrives(tab, served):
+    """The refresh then carries the value of a picker that the server has already replaced."""
+    runs = [WrittenRun(served, f"slow-{n}").step().end() for n in range(2)]
+    page, held, sockets = tab.page, None, []
+
+    def relay(browser):
+        sockets.append(browser)
+        browser.connect_to_server().on_message(
+            lambda message: browser.send(message) if held is None else held.append(message)
+        )
+
+    def refresh_is_answered():
+        page.wait_for_timeout(50)  # lets Playwright call the relay
+        ends = [ForwardMsg.FromString(message).script_finished for message in held]
+        return ForwardMsg.FINISHED_FRAGMENT_RUN_SUCCESSFULLY in ends
+
+    page.route_web_socket(re.compile("_stcore/stream"), relay)
+    tab.open("system", run=runs[0].id)
+    heading = page.get_by_role("heading", level=1)
+    pick(page, "Run", "slow-1")
+    expect(heading).to_have_text("slow-1")
+    tab.drawn()
+    held = []
+    page.go_back()
+    eventually(refresh_is_answered)
+    late, held = held, None
+    for message in late:
+        sockets[-1].send(message)
+    expect(heading).to_have_text("slow-0")
+    assert not any(ForwardMsg.FromString(one).HasField("page_info_changed") for one in late)
+    assert params(tab.drawn()) == {"run": [runs[0].id]}
 
 
 def test_two_choices_made_before_the_first_is_answered_both_hold(tab, served):
