@@ -19,8 +19,8 @@ from tracker.render.figures.agreement import agreement_figure, map_title
 from tracker.render.figures.markup import prose, tag
 from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow, Store
+from tracker.store.replica_agreement import agreement
 from tracker.store.series import Scope
-from tracker.store.series_agreement import agreement
 
 _MAX_PROBLEMS = 5
 READ_ONLY = "You may only read this data folder."

@@ -1,7 +1,8 @@
 """The Hang page: who waits for whom, the last collectives of each rank, and their stacks."""
 
 from tracker.dashboard import components, selection, widgets
-from tracker.render.figures import panels, waits
+from tracker.render.figures import hang as waits
+from tracker.render.figures import panels
 
 
 def show() -> None:

@@ -8,7 +8,7 @@ from tracker.analysis import phrases
 from tracker.dashboard import components, selection, url, widgets
 from tracker.render.figures.markup import tag
 from tracker.render.figures.panels import banner, console_panel
-from tracker.store.series_records import Line, console_lines, lines_around
+from tracker.store.script_output import Line, console_lines, lines_around
 
 _PAGE = 500
 _MAX_LINES = 10_000

@@ -13,8 +13,8 @@ from tracker.render.figures.panels import banner
 from tracker.render.figures.tabular import is_number, parallel_figure
 from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow, Store
+from tracker.store.script_output import media_at, media_steps
 from tracker.store.series import Scope, Source
-from tracker.store.series_records import media_at, media_steps
 
 _MAX_AXES = 8
 _MAX_MEDIA_RUNS = 12

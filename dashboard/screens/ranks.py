@@ -11,7 +11,7 @@ from tracker.render.figures import agreement, mesh
 from tracker.render.figures.drift import drift_figures
 from tracker.render.figures.markup import folded, section, tag
 from tracker.render.figures.panels import banner
-from tracker.store.series_agreement import moment
+from tracker.store.replica_agreement import moment
 
 Name = tuple[str, str]  # of a model, and of a parameter in it
 

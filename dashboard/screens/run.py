@@ -9,8 +9,8 @@ from tracker.dashboard import components, selection, widgets
 from tracker.render.figures import panels, run_charts
 from tracker.render.figures.agreement import mapped_attempts, unmapped_note
 from tracker.render.figures.markup import folded, page_url, table, tag
+from tracker.store.script_output import checkpoints
 from tracker.store.series import Quantity, Source, quantities
-from tracker.store.series_records import checkpoints
 
 _ALWAYS = ("loss", "grad_norm")
 

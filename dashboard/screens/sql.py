@@ -12,8 +12,8 @@ from tracker.errors import UsageError
 from tracker.render.figures.markup import folded, muted, page_url, section, table, tag, value_text
 from tracker.render.figures.panels import banner
 from tracker.render.figures.tabular import query_figure
-from tracker.store import RECIPES, Answer, Store, formats
-from tracker.store.reading import QueryError
+from tracker.store import EXAMPLE_QUERIES, QueryResult, Store, formats
+from tracker.store.user_query import QueryError
 
 _MAX_FETCHED = 100_000
 _MAX_SHOWN = 500
@@ -26,7 +26,7 @@ _LAST_ANSWER = "last-answer"
 
 
 def _guide(store: Store) -> Markup:
-    examples = [tag("p", tag("a", r.title, href=page_url("sql", q=r.sql))) for r in RECIPES]
+    examples = [tag("p", tag("a", r.title, href=page_url("sql", q=r.sql))) for r in EXAMPLE_QUERIES]
     views = [
         folded(
             tag("code", view.name),
@@ -42,14 +42,14 @@ def _guide(store: Store) -> Markup:
     return tag("div.guide", section("Examples", examples), section("Views", views))
 
 
-def _answer(store: Store, query: str, again: bool) -> Answer:
+def _answer(store: Store, query: str, again: bool) -> QueryResult:
     """Kept while the query stays the same, so that changing the chart does not run it again."""
     if again or st.session_state.get(_LAST_ANSWER, (None,))[0] != query:
         live.feed().runs()
         with st.spinner("Running the query"):
             answer = store.ask(query, sandboxed=True, limit=_MAX_FETCHED)
         st.session_state[_LAST_ANSWER] = (query, answer)
-    kept: Answer = st.session_state[_LAST_ANSWER][1]
+    kept: QueryResult = st.session_state[_LAST_ANSWER][1]
     return kept
 
 
@@ -59,7 +59,7 @@ def _cell(value: object) -> Markup:
     return tag("span", text, title=repr(value) if isinstance(value, float) else text)
 
 
-def _rows(answer: Answer) -> None:
+def _rows(answer: QueryResult) -> None:
     def as_csv() -> bytes:
         text = io.StringIO()
         formats.write_csv(answer.columns, answer.rows, text)
@@ -75,7 +75,7 @@ def _rows(answer: Answer) -> None:
     st.download_button("Download CSV", as_csv, "query.csv", "text/csv", on_click="ignore")
 
 
-def _chart(answer: Answer) -> None:
+def _chart(answer: QueryResult) -> None:
     # A join may give two columns one name.
     titles = [
         f"{name} ({place + 1})" if name in answer.columns[:place] else name

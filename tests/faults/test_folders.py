@@ -32,7 +32,7 @@ from tracker.runners.probe.events import (
     RunSettings,
     StepEvent,
 )
-from tracker.runners.process.family import send
+from tracker.runners.process.process_tree import send
 
 LIMIT = """
 import resource

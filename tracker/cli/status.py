@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from tracker.analysis import phrases
+from tracker.detectors.hang.detector import Hang
 from tracker.detectors.waits import wording
 from tracker.detectors.waits.explanation import stack_lines
-from tracker.detectors.waits.hang import Hang
 from tracker.detectors.waits.places import Place, places
 from tracker.launch.native_frames import Sighting, look_at
 from tracker.logs.folder import DataFolder

@@ -17,7 +17,8 @@ from tracker.compare import compare_runs
 from tracker.compare.report import report_text
 from tracker.demo.scenarios import CHECKPOINT, Comparison, Job, Scenario
 from tracker.errors import TrackerError, UsageError
-from tracker.launch import Options, supervise
+from tracker.launch.options import Options
+from tracker.launch.supervisor import supervise
 from tracker.logs.folder import RunFolder
 
 PROJECT = "demo"

@@ -8,7 +8,8 @@ from plotly.offline import get_plotlyjs
 from tracker import __version__
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.render.figures import mesh, panels, run_charts, style, waits
+from tracker.render.figures import hang as waits
+from tracker.render.figures import mesh, panels, run_charts, style
 from tracker.render.figures.agreement import (
     agreement_figure,
     map_title,
@@ -19,9 +20,9 @@ from tracker.render.figures.agreement import (
 from tracker.render.figures.drift import drift_figures, furthest
 from tracker.render.figures.markup import folded, join, muted, section, tag
 from tracker.store import Store
+from tracker.store.replica_agreement import agreement
+from tracker.store.script_output import console_lines
 from tracker.store.series import Scope, Source, quantities
-from tracker.store.series_agreement import agreement
-from tracker.store.series_records import console_lines
 
 _MAX_METRICS = 12
 _MAX_LINES = 200

@@ -14,8 +14,8 @@ from tracker.analysis.findings import Finding
 from tracker.render import terminal
 from tracker.render.figures import style
 from tracker.render.figures.markup import join, muted, prose, table, tag
+from tracker.store.replica_agreement import Agreement, Moment, State
 from tracker.store.series import Scope
-from tracker.store.series_agreement import Agreement, Moment, State
 
 _MAX_ROWS = 16
 _MAX_SUSPECTS = 6

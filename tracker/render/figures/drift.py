@@ -7,13 +7,12 @@ import plotly.graph_objects as go
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Placement
-from tracker.analysis.divergence import Divergence
-from tracker.analysis.findings import Finding
-from tracker.analysis.topology.sizes import norm_gap
+from tracker.analysis.findings import Divergence, Finding
+from tracker.analysis.topology.replicas import norm_gap
 from tracker.render.figures import style
 from tracker.store import Store
+from tracker.store.replica_agreement import concluded, norms
 from tracker.store.series import Scope
-from tracker.store.series_agreement import concluded, norms
 
 _MAX_LINES = 8
 _SUSPECT_COLOURS = (style.RED, style.ORANGE, style.PINK, style.GREEN, style.SKY, style.GREY)

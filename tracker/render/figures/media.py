@@ -11,7 +11,7 @@ from markupsafe import Markup
 from tracker.render.figures import style
 from tracker.render.figures.markup import join, tag
 from tracker.store import RunRow
-from tracker.store.series_records import Media
+from tracker.store.script_output import Media
 
 
 def media_panel(run: RunRow, folder: Path, key: str, items: Sequence[Media], total: int) -> Markup:

@@ -10,6 +10,7 @@ from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Member, Status
 from tracker.analysis.findings import Finding, Severity
 from tracker.render import terminal
+from tracker.render.figures.hang import stalls
 from tracker.render.figures.markup import (
     folded,
     join,
@@ -21,9 +22,8 @@ from tracker.render.figures.markup import (
     time_text,
     value_text,
 )
-from tracker.render.figures.waits import stalls
 from tracker.runners.probe.flatten import flatten
-from tracker.store.series_records import Line
+from tracker.store.script_output import Line
 
 _MAX_PARAMETERS = 8
 _MAX_FINDINGS = 30

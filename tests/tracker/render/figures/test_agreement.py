@@ -1,8 +1,8 @@
 import numpy as np
 
 from tracker.render.figures.agreement import agreement_figure
+from tracker.store.replica_agreement import Agreement, State
 from tracker.store.series import Scope
-from tracker.store.series_agreement import Agreement, State
 
 
 def test_one_rank_in_a_thousand_gets_a_row_of_its_own():
