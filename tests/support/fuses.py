@@ -13,10 +13,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 PHASES = {
-    "launching": "tracker.launch.supervisor._launch",
+    "launching": "tracker.launch.supervisor._start_job",
     "writing its log": "tracker.runners.probe.durable_log.DurableLog.write",
     "detecting": "tracker.monitor.Monitor.poll",
-    "concluding": "tracker.launch.detection.Watch.conclude",
+    "concluding": "tracker.launch.detection.Detection.conclude",
     "compressing": "tracker.logs.compression._compress",
     "importing a file": "tracker.importers.importer.write_run",
     "updating the store": "tracker.store.sync.Sync.run",

@@ -22,6 +22,22 @@ def free_ports(count):
         return [one.getsockname()[1] for one in sockets]
 
 
+def client_variables(endpoint):
+    """What a client needs, and what keeps it from looking anywhere else."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "FSSPEC_S3_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+
+
 class S3Server:
     """Use it in a `with`. After `stop`, `start` brings it back at its address, with its data."""
 
@@ -43,19 +59,7 @@ class S3Server:
 
     @property
     def variables(self):
-        """What a client needs, and what keeps it from looking anywhere else."""
-        return {
-            "AWS_ENDPOINT_URL": self.endpoint,
-            "FSSPEC_S3_ENDPOINT_URL": self.endpoint,
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
+        return client_variables(self.endpoint)
 
     def client(self):
         """An fsspec file system."""
