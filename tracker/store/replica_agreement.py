@@ -14,8 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from tracker.analysis.assessment import Assessment
-from tracker.analysis.divergence import Divergence, divergences
-from tracker.analysis.findings import Finding
+from tracker.analysis.findings import Divergence, Finding, divergences
 from tracker.store.series import Scope
 from tracker.store.store import Store
 
