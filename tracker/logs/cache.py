@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 from tracker.logs.folder import LogFile
@@ -22,12 +22,13 @@ class _Chunk(NamedTuple):
 class DecodeCache:
     """The most recently read lines of some runs' logs. Readers must not change the events.
 
-    No reader waits while another decodes. If two ask for a new line at once, both decode it.
+    A reader waits only while another decodes lines that are new to both, never for one that lags.
     """
 
     def __init__(self) -> None:
         self.run_ids: set[str] = set()  # the runs that have several readers
-        self._chunks: dict[str, dict[int, _Chunk]] = {}  # by log, then by offset
+        self._chunks: dict[str, dict[int, _Chunk]] = defaultdict(dict)  # by log and offset
+        self._ends: dict[str, int] = {}  # by log: how far any reader has got
         self._oldest_first: deque[tuple[str, int]] = deque()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -38,29 +39,23 @@ class DecodeCache:
     def _chunk(self, log: LogFile, offset: int, limit: int) -> _Chunk:
         key = f"{log.path.parent.name}/{log.name}"  # the same in a spool and in its copy
         with self._lock:
-            chunks = self._chunks.get(key, {})
-            found = chunks.get(offset)
-            later = [] if found else [start for start in chunks if start > offset]
-        if found and _reaches(log, found.end):
-            return found
+            if offset >= self._ends.get(key, 0):
+                return self._add(key, offset, _decode(log, offset, limit))
+            if (found := self._chunks[key].get(offset)) and _reaches(log, found.end):
+                return found
+            gaps = [start - offset for start in self._chunks[key] if start > offset]
         # Stop where the cached chunks begin, so that the next read finds one.
-        reader = LogReader(offset, marks=True)
-        events = reader.read(log, min([limit, *(start - offset for start in later)]))
-        chunk = _Chunk(reader.offset, events, reader.damaged, reader.is_torn)
-        if chunk.end > offset and not later:
-            self._add(key, offset, chunk)
-        return chunk
+        return _decode(log, offset, min([limit, *gaps]))
 
-    def _add(self, key: str, offset: int, chunk: _Chunk) -> None:
-        with self._lock:
-            if self._chunks.setdefault(key, {}).setdefault(offset, chunk) is chunk:
-                self._oldest_first.append((key, offset))
-                self._bytes += chunk.end - offset
-            while self._bytes > MAX_BYTES:
-                key, offset = self._oldest_first.popleft()
-                self._bytes -= self._chunks[key].pop(offset).end - offset
-                if not self._chunks[key]:
-                    del self._chunks[key]
+    def _add(self, key: str, offset: int, chunk: _Chunk) -> _Chunk:
+        if chunk.end > offset:
+            self._chunks[key][offset], self._ends[key] = chunk, chunk.end
+            self._oldest_first.append((key, offset))
+            self._bytes += chunk.end - offset
+        while self._bytes > MAX_BYTES:
+            key, offset = self._oldest_first.popleft()
+            self._bytes -= self._chunks[key].pop(offset).end - offset
+        return chunk
 
 
 class _CachedReader(LogReader):
@@ -75,6 +70,12 @@ class _CachedReader(LogReader):
         self.offset, self.is_torn = chunk.end, chunk.is_torn
         self.damaged += chunk.damaged
         return [event for event in chunk.events if self._keeps_marks or event is not DAMAGE]
+
+
+def _decode(log: LogFile, offset: int, limit: int) -> _Chunk:
+    reader = LogReader(offset, marks=True)
+    events = reader.read(log, limit)
+    return _Chunk(reader.offset, events, reader.damaged, reader.is_torn)
 
 
 def _reaches(log: LogFile, end: int) -> bool:
