@@ -19,7 +19,7 @@ from tracker.analysis.assessment import Assessment
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
-from tracker.monitor.inspection import FAILED
+from tracker.monitor.attempt_analysis import FAILED
 from tracker.runners.probe.events import (
     EndedEvent,
     KillEvent,

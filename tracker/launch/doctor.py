@@ -185,9 +185,9 @@ def _advice(cost: Cost, on_gpu: bool) -> Iterator[str]:
 
 def alarms(run: Path) -> list[Finding]:
     """Of a GPU check's run, as at the end of its logs: a hang shows only while ranks seem alive."""
-    from tracker.monitor.analysis import Analysis  # slow to import
+    from tracker.monitor.run_analysis import RunAnalysis
 
-    analysis = Analysis(run.name)
+    analysis = RunAnalysis(run.name)
     for log in RunFolder(run).logs():
         events = list(all_events(log))
         if events and isinstance(events[0], ProcessEvent):
