@@ -36,7 +36,8 @@ def _rates(peers: str) -> dict[str, float]:
     import xxhash
 
     from tracker.runners.probe.checksums import portable
-    from tracker.runners.probe.checksums.dispatch import measure, path_on
+    from tracker.runners.probe.checksums.dispatch import kernel_for as path_on
+    from tracker.runners.probe.checksums.dispatch import measure
 
     torch.set_num_threads(1)
     tensor = torch.randn(_BYTES // 4)

@@ -17,7 +17,7 @@ def main(folder: Path) -> int:
     except gpu_check.NoGpu as error:
         sys.exit(str(error))
     try:
-        judge = importlib.import_module("tracker.launch.gpu_check").alarms
+        judge = importlib.import_module("tracker.launch.doctor").alarms
     except ModuleNotFoundError:  # one of tracker's dependencies
         judge = None
     rows = table.rows(folder, judge)

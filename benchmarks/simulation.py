@@ -16,6 +16,7 @@ import numpy as np
 
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe.checksums import gradient_marks as marks
+from tracker.runners.probe.checksums.definition import whole_digest
 from tracker.runners.probe.events import (
     BaselineEvent,
     EndedEvent,
@@ -30,8 +31,7 @@ from tracker.runners.probe.events import (
     SettingsEvent,
     StepEvent,
 )
-from tracker.runners.probe.instruments.training.weights import whole_digest
-from tracker.runners.probe.instruments.waits.heartbeat import STEPPING_BEAT_S
+from tracker.runners.probe.instruments.heartbeat import STEPPING_BEAT_S
 from tracker.runners.probe.log import Log, pack
 
 _RANKS_PER_HOST = 8

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.turns import Job
 from tests.support.supervised import eventually
-from tracker.runners.process.family import is_alive
+from tracker.runners.process.process_tree import is_alive
 
 COUNTER = """
 import itertools, os

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from tests.compatibility.make_sample import SAMPLES
+from tracker.exporters.archive import FORMAT as ARCHIVE_FORMAT
 from tracker.history.version import FORMAT as HISTORY_FORMAT
-from tracker.importers.archive import FORMAT as ARCHIVE_FORMAT
 from tracker.runners.probe.events import FORMAT as LOG_FORMAT
-from tracker.store.ledger import REVISIONS
+from tracker.store.schema import REVISIONS
 
 # Derived wording may improve. Views and findings may also gain columns and fields.
 PROSE = {"summary", "advice", "evidence", "reason", "not_checked"}

@@ -2,7 +2,7 @@ import re
 
 from tests.support.command_line import ROOT
 from tracker.runners.probe import limits
-from tracker.store import sandbox
+from tracker.store import query_sandbox as sandbox
 
 PAGE = (ROOT / "docs" / "reliability.md").read_text()
 
