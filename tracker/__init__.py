@@ -19,7 +19,7 @@ _NAMES = {
         *("join", "login", "unwatch", "util", "termlog", "termwarn", "termerror"),
     ),
     "tracker.api.watch": ("watch",),
-    "tracker.compare": ("assert_equivalent",),
+    "tracker.testing": ("assert_equivalent",),
     "tracker.store": ("sql",),
 }
 _CHANGING = ("run", "config", "summary")  # with each `init` and `finish`

@@ -1,11 +1,12 @@
 """Does a run under one strategy compute what a run under another does?
 
-`recording` reads the logs; `pieces`, `layouts`, `fitting` and `matching` put shards together and
-pair the parameters; `tracks` and `limits` give distances and tolerances; `verdict` weighs them,
-and `causes` puts a divergence into words.
+In order: `recording` reads the logs. `shards`, `layouts` and `parameters` put each run's shards
+together, and `alignment` and `matching` pair them with the other run's. `distances`, `tolerances`
+and `outputs` give the `measurements`, which `verdict` weighs. `causes` and `inconclusive` put the
+result into words.
 """
 
-from tracker.compare.comparing import assert_equivalent, compare_runs
+from tracker.compare.comparison import compare_named, compare_runs
 from tracker.compare.result import Comparison, Quantity, Verdict
 
-__all__ = ["Comparison", "Quantity", "Verdict", "assert_equivalent", "compare_runs"]
+__all__ = ["Comparison", "Quantity", "Verdict", "compare_named", "compare_runs"]

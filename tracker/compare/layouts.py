@@ -1,4 +1,4 @@
-"""The ways in which pieces that declare nothing may make up a whole parameter."""
+"""The ways in which shards that declare no placement may make up a whole parameter."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from functools import cache, cached_property
 from itertools import accumulate, permutations
 
 from tracker.analysis import phrases
-from tracker.compare.pieces import Piece
+from tracker.compare.shards import Shard
 from tracker.compare.sketch import Shape, Sketch, joined
 
-MOST_PERMUTED = 4  # shards; of more than that, only reversals and rotations are tried
+MAX_PERMUTED = 4  # shards; of more than that, only reversals and rotations are tried
 
 Grouping = tuple[tuple[int, ...], ...]
 
@@ -30,7 +30,7 @@ def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-class Cut(Enum):
+class Split(Enum):
     NONE = "whole"
     ROWS = "by rows"
     COLUMNS = "by columns"
@@ -38,7 +38,7 @@ class Cut(Enum):
 
 
 @dataclass(frozen=True)
-class Copy:
+class Replica:
     """One whole parameter, and the ranks that hold it between them."""
 
     ranks: tuple[int, ...]
@@ -47,83 +47,87 @@ class Copy:
 
 @dataclass(frozen=True)
 class Layout:
-    groups: tuple[tuple[Piece, ...], ...]  # the shards of each copy
-    cut: Cut
+    groups: tuple[tuple[Shard, ...], ...]  # the shards of each replica
+    split: Split
     shape: Shape
     corners: tuple[Shape, ...]  # of the shards
     order: tuple[int, ...] = ()  # the shard at each place, unless they are in rank order
 
     @cached_property
-    def copies(self) -> list[Copy]:
-        return [self._copy(group) for group in self.groups]
+    def replicas(self) -> list[Replica]:
+        return [self._replica(group) for group in self.groups]
 
     @cached_property
     def first(self) -> Sketch:
-        return self._copy(self.groups[0]).sketch
+        return self._replica(self.groups[0]).sketch
 
-    def _copy(self, group: Sequence[Piece]) -> Copy:
-        ranks = tuple(sorted(rank for piece in group for rank in piece.ranks))
-        if self.cut is Cut.NONE:
-            return Copy(ranks, group[0].sketch)
+    def _replica(self, group: Sequence[Shard]) -> Replica:
+        ranks = tuple(sorted(rank for shard in group for rank in shard.ranks))
+        if self.split is Split.NONE:
+            return Replica(ranks, group[0].sketch)
         parts = [
-            piece.sketch.placed(self.shape, *corner)
-            for piece, corner in zip(group, self.corners, strict=True)
+            shard.sketch.placed(self.shape, *corner)
+            for shard, corner in zip(group, self.corners, strict=True)
         ]
-        return Copy(ranks, joined(parts))
+        return Replica(ranks, joined(parts))
 
     def __str__(self) -> str:
         group = self.groups[0]
-        if self.cut is Cut.NONE:
+        if self.split is Split.NONE:
             shards = len(group[0].ranks)
-            told = "whole" if shards == 1 else f"a DTensor in {shards} shards"
+            text = "whole" if shards == 1 else f"a DTensor in {shards} shards"
         else:
-            is_vector = self.shape[0] == 1 and self.cut is Cut.COLUMNS
-            told = phrases.count(len(group), "shard") + ("" if is_vector else f" {self.cut.value}")
-        return told if len(self.groups) == 1 else f"{len(self.groups)} copies, each {told}"
+            is_vector = self.shape[0] == 1 and self.split is Split.COLUMNS
+            text = phrases.count(len(group), "shard") + (
+                "" if is_vector else f" {self.split.value}"
+            )
+        return text if len(self.groups) == 1 else f"{len(self.groups)} replicas, each {text}"
 
     def permuted(self) -> Iterator["Layout"]:
         """With the shards in other orders than that of their ranks."""
         count = len(self.corners)
         natural = tuple(range(count))
         rotations = [natural[by:] + natural[:by] for by in natural]
-        orders = permutations(natural) if count <= MOST_PERMUTED else [*rotations, natural[::-1]]
+        orders = permutations(natural) if count <= MAX_PERMUTED else [*rotations, natural[::-1]]
         for order in orders:
             groups = tuple(tuple(group[index] for index in order) for group in self.groups)
-            if order != natural and self.cut is not Cut.NONE:
-                for layout in _cuts(groups):
-                    if (layout.cut, layout.shape) == (self.cut, self.shape):
-                        yield Layout(groups, self.cut, self.shape, layout.corners, order)
+            if order != natural and self.split is not Split.NONE:
+                for layout in _splits(groups):
+                    if (layout.split, layout.shape) == (self.split, self.shape):
+                        yield Layout(groups, self.split, self.shape, layout.corners, order)
 
 
-def layouts(pieces: Sequence[Piece]) -> list[Layout]:
+def layouts(shards: Sequence[Shard]) -> list[Layout]:
     """Those with the shards in rank order, the simplest first."""
     found: list[Layout] = []
-    for grouping in groupings(len(pieces)):
-        found += _cuts(tuple(tuple(pieces[index] for index in group) for group in grouping))
+    for grouping in groupings(len(shards)):
+        found += _splits(tuple(tuple(shards[index] for index in group) for group in grouping))
     return found
 
 
-def _cuts(groups: tuple[tuple[Piece, ...], ...]) -> Iterator[Layout]:
-    shapes, *others = ([piece.sketch.shape for piece in group] for group in groups)
+def _splits(groups: tuple[tuple[Shard, ...], ...]) -> Iterator[Layout]:
+    shapes, *others = ([shard.sketch.shape for shard in group] for group in groups)
     if any(other != shapes for other in others):
         return
     if len(shapes) == 1:
-        yield Layout(groups, Cut.NONE, shapes[0], ((0, 0),))
+        yield Layout(groups, Split.NONE, shapes[0], ((0, 0),))
         return
     full = [shape for shape in shapes if 0 not in shape]
     heights, widths = ({shape[axis] for shape in full} for axis in (0, 1))
     if len(heights) == 1:
         *lefts, width = accumulate((w if h else 0 for h, w in shapes), initial=0)
-        yield Layout(groups, Cut.COLUMNS, (max(heights), width), tuple((0, left) for left in lefts))
+        yield Layout(
+            groups, Split.COLUMNS, (max(heights), width), tuple((0, left) for left in lefts)
+        )
     if len(widths) == 1:
         *tops, height = accumulate((h if w else 0 for h, w in shapes), initial=0)
-        yield Layout(groups, Cut.ROWS, (height, max(widths)), tuple((top, 0) for top in tops))
+        yield Layout(groups, Split.ROWS, (height, max(widths)), tuple((top, 0) for top in tops))
     if len(set(shapes)) == 1 and heights != {1}:
         yield from _blocks(groups, len(shapes), *shapes[0])
 
 
 def _blocks(
-    groups: tuple[tuple[Piece, ...], ...], count: int, height: int, width: int
+    groups: tuple[tuple[Shard, ...], ...], count: int, height: int, width: int
 ) -> Iterator[Layout]:
     for across in _divisors(count)[1:-1]:
         down = count // across
@@ -131,4 +135,4 @@ def _blocks(
         by_columns = [divmod(index, down)[::-1] for index in range(count)]
         for places in (by_rows, by_columns):
             corners = tuple((row * height, column * width) for row, column in places)
-            yield Layout(groups, Cut.BLOCKS, (down * height, across * width), corners)
+            yield Layout(groups, Split.BLOCKS, (down * height, across * width), corners)

@@ -1,4 +1,4 @@
-"""Compares what modules returned, to name the first at which two forward passes part."""
+"""Compares what modules returned, to name the first at which two forward passes differ."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,16 +9,15 @@ import numpy as np
 
 from tracker.compare.layouts import groupings
 from tracker.compare.matching import Pair
-from tracker.compare.pieces import stored_records
 from tracker.compare.recording import Recording
-from tracker.compare.sketch import Sketch, joined, relative_distance
+from tracker.compare.sketch import Sketch, joined, relative_distance, stored_records
 from tracker.runners.probe.sketches.definition import INPUT
 
 _CARRIED = 50  # an error does not grow more than this on its way to the last module
 
 
 @dataclass(frozen=True)
-class OutputGaps:
+class OutputDistances:
     distances: dict[str, float]  # by the reference's name, in the order of their return
     tolerance: float
     same_input: bool
@@ -54,7 +53,7 @@ def module_name(name: str) -> str:
 
 def evaluated_steps(run: Recording) -> set[int]:
     events = (event for rank in run.ranks.values() for event in rank.outputs)
-    return {event["step"] for event in events if not event["training"]}
+    return {event.step for event in events if not event.training}
 
 
 def compare_outputs(
@@ -63,7 +62,7 @@ def compare_outputs(
     step: int,
     training: bool,
     tolerance: float,
-) -> OutputGaps | None:
+) -> OutputDistances | None:
     ours = _outputs(runs[0], step, training, {})
     theirs = _outputs(runs[1], step, training, _renamings(pairs))
     given, taken = ours.pop(INPUT, []), theirs.pop(INPUT, [])
@@ -74,16 +73,16 @@ def compare_outputs(
     found = {name: list(_distances(ours[name], theirs[name])) for name in ours if name in theirs}
     distances = {name: min(options) for name, options in found.items() if options}
     events = (event for run in runs for rank in run.ranks.values() for event in rank.outputs)
-    random = any(e.get("random") for e in events if (e["step"], e["training"]) == (step, training))
+    random = any(e.random for e in events if (e.step, e.training) == (step, training))
     ends = not distances.keys().isdisjoint(list(ours)[-2:])
-    return OutputGaps(distances, tolerance, same_input, random, ends) if distances else None
+    return OutputDistances(distances, tolerance, same_input, random, ends) if distances else None
 
 
 def _renamings(pairs: Sequence[Pair]) -> dict[int, dict[str, str]]:
     """For each rank whose modules were renamed, the reference's names for those it can tell."""
     names: dict[int, dict[str, str]] = {}
     for pair in pairs:
-        if pair.candidate.name in pair.reference.parameter.aliases or len(pair.names) > 1:
+        if pair.candidate.name in pair.reference.row.aliases or len(pair.names) > 1:
             continue
         ours, theirs = pair.reference.name.split("."), pair.candidate.name.split(".")
         while ours and theirs and (ours.pop() == theirs.pop()) and ours and theirs:
@@ -112,9 +111,9 @@ def _outputs(
     for rank, log in run.ranks.items():
         calls: dict[str, list[Sketch]] = {}
         for event in log.outputs:
-            if (event["step"], event["training"]) == (step, training):
-                for position, record in zip(*stored_records(event["sketches"]), strict=True):
-                    own, rows, columns, _ = event["modules"][position]
+            if (event.step, event.training) == (step, training):
+                for position, record in zip(*stored_records(event.sketches), strict=True):
+                    own, rows, columns, _ = event.modules[position]
                     if (name := _renamed(own, renamings.get(rank))) is not None:
                         sketch = Sketch.from_records((rows, columns), record, np.array(True))
                         calls[name] = [*calls.pop(name, ()), sketch]  # ordered by its last call
@@ -132,12 +131,12 @@ def _stacked(sketches: Sequence[Sketch]) -> Sketch:
 
 
 def _distances(ours: list[Sketch], theirs: list[Sketch], some: bool = False) -> Iterator[float]:
-    """Under each way of joining the ranks that gives the right size. `some` needs but one copy."""
-    wholes = [copies[0] for copies in _wholes(ours)]
-    for copies in _wholes(theirs):
+    """For each way of joining the ranks that has the right size. `some`: of the best replica."""
+    wholes = [replicas[0] for replicas in _wholes(ours)]
+    for replicas in _wholes(theirs):
         for whole in wholes:
-            gaps = [_distance(whole, copy) for copy in copies if copy.size == whole.size]
-            if gaps and (some or len(gaps) == len(copies)):
+            gaps = [_distance(whole, replica) for replica in replicas if replica.size == whole.size]
+            if gaps and (some or len(gaps) == len(replicas)):
                 yield min(gaps) if some else max(gaps)
 
 

@@ -1,4 +1,4 @@
-"""Reads from a run's logs what a comparison needs."""
+"""Reads from a run's logs what a comparison needs, and in which precision it computed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,43 +11,66 @@ from tracker.analysis.steps import Step, Table
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 from tracker.monitor import Assessor
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import (
+    Event,
+    OutputsEvent,
+    ParametersEvent,
+    ProcessEvent,
+    SettingsEvent,
+    StepEvent,
+)
 
 _DENSE_BITS = 10  # a curve has every step up to 1,024, then 512 steps to each doubling
-_CURVE_FIELDS = ("step", "loss", "backwards", "overflow", "lr")
+# Per dtype: its unit roundoff, and how far correct gradients may be apart on equal weights.
+_DTYPES = {
+    "float32": (2.0**-24, 2e-4),
+    "tfloat32": (2.0**-11, 0.02),
+    "float16": (2.0**-11, 0.02),
+    "bfloat16": (2.0**-8, 0.06),
+}
+SKETCH_ERROR = 2e-6  # of a sketch itself, which is summed and stored in float32
 
 
 @dataclass
 class RankLog:
-    header: Event
+    rank: int
+    world_size: int
+    python: str | None
+    torch: str | None
     device: str | None = None
     last_step: int = 0
     sketched: dict[int, Step] = field(default_factory=dict)  # by number, from 0
-    curve: dict[int, Event] = field(default_factory=dict)  # a few fields of nearly every step
+    curve: dict[int, StepEvent] = field(default_factory=dict)  # a few fields of nearly every step
     optimizers: dict[int, str] = field(default_factory=dict)  # their classes
-    outputs: list[Event] = field(default_factory=list)
+    outputs: list[OutputsEvent] = field(default_factory=list)
     _table: Table = field(default_factory=Table)
     _settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
 
     def add(self, event: Event) -> None:
-        match event["type"]:
-            case "parameters":
-                self._table, self.device = Table.from_event(event), event.get("device")
-            case "settings":
-                self._settings = self._settings | {event["optimizer"]: event["groups"]}
-                self.optimizers[event["optimizer"]] = event["kind"]
-            case "outputs":
+        match event:
+            case StepEvent():
+                self._add_step(Step(self.rank, event, self._table, self._settings))
+            case ParametersEvent():
+                self._table, self.device = Table.from_event(event), event.device
+            case SettingsEvent():
+                self._settings = self._settings | {event.optimizer: event.groups}
+                self.optimizers[event.optimizer] = event.kind
+            case OutputsEvent():
                 self.outputs.append(event)
-            case "baseline" | "step":
-                self._add_step(Step(self.header["rank"], event, self._table, self._settings))
 
     def _add_step(self, step: Step) -> None:
         number, event = step.number, step.event
         self.last_step = max(self.last_step, number)
-        if "weight_sketches" in event:
+        if event.weight_sketches is not None:
             self.sketched[number] = step
         if number and number % (1 << max(0, number.bit_length() - _DENSE_BITS)) == 0:
-            self.curve[number] = {key: event[key] for key in _CURVE_FIELDS if key in event}
+            self.curve[number] = StepEvent(
+                step=number,
+                loss=event.loss,
+                backwards=event.backwards,
+                overflow=event.overflow,
+                lr=event.lr,
+            )
 
 
 @dataclass(frozen=True)
@@ -69,12 +92,15 @@ class Recording:
         attempts: dict[int, dict[int, RankLog]] = {}
         for log in folder.logs():
             events = all_events(log)
-            header = next(events, {})
-            if header.get("role") == "rank":
-                rank = attempts.setdefault(header["attempt"], {})[header["rank"]] = RankLog(header)
+            writer = next(events, None)
+            if isinstance(writer, ProcessEvent) and writer.role == "rank":
+                rank = RankLog(
+                    writer.rank or 0, writer.world_size or 1, writer.python, writer.torch
+                )
+                attempts.setdefault(writer.attempt or 0, {})[rank.rank] = rank
                 for event in events:
                     rank.add(event)
-        first = min(attempts, key=lambda n: (_emptiness(attempts[n].values()), n), default=0)
+        first = min(attempts, key=lambda n: (_lack_of_data(attempts[n].values()), n), default=0)
         ranks = dict(sorted(attempts.get(first, {}).items()))
         return cls(
             folder.id, run.description, ranks, first, len(attempts), run.status, run.findings
@@ -86,7 +112,7 @@ class Recording:
 
     @property
     def world_size(self) -> int:
-        return max((rank.header["world_size"] for rank in self.ranks.values()), default=0)
+        return max((rank.world_size for rank in self.ranks.values()), default=0)
 
     @property
     def missing_ranks(self) -> list[int]:
@@ -110,21 +136,80 @@ class Recording:
     @property
     def has_gradients(self) -> bool:
         steps = (step for rank in self.ranks.values() for step in rank.sketched.values())
-        return any("gradient_sketches" in step.event for step in steps)
+        return any(step.event.gradient_sketches is not None for step in steps)
 
     def at(self, step: int) -> list[Step]:
         """Each rank's record of a sketched step."""
         return [rank.sketched[step] for rank in self.ranks.values() if step in rank.sketched]
 
-    def curve(self, key: str, step: int) -> list[float]:
-        """Each rank's value, of those that have one."""
-        events = (rank.curve.get(step, {}) for rank in self.ranks.values())
-        return [float(event[key]) for event in events if key in event]
+    def _curve_at(self, step: int) -> list[StepEvent]:
+        return [rank.curve[step] for rank in self.ranks.values() if step in rank.curve]
+
+    def learning_rates(self, step: int) -> list[float]:
+        return [event.lr for event in self._curve_at(step) if event.lr is not None]
+
+    def overflows(self, step: int) -> set[bool]:
+        """Whether the ranks' gradient scalers skipped the step. Empty without a scaler."""
+        return {event.overflow for event in self._curve_at(step) if event.overflow is not None}
+
+    def skipped(self, step: int) -> bool:
+        return any(self.overflows(step))
+
+    @property
+    def optimizer_classes(self) -> set[str]:
+        return {kind for rank in self.ranks.values() for kind in rank.optimizers.values()}
+
+    @property
+    def backward_passes(self) -> int:
+        """In a step, on a rank."""
+        return max((event.backwards or 1 for event in self._curve_at(1)), default=1)
+
+    @property
+    def divisors(self) -> set[int]:
+        """What a sum may have been taken over: ranks along a mesh axis, micro-batches, or both."""
+        sizes = [n for n in range(1, self.world_size + 1) if self.world_size % n == 0] or [1]
+        return {size * passes for size in sizes for passes in (1, self.backward_passes)}
 
     @property
     def curve_steps(self) -> list[int]:
         return sorted({step for rank in self.ranks.values() for step in rank.curve})
 
 
-def _emptiness(ranks: Iterable[RankLog]) -> int:
+def _lack_of_data(ranks: Iterable[RankLog]) -> int:
     return min(0 if rank.last_step else 1 if rank.outputs else 2 for rank in ranks)
+
+
+def roundoff(dtype: str) -> float:
+    return _DTYPES.get(dtype, _DTYPES["float32"])[0]
+
+
+def weight_tolerance(*dtypes: str) -> float:
+    """Equal weights differ only by the sketch's error, or by a cast."""
+    cast = 4 * max(map(roundoff, dtypes)) if len(set(dtypes)) > 1 else 0
+    return 10 * SKETCH_ERROR + cast
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: str
+    tolerance: float
+    kinks: bool  # a ReLU or the like, where the least change can switch a gradient on or off
+    clips_on_cpu: bool
+
+    @classmethod
+    def of(cls, runs: Iterable[Recording], tolerance: float | None = None) -> Self:
+        dtypes, kinks, clips = {"float32"}, False, False
+        for rank in (rank for run in runs for rank in run.ranks.values()):
+            dtypes.update(row.dtype for event in rank.outputs[:8] for row in event.modules)
+            for step in list(rank.sketched.values())[:5]:
+                event = step.event
+                dtypes.update(parameter.dtype for parameter in step.table.parameters)
+                dtypes.update([event.autocast or "", *event.compute_dtypes])
+                kinks |= bool(event.kinks)
+                clips |= event.clipped and rank.device == "cpu"
+        dtype = next(dtype for dtype in reversed(_DTYPES) if dtype in dtypes)
+        return cls(dtype, _DTYPES[dtype][1] if tolerance is None else tolerance, kinks, clips)
+
+    @property
+    def is_float32(self) -> bool:
+        return self.dtype == "float32"

@@ -79,6 +79,7 @@ class Comparison:
     reference: ComparedRun
     candidate: ComparedRun
     advice: str = ""  # what to change, unless the runs match
+    reason: str | None = None  # why it is `inconclusive`
     findings: tuple[Finding, ...] = ()  # the first divergence; empty unless `diverged`
     notes: tuple[str, ...] = ()  # what was not checked, and what was allowed for
     precision: str | None = None  # the dtype that the tolerance follows from

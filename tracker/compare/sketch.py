@@ -8,8 +8,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.analysis.steps import unpack
 from tracker.runners.probe.sketches import definition
-from tracker.runners.probe.sketches.definition import COLUMN_SUMS, FLAT, GRID, MODULUS, ROW_SUMS
+from tracker.runners.probe.sketches.definition import (
+    COLUMN_SUMS,
+    FLAT,
+    GRID,
+    MODULUS,
+    RECORD,
+    ROW_SUMS,
+)
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -35,7 +43,7 @@ def _frequencies(columns: int) -> NDArray[np.int64]:
     return np.array([*definition.frequencies(columns), (0, 0)], np.int64)
 
 
-def _turn(columns: int, top: int, left: int) -> NDArray[np.complex128]:
+def _phase_shift(columns: int, top: int, left: int) -> NDArray[np.complex128]:
     turns = _frequencies(columns) @ np.array([top % MODULUS, left % MODULUS]) % MODULUS
     return np.exp(2j * np.pi * turns / MODULUS)
 
@@ -67,17 +75,17 @@ class Sketch:
         return self.shape[0] * self.shape[1]
 
     @property
-    def sees_order(self) -> bool:
+    def depends_on_order(self) -> bool:
         return bool(self.valid[GRID].any() or self.valid[FLAT].any())
 
-    def keeping(self, valid: Flags) -> "Sketch":
+    def restricted_to(self, valid: Flags) -> "Sketch":
         return replace(self, valid=self.valid & valid)
 
     def only(self, seen: Any) -> "Sketch":
         return replace(self, seen=self.seen & seen)
 
     def placed(self, whole: Shape, top: int | None, left: int | None) -> "Sketch":
-        """As part of a larger matrix. With None, its rows or columns are strewn about in it."""
+        """As part of a larger matrix. With None, its rows or columns lie anywhere in it."""
         valid = self.valid.copy()
         if top is None:
             valid &= _flags(COLUMN_SUMS)
@@ -85,7 +93,7 @@ class Sketch:
             valid &= _flags(ROW_SUMS)
         if self.shape[0] > 1 and self.shape[1] != whole[1]:
             valid[FLAT] = False
-        values = self.values * _turn(whole[1], top or 0, left or 0)
+        values = self.values * _phase_shift(whole[1], top or 0, left or 0)
         return replace(self, shape=whole, values=values, valid=valid if self.size else _EVERY)
 
     def flattened(self) -> "Sketch":
@@ -123,13 +131,19 @@ class Sketch:
     def _estimate(self) -> Floats:
         # Each component's square has the squared norm as its expectation. Sums along rows or
         # columns are a last resort, since errors that lean one way pile up in them.
-        used = self.valid & _flags(GRID, FLAT) if self.sees_order else self.valid.copy()
+        used = self.valid & _flags(GRID, FLAT) if self.depends_on_order else self.valid.copy()
         used[SUM] = not used[:SUM].any()
         spread = np.sqrt(np.mean(np.abs(self.values[..., used]) ** 2, -1))
         # No component can exceed the norm by more than this, which shows a constant shift.
         bound = np.abs(self.values[..., self.valid]).max(-1) / np.sqrt(max(self.size, 1))
         estimate: Floats = np.maximum(spread, bound)
         return estimate
+
+
+def stored_records(packed: str | None) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """The positions in a field of sketches, and their records."""
+    table = unpack(packed or "", "<f4").reshape(-1, RECORD)
+    return table[:, 0].astype(np.intp), table[:, 1:]
 
 
 def joined(parts: Sequence[Sketch]) -> Sketch:
@@ -149,13 +163,13 @@ def distance(a: Sketch, b: Sketch) -> Floats:
 
 
 def relative_distance(a: Sketch, b: Sketch) -> Floats:
-    sizes = np.maximum(a.keeping(b.valid).magnitude(), b.keeping(a.valid).magnitude())
+    sizes = np.maximum(a.restricted_to(b.valid).magnitude(), b.restricted_to(a.valid).magnitude())
     return distance(a, b) / np.where(sizes == 0, 1, sizes)
 
 
 def ratio(a: Sketch, b: Sketch) -> Floats:
     """The factor that takes a nearest to b, if b is a multiple of a."""
-    a, b = a.keeping(b.valid), b.keeping(a.valid)
+    a, b = a.restricted_to(b.valid), b.restricted_to(a.valid)
     overlap = (a.values.conj() * b.values)[..., a.valid].real.sum(-1)
     exact = ~np.isnan(a.squares + b.squares)
     old, new = (np.where(exact, np.sqrt(side.squares), side._estimate()) for side in (a, b))

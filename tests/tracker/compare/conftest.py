@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tracker.logs.folder import DataFolder
+from tracker.runners.probe.events import InstrumentFailedEvent
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
@@ -22,7 +23,7 @@ def recorded(launcher, shared_data):
         command = [SCRIPTS / f"{script}.py", *arguments.split()]
         until = (lambda run: False) if "crashes" in arguments else None
         run = launcher.record(shared_data, *command, ranks=ranks, env=env, until=until)
-        assert not run.events("instrument_failed")
+        assert not run.events(InstrumentFailedEvent)
         return run.folder
 
     return record

@@ -6,6 +6,7 @@ import pytest
 
 import tracker
 from tracker.errors import UsageError
+from tracker.runners.probe.events import UpdateEvent
 
 
 @pytest.fixture
@@ -13,12 +14,12 @@ def runs(recorded, data):
     arguments = {"plain": "", "same": " renamed", "wrong": " frozen", "other": " shuffled"}
     for name, own in arguments.items():
         shutil.copytree(recorded("classifier", own).path, data.run(name).path, symlinks=True)
-        data.run(name).edit(name=name, config={"model": {"variant": name}, "width": 24})
+        data.run(name).edit(UpdateEvent(name=name, config={"model": {"variant": name}, "width": 24}))
 
 
 def test_the_exit_code_is_the_verdict(runs, cli):
     assert "MATCH: same" in cli("compare", "plain", "same", "--map", "a=stem").stdout
-    assert cli.json("compare", "plain", "other", code=3)["verdict"] == "inconclusive"
+    assert cli.json("compare", "plain", "other", code=3)["reason"] == "different_data"
     report = cli.json("compare", "plain", "wrong", code=1)
     assert report["verdict"] == "diverged"
     (finding,) = report["findings"]
@@ -40,7 +41,7 @@ def test_a_bad_request_gets_one_sentence(runs, cli):
 
 def test_assert_equivalent_fails_with_the_report_unless_the_runs_match(runs):
     assert tracker.assert_equivalent("plain", "same").verdict == "match"
-    with pytest.raises(AssertionError, match=r"(?s)^DIVERGED.*no gradient for stem\.weight"):
+    with pytest.raises(AssertionError, match=r"(?s)^DIVERGED.*stem\.weight"):
         tracker.assert_equivalent("plain", "wrong")
     with pytest.raises(AssertionError, match=r"^INCONCLUSIVE"):
         tracker.assert_equivalent("plain", "other")

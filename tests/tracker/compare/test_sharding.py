@@ -3,7 +3,7 @@
 import pytest
 
 from tracker.compare import Verdict, compare_runs
-from tracker.compare.report import report_text
+from tracker.render.comparison import report_text
 
 OUTPUTS = {"TRACKER_MODULE_OUTPUTS": "1"}
 
@@ -90,11 +90,11 @@ def test_a_missing_all_reduce_of_an_input_gradient_is_blamed_on_the_backward_pas
     assert comparison.findings[0].parameters[0].startswith("3.norm")
 
 
-def test_copies_of_a_tied_weight_that_keep_their_own_gradients_are_named(gpt):
+def test_replicas_of_a_tied_weight_that_keep_their_own_gradients_are_named(gpt):
     comparison = gpt("--pp 2 --fault untied", 2)
     assert cause(comparison) == ("unreduced_gradients", 1)
     assert comparison.findings[0].parameters[0] == "0.weight"
-    assert "sum" in comparison.summary
+    assert comparison.findings[0].evidence["reduction"] == "sum"
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tracker.analysis.steps import Parameter
-from tracker.compare.fitting import fit
-from tracker.compare.pieces import Piece, stored_records
-from tracker.compare.sketch import Sketch, distance, joined, relative_distance
-from tracker.compare.units import Unit
+from tracker.compare.alignment import align
+from tracker.compare.parameters import WholeParameter
+from tracker.compare.shards import Shard
+from tracker.compare.sketch import Sketch, distance, joined, relative_distance, stored_records
 from tracker.runners.probe.sketches.definition import matrix_shape
 from tracker.runners.probe.sketches.kernel import sketch
 
@@ -28,13 +28,13 @@ def noise(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def unit(*tensors):
+def parameter(*tensors):
     """One step, with the same values for weights and gradients."""
-    pieces = []
+    shards = []
     for rank, tensor in enumerate(tensors):
         own = sketch_of(tensor)[None][None][[0, 0]]
-        pieces.append(Piece(Parameter("model", "weight", tensor.shape, "float32"), (rank,), own))
-    return Unit(tuple(pieces))
+        shards.append(Shard(Parameter("model", "weight", tensor.shape, "float32"), (rank,), own))
+    return WholeParameter(tuple(shards))
 
 
 @st.composite
@@ -64,9 +64,9 @@ def test_undeclared_shards_are_put_together_and_a_changed_value_is_seen(shape, d
     shards = list(whole.clone().tensor_split(data.draw(st.integers(1, 4)), axis))
     shards = data.draw(st.permutations(shards))
     held = data.draw(st.sampled_from([shards * 2, [s for shard in shards for s in (shard, shard)]]))
-    assert fit(unit(whole), unit(*held)).starts_equal
+    assert align(parameter(whole), parameter(*held)).starts_equal
     shards[0][(0,) * len(shape)] += 0.1
-    assert not fit(unit(whole), unit(*held)).starts_equal
+    assert not align(parameter(whole), parameter(*held)).starts_equal
 
 
 @pytest.mark.parametrize("shape", [(5,), (700,), (40, 30), (8, 3, 3, 3)])

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tracker.compare import Quantity, Verdict, compare_runs
-from tracker.compare.report import report_text
 from tracker.errors import UsageError
+from tracker.render.comparison import report_text
 
 
 @pytest.fixture
@@ -39,61 +39,84 @@ def test_runs_that_train_alike_match(compare, arguments, ranks):
     assert not any(cell.exceeds for cell in comparison.distances)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "ranks", "both", "cause", "step", "words"),
-    [
-        ("--seed 1", 0, "", "fresh_weights", 0, "freshly initialised"),
-        ("summed --accumulate 4", 0, "", "gradient_scale", 1, "4 is the number of backward"),
-        ("summed --accumulate 2", 0, "--clip 0.01", "gradient_scale", 1, "before they are clipped"),
-        ("peeks --error 0.001", 0, "", "gradient_scale", 1, "body.weight are 1.001 times"),
-        ("--error 0.001 --accumulate 2", 0, "relu", "gradient_scale", 1, "body.weight"),
-        ("--error 0.01 --from 3", 0, "", "gradient_scale", 3, "body.weight"),
-        ("--error nan", 0, "", "non_finite", 1, "body.weight"),
-        ("fsdp2 own_norm", 2, "--clip 0.01", "gradient_scale", 1, "norm of its own part"),
-        ("fsdp2 own_total_norm", 2, "--clip 0.01", "gradient_scale", 1, "norm of its own part"),
-        ("--error 1", 0, "--clip 0.01", "gradient_scale", 1, "body.weight are 2 times"),
-        ("uncleared", 0, "", "backward", 2, "adds them to those of the step before"),
-        ("", 2, "", "unreduced_gradients", 1, "their mean is the reference's"),
-        ("frozen", 0, "", "missing_gradients", 1, "stem.weight"),
-        ("shallow", 0, "", "missing_parameters", 1, "body.weight"),
-        ("forgotten", 0, "", "updates", 1, "leaves these weights as they were"),
-        ("slower --from 2", 0, "", "updates", 2, "lr is 0.05 against 0.1"),
-        ("--decay 0.1", 0, "adam bf16", "updates", 1, "weight_decay is 0.1 against 0.0"),
-        ("slower --from 35", 0, "--steps 40", "updates", 35, "lr is 0.05"),
-    ],
-)
-def test_a_divergence_is_told_by_its_cause(compare, arguments, ranks, both, cause, step, words):
-    comparison = compare(arguments, ranks, both)
+def scale(ratio, clipping=None):
+    return {"cause": "gradient_scale", "ratio": pytest.approx(ratio, 1e-4), "clipping": clipping}
+
+
+def updates(**settings):
+    return {"cause": "updates", "settings": settings}
+
+
+CLIP, PER_RANK = "--clip 0.01", {"cause": "gradient_scale", "clipping": "per_rank"}
+# The candidate's arguments and ranks, those of both runs; then step, first parameter and evidence.
+DIVERGENCES = [
+    (("--seed 1", 0, ""), 0, "stem.weight", {"cause": "fresh_weights"}),
+    (("other_ends ddp", 2, ""), 0, "head.weight", {"cause": "initial_weights"}),
+    (("summed --accumulate 4", 0, ""), 1, "stem.weight", scale(4)),
+    (("summed --accumulate 2", 0, CLIP), 1, "stem.weight", scale(2, "hides_it")),
+    (("peeks --error 0.001", 0, ""), 1, "body.weight", scale(1.001)),
+    (("--error 0.001 --accumulate 2", 0, "relu"), 1, "body.weight", scale(1.001)),
+    (("--error 0.01 --from 3", 0, ""), 3, "body.weight", scale(1.01)),
+    (("--error nan", 0, ""), 1, "body.weight", {"cause": "non_finite"}),
+    (("fsdp2 own_norm", 2, CLIP), 1, "stem.weight", PER_RANK),
+    (("fsdp2 own_total_norm", 2, CLIP), 1, "stem.weight", PER_RANK),
+    (("--error 1", 0, CLIP), 1, "body.weight", PER_RANK | {"clipping": "spreads_it"}),
+    (("--clip 0.02", 0, CLIP), 1, "stem.weight", scale(2, "differs")),
+    (("--clip 0", 0, CLIP), 1, "stem.weight", PER_RANK | {"clipping": "differs"}),
+    (("--error 0.3", 0, "--clip 100"), 1, "body.weight", scale(1.3)),
+    (("uncleared", 0, ""), 2, "head.bias", {"cause": "backward", "stale_gradients": True}),
+    (("", 2, ""), 1, "stem.weight", {"cause": "unreduced_gradients", "reduction": "mean"}),
+    (("frozen", 0, ""), 1, "stem.weight", {"cause": "missing_gradients"}),
+    (("shallow", 0, ""), 1, "body.weight", {"cause": "missing_parameters"}),
+    (("forgotten", 0, ""), 1, "head.weight", updates()),
+    (("slower --from 2", 0, ""), 2, "stem.weight", updates(lr=[0.1, 0.05])),
+    (("--decay 0.1", 0, "adam bf16"), 1, "stem.weight", updates(weight_decay=[0.0, 0.1])),
+    (("slower --from 35", 0, "--steps 40"), 35, None, updates(lr=[0.1, 0.05])),
+]
+INCONCLUSIVE = [
+    (("shuffled", 0, ""), "different_data"),
+    (("shuffled", 0, "sliced"), "different_data"),
+    (("ddp", 2, "--dropout 0.3"), "different_randomness"),
+    (("--steps 0", 0, ""), "no_steps"),
+    (("", 0, "--steps 2"), "too_few_steps"),
+    (("--stop 4", 0, "--steps 8"), "stopped_early"),
+    (("--stop 4 crashes", 0, "--steps 8"), "failed"),
+    (("--stop 4 crashes", 0, ""), "failed"),
+    (("--stop 39 poisoned", 0, "--steps 40"), "candidate_error"),
+    (("--seed 1 other_ends", 0, ""), "different_models"),
+    (("--seed 1 other_ends ddp", 2, ""), "different_models"),
+    (("--width 20", 0, ""), "different_models"),
+    (("--scale 3e38 --error 1e30", 0, ""), "scaler_skipped"),
+    (("--error 30 --from 35", 0, "--steps 40"), "losses_diverge"),
+    (("partitioned", 0, ""), "no_gradients"),
+]
+
+
+@pytest.mark.parametrize(("runs", "step", "parameter", "evidence"), DIVERGENCES)
+def test_a_divergence_is_told_by_its_cause(compare, runs, step, parameter, evidence):
+    comparison = compare(*runs)
     assert comparison.verdict is Verdict.DIVERGED, report_text(comparison)
     finding = comparison.findings[0]
-    assert (finding.evidence["cause"], finding.step) == (cause, step), report_text(comparison)
-    assert words in finding.summary
+    assert (finding.step, next(iter(finding.parameters), None)) == (step, parameter)
+    assert {key: finding.evidence[key] for key in evidence} == evidence
 
 
-@pytest.mark.parametrize(
-    ("arguments", "ranks", "both", "words"),
-    [
-        ("shuffled", 0, "", "different data at step 1"),
-        ("shuffled", 0, "sliced", "different data at step 1"),
-        ("ddp", 2, "--dropout 0.3", "different random numbers"),
-        ("--steps 0", 0, "", "no training step"),
-        ("", 0, "--steps 2", "only 2 sketched updates"),
-        ("--stop 4", 0, "--steps 8", "ended after 4 of the reference's 8 steps"),
-        ("--stop 4 crashes", 0, "--steps 8", "failed after 4 of the reference's 8 steps"),
-        ("--stop 4 crashes", 0, "", "failed after 4 steps"),
-        ("--stop 39 poisoned", 0, "--steps 40", "has an error of its own"),
-        ("--seed 1 other_ends", 0, "", "different models"),
-        ("--seed 1 other_ends ddp", 2, "", "different models"),
-        ("--width 20", 0, "", "different models"),
-        ("--scale 3e38 --error 1e30", 0, "", "scaler skipped step 1"),
-        ("--error 30 --from 35", 0, "--steps 40", "losses part at step 36"),
-    ],
-)
-def test_what_cannot_be_told_is_inconclusive(compare, arguments, ranks, both, words):
-    comparison = compare(arguments, ranks, both)
-    assert comparison.verdict is Verdict.INCONCLUSIVE, report_text(comparison)
-    assert words in comparison.summary
+@pytest.mark.parametrize(("runs", "reason"), INCONCLUSIVE)
+def test_what_cannot_be_told_is_inconclusive(compare, runs, reason):
+    comparison = compare(*runs)
+    assert (comparison.verdict, comparison.reason) == (Verdict.INCONCLUSIVE, reason)
     assert comparison.advice and not comparison.findings
+
+
+def test_the_wording_of_each_verdict(compare, snapshot):
+    messages = []
+    for runs, *_ in [(("renamed", 0, ""),), *DIVERGENCES, *INCONCLUSIVE]:
+        comparison = compare(*runs)
+        text = f"{comparison.summary} {comparison.advice}".strip()
+        if comparison.reason == "candidate_error":  # the rest is a detector's wording
+            text = text.partition(". ")[0]
+        messages.append(text.replace(comparison.candidate.name, "NAME"))
+    assert list(dict.fromkeys(messages)) == snapshot
 
 
 def test_a_loss_may_follow_a_unit_that_switched_but_may_not_jump_by_itself(compare):
@@ -101,14 +124,14 @@ def test_a_loss_may_follow_a_unit_that_switched_but_may_not_jump_by_itself(compa
     assert compare("parted", both="relu").verdict is Verdict.DIVERGED
 
 
-def test_a_reference_may_be_shorter_than_the_candidate_unless_it_failed(recorded):
+def test_a_reference_may_be_shorter_than_the_candidate_unless_it_failed(recorded, snapshot):
     whole = recorded("classifier", "--steps 8")
     short = compare_runs(recorded("classifier", "--steps 8 --stop 4"), whole)
     assert short.verdict is Verdict.MATCH
-    assert "The reference ends at step 4, before the candidate does." in short.notes
+    assert short.notes == snapshot
     failed = compare_runs(recorded("classifier", "--steps 8 --stop 4 crashes"), whole)
-    assert failed.verdict is Verdict.INCONCLUSIVE
-    assert "failed after 4 of the candidate's 8 steps" in failed.summary
+    assert (failed.verdict, failed.reason) == (Verdict.INCONCLUSIVE, "reference_unfinished")
+    assert failed.summary.replace(failed.reference.name, "NAME") == snapshot
 
 
 def test_a_candidate_that_differed_before_it_crashed_has_diverged(compare):
@@ -123,24 +146,6 @@ def test_constants_whose_gradients_differ_are_not_taken_to_be_reordered(compare,
     assert not comparison.notes
 
 
-@pytest.mark.parametrize(
-    ("arguments", "ranks", "both", "advice"),
-    [
-        ("fsdp2 own_total_norm", 2, "--clip 0.01", "Clip by the norm over all shards"),
-        ("--clip 0.02", 0, "--clip 0.01", "Clip in both runs or in neither"),
-        ("--clip 0", 0, "--clip 0.01", "Clip in both runs or in neither"),
-        ("--error 0.3", 0, "--clip 100", "Look for a hook"),
-    ],
-)
-def test_clipping_is_blamed_only_for_what_it_did(compare, arguments, ranks, both, advice):
-    assert compare(arguments, ranks, both).advice.startswith(advice)
-
-
-def test_copies_of_another_shape_are_no_missing_shard(compare):
-    (finding,) = compare("other_ends ddp", 2).findings[:1]
-    assert finding.summary == "The shapes of head.weight and head.bias differ at step 0."
-
-
 def test_other_data_do_not_excuse_other_initial_weights(compare):
     assert compare("--seed 1 shuffled").findings[0].step == 0
 
@@ -149,11 +154,11 @@ def test_equal_dropout_masks_excuse_nothing(compare):
     assert compare("forgotten", both="--dropout 0.3").verdict is Verdict.DIVERGED
 
 
-def test_a_run_matches_itself_and_is_told_so(recorded):
+def test_a_run_matches_itself_and_is_told_so(recorded, snapshot):
     unsynchronised = recorded("classifier", " ", 2)
     comparison = compare_runs(unsynchronised, unsynchronised)
     assert comparison.verdict is Verdict.MATCH
-    assert "itself" in comparison.notes[0]
+    assert comparison.notes[0] == snapshot
 
 
 def test_an_unused_parameter_is_listed_and_does_not_spoil_a_match(compare):
@@ -163,13 +168,10 @@ def test_an_unused_parameter_is_listed_and_does_not_spoil_a_match(compare):
 
 
 def test_runs_without_sketches_are_inconclusive(compare):
-    assert "no sketches" in compare("", env={"TRACKER_OFF": "sketches"}).summary
+    assert compare("", env={"TRACKER_OFF": "sketches"}).reason == "no_sketches"
 
 
-def test_a_run_that_shows_no_gradients_is_inconclusive_unless_it_starts_elsewhere(compare):
-    comparison = compare("partitioned")
-    assert comparison.verdict is Verdict.INCONCLUSIVE
-    assert "recorded no gradients" in comparison.summary
+def test_a_run_that_shows_no_gradients_has_diverged_if_it_starts_elsewhere(compare):
     assert compare("partitioned --seed 1").verdict is Verdict.DIVERGED
 
 
@@ -178,8 +180,7 @@ def test_a_run_with_a_rank_missing_is_inconclusive(recorded, data):
     shutil.copytree(recorded("classifier", " ddp compressed", 2).path, partial.path, symlinks=True)
     next(partial.path.glob("rank-*")).unlink()
     comparison = compare_runs(recorded("classifier", ""), partial)
-    assert comparison.verdict is Verdict.INCONCLUSIVE
-    assert "no log of rank" in comparison.summary
+    assert (comparison.verdict, comparison.reason) == (Verdict.INCONCLUSIVE, "missing_rank")
 
 
 def test_only_the_wrong_parameter_exceeds_its_tolerance_in_the_map(compare):

@@ -1,11 +1,18 @@
-"""The finding that every cause is told in."""
+"""The finding that reports a divergence, and the parameters that exceed their tolerance."""
 
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any
 
+import numpy as np
+
 from tracker.analysis import phrases
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
+from tracker.compare.distances import ComparedParameter, Distances
+from tracker.compare.measurements import Measurements
+from tracker.compare.result import Quantity
+
+_MAX_DISTANCES = 20  # in a finding's evidence
 
 
 class Cause(StrEnum):
@@ -36,7 +43,7 @@ def divergence(
     **evidence: Any,
 ) -> Finding:
     return Finding(
-        Kind.STRATEGY_DIVERGENCE,
+        "strategy_divergence",
         Severity.ERROR,
         summary,
         advice,
@@ -57,3 +64,75 @@ def factor_text(factor: float) -> str:
     if 0 < factor < 0.6 and abs(1 / factor - round(1 / factor)) < 1e-3 / factor:
         return f"1/{round(1 / factor)}"
     return f"{factor:.5g}" if abs(factor - 1) < 0.1 else f"{factor:.3g}"
+
+
+class Mismatch:
+    """The parameters whose gradients or updates exceed their tolerance at one step."""
+
+    def __init__(self, runs: Measurements, quantity: Quantity, at: int) -> None:
+        self.runs, self.at, self.step = runs, at, runs.steps[at]
+        self._of_gradients = quantity is Quantity.GRADIENTS
+        self._table = runs.tolerances.gradients if self._of_gradients else runs.updates
+        self._rows = {runs.params[r]: r for r in np.flatnonzero(self._table.exceeded[:, at])}
+        self.params = list(self._rows)  # in the model's order
+
+    def gaps(self, param: ComparedParameter) -> Distances:
+        return param.gradients if self._of_gradients else param.updates
+
+    def distance(self, param: ComparedParameter) -> float:
+        return float(self._table.distances[self._rows[param], self.at])
+
+    def tolerance(self, param: ComparedParameter) -> float:
+        return float(self._table.tolerances[self._rows[param], self.at])
+
+    def limit(self, param: ComparedParameter) -> float:
+        """The tolerance as an absolute distance."""
+        return self.tolerance(param) * float(self._table.scales[self._rows[param], self.at])
+
+    @property
+    def multiples(self) -> list[ComparedParameter]:
+        return [param for param in self.params if self.gaps(param).all_multiples[self.at]]
+
+    def ratios(self, params: Iterable[ComparedParameter]) -> list[float]:
+        return [self.gaps(param).ratio(self.at) for param in params]
+
+    @property
+    def is_everywhere(self) -> bool:
+        """Nearly: a gradient that is all rounding error never exceeds its tolerance."""
+        return len(self.params) >= 0.8 * len(self.runs.trained)
+
+    def named(self, params: Sequence[ComparedParameter] = ()) -> str:
+        return named([name for param in params or self.params for name in param.pair.names])
+
+    def finding(
+        self,
+        cause: Cause,
+        summary: str,
+        advice: str,
+        first: Sequence[ComparedParameter] = (),
+        details: Iterable[str] = (),
+        **evidence: Any,
+    ) -> Finding:
+        """`first` are the parameters to list ahead of the others."""
+        furthest = sorted(self.params, key=self.distance, reverse=True)
+        worst = furthest[0]
+        extent = (
+            f"{len(self.params)} of {len(self.runs.params)} parameters exceed their "
+            f"tolerance. The worst is {worst.label}: distance {self.distance(worst):.2g}, "
+            f"tolerance {self.tolerance(worst):.2g}."
+        )
+        if (unseen := self.runs.steps[self.at - 1] + 1) < self.step:
+            extent += f" It may have begun at any step from {unseen} on."
+        ranks = (p.ranks_beyond(self.gaps(p), self.at, self.limit(p)) for p in first or self.params)
+        return divergence(
+            cause,
+            summary,
+            advice,
+            step=self.step,
+            parameters=(name for param in (*first, *self.params) for name in param.pair.names),
+            ranks=set().union(*ranks),
+            details=[*details, extent],
+            distances={param.label: self.distance(param) for param in furthest[:_MAX_DISTANCES]},
+            tolerance=self.tolerance(worst),
+            **evidence,
+        )

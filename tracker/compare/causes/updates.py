@@ -1,4 +1,4 @@
-"""Why the weights part at a step whose gradients agree."""
+"""Why the weights diverge at a step whose gradients agree."""
 
 from collections.abc import Iterator
 
@@ -6,52 +6,47 @@ import numpy as np
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
-from tracker.compare import optimizers
-from tracker.compare.causes.crossing import Crossing
-from tracker.compare.causes.divergence import Cause, divergence, factor_text
-from tracker.compare.study import Study
+from tracker.compare.causes.divergence import Cause, Mismatch, divergence, factor_text
+from tracker.compare.measurements import Measurements, same_setting
 
 
-def other_updates(crossing: Crossing) -> Finding:
-    study, multiples = crossing.study, crossing.multiples
+def other_updates(mismatch: Mismatch) -> Finding:
+    runs, multiples = mismatch.runs, mismatch.multiples
     changed: dict[str, tuple[object, object]] = {}
-    for track in reversed(crossing.tracks):
-        changed |= study.changed_settings(track, crossing.at)
-    told = [f"{key} is {theirs} against {ours}" for key, (ours, theirs) in changed.items()]
-    kinds = [", ".join(sorted(optimizers.kinds(run))) for run in (study.candidate, study.reference)]
+    for param in reversed(mismatch.params):
+        changed |= runs.changed_settings(param, mismatch.at)
+    reasons = [f"{key} is {theirs} instead of {ours}" for key, (ours, theirs) in changed.items()]
+    kinds = [", ".join(sorted(run.optimizer_classes)) for run in (runs.candidate, runs.reference)]
     if kinds[0] != kinds[1]:
-        told.append(f"the optimizer is {kinds[0]} against {kinds[1]}")
+        reasons.append(f"the optimizer is {kinds[0]} instead of {kinds[1]}")
     advice = "Give both runs the same optimizer settings, parameter groups and schedule."
-    if not told:
+    if not reasons:
         advice = (
             "The optimizers' settings agree. Look for state that is shared or reset, a norm that "
             "the optimizer takes over a shard alone, or code that edits the weights between steps."
         )
-    ratios = crossing.ratios(multiples)
-    if len(multiples) >= 0.8 * len(crossing.tracks) and np.ptp(ratios) <= 0.05 * max(ratios):
+    ratios = mismatch.ratios(multiples)
+    if len(multiples) >= 0.8 * len(mismatch.params) and np.ptp(ratios) <= 0.05 * max(ratios):
         factor = float(np.median(ratios))
-        told.insert(0, f"they are {factor_text(factor)} times the reference's")
+        reasons.insert(0, f"they are {factor_text(factor)} times the reference's")
         if not factor:
-            told[0] = "the candidate leaves these weights as they were"
+            reasons[0] = "the candidate leaves these weights as they were"
             advice = "Build the optimizer after the model is split, from all of its parameters."
-    return crossing.finding(
+    return mismatch.finding(
         Cause.UPDATES,
-        f"At step {crossing.step} the gradients agree, but the updates of {crossing.named()} do "
-        f"not{': ' if told else ''}{'; '.join(told)}.",
+        f"At step {mismatch.step} the gradients agree, but the updates of {mismatch.named()} do "
+        f"not{': ' if reasons else ''}{'; '.join(reasons)}.",
         advice,
         settings={key: list(values) for key, values in changed.items()},
     )
 
 
-def half_skipped(study: Study) -> Iterator[tuple[int, Finding]]:
+def partly_skipped(runs: Measurements) -> Iterator[tuple[int, Finding]]:
     """The first step that only some of the candidate's ranks skip, while the reference's agree."""
-    logs = study.candidate.ranks
-    for step in study.candidate.curve_steps:
-        ours, theirs = (
-            set(run.curve("overflow", step)) for run in (study.reference, study.candidate)
-        )
-        if len(theirs) > 1 >= len(ours):
-            skipping = [n for n, log in logs.items() if log.curve.get(step, {}).get("overflow")]
+    logs = runs.candidate.ranks
+    for step in runs.candidate.curve_steps:
+        if len(runs.candidate.overflows(step)) > 1 >= len(runs.reference.overflows(step)):
+            skipping = [n for n, log in logs.items() if (at := log.curve.get(step)) and at.overflow]
             finding = divergence(
                 Cause.UPDATES,
                 f"At step {step} the gradient scaler skipped the update on "
@@ -64,22 +59,23 @@ def half_skipped(study: Study) -> Iterator[tuple[int, Finding]]:
             return
 
 
-def later_rate(study: Study, after: int) -> Finding | None:
+def later_learning_rate(runs: Measurements, after: int) -> Finding | None:
     """A learning rate is logged at every step, so it can be compared where nothing else is."""
-    for step in study.reference.curve_steps:
-        ours, theirs = (run.curve("lr", step) for run in (study.reference, study.candidate))
+    for step in runs.reference.curve_steps:
+        ours, theirs = (run.learning_rates(step) for run in (runs.reference, runs.candidate))
         # Once the losses have drifted apart, a schedule that follows them may rightly differ.
-        if not (ours and theirs) or (study.losses.gap(step) or 0) > study.precision.tolerance:
+        if not (ours and theirs) or (runs.losses.gap(step) or 0) > runs.precision.tolerance:
             return None
-        expected = [rate * study.gradient_scale for rate in ours]
-        odd = [r for r in theirs if not any(optimizers.is_same(r, rate) for rate in expected)]
+        expected = [rate * runs.gradient_scale for rate in ours]
+        odd = [r for r in theirs if not any(same_setting(r, rate) for rate in expected)]
         if odd and step > after:
             return divergence(
                 Cause.UPDATES,
-                f"At step {step} the updates differ: lr is {odd[0]:.6g} against {expected[0]:.6g}.",
+                f"At step {step} the learning rate is {odd[0]:.6g} instead of {expected[0]:.6g}.",
                 "Give both runs the same schedule, and step it once per update on every rank.",
                 step=step,
-                ranks=study.candidate.ranks,
+                ranks=runs.candidate.ranks,
+                settings={"lr": [expected[0], odd[0]]},
             )
         if odd:
             return None  # it did no harm, so the first groups hold different parameters

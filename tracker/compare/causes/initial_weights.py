@@ -1,4 +1,4 @@
-"""Differences at step 0: in the weights, or in how they were cut into shards."""
+"""Differences at step 0: in the weights, or in how they were sharded."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,21 +8,21 @@ import numpy as np
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
 from tracker.compare.causes.divergence import Cause, divergence, factor_text, named
-from tracker.compare.layouts import Cut
+from tracker.compare.layouts import Split
 from tracker.compare.matching import Matching, Pair
-from tracker.compare.pieces import START
+from tracker.compare.parameters import WholeParameter
+from tracker.compare.shards import START
 from tracker.compare.sketch import SUM, Sketch, ratio, relative_distance
-from tracker.compare.units import Unit
 
 _UNRELATED = 0.5  # the distance, as estimated, of weights that have nothing in common
 _USUAL_DEVIATIONS = (0.02, 0.01, 1.0)
 
 
-def initial_findings(matching: Matching) -> Iterator[Finding]:
+def initial_weight_findings(matching: Matching) -> Iterator[Finding]:
     differing = [pair for pair in matching.pairs if not pair.starts_equal]
     repeated = [pair for pair in differing if _repeats_a_shard(pair)]
-    if matching.misshapen:
-        yield _misshapen(matching.misshapen)
+    if matching.wrong_shape:
+        yield _wrong_shapes(matching.wrong_shape)
     if repeated:
         yield divergence(
             Cause.MISSING_SHARD,
@@ -40,12 +40,16 @@ def initial_findings(matching: Matching) -> Iterator[Finding]:
 
 def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
     """Shards out of rank order are right only if the layers around them agree on the order."""
-    cut = [p for p in pairs if p.fit.candidate.cut is not Cut.NONE and not p.reference.is_constant]
-    moved = [pair for pair in cut if pair.fit.candidate.order]
-    agreed = len({pair.fit.candidate.order for pair in cut}) == 1
+    split = [
+        p
+        for p in pairs
+        if p.alignment.candidate.split is not Split.NONE and not p.reference.is_constant
+    ]
+    moved = [pair for pair in split if pair.alignment.candidate.order]
+    agreed = len({pair.alignment.candidate.order for pair in split}) == 1
     if not moved or (agreed and len({pair.candidate.module for pair in moved}) > 1):
         return None
-    holders = [piece.ranks[0] for piece in moved[0].fit.candidate.groups[0]]
+    holders = [shard.ranks[0] for shard in moved[0].alignment.candidate.groups[0]]
     return divergence(
         Cause.MISPLACED_SHARD,
         f"Shards of {_named(moved)} are misplaced at step 0: the values are the reference's, but "
@@ -57,34 +61,34 @@ def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
     )
 
 
-def are_shards(units: list[tuple[Unit, Unit]]) -> bool:
-    """Whether the candidate's ranks hold different parts of these, and not copies of a whole."""
+def are_shards(params: Sequence[tuple[WholeParameter, WholeParameter]]) -> bool:
+    """Whether the candidate's ranks hold different parts of these, and not replicas of a whole."""
     return any(
-        len({piece.sketch[START].values.tobytes() for piece in theirs.pieces}) > 1
-        or (len(theirs.pieces) > 1 and theirs.is_constant and not theirs.parameter.ddp)
-        for _, theirs in units
+        len({shard.sketch[START].values.tobytes() for shard in theirs.shards}) > 1
+        or (len(theirs.shards) > 1 and theirs.is_constant and not theirs.row.ddp)
+        for _, theirs in params
     )
 
 
-def _misshapen(units: list[tuple[Unit, Unit]]) -> Finding:
-    ours, theirs = units[0]
-    names = [unit.name for unit, _ in units]
-    shapes = phrases.listed([str(list(piece.parameter.shape)) for piece in theirs.pieces], 4)
-    told = f"{ours.name} is {list(ours.parameter.shape)} in the reference, and {shapes}"
-    is_cut = are_shards(units)
+def _wrong_shapes(params: Sequence[tuple[WholeParameter, WholeParameter]]) -> Finding:
+    ours, theirs = params[0]
+    names = [param.name for param, _ in params]
+    shapes = phrases.listed([str(list(shard.row.shape)) for shard in theirs.shards], 4)
+    text = f"{ours.name} is {list(ours.row.shape)} in the reference, and {shapes}"
+    is_sharded = are_shards(params)
     return divergence(
-        Cause.MISSING_SHARD if is_cut else Cause.INITIAL_WEIGHTS,
+        Cause.MISSING_SHARD if is_sharded else Cause.INITIAL_WEIGHTS,
         f"A shard is missing or has the wrong size at step 0: those of {named(names)} do not add "
         "up to the reference's shape."
-        if is_cut
+        if is_sharded
         else f"The shapes of {named(names)} differ at step 0.",
         "Check that both runs build the same model"
-        + (", and that a size which does not divide evenly leaves no remainder out" * is_cut)
+        + (", and that a size which does not divide evenly leaves no remainder out" * is_sharded)
         + ".",
         step=0,
         parameters=names,
-        ranks=(rank for _, unit in units for rank in unit.ranks),
-        details=[f"{told} on {phrases.ranks(theirs.ranks)} of the candidate."],
+        ranks=(rank for _, param in params for rank in param.ranks),
+        details=[f"{text} on {phrases.ranks(theirs.ranks)} of the candidate."],
     )
 
 
@@ -92,7 +96,7 @@ def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
     share = f"{len(differing)} of {phrases.count(len(matching.pairs), 'parameter')}"
     summary = f"The weights of {share} differ at step 0, before any update: {_named(differing)}."
     fresh = [pair for pair in differing if _is_unrelated(pair) and _looks_fresh(pair, 1)]
-    far = max(max(pair.fit.start_distances) for pair in differing)
+    far = max(max(pair.alignment.start_distances) for pair in differing)
     details = [f"The largest relative distance is {far:.2g}."]
     cause = Cause.INITIAL_WEIGHTS
     advice = "Start both runs from the same weights, and check how they are loaded and sharded."
@@ -107,11 +111,11 @@ def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
             details.append("So do the reference's: the runs may only differ in their seed.")
         if len({rank for pair in matching.pairs for rank in pair.candidate.ranks}) == 1:
             advice = "Use one seed in both runs, or load the same weights once the model is built."
-    if lone := [unit.name for unit in (*matching.only_reference, *matching.only_candidate)]:
-        details.append(f"The models differ too: only one run has {named(lone)} in its shape.")
+    if unmatched := [param.name for param in matching.unmatched]:
+        details.append(f"The models differ too: only one run has {named(unmatched)} in its shape.")
     ours, theirs = _starts(differing[0])
     factor = float(ratio(ours, theirs))
-    if factor and relative_distance(ours.times(factor), theirs) < differing[0].fit.tolerance:
+    if factor and relative_distance(ours.times(factor), theirs) < differing[0].alignment.tolerance:
         details.append(f"{differing[0].names[0]} is {factor_text(factor)} times the reference's.")
     return divergence(
         cause,
@@ -125,8 +129,8 @@ def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
 
 
 def _starts(pair: Pair) -> tuple[Sketch, Sketch]:
-    ours, copy = pair.fit.pairs[int(np.argmax(pair.fit.start_distances))]
-    return ours[START], copy.sketch[START]
+    ours, replica = pair.alignment.pairs[int(np.argmax(pair.alignment.start_distances))]
+    return ours[START], replica.sketch[START]
 
 
 def _is_unrelated(pair: Pair) -> bool:
@@ -137,16 +141,16 @@ def _is_unrelated(pair: Pair) -> bool:
 
 def _looks_fresh(pair: Pair, side: int) -> bool:
     """Whether the values are constant, or have the mean and spread of a usual initialiser."""
-    unit, sketch = (pair.reference, pair.candidate)[side], _starts(pair)[side]
-    if unit.is_constant:
+    param, sketch = (pair.reference, pair.candidate)[side], _starts(pair)[side]
+    if param.is_constant:
         return True
     deviation = math.sqrt(sketch.squares / sketch.size)
     if not abs(sketch.values[SUM]) <= 4 * deviation * math.sqrt(sketch.size):
         return False
-    if len(pair.reference.parameter.shape) < 2:
+    if len(pair.reference.row.shape) < 2:
         return True  # a bias is drawn by the width of its layer's input, which it does not show
     usual = list(_USUAL_DEVIATIONS)
-    for shape in (pair.reference.parameter.shape, unit.parameter.shape):
+    for shape in (pair.reference.row.shape, param.row.shape):
         fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
         fans = (fan_in, fan_out, (fan_in + fan_out) / 2)
         usual += [math.sqrt(gain / max(fan, 1)) for fan in fans for gain in (1 / 3, 1, 2)]
@@ -157,7 +161,9 @@ def _looks_fresh(pair: Pair, side: int) -> bool:
 def _repeats_a_shard(pair: Pair) -> bool:
     if pair.candidate.is_constant:
         return False
-    shards = [piece.sketch[START] for piece in pair.fit.candidate.groups[0] if piece.sketch.size]
+    shards = [
+        shard.sketch[START] for shard in pair.alignment.candidate.groups[0] if shard.sketch.size
+    ]
     return len({shard.values.tobytes() for shard in shards}) < len(shards)
 
 
@@ -171,5 +177,7 @@ def _named(pairs: Sequence[Pair]) -> str:
 
 def _ranks(pairs: Sequence[Pair]) -> Iterator[int]:
     for pair in pairs:
-        for (_, copy), gap in zip(pair.fit.pairs, pair.fit.start_distances, strict=True):
-            yield from copy.ranks if gap > pair.fit.tolerance else ()
+        for (_, replica), gap in zip(
+            pair.alignment.pairs, pair.alignment.start_distances, strict=True
+        ):
+            yield from replica.ranks if gap > pair.alignment.tolerance else ()

@@ -1,4 +1,4 @@
-"""Finds the layouts under which two runs' pieces of a parameter are the same tensor."""
+"""Finds the layouts under which two runs' shards of a parameter are the same tensor."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,17 +8,17 @@ from itertools import chain
 
 import numpy as np
 
-from tracker.compare.layouts import Copy, Cut, Layout
-from tracker.compare.pieces import GRADIENTS, START
-from tracker.compare.precision import weight_tolerance
+from tracker.compare.layouts import Layout, Replica, Split
+from tracker.compare.parameters import WholeParameter
+from tracker.compare.recording import weight_tolerance
+from tracker.compare.shards import GRADIENTS, START
 from tracker.compare.sketch import Sketch, ratio, relative_distance
-from tracker.compare.units import Unit
 
 ALIKE = 0.15  # gradients this near in direction are those of one parameter
-MOST_PADDING = 2  # times the true size
+MAX_PADDING = 2  # times the true size
 
 
-class View(Enum):
+class Transform(Enum):
     """How the candidate's whole relates to the reference's."""
 
     SAME = ""
@@ -39,38 +39,47 @@ class Order(Enum):
     MIXED = auto()
 
 
-_MIXED = {View.ROWS_MIXED: (None, 0), View.COLUMNS_MIXED: (0, None), View.MIXED: (None, None)}
+_MIXED = {
+    Transform.ROWS_MIXED: (None, 0),
+    Transform.COLUMNS_MIXED: (0, None),
+    Transform.MIXED: (None, None),
+}
 
 
 @dataclass(frozen=True)
-class Fit:
+class Alignment:
     reference: Layout
     candidate: Layout
-    view: View
+    transform: Transform
     tolerance: float  # of the initial weights
     # Padding that is not zero hides the weights, though not the gradients.
     hides_weights: bool = False
 
     @cached_property
-    def pairs(self) -> list[tuple[Sketch, Copy]]:
-        """Each copy in the candidate, beside the one in the reference that it should equal."""
-        ours, theirs = self.reference.copies, self.candidate.copies
+    def pairs(self) -> list[tuple[Sketch, Replica]]:
+        """Each replica in the candidate, beside the one in the reference that it should equal."""
+        ours, theirs = self.reference.replicas, self.candidate.replicas
         ours = ours if len(ours) == len(theirs) else [_fullest(ours)] * len(theirs)
-        viewed = [self._viewed(a.sketch, b.sketch) for a, b in zip(ours, theirs, strict=True)]
-        return [(a, Copy(copy.ranks, b)) for (a, b), copy in zip(viewed, theirs, strict=True)]
+        transformed = [
+            self._transformed(a.sketch, b.sketch) for a, b in zip(ours, theirs, strict=True)
+        ]
+        return [
+            (a, Replica(replica.ranks, b))
+            for (a, b), replica in zip(transformed, theirs, strict=True)
+        ]
 
-    def _viewed(self, a: Sketch, b: Sketch) -> tuple[Sketch, Sketch]:
-        if self.view is View.RESHAPED:
+    def _transformed(self, a: Sketch, b: Sketch) -> tuple[Sketch, Sketch]:
+        if self.transform is Transform.RESHAPED:
             a, b = a.flattened(), b.flattened()
-        elif self.view is View.TRANSPOSED:
+        elif self.transform is Transform.TRANSPOSED:
             b = b.transposed()
-        elif self.view in _MIXED:
-            b = b.placed(b.shape, *_MIXED[self.view])
+        elif self.transform in _MIXED:
+            b = b.placed(b.shape, *_MIXED[self.transform])
         if a.shape != b.shape:
             a, b = (a, b) if 1 not in (a.shape[0], b.shape[0]) else (a.flattened(), b.flattened())
             whole = max(a.shape, b.shape)
             a, b = a.placed(whole, 0, 0), b.placed(whole, 0, 0)
-        return a.keeping(b.valid), b.keeping(a.valid)
+        return a.restricted_to(b.valid), b.restricted_to(a.valid)
 
     @cached_property
     def start_distances(self) -> list[float]:
@@ -79,16 +88,16 @@ class Fit:
 
     @cached_property
     def starts_equal(self) -> bool:
-        a, b = self._viewed(self.reference.first[START], self.candidate.first[START])
-        hopeful = relative_distance(a, b) <= self.tolerance  # spares joining the other copies
-        return bool(hopeful) and max(self.start_distances) <= self.tolerance
+        a, b = self._transformed(self.reference.first[START], self.candidate.first[START])
+        may_match = relative_distance(a, b) <= self.tolerance  # spares joining the other replicas
+        return bool(may_match) and max(self.start_distances) <= self.tolerance
 
     @cached_property
-    def misfit(self) -> float:
+    def gradient_error(self) -> float:
         """How far the first gradients are from pointing the same way; 0 without any."""
         worst = 0.0
-        for reference, copy in self.pairs:
-            a, b = reference[GRADIENTS], copy.sketch[GRADIENTS]
+        for reference, replica in self.pairs:
+            a, b = reference[GRADIENTS], replica.sketch[GRADIENTS]
             size = a.norm() * b.norm()
             for at in np.flatnonzero(a.seen & b.seen & np.isfinite(size) & (size > 0))[:1]:
                 turned = a[at].times(abs(ratio(a[at], b[at])))
@@ -97,105 +106,116 @@ class Fit:
 
     @property
     def is_mixed(self) -> bool:
-        return self.view in _MIXED
+        return self.transform in _MIXED
 
     def __str__(self) -> str:
         order = "with the shards out of rank order" if self.candidate.order else ""
-        return ", ".join(filter(None, [str(self.candidate), order, self.view.value]))
+        return ", ".join(filter(None, [str(self.candidate), order, self.transform.value]))
 
 
-def _fullest(copies: list[Copy]) -> Copy:
-    return max(copies, key=lambda copy: copy.sketch.seen.sum())
+def _fullest(replicas: list[Replica]) -> Replica:
+    return max(replicas, key=lambda replica: replica.sketch.seen.sum())
 
 
-def start_tolerance(reference: Unit, candidate: Unit) -> float:
-    return weight_tolerance(reference.parameter.dtype, candidate.parameter.dtype)
+def start_tolerance(reference: WholeParameter, candidate: WholeParameter) -> float:
+    return weight_tolerance(reference.row.dtype, candidate.row.dtype)
 
 
-def may_be_equal(reference: Unit, candidate: Unit) -> bool:
+def may_be_equal(reference: WholeParameter, candidate: WholeParameter) -> bool:
     """A quick test, by the norms of the initial weights."""
     gaps = np.abs(reference.norms[:, None] - candidate.norms)
     return bool((gaps <= 2 * start_tolerance(reference, candidate) * candidate.norms).any())
 
 
-def fit(
-    reference: Unit, candidate: Unit, order: Order = Order.SAME, rearranged: bool = True
-) -> Fit | None:
-    """The likeliest fit, even if the values differ; None if no shapes agree.
+def align(
+    reference: WholeParameter,
+    candidate: WholeParameter,
+    order: Order = Order.SAME,
+    rearranged: bool = True,
+) -> Alignment | None:
+    """The likeliest alignment, even if the values differ; None if no shapes agree.
 
     Constant weights fit any layout, so there the gradients choose, with what the other parameters
     show of the `order`. Without `rearranged`, no other order is tried.
     """
     tolerance = start_tolerance(reference, candidate)
     options = [
-        Fit(ours, theirs, view, tolerance)
+        Alignment(ours, theirs, transform, tolerance)
         for theirs in candidate.layouts
         for ours in reference.layouts
-        for view in _views(ours, theirs)
+        for transform in _transforms(ours, theirs)
     ]
-    plain = [option for option in options if option.view is View.SAME]
-    others = [option for option in options if option.view is not View.SAME]
-    exotic = chain(others, _rearranged(plain) if rearranged else ())
+    plain = [option for option in options if option.transform is Transform.SAME]
+    others = [option for option in options if option.transform is not Transform.SAME]
+    unusual = chain(others, _rearranged(plain) if rearranged else ())
     if reference.is_constant and candidate.is_constant:
-        if found := _by_gradients(plain, exotic, order):
+        if found := _by_gradients(plain, unusual, order):
             return found
     elif may_be_equal(reference, candidate):
-        for option in chain(plain, exotic):
+        for option in chain(plain, unusual):
             if option.starts_equal:
                 return option
     for option in others:
-        if option.view is View.PADDED and reference.learns and 0 < option.misfit < ALIKE:
+        if (
+            option.transform is Transform.PADDED
+            and reference.has_gradient
+            and 0 < option.gradient_error < ALIKE
+        ):
             return replace(option, hides_weights=True)
     exact = plain or [
-        option for option in others if option.view is View.RESHAPED and _is_flat(option)
+        option for option in others if option.transform is Transform.RESHAPED and _is_flat(option)
     ]
     return min(exact, key=lambda option: np.median(option.start_distances), default=None)
 
 
-def _by_gradients(plain: list[Fit], exotic: Iterator[Fit], order: Order) -> Fit | None:
+def _by_gradients(
+    plain: list[Alignment], unusual: Iterator[Alignment], order: Order
+) -> Alignment | None:
     best = None
     for option in plain:
-        if option.starts_equal and (best is None or option.misfit < best.misfit / 2):
+        if option.starts_equal and (
+            best is None or option.gradient_error < best.gradient_error / 2
+        ):
             best = option
-            if best.misfit < ALIKE / 10:
+            if best.gradient_error < ALIKE / 10:
                 return best
-    rearranged = [option for option in exotic if option.starts_equal]
+    rearranged = [option for option in unusual if option.starts_equal]
     if order is Order.SAME:
         # In another order only a sum and a norm are left to compare, and those agree by chance.
         rearranged = [option for option in rearranged if not option.is_mixed]
     if order is Order.MIXED and (likely := [option for option in rearranged if option.is_mixed]):
-        return min(likely, key=lambda option: option.misfit)
-    if best is not None and best.misfit < ALIKE:
+        return min(likely, key=lambda option: option.gradient_error)
+    if best is not None and best.gradient_error < ALIKE:
         return best
     for option in rearranged:
-        if option.misfit < ALIKE / 5 or (best is None and not option.is_mixed):
+        if option.gradient_error < ALIKE / 5 or (best is None and not option.is_mixed):
             return option
     return best
 
 
-def _is_flat(option: Fit) -> bool:
+def _is_flat(option: Alignment) -> bool:
     return 1 in (option.reference.shape[0], option.candidate.shape[0])
 
 
-def _views(reference: Layout, candidate: Layout) -> Iterator[View]:
+def _transforms(reference: Layout, candidate: Layout) -> Iterator[Transform]:
     (rows, columns), (height, width) = reference.shape, candidate.shape
     if (rows, columns) == (height, width):
-        yield View.SAME
+        yield Transform.SAME
     elif rows * columns == height * width:
-        yield View.RESHAPED
+        yield Transform.RESHAPED
     if (rows, columns) == (width, height) and 1 not in (rows, columns):
-        yield View.TRANSPOSED
+        yield Transform.TRANSPOSED
     small, large = sorted((reference, candidate), key=lambda side: side.shape[0] * side.shape[1])
-    if large.cut is not Cut.NONE or large.groups[0][0].parameter.flat:
+    if large.split is not Split.NONE or large.groups[0][0].row.flat:
         same_side = rows == height or columns == width or large.shape[0] == 1
         size = small.shape[0] * small.shape[1]
-        if same_side and size < large.shape[0] * large.shape[1] < MOST_PADDING * size:
-            yield View.PADDED
+        if same_side and size < large.shape[0] * large.shape[1] < MAX_PADDING * size:
+            yield Transform.PADDED
 
 
-def _rearranged(plain: list[Fit]) -> Iterator[Fit]:
+def _rearranged(plain: list[Alignment]) -> Iterator[Alignment]:
     for option in plain:
         for layout in option.candidate.permuted():
             yield replace(option, candidate=layout)
-    for view in _MIXED:
-        yield from (replace(option, view=view) for option in plain)
+    for transform in _MIXED:
+        yield from (replace(option, transform=transform) for option in plain)

@@ -1,23 +1,23 @@
-"""Distances against tolerances, by parameter and step. docs/compare.md gives the reasoning."""
+"""How far apart rounding can put two correct runs. docs/compare.md gives the reasoning."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tracker.compare.losses import Losses
-from tracker.compare.precision import SKETCH_ERROR, Precision, roundoff
+from tracker.compare.distances import ComparedParameter, Distances, Losses
+from tracker.compare.recording import SKETCH_ERROR, Precision, roundoff
 from tracker.compare.sketch import Flags, Floats
-from tracker.compare.tracks import Gaps, Track
 
-CEILING = 0.5  # a step that needs a wider tolerance than this is not judged
-_UPDATE_CEILING = 0.9
+MAX_TOLERANCE = 0.5  # a step that needs a wider tolerance than this is not judged
+_MAX_UPDATE_TOLERANCE = 0.9
 # How much an error in the weights can grow on its way into the gradients. That of low precision is
 # mostly noise, which grows less.
 _CARRIED, _CARRIED_NOISE = 30, 8
 _UNSEEN = 10  # times more, after steps that were not sketched
-_MOST_GROWTH = 4  # of the error, from one step to the next
-_KINKED_GROWTH = 12  # in float32, where one unit that switches sets off others
+_MAX_GROWTH = 4  # of the error, from one step to the next
+# A kink is where a gradient jumps, as at a ReLU: rounding can switch a neuron on or off.
+_KINKED_GROWTH = 12  # in float32, where one neuron that switches sets off others
 _KINK, _FIRST_KINK = 0.3, 0.03
 _AT_THE_KINK = 10  # times what it does to the layers before it
 _CLIPPING_ERROR = 1.5e-10  # of torch's float32 norm on a CPU, per value in a tensor
@@ -28,8 +28,8 @@ _ADAPTIVE, _SIGNS = 0.03, 6
 
 
 @dataclass(frozen=True)
-class Grid:
-    """Arrays by track and step. A tolerance is NaN where nothing is judged."""
+class DistanceTable:
+    """Arrays by parameter and step. A tolerance is NaN where nothing is judged."""
 
     distances: Floats
     tolerances: Floats
@@ -41,16 +41,18 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Limits:
-    gradients: Grid
+class Tolerances:
+    gradients: DistanceTable
     strict: Floats  # by step, without the allowance for kinks; NaN once the runs have drifted apart
     loss_differs: list[bool | None]  # by step; None where the loss tells nothing
 
 
-def relative(tracks: Sequence[Track], gaps: Sequence[Gaps], full: bool) -> tuple[Floats, Floats]:
+def relative_distances(
+    params: Sequence[ComparedParameter], gaps: Sequence[Distances], full: bool
+) -> tuple[Floats, Floats]:
     """Distances, and their scales. A gradient that is all rounding error is held to the model's."""
     sizes = np.array([own.sizes for own in gaps])
-    counts = np.array([[track.sketch.size] for track in tracks])
+    counts = np.array([[param.sketch.size] for param in params])
     finite = np.where(np.isfinite(sizes), sizes, 0)
     typical = np.sqrt((finite**2).sum(0) / np.maximum(((finite > 0) * counts).sum(0), 1))
     floors = (1e-3 if full else 1e-2) * typical * np.sqrt(counts)
@@ -63,45 +65,47 @@ def relative(tracks: Sequence[Track], gaps: Sequence[Gaps], full: bool) -> tuple
     return np.where(worst == 0, 0, worst / scales), scales
 
 
-def gradient_limits(
-    tracks: Sequence[Track],
+def gradient_tolerances(
+    params: Sequence[ComparedParameter],
     steps: Sequence[int],
     precision: Precision,
     losses: Losses,
     noise: Floats,
-) -> Limits:
+) -> Tolerances:
     """`noise` is, by step, the largest distance between two references."""
-    distances, scales = relative(tracks, [track.gradients for track in tracks], precision.is_full)
+    distances, scales = relative_distances(
+        params, [param.gradients for param in params], precision.is_float32
+    )
     follows = np.diff(steps, prepend=0) == 1
-    drift = _drift(tracks)
+    drift = _drift(params)
     carried = np.where(follows, np.roll(drift, 1), _UNSEEN * drift)
     largest = np.nan_to_num(np.fmax.reduce(distances), posinf=0)
     earlier = np.concatenate([[0], np.maximum.accumulate(largest)[:-1]])
-    growth = np.clip(np.array(steps) - 1, 0, _MOST_GROWTH)
-    if precision.kinks and precision.is_full:
+    growth = np.clip(np.array(steps) - 1, 0, _MAX_GROWTH)
+    if precision.kinks and precision.is_float32:
         growth = np.sign(growth) * _KINKED_GROWTH
     base = precision.tolerance
     if precision.clips_on_cpu:
-        base += _CLIPPING_ERROR * max(track.sketch.size for track in tracks)
-    gain = _CARRIED if precision.is_full else _CARRIED_NOISE
+        base += _CLIPPING_ERROR * max(param.sketch.size for param in params)
+    gain = _CARRIED if precision.is_float32 else _CARRIED_NOISE
     strict = base + gain * carried + growth * earlier + _CALIBRATED * noise
-    strict[np.logical_or.accumulate(~(strict <= max(CEILING, base)))] = np.nan
+    strict[np.logical_or.accumulate(~(strict <= max(MAX_TOLERANCE, base)))] = np.nan
     loss_differs = _loss_differs(losses, steps, strict)
-    tolerances = np.tile(strict, (len(tracks), 1))
+    tolerances = np.tile(strict, (len(params), 1))
     if precision.kinks:
         # A loss has no jump at a kink, but follows the updates that earlier kinks have changed.
         jumps = [
             bool(differs) and (losses.gap(step) or 0) > before
             for step, differs, before in zip(steps, loss_differs, earlier, strict=True)
         ]
-        allowance = _kink_allowance(distances, jumps) if precision.is_full else _KINK
+        allowance = _kink_allowance(distances, jumps) if precision.is_float32 else _KINK
         # A kink never changes a whole gradient by one factor.
-        tolerances += np.where([track.gradients.all_multiples for track in tracks], 0, allowance)
-    return Limits(Grid(distances, tolerances, scales), strict, loss_differs)
+        tolerances += np.where([param.gradients.all_multiples for param in params], 0, allowance)
+    return Tolerances(DistanceTable(distances, tolerances, scales), strict, loss_differs)
 
 
 def _kink_allowance(distances: Floats, loss_jumps: list[bool]) -> Floats:
-    """By step, in float32. On weights that are still exactly equal, few units switch."""
+    """By step, in float32. On weights that are still exactly equal, few neurons switch."""
     allowance = np.full(len(loss_jumps), _KINK)
     if len(allowance) > 1:
         spread = np.quantile(np.nan_to_num(distances[:, 1]), 0.75, method="lower")
@@ -110,19 +114,17 @@ def _kink_allowance(distances: Floats, loss_jumps: list[bool]) -> Floats:
     return allowance
 
 
-def _drift(tracks: Sequence[Track]) -> Floats:
+def _drift(params: Sequence[ComparedParameter]) -> Floats:
     """By step, how far the weights have come apart.
 
     Vectors are left out: Adam walks a bias at random if the loss does not depend on it.
     """
-    learning = [track for track in tracks if track.pair.reference.learns] or tracks
-    tracks = [
-        track for track in learning if len(track.pair.reference.parameter.shape) > 1
-    ] or learning
-    roots = np.sqrt([[track.sketch.size] for track in tracks])
-    sizes = np.nan_to_num([track.weights.sizes for track in tracks], posinf=0) / roots
+    trained = [param for param in params if param.pair.reference.has_gradient] or params
+    params = [param for param in trained if len(param.pair.reference.row.shape) > 1] or trained
+    roots = np.sqrt([[param.sketch.size] for param in params])
+    sizes = np.nan_to_num([param.weights.sizes for param in params], posinf=0) / roots
     sizes = np.maximum(sizes, np.median(sizes, 0))
-    gaps = np.array([track.weights.worst for track in tracks]) / roots
+    gaps = np.array([param.weights.worst for param in params]) / roots
     squares = np.where(gaps == 0, 0, gaps / sizes) ** 2
     drift: Floats = np.sqrt(np.nansum(squares, 0) / np.maximum((~np.isnan(squares)).sum(0), 1))
     return drift
@@ -137,32 +139,36 @@ def _loss_differs(losses: Losses, steps: Sequence[int], strict: Floats) -> list[
     return found
 
 
-def update_limits(
-    tracks: Sequence[Track],
-    limits: Limits,
+def update_tolerances(
+    params: Sequence[ComparedParameter],
+    tolerances: Tolerances,
     precision: Precision,
     kinds: set[str],
-    told_apart: Flags,
-) -> Grid:
-    """`told_apart` marks where the optimizers' settings differ, which needs no more proof."""
-    distances, scales = relative(tracks, [track.updates for track in tracks], precision.is_full)
-    allowed = 3 * np.fmax.accumulate(np.fmax(limits.strict, limits.gradients.distances), 1)
+    settings_differ: Flags,
+) -> DistanceTable:
+    """`settings_differ` marks where the optimizers' settings differ, which needs no more proof."""
+    distances, scales = relative_distances(
+        params, [param.updates for param in params], precision.is_float32
+    )
+    allowed = 3 * np.fmax.accumulate(np.fmax(tolerances.strict, tolerances.gradients.distances), 1)
     if kinds != {"SGD"}:
         # Adam and its like divide by the gradient's size, so values near zero change sign.
-        apart = np.array([track.gradients.worst / track.gradients.sizes for track in tracks])
-        apart[np.isnan(limits.gradients.distances).all(1)] = limits.strict
+        apart = np.array([param.gradients.worst / param.gradients.sizes for param in params])
+        apart[np.isnan(tolerances.gradients.distances).all(1)] = tolerances.strict
         allowed += _ADAPTIVE + _SIGNS * np.sqrt(np.maximum.accumulate(np.nan_to_num(apart), 1))
-        allowed += CEILING * any("muon" in kind.lower() for kind in kinds)  # works in bfloat16
-    for row, track in enumerate(tracks):
+        allowed += MAX_TOLERANCE * any(
+            "muon" in kind.lower() for kind in kinds
+        )  # works in bfloat16
+    for row, param in enumerate(params):
         # Part of a fused bias can be all rounding error, and sums alone cannot size an update.
-        is_bias = kinds != {"SGD"} and "bias" in track.pair.reference.leaf
-        if is_bias or not track.sketch.sees_order:
-            allowed[row, ~track.updates.all_multiples] = np.nan
-    allowed[told_apart] = 100 * SKETCH_ERROR
-    pairs = [(track.pair.reference, track.pair.candidate) for track in tracks]
-    stored = [[2 * max(roundoff(unit.parameter.dtype) for unit in pair)] for pair in pairs]
+        is_bias = kinds != {"SGD"} and "bias" in param.pair.reference.leaf
+        if is_bias or not param.sketch.depends_on_order:
+            allowed[row, ~param.updates.all_multiples] = np.nan
+    allowed[settings_differ] = 100 * SKETCH_ERROR
+    pairs = [(param.pair.reference, param.pair.candidate) for param in params]
+    stored = [[2 * max(roundoff(param.row.dtype) for param in pair)] for pair in pairs]
     # An update is the difference of two weights, each of them rounded.
-    cancelled = (SKETCH_ERROR + np.array(stored)) * [track.weights.sizes for track in tracks]
+    cancelled = (SKETCH_ERROR + np.array(stored)) * [param.weights.sizes for param in params]
     tolerances = allowed + cancelled / scales
-    tolerances[~(tolerances <= _UPDATE_CEILING) | np.isnan(limits.strict)] = np.nan
-    return Grid(distances, tolerances, scales)
+    tolerances[~(tolerances <= _MAX_UPDATE_TOLERANCE) | np.isnan(tolerances.strict)] = np.nan
+    return DistanceTable(distances, tolerances, scales)

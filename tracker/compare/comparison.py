@@ -1,0 +1,186 @@
+"""Compares two runs from their logs, and lists what was left out and what else differs."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tracker.compare.causes.divergence import factor_text, named
+from tracker.compare.inconclusive import BAD_ENDINGS
+from tracker.compare.matching import NameMapping
+from tracker.compare.measurements import Measurements
+from tracker.compare.recording import Precision, Recording
+from tracker.compare.result import ComparedRun, Comparison, Difference, Match, Unmatched, Verdict
+from tracker.compare.verdict import Judgement, judge
+from tracker.errors import UsageError
+from tracker.logs.folder import DataFolder, RunFolder
+from tracker.runners.probe.flatten import flatten
+
+
+def compare_runs(
+    reference: RunFolder,
+    candidate: RunFolder,
+    *,
+    mapping: Mapping[str, str] | None = None,
+    calibration: RunFolder | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Whether the candidate computes what the reference does, and if not, where it first differs.
+
+    `mapping` takes the candidate's names to the reference's. `calibration` is a second correct
+    run, whose distance from the reference widens the tolerance. `tolerance` replaces the one that
+    follows from the dtype.
+    """
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise UsageError(f"the tolerance must be above 0 and below 1, not {tolerance}.")
+    if calibration is not None and calibration.id == candidate.id:
+        raise UsageError(
+            "the candidate cannot calibrate its own comparison; use a second reference."
+        )
+    names = NameMapping(mapping or {})
+    ours, theirs = Recording.read(reference), Recording.read(candidate)
+    second = Recording.read(calibration) if calibration else None
+    with np.errstate(all="ignore"):  # a run's NaNs are data
+        runs = Measurements(ours, theirs, names, second, tolerance)
+        judgement = judge(runs)
+        return Comparison(
+            verdict=judgement.verdict,
+            summary=judgement.summary,
+            reference=_described(ours, runs.losses.reference),
+            candidate=_described(theirs, runs.losses.candidate),
+            advice=judgement.advice,
+            reason=judgement.reason,
+            findings=tuple(replace(found, attempt=theirs.attempt) for found in judgement.findings),
+            notes=tuple(_notes(runs, judgement)),
+            precision=runs.precision.dtype,
+            matches=tuple(
+                Match(p.label, "+".join(p.pair.candidate.names), p.pair.by, str(p.pair.alignment))
+                for p in runs.params
+            ),
+            unmatched=tuple(dict.fromkeys(_unmatched(runs))),
+            differences=_differences(ours, theirs),
+            distances=tuple(runs.distances(judgement.through)),
+        )
+
+
+def compare_named(
+    reference: Any,
+    candidate: Any,
+    mapping: Mapping[str, str] | None,
+    calibration: Any,
+    tolerance: float | None,
+) -> Comparison:
+    """`compare_runs` on runs in $TRACKER_DIR."""
+    from tracker.store import Store  # duckdb is slow to import, and `compare_runs` needs none
+
+    store = Store(DataFolder.from_environment())
+
+    def find(run: Any) -> RunFolder:
+        return store.resolve(str(getattr(run, "id", run)))
+
+    second = None if calibration is None else find(calibration)
+    return compare_runs(
+        find(reference), find(candidate), mapping=mapping, calibration=second, tolerance=tolerance
+    )
+
+
+def _described(run: Recording, losses: dict[int, float]) -> ComparedRun:
+    return ComparedRun(run.id, run.name, run.world_size, run.steps, tuple(losses.items()))
+
+
+def _unmatched(runs: Measurements) -> Iterator[Unmatched]:
+    matching = runs.matching
+    sides = {"reference": matching.only_reference, "candidate": matching.only_candidate}
+    for side, params in sides.items():
+        yield from (Unmatched(side, param.name, param.row.shape) for param in params)
+
+
+def _notes(runs: Measurements, judgement: Judgement) -> Iterator[str]:
+    if runs.reference.id == runs.candidate.id:
+        yield "The run was compared with itself, which shows nothing about its strategy."
+    for side, run in runs.sides.items():
+        if run.attempts > 1:
+            yield f"The {side} has {run.attempts} attempts; attempt {run.attempt} was compared."
+        if run.status in BAD_ENDINGS:
+            yield f"The {side} {BAD_ENDINGS[run.status]} after step {run.steps}."
+    if runs.gradient_scale != 1:
+        yield (
+            f"The candidate's gradients are {factor_text(1 / runs.gradient_scale)} times the "
+            "reference's, and its learning rate makes up for that."
+        )
+    if runs.losses.factor != 1:
+        yield f"The candidate's loss is shown divided by {factor_text(runs.losses.factor)}."
+    if hidden := [pair.names[0] for pair in runs.matching.pairs if pair.alignment.hides_weights]:
+        yield f"Padding hides the weights of {named(hidden)}; only gradients were compared."
+    if mixed := [pair.names[0] for pair in runs.matching.pairs if pair.alignment.is_mixed]:
+        yield f"The values of {named(mixed)} are in another order; sums and norms were compared."
+    if judgement.verdict is Verdict.MATCH and runs.params:
+        yield from _of_a_match(runs, judgement.through)
+    elif judgement.through > 1 and judgement.verdict is Verdict.INCONCLUSIVE:
+        yield f"Up to step {judgement.through}, what was compared agrees."
+
+
+def _of_a_match(runs: Measurements, last: int) -> Iterator[str]:
+    if runs.reference.steps < runs.candidate.steps:
+        yield f"The reference ends at step {runs.reference.steps}, before the candidate does."
+    if skipped := runs.scalers_differ_at:
+        yield f"Only one run's gradient scaler skipped step {skipped}; the runs diverge there."
+    elif runs.steps[-1] > last and not runs.reference.skipped(runs.steps[-1]):
+        yield f"After step {last} the runs drift apart, as rounding alone can make them."
+    elif max(runs.reference.steps, runs.candidate.steps) > last:
+        yield f"No gradient after step {last} was compared."
+    if runs.precision.kinks:
+        yield (
+            "The model may have ReLUs or the like, where rounding can switch a gradient on or off. "
+            "A small error is found only if it changes the loss or scales a gradient."
+        )
+    if runs.tolerances.loss_differs[runs.judged[0]]:
+        yield "The losses differ, but not in a way that reaches the gradients."
+
+
+def _differences(reference: Recording, candidate: Recording) -> tuple[Difference, ...]:
+    """In config, code, versions, optimizers and environment."""
+    ours, theirs = dict(_facts(reference)), dict(_facts(candidate))
+    sections = list(dict.fromkeys(section for section, _ in ours | theirs))
+    keys = sorted(ours | theirs, key=lambda key: sections.index(key[0]))
+    return tuple(
+        Difference(*key, ours.get(key), theirs.get(key))
+        for key in keys
+        if ours.get(key) != theirs.get(key)
+    )
+
+
+def _facts(run: Recording) -> Iterator[tuple[tuple[str, str], Any]]:
+    described, logs = run.description, run.ranks.values()
+    origin = described.provenance
+    sections: dict[str, dict[str, Any]] = {
+        "config": described.config,
+        "code": {
+            "command": shlex.join(described.command) or None,
+            **{key: origin.get(key) for key in ("git_commit", "git_branch", "git_dirty")},
+            **{name: digest[:12] for name, digest in origin.get("code", {}).items()},
+        },
+        "versions": {
+            "python": _all({log.python for log in logs}),
+            "torch": _all({log.torch for log in logs}),
+            "platform": origin.get("platform"),
+        },
+        "optimizer": {
+            "class": _all(run.optimizer_classes),
+            "lr": next(iter(run.learning_rates(1)), None),
+        },
+        "environment": {
+            "precision": Precision.of([run]).dtype if run.steps else None,
+            "device": _all({log.device and log.device.partition(":")[0] for log in logs}),
+            **origin.get("environment", {}),
+        },
+    }
+    for section, values in sections.items():
+        for key, value in flatten(values):
+            yield (section, key), value
+
+
+def _all(values: set[Any]) -> str | None:
+    return ", ".join(sorted(filter(None, values))) or None

@@ -1,0 +1,189 @@
+"""How far apart two runs are at each step: in weights, gradients, updates and loss."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from tracker.compare.matching import Pair
+from tracker.compare.recording import Precision, Recording
+from tracker.compare.shards import GRADIENTS, WEIGHTS
+from tracker.compare.sketch import Flags, Floats, Sketch, distance, ratio
+
+_MIN_VALUES = 8
+_ALIGNED = 5  # a factor explains a gap if removing it shrinks the gap this many times
+_NEAR = 0.03  # of a loss, to a round multiple of the other run's
+# A jump out of rounding error: this much of the loss, and this many times any gap before it.
+_JUMP, _KINKED_JUMP, _SUDDEN = 1e-3, 1e-2, 300
+
+
+@dataclass(frozen=True)
+class Distances:
+    """One quantity of one parameter. Arrays are by replica and step, NaN where nothing was seen."""
+
+    gaps: Floats  # the norm of the difference
+    ratios: Floats  # the candidate over the reference
+    is_multiple: Flags
+    sizes: Floats  # the reference's, by step
+
+    @classmethod
+    def between(cls, sides: Sequence[tuple[Sketch, Sketch]]) -> Self:
+        gaps, ratios, multiples, sizes = [], [], [], []
+        for ours, theirs in sides:
+            size = np.where(ours.seen, ours.magnitude(), np.nan)
+            gap, factor = distance(ours, theirs), ratio(ours, theirs)
+            gap = np.where(np.isfinite(gap), gap, np.inf)
+            gaps.append(np.where(theirs.seen & np.isfinite(size), gap, np.nan))
+            ratios.append(factor)
+            aligned = distance(ours.times(factor), theirs) * _ALIGNED < gap
+            multiples.append(aligned & (_can_be_multiple(ours) | (factor == 0)))
+            sizes.append(size)
+        return cls(np.array(gaps), np.array(ratios), np.array(multiples), np.fmax.reduce(sizes))
+
+    @property
+    def worst(self) -> Floats:
+        worst: Floats = np.fmax.reduce(self.gaps)
+        return worst
+
+    def worst_replica(self, at: int) -> int:
+        return int(np.nan_to_num(self.gaps[:, at], nan=-1).argmax())
+
+    def ratio(self, at: int) -> float:
+        return float(self.ratios[self.worst_replica(at), at])
+
+    @cached_property
+    def all_multiples(self) -> Flags:
+        """By step, whether the replica that is furthest off is a multiple of the reference's."""
+        steps = range(self.gaps.shape[1])
+        return np.array([self.is_multiple[self.worst_replica(at), at] for at in steps])
+
+
+@dataclass(frozen=True, eq=False)
+class ComparedParameter:
+    pair: Pair
+    label: str
+    weights: Distances
+    gradients: Distances
+    updates: Distances
+
+    @classmethod
+    def measure(cls, pair: Pair, label: str, steps: Sequence[int], scale: float) -> Self:
+        """`scale` takes the candidate's gradients to the reference's convention."""
+        sides = [(ours, replica.sketch) for ours, replica in pair.alignment.pairs]
+        weights = [(ours[WEIGHTS], theirs[WEIGHTS]) for ours, theirs in sides]
+        if pair.alignment.hides_weights:
+            weights = [(ours, theirs.only(np.False_)) for ours, theirs in weights]
+        follows = np.diff(steps, prepend=0) == 1
+        return cls(
+            pair,
+            label,
+            Distances.between(weights),
+            Distances.between([(a[GRADIENTS], b[GRADIENTS].times(scale)) for a, b in sides]),
+            Distances.between([(_changes(a, follows), _changes(b, follows)) for a, b in weights]),
+        )
+
+    @property
+    def sketch(self) -> Sketch:
+        """The reference's."""
+        return self.pair.alignment.pairs[0][0]
+
+    @property
+    def can_be_multiple(self) -> bool:
+        return _can_be_multiple(self.sketch)
+
+    @property
+    def was_compared(self) -> bool:
+        return not (np.isnan(self.gradients.worst).all() and np.isnan(self.updates.worst).all())
+
+    def ranks_beyond(self, gaps: Distances, at: int, limit: float) -> set[int]:
+        replicas = zip(self.pair.alignment.pairs, gaps.gaps[:, at], strict=True)
+        return {rank for (_, replica), gap in replicas if gap > limit for rank in replica.ranks}
+
+
+def _can_be_multiple(sketch: Sketch) -> bool:
+    """Few values, or sums alone, can be a multiple of others by chance."""
+    sums = sketch.valid.sum() > 1 and 1 not in sketch.shape
+    return sketch.size >= _MIN_VALUES and bool(sketch.depends_on_order or sums)
+
+
+def _changes(weights: Sketch, follows: Flags) -> Sketch:
+    before = np.maximum(np.arange(len(follows)) - 1, 0)
+    return (weights - weights[before]).only(follows)
+
+
+def compare_parameters(
+    pairs: Sequence[Pair], steps: Sequence[int], scale: float = 1
+) -> list[ComparedParameter]:
+    """Each has a label of its own, though several may share a parameter of the reference."""
+    params: dict[str, ComparedParameter] = {}
+    for pair in pairs:
+        name, other = "+".join(pair.reference.names), pair.candidate
+        labels = (name, f"{name} ({other.row.model} {other.name}, rank {min(other.ranks)})")
+        label = labels[name in params]
+        params[label] = ComparedParameter.measure(pair, label, steps, scale)
+    return list(params.values())
+
+
+@dataclass(frozen=True)
+class Losses:
+    reference: dict[int, float]
+    candidate: dict[int, float]  # divided by `factor`
+    factor: float
+
+    @classmethod
+    def of(
+        cls,
+        reference: Recording,
+        candidate: Recording,
+        last_stages: tuple[Collection[int], Collection[int]] = ((), ()),
+        same_start: bool = True,
+    ) -> Self:
+        """A script may divide its loss by the ranks or the micro-batches, or scale it by hand.
+
+        Other initial weights give another loss, and a round ratio is then mere chance.
+        """
+        ours, theirs = map(_curve, (reference, candidate), last_stages)
+        factor = 1.0
+        for step in sorted(ours.keys() & theirs.keys())[:1] if same_start else ():
+            seen = theirs[step] / ours[step] if ours[step] else 1
+            shares = {a / b for a in candidate.divisors for b in reference.divisors}
+            options = {*shares, *(1 / n for n in shares), *(2.0**n for n in range(-24, 25))}
+            nearest = min(options, key=lambda option: abs(seen / option - 1))
+            factor = nearest if abs(seen / nearest - 1) < _NEAR else 1.0
+        return cls(ours, {step: loss / factor for step, loss in theirs.items()}, factor)
+
+    def gap(self, step: int) -> float | None:
+        """Relative, but not to a loss that has fallen to nearly nothing."""
+        if step not in self.reference or step not in self.candidate:
+            return None
+        ours, theirs = self.reference[step], self.candidate[step]
+        if not math.isfinite(ours):
+            return None
+        size = max(abs(ours), abs(next(iter(self.reference.values()))) / 10)
+        return abs(theirs - ours) / (size or 1) if math.isfinite(theirs) else math.inf
+
+    def first_jump(self, precision: Precision) -> int | None:
+        """The first step at which the losses diverge too suddenly for rounding."""
+        largest, least = 0.0, max(_KINKED_JUMP if precision.kinks else _JUMP, precision.tolerance)
+        for step in self.reference:
+            if (gap := self.gap(step)) is not None:
+                if step - 1 in self.reference and gap > max(least, _SUDDEN * largest):
+                    return step
+                largest = max(largest, gap)
+        return None
+
+
+def _curve(run: Recording, last_stage: Collection[int]) -> dict[int, float]:
+    """The mean over ranks. An earlier stage may start its backward pass from a stand-in."""
+    logs = [log for rank, log in run.ranks.items() if rank in last_stage]
+    if not any(event.loss is not None for log in logs for event in log.curve.values()):
+        logs = list(run.ranks.values())
+    found: dict[int, list[float]] = {}
+    for log in logs:
+        for step, event in log.curve.items():
+            if event.loss is not None:
+                found.setdefault(step, []).append(event.loss)
+    return {step: sum(found[step]) / len(found[step]) for step in sorted(found)}

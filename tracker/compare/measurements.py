@@ -1,0 +1,253 @@
+"""Everything that is measured about two runs, before anything is concluded."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tracker.compare.distances import ComparedParameter, Losses, compare_parameters
+from tracker.compare.layouts import groupings
+from tracker.compare.matching import Matching, NameMapping, Pair, match
+from tracker.compare.outputs import OutputDistances, compare_outputs
+from tracker.compare.parameters import WholeParameter
+from tracker.compare.recording import Precision, RankLog, Recording
+from tracker.compare.result import Distance, Quantity
+from tracker.compare.shards import shards_of
+from tracker.compare.sketch import Floats
+from tracker.compare.tolerances import (
+    DistanceTable,
+    Tolerances,
+    gradient_tolerances,
+    relative_distances,
+    update_tolerances,
+)
+from tracker.errors import UsageError
+from tracker.runners.probe.sketches.definition import SAMPLE_MODULUS
+
+# Others, such as `foreach` and `fused`, choose an implementation and not a result.
+_SETTINGS = (
+    *("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha"),
+    *("amsgrad", "maximize", "decoupled_weight_decay"),
+)
+
+
+class Measurements:
+    """Arrays go by position in `params` and in `steps`. Such a position in `steps` is `at`."""
+
+    def __init__(
+        self,
+        reference: Recording,
+        candidate: Recording,
+        mapping: NameMapping,
+        calibration: Recording | None,
+        tolerance: float | None,
+    ) -> None:
+        self.reference, self.candidate, self.calibration = reference, candidate, calibration
+        self.precision = Precision.of([reference, candidate], tolerance)
+        self.steps = sorted(reference.sketched_steps & candidate.sketched_steps)
+        self.matching = Matching()
+        if self.steps[:1] == [0]:
+            self._shards = shards_of(reference, self.steps)
+            self.matching = match(self._shards, shards_of(candidate, self.steps), mapping)
+        last = self.matching.pairs[-1:]
+        stages = (last[0].reference.ranks, last[0].candidate.ranks) if last else ((), ())
+        same_start = bool(last) and all(pair.starts_equal for pair in self.matching.pairs)
+        self.losses = Losses.of(reference, candidate, stages, same_start)
+        self.params = compare_parameters(self.matching.pairs, self.steps)
+        self.gradient_scale = 1.0
+        self._allow_for_lr_scaling()
+
+    def _allow_for_lr_scaling(self) -> None:
+        """With SGD, N times the gradients at an N-th of the rate is the same training."""
+        scale = _lr_ratio(self.reference, self.candidate)
+        if self.trained and len(self.steps) > 1 and not same_setting(scale, 1):
+            seen = np.median([param.gradients.ratio(1) for param in self.trained])
+            if abs(seen * scale - 1) < min(self.precision.tolerance, abs(seen - 1) / 5):
+                self.gradient_scale = scale
+                self.params = compare_parameters(self.matching.pairs, self.steps, scale)
+
+    @property
+    def sides(self) -> dict[str, Recording]:
+        return {"reference": self.reference, "candidate": self.candidate}
+
+    @property
+    def trained(self) -> list[ComparedParameter]:
+        return [param for param in self.params if param.pair.reference.has_gradient]
+
+    def same_data(self, step: int) -> bool | None:
+        """Whether the ranks' samples add up to the same; None where that was not seen."""
+        for totals in (_sample_totals, _label_totals):
+            ours, theirs = set(totals(self.reference, step)), set(totals(self.candidate, step))
+            if ours and theirs:
+                return not ours.isdisjoint(theirs)
+        return None
+
+    @cached_property
+    def tolerances(self) -> Tolerances:
+        return gradient_tolerances(self.params, self.steps, self.precision, self.losses, self.noise)
+
+    @cached_property
+    def updates(self) -> DistanceTable:
+        steps = range(len(self.steps))
+        differ = [[bool(self.changed_settings(p, at)) for at in steps] for p in self.params]
+        kinds = self.reference.optimizer_classes | self.candidate.optimizer_classes
+        return update_tolerances(
+            self.params, self.tolerances, self.precision, kinds, np.array(differ)
+        )
+
+    def changed_settings(self, param: ComparedParameter, at: int) -> dict[str, tuple[Any, Any]]:
+        if self.gradient_scale != 1:
+            return {}
+        return _changed_settings(self.reference, self.candidate, param.pair, self.steps[at])
+
+    @cached_property
+    def noise(self) -> Floats:
+        """By step, how far the second reference's gradients are from the first's."""
+        if self.calibration is None:
+            return np.zeros(len(self.steps))
+        matching = Matching()
+        if self.calibration.sketched_steps >= {0, 1}:
+            matching = match(self._shards, shards_of(self.calibration, self.steps), NameMapping({}))
+        equal = all(pair.starts_equal for pair in matching.pairs)
+        if not (matching.pairs and matching.is_complete and equal):
+            raise UsageError(
+                f"{self.calibration.name} cannot calibrate the comparison: it must train the "
+                f"model of {self.reference.name} from the same initial weights."
+            )
+        params = compare_parameters(matching.pairs, self.steps)
+        distances, _ = relative_distances(
+            params, [p.gradients for p in params], self.precision.is_float32
+        )
+        return np.maximum.accumulate(np.nan_to_num(np.fmax.reduce(distances), posinf=0))
+
+    @cached_property
+    def scalers_differ_at(self) -> int | None:
+        """The first step that one run's gradient scaler skipped and the other's did not."""
+        ours, theirs = self.reference, self.candidate
+        steps = (n for n in ours.curve_steps if n <= theirs.steps)
+        return next((n for n in steps if ours.skipped(n) != theirs.skipped(n)), None)
+
+    @cached_property
+    def judged(self) -> list[int]:
+        """The indices of the steps whose gradients can be compared with a tolerance."""
+        table = self.tolerances.gradients
+        usable = (~np.isnan(table.distances + table.tolerances)).sum(0)
+        return [
+            at
+            for at, step in enumerate(self.steps)
+            if at and usable[at] and step < (self.scalers_differ_at or step + 1)
+            if not self.reference.skipped(step)
+        ]
+
+    def furthest_before(self, step: int) -> float:
+        """The largest distance of a gradient at an earlier step."""
+        earlier = self.tolerances.gradients.distances[:, np.array(self.steps) < step]
+        return float(np.nan_to_num(earlier, posinf=0).max(initial=0))
+
+    def outputs(self, step: int, training: bool, tolerance: float) -> OutputDistances | None:
+        runs = self.reference, self.candidate
+        gaps = compare_outputs(runs, self.matching.pairs, step, training, tolerance)
+        if gaps is None or not training or step - 1 not in self.steps:
+            return gaps
+        at = self.steps.index(step - 1)
+        apart = [p for p in self.params if p.weights.worst[at] > tolerance * p.weights.sizes[at]]
+        return replace(gaps, drifted=frozenset(p.pair.names[0].rpartition(".")[0] for p in apart))
+
+    def distances(self, through: int) -> Iterator[Distance]:
+        """Steps after `through` are shown, but not judged."""
+        if not self.params:
+            return
+        judged = {at for at in self.judged if self.steps[at] <= through}
+        tables = {Quantity.GRADIENTS: self.tolerances.gradients, Quantity.UPDATES: self.updates}
+        for row, param in enumerate(self.params):
+            if not (start := param.pair.alignment).hides_weights:
+                distance = max(start.start_distances)
+                yield Distance(param.label, 0, Quantity.WEIGHTS, distance, start.tolerance)
+            for quantity, table in tables.items():
+                for at in np.flatnonzero(~np.isnan(table.distances[row])):
+                    limit = float(table.tolerances[row, at])
+                    tolerance = limit if at in judged and not np.isnan(limit) else None
+                    distance = float(table.distances[row, at])
+                    yield Distance(param.label, self.steps[at], quantity, distance, tolerance)
+
+
+def _group_settings(run: Recording, param: WholeParameter, step: int) -> list[dict[str, Any]]:
+    """Those of the parameter's group at a sketched step, on each rank that updates it."""
+    found = []
+    for rank in sorted(param.ranks):
+        record, key = run.ranks[rank].sketched.get(step), (param.row.model, param.name)
+        if record is None or key not in record.table.positions:
+            continue
+        row = record.table.parameters[record.table.positions[key]]
+        groups = record.settings.get(-1 if row.optimizer is None else row.optimizer, [])
+        if row.optimizer in record.optimizers and row.group is not None and row.group < len(groups):
+            rates = record.rates(row.optimizer or 0) or [record.event.lr]
+            found.append(groups[row.group] | {"lr": rates[min(row.group, len(rates) - 1)]})
+    return found
+
+
+def _changed_settings(
+    reference: Recording, candidate: Recording, pair: Pair, step: int
+) -> dict[str, tuple[Any, Any]]:
+    changed = {}
+    for ours in _group_settings(reference, pair.reference, step)[:1]:
+        for theirs in _group_settings(candidate, pair.candidate, step):
+            for key in _SETTINGS:
+                matters = key != "decoupled_weight_decay" or ours.get("weight_decay")
+                if matters and not same_setting(ours.get(key), theirs.get(key)):
+                    changed[key] = (ours[key], theirs[key])
+    return changed
+
+
+def same_setting(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return math.isclose(ours, theirs, rel_tol=1e-5)
+    return ours is None or theirs is None or bool(ours == theirs)
+
+
+def _lr_ratio(reference: Recording, candidate: Recording) -> float:
+    """The candidate's learning rate over the reference's, if both use SGD; otherwise 1."""
+    if reference.optimizer_classes | candidate.optimizer_classes == {"SGD"}:
+        for step in reference.curve_steps[:8]:
+            ours, theirs = reference.learning_rates(step), candidate.learning_rates(step)
+            if ours and theirs and ours[0] and theirs[0]:
+                return theirs[0] / ours[0]
+    return 1.0
+
+
+def _sample_totals(run: Recording, step: int) -> Iterator[int]:
+    readings = [found for rank in run.ranks.values() if (found := _possible_sums(rank, step))]
+    for choice in range(3 if readings else 0):
+        yield from _totals([own[choice] for own in readings])
+
+
+def _possible_sums(rank: RankLog, step: int) -> list[int]:
+    """A rank's sum if it trained on all that it drew, on the last of it, or one batch behind."""
+    drawn = {n: record.event.samples or [] for n, record in rank.sketched.items()}
+    sizes = [len(found) for found in drawn.values() if found]
+    # A script that reads all its batches beforehand does not show which it uses when.
+    if not (batches := drawn.get(step)) or (len(sizes) == 1 and len(batches) > 1 and 2 in drawn):
+        return []
+    usual = min(sizes)
+    behind = batches
+    if len(drawn.get(1, ())) == usual + 1:
+        if step > 1 and step - 1 not in drawn:
+            return []
+        behind = [*drawn[step - 1][-1:], *batches[:-1]]
+    return [sum(batches), sum(batches[-usual:]), sum(behind)]
+
+
+def _label_totals(run: Recording, step: int) -> Iterator[int]:
+    yield from _totals([s.event.labels for s in run.at(step) if s.event.labels is not None])
+
+
+def _totals(sums: list[int]) -> Iterator[int]:
+    """Ranks that share a batch count once."""
+    if sums:
+        yield sum(set(sums)) % SAMPLE_MODULUS
+        for groups in groupings(len(sums)):
+            totals = {sum(sums[index] for index in group) % SAMPLE_MODULUS for group in groups}
+            yield from totals if len(totals) == 1 else ()

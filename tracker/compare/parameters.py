@@ -1,0 +1,172 @@
+"""Groups a run's shards into whole parameters: by pipeline stage, and fused as q, k and v are."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from tracker.analysis.steps import Parameter
+from tracker.compare.layouts import Layout, groupings, layouts
+from tracker.compare.shards import GRADIENTS, START, Shard
+from tracker.compare.sketch import SUM, Floats, Sketch, joined
+
+Stages = dict[int, int]  # of each rank
+FSDP_FLAT = "_flat_param"
+
+
+@dataclass(frozen=True, eq=False)
+class WholeParameter:
+    """The shards and replicas of one parameter."""
+
+    shards: tuple[Shard, ...]
+    stage: int = 0
+    parts: tuple[
+        "WholeParameter", ...
+    ] = ()  # where it stands for several that the other run has fused
+
+    @property
+    def row(self) -> Parameter:
+        return self.shards[0].row
+
+    @property
+    def name(self) -> str:
+        return self.row.name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(part.name for part in self.parts) or (self.name,)
+
+    @property
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def block(self) -> tuple[int, str]:
+        """Within a block, names are distinct and follow the model's order."""
+        return self.stage, self.row.model
+
+    @property
+    def ranks(self) -> set[int]:
+        return {rank for shard in self.shards for rank in shard.ranks}
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        return layouts(self.shards)
+
+    @cached_property
+    def norms(self) -> Floats:
+        """Those that its initial weights have under some layout."""
+        return np.array([replicas[0] for replicas in self._replica_norms])
+
+    @cached_property
+    def agreed_norms(self) -> list[float]:
+        """Those that all replicas have."""
+        return [norms[0] for norms in self._replica_norms if np.ptp(norms) <= 1e-6 * norms[0]]
+
+    @cached_property
+    def _replica_norms(self) -> list[Floats]:
+        squares = np.array([shard.sketch.squares[START] for shard in self.shards])
+        return [np.sqrt(squares[np.array(groups)].sum(1)) for groups in groupings(len(squares))]
+
+    @cached_property
+    def is_constant(self) -> bool:
+        """Whether it starts as all ones, or the like, which says nothing of what it is."""
+        starts = [shard.sketch[START] for shard in self.shards]
+        total, size = sum(s.values[SUM] for s in starts), sum(s.size for s in starts)
+        return bool(abs(total) ** 2 >= (1 - 1e-5) * sum(s.squares for s in starts) * size)
+
+    @cached_property
+    def has_gradient(self) -> bool:
+        return any(shard.sketch.values[GRADIENTS].any() for shard in self.shards)
+
+
+def parameters_of(shards: Sequence[Shard], stages: Stages) -> list[WholeParameter]:
+    found: dict[tuple[int, str, str], list[Shard]] = {}
+    for shard in shards:
+        # The probe can read no values of some tensors, such as quantised ones.
+        if shard.sketch.seen[START]:
+            key = (stages[shard.ranks[0]], shard.row.model, shard.row.name)
+            found.setdefault(key, []).append(shard)
+    params = [WholeParameter(tuple(own), stage) for (stage, _, _), own in found.items()]
+    filled = (param for param in params if any(shard.sketch.size for shard in param.shards))
+    return sorted(filled, key=lambda param: param.stage)
+
+
+def stage_assignments(shards: Sequence[Shard]) -> Iterator[Stages]:
+    """The ways in which the ranks may form pipeline stages, starting with a single stage."""
+    names: dict[int, list[str]] = {}
+    for shard in shards:
+        for rank in shard.ranks:
+            names.setdefault(rank, []).append(shard.row.name)
+    ranks = sorted(names)
+    alike: dict[frozenset[str], list[int]] = {}
+    for rank in ranks:
+        alike.setdefault(frozenset(names[rank]), []).append(rank)
+    regular = [[[ranks[i] for i in group] for group in groups] for groups in groupings(len(ranks))]
+    options = [[ranks], list(alike.values()), *reversed(regular)]
+    declared = {shard.row.ddp for shard in shards}
+    declared |= {axis.ranks for shard in shards for axis in shard.row.mesh}
+    tried = []
+    for groups in options:
+        stages = {rank: stage for stage, group in enumerate(groups) for rank in group}
+        spans = ({stages[rank] for rank in group if rank in stages} for group in declared)
+        if stages not in tried and all(len(span) <= 1 for span in spans):
+            tried.append(stages)
+            yield stages
+
+
+def fused_candidates(
+    whole: WholeParameter, unmatched: Sequence[WholeParameter]
+) -> Iterator[WholeParameter]:
+    """Runs of neighbours in `unmatched` that have the right size to be `whole`, each joined."""
+    if whole.leaf == FSDP_FLAT:
+        inside = [param for param in unmatched if f".{param.name}".startswith(f".{whole.module}.")]
+        if parts := (inside if whole.module else unmatched):
+            yield from _fused(parts)
+        return
+    sizes = {layout.shape[0] * layout.shape[1] for layout in whole.layouts}
+    for leaf in dict.fromkeys(param.leaf for param in unmatched):
+        alike = [param for param in unmatched if param.leaf == leaf]
+        yield from _adjacent(alike, sizes)
+    # A flat buffer is padded until it divides among the ranks.
+    yield from _adjacent(
+        unmatched, {size - pad for size in sizes for pad in range(len(whole.shards))}
+    )
+
+
+def _adjacent(params: Sequence[WholeParameter], sizes: set[int]) -> Iterator[WholeParameter]:
+    for start, first in enumerate(params):
+        count = len(first.shards)
+        totals = accumulate(p.shards[0].sketch.size for p in params[start:])
+        for end, total in enumerate(totals, start + 1):
+            if total > max(sizes, default=0):
+                break
+            shards = (n for n in range(1, count + 1) if count % n == 0)
+            if end > start + 1 and any(total * n in sizes for n in shards):
+                yield from _fused(params[start:end])
+
+
+def _fused(parts: Sequence[WholeParameter]) -> Iterator[WholeParameter]:
+    if len({len(part.shards) for part in parts}) == 1:
+        shards = [
+            Shard(own[0].row, own[0].ranks, _stacked([shard.sketch for shard in own]))
+            for own in zip(*(part.shards for part in parts), strict=True)
+        ]
+        yield WholeParameter(tuple(shards), parts[0].stage, tuple(parts))
+
+
+def _stacked(sketches: list[Sketch]) -> Sketch:
+    """Matrices of one width go one below another; anything else end to end."""
+    if len({s.shape[1] for s in sketches}) == 1 and all(s.shape[0] > 1 for s in sketches):
+        *tops, height = accumulate((sketch.shape[0] for sketch in sketches), initial=0)
+        whole = (height, sketches[0].shape[1])
+        return joined([s.placed(whole, top, 0) for s, top in zip(sketches, tops, strict=True)])
+    *starts, size = accumulate((sketch.size for sketch in sketches), initial=0)
+    flat = zip(sketches, starts, strict=True)
+    return joined([sketch.flattened().placed((1, size), 0, start) for sketch, start in flat])

@@ -1,0 +1,151 @@
+"""Each rank's shard of each parameter, as sketches over the steps. DTensors are put together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracker.analysis.steps import Parameter, Step
+from tracker.compare.recording import RankLog, Recording
+from tracker.compare.sketch import Sketch, joined, stored_records
+from tracker.runners.probe.sketches.definition import RECORD, matrix_shape, row_axes
+
+WEIGHTS, GRADIENTS = 0, 1  # the first axis of a shard's sketch; the second is the step
+START = (WEIGHTS, 0)
+
+Key = tuple[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """What one rank holds under a name, or a whole DTensor."""
+
+    row: Parameter
+    ranks: tuple[int, ...]
+    sketch: Sketch
+    partial: frozenset[int] = frozenset()  # indices of steps whose gradient is a partial sum
+
+
+def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
+    """By rank, and then in the model's order. `steps` starts with 0."""
+    held = {rank: _RankShards(log, steps).shards() for rank, log in run.ranks.items()}
+    found = []
+    for rank, own in held.items():
+        for key, shard in own.items():
+            if shard.row.offset is None or shard.row.full_shape is None:
+                found.append(shard)
+            elif (peers := _peers(held, rank, key))[0] == rank:
+                found.append(_whole([_reduced(held, held[peer][key], key) for peer in peers]))
+    return found
+
+
+class _RankShards:
+    def __init__(self, log: RankLog, steps: Sequence[int]) -> None:
+        self._rank, self._steps = log.rank, steps
+        recorded = {at: log.sketched[n] for at, n in enumerate(steps) if n in log.sketched}
+        self._parameters: dict[Key, Parameter] = {}
+        for step in recorded.values():
+            for parameter in step.table.parameters:
+                self._parameters.setdefault((parameter.model, parameter.name), parameter)
+        self._slots = {key: slot for slot, key in enumerate(self._parameters)}
+        # The last slot takes the records of parameters that have changed their shape.
+        self._seen = np.zeros((len(self._slots) + 1, 2, len(steps)), bool)
+        self._partial = np.zeros_like(self._seen[:, 0])
+        self._records = np.zeros((*self._seen.shape, RECORD - 1), np.float32)
+        for at, step in recorded.items():
+            self._add(at, step)
+
+    def shards(self) -> dict[Key, Shard]:
+        return {key: self._shard(slot, self._parameters[key]) for key, slot in self._slots.items()}
+
+    def _shard(self, slot: int, parameter: Parameter) -> Shard:
+        records, seen = self._records[slot], self._seen[slot]
+        first = seen[WEIGHTS].argmax()  # a parameter that joins late is matched as it was then
+        records[START], seen[START] = records[WEIGHTS, first], seen[WEIGHTS, first]
+        seen |= 0 in parameter.shape
+        sketch = Sketch.from_records(matrix_shape(parameter.shape), records, seen)
+        partial = frozenset(np.flatnonzero(self._partial[slot]).tolist())
+        return Shard(parameter, (self._rank,), sketch, partial)
+
+    def _add(self, at: int, step: Step) -> None:
+        rows = step.table.parameters
+        slots = np.array([self._slot(row) for row in rows], np.intp)
+        follows = at > 0 and self._steps[at - 1] == step.number - 1
+        if follows:
+            self._store(slots, step.event.prior_sketches, (WEIGHTS, at - 1))
+        if at:
+            frozen = slots[[not row.trainable for row in rows]]
+            self._seen[frozen, GRADIENTS, at] = True
+            idle = [row.optimizer not in (None, *step.optimizers) for row in rows]
+            for same in (frozen, slots[idle]) if follows else ():
+                self._records[same, WEIGHTS, at] = self._records[same, WEIGHTS, at - 1]
+                self._seen[same, WEIGHTS, at] = self._seen[same, WEIGHTS, at - 1]
+        self._store(slots, step.event.weight_sketches, (WEIGHTS, at))
+        self._store(slots, step.event.gradient_sketches, (GRADIENTS, at))
+        self._seen[_at(slots, step.event.no_gradients), GRADIENTS, at] = True
+        self._partial[_at(slots, step.event.partial_gradients), at] = True
+
+    def _slot(self, row: Parameter) -> int:
+        key = (row.model, row.name)
+        return self._slots[key] if self._parameters[key].shape == row.shape else -1
+
+    def _store(self, slots: NDArray[np.intp], packed: str | None, at: tuple[int, int]) -> None:
+        positions, records = stored_records(packed)
+        where = (_at(slots, positions), *at)
+        self._records[where], self._seen[where] = records, True
+
+
+def _at(slots: NDArray[np.intp], positions: Any) -> NDArray[np.intp]:
+    """A position lies beyond the table only where damage took a `parameters` event."""
+    return np.append(slots, -1)[np.minimum(np.asarray(positions, np.intp), len(slots))]
+
+
+def _peers(held: dict[int, dict[Key, Shard]], rank: int, key: Key) -> list[int]:
+    """The ranks whose shards make one whole with this rank's."""
+    peers = {rank}
+    for axis, along in enumerate(held[rank][key].row.mesh):
+        if along.placement.startswith("shard"):
+            lines = [held[peer][key].row.mesh[axis : axis + 1] for peer in peers]
+            ranks = (other for line in lines for found in line for other in found.ranks)
+            peers = {other for other in ranks if key in held.get(other, ())}
+    return sorted(peers)
+
+
+def _reduced(held: dict[int, dict[Key, Shard]], shard: Shard, key: Key) -> Shard:
+    """With its partial gradients summed, as the optimizer will sum them."""
+    axes = [a for a in shard.row.mesh if a.placement == "replicate" and not a.data_parallel]
+    if not shard.partial or not axes:
+        return shard
+    terms = [held[rank][key].sketch for rank in axes[-1].ranks if key in held.get(rank, ())]
+    total, where = reduce(add, terms), (GRADIENTS, list(shard.partial))
+    values, squares = shard.sketch.values.copy(), shard.sketch.squares.copy()
+    values[where], squares[where] = total.values[where], total.squares[where]
+    return replace(shard, sketch=replace(shard.sketch, values=values, squares=squares))
+
+
+def _whole(shards: list[Shard]) -> Shard:
+    first = shards[0].row
+    full = first.full_shape or first.shape
+    parts = [
+        shard.sketch.placed(matrix_shape(full), *_corner(shard.row, full))
+        for shard in shards
+        if shard.sketch.size
+    ]
+    sketch = joined(parts) if parts else shards[0].sketch
+    ranks = tuple(shard.ranks[0] for shard in shards)
+    return Shard(replace(first, shape=full), ranks, sketch)
+
+
+def _corner(shard: Parameter, full: tuple[int, ...]) -> Iterator[int | None]:
+    """Its first row and first column in the whole matrix, where they run on without a break."""
+    split, offset = row_axes(full), shard.offset or ()
+    for axes in (range(split), range(split, len(full))):
+        wide = next((axis for axis in axes if shard.shape[axis] > 1), axes.stop)
+        unbroken = all(shard.shape[axis] == full[axis] for axis in axes if axis > wide)
+        start = sum(offset[axis] * math.prod(full[axis + 1 : axes.stop]) for axis in axes)
+        yield start if unbroken else None
