@@ -66,6 +66,54 @@ class Matching:
         return held, -len(unmatched)
 
 
+class NameMapping:
+    """`--map`: from `[RANK:]NAME` in the candidate to a name in the reference.
+
+    A name may be a module's, and then covers the parameters in it. `*` stands for one part of a
+    dotted name, and is carried over to the `*` in the same place on the other side.
+    """
+
+    def __init__(self, entries: Mapping[str, str]) -> None:
+        self._rules = []
+        for source, target in entries.items():
+            if not (isinstance(source, str) and isinstance(target, str)):
+                raise UsageError(f"the mapping {source!r}: {target!r} is not a pair of names.")
+            if target.count("*") > source.count("*"):
+                raise UsageError(f"the mapping {source}={target} has more * on the right.")
+            found = _RANK.fullmatch(source)
+            assert found is not None
+            pattern = re.escape(found[2].strip(".")).replace(r"\*", "([^.]+)")
+            rank = None if found[1] is None else int(found[1])
+            ending = r"(?:\.|$)" if pattern else ""
+            self._rules.append((source, rank, re.compile(pattern + ending), target))
+        self._rules.sort(key=lambda rule: (rule[1] is None, -len(rule[0])))
+
+    @property
+    def ranks(self) -> set[int]:
+        return {rank for _, rank, _, _ in self._rules if rank is not None}
+
+    def target(self, param: WholeParameter) -> str | None:
+        for _, rank, pattern, target in self._rules:
+            if rank in (None, *param.ranks) and (found := pattern.match(param.name)):
+                for part in found.groups():
+                    target = target.replace("*", part, 1)
+                return f"{target.strip('.')}.{param.name[found.end() :]}".strip(".")
+        return None
+
+    def check(
+        self, reference: Sequence[WholeParameter], candidate: Sequence[WholeParameter]
+    ) -> None:
+        for source, rank, pattern, _ in self._rules:
+            if not any(rank in (None, *p.ranks) and pattern.match(p.name) for p in candidate):
+                raise UsageError(f"the mapping names {source}, which the candidate does not have.")
+        known = {name for param in reference for name in (param.name, *param.row.aliases)}
+        for param in candidate:
+            if (target := self.target(param)) is not None and target not in known:
+                raise UsageError(
+                    f"the mapping takes {param.name} to {target}, which the reference lacks."
+                )
+
+
 def match(reference: Sequence[Shard], candidate: Sequence[Shard], mapping: NameMapping) -> Matching:
     """The best matching over the ways in which each run's ranks may form stages."""
     our_options = [parameters_of(reference, stages) for stages in stage_assignments(reference)]
@@ -283,51 +331,3 @@ def _sides(
     params: list[WholeParameter], index: int
 ) -> tuple[list[WholeParameter], list[WholeParameter]]:
     return params[:index][::-1], params[index + 1 :]
-
-
-class NameMapping:
-    """`--map`: from `[RANK:]NAME` in the candidate to a name in the reference.
-
-    A name may be a module's, and then covers the parameters in it. `*` stands for one part of a
-    dotted name, and is carried over to the `*` in the same place on the other side.
-    """
-
-    def __init__(self, entries: Mapping[str, str]) -> None:
-        self._rules = []
-        for source, target in entries.items():
-            if not (isinstance(source, str) and isinstance(target, str)):
-                raise UsageError(f"the mapping {source!r}: {target!r} is not a pair of names.")
-            if target.count("*") > source.count("*"):
-                raise UsageError(f"the mapping {source}={target} has more * on the right.")
-            found = _RANK.fullmatch(source)
-            assert found is not None
-            pattern = re.escape(found[2].strip(".")).replace(r"\*", "([^.]+)")
-            rank = None if found[1] is None else int(found[1])
-            ending = r"(?:\.|$)" if pattern else ""
-            self._rules.append((source, rank, re.compile(pattern + ending), target))
-        self._rules.sort(key=lambda rule: (rule[1] is None, -len(rule[0])))
-
-    @property
-    def ranks(self) -> set[int]:
-        return {rank for _, rank, _, _ in self._rules if rank is not None}
-
-    def target(self, param: WholeParameter) -> str | None:
-        for _, rank, pattern, target in self._rules:
-            if rank in (None, *param.ranks) and (found := pattern.match(param.name)):
-                for part in found.groups():
-                    target = target.replace("*", part, 1)
-                return f"{target.strip('.')}.{param.name[found.end() :]}".strip(".")
-        return None
-
-    def check(
-        self, reference: Sequence[WholeParameter], candidate: Sequence[WholeParameter]
-    ) -> None:
-        for source, rank, pattern, _ in self._rules:
-            if not any(rank in (None, *p.ranks) and pattern.match(p.name) for p in candidate):
-                raise UsageError(f"the mapping names {source}, which the candidate does not have.")
-        known = {name for param in reference for name in (param.name, *param.row.aliases)}
-        for param in candidate:
-            if (target := self.target(param)) is not None and target not in known:
-                raise UsageError(
-                    f"the mapping takes {param.name} to {target}, which the reference lacks."
-                )

@@ -141,7 +141,7 @@ def _loss_differs(losses: Losses, steps: Sequence[int], strict: Floats) -> list[
 
 def update_tolerances(
     params: Sequence[ComparedParameter],
-    tolerances: Tolerances,
+    of_gradients: Tolerances,
     precision: Precision,
     kinds: set[str],
     settings_differ: Flags,
@@ -150,15 +150,15 @@ def update_tolerances(
     distances, scales = relative_distances(
         params, [param.updates for param in params], precision.is_float32
     )
-    allowed = 3 * np.fmax.accumulate(np.fmax(tolerances.strict, tolerances.gradients.distances), 1)
+    strict, gradient_distances = of_gradients.strict, of_gradients.gradients.distances
+    allowed = 3 * np.fmax.accumulate(np.fmax(strict, gradient_distances), 1)
     if kinds != {"SGD"}:
         # Adam and its like divide by the gradient's size, so values near zero change sign.
         apart = np.array([param.gradients.worst / param.gradients.sizes for param in params])
-        apart[np.isnan(tolerances.gradients.distances).all(1)] = tolerances.strict
+        apart[np.isnan(gradient_distances).all(1)] = strict
         allowed += _ADAPTIVE + _SIGNS * np.sqrt(np.maximum.accumulate(np.nan_to_num(apart), 1))
-        allowed += MAX_TOLERANCE * any(
-            "muon" in kind.lower() for kind in kinds
-        )  # works in bfloat16
+        # Muon works in bfloat16.
+        allowed += MAX_TOLERANCE * any("muon" in kind.lower() for kind in kinds)
     for row, param in enumerate(params):
         # Part of a fused bias can be all rounding error, and sums alone cannot size an update.
         is_bias = kinds != {"SGD"} and "bias" in param.pair.reference.leaf
@@ -166,9 +166,9 @@ def update_tolerances(
             allowed[row, ~param.updates.all_multiples] = np.nan
     allowed[settings_differ] = 100 * SKETCH_ERROR
     pairs = [(param.pair.reference, param.pair.candidate) for param in params]
-    stored = [[2 * max(roundoff(param.row.dtype) for param in pair)] for pair in pairs]
+    stored = [[2 * max(roundoff(side.row.dtype) for side in pair)] for pair in pairs]
     # An update is the difference of two weights, each of them rounded.
     cancelled = (SKETCH_ERROR + np.array(stored)) * [param.weights.sizes for param in params]
     tolerances = allowed + cancelled / scales
-    tolerances[~(tolerances <= _MAX_UPDATE_TOLERANCE) | np.isnan(tolerances.strict)] = np.nan
+    tolerances[~(tolerances <= _MAX_UPDATE_TOLERANCE) | np.isnan(strict)] = np.nan
     return DistanceTable(distances, tolerances, scales)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.scripts import Logged
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe.events import InstrumentFailedEvent
 
@@ -23,7 +24,7 @@ def recorded(launcher, shared_data):
         command = [SCRIPTS / f"{script}.py", *arguments.split()]
         until = (lambda run: False) if "crashes" in arguments else None
         run = launcher.record(shared_data, *command, ranks=ranks, env=env, until=until)
-        assert not run.events(InstrumentFailedEvent)
+        assert not Logged(run.folder).events(InstrumentFailedEvent)
         return run.folder
 
     return record

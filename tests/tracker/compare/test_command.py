@@ -14,7 +14,9 @@ def runs(recorded, data):
     arguments = {"plain": "", "same": " renamed", "wrong": " frozen", "other": " shuffled"}
     for name, own in arguments.items():
         shutil.copytree(recorded("classifier", own).path, data.run(name).path, symlinks=True)
-        data.run(name).edit(UpdateEvent(name=name, config={"model": {"variant": name}, "width": 24}))
+        data.run(name).edit(
+            UpdateEvent(name=name, config={"model": {"variant": name}, "width": 24})
+        )
 
 
 def test_the_exit_code_is_the_verdict(runs, cli):

@@ -52,7 +52,7 @@ def test_the_sketches_of_any_grid_of_shards_add_up_to_the_whole(rows, columns, s
         for top, bottom in pairwise(rows)
         for left, right in pairwise(columns)
     ]
-    assert joined(parts).sees_order
+    assert joined(parts).depends_on_order
     assert relative_distance(joined(parts), sketch_of(whole)) < 2e-6
 
 

@@ -86,9 +86,7 @@ def scaled_before_clipping(runs: Measurements, at: int) -> Finding | None:
     """Clipping brings gradients of any scale to one norm, but takes the norm first."""
     step, factors = runs.steps[at], []
     for later in runs.steps[at : at + 3]:
-        ours, theirs = (
-            clipping.norms_before(run, later) for run in runs.sides.values()
-        )
+        ours, theirs = (clipping.norms_before(run, later) for run in runs.sides.values())
         if not (ours and theirs and all(ours)):
             return None
         factors += [norm / ours[0] * runs.gradient_scale for norm in theirs]
@@ -245,9 +243,7 @@ def _forward(mismatch: Mismatch, module: str | None, details: list[str]) -> Find
         summary += f" The first module whose output differs is {module_name(module)}."
         advice = f"Check {module_name(module)}, and what is done to its input just before it."
         inside = [p for p in mismatch.params if p.pair.names[0].startswith(f"{module}.")]
-    elif all(
-        rank.outputs for run in runs.sides.values() for rank in run.ranks.values()
-    ):
+    elif all(rank.outputs for run in runs.sides.values() for rank in run.ranks.values()):
         advice = "No module's output was seen to differ: check how the loss is computed from them."
     if not data_seen:
         details.append("The data could not be compared, and other data would look the same.")
