@@ -17,7 +17,7 @@ from tracker.runners.probe import variables
 from tracker.runners.probe.log import warn
 from tracker.runners.process.injection import own_python
 
-_START = "from tracker.launch.companion import main; main()"
+_START = "from tracker.launch.watcher import main; main()"
 # A job that waits for all of its children must not wait for this one.
 _DETACH = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh"]
 _WAIT_S = 60.0

@@ -16,8 +16,9 @@ from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe import variables
 from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
 from tracker.runners.probe.instruments.script.system import UNSUPERVISED
-from tracker.runners.probe.journal import joined_place, launched_place
 from tracker.runners.probe.log import stamp
+from tracker.runners.probe.process_log import group_rank as joined_place
+from tracker.runners.probe.process_log import launcher_rank as launched_place
 
 if TYPE_CHECKING:
     from tracker.runners.probe.core import Probe
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from tracker.runners.probe.instruments.script.description import DescriptionWriter
     from tracker.runners.probe.instruments.script.metrics import Metrics
     from tracker.runners.probe.instruments.script.system import System
-    from tracker.runners.probe.trials import Trials
+    from tracker.runners.probe.trials.instrument import Trials
 
 _OWN_PROBE = "tracker.runners.probe"
 

@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 from ...core import Step
 from ...log import host_in_name
 from ...masking import remember
-from ...trials import Trials
-from ..waits.frames import is_own, is_probe
+from ...stacks import is_own, is_probe
+from ...trials.instrument import Trials
 from .description import DescriptionWriter
 from .hook import LibraryHook
 from .values import abridged, plain

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any, Callable
 from ... import variables
 from ...core import Instrument
 from ...events import UpdateEvent
-from ...journal import joined_place, launched_place
 from ...masking import remember
+from ...process_log import group_rank as joined_place
+from ...process_log import launcher_rank as launched_place
 from ...record import UNSET
 from .values import abridged, entries, plain
 

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from ...events import UpdateEvent
-from ...trials import Trials
+from ...trials.instrument import Trials
 from .description import DescriptionWriter
 from .hook import LibraryHook
 from .metrics import Metrics

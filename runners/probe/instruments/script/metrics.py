@@ -18,8 +18,9 @@ from ...device import readback, tensors
 from ...device.cuda import capturing
 from ...events import MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
-from ...journal import joined_place, launched_place
 from ...log import SUFFIX
+from ...process_log import group_rank as joined_place
+from ...process_log import launcher_rank as launched_place
 from .description import DescriptionWriter
 from .summary import Summary
 from .values import is_tensor, number, warn_of_limit
