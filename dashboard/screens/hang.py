@@ -1,13 +1,13 @@
 """The Hang page: who waits for whom, the last collectives of each rank, and their stacks."""
 
 from tracker.dashboard import components, selection, widgets
-from tracker.render.figures import hang as waits
+from tracker.render.figures import hang
 from tracker.render.figures import panels
 
 
 def show() -> None:
     with selection.run_page(by_attempt=False) as page:
-        stalls = {finding.id: finding for finding in waits.stalls(page.run.findings)}
+        stalls = {finding.id: finding for finding in hang.stalls(page.run.findings)}
         if not stalls:
             what = "When progress stops, this page shows who waits for whom, and at which line."
             components.panel("none", panels.banner("good", "No hang was seen in this run", what))
@@ -19,9 +19,9 @@ def show() -> None:
         causes = [f for f in page.run.findings if f.id == finding.caused_by]
         cards = [panels.finding_card(f, page.run.members) for f in (*causes, finding)]
         components.panel("finding", *cards)
-        if figure := waits.waits_figure(finding):
+        if figure := hang.waits_figure(finding):
             components.titled_chart("Who waits for whom", figure)
-        components.panel("evidence", waits.evidence_panel(finding))
+        components.panel("evidence", hang.evidence_panel(finding))
 
 
 if __name__ == "__main__":

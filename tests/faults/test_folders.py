@@ -84,7 +84,7 @@ for step in range(1, 21):
     assert not recorded.alarms and recorded.assessment.status is Status.FINISHED
     for rank in (0, 1):
         kept = [step for step in range(1, 21) if not first[rank] <= step < last[rank]]
-        assert [event["step"] for event in recorded.events("step", rank)] == kept
+        assert [event.step for event in recorded.events("step", rank)] == kept
     assert recorded.events("parameters") and "could not write" in missed(recorded.assessment)
     assert (f"rank 1 after step {first[1] - 1}." in missed(recorded.assessment)) == bool(seed % 2)
 
@@ -107,7 +107,7 @@ def test_a_deleted_folder_comes_back_with_the_later_steps_and_the_gap(record, tm
     recorded = record(ranks.script(tmp_path, loop), ranks=2)
     assert len(warnings("".join(recorded.outputs))) == 1
     assert not recorded.alarms and recorded.assessment.status is Status.FINISHED
-    assert [event["step"] for event in recorded.events("step", 1)] == [4, 5, 6]
+    assert [event.step for event in recorded.events("step", 1)] == [4, 5, 6]
     assert "ranks 0-1 could not write" in missed(recorded.assessment)
 
 
@@ -293,7 +293,7 @@ def test_a_folder_that_stalls_for_a_minute_holds_up_no_step_and_loses_none(
     assert "did not answer" in missed(run)
     (folder,) = DataFolder(tmp_path / "server").runs()
     last = int((tmp_path / "step").read_text().split()[0])
-    steps = sorted((event["rank"], event["step"]) for event in Logged(folder).events("step"))
+    steps = sorted((rank, event.step) for rank, event in Logged(folder).ranked(StepEvent))
     assert steps == [(rank, step) for rank in (0, 1) for step in range(1, last + 1)]
     assert not list(tmp_path.glob("spools/tracker-*")) and not (folder.path / "parcels").exists()
 

@@ -9,6 +9,7 @@ import pytest
 from tests.support.scripts import TRAINING, Logged
 from tracker.analysis.assessment import Status
 from tracker.monitor import Monitor
+from tracker.runners.probe.events import MetricsEvent, StepEvent
 from tracker.runners.process.injection import recording_environment
 
 JOB = Path(__file__).parent / "jobs" / "offspring.py"
@@ -18,12 +19,12 @@ WORKERS = ["workers that log", "workers that train"]
 
 def assert_each_rank_once(recorded, ranks):
     run, logged = recorded.assessment, Logged(recorded.folder)
-    assert sorted(w["rank"] for w in logged.writers if w["role"] == "rank") == list(range(ranks))
+    assert sorted(w.rank for w in logged.writers if w.role == "rank") == list(range(ranks))
     assert (run.status, run.attempts, run.steps, run.findings) == (Status.FINISHED, 1, 4, ())
     assert not run.coverage.not_checked
-    assert len(logged.events("step")) == 4 * ranks
+    assert len(logged.events(StepEvent)) == 4 * ranks
     for rank in range(ranks):
-        assert [event["step"] for event in recorded.events("step", rank)] == [1, 2, 3, 4]
+        assert [event.step for event in recorded.events("step", rank)] == [1, 2, 3, 4]
         assert len(recorded.events("exit", rank)) == 1
         assert logged.console("stdout", rank) == recorded.outputs[rank].splitlines()
     assert not logged.console("stdout", None)
@@ -33,8 +34,8 @@ def assert_each_rank_once(recorded, ranks):
 def test_forks_and_data_workers_are_no_ranks_even_if_they_log_or_train(record, ranks):
     recorded = record(JOB, *FORKS, *WORKERS, ranks=ranks)
     assert_each_rank_once(recorded, ranks or 1)
-    logged = Logged(recorded.folder).events("metrics")
-    assert [event["rank"] for event in logged] == [None] * 6 * (ranks or 1)
+    logged = Logged(recorded.folder).ranked(MetricsEvent)
+    assert [rank for rank, _ in logged] == [None] * 6 * (ranks or 1)
 
 
 @pytest.mark.heavy
@@ -56,7 +57,7 @@ def test_forked_trials_of_a_process_that_has_only_logged_are_recorded(scripts, r
         trial.join()
         """,
     )
-    assert [event["step"] for event in record(script).events("step")] == [1]
+    assert [event.step for event in record(script).events("step")] == [1]
 
 
 def test_copies_and_pickles_hold_nothing_of_tracker(record):
@@ -94,7 +95,7 @@ def test_os_exit_keeps_a_step_that_waited_for_a_second_optimizer(scripts, record
         os._exit(0)
         """,
     )
-    assert [event["step"] for event in record(script).events("step")] == [1, 2]
+    assert [event.step for event in record(script).events("step")] == [1, 2]
 
 
 def test_the_exit_waits_for_no_thread_of_trackers(scripts, record):

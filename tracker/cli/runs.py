@@ -4,6 +4,8 @@ from fnmatch import fnmatchcase
 
 import click
 
+from tracker.cli.history import open_history
+from tracker.store.run_list import unreadable
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.errors import UsageError
@@ -74,8 +76,6 @@ def _stored() -> tuple[list[RunRow], str]:
 
 
 def _published(address: str) -> tuple[list[RunRow], str]:
-    from tracker.cli.history import open_history  # fsspec is slow to import
-
     history = open_history(address)
     runs = history.views(history.newest()).runs()
     return runs, f"No runs in {history.location}. Add some with `tracker publish`."
@@ -83,7 +83,7 @@ def _published(address: str) -> tuple[list[RunRow], str]:
 
 def report_problems(store: Store) -> None:
     for run_id, problem in store.problems().items():
-        click.echo(phrases.printable(f"tracker: run {run_id} cannot be read: {problem}"), err=True)
+        click.echo(phrases.printable(f"tracker: {unreadable(run_id, problem)}"), err=True)
 
 
 @click.command("tag")

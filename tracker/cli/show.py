@@ -38,6 +38,18 @@ def findings(reference: str, as_json: bool) -> None:
 @click.command()
 @click.argument("reference", metavar="RUN")
 @_json_option
+def status(reference: str, as_json: bool) -> None:
+    """Show what every rank of RUN is doing now, with native frames if py-spy is installed."""
+    from tracker.launch.status import current_status
+    from tracker.render.status import status_json, status_text
+
+    found = current_status(Store(DataFolder.from_environment()).resolve(reference))
+    click.echo(status_json(found) if as_json else status_text(found))
+
+
+@click.command()
+@click.argument("reference", metavar="RUN")
+@_json_option
 def layout(reference: str, as_json: bool) -> None:
     """Show which of RUN's parameters are replicated and which are sharded, and why."""
     _, run = _assessment(reference)

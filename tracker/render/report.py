@@ -8,7 +8,7 @@ from plotly.offline import get_plotlyjs
 from tracker import __version__
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.render.figures import hang as waits
+from tracker.render.figures import hang
 from tracker.render.figures import mesh, panels, run_charts, style
 from tracker.render.figures.agreement import (
     agreement_figure,
@@ -79,10 +79,10 @@ def _chart(title: str, figure: go.Figure) -> Markup:
 
 
 def _hang(run: Assessment) -> Markup | None:
-    for finding in waits.stalls(run.findings)[:1]:
-        figure = waits.waits_figure(finding)
+    for finding in hang.stalls(run.findings)[:1]:
+        figure = hang.waits_figure(finding)
         return join(
-            [figure and _chart("Who waits for whom", figure), waits.evidence_panel(finding)]
+            [figure and _chart("Who waits for whom", figure), hang.evidence_panel(finding)]
         )
     return None
 

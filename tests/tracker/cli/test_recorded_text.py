@@ -84,9 +84,9 @@ def test_no_way_into_a_log_lets_a_secret_through(cli, data):
         if path.is_file() and path.suffix != ".py":
             assert b"MadeUp" not in path.read_bytes(), path
     run = Logged(data.run("job"))
-    lines = [line for event in run.events("console") for line in event["lines"]]
+    lines = [line for event in run.events(ConsoleEvent) for line in event.lines]
     assert {"hub_token: ***", "db: postgres://***@db/x", "d_token: 192"} <= {*lines}
-    assert run.events("exception")[0]["message"] == "postgres://***@db/x refused ***"
+    assert run.events(ExceptionEvent)[0].message == "postgres://***@db/x refused ***"
     assert run.description.summary["said"] == "use ***"
 
 

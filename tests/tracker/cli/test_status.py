@@ -15,7 +15,7 @@ def status(cli):
 
 
 def test_it_says_who_waits_for_whom_and_groups_the_ranks_that_agree(cli, data, monkeypatch):
-    monkeypatch.setattr("tracker.detectors.waits.standing.SILENT_S", 3600)
+    monkeypatch.setattr("tracker.analysis.rank_state.SILENT_S", 3600)
     monkeypatch.setattr("tracker.analysis.processes.SILENT_BEFORE_LOOKING_S", 3600)
     run = WrittenRun(data, ranks=3).step(3)
     frame = Frame(file="train.py", line=20, function="main", own=True, code="\x1b[2J")
@@ -60,7 +60,7 @@ def test_a_stopped_rank_is_told_from_a_silent_one_and_left_stopped(
     spy.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/asked\n{reply}\n')
     spy.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr("tracker.detectors.waits.standing.SILENT_S", 0)
+    monkeypatch.setattr("tracker.analysis.rank_state.SILENT_S", 0)
     job = python_job(tmp_path, "become_rank()\nannounce('rank')\nwait_for('go')")
     with Supervised(cli, data, "--", *job) as supervised:
         rank = supervised.announced("rank")
