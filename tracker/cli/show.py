@@ -91,8 +91,8 @@ def compare(
 
     Exits 0 for match, 1 for diverged and 3 for inconclusive.
     """
-    from tracker.compare.comparing import compare_named
-    from tracker.compare.report import report_text
+    from tracker.compare import compare_named
+    from tracker.render.comparison import report_text
 
     mapping = dict(map(_parse_mapping, entries))
     comparison = compare_named(reference, candidate, mapping, calibration, tolerance)

@@ -14,12 +14,12 @@ import click
 
 from tracker.analysis.phrases import listed
 from tracker.compare import compare_runs
-from tracker.compare.report import report_text
 from tracker.demo.scenarios import CHECKPOINT, Comparison, Job, Scenario
 from tracker.errors import TrackerError, UsageError
 from tracker.launch.options import Options
 from tracker.launch.supervisor import supervise
 from tracker.logs.folder import RunFolder
+from tracker.render.comparison import report_text
 
 PROJECT = "demo"
 TRAINER = "tracker.runners.reference"
