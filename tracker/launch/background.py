@@ -111,9 +111,10 @@ class StoreUpdater:
 
     def _sync(self) -> None:
         if self._store is None:
+            from tracker.monitor import Assessor  # both are slow to import
             from tracker.store import Store
 
-            self._store = Store(self._data)  # TRANSITION
+            self._store = Store(self._data, self._log.cache, Assessor(self._log.assessment_of))
         self._store.sync(wait=False)
 
     def _warn_once(self, message: str) -> None:

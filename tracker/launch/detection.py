@@ -23,7 +23,6 @@ from tracker.runners.probe.events import VanishedEvent, WarningEvent
 from tracker.runners.process.job import Job
 
 if TYPE_CHECKING:
-    from tracker.launch.cluster.assignment import Node
     from tracker.launch.cluster.coordinator import Coordinator
 
 _POLL_S = 0.25
@@ -38,11 +37,9 @@ class Detection:
         options: Options,
         console: Console,
         cluster: Coordinator | None,
-        node: Node | None,
     ) -> None:
         self._job, self._log, self._options, self._console = job, log, options, console
-        self._cluster, self._node = cluster, node
-        self.actions = Actions(job, options, console.warn)
+        self._cluster, self.actions = cluster, Actions(job, options, console.warn)
         expected = obstacle(job.command, job.environment, ".")
         self._unrecorded = UnrecordedRanks(expected, is_shipped=cluster is not None)
         self._vanished: dict[tuple[str, str], float] = {}  # by trial and node: its last event
@@ -148,7 +145,7 @@ class Detection:
 
     def _of_this_launch(self, run: Assessment) -> Assessment:
         """What went wrong before a requeue has been shown, and is no reason to end this job."""
-        first_attempt = self._node.first_attempt if self._node else 0
+        first_attempt = self._log.node.first_attempt if self._log.node else 0
         firsts = (trial.folder.id for trial in self._log.trials if trial.label.endswith(".1"))
         if not first_attempt or run.run_id not in firsts:
             return run

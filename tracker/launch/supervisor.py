@@ -29,9 +29,8 @@ from tracker.runners.process.injection import recording_environment
 from tracker.runners.process.job import Job
 from tracker.runners.process.provenance import default_name, provenance
 
-if TYPE_CHECKING:  # a job on one machine does not wait for these to load
+if TYPE_CHECKING:  # a job on one machine does not wait for the cluster's code to load
     from tracker.launch.cluster.assignment import Node
-    from tracker.launch.cluster.coordinator import Coordinator
 
 FAILED_ON_FINDING = 123
 KILLED_FOR_HANG = 124
@@ -70,7 +69,7 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
 
     # Start the job with the probe inside.
     try:
-        environment = _job_environment(launcher, name, options, data, log, node)
+        environment = _job_environment(launcher, name, options, data, log)
         if options.within is None:
             log.write(_run_event(command, name, options, environment))
         job = _start_job(command, environment, log)
@@ -83,8 +82,12 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
 
     # Each of these works in threads of its own until the job ends.
     try:
-        cluster = _join_cluster(node, job, log, options, console)
-        detection = Detection(job, log, options, console, cluster, node)
+        cluster = None
+        if node and node.spool:
+            from tracker.launch.cluster.coordinator import Coordinator
+
+            cluster = Coordinator(job, log, options, console.warn)
+        detection = Detection(job, log, options, console, cluster)
         git = record_git(log, console.warn) if options.within is None else None
         store = StoreUpdater(data, log, detection.leads, console.warn)
         is_sampled = SYSTEM not in options.switched_off()
@@ -130,16 +133,6 @@ def _assign_node(
     return None
 
 
-def _join_cluster(
-    node: Node | None, job: Job, log: SupervisorLog, options: Options, console: Console
-) -> Coordinator | None:
-    if node is None or node.spool is None:
-        return None
-    from tracker.launch.cluster.coordinator import Coordinator
-
-    return Coordinator(node, job, log, options, console.warn)
-
-
 def _reserve_room(folder: RunFolder) -> contextlib.ExitStack:
     """Until it is closed: then even a full disk has room to say how the job ended."""
     reserve = contextlib.ExitStack()
@@ -151,12 +144,7 @@ def _reserve_room(folder: RunFolder) -> contextlib.ExitStack:
 
 
 def _job_environment(
-    launcher: Launcher,
-    name: str,
-    options: Options,
-    data: DataFolder,
-    log: SupervisorLog,
-    node: Node | None,
+    launcher: Launcher, name: str, options: Options, data: DataFolder, log: SupervisorLog
 ) -> dict[str, str]:
     try:
         environment = recording_environment(data.path, log.first.local.path, options.variables())
@@ -166,7 +154,7 @@ def _job_environment(
     except OSError as error:
         reason = f"cannot write in the data folder {data.path}: {error.strerror}."
         raise TrackerError(reason) from error
-    return environment | (node.variables(log.first.folder) if node else {})
+    return environment | (log.node.variables(log.first.folder) if log.node else {})
 
 
 def _run_event(

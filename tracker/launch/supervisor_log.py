@@ -39,7 +39,7 @@ class SupervisorLog:
     def __init__(self, folder: RunFolder, node: Node | None) -> None:
         self.follow: Callable[[int, int | None], None] = lambda pid, parent: None
         self.rank_pids: set[int] = set()  # on this host
-        self.cache = DecodeCache()
+        self.node, self.cache = node, DecodeCache()
         self.trials: list[Trial] = []
         self._writer = node.writer if node else ProcessEvent(role="supervisor")
         self._launch = node.launch if node else 0

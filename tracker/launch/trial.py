@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from tracker.analysis.assessment import Assessment
 from tracker.logs.cache import DecodeCache
 from tracker.logs.folder import RunFolder
-from tracker.logs.reader import LogReader
+from tracker.logs.reader import LogReader, all_events
 from tracker.runners.probe.durable_log import DurableLog
 from tracker.runners.probe.events import ExitEvent, HandoverEvent, ParametersEvent, ProcessEvent
 from tracker.runners.probe.log import SUFFIX
@@ -41,21 +41,16 @@ class _Process:
 
 class Trial:
     def __init__(
-        self,
-        label: str,
-        local: RunFolder,
-        folder: RunFolder,
-        supervisor: ProcessEvent,
-        cache: DecodeCache,
+        self, label: str, local: RunFolder, folder: RunFolder, own: ProcessEvent, cache: DecodeCache
     ) -> None:
-        """This node's processes write in `local`: the run's `folder`, or a spool."""
+        """This node writes in `local`: the run's `folder`, or a spool. `own` begins our log."""
         self.label, self.local, self.folder = label, local, folder
-        self.log = DurableLog(local.path, supervisor)
+        self.log = DurableLog(local.path, own)
         self.pids: set[int] = set()
         self.is_open = True  # this supervisor has not ended it
         self.run: Assessment | None = None
         self.monitor: Monitor | None = None
-        self._node, self._cache = supervisor.node, cache
+        self._node, self._cache = own.node, cache
         self._processes: dict[str, _Process] = {}  # by log
         self._seen_files: set[str] = set()
         self._left_at: float | None = None
@@ -98,7 +93,9 @@ class Trial:
                 continue
             for writer in self._cache.reader().read(log, limit=1)[:1]:
                 self._seen_files.add(log.name + SUFFIX)
-                if isinstance(writer, ProcessEvent) and self._is_of_job(writer):
+                if not isinstance(writer, ProcessEvent) or writer.node != self._node:
+                    continue
+                if writer.role in ("rank", "driver"):
                     self._processes[log.name] = _Process(writer, log.location, self._cache.reader())
                     self.pids.add(writer.pid)
                     found.append(writer)
@@ -112,8 +109,8 @@ class Trial:
             if process is None or process.writer.rank is None or process.writer.host != host:
                 continue
             if process.gpus is None:
-                tables = (e for e in process.reader.read(log) if isinstance(e, ParametersEvent))
-                process.gpus = next((table.gpus for table in tables), None)
+                events = all_events(log, process.reader)
+                process.gpus = next((e.gpus for e in events if type(e) is ParametersEvent), None)
             if process.gpus is not None:
                 found[process.writer.pid] = process.gpus
         return found
@@ -147,9 +144,6 @@ class Trial:
                 return None
         codes = (-signal.SIGKILL if one.code is None else one.code for one in ended)
         return next(filter(None, codes), 0)
-
-    def _is_of_job(self, writer: ProcessEvent) -> bool:
-        return writer.role in ("rank", "driver") and writer.node == self._node
 
     def _log_sizes(self) -> dict[str, int]:
         return {log.name: log.size for log in self.folder.logs() if not log.is_edit}

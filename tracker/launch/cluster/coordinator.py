@@ -10,7 +10,6 @@ import threading
 import time
 
 from tracker.analysis import phrases
-from tracker.launch.cluster.assignment import Node
 from tracker.launch.cluster.membership import (
     FOLLOWER,
     HEARTBEAT_S,
@@ -42,10 +41,9 @@ _MAX_COPIES = 4  # in a run of no more nodes, every node's data folder gets all 
 
 
 class Coordinator:
-    def __init__(
-        self, node: Node, job: Job, log: SupervisorLog, options: Options, warn: Warn
-    ) -> None:
-        assert node.spool is not None
+    def __init__(self, job: Job, log: SupervisorLog, options: Options, warn: Warn) -> None:
+        node = log.node
+        assert node is not None and node.spool is not None
         self.node, self._job, self._log, self._options, self._warn = node, job, log, options, warn
         self._storage, self._spool, self._folder = node.storage, node.spool, log.first.folder
         # The nodes ship into the data folder itself.
