@@ -19,7 +19,6 @@ from tracker.importers.transaction import ImportedRun, Transaction
 from tracker.logs.decoder import InvalidEvent, decode, is_whole, salvaged
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import NewerFormat, writer_of
-from tracker.monitor import Assessor
 from tracker.runners.probe import events
 
 _MAX_DEPTH = limits.NESTING + 3  # an event may put a few levels of its own around a config
@@ -151,6 +150,8 @@ def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> None
 
 def _validate(run: RunFolder) -> str:
     """Read the whole run here, where a log that cannot be read spoils nothing. Returns its name."""
+    from tracker.monitor import Assessor  # slow to import, and no other source needs it
+
     if run.id == "latest":
         raise _Refusal("holds a run with the id `latest`, which would stand for your newest run.")
     unpacked = set(run.path.iterdir())

@@ -1,7 +1,7 @@
 """Works out which columns of a table are its counters, its run, its key and its value."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from tracker.analysis import phrases
@@ -37,15 +37,14 @@ class Roles:
     def taken(self) -> set[str | None]:
         return {self.time, self.run_id, self.run_name, self.key, self.value}
 
-    def values(self, row: Mapping[str, Cell], skip: Container[str | None]) -> dict[str, Cell]:
-        """What a row logs, by key. Of a wide table's columns, `skip` have another meaning."""
+    def values(self, table: Table, skip: Container[str | None]) -> Table:
+        """Only the logged cells. Of a wide table's columns, `skip` have another meaning."""
         if self.value is None:
-            return {column: cell for column, cell in row.items() if column not in skip}
-        key = row.get(self.key) if self.key else self.only_key
-        return {str(key): row[self.value]} if key is not None and self.value in row else {}
+            return table.without(table.in_columns(skip))
+        return table.without(~table.in_columns({self.value}))
 
     def keys(self, table: Table, skip: Container[str | None]) -> list[tuple[str, ...]]:
-        """The keys of `values`, for every row."""
+        """The keys that each row logs."""
         if self.value is None:
             kept = {row: tuple(c for c in row if c not in skip) for row in set(table.filled)}
             return [kept[row] for row in table.filled]

@@ -71,7 +71,7 @@ def _seconds(cell: Cell, in_days: bool, day_first: bool = False) -> float | None
         if 3e8 < cell / unit < 1e10:
             return cell / unit
     if in_days and 30_000 < cell < 70_000:
-        return round((cell - _SPREADSHEET_EPOCH) * 86_400, 3)
+        return round((cell - _SPREADSHEET_EPOCH) * 86_400.0, 3)
     if in_days and re.fullmatch(r"20\d{6}(\d{4}|\d{6})?", digits := f"{cell:.15g}"):
         return _parse(f"{digits[:8]}T{digits[8:] or '00'}", day_first)
     return None

@@ -4,6 +4,7 @@ import functools
 import re
 import unicodedata
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any
 
 import duckdb
@@ -14,7 +15,7 @@ from tracker.importers.source_run import Options
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables.table import Mask, Table
 
-_BATCH = 100_000  # cells cast at a time, so that their text is freed along the way
+_BATCH = 30_000  # cells cast at a time, so that their text is freed along the way
 _MISSING = frozenset({"n/a", "#n/a", "<na>", "null", "-", "--", "–", "—"})
 _MAYBE_MISSING = frozenset({"na", "none"})  # among other words, these are a setting's value
 _WORDS = {"true": "1", "false": "0", "∞": "inf", "+∞": "inf", "-∞": "-inf"}
@@ -35,11 +36,38 @@ CREATE MACRO number(text) AS TRY_CAST(CASE
 END AS DOUBLE)
 """
 _CAST = r"""
-SELECT number(text) AS point,
-    number(translate(text, '.,', ',.')) AS comma,
-    CASE WHEN regexp_full_match(text, '\d{1,19}') THEN text::UBIGINT END AS whole
-FROM cells
+SELECT coalesce(point, comma, 0) AS number,
+    coalesce(comma, 0) AS comma,
+    coalesce(whole, 0) AS whole,
+    CASE
+        WHEN whole IS NOT NULL THEN $WHOLE
+        WHEN point = comma THEN $EITHER
+        WHEN point <> comma THEN $AMBIGUOUS
+        WHEN point IS NOT NULL THEN $POINT
+        WHEN comma IS NOT NULL THEN $COMMA
+        ELSE $WORD
+    END AS kind
+FROM (
+    SELECT number(text) AS point,
+        CASE
+            WHEN regexp_matches(text, ',|\.\d{3}(e-2)?$') THEN number(translate(text, '.,', ',.'))
+            WHEN NOT contains(text, '.') THEN point
+        END AS comma,
+        CASE WHEN regexp_full_match(text, '\d{1,19}') THEN text::UBIGINT END AS whole
+    FROM cells
+)
 """
+
+
+class _Kind(IntEnum):
+    """What the cast makes of a text. 0 stands for a cell that was not cast."""
+
+    WORD = 1
+    WHOLE = 2  # 1234, kept exact where a float would not be
+    EITHER = 3  # -1e5: the same with either decimal mark
+    POINT = 4  # 1,234.5
+    COMMA = 5  # 0,5
+    AMBIGUOUS = 6  # 1,234
 
 
 @functools.cache
@@ -47,46 +75,39 @@ def database() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"threads": 1}).execute(_NUMBER)
 
 
-def _cast(texts: NDArray[Any]) -> list[Any]:
-    """Masked arrays: each text with a decimal point, with a decimal comma, and as an integer."""
-    found = database().register("cells", {"text": texts}).execute(_CAST).fetchnumpy()
-    database().unregister("cells")
-    return [np.ma.asarray(found[name]) for name in ("point", "comma", "whole")]
-
-
 def cast_numbers(table: Table, options: Options) -> Table:
     """Text that is no number stays as it is, and a cell that stands for no value is removed."""
     cells = table.cells
-    counters = table.in_columns(
-        {c for c in table.columns if names.counter(c) or c == options.step_column}
-    )
-    text = np.fromiter(map(str.__instancecheck__, cells), bool, len(cells))
-    accented = text & ~_where(table, text, str.isascii)
-    # macOS spells accents apart, which would split one name.
-    cells[accented] = [unicodedata.normalize("NFC", cell) for cell in cells[accented]]
+    counters = table.in_columns({options.step_column, *filter(names.counter, table.columns)})
     # In a counter, NaN is pandas' empty cell.
     missing = _where(table, counters, lambda cell: str(cell).casefold() == "nan")
-    text &= ~missing & ~table.in_columns(_label_columns(table))
-    shows_point, shows_comma, is_word = (np.zeros(len(cells), bool) for _ in range(3))
-    ambiguous: list[tuple[int, float, float]] = []
+    is_text = table.is_text()
+    is_label = table.in_columns(_label_columns(table))
+    to_cast = is_text & ~is_label & ~missing
+    kinds = np.zeros(len(cells), np.int8)
+    ambiguous: dict[int, tuple[float, float]] = {}
     for start in range(0, len(cells), _BATCH):
-        at = start + np.flatnonzero(text[start : start + _BATCH])
-        point, comma, whole = _values(cells[at], counters[at])
-        no_point, no_comma, is_whole = (np.ma.getmaskarray(a) for a in (point, comma, whole))
-        is_whole = ~is_whole
-        shows_point[at], shows_comma[at] = no_comma & ~no_point, no_point & ~no_comma
-        is_word[at] = no_point & no_comma
-        differ = (abs(point) > abs(comma)).filled(False) | (abs(point) < abs(comma)).filled(False)
-        ambiguous += zip(at[differ], point[differ].tolist(), comma[differ].tolist(), strict=True)
-        clear = ~is_word[at] & ~differ & ~is_whole
-        cells[at[clear]] = np.where(no_point, comma.data, point.data)[clear]
-        cells[at[is_whole]] = whole.compressed()  # exact, where a float would not be
-    _settle(table, ambiguous, {".": shows_point, ",": shows_comma}, counters, options)
-    missing |= _where(table, is_word, lambda cell: cell.casefold() in _MISSING)
-    maybe = _where(table, is_word, lambda cell: cell.casefold() in _MAYBE_MISSING)
-    has_words = table.in_a_column_with(is_word & ~missing & ~maybe)
-    has_decimals = table.in_a_column_with(shows_point | shows_comma)
-    return table.without(missing | (maybe & (has_decimals | ~has_words)))
+        at = start + np.flatnonzero(to_cast[start : start + _BATCH])
+        found = _cast(cells[at], counters[at])
+        kinds[at] = kind = found["kind"]
+        is_whole, is_ambiguous = kind == _Kind.WHOLE, kind == _Kind.AMBIGUOUS
+        is_float = np.isin(kind, [_Kind.EITHER, _Kind.POINT, _Kind.COMMA])
+        cells[at[is_whole]] = found["whole"][is_whole]
+        cells[at[is_float]] = found["number"][is_float]
+        for n in np.flatnonzero(is_ambiguous).tolist():
+            ambiguous[at.item(n)] = found["number"].item(n), found["comma"].item(n)
+    shows = {".": kinds == _Kind.POINT, ",": kinds == _Kind.COMMA}
+    _settle_marks(table, ambiguous, shows, counters, options)
+
+    words = kinds == _Kind.WORD
+    kept = words | (is_text & is_label)
+    # macOS spells accents apart, which would split one name.
+    cells[kept] = np.fromiter((unicodedata.normalize("NFC", cell) for cell in cells[kept]), object)
+    missing |= _where(table, words, lambda cell: cell.casefold() in _MISSING)
+    maybe = _where(table, words, lambda cell: cell.casefold() in _MAYBE_MISSING)
+    has_words = table.in_a_column_with(words & ~missing & ~maybe)
+    has_floats = table.in_a_column_with(kinds > _Kind.WHOLE)
+    return table.without(missing | (maybe & (has_floats | ~has_words)))
 
 
 def _where(table: Table, among: Mask, test: Callable[[Any], bool]) -> Mask:
@@ -101,19 +122,25 @@ def _label_columns(table: Table) -> set[str]:
     for column in names.all_of(names.KEY, table.columns):
         texts = {cell for cell in table.column(column) if isinstance(cell, str)}
         given = [text for text in texts if text.casefold() not in _MISSING | _MAYBE_MISSING]
-        point, comma, _ = _values(np.array(given, object), np.zeros(len(given), bool))
-        if (np.ma.getmaskarray(point) & np.ma.getmaskarray(comma)).any():
+        if _Kind.WORD in _cast(np.array(given, object), np.zeros(len(given), bool))["kind"]:
             labels.add(column)
     return labels
 
 
-def _values(texts: NDArray[Any], is_counter: Mask) -> list[Any]:
-    """As `_cast`, with a second try for texts that have more than a number in them."""
-    point, comma, whole = _cast(texts)
-    if (failed := np.ma.getmaskarray(point) & np.ma.getmaskarray(comma)).any():
-        bare = map(_bare_number, texts[failed], is_counter[failed].tolist())
-        point[failed], comma[failed], _ = _cast(np.fromiter(bare, object))
-    return [point, comma, whole]
+def _cast(texts: NDArray[Any], is_counter: Mask) -> dict[str, NDArray[Any]]:
+    """The columns of `_CAST`. A word gets a second try, without what may be around a number."""
+    found = _query(texts)
+    if (words := found["kind"] == _Kind.WORD).any():
+        bare = map(_bare_number, texts[words], is_counter[words].tolist())
+        for name, values in _query(np.fromiter(bare, object)).items():
+            found[name][words] = values
+        found["kind"][words & (found["kind"] == _Kind.WHOLE)] = _Kind.EITHER
+    return found
+
+
+def _query(texts: NDArray[Any]) -> dict[str, Any]:
+    cells = database().register("cells", {"text": texts})
+    return cells.execute(_CAST, {kind.name: kind.value for kind in _Kind}).fetchnumpy()
 
 
 @functools.lru_cache(4096)
@@ -139,9 +166,9 @@ def _bare_number(text: str, is_counter: bool) -> str:
     return text + scale
 
 
-def _settle(
+def _settle_marks(
     table: Table,
-    ambiguous: list[tuple[int, float, float]],
+    ambiguous: dict[int, tuple[float, float]],
     shows: dict[str, Mask],
     counters: Mask,
     options: Options,
@@ -149,7 +176,7 @@ def _settle(
     """Reads `1,234` by the decimal mark that its column shows, or else the file."""
     in_column = {mark: table.in_a_column_with(cells) for mark, cells in shows.items()}
     in_file = {mark for mark, cells in shows.items() if cells.any()}
-    for position, point, comma in ambiguous:
+    for position, (point, comma) in ambiguous.items():
         values = {".": point, ",": comma}
         # A list such as "1,2" in another column must not turn this one's 2.345 into 2345.
         usual = {"."} if table.decimal_point and "," not in table.cells[position] else set()

@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tracker.analysis import phrases
 from tracker.errors import UsageError
@@ -113,12 +113,15 @@ class _TableRuns:
         for run in self._runs:
             steps.mark_main_curve(run.rows)
         self._step = steps.choose_step_column(table, roles, [run.rows for run in self._runs])
-        self._counts = steps.counts_in(table, self._step)
+        self._counts = table.integers(self._step)
         self._not_metrics = {*roles.taken, *splits.all, self._step}
         self._drop_labelled_rows()
-        rows = (table.row(row.index) for run in self._runs for row in run.rows)
-        logged = (cell for row in rows for cell in roles.values(row, self._not_metrics).values())
-        if all(isinstance(cell, str) for cell in logged):
+        values = roles.values(table, self._not_metrics)
+        self._numbers = values.without(is_text := values.is_text())
+        self._texts = values.without(~is_text)
+        self._floats = self._numbers.cells.astype(float)
+        self._times = cast(list[float | None], table.by_row(roles.time))
+        if not any(self._numbers.filled[row.index] for run in self._runs for row in run.rows):
             raise UsageError(f"{table.path} holds no numbers to import.")
         self._note_assumptions()
 
@@ -133,7 +136,7 @@ class _TableRuns:
             table.by_row(roles.run_id),
             row_labels(table, splits.runs),
             row_labels(table, splits.series),
-            steps.counts_in(table, roles.epoch),
+            table.integers(roles.epoch),
         )
         for index, cells in enumerate(zip(*columns, strict=True)):
             filled, keys, name, run_id, trial, series, epoch = cells
@@ -211,7 +214,7 @@ class _TableRuns:
         if any(map(keys.intersection, {row.keys for row in run.rows[1:]})):
             return {}
         del run.rows[0]
-        return self._roles.values(first, self._not_metrics)
+        return {key: cell for key, cell in first.items() if key not in self._not_metrics}
 
     def set_steps(self, run: _Run) -> None:
         table, roles, context = self._table, self._roles, self._context
@@ -221,40 +224,45 @@ class _TableRuns:
             run.rows = steps.read_steps(table, roles, self._step, self._counts, run.rows, context)
 
     def records(self, run: _Run) -> Iterator[Record]:
-        table, roles = self._table, self._roles
         yield Config(run.config)
-        series = defaultdict(set)
-        for name, keys in {(row.series, row.keys) for row in run.rows}:
-            for key in keys:
-                series[key].add(name)
-        prefixed = {key for key, found in series.items() if len(found) > 1}
+        yield from self._scalars(run)
         texts: dict[str, list[tuple[int, Media]]] = defaultdict(list)
-        numeric: set[str] = set()
-        counted: set[tuple[int | None, str, float]] = set()  # each row of a step states the epoch
-        progress = table.path.stat().st_size * _PROGRESS_ROWS // table.row_count
+        for row in (row for row in run.rows if self._texts.filled[row.index]):
+            cells = self._texts.row(row.index).values()
+            for key, text in zip(self._keys(row, self._texts), cells, strict=True):
+                media = Media(row.step, self._times[row.index], key, "text", str(text))
+                texts[key].append((row.index, media))
+        kinds = {self._keys(row, self._numbers) for row in run.rows if texts}
+        numeric = {key for keys in kinds for key in keys}
+        for key, logged in texts.items():
+            yield from self._text(key, logged[0][0], [media for _, media in logged], key in numeric)
+
+    def _keys(self, row: RunRow, values: Table) -> tuple[str, ...]:
+        columns = values.filled[row.index]
+        return row.keys if columns and self._roles.value else columns
+
+    def _scalars(self, run: _Run) -> Iterator[Scalars]:
+        kinds = {(row.series, row.keys) for row in run.rows}
+        series = Counter(key for _, key in {(name, key) for name, keys in kinds for key in keys})
+        counters = [column for column in self._roles.counters if column != self._step]
+        counted: set[tuple[int | None, str, float]] = set()
+        progress = self._table.path.stat().st_size * _PROGRESS_ROWS // self._table.row_count
         for row in run.rows:
-            cells, step, values = table.row(row.index), row.step, {}
-            time = float(cells[roles.time]) if roles.time in cells else None
-            for key, cell in roles.values(cells, self._not_metrics).items():
-                if isinstance(cell, str):
-                    texts[key].append((row.index, Media(step, time, key, "text", cell)))
-                    continue
-                if key in roles.counters:
-                    if (step, key, cell) in counted:
-                        continue
-                    counted.add((step, key, cell))
-                numeric.add(key)
-                values[f"{row.series}/{key}" if row.series and key in prefixed else key] = float(
-                    cell
-                )
+            floats = self._floats[self._numbers.span(row.index)].tolist()
+            values = dict(zip(self._keys(row, self._numbers), floats, strict=True))
+            for key in counters:  # each row of a step states the epoch, and once is enough
+                if key in values and (stated := (row.step, key, values[key])) in counted:
+                    del values[key]
+                elif key in values:
+                    counted.add(stated)
+            if row.series:  # a key that only one series has keeps its name
+                values = {f"{row.series}/{k}" if series[k] > 1 else k: v for k, v in values.items()}
             if values:
-                yield Scalars(step, time, values)
+                yield Scalars(row.step, self._times[row.index], values)
             if not (row.index + 1) % _PROGRESS_ROWS:
                 self._context.advance(progress)
-        for key, logged in texts.items():
-            yield from self._texts(key, logged[0][0], [text for _, text in logged], key in numeric)
 
-    def _texts(self, key: str, row: int, texts: list[Media], has_numbers: bool) -> list[Record]:
+    def _text(self, key: str, row: int, texts: list[Media], has_numbers: bool) -> list[Record]:
         """Text that never changes describes the run. Other text was logged, as a number is."""
         first, spellings = texts[0].text or "", {media.text or "" for media in texts}
         if has_numbers or _NEARLY_A_NUMBER.fullmatch(first):

@@ -33,9 +33,9 @@ class _Steps:
     def __init__(self, table: Table, roles: Roles) -> None:
         counters = sorted(roles.sure_counters or roles.counters, key=lambda c: c != roles.epoch)
         self._table = table
-        self._steps = [
-            tuple(filter(int.__instancecheck__, cells))
-            for cells in zip(*map(table.by_row, counters), strict=True)
+        self._steps: list[_Step] = [
+            tuple(n for n in counts if n is not None) if None in counts else counts
+            for counts in zip(*map(table.integers, counters), strict=True)
         ]
         self._run = table.by_row(roles.run_id or roles.run_name)
         self._keys = roles.keys(table, roles.taken | set(roles.counters))

@@ -23,10 +23,6 @@ class RunRow:
     step: int | None = None
 
 
-def counts_in(table: Table, column: str | None) -> Counts:
-    return [cell if isinstance(cell, int) else None for cell in table.by_row(column)]
-
-
 def mark_main_curve(run: Sequence[RunRow]) -> None:
     """Of the commonest kind of row, the key that other kinds have least: `loss`, and not `time`."""
     kinds = Counter((row.series, row.keys) for row in run if row.keys)
@@ -46,7 +42,7 @@ def choose_step_column(table: Table, roles: Roles, runs: Sequence[Sequence[RunRo
     curves = [[row for row in run if row.is_main] for run in runs]
     moves: dict[str, Counter[int]] = {}  # how often each rises (1), stays (0) and falls (-1)
     for column in roles.counters:
-        counts = _along(curves, counts_in(table, column))
+        counts = _along(curves, table.integers(column))
         pairs = (pair for own in counts for pair in itertools.pairwise(own))
         moves[column] = moved = Counter((b > a) - (b < a) for a, b in pairs)
         is_first = len(runs) == 1 and column == table.columns[0]
@@ -55,7 +51,7 @@ def choose_step_column(table: Table, roles: Roles, runs: Sequence[Sequence[RunRo
         if is_meant and in_most_rows and not moved[0] + moved[-1]:
             return column
     for column in sorted(roles.counters, key=lambda column: column == roles.epoch):
-        moved, by_row = moves[column], counts_in(table, column)
+        moved, by_row = moves[column], table.integers(column)
         if column == roles.epoch:
             # With several rows in each epoch and no other counter, the rows are the steps.
             return column if moved[0] < max(moved[1], 2) else None

@@ -46,16 +46,16 @@ class Table:
         return self.line_noun == "item" and "loss" in self.columns and self.row_count > 1
 
     @cached_property
-    def positions(self) -> dict[str, NDArray[np.intp]]:
+    def positions(self) -> dict[str, NDArray[np.intc]]:
         """Where each column's cells are in `cells`."""
         ends = np.bincount(self.column_of, minlength=len(self.columns)).cumsum()
-        parts = np.split(np.argsort(self.column_of, kind="stable"), ends[:-1])
+        parts = np.split(np.argsort(self.column_of, kind="stable").astype(np.intc), ends[:-1])
         return dict(zip(self.columns, parts, strict=False))
 
     @cached_property
     def filled(self) -> list[tuple[str, ...]]:
         """For each row, the columns in which it has a cell."""
-        names = iter(np.array(self.columns, object)[self.column_of].tolist())
+        names = map(self.columns.__getitem__, self.column_of.data)
         rows = (tuple(itertools.islice(names, width)) for width in np.diff(self._starts).tolist())
         shared: dict[tuple[str, ...], tuple[str, ...]] = {}
         return [shared.setdefault(row, row) for row in rows]
@@ -64,22 +64,31 @@ class Table:
     def _starts(self) -> NDArray[np.intp]:
         return np.searchsorted(self.row_of, np.arange(self.row_count + 1))
 
+    def span(self, row: int) -> slice:
+        """Where a row's cells are in `cells`."""
+        return slice(self._starts.item(row), self._starts.item(row + 1))
+
     def row(self, row: int) -> dict[str, Cell]:
-        start, names = self._starts.item(row), self.filled[row]
-        return dict(zip(names, self.cells[start : start + len(names)].tolist(), strict=True))
+        return dict(zip(self.filled[row], self.cells[self.span(row)].tolist(), strict=True))
 
     def column(self, name: str) -> list[Cell]:
         """Its cells that are not empty."""
-        return list(self.cells[self.positions[name]])
+        return list(self.cells[self.positions[name]].tolist())
 
     def by_row(self, name: str | None) -> list[Cell | None]:
         """A column's cell in each row, or None."""
         padded = np.full(self.row_count, None)
         if name is not None:
             padded[self.row_of[self.positions[name]]] = self.cells[self.positions[name]]
-        return list(padded)
+        return list(padded.tolist())
 
-    def in_columns(self, names: Container[str]) -> Mask:
+    def is_text(self) -> Mask:
+        return np.fromiter(map(isinstance, self.cells, itertools.repeat(str)), bool)
+
+    def integers(self, name: str | None) -> list[int | None]:
+        return [cell if isinstance(cell, int) else None for cell in self.by_row(name)]
+
+    def in_columns(self, names: Container[str | None]) -> Mask:
         return np.array([name in names for name in self.columns], bool)[self.column_of]
 
     def in_a_column_with(self, cells: Mask) -> Mask:
