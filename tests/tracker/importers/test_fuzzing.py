@@ -28,7 +28,7 @@ from tracker.monitor import Assessor
 from tracker.render import terminal
 from tracker.runners.probe.events import RunSettings, UpdateEvent
 from tracker.runners.probe.log import line_of
-from tracker.store.conclusions import Conclusions
+from tracker.store.assessment_rows import AssessmentRows
 
 ROWS = [{"step": n, "time": 1.7e9 + n, "loss": 1 / n, "eval": {"by": "a"}} for n in (1, 2, 3)]
 CSV = b"step,date,loss,note\n1,2024-03-25 10:00,0.5,a\n2,2024-03-26 10:00,0.25,b\n"
@@ -121,7 +121,7 @@ def is_imported(files, folder):
     assert [run.id for run in data.runs()] == sorted({run.run_id for run in outcome.runs})
     for run in data.runs():
         assessment = Assessor().assess(run)
-        assert list(Conclusions(assessment).rows()) and terminal.summary_text(assessment)
+        assert list(AssessmentRows(assessment).rows()) and terminal.summary_text(assessment)
         assert all(map(terminal.finding_text, assessment.findings))
     return bool(outcome.runs)
 
