@@ -16,13 +16,13 @@ from tracker.cli import main
 
 _LOADED = [
     *("pytest", __name__, "duckdb_engine", "tracker.store.sync", "tracker.store.migration"),
-    *(f"tracker.cli.{name}" for name in ("run", "runs", "sql", "importing", "rebuild")),
+    *(f"tracker.cli.{name}" for name in ("run", "runs", "sql", "importing", "cleanup")),
 ]
 # Starting one process polls the others, and of two threads that poll one, one gets no exit code.
 _POLLING = threading.Lock()
 # Small runs are then treated as large ones are.
 EAGER = {
-    "tracker.logs.compression.SMALLEST": 0,
+    "tracker.logs.compression.MIN_BYTES": 0,
     "tracker.launch.background._FIRST_SYNC_S": 0.0,
 }
 
