@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tracker.analysis import phrases
 from tracker.analysis.collectives import located
-from tracker.analysis.majority import Value, ranks_by_value
+from tracker.analysis.majority import group_ranks
 from tracker.analysis.rank_state import RankState, RankStates
 from tracker.analysis.state import Attempt
 from tracker.analysis.wait_graph import WaitGraph
@@ -128,11 +128,6 @@ def _silence_reason(state: RankState) -> Reason:
         return Reason(Cause.HOLDS_GIL, "is holding the GIL: no heartbeat, but using CPU")
     clause = "is stopped, or blocked while holding the GIL: no heartbeat, and using no CPU"
     return Reason(Cause.STOPPED, clause)
-
-
-def group_ranks(values: Iterable[tuple[int, Value]]) -> dict[Value, list[int]]:
-    """The ranks that share each value, in the order in which a message names them."""
-    return dict(sorted(ranks_by_value(dict(values)).items(), key=lambda item: item[1]))
 
 
 def after_steps(steps: int) -> str:

@@ -23,8 +23,7 @@ from tracker.analysis.collectives import (
     signatures_conflict,
 )
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.majority import majority
-from tracker.analysis.rank_status import group_ranks
+from tracker.analysis.majority import group_ranks, majority
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector, FindingKind
 from tracker.detectors.hang.explanation import SAME_ORDER

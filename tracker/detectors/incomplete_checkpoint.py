@@ -11,10 +11,10 @@ from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.steps import describe_parameters, parameter_names
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.base import FindingKind, TopologyDetector
-from tracker.detectors.training import naming
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent
 
 INCOMPLETE_CHECKPOINT = FindingKind(
@@ -98,14 +98,14 @@ class IncompleteCheckpoint(TopologyDetector):
 
     def _parameters_after(self, step: int) -> Iterator[RankParameter]:
         """Every rank's parameters as they were after a step."""
-        slots, history = self.topology.slots, self.topology.history
+        tensors, history = self.topology.tensors, self.topology.history
         for rank, own in self._previous.ranks.items():
             digests = own.digests if own.number == step else None
             for position, parameter in enumerate(own.table.parameters):
-                if (slot := slots.find(rank, parameter)) is None:
+                if (tensor := tensors.find(rank, parameter)) is None:
                     continue
-                has_changed = history.changed_at[slot] <= step
-                digest = None if has_changed else int(history.first[slot])
+                has_changed = history.changed_at[tensor] <= step
+                digest = None if has_changed else int(history.first[tensor])
                 digest = digest if digests is None else int(digests[position])
                 is_trained = has_changed and (parameter.model, parameter.name) in self._optimized
                 yield RankParameter(rank, parameter, digest, bool(is_trained))
@@ -182,7 +182,7 @@ class IncompleteCheckpoint(TopologyDetector):
     ) -> list[RankParameter]:
         """Of parameters of which one rank's shard was saved just as it is."""
         topology, attempt = self.topology, self.attempt
-        if len(attempt.ranks) < attempt.world_size or not topology.intentions.copies_agree:
+        if len(attempt.ranks) < attempt.world_size or not topology.replicas_should_match:
             return []
         shards: dict[Key, dict[int, RankParameter]] = defaultdict(dict)
         for one in parameters:
@@ -216,7 +216,7 @@ class IncompleteCheckpoint(TopologyDetector):
 
     def _finding(self, omission: _Omission) -> Finding:
         parameters = [one.parameter for one in omission.missing]
-        names = naming.listed(parameters, self.topology.slots.tables.values())
+        names = describe_parameters(parameters, self.topology.tensors.tables.values())
         count, trained = len({one.key for one in omission.missing}), omission.trained
         share = f"all {count}" if count == trained > 1 else f"{count} of the {trained}"
         what = f"lacks {share} trained parameter{'s' * (trained > 1)}: {names}"
@@ -238,7 +238,7 @@ class IncompleteCheckpoint(TopologyDetector):
             advice=_ADVICE[omission.reason],
             step=omission.step,
             ranks=omission.ranks,
-            parameters=naming.names(parameters),
+            parameters=parameter_names(parameters),
             evidence={"path": omission.path, "reason": omission.reason},
             key="part" if omission.reason == "part" else "",
             resolved=omission.is_resolved,

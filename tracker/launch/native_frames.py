@@ -56,11 +56,3 @@ def dump_stack(process: Process) -> NativeStack | None:
         for frame in reversed(threads[0]["frames"] if threads else [])
     ]
     return NativeStack(stopped, frames)
-
-
-Sighting = NativeStack  # TRANSITION
-
-
-def look_at(process):  # TRANSITION
-    found = dump_stack(process)
-    return found and Sighting(found.stopped, [f.as_dict() for f in found.frames], found.problem)

@@ -8,7 +8,8 @@ from typing import Any
 from tracker.analysis import phrases
 from tracker.analysis.collectives import OptimizerUse
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.rank_status import Cause, after_steps, group_ranks, how_it_ended, signal_name
+from tracker.analysis.majority import group_ranks
+from tracker.analysis.rank_status import Cause, after_steps, how_it_ended, signal_name
 from tracker.analysis.state import Attempt, Process, exit_code
 from tracker.detectors.base import Detector, FindingKind
 from tracker.detectors.crash.failures import Failure, Failures, Origin

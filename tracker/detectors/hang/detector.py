@@ -46,8 +46,6 @@ class Hang(Detector):
         self._woke_at: float | None = None
         self._late_hosts: list[str] = []
 
-    standings = property(lambda self: self.states)  # TRANSITION
-
     def see_event(self, process: Process, event: Event) -> None:
         if not isinstance(event, FindingEvent):
             self.states.see(process, event)

@@ -6,9 +6,9 @@ from typing import Any
 from tracker.analysis import phrases
 from tracker.analysis.collectives import call_json, is_p2p, located, signature
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.majority import majority
+from tracker.analysis.majority import group_ranks, majority
 from tracker.analysis.rank_state import RankState, RankStates
-from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks, group_ranks
+from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
 from tracker.analysis.wait_graph import Wait
 from tracker.detectors.base import FindingKind
 from tracker.runners.probe.events import Collective
@@ -72,7 +72,8 @@ class _Edge:
     absent: list[int]
 
     def __str__(self) -> str:
-        awaited = f" for {phrases.ranks(self.absent)}" if self.absent else ""
+        whom = "each other" if self.absent == self.waiting else phrases.ranks(self.absent)
+        awaited = f" for {whom}" if self.absent else ""
         return _about(self.waiting, f"waits in {located(self.call)}{awaited}")
 
     def to_json(self) -> dict[str, Any]:

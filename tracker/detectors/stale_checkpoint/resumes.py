@@ -9,10 +9,9 @@ from tracker.analysis import phrases
 from tracker.analysis.checkpoints import match_by_name
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import Attempt, Process
-from tracker.analysis.steps import Table, unpack
+from tracker.analysis.steps import Table, describe_parameters, parameter_names, unpack
 from tracker.detectors.base import Detector
 from tracker.detectors.stale_checkpoint.saves import STALE_CHECKPOINT
-from tracker.detectors.training import naming
 from tracker.runners.probe.events import (
     Event,
     LoadedEvent,
@@ -120,11 +119,11 @@ class IncompleteResume(Detector):
             missed = {} if resumed.elsewhere else missed
         if lost := [table.parameters[p] for p in missed if p not in restored]:
             load = next(iter(missed.values()))
-            clause = f"{naming.listed(lost, [table])} did not get the saved values"
+            clause = f"{describe_parameters(lost, [table])} did not get the saved values"
             certain = source is None and (load.step == 0 or bool(resumed.filled))
             if certain or source is not None:
                 unrestored.insert(
-                    0, _Unrestored("weights", clause, load.path, certain, naming.names(lost))
+                    0, _Unrestored("weights", clause, load.path, certain, parameter_names(lost))
                 )
         return unrestored
 
@@ -220,7 +219,7 @@ def _lost_state(
     # A script may choose another rate. Its first one again, or a new schedule, is no choice.
     restarted = list(epochs_now) == [0] or any(one.initial_lr == rate for one in saved)
     if epochs and epochs_now and max(epochs_now) < min(epochs):
-        clause = f"the schedule started at {max(epochs_now)} instead of {min(epochs)}"
+        clause = f"the LR scheduler started at {max(epochs_now)} instead of {min(epochs)}"
         yield _Unrestored("schedule", clause, path, certain=bool(resumed.states))
     elif rate_differs and (rate == first_rate or restarted):
         clause = f"the learning rate was {rate:g} instead of {rates[0]:g}"

@@ -101,22 +101,22 @@ class StaleSave(TopologyDetector):
 
     def _untrained(self, rank: int, event: SavedEvent | HeldEvent, step: int) -> list[str] | None:
         """The trained parameters in it, if all are as at the start. None if it holds none."""
-        slots, history = self.topology.slots, self.topology.history
-        if rank not in slots.tables:
+        tensors, history = self.topology.tensors, self.topology.history
+        if rank not in tensors.tables:
             return None
-        start, untouched = slots.starts[rank], set(event.untouched or ())
+        start, untouched = tensors.starts[rank], set(event.untouched or ())
         names: dict[str, None] = {}
-        for match in match_by_name(event.tensors, slots.tables[rank].parameters):
+        for match in match_by_name(event.tensors, tensors.tables[rank].parameters):
             own = [start + position for position in match.positions]
             # A later model may start from this very save.
-            own = [slot for slot in own if history.first_step[slot] <= step]
-            if trained := [slot for slot in own if history.changed_at[slot] <= step]:
+            own = [tensor for tensor in own if history.first_step[tensor] <= step]
+            if trained := [tensor for tensor in own if history.changed_at[tensor] <= step]:
                 if (
                     match.tensor not in untouched
                     and match.digest not in history.first[own].tolist()
                 ):
                     return []
-                names[slots[trained[0]].name] = None
+                names[tensors[trained[0]].name] = None
         return list(names) or None
 
     def findings(self, now: float) -> Iterator[Finding]:
@@ -129,7 +129,7 @@ class StaleSave(TopologyDetector):
             yield from self._judge_drivers(self._trained_at)
 
     def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:
-        rank, run = min(self.topology.slots.tables, default=0), self.attempt.run
+        rank, run = min(self.topology.tensors.tables, default=0), self.attempt.run
         judged = [
             (event, self._untrained(rank, event, self._step))
             for driver, event in self._drivers

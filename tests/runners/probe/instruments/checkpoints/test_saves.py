@@ -77,7 +77,7 @@ def test_a_model_is_told_from_data_whatever_its_names(scripts, record):
     saves = record(scripts.write(TRAINING, CONTENTS)).events("saved")
 
     assert {
-        Path(save["path"]).name: ([key for key, *_ in save["tensors"]], "unread" in save)
+        Path(save.path).name: ([tensor.key for tensor in save.tensors], save.unread)
         for save in saves
     } == {
         "no_tensor": ([], False),

@@ -1,6 +1,22 @@
 import pytest
 
-from tests.support.waiting import Scene, call
+from tests.support.waiting import Scene, call, causes, message, on_gpus, wait_on_gpu
+from tracker.runners.probe.events import (
+    Collective,
+    EndedEvent,
+    ExceptionEvent,
+    ExitEvent,
+    FindingEvent,
+    Frame,
+    HeartbeatEvent,
+    OverflowEvent,
+    SwitchedOffEvent,
+    SystemEvent,
+)
+
+
+def waits(hang):
+    return [(wait["waiting"], wait["absent"]) for wait in hang.evidence["waits"]]
 
 
 def others_wait_for_rank_2(**options):
@@ -17,36 +33,34 @@ def test_a_deadlock_is_reported_within_ten_seconds_whatever_the_timeout_and_the_
     scene.wait(1, call("recv", peer=0, site="train.py:12"))
     assert scene.after(2) == []
     (hang,) = scene.after(4)
-    assert hang.summary == (
-        "Rank 0 waits in recv at train.py:10 for rank 1; rank 1 waits in recv at train.py:12 for "
-        "rank 0. This is a deadlock."
-    )
+    assert hang.evidence["proved"] and waits(hang) == [([0], [1]), ([1], [0])]
     assert (hang.step, hang.ranks) == (4, (0, 1))
 
 
-def test_ranks_that_overflowed_and_went_ahead_are_blamed_for_the_collective_they_skipped():
+def test_ranks_that_overflowed_and_went_ahead_are_blamed_for_the_collective_they_skipped(snapshot):
     scene = Scene(4)
     for rank in range(4):
-        scene.tell(rank, "overflow", step=4, found=rank < 2, scale=1024.0)
+        scene.tell(rank, OverflowEvent(step=4, found=rank < 2, scale=1024.0))
     scene.step([0, 1], overflow=True)
     for rank in (0, 1):
         scene.wait(rank, call("send", step=5, peer=rank + 2, site="train.py:30"))
         scene.wait(rank + 2, call("all_reduce"))
     (hang,) = scene.after(6)
     assert (hang.step, hang.ranks) == (4, (0, 1))
-    assert "Ranks 0-1 overflowed at step 4 and skipped it." in hang.summary
+    assert causes(hang) == ["overflowed"] and message(hang) == snapshot
     awaited = hang.evidence["awaited"]
     assert [awaited[key] for key in ("op", "site", "waiting", "absent")] == [
         *("all_reduce", "train.py:10", [2, 3], [0, 1])
     ]
 
 
-def test_a_rank_out_of_batches_is_blamed_although_it_waits_too():
+def test_a_rank_out_of_batches_is_blamed_although_it_waits_too(snapshot):
     scene = Scene(2)
     scene.wait(0, call("barrier"), exhausted=True)
     scene.wait(1, call("all_reduce"))
     (hang,) = scene.after(6)
-    assert hang.ranks == (0,) and "Rank 0 ran out of batches" in hang.summary
+    assert (hang.ranks, causes(hang)) == ((0,), ["out_of_batches"])
+    assert message(hang) == snapshot
 
 
 def test_the_chain_is_followed_across_groups_to_the_rank_that_is_not_coming():
@@ -57,22 +71,16 @@ def test_the_chain_is_followed_across_groups_to_the_rank_that_is_not_coming():
     scene.pause(3)
     assert scene.after(58) == []
     (hang,) = scene.after(4)
-    assert hang.ranks == (3,) and "Rank 3 stands at train.py:20." in hang.summary
-    assert [(w["waiting"], w["absent"]) for w in hang.evidence["waits"]] == [
-        ([1, 2], [3]),
-        ([0], [1]),
-    ]
+    assert (hang.ranks, causes(hang)) == ((3,), ["stuck"])
+    assert waits(hang) == [([1, 2], [3]), ([0], [1])]
 
 
-def test_identical_stacks_are_grouped_and_the_absent_ranks_comes_first():
+def test_identical_stacks_are_grouped_and_the_absent_ranks_comes_first(snapshot):
     scene = others_wait_for_rank_2()
     scene.pause(2, "queue.get()")
     (hang,) = scene.after(62)
     assert [stack["ranks"] for stack in hang.evidence["stacks"]] == [[2], [0, 1]]
-    assert hang.evidence["details"][:2] == [
-        "Stack of rank 2:",
-        "  train.py:20 in main: queue.get()",
-    ]
+    assert message(hang) == snapshot
 
 
 def test_a_broadcast_that_does_not_need_the_absent_rank_proves_nothing():
@@ -83,13 +91,14 @@ def test_a_broadcast_that_does_not_need_the_absent_rank_proves_nothing():
     assert scene.after(300) == []
 
 
-def test_a_collective_that_every_rank_has_issued_is_no_deadlock_but_passes_the_limit():
+def test_a_collective_that_every_rank_has_issued_is_no_deadlock_but_passes_the_limit(snapshot):
     scene = Scene(2)
     for rank in (0, 1):
         scene.wait(rank, call("all_reduce", backend="nccl"), blocked=False, cpu=1.0)
     assert scene.after(58) == []
     (hang,) = scene.after(4)
-    assert hang.ranks == (0, 1) and "which every rank has issued" in hang.summary
+    assert (hang.ranks, waits(hang), hang.evidence["proved"]) == ((0, 1), [([0, 1], [])], False)
+    assert message(hang) == snapshot
 
 
 def test_without_a_flight_recorder_the_counters_show_who_waits_in_backward():
@@ -123,47 +132,49 @@ def test_one_busy_line_gets_longer_unless_it_is_an_empty_loop(line, limit):
     scene.pause(2, line, cpu=1.0)
     assert scene.after(limit - 2) == []
     (hang,) = scene.after(4)
-    assert "Rank 2 is spinning at train.py:20" in hang.summary
+    assert (hang.ranks, causes(hang)) == ((2,), ["spinning"])
 
 
-@pytest.mark.parametrize(
-    ("cpu", "told"), [(None, "has gone silent"), (0, "is stopped"), (99, "is holding the GIL")]
-)
-def test_a_silent_rank_is_named(cpu, told):
+@pytest.mark.parametrize(("cpu", "cause"), [(None, "silent"), (0, "stopped"), (99, "holds_gil")])
+def test_a_silent_rank_is_named(cpu, cause, snapshot):
     scene = others_wait_for_rank_2()
     assert scene.after(50) == []
     if cpu is not None:
-        scene.tell("supervisor", "system", pid=102, values={"cpu_percent": cpu})
+        scene.tell("supervisor", SystemEvent(pid=102, values={"cpu_percent": cpu}))
     (hang,) = scene.after(12)
-    assert hang.ranks == (2,) and f"Rank 2 {told}" in hang.summary
+    assert (hang.ranks, causes(hang)) == ((2,), [cause])
+    assert message(hang) == snapshot
 
 
-def test_a_rank_that_never_joins_is_named_under_the_default_limit():
+def test_a_rank_that_never_joins_is_named_under_the_default_limit(snapshot):
     scene = Scene(3, joined=[0, 2], steps=0)
     for rank in (0, 2):
-        scene.pause(rank, blocked=True, pending=[{"op": "init_process_group", "step": 1}])
+        scene.pause(rank, blocked=True, pending=[Collective(op="init_process_group", step=1)])
     assert scene.after(88) == []
     (hang,) = scene.after(4)
-    assert (hang.ranks, hang.step) == ((1,), 1)
+    assert (hang.ranks, hang.step, causes(hang)) == ((1,), 1, ["never_joined"])
+    assert message(hang) == snapshot
 
 
-def test_a_rank_that_has_exited_is_a_deadlock():
+def test_a_rank_that_has_exited_is_a_deadlock(snapshot):
     scene = others_wait_for_rank_2()
     scene.pause(2, works=True)
     scene.after(30)
-    scene.tell(2, "exit", code=0)
+    scene.tell(2, ExitEvent(code=0))
     scene.reap(2, 0)
     assert scene.after(4) == []
     (hang,) = scene.after(4)
-    assert "Rank 2 exited with code 0 after 3 steps. This is a deadlock." in hang.summary
+    assert (hang.ranks, causes(hang), hang.evidence["proved"]) == ((2,), ["exited"], True)
+    assert message(hang) == snapshot
 
 
-def test_after_a_crash_the_launcher_has_the_whole_limit_to_end_the_job():
+def test_after_a_crash_the_launcher_has_the_whole_limit_to_end_the_job(snapshot):
     scene = others_wait_for_rank_2()
     scene.reap(2, 1)
     assert scene.after(58) == []
     (hang,) = scene.after(4)
-    assert "Rank 2 exited with code 1 after 3 steps." in hang.summary
+    assert (hang.ranks, causes(hang), hang.evidence["proved"]) == ((2,), ["failed"], False)
+    assert message(hang) == snapshot
 
 
 def test_a_notebook_may_idle_and_a_lone_script_may_not():
@@ -205,8 +216,8 @@ def test_a_collective_that_times_out_does_not_resolve_the_hang():
     scene = others_wait_for_rank_2()
     scene.pause(2)
     scene.after(62)
-    scene.tell(0, "exception", step=4, error="RuntimeError", message="gloo: Timed out waiting")
-    scene.tell(0, "heartbeat", step=4, progress=99)
+    scene.tell(0, ExceptionEvent(step=4, error="RuntimeError", message="gloo: Timed out waiting"))
+    scene.tell(0, HeartbeatEvent(step=4, progress=99))
     assert [hang.resolved for hang in scene.found("hang")] == [False]
 
 
@@ -217,14 +228,83 @@ def test_once_the_run_is_over_only_what_the_supervisor_recorded_counts():
     for recorded in ([], [hang]):
         rebuilt = others_wait_for_rank_2()
         for finding in recorded:
-            rebuilt.tell("supervisor", "finding", finding=finding.to_json())
-        rebuilt.tell("supervisor", "ended", code=1)
+            rebuilt.tell("supervisor", FindingEvent(finding=finding.to_json()))
+        rebuilt.tell("supervisor", EndedEvent(code=1))
         rebuilt.now += 1e6
         assert rebuilt.found("hang") == recorded
 
 
 def test_without_heartbeats_silence_means_nothing_and_the_coverage_says_so():
     scene = Scene(1, hang_timeout=5)
-    scene.tell(0, "switched_off", instruments=["heartbeat"])
+    scene.tell(0, SwitchedOffEvent(instruments=["heartbeat"]))
     assert scene.after(100) == []
     assert any("heartbeat" in gap for gap in scene.analysis.assess(scene.now).coverage.not_checked)
+
+
+@pytest.mark.parametrize(
+    ("cause", "pause"),
+    [
+        ("working", {"works": True}),
+        ("spinning", {"cpu": 1.0}),
+        ("handling_exception", {"handling": "MemoryError: no room"}),
+        (
+            "in_dataloader",
+            {"stack": [Frame(file="utils/data/dataloader.py", line=9, function="get")]},
+        ),
+    ],
+)
+def test_the_message_says_what_the_absent_ranks_are_doing(cause, pause, snapshot):
+    scene = Scene(3, hang_timeout=20)
+    scene.wait(0, call("barrier"))
+    for rank in (1, 2):
+        scene.pause(rank, **pause)
+    (hang,) = scene.after(20)
+    assert (hang.ranks, causes(hang)) == ((1, 2), [cause])
+    assert message(hang) == snapshot
+
+
+def test_two_ranks_that_both_send_first_are_told_how_to_pair_their_calls(snapshot):
+    scene = Scene(2)
+    for rank in (0, 1):
+        scene.wait(rank, call("send", peer=1 - rank))
+    assert message(*scene.after(6)) == snapshot
+
+
+def test_groups_that_gpus_enter_in_opposite_order_are_a_deadlock(snapshot):
+    scene = on_gpus(2, groups={"1": [0, 1], "2": [0, 1]})
+    for rank, (first, second) in enumerate(["12", "21"]):
+        pending = [call("all_reduce", group=first, backend="nccl", started=True)]
+        scene.pause(
+            rank, gpu="waiting", pending=pending, reached={"1": 1, "2": 1}, queued={second: 1}
+        )
+    (hang,) = scene.after(6)
+    assert (hang.evidence["proved"], hang.evidence["opposite_order"]) == (True, ["1", "2"])
+    assert message(hang) == snapshot
+
+
+def test_a_stuck_gpu_is_reported_at_the_default_limit_though_its_host_spins(snapshot):
+    scene = on_gpus(2)
+    wait_on_gpu(scene, 0)
+    scene.pause(1, "loss.item()", cpu=1.0, gpu="backward", reached={"0": 1}, queued={"0": 1})
+    assert scene.after(58) == []
+    (hang,) = scene.after(4)
+    assert (hang.ranks, hang.step) == ((1,), 4)
+    assert causes(hang) == ["gpu_stuck"] and message(hang) == snapshot
+
+
+def test_a_call_that_is_pending_beside_an_idle_gpu_holds_no_one_up():
+    scene = on_gpus(2)
+    wait_on_gpu(scene, 0)
+    early = call("recv", peer=0, backend="nccl", started=True)
+    scene.pause(1, cpu=1.0, gpu="idle", in_torch=True, pending=[early])
+    assert scene.after(300) == []
+
+
+@pytest.mark.parametrize(("cpu", "blamed"), [(99, (2,)), (0, (1, 2))])
+def test_a_silent_rank_that_spins_may_only_be_waiting_for_its_gpu(cpu, blamed):
+    scene = on_gpus(3)
+    wait_on_gpu(scene, 0)
+    scene.pause(2, gpu="idle")
+    scene.after(50)
+    scene.tell("supervisor", SystemEvent(pid=101, values={"cpu_percent": cpu}))
+    assert [hang.ranks for hang in scene.after(12)] == [blamed]

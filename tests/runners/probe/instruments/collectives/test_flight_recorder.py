@@ -9,7 +9,7 @@ def test_reading_call_sites_imports_nothing_behind_the_back_of_the_job(data):
         import sys
         import torch, torch.distributed as dist
         from tracker.runners.probe.instruments.collectives.groups import Groups
-        from tracker.runners.probe.instruments.collectives.flight_recorder import Recorder
+        from tracker.runners.probe.instruments.collectives.flight_recorder import FlightRecorder
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.barrier()

@@ -1,6 +1,7 @@
 """Real ranks. The hard limit is tested only where no pause of a slow machine can pass it early."""
 
 from tests.support.ranks import has, of_kind, script, site
+from tests.support.waiting import causes
 
 
 def only_hang(recorded):
@@ -57,7 +58,8 @@ def test_a_rank_that_caught_an_exception_and_left_the_loop_is_named(record, tmp_
     recorded = record(path, ranks=3, until=all_have_spoken)
     hang = only_hang(recorded)
     assert (hang.step, hang.ranks) == (5, (1,))
-    assert "Rank 1 is handling an exception (MemoryError: no room)" in hang.summary
+    assert causes(hang) == ["handling_exception"]
+    assert recorded.events("stall", rank=1)[-1].handling == "MemoryError: no room"
     awaited = hang.evidence["awaited"]
     assert (awaited["op"], awaited["site"]) == ("all_reduce", site(path, ".backward()"))
     assert hang.evidence["stacks"][0]["ranks"] == [1]
@@ -96,8 +98,12 @@ def test_a_rank_that_never_joins_is_named(record, tmp_path):
         return any(hang.ranks == (1,) for hang in of_kind(run, "hang"))
 
     hang = only_hang(record(path, ranks=2, settings={"hang_timeout": 2}, until=names_it))
-    assert f"init_process_group at {site(path, 'init_process_group')} for rank 1" in hang.summary
-    assert "Rank 1 never joined the process group" in hang.summary
+    awaited = hang.evidence["awaited"]
+    assert (awaited["op"], awaited["site"]) == (
+        "init_process_group",
+        site(path, "init_process_group"),
+    )
+    assert (awaited["absent"], causes(hang)) == ([1], ["never_joined"])
 
 
 def test_a_hang_at_the_hard_limit_resolves_when_the_rank_comes(record, tmp_path):
@@ -144,5 +150,5 @@ def test_ranks_that_wait_for_one_that_works_beside_its_own_collective_are_not_hu
         """,
     )
     recorded = record(path, ranks=2)
-    assert recorded.events("stall", rank=1)[-1]["pending"][0]["op"] == "recv"
+    assert recorded.events("stall", rank=1)[-1].pending[0].op == "recv"
     assert recorded.alarms == []

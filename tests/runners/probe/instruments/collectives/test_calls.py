@@ -1,12 +1,8 @@
-import pytest
-
 from tests.support.ranks import of_kind, script, site
-from tests.support.scripts import Scripts
-from tests.support.supervised import events
 
 
 def entries(recorded, rank=0):
-    return [entry for event in recorded.events("collectives", rank) for entry in event["entries"]]
+    return [entry for event in recorded.events("collectives", rank) for entry in event.entries]
 
 
 def test_the_first_steps_calls_are_all_logged_and_then_only_the_last(record, tmp_path):
@@ -23,19 +19,19 @@ def test_the_first_steps_calls_are_all_logged_and_then_only_the_last(record, tmp
         """,
     )
     recorded = record(path, ranks=2)
-    assert [(e["name"], e["ranks"]) for e in recorded.events("group")] == [
+    assert [(e.name, e.ranks) for e in recorded.events("group")] == [
         ("0", [0, 1]),
         ("1", [0, 1]),
     ]
-    third = [(e["op"], e["site"], e.get("peer")) for e in entries(recorded, 1) if e["step"] == 3]
+    third = [(e.op, e.site, e.peer) for e in entries(recorded, 1) if e.step == 3]
     assert third == [
         ("recv", site(path, "batch_isend_irecv"), 0),
         ("all_to_all", site(path, "all_to_all"), None),
         ("all_reduce", site(path, ".backward()"), None),
     ]
-    logged = [(entry["op"], entry["group"], entry["seq"]) for entry in entries(recorded)]
+    logged = [(entry.op, entry.group, entry.seq) for entry in entries(recorded)]
     assert len(logged) == len(set(logged))
-    assert max(entry["step"] for entry in entries(recorded)) == 20
+    assert max(entry.step for entry in entries(recorded)) == 20
     assert len(recorded.events("call")) == 4  # a first and a second call, on each of two channels
 
 
@@ -55,17 +51,9 @@ def test_a_second_process_group_does_not_continue_the_first_ones_count(record, t
         joins=False,
     )
     recorded = record(path, ranks=2)
-    reductions = [entry for entry in entries(recorded) if entry["op"] == "all_reduce"]
-    assert [(entry["group"], entry["seq"]) for entry in reductions] == [("0", 1), ("0/2", 1)]
+    reductions = [entry for entry in entries(recorded) if entry.op == "all_reduce"]
+    assert [(entry.group, entry.seq) for entry in reductions] == [("0", 1), ("0/2", 1)]
     assert of_kind(recorded.assessment, "collective_mismatch") == []
-
-
-@pytest.mark.parametrize("off", ["calls,phases", "groups,collectives"])
-def test_a_stall_is_logged_whichever_other_instruments_are_off(record, tmp_path, off):
-    path = script(tmp_path, """train(model)\nwait_until_logged('"type":"stall"', size)""")
-    recorded = record(path, ranks=2, env={"TRACKER_OFF": off})
-    assert recorded.events("stall")[-1]["stack"]
-    assert recorded.events("instrument_failed") == [] and len(recorded.events("exit")) == 1
 
 
 def test_a_python_subclass_of_work_is_waited_for_as_ever(record, tmp_path):
@@ -83,24 +71,3 @@ def test_a_python_subclass_of_work_is_waited_for_as_ever(record, tmp_path):
         """,
     )
     assert record(path, ranks=1).outputs[0].splitlines()[-1] == "RuntimeError"
-
-
-@pytest.mark.parametrize(("handler", "code"), [("pass", 0), ("raise", 3)])
-def test_the_exit_code_is_logged_unless_the_script_catches_the_exit(data, handler, code):
-    Scripts(data).python(
-        f"""
-        import pickle, sys
-        from tracker.runners.probe import assembly
-
-        assembly.install({str(data.new_run().path)!r}).take_rank()
-        class Application:
-            quit = pickle.loads(pickle.dumps(sys.exit))
-
-        try:
-            Application().quit(3)
-        except SystemExit:
-            {handler}
-        """,
-        code=code,
-    )
-    assert [event["code"] for event in events(data, "exit")] == [code]

@@ -2,8 +2,9 @@ import pytest
 
 from tests.support.writing import NAMES, WrittenRun
 from tracker.monitor import Monitor
+from tracker.runners.probe.events import SavedEvent, SavedTensor
 
-PLACEHOLDERS = [[name, [0], "float32", "0" * 16] for name in NAMES]
+PLACEHOLDERS = [SavedTensor(name, [0], "float32", "0" * 16) for name in NAMES]
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,6 @@ PLACEHOLDERS = [[name, [0], "float32", "0" * 16] for name in NAMES]
 )
 def test_a_save_without_values_is_a_fault_unless_they_may_be_elsewhere(data, path, fields, reasons):
     run = WrittenRun(data).step(3)
-    run.ranks[0].write("saved", {"path": path, "step": 3, **fields})
+    run.ranks[0].write(SavedEvent(path=path, step=3, **fields))
     findings = Monitor(run.step().end().folder).poll().findings
     assert [finding.evidence["reason"] for finding in findings] == reasons

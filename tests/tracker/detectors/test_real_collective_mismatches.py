@@ -10,15 +10,25 @@ def only_mismatch(recorded):
     return mismatch
 
 
+def call_of(mismatch, rank):
+    return next(call for call in mismatch.evidence["calls"] if rank in call["ranks"])
+
+
 @pytest.mark.parametrize(
-    ("call", "told"),
+    ("call", "expected"),
     [
-        ("all_reduce(torch.ones(4, dtype=torch.int32 if odd else torch.float32))", "of int32 [4]"),
-        ("all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)", "(max)"),
+        (
+            "all_reduce(torch.ones(4, dtype=torch.int32 if odd else torch.float32))",
+            {"dtype": "int32"},
+        ),
+        (
+            "all_reduce(torch.ones(4), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM)",
+            {"options": "max"},
+        ),
     ],
 )
 def test_a_mismatch_that_gloo_completes_in_silence_is_found_late_in_a_run(
-    record, tmp_path, call, told
+    record, tmp_path, call, expected
 ):
     path = script(
         tmp_path,
@@ -32,7 +42,7 @@ def test_a_mismatch_that_gloo_completes_in_silence_is_found_late_in_a_run(
     )
     mismatch = only_mismatch(record(path, ranks=3))
     assert (mismatch.step, mismatch.ranks) == (20, (2,))
-    assert told in mismatch.summary.partition("rank 2 issued")[2]
+    assert expected.items() <= call_of(mismatch, 2).items()
     assert {call["site"] for call in mismatch.evidence["calls"]} == {site(path, "all_reduce")}
 
 
@@ -51,10 +61,10 @@ def test_a_message_shorter_than_its_buffer_is_named_with_both_call_sites(record,
     )
     mismatch = only_mismatch(record(path, ranks=2))
     assert mismatch.step == 6
-    assert mismatch.summary == (
-        f"Rank 0 issued send of float32 [3] at {site(path, 'dst=1')}, "
-        f"where rank 1 issued recv of float32 [8] at {site(path, 'src=0')}."
-    )
+    assert [(c["ranks"], c["op"], c["shape"], c["site"]) for c in mismatch.evidence["calls"]] == [
+        ([0], "send", [3], site(path, "dst=1")),
+        ([1], "recv", [8], site(path, "src=0")),
+    ]
 
 
 def test_a_mismatch_is_named_although_gloo_aborts_the_rank_before_it_can_speak(record, tmp_path):
@@ -99,42 +109,42 @@ def test_a_call_on_one_rank_that_meets_the_all_reduce_of_ddp_is_named(record, tm
     )
     mismatch = only_mismatch(record(path, ranks=2, until=never))
     assert mismatch.step == 6
-    assert "Rank 0 issued all_reduce" in mismatch.summary
+    assert call_of(mismatch, 0)["op"] == "all_reduce"
 
 
 @pytest.mark.parametrize(
-    ("call", "told"),
+    ("call", "expected"),
     [
         (
             "dist.all_to_all_single(torch.ones(n, 8), torch.ones(n, 8))",
-            "where rank 1 issued all_to_all of float32 [12, 8]",
+            {"op": "all_to_all", "shape": [12, 8]},
         ),
         (
             "dist.all_to_all_single(torch.ones(10 + rank * 6), torch.ones(n + 5),"
             " [5 + rank * 3] * 2, [5 + n - 8, 8])",
-            "Rank 1 sends 9 values to rank 0, which expects 5.",
+            {"split": {"from": 1, "to": 0, "sent": 9, "expected": 5}},
         ),
         (
             "dist.gather(torch.ones(n), None if rank else [torch.ones(n), torch.ones(n)])",
-            "gather (root 0) of float32 [12]",
+            {"op": "gather", "options": "root 0", "shape": [12]},
         ),
         (
             "dist.scatter(torch.ones(n), [torch.ones(n)] * 2 if rank else None, src=1)",
-            "scatter (root 1) of float32 [12]",
+            {"op": "scatter", "options": "root 1", "shape": [12]},
         ),
         (
             "dist.reduce_scatter(torch.ones(n), [torch.ones(n), torch.ones(n)])",
-            "reduce_scatter of float32 [12]",
+            {"op": "reduce_scatter", "shape": [12]},
         ),
         (
             "differentiable.all_to_all_single(torch.ones(n, 8), torch.ones(n, 8))",
-            "all_to_all of float32 [12, 8]",
+            {"op": "all_to_all", "shape": [12, 8]},
         ),
     ],
     ids=["even", "split", "gather", "scatter", "reduce_scatter", "differentiable"],
 )
 def test_an_abort_over_sizes_is_a_mismatch_and_has_no_step_in_a_job_that_takes_none(
-    record, tmp_path, call, told
+    record, tmp_path, call, expected
 ):
     path = tmp_path / "evaluate.py"
     path.write_text(
@@ -151,7 +161,9 @@ dist.barrier()
     )
     recorded = record(path, ranks=2, until=never)
     mismatch, (crash,) = only_mismatch(recorded), of_kind(recorded.assessment, "crash")
-    assert told in mismatch.summary and "evaluate.py:8" in mismatch.summary
+    assert (expected | {"site": "evaluate.py:8"}).items() <= (
+        call_of(mismatch, 1) | mismatch.evidence
+    ).items()
     assert (mismatch.step, crash.step, crash.caused_by) == (None, None, mismatch.id)
 
 
@@ -171,17 +183,17 @@ def test_an_abort_that_is_not_seen_to_be_a_mismatch_has_the_line_of_the_others(r
     run = record(path, ranks=2, until=never).assessment
     (crash,) = of_kind(run, "crash")
     assert (crash.ranks, crash.step, of_kind(run, "collective_mismatch")) == ((1,), 6, [])
-    assert f"Rank 0 lost the connection at {site(path, 'all_reduce')}." in crash.evidence["details"]
+    assert any(site(path, "all_reduce") in line for line in crash.evidence["details"])
 
 
-def test_parts_that_change_at_every_call_are_quiet_and_hide_no_later_mismatch(record, tmp_path):
+def test_splits_that_change_at_every_call_are_quiet_and_hide_no_later_mismatch(record, tmp_path):
     path = script(
         tmp_path,
         """
         import random
         random.seed(0)
         for call in range(520):
-            most = 3 if call < 60 else 30  # at first, a rank often repeats its own parts
+            most = 3 if call < 60 else 30  # at first, a rank often repeats its own splits
             counts = [[random.randrange(most) for _ in range(size)] for _ in range(size)]
             sends, receives = counts[rank], [row[rank] for row in counts]
             tensors = torch.ones(sum(receives)), torch.ones(sum(sends))
@@ -228,6 +240,6 @@ def test_calls_that_rightly_differ_between_ranks_and_steps_are_quiet(record, tmp
     assert of_kind(recorded.assessment, "collective_mismatch") == []
     # The count of each call is the Flight Recorder's, whatever was sent and received before it.
     for rank in range(3):
-        last = recorded.events("collectives", rank)[-1]["entries"]
-        (entry,) = [entry for entry in last if entry.get("shape") == [77]]
-        assert recorded.events("call", rank)[-1]["seq"] == entry["seq"]
+        last = recorded.events("collectives", rank)[-1].entries
+        (entry,) = [entry for entry in last if entry.shape == [77]]
+        assert recorded.events("call", rank)[-1].seq == entry.seq

@@ -20,7 +20,7 @@ def test_a_rank_killed_by_a_signal_is_named_and_not_those_that_lost_it(record, t
         """,
     )
     crash = only_crash(record(path, ranks=3, until=never))
-    assert (crash.summary, crash.step, crash.ranks) == ("Rank 1 died of SIGKILL.", 4, (1,))
+    assert (crash.evidence["signal"], crash.step, crash.ranks) == ("SIGKILL", 4, (1,))
     assert crash.evidence["echoes"] == [0, 2]
 
 
@@ -42,8 +42,8 @@ def test_an_error_is_kept_although_the_rank_is_ended_while_it_cleans_up(record, 
         """,
     )
     crash = only_crash(record(path, ranks=2, until=never))
-    assert crash.summary == f"Rank 1 raised KeyError at {site(path, '[step]')}: 3."
-    assert crash.step == 3
+    assert (crash.ranks, crash.step) == ((1,), 3)
+    assert (crash.evidence["error"], crash.evidence["site"]) == ("KeyError", site(path, "[step]"))
     assert "Connection" not in crash.evidence["traceback"]
 
 
@@ -62,7 +62,8 @@ def test_a_device_mismatch_names_the_module_and_the_parameter_that_is_elsewhere(
         """,
     )
     crash = only_crash(record(path, ranks=1, until=never))
-    assert "Module decoder has decoder.weight on meta; decoder.bias on cpu." in crash.summary
+    assert crash.evidence["module"] == "decoder"
+    assert crash.evidence["devices"] == {"meta": ["decoder.weight"], "cpu": ["decoder.bias"]}
     assert crash.parameters == ("decoder.weight",)
 
 
@@ -84,7 +85,24 @@ def test_under_spawn_the_childs_own_error_is_told_and_not_the_parents(record, tm
     recorded = record(path, until=never)
     crash = only_crash(recorded)
     assert (crash.ranks, crash.step, crash.evidence["error"]) == ((1,), 4, "ZeroDivisionError")
-    assert [event["code"] for event in recorded.events("exit", rank=1)] == [1]
+    assert [event.code for event in recorded.events("exit", rank=1)] == [1]
+
+
+def test_a_spawned_rank_that_exits_with_a_negative_code_is_not_taken_for_signalled(
+    record, tmp_path
+):
+    path = script(
+        tmp_path,
+        """
+        def work(rank):
+            train(model)
+            sys.exit(-1)
+
+        torch.multiprocessing.start_processes(work, nprocs=1, start_method="fork")
+        """,
+        joins=False,
+    )
+    assert [event.code for event in record(path, until=never).events("exit")] == [255]
 
 
 def test_errors_that_the_script_gets_over_are_no_crash(record, tmp_path):

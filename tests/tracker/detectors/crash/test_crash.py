@@ -1,21 +1,30 @@
 import signal
+from dataclasses import replace
 
 import pytest
 
-from tests.support.waiting import Scene
+from tests.support.waiting import Scene, message
+from tracker.runners.probe.events import (
+    EndedEvent,
+    ExceptionEvent,
+    ExitEvent,
+    FailedChild,
+    KillEvent,
+    SignalEvent,
+)
 
-LOST = {"error": "RuntimeError", "message": "[gloo/pair.cc:547] Connection closed by peer"}
-OWN = {"error": "ValueError", "message": "bad batch", "site": "train.py:9", "traceback": "mine"}
+LOST = ExceptionEvent(error="RuntimeError", message="[gloo/pair.cc:547] Connection closed by peer")
+OWN = ExceptionEvent(error="ValueError", message="bad batch", site="train.py:9", traceback="mine")
 
 
 def fail(scene, rank, exception, step=4):
-    scene.tell(rank, "exception", step=step, **exception)
-    scene.tell(rank, "exit", code=1)
+    scene.tell(rank, replace(exception, step=step))
+    scene.tell(rank, ExitEvent(code=1))
     scene.now += 0.1
 
 
 def ended(scene, code=1):
-    scene.tell("supervisor", "ended", code=code)
+    scene.tell("supervisor", EndedEvent(code=code))
     return scene.found("crash")
 
 
@@ -27,12 +36,12 @@ def test_the_first_failure_is_told_from_echoes_that_were_written_before_it(skews
     fail(scene, 2, OWN)
     scene.reap(1, -signal.SIGTERM)
     (crash,) = ended(scene)
-    assert crash.summary == "Rank 2 raised ValueError at train.py:9: bad batch."
-    assert (crash.step, crash.evidence["traceback"], crash.evidence["echoes"]) == (
-        4,
+    assert (crash.ranks, crash.step, crash.evidence["echoes"]) == ((2,), 4, [0, 1])
+    assert [crash.evidence[key] for key in ("error", "site", "traceback")] == [
+        OWN.error,
+        OWN.site,
         "mine",
-        [0, 1],
-    )
+    ]
 
 
 def test_ranks_that_raise_the_same_error_are_named_together():
@@ -44,7 +53,7 @@ def test_ranks_that_raise_the_same_error_are_named_together():
 
 def test_a_lost_connection_to_a_data_store_is_the_ranks_own_failure():
     scene = Scene(2)
-    fail(scene, 1, {"error": "ConnectionResetError", "message": "Connection reset by peer"})
+    fail(scene, 1, ExceptionEvent(error="ConnectionResetError", message="Connection reset by peer"))
     fail(scene, 0, LOST)
     assert [crash.ranks for crash in ended(scene)] == [(1,)]
 
@@ -54,9 +63,9 @@ def test_the_launchers_report_gives_the_signal_that_the_supervisor_could_not_rea
     fail(scene, 0, LOST)
     scene.reap(1)
     scene.start("parent", "driver", pid=2)
-    children = [{"pid": 101, "code": -signal.SIGSEGV}]
-    scene.tell("parent", "exception", error="ProcessExitedException", children=children)
-    assert [crash.summary for crash in ended(scene)] == ["Rank 1 died of SIGSEGV."]
+    children = [FailedChild(pid=101, code=-signal.SIGSEGV)]
+    scene.tell("parent", ExceptionEvent(error="ProcessExitedException", children=children))
+    assert [(one.ranks, one.evidence["signal"]) for one in ended(scene)] == [((1,), "SIGSEGV")]
 
 
 def test_a_survivor_that_the_launcher_had_to_kill_is_not_the_first():
@@ -72,31 +81,31 @@ def test_a_rank_that_someone_terminated_alone_is_a_crash():
     scene.reap(1, -signal.SIGTERM)
     scene.now += 0.1
     fail(scene, 0, LOST)
-    assert [crash.summary for crash in ended(scene)] == ["Rank 1 died of SIGTERM."]
+    assert [(one.ranks, one.evidence["signal"]) for one in ended(scene)] == [((1,), "SIGTERM")]
 
 
-def test_a_rank_that_leaves_early_is_blamed_for_the_lost_connection():
+def test_a_rank_that_leaves_early_is_blamed_for_the_lost_connection(snapshot):
     scene = Scene(2)
-    scene.tell(0, "exit", code=0)
+    scene.tell(0, ExitEvent(code=0))
     fail(scene, 1, LOST)
     (crash,) = ended(scene)
-    assert crash.ranks == (0,)
-    assert crash.summary.startswith("Rank 0 ended after 3 steps, while rank 1 still needed it")
+    assert (crash.ranks, crash.evidence["exited_early"]) == ((0,), [0])
+    assert message(crash) == snapshot
 
 
 @pytest.mark.parametrize(
-    ("kind", "fields"),
+    "event",
     [
-        ("signal", {"number": signal.SIGINT}),
-        ("signal", {"number": signal.SIGTERM}),
-        ("kill", {"reason": "hang"}),
+        SignalEvent(number=signal.SIGINT),
+        SignalEvent(number=signal.SIGTERM),
+        KillEvent(reason="hang"),
     ],
 )
-def test_a_job_that_is_ended_on_purpose_has_not_crashed(kind, fields):
+def test_a_job_that_is_ended_on_purpose_has_not_crashed(event):
     scene = Scene(4)
-    scene.tell("supervisor", kind, **fields)
+    scene.tell("supervisor", event)
     scene.now += 0.1
-    fail(scene, 0, {"error": "KeyboardInterrupt"})
+    fail(scene, 0, ExceptionEvent(error="KeyboardInterrupt"))
     fail(scene, 1, LOST)
     scene.reap(2, -signal.SIGTERM)
     scene.now += 30
@@ -109,23 +118,23 @@ def test_ranks_that_a_scheduler_reached_just_before_the_supervisor_have_not_cras
     scene.reap(0, -signal.SIGTERM)
     fail(scene, 1, LOST)
     assert scene.found("crash") == []
-    scene.tell("supervisor", "signal", number=signal.SIGTERM)
+    scene.tell("supervisor", SignalEvent(number=signal.SIGTERM))
     assert ended(scene) == []
 
 
 def test_a_crash_stands_when_the_job_is_interrupted_after_it():
     scene = Scene(2)
     fail(scene, 1, OWN)
-    scene.tell("supervisor", "signal", number=signal.SIGINT)
+    scene.tell("supervisor", SignalEvent(number=signal.SIGINT))
     assert [crash.ranks for crash in ended(scene)] == [(1,)]
 
 
 @pytest.mark.parametrize(("code", "expected"), [(0, []), (1, [((), None)])])
 def test_an_error_outside_the_ranks_counts_only_if_the_job_fails(code, expected):
     scene = Scene(1)
-    scene.tell(0, "exit", code=0)
+    scene.tell(0, ExitEvent(code=0))
     scene.start("parent", "driver", pid=2)
-    scene.tell("parent", "exception", **OWN)
+    scene.tell("parent", OWN)
     assert [(crash.ranks, crash.step) for crash in ended(scene, code)] == expected
 
 
@@ -136,10 +145,34 @@ def test_a_rank_that_vanishes_has_crashed_only_if_the_job_fails(code, expected):
     assert len(ended(scene, code)) == expected
 
 
-@pytest.mark.parametrize(("said", "crashes"), [({"dismissed": True}, 0), ({}, 1)])
-def test_a_worker_that_is_killed_once_its_work_is_done_has_not_crashed(said, crashes):
+@pytest.mark.parametrize(("dismissed", "crashes"), [(True, 0), (False, 1)])
+def test_a_worker_that_is_killed_once_its_work_is_done_has_not_crashed(dismissed, crashes):
     scene = Scene(2)
     for rank in (0, 1):
-        scene.tell(rank, "exit", code=0, **said)
+        scene.tell(rank, ExitEvent(code=0, dismissed=dismissed))
         scene.reap(rank, 1)
     assert len(ended(scene, 0)) == crashes
+
+
+ENDS = {
+    "error": OWN,
+    "devices": replace(
+        OWN, module="head", devices={"cpu": ["head.weight"], "cuda:0": ["head.bias"]}
+    ),
+    "lost peer": LOST,
+    "unknown": None,
+    "code": 3,
+    **{
+        name: -signal.Signals[name]
+        for name in ("SIGKILL", "SIGTERM", "SIGABRT", "SIGSEGV", "SIGBUS")
+    },
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_the_message_for_each_way_to_end(end, snapshot):
+    scene = Scene(2)
+    (fail if isinstance(ENDS[end], ExceptionEvent) else Scene.reap)(scene, 1, ENDS[end])
+    scene.now += 0.1
+    fail(scene, 0, replace(LOST, site="train.py:12"))
+    assert message(*ended(scene)) == snapshot

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.ranks import script
 from tracker.runners.probe.instruments.heartbeat import Activity
 
 POLLING = [[("train.py", 7, "main")], [("train.py", 8, "main")]]
@@ -51,3 +52,11 @@ def test_the_work_of_a_child_process_is_the_ranks_own(monkeypatch):
     subprocess.run([sys.executable, "-c", work], check=True)
     activity.measure()
     assert activity.still == 0
+
+
+@pytest.mark.parametrize("off", ["calls,phases", "groups,collectives"])
+def test_a_stall_is_logged_whichever_other_instruments_are_off(record, tmp_path, off):
+    path = script(tmp_path, """train(model)\nwait_until_logged('"type":"stall"', size)""")
+    recorded = record(path, ranks=2, env={"TRACKER_OFF": off})
+    assert recorded.events("stall")[-1].stack
+    assert recorded.events("instrument_failed") == [] and len(recorded.events("exit")) == 1
