@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tracker.logs.decoder import decode
-from tracker.monitor.analysis import Analysis
+from tracker.monitor.run_analysis import RunAnalysis
 from tracker.runners.probe.events import (
     Collective,
     Frame,
@@ -38,7 +38,7 @@ class Scene:
     """Ranks that have finished three steps. `skews` gives each a host whose clock is off."""
 
     def __init__(self, size, joined=None, groups=(), skews=None, steps=3, **settings):
-        self.analysis, self.now = Analysis("scene"), 1000.0
+        self.analysis, self.now = RunAnalysis("scene"), 1000.0
         self._skews, self._pauses, self._steps, self._progress = skews or {}, {}, {}, {}
         self.start("supervisor", "supervisor", pid=1)
         self.tell("supervisor", RunEvent(settings=RunSettings(**settings)))
