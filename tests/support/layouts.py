@@ -5,6 +5,7 @@ import itertools
 from array import array
 from dataclasses import dataclass
 
+from tracker.runners.probe import events
 from tracker.runners.probe.checksums import gradient_marks as marks
 from tracker.runners.probe.checksums.definition import whole_digest
 from tracker.runners.probe.log import pack
@@ -54,21 +55,31 @@ class Job:
 
     def events(self, rank, fault):
         everyone = list(range(len(self.places)))
-        yield "group", {"name": "0", "ranks": everyone, "description": "default_pg"}
+        yield events.GroupEvent(name="0", ranks=everyone, description="default_pg")
         rows = [self._row(name) for name in self.names(rank)]
-        yield "parameters", {"rows": rows, "groups": [self.replicas(rank)], "device": "cpu"}
-        yield "baseline", {"step": 0, "constant": [0, 2], **self._weights(rank, 0, fault)}
-        yield "settings", {"optimizer": 0, "kind": "Adam", "groups": [{"eps": 1e-8}]}
+        yield events.ParametersEvent(rows=rows, groups=[self.replicas(rank)], device="cpu")
+        yield events.BaselineEvent(step=0, constant=[0, 2], **self._weights(rank, 0, fault))
+        yield events.SettingsEvent(optimizer=0, kind="Adam", groups=[{"eps": 1e-8}])
         for step in range(1, STEPS + 1):
-            yield "step", self._step(rank, step, fault)
-        yield "exit", {"code": 0}
+            yield self._step(rank, step, fault)
+        yield events.ExitEvent(code=0)
 
     def _row(self, name):
         shape = [8] if "norm" in name else [12] if "bias" in name else [12, 8]
-        row = {"model": "Net", "name": name, "shape": shape, "dtype": "float32", "module": "Linear"}
-        if not name.startswith("block"):
-            row["tied"] = [name, *({"embed.weight", "out.weight"} - {name})]
-        return row | {"optimizer": 0, "group": 0} | ({"ddp": 0} if self.declared else {})
+        tied = (
+            () if name.startswith("block") else [name, *({"embed.weight", "out.weight"} - {name})]
+        )
+        return events.ParameterRow(
+            model="Net",
+            name=name,
+            shape=shape,
+            dtype="float32",
+            module="Linear",
+            optimizer=0,
+            group=0,
+            ddp=0 if self.declared else None,
+            tied=tied,
+        )
 
     def _value(self, rank, name, step, fault):
         """What stands for a parameter's values: equal exactly where they would be."""
@@ -96,24 +107,22 @@ class Job:
         here = rank == fault.rank
         batch = noise(0 if fault.kind == "duplicate_data" and since else replica, step)
         gradients = [noise("gradient", self._value(rank, name, step, Fault())) for name in names]
-        fields = {
-            "step": step,
-            "lr": 0.2 if fault.kind == "hyperparameter_desync" and since and here else 0.1,
-            "overflow": fault.kind == "overflow_disagreement" and step == fault.step and here,
-            "scale": 1024.0,
-            "batch": f"{batch % 2**32:08x}",
-            "inputs": f"{batch % 2**31:08x}",
-            "gradients": pack(array("H", [marks.mark(digest, 1.0) for digest in gradients])),
+        event = events.StepEvent(
+            step=step,
+            lr=0.2 if fault.kind == "hyperparameter_desync" and since and here else 0.1,
+            overflow=fault.kind == "overflow_disagreement" and step == fault.step and here,
+            scale=1024.0,
+            batch=f"{batch % 2**32:08x}",
+            inputs=f"{batch % 2**31:08x}",
+            gradients=pack(array("H", [marks.mark(digest, 1.0) for digest in gradients])),
             **self._weights(rank, step, fault),
-        }
+        )
         if stage == self.pp - 1:
-            fields["loss"] = 2 + batch % 1000 / 1e4
+            event.loss = 2 + batch % 1000 / 1e4
         if fault.kind == "stale_gradients" and since and here:
-            fields["carried"] = [names.index(fault.parameter)]
+            event.carried = [names.index(fault.parameter)]
         if fault.kind == "non_finite" and step == fault.step:
-            fields["own_gradient"] = marks.NON_FINITE if here else marks.REAL
-            fields["non_finite"] = (
-                [names.index(fault.parameter)] if fault.parameter in names else []
-            )
-            fields = {key: value for key, value in fields.items() if value != []}
-        return fields
+            event.own_gradient = marks.NON_FINITE if here else marks.REAL
+            if fault.parameter in names:
+                event.non_finite = [names.index(fault.parameter)]
+        return event

@@ -10,7 +10,6 @@ from tracker.analysis.step_count import StepCount
 from tracker.analysis.steps import Step, Table
 from tracker.runners.probe.events import EndedEvent, KillEvent, RunSettings, SignalEvent
 
-RunSettings.get = lambda self, key: getattr(self, key)  # TRANSITION
 # Logs that are shipped every few seconds are late after this long.
 LATE_S = 20.0
 

@@ -1,10 +1,12 @@
 """The detectors that every attempt gets, and the kinds of finding that they declare."""
 
-from tracker.detectors import waits
 from tracker.detectors.base import Detector, FindingKind
+from tracker.detectors.collective_mismatch import CollectiveMismatch
+from tracker.detectors.crash.detector import Crash
 from tracker.detectors.duplicate_data import DuplicateData
 from tracker.detectors.empty_loss import EmptyLoss
 from tracker.detectors.frozen_parameters import FrozenParameters
+from tracker.detectors.hang.detector import Hang
 from tracker.detectors.hyperparameter_desync import HyperparameterDesync
 from tracker.detectors.incomplete_checkpoint import IncompleteCheckpoint
 from tracker.detectors.loss_spike import LossSpike
@@ -14,6 +16,7 @@ from tracker.detectors.replica_desync import ReplicaDesync
 from tracker.detectors.stale_checkpoint.resumes import IncompleteResume
 from tracker.detectors.stale_checkpoint.saves import StaleSave
 from tracker.detectors.stale_gradients import StaleGradients
+from tracker.detectors.straggler import Straggler
 from tracker.detectors.tied_weight_desync import TiedWeightDesync
 
 DETECTORS: tuple[type[Detector], ...] = (
@@ -29,7 +32,10 @@ DETECTORS: tuple[type[Detector], ...] = (
     StaleSave,
     IncompleteResume,
     IncompleteCheckpoint,
-    *waits.DETECTORS,
+    CollectiveMismatch,
+    Crash,
+    Hang,
+    Straggler,
     LossSpike,
 )
 # It takes two runs to see, so `tracker compare` reports it and no detector does.
@@ -40,22 +46,3 @@ _STRATEGY_DIVERGENCE = FindingKind(
 )
 _DECLARED = (kind for detector in DETECTORS for kind in detector.KINDS)
 KINDS = {kind.name: kind for kind in (*_DECLARED, _STRATEGY_DIVERGENCE)}
-
-# TRANSITION
-for _kind in (
-    FindingKind("hang", "", "", ("collective_mismatch", "overflow_disagreement", "crash"), True),
-    FindingKind(
-        "crash",
-        "",
-        "",
-        ("collective_mismatch", "hang", "overflow_disagreement", "non_finite"),
-        True,
-    ),
-    FindingKind("collective_mismatch", "", "", ("overflow_disagreement",), True, "events"),
-    FindingKind("stale_checkpoint", "", "", needs_all="events"),
-    FindingKind("incomplete_checkpoint", "", "", needs_all="events"),
-    FindingKind("straggler", "", ""),
-):
-    KINDS.setdefault(_kind.name, _kind)
-for _detector in DETECTORS:
-    _detector.WHOLE_ATTEMPT |= _detector.__name__ in ("Hang", "Crash")

@@ -49,7 +49,8 @@ class Origin:
     parameters: tuple[Parameter, ...]
     batch: int | None = None
     # What else the logs show of how it came about, and the advice that follows from that.
-    clue: str = ""
+    clue: str | None = None
+    detail: str = ""
     advice: str = ""
 
     def finding(self, outcome: str, tables: list[Table]) -> Finding:
@@ -60,7 +61,7 @@ class Origin:
             batch=batch,
             names=describe_parameters(self.parameters, tables),
         )
-        details = [self.clue] if self.clue else []
+        evidence = {"source": self.source, "clue": self.clue, "batch_number": self.batch}
         return Finding(
             kind=NON_FINITE.name,
             severity=Severity.ERROR,
@@ -69,7 +70,7 @@ class Origin:
             step=self.step,
             ranks=self.ranks,
             parameters=parameter_names(self.parameters),
-            evidence={"source": self.source, "batch_number": self.batch, "details": details},
+            evidence=evidence | {"details": [self.detail] if self.detail else []},
         )
 
 
@@ -153,20 +154,22 @@ class NonFinite(Detector):
         own = step.ranks[origin.ranks[0]]
         first, last = self._losses.get(own.rank, (1.0, 1.0))
         if abs(last) > BLOW_UP * max(abs(first), 1):
-            clue = f"Before that, the loss had grown from {first:.3g} to {last:.3g}."
+            detail = f"Before that, the loss had grown from {first:.3g} to {last:.3g}."
             advice = "Training has diverged: lower the learning rate, or clip the gradients."
-            return replace(origin, clue=clue, advice=advice)
+            return replace(origin, clue="loss_grew", detail=detail, advice=advice)
         if origin.source == "loss" and own.event.restored and step.number > 1:
-            clue = f"Rank {own.rank} had just loaded a state dict."
-            return replace(origin, clue=clue, advice=f"Check what was loaded. {_ADVICE['loss']}")
+            advice = f"Check what was loaded. {_ADVICE['loss']}"
+            detail = f"Rank {own.rank} had just loaded a state dict."
+            return replace(origin, clue="loaded", detail=detail, advice=advice)
         all_zero = own.gradients is not None and own.gradients.max(initial=0) == marks.ZERO
         if origin.source == "loss" and all_zero:
             advice = "A mean over no labels looks like this. Check whether they are all masked."
-            return replace(origin, clue="The gradients were all zero.", advice=advice)
+            detail = "The gradients were all zero."
+            return replace(origin, clue="zero_gradients", detail=detail, advice=advice)
         # Clipping by a norm that is not finite spreads it to every gradient.
         if origin.source == "gradient" and origin.parameters and not own.event.clipped:
             name = describe_parameters(origin.parameters[:1], [own.table])
-            return replace(origin, clue=f"The first bad gradient in the backward pass is {name}.")
+            return replace(origin, detail=f"The first bad gradient in the backward pass is {name}.")
         return origin
 
     def _collapse(self, origin: Origin, step: int, scale: float) -> str | None:

@@ -75,19 +75,16 @@ class OverflowDisagreement(TopologyDetector):
         )
 
     def _unequal_scales(self, step: AlignedStep) -> Finding | None:
-        scales = {
-            r: own.event.scale for r, own in step.ranks.items() if own.event.scale is not None
-        }
+        scales = {r: s.event.scale for r, s in step.ranks.items() if s.event.scale is not None}
         if len(set(scales.values())) < 2 or not self.topology.traffic.connected:
             return None
         groups = ranks_by_value(scales).items()
-        values = [f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in groups]
+        values = phrases.listed([f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in groups])
         return Finding(
             kind=OVERFLOW_DISAGREEMENT.name,
             severity=Severity.ERROR,
-            summary=f"The loss scale differs at step {phrases.step(step.number)}: "
-            f"{phrases.listed(values)}. Gradients that pass between these ranks are unscaled by the "
-            "wrong factor.",
+            summary=f"The loss scale differs between ranks at step {phrases.step(step.number)}: "
+            f"{values}. Gradients that pass between them are unscaled by the wrong factor.",
             advice="Create, restore and update the scaler the same way on every rank, and "
             "all-reduce the overflow flag before its update.",
             step=step.number,

@@ -17,7 +17,6 @@ from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.base import Detector, TopologyDetector
 from tracker.detectors.catalogue import DETECTORS, KINDS
-from tracker.logs.decoder import TYPES
 from tracker.monitor.coverage import RecordingGaps
 from tracker.monitor.damage import Damage
 from tracker.monitor.root_cause import in_causal_order
@@ -28,7 +27,6 @@ Observer = Topology | Detector  # what is shown events and steps
 
 _DETECTORS: tuple[type[Detector], ...] = (RecordingGaps, *DETECTORS)
 WANTED_EVENTS = frozenset(Topology.EVENTS).union(*(one.EVENTS for one in _DETECTORS))
-WANTED_EVENTS = frozenset(TYPES.get(cls, cls) for cls in WANTED_EVENTS)  # TRANSITION
 FAILED = "detector checks: it failed"
 
 
@@ -187,5 +185,5 @@ def _by_event(observers: Iterable[Observer]) -> dict[type[Event], list[Observer]
     listeners = defaultdict(list)
     for observer in observers:
         for cls in observer.EVENTS:
-            listeners[TYPES.get(cls, cls)].append(observer)  # TRANSITION
+            listeners[cls].append(observer)
     return listeners

@@ -9,7 +9,7 @@ from tracker.detectors.base import Detector
 from tracker.runners.probe import events
 
 _BUDGETS = {
-    "time": "the budget of time",
+    "time": "the time budget",
     "disk": "the disk budget",
     "size_cap": "the data folder's size cap",
 }
@@ -76,7 +76,7 @@ class RecordingGaps(Detector):
             yield f"{lost} that {_who(self._lost)} could not write."
         for instrument, reasons in sorted(self._failed.items()):
             failure = f"it failed on {_who(reasons)} ({min(reasons.values())})"
-            yield f"the {instrument} instrument's part: {failure}."
+            yield f"what the {instrument} instrument records: {failure}."
         if self._off:
             yield f"what is switched off: {', '.join(sorted(self._off))}."
         if self._captured:
@@ -98,4 +98,4 @@ class RecordingGaps(Detector):
 
 def _who(ranks: Iterable[int | None]) -> str:
     known = [rank for rank in ranks if rank is not None]
-    return phrases.ranks(known) if known else "a process that is no rank"
+    return phrases.ranks(known) if known else "a process that is not a rank"

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.support.layouts import STEPS, Fault, Job
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
+from tracker.runners.probe import events
 from tracker.runners.probe.log import Log
 
 JOBS = st.builds(
@@ -31,20 +32,26 @@ def assessed(job, fault):
     chance, size = random.Random(job.seed), len(job.places)
     with tempfile.TemporaryDirectory() as scratch:
         folder = DataFolder(Path(scratch)).new_run()
-        supervisor, monitor = Log(folder.path, "supervisor"), Monitor(folder)
-        logs = [Log(folder.path, "rank", attempt=0, rank=r, world_size=size) for r in range(size)]
+        supervisor, monitor = (
+            Log(folder.path, events.ProcessEvent(role="supervisor")),
+            Monitor(folder),
+        )
+        logs = [
+            Log(folder.path, events.ProcessEvent(role="rank", attempt=0, rank=r, world_size=size))
+            for r in range(size)
+        ]
         unwritten = {rank: job.events(rank, fault) for rank in range(size)}
         while unwritten:
             rank = chance.choice(list(unwritten))
             if event := next(unwritten[rank], None):
-                logs[rank].write(*event)
+                logs[rank].write(event)
             else:
                 del unwritten[rank]
                 logs[rank].close()
             if chance.random() < 0.5 / size:
                 live = monitor.poll()
                 assert fault.kind or live.findings == ()
-        supervisor.write("ended", {"code": 0})
+        supervisor.write(events.EndedEvent(code=0))
         supervisor.close()
         live, rebuilt = monitor.poll(), Monitor(folder).poll()
     assert live == rebuilt
@@ -98,7 +105,7 @@ def test_no_fault_gives_no_finding_and_the_right_layout(job):
     run = assessed(job, Fault())
     axes = [f"{axis}{getattr(job, axis)}" for axis in ("dp", "tp", "pp") if getattr(job, axis) > 1]
     assert run.findings == ()
-    lone = [gap for gap in run.coverage.not_checked if "no other rank holds a replica" in gap]
-    assert run.coverage.not_checked == lone
-    assert len(lone) == (job.dp == 1 and len(job.places) > 1)
+    has_shards_without_replicas = job.dp == 1 and len(job.places) > 1
+    assert len(run.coverage.not_checked) == has_shards_without_replicas
+    assert (run.coverage.parameters_compared == run.coverage.parameters) == (job.dp > 1)
     assert run.layout == (" × ".join(axes) or "single")

@@ -12,10 +12,17 @@ from tests.support.writing import NAMES, WrittenRun, digests_at
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
 from tracker.render import terminal
+from tracker.runners.probe import events
 from tracker.runners.probe.log import Log
 from tracker.store import Store
 
 TENSORS = [["weight", [4], "float32", "00000000000000aa"]]
+
+
+def row(model, optimizer, name="weight"):
+    return events.ParameterRow(
+        model=model, name=name, shape=[4], dtype="float32", optimizer=optimizer
+    )
 
 
 @pytest.fixture
@@ -24,9 +31,10 @@ def store(data):
 
 
 def crash(run):
-    error = {"error": "ValueError", "message": "bad row at step 3", "step": run.steps + 1}
-    run.ranks[-1].write("exception", error)
-    run.ranks[-1].write("exit", {"code": 1})
+    run.ranks[-1].write(
+        events.ExceptionEvent(error="ValueError", message="bad row at step 3", step=run.steps + 1)
+    )
+    run.ranks[-1].write(events.ExitEvent(code=1))
 
 
 def assessed(run):
@@ -50,11 +58,11 @@ def test_restarts_leave_one_count_whether_or_not_the_optimizer_keeps_one(
             run.start(2, resumed_at=start)
         for step in range(start + 1, start + draws.draw(st.integers(1, 6)) + 1):
             run.step(**{"job_step": step} if is_recorded else {})
-            run.ranks[0].write("console", {"train_step": run.steps, "lines": [str(step)]})
+            run.ranks[0].write(events.ConsoleEvent(train_step=run.steps, lines=[str(step)]))
             rows.append((attempt, step))
         digests = zip(NAMES, digests_at(step, len(NAMES)), strict=True)
         tensors = [[name, [4], "float32", f"{digest:016x}"] for name, digest in digests]
-        run.ranks[0].write("saved", {"path": "/last.pt", "step": run.steps, "tensors": tensors})
+        run.ranks[0].write(events.SavedEvent(path="/last.pt", step=run.steps, tensors=tensors))
         saves.append((step,))
     run.end()
 
@@ -101,12 +109,12 @@ def test_a_crash_stands_until_the_job_trains_again_and_a_drift_stands_for_good(d
     crash(run)
     run.start(3, resumed_at=2)
 
-    def standing():
+    def states():
         return {one.kind: (one.superseded, one.resolved) for one in assessed(run).findings}
 
-    assert standing() == {"replica_desync": (True, False), "crash": (True, False)}
+    assert states() == {"replica_desync": (True, False), "crash": (True, False)}
     run.step().end()
-    assert standing() == {"replica_desync": (True, False), "crash": (True, True)}
+    assert states() == {"replica_desync": (True, False), "crash": (True, True)}
     assert "2 findings of an earlier attempt" in terminal.summary_text(assessed(run))
 
 
@@ -130,11 +138,14 @@ def test_an_attempt_begins_where_its_weights_come_from(data, resumed_at, recorde
 @pytest.mark.parametrize("loaded", [{"path": "/copy.pt", "tensors": TENSORS}, {"path": "/b.pt"}])
 def test_a_restart_that_fails_before_its_first_step_is_placed_by_its_checkpoint(data, loaded):
     run = WrittenRun(data, ranks=1).step(5)
-    run.ranks[0].write("saved", {"path": "/tmp.pt", "step": 5, "tensors": TENSORS})
-    run.ranks[0].write("renamed", {"path": "/tmp.pt", "to": "/b.pt", "step": 5})
+    run.ranks[0].write(events.SavedEvent(path="/tmp.pt", step=5, tensors=TENSORS))
+    run.ranks[0].write(events.RenamedEvent(path="/tmp.pt", to="/b.pt", step=5))
     run.step(2)
-    run.ranks, run.steps = [Log(run.folder.path, "rank", attempt=1, rank=0, world_size=1)], 0
-    run.ranks[0].write("loaded", {"step": 0} | loaded)
+    run.ranks, run.steps = (
+        [Log(run.folder.path, events.ProcessEvent(role="rank", attempt=1, rank=0, world_size=1))],
+        0,
+    )
+    run.ranks[0].write(events.LoadedEvent(step=0, **loaded))
     crash(run)
     found = assessed(run.end(1))
     assert (found.steps, [one.job_step for one in found.findings]) == (7, [6])
@@ -143,21 +154,19 @@ def test_a_restart_that_fails_before_its_first_step_is_placed_by_its_checkpoint(
 def test_a_checkpoint_is_listed_under_the_name_that_it_has_now(data, store):
     run = WrittenRun(data, ranks=1).step()
     for name in ("last", "best"):
-        run.ranks[0].write("saved", {"path": "/tmp.pt", "step": 1})
-        run.ranks[0].write("renamed", {"path": "/tmp.pt", "to": f"/{name}.pt", "step": 1})
+        run.ranks[0].write(events.SavedEvent(path="/tmp.pt", step=1))
+        run.ranks[0].write(events.RenamedEvent(path="/tmp.pt", to=f"/{name}.pt", step=1))
         synced(store)
-    run.step().ranks[0].write("saved", {"path": "/tmp.pt", "step": 2})
-    run.ranks[0].write("renamed", {"path": "/tmp.pt", "to": "/old.pt", "step": 1})
+    run.step().ranks[0].write(events.SavedEvent(path="/tmp.pt", step=2))
+    run.ranks[0].write(events.RenamedEvent(path="/tmp.pt", to="/old.pt", step=1))
     rows = synced(store).ask("SELECT step, path FROM checkpoints ORDER BY ALL").rows
     assert rows == [(1, "/last.pt"), (1, "/old.pt"), (2, "/tmp.pt")]
 
 
 def test_models_that_take_turns_have_a_curve_each_across_a_resume(data, store):
     def train(first, last):
-        row = {"name": "weight", "shape": [4], "dtype": "float32"}
-        models = [("Critic", 0), ("Generator", 1), ("Teacher", None)]
-        rows = [row | {"model": model, "optimizer": number} for model, number in models]
-        run.ranks[0].write("parameters", {"rows": rows})
+        rows = [row("Critic", 0), row("Generator", 1), row("Teacher", None)]
+        run.ranks[0].write(events.ParametersEvent(rows=rows))
         for step in range(first, last + 1):
             run.step(loss=1 / step)
             if step == last:
@@ -180,10 +189,9 @@ def test_models_that_take_turns_have_a_curve_each_across_a_resume(data, store):
 
 def test_models_that_are_updated_together_keep_a_loss_each(data, store):
     run = WrittenRun(data, ranks=1)
-    row = {"name": "weight", "shape": [4], "dtype": "float32"}
-    rows = [row | {"model": model, "optimizer": n} for n, model in enumerate(("Net", "Probe"))]
-    run.ranks[0].write("parameters", {"rows": rows})
-    run.step(loss=1.5, optimizers=[0, 1], losses={"0": 1.5, "1": 7.0})
+    rows = [row("Net", 0), row("Probe", 1)]
+    run.ranks[0].write(events.ParametersEvent(rows=rows))
+    run.step(loss=1.5, optimizers=[0, 1], losses={0: 1.5, 1: 7.0})
     query = "SELECT model, loss, (losses->'Probe')::DOUBLE FROM steps"
     assert synced(store).ask(query).rows == [("Net", 1.5, 7.0)]
 
@@ -191,23 +199,25 @@ def test_models_that_are_updated_together_keep_a_loss_each(data, store):
 def test_a_model_that_one_rank_trains_on_the_side_adds_no_step_and_is_not_the_loss(data):
     run, own = WrittenRun(data), 0
     for step in range(1, 6):
-        run.ranks[1].write("step", {"step": step, "loss": 2.0})
+        run.ranks[1].write(events.StepEvent(step=step, loss=2.0))
         for fields in ({"loss": 2.0}, {"loss": 90.0, "optimizers": [1]}):
-            run.ranks[0].write("step", {"step": (own := own + 1)} | fields)
+            run.ranks[0].write(events.StepEvent(step=(own := own + 1), **fields))
     found = assessed(run.end())
     assert (found.steps, found.final_loss) == (5, 2.0)
 
 
 def test_workers_without_a_process_group_are_ranks_that_are_never_compared(data, cli):
     run = WrittenRun(data, ranks=1)
-    worker = Log(run.folder.path, "rank", attempt=0, rank=1, world_size=1, worker=True, pid=7)
-    rows = [{"model": "Net", "name": name, "shape": [4], "dtype": "float32"} for name in run.names]
-    worker.write("parameters", {"rows": [row | {"optimizer": 0} for row in rows]})
-    worker.write("baseline", run.checksums(0))
+    worker = Log(
+        run.folder.path,
+        events.ProcessEvent(role="rank", attempt=0, rank=1, world_size=1, worker=True, pid=7),
+    )
+    worker.write(events.ParametersEvent(rows=[row("Net", 0, name) for name in run.names]))
+    worker.write(events.BaselineEvent(**run.checksums(0)))
     for step in range(1, 5):
-        worker.write("step", run.checksums(step, drifted=True) | {"loss": 1.0})
-    worker.write("step", run.checksums(5) | {"loss": math.nan, "non_finite": [0]})
-    worker.write("exit", {"code": 0})
+        worker.write(events.StepEvent(**run.checksums(step, drifted=True), loss=1.0))
+    worker.write(events.StepEvent(**run.checksums(5), loss=math.nan, non_finite=[0]))
+    worker.write(events.ExitEvent(code=0))
     run.step(2).step(loss=math.nan, non_finite=[0]).end()
 
     found = assessed(run)

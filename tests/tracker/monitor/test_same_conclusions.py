@@ -15,6 +15,7 @@ from tracker.analysis import phrases
 from tracker.cli import cli as tracker
 from tracker.logs.folder import DataFolder
 from tracker.render.report import report
+from tracker.runners.probe import events
 from tracker.runners.probe.log import Log
 from tracker.store import Store
 from tracker.store.replica_agreement import State, agreement, moment
@@ -35,17 +36,15 @@ class Attempt:
 
     def events(self, job, rank):
         sound, faulty = job.events(rank, Fault()), job.events(rank, self.fault)
-        for (kind, fields), (_, struck) in zip(sound, faulty, strict=True):
-            if kind != "step":
-                yield kind, fields
-            elif (step := fields["step"]) <= self.steps:
-                own = {"job_step": self.start + step} | self._intention(rank, step)
-                yield kind, (struck if step <= self.last_faulty else fields) | own
-
-    def _intention(self, rank, step):
-        if self.fate == "joined" and step >= self.fault.step and rank == self.fault.rank:
-            return {"joins": 1}
-        return {"local_sgd": True} if self.fate == "local_sgd" else {}
+        for healthy, struck in zip(sound, faulty, strict=True):
+            if type(healthy) is not events.StepEvent:
+                yield healthy
+            elif (step := healthy.step) <= self.steps:
+                event = struck if step <= self.last_faulty else healthy
+                event.job_step, event.local_sgd = self.start + step, self.fate == "local_sgd"
+                if self.fate == "joined" and step >= self.fault.step and rank == self.fault.rank:
+                    event.joins = 1
+                yield event
 
     def blamed(self, job):
         fault = self.fault
@@ -75,25 +74,25 @@ def generate(seed):
 
 
 def write(folder, job, attempts):
-    supervisor, size = Log(folder.path, "supervisor"), len(job.places)
-    supervisor.write("run", {"name": folder.id})
+    supervisor, size = Log(folder.path, events.ProcessEvent(role="supervisor")), len(job.places)
+    supervisor.write(events.RunEvent(name=folder.id))
     for attempt in attempts:
         # Weights of its own, as after steps that were not recorded.
         own = Job(job.dp, job.tp, job.pp, job.declared, seed=attempt.number)
         for rank in range(size):
             pid = 5_000_000 + attempt.number * size + rank
             identity = {"attempt": attempt.number, "rank": rank, "world_size": size, "pid": pid}
-            log = Log(folder.path, "rank", **identity)
+            log = Log(folder.path, events.ProcessEvent(role="rank", **identity))
             for event in attempt.events(own, rank):
-                log.write(*event)
+                log.write(event)
             log.close()
-    supervisor.write("ended", {"code": 0})
+    supervisor.write(events.EndedEvent(code=0))
     supervisor.close()
 
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    data = DataFolder(tmp_path_factory.mktemp("stories"))
+    data = DataFolder(tmp_path_factory.mktemp("runs"))
     for seed in SEEDS:
         write(data.new_run(f"seed{seed}"), *generate(seed))
     store = Store(data)
@@ -155,7 +154,7 @@ def test_every_view_names_the_ranks_and_steps_of_the_fault_and_no_others(store, 
     for row, one, (_, step, ranks) in zip(rows, faulty, onsets, strict=True):
         assert row["summary"] in text and row["summary"] in page
         assert f"at step {step}" in row["summary"]
-        assert one.fate == "untied" or row["summary"].lower().startswith(phrases.ranks(ranks))
+        assert one.fate == "untied" or phrases.ranks(ranks) in row["summary"].lower()
         size = json.loads(row["evidence"])["details"][0]
         assert size.startswith(f"At step {one.start + one.last_faulty} ")
         assert size in text and size in page

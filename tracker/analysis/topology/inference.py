@@ -60,11 +60,3 @@ def _merged(groups: Iterable[Ranks]) -> list[Ranks]:
         merged = frozenset(ranks).union(*{of_rank[rank] for rank in ranks if rank in of_rank})
         of_rank.update(dict.fromkeys(merged, merged))
     return sorted(tuple(sorted(ranks)) for ranks in set(of_rank.values()))
-
-
-def __getattr__(name):  # TRANSITION
-    if name != "TopologyDetector":
-        raise AttributeError(name)
-    from tracker.detectors.base import TopologyDetector
-
-    return TopologyDetector

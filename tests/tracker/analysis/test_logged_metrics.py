@@ -54,7 +54,13 @@ def test_its_loss_is_the_training_loss_under_any_usual_name(loss, others):
 def test_a_value_that_is_not_finite_is_noticed(key, values, found):
     run = logged([{"loss": 1.0} | {key: value} for value in values])
     assert [(one.severity, one.job_step, one.resolved) for one in run.findings] == found
-    assert all(one.kind == "non_finite" and key in one.summary for one in run.findings)
+    assert all(one.kind == "non_finite" and one.evidence["keys"] == [key] for one in run.findings)
+
+
+def test_the_message_names_the_other_values_that_are_not_finite(snapshot):
+    (found,) = logged([{"loss": 1.0}, {"loss": "NaN", "accuracy": "Infinity"}]).findings
+    assert found.evidence["keys"] == ["accuracy", "loss"]
+    assert (found.summary, found.evidence["details"], found.advice) == snapshot
 
 
 def test_a_resume_carries_the_count_on_and_leaves_the_nan_to_the_earlier_attempt():

@@ -1,7 +1,7 @@
 """Each kind of fault on real ranks, beside the healthy jobs that look most like it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -52,22 +52,32 @@ class Fault:
     step: int | None
     ranks: tuple[int, ...]
     parameters: tuple[str, ...] | None
-    says: str
+    evidence: dict = field(default_factory=dict)  # what tells this cause from the kind's others
 
 
 DESYNC, OVERFLOW = "replica_desync", "overflow_disagreement"
-RULE, FROZEN, STALE = "hyperparameter_desync", "frozen_parameters", "stale_checkpoint"
+SETTINGS, FROZEN, STALE = "hyperparameter_desync", "frozen_parameters", "stale_checkpoint"
 EMPTY, PARTIAL, TWICE = "empty_loss", "incomplete_checkpoint", "duplicate_data"
 SPLIT = ("up.weight", "up.bias", "down.weight")
 FAULTS = [
-    Fault("replicas.rollback_on_rank_zero", 2, DESYNC, 5, (0,), ALL, "outside the optimizer"),
-    Fault("replicas.seeded_by_rank", 2, DESYNC, 0, (0, 1), (*STEM, *HEAD), "from the start"),
-    Fault("replicas.one_layer_not_averaged", 2, DESYNC, 1, (0, 1), HEAD, "not reduced"),
-    Fault("replicas.never_averaged", 2, DESYNC, 1, (0, 1), ALL, "never been made equal"),
-    Fault("replicas.layer_outside_ddp", 2, DESYNC, 1, (0, 1), None, "in 1.weight"),
-    Fault("replicas.backward_all_reduce_missing", 2, DESYNC, 1, (0, 1), NORM, "looks whole"),
-    Fault("replicas.dtensor_norm_seeded_by_rank", 2, DESYNC, 0, (0, 1), ("0.weight",), "start"),
-    Fault("replicas.hsdp_shard_drifts", 4, DESYNC, 4, (1, 3), STEM[:1], "were equal"),
+    Fault("replicas.rollback_on_rank_zero", 2, DESYNC, 5, (0,), ALL, {"reason": "outside"}),
+    Fault("replicas.seeded_by_rank", 2, DESYNC, 0, (0, 1), (*STEM, *HEAD), {"reason": "start"}),
+    Fault("replicas.one_layer_not_averaged", 2, DESYNC, 1, (0, 1), HEAD, {"reason": "gradients"}),
+    Fault("replicas.never_averaged", 2, DESYNC, 1, (0, 1), ALL, {"basis": "suspected"}),
+    Fault("replicas.layer_outside_ddp", 2, DESYNC, 1, (0, 1), None, {"basis": "suspected"}),
+    Fault(
+        "replicas.backward_all_reduce_missing", 2, DESYNC, 1, (0, 1), NORM, {"basis": "suspected"}
+    ),
+    Fault(
+        "replicas.dtensor_norm_seeded_by_rank",
+        2,
+        DESYNC,
+        0,
+        (0, 1),
+        ("0.weight",),
+        {"basis": "presumed"},
+    ),
+    Fault("replicas.hsdp_shard_drifts", 4, DESYNC, 4, (1, 3), STEM[:1], {"reason": "update"}),
     Fault(
         "replicas.untied_by_assignment",
         2,
@@ -75,26 +85,44 @@ FAULTS = [
         1,
         (0, 1),
         ("embed.weight", "out.weight"),
-        "were one tensor",
+        {"basis": "tied"},
     ),
-    Fault("replicas.fsdp_rate_on_one_rank", 3, RULE, 1, (0,), ALL, "0.05 on rank 0"),
-    Fault("replicas.decay_on_one_rank", 3, f"{RULE} {DESYNC}", 1, (1,), ALL, "weight_decay"),
-    Fault("replicas.same_loader_other_dropout", 2, "duplicate_data", 1, (0, 1), (), "same batches"),
-    Fault("replicas.same_batches_by_hand", 2, "duplicate_data", 1, (0, 1), (), "same batches"),
+    Fault("replicas.fsdp_rate_on_one_rank", 3, SETTINGS, 1, (0,), ALL, {"setting": "lr"}),
     Fault(
-        "updates.overflow_after_the_all_reduce", 3, f"{OVERFLOW} {DESYNC}", 4, (2,), (), "did not"
+        "replicas.decay_on_one_rank",
+        3,
+        f"{SETTINGS} {DESYNC}",
+        1,
+        (1,),
+        ALL,
+        {"setting": "weight_decay"},
     ),
-    Fault("updates.scale_set_by_rank", 3, f"{OVERFLOW} {DESYNC}", 1, (1,), (), "512 on rank 1"),
-    Fault("updates.gradient_not_finite", 3, "non_finite", 5, (1,), ALL[::-1], "loss was finite"),
-    Fault("updates.scale_collapses", 2, "non_finite", 4, (1,), ALL[::-1], "from 1024 to 4"),
-    Fault("updates.epsilon_too_small", 0, "non_finite", 1, (0,), None, "update of step 1"),
-    Fault("updates.optimizer_of_a_copy", 2, FROZEN, 1, (0, 1), ALL, "holds other tensors"),
-    Fault("updates.second_optimizer_never_steps", 2, FROZEN, 1, (0, 1), HEAD, "never stepped"),
-    Fault("updates.updates_below_rounding", 2, FROZEN, 1, (0, 1), None, "updates are lost"),
-    Fault("updates.one_optimizer_not_cleared", 2, "stale_gradients", 2, (0, 1), HEAD, "already"),
-    Fault("updates.shards_not_cleared", 2, "stale_gradients", 2, (0, 1), ALL, "already"),
-    Fault("updates.cleared_before_the_step", 2, FROZEN, 1, (0, 1), ALL, "Nothing is being"),
-    Fault("updates.zeroed_before_the_step", 2, FROZEN, 1, (0, 1), ALL, "and cleared before it"),
+    Fault("replicas.same_loader_other_dropout", 2, "duplicate_data", 1, (0, 1), ()),
+    Fault("replicas.same_batches_by_hand", 2, "duplicate_data", 1, (0, 1), ()),
+    Fault(
+        "updates.overflow_after_the_all_reduce",
+        3,
+        f"{OVERFLOW} {DESYNC}",
+        4,
+        (2,),
+        (),
+        {"clean": [0, 1]},
+    ),
+    Fault("updates.scale_set_by_rank", 3, f"{OVERFLOW} {DESYNC}", 1, (1,), ()),
+    Fault(
+        "updates.gradient_not_finite", 3, "non_finite", 5, (1,), ALL[::-1], {"source": "gradient"}
+    ),
+    Fault("updates.scale_collapses", 2, "non_finite", 4, (1,), ALL[::-1]),
+    Fault("updates.epsilon_too_small", 0, "non_finite", 1, (0,), None, {"source": "update"}),
+    Fault("updates.optimizer_of_a_copy", 2, FROZEN, 1, (0, 1), ALL, {"reason": "orphans"}),
+    Fault(
+        "updates.second_optimizer_never_steps", 2, FROZEN, 1, (0, 1), HEAD, {"reason": "unstepped"}
+    ),
+    Fault("updates.updates_below_rounding", 2, FROZEN, 1, (0, 1), None, {"reason": "lost"}),
+    Fault("updates.one_optimizer_not_cleared", 2, "stale_gradients", 2, (0, 1), HEAD),
+    Fault("updates.shards_not_cleared", 2, "stale_gradients", 2, (0, 1), ALL),
+    Fault("updates.cleared_before_the_step", 2, FROZEN, 1, (0, 1), ALL, {"reason": "no_gradients"}),
+    Fault("updates.zeroed_before_the_step", 2, FROZEN, 1, (0, 1), ALL, {"reason": "no_gradients"}),
     Fault(
         "updates.head_frozen_with_the_body",
         0,
@@ -102,46 +130,36 @@ FAULTS = [
         1,
         (0,),
         (*HEAD, *NORM),
-        "holds, head.weight and head.bias, has requires_grad=False",
+        {"reason": "holds_frozen"},
     ),
-    Fault("updates.optimizer_of_an_unused_layer", 0, FROZEN, 1, (0,), None, "holds only act.spare"),
-    Fault("updates.generator_never_steps", 0, FROZEN, 3, (0,), None, "more of Sequential have"),
     Fault(
-        "updates.layer_never_initialised",
-        0,
-        "non_finite",
-        0,
-        (0,),
-        NORM[1:],
-        "update, norm.bias held",
+        "updates.optimizer_of_an_unused_layer", 0, FROZEN, 1, (0,), None, {"reason": "holds_unused"}
     ),
-    Fault("updates.labels_all_masked", 0, EMPTY, 1, (0,), (), "The loss is 0 at every step"),
-    Fault("updates.labels_run_out", 0, EMPTY, 11, (0,), (), "from 11 to 35"),
-    Fault("updates.mean_over_no_labels", 0, f"{EMPTY} non_finite", 1, (0,), (), "loss is NaN"),
-    Fault("updates.rewards_all_equal", 2, EMPTY, 1, (0, 1), (), "are all zero"),
-    Fault("batches.regression_with_dropout", 2, TWICE, 1, (0, 1), (), "same batches"),
-    Fault("batches.same_completions", 2, TWICE, 1, (0, 1), (), "same batches"),
-    Fault("saves.all_layers_in_a_list", 0, PARTIAL, 8, (0,), None, "no tensor, so it lacks all 4"),
-    Fault("saves.some_layers_in_a_list", 0, PARTIAL, 8, (0,), None, "lacks 4 of the 6"),
-    Fault("saves.head_filtered_out", 0, PARTIAL, 4, (0,), HEAD, "partial.pt after step 4"),
-    Fault("saves.frozen_later_and_left_out", 0, PARTIAL, 8, (0,), STEM, "lacks 2 of the 6"),
-    Fault("saves.one_shard_saved", 2, PARTIAL, 8, (0,), SPLIT, "saved the part on rank 1"),
-    Fault("saves.dtensors_saved_by_rank_zero", 2, PARTIAL, 8, (0,), ALL, "only a part of"),
-    Fault("saves.first_stage_saved", 2, PARTIAL, 8, (0,), HEAD, "which are on rank 1"),
-    Fault("checkpoints.resume_of_the_weights_alone", 0, STALE, 5, (0,), (), "started empty"),
-    Fault("checkpoints.early_copy_saved", 2, STALE, 8, (0,), ALL, "weights of step 0"),
-    Fault("checkpoints.driver_evaluates_its_own", 0, STALE, None, (), ALL, "to evaluate"),
-    Fault("checkpoints.resume_without_optimizer", 2, STALE, 5, (0, 1), (), "started empty"),
-    Fault("checkpoints.resume_without_scheduler", 2, STALE, 5, (0, 1), (), "at 0 instead of 4"),
-    Fault("checkpoints.resume_without_scaler", 2, STALE, 5, (0, 1), (), "4 instead of 16"),
+    Fault("updates.generator_never_steps", 0, FROZEN, 3, (0,), None),
     Fault(
-        "checkpoints.resume_with_other_keys",
-        2,
-        STALE,
-        5,
-        (0, 1),
-        ("stem.weight", "head.weight"),
-        "did not get the saved values",
+        "updates.layer_never_initialised", 0, "non_finite", 0, (0,), NORM[1:], {"source": "start"}
+    ),
+    Fault("updates.labels_all_masked", 0, EMPTY, 1, (0,), (), {"loss": "0"}),
+    Fault("updates.labels_run_out", 0, EMPTY, 11, (0,), (), {"steps": 25}),
+    Fault("updates.mean_over_no_labels", 0, f"{EMPTY} non_finite", 1, (0,), (), {"loss": "nan"}),
+    Fault("updates.rewards_all_equal", 2, EMPTY, 1, (0, 1), ()),
+    Fault("batches.regression_with_dropout", 2, TWICE, 1, (0, 1), ()),
+    Fault("batches.same_completions", 2, TWICE, 1, (0, 1), ()),
+    Fault("saves.all_layers_in_a_list", 0, PARTIAL, 8, (0,), None),
+    Fault("saves.some_layers_in_a_list", 0, PARTIAL, 8, (0,), None),
+    Fault("saves.head_filtered_out", 0, PARTIAL, 4, (0,), HEAD),
+    Fault("saves.frozen_later_and_left_out", 0, PARTIAL, 8, (0,), STEM),
+    Fault("saves.one_shard_saved", 2, PARTIAL, 8, (0,), SPLIT),
+    Fault("saves.dtensors_saved_by_rank_zero", 2, PARTIAL, 8, (0,), ALL),
+    Fault("saves.first_stage_saved", 2, PARTIAL, 8, (0,), HEAD),
+    Fault("checkpoints.resume_of_the_weights_alone", 0, STALE, 5, (0,), ()),
+    Fault("checkpoints.early_copy_saved", 2, STALE, 8, (0,), ALL),
+    Fault("checkpoints.driver_evaluates_its_own", 0, STALE, None, (), ALL),
+    Fault("checkpoints.resume_without_optimizer", 2, STALE, 5, (0, 1), ()),
+    Fault("checkpoints.resume_without_scheduler", 2, STALE, 5, (0, 1), ()),
+    Fault("checkpoints.resume_without_scaler", 2, STALE, 5, (0, 1), ()),
+    Fault(
+        "checkpoints.resume_with_other_keys", 2, STALE, 5, (0, 1), ("stem.weight", "head.weight")
     ),
 ]
 HEALTHY = [
@@ -203,13 +221,14 @@ HEALTHY = [
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.job)
-def test_a_fault_is_named_with_its_step_ranks_and_parameters(run, fault):
+def test_a_fault_is_named_with_its_step_ranks_and_parameters(run, snapshot, fault):
     found = alarms(run(fault.job, fault.world_size))
     assert [alarm.kind for alarm in found] == fault.kinds.split(), [f.summary for f in found]
     cause, *effects = found
     assert (cause.step, cause.ranks) == (fault.step, fault.ranks), cause.summary
     assert fault.parameters in (None, cause.parameters)
-    assert fault.says in cause.summary
+    assert {key: cause.evidence[key] for key in fault.evidence} == fault.evidence
+    assert without_paths(f"{cause.summary}\n{cause.advice}") == snapshot
     assert all(effect.caused_by == cause.id for effect in effects)
     if fault.job in SHOWN:
         assert without_paths(cause.summary) in without_paths(PAGE)
@@ -223,9 +242,9 @@ def test_a_healthy_look_alike_raises_no_alarm(run, job, world_size, layout):
     assert recorded.assessment.steps >= 6
 
 
-def test_a_drift_says_what_came_just_before_and_where_to_resume(run):
+def test_a_drift_says_what_came_just_before_and_where_to_resume(run, snapshot):
     (drift,) = alarms(run("replicas.rollback_on_rank_zero"))
-    assert drift.evidence["just_before"] == ["rank 0 loaded a state dict (step 5)"]
+    assert drift.evidence["just_before"] == snapshot
     assert drift.evidence["last_checkpoint"].endswith("early.pt")
 
 
@@ -234,14 +253,14 @@ def test_a_second_rank_that_leaves_is_a_second_finding(run):
     assert [(alarm.step, alarm.ranks) for alarm in found] == [(3, (1,)), (6, (3,))]
 
 
-def test_a_drift_resolves_once_the_copies_agree_again(run):
+def test_a_drift_resolves_once_the_replicas_agree_again(run):
     (drift,) = alarms(run("replicas.drift_mended_by_broadcast", 3))
     assert (drift.step, drift.ranks, drift.resolved) == (3, (1,), True)
 
 
 def test_a_loss_that_grew_without_bound_is_not_blamed_on_a_batch(run):
     (found,) = alarms(run("updates.rate_far_too_high", 0))
-    assert (found.kind, found.advice[:25]) == ("non_finite", "The training has diverged")
+    assert (found.kind, found.evidence["clue"]) == ("non_finite", "loss_grew")
 
 
 def test_an_incomplete_save_is_reported_while_the_job_runs(run):
@@ -252,10 +271,11 @@ def test_an_incomplete_save_is_reported_while_the_job_runs(run):
     assert found.step == 4
 
 
-def test_a_loss_spike_names_its_rank_and_is_no_alarm(run):
+def test_a_loss_spike_names_its_rank_and_is_no_alarm(run, snapshot):
     recorded = run("updates.outlier_batch")
     (spike,) = (found for found in recorded.assessment.findings if found.kind == "loss_spike")
     assert (spike.severity, spike.step, spike.ranks) == ("info", 12, (1,))
+    assert (re.sub(r"\d+\.\d+", "X", spike.summary), spike.advice) == snapshot
 
 
 @pytest.mark.parametrize(
@@ -267,18 +287,18 @@ def test_a_user_can_say_that_a_difference_is_meant(run, settings):
     assert alarms(run("replicas.one_layer_not_averaged", settings=settings)) == []
 
 
-def test_a_user_can_say_that_parameters_are_copies(run):
+def test_a_user_can_say_that_parameters_are_replicas(run):
     (drift,) = alarms(run("replicas.experts_from_one_seed", settings={"copies": ["expert.w*"]}))
     assert (drift.severity, drift.step, drift.parameters) == ("error", 1, ("expert.weight",))
 
 
-def test_the_layout_says_why_each_parameter_is_a_copy_or_a_shard(run):
+def test_the_layout_says_why_each_parameter_is_a_replica_or_a_shard(run):
     placements = run("replicas.split_and_replicated", 4).assessment.placements
     told = [(row.parameter, row.role, row.reason, row.groups) for row in placements]
     assert ("up.weight", "copy", "declared by DistributedDataParallel", [[0, 2], [1, 3]]) in told
     assert ("norm.weight", "copy", "stayed equal through an update", [[0, 1, 2, 3]]) in told
 
 
-def test_what_cannot_be_told_apart_is_listed_as_not_checked(run):
+def test_what_cannot_be_told_apart_is_listed_as_not_checked(run, snapshot):
     (gap,) = run("replicas.experts_from_one_seed").assessment.coverage.not_checked
-    assert gap.startswith("expert.weight and expert.bias: nothing shows")
+    assert gap == snapshot

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.writing import NAMES, WrittenRun, digests_at
 from tracker.monitor import Monitor
+from tracker.runners.probe import events
 from tracker.runners.probe.log import pack
 
 
@@ -22,23 +23,22 @@ def step(run, **norms):
     return run.step(each={0: equal, 1: equal, 2: other})
 
 
-def test_a_drift_gives_its_size_now_and_every_parameter_that_it_has_reached(data):
+def test_a_drift_gives_its_size_now_and_every_parameter_that_it_has_reached(data, snapshot):
     run = step(step(WrittenRun(data, ranks=3)), bias=0.99)
     monitor = Monitor(run.folder)
     assert monitor.poll().findings[0].evidence["norm_difference"] == pytest.approx(0.01, rel=1e-4)
     step(step(run, bias=0.9), bias=0.8, weight=0.7)
-    run.ranks[0].write("step", run.checksums(5))
+    run.ranks[0].write(events.StepEvent(**run.checksums(5)))
     (found,) = Monitor(run.end().folder).poll().findings
     assert (found.step, found.parameters) == (2, ("head.bias", "head.weight"))
     assert found.evidence["norm_difference"] == pytest.approx(0.3)
-    assert found.evidence["details"][0] == (
-        "At step 4 their norms differ by up to 0.3 of their size, in head.weight; at step 2 it "
-        "was 0.01."
-    )
+    assert found.evidence["first_norm_difference"] == pytest.approx(0.01, rel=1e-4)
+    assert found.evidence["furthest_parameter"] == "head.weight"
+    assert (found.summary, found.evidence["details"], found.advice) == snapshot
     assert monitor.poll().findings == (found,)
 
 
-def test_a_drift_that_has_mended_keeps_its_last_size(data):
+def test_a_drift_that_has_resolved_keeps_its_last_size(data):
     run = step(step(step(WrittenRun(data, ranks=3), bias=0.99), bias=0.5))
     (found,) = Monitor(step(run).end().folder).poll().findings
     assert (found.resolved, found.evidence["norm_difference"]) == (True, 0.5)
@@ -47,11 +47,12 @@ def test_a_drift_that_has_mended_keeps_its_last_size(data):
     ]
 
 
-def test_a_drift_into_nan_has_no_size(data):
+def test_a_drift_into_nan_has_no_size(data, snapshot):
     run = step(step(WrittenRun(data, ranks=3), bias=0.99), bias=math.nan)
     (found,) = Monitor(run.end().folder).poll().findings
     assert found.evidence["norm_difference"] is None
-    assert "NaN or infinity, in head.bias" in found.evidence["details"][0]
+    assert found.evidence["furthest_parameter"] == "head.bias"
+    assert found.evidence["details"] == snapshot
 
 
 def test_a_drift_that_comes_and_goes_keeps_a_bounded_account(data):
@@ -61,3 +62,11 @@ def test_a_drift_that_comes_and_goes_keeps_a_bounded_account(data):
     (found,) = Monitor(run.end().folder).poll().findings
     differing = found.evidence["differing"]
     assert (len(differing), differing[0]["first_step"], differing[-1]["last_step"]) == (64, 1, 399)
+
+
+def test_a_rate_or_a_loss_that_is_nan_on_every_rank_is_no_disagreement_and_no_shared_batch(data):
+    run = WrittenRun(data)
+    for log in run.ranks:
+        log.write(events.SettingsEvent(optimizer=0, kind="SGD", groups=[{}]))
+    run.step(4, lr=math.nan, loss=math.nan).end()
+    assert Monitor(run.folder).poll().findings == ()

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from tracker.analysis.findings import Kind
 from tracker.render import terminal
 
 JOBS = Path(__file__).with_name("jobs")
@@ -12,7 +11,7 @@ STEM, NORM, HEAD = ((f"{name}.weight", f"{name}.bias") for name in ("stem", "nor
 
 
 def alarms(recorded):
-    return [alarm for alarm in recorded.alarms if alarm.kind != Kind.STRAGGLER]
+    return [alarm for alarm in recorded.alarms if alarm.kind != "straggler"]
 
 
 def roles(recorded):
@@ -27,36 +26,38 @@ def roles(recorded):
         ("never_wrapped_with_a_pretrained_body", (*HEAD, *STEM, *NORM)),
     ],
 )
-def test_ranks_that_split_the_data_and_share_nothing_else_are_reported(record, job, parameters):
+def test_ranks_that_split_the_data_and_share_nothing_else_are_reported(
+    record, snapshot, job, parameters
+):
     recorded = record(JOBS / "apart.py", job, ranks=2)
     (found,) = alarms(recorded)
-    assert (found.kind, found.severity, found.step) == (Kind.REPLICA_DESYNC, "warning", 0)
+    assert (found.kind, found.severity, found.step) == ("replica_desync", "warning", 0)
     assert (found.ranks, found.parameters) == ((0, 1), parameters)
-    assert found.summary == (
-        "Ranks 0-1 have the same model and split one data set with a DistributedSampler, but have "
-        "exchanged no weights or gradients in 8 steps. They began with different weights, and "
-        "each trains a model of its own."
-    )
+    assert found.evidence["basis"] == "same_model"
+    if job == "never_wrapped":
+        assert (found.summary, found.advice) == snapshot
     assert roles(recorded) == {("copy", "[[0, 1]]")}
     assert recorded.assessment.coverage.not_checked == []
 
 
 @pytest.mark.parametrize(
-    ("job", "role", "gap"),
+    ("job", "role"),
     [
-        ("trials_by_seed", "unknown", "each trains a model of its own"),
-        ("trials_by_rate", "unknown", "each trains a model of its own"),
-        ("averaged_now_and_then", "copy", "averages them between steps"),
-        ("tensor_parallel", "shard", "no other rank holds a replica"),
-        ("sharded_by_hand", "shard", "no other rank holds a replica"),
+        ("trials_by_seed", "unknown"),
+        ("trials_by_rate", "unknown"),
+        ("averaged_now_and_then", "copy"),
+        ("tensor_parallel", "shard"),
+        ("sharded_by_hand", "shard"),
     ],
 )
-def test_trials_and_shards_raise_no_alarm_and_are_listed_as_not_checked(record, job, role, gap):
+def test_trials_and_shards_raise_no_alarm_and_are_listed_as_not_checked(
+    record, snapshot, job, role
+):
     recorded = record(JOBS / "apart.py", job, ranks=2)
     assert alarms(recorded) == []
     assert {name for name, groups in roles(recorded) if groups == "[]"} == {role}
-    (told,) = recorded.assessment.coverage.not_checked
-    assert gap in told
+    (gap,) = recorded.assessment.coverage.not_checked
+    assert gap == snapshot
 
 
 @pytest.mark.parametrize(
@@ -71,14 +72,14 @@ def test_an_undeclared_replica_that_drifts_is_a_replica_everywhere(record, job, 
     assert (run.coverage.parameters_compared, run.coverage.steps_compared) == (compared, 8)
     assert not any(name in gap for gap in run.coverage.not_checked for name in found.parameters)
     assert "DDP" not in terminal.finding_text(found)
-    assert found.evidence["details"][0].startswith("At step 8 their norms differ")
+    assert found.evidence["details"][0].startswith("At step 8 ")
 
 
 def test_a_drift_is_found_while_the_job_runs_though_one_rank_takes_no_steps(record, tmp_path):
     seen = tmp_path / "seen"
 
     def release(run):
-        if any(finding.kind is Kind.REPLICA_DESYNC for finding in run.findings):
+        if any(finding.kind == "replica_desync" for finding in run.findings):
             seen.touch()
 
     recorded = record(JOBS / "apart.py", "drift_beside_an_evaluator", seen, ranks=4, until=release)
