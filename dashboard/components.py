@@ -16,6 +16,7 @@ import streamlit as st
 from tracker.dashboard import url
 from tracker.render.figures import style
 from tracker.render.figures.markup import join, muted, tag
+from tracker.render.figures.panels import banner
 
 Item = TypeVar("Item")
 
@@ -61,7 +62,14 @@ def caption(title: str, note: str = "") -> None:
     panel(f"caption {title}", tag("h3", title), muted(note))
 
 
-def chart(name: str, figure: go.Figure, zoom: bool = False, click: str | None = None) -> None:
+def placeholder(title: str, text: str) -> None:
+    """Stands where a page has nothing to show."""
+    panel("placeholder", banner("quiet", title, text))
+
+
+def chart(
+    title: str, figure: go.Figure, name: str = "", zoom: bool = False, click: str | None = None
+) -> None:
     """With `zoom`, the x range goes into the URL. A click opens `click` at that step."""
     # Declaring a component is how Streamlit serves a folder: here, Plotly's own copy of plotly.js.
     folder = resources.files("plotly") / "package_data"
@@ -73,13 +81,10 @@ def chart(name: str, figure: go.Figure, zoom: bool = False, click: str | None = 
         "hidden": url.texts("hide"),
         "library": f"./component/{library.name}/plotly.min.js",
     }
-    _mount("chart", name, data | {"zoom": zoom, "click": click})
-
-
-def titled_chart(title: str, figure: go.Figure, name: str = "", **options: Any) -> None:
     with st.container(gap=None):
-        panel(f"title {name or title}", tag("h3", title))
-        chart(name or title, figure, **options)
+        if title:
+            panel(f"title {name or title}", tag("h3", title))
+        _mount("chart", name or title, data | {"zoom": zoom, "click": click})
 
 
 def grid(items: Sequence[Item], columns: int = 2) -> Iterator[Item]:

@@ -16,7 +16,7 @@ from tracker.dashboard import components, live, url, widgets
 from tracker.errors import TrackerError
 from tracker.render.figures import panels
 from tracker.render.figures.agreement import agreement_figure, map_title
-from tracker.render.figures.markup import prose, tag
+from tracker.render.figures.markup import muted, prose, tag
 from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow, Store
 from tracker.store.replica_agreement import agreement
@@ -25,7 +25,9 @@ from tracker.store.series import Scope
 _MAX_PROBLEMS = 5
 READ_ONLY = "You may only read this data folder."
 _LAST_RUN = "last-run"
-_RUN_PARAMS = ("attempt", "from", "to", "step", "parameter", "model", "finding", "rank", "line")
+# URL parameters that lose their meaning when another attempt, or another run, is chosen.
+_ATTEMPT_PARAMS = ("from", "to", "step")
+_RUN_PARAMS = (*_ATTEMPT_PARAMS, "attempt", "parameter", "model", "finding", "rank", "line")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class RunPage:
         if cells := agreement(self.store, self.run, scope):
             figure = agreement_figure(cells, scope, self.run.findings)
             target = url.here("ranks", attempt=attempt if self.run.attempts > 1 else None)
-            components.titled_chart(map_title(self.run, attempt), figure, zoom=True, click=target)
+            components.chart(map_title(self.run, attempt), figure, zoom=True, click=target)
 
 
 def labels(runs: Sequence[RunRow]) -> dict[str, str]:
@@ -69,10 +71,7 @@ def runs_or_stop() -> list[RunRow]:
             tag("pre", "tracker run -- torchrun --nproc-per-node 4 train.py"),
             tag("p", "Or record a healthy and a faulty example, or bring in old runs:"),
             tag("pre", "tracker demo\ntracker import path/to/tensorboard-logs"),
-            tag(
-                "p.muted",
-                f"This page watches {live.feed().data.path}. TRACKER_DIR names another folder.",
-            ),
+            muted(f"This page watches {live.feed().data.path}. Set TRACKER_DIR to change that."),
         )
         live.watch(runs)
         st.stop()
@@ -138,21 +137,15 @@ def run_page(by_attempt: bool = True) -> Iterator[RunPage]:
     with left:
         components.panel("heading", panels.heading(run))
     with right, st.container(horizontal=True, horizontal_alignment="right"):
-        widgets.choice("Run", "run", labels(runs), resets=_RUN_PARAMS, label_visibility="collapsed")
+        widgets.choice("Run", "run", labels(runs), resets=_RUN_PARAMS, **widgets.NO_LABEL)
         edit_button(run_id)
         if by_attempt and run.attempts > 1:
             options = {str(number): f"attempt {number}" for number in range(run.attempts)}
             picked = widgets.choice(
-                "Attempt",
-                "attempt",
-                options,
-                str(attempt),
-                ("from", "to", "step"),
-                label_visibility="collapsed",
+                "Attempt", "attempt", options, str(attempt), _ATTEMPT_PARAMS, **widgets.NO_LABEL
             )
             attempt = int(picked)
-    scope = Scope(run_id, attempt, url.window())
-    yield RunPage(store, run, scope)
+    yield RunPage(store, run, Scope(run_id, attempt, url.window()))
     live.watch(runs, growing=run.ended_at is None)
 
 

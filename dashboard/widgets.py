@@ -4,12 +4,20 @@ Streamlit reads labels as Markdown and the options of a select box as text, so r
 into options only.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import streamlit as st
 
 from tracker.dashboard import url
+
+NO_LABEL = {"label_visibility": "collapsed"}
+
+Options = Mapping[str, str] | Iterable[str]  # values, with labels unless they are their own
+
+
+def _labels(options: Options) -> Mapping[str, str]:
+    return options if isinstance(options, Mapping) else {value: value for value in options}
 
 
 def _bound(
@@ -49,13 +57,13 @@ def _bound(
 def choice(
     label: str,
     name: str,
-    options: Mapping[str, str],
+    options: Options,
     default: str | None = None,
     resets: Sequence[str] = (),
     **look: Any,
 ) -> str:
-    """One of `options`, which map values to labels. `resets` are parameters that depend on it."""
-    value = url.text(name)
+    """One of `options`. `resets` are the parameters that depend on it."""
+    options, value = _labels(options), url.text(name)
     if value not in options:
         value = str(default) if default in options else next(iter(options))
     bound = _bound(name, value, resets, shown=options.get)
@@ -65,9 +73,10 @@ def choice(
 
 
 def choices(
-    label: str, name: str, options: Mapping[str, str], default: Sequence[str] = (), **look: Any
+    label: str, name: str, options: Options, default: Sequence[str] = (), **look: Any
 ) -> list[str]:
     """Any of `options`. The URL says `-` for none, where none is not the default."""
+    options = _labels(options)
     values = [value for value in url.texts(name) or default if value in options]
     bound = _bound(
         name,

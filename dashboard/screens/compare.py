@@ -5,7 +5,6 @@ import streamlit as st
 from tracker.compare import Comparison, Quantity, compare_runs
 from tracker.dashboard import components, live, selection, url, widgets
 from tracker.render.figures import comparison as figures
-from tracker.render.figures.panels import banner
 
 _ROLES = {
     "reference": "Reference",
@@ -29,36 +28,26 @@ def _charts(comparison: Comparison) -> None:
     left, right = st.columns(2, gap="medium") if recorded else (st.container(), st.container())
     if comparison.reference.losses or comparison.candidate.losses:
         with left:
-            components.titled_chart("Loss", figures.losses_figure(comparison))
+            components.chart("Loss", figures.losses_figure(comparison))
     if not recorded:
         return
     options = {str(q): f"Initial weights and {q}" for q in Quantity if q is not Quantity.WEIGHTS}
+    first_quantity, first_name = (first.quantity, first.parameter) if first else (None, None)
     with st.container(horizontal=True):
-        quantity = Quantity(
-            widgets.choice(
-                "Compare", "quantity", options, first.quantity if first else None, width=280
-            )
-        )
+        picked = widgets.choice("Compare", "quantity", options, first_quantity, width=280)
+        quantity = Quantity(picked)
         cells = figures.cells_of(comparison, quantity)
-        names = {name: name for name in figures.farthest_first(cells)}
-        if not names:
+        if not (names := figures.farthest_first(cells)):
             return
-        name = widgets.choice(
-            "Parameter, farthest first",
-            "parameter",
-            names,
-            first.parameter if first else None,
-            width=420,
-        )
+        label = "Parameter, farthest first"
+        name = widgets.choice(label, "parameter", names, first_name, width=420)
     with right:
         own = [cell for cell in cells if cell.parameter == name]
-        components.titled_chart(
-            f"Distance of {name}", figures.distance_figure(own), name="distance"
-        )
+        components.chart(f"Distance of {name}", figures.distance_figure(own), name="distance")
     title = "Distance against tolerance"
     if len(names) > figures.MAX_ROWS:
         title += f": the {figures.MAX_ROWS} farthest of {len(names):,} parameters"
-    components.titled_chart(title, figures.distance_map(comparison, quantity), name="map")
+    components.chart(title, figures.distance_map(comparison, quantity), name="map")
 
 
 def show() -> None:
@@ -84,9 +73,5 @@ def show() -> None:
             "then choose them above. Their weights, gradients and updates are compared "
             "parameter by parameter, whatever the sharding."
         )
-        components.panel("verdict", banner("quiet", "Does one run compute what another does?", how))
+        components.placeholder("Does one run compute what another does?", how)
     live.watch(runs)
-
-
-if __name__ == "__main__":
-    show()

@@ -1,8 +1,7 @@
 """The Hang page: who waits for whom, the last collectives of each rank, and their stacks."""
 
 from tracker.dashboard import components, selection, widgets
-from tracker.render.figures import hang
-from tracker.render.figures import panels
+from tracker.render.figures import hang, panels
 
 
 def show() -> None:
@@ -20,9 +19,5 @@ def show() -> None:
         cards = [panels.finding_card(f, page.run.members) for f in (*causes, finding)]
         components.panel("finding", *cards)
         if figure := hang.waits_figure(finding):
-            components.titled_chart("Who waits for whom", figure)
+            components.chart("Who waits for whom", figure)
         components.panel("evidence", hang.evidence_panel(finding))
-
-
-if __name__ == "__main__":
-    show()

@@ -7,7 +7,7 @@ import streamlit as st
 from tracker.analysis import phrases
 from tracker.dashboard import components, selection, url, widgets
 from tracker.render.figures.markup import tag
-from tracker.render.figures.panels import banner, console_panel
+from tracker.render.figures.panels import console_panel
 from tracker.store.script_output import Line, console_lines, lines_around
 
 _PAGE = 500
@@ -18,15 +18,16 @@ _STREAMS = {"": "Both streams", "stdout": "stdout", "stderr": "stderr"}
 def show() -> None:
     with selection.run_page(by_attempt=False) as page:
         known = sorted({member.rank for member in page.run.members if member.rank is not None})
-        quiet = {"label_visibility": "collapsed"}
         with st.container(horizontal=True):
             text = widgets.search(
-                "Search", "q", ("line",), placeholder="Search the output", **quiet
+                "Search", "q", ("line",), placeholder="Search the output", **widgets.NO_LABEL
             )
             options = {str(rank): f"rank {rank}" for rank in known}
-            ranks = widgets.choices("Ranks", "rank", options, placeholder="All ranks", **quiet)
+            ranks = widgets.choices(
+                "Ranks", "rank", options, placeholder="All ranks", **widgets.NO_LABEL
+            )
             stream = widgets.choice(
-                "Stream", "stream", _STREAMS, resets=("line",), width=170, **quiet
+                "Stream", "stream", _STREAMS, resets=("line",), width=170, **widgets.NO_LABEL
             )
         chosen, marked = list(map(int, ranks)), url.text("line")
         if marked and (lines := lines_around(page.store, page.run.run_id, marked, chosen)):
@@ -42,10 +43,9 @@ def _last_lines(page: selection.RunPage, ranks: list[int], stream: str, text: st
     lines, total = console_lines(page.store, page.run.run_id, ranks, stream, text, most)
     if not lines:
         if text or ranks or stream:
-            empty = banner("quiet", "No line matches", "Clear the search or choose other ranks.")
+            components.placeholder("No line matches", "Clear the search or choose other ranks.")
         else:
-            empty = banner("quiet", "No output was recorded", "What a rank prints appears here.")
-        components.panel("lines", empty)
+            components.placeholder("No output was recorded", "What a rank prints appears here.")
         return
     footer = phrases.count(total, "line")
     earlier = tag("a", " Show earlier ones.", href=url.here("logs", most=most * 2))
@@ -61,7 +61,3 @@ def _draw(lines: Sequence[Line], *footer: object, marked: str = "") -> None:
     log = console_panel(lines, lambda line: f"{view}&line={line.id}", marked, view + marked)
     how = " Times are UTC; click one to see the lines around it."
     components.panel("lines", log, tag("p.muted", *footer, how))
-
-
-if __name__ == "__main__":
-    show()

@@ -9,7 +9,6 @@ from tracker.dashboard import components, live, search, selection, url, widgets
 from tracker.render.figures import run_charts
 from tracker.render.figures.curves import curve_figure
 from tracker.render.figures.media import histogram_figure, media_panel
-from tracker.render.figures.panels import banner
 from tracker.render.figures.tabular import is_number, parallel_figure
 from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow, Store
@@ -34,15 +33,11 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
     available = run_charts.overlays(store, assessments)
     if not available:
         how = "Steps appear here as a job trains, and so does whatever it passes to `tracker.log`."
-        components.panel("none", banner("quiet", "Nothing to draw yet", how))
+        components.placeholder("Nothing to draw yet", how)
         return _ranks(rows)
     titles = {key: chart.title for key, chart in available.items()}
-    keys = widgets.choices(
-        f"Metrics ({len(titles):,} recorded)",
-        "metric",
-        titles,
-        run_charts.default_overlays(available),
-    )
+    default = run_charts.default_overlays(available)
+    keys = widgets.choices(f"Metrics ({len(titles):,} recorded)", "metric", titles, default)
     with st.container(horizontal=True, vertical_alignment="bottom", gap="medium"):
         ranks = _ranks(rows)
         smoothing = widgets.fraction("Smoothing", "smoothing", width=200)
@@ -64,7 +59,7 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
         x_title = run_charts.x_title(scope, min(chart.quantities.values()))
         lines = run_charts.overlay_lines(store, runs, chart, ranks)
         figure = curve_figure(lines, x_title, scope.window, smoothing, log)
-        components.titled_chart(chart.title, figure, name=key, zoom=True)
+        components.chart(chart.title, figure, name=key, zoom=True)
         if len(drawn := set(chart.quantities.values())) > 1:
             logged = ", ".join(f"`{q.key}`" for q in sorted(drawn) if q.source is Source.METRICS)
             components.notes(key, f"Includes what was logged as {logged}.")
@@ -79,7 +74,7 @@ def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
         {"final loss": row.final_loss} | store.last_metrics(row.id) | dict(flatten(row.summary))
         for row in rows
     ]
-    keys = {key: key for own in results for key, value in own.items() if is_number(value)}
+    keys = [key for own in results for key, value in own.items() if is_number(value)]
     if not keys:
         return
     components.caption("Config against result", "Drag along an axis to pick out runs.")
@@ -92,8 +87,8 @@ def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
     columns = [
         (axis.removeprefix("config."), [values.get(axis) for values, _ in kept])
         for axis in ["name", *axes[:_MAX_AXES]]
-    ]
-    components.chart("parallel", parallel_figure([*columns, (key, [result for _, result in kept])]))
+    ] + [(key, [result for _, result in kept])]
+    components.chart("", parallel_figure(columns), name="parallel")
     without = len(rows) - len(kept)
     components.notes(
         "parallel",
@@ -106,7 +101,7 @@ def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
 
 def _media(store: Store, runs: Sequence[RunRow], ranks: list[int]) -> None:
     logged = {run.id: media_steps(store, run.id) for run in runs}
-    keys = {key: key for own in logged.values() for key in own}
+    keys = [key for own in logged.values() for key in own]
     if not keys:
         return
     components.caption("Images, text and histograms")
@@ -129,7 +124,7 @@ def _media(store: Store, runs: Sequence[RunRow], ranks: list[int]) -> None:
         folder = store.data.run(run.id).path
         components.panel(f"media {run.id}", media_panel(run, folder, key, items, total))
         if figure := histogram_figure(run, key, items):
-            components.chart(f"histogram {run.id}", figure)
+            components.chart("", figure, name=f"histogram {run.id}")
 
 
 def show() -> None:
@@ -141,9 +136,5 @@ def show() -> None:
         _config_against_result(store, rows)
         _media(store, rows, ranks)
     else:
-        components.panel("none", banner("quiet", "No run is chosen", "Choose one or more above."))
+        components.placeholder("No run is chosen", "Choose one or more above.")
     live.watch(runs, growing=any(row.ended_at is None for row in rows))
-
-
-if __name__ == "__main__":
-    show()

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 
 import streamlit as st
 
-from tracker.analysis import phrases
 from tracker.analysis.assessment import Placement
 from tracker.dashboard import components, selection, url, widgets
 from tracker.render.figures import agreement, mesh
 from tracker.render.figures.drift import drift_figures
-from tracker.render.figures.markup import folded, section, tag
-from tracker.render.figures.panels import banner
+from tracker.render.figures.markup import folded, section
 from tracker.store.replica_agreement import moment
 
 Name = tuple[str, str]  # of a model, and of a parameter in it
@@ -18,9 +16,8 @@ Name = tuple[str, str]  # of a model, and of a parameter in it
 
 def _differences(page: selection.RunPage) -> Name | None:
     """Shows one step, and returns the first parameter that differs there."""
-    step = widgets.number(
-        "Step", "step", *agreement.default_step(page.run, page.attempt), width=170
-    )
+    default, last = agreement.default_step(page.run, page.attempt)
+    step = widgets.number("Step", "step", default, last, width=170)
     found = moment(page.store, page.run, page.scope, step)
     panel = agreement.step_panel(
         page.run, step, found, lambda model, name: url.here("ranks", model=model, parameter=name)
@@ -30,39 +27,34 @@ def _differences(page: selection.RunPage) -> Name | None:
 
 
 def _drift(page: selection.RunPage, placements: Sequence[Placement], suspect: Name | None) -> None:
-    names = {p.parameter: p.parameter for p in placements}
+    names = [p.parameter for p in placements]
     first_model, first_name = suspect or (None, None)
     with st.container(horizontal=True):
         name = widgets.choice("Parameter", "parameter", names, first_name)
         own = [p for p in placements if p.parameter == name]
-        models = {p.model: p.model for p in own}
-        if len(models) > 1:
+        models = [p.model for p in own]
+        if len(set(models)) > 1:
             model = widgets.choice("Model", "model", models, first_model, width=200)
             own = [p for p in own if p.model == model]
-    roles = [
-        tag("p.muted", f"{phrases.sentence(mesh.role_text(p.role))}: {p.reason}.") for p in own
-    ]
-    components.panel("role", *roles)
+    components.panel("role", *map(mesh.role_note, own))
     figures = drift_figures(page.store, page.run, page.scope, own[0])
     for title in components.grid(list(figures)):
-        components.titled_chart(title, figures[title], zoom=True)
+        components.chart(title, figures[title], zoom=True)
 
 
 def show() -> None:
     with selection.run_page() as page:
         run = page.run
         if not any(member.rank is not None for member in run.members):
-            how = (
-                "Ranks appear here when a job trains under `tracker run`; an imported run has none."
-            )
-            components.panel("none", banner("quiet", "No rank was recorded", how))
+            how = "Ranks appear once a job trains under `tracker run`. An imported run has none."
+            components.placeholder("No rank was recorded", how)
             return
         placements = [p for p in run.placements if p.attempt == page.attempt]
         roles = mesh.placements_panel(run, page.attempt)
         components.panel(
             "mesh",
             section("Mesh", mesh.mesh_panel(run, page.attempt, linked=True)),
-            folded("Replicas and shards", roles) if roles else None,
+            roles and folded("Replicas and shards", roles),
         )
         page.draw_map(page.attempt)
         widgets.zoom_reset()
@@ -72,7 +64,3 @@ def show() -> None:
                 suspect = _differences(page)
             with right:
                 _drift(page, placements, suspect)
-
-
-if __name__ == "__main__":
-    show()

@@ -21,7 +21,7 @@ def _charts(page: selection.RunPage) -> None:
     def draw(shown: list[Quantity], columns: int) -> None:
         for quantity in components.grid(shown, columns):
             figure = run_charts.run_figure(store, run, scope, quantity)
-            components.titled_chart(run_charts.title(quantity), figure, zoom=True)
+            components.chart(run_charts.title(quantity), figure, zoom=True)
 
     recorded = quantities(store, [run.run_id], Source.STEPS)
     first = [quantity for quantity in recorded if quantity.key in _ALWAYS]
@@ -55,7 +55,3 @@ def show() -> None:
             title, table(("step", "rank", "path", "bytes"), saved, ".wrap")
         )
         components.panel("about", tag("p", metrics), panels.about_panel(run), listed)
-
-
-if __name__ == "__main__":
-    show()

@@ -9,7 +9,7 @@ from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.dashboard import components, live, search, selection, url, widgets
 from tracker.render.figures import panels
-from tracker.render.figures.markup import join, page_url, prose, table, tag, time_text, value_text
+from tracker.render.figures.markup import page_url, prose, table, tag, time_text, value_text
 from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow
 
@@ -38,46 +38,28 @@ def _needs_attention(run: RunRow) -> bool:
     return not run.archived and bool(broken or run.errors or run.warnings)
 
 
-def _headline(runs: Sequence[RunRow]) -> Markup:
+def _headline(runs: Sequence[RunRow]) -> list[Markup]:
     active = [run for run in runs if not run.archived]
     running = sum(run.ended_at is None for run in active)
     counts = f"{phrases.count(len(active), 'run')}, {running} in progress."
     # Those still holding machines first: there, acting now saves the most.
     wrong = sorted(filter(_needs_attention, runs), key=lambda run: run.ended_at is not None)
     if not wrong:
-        return join(
-            [tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")]
-        )
+        return [tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")]
     title = f"{phrases.count(len(wrong), 'run')} {'needs' if len(wrong) == 1 else 'need'} attention"
-    everything = tag("a", f" Show all {len(wrong):,}.", href=page_url("", show="attention"))
-    return join(
-        [
-            tag("h1", title),
-            tag(
-                "p.muted",
-                counts,
-                " Archive a run once it is dealt with.",
-                len(wrong) > _MAX_CARDS and everything,
-            ),
-            [_card(run) for run in wrong[:_MAX_CARDS]],
-        ]
-    )
+    show_all = tag("a", f" Show all {len(wrong):,}.", href=page_url("", show="attention"))
+    hint = [" Archive a run once it is dealt with.", len(wrong) > _MAX_CARDS and show_all]
+    return [tag("h1", title), tag("p.muted", counts, hint), *map(_card, wrong[:_MAX_CARDS])]
 
 
 def _card(run: RunRow) -> Markup:
     findings = live.feed().store.assessment(run.id).findings
-    cause = next(
-        (finding for finding in findings if finding.is_alarm and not finding.resolved), None
-    )
+    cause = next((f for f in findings if f.is_alarm and not f.resolved), None)
+    kind = cause and tag("span.muted", cause.kind)
     name = tag("a", tag("b", run.name), href=page_url("run", run=run.id))
     return tag(
         f"div.card.{cause.severity if cause else 'warning'}",
-        tag(
-            "div.head",
-            name,
-            panels.status_pill(run.status),
-            cause and tag("span.muted", cause.kind),
-        ),
+        tag("div.head", name, panels.status_pill(run.status), kind),
         tag("p", prose(cause.summary) if cause else "It did not finish, and no finding says why."),
     )
 
@@ -94,17 +76,18 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
     projects = sorted({run.project for run in runs if run.project})
     tags = sorted({name for run in runs for name in run.tags})
     columns = search.extra_columns(runs)
-    quiet = {"label_visibility": "collapsed"}
     with st.container(horizontal=True):
-        query = widgets.search("Search", "q", placeholder="Search, or compare: lr<0.01", **quiet)
-        show = widgets.choice("Show", "show", _SHOW, width=170, **quiet)
+        query = widgets.search(
+            "Search", "q", placeholder="Search, or compare: lr<0.01", **widgets.NO_LABEL
+        )
+        show = widgets.choice("Show", "show", _SHOW, width=170, **widgets.NO_LABEL)
         project, tagged = "", []
         if projects:
             options = {"": "All projects"} | {name: name for name in projects}
-            project = widgets.choice("Project", "project", options, width=170, **quiet)
+            project = widgets.choice("Project", "project", options, width=170, **widgets.NO_LABEL)
         if tags:
             tagged = widgets.choices(
-                "Tags", "tag", {t: t for t in tags}, placeholder="Tags", width=200, **quiet
+                "Tags", "tag", tags, placeholder="Tags", width=200, **widgets.NO_LABEL
             )
         kept = [
             run
@@ -113,8 +96,8 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
         ]
         kept = [run for run in kept if search.matches(run, query)]
         with st.popover("Columns", disabled=not columns):
-            options, usual = {name: name for name in columns}, search.usual_columns(kept)
-            chosen = widgets.choices("Config and summary", "column", options, usual, width=420)
+            usual = search.usual_columns(kept)
+            chosen = widgets.choices("Config and summary", "column", columns, usual, width=420)
     components.notes("search", *search.hints(runs, query))
     return kept, chosen
 
@@ -196,17 +179,8 @@ def show() -> None:
     most = url.integer("most") or _PAGE
     listed = search.ordered(kept, sort)[:most]
     _actions([run for run in runs if run.id in picked], listed)
-    more = tag("p", tag("a", f"Show more of {len(kept):,}", href=url.here("", most=most + _PAGE)))
-    nothing = tag(
-        "p", "No run matches. ", tag("a", "Show every run.", href=page_url("", show="all"))
-    )
-    components.panel(
-        "runs",
-        _table(listed, columns, picked, sort) if kept else nothing,
-        len(kept) > most and more,
-    )
+    more = tag("a", f"Show more of {len(kept):,}", href=url.here("", most=most + _PAGE))
+    every = tag("a", "Show every run.", href=page_url("", show="all"))
+    body = _table(listed, columns, picked, sort) if kept else tag("p", "No run matches. ", every)
+    components.panel("runs", body, len(kept) > most and tag("p", more))
     live.watch(runs)
-
-
-if __name__ == "__main__":
-    show()

@@ -89,20 +89,15 @@ def _chart(answer: QueryResult) -> None:
     ]
     if len(answer.rows) < 2 or len(columns) < 2 or not numbers:
         return
-    names = {name: name for name in columns}
+    usual_x = next((name for name in ("job_step", "step", "time") if name in columns), None)
     with st.container(horizontal=True):
-        x = widgets.choice(
-            "X", "x", names, next((n for n in ("job_step", "step", "time") if n in names), None)
-        )
-        measures = [
-            name for name in numbers if name not in (x, "attempt", "rank", "step", "job_step")
-        ]
-        y = widgets.choice("Y", "y", {n: n for n in numbers}, next(iter(measures), None))
-        by = widgets.choice(
-            "A line for each", "by", {"-": "nothing"} | names, "rank" if x != "rank" else None
-        )
+        x = widgets.choice("X", "x", titles, usual_x)
+        measures = (n for n in numbers if n not in (x, "attempt", "rank", "step", "job_step"))
+        y = widgets.choice("Y", "y", numbers, next(measures, None))
+        groups = {"-": "nothing"} | {name: name for name in columns}
+        by = widgets.choice("A line for each", "by", groups, "rank" if x != "rank" else None)
     figure, left_out = query_figure(x, columns[x], columns[y], columns.get(by))
-    components.chart("answer", figure)
+    components.chart("", figure, name="answer")
     components.notes("chart", left_out)
 
 
@@ -122,7 +117,3 @@ def show() -> None:
             return
         _rows(answer)
         _chart(answer)
-
-
-if __name__ == "__main__":
-    show()

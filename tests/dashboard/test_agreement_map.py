@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support.command_line import ROOT, CommandLine, torchrun
 
 RESTARTED = Path(__file__).with_name("jobs") / "restarted.py"
-REPLICAS = ROOT / "tests" / "tracker" / "detectors" / "training" / "jobs" / "replicas.py"
+REPLICAS = ROOT / "tests" / "tracker" / "detectors" / "jobs" / "replicas.py"
 MAP = "Agreement and overflow"
 RED_CELLS = """({data: [cells]}) => cells.text.flatMap((row, index) =>
     row.filter((text) => text.endsWith("differs")).map((text) => `${cells.y[index]}, ${text}`))"""

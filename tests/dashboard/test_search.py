@@ -67,16 +67,9 @@ def test_a_comparison_is_not_the_start_of_a_name(configured):
     assert search.hints(runs, "seed=1") == []
 
 
-@pytest.mark.parametrize(
-    ("query", "hint"),
-    [
-        ("acuracy>0.5", "No run has a column or key `acuracy`. Did you mean `accuracy`?"),
-        ("lr=>0.1", "`=>` is not a comparison; use one of `= != < <= > >=`."),
-        ("steps=5", "`steps` is tried as each of `steps`, `config.steps`."),
-    ],
-)
-def test_a_doubtful_comparison_gets_a_hint(query, hint):
-    assert search.hints([RUN], query) == [hint]
+@pytest.mark.parametrize("query", ["acuracy>0.5", "lr=>0.1", "steps=5"])
+def test_a_doubtful_comparison_gets_a_hint(query, snapshot):
+    assert search.hints([RUN], query) == snapshot
 
 
 def test_a_summarys_nan_comes_last_and_its_infinities_are_numbers():

@@ -4,15 +4,15 @@ from fnmatch import fnmatchcase
 
 import click
 
-from tracker.cli.history import open_history
-from tracker.store.run_list import unreadable
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
+from tracker.cli.history import open_history
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
 from tracker.render.runs import runs_json, runs_text
 from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow, Store
+from tracker.store.run_list import unreadable
 
 
 @click.command("runs")

@@ -35,7 +35,9 @@ def current_status(folder: RunFolder) -> RunStatus:
         if len(dumps) < _MAX_DUMPED and (dump := dump_stack(attempt.ranks[status.rank])):
             dumps[status.rank] = dump
             if dump.stopped:
-                ranks[status.rank] = replace(status, state="stopped", doing="is stopped by a signal")
+                ranks[status.rank] = replace(
+                    status, state="stopped", doing="is stopped by a signal"
+                )
     native = {rank: dump.frames for rank, dump in dumps.items()}
     problems = dict.fromkeys(dump.problem for dump in dumps.values() if dump.problem)
     return RunStatus(run, attempt.number, ranks, native, list(problems))

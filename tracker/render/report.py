@@ -8,8 +8,7 @@ from plotly.offline import get_plotlyjs
 from tracker import __version__
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.render.figures import hang
-from tracker.render.figures import mesh, panels, run_charts, style
+from tracker.render.figures import hang, mesh, panels, run_charts, style
 from tracker.render.figures.agreement import (
     agreement_figure,
     map_title,
@@ -81,9 +80,7 @@ def _chart(title: str, figure: go.Figure) -> Markup:
 def _hang(run: Assessment) -> Markup | None:
     for finding in hang.stalls(run.findings)[:1]:
         figure = hang.waits_figure(finding)
-        return join(
-            [figure and _chart("Who waits for whom", figure), hang.evidence_panel(finding)]
-        )
+        return join(figure and _chart("Who waits for whom", figure), hang.evidence_panel(finding))
     return None
 
 
@@ -96,7 +93,7 @@ def _curves(store: Store, run: Assessment, scope: Scope) -> Markup:
         _chart(run_charts.title(q), run_charts.run_figure(store, run, scope, q)) for q in shown
     ]
     note = bool(rest) and tag("p.muted", f"Not drawn: {phrases.listed(rest)}.")
-    return join([tag("div.columns", charts), note])
+    return join(tag("div.columns", charts), note)
 
 
 def _ranks(store: Store, run: Assessment, attempt: int) -> Markup | None:
@@ -110,9 +107,7 @@ def _ranks(store: Store, run: Assessment, attempt: int) -> Markup | None:
         drifts = [_chart(f"{first.parameter}. {title}", figure) for title, figure in figures]
     layout = mesh.mesh_panel(run, attempt), mesh.placements_panel(run, attempt)
     return join(
-        [
-            _chart(map_title(run, attempt), agreement_figure(cells, scope, run.findings)),
-            tag("div.columns", drifts),
-            section(of_attempt("Mesh", run, attempt), *layout),
-        ]
+        _chart(map_title(run, attempt), agreement_figure(cells, scope, run.findings)),
+        tag("div.columns", drifts),
+        section(of_attempt("Mesh", run, attempt), *layout),
     )

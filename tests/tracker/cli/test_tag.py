@@ -5,13 +5,15 @@ from tracker.store import Store
 def test_edits_apply_in_order_rewrite_no_log_and_survive_a_rebuild(cli, data):
     run, store = WrittenRun(data, "draft", tags=["old"]).step().end(), Store(data)
     logs = {log.path: log.path.read_bytes() for log in run.folder.logs()}
-    said = cli.here("tag", "draft", "best", "it's", "--note", "<b>good</b>", "--archive").stdout
-    assert said == f"Run draft ({run.id}): tags old, best, it's; archived.\n"
+    cli.here("tag", "draft", "best", "it's", "--note", "<b>good</b>", "--archive")
+    assert (store.run(run.id).tags, store.run(run.id).archived) == (["old", "best", "it's"], True)
     cli.here("tag", "draft", "best", "--remove", "old", "--name", "final", "--unarchive")
     cli.here("rebuild")
     row = store.run(run.id)
     assert (row.name, row.tags, row.notes) == ("final", ["best", "it's"], "<b>good</b>")
     assert (row.archived, row.status) == (False, "finished")
+    cli.here("tag", "final", "--note", "")
+    assert not store.run(run.id).notes
     assert {path: path.read_bytes() for path in logs} == logs
 
 

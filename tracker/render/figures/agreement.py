@@ -169,14 +169,12 @@ def step_panel(
     }
     gaps = terminal.coverage_lines(run)[1:]
     return join(
-        [
-            tag("p", tag("b", _step_text(found, len(differing), step))),
-            bool(rows) and table(("Parameter", "Differs on"), rows, ".short"),
-            len(differing) > len(rows) and muted(f"And {len(differing) - len(rows):,} more."),
-            [tag("p", prose(note)) for note in notes.values()],
-            bool(gaps) and run.attempts > 1 and muted("Of the last attempt:"),
-            list(map(muted, gaps)),
-        ]
+        tag("p", tag("b", _step_text(found, len(differing), step))),
+        bool(rows) and table(("Parameter", "Differs on"), rows, ".short"),
+        len(differing) > len(rows) and muted(f"And {len(differing) - len(rows):,} more."),
+        [tag("p", prose(note)) for note in notes.values()],
+        bool(gaps) and run.attempts > 1 and muted("Of the last attempt:"),
+        map(muted, gaps),
     )
 
 

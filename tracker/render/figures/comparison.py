@@ -33,19 +33,17 @@ def verdict_panel(comparison: Comparison) -> Markup:
     ] or [_card_body(comparison.summary, comparison.advice)]
     title = tag("div.title", phrases.sentence(comparison.verdict), data_fact="Verdict")
     notes = list(map(muted, comparison.notes))
-    return join([tag(card, title, first), [tag(card, other) for other in others], notes])
+    return join(tag(card, title, first), [tag(card, other) for other in others], notes)
 
 
 def _card_body(
     summary: str, advice: str, details: Sequence[str] = (), parameters: Markup | None = None
 ) -> Markup:
     return join(
-        [
-            tag("p.summary", prose(summary)),
-            bool(details) and tag("pre", "\n".join(details)),
-            parameters,
-            panels.labelled("Advice", prose(advice)),
-        ]
+        tag("p.summary", prose(summary)),
+        bool(details) and tag("pre", "\n".join(details)),
+        parameters,
+        panels.labelled("Advice", prose(advice)),
     )
 
 
@@ -68,13 +66,13 @@ def tables_panel(comparison: Comparison) -> Markup:
         ),
     }
     return join(
-        folded(
-            f"{title} ({len(rows):,})",
-            table(header, rows[:_MAX_LISTED], ".wrap"),
-            len(rows) > _MAX_LISTED and muted(_REST),
-        )
-        for title, (header, rows) in tables.items()
-        if rows
+            folded(
+                f"{title} ({len(rows):,})",
+                table(header, rows[:_MAX_LISTED], ".wrap"),
+                len(rows) > _MAX_LISTED and muted(_REST),
+            )
+            for title, (header, rows) in tables.items()
+            if rows
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
@@ -14,14 +14,14 @@ from tracker.analysis import phrases
 _CODE = re.compile(r"`([^`\n]+)`")
 
 
-def join(children: Iterable[object]) -> Markup:
-    """Children in a row. None and False are left out, and lists are flattened."""
+def join(*children: object) -> Markup:
+    """Children in a row. None and False are left out, and lists and iterators are flattened."""
     parts = []
     for child in children:
         if isinstance(child, Markup):
             parts.append(child)
-        elif isinstance(child, list):
-            parts.append(join(child))
+        elif isinstance(child, list | Iterator):
+            parts.append(join(*child))
         elif child is not None and child is not False:
             parts.append(escape(phrases.printable(str(child))))
     return Markup().join(parts)
@@ -38,13 +38,13 @@ def tag(selector: str, *children: object, **attributes: object) -> Markup:
     )
     if name in ("input", "img"):
         return Markup("<{}{}>").format(name, written)
-    return Markup("<{0}{1}>{2}</{0}>").format(name, written, join(children))
+    return Markup("<{0}{1}>{2}</{0}>").format(name, written, join(*children))
 
 
 def prose(text: object) -> Markup:
     """One of tracker's own sentences, with what stands between backticks set as code."""
     if not isinstance(text, str) or isinstance(text, Markup):
-        return join([text])
+        return join(text)
     parts = _CODE.split(text)
     return join(tag("code", part) if index % 2 else part for index, part in enumerate(parts))
 
@@ -63,7 +63,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], style: str
 
 def muted(*texts: object) -> Markup | None:
     """A paragraph of remarks, such as what a view leaves out. None if there is no remark."""
-    return tag("p.muted", list(map(prose, texts))) if any(texts) else None
+    return tag("p.muted", map(prose, texts)) if any(texts) else None
 
 
 def section(title: object, *children: object) -> Markup:

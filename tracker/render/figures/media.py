@@ -26,7 +26,7 @@ def media_panel(run: RunRow, folder: Path, key: str, items: Sequence[Media], tot
             images.append(_image(item, label, folder))
         elif item.kind == "text":
             texts.append([label and tag("small", label), tag("pre", item.data["text"])])
-    return join([tag("p.muted", title), tag("div.images", images), texts])
+    return join(tag("p.muted", title), tag("div.images", images), texts)
 
 
 def histogram_figure(run: RunRow, key: str, items: Sequence[Media]) -> go.Figure | None:

@@ -5,10 +5,11 @@ from collections import defaultdict
 from markupsafe import Markup
 
 from tracker.analysis import phrases
-from tracker.analysis.assessment import Assessment, Member
+from tracker.analysis.assessment import Assessment, Member, Placement
 from tracker.analysis.findings import Severity
 from tracker.render.figures.markup import join, muted, page_url, table, tag
 
+_ROLES = {"copy": "replica"}
 _MAX_NUMBERED = 64
 _MAX_PLACEMENTS = 12
 
@@ -31,12 +32,7 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
 
     def tile(rank: int, member: Member) -> Markup:
         tone, kind = flagged.get(rank, ("calm", None))
-        facts = [
-            f"rank {rank} on {member.host}",
-            member.device,
-            f"at step {member.job_step:,}",
-            kind,
-        ]
+        facts = f"rank {rank} on {member.host}", member.device, f"at step {member.job_step:,}", kind
         return tag(
             f"a.tile.{tone}",
             rank if numbered else kind and "✕",
@@ -49,7 +45,7 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
         for name, ranks in rows.items()
     ]
     key = bool(flagged) and muted(f"Findings name {phrases.ranks(flagged)}.")
-    return join([tag("div.mesh" if numbered else "div.mesh.dense", blocks), key])
+    return join(tag("div.mesh" if numbered else "div.mesh.dense", blocks), key)
 
 
 def _replica_groups(run: Assessment, attempt: int) -> list[list[int]]:
@@ -68,8 +64,9 @@ def _replica_groups(run: Assessment, attempt: int) -> list[list[int]]:
     return [ranks for ranks in alike.values() if len(ranks) > 1]
 
 
-def role_text(role: str) -> str:
-    return "replica" if role == "copy" else role
+def role_note(placement: Placement) -> Markup:
+    role = _ROLES.get(placement.role, placement.role)
+    return tag("p.muted", f"{phrases.sentence(role)}: {placement.reason}.")
 
 
 def placements_panel(run: Assessment, attempt: int) -> Markup:
@@ -81,7 +78,7 @@ def placements_panel(run: Assessment, attempt: int) -> Markup:
     rows = [
         (
             phrases.listed(names, 2),
-            role_text(role),
+            _ROLES.get(role, role),
             phrases.listed([f"[{phrases.spans(group, 3)}]" for group in groups]) or "none",
             reason,
         )
@@ -90,4 +87,4 @@ def placements_panel(run: Assessment, attempt: int) -> Markup:
     rest = len(rows) - _MAX_PLACEMENTS
     more = rest > 0 and muted(f"`tracker layout` lists {rest:,} more.")
     header = ("Parameters", "Role", "Ranks that must be equal", "Why")
-    return join([table(header, rows[:_MAX_PLACEMENTS], ".wrap"), more]) if rows else Markup()
+    return join(table(header, rows[:_MAX_PLACEMENTS], ".wrap"), more) if rows else Markup()

@@ -48,10 +48,8 @@ def health(errors: int, warnings: int) -> Markup:
     if not errors and not warnings:
         return tag("span.muted", "✓ no findings")
     return join(
-        [
-            errors > 0 and tag("span.pill.error", f"✕ {phrases.count(errors, 'error')}"),
-            warnings > 0 and tag("span.pill.warning", f"! {phrases.count(warnings, 'warning')}"),
-        ]
+        errors > 0 and tag("span.pill.error", f"✕ {phrases.count(errors, 'error')}"),
+        warnings > 0 and tag("span.pill.warning", f"! {phrases.count(warnings, 'warning')}"),
     )
 
 
@@ -76,21 +74,12 @@ def heading(run: Assessment) -> Markup:
         "Project": about.project,
         "Id": run.run_id,
     }
-    tags = [tag("span.pill.quiet", name) for name in about.tags]
-    archived = about.archived and tag("span.pill.quiet", "archived")
+    tags = [tag("span.pill.quiet", name) for name in [*about.tags, *["archived"] * about.archived]]
     shown = [tag("div", tag("dt", k), tag("dd", v, data_fact=k)) for k, v in facts.items() if v]
     return join(
-        [
-            tag(
-                "div.heading",
-                tag("h1", about.name or run.run_id),
-                status_pill(run.status),
-                tags,
-                archived,
-            ),
-            tag("dl.facts", shown),
-            about.notes and tag("p.notes", about.notes),
-        ]
+        tag("div.heading", tag("h1", about.name or run.run_id), status_pill(run.status), tags),
+        tag("dl.facts", shown),
+        about.notes and tag("p.notes", about.notes),
     )
 
 
@@ -198,9 +187,9 @@ def about_panel(run: Assessment) -> Markup:
         "Command and environment": started | about.provenance,
     }
     return join(
-        folded(title, table((), ((k, value_text(v)) for k, v in flatten(values)), ".pairs"))
-        for title, values in parts.items()
-        if values
+            folded(title, table((), ((k, value_text(v)) for k, v in flatten(values)), ".pairs"))
+            for title, values in parts.items()
+            if values
     )
 
 
@@ -227,4 +216,4 @@ def console_panel(
             tag("span", _TERMINAL_STYLE.sub("", line.text)),
         )
 
-    return tag("div.console", tag("div", list(map(row, lines))), data_view=view)
+    return tag("div.console", tag("div", map(row, lines)), data_view=view)

@@ -17,11 +17,8 @@ def test_groups_share_the_place_of_a_label():
     assert figure.layout.xaxis.ticktext == ("a", "b", "b")
 
 
-def test_what_a_chart_leaves_out_is_said():
+def test_what_a_chart_leaves_out_is_said(snapshot):
     many = list(range(130))
-    assert query_figure("x", list(map(str, many)), many)[1] == (
-        "The chart has the first 100 of 130 bars."
-    )
-    assert query_figure("x", many, [None, *many[1:]], [1 + n * 1e-9 for n in many])[1] == (
-        "The chart has the first 24 of 129 lines. X or Y is null in 1 of the rows."
-    )
+    _, of_bars = query_figure("x", list(map(str, many)), many)
+    _, of_lines = query_figure("x", many, [None, *many[1:]], [1 + n * 1e-9 for n in many])
+    assert [of_bars, of_lines] == snapshot

@@ -1,2 +1,0 @@
-# MOVED
-from .distributed import process_group as joined  # noqa: F401

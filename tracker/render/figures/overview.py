@@ -1,2 +1,0 @@
-# MOVED
-from tracker.render.figures.run_charts import *  # noqa: F403
