@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.analysis.rank_status import RankStatus, distinct_stacks, group_ranks
+from tracker.analysis.majority import group_ranks
+from tracker.analysis.rank_status import RankStatus, distinct_stacks
 from tracker.render import terminal
 from tracker.runners.probe.events import Frame
 
