@@ -16,8 +16,8 @@ from .events import BaselineEvent, Event, ParameterRow, StepEvent, SwitchedOffEv
 from .hooks.guard import Guard
 from .hooks.imports import ImportWatcher
 from .hooks.like_importlib_bootstrap import surrounded, surrounded_method
-from .journal import Journal
 from .models.placement import Placements
+from .process_log import ProcessLog
 
 
 @dataclass
@@ -141,7 +141,7 @@ T = TypeVar("T", bound=Instrument)
 
 class Probe:
     def __init__(self, folder: str, instruments: Iterable[type[Instrument]]) -> None:
-        self.log = Journal(folder)
+        self.log = ProcessLog(folder)
         self.journal = self.log  # TRANSITION
         self.guard = Guard(self.log)
         self.completed = 0  # steps

@@ -26,7 +26,7 @@ from .instruments.training.stale_gradients import StaleGradients
 from .instruments.training.weights import Weights
 from .instruments.versions import Versions
 from .models.registry import ModuleRegistry
-from .trials import Trials
+from .trials.instrument import Trials
 
 # Instruments are called in this order, so a later one may replace a field that an earlier one set.
 INSTRUMENTS: tuple[type[Instrument], ...] = (

@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from ..instruments.checkpoints import Files
+from ..instruments.checkpoints.files import CheckpointFiles
 from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import entries
 from ..models.registry import WRAPPERS
@@ -84,5 +84,5 @@ class Lightning(TrainerAdapter):
             self.probe.instrument(Metrics).mind_echoes().expect("hp_metric", -1, 0, "")
 
     def _saved(self, _: None, storage: Any, checkpoint: Any, path: Any, *a: Any, **k: Any) -> None:
-        saved = self.probe.instrument(Files).saved
-        self.probe.guard.run(Files.name, saved, checkpoint, path, automatic=True)
+        saved = self.probe.instrument(CheckpointFiles).saved
+        self.probe.guard.run(CheckpointFiles.name, saved, checkpoint, path, automatic=True)

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from .. import variables
-from ..instruments.checkpoints import Driver
-from ..instruments.waits import Endings
+from ..instruments.checkpoints.driver import Driver
+from ..instruments.exits import Exits
 from .adapter import TrainerAdapter
 
 _DRIVER_MODE = 0
@@ -75,12 +75,12 @@ class Ray(TrainerAdapter):
 
     def _failing(self, error: BaseException, *args: Any, **kwargs: Any) -> None:
         if isinstance(error, Exception):
-            self.probe.instrument(Endings).fail(error)
+            self.probe.instrument(Exits).fail(error)
 
     def _leave(self, *args: Any, **kwargs: Any) -> None:
         """Ray kills a worker that is done, which would look like a crash or a hang."""
         if self.probe.log.rank is not None:
-            self.probe.instrument(Endings).dismiss()
+            self.probe.instrument(Exits).dismiss()
 
 
 def _recording(own: dict[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..core import Step
 from ..events import GroupEvent, WarningEvent
-from ..instruments.waits.calls import Calls
+from ..instruments.collectives.calls import Calls
 from ..models.optimizers import Engine, parameters_of
 from ..models.registry import ModuleRegistry
 from .oneflow_tensors import OneFlowBackend, numbers

@@ -11,12 +11,12 @@ from typing import Any, Callable
 
 from .. import variables
 from ..events import InstrumentFailedEvent
-from ..journal import Journal
 from ..log import warn
+from ..process_log import ProcessLog
 
 
 class Guard:
-    def __init__(self, log: Journal) -> None:
+    def __init__(self, log: ProcessLog) -> None:
         self._log = log
         self.switched_off = sorted(os.environ.get(variables.OFF, "").replace(",", " ").split())
         self.off = set(self.switched_off)

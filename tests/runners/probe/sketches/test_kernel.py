@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tracker.compare.pieces import stored_records
+from tracker.compare.sketch import stored_records
 from tracker.runners.probe.instruments.training.sketches import is_sketched
 from tracker.runners.probe.sketches.definition import MODULUS, frequencies, matrix_shape
 from tracker.runners.probe.sketches.kernel import sketch
