@@ -136,7 +136,7 @@ class Assessor:
         readers = {log: LogReader() for log in logs if log.is_edit}
         edits = [event for log, reader in readers.items() for event in all_events(log, reader)]
         if lost := sum(reader.damaged for reader in readers.values()):
-            gap = f"{phrases.count(lost, 'damaged line')} in the edits of the name, tags or note."
+            gap = f"{phrases.count(lost, 'damaged line')} in edits of the name, tags or note."
             gaps = [*run.coverage.not_checked, gap]
             run = replace(run, coverage=replace(run.coverage, not_checked=gaps))
         description = run.description
