@@ -70,8 +70,10 @@ class Storage(ABC):
         finally:
             self.remove(f"clock/{name}")
 
-    def trouble(self, error: OSError) -> str:
+    def describe_error(self, error: OSError) -> str:
         return f"cannot use {self.address}: {str(error.strerror or error).rstrip('.')}."
+
+    trouble = describe_error  # TRANSITION
 
 
 class Folder(Storage):
@@ -248,10 +250,10 @@ def open_team_storage(address: str) -> Storage:
     return TeamFolder(str(Path(address).expanduser().resolve()))
 
 
-def refusal(storage: Storage, error: OSError) -> TrackerError | None:
+def permanent_error(storage: Storage, error: OSError) -> TrackerError | None:
     """For an error that waiting will not fix."""
     permanent = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
-    return TrackerError(storage.trouble(error)) if isinstance(error, permanent) else None
+    return TrackerError(storage.describe_error(error)) if isinstance(error, permanent) else None
 
 
 def _is_shown(name: str) -> bool:
@@ -261,3 +263,6 @@ def _is_shown(name: str) -> bool:
 def _chmod(path: Path, mode: int) -> None:
     with contextlib.suppress(OSError):  # some file systems have no permissions
         path.chmod(mode)
+
+
+refusal = permanent_error  # TRANSITION

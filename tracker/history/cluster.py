@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -45,7 +44,7 @@ class Cluster:
                     f"Spark's {name} has ended: {failure_reason(self._output(name))}."
                 )
 
-    def stop(self) -> None:
+    def close(self) -> None:
         for daemon in self._daemons.values():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(daemon.pid, signal.SIGKILL)  # with a worker's executors
@@ -88,16 +87,6 @@ class Cluster:
         return (self._folder / f"{name}.log").read_text(errors="replace")
 
 
-@contextlib.contextmanager
-def _cluster() -> Iterator[Cluster]:
-    with tempfile.TemporaryDirectory(prefix="tracker-spark-", ignore_cleanup_errors=True) as folder:
-        cluster = Cluster(Path(folder))
-        try:
-            yield cluster
-        finally:
-            cluster.stop()
-
-
 @click.command(help=f"{__doc__} It prints the master's URL, and runs until Ctrl-C.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=7077, help="The master's; 0 takes a free one."
@@ -107,7 +96,9 @@ def main(port: int) -> None:
         signal.signal(number, signal.default_int_handler)
     try:
         check_installed()
-        with contextlib.suppress(KeyboardInterrupt), _cluster() as cluster:
+        scratch = tempfile.TemporaryDirectory(prefix="tracker-spark-", ignore_cleanup_errors=True)
+        cluster = Cluster(Path(scratch.name))
+        with contextlib.suppress(KeyboardInterrupt), scratch, contextlib.closing(cluster):
             click.echo(cluster.start(port))
             while True:
                 cluster.check()

@@ -3,8 +3,8 @@
 import base64
 import json
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Severity
@@ -16,28 +16,20 @@ from tracker.store.files import short_hash
 class AssessmentRows:
     def __init__(self, assessment: Assessment) -> None:
         self.assessment = assessment
-        # Placements list every rank for every parameter: too much to copy value by value.
-        self._plain = replace(assessment, placements=()).to_json()
-        self._placements = [vars(placement) for placement in assessment.placements]
-        self._whole = json.dumps(self._plain | {"placements": self._placements}).encode()
-        self.hash = short_hash(self._whole)
-        self.layout_hash = short_hash(json.dumps(self._placements).encode())
+        self._plain = assessment.to_json()
+        self._json = json.dumps(self._plain).encode()
+        self.hash = short_hash(self._json)
+        self.layout_hash = short_hash(json.dumps(self._plain["placements"]).encode())
 
     def rows(self) -> Iterator[tuple[schema.Table, Row]]:
-        plain, findings = self._plain, self.assessment.findings
-        run = {"run_id": self.assessment.run_id}
-        unresolved = [finding.severity for finding in findings if not finding.resolved]
-        counts = {
-            "errors": unresolved.count(Severity.ERROR),
-            "warnings": unresolved.count(Severity.WARNING),
-        }
-        facts = {key: value for key, value in plain.items() if not isinstance(value, list | tuple)}
+        plain, run = self._plain, {"run_id": self.assessment.run_id}
+        unresolved = Counter(one.severity for one in self.assessment.findings if not one.resolved)
+        counts = {"errors": unresolved[Severity.ERROR], "warnings": unresolved[Severity.WARNING]}
+        facts = {key: value for key, value in plain.items() if key in schema.RUNS.types}
         yield schema.RUNS, facts | plain["description"] | counts
         yield schema.COVERAGE, run | plain["coverage"]
-        yield (
-            schema.ASSESSMENTS,
-            run | {"json": base64.b64encode(zlib.compress(self._whole)).decode()},
-        )
+        packed = base64.b64encode(zlib.compress(self._json)).decode()
+        yield schema.ASSESSMENTS, run | {"json": packed}
         for attempt, start in self.assessment.starts:
             yield schema.ATTEMPTS, run | {"attempt": attempt, "start": start}
         for member in plain["members"]:
@@ -46,7 +38,7 @@ class AssessmentRows:
             yield schema.FINDINGS, run | finding | {"position": position}
 
     def layout_rows(self) -> Iterator[Row]:
-        for position, placement in enumerate(self._placements):
+        for position, placement in enumerate(self._plain["placements"]):
             yield {"run_id": self.assessment.run_id, "position": position} | placement
 
 

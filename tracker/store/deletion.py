@@ -71,7 +71,7 @@ def delete(store: Store, folders: Sequence[RunFolder]) -> None:
         folder.mark_deleted()
     store.sync()
     files, private = StoreFiles.serving(store.data), StoreFiles.private(store.data)
-    if private != files:  # made while the store's lock was held by a suspended process
+    if private.home != files.home:  # made while the store's lock was held by a suspended process
         shutil.rmtree(private.home, ignore_errors=True)
     if store.is_disk_full:
         # It still holds these runs, and can be derived again once there is room.

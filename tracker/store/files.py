@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -15,9 +14,17 @@ _UNSUPPORTED = frozenset("?\\")  # DuckDB cannot write a database whose path hol
 FileVersion = tuple[int, int, int]
 
 
-@dataclass(frozen=True)
 class StoreFiles:
-    home: Path  # the data folder, or what stands in for it
+    def __init__(self, home: Path) -> None:
+        self.home = home  # the data folder, or what stands in for it
+        # What users open: a link to a copy of the state, which they may lock as they like.
+        self.link = home / NAME
+        self.folder = home / "store"
+        self.state = self.folder / "state.duckdb"  # what tracker reads: replaced, never changed
+        self.segments = self.folder / "segments"
+        self.lock = self.folder / "lock"
+        self.scratch = self.folder / "scratch"  # only for the holder of the lock
+        self.work = self.scratch / "work.duckdb"  # the next state, until it is committed
 
     @classmethod
     def serving(cls, data: DataFolder) -> Self:
@@ -44,37 +51,6 @@ class StoreFiles:
         if self.version() is not None:
             shutil.copyfile(self.state, copy.state)
         return copy
-
-    @property
-    def folder(self) -> Path:
-        return self.home / "store"
-
-    @property
-    def lock(self) -> Path:
-        return self.folder / "lock"
-
-    @property
-    def state(self) -> Path:
-        """What tracker itself reads. It is replaced, never changed."""
-        return self.folder / "state.duckdb"
-
-    @property
-    def scratch(self) -> Path:
-        """Holds a change until it is committed. Only the holder of the lock may use it."""
-        return self.folder / "scratch"
-
-    @property
-    def work(self) -> Path:
-        return self.scratch / "work.duckdb"
-
-    @property
-    def segments(self) -> Path:
-        return self.folder / "segments"
-
-    @property
-    def link(self) -> Path:
-        """What users open: a link to a copy of the state, which they may lock as they like."""
-        return self.home / NAME
 
     def version(self) -> FileVersion | None:
         """Changes whenever the state does; None without one."""

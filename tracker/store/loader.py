@@ -1,14 +1,18 @@
 """Collects rows and loads them into the working copy in batches.
 
-Rows reach DuckDB as JSON. That keeps NaN, turns a value of the wrong type into NULL, and spares
-each sync the second that importing Arrow and pandas would take.
+Rows reach DuckDB as JSON. That keeps NaN, turns a value that does not fit its column into NULL,
+and spares each sync the second that importing Arrow and pandas would take.
 """
 
 import json
+import math
 import secrets
 from collections import defaultdict
 from pathlib import Path
 
+import msgspec
+
+from tracker.runners.probe.log import spell_non_finite
 from tracker.store.connection import Connection, Row, literal, literals, utf8
 from tracker.store.schema import Table
 
@@ -16,10 +20,9 @@ from tracker.store.schema import Table
 _SENT_AS = {
     "TIMESTAMP": ("DOUBLE", "try(make_timestamp(({} * 1e6)::BIGINT))"),
     "BLOB": ("VARCHAR", "from_base64({})"),
-    # As their bits, which Python prints several times faster than their digits.
+    # As their bits, which keeps NaN and is faster.
     "FLOAT[]": ("UINTEGER[]", "list_transform({}, lambda bits: bits::BIT::FLOAT)"),
 }
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 class Loader:
@@ -32,7 +35,13 @@ class Loader:
         self.pending_bytes = 0
 
     def add(self, table: Table, row: Row) -> None:
-        line = utf8(_encode(row))
+        for column in table.doubles:  # msgspec would write NaN and the infinities as null
+            if isinstance(value := row.get(column), float) and not math.isfinite(value):
+                row[column] = spell_non_finite(value)
+        try:
+            line = msgspec.json.encode(row)
+        except UnicodeEncodeError:
+            line = utf8(json.dumps(row, ensure_ascii=False))
         self._lines[table].append(line)
         self.pending_bytes += len(line)
 

@@ -1,6 +1,7 @@
-"""Lays the detectors' conclusions over the recorded steps, by rank. It compares no weights.
+"""At which steps each rank agreed with its replicas, by the detectors' findings.
 
-Conclusions count a rank's steps from its attempt's start. What is returned has the job's.
+It compares no weights itself. Findings count a rank's steps from the start of its attempt; what is
+returned counts the job's steps.
 """
 
 import math
@@ -20,10 +21,10 @@ from tracker.store.store import Store
 
 COLUMNS = 160
 _MAX_CHECKSUMS = 2_000_000  # read for one picture; beyond that, steps are sampled
-_OWN = "run_id = $run AND attempt = $attempt"
+_ATTEMPT = "run_id = $run AND attempt = $attempt"
 _STEPS = f"""(
-    SELECT rank, step, job_step, overflow FROM steps WHERE {_OWN}
-    UNION ALL SELECT rank, step, job_step, false FROM model_checksums WHERE {_OWN} AND step = 0)"""
+    SELECT rank, step, job_step, overflow FROM steps WHERE {_ATTEMPT} UNION ALL
+    SELECT rank, step, job_step, false FROM model_checksums WHERE {_ATTEMPT} AND step = 0)"""
 
 
 class State(IntEnum):
@@ -32,7 +33,7 @@ class State(IntEnum):
     ABSENT = 0
     RECORDED = 1
     AGREES = 2
-    NOTED = 3  # it differs, by a finding that is no alarm
+    NOTED = 3  # it differs, by a finding that is only a note
     OVERFLOW = 4
     DIFFERS = 5
 
@@ -46,7 +47,7 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Moment:
+class StepAgreement:
     """What was concluded about one step."""
 
     is_compared: bool
@@ -82,7 +83,9 @@ class _Cells:
         return self.within(one.ranks, one.first_step, one.last_step)
 
 
-def concluded(run: Assessment, attempt: int | None) -> Iterator[tuple[Finding, Divergence]]:
+def attempt_divergences(
+    run: Assessment, attempt: int | None
+) -> Iterator[tuple[Finding, Divergence]]:
     for finding in run.findings:
         if finding.attempt == attempt:
             yield from ((finding, divergence) for divergence in divergences(finding))
@@ -91,8 +94,8 @@ def concluded(run: Assessment, attempt: int | None) -> Iterator[tuple[Finding, D
 def step_range(store: Store, scope: Scope) -> tuple[int, int] | None:
     """The attempt's first and last step inside the scope's window."""
     query = f"SELECT min(job_step), max(job_step), max(step) FROM {_STEPS}"
-    first, last, taken = store.rows(query, _key(scope))[0].values()
-    if not taken:
+    first, last, last_update = store.rows(query, _parameters(scope))[0].values()
+    if not last_update:
         return None
     if scope.window:
         first, last = max(first, math.ceil(scope.window[0])), min(last, math.floor(scope.window[1]))
@@ -110,7 +113,7 @@ def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
     states[cells.compared(run, scope.attempt)] = State.AGREES
     overflowed = cells.overflow >= 0
     states[overflowed], steps[overflowed] = State.OVERFLOW, cells.overflow[overflowed]
-    differing = sorted(concluded(run, scope.attempt), key=lambda pair: pair[1].first_step)
+    differing = sorted(attempt_divergences(run, scope.attempt), key=lambda pair: pair[1].first_step)
     onsets = _job_steps(store, scope, [one.first_step for _, one in differing])
     for finding, one in differing:
         state = State.DIFFERS if finding.is_alarm else State.NOTED
@@ -120,17 +123,17 @@ def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
     return Agreement(first, width, states, steps)
 
 
-def moment(store: Store, run: Assessment, scope: Scope, step: int) -> Moment | None:
+def step_agreement(store: Store, run: Assessment, scope: Scope, step: int) -> StepAgreement | None:
     """None if no rank took this step in the attempt."""
     cells = _cells(store, scope, step, step, 1)
     if not len(cells.first):
         return None
     differing = [
         (finding, replace(one, ranks=ranks))
-        for finding, one in concluded(run, scope.attempt)
+        for finding, one in attempt_divergences(run, scope.attempt)
         if (ranks := np.flatnonzero(cells.differing(one)).tolist())
     ]
-    return Moment(bool(cells.compared(run, scope.attempt).any()), differing)
+    return StepAgreement(bool(cells.compared(run, scope.attempt).any()), differing)
 
 
 def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Cells:
@@ -138,7 +141,7 @@ def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Ce
         f"""SELECT rank, (job_step - {first:d}) // {width:d} AS cell, min(step), max(step),
             coalesce(min(job_step) FILTER (overflow), -1)
         FROM {_STEPS} WHERE job_step BETWEEN {first:d} AND {last:d} GROUP BY 1, 2""",
-        _key(scope),
+        _parameters(scope),
     )
     rank, cell, *columns = rows.to_numpy(np.int64).T
     shape = rank.max(initial=-1) + 1, (last - first) // width + 1
@@ -148,8 +151,12 @@ def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Ce
 
 
 def _job_steps(store: Store, scope: Scope, steps: Sequence[int]) -> dict[int, int]:
-    query = f"SELECT step, min(job_step) FROM {_STEPS} WHERE step IN ({_listed(steps)}) GROUP BY 1"
-    return dict(tuple(row.values()) for row in store.rows(query, _key(scope))) if steps else {}
+    query = (
+        f"SELECT step, min(job_step) FROM {_STEPS} WHERE step IN ({_sql_list(steps)}) GROUP BY 1"
+    )
+    return (
+        dict(tuple(row.values()) for row in store.rows(query, _parameters(scope))) if steps else {}
+    )
 
 
 def norms(
@@ -158,38 +165,47 @@ def norms(
     """The `norm` of each `parameter` on each `rank`, at a sample of `step` and `job_step`."""
     return store.frame(
         f"""SELECT parameter, rank, job_step, max(step) AS step, arg_max(norm, step) AS norm
-        FROM checksums WHERE {_OWN} AND step IN ({_listed(_sampled_steps(store, run, scope))})
+        FROM checksums WHERE {_ATTEMPT} AND step IN ({_sql_list(_sampled_steps(store, run, scope))})
         AND list_contains($names, parameter) AND model = coalesce($model, model)
         GROUP BY ALL ORDER BY ALL""",
-        _key(scope) | {"names": list(names), "model": model},
+        _parameters(scope) | {"names": list(names), "model": model},
     )
 
 
 def _sampled_steps(store: Store, run: Assessment, scope: Scope) -> list[int]:
     """Steps with a norm per parameter: evenly spread, and those at which a divergence begins."""
     members = (m for m in run.members if m.attempt == scope.attempt and m.rank is not None)
-    taken = {member.rank: member.steps for member in members}
+    rank_steps = {member.rank: member.steps for member in members}
     first, last = scope.window or (-math.inf, math.inf)
     # Not `checksums`, which would unnest every step's parameters.
     steps = store.frame(
         f"""SELECT step FROM internal.all_steps SEMI JOIN (
             FROM {_STEPS} WHERE rank = $rank AND job_step BETWEEN $first AND $last) USING (step)
-        WHERE {_OWN} AND rank = $rank AND list IS NOT NULL ORDER BY step""",
-        _key(scope)
-        | {"rank": max(taken, key=taken.__getitem__, default=0), "first": first, "last": last},
+        WHERE {_ATTEMPT} AND rank = $rank AND list IS NOT NULL ORDER BY step""",
+        _parameters(scope)
+        | {
+            "rank": max(rank_steps, key=rank_steps.__getitem__, default=0),
+            "first": first,
+            "last": last,
+        },
     )["step"].to_numpy()
-    per_step = max(1, len(taken) * run.coverage.parameters)
-    if len(steps) <= (most := min(2 * COLUMNS, max(8, _MAX_CHECKSUMS // per_step))):
+    per_step = max(1, len(rank_steps) * run.coverage.parameters)
+    if len(steps) <= (limit := min(2 * COLUMNS, max(8, _MAX_CHECKSUMS // per_step))):
         return list(map(int, steps))
-    at = np.searchsorted(steps, [one.first_step for _, one in concluded(run, scope.attempt)])
+    at = np.searchsorted(
+        steps, [one.first_step for _, one in attempt_divergences(run, scope.attempt)]
+    )
     # The last step may be one rank's alone.
-    chosen = np.concatenate([np.linspace(0, len(steps) - 1, most), [len(steps) - 2], at - 1, at])
+    chosen = np.concatenate([np.linspace(0, len(steps) - 1, limit), [len(steps) - 2], at - 1, at])
     return list(map(int, np.unique(steps[chosen.astype(int).clip(0, len(steps) - 1)])))
 
 
-def _listed(numbers: Sequence[int]) -> str:
+def _sql_list(numbers: Sequence[int]) -> str:
     return ", ".join(f"{number:d}" for number in sorted(set(numbers))) or "NULL"
 
 
-def _key(scope: Scope) -> dict[str, Any]:
+def _parameters(scope: Scope) -> dict[str, Any]:
     return {"run": scope.run_id, "attempt": scope.attempt}
+
+
+Moment, moment, concluded = StepAgreement, step_agreement, attempt_divergences  # TRANSITION

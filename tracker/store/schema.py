@@ -9,7 +9,6 @@ There are no keys: one process writes at a time, and an index would be copied at
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 from tracker import migrations
@@ -34,27 +33,17 @@ class Column:
         return self.stored_as or self.name
 
 
-@dataclass(frozen=True, eq=False)
 class Table:
-    name: str
-    columns: tuple[Column, ...]
-    # Only a large table has an order: its older rows move to Parquet files, sorted by it.
-    order: str = ""
-    weight: str = "1"  # a row's size, in units of about 20 bytes
-
-    @cached_property
-    def types(self) -> dict[str, str]:
-        """By stored name."""
-        return {column.stored_name: column.type for column in self.columns}
-
-    @property
-    def public(self) -> tuple[Column, ...]:
-        return tuple(column for column in self.columns if column.description)
-
-    @property
-    def all_rows(self) -> str:
-        """What to select from, so as to include the rows in Parquet files."""
-        return f"internal.all_{self.name}" if self.order else f"internal.{self.name}"
+    def __init__(self, name: str, *columns: Column, order: str = "", weight: str = "1") -> None:
+        """Only a large table has an `order`: its older rows move to Parquet files, sorted by it."""
+        self.name = name
+        self.order = order
+        self.weight = weight  # SQL for a row's size, in units of about 20 bytes
+        self.types = {column.stored_name: column.type for column in columns}
+        self.doubles = [column for column, type in self.types.items() if type == "DOUBLE"]
+        self.public = tuple(column for column in columns if column.description)
+        # What to select from, so as to include the rows in Parquet files.
+        self.all_rows = f"internal.all_{name}" if order else f"internal.{name}"
 
 
 @dataclass(frozen=True)
@@ -66,7 +55,7 @@ class PerParameter:
     column: Column
 
 
-# For `struct`. A float is read as its bits, which Python prints several times faster.
+# For `struct`. A float is read as its bits, which is how the loader sends it.
 ITEM_FORMATS = {"UBIGINT": "Q", "BIGINT": "q", "INTEGER": "i", "USMALLINT": "H", "FLOAT": "I"}
 
 PER_PARAMETER: tuple[PerParameter, ...] = (
@@ -120,123 +109,110 @@ _VALUE = Column("value", "DOUBLE", "NaN and the infinities are kept.")
 
 ## The store's own records
 
-STORE = Table("store", _private(generation="VARCHAR", home="VARCHAR", views="VARCHAR"))
+STORE = Table("store", *_private(generation="VARCHAR", home="VARCHAR", views="VARCHAR"))
 # See `state.ImportRecord`.
 IMPORTS = Table(
     "imports",
-    (
-        *_private(run_id="VARCHAR", signature="VARCHAR", settled="BIGINT", status="VARCHAR"),
-        *_private(live="BOOLEAN", assessment="VARCHAR", layout="VARCHAR", problem="VARCHAR"),
-    ),
+    *_private(run_id="VARCHAR", signature="VARCHAR", settled="BIGINT", status="VARCHAR"),
+    *_private(live="BOOLEAN", assessment="VARCHAR", layout="VARCHAR", problem="VARCHAR"),
 )
 # See `event_rows.Cursor`.
 LOGS = Table(
     "logs",
-    (
-        *PROCESS,
-        *_private(log="VARCHAR", position="BIGINT", host="VARCHAR", pid="BIGINT"),
-        *_private(names="VARCHAR", width="INTEGER", tables="INTEGER", holdings="JSON"),
-        *_private(lines="BIGINT", saves="BIGINT", count="JSON"),
-    ),
+    *PROCESS,
+    *_private(log="VARCHAR", position="BIGINT", host="VARCHAR", pid="BIGINT"),
+    *_private(names="VARCHAR", width="INTEGER", tables="INTEGER", holdings="JSON"),
+    *_private(lines="BIGINT", saves="BIGINT", count="JSON"),
 )
 # See `event_rows.SharedRows`.
-SHARED = Table("shared", _private(run_id="VARCHAR", names="VARCHAR[]", lists="BIGINT"))
+SHARED = Table("shared", *_private(run_id="VARCHAR", names="VARCHAR[]", lists="BIGINT"))
 # The Parquet files.
 SEGMENTS = Table(
     "segments",
-    (RUN, *_private(table_name="VARCHAR", path="VARCHAR", crc="BIGINT", revision="VARCHAR")),
+    RUN,
+    *_private(table_name="VARCHAR", path="VARCHAR", crc="BIGINT", revision="VARCHAR"),
 )
 
 ## From a run's assessment
 
 # The whole of it, compressed.
-ASSESSMENTS = Table("assessments", _private(run_id="VARCHAR", json="BLOB"))
+ASSESSMENTS = Table("assessments", *_private(run_id="VARCHAR", json="BLOB"))
 # `start` is the job's steps before the attempt.
-ATTEMPTS = Table("attempts", _private(run_id="VARCHAR", attempt="INTEGER", start="BIGINT"))
+ATTEMPTS = Table("attempts", *_private(run_id="VARCHAR", attempt="INTEGER", start="BIGINT"))
 RUNS = Table(
     "runs",
-    (
-        RUN,
-        Column("name", "VARCHAR", "Not necessarily unique."),
-        Column("project", "VARCHAR", "The project that it belongs to."),
-        Column("group", "VARCHAR", 'Its group. This is an SQL keyword, so write `"group"`.'),
-        Column("status", "VARCHAR", "running, finished, failed, killed, lost or hung."),
-        Column("started_at", "TIMESTAMP", "In UTC."),
-        Column("ended_at", "TIMESTAMP", "In UTC; null while the run may still grow."),
-        Column("exit_code", "INTEGER", "The job's; -n for signal n."),
-        Column("attempts", "INTEGER", "How many times the job started."),
-        Column("world_size", "INTEGER", "Ranks in the last attempt."),
-        Column("steps", "BIGINT", "The step that the job has reached, over all of its attempts."),
-        Column("final_loss", "DOUBLE", "The loss at the end: a mean over the last epoch or steps."),
-        Column("layout", "VARCHAR", "The parallel strategy, such as dp2 × tp2."),
-        Column("errors", "INTEGER", "Unresolved findings of severity error."),
-        Column("warnings", "INTEGER", "Unresolved findings of severity warning."),
-        Column("tags", "VARCHAR[]", "Its tags."),
-        Column("notes", "VARCHAR", "Its note."),
-        Column("archived", "BOOLEAN", "Whether lists of runs leave it out."),
-        Column("command", "VARCHAR[]", "The command and its arguments."),
-        Column("config", "JSON", "What the script gave as its configuration."),
-        Column("summary", "JSON", "What the script gave as its results."),
-        Column("provenance", "JSON", "The git commit, host and versions."),
-    ),
+    RUN,
+    Column("name", "VARCHAR", "Not necessarily unique."),
+    Column("project", "VARCHAR", "The project that it belongs to."),
+    Column("group", "VARCHAR", 'Its group. This is an SQL keyword, so write `"group"`.'),
+    Column("status", "VARCHAR", "running, finished, failed, killed, lost or hung."),
+    Column("started_at", "TIMESTAMP", "In UTC."),
+    Column("ended_at", "TIMESTAMP", "In UTC; null while the run may still grow."),
+    Column("exit_code", "INTEGER", "The job's; -n for signal n."),
+    Column("attempts", "INTEGER", "How many times the job started."),
+    Column("world_size", "INTEGER", "Ranks in the last attempt."),
+    Column("steps", "BIGINT", "The step that the job has reached, over all of its attempts."),
+    Column("final_loss", "DOUBLE", "The loss at the end: a mean over the last epoch or steps."),
+    Column("layout", "VARCHAR", "The parallel strategy, such as dp2 × tp2."),
+    Column("errors", "INTEGER", "Unresolved findings of severity error."),
+    Column("warnings", "INTEGER", "Unresolved findings of severity warning."),
+    Column("tags", "VARCHAR[]", "Its tags."),
+    Column("notes", "VARCHAR", "Its note."),
+    Column("archived", "BOOLEAN", "Whether lists of runs leave it out."),
+    Column("command", "VARCHAR[]", "The command and its arguments."),
+    Column("config", "JSON", "What the script gave as its configuration."),
+    Column("summary", "JSON", "What the script gave as its results."),
+    Column("provenance", "JSON", "The git commit, host and versions."),
 )
 RANKS = Table(
     "ranks",
-    (
-        *PROCESS,
-        Column("host", "VARCHAR", "The machine that it ran on."),
-        Column("pid", "BIGINT", "Its process id there."),
-        Column("device", "VARCHAR", "Where its parameters are, such as cuda:3."),
-        Column("steps", "BIGINT", "The updates that it completed itself."),
-        Column("exit_code", "INTEGER", "-n for signal n; null while it runs, or if unknown."),
-        Column("job_step", "BIGINT", "The step that it reached, by the job's own count."),
-    ),
+    *PROCESS,
+    Column("host", "VARCHAR", "The machine that it ran on."),
+    Column("pid", "BIGINT", "Its process id there."),
+    Column("device", "VARCHAR", "Where its parameters are, such as cuda:3."),
+    Column("steps", "BIGINT", "The updates that it completed itself."),
+    Column("exit_code", "INTEGER", "-n for signal n; null while it runs, or if unknown."),
+    Column("job_step", "BIGINT", "The step that it reached, by the job's own count."),
 )
 FINDINGS = Table(
     "findings",
-    (
-        RUN,
-        ATTEMPT,
-        Column("id", "VARCHAR", "Unique in its run, and unchanged as the finding grows."),
-        Column("position", "INTEGER", "Its place in the run's list; 1 is the root cause."),
-        Column("kind", "VARCHAR", "Such as replica_desync or hang."),
-        Column("severity", "VARCHAR", "error, warning or info."),
-        Column("step", "BIGINT", "The first step affected; joins `steps.step`."),
-        Column("job_step", "BIGINT", "That step by the job's own count, as in `summary`."),
-        Column("ranks", "INTEGER[]", "The ranks at fault."),
-        Column("parameters", "VARCHAR[]", "The parameters affected."),
-        Column("summary", "VARCHAR", "What happened."),
-        Column("advice", "VARCHAR", "What to do."),
-        Column("evidence", "JSON", "The facts behind it."),
-        Column("resolved", "BOOLEAN", "Whether it is over, like a stall that has ended."),
-        Column("caused_by", "VARCHAR", "The id of the finding that it follows from."),
-        Column("superseded", "BOOLEAN", "Whether the job has been started again since."),
-    ),
+    RUN,
+    ATTEMPT,
+    Column("id", "VARCHAR", "Unique in its run, and unchanged as the finding grows."),
+    Column("position", "INTEGER", "Its place in the run's list; 1 is the root cause."),
+    Column("kind", "VARCHAR", "Such as replica_desync or hang."),
+    Column("severity", "VARCHAR", "error, warning or info."),
+    Column("step", "BIGINT", "The first step affected; joins `steps.step`."),
+    Column("job_step", "BIGINT", "That step by the job's own count, as in `summary`."),
+    Column("ranks", "INTEGER[]", "The ranks at fault."),
+    Column("parameters", "VARCHAR[]", "The parameters affected."),
+    Column("summary", "VARCHAR", "What happened."),
+    Column("advice", "VARCHAR", "What to do."),
+    Column("evidence", "JSON", "The facts behind it."),
+    Column("resolved", "BOOLEAN", "Whether it is over, like a stall that has ended."),
+    Column("caused_by", "VARCHAR", "The id of the finding that it follows from."),
+    Column("superseded", "BOOLEAN", "Whether the job has been started again since."),
 )
 COVERAGE = Table(
     "coverage",
-    (
-        RUN,
-        Column("ranks_expected", "INTEGER", "The world size."),
-        Column("ranks_recorded", "INTEGER", "Ranks that wrote a log."),
-        Column("steps_compared", "BIGINT", "Steps at which ranks were compared."),
-        Column("parameters", "INTEGER", "Parameters seen."),
-        Column("parameters_compared", "INTEGER", "Those with a replica to compare with."),
-        Column("not_checked", "VARCHAR[]", "A sentence for each thing that was not checked."),
-    ),
+    RUN,
+    Column("ranks_expected", "INTEGER", "The world size."),
+    Column("ranks_recorded", "INTEGER", "Ranks that wrote a log."),
+    Column("steps_compared", "BIGINT", "Steps at which ranks were compared."),
+    Column("parameters", "INTEGER", "Parameters seen."),
+    Column("parameters_compared", "INTEGER", "Those with a replica to compare with."),
+    Column("not_checked", "VARCHAR[]", "A sentence for each thing that was not checked."),
 )
 LAYOUT = Table(
     "layout",
-    (
-        RUN,
-        ATTEMPT,
-        MODEL,
-        PARAMETER,
-        Column("role", "VARCHAR", "copy (a replica), shard, tied, single or unknown."),
-        Column("reason", "VARCHAR", "How the role is known."),
-        Column("groups", "INTEGER[][]", "Each inner list holds ranks whose values must be equal."),
-        Column("position", "INTEGER"),
-    ),
+    RUN,
+    ATTEMPT,
+    MODEL,
+    PARAMETER,
+    Column("role", "VARCHAR", "copy (a replica), shard, tied, single or unknown."),
+    Column("reason", "VARCHAR", "How the role is known."),
+    Column("groups", "INTEGER[][]", "Each inner list holds ranks whose values must be equal."),
+    Column("position", "INTEGER"),
     order="position",
     weight="1 + len(flatten(groups)) // 20",
 )
@@ -246,149 +222,130 @@ LAYOUT = Table(
 # Includes step 0, the weights before training.
 STEPS = Table(
     "steps",
-    (
-        *PROCESS,
-        Column("step", "BIGINT", "The rank's updates, applied or skipped, from 1 in each attempt."),
-        JOB_STEP,
-        TIME,
-        Column("step_time", "DOUBLE", "Seconds since the step before.", stored_as="seconds"),
-        Column("loss", "DOUBLE", "Unscaled, summed over the step's backward passes."),
-        Column("grad_norm", "DOUBLE", "Before clipping, where that can be seen."),
-        Column("overflow", "BOOLEAN", "Whether the gradient scaler skipped it; null without one."),
-        Column("loss_scale", "DOUBLE", "The gradient scaler's scale.", stored_as="scale"),
-        Column("lr", "DOUBLE", "The first parameter group's learning rate."),
-        Column("model", "VARCHAR", "The model that it updated, or that model's part."),
-        Column("losses", "JSON", "By model, where it updated several with a loss each."),
-        Column("digest", "VARCHAR"),
-        Column("list", "BIGINT"),  # its row in `checksum_lists`
-    ),
+    *PROCESS,
+    Column("step", "BIGINT", "The rank's updates, applied or skipped, from 1 in each attempt."),
+    JOB_STEP,
+    TIME,
+    Column("step_time", "DOUBLE", "Seconds since the step before.", stored_as="seconds"),
+    Column("loss", "DOUBLE", "Unscaled, summed over the step's backward passes."),
+    Column("grad_norm", "DOUBLE", "Before clipping, where that can be seen."),
+    Column("overflow", "BOOLEAN", "Whether the gradient scaler skipped it; null without one."),
+    Column("loss_scale", "DOUBLE", "The gradient scaler's scale.", stored_as="scale"),
+    Column("lr", "DOUBLE", "The first parameter group's learning rate."),
+    Column("model", "VARCHAR", "The model that it updated, or that model's part."),
+    Column("losses", "JSON", "By model, where it updated several with a loss each."),
+    Column("digest", "VARCHAR"),
+    Column("list", "BIGINT"),  # its row in `checksum_lists`
     order="attempt, step, rank",
 )
 # A step's per-parameter values, stored once for all the ranks that agree on them. `names` picks
 # the rows of `parameters` that name them, and `content` is a hash of the row.
 CHECKSUM_LISTS = Table(
     "checksum_lists",
-    (
-        RUN,
-        *_private(list="BIGINT", step="BIGINT", names="VARCHAR", content="VARCHAR"),
-        *(Column(one.column.stored_name, f"{one.item_type}[]") for one in PER_PARAMETER),
-    ),
+    RUN,
+    *_private(list="BIGINT", step="BIGINT", names="VARCHAR", content="VARCHAR"),
+    *(Column(one.column.stored_name, f"{one.item_type}[]") for one in PER_PARAMETER),
     order="step, list",
     weight="1 + len(digests) // 2",
 )
 # A row per `parameters` event.
 PARAMETER_TABLES = Table(
     "parameter_tables",
-    (*PROCESS, *_private(version="INTEGER", names="VARCHAR")),
+    *PROCESS,
+    *_private(version="INTEGER", names="VARCHAR"),
     order="attempt, rank, version",
 )
 # Stored once for all the ranks that list the same parameters; `names` is a hash of that list.
 PARAMETERS = Table(
     "parameters",
-    (
-        *_private(run_id="VARCHAR", names="VARCHAR"),
-        MODEL,
-        PARAMETER,
-        Column("position", "INTEGER", "Its place among the rank's parameters, from 0."),
-        Column("shape", "BIGINT[]", "Of the rank's shard."),
-        Column("dtype", "VARCHAR", "Such as bfloat16."),
-        Column("module", "VARCHAR", "The class of the module that owns it."),
-        Column("trainable", "BOOLEAN", "Whether it requires a gradient."),
-        Column("optimizer", "INTEGER", "The optimizer that holds it, from 0."),
-        Column("full_shape", "BIGINT[]", "Of the whole tensor, for a DTensor."),
-        Column("shard_offset", "BIGINT[]", "Where the shard starts in it.", stored_as="offset"),
-        Column("placements", "VARCHAR[]", "Per mesh axis: replicate, partial or shard:<dim>."),
-    ),
+    *_private(run_id="VARCHAR", names="VARCHAR"),
+    MODEL,
+    PARAMETER,
+    Column("position", "INTEGER", "Its place among the rank's parameters, from 0."),
+    Column("shape", "BIGINT[]", "Of the rank's shard."),
+    Column("dtype", "VARCHAR", "Such as bfloat16."),
+    Column("module", "VARCHAR", "The class of the module that owns it."),
+    Column("trainable", "BOOLEAN", "Whether it requires a gradient."),
+    Column("optimizer", "INTEGER", "The optimizer that holds it, from 0."),
+    Column("full_shape", "BIGINT[]", "Of the whole tensor, for a DTensor."),
+    Column("shard_offset", "BIGINT[]", "Where the shard starts in it.", stored_as="offset"),
+    Column("placements", "VARCHAR[]", "Per mesh axis: replicate, partial or shard:<dim>."),
     order="position, names",
 )
 COLLECTIVES = Table(
     "collectives",
-    (
-        *PROCESS,
-        Column("step", "BIGINT", "The step that it was called in."),
-        Column("process_group", "VARCHAR", "The group's name."),
-        Column("seq", "BIGINT", "Its number in that group."),
-        Column("op", "VARCHAR", "Such as all_reduce or send."),
-        Column("peer", "INTEGER", "The other global rank of a send or a receive."),
-        JOB_STEP,
-    ),
+    *PROCESS,
+    Column("step", "BIGINT", "The step that it was called in."),
+    Column("process_group", "VARCHAR", "The group's name."),
+    Column("seq", "BIGINT", "Its number in that group."),
+    Column("op", "VARCHAR", "Such as all_reduce or send."),
+    Column("peer", "INTEGER", "The other global rank of a send or a receive."),
+    JOB_STEP,
     order="attempt, step, process_group, seq, rank",
 )
 METRICS = Table(
     "metrics",
-    (
-        *PROCESS,
-        _LOGGED_STEP,
-        TRAIN_STEP,
-        TIME,
-        _KEY,
-        _VALUE,
-        Column("source", "VARCHAR", "What logged it, such as tracker, tensorboard or import."),
-        _LOGGED_JOB_STEP,
-    ),
+    *PROCESS,
+    _LOGGED_STEP,
+    TRAIN_STEP,
+    TIME,
+    _KEY,
+    _VALUE,
+    Column("source", "VARCHAR", "What logged it, such as tracker, tensorboard or import."),
+    _LOGGED_JOB_STEP,
     order="key, attempt, step, rank, time",
 )
 MEDIA = Table(
     "media",
-    (
-        *PROCESS,
-        _LOGGED_STEP,
-        TRAIN_STEP,
-        TIME,
-        _KEY,
-        Column("kind", "VARCHAR", "histogram, image or text."),
-        Column("data", "JSON", "`edges` and `counts`; `file` and `caption`; or `text`."),
-        _LOGGED_JOB_STEP,
-    ),
+    *PROCESS,
+    _LOGGED_STEP,
+    TRAIN_STEP,
+    TIME,
+    _KEY,
+    Column("kind", "VARCHAR", "histogram, image or text."),
+    Column("data", "JSON", "`edges` and `counts`; `file` and `caption`; or `text`."),
+    _LOGGED_JOB_STEP,
     order="key, step",
     weight="1 + strlen(data) // 20",
 )
 CONSOLE = Table(
     "console",
-    (
-        *PROCESS,
-        TIME,
-        TRAIN_STEP,
-        Column("number", "BIGINT", "Orders the lines of one process, from 1."),
-        Column("stream", "VARCHAR", "stdout or stderr."),
-        Column("line", "VARCHAR", "The text."),
-        _LOGGED_JOB_STEP,
-    ),
+    *PROCESS,
+    TIME,
+    TRAIN_STEP,
+    Column("number", "BIGINT", "Orders the lines of one process, from 1."),
+    Column("stream", "VARCHAR", "stdout or stderr."),
+    Column("line", "VARCHAR", "The text."),
+    _LOGGED_JOB_STEP,
     order="attempt, rank, number",
     weight="1 + strlen(line) // 40",
 )
 SYSTEM = Table(
     "system",
-    (
-        *PROCESS,
-        Column("host", "VARCHAR", "The machine."),
-        Column("pid", "BIGINT", "The process that was measured."),
-        TIME,
-        Column("key", "VARCHAR", "Such as cpu_percent, memory_bytes or gpu.0.percent."),
-        _VALUE,
-    ),
+    *PROCESS,
+    Column("host", "VARCHAR", "The machine."),
+    Column("pid", "BIGINT", "The process that was measured."),
+    TIME,
+    Column("key", "VARCHAR", "Such as cpu_percent, memory_bytes or gpu.0.percent."),
+    _VALUE,
     order="key, host, pid, time",
 )
 # Each save, and each rename of one. `number` orders those of a process.
 CHECKPOINTS = Table(
     "checkpoints",
-    (
-        *PROCESS,
-        TIME,
-        JOB_STEP,
-        *_private(step="BIGINT", path="VARCHAR", bytes="BIGINT"),
-        *_private(number="BIGINT", renamed_to="VARCHAR"),
-    ),
+    *PROCESS,
+    TIME,
+    JOB_STEP,
+    *_private(step="BIGINT", path="VARCHAR", bytes="BIGINT"),
+    *_private(number="BIGINT", renamed_to="VARCHAR"),
     order="time",
 )
 EVENTS = Table(
     "events",
-    (
-        *PROCESS,
-        TIME,
-        Column("type", "VARCHAR", "See the log format."),
-        Column("data", "JSON", "Its fields, except lists of tensors; null for frequent types."),
-    ),
+    *PROCESS,
+    TIME,
+    Column("type", "VARCHAR", "See the log format."),
+    Column("data", "JSON", "Its fields, except lists of tensors; null for frequent types."),
     order="type, time",
     weight="1 + coalesce(strlen(data), 0) // 20",
 )

@@ -40,17 +40,19 @@ def console_lines(
     ranks: list[int] | None = None,
     stream: str | None = None,
     containing: str = "",
-    most: int = 500,
+    limit: int = 500,
+    most: int = 0,  # TRANSITION
 ) -> tuple[list[Line], int]:
     """The last lines that match, oldest first, and how many match in all."""
-    filters = ["run_id = $run", "contains(lower(line), lower($text))", _among(ranks)]
+    limit = most or limit  # TRANSITION
+    filters = ["run_id = $run", "contains(lower(line), lower($text))", _of_ranks(ranks)]
     params = {"run": run_id, "text": containing}
     if stream:
         filters.append("stream = $stream")
         params["stream"] = stream
     rows = store.rows(
         f"""SELECT {_LINE}, count(*) OVER () AS total FROM console
-        WHERE {" AND ".join(filters)} ORDER BY time DESC, rank DESC, number DESC LIMIT {most:d}""",
+        WHERE {" AND ".join(filters)} ORDER BY time DESC, rank DESC, number DESC LIMIT {limit:d}""",
         params,
     )
     totals = [row.pop("total") for row in rows]
@@ -64,7 +66,7 @@ def lines_around(
     rows = store.rows(
         f"""WITH lines AS (
             SELECT {_LINE}, row_number() OVER (ORDER BY time, rank, number) AS place FROM console
-            WHERE run_id = $run AND ({_among(ranks)} OR id = $line))
+            WHERE run_id = $run AND ({_of_ranks(ranks)} OR id = $line))
         SELECT * EXCLUDE place FROM lines
         WHERE abs(place - (SELECT min(place) FROM lines WHERE id = $line)) <= {each_way:d}
         ORDER BY place""",
@@ -84,16 +86,16 @@ def media_steps(store: Store, run_id: str) -> dict[str, list[int]]:
 
 
 def media_at(
-    store: Store, run_id: str, key: str, step: int, ranks: list[int] | None, most: int
+    store: Store, run_id: str, key: str, step: int, ranks: list[int] | None, limit: int
 ) -> tuple[list[Media], int]:
     """The first of what was last logged up to this step, and how many there are."""
     rows = store.rows(
         f"""WITH latest AS (
             SELECT key, kind, coalesce(step, 0) AS at_step, rank, data, time FROM media
-            WHERE run_id = $run AND {_MEDIA_KEY} = $key AND at_step <= $step AND {_among(ranks)}
+            WHERE run_id = $run AND {_MEDIA_KEY} = $key AND at_step <= $step AND {_of_ranks(ranks)}
             QUALIFY rank() OVER (ORDER BY at_step DESC, attempt DESC) = 1)
         SELECT key, kind, at_step AS step, rank, data, count(*) OVER () AS total FROM latest
-        ORDER BY rank, try_cast(regexp_extract(key, {_ITEM}, 1) AS BIGINT), time LIMIT {most:d}""",
+        ORDER BY rank, try_cast(regexp_extract(key, {_ITEM}, 1) AS BIGINT), time LIMIT {limit:d}""",
         {"run": run_id, "key": key, "step": step},
     )
     totals = [row.pop("total") for row in rows]
@@ -101,14 +103,14 @@ def media_at(
     return items, max(totals, default=0)
 
 
-def _among(ranks: list[int] | None) -> str:
+def _of_ranks(ranks: list[int] | None) -> str:
     return f"rank IN ({', '.join(f'{rank:d}' for rank in ranks)})" if ranks else "true"
 
 
-def checkpoints(store: Store, run_id: str, most: int = 20) -> list[dict[str, Any]]:
+def checkpoints(store: Store, run_id: str, limit: int = 20) -> list[dict[str, Any]]:
     """The latest checkpoints: step, rank, path and bytes."""
     return store.rows(
         f"""SELECT step, rank, path, bytes FROM checkpoints WHERE run_id = $run
-        ORDER BY attempt DESC, step DESC, rank LIMIT {most:d}""",
+        ORDER BY attempt DESC, step DESC, rank LIMIT {limit:d}""",
         {"run": run_id},
     )

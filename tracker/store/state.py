@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import duckdb
@@ -131,13 +132,11 @@ class StateReader:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._opened: dict[
-            tuple[StoreFiles, FileVersion | None], tuple[Connection, StoreState]
-        ] = {}
+        self._opened: dict[tuple[Path, FileVersion | None], tuple[Connection, StoreState]] = {}
 
     def _open(self, files: StoreFiles) -> tuple[Connection, StoreState]:
         with self._lock:
-            if (key := (files, files.version())) not in self._opened:
+            if (key := (files.home, files.version())) not in self._opened:
                 connection = connect()
                 attach(connection, files.state)
                 self._opened = {key: (connection, StoreState.read(connection))}

@@ -4,7 +4,7 @@ from tests.support.writing import NAMES, WrittenRun
 from tracker.render.figures.drift import drift_figures, furthest
 from tracker.runners.probe.events import StepEvent
 from tracker.store import Store
-from tracker.store.replica_agreement import State, agreement, moment
+from tracker.store.replica_agreement import State, agreement, step_agreement
 from tracker.store.series import Scope
 
 MARKS = {
@@ -28,7 +28,7 @@ def picture(store, run, scope):
 
 
 def differing(view, step):
-    return [(one.parameters, one.ranks) for _, one in moment(*view, step).differing]
+    return [(one.parameters, one.ranks) for _, one in step_agreement(*view, step).differing]
 
 
 def test_the_majority_decides_who_differs_and_an_overflow_is_shown(data):
@@ -37,7 +37,7 @@ def test_the_majority_decides_who_differs_and_an_overflow_is_shown(data):
     assert picture(*view) == ["..o..", "..o..", "..oXX"]
     assert differing(view, 2) == []
     assert differing(view, 3) == [([NAMES[1]], [2])]
-    assert moment(*view, 5) is None
+    assert step_agreement(*view, 5) is None
 
 
 def test_without_a_majority_every_copy_differs(data):
@@ -77,7 +77,7 @@ def test_steps_that_went_unmeasured_were_not_compared(data):
             )
     view = opened(data, written.end())
     assert picture(*view) == ["..?.??.?"] * 2
-    assert [moment(*view, step).is_compared for step in (5, 6)] == [False, True]
+    assert [step_agreement(*view, step).is_compared for step in (5, 6)] == [False, True]
 
 
 @pytest.mark.parametrize(
