@@ -35,7 +35,7 @@ JOB = """
         probe.emit(events.StepEvent(step=step, loss=1.0))
         time.sleep(0.005)
         if step == 200:
-            wait_for(os.environ["TRACKER_DIR"] + "/store/tracker.duckdb")
+            wait_for(os.environ["TRACKER_DIR"] + "/tracker.duckdb")
 """
 
 
