@@ -28,7 +28,8 @@ from tracker.logs.run_ids import digest, launches_folder, run_id_at
 from tracker.runners.probe import variables
 from tracker.runners.probe.events import ProcessEvent
 from tracker.runners.process.injection import supervisor_command
-from tracker.storage import Folder, Storage, open_storage, refusal
+from tracker.storage import Folder, Storage, open_storage
+from tracker.storage import permanent_error as refusal
 
 _DAY_S = 86_400
 _TICKET = re.compile(r"([0-9]+)\.([0-9]+)\.([0-9]+)\.([0-9a-f]+)\.([0-9a-f]+)\.([0-9a-f]+)")
