@@ -13,7 +13,7 @@ from .device.cuda import capturing
 from .device.readback import Outbox
 from .device.tensors import compiling_check
 from .events import BaselineEvent, Event, ParameterRow, StepEvent, SwitchedOffEvent, untyped
-from .hooks.guard import Guard
+from .hooks.guard import Actions, Guard
 from .hooks.imports import ImportWatcher
 from .hooks.like_importlib_bootstrap import surrounded, surrounded_method
 from .models.placement import Placements
@@ -156,7 +156,8 @@ class Probe:
                 self.guard.turn_off(kind.name, error)
         self._run: Hook = self.guard.run
         self._uncompiled: set[CodeType] = set()
-        self._listeners: dict[tuple[str, str | None], list[tuple[str, Hook]]] = {}
+        self._listeners: dict[tuple[str, str | None], Actions] = {}
+        self._idle: set[Instrument] = set()
 
     def instrument(self, kind: type[T]) -> T:
         found = self._instruments[kind]
@@ -166,7 +167,7 @@ class Probe:
     def tell(self, hook: str, *args: Any, backend: str | None = None) -> None:
         """Call the named method of `Instrument` on each instrument that overrides it.
 
-        With a `backend`, only on those that follow its steps.
+        With a `backend`, only on those that follow its steps and are not idle.
         """
         listeners = self._listeners.get((hook, backend))
         if listeners is None:
@@ -174,11 +175,14 @@ class Probe:
                 (instrument.name, getattr(instrument, hook))
                 for kind, instrument in self._instruments.items()
                 if getattr(kind, hook) is not getattr(Instrument, hook)
-                and (backend is None or backend in kind.backends)
+                and (backend is None or (backend in kind.backends and instrument not in self._idle))
             ]
-        run = self.guard.run
-        for name, listener in listeners:
-            run(name, listener, *args)
+        self.guard.run_all(listeners, args)
+
+    def set_idle(self, instrument: Instrument, is_idle: bool) -> None:
+        """An idle instrument is shown no step and no backward pass, and so costs them nothing."""
+        (self._idle.add if is_idle else self._idle.discard)(instrument)
+        self._listeners = {}
 
     def take_rank(self, place: tuple[int, int] | None = None) -> None:
         """Become the given (rank, world size), or the one that torch or the launcher gives."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core import Instrument, Step
-from ..device.readback import Late, resolve
+from ..device.readback import is_ready, resolve
 from ..instruments.script.description import DescriptionWriter
 from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import whole_number
@@ -19,8 +19,13 @@ class Adapter(Instrument):
     modules: tuple[str, ...] = ()  # the framework's; the probe never imports them itself
 
     def attach(self) -> None:
+        self.probe.set_idle(self, True)
         for module in self.modules:
-            self.probe.when_imported(self, module, self.hook)
+            self.probe.when_imported(self, module, self._imported)
+
+    def _imported(self, module: Any) -> None:
+        self.probe.set_idle(self, False)
+        self.hook(module)
 
     def hook(self, module: Any) -> None:
         """The job has imported one of `modules`: surround its functions with `probe.wrap`."""
@@ -42,7 +47,7 @@ class TrainerAdapter(Adapter):
 
     def on_fork(self) -> None:
         self._ahead: int | None = None  # the framework's count of steps, less the probe's
-        self._job_step: Any = 0
+        self._job_step: Any = None  # of the latest step
         self._unplaced = 0
 
     def steps_done(self) -> int | None:
@@ -70,7 +75,7 @@ class TrainerAdapter(Adapter):
         if not self.probe.completed:
             self._unplaced += 1
             return self._unplaced - 1
-        if isinstance(self._job_step, Late) and not self._job_step.ready():
+        if self._job_step is None or not is_ready(self._job_step):
             return self.probe.completed
         return int(resolve(self._job_step))
 

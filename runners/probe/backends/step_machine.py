@@ -13,6 +13,7 @@ A subclass for each library hooks its backward passes and optimizers, and calls 
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 import time
 import weakref
@@ -31,6 +32,7 @@ class StepMachine(Instrument):
 
     def _set_up(self, modules: ModuleRegistry) -> None:
         """From the subclass's `attach`."""
+        self._tell = functools.partial(self.probe.tell, backend=self.backend.name)
         self.optimizers = Optimizers()
         self._table = ParameterTable(self.probe, self.backend, modules, self.optimizers)
         self._parameters = ParametersEvent(rows=[])  # as they are now, written or not
@@ -54,9 +56,6 @@ class StepMachine(Instrument):
 
     def _take_rank(self) -> None:
         self.probe.take_rank()
-
-    def _tell(self, hook: str, *args: Any) -> None:
-        self.probe.tell(hook, *args, backend=self.backend.name)
 
     def on_rank(self) -> None:
         self._step = Step(0)

@@ -83,7 +83,7 @@ class TorchSteps(StepMachine):
         if self._roots == list(map(id, roots)) and is_called_from(_REDISPATCH):
             return
         self._roots = []  # a pass that raised has left its own
-        self.probe.tell("catch_up")
+        self._tell("catch_up")
         self._roots = list(map(id, roots))
         self._has_gradients = True
         self._begin_pass()

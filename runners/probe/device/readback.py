@@ -15,6 +15,7 @@ import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any, Callable, cast
 
 from ..events import Event, GapEvent, StepEvent, WarningEvent
@@ -86,8 +87,9 @@ def fetch(convert: Callable[..., Any], *tensors: Any) -> Any:
 
 def then(convert: Callable[..., Any], *values: Any) -> Any:
     """`convert` of values that may be `Late`; itself `Late` if any of them is."""
-    if any(isinstance(value, Late) for value in values):
-        return Late(convert, values)
+    for value in values:
+        if isinstance(value, Late):
+            return Late(convert, values)
     return convert(*values)
 
 
@@ -107,7 +109,7 @@ class Outbox:
         self.is_stuck = False  # the last wait for the device was in vain
 
     def put(self, event: Event) -> None:
-        if self._events or any(isinstance(value, Late) for value in vars(event).values()):
+        if self._events or any(map(isinstance, vars(event).values(), repeat(Late))):
             self._events.append(event)
         else:
             self._write(event)

@@ -14,6 +14,8 @@ from ..events import InstrumentFailedEvent
 from ..log import warn
 from ..process_log import ProcessLog
 
+Actions = list[tuple[str, Callable[..., Any]]]  # each with the name of its instrument
+
 
 class Guard:
     def __init__(self, log: ProcessLog) -> None:
@@ -32,6 +34,18 @@ class Guard:
                 raise
             self.turn_off(instrument, error)
             return None
+
+    def run_all(self, actions: Actions, args: tuple[Any, ...]) -> None:
+        """`run` of each, unrolled: a step makes some forty such calls."""
+        off = self.off
+        for instrument, action in actions:
+            if instrument not in off:
+                try:
+                    action(*args)
+                except Exception as error:
+                    if is_from_signal_handler(error):
+                        raise
+                    self.turn_off(instrument, error)
 
     def turn_off(self, instrument: str, error: Exception) -> None:
         """Call it while the error is being handled."""
@@ -60,7 +74,11 @@ class Stopwatch:
         self._run = guard.run
         self._inner: dict[int, float] = {}  # per thread: the time of calls inside the current one
         self._seconds: dict[str, float] = {}
-        guard.run = self.run  # type: ignore[method-assign]
+        guard.run, guard.run_all = self.run, self.run_all  # type: ignore[method-assign]
+
+    def run_all(self, actions: Actions, args: tuple[Any, ...]) -> None:
+        for instrument, action in actions:
+            self.run(instrument, action, *args)
 
     def run(self, instrument: str, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.current_thread()

@@ -20,6 +20,7 @@ class Engines(Instrument):
         self._steps = self.probe.instrument(TorchSteps)
         self._engines: dict[int, Engine] = {}
         self.on_rank()
+        self.probe.set_idle(self, True)
 
     def on_rank(self) -> None:
         self._noted = StepEvent(step=0)  # what the framework has said of the step under way
@@ -28,6 +29,7 @@ class Engines(Instrument):
     def begin(self, owner: Any, kind: Callable[[Any], Engine]) -> None:
         """`owner` is about to update the model, or to skip the update."""
         if id(owner) not in self._engines:
+            self.probe.set_idle(self, False)
             self._engines[id(owner)] = kind(owner)
             weakref.finalize(owner, self._engines.pop, id(owner), None).atexit = False
         self._noted = StepEvent(step=0)

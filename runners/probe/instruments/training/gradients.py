@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from array import array
 from collections import deque
 from functools import partial
 from typing import Any
@@ -71,7 +70,7 @@ def _norm(held: list[int], measures: Measures) -> float:
 
 
 def _marks(absent: set[int], measures: Measures) -> str:
-    packed = array("H", map(marks.mark, measures.digests, measures.norms))
+    packed = marks.mark_all(measures.digests, measures.norms)
     for position in absent:
         if position < len(packed):
             packed[position] = marks.NONE

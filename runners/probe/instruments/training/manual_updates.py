@@ -36,6 +36,7 @@ class ManualUpdates(Instrument):
         self.probe.when_imported(self, "torch", self._hook)
 
     def on_fork(self) -> None:
+        self.probe.set_idle(self, False)
         self._has_optimizer = False  # one has stepped, so no update is looked for any more
         self._optimizers = ManualOptimizers(self.probe.instrument(ModuleRegistry), self._freed)
         self._optimizer: ManualOptimizer | None = None  # whose weights are watched for a change
@@ -95,6 +96,7 @@ class ManualUpdates(Instrument):
             self._stop_watching()
             self.on_fork()
             self._has_optimizer = True
+            self.probe.set_idle(self, True)
 
     def _is_looking(self) -> bool:
         if self._has_optimizer or TorchSteps.name in self.probe.guard.off:

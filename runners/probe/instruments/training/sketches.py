@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 import zlib
@@ -133,6 +132,8 @@ class Randomness(Instrument):
 
 
 def generator_states() -> list[int]:
+    import ctypes
+
     torch = sys.modules["torch"]
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():  # a CUDA generator's state is a seed and a counter on the host
