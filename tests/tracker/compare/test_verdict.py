@@ -115,7 +115,7 @@ def test_the_wording_of_each_verdict(compare, snapshot):
         text = f"{comparison.summary} {comparison.advice}".strip()
         if comparison.reason == "candidate_error":  # the rest is a detector's wording
             text = text.partition(". ")[0]
-        messages.append(text.replace(comparison.candidate.name, "NAME"))
+        messages.append(text)
     assert list(dict.fromkeys(messages)) == snapshot
 
 
@@ -131,7 +131,7 @@ def test_a_reference_may_be_shorter_than_the_candidate_unless_it_failed(recorded
     assert short.notes == snapshot
     failed = compare_runs(recorded("classifier", "--steps 8 --stop 4 crashes"), whole)
     assert (failed.verdict, failed.reason) == (Verdict.INCONCLUSIVE, "reference_unfinished")
-    assert failed.summary.replace(failed.reference.name, "NAME") == snapshot
+    assert failed.summary == snapshot
 
 
 def test_a_candidate_that_differed_before_it_crashed_has_diverged(compare):
