@@ -121,9 +121,6 @@ def _mask_exception(event: events.ExceptionEvent) -> None:
 
 def _mask_stall(event: events.StallEvent) -> None:
     event.handling = mask_printed(event.handling)
-    if event.stack and type(event.stack[0]) is dict:  # TRANSITION
-        event.stack = mask_printed(event.stack)
-        return
     event.stack = event.stack and [_copy(frame) for frame in event.stack]
     for frame in event.stack:
         frame.file, frame.code = mask_printed(frame.file), mask_printed(frame.code)

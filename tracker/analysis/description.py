@@ -40,9 +40,6 @@ class Description:
             **{name: getattr(self, name) for name in _EDITABLE if name in newer},
         )
 
-    def after(self, event: UpdateEvent) -> "Description":  # TRANSITION
-        return describe([event], self)
-
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"settings": self.settings.as_dict()}
 
@@ -86,7 +83,6 @@ class DescriptionBuilder:
     """
 
     def __init__(self, start: Description) -> None:
-        start = Description(name=start) if isinstance(start, str) else start  # TRANSITION
         self._start = start
         self._fields, self._settings = _Latest(), _Latest()
         self._config, self._summary, self._provenance = _Latest(), _Latest(), _Latest()
@@ -107,9 +103,7 @@ class DescriptionBuilder:
         self._provenance.update(event.provenance, stamp)
         self._settings.update(event.settings.as_dict() if event.settings else None, stamp)
         if tags or event.tags is not None:
-            add, remove = event.add_tags, event.remove_tags
-            change = UpdateEvent(tags=event.tags, add_tags=add, remove_tags=remove)
-            self._tag_changes.append((stamp, change))
+            self._tag_changes.append((stamp, event))
         if isinstance(event, RunEvent):
             self._starts.append((stamp, event.time))
         editable = {name: value for name, value in fields.items() if name in _EDITABLE}
@@ -163,6 +157,3 @@ def _tags_of(event: UpdateEvent) -> dict[str, str]:
     """What the event does to each tag, under the tag's key in `said_at`."""
     changes = {"set": event.tags or (), "add": event.add_tags, "remove": event.remove_tags}
     return {f"tags/{tag}": change for change, tags in changes.items() for tag in tags}
-
-
-Chronicle = DescriptionBuilder  # TRANSITION

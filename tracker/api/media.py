@@ -1,11 +1,13 @@
 """Histograms, images and text. A value that cannot be converted is reported when it is logged."""
 
+import contextlib
 import hashlib
 import io
 import os
 import secrets
 import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,12 @@ class Media:
 
     problem: str | None = None
 
-    def _try_convert(self, *source: Any) -> None:
+    @contextlib.contextmanager
+    def _converting(self) -> Iterator[None]:
         try:
-            self._convert(*source)
+            yield
         except Exception as error:  # the job's own object, which may raise anything
             self.problem = str(error) or type(error).__name__
-
-    def _convert(self, *source: Any) -> None:
-        raise NotImplementedError
 
     def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
         raise NotImplementedError
@@ -40,13 +40,10 @@ class Media:
 
 class Text(Media):
     def __init__(self, text: Any) -> None:
-        self._try_convert(text)
-
-    def _convert(self, *source: Any) -> None:
-        text = str(source[0])
-        if len(text) > MAX_TEXT:
-            text = mask_printed(text[: 2 * MAX_TEXT])[:MAX_TEXT]
-        self.text = text.encode(errors="replace").decode()
+        with self._converting():
+            if len(text := str(text)) > MAX_TEXT:
+                text = mask_printed(text[: 2 * MAX_TEXT])[:MAX_TEXT]
+            self.text: str = text.encode(errors="replace").decode()
 
     def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
         return MediaEvent(step=step, key=key, kind="text", text=self.text)
@@ -56,24 +53,18 @@ class Histogram(Media):
     """Of the finite values in a sequence, array or tensor; or the result of `numpy.histogram`."""
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
-        self._try_convert(sequence, np_histogram, num_bins)
-
-    def _convert(self, *source: Any) -> None:
         import numpy as np
 
-        sequence, counted, bins = source
-        if counted is None:
-            values = _array(sequence).astype(np.float64).ravel()
-            values = values[np.isfinite(values)]
-            if not values.size:
-                raise ValueError("it has no finite value")
-            counted = np.histogram(values, min(bins, MAX_BINS))
-        self.histogram, self.bins = (
-            (1 * _array(part)).ravel().tolist()  # as numbers, even if they are booleans
-            for part in counted
-        )
-        if len(self.bins) != len(self.histogram) + 1:
-            raise ValueError("a histogram needs one edge more than it has counts")
+        with self._converting():
+            if np_histogram is None:
+                values = _array(sequence).astype(np.float64).ravel()
+                if not (values := values[np.isfinite(values)]).size:
+                    raise ValueError("it has no finite value")
+                np_histogram = np.histogram(values, min(num_bins, MAX_BINS))
+            # Times 1, since a log holds no booleans here.
+            self.histogram, self.bins = ((1 * _array(a)).ravel().tolist() for a in np_histogram)
+            if len(self.bins) != len(self.histogram) + 1:
+                raise ValueError("a histogram needs one edge more than it has counts")
 
     def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
         return MediaEvent(
@@ -95,10 +86,8 @@ class Image(Media):
         self.caption = None if caption is None else str(caption)
         ignored.update(zip(("grouping", "classes", "boxes", "masks"), more, strict=False))
         self.ignored = [name for name in ("boxes", "masks") if ignored.get(name)]
-        self._try_convert(data_or_path)
-
-    def _convert(self, *source: Any) -> None:
-        self.png = _png(source[0])
+        with self._converting():
+            self.png = _png(data_or_path)
 
     def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
         # Named for its content: a key never becomes a path, and equal images share one file.

@@ -1,34 +1,32 @@
 """Connects `init` to the probe: the one that `tracker run` loaded, or one that it starts itself."""
 
 import functools
-import importlib
 import os
 import secrets
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from tracker import __version__
 from tracker.analysis.description import Description, describe
-from tracker.api.companion import companion, end_runs
+from tracker.api.watcher_process import watcher_process, end_runs
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe import variables
 from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
-from tracker.runners.probe.instruments.script.system import UNSUPERVISED
 from tracker.runners.probe.log import stamp
-from tracker.runners.probe.process_log import group_rank as joined_place
-from tracker.runners.probe.process_log import launcher_rank as launched_place
+from tracker.runners.probe.process_log import group_rank
+from tracker.runners.probe.process_log import launcher_rank
 
-if TYPE_CHECKING:
-    from tracker.runners.probe.core import Probe
-    from tracker.runners.probe.instruments.script.console import Console
-    from tracker.runners.probe.instruments.script.description import DescriptionWriter
-    from tracker.runners.probe.instruments.script.metrics import Metrics
-    from tracker.runners.probe.instruments.script.system import System
-    from tracker.runners.probe.trials.instrument import Trials
+from tracker.runners.probe.core import Instrument, Probe
+from tracker.runners.probe.instruments.script.console import Console
+from tracker.runners.probe.instruments.script.description import DescriptionWriter
+from tracker.runners.probe.instruments.script.metrics import Metrics
+from tracker.runners.probe.instruments.script.system import System
+from tracker.runners.probe.trials.instrument import Trials
 
-_OWN_PROBE = "tracker.runners.probe"
+Keys = Collection[str] | None
+T = TypeVar("T", bound=Instrument)
 
 
 def enclosing_run() -> Path | None:
@@ -37,10 +35,20 @@ def enclosing_run() -> Path | None:
     return Path(folder) if folder else None
 
 
-def probe_module(name: str) -> Any:
-    # Two copies of the probe would hook torch twice and write every step twice.
-    loaded = f"{variables.PACKAGE}.assembly" in sys.modules
-    return importlib.import_module(f"{variables.PACKAGE if loaded else _OWN_PROBE}.{name}")
+def installed_probe(folder: Path) -> Probe:
+    """The one that `tracker run` has loaded under its private name, or else this package's."""
+    # Two probes would hook torch twice and write every step twice.
+    startup = sys.modules.get(f"{variables.PACKAGE}.startup")
+    if startup is None:
+        from tracker.runners.probe import startup
+    return startup.install(str(folder))
+
+
+def instrument_of(probe: Probe, kind: type[T]) -> T:
+    """`probe.instrument`, whichever of its two names the probe was loaded under."""
+    module = type(probe).__module__.removesuffix("core") + kind.__module__.partition("probe.")[2]
+    found: T = probe.instrument(getattr(sys.modules[module], kind.__name__))
+    return found
 
 
 class Recording:
@@ -49,23 +57,20 @@ class Recording:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._described = Description()
-        self.probe: Probe = probe_module("assembly").install(str(folder))
-        self._trials: Trials = self.probe.instrument(probe_module("trials").Trials)
-        self.metrics: Metrics = self._instrument("metrics", "Metrics")
-        self.writer: DescriptionWriter = self._instrument("description", "DescriptionWriter")
-
-    def _instrument(self, module: str, name: str) -> Any:
-        return self.probe.instrument(getattr(probe_module(f"instruments.script.{module}"), name))
+        self.probe = installed_probe(folder)
+        self.metrics = instrument_of(self.probe, Metrics)
+        self.writer = instrument_of(self.probe, DescriptionWriter)
+        self._trials = instrument_of(self.probe, Trials)
 
     @property
     def folder(self) -> Path:
         """Where its logs and images are written."""
-        return Path(self.probe.journal.folder or self._folder)
+        return Path(self.probe.log.folder or self._folder)
 
     @property
     def files(self) -> Path:
         """The folder for the script's own files."""
-        shared = UNSUPERVISED in os.environ and os.environ.get(variables.SHARED_FOLDER)
+        shared = variables.UNSUPERVISED in os.environ and os.environ.get(variables.SHARED_FOLDER)
         return RunFolder(Path(shared or self.folder)).files
 
     def declare(self, run_id: str | None) -> None:
@@ -73,9 +78,7 @@ class Recording:
         self.probe.guard.run(self._trials.name, self._trials.declare, run_id)
         self._trials.on_trial = self._describe_again
 
-    def filter_config(
-        self, include: Collection[str] | None, exclude: Collection[str] | None
-    ) -> None:
+    def filter_config(self, include: Keys, exclude: Keys) -> None:
         self.probe.guard.run(self.writer.name, self.writer.on_init, include, exclude)
 
     def describe(self, update: UpdateEvent) -> None:
@@ -103,37 +106,37 @@ class StandaloneRecording(Recording):
         from tracker.runners.process.injection import recording_environment
 
         is_shared = run_id is not None  # with other ranks, or with earlier attempts
-        began, leads, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
+        began, is_leader, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
         search_path = _search_path_if_remote(data.path, os.environ.get("PYTHONPATH", ""))
-        watcher = companion() if search_path else None
+        watcher = watcher_process() if search_path else None
         facts: dict[str, Any] = {"data": str(data.path), "pid": os.getpid(), "time": began}
         if watcher is None:
             folder = data.new_run(run_id).path
-            watcher = companion() if leads and not search_path else None
+            watcher = watcher_process() if is_leader and not search_path else None
         else:
             folder = _spool(data, run_id, is_shared)
             facts["spool"] = str(folder.parent)
         wanted = recording_environment(data.path, folder, os.environ, search_path)
-        wanted[UNSUPERVISED] = "1"
+        wanted[variables.UNSUPERVISED] = "1"
         if "spool" in facts:
             wanted[variables.SHARED_FOLDER] = str(data.run(run_id).path)
         if watcher is not None:
-            watcher.watch(run_id, leads=leads, **facts)
+            watcher.watch(run_id, leads=is_leader, **facts)
         changed = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
         self._before = {name: os.environ.get(name) for name in changed}
         self._pid = os.getpid()
         os.environ.update(changed)
 
         super().__init__(folder)
-        self._console: Console = self._instrument("console", "Console")
-        self._system: System = self._instrument("system", "System")
-        if self.probe.journal.folder != str(folder):
+        self._console = instrument_of(self.probe, Console)
+        self._system = instrument_of(self.probe, System)
+        if self.probe.log.folder != str(folder):
             self.probe.move_to(str(folder))
             self._console.reset()
             self.probe.tell("on_run")
         self.metrics.reset(alone=rank is None)
         self.writer.reset()
-        if joined_place() or launched_place():
+        if group_rank() or launcher_rank():
             self.probe.take_rank()
         self.probe.guard.run(self._system.name, self._system.start)
 

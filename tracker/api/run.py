@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -12,7 +12,7 @@ from tracker.analysis.description import Description
 from tracker.api.config import Config, Summary, default_settings
 from tracker.api.launch import own_rank
 from tracker.api.media import Image, Media, Text, as_media
-from tracker.api.recording import Recording
+from tracker.api.recording import Keys, Recording
 from tracker.api.unsupported import ON_RUN, Unsupported, warn_unsupported
 from tracker.api.warning import warn_once
 from tracker.api.watch import watch
@@ -21,7 +21,7 @@ from tracker.runners.probe import limits
 from tracker.runners.probe.events import UpdateEvent
 from tracker.runners.probe.instruments.script.loggers import StepCounter
 from tracker.runners.probe.instruments.script.summary import statistics_in
-from tracker.runners.probe.instruments.script.values import plain, whole_number
+from tracker.runners.probe.instruments.script.values import MAX_INTEGER, plain, whole_number
 
 SOURCE = "tracker"
 _MAX_SUMMARY_TEXT = 200  # characters of logged text
@@ -58,16 +58,10 @@ class Run:
         self._last_logged = (step - 1, self.start_time) if step else None
         self._has_defined = False
 
-    def declare(
-        self,
-        given: UpdateEvent,
-        job_type: str | None,
-        include_keys: Collection[str] | None,
-        exclude_keys: Collection[str] | None,
-    ) -> None:
+    def declare(self, given: UpdateEvent, job_type: Any, include: Keys, exclude: Keys) -> None:
         """Take what `init` was told."""
         if self._recording is not None:
-            self._recording.filter_config(include_keys, exclude_keys)
+            self._recording.filter_config(include, exclude)
         self._name, self._notes = given.name or self._name, given.notes or self._notes
         self.project, self.group = given.project or self.project, given.group or self.group
         self.job_type = job_type
@@ -82,7 +76,8 @@ class Run:
         self, data: Any, step: Any = None, commit: bool | None = None, sync: Any = None
     ) -> None:
         """Record a dict of values. Its numbers are in the log when the call returns."""
-        if step is not None and (step := whole_number(step)) is None:
+        is_plain = step is None or (type(step) is int and 0 <= step < MAX_INTEGER)
+        if not is_plain and (step := whole_number(step)) is None:
             warn_once("step", "a step that is no whole number is replaced by the run's own count.")
         if type(data) is not dict and not isinstance(data, Mapping):
             warn_once("log", f"log takes a dict, not a {type(data).__name__}; nothing is logged.")
@@ -146,10 +141,10 @@ class Run:
         """The best value of a resumed or restarted run may lie in an earlier attempt."""
         from tracker.api.resume import logged_before
 
-        journal = recording.probe.journal
-        rank = journal.rank or own_rank() or 0
+        log = recording.probe.log
+        rank = log.rank or own_rank() or 0
         try:
-            earlier = logged_before(recording.folder, rank, journal.path)
+            earlier = logged_before(recording.folder, rank, log.path)
             recording.metrics.summary.resume(earlier)
         except (OSError, TrackerError) as error:
             warn_once("resume", f"the summary leaves out earlier attempts ({error}).")

@@ -6,7 +6,6 @@ import itertools
 import os
 import secrets
 import sys
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from tracker.analysis.description import Description
 from tracker.api.config import Config, settings_in
 from tracker.api.launch import own_rank, shared_run_id
-from tracker.api.recording import Recording, StandaloneRecording, enclosing_run
+from tracker.api.recording import Keys, Recording, StandaloneRecording, enclosing_run
 from tracker.api.run import Run, tag_tuple
 from tracker.api.unsupported import warn_unsupported
 from tracker.api.warning import warn, warn_once
@@ -50,8 +49,8 @@ def init(
     notes: str | None = None,
     tags: Any = None,
     config: Any = None,
-    config_exclude_keys: Collection[str] | None = None,
-    config_include_keys: Collection[str] | None = None,
+    config_exclude_keys: Keys = None,
+    config_include_keys: Keys = None,
     allow_val_change: bool | None = None,
     group: str | None = None,
     job_type: str | None = None,

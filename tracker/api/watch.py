@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from tracker.api.recording import enclosing_run, probe_module
+from tracker.api.recording import enclosing_run, installed_probe, instrument_of
 from tracker.api.warning import warn_once
 
 
@@ -35,10 +35,12 @@ class Watcher:
         if folder is None:
             yield
             return
-        probe = probe_module("assembly").install(str(folder))
-        watched = probe.instrument(probe_module("adapters").Watched)
-        fields = {"loss": loss, "lr": lr, "scale": scale}
-        probe.guard.run(watched.name, watched.begin, self, overflow, grad_norm, fields)
+        from tracker.runners.probe.adapters.watched import Watched  # slow, and seldom needed
+
+        probe = installed_probe(folder)
+        watched = instrument_of(probe, Watched)
+        values = dict(loss=loss, grad_norm=grad_norm, lr=lr, overflow=overflow, scale=scale)
+        probe.guard.run(watched.name, watched.begin_step, self, **values)
         yield
         probe.guard.run(watched.name, watched.end, self)
 

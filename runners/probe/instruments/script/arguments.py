@@ -7,6 +7,7 @@ kept until the process turns out to be rank 0, or describes the run itself.
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import os
@@ -14,7 +15,7 @@ import re
 import socket
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Callable
 
 from ...core import Step
 from ...log import host_in_name
@@ -22,11 +23,10 @@ from ...masking import remember
 from ...stacks import is_own, is_probe
 from ...trials.instrument import Trials
 from .description import DescriptionWriter
-from .hook import LibraryHook
+from ...core import Instrument
 from .values import abridged, plain
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 # These parse arguments of their own in the script's process, or in its parent.
 _LAUNCHERS = (
@@ -41,7 +41,7 @@ _INHERITED = "_tracker_arguments"  # an attribute of a `multiprocessing.Process`
 _RESOLVER = re.compile(r"\$\{\s*(?!oc\.(?:env|select|decode|dict\.\w+)\s*:)[^{}:]+:")
 
 
-class Arguments(LibraryHook):
+class Arguments(Instrument):
     name = "arguments"
 
     def __init__(self, probe: Probe) -> None:
@@ -53,31 +53,21 @@ class Arguments(LibraryHook):
 
     def attach(self) -> None:
         self.probe.instrument(DescriptionWriter).arguments = self._settings
-        for module, hook in {
+        wrap = functools.partial(self.probe.wrap_plain, self)
+        hooks: dict[str, Callable[[Any], None]] = {
             "argparse": self._hook_argparse,
-            "click.core": self._hook_click,
-            "typer._click.core": self._hook_click,
-            "hydra.core.utils": self._hook_hydra,
-            "hydra.compose": self._hook_compose,
-            "multiprocessing.process": self._hook_processes,
-        }.items():
+            "click.core": lambda m: wrap(m.Command, "invoke", before=self._invoking),
+            "typer._click.core": lambda m: wrap(m.Command, "invoke", before=self._invoking),
+            "hydra.core.utils": lambda m: wrap(m, "run_job", before=self._job_starting),
+            "hydra.compose": lambda m: wrap(m, "compose", after=self._composed),
+            "multiprocessing.process": lambda m: wrap(m.BaseProcess, "start", self._starting),
+        }
+        for module, hook in hooks.items():
             self.probe.when_imported(self, module, hook)
 
     def _hook_argparse(self, module: Any) -> None:
         for method in ("parse_known_args", "parse_known_intermixed_args"):
-            self.wrap(module.ArgumentParser, method, self._parsed_by_argparse)
-
-    def _hook_click(self, module: Any) -> None:
-        self.wrap(module.Command, "invoke", before=self._invoking)
-
-    def _hook_hydra(self, module: Any) -> None:
-        self.wrap(module, "run_job", before=self._job_starting)
-
-    def _hook_compose(self, module: Any) -> None:
-        self.wrap(module, "compose", self._composed)
-
-    def _hook_processes(self, module: Any) -> None:
-        self.wrap(module.BaseProcess, "start", before=self._starting)
+            self.probe.wrap_plain(self, module.ArgumentParser, method, after=self._parsed_by_argparse)
 
     def _parsed_by_argparse(
         self, result: Any, parser: Any, args: Any = None, *more: Any, **options: Any
@@ -116,7 +106,7 @@ class Arguments(LibraryHook):
         remember(settings)
         self._parsed = {**self._parsed, **settings}
         self._is_users |= is_users
-        if self.probe.journal.rank is not None and not self.probe.completed:
+        if self.probe.log.rank is not None and not self.probe.completed:
             self.on_rank()
 
     def _starting(self, process: Any) -> None:
@@ -149,11 +139,11 @@ class Arguments(LibraryHook):
 
     def on_exit(self) -> None:
         """A script that never came to train, or whose ranks run elsewhere."""
-        writer, journal = self.probe.instrument(DescriptionWriter), self.probe.journal
-        if journal.rank is not None and writer.expects_init and not writer.has_arguments():
+        writer, log = self.probe.instrument(DescriptionWriter), self.probe.log
+        if log.rank is not None and writer.expects_init and not writer.has_arguments():
             writer.write_arguments()
-        elif self._is_users and journal.rank is None and journal.folder is not None:
-            is_the_script = journal.is_open or _is_the_command(journal.folder)
+        elif self._is_users and log.rank is None and log.folder is not None:
+            is_the_script = log.is_open or _is_the_command(log.folder)
             if is_the_script and not writer.has_arguments():
                 writer.write_arguments()
 

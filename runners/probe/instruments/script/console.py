@@ -13,14 +13,13 @@ import re
 import sys
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core import Instrument
 from ...events import ConsoleEvent
 from ...masking import MASK, mask_printed
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 MAX_LINE = 4096  # characters
 _MAX_READ = MAX_LINE + 512  # a secret that the cut would halve is seen whole
@@ -148,7 +147,7 @@ class Console(Instrument):
     def _on_write(self, name: str, text: Any) -> None:
         if isinstance(text, str) and (lines := self._lines[name].add(text)):
             # Printing alone opens no log: data workers and launchers print too.
-            if self.probe.journal.is_open:
+            if self.probe.log.is_open:
                 self._release()
                 self._write(name, self._rate_limit.admit(lines, time.monotonic()))
             else:
@@ -166,7 +165,7 @@ class Console(Instrument):
 
     def on_exit(self) -> None:
         self._listening = False
-        if self.probe.journal.is_open:
+        if self.probe.log.is_open:
             self._release()
             self._write("stderr", self._rate_limit.notice())
             for name, lines in self._lines.items():

@@ -12,23 +12,21 @@ import os
 import sys
 import zlib
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from ... import variables
 from ...core import Instrument
 from ...events import UpdateEvent
 from ...masking import remember
-from ...process_log import group_rank as joined_place
-from ...process_log import launcher_rank as launched_place
+from ...process_log import group_rank
+from ...process_log import launcher_rank
 from ...record import UNSET
 from .values import abridged, entries, plain
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
-GIVEN = "TRACKER_GIVEN"  # the fields that the command line gave, which the script leaves alone
 # What can be claimed, besides the name, project, group and notes.
-_CONFIG, _SUMMARY, _TAGS, _ARGUMENTS = "config", "summary", "add_tags", "arguments"
+_CONFIG, SUMMARY, _TAGS, _ARGUMENTS = "config", "summary", "add_tags", "arguments"
 _EXPLICIT = "chosen"  # a key of the config that the script set or excluded, in any attempt
 
 
@@ -64,8 +62,8 @@ class DescriptionWriter(Instrument):
     @property
     def is_leader(self) -> bool:
         """Whether this process is rank 0, or no rank at all."""
-        rank = self.probe.journal.rank
-        return not (rank if rank is not None else (joined_place() or launched_place() or (0,))[0])
+        rank = self.probe.log.rank
+        return not (rank if rank is not None else (group_rank() or launcher_rank() or (0,))[0])
 
     @property
     def expects_init(self) -> bool:
@@ -125,13 +123,10 @@ class DescriptionWriter(Instrument):
 
     def claim(self, field: str, keys: Iterable[str] = ("",)) -> None:
         new = [key for key in keys if (field, key) not in self._claimed]
-        if new and self.is_leader and self.probe.journal.folder is not None:
+        if new and self.is_leader and self.probe.log.folder is not None:
             self._claimed.update((field, key) for key in new)
             with contextlib.suppress(OSError), open(self._claims_path(), "a") as file:
                 file.write("".join(f"{_claim_line(field, key)}\n" for key in new))
-
-    def claim_summary(self, keys: Iterable[str]) -> None:
-        self.claim(_SUMMARY, keys)
 
     def on_exit(self) -> None:
         self.flush()
@@ -143,7 +138,7 @@ class DescriptionWriter(Instrument):
         """Rank 0 writes at once. The others wait for `flush`, to let it claim first."""
         if not self._arguments_written:
             self._add_arguments()
-        given = os.environ.get(GIVEN, "").split(",")
+        given = os.environ.get(variables.GIVEN, "").split(",")
         self._pending.texts.update((f, text) for f, text in texts.items() if f not in given)
         if config:
             settings = plain(config)
@@ -154,7 +149,7 @@ class DescriptionWriter(Instrument):
             self.flush()
 
     def _add_arguments(self) -> bool:
-        if not self.is_leader or self.probe.journal.folder is None:
+        if not self.is_leader or self.probe.log.folder is None:
             return False
         written = self._arguments_written
         new = {k: v for k, v in self.arguments().items() if k not in written or written[k] != v}
@@ -175,7 +170,7 @@ class DescriptionWriter(Instrument):
         }
 
     def _write(self, changes: _Changes) -> None:
-        if not any(vars(changes).values()) or self.probe.journal.folder is None:
+        if not any(vars(changes).values()) or self.probe.log.folder is None:
             return
         if self.is_leader:
             self._claim_all(changes)
@@ -194,7 +189,7 @@ class DescriptionWriter(Instrument):
             unasked=[key for key in changes.config if key not in self._explicit_keys] or (),
         )
         if update.as_dict():
-            if self.probe.journal.rank is None and (joined_place() or launched_place()):
+            if self.probe.log.rank is None and (group_rank() or launcher_rank()):
                 self.probe.take_rank()
             self.probe.emit(update)
 
@@ -204,7 +199,7 @@ class DescriptionWriter(Instrument):
         if changes.add_tags or changes.remove_tags:
             self.claim(_TAGS)
         self.claim(_CONFIG, changes.config)
-        self.claim(_SUMMARY, changes.summary)
+        self.claim(SUMMARY, changes.summary)
 
     def _drop_claimed(self, changes: _Changes) -> None:
         claims = self._read_claims()
@@ -215,7 +210,7 @@ class DescriptionWriter(Instrument):
         changes.texts = {field: text for field, text in changes.texts.items() if is_free(field)}
         if not is_free(_TAGS):
             changes.add_tags, changes.remove_tags = [], []
-        changes.summary = {k: v for k, v in changes.summary.items() if is_free(_SUMMARY, k)}
+        changes.summary = {k: v for k, v in changes.summary.items() if is_free(SUMMARY, k)}
         changes.config = {
             key: value
             for key, value in changes.config.items()
@@ -230,7 +225,7 @@ class DescriptionWriter(Instrument):
             return set()
 
     def _claims_path(self) -> str:
-        return os.path.join(str(self.probe.journal.folder), variables.SPOKEN_FOR)
+        return os.path.join(str(self.probe.log.folder), variables.SPOKEN_FOR)
 
 
 def _texts(update: UpdateEvent) -> dict[str, str]:

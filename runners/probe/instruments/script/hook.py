@@ -9,7 +9,7 @@ from ...core import Instrument
 from ...hooks.like_importlib_bootstrap import surrounded
 
 
-class LibraryHook(Instrument):
+class Instrument(Instrument):
     def wrap(
         self,
         holder: Any,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 from ...events import UpdateEvent
 from ...trials.instrument import Trials
 from .description import DescriptionWriter
-from .hook import LibraryHook
+from ...core import Instrument
 from .metrics import Metrics
 from .summary import statistics_in
 from .values import entries, plain, whole_number
@@ -29,7 +29,10 @@ class StepCounter:
         return step
 
 
-class _LoggerHook(LibraryHook):
+class _LoggerHook(Instrument):
+    def after(self, holder: Any, method: str, action: Callable[..., None]) -> None:
+        self.probe.wrap_plain(self, holder, method, after=action)
+
     def record(self, data: Any, step: int) -> None:
         self.probe.instrument(Metrics).record(data, step, self.name)
 
@@ -45,9 +48,9 @@ class TensorBoardHook(_LoggerHook):
             self.probe.when_imported(self, module, self._hook_writer)
 
     def _hook_writer(self, module: Any) -> None:
-        self.wrap(module.SummaryWriter, "add_scalar", self._scalar)
-        self.wrap(module.SummaryWriter, "add_scalars", self._scalars)
-        self.wrap(module.SummaryWriter, "add_hparams", self._hparams)
+        self.after(module.SummaryWriter, "add_scalar", self._scalar)
+        self.after(module.SummaryWriter, "add_scalars", self._scalars)
+        self.after(module.SummaryWriter, "add_hparams", self._hparams)
 
     # The parameters bear the writers' own names, since scripts pass them by keyword too.
     def _scalar(
@@ -78,10 +81,10 @@ class WandbHook(_LoggerHook):
         # The client leaves folders named wandb behind, which import as empty packages.
         if not hasattr(wandb, "sdk"):
             return
-        self.wrap(wandb, "init", functools.partial(self._started, wandb))
+        self.after(wandb, "init", functools.partial(self._started, wandb))
         for method in ("__setitem__", "__setattr__", "update", "setdefaults"):
-            self.wrap(wandb.sdk.wandb_config.Config, method, self._configured)
-        self.wrap(wandb.sdk.wandb_summary.Summary, "update", self._summarised)
+            self.after(wandb.sdk.wandb_config.Config, method, self._configured)
+        self.after(wandb.sdk.wandb_summary.Summary, "update", self._summarised)
         if wandb.run is not None:
             self._started(wandb, wandb.run)
 
@@ -92,11 +95,11 @@ class WandbHook(_LoggerHook):
         self.probe.guard.run(trials.name, trials.declare, options.get("id"))
         for method in ("finish", "_finish"):  # the end of a `with` block calls only the second
             if hasattr(run, method):
-                self.wrap(run, method, self._finished)
+                self.after(run, method, self._finished)
         counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
         # On the run itself: a disabled one has a `log` of its own.
-        self.wrap(run, "log", functools.partial(self._logged, counter))
-        self.wrap(run, "define_metric", self._defined)
+        self.after(run, "log", functools.partial(self._logged, counter))
+        self.after(run, "define_metric", self._defined)
         if wandb.run is run:
             wandb.log, wandb.define_metric = run.log, run.define_metric
         keys = options.get("config_include_keys"), options.get("config_exclude_keys")
@@ -107,7 +110,7 @@ class WandbHook(_LoggerHook):
             group=options.get("group"),
             notes=options.get("notes"),
             add_tags=options.get("tags") or (),
-            config=_settings(run.config),
+            config=entries(run.config),
         )
         self.describe(update)
 
@@ -131,7 +134,7 @@ class WandbHook(_LoggerHook):
 
     def _configured(self, _: None, config: Any, /, *args: Any, **options: Any) -> None:
         if self._run is not None and config is self._run.config:
-            changed = _settings(config)
+            changed = entries(config) or {}
             if args and isinstance(args[0], str) and args[0] in changed:
                 changed = {args[0]: changed[args[0]]}
             self.describe(UpdateEvent(config=changed))
@@ -139,7 +142,3 @@ class WandbHook(_LoggerHook):
     def _summarised(self, _: None, summary: Any, /, *args: Any, **options: Any) -> None:
         if self._run is not None and (values := args[0] if args else options.get("d")):
             self.probe.instrument(Metrics).set_summary(plain(values))
-
-
-def _settings(config: Any) -> dict[str, Any]:
-    return entries(config) or {}

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ... import limits
 from ...core import Instrument
@@ -19,14 +19,13 @@ from ...device.cuda import capturing
 from ...events import MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
 from ...log import SUFFIX
-from ...process_log import group_rank as joined_place
-from ...process_log import launcher_rank as launched_place
-from .description import DescriptionWriter
+from ...process_log import group_rank
+from ...process_log import launcher_rank
+from .description import SUMMARY, DescriptionWriter
 from .summary import Summary
 from .values import is_tensor, number, warn_of_limit
 
-if TYPE_CHECKING:
-    from ...core import Probe
+from ...core import Probe
 
 SUMMARY_EVERY_S = 10.0
 ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any
@@ -81,7 +80,7 @@ class Metrics(Instrument):
         done = probe.completed
         if numbers:
             event = MetricsEvent(step=step, train_step=done, source=source, values=numbers)
-            probe.journal.write(event)
+            probe.log.write(event)
             self.summary.see(numbers)
         if on_device:
             arrived = functools.partial(self._arrived, list(on_device))
@@ -131,7 +130,7 @@ class Metrics(Instrument):
     def _update_summary(self) -> None:
         writer = self.probe.instrument(DescriptionWriter)
         known, self._summary_size = self._summary_size, len(self.summary.values)
-        writer.claim_summary(list(self.summary.values)[known:])
+        writer.claim(SUMMARY, list(self.summary.values)[known:])
         if not (self._summary_due or writer.is_leader):
             # Ranks log in step with each other: rank 0 may not have claimed these keys yet.
             self._summary_due = time.monotonic() + SUMMARY_EVERY_S
@@ -142,8 +141,8 @@ class Metrics(Instrument):
     def _take_rank(self) -> None:
         """A process that logs is rank 0, unless the ranks are its children or its parent."""
         self._has_logged = True
-        if self.probe.journal.rank is None and (
-            joined_place() or launched_place() or self._is_only_process()
+        if self.probe.log.rank is None and (
+            group_rank() or launcher_rank() or self._is_only_process()
         ):
             self.probe.take_rank()
 
@@ -155,7 +154,7 @@ class Metrics(Instrument):
             if _has_spawned(processes):
                 return False
         try:
-            names = os.listdir(self.probe.journal.folder)
+            names = os.listdir(self.probe.log.folder)
         except OSError:
             return True
         logs = [name[: -len(SUFFIX)].split("-") for name in names if name.endswith(SUFFIX)]

@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 
+from ... import variables
 from ...core import Instrument
 from ...events import SystemEvent
 
-UNSUPERVISED = "TRACKER_UNSUPERVISED"  # set by `init`, for its process and the children
 SAMPLE_EVERY_S = 10.0
 
 
@@ -22,7 +22,7 @@ class System(Instrument):
         self.start()
 
     def start(self) -> None:
-        if self._thread is None and UNSUPERVISED in os.environ:
+        if self._thread is None and variables.UNSUPERVISED in os.environ:
             self._stop = threading.Event()
             self._last = time.monotonic(), time.process_time()
             self._thread = threading.Thread(target=self._watch, name="tracker-system", daemon=True)

@@ -15,7 +15,7 @@ from ... import limits
 from ...log import warn
 
 _MAX_ARRAY = 256  # values of an array that a config spells out
-_MAX_INTEGER = 2**63  # integers up to here stay integers
+MAX_INTEGER = 2**63  # integers up to here stay integers
 
 
 def is_tensor(value: Any) -> bool:
@@ -28,7 +28,7 @@ def number(value: Any) -> int | float | None:
         if not isinstance(value, (int, float)) and hasattr(value, "item"):
             value = value.item()
         if isinstance(value, int):
-            if -_MAX_INTEGER <= value < _MAX_INTEGER:
+            if -MAX_INTEGER <= value < MAX_INTEGER:
                 return int(value)
         elif isinstance(value, complex) or not hasattr(value, "__float__"):
             return None
@@ -42,7 +42,7 @@ def number(value: Any) -> int | float | None:
 def whole_number(value: Any) -> int | None:
     """A step, in any of the types that scripts count in."""
     found = number(value)
-    return int(found) if found is not None and abs(found) < _MAX_INTEGER else None
+    return int(found) if found is not None and abs(found) < MAX_INTEGER else None
 
 
 def entries(holder: Any) -> dict[str, Any] | None:

@@ -21,10 +21,10 @@ _START = "from tracker.launch.watcher import main; main()"
 # A job that waits for all of its children must not wait for this one.
 _DETACH = ["/bin/sh", "-c", 'exec 3<&0; "$@" <&3 3<&- &', "sh"]
 _WAIT_S = 60.0
-_NOT_PASSED_ON = ("TRACKER_RECORD", variables.RUN_FOLDER)
+_NOT_PASSED_ON = (variables.RECORD, variables.RUN_FOLDER)
 
 
-class Companion:
+class WatcherProcess:
     def __init__(self) -> None:
         if not sys.executable or getattr(sys, "frozen", False):
             raise OSError("there is no Python to start")
@@ -87,7 +87,7 @@ class Companion:
 
 
 def _show(text: str) -> None:
-    """In a notebook, under the cell. It passes by the instrument that records what is printed."""
+    """In a notebook, under the cell. It bypasses the instrument that records what is printed."""
     import click
 
     stream = sys.stderr
@@ -101,32 +101,32 @@ def _show(text: str) -> None:
             stream.flush()
 
 
-_companion: Companion | None = None
+_process: WatcherProcess | None = None
 
 
-def companion() -> Companion | None:
+def watcher_process() -> WatcherProcess | None:
     """This process's own, started if need be."""
-    global _companion
-    if _companion is None or not _companion.is_alive:
+    global _process
+    if _process is None or not _process.is_alive:
         try:
-            _companion = Companion()
+            _process = WatcherProcess()
         except OSError as error:
             warn(f"findings cannot be shown here ({error}); `tracker findings latest` has them.")
             return None
-    return _companion
+    return _process
 
 
 def end_runs() -> None:
-    if _companion is not None:
+    if _process is not None:
         with contextlib.suppress(KeyboardInterrupt):  # the record is complete
-            _companion.end()
+            _process.end()
 
 
 def _forked() -> None:
-    global _companion
-    if _companion is not None:
-        _companion.forget()
-        _companion = None
+    global _process
+    if _process is not None:
+        _process.forget()
+        _process = None
 
 
 # Before the probe's own, so that it runs after the probe has written its last event.
