@@ -10,19 +10,17 @@ from typing import Any, TypeVar
 
 from tracker import __version__
 from tracker.analysis.description import Description, describe
-from tracker.api.watcher_process import watcher_process, end_runs
+from tracker.api.watcher_process import end_runs, watcher_process
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe import variables
-from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
-from tracker.runners.probe.log import stamp
-from tracker.runners.probe.process_log import group_rank
-from tracker.runners.probe.process_log import launcher_rank
-
 from tracker.runners.probe.core import Instrument, Probe
+from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
 from tracker.runners.probe.instruments.script.console import Console
 from tracker.runners.probe.instruments.script.description import DescriptionWriter
 from tracker.runners.probe.instruments.script.metrics import Metrics
 from tracker.runners.probe.instruments.script.system import System
+from tracker.runners.probe.log import stamp
+from tracker.runners.probe.process_log import group_rank, launcher_rank
 from tracker.runners.probe.trials.instrument import Trials
 
 Keys = Collection[str] | None
@@ -38,10 +36,11 @@ def enclosing_run() -> Path | None:
 def installed_probe(folder: Path) -> Probe:
     """The one that `tracker run` has loaded under its private name, or else this package's."""
     # Two probes would hook torch twice and write every step twice.
-    startup = sys.modules.get(f"{variables.PACKAGE}.startup")
+    startup: Any = sys.modules.get(f"{variables.PACKAGE}.startup")
     if startup is None:
         from tracker.runners.probe import startup
-    return startup.install(str(folder))
+    probe: Probe = startup.install(str(folder))
+    return probe
 
 
 def instrument_of(probe: Probe, kind: type[T]) -> T:

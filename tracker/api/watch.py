@@ -1,6 +1,7 @@
 """Lets a loop whose update tracker cannot see mark its own steps."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,8 +40,8 @@ class Watcher:
 
         probe = installed_probe(folder)
         watched = instrument_of(probe, Watched)
-        values = dict(loss=loss, grad_norm=grad_norm, lr=lr, overflow=overflow, scale=scale)
-        probe.guard.run(watched.name, watched.begin_step, self, **values)
+        begin = functools.partial(watched.begin_step, loss=loss, lr=lr, scale=scale)
+        probe.guard.run(watched.name, begin, self, grad_norm=grad_norm, overflow=overflow)
         yield
         probe.guard.run(watched.name, watched.end, self)
 

@@ -17,16 +17,13 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from ...core import Step
+from ...core import Instrument, Probe, Step
 from ...log import host_in_name
 from ...masking import remember
 from ...stacks import is_own, is_probe
 from ...trials.instrument import Trials
 from .description import DescriptionWriter
-from ...core import Instrument
 from .values import abridged, plain
-
-from ...core import Probe
 
 # These parse arguments of their own in the script's process, or in its parent.
 _LAUNCHERS = (
@@ -67,9 +64,9 @@ class Arguments(Instrument):
 
     def _hook_argparse(self, module: Any) -> None:
         for method in ("parse_known_args", "parse_known_intermixed_args"):
-            self.probe.wrap_plain(self, module.ArgumentParser, method, after=self._parsed_by_argparse)
+            self.probe.wrap_plain(self, module.ArgumentParser, method, after=self._argparsed)
 
-    def _parsed_by_argparse(
+    def _argparsed(
         self, result: Any, parser: Any, args: Any = None, *more: Any, **options: Any
     ) -> None:
         frame: Any = sys._getframe()

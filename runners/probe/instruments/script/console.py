@@ -15,11 +15,9 @@ import time
 from collections import deque
 from typing import Any
 
-from ...core import Instrument
+from ...core import Instrument, Probe
 from ...events import ConsoleEvent
 from ...masking import MASK, mask_printed
-
-from ...core import Probe
 
 MAX_LINE = 4096  # characters
 _MAX_READ = MAX_LINE + 512  # a secret that the cut would halve is seen whole

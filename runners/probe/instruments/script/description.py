@@ -15,15 +15,12 @@ from collections.abc import Collection, Iterable
 from typing import Any, Callable
 
 from ... import variables
-from ...core import Instrument
+from ...core import Instrument, Probe
 from ...events import UpdateEvent
 from ...masking import remember
-from ...process_log import group_rank
-from ...process_log import launcher_rank
+from ...process_log import group_rank, launcher_rank
 from ...record import UNSET
 from .values import abridged, entries, plain
-
-from ...core import Probe
 
 # What can be claimed, besides the name, project, group and notes.
 _CONFIG, SUMMARY, _TAGS, _ARGUMENTS = "config", "summary", "add_tags", "arguments"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
+from ...core import Instrument
 from ...events import UpdateEvent
 from ...trials.instrument import Trials
 from .description import DescriptionWriter
-from ...core import Instrument
 from .metrics import Metrics
 from .summary import statistics_in
 from .values import entries, plain, whole_number

@@ -13,19 +13,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ... import limits
-from ...core import Instrument
+from ...core import Instrument, Probe
 from ...device import readback, tensors
 from ...device.cuda import capturing
 from ...events import MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
 from ...log import SUFFIX
-from ...process_log import group_rank
-from ...process_log import launcher_rank
+from ...process_log import group_rank, launcher_rank
 from .description import SUMMARY, DescriptionWriter
 from .summary import Summary
 from .values import is_tensor, number, warn_of_limit
-
-from ...core import Probe
 
 SUMMARY_EVERY_S = 10.0
 ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any

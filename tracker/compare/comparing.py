@@ -1,2 +1,0 @@
-# MOVED
-from tracker.compare.comparison import *  # noqa: F403
