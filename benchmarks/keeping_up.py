@@ -8,7 +8,6 @@ from benchmarks.results import Row
 from benchmarks.simulation import Drift, SimulatedRun
 from benchmarks.timing import in_new_process, interleave, noise, seconds
 from benchmarks.workspace import Workspace
-from tracker.analysis.findings import Kind
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
 from tracker.store import Store
@@ -47,7 +46,7 @@ def _follow_a_thousand(data: DataFolder) -> tuple[float, float, int]:
     follower = Follower(data, SimulatedRun(data, 1024, drift=drift))
     each = interleave({"step": follower.follow}, rounds=6)["step"]
     found = [(f.kind, f.step, *f.ranks) for f in follower.monitor.poll().findings]
-    if found != [(Kind.REPLICA_DESYNC, drift.step, drift.rank)]:
+    if found != [("replica_desync", drift.step, drift.rank)]:
         raise RuntimeError(f"the detectors found {found}, and not {drift} alone")
     return follower.first_pass, each, peak_bytes()
 
