@@ -75,7 +75,7 @@ class SimulatedRun:
         self._write(self.supervisor, RunEvent(name=name, tags=["simulated"], config={"lr": 3e-4}))
         self.logs = [self._open(rank, ranks) for rank in range(ranks)]
         everyone = list(range(ranks))
-        table = ParametersEvent(rows=_rows(parameters), groups=[everyone], device="cpu")
+        table = ParametersEvent(rows=parameter_rows(parameters), groups=[everyone], device="cpu")
         [start] = self._weights(detailed=True)
         baseline = BaselineEvent(
             step=0, constant=[], digest=start.digest, digests=start.digests, norms=start.norms
@@ -146,7 +146,7 @@ class SimulatedRun:
         return steps
 
 
-def _rows(parameters: int) -> list[ParameterRow]:
+def parameter_rows(parameters: int) -> list[ParameterRow]:
     row = partial(ParameterRow, model="Transformer", dtype="float32", ddp=0, optimizer=0, group=0)
     rows = [
         row(name=f"layers.{layer}.{name}", module=module, shape=shape)

@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.results import Row
-from benchmarks.simulation import Drift, SimulatedRun
+from benchmarks.simulation import Drift, SimulatedRun, parameter_rows
 from benchmarks.timing import interleave, seconds
 from benchmarks.workspace import Workspace
 from tracker.logs.chunks import write_chunks
@@ -55,7 +55,7 @@ def logs(workspace: Workspace) -> list[Row]:
     """One rank's day, thinned by the real budget of a rank among 1,024."""
     data, ranks = workspace.new_data(), 1024
     run = SimulatedRun(data, 1, _PARAMETERS, ago=DAY_S)
-    detailed, rows = 0, [{"name": ""}] * _PARAMETERS
+    detailed, rows = 0, parameter_rows(_PARAMETERS)
     with (
         mock.patch.dict(os.environ, {"TRACKER_SIZE_CAP": "off"}, clear=True),
         mock.patch.object(Budget, "clock", staticmethod(lambda: run.steps)),

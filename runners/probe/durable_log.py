@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, Callable, TypeVar
 
 from . import events
-from .events import Event, GapEvent, ProcessEvent, untyped
+from .events import Event, GapEvent, ProcessEvent
 from .log import Log, encode, stamp, warn
 from .variables import CUT, WARNED
 
@@ -47,12 +47,7 @@ _KEPT = dict(
 class DurableLog(Log):
     """While it cannot be written, an empty file beside it says so, which needs no room."""
 
-    def __init__(
-        self, folder: str | os.PathLike[str], writer: ProcessEvent, **identity: Any
-    ) -> None:
-        writer = (
-            untyped("process", {"role": writer, **identity}) if isinstance(writer, str) else writer
-        )  # TRANSITION
+    def __init__(self, folder: str | os.PathLike[str], writer: ProcessEvent) -> None:
         self.obstacle: OSError | None = None  # what has kept it from being created so far
         self._kept: dict[Any, bytes] = {}
         self._owed: dict[Any, bytes] = {}  # those of them that the file lacks
@@ -72,8 +67,7 @@ class DurableLog(Log):
         self.obstacle = None
         return file
 
-    def write(self, event: Event, fields: None = None) -> None:
-        event = untyped(event, fields)  # TRANSITION
+    def write(self, event: Event) -> None:
         now = stamp()
         line = self._line(event, now)
         if abs(now - self._looked_at) > LOOK_S or event.TYPE in (

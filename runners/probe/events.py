@@ -671,11 +671,6 @@ class HeldEvent(Event):
     untouched: list[int] | None = None  # As in `saved`.
 
 
-def untyped(kind: Any, fields: Any) -> Any:  # TRANSITION
-    if not isinstance(kind, str):
-        return kind
-    known = (c for c in list(globals().values()) if isinstance(c, type))
-    cls = next((c for c in known if getattr(c, "TYPE", None) == kind), None)
-    made = (cls or type("Raw", (Event,), {"TYPE": kind}))()
-    made.__dict__ = dict(fields)
-    return made
+def untyped(event: Any, fields: Any) -> Any:  # TRANSITION
+    assert not fields and not isinstance(event, str), event
+    return event

@@ -16,8 +16,8 @@ from array import array
 from typing import Any, Callable
 
 from . import limits
-from .events import FORMAT, Event, GapEvent, ProcessEvent, untyped
-from .masking import masked_event
+from .events import FORMAT, Event, GapEvent, ProcessEvent
+from .masking import masked
 
 SUFFIX = ".jsonl"
 
@@ -50,8 +50,6 @@ def spell_non_finite(value: Any) -> Any:
 
 def encode(event: Event) -> bytes:
     """The line of an event that has its time, and holds no secret."""
-    if type(event) is dict:  # TRANSITION
-        return line_of(event)
     return line_of({"type": event.TYPE, "time": event.time, **event.as_dict()})
 
 
@@ -93,13 +91,8 @@ class Log:
     `write` to a file opened for appending. Events that cannot be written are counted and dropped.
     """
 
-    def __init__(
-        self, folder: str | os.PathLike[str], writer: ProcessEvent, **identity: Any
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str], writer: ProcessEvent) -> None:
         """`writer` is this process, unless it gives a host and a pid of its own."""
-        writer = (
-            untyped("process", {"role": writer, **identity}) if isinstance(writer, str) else writer
-        )  # TRANSITION
         host, pid = socket.gethostname(), os.getpid()
         self._writer = f"{writer.role}-{host_in_name(host)}-{pid}"
         self.path = self._new_path(folder)
@@ -116,8 +109,7 @@ class Log:
     def _create(self) -> int:
         return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
 
-    def write(self, event: Event, fields: None = None) -> None:
-        event = untyped(event, fields)  # TRANSITION
+    def write(self, event: Event) -> None:
         now = stamp()
         line = self._line(event, now)
         if self._lost:
@@ -126,7 +118,7 @@ class Log:
 
     def _line(self, event: Event, now: float) -> bytes:
         kind = event.TYPE
-        line = line_of({"type": kind, "time": now, **masked_event(kind, event.as_dict())})
+        line = line_of({"type": kind, "time": now, **masked(event).as_dict()})
         return line if len(line) <= limits.RECORD_BYTES else self._leave_out(kind, now)
 
     def _put(self, line: bytes) -> bool:

@@ -19,7 +19,6 @@ from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import NewerFormat, writer_of
 
 MIN_BYTES = CHUNK  # a smaller log saves little, and stays open to grep
-SMALLEST = MIN_BYTES  # TRANSITION
 MAX_INLINE_BYTES = 4 << 20  # about a tenth of a second
 
 

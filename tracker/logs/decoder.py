@@ -62,8 +62,8 @@ def is_whole(line: bytes) -> bool:
 
 
 def decode(line: bytes) -> Event:
+    """The event in a whole line. Raises `InvalidEvent`, which names the field that is wrong."""
     event = _decode(line)
-    event.raw = json.loads(b"{" + line[_BODY:])  # TRANSITION
     if not isinstance(event, _LARGE):
         _LINE.__set__(event, line)
     return event
@@ -76,7 +76,6 @@ def logged_fields(event: Event) -> dict[str, Any]:
 
 
 def _decode(line: bytes) -> Event:
-    """The event in a whole line. Raises `InvalidEvent`, which names the field that is wrong."""
     try:
         if (start := _TYPE.match(line, _BODY)) and start[1] in _DECODERS:
             return _DECODERS[start[1]].decode(line)

@@ -8,7 +8,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.chunks import ChunkReader
@@ -133,9 +133,8 @@ class RunFolder:
         with contextlib.suppress(OSError):
             (self.path / DETAIL_WANTED).touch()
 
-    def edit(self, update: UpdateEvent = None, **changes: Any) -> None:  # type: ignore[assignment]
+    def edit(self, update: UpdateEvent) -> None:
         """Change the run's description, in a log of its own."""
-        update = update or UpdateEvent(**changes)  # TRANSITION
         try:
             log = Log(self.path, ProcessEvent(role=EDITOR))
         except OSError as error:

@@ -86,10 +86,6 @@ def writer_of(log: LogFile) -> ProcessEvent | None:
     return first if isinstance(first, ProcessEvent) else None
 
 
-def header(log: LogFile) -> Event:  # TRANSITION
-    return next(iter(LogReader().read(log, limit=1)), {})
-
-
 def refuse_newer(run: RunFolder) -> None:
     """Before adding to a run. Its latest log speaks for the rest, which may be thousands."""
     with contextlib.suppress(OSError):
