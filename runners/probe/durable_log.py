@@ -16,6 +16,7 @@ from .variables import CUT, WARNED
 LOOK_S = 2.0
 _MAX_KEPT = 1024
 _SAME_LAUNCH_S = 600
+_LAST = (events.ExitEvent.TYPE, events.EndedEvent.TYPE)
 
 E = TypeVar("E", bound=Event)
 
@@ -70,10 +71,7 @@ class DurableLog(Log):
     def write(self, event: Event) -> None:
         now = stamp()
         line = self._line(event, now)
-        if abs(now - self._looked_at) > LOOK_S or event.TYPE in (
-            events.ExitEvent.TYPE,
-            events.EndedEvent.TYPE,
-        ):
+        if abs(now - self._looked_at) > LOOK_S or event.TYPE in _LAST:
             self.look()
         key = self._keep(event, line) if event.TYPE in _KEPT else None
         if (not self._is_cut or self._mend(now)) and self._put(line):

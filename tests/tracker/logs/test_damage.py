@@ -16,7 +16,7 @@ from tracker.runners.probe.events import EndedEvent, GapEvent, ProcessEvent, Upd
 from tracker.runners.probe.log import Log, encode
 from tracker.store import Store
 
-JOBS = Path(__file__).parents[1] / "detectors" / "training" / "jobs"
+JOBS = Path(__file__).parents[1] / "detectors" / "jobs"
 
 
 def zero(path, first, last=None):
