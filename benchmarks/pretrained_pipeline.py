@@ -11,8 +11,8 @@ import click
 
 from benchmarks.workspace import TRACKER, environment, output, script, two_ranks
 from tracker.compare import Verdict, compare_runs
-from tracker.compare.report import report_text
 from tracker.logs.folder import DataFolder
+from tracker.render.comparison import report_text
 from tracker.store import Store
 
 
