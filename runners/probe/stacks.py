@@ -13,6 +13,7 @@ from .events import Frame
 from .masking import mask_printed
 
 Location = tuple[str, int, str]  # file, line, function
+Stack = list[Location]  # innermost first
 
 MAX_FRAMES = 48
 _PROBE = os.path.dirname(__file__) + os.sep
@@ -51,8 +52,8 @@ def short_path(file: str) -> str:
     return file[len(here) :] if len(here) > 1 and file.startswith(here) else file
 
 
-def walk(frame: FrameType | None) -> list[Location]:
-    """Innermost first, without the probe's own frames."""
+def walk(frame: FrameType | None) -> Stack:
+    """Without the probe's own frames."""
     found = []
     while frame is not None:
         code = frame.f_code
@@ -62,7 +63,7 @@ def walk(frame: FrameType | None) -> list[Location]:
     return found
 
 
-def of_thread(thread: int) -> list[Location]:
+def of_thread(thread: int) -> Stack:
     # Bound to a name, the dict would form a cycle with this frame and keep tensors alive.
     return walk(sys._current_frames().get(thread))
 
@@ -96,7 +97,7 @@ def caller(frame: FrameType | None) -> tuple[Location | None, bool]:
     return outside, direct
 
 
-def as_frames(stack: list[Location]) -> list[Frame]:
+def as_frames(stack: Stack) -> list[Frame]:
     """Outermost first, as Python prints them."""
     outer = [location for location in stack[MAX_FRAMES:] if is_own(location[0])]
     return [_frame(*location) for location in reversed(stack[:MAX_FRAMES] + outer[:MAX_FRAMES])]

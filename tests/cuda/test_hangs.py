@@ -1,6 +1,8 @@
 import pytest
 
 from tests.cuda.standin import site
+from tests.support.waiting import causes
+from tracker.runners.probe.events import CollectivesEvent, StallEvent, StepEvent
 
 JOB = "data_parallel.py"
 REDUCE, BACKWARD = site(JOB, "all_reduce(total,"), site(JOB, "loss.backward()")
@@ -23,8 +25,8 @@ def awaited(finding):
 def test_a_healthy_job_has_its_collectives_recorded_and_no_alarm(gpu, job, op):
     outcome = gpu.tracked(job, 2)
     assert outcome.alarms == []
-    events = outcome.logs.events("collectives")
-    assert {e["rank"] for e in events if any(c["op"] == op for c in e["entries"])} == {0, 1}
+    events = outcome.logs.ranked(CollectivesEvent)
+    assert {rank for rank, event in events for call in event.entries if call.op == op} == {0, 1}
     assert not [gap for gap in outcome.run.coverage.not_checked if "torch" in gap.split(": ")[0]]
 
 
@@ -54,7 +56,7 @@ def test_a_skipped_collective_is_a_deadlock(gpu):
 def test_groups_entered_in_opposite_order_are_a_deadlock(gpu, fault):
     (hang,) = gpu.hung(f"groups.py {fault}").alarms
     assert (hang.step, hang.ranks) == (7, (0, 1))
-    assert "process groups 1 and 2 in opposite order. This is a deadlock." in hang.summary
+    assert (hang.evidence["opposite_order"], hang.evidence["proved"]) == (["1", "2"], True)
 
 
 def test_sizes_that_differ_are_a_mismatch_and_then_a_deadlock(gpu):
@@ -90,14 +92,16 @@ def test_two_stages_that_both_send_first_are_a_deadlock(gpu):
     ],
 )
 def test_a_stuck_gpu_is_named_though_its_host_has_issued_everything(gpu, job, phase):
-    (hang,) = gpu.hung(f"{JOB} {job}", timeout=6).alarms
+    outcome = gpu.hung(f"{JOB} {job}", timeout=6)
+    (hang,) = outcome.alarms
     assert (hang.step, hang.ranks, hang.evidence["proved"]) == (7, (1,), False)
-    assert f"Rank 1 has a GPU that has not finished the {phase} pass" in hang.summary
+    assert causes(hang) == ["gpu_stuck"]
+    assert (1, phase) in [(rank, stall.gpu) for rank, stall in outcome.logs.ranked(StallEvent)]
 
 
 def test_a_lone_process_whose_gpu_is_stuck_is_told_so(gpu):
     (hang,) = gpu.hung("alone.py stuck", 1, timeout=6).alarms
-    assert "Rank 0 has a GPU that has not finished its work in step 6." in hang.summary
+    assert (hang.ranks, hang.step, causes(hang)) == ((0,), 6, ["gpu_stuck"])
 
 
 def test_a_rank_that_holds_the_gil_while_it_waits_is_not_blamed(gpu):
@@ -116,7 +120,7 @@ def test_among_replays_the_rank_that_stops_is_named(gpu):
 def test_after_a_timeout_the_rank_that_never_came_is_named(gpu, variables):
     (crash,) = gpu.tracked(f"{JOB} no-reduce --wait --timeout 10", 2, code=1, **variables).alarms
     assert (crash.kind, crash.step, crash.ranks) == ("crash", 7, (1,))
-    assert crash.summary.startswith("NCCL's timeout of 10 s ended rank 0. ")
+    assert (crash.evidence["seconds"], crash.evidence["timed_out"]) == (10, [0])
     assert awaited(crash) == ("all_reduce", REDUCE, [0], [1])
 
 
@@ -159,4 +163,4 @@ def test_time_in_the_loader_that_the_gpu_hides_is_no_straggler(gpu):
     job = f"{JOB} --gpu-seconds 0.5 0.5 --loader-seconds 0 0.3 --unread"
     outcome = gpu.tracked(job, 2)
     assert outcome.alarms == []
-    assert sum(len(step.get("device_spent", ())) for step in outcome.logs.events("step")) > 10
+    assert sum(len(step.device_spent) for step in outcome.logs.events(StepEvent)) > 10

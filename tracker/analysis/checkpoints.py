@@ -1,17 +1,48 @@
-"""Matches the tensors of a checkpoint to the parameters that they stand for."""
+"""Follows the files that a job saves, and matches their tensors to its parameters."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Reversible, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracker.analysis.steps import Parameter
-from tracker.runners.probe.events import SavedEvent, SavedTensor
+from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent, SavedTensor
 from tracker.runners.probe.models.registry import WRAPPER_NAMES
 
 _WRAPPERS = {"module", *WRAPPER_NAMES}
 
 Key = tuple[str, str]  # a model and a parameter's name
+
+
+@dataclass
+class Save:
+    rank: int
+    event: SavedEvent
+    path: str  # where the file is now
+
+
+class PendingSaves:
+    """The ranks' saves. Those of one step are judged together, once the next step is done."""
+
+    def __init__(self) -> None:
+        self._by_step: dict[int, list[Save]] = defaultdict(list)
+
+    def see(self, rank: int, event: Event) -> None:
+        if isinstance(event, SavedEvent) and event.step:
+            self._by_step[event.step].append(Save(rank, event, event.path))
+        elif isinstance(event, RenamedEvent):
+            follow_rename([s for s in self._by_step.get(event.step, ()) if s.rank == rank], event)
+
+    def take_before(self, end: float) -> Iterator[tuple[int, list[Save]]]:
+        for step in sorted(step for step in self._by_step if step < end):
+            yield step, sorted(self._by_step.pop(step), key=lambda save: save.rank)
+
+
+def follow_rename(saves: Reversible[Save], move: RenamedEvent) -> None:
+    """A temporary name may be used for one file after another, so only the latest has moved."""
+    if save := next((save for save in reversed(saves) if save.event.path == move.path), None):
+        save.path = move.to
 
 
 class Match(NamedTuple):
@@ -62,14 +93,15 @@ class RankParameter(NamedTuple):
 class Checkpoint:
     """The files of one step, and which of the job's parameters they hold, by value or by name."""
 
-    def __init__(self, saves: Sequence[SavedEvent], parameters: Sequence[RankParameter]) -> None:
-        tensors = [(save.path, t) for save in saves for t in save.tensors if 0 not in t.shape]
+    def __init__(self, saves: Sequence[Save], parameters: Sequence[RankParameter]) -> None:
+        events = [save.event for save in saves]
+        tensors = [(save, t) for save in saves for t in save.event.tensors if 0 not in t.shape]
         self.is_empty = not tensors
-        self.has_placeholders = len(tensors) < sum(len(save.tensors) for save in saves)
-        self.is_distributed = any(save.distributed for save in saves)
-        self.is_for_resuming = any(save.optimizers for save in saves)
+        self.has_placeholders = len(tensors) < sum(len(event.tensors) for event in events)
+        self.is_distributed = any(event.distributed for event in events)
+        self.is_for_resuming = any(event.optimizers for event in events)
         self.digests = {int(tensor.digest, 16) for _, tensor in tensors}
-        self.path = saves[0].path  # of the file that best stands for them
+        self.main = saves[0]  # the file that best stands for them
         self.found: list[RankParameter] = []
         self.is_state_dict = False  # some parameter is there under its own name
         self._sizes: dict[Key, int] = {}  # the largest tensor that may be each parameter
@@ -81,11 +113,11 @@ class Checkpoint:
             by_value[one.digest].append(one)
             for name in _spellings(one.parameter):
                 by_name[name].append(one)
-        for path, tensor in tensors:
+        for save, tensor in tensors:
             named = next(filter(None, map(by_name.get, _suffixes(tensor.key))), [])
             found, is_named = self._match(tensor, by_value[int(tensor.digest, 16)], named)
             if found and (not self.found or (is_named and not self.is_state_dict)):
-                self.path = path
+                self.main = save
             self.found += found
             self.is_state_dict |= is_named and "." in found[0].parameter.name
         self.models = {one.parameter.model for one in self.found}

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tracker.analysis import phrases
-from tracker.analysis.checkpoints import Checkpoint, Key, RankParameter
+from tracker.analysis.checkpoints import Checkpoint, Key, PendingSaves, RankParameter, Save
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.analysis.steps import describe_parameters, parameter_names
+from tracker.analysis.steps import Table, describe_parameters, parameter_names
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.base import FindingKind, TopologyDetector
@@ -47,7 +47,7 @@ class _Omission:
     ranks: tuple[int, ...]  # that saved
     reason: str
     missing: list[RankParameter]
-    trained: int  # how many parameters are
+    trained: int  # the number of trained parameters
     is_resolved: bool = False
 
 
@@ -57,26 +57,20 @@ class IncompleteCheckpoint(TopologyDetector):
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
-        self._unjudged: dict[int, list[tuple[int, SavedEvent]]] = defaultdict(list)  # by step
-        self._renamed: dict[tuple[int, str], str] = {}
+        self._saves = PendingSaves()
         self._layout = Layout(topology)
         self._previous = AlignedStep(-1, {})
-        self._tables: set[object] = set()
+        self._tables: set[Table] = set()
         self._optimized: set[Key] = set()  # at any time
-        self._last_saved: dict[tuple[int, Key], int] = {}  # by rank, the digest that was last saved
+        self._last_saved: dict[tuple[int, Key], int] = {}  # digests, by rank and parameter
         self._omissions: dict[bool, _Omission] = {}  # by whether it is an alarm
 
     def see_event(self, process: Process, event: Event) -> None:
-        if process.rank is None:
-            return
-        if isinstance(event, SavedEvent) and event.step:
-            self._unjudged[event.step].append((process.rank, event))
-        elif isinstance(event, RenamedEvent) and event.step in self._unjudged:
-            self._renamed[event.step, event.path] = event.to
+        if process.rank is not None:
+            self._saves.see(process.rank, event)
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._unjudged:
-            self._judge_before(step.number)
+        self._judge_before(step.number)
         self._previous = step
         if (tables := {own.table for own in step.ranks.values()}) != self._tables:
             for table in tables - self._tables:
@@ -85,16 +79,14 @@ class IncompleteCheckpoint(TopologyDetector):
                 self._optimized.update(
                     (p.model, p.name) for p in trainable if p.optimizer is not None or has_masters
                 )
-            self._tables = set(tables)
+            self._tables = tables
 
     def _judge_before(self, end: float) -> None:
-        for step in sorted(step for step in self._unjudged if step < end):
-            events = sorted(self._unjudged.pop(step), key=lambda one: (one[0], one[1].path))
-            if not any(_may_hold_more(event) for _, event in events):
-                self._judge(step, events)
-            else:
+        for step, saves in self._saves.take_before(end):
+            if any(_may_hold_more(save.event) for save in saves):
                 self._resolve(lambda _: True)
-        self._renamed = {key: to for key, to in self._renamed.items() if key[0] in self._unjudged}
+            else:
+                self._judge(step, sorted(saves, key=lambda save: (save.rank, save.event.path)))
 
     def _parameters_after(self, step: int) -> Iterator[RankParameter]:
         """Every rank's parameters as they were after a step."""
@@ -110,12 +102,10 @@ class IncompleteCheckpoint(TopologyDetector):
                 is_trained = has_changed and (parameter.model, parameter.name) in self._optimized
                 yield RankParameter(rank, parameter, digest, bool(is_trained))
 
-    def _judge(self, step: int, events: list[tuple[int, SavedEvent]]) -> None:
+    def _judge(self, step: int, saves: list[Save]) -> None:
         parameters = list(self._parameters_after(step))
-        checkpoint = Checkpoint([event for _, event in events], parameters)
-        unsaved = (
-            self._unsaved_shards(parameters, checkpoint) if not checkpoint.is_distributed else []
-        )
+        checkpoint = Checkpoint(saves, parameters)
+        unsaved = [] if checkpoint.is_distributed else self._unsaved_shards(parameters, checkpoint)
         lost = {(one.rank, one.key) for one in unsaved}
         present = {(one.rank, one.key) for one in parameters if checkpoint.holds(one)} - lost
         self._resolve(lambda one: (one.rank, one.key) in present)
@@ -124,13 +114,13 @@ class IncompleteCheckpoint(TopologyDetector):
                 self._last_saved[one.rank, one.key] = one.digest
         trained = [one for one in parameters if one.is_trained]
         missing = [one for one in trained if not checkpoint.holds(one) and self._is_wanted(one)]
-        savers = tuple(sorted({rank for rank, _ in events}))
+        savers = tuple(sorted({save.rank for save in saves}))
         unsaved = list(filter(self._is_wanted, unsaved))
         found = ("shard", unsaved) if unsaved else self._reason(checkpoint, missing, savers)
         if found is None:
             return
-        path = self._renamed.get((step, checkpoint.path), checkpoint.path)
-        omission = _Omission(step, path, savers, *found, len({one.key for one in trained}))
+        count = len({one.key for one in trained})
+        omission = _Omission(step, checkpoint.main.path, savers, *found, count)
         known = self._omissions.get(omission.reason != "part")
         if known is None or known.is_resolved:
             self._omissions[omission.reason != "part"] = omission
@@ -152,7 +142,7 @@ class IncompleteCheckpoint(TopologyDetector):
         if not missing:
             return None
         if checkpoint.is_empty:
-            if _OTHER_STATE.search(checkpoint.path):
+            if _OTHER_STATE.search(checkpoint.main.event.path):
                 return None
             return "placeholders" if checkpoint.has_placeholders else "empty", missing
         missing = [one for one in missing if not one.parameter.flat]

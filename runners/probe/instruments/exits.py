@@ -14,12 +14,11 @@ from ..builtin_wrapper import replace_builtin
 from ..core import Instrument
 from ..events import ExitEvent, IssuedEvent
 from ..hooks.like_importlib_bootstrap import surrounded
-from ..process_log import launcher_rank as launched_place
+from ..process_log import launcher_rank
 from ..process_log import parents_of_ranks
 from ..trials.instrument import Trials
 from . import exceptions
 from .collectives.calls import Calls
-from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
 from .heartbeat import Heartbeat
 from .script.console import Console
@@ -127,9 +126,7 @@ class Exits(Instrument):
             # Called by `destroy_process_group`, which in a `finally` block takes the peers down;
             # the launcher may then end this rank before its exception has reached the top.
             c10d = torch.distributed.distributed_c10d
-            wrapper = self.probe.wrap(
-                self, c10d, "destroy_process_group", before=self._before_destroy
-            )
+            wrapper = self.probe.wrap(self, c10d, "destroy_process_group", self._before_destroy)
             torch.distributed.destroy_process_group = wrapper
 
     def _before_destroy(self, *args: Any, **kwargs: Any) -> None:
@@ -149,13 +146,12 @@ class Exits(Instrument):
         self.probe.tell("catch_up")
         self.probe.guard.run(Trials.name, self.probe.instrument(Trials).before_failure)
         # `mp.spawn` and others start the ranks from a process that may have a RANK too.
-        if self.probe.log.rank is None and launched_place() and not self._has_started_ranks():
+        if self.probe.log.rank is None and launcher_rank() and not self._has_started_ranks():
             self.probe.take_rank()
         if self.probe.log.is_open or not sys.modules.keys().isdisjoint(exceptions.LIBRARIES):
             self._write(error)
-            self.probe.guard.run(
-                CollectiveHistory.name, self.probe.instrument(CollectiveHistory).log_latest
-            )
+            history = self.probe.instrument(CollectiveHistory)
+            self.probe.guard.run(history.name, history.log_latest)
 
     def _has_started_ranks(self) -> bool:
         return os.getpid() in parents_of_ranks(str(self.probe.log.folder))
@@ -167,10 +163,7 @@ class Exits(Instrument):
         self._log_counts()
 
     def _log_counts(self) -> None:
-        if self.probe.log.rank is None:
-            return
-        issued = self.probe.guard.run(Groups.name, self.probe.instrument(Groups).issued) or {}
-        if issued := issued | self.probe.instrument(Calls).p2p_counts:
+        if self.probe.log.rank is not None and (issued := self.probe.instrument(Calls).issued()):
             self.probe.emit(IssuedEvent(issued=issued))
 
     def on_exit(self) -> None:

@@ -92,7 +92,7 @@ class _Watchdog:
         self._issued: dict[str, int] = {}
         self._position: GpuPosition | None = None
         # What the last `stall` of this pause said, and how long the pause was by then.
-        self._described: tuple[Any, list[stacks.Location], float] | None = None
+        self._described: tuple[Any, stacks.Stack, float] | None = None
 
     def tick(self) -> float:
         """Returns the time until the next one."""
@@ -115,10 +115,8 @@ class _Watchdog:
         if now - self._beaten >= every or self._idle - seconds < BEAT_S <= self._idle:
             self._beaten = now
             self._beat(stack)
-        unclear = (
-            self._described and self._activity and not (self._activity.busy or self._incomplete)
-        )
-        return FAST_TICK_S if unclear and not _is_interactive() else TICK_S
+        unclear = self._activity and not (self._activity.busy or self._incomplete)
+        return FAST_TICK_S if self._described and unclear and not _is_interactive() else TICK_S
 
     def _check(self, now: float) -> None:
         status = self._probe.guard.run(CollectiveHistory.name, self._history.status)
@@ -139,13 +137,11 @@ class _Watchdog:
         logged = self._metrics.calls[self._phases.thread]
         return self._calls.finished, self._graphs.finished, logged
 
-    def _beat(self, stack: list[stacks.Location]) -> None:
+    def _beat(self, stack: stacks.Stack) -> None:
         self._probe.guard.run(Metrics.name, self._metrics.keep_summary_written)
         beat = HeartbeatEvent(step=self._marker[0] + 1, progress=self._progress)
-        issued = self._probe.guard.run(Groups.name, self._groups.issued) or {}
-        issued.update(self._calls.p2p_counts.copy())
-        if news := {name: n for name, n in issued.items() if n != self._issued.get(name, 0)}:
-            beat.issued = news
+        issued = self._calls.issued()
+        beat.issued = {key: n for key, n in issued.items() if n != self._issued.get(key, 0)} or None
         self._issued = issued
         if self._activity is not None:
             self._activity.measure()
@@ -171,13 +167,12 @@ class _Watchdog:
         except RuntimeError:  # an error of the job's kernels, which the job is about to be told
             return None
 
-    def _is_worth_describing(self, stack: list[stacks.Location]) -> bool:
+    def _is_worth_describing(self, stack: stacks.Stack) -> bool:
         if self._described is None:
             on_gpu = self._position is not None and self._position.doing != "idle"
             waits = self._incomplete or on_gpu or self._joining(stack)
-            return self._idle >= (
-                BEAT_S if waits else min(max(BEAT_S, 2 * self._pace), LONG_PAUSE_S)
-            )
+            unusual = 0 if waits else min(2 * self._pace, LONG_PAUSE_S)
+            return self._idle >= max(BEAT_S, unusual)
         calls, described, idle = self._described
         if calls != self._call_state(stack):
             return True
@@ -185,15 +180,15 @@ class _Watchdog:
         settled = BEAT_S <= self._activity.still < 3 * BEAT_S
         return stack != described and (settled or self._idle >= 1.5 * idle)
 
-    def _joining(self, stack: list[stacks.Location]) -> Collective | None:
+    def _joining(self, stack: stacks.Stack) -> Collective | None:
         return self._groups.joining(stack, self._marker[0] + 1)
 
-    def _call_state(self, stack: list[stacks.Location]) -> Any:
+    def _call_state(self, stack: stacks.Stack) -> Any:
         awaited = self._calls.awaited.get(self._phases.thread)
         waits = self._incomplete, awaited, self._joining(stack), _in_wait(stack)
         return self._issued, self._position, waits
 
-    def _describe(self, stack: list[stacks.Location], may_query: bool) -> None:
+    def _describe(self, stack: stacks.Stack, may_query: bool) -> None:
         thread, phases = self._phases.thread, self._phases
         self._described = (self._call_state(stack), stack, self._idle)
         stall = StallEvent(
@@ -214,11 +209,11 @@ class _Watchdog:
         self._probe.emit(stall)
 
 
-def _in_wait(stack: list[stacks.Location]) -> bool:
+def _in_wait(stack: stacks.Stack) -> bool:
     return bool(stack) and stacks.within_torch(stack[0][0]).startswith(_WAITS_IN)
 
 
-def _synchronises(stack: list[stacks.Location]) -> bool:
+def _synchronises(stack: stacks.Stack) -> bool:
     """With the whole device, and so with every call that is pending on any of its streams."""
     file = stacks.within_torch(stack[0][0]) if stack else ""
     return file in ("cuda/__init__.py", "accelerator/__init__.py") and stack[0][2] == "synchronize"
@@ -255,7 +250,7 @@ class Activity:
     def busy(self) -> bool:
         return self.cpu >= BUSY_SHARE
 
-    def sample(self, stack: list[stacks.Location], batches: int, seconds: float) -> None:
+    def sample(self, stack: stacks.Stack, batches: int, seconds: float) -> None:
         """A loop that sleeps and polls soon shows no new line; an evaluation calls modules."""
         key = hash(tuple(stack))
         changed = self._last is not None and key != self._last[0]

@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.writing import NAMES, WrittenRun
 from tracker.monitor import Monitor
-from tracker.runners.probe.events import SavedEvent, SavedTensor
+from tracker.runners.probe.events import RenamedEvent, SavedEvent, SavedTensor
 
 PLACEHOLDERS = [SavedTensor(name, [0], "float32", "0" * 16) for name in NAMES]
 
@@ -23,3 +23,13 @@ def test_a_save_without_values_is_a_fault_unless_they_may_be_elsewhere(data, pat
     run.ranks[0].write(SavedEvent(path=path, step=3, **fields))
     findings = Monitor(run.step().end().folder).poll().findings
     assert [finding.evidence["reason"] for finding in findings] == reasons
+
+
+def test_a_file_is_named_by_its_last_path_though_its_first_is_used_again(data):
+    run = WrittenRun(data).step(3)
+    for names, tensors in ((["next.pt", "model.pt"], PLACEHOLDERS), (["other.pt"], [])):
+        run.ranks[0].write(SavedEvent(path="draft", step=3, tensors=tensors))
+        for name in names:
+            run.ranks[0].write(RenamedEvent(path="draft", step=3, to=name))
+    (finding,) = Monitor(run.step().end().folder).poll().findings
+    assert finding.evidence["path"] == "model.pt"

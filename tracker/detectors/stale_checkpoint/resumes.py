@@ -122,9 +122,8 @@ class IncompleteResume(Detector):
             clause = f"{describe_parameters(lost, [table])} did not get the saved values"
             certain = source is None and (load.step == 0 or bool(resumed.filled))
             if certain or source is not None:
-                unrestored.insert(
-                    0, _Unrestored("weights", clause, load.path, certain, parameter_names(lost))
-                )
+                weights = _Unrestored("weights", clause, load.path, certain, parameter_names(lost))
+                unrestored.insert(0, weights)
         return unrestored
 
     def _trains_others(self, rank: int, table: Table, resumed: ResumedEvent) -> bool:

@@ -1,11 +1,11 @@
 """What a process saves, or a driver is left with, must be what was trained."""
 
-from collections import defaultdict, deque
+import math
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.checkpoints import match_by_name
+from tracker.analysis.checkpoints import PendingSaves, Save, follow_rename, match_by_name
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology
@@ -32,72 +32,52 @@ class StaleSave(TopologyDetector):
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
-        self._unjudged: dict[int, deque[SavedEvent]] = defaultdict(deque)  # by rank
-        self._drivers: deque[tuple[Process, SavedEvent | HeldEvent]] = deque(
-            maxlen=MAX_DRIVER_EVENTS
-        )
+        self._saves = PendingSaves()
+        self._drivers: deque[tuple[Process, Save | HeldEvent]] = deque(maxlen=MAX_DRIVER_EVENTS)
         self._trained_at: float | None = None
-        self._trained_saves = 0
+        self._has_trained_save = False
         self._found: Finding | None = None
         self._step = 0
 
     def see_event(self, process: Process, event: Event) -> None:
-        match event:
-            case RenamedEvent():
-                self._rename(process, event)
-            case SavedEvent() if process.rank is not None:
-                self._unjudged[process.rank].append(event)
-            case SavedEvent() | HeldEvent() if event.untouched is not None:
-                self._drivers.append((process, event))
-
-    def _rename(self, process: Process, move: RenamedEvent) -> None:
-        def renamed(save: SavedEvent) -> SavedEvent:
-            return replace(save, path=move.to) if save.path == move.path else save
-
-        if process.rank in self._unjudged:
-            self._unjudged[process.rank] = deque(map(renamed, self._unjudged[process.rank]))
-        for index, (driver, event) in enumerate(list(self._drivers)):
-            if isinstance(event, SavedEvent):
-                self._drivers[index] = driver, renamed(event)
+        if process.rank is not None:
+            self._saves.see(process.rank, event)
+        elif isinstance(event, RenamedEvent):
+            follow_rename([one for _, one in self._drivers if isinstance(one, Save)], event)
+        elif isinstance(event, SavedEvent) and event.untouched is not None:
+            self._drivers.append((process, Save(0, event, event.path)))
+        elif isinstance(event, HeldEvent):
+            self._drivers.append((process, event))
 
     def see_step(self, step: AlignedStep) -> None:
         self._step = step.number
         if step.number and self._trained_at is None:
             self._trained_at = min(own.event.time for own in step.ranks.values())
-        if self._unjudged:
-            self._judge_ranks(before=step.number)
+        self._judge_ranks(before=step.number)
 
     def _judge_ranks(self, before: float) -> None:
         """One save of trained weights excuses the others of its step, such as the initial ones."""
-        stale: dict[int, list[tuple[int, SavedEvent, list[str]]]] = defaultdict(list)
-        excused = set()
-        for rank, events in sorted(self._unjudged.items()):
-            while events and events[0].step < before:
-                event = events.popleft()
-                names = self._untrained(rank, event, event.step)
-                if names:
-                    stale[event.step].append((rank, event, names))
-                elif names is not None:
-                    excused.add(event.step)
-            if not events:
-                del self._unjudged[rank]
-        self._trained_saves += len(excused)
-        if self._found is None and (step := min(stale.keys() - excused, default=None)):
-            (_, event, names), ranks = stale[step][0], sorted({save[0] for save in stale[step]})
-            self._found = Finding(
-                kind=STALE_CHECKPOINT.name,
-                severity=Severity.ERROR,
-                summary=f"{phrases.sentence(phrases.ranks(ranks))} saved {event.path} after "
-                f"step {phrases.step(step)} with the weights of step {phrases.step(0)}, not the "
-                "trained ones.",
-                advice="Save the model that the optimizer trains, not an earlier copy of it or of "
-                "its state dict.",
-                step=step,
-                ranks=tuple(ranks),
-                parameters=tuple(names),
-                evidence={"path": event.path},
-                key="saved",
-            )
+        for step, saves in self._saves.take_before(before):
+            judged = [(save, self._untrained(save.rank, save.event, step)) for save in saves]
+            stale = [(save, names) for save, names in judged if names]
+            if any(names == [] for _, names in judged):
+                self._has_trained_save = True
+            elif stale and self._found is None:
+                (save, names), ranks = stale[0], sorted({save.rank for save, _ in stale})
+                self._found = Finding(
+                    kind=STALE_CHECKPOINT.name,
+                    severity=Severity.ERROR,
+                    summary=f"{phrases.sentence(phrases.ranks(ranks))} saved {save.path} after "
+                    f"step {phrases.step(step)} with the weights of step {phrases.step(0)}, not "
+                    "the trained ones.",
+                    advice="Save the model that the optimizer trains, not an earlier copy of it "
+                    "or of its state dict.",
+                    step=step,
+                    ranks=tuple(ranks),
+                    parameters=tuple(names),
+                    evidence={"path": save.path},
+                    key="saved",
+                )
 
     def _untrained(self, rank: int, event: SavedEvent | HeldEvent, step: int) -> list[str] | None:
         """The trained parameters in it, if all are as at the start. None if it holds none."""
@@ -111,17 +91,15 @@ class StaleSave(TopologyDetector):
             # A later model may start from this very save.
             own = [tensor for tensor in own if history.first_step[tensor] <= step]
             if trained := [tensor for tensor in own if history.changed_at[tensor] <= step]:
-                if (
-                    match.tensor not in untouched
-                    and match.digest not in history.first[own].tolist()
-                ):
+                is_initial = match.digest in history.first[own].tolist()
+                if not (is_initial or match.tensor in untouched):
                     return []
                 names[tensors[trained[0]].name] = None
         return list(names) or None
 
     def findings(self, now: float) -> Iterator[Finding]:
         if self.attempt.over:
-            self._judge_ranks(before=float("inf"))
+            self._judge_ranks(before=math.inf)
         if self._found is not None:
             yield self._found
         is_last = self.attempt.number == self.attempt.run.last_to_train.number
@@ -130,24 +108,25 @@ class StaleSave(TopologyDetector):
 
     def _judge_drivers(self, trained_at: float) -> Iterator[Finding]:
         rank, run = min(self.topology.tensors.tables, default=0), self.attempt.run
-        judged = [
-            (event, self._untrained(rank, event, self._step))
-            for driver, event in self._drivers
-            if (driver.ended or run.over) and event.time > trained_at
+        stale: list[tuple[Save | HeldEvent, list[str]]] = []
+        for driver, seen in self._drivers:
+            event = seen.event if isinstance(seen, Save) else seen
             # One that failed or was interrupted never came to take the weights back.
-            if not (driver.exit_code and isinstance(event, HeldEvent) and event.when == "exit")
-        ]
-        if any(names == [] and isinstance(event, SavedEvent) for event, names in judged):
-            return
-        stale = [(event, names) for event, names in judged if names]
-        for event, names in sorted(stale, key=lambda pair: isinstance(pair[0], HeldEvent))[:1]:
-            if isinstance(event, SavedEvent):
-                severity, did = Severity.ERROR, f"saved {event.path} with"
-            elif event.when == "eval":
+            failed = driver.exit_code and isinstance(event, HeldEvent) and event.when == "exit"
+            if (driver.ended or run.over) and event.time > trained_at and not failed:
+                if names := self._untrained(rank, event, self._step):
+                    stale.append((seen, names))
+                elif names is not None and isinstance(seen, Save):
+                    return
+        if stale:
+            seen, names = min(stale, key=lambda pair: isinstance(pair[0], HeldEvent))
+            if isinstance(seen, Save):
+                severity, did = Severity.ERROR, f"saved {seen.path} with"
+            elif seen.when == "eval":
                 severity, did = Severity.WARNING, "went on to evaluate a model with"
             else:
                 # If a rank saved what it trained, nothing is lost.
-                severity = Severity.INFO if self._trained_saves else Severity.WARNING
+                severity = Severity.INFO if self._has_trained_save else Severity.WARNING
                 did = "ended with a model that has"
             yield Finding(
                 kind=STALE_CHECKPOINT.name,
@@ -156,7 +135,7 @@ class StaleSave(TopologyDetector):
                 f"for {phrases.count(self._step, 'step')}.",
                 advice=_FROM_WORKERS,
                 parameters=tuple(names),
-                evidence={"path": event.path if isinstance(event, SavedEvent) else None},
+                evidence={"path": seen.path if isinstance(seen, Save) else None},
                 key="driver",
             )
 

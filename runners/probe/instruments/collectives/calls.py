@@ -117,7 +117,7 @@ class Calls(Instrument):
 
     def on_fork(self) -> None:
         self.on_rank()
-        self.p2p_counts: dict[str, int] = {}  # by channel
+        self._p2p_counts: dict[str, int] = {}  # by channel
         self._unfinished: dict[int, Call] = {}  # by the id of its work, until someone has waited
         self.awaited: dict[int, Call] = {}  # by thread
         self._starting: dict[int, tuple[Call, Group, int]] = {}
@@ -135,6 +135,11 @@ class Calls(Instrument):
             if hasattr(home.ProcessGroup, name):
                 self.probe.wrap_method(self, home.ProcessGroup, name, before, self._started)
         self.probe.wrap_method(self, home.Work, "wait", self._waiting, self._waited)
+
+    def issued(self) -> dict[str, int]:
+        """How many calls this rank has issued on each channel. Any thread may ask."""
+        collectives = self.probe.guard.run(Groups.name, self.probe.instrument(Groups).issued)
+        return {**(collectives or {}), **self._p2p_counts}
 
     def _optimizer_made(self, *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True
@@ -183,12 +188,12 @@ class Calls(Instrument):
         if len(args) == 3 and 0 <= args[1] < len(group.ranks):
             peer, tag = group.ranks[args[1]], 0 if group.nccl else int(args[2])  # NCCL has no tags
         channel, seq = channel_name(group.name, op, self.probe.log.rank, peer, tag), 0
-        if channel in self.p2p_counts or len(self.p2p_counts) < MAX_CHANNELS:
-            seq = self.p2p_counts.get(channel, 0) + 1
+        if channel in self._p2p_counts or len(self._p2p_counts) < MAX_CHANNELS:
+            seq = self._p2p_counts.get(channel, 0) + 1
         call, _ = self._begin(group, seq, op, _only_tensor(args[0]) if args else None, peer, tag)
         if seq:
             self._log_if_new(channel, call, None)
-            self.p2p_counts[channel] = seq
+            self._p2p_counts[channel] = seq
         if group.gloo:
             self._starting[threading.get_ident()] = (call, group, group.issued(handle))
         elif group.nccl:
