@@ -14,8 +14,7 @@ from ..builtin_wrapper import replace_builtin
 from ..core import Instrument
 from ..events import ExitEvent, IssuedEvent
 from ..hooks.like_importlib_bootstrap import surrounded
-from ..process_log import launcher_rank
-from ..process_log import parents_of_ranks
+from ..process_log import launcher_rank, parents_of_ranks
 from ..trials.instrument import Trials
 from . import exceptions
 from .collectives.calls import Calls
