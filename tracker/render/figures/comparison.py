@@ -66,13 +66,13 @@ def tables_panel(comparison: Comparison) -> Markup:
         ),
     }
     return join(
-            folded(
-                f"{title} ({len(rows):,})",
-                table(header, rows[:_MAX_LISTED], ".wrap"),
-                len(rows) > _MAX_LISTED and muted(_REST),
-            )
-            for title, (header, rows) in tables.items()
-            if rows
+        folded(
+            f"{title} ({len(rows):,})",
+            table(header, rows[:_MAX_LISTED], ".wrap"),
+            len(rows) > _MAX_LISTED and muted(_REST),
+        )
+        for title, (header, rows) in tables.items()
+        if rows
     )
 
 

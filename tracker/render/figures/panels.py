@@ -187,9 +187,9 @@ def about_panel(run: Assessment) -> Markup:
         "Command and environment": started | about.provenance,
     }
     return join(
-            folded(title, table((), ((k, value_text(v)) for k, v in flatten(values)), ".pairs"))
-            for title, values in parts.items()
-            if values
+        folded(title, table((), ((k, value_text(v)) for k, v in flatten(values)), ".pairs"))
+        for title, values in parts.items()
+        if values
     )
 
 
