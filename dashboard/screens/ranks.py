@@ -9,7 +9,7 @@ from tracker.dashboard import components, selection, url, widgets
 from tracker.render.figures import agreement, mesh
 from tracker.render.figures.drift import drift_figures
 from tracker.render.figures.markup import folded, section
-from tracker.store.replica_agreement import moment
+from tracker.store.replica_agreement import step_agreement as moment
 
 Name = tuple[str, str]  # of a model, and of a parameter in it
 

@@ -14,7 +14,7 @@ from tracker.analysis.findings import Finding
 from tracker.render import terminal
 from tracker.render.figures import style
 from tracker.render.figures.markup import join, muted, prose, table, tag
-from tracker.store.replica_agreement import Agreement, Moment, State
+from tracker.store.replica_agreement import Agreement, State, StepAgreement
 from tracker.store.series import Scope
 
 _MAX_ROWS = 16
@@ -144,7 +144,7 @@ def default_step(run: Assessment, attempt: int) -> tuple[int, int]:
     return next(onsets, last), last
 
 
-def differing_parameters(found: Moment | None) -> dict[tuple[str, str], set[int]]:
+def differing_parameters(found: StepAgreement | None) -> dict[tuple[str, str], set[int]]:
     """By model and name, the ranks on which a parameter differs."""
     differing: dict[tuple[str, str], set[int]] = defaultdict(set)
     for finding, divergence in found.differing if found else ():
@@ -154,7 +154,7 @@ def differing_parameters(found: Moment | None) -> dict[tuple[str, str], set[int]
 
 
 def step_panel(
-    run: Assessment, step: int, found: Moment | None, link: Callable[[str, str], str]
+    run: Assessment, step: int, found: StepAgreement | None, link: Callable[[str, str], str]
 ) -> Markup:
     """What the findings say about one step. `link` gives the URL for a model and a parameter."""
     differing = list(differing_parameters(found).items())
@@ -178,7 +178,7 @@ def step_panel(
     )
 
 
-def _step_text(found: Moment | None, parameters: int, step: int) -> str:
+def _step_text(found: StepAgreement | None, parameters: int, step: int) -> str:
     if found is None:
         return f"This attempt has no step {step:,}."
     if parameters:

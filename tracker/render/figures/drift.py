@@ -11,7 +11,8 @@ from tracker.analysis.findings import Divergence, Finding
 from tracker.analysis.topology.replicas import norm_gap
 from tracker.render.figures import style
 from tracker.store import Store
-from tracker.store.replica_agreement import concluded, norms
+from tracker.store.replica_agreement import attempt_divergences as concluded
+from tracker.store.replica_agreement import norms
 from tracker.store.series import Scope
 
 _MAX_LINES = 8
