@@ -21,7 +21,7 @@ from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import NewerFormat, writer_of
 from tracker.runners.probe import events
 
-_MAX_DEPTH = limits.NESTING + 3  # an event may put a few levels of its own around a config
+_MAX_DEPTH = limits.NESTING + 4  # an event may put a few levels of its own around a config
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
 
 
@@ -121,13 +121,9 @@ def _members(archive: zipfile.ZipFile, context: ImportContext) -> list[zipfile.Z
 
 def _opened(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     # zipfile unpacks the other methods without a bound on memory.
-    if (
-        member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        or member.flag_bits & 1
-    ):
-        raise _Refusal(
-            f"holds {member.filename} encrypted, or packed by a method other than deflate."
-        )
+    is_bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    if not is_bounded or member.flag_bits & 1:
+        raise _Refusal(f"holds {member.filename} encrypted, or packed other than by deflate.")
     if member.header_offset < 0:
         raise zipfile.BadZipFile(f"{member.filename} is misplaced")
     return archive.open(member)
@@ -176,16 +172,25 @@ def _validate_log(log: LogFile, run: RunFolder) -> None:
     with log.open() as file:
         for line in (line.removesuffix(b"\n") for line in file):
             for event in [decode(line)] if is_whole(line) else salvaged(line):
-                for field, value, least, most in _bounded_fields(event):
-                    if value is not None and not least <= value <= most:
-                        raise InvalidEvent(f"`{field}` of `{event.TYPE}` is out of range")
-                if any(_is_too_deep(value, _MAX_DEPTH) for value in _free_form_fields(event)):
-                    raise InvalidEvent(
-                        f"`{event.TYPE}` is nested over {limits.NESTING} levels deep"
-                    )
-                file_name = event.file if isinstance(event, events.MediaEvent) else None
-                if file_name is not None and not IMAGE.fullmatch(file_name):
-                    raise _Refusal(f"names an image outside run {run.id}: {file_name}.")
+                _check_limits(event, run)
+
+
+def _check_limits(event: events.Event, run: RunFolder) -> None:
+    for field, value, least, most in _bounded_fields(event):
+        if value is not None and not least <= value <= most:
+            raise InvalidEvent(f"`{field}` of `{event.TYPE}` is out of range")
+    free_form: list[object] = []
+    match event:
+        case events.UpdateEvent():
+            free_form = [event.config, event.summary, event.provenance]
+        case events.SettingsEvent():
+            free_form = [event.groups]
+        case events.FindingEvent():
+            free_form = [event.finding]
+        case events.MediaEvent(file=str(file)) if not IMAGE.fullmatch(file):
+            raise _Refusal(f"names an image outside run {run.id}: {file}.")
+    if _is_too_deep(free_form, _MAX_DEPTH):
+        raise InvalidEvent(f"`{event.TYPE}` is nested over {limits.NESTING} levels deep")
 
 
 def _bounded_fields(event: events.Event) -> Iterator[tuple[str, float | None, float, float]]:
@@ -202,17 +207,6 @@ def _bounded_fields(event: events.Event) -> Iterator[tuple[str, float | None, fl
             yield "step", event.step, 0, 2**63 - 1
         case events.EndedEvent() | events.ExitEvent() | events.ReapedEvent():
             yield "code", event.code, -(2**63), 2**63
-
-
-def _free_form_fields(event: events.Event) -> list[object]:
-    match event:
-        case events.UpdateEvent():
-            return [event.config, event.summary, event.provenance]
-        case events.SettingsEvent():
-            return [event.groups]
-        case events.FindingEvent():
-            return [event.finding]
-    return []
 
 
 def _is_too_deep(value: object, room: int) -> bool:

@@ -7,7 +7,7 @@ import re
 import sqlite3
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,18 @@ SQLITE = b"SQLite format 3\0"
 _META = "meta.yaml"
 _STATUSES = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
 _ID = re.compile(r"(m-|tr-)?[0-9a-f]{32}")  # of a run, a logged model or a trace
+_RUNS = """
+SELECT run_uuid, runs.name, experiments.name AS experiment, status, start_time, end_time
+FROM runs LEFT JOIN experiments USING (experiment_id)
+WHERE runs.lifecycle_stage IS NOT 'deleted'
+    AND (:only IS NULL OR :only IN (run_uuid, CAST(experiment_id AS TEXT)))
+ORDER BY start_time, run_uuid"""
+_PARAMS = "SELECT key, value FROM params WHERE run_uuid = :run_uuid ORDER BY key"
+_TAGS = "SELECT key, value FROM tags WHERE run_uuid = :run_uuid ORDER BY key"
+_METRICS = """
+SELECT key, step, timestamp, value, is_nan FROM metrics WHERE run_uuid = :run_uuid
+ORDER BY timestamp, step, key"""
+_Metric = tuple[str, int, int, float]  # key, step, time in milliseconds, value
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -54,24 +66,17 @@ def databases_beside(artifact_folder: Path) -> tuple[Path, list[Path]]:
 
 
 def folder_runs(folder: Path, context: ImportContext) -> Iterator[SourceRun]:
-    meta = read_yaml(folder / _META)
-    if meta.get("lifecycle_stage") == "deleted":
+    info = read_yaml(folder / _META)
+    if info.get("lifecycle_stage") == "deleted":
         return
+    info["run_uuid"] = info.get("run_id") or info.get("run_uuid") or folder.name
     beside = folder.resolve().parent / _META
-    status = meta.get("status")
-    yield _run(
-        run_id=str(meta.get("run_id") or meta.get("run_uuid") or folder.name),
-        name=meta.get("run_name") or meta.get("name"),
-        experiment=read_yaml(beside).get("name") if beside.is_file() else None,
-        status=_STATUSES.get(status) if isinstance(status, int) else status,
-        start=meta.get("start_time"),
-        end=meta.get("end_time"),
-        params={key: read_text(path, "utf-8") for key, path in _files(folder / "params")},
-        tags={key: read_text(path, "utf-8") for key, path in _files(folder / "tags")},
-        scalars=_folder_scalars(folder / "metrics", context),
-        source=folder,
-        context=context,
+    info["experiment"] = read_yaml(beside).get("name") if beside.is_file() else None
+    params, tags = (
+        {key: read_text(path, "utf-8") for key, path in _files(folder / part)}
+        for part in ("params", "tags")
     )
+    yield _run(info, params, tags, list(_folder_metrics(folder, context)), folder, context)
 
 
 def _files(folder: Path) -> Iterator[tuple[str, Path]]:
@@ -81,8 +86,8 @@ def _files(folder: Path) -> Iterator[tuple[str, Path]]:
             yield readable(path.relative_to(folder)), path
 
 
-def _folder_scalars(folder: Path, context: ImportContext) -> Iterator[Scalars]:
-    for key, path in _files(folder):
+def _folder_metrics(folder: Path, context: ImportContext) -> Iterator[_Metric]:
+    for key, path in _files(folder / "metrics"):
         damaged = 0
         context.advance(path.stat().st_size)
         for line in lines(read_text(path, "utf-8")):
@@ -90,7 +95,7 @@ def _folder_scalars(folder: Path, context: ImportContext) -> Iterator[Scalars]:
                 continue  # still being written
             try:
                 time, value, *rest = line.split()
-                yield Scalars(int(rest[0]) if rest else 0, _seconds(int(time)), {key: float(value)})
+                yield key, int(rest[0]) if rest else 0, int(time), float(value)
             except ValueError:
                 damaged += 1
         if damaged:
@@ -110,13 +115,17 @@ def is_database(path: Path) -> bool:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[sqlite3.Connection]:
     address = f"{path.resolve().as_uri()}?mode=ro"
-    with _refusals(path), contextlib.closing(sqlite3.connect(address, uri=True)) as database:
-        database.text_factory = lambda text: text.decode(errors="replace")
-        database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.RECORD_BYTES)
-        tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-        if not {"runs", "experiments", "metrics", "params", "tags"} <= {row[0] for row in tables}:
-            raise UsageError(f"{path} is a SQLite file, but not an MLflow store.")
-        yield database
+    try:
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            database.row_factory = sqlite3.Row
+            database.text_factory = lambda text: text.decode(errors="replace")
+            database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limits.RECORD_BYTES)
+            tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
+            if not {"runs", "experiments", "metrics", "params", "tags"} <= {t[0] for t in tables}:
+                raise UsageError(f"{path} is a SQLite file, but not an MLflow store.")
+            yield database
+    except (sqlite3.Error, ValueError, TypeError, OverflowError) as error:
+        raise UsageError(f"{path} cannot be read as an MLflow store: {error}.") from error
 
 
 def database_runs(
@@ -124,98 +133,59 @@ def database_runs(
 ) -> Iterator[SourceRun]:
     """`only` is the id of an experiment or a run."""
     with _opened(path) as database:
-        runs = database.execute(
-            "SELECT run_uuid, runs.name, experiments.name, status, start_time, end_time "
-            "FROM runs LEFT JOIN experiments USING (experiment_id) "
-            "WHERE runs.lifecycle_stage IS NOT 'deleted' "
-            "AND (:only IS NULL OR :only IN (run_uuid, CAST(experiment_id AS TEXT))) "
-            "ORDER BY start_time, run_uuid",
-            {"only": only},
-        ).fetchall()
-        for run_id, name, experiment, status, start, end in runs:
-            params, tags = (
-                {
-                    str(key): str(value or "")
-                    for key, value in database.execute(
-                        f"SELECT key, value FROM {table} WHERE run_uuid = ? ORDER BY key", [run_id]
-                    )
-                }
-                for table in ("params", "tags")
+        runs = database.execute(_RUNS, {"only": only}).fetchall()
+        for info in map(dict, runs):
+            # Fetched at once: while a query is open, a job that logs to this file has to wait.
+            *pairs, rows = (
+                database.execute(q, info).fetchall() for q in (_PARAMS, _TAGS, _METRICS)
             )
-            scalars = _database_scalars(database, run_id, path)
-            yield _run(
-                run_id, name, experiment, status, start, end, params, tags, scalars, path, context
-            )
+            params, tags = ({str(k): str(v or "") for k, v in found} for found in pairs)
+            metrics = [(str(key), int(step), time, _stored(*v)) for key, step, time, *v in rows]
+            yield _run(info, params, tags, metrics, path, context)
             context.advance(path.stat().st_size // len(runs))
 
 
-def _database_scalars(database: sqlite3.Connection, run_id: str, path: Path) -> Iterator[Scalars]:
-    with _refusals(path):
-        # Fetched at once: while a query is open, a job that logs to this file has to wait.
-        rows = database.execute(
-            "SELECT key, value, is_nan, step, timestamp FROM metrics WHERE run_uuid = ? "
-            "ORDER BY timestamp, step, key",
-            [run_id],
-        ).fetchall()
-        for key, value, is_nan, step, time in rows:
-            number = math.nan if is_nan else float(value)
-            if abs(number) == sys.float_info.max:  # how MLflow stores infinity
-                number *= math.inf
-            yield Scalars(int(step), _seconds(time), {str(key): number})
-
-
-@contextlib.contextmanager
-def _refusals(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, ValueError, TypeError, OverflowError) as error:
-        raise UsageError(f"{path} cannot be read as an MLflow store: {error}.") from error
+def _stored(value: Any, is_nan: bool) -> float:
+    """MLflow's database holds NaN as a flag, and infinity as the largest float."""
+    number = math.nan if is_nan else float(value)
+    return number * math.inf if abs(number) == sys.float_info.max else number
 
 
 def _run(
-    run_id: str,
-    name: Any,
-    experiment: Any,
-    status: Any,
-    start: Any,
-    end: Any,
+    info: dict[str, Any],
     params: dict[str, str],
     tags: dict[str, str],
-    scalars: Iterable[Scalars],
+    metrics: list[_Metric],
     source: Path,
     context: ImportContext,
 ) -> SourceRun:
+    run_id, experiment, status = str(info["run_uuid"]), info["experiment"], info.get("status")
+    status = str(_STATUSES.get(status) if isinstance(status, int) else status)
     own = {key: value for key, value in tags.items() if key.startswith("mlflow.")}
     notes = own.pop("mlflow.note.content", None)
-    name = str(own.pop("mlflow.runName", None) or name or run_id)
-    config = Config({key: _typed(value) for key, value in params.items()})
-    records: list[Record] = [config, *_renumbered(list(scalars), f"{source}, run {name}", context)]
+    name = str(own.pop("mlflow.runName", "") or info.get("run_name") or info.get("name") or run_id)
+    series: dict[str, list[Point]] = defaultdict(list)
+    for key, step, _, value in metrics:
+        series[key].append((step, hash(repr(value))))
+    steps = steps_by_key(series, f"{source}, run {name}", context)
+    records: list[Record] = [Config({key: _typed(value) for key, value in params.items()})]
+    for key, _, time, value in metrics:
+        if (kept := next(steps[key])) is not None:
+            records.append(Scalars(kept, _seconds(time), {key: value}))
     return SourceRun(
         tool="mlflow",
-        identity=str(run_id),
+        identity=run_id,
         name=name,
         records=lambda: records,
         modified=source.stat().st_mtime,
-        started_at=_seconds(start),
-        ended_at=_seconds(end),
-        exit_code=EXIT_CODES.get(str(status), 0),
+        started_at=_seconds(info.get("start_time")),
+        ended_at=_seconds(info.get("end_time")),
+        exit_code=EXIT_CODES.get(status, 0),
         project=None if experiment is None else str(experiment),
         notes=notes,
         tags=[f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")],
-        provenance={"mlflow": {"run_id": str(run_id), "status": str(status), "tags": own}},
+        provenance={"mlflow": {"run_id": run_id, "status": status, "tags": own}},
     )
-
-
-def _renumbered(scalars: list[Scalars], source: str, context: ImportContext) -> list[Scalars]:
-    series: dict[str, list[Point]] = defaultdict(list)
-    for record in scalars:
-        [(key, value)] = record.values.items()
-        series[key].append((record.step or 0, hash(repr(value))))
-    steps = steps_by_key(series, source, context)
-    placed = ((next(steps[next(iter(record.values))]), record) for record in scalars)
-    return [
-        Scalars(step, record.time, record.values) for step, record in placed if step is not None
-    ]
 
 
 def _seconds(milliseconds: Any) -> float | None:

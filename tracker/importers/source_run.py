@@ -6,9 +6,7 @@ from typing import Any
 
 MAX_TIME = 253_402_214_400  # the end of the year 9999, past which no date can be shown
 EXIT_CODES = {"FAILED": 1, "CRASHED": 1, "KILLED": -15}  # by a run's state in MLflow or W&B
-SPLITS = frozenset(
-    {"train", "training", "val", "valid", "validation", "dev", "eval", "evaluation", "test"}
-)
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "evaluation", "test"}
 
 
 @dataclass(slots=True)
@@ -85,6 +83,3 @@ class ImportContext:
     def silent(self) -> "ImportContext":
         """For a first pass over something that will be read again."""
         return ImportContext(self.options)
-
-
-Reading = ImportContext  # TRANSITION

@@ -1,7 +1,7 @@
 """TensorBoard's event files: their framing, and the fields of their messages that we read.
 
-TensorBoard's own reader is slower, loses everything after one damaged byte, and installs gRPC.
-Importing tensorboardX's messages imports torch.
+TensorBoard's own reader loses everything after one damaged byte, and installing it changes which
+logger Lightning gives the user's job. Importing tensorboardX's messages imports torch.
 """
 
 import functools
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import google_crc32c
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
+from google.protobuf import descriptor_pb2, message_factory, struct_pb2
 from google.protobuf.message import DecodeError
 
 from tracker.analysis import phrases
@@ -65,7 +65,7 @@ _HEADER = struct.Struct("<QI")  # the record's length, and the checksum of those
 
 
 @functools.cache
-def _pool() -> descriptor_pool.DescriptorPool:
+def _message_classes() -> dict[str, Any]:
     kinds = descriptor_pb2.FieldDescriptorProto
     schema = descriptor_pb2.FileDescriptorProto(
         name="events.proto", dependency=[struct_pb2.DESCRIPTOR.name]
@@ -80,21 +80,16 @@ def _pool() -> descriptor_pool.DescriptorPool:
                 field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
             else:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, kind
-    pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(struct_pb2.DESCRIPTOR.serialized_pb)
-    pool.AddSerializedFile(schema.SerializeToString())
-    return pool
-
-
-@functools.cache
-def _message_class(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
+    struct_schema = descriptor_pb2.FileDescriptorProto.FromString(
+        struct_pb2.DESCRIPTOR.serialized_pb
+    )
+    return message_factory.GetMessages([struct_schema, schema])
 
 
 def parse(name: str, data: bytes) -> Any:
     """The message of that name, or None if `data` is not one."""
     try:
-        return _message_class(name).FromString(data)
+        return _message_classes()[name].FromString(data)
     except DecodeError:
         return None
 

@@ -67,6 +67,3 @@ def transaction(data: DataFolder) -> Iterator[Transaction]:
             raise data.unwritable(error) from error
         stack.callback(shutil.rmtree, hidden, ignore_errors=True)
         yield Transaction(data)
-
-
-staging = transaction  # TRANSITION

@@ -16,15 +16,7 @@ from tracker.importers.text import readable
 from tracker.importers.transaction import ImportedRun, Transaction
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events, writer_of
-from tracker.runners.probe.events import (
-    Event,
-    ExitEvent,
-    MediaEvent,
-    MetricsEvent,
-    ProcessEvent,
-    RunEvent,
-    UpdateEvent,
-)
+from tracker.runners.probe import events
 from tracker.runners.probe.log import Log, encode, spell_non_finite
 from tracker.runners.probe.masking import masked
 
@@ -42,7 +34,7 @@ def write_run(
         with target.scratch() as scratch:
             draft = RunFolder(scratch / run_id)
             new = _NewEvents(source, path, context, before, draft)
-            _write_log(draft, new.events(), path)
+            _write_log(draft, iter(new), path)
             if new.added and before.unmatched.total():
                 continue  # not the same run grown longer, but another
             if new.changed:
@@ -53,15 +45,15 @@ def write_run(
     return ImportedRun(run_id, new.name, not before.exist, new.changed, new.added)
 
 
-def _write_log(draft: RunFolder, events: Iterator[Event], path: Path) -> None:
+def _write_log(draft: RunFolder, new: Iterator[events.Event], path: Path) -> None:
     draft.path.mkdir()
-    log = Log(draft.path, ProcessEvent(role=_ROLE))
+    log = Log(draft.path, events.ProcessEvent(role=_ROLE))
     log.close()
     # Not `Log.write`, which drops what the disk refuses, as a job needs; an import must fail.
     with open(log.path, "ab") as file:
         if not file.tell():
             raise TrackerError(f"cannot write in {draft.path.parents[2]}.")
-        for line in map(encode, events):
+        for line in map(encode, new):
             if len(line) > limits.RECORD_BYTES:
                 raise UsageError(f"{path} has a record of over {limits.size(limits.RECORD_BYTES)}.")
             file.write(line)
@@ -79,13 +71,13 @@ class _PreviousImports:
         updates = []
         for event in itertools.chain.from_iterable(map(all_events, logs)):
             match event:
-                case MetricsEvent():
+                case events.MetricsEvent():
                     self.unmatched.update(_hash(event.step, *item) for item in event.values.items())
-                case MediaEvent():
+                case events.MediaEvent():
                     self.unmatched[_hash(event.step, event.key, _content(event))] += 1
-                case UpdateEvent():
+                case events.UpdateEvent():
                     updates.append(event)
-                case ExitEvent():
+                case events.ExitEvent():
                     self.exit_code = event.code
         self.description = describe(updates)
 
@@ -97,7 +89,7 @@ class _PreviousImports:
         return True
 
 
-def _content(media: MediaEvent) -> object:
+def _content(media: events.MediaEvent) -> object:
     return media.text, media.edges, media.counts, media.file
 
 
@@ -122,11 +114,11 @@ class _NewEvents:
         self._config: dict[str, Any] = {}
         self._latest: dict[str, tuple[int, float]] = {}  # each key's last step and value
         name = context.options.name or before.description.name or source.name
-        self.name = masked(RunEvent(name=name)).name or ""
+        self.name = masked(events.RunEvent(name=name)).name or ""
         self.added = 0
         self.changed = not before.exist
 
-    def events(self) -> Iterator[Event]:
+    def __iter__(self) -> Iterator[events.Event]:
         source = self._source
         records = iter(source.records())
         ahead = list(itertools.islice(records, 1000))
@@ -134,7 +126,7 @@ class _NewEvents:
         end = _valid(source.started_at) or min(filter(None, times), default=source.modified)
         if not self._before.exist:
             origin = {"from": source.tool, "path": readable(self._path.resolve())}
-            yield RunEvent(time=end, name=self.name, provenance={"imported": origin})
+            yield events.RunEvent(time=end, name=self.name, provenance={"imported": origin})
         for record in itertools.chain(ahead, records):
             if isinstance(record, Config):
                 self._config |= record.values
@@ -146,13 +138,15 @@ class _NewEvents:
             if isinstance(record, Media):
                 yield from self._media(record, time)
             elif values := self._new_values(record):
-                yield MetricsEvent(time=time, step=record.step, source="import", values=values)
+                yield events.MetricsEvent(
+                    time=time, step=record.step, source="import", values=values
+                )
         end = _valid(source.ended_at) or end
-        if (update := self._update(end)) != UpdateEvent(time=end):
+        if (update := self._update(end)) != events.UpdateEvent(time=end):
             self.changed = True
             yield update
         self.changed |= bool(self.added) or source.exit_code != self._before.exit_code
-        yield ExitEvent(time=end, code=source.exit_code)
+        yield events.ExitEvent(time=end, code=source.exit_code)
 
     def _new_values(self, record: Scalars) -> dict[str, float]:
         new, step, latest = record.values, record.step or 0, self._latest
@@ -166,9 +160,9 @@ class _NewEvents:
         self.added += len(new)
         return new
 
-    def _media(self, record: Media, time: float) -> Iterator[MediaEvent]:
+    def _media(self, record: Media, time: float) -> Iterator[events.MediaEvent]:
         file = f"media/{hashlib.sha256(record.png).hexdigest()[:32]}.png" if record.png else None
-        event = MediaEvent(time=time, step=record.step, key=record.key, kind=record.kind)
+        event = events.MediaEvent(time=time, step=record.step, key=record.key, kind=record.kind)
         event.text, event.edges, event.counts = record.text, record.edges, record.counts
         event.file = file
         event = masked(event)
@@ -180,11 +174,11 @@ class _NewEvents:
         self.added += 1
         yield event
 
-    def _update(self, time: float) -> UpdateEvent:
+    def _update(self, time: float) -> events.UpdateEvent:
         """Only what differs from the last import, so that the user's own edits stand."""
         source, old = self._source, self._before.description
         given = masked(
-            UpdateEvent(
+            events.UpdateEvent(
                 project=source.project,
                 notes=source.notes,
                 add_tags=list(source.tags),
@@ -192,7 +186,7 @@ class _NewEvents:
                 provenance=source.provenance,
             )
         )
-        update = UpdateEvent(time=time)
+        update = events.UpdateEvent(time=time)
         if self._before.exist and self.name != old.name:
             update.name = self.name
         if (project := self._options.project or old.project or given.project) != old.project:

@@ -5,22 +5,41 @@ import sys
 from tests.support.command_line import ROOT
 from tracker.exporters import archive
 from tracker.importers import limits
-from tracker.importers.tables.column_names import KNOWN, bare
-from tracker.logs.folder import DataFolder
+from tracker.importers.tables import column_names as names
 
 PAGE = (ROOT / "docs" / "import-export.md").read_text()
 
 
-def test_the_example_moves_a_run_to_another_data_folder(cli):
-    [example] = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
-    script = f'tracker() {{ "$0" -m tracker "$@"; }}\n{example}'
-    subprocess.run(["bash", "-ec", script, sys.executable], cwd=cli.cwd, env=cli.env, check=True)
-    assert len(DataFolder(cli.cwd / "elsewhere").runs()) == 1
+def without_ids(lines):
+    return [re.sub(r"\([0-9a-f]{10}\)", "(ID)", line) for line in lines]
+
+
+def test_the_examples_print_what_the_page_shows(cli):
+    shown = "".join(re.findall(r"```console\n(.*?)```", PAGE, re.DOTALL)).splitlines()
+    commands = [line[2:] for line in shown if line.startswith("$ ")]
+    script = "\n".join(['tracker() { "$0" -m tracker "$@" 2>&1; }', *commands])
+    command = ["bash", "-c", script, sys.executable]
+    printed = subprocess.check_output(command, cwd=cli.cwd, env=cli.env, text=True).splitlines()
+    assert without_ids(printed) == without_ids(line for line in shown if line[:2] != "$ ")
     assert (cli.cwd / "metrics.parquet").is_file()
 
 
-def test_every_column_name_with_a_meaning_is_listed():
-    assert {bare(name) for name in re.findall(r"`([\w/]+)`", PAGE)} >= KNOWN
+def test_the_column_names_are_those_of_the_code():
+    table = PAGE.partition("### Column names")[2].partition("###")[0]
+    listed = {
+        role: {names.bare(name) for name in re.findall("`(.+?)`", cell)}
+        for role, cell in re.findall(r"\| (.+) \| (`.+) \|", table)
+    }
+    assert listed == {
+        "Step": set(names.STEP) - names.MAYBE_STEP,
+        "Step, only if it rises": names.MAYBE_STEP,
+        "Time": set(names.TIME),
+        "Run": set(names.RUN_ID + names.RUN_NAME),
+        "Key": set(names.KEY),
+        "Value": set(names.VALUE),
+        "Series": set(names.SERIES),
+        "Trial": set(names.TRIAL),
+    }
 
 
 def test_the_limits_are_those_of_the_code():

@@ -21,17 +21,10 @@ from tracker.importers.source_run import (
     SourceRun,
 )
 from tracker.importers.tables import column_names as names
-from tracker.importers.tables import dates, steps
+from tracker.importers.tables import dates, splitting, steps
 from tracker.importers.tables.column_roles import Roles, find_roles, unpivot_wandb_chart
 from tracker.importers.tables.formats import may_have_steps, read_table
 from tracker.importers.tables.numbers import cast_numbers
-from tracker.importers.tables.splitting import (
-    SplitColumns,
-    as_setting,
-    find_splits,
-    normalized,
-    row_labels,
-)
 from tracker.importers.tables.steps import RunRow
 from tracker.importers.tables.table import Table, quoted
 from tracker.importers.text import readable
@@ -71,7 +64,7 @@ def runs(
     if not table or not (roles.counters or chosen or table.is_keras_history):
         context.note(f"passed over {path}, which has no step column. Name it to import it.")
         return
-    found = _TableRuns(table, roles, find_splits(table, roles, context), context)
+    found = _TableRuns(table, roles, splitting.find_splits(table, roles, context), context)
     config = lightning.hyperparameters(path.parent, context) if path.stem == "metrics" else {}
     exported = _exported_names(path, context) if roles.run_id else {}
     for label, run in found.by_label.items():
@@ -105,7 +98,7 @@ class _TableRuns:
     """A table's rows, grouped into runs."""
 
     def __init__(
-        self, table: Table, roles: Roles, splits: SplitColumns, context: ImportContext
+        self, table: Table, roles: Roles, splits: splitting.SplitColumns, context: ImportContext
     ) -> None:
         self._table, self._roles, self._context, self.splits = table, roles, context, splits
         self.by_label = self._group_rows()  # a run's id or name in the table, if it has one
@@ -134,8 +127,8 @@ class _TableRuns:
             roles.keys(table, {*roles.taken, *splits.all, *roles.counters}),
             ["" if cell is None else str(cell) for cell in table.by_row(roles.run_name)],
             table.by_row(roles.run_id),
-            row_labels(table, splits.runs),
-            row_labels(table, splits.series),
+            splitting.row_labels(table, splits.runs),
+            splitting.row_labels(table, splits.series),
             table.integers(roles.epoch),
         )
         for index, cells in enumerate(zip(*columns, strict=True)):
@@ -153,7 +146,7 @@ class _TableRuns:
                 label += f"\n{table.lines[index]}"  # W&B lets runs share a name
             if label not in found:
                 row = table.row(index)
-                config = {c: as_setting(row[c]) for c in splits.runs if c in row}
+                config = {c: splitting.as_setting(row[c]) for c in splits.runs if c in row}
                 found[label] = _Run(name or own, trial, config)
             found[label].rows.append(RunRow(index, series, keys, epoch))
         if keyless:
@@ -196,7 +189,7 @@ class _TableRuns:
         ):
             spelled: dict[str, str] = {}
             for label in sorted(labels):
-                if (other := spelled.setdefault(normalized(label), label)) != label:
+                if (other := spelled.setdefault(splitting.normalized(label), label)) != label:
                     both = f"{quoted(other)} and {quoted(label)}"
                     note(f"{table.path}: {both} are kept apart, though they may be one name.")
                     break
@@ -274,7 +267,7 @@ class _TableRuns:
                 f"{quoted(first)} is not a date that tracker can read, such as {dates.EXAMPLE}; "
                 f"kept {quoted(key)} as text.",
             )
-        elif len(set(map(normalized, spellings))) == 1:
+        elif len(set(map(splitting.normalized, spellings))) == 1:
             if len(spellings) > 1:
                 self._context.note(
                     f"{self._table.path}: {quoted(key)} is {quoted(first)} in several spellings."

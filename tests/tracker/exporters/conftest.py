@@ -1,0 +1,1 @@
+from tests.tracker.importers.conftest import colleague, tracker  # noqa: F401

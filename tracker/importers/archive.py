@@ -1,2 +1,0 @@
-# MOVED
-from tracker.exporters.archive import *  # noqa: F403

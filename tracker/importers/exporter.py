@@ -1,2 +1,0 @@
-# MOVED
-from tracker.exporters.views import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.importers.source_run import *  # noqa: F403

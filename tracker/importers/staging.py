@@ -1,2 +1,0 @@
-# MOVED
-from tracker.importers.transaction import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.importers.archives import *  # noqa: F403
