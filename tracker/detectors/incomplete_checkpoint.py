@@ -240,6 +240,3 @@ def _may_hold_more(save: SavedEvent) -> bool:
     is_zero_3 = save.path.endswith(_ZERO_FILE) and any(0 in one.shape for one in save.tensors)
     is_unlisted = not isinstance(save.tensors, list)  # the field is missing, rather than empty
     return save.unread or is_unlisted or is_zero_3
-
-
-IncompleteSaves = IncompleteCheckpoint  # TRANSITION

@@ -229,6 +229,3 @@ def _lost_scale(load: LoadedEvent, step: StepEvent) -> Iterator[_Unrestored]:
     if step.scale is not None and step.scale not in load.scales:
         clause = f"the loss scale was {step.scale:g} instead of {load.scales[0]:g}"
         yield _Unrestored("scale", clause, load.path)
-
-
-Resumes = IncompleteResume  # TRANSITION

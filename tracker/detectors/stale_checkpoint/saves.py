@@ -138,6 +138,3 @@ class StaleSave(TopologyDetector):
                 evidence={"path": seen.path if isinstance(seen, Save) else None},
                 key="driver",
             )
-
-
-StaleSaves = StaleSave  # TRANSITION

@@ -9,4 +9,3 @@ from .renames import Renames
 from .resuming import Resuming
 
 INSTRUMENTS: tuple[type[Instrument], ...] = (Driver, Resuming, Renames, CheckpointFiles)
-Files = CheckpointFiles  # TRANSITION

@@ -22,4 +22,3 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     PoolWorkers,
     Exits,
 )
-Endings = Exits  # TRANSITION

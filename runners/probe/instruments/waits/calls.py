@@ -1,2 +1,0 @@
-# MOVED
-from ..collectives.calls import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from ...stacks import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from ..heartbeat import *  # noqa: F403

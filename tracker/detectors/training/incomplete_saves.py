@@ -1,2 +1,0 @@
-# MOVED
-from tracker.detectors.incomplete_checkpoint import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.detectors.stale_checkpoint.resumes import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.detectors.crash.detector import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.detectors.hang.detector import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.render.figures.hang import *  # noqa: F403
