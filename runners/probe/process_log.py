@@ -15,7 +15,7 @@ from typing import Callable, TypeVar
 from . import variables
 from .attempts import claim_alone, claim_attempt
 from .durable_log import DurableLog
-from .events import Event, HandoverEvent, ProcessEvent, untyped
+from .events import Event, HandoverEvent, ProcessEvent
 from .log import SUFFIX, host_in_name
 
 E = TypeVar("E", bound=Event)
@@ -124,8 +124,7 @@ class ProcessLog:
         self._is_helper = self._is_helper or _serves_a_rank(self.folder)
         return not self._is_helper
 
-    def write(self, event: Event, fields: None = None) -> None:
-        event = untyped(event, fields)  # TRANSITION
+    def write(self, event: Event) -> None:
         if (intercepts := self.intercepts) is not None and intercepts(event):
             self._was_intercepted = True
             return
@@ -194,6 +193,3 @@ class ProcessLog:
         if self._file is not None:
             self._file.close()
         self._file, self.rank, self.world_size = None, None, 1
-
-
-Journal, launched_place, joined_place = ProcessLog, launcher_rank, group_rank  # TRANSITION

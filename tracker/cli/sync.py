@@ -55,7 +55,7 @@ def _ship_what_was_left() -> list[str]:
         try:
             spool.ship_again(storage)
         except OSError as error:
-            problems.append(storage.trouble(error))
+            problems.append(storage.describe_error(error))
         else:
             click.echo(phrases.printable(f"Shipped the rest of {spool.folder.id}."))
     return problems
@@ -68,7 +68,7 @@ def _fetch_runs(
     try:
         known = sorted(filter(is_run_id, storage.list("runs")))
     except OSError as error:
-        return [], [storage.trouble(error)]
+        return [], [storage.describe_error(error)]
     changed, problems = [], []
     kept = (run_id for run_id in known if not data.run(run_id).was_deleted())
     for run_id in [_match(prefix, known, storage) for prefix in prefixes] or list(kept):
@@ -76,7 +76,7 @@ def _fetch_runs(
             if fetch(storage, data.run(run_id), read_heartbeats(storage, run_id).values()):
                 changed.append(run_id)
         except OSError as error:
-            problems.append(f"run {run_id}: {storage.trouble(error)}")
+            problems.append(f"run {run_id}: {storage.describe_error(error)}")
     return changed, problems
 
 

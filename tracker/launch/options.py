@@ -3,12 +3,12 @@
 import math
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.errors import UsageError
 from tracker.logs.folder import check_run_id
 from tracker.runners.probe import variables
@@ -38,11 +38,10 @@ class Rule:
                 f"--on-finding takes KINDS=stop, KINDS=signal:NAME or KINDS=run:COMMAND, "
                 f"not {text!r}."
             )
-        if unknown := kinds - {*Kind, *Severity}:
-            raise UsageError(
-                f"--on-finding: {min(unknown)!r} is not a kind of finding; choose from "
-                f"{', '.join([*Kind, *Severity])}."
-            )
+        if not kinds <= {*Severity}:
+            from tracker.detectors.catalogue import KINDS  # slow to import
+
+            _check_names("--on-finding", kinds, "a kind of finding", [*KINDS, *Severity])
         if action != "signal":
             return cls(kinds, action, command=argument)
         try:
@@ -107,10 +106,7 @@ class Options:
             from tracker.runners.probe.startup import INSTRUMENTS
 
             known = sorted({SYSTEM, *(instrument.name for instrument in INSTRUMENTS)})
-            if unknown := set(options.off).difference(known):
-                raise UsageError(
-                    f"--off: {min(unknown)!r} is not an instrument; choose from {', '.join(known)}."
-                )
+            _check_names("--off", options.off, "an instrument", known)
         return options
 
     def settings(self) -> RunSettings:
@@ -142,6 +138,11 @@ def check_budgets() -> None:
     """The probe would only warn of a budget that it cannot read."""
     if problems := read_settings()[1]:
         raise UsageError(problems[0])
+
+
+def _check_names(option: str, given: Iterable[str], what: str, known: list[str]) -> None:
+    if wrong := set(given).difference(known):
+        raise UsageError(f"{option}: {min(wrong)!r} is not {what}; choose from {', '.join(known)}.")
 
 
 def _names(text: str) -> list[str]:

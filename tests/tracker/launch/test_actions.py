@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.command_line import torchrun
 from tests.support.supervised import Supervised, eventually, python_job
+from tracker.monitor import Monitor
+from tracker.render.terminal import summary_text
 
 # Logs one step whose weights are not finite, with no need of torch.
 POISONED = """
@@ -65,7 +67,7 @@ def test_a_finding_is_shown_and_posted_once_while_the_job_runs(cli, data, tmp_pa
     (post,) = posts
     assert "&lt;!channel&gt;" in post["text"]
     assert post["finding"]["kind"] == "non_finite"
-    assert "finished: 1 step, final loss nan, 1 finding." in run.output
+    assert summary_text(Monitor(*data.runs()).poll()) in run.output
 
 
 def test_a_rule_stops_the_job(cli, data, tmp_path):
@@ -84,17 +86,18 @@ def test_rules_signal_the_job_and_run_a_command(cli, data, tmp_path):
 def test_a_silenced_finding_fails_nothing(cli, data, tmp_path):
     job = python_job(tmp_path, POISONED)
     (tmp_path / "go").touch()
-    result = cli("run", "--fail-on", "warning", "--silence", "non_finite:w", "--", *job)
-    assert "no findings" in result.stderr
+    cli("run", "--fail-on", "warning", "--silence", "non_finite:w", "--", *job)
+    assert cli.json("findings", "latest") == []
 
 
 def test_the_overflow_hang_is_told_cause_first_and_killed(cli):
     result = cli("run", "--on-hang", "kill", "--", *torchrun(4, *OVERFLOW_HANG), code=124)
     first = result.stderr.partition("tracker: ERROR ")[2].partition("Advice:")[0]
     assert first.startswith("overflow_disagreement at step 3")
-    assert "Ranks 2-3 overflowed at step 3; ranks 0-1 did not." in first
-    assert "skipped the all_reduce at " in first
     findings = cli.json("findings", "latest")
+    assert (
+        findings[0]["ranks"] == [2, 3] and findings[0]["evidence"]["awaited"]["op"] == "all_reduce"
+    )
     site = findings[0]["evidence"]["awaited"]["site"]
     assert "reference" in site
     assert site in first

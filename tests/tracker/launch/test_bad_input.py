@@ -2,23 +2,24 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("arguments", "code", "cause"),
+    ("arguments", "code"),
     [
-        ([], 2, "no command"),
-        (["--", "no-such-program"], 127, "no-such-program: command not found"),
-        (["--", "./train.py"], 126, "`python` or `torchrun`"),
-        (["--hang-timeout", "nan", "true"], 2, "--hang-timeout"),
-        (["--on-finding", "hang", "true"], 2, "KINDS=stop"),
-        (["--on-finding", "hnag=stop", "true"], 2, "'hnag' is not a kind"),
-        (["--on-finding", "hang=signal:LOUD", "true"], 2, "'LOUD' is not a signal"),
-        (["--off", "everything", "true"], 2, "'everything' is not an instrument"),
-        (["--webhook", "file:///tmp/x", "true"], 2, "http://"),
+        ([], 2),
+        (["--", "no-such-program"], 127),
+        (["--", "./train.py"], 126),
+        (["--hang-timeout", "nan", "true"], 2),
+        (["--on-finding", "hang", "true"], 2),
+        (["--on-finding", "hnag=stop", "true"], 2),
+        (["--on-finding", "hang=signal:LOUD", "true"], 2),
+        (["--off", "everything", "true"], 2),
+        (["--webhook", "file:///tmp/x", "true"], 2),
     ],
 )
-def test_a_bad_request_gets_one_sentence_and_leaves_no_run(cli, data, arguments, code, cause):
+def test_a_bad_request_gets_one_sentence_and_leaves_no_run(cli, data, arguments, code, snapshot):
     (cli.cwd / "train.py").touch()
     done = cli("run", *arguments, code=code)
-    assert cause in done.stderr and done.stderr.count("\n") == 1
+    [line] = done.stderr.splitlines()
+    assert line.partition("; choose from")[0] == snapshot
     assert data.runs() == []
 
 

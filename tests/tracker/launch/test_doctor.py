@@ -59,7 +59,7 @@ def test_bad_input_gets_one_sentence(cli, data, arguments, environment, code, ca
     assert not data.path.exists()
 
 
-def test_the_report_gives_the_dearest_rank_without_the_first_steps(data, monkeypatch):
+def test_the_report_gives_the_dearest_rank_without_the_first_steps(data, monkeypatch, snapshot):
     monkeypatch.setenv(DISK_BUDGET, "1MB")
     written = WrittenRun(data)
     for step in range(1, 7):
@@ -70,7 +70,5 @@ def test_the_report_gives_the_dearest_rank_without_the_first_steps(data, monkeyp
     run = Assessor().assess(written.end().folder)
     costs = doctor.read_costs(written.folder, run, steps=4)
     text = doctor.report(doctor.Diagnosis(run, costs, was_ended=False, exit_code=0))
-    assert "10.00 ms in a step of 110.0 ms, which adds 10.0% (mean of steps 3-4, on rank 1" in text
-    assert re.search(r"weights +9\.000\nloss +1\.000", text)
-    assert "thinned to fit 0.001 GB" in text
-    assert "TRACKER_TIME_BUDGET" in text
+    assert (costs[1].steps, costs[1].share) == (range(3, 5), pytest.approx(0.1))
+    assert text[text.index("Cost:") :] == snapshot

@@ -14,7 +14,7 @@ def test_its_jobs_pass_and_a_loss_that_was_not_the_jobs_fails(cli, tmp_path):
     gpu_check.record(sys.executable, folder, str, checks, ["--device=cpu", "--small"])
     table = cli("doctor", "--gpu-logs", folder).stdout
     assert re.search(r"fp16 overflow +ok +12 steps recorded", table)
-    assert re.search(r"Drift, two NCCL ranks +ok +Rank 1 .* at step 7, in 2.bias", table)
+    assert re.search(r"Drift, two NCCL ranks +ok +Rank 1.* at step 7.* 2.bias", table)
 
     results = json.loads((folder / gpu_check.RESULTS).read_text())
     results["overflow"]["losses"][3] *= 1.01

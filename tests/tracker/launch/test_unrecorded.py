@@ -31,17 +31,17 @@ def warnings_in_a_minute(processes, run):
 
 
 @pytest.mark.parametrize(
-    ("processes", "run", "words"),
+    ("processes", "run"),
     [
-        ([unrecorded()], run_of([]), "process 7: the remedy"),
-        ([unrecorded(7, 1), unrecorded(8, 2)], run_of([0], 3), "ranks 1-2: the remedy"),
-        ([unrecorded(communicates=True)], run_of([0], 2), "process 7"),
-        ([], run_of([0, 1], 4), "ranks 2-3 of 4"),
+        ([unrecorded()], run_of([])),
+        ([unrecorded(7, 1), unrecorded(8, 2)], run_of([0], 3)),
+        ([unrecorded(communicates=True)], run_of([0], 2)),
+        ([], run_of([0, 1], 4)),
     ],
 )
-def test_an_unrecorded_rank_is_named_once_within_a_minute(processes, run, words):
+def test_an_unrecorded_rank_is_named_once_within_a_minute(processes, run, snapshot):
     (warning,) = warnings_in_a_minute(processes, run)
-    assert words in warning
+    assert warning == snapshot
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_no_warning_where_nothing_is_lost(processes, run):
     assert warnings_in_a_minute(processes, run) == []
 
 
-def test_each_way_of_keeping_the_probe_out_is_told_apart(tmp_path):
+def test_each_way_of_keeping_the_probe_out_is_told_apart(tmp_path, snapshot):
     good = recording_environment(tmp_path, tmp_path, {})
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / "sitecustomize.py").touch()
@@ -69,15 +69,18 @@ def test_each_way_of_keeping_the_probe_out_is_told_apart(tmp_path):
     assert reason("-u", "-W", "ignore", "-Ximporttime", "train.py", "-I") is None
     assert reason("-mIES", "-E") is None
     assert reason(PYTHONPATH=f"src:{good['PYTHONPATH']}:own") is None
-    assert "Leave -I out" in reason("-X", "dev", "-uI", "train.py")
-    assert "overwritten" in reason(PYTHONPATH="src")
-    assert "sitecustomize.py in own" in reason(PYTHONPATH=f"own:{good['PYTHONPATH']}")
-    assert "TRACKER_RUN_FOLDER" in reason(TRACKER_RUN_FOLDER="")
+    assert [
+        reason("-X", "dev", "-uI", "train.py"),
+        reason(PYTHONPATH="src"),
+        reason(PYTHONPATH=f"own:{good['PYTHONPATH']}"),
+        reason(TRACKER_RUN_FOLDER=""),
+    ] == snapshot
 
 
 def test_an_isolated_python_is_reported_however_soon_it_ends(cli, data):
-    assert "Leave -I out" in cli("run", sys.executable, "-I", "-c", "pass").stderr
-    assert len(events(data, "warning")) == 1
+    command = [sys.executable, "-I", "-c", "pass"]
+    stderr, [warning] = cli("run", *command).stderr, events(data, "warning")
+    assert obstacle(command, {}, ".") in warning.message in stderr
 
 
 def test_a_wrapper_that_overwrites_pythonpath_is_reported_while_the_job_runs(cli, data, tmp_path):

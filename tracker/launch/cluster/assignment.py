@@ -28,8 +28,7 @@ from tracker.logs.run_ids import digest, launches_folder, run_id_at
 from tracker.runners.probe import variables
 from tracker.runners.probe.events import ProcessEvent
 from tracker.runners.process.injection import supervisor_command
-from tracker.storage import Folder, Storage, open_storage
-from tracker.storage import permanent_error as refusal
+from tracker.storage import Folder, Storage, open_storage, permanent_error
 
 _DAY_S = 86_400
 _TICKET = re.compile(r"([0-9]+)\.([0-9]+)\.([0-9]+)\.([0-9a-f]+)\.([0-9a-f]+)\.([0-9a-f]+)")
@@ -114,9 +113,9 @@ def assign_node(
     except OSError as error:
         if not options.storage:
             raise data.unwritable(error) from error
-        if refused := refusal(storage, error):
+        if refused := permanent_error(storage, error):
             raise refused from error
-        warn(f"{storage.trouble(error)} {_without_storage(options, launcher)}")
+        warn(f"{storage.describe_error(error)} {_without_storage(options, launcher)}")
         _number_launch(node, {}, data, None)
         if slurm and options.run_id:
             node.launch = max(node.launch, slurm.restarts)

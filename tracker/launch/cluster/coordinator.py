@@ -195,7 +195,7 @@ class Coordinator:
         except OSError as error:
             self._failing_since = self._failing_since or now
             if time.monotonic() - self._failing_since >= _OUTAGE_WARNING_S:
-                self._warn_of_outage(self._storage.trouble(error))
+                self._warn_of_outage(self._storage.describe_error(error))
         else:
             self._after_shipment(stage)
         self._has_joined = True

@@ -2,8 +2,17 @@
 
 from dataclasses import replace
 
-from tests.support.waiting import Scene, call
+from tests.support.waiting import Scene, call, causes
 from tracker.launch.cluster.membership import QUIET_S, Heartbeat, Membership
+from tracker.runners.probe.events import (
+    EndedEvent,
+    ExceptionEvent,
+    NodeHeartbeatEvent,
+    ProcessEvent,
+    ReapedEvent,
+    SignalEvent,
+    VanishedEvent,
+)
 
 LOST = "[gloo/transport/tcp/pair.cc] Connection closed by peer"
 
@@ -19,25 +28,25 @@ class Nodes(Scene):
 
     def start(self, who, role, **identity):
         identity |= {"node": self.keys[who], "host": f"{self.keys[who]}.invalid"}
-        self.tell(who, "process", role=role, shipped=True, nodes=2, **identity)
+        self.tell(who, ProcessEvent(role=role, shipped=True, nodes=2, **identity))
 
-    def tell(self, who, kind, /, **fields):
+    def tell(self, who, event):
         if self.held is not None and self.keys[who] == "b":
-            self.held.append((who, kind, fields | {"time": self.now + 3600}))
+            self.held.append((who, replace(event, time=self.now + 3600)))
         else:
-            super().tell(who, kind, **fields)
+            super().tell(who, event)
 
     def deliver(self):
         held, self.held = self.held, None
-        for who, kind, fields in held:
-            self.tell(who, kind, **fields)
+        for who, event in held:
+            self.tell(who, event)
 
     def passes(self, seconds, stepping=False):
         """Every finding that shows meanwhile."""
         seen = {}
         for _ in range(seconds // 2):
-            self.tell("supervisor", "pulse")
-            self.tell("second", "pulse")
+            self.tell("supervisor", NodeHeartbeatEvent())
+            self.tell("second", NodeHeartbeatEvent())
             if stepping:
                 self.step()
             self.after(2)
@@ -50,7 +59,7 @@ class Nodes(Scene):
 
     def give_up(self):
         last = self.analysis.state.nodes["b"].supervisor.last_time
-        self.tell("supervisor", "vanished", node="b", after=last)
+        self.tell("supervisor", VanishedEvent(node="b", after=last))
 
 
 def test_logs_that_are_late_are_no_hang_and_the_coverage_says_so():
@@ -83,41 +92,41 @@ def test_ranks_that_wait_for_a_vanished_node_name_it():
     nodes.passes(120)
     nodes.give_up()
     [hang] = nodes.passes(4)
-    assert hang.ranks == (1,) and "has vanished with b.invalid" in hang.summary
+    assert (hang.ranks, causes(hang)) == ((1,), ["host_lost"])
 
 
 def test_ranks_that_fail_after_a_node_has_gone_are_not_blamed():
     nodes = Nodes()
     nodes.held = []
-    nodes.tell(0, "exception", step=4, error="RuntimeError", message=LOST)
+    nodes.tell(0, ExceptionEvent(step=4, error="RuntimeError", message=LOST))
     nodes.reap(0, code=1)
-    nodes.tell("supervisor", "ended", code=1)
+    nodes.tell("supervisor", EndedEvent(code=1))
     nodes.give_up()
     [crash] = nodes.run.findings
     assert (nodes.run.status, crash.kind, crash.ranks) == ("failed", "crash", (1,))
-    assert crash.summary.startswith("Rank 1 vanished with b.invalid")
+    assert crash.evidence["hosts"] == ["b.invalid"]
 
 
 def test_a_crash_is_a_failure_though_the_scheduler_then_signals_the_other_node():
     nodes = Nodes()
-    nodes.tell(1, "exception", step=4, error="ValueError", message="no batch")
-    nodes.tell("second", "reaped", pid=101, code=1)
-    nodes.tell("second", "ended", code=1)
-    nodes.tell("supervisor", "signal", number=15)
+    nodes.tell(1, ExceptionEvent(step=4, error="ValueError", message="no batch"))
+    nodes.tell("second", ReapedEvent(pid=101, code=1))
+    nodes.tell("second", EndedEvent(code=1))
+    nodes.tell("supervisor", SignalEvent(number=15))
     nodes.reap(0, code=-15)
-    nodes.tell("supervisor", "ended", code=-15)
+    nodes.tell("supervisor", EndedEvent(code=-15))
     [crash] = nodes.run.findings
     assert (nodes.run.status, crash.ranks) == ("failed", (1,))
 
 
 def test_a_pre_empted_node_is_no_crash_of_those_that_lose_it():
     nodes = Nodes()
-    nodes.tell("second", "signal", number=15)
-    nodes.tell("second", "reaped", pid=101, code=-15)
-    nodes.tell("second", "ended", code=-15)
-    nodes.tell(0, "exception", step=4, error="RuntimeError", message=LOST)
+    nodes.tell("second", SignalEvent(number=15))
+    nodes.tell("second", ReapedEvent(pid=101, code=-15))
+    nodes.tell("second", EndedEvent(code=-15))
+    nodes.tell(0, ExceptionEvent(step=4, error="RuntimeError", message=LOST))
     nodes.reap(0, code=1)
-    nodes.tell("supervisor", "ended", code=1)
+    nodes.tell("supervisor", EndedEvent(code=1))
     assert (nodes.run.status, nodes.run.findings) == ("killed", ())
 
 
@@ -125,7 +134,7 @@ def test_two_jobs_under_one_id_are_not_compared_and_the_coverage_says_so():
     nodes = Nodes()
     nodes.keys["stranger"] = "b"
     nodes.start("stranger", "rank", pid=7, rank=0, world_size=2, attempt=0)
-    nodes.step(each={0: {"loss": "NaN"}})
+    nodes.step(each={0: {"loss": float("nan")}})
     assert nodes.passes(4, stepping=True) == []
     assert any("gave the same rank" in gap for gap in nodes.run.coverage.not_checked)
 

@@ -9,6 +9,7 @@ from tests.support.command_line import torchrun
 from tests.support.nodes import RESUMING, Machine, agent, losses, recorded_losses, whole_curve
 from tests.support.s3 import BUCKET, S3Server, free_ports
 from tests.support.supervised import eventually
+from tests.support.waiting import causes
 from tracker.render.figures.run_charts import run_figure
 from tracker.store import Store
 from tracker.store.series import Quantity, Scope, Source
@@ -53,8 +54,7 @@ def test_over_s3_an_outage_loses_nothing_and_a_hang_across_the_nodes_is_explaine
         assert (run.status, run.world_size, run.attempts) == ("hung", 2, 1)
         [hang] = run.findings
         assert (hang.kind, hang.ranks) == ("hang", (1,))
-        assert "Rank 0 waits in" in hang.summary
-        assert "Rank 1 stands at" in hang.summary
+        assert causes(hang) == ["stuck"]
         assert run.coverage.steps_compared >= len(losses(tmp_path, 1))
         assert not machine.spools
     for rank in (0, 1):
@@ -126,7 +126,7 @@ def test_a_node_that_loses_power_is_named_and_its_spool_can_be_shipped_later(tmp
     run = second.run()
     [crash] = run.findings
     assert (run.status, crash.kind, crash.ranks) == ("failed", "crash", (0,))
-    assert f"Rank 0 vanished with {run.members[0].host}" in crash.summary in second.output
+    assert crash.evidence["hosts"] == [run.members[0].host] and crash.summary in second.output
 
     first.cli("sync")
     second.cli("sync")

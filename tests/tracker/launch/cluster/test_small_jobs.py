@@ -141,25 +141,22 @@ def test_the_hook_can_be_removed(tmp_path, hooked, cli):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "code", "cause"),
+    ("arguments", "code"),
     [
-        *(
-            (["run", "--id", one, "true"], 2, "cannot be a run's id")
-            for one in ("../x", "a b", "latest", "")
-        ),
-        (["run", "--storage", "gs://me:word@bucket", "true"], 2, "must be a folder or s3://"),
-        (["run", "--storage", "s3://", "true"], 2, "must be a folder or s3://"),
-        (["run", "--storage", "s3://bucket", "true"], 2, "needs tracker's s3 extra"),
-        (["run", "--storage", __file__, "true"], 125, f"cannot use {__file__}"),
-        (["sync", "nothing"], 2, "holds no run whose id starts with 'nothing'"),
-        (["hook", "--python", "/no/python"], 2, "cannot run /no/python"),
-        (["hook", "--python", "true"], 2, "is not Python 3.9"),
+        *((["run", "--id", one, "true"], 2) for one in ("../x", "a b", "latest", "")),
+        (["run", "--storage", "gs://me:word@bucket", "true"], 2),
+        (["run", "--storage", "s3://", "true"], 2),
+        (["run", "--storage", "s3://bucket", "true"], 2),
+        (["run", "--storage", __file__, "true"], 125),
+        (["sync", "nothing"], 2),
+        (["hook", "--python", "/no/python"], 2),
+        (["hook", "--python", "true"], 2),
     ],
 )
 def test_bad_input_gets_one_sentence_and_starts_nothing(
-    cli, data, monkeypatch, arguments, code, cause
+    cli, data, monkeypatch, arguments, code, snapshot
 ):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     [line] = cli.here(*arguments, code=code).stderr.splitlines()
-    assert cause in line and "word" not in line
+    assert line.replace(__file__, "FILE") == snapshot and "word" not in line
     assert not list(data.runs())

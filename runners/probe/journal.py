@@ -1,2 +1,0 @@
-# MOVED
-from .process_log import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from .process_tree import *  # noqa: F403

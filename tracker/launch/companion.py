@@ -1,2 +1,0 @@
-# MOVED
-from tracker.launch.watcher import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.launch.doctor import *  # noqa: F403

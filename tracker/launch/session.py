@@ -1,2 +1,0 @@
-# MOVED
-from tracker.launch.supervisor import *  # noqa: F403

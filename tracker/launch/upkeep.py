@@ -1,2 +1,0 @@
-# MOVED
-from tracker.launch.background import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.launch.detection import *  # noqa: F403
