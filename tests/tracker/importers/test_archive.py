@@ -10,7 +10,7 @@ from tests.support.writing import WrittenRun
 from tracker.exporters import archive as archive_format
 from tracker.exporters.archive import MANIFEST
 from tracker.importers import limits
-from tracker.logs.compression import SMALLEST, compress_now
+from tracker.logs.compression import MIN_BYTES, compress_now
 from tracker.runners.probe import events
 from tracker.runners.probe.log import line_of
 
@@ -52,7 +52,7 @@ def test_an_archive_imports_into_an_empty_store_with_every_view_equal(tracker, c
     first = eventful_run(tracker.data, run_id="sweep=1+a@b").end()
     first.folder.edit(events.UpdateEvent(name="renamed", add_tags=["best"]))
     second = eventful_run(tracker.data)
-    second.ranks[0].write(events.ConsoleEvent(stream="stdout", lines=["x" * SMALLEST]))
+    second.ranks[0].write(events.ConsoleEvent(stream="stdout", lines=["x" * MIN_BYTES]))
     compress_now(second.end(code=1).folder)
     assert any(log.is_compressed for log in second.folder.logs())
     Path("t.csv").write_text("step,loss\n1,0.5\n")
