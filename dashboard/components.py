@@ -39,7 +39,7 @@ def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
 
 def panel(name: str, *content: object) -> None:
     """`name` tells the panels of a page apart."""
-    _mount("panel", name, {"html": str(join(content))})
+    _mount("panel", name, {"html": str(join(*content))})
 
 
 def refresh_timer(seconds: float, drawn: list[tuple[str, str]]) -> bool:

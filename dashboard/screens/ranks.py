@@ -9,7 +9,7 @@ from tracker.dashboard import components, selection, url, widgets
 from tracker.render.figures import agreement, mesh
 from tracker.render.figures.drift import drift_figures
 from tracker.render.figures.markup import folded, section
-from tracker.store.replica_agreement import step_agreement as moment
+from tracker.store.replica_agreement import step_agreement
 
 Name = tuple[str, str]  # of a model, and of a parameter in it
 
@@ -18,7 +18,7 @@ def _differences(page: selection.RunPage) -> Name | None:
     """Shows one step, and returns the first parameter that differs there."""
     default, last = agreement.default_step(page.run, page.attempt)
     step = widgets.number("Step", "step", default, last, width=170)
-    found = moment(page.store, page.run, page.scope, step)
+    found = step_agreement(page.store, page.run, page.scope, step)
     panel = agreement.step_panel(
         page.run, step, found, lambda model, name: url.here("ranks", model=model, parameter=name)
     )

@@ -35,7 +35,10 @@ def main() -> None:
     parser.set_defaults(**vars(Recipe()))
     recipe = Recipe(**vars(parser.parse_args()))
     try:
-        (train_in_workers if recipe.workers else train)(recipe)
+        if recipe.workers:
+            train_in_workers(recipe)
+        else:
+            train(recipe)
     except InvalidRecipe as error:
         parser.exit(2, f"error: {error}\n")
 

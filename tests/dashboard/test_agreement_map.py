@@ -96,11 +96,11 @@ def test_a_restarted_job_has_one_story_and_one_step_count(tab, restarted, view):
     reach = "(chart) => Math.max(...chart._fullData.flatMap((line) => [...line.x]))"
     assert chart("Loss").evaluate(reach) == 60
     cards = page.locator(".finding")
-    expect(cards.filter(has_text="Rank 1 diverged")).to_contain_text("last.pt (step 50)")
+    expect(cards.filter(has_text="Rank 1's weights")).to_contain_text("last.pt (step 50)")
     size = drifts[0]["evidence"]["norm_difference"]
     assert size > 10 * drifts[0]["evidence"]["first_norm_difference"]
-    told = f"At step 45 their norms differ by up to {size:.2g} of their size"
-    expect(cards.filter(has_text="Rank 2 diverged")).to_contain_text(told)
+    told = f"At step 45 the largest relative difference in norm is {size:.2g}"
+    expect(cards.filter(has_text="Rank 2's weights")).to_contain_text(told)
     assert cards.filter(has_text="crash").text_content().count("Traceback (most recent") == 1
     assert "`" not in "".join(page.locator(".card").all_text_contents())
     if view == "report":

@@ -9,7 +9,7 @@ from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
-from tracker.runners.probe.events import ConsoleEvent
+from tracker.runners.probe.events import ConsoleEvent, UpdateEvent
 from tracker.store import Store
 
 _SCROLL = "(log, top) => log.scrollTo(0, top)"
@@ -116,7 +116,7 @@ def test_after_quick_moves_the_picker_names_the_run_that_is_shown(tab, served):
     }""")
     assert eventually(agreed) == runs[1].id
     for run in runs[:2]:
-        run.folder.edit(name="renamed")
+        run.folder.edit(UpdateEvent(name="renamed"))
         names[run.id] = "renamed"
 
     # An URL that the server never heard of, as when an older request is answered last.

@@ -12,6 +12,7 @@ from tests.support.ranks import never
 from tests.support.waiting import Scene
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe.core import Instrument
+from tracker.runners.probe.events import InstrumentFailedEvent
 from tracker.runners.probe.startup import INSTRUMENTS
 
 JOB = Path(__file__).parent / "jobs" / "broken.py"
@@ -92,6 +93,6 @@ def test_each_method_of_an_instruments_own_fails_alone(trials, kind):
 @pytest.mark.parametrize(("instrument", "hangs"), [("steps", 0), ("heartbeat", 0), ("loss", 1)])
 def test_a_rank_whose_progress_can_no_longer_be_seen_has_not_hung(instrument, hangs):
     scene = Scene(1, hang_timeout=10)
-    scene.tell(0, "instrument_failed", instrument=instrument, reason="KeyError: 3")
+    scene.tell(0, InstrumentFailedEvent(instrument=instrument, reason="KeyError: 3"))
     scene.pause(0, works=True, cpu=1.0)
     assert len(scene.after(30)) == hangs

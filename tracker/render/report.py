@@ -46,7 +46,7 @@ for (const chart of document.querySelectorAll(".chart")) {{
 
 def report(store: Store, run_id: str, console: bool = True) -> str:
     run = store.assessment(run_id)
-    lines = console_lines(store, run_id, most=_MAX_LINES)[0] if console else []
+    lines = console_lines(store, run_id, limit=_MAX_LINES)[0] if console else []
     body = tag(
         "body.tracker",
         panels.heading(run),

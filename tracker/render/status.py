@@ -26,7 +26,7 @@ def status_json(status: RunStatus) -> str:
     ranks = [
         vars(rank)
         | {
-            "stack": [{"own": frame.own} | frame.as_dict() for frame in rank.stack],
+            "stack": [frame.as_dict() for frame in rank.stack],
             "native": [frame.as_dict() for frame in status.native.get(rank.rank, ())],
         }
         for rank in status.ranks

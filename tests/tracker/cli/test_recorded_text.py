@@ -22,6 +22,7 @@ from tracker.runners.probe.events import (
     ParameterRow,
     ParametersEvent,
     StallEvent,
+    UpdateEvent,
     WarningEvent,
 )
 
@@ -78,7 +79,7 @@ raise ValueError(f"{url} refused {issued}")
 def test_no_way_into_a_log_lets_a_secret_through(cli, data):
     (cli.cwd / "train.py").write_text(UNANNOUNCED)
     cli("run", "--id", "job", "--", sys.executable, "train.py", code=1)
-    data.run("job").edit(notes="https://me:MadeUp@example.com")
+    data.run("job").edit(UpdateEvent(notes="https://me:MadeUp@example.com"))
     cli.here("report", "job", "-o", str(data.path / "report.html"))
     for path in data.path.rglob("*"):
         if path.is_file() and path.suffix != ".py":

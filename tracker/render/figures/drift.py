@@ -11,8 +11,7 @@ from tracker.analysis.findings import Divergence, Finding
 from tracker.analysis.topology.replicas import norm_gap
 from tracker.render.figures import style
 from tracker.store import Store
-from tracker.store.replica_agreement import attempt_divergences as concluded
-from tracker.store.replica_agreement import norms
+from tracker.store.replica_agreement import attempt_divergences, norms
 from tracker.store.series import Scope
 
 _MAX_LINES = 8
@@ -22,7 +21,7 @@ _SUSPECT_COLOURS = (style.RED, style.ORANGE, style.PINK, style.GREEN, style.SKY,
 def furthest(run: Assessment, finding: Finding) -> Placement | None:
     """The parameter in which a finding gives the size of its drift."""
     name = finding.evidence.get("furthest_parameter")
-    own = (one for other, one in concluded(run, finding.attempt) if other is finding)
+    own = (one for other, one in attempt_divergences(run, finding.attempt) if other is finding)
     models = {one.model for one in own if name in one.parameters}
     rows = (row for row in run.placements if row.attempt == finding.attempt)
     return next((row for row in rows if row.parameter == name and row.model in models), None)
@@ -35,7 +34,7 @@ def drift_figures(
     name, model = placement.parameter, placement.model
     differing = [
         (finding, one)
-        for finding, one in concluded(run, scope.attempt)
+        for finding, one in attempt_divergences(run, scope.attempt)
         if finding.is_alarm and one.model == model and name in one.parameters
     ]
     own = [one for _, one in differing]
