@@ -1,8 +1,5 @@
 """The dashboard's entry: `tracker dashboard`, or `streamlit run` on this file."""
 
-import importlib
-from functools import partial
-
 import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
@@ -11,7 +8,7 @@ from tracker.dashboard import auth, components, live, url
 from tracker.errors import TrackerError
 from tracker.render.figures.panels import banner
 
-# By URL path, which is also the module in `screens`.
+# By URL path, which is also the script in `screens`.
 PAGES = {
     "runs": "Runs",
     "run": "Overview",
@@ -25,17 +22,13 @@ PAGES = {
 }
 
 
-def _show(name: str) -> None:
-    importlib.import_module(f"tracker.dashboard.screens.{name}").show()
-
-
 def main() -> None:
     url.begin()
     icon = components.asset("icon.svg")
     st.set_page_config(page_icon=icon, layout="wide")
     st.logo(icon)
     pages = [
-        st.Page(partial(_show, name), title=title, url_path=name, default=name == "runs")
+        st.Page(f"screens/{name}.py", title=title, url_path=name, default=name == "runs")
         for name, title in PAGES.items()
     ]
     page = st.navigation(pages, position="top")

@@ -75,3 +75,7 @@ def show() -> None:
         )
         components.placeholder("Does one run compute what another does?", how)
     live.watch(runs)
+
+
+if __name__ == "__main__":
+    show()

@@ -21,3 +21,7 @@ def show() -> None:
         if figure := hang.waits_figure(finding):
             components.chart("Who waits for whom", figure)
         components.panel("evidence", hang.evidence_panel(finding))
+
+
+if __name__ == "__main__":
+    show()

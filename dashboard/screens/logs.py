@@ -61,3 +61,7 @@ def _draw(lines: Sequence[Line], *footer: object, marked: str = "") -> None:
     log = console_panel(lines, lambda line: f"{view}&line={line.id}", marked, view + marked)
     how = " Times are UTC; click one to see the lines around it."
     components.panel("lines", log, tag("p.muted", *footer, how))
+
+
+if __name__ == "__main__":
+    show()

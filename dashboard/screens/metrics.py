@@ -138,3 +138,7 @@ def show() -> None:
     else:
         components.placeholder("No run is chosen", "Choose one or more above.")
     live.watch(runs, growing=any(row.ended_at is None for row in rows))
+
+
+if __name__ == "__main__":
+    show()

@@ -64,3 +64,7 @@ def show() -> None:
                 suspect = _differences(page)
             with right:
                 _drift(page, placements, suspect)
+
+
+if __name__ == "__main__":
+    show()

@@ -55,3 +55,7 @@ def show() -> None:
             title, table(("step", "rank", "path", "bytes"), saved, ".wrap")
         )
         components.panel("about", tag("p", metrics), panels.about_panel(run), listed)
+
+
+if __name__ == "__main__":
+    show()

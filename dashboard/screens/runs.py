@@ -184,3 +184,7 @@ def show() -> None:
     body = _table(listed, columns, picked, sort) if kept else tag("p", "No run matches. ", every)
     components.panel("runs", body, len(kept) > most and tag("p", more))
     live.watch(runs)
+
+
+if __name__ == "__main__":
+    show()

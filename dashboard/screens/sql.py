@@ -117,3 +117,7 @@ def show() -> None:
             return
         _rows(answer)
         _chart(answer)
+
+
+if __name__ == "__main__":
+    show()

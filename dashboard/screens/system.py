@@ -21,3 +21,7 @@ def show() -> None:
             figure.update_yaxes(rangemode="tozero", exponentformat="SI")
             components.chart(_TITLES.get(quantity.key, quantity.key), figure, zoom=True)
         widgets.zoom_reset()
+
+
+if __name__ == "__main__":
+    show()

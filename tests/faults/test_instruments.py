@@ -19,7 +19,7 @@ JOB = Path(__file__).parent / "jobs" / "broken.py"
 HOOKS = [name for name, one in vars(Instrument).items() if inspect.isfunction(one)]
 BRIEF = ("__init__", "on_gradients")
 # These stand between the job and the guard, and do nothing but call one or the other.
-PLUMBING = {"Endings._guarded"}
+PLUMBING = {"Exits._guarded"}
 
 
 def methods(kind):

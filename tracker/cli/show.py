@@ -39,7 +39,7 @@ def findings(reference: str, as_json: bool) -> None:
 @click.argument("reference", metavar="RUN")
 @_json_option
 def status(reference: str, as_json: bool) -> None:
-    """Show what every rank of RUN is doing now, with native frames if py-spy is installed."""
+    """Show what every rank of RUN is doing now. With py-spy installed, add native frames."""
     from tracker.launch.status import current_status
     from tracker.render.status import status_json, status_text
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from tests.support.history import log_of_every_kind
 from tests.support.scripts import Logged
 from tests.support.writing import NAMES, WrittenRun
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.cli import cli as commands
 from tracker.runners.probe.events import (
     ConsoleEvent,
@@ -105,7 +105,7 @@ def write_escapes(data, run_id):
         log.write(WarningEvent(message=text))
         log.write(StallEvent(step=4, progress=9, stack=[frame], pending=[]))
     run.ranks[2].write(ExceptionEvent(step=4, error=text, message=text, site=text, traceback=text))
-    hang = Finding(Kind.HANG, Severity.ERROR, text, text, 4, evidence={"details": [text]})
+    hang = Finding("hang", Severity.ERROR, text, text, 4, evidence={"details": [text]})
     run.supervisor.write(FindingEvent(finding=hang.to_json()))
     run.end(code=1)
 
