@@ -1,4 +1,8 @@
-"""The lock that lets one process at a time change the store. The kernel frees it at a kill."""
+"""The lock that lets one process at a time change the store. The kernel frees it at a kill.
+
+Its holder keeps touching the file, so that a waiter can tell a long sync from a suspended process.
+filelock has no such heartbeat, and would add audit and fork hooks to a script that calls `sql`.
+"""
 
 import contextlib
 import fcntl
@@ -42,9 +46,9 @@ def locked(path: Path, wait: bool) -> Iterator[bool]:
             yield False
             return
         done = threading.Event()
-        beating = threading.Thread(target=_beat, args=(path, done), daemon=True)
+        thread = threading.Thread(target=_send_heartbeats, args=(path, done), daemon=True)
         try:
-            beating.start()
+            thread.start()
             yield True
         finally:
             done.set()
@@ -67,7 +71,7 @@ def _take(file: BinaryIO, path: Path, wait: bool) -> bool:
         time.sleep(_POLL_S)
 
 
-def _beat(path: Path, done: threading.Event) -> None:
+def _send_heartbeats(path: Path, done: threading.Event) -> None:
     with contextlib.suppress(OSError):
         os.utime(path)
         while not done.wait(_HEARTBEAT_S):

@@ -16,7 +16,7 @@ def write_run(data, run_id, days_ago, code=0, **description):
     log.close()
 
 
-def test_it_deletes_only_old_runs_that_no_one_has_marked(cli, data):
+def test_it_deletes_only_old_runs_that_no_one_has_marked(cli, data, snapshot):
     write_run(data, "recent", 6)
     write_run(data, "going", 0, code=None)
     write_run(data, "plain", 8)
@@ -35,7 +35,7 @@ def test_it_deletes_only_old_runs_that_no_one_has_marked(cli, data):
     assert deleted_by("30d", "--yes", "--status", "failed") == {"failed"}
     assert deleted_by("30d", "--yes", "--archived") == {"archived"}
     assert deleted_by("30d", "--yes", "--project", "other") == {"other"}
-    assert "Keeping 2" in cli.here("prune", "--older-than", "30d").stdout
+    assert cli.here("prune", "--older-than", "30d").stdout == snapshot
     assert deleted_by("168 H", "--yes") == {"plain"}
     assert deleted_by("1w", "--yes", "--include-tagged") == {"tagged", "noted"}
     assert deleted_by("0s", "--yes") == {"recent"}

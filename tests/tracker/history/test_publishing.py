@@ -30,26 +30,24 @@ def before_next(monkeypatch, owner, method, act):
     monkeypatch.setattr(owner, method, delayed)
 
 
-def test_only_runs_that_have_ended_are_published(one, history):
+def test_only_runs_that_have_ended_are_published(one, history, snapshot):
     one.finish("done", project="digits")
     one.finish("private")
     WrittenRun(one.data, "going", run_id="going", project="digits").step(1)
     result = one("publish", "--project", "digits")
-    assert result.stdout == "Published done (done).\n"
-    assert "still going, and left out: going." in result.stderr
-    assert "run going is still going" in one.refusal("publish", "going")
+    assert [result.stdout, result.stderr, one.refusal("publish", "going")] == snapshot
     assert one.published(history) == {"done": []}
 
 
-def test_publishing_again_sends_what_changed_and_rewrites_nothing(one, history):
+def test_publishing_again_sends_what_changed_and_rewrites_nothing(one, history, snapshot):
     one.finish("first")
     one("publish")
     before = files(history)
-    assert one("publish").stdout == "Nothing new in 1 run.\n"
+    assert one("publish").stdout == snapshot(name="unchanged")
     assert files(history) == before
 
     one("tag", "first", "best", "--name", "renamed")
-    assert one("publish").stdout == "Updated renamed (first).\n"
+    assert one("publish").stdout == snapshot(name="updated")
     after = files(history)
     assert before.items() < after.items()
     added = {path.name for path in after.keys() - before if path.suffix != ".json"}
@@ -113,7 +111,9 @@ def test_edits_that_two_stores_publish_at_once_are_both_kept(one, other, history
     before_next(monkeypatch, History, "commit", lambda: other("publish"))
     one("publish")
     assert one.published(history) == {"renamed": ["mine", "theirs"]}
-    assert other("publish").stdout == "Nothing new in 1 run.\n"
+    before = files(history)
+    other("publish")
+    assert files(history) == before
     assert other.rows("SELECT list_sort(tags) FROM runs") == [(["mine", "theirs"],)]
 
 

@@ -52,6 +52,14 @@ def test_the_store_can_be_attached_under_any_name(history):
         assert connection.execute("SELECT max(step) FROM x.checksums").fetchall() == [(8,)]
 
 
+def test_the_queries_print_what_the_guide_shows(data, cli):
+    write_history(data)
+    assert examples("console")
+    for example in examples("console"):
+        command, _, shown = example.partition("\n")
+        assert cli.here(*shlex.split(command)[2:]).stdout == shown
+
+
 def test_the_commands_run(data, cli):
     write_history(data)
     for line in "".join(examples("sh")).splitlines():

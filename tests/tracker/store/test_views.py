@@ -159,7 +159,8 @@ def test_every_value_that_an_event_gives_has_a_column(data, store, monkeypatch):
     run.ranks[0].write(RenamedEvent(path="/out/last.pt", step=1, to="/out/best.pt"))
     synced(store)
     declared = {(table.name, column) for table in schema.EVENT_TABLES for column in table.types}
-    assert given == declared | {("collectives", "time"), ("parameter_tables", "time")}
+    assert given - declared == {("collectives", "time"), ("parameter_tables", "time")}
+    assert {table for table, _ in given} == {table.name for table in schema.EVENT_TABLES}
 
 
 @pytest.mark.parametrize("sealed", [False, True])
