@@ -101,12 +101,23 @@ class Job:
         self._request(lambda: self._follow(pid, parent))
 
     def kill(self, reason: str) -> None:
-        self._request(lambda: self._kill(reason))
+        def kill() -> None:
+            if self.killed_for is None and self._process.poll() is None:
+                self.killed_for = reason
+                self._record(KillEvent(reason=reason))
+
+        self._request(kill)
 
     def send_signal(self, number: int) -> None:
-        self._request(lambda: self._signal_command(number))
+        def send_signal() -> None:
+            if self._process.poll() is None:
+                self._record(SignalEvent(number=number))
+                self._process.send_signal(number)
+
+        self._request(send_signal)
 
     def _request(self, action: Callable[[], None]) -> None:
+        """Have the main thread call it."""
         self._requests.put(action)
         self._signals.wake()
 
@@ -122,16 +133,6 @@ class Job:
         elif not self._seen.isdisjoint((pid, parent)) or pid == self.pid:
             self._followed.add(pid)
             self._write_reaped(pid, None)
-
-    def _kill(self, reason: str) -> None:
-        if self.killed_for is None and self._process.poll() is None:
-            self.killed_for = reason
-            self._record(KillEvent(reason=reason))
-
-    def _signal_command(self, number: int) -> None:
-        if self._process.poll() is None:
-            self._record(SignalEvent(number=number))
-            self._process.send_signal(number)
 
     def _poll(self, longest: float) -> None:
         """Sleep until something happens, and deal with it."""

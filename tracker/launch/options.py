@@ -44,14 +44,10 @@ class Rule:
             _check_names("--on-finding", kinds, "a kind of finding", [*KINDS, *Severity])
         if action != "signal":
             return cls(kinds, action, command=argument)
-        try:
-            return cls(
-                kinds,
-                action,
-                signal.Signals["SIG" + argument.strip().upper().removeprefix("SIG")].value,
-            )
-        except KeyError:
-            raise UsageError(f"--on-finding: {argument!r} is not a signal, such as USR1.") from None
+        name = "SIG" + argument.strip().upper().removeprefix("SIG")
+        if name not in signal.Signals.__members__:
+            raise UsageError(f"--on-finding: {argument!r} is not a signal, such as USR1.")
+        return cls(kinds, action, signal.Signals[name].value)
 
     def matches(self, finding: Finding) -> bool:
         if any(finding.severity.reaches(level) for level in Severity if level in self.kinds):

@@ -46,11 +46,7 @@ def unrecorded_processes(processes: Iterable[psutil.Process]) -> list[Unrecorded
             if reason is None:
                 launchers.add(process.ppid())
             elif process.cmdline() == arguments:  # one that is ending shows no environment
-                rank = int(environ["RANK"]) if environ.get("RANK", "").isdecimal() else None
-                pid = process.pid
-                found.append(
-                    UnrecordedProcess(pid, reason, rank, _uses_torch(pid), _communicates(pid))
-                )
+                found.append(_describe(process.pid, reason, environ.get("RANK", "")))
     return [process for process in found if process.pid not in launchers]
 
 
@@ -83,16 +79,13 @@ def obstacle(arguments: Sequence[str], environ: Mapping[str, str], cwd: str) -> 
     return "PYTHONPATH was overwritten. Add to it instead, as in PYTHONPATH=$PYTHONPATH:src"
 
 
-def _uses_torch(pid: int) -> bool:
-    maps = Path(f"/proc/{pid}/maps")
-    return maps.exists() and b"libtorch_python" in maps.read_bytes()
-
-
-def _communicates(pid: int) -> bool:
-    names = " ".join(
-        p.read_text(errors="replace") for p in Path(f"/proc/{pid}").glob("task/*/comm")
-    )
-    return "gloo" in names.lower() or "nccl" in names.lower()
+def _describe(pid: int, reason: str, rank: str) -> UnrecordedProcess:
+    proc = Path(f"/proc/{pid}")
+    uses_torch = (proc / "maps").exists() and b"libtorch_python" in (proc / "maps").read_bytes()
+    threads = b" ".join(name.read_bytes() for name in proc.glob("task/*/comm")).lower()
+    communicates = b"gloo" in threads or b"nccl" in threads
+    number = int(rank) if rank.isdecimal() else None
+    return UnrecordedProcess(pid, reason, number, uses_torch, communicates)
 
 
 class UnrecordedRanks:
@@ -102,8 +95,7 @@ class UnrecordedRanks:
         """`obstacle` is what the command line alone shows, should the job end before a scan."""
         self._obstacle, self._is_shipped = obstacle, is_shipped
         self._suspects: dict[int, UnrecordedProcess] = {}
-        self._first_seen: dict[int, float] = {}
-        self._last_seen: dict[int, float] = {}
+        self._seen: dict[int, tuple[float, float]] = {}  # first and last
         self._missing_since: float | None = None
         self._warned = False
 
@@ -111,8 +103,7 @@ class UnrecordedRanks:
         for process in processes:
             if process.uses_torch:
                 self._suspects[process.pid] = process
-                self._first_seen.setdefault(process.pid, now)
-                self._last_seen[process.pid] = now
+                self._seen[process.pid] = self._seen.get(process.pid, (now,))[0], now
 
     def warning(self, run: Assessment, now: float, over: bool = False) -> str | None:
         if self._warned:
@@ -129,12 +120,12 @@ class UnrecordedRanks:
         complete = bool(ranks) and len(ranks) >= run.world_size
 
         def is_due(process: UnrecordedProcess) -> bool:
-            waited = self._last_seen[process.pid] - self._first_seen[process.pid]
+            first, last = self._seen[process.pid]
             if process.pid in pids or process.rank in ranks or complete:
                 return False
             if process.communicates or process.rank is not None:
-                return over or waited > _RANK_PATIENCE_S
-            return not pids and (over or waited > _PATIENCE_S)
+                return over or last - first > _RANK_PATIENCE_S
+            return not pids and (over or last - first > _PATIENCE_S)
 
         due = list(filter(is_due, self._suspects.values()))
         if not due:

@@ -109,19 +109,20 @@ class Watcher:
         self._answer, self._console = answer, Console(write=answer)
         self._requests: queue.SimpleQueue[tuple[dict[str, Any], threading.Event]]
         self._requests = queue.SimpleQueue()
-        self._spools: dict[str, tuple[str, str]] = {}  # by run: the spool and the data folder
+        self.open: dict[str, dict[str, Any]] = {}  # by run: the request to watch it
         self._worker = threading.Thread(target=self._work)
         self._worker.start()
 
     def take(self, request: dict[str, Any]) -> None:
         done = threading.Event()
         self._requests.put((request, done))
-        if "spool" in request:
-            self._spools[request["watch"]] = request["spool"], request["data"]
+        if "watch" in request:
+            self.open[request["watch"]] = request
         if "end" in request:
-            spool, data = self._spools.pop(request["end"], ("", ""))
+            run = self.open.pop(request["end"], {})
+            spool, data = run.get("spool"), run.get("data", "")
             while not done.wait(_POLL_S) and self._worker.is_alive():
-                if data and not _answers(data):
+                if spool and not _answers(data):
                     self._console.warn(
                         f"{data} does not answer. The run's logs wait in {spool}, and are copied "
                         "when it is back."
@@ -151,15 +152,8 @@ class Watcher:
 
 def _answers(folder: str) -> bool:
     """A network file system gives no error: it keeps its caller waiting."""
-
-    def ask() -> None:
-        with contextlib.suppress(OSError):
-            os.statvfs(folder)
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(_STALLED_S)
-    return not thread.is_alive()
+    asking = Task("asking", warn=lambda _: None).start(lambda: os.statvfs(folder))
+    return asking.join(_STALLED_S)
 
 
 def main() -> None:
@@ -174,11 +168,9 @@ def main() -> None:
                 warn(text if os.isatty(2) else click.unstyle(text))
 
     watcher = Watcher(answer)
-    ids: set[str | None] = set()
     for request in map(json.loads, sys.stdin):
-        ids = (ids | {request.get("watch")}) - {request.get("end"), None}
         watcher.take(request)
-    for run_id in ids:  # the job was killed
+    for run_id in list(watcher.open):  # the job was killed
         watcher.take({"end": run_id})
     # Whoever reads the job's stderr to its end must not wait for a folder that stalls.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -54,6 +54,7 @@ def bucket(monkeypatch):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for name, value in client_variables(f"http://127.0.0.1:{server.server_port}").items():
         monkeypatch.setenv(name, value)
+    monkeypatch.delenv("FSSPEC_S3_ENDPOINT_URL")  # fsspec would keep it for the rest of the tests
     yield server
     server.shutdown()
     server.server_close()

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.support.waiting import Scene, call, causes
+from tests.support.waiting import Scene, call, causes, message
 from tracker.launch.cluster.membership import QUIET_S, Heartbeat, Membership
 from tracker.runners.probe.events import (
     EndedEvent,
@@ -84,7 +84,7 @@ def test_a_hang_behind_late_logs_is_explained_once_they_come():
     assert (hang.kind, hang.ranks) == ("hang", (1,))
 
 
-def test_ranks_that_wait_for_a_vanished_node_name_it():
+def test_ranks_that_wait_for_a_vanished_node_name_it(snapshot):
     nodes = Nodes(hang_timeout=30)
     nodes.passes(4, stepping=True)
     nodes.held = []
@@ -93,9 +93,10 @@ def test_ranks_that_wait_for_a_vanished_node_name_it():
     nodes.give_up()
     [hang] = nodes.passes(4)
     assert (hang.ranks, causes(hang)) == ((1,), ["host_lost"])
+    assert message(hang) == snapshot
 
 
-def test_ranks_that_fail_after_a_node_has_gone_are_not_blamed():
+def test_ranks_that_fail_after_a_node_has_gone_are_not_blamed(snapshot):
     nodes = Nodes()
     nodes.held = []
     nodes.tell(0, ExceptionEvent(step=4, error="RuntimeError", message=LOST))
@@ -105,6 +106,7 @@ def test_ranks_that_fail_after_a_node_has_gone_are_not_blamed():
     [crash] = nodes.run.findings
     assert (nodes.run.status, crash.kind, crash.ranks) == ("failed", "crash", (1,))
     assert crash.evidence["hosts"] == ["b.invalid"]
+    assert message(crash) == snapshot
 
 
 def test_a_crash_is_a_failure_though_the_scheduler_then_signals_the_other_node():

@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-import sys
 import venv
+from unittest import mock
 
 import pytest
 
@@ -156,7 +156,10 @@ def test_the_hook_can_be_removed(tmp_path, hooked, cli):
 def test_bad_input_gets_one_sentence_and_starts_nothing(
     cli, data, monkeypatch, arguments, code, snapshot
 ):
-    monkeypatch.setitem(sys.modules, "fsspec", None)
+    monkeypatch.setattr("fsspec.url_to_fs", mock.Mock(side_effect=ImportError))  # no s3 extra
     [line] = cli.here(*arguments, code=code).stderr.splitlines()
-    assert line.replace(__file__, "FILE") == snapshot and "word" not in line
+    assert (
+        line.replace(__file__, "FILE").replace(str(data.path), "DATA") == snapshot
+        and "word" not in line
+    )
     assert not list(data.runs())
