@@ -27,7 +27,7 @@ def methods(kind):
     return sorted({f"{kind.__name__}.{name}" for name in found} - PLUMBING)
 
 
-class Trials:
+class BrokenJobs:
     def __init__(self, launcher, folders):
         self._launcher, self._folders = launcher, folders
         self.bare = self._run()
@@ -51,7 +51,7 @@ class Trials:
         assert {alarm.kind for alarm in recorded.alarms} <= {"crash"}, (failing, recorded.alarms)
         return recorded
 
-    def told(self, failing):
+    def assert_reported(self, failing):
         recorded = self.unharmed(failing)
         calls = json.loads((recorded.folder.path / "calls.json").read_text())
         # Some methods are called only in a slow step.
@@ -65,29 +65,29 @@ class Trials:
 
 
 @pytest.fixture(scope="module")
-def trials(launcher, tmp_path_factory):
-    return Trials(launcher, tmp_path_factory)
+def jobs(launcher, tmp_path_factory):
+    return BrokenJobs(launcher, tmp_path_factory)
 
 
 @pytest.mark.parametrize(
     "hook", [pytest.param(hook, marks=() if hook in BRIEF else pytest.mark.heavy) for hook in HOOKS]
 )
-def test_a_hook_fails_in_all_instruments_at_once(trials, hook):
-    trials.told({f"{kind.__name__}.{hook}": 1 for kind in INSTRUMENTS})
+def test_a_hook_fails_in_all_instruments_at_once(jobs, hook):
+    jobs.assert_reported({f"{kind.__name__}.{hook}": 1 for kind in INSTRUMENTS})
 
 
-def test_methods_drawn_at_random_fail_at_a_random_call(trials):
+def test_methods_drawn_at_random_fail_at_a_random_call(jobs):
     own = [key for kind in INSTRUMENTS for key in methods(kind) if key.split(".")[1] not in HOOKS]
-    trials.told(trials.at_random(random.Random(0).sample(own, 16), 0))
+    jobs.assert_reported(jobs.at_random(random.Random(0).sample(own, 16), 0))
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("kind", INSTRUMENTS, ids=lambda kind: kind.__name__)
-def test_each_method_of_an_instruments_own_fails_alone(trials, kind):
-    for key in sorted(trials.calls.keys() & methods(kind)):
+def test_each_method_of_an_instruments_own_fails_alone(jobs, kind):
+    for key in sorted(jobs.calls.keys() & methods(kind)):
         name = key.split(".")[1]
         if getattr(kind, name) is not getattr(Instrument, name, None):
-            trials.told(trials.at_random([key], key))
+            jobs.assert_reported(jobs.at_random([key], key))
 
 
 @pytest.mark.parametrize(("instrument", "hangs"), [("steps", 0), ("heartbeat", 0), ("loss", 1)])

@@ -24,29 +24,29 @@ KILLS_IN_A_FOLDER = 25
 KILLED = -signal.SIGKILL
 
 # For each phase, the most calls, operations on files and CPU seconds that a fuse waits for.
-OF_THE_STORE = {
+STORE_PHASES = {
     "updating the store": (0, 12, 0.1),
     "loading rows": (4, 1, 0.005),
     "sealing": (3, 3, 0.005),
     "committing": (0, 10, 0.05),
     "publishing": (0, 8, 0.002),
 }
-OF_A_SUPERVISOR = OF_THE_STORE | {
+SUPERVISOR_PHASES = STORE_PHASES | {
     "launching": (0, 2, 0.02),
     "writing its log": (5, 0, 0.0),
     "detecting": (1, 2, 0.005),
     "concluding": (0, 4, 0.005),
 }
-OF_A_COMPRESSION = {"compressing": (1, 7, 0.001)}
-OF_A_MIGRATION = {
+COMPRESSION_PHASES = {"compressing": (1, 7, 0.001)}
+MIGRATION_PHASES = {
     "running revisions": (0, 0, 0.05),
     "updating the store": (0, 6, 0.05),
     "publishing": (0, 6, 0.0),
 }
-OF_AN_IMPORT = {"importing a file": (0, 10, 0.005)}
+IMPORT_PHASES = {"importing a file": (0, 10, 0.005)}
 
 
-class Ordeal:
+class KillScenario:
     """One data folder, the kills that it goes through, and what it must hold after them."""
 
     def __init__(self, folder, random, tally):
@@ -177,7 +177,7 @@ class Ordeal:
         self.statuses[self.growing.id] = "finished"
         self.check()
         found = eventually(statuses)
-        # A supervisor that died before its first word leaves no run.
+        # A supervisor that died before its first event leaves no run.
         silent = {run.id for run in self.data.runs() if not any(log.size for log in run.logs())}
         assert found == {run: status for run, status in self.statuses.items() if run not in silent}
         columns = json.loads(self.answer("sql", "--format", "json", "DESCRIBE internal.steps"))
@@ -186,16 +186,16 @@ class Ordeal:
 
     def kill_at_random(self):
         random, fuse = self.random, self.fuse
-        blows = {
-            lambda: self.kill_supervisor(fuse(OF_A_SUPERVISOR)): 4,
-            lambda: self.kill_supervisor(fuse(OF_A_COMPRESSION)): 2,
+        kills = {
+            lambda: self.kill_supervisor(fuse(SUPERVISOR_PHASES)): 4,
+            lambda: self.kill_supervisor(fuse(COMPRESSION_PHASES)): 2,
             self.kill_whole_job: 0.5,
-            lambda: self.kill_importer(fuse(OF_THE_STORE)): 4.5,
-            lambda: self.kill_importer(fuse(OF_THE_STORE), ["rebuild"]): 1,
-            lambda: self.kill_import_of_a_file(fuse(OF_AN_IMPORT)): 1.5,
-            lambda: self.kill_migration(fuse(OF_A_MIGRATION)): 4.5,
+            lambda: self.kill_importer(fuse(STORE_PHASES)): 4.5,
+            lambda: self.kill_importer(fuse(STORE_PHASES), ["rebuild"]): 1,
+            lambda: self.kill_import_of_a_file(fuse(IMPORT_PHASES)): 1.5,
+            lambda: self.kill_migration(fuse(MIGRATION_PHASES)): 4.5,
         }
-        random.choices(list(blows), list(blows.values()))[0]()
+        random.choices(list(kills), list(kills.values()))[0]()
         # Otherwise the next kill lands on what this one has left.
         if random.random() < 0.4:
             self.check()
@@ -213,26 +213,26 @@ class Tally:
 
 
 @pytest.fixture
-def ordeal(tmp_path):
-    return Ordeal(tmp_path, Random(0), Tally())
+def scenario(tmp_path):
+    return KillScenario(tmp_path, Random(0), Tally())
 
 
-def test_a_killed_supervisor_import_or_migration_loses_and_doubles_nothing(ordeal):
-    ordeal.kill_whole_job()
-    ordeal.kill_importer(Fuse("sealing", call=1, operations=2))
-    ordeal.kill_supervisor(Fuse("compressing", operations=5))
-    ordeal.kill_migration(Fuse("committing"))
-    ordeal.kill_migration(Fuse("publishing", operations=3))
-    ordeal.kill_import_of_a_file(Fuse("importing a file", operations=4))
-    ordeal.conclude()
-    assert ordeal.tally.targets == {"supervisor": 2, "importer": 2, "migration": 2}
+def test_a_killed_supervisor_import_or_migration_loses_and_doubles_nothing(scenario):
+    scenario.kill_whole_job()
+    scenario.kill_importer(Fuse("sealing", call=1, operations=2))
+    scenario.kill_supervisor(Fuse("compressing", operations=5))
+    scenario.kill_migration(Fuse("committing"))
+    scenario.kill_migration(Fuse("publishing", operations=3))
+    scenario.kill_import_of_a_file(Fuse("importing a file", operations=4))
+    scenario.conclude()
+    assert scenario.tally.targets == {"supervisor": 2, "importer": 2, "migration": 2}
 
 
-def test_a_supervisor_that_is_killed_before_its_first_word_leaves_no_run_in_progress(ordeal):
-    ordeal.kill_supervisor(Fuse("writing its log"))
-    assert ordeal.tally.targets == {"supervisor": 1}
-    listed = json.loads(ordeal.answer("sql", "--format", "json", "SELECT run_id FROM runs"))
-    assert listed == [{"run_id": ordeal.growing.id}]
+def test_a_supervisor_that_is_killed_before_its_first_event_leaves_no_run_in_progress(scenario):
+    scenario.kill_supervisor(Fuse("writing its log"))
+    assert scenario.tally.targets == {"supervisor": 1}
+    listed = json.loads(scenario.answer("sql", "--format", "json", "SELECT run_id FROM runs"))
+    assert listed == [{"run_id": scenario.growing.id}]
 
 
 @pytest.mark.heavy
@@ -241,11 +241,11 @@ def test_hundreds_of_kills_at_random_lose_and_double_nothing(tmp_path):
     tally = Tally()
     try:
         for first in range(0, KILLS, KILLS_IN_A_FOLDER):
-            ordeal = Ordeal(tmp_path / str(first), Random(f"{SEED} {first}"), tally)
+            scenario = KillScenario(tmp_path / str(first), Random(f"{SEED} {first}"), tally)
             last = min(KILLS, first + KILLS_IN_A_FOLDER)
-            ordeal.kill_ranks((last - first) // 4)
+            scenario.kill_ranks((last - first) // 4)
             while tally.targets.total() < last:
-                ordeal.kill_at_random()
-            ordeal.conclude()
+                scenario.kill_at_random()
+            scenario.conclude()
     finally:
         print(f"seed {SEED}, {tally}")

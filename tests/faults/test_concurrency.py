@@ -21,7 +21,7 @@ STEPS_A_TURN = 20
 CONSTANTS = EAGER | {"tracker.store.segments.TABLE_LIMIT": 500}
 
 
-class Crowd:
+class ConcurrentRuns:
     """Its jobs all wait for the test before each turn, so all are alive at once."""
 
     def __init__(self, data, turns, distributed):
@@ -30,7 +30,7 @@ class Crowd:
         plan = {"attempts": [{"steps": turns * STEPS_A_TURN + 1}], "gates": gates}
         self.runs = {}
         for number in range(RUNS):
-            name = f"crowd-{number}"
+            name = f"run-{number}"
             job = witnessed_job(self.folder / name, ranks=2 * (number < distributed), **plan)
             self.runs[name] = Forked(data, "run", "--name", name, "--", *job, constants=CONSTANTS)
 
@@ -102,19 +102,19 @@ def reading(reads, pause):
 
 
 def test_sixteen_runs_and_their_readers_meet_no_lock_and_lose_nothing(data):
-    with contextlib.closing(Crowd(data, turns=2, distributed=0)) as crowd:
+    with contextlib.closing(ConcurrentRuns(data, turns=2, distributed=0)) as jobs:
         with ThreadPoolExecutor() as pool:
             # While the supervisors race to create the store.
-            readers = [pool.submit(crowd.read_with_tracker) for _ in range(2)]
-            crowd.take_turn(0)
-            assert crowd.statuses() == ["running"] * RUNS
-            readers += [pool.submit(crowd.read_with_tracker), pool.submit(crowd.read_with_duckdb)]
-            crowd.take_turn(1)
-            crowd.finish()
+            readers = [pool.submit(jobs.read_with_tracker) for _ in range(2)]
+            jobs.take_turn(0)
+            assert jobs.statuses() == ["running"] * RUNS
+            readers += [pool.submit(jobs.read_with_tracker), pool.submit(jobs.read_with_duckdb)]
+            jobs.take_turn(1)
+            jobs.finish()
         for reader in readers:
             reader.result()
-        crowd.read_with_tracker()
-        assert crowd.statuses() == ["finished"] * RUNS
+        jobs.read_with_tracker()
+        assert jobs.statuses() == ["finished"] * RUNS
 
 
 @pytest.mark.heavy
@@ -124,17 +124,17 @@ def test_a_dashboard_follows_sixteen_runs_among_other_readers(data, cli):
         browser.serving(command, env=cli.env) as address,
         browser.chromium() as chromium,
         browser.Tab(chromium, address) as tab,
-        contextlib.closing(Crowd(data, turns=4, distributed=2)) as crowd,
+        contextlib.closing(ConcurrentRuns(data, turns=4, distributed=2)) as jobs,
     ):
-        crowd.take_turn(0)
-        assert crowd.statuses() == ["running"] * RUNS
+        jobs.take_turn(0)
+        assert jobs.statuses() == ["running"] * RUNS
         statuses = tab.open().locator("tbody .pill")
-        reads = [crowd.read_with_tracker, crowd.read_with_tracker, crowd.read_with_duckdb]
+        reads = [jobs.read_with_tracker, jobs.read_with_tracker, jobs.read_with_duckdb]
         with reading(reads, pause=1.0):
-            for turn in range(1, crowd.turns):
-                crowd.take_turn(turn)
+            for turn in range(1, jobs.turns):
+                jobs.take_turn(turn)
                 tab.open()
                 expect(statuses.filter(has_text="running")).to_have_count(RUNS)
-            crowd.finish()
+            jobs.finish()
             expect(statuses.filter(has_text="finished")).to_have_count(RUNS)
-    assert crowd.statuses() == ["finished"] * RUNS
+    assert jobs.statuses() == ["finished"] * RUNS

@@ -12,7 +12,7 @@ from tracker.monitor import Monitor
 from tracker.runners.probe.events import MetricsEvent, StepEvent
 from tracker.runners.process.injection import recording_environment
 
-JOB = Path(__file__).parent / "jobs" / "offspring.py"
+JOB = Path(__file__).parent / "jobs" / "child_processes.py"
 FORKS = ["fork", "fork that trains", "fork and _exit", "fork twice", "process that trains"]
 WORKERS = ["workers that log", "workers that train"]
 
