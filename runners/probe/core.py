@@ -12,7 +12,7 @@ from .backends.backend import Backend
 from .device.cuda import capturing
 from .device.readback import Outbox
 from .device.tensors import compiling_check
-from .events import BaselineEvent, Event, ParameterRow, StepEvent, SwitchedOffEvent, untyped
+from .events import BaselineEvent, Event, ParameterRow, StepEvent, SwitchedOffEvent
 from .hooks.guard import Actions, Guard
 from .hooks.imports import ImportWatcher
 from .hooks.like_importlib_bootstrap import surrounded, surrounded_method
@@ -60,10 +60,6 @@ class Step:
         """`Measures` of some of its parameters or gradients, or a `Late` of them."""
         return self.backend.measure(tensors, self.plain)
 
-    @property
-    def fields(self) -> dict[str, Any]:  # TRANSITION
-        return vars(self.event)
-
 
 class Instrument:
     """One thing that the probe records. Any error in a method turns that instrument off."""
@@ -88,6 +84,9 @@ class Instrument:
 
     def catch_up(self) -> None:
         """The count of steps is about to be read: record an update that no hook has shown."""
+
+    def on_batch(self, batch: Any, iterator: Any) -> None:
+        """A DataLoader's iterator has given a batch."""
 
     def before_backward(self) -> None:
         """An outermost backward pass begins."""
@@ -169,9 +168,9 @@ class Probe:
 
         With a `backend`, only on those that follow its steps and are not idle.
         """
-        listeners = self._listeners.get((hook, backend))
-        if listeners is None:
-            listeners = self._listeners[hook, backend] = [
+        cache = self._listeners  # another thread's `set_idle` may replace it
+        if (listeners := cache.get((hook, backend))) is None:
+            listeners = cache[hook, backend] = [
                 (instrument.name, getattr(instrument, hook))
                 for kind, instrument in self._instruments.items()
                 if getattr(kind, hook) is not getattr(Instrument, hook)
@@ -194,13 +193,12 @@ class Probe:
                 self.emit(failure)
             self.tell("on_rank")
 
-    def emit(self, event: Event, /, **fields: None) -> None:
+    def emit(self, event: Event) -> None:
         """Write an event now, from any thread."""
-        self.log.write(untyped(event, fields))  # TRANSITION
+        self.log.write(event)
 
-    def emit_late(self, event: Event, fields: None = None) -> None:
+    def emit_late(self, event: Event) -> None:
         """Write an event whose fields may be `Late`, in order with the steps."""
-        event = untyped(event, fields)  # TRANSITION
         self._outbox.put(event)
         self._outbox.send()
 

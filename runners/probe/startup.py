@@ -9,9 +9,25 @@ from .adapters import ADAPTERS
 from .backends.oneflow_steps import OneFlowSteps
 from .backends.torch_steps import AutogradGrad, TorchSteps
 from .core import Instrument, Probe
-from .instruments import checkpoints, script, waits
 from .instruments.budget.thinning import Budget, KernelSelfTest
+from .instruments.checkpoints.driver import Driver
+from .instruments.checkpoints.files import CheckpointFiles
+from .instruments.checkpoints.renames import Renames
+from .instruments.checkpoints.resuming import Resuming
+from .instruments.collectives.calls import Calls
+from .instruments.collectives.groups import Groups
+from .instruments.collectives.history import CollectiveHistory
+from .instruments.exits import Exits, PoolWorkers
+from .instruments.heartbeat import Heartbeat
 from .instruments.rendezvous import Rounds
+from .instruments.script.arguments import Arguments
+from .instruments.script.console import Console
+from .instruments.script.description import DescriptionWriter, PeftConfig
+from .instruments.script.loggers import TensorBoardHook, WandbHook
+from .instruments.script.metrics import Metrics
+from .instruments.script.system import System
+from .instruments.timing.cuda_graphs import CudaGraphs
+from .instruments.timing.phases import Phases
 from .instruments.training.data import Batches, Samples
 from .instruments.training.engines import Engines
 from .instruments.training.grad_scaler import GradScalers
@@ -50,16 +66,33 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     IntendedDivergence,
     Engines,
     OneFlowSteps,
-    *checkpoints.INSTRUMENTS,
+    Driver,
+    Resuming,
+    Renames,
+    CheckpointFiles,
     Sketches,
     Samples,
     Randomness,
     Rounding,
     ModuleOutputs,
     KernelSelfTest,
-    *script.INSTRUMENTS,
+    Metrics,
+    DescriptionWriter,
+    Arguments,
+    PeftConfig,
+    TensorBoardHook,
+    WandbHook,
+    System,
+    Console,
     *ADAPTERS,
-    *waits.INSTRUMENTS,
+    Groups,
+    CudaGraphs,
+    Phases,
+    Calls,
+    Heartbeat,
+    CollectiveHistory,
+    PoolWorkers,
+    Exits,  # after those that write at the end, since its event closes the log
     Rounds,
 )
 

@@ -12,6 +12,7 @@ from tests.support.environments import HOME, environment
 from tests.support.scripts import Logged
 from tracker.analysis.assessment import Assessment
 from tracker.monitor import Monitor
+from tracker.runners.probe.events import InstrumentFailedEvent
 
 SOURCE = Path(__file__).with_name("standin.cpp")
 JOBS = Path(__file__).with_name("jobs")
@@ -94,7 +95,7 @@ class StandIn:
         done = self._cli("run", *options, "--", *command, env=env, code=code)
         (folder,) = set(self._data.runs()) - before
         outcome = Outcome(Monitor(folder).poll(), Logged(folder), done.stdout + done.stderr)
-        assert outcome.logs.events("instrument_failed") == []
+        assert outcome.logs.events(InstrumentFailedEvent) == []
         return outcome
 
     def hung(self, job, ranks=2, timeout=None, **variables):

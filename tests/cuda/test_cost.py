@@ -2,7 +2,11 @@ import json
 
 import pytest
 
-FORCED = {"TRACKER_KERNEL": "triton"}  # the stand-in's kernels compute nothing, and fail the proof
+from tracker.runners.probe import events
+
+FORCED = {
+    "TRACKER_KERNEL": "triton"
+}  # the stand-in's kernels compute nothing, and fail the self-test
 QUICK = {"STANDIN_LAG_MS": "1"}
 
 
@@ -18,8 +22,8 @@ def test_a_step_gains_few_launches_and_no_wait(gpu, job):
     outcome, more = added(gpu, job, **FORCED)
     print(job, more)  # for the table in docs/gpus.md: run with -rP
     assert 0 < more["launches"] <= 16 and more["syncs"] == 0
-    assert ["digest" in step for step in outcome.logs.events("step")] == [True] * 2 * 46
-    assert len(outcome.logs.events("saved")) == ("--save" in job)
+    assert [bool(step.digest) for step in outcome.logs.events(events.StepEvent)] == [True] * 2 * 46
+    assert len(outcome.logs.events(events.SavedEvent)) == ("--save" in job)
 
 
 def test_without_the_kernel_the_host_does_not_wait_either(gpu):
@@ -28,35 +32,36 @@ def test_without_the_kernel_the_host_does_not_wait_either(gpu):
 
 
 def thinning(outcome):
-    return next((gap for gap in outcome.run.coverage.not_checked if "budget of time" in gap), None)
+    """Why a time budget was on."""
+    return next((e.without_kernel for e in outcome.logs.events(events.ThinnedEvent)), None)
 
 
-def test_the_kernel_is_the_default_only_where_its_proof_has_passed(gpu, tmp_path):
+def test_the_kernel_is_the_default_only_where_its_self_test_has_passed(gpu, tmp_path):
     cache = {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     refuted = gpu.tracked("alone.py await-verdict", **cache)
-    assert "it failed its proof on this GPU (its sketches of torch.float32 are wrong)" in thinning(
-        refuted
-    )
-    steps = refuted.logs.events("step")
-    assert all("grad_norm" in step for step in steps)
-    assert 8 <= sum("digest" in step for step in steps) < len(steps) == 65
+    reason = thinning(refuted)
+    assert reason == "it failed its self-test on this GPU (its sketches of torch.float32 are wrong)"
+    assert any(reason in gap for gap in refuted.run.coverage.not_checked)
+    steps = refuted.logs.events(events.StepEvent)
+    assert all(step.grad_norm is not None for step in steps)
+    assert 8 <= sum(bool(step.digest) for step in steps) < len(steps) == 65
     assert "loaded:\n" in refuted.output  # none of torch's own Triton kernels either
 
     (verdict,) = (tmp_path / "cache" / "tracker").glob("triton-????????")
     verdict.write_text(json.dumps({"problem": None}))
     proved = gpu.tracked("alone.py train", TRACKER_TIME_INSTRUMENTS="1", **cache)
     assert thinning(proved) is None
-    assert {cost["kernel"] for cost in proved.logs.events("cost")} == {"triton"}
+    assert {cost.kernel for cost in proved.logs.events(events.CostEvent)} == {"triton"}
 
 
-def test_no_proof_is_started_on_a_gpu_that_the_job_fills(gpu, tmp_path):
+def test_no_self_test_is_started_on_a_gpu_that_the_job_fills(gpu, tmp_path):
     outcome = gpu.tracked("alone.py fill", XDG_CACHE_HOME=str(tmp_path / "cache"))
-    assert "no room for its proof" in thinning(outcome)
+    assert "no room for its self-test" in thinning(outcome)
     assert not list(tmp_path.glob("cache/tracker/triton-*"))
 
 
 def test_a_kernel_that_cannot_be_built_gives_way_to_torch(gpu, tmp_path):
     outcome = gpu.tracked("alone.py train", TRITON_CACHE_DIR=str(tmp_path), CC="false", **FORCED)
     assert outcome.output.count("the Triton kernel is not used") == 1
-    assert "weight_sketches" in outcome.logs.events("baseline")[0]
+    assert outcome.logs.events(events.BaselineEvent)[0].weight_sketches
     assert "it failed with" in thinning(outcome)

@@ -1,5 +1,7 @@
 import pytest
 
+from tracker.runners.probe import events
+
 
 @pytest.mark.parametrize(
     ("job", "steps"),
@@ -63,5 +65,5 @@ print("all equal")
 def test_updates_by_hand_are_steps_and_never_make_the_host_wait(gpu):
     outcome = gpu.tracked("by_hand.py in-place")
     assert outcome.last_steps == [20]
-    assert len(outcome.logs.events("parameters")[0]["gpus"]) == 1
+    assert len(outcome.logs.events(events.ParametersEvent)[0].gpus) == 1
     gpu.tracked("by_hand.py data")  # only values show these, and the stand-in computes none

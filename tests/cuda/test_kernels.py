@@ -9,21 +9,21 @@ from tests.support.command_line import ROOT
 from tests.support.environments import environment
 from tracker.runners.gpu_check import RESULTS
 
-PROVES = """
+SELF_TEST = """
 import torch
-from tracker.runners.probe.fused import launches, proof
+from tracker.runners.probe.gpu_kernels import launches, self_test
 
-print(proof.disagreement(torch.device("cpu"), large=False))
+print(self_test.disagreement(torch.device("cpu"), large=False))
 table = launches._table
 launches._table = lambda device, stream, rows, programs: table(
     device, stream, tuple((row[0], row[1] - (row[1] > 9000), *row[2:]) for row in rows), programs
 )
-print(proof.disagreement(torch.device("cpu"), large=False))
+print(self_test.disagreement(torch.device("cpu"), large=False))
 """
 
 COMPILES = """
 import json, torch
-from tracker.runners.probe.fused import kernels, launches
+from tracker.runners.probe.gpu_kernels import kernels, launches
 
 device = torch.device("cuda", 0)
 for tensors in ([torch.empty(1 << 20, device=device)], [torch.empty(9, device=device)[1:]] * 16):
@@ -37,15 +37,15 @@ print(json.dumps(found))
 """
 
 
-def test_under_the_interpreter_the_proof_passes_and_notices_one_lost_value(gpu):
-    sound, short = gpu.execute([gpu.python, "-c", PROVES], TRITON_INTERPRET="1").splitlines()
+def test_under_the_interpreter_the_self_test_passes_and_notices_one_lost_value(gpu):
+    sound, short = gpu.execute([gpu.python, "-c", SELF_TEST], TRITON_INTERPRET="1").splitlines()
     assert (sound, short) == ("None", "its sketches of torch.float32 are wrong")
 
 
 @pytest.mark.heavy
-def test_under_the_interpreter_the_whole_proof_passes_as_a_gpu_is_given_it():
-    script = "import torch; from tracker.runners.probe.fused import proof\n"
-    script += "print(proof.disagreement(torch.device('cpu')))"
+def test_under_the_interpreter_the_whole_self_test_passes_as_a_gpu_is_given_it():
+    script = "import torch; from tracker.runners.probe.gpu_kernels import self_test\n"
+    script += "print(self_test.disagreement(torch.device('cpu')))"
     command, variables = [environment("torch_2_16").python, "-c", script], {"TRITON_INTERPRET": "1"}
     assert subprocess.check_output(command, cwd=ROOT, env=os.environ | variables) == b"None\n"
 

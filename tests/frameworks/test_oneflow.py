@@ -95,8 +95,8 @@ def test_a_closure_is_no_edit_and_its_discarded_pass_is_no_loss(cli, alone, data
     printed = cli("run", "--", *alone, "closure").stdout.split()
 
     steps = events(data, "step")
-    assert [step["step"] for step in steps if "edited" in step] == [3]
-    assert [step["loss"] for step in steps] == pytest.approx(list(map(float, printed)))
+    assert [step.step for step in steps if step.edited] == [3]
+    assert [step.loss for step in steps] == pytest.approx(list(map(float, printed)))
 
 
 def test_a_graph_trains_as_ever_and_is_said_to_be_unchecked(cli, alone):

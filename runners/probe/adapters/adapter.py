@@ -6,11 +6,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ..backends.torch_steps import TorchSteps
 from ..core import Instrument, Step
 from ..device.readback import is_ready, resolve
 from ..instruments.script.description import DescriptionWriter
 from ..instruments.script.metrics import Metrics
 from ..instruments.script.values import whole_number
+from ..instruments.training.engines import Engines
+from ..instruments.training.losses import Losses
 
 
 class Adapter(Instrument):
@@ -19,6 +22,8 @@ class Adapter(Instrument):
     modules: tuple[str, ...] = ()  # the framework's; the probe never imports them itself
 
     def attach(self) -> None:
+        self.engines, self.losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
+        self.steps = self.probe.instrument(TorchSteps)
         self.probe.set_idle(self, True)
         for module in self.modules:
             self.probe.when_imported(self, module, self._imported)
@@ -68,7 +73,7 @@ class TrainerAdapter(Adapter):
             if (place := whole_number(step)) is None:
                 place = self._place()
             metrics = self.probe.instrument(Metrics)
-            metrics.mind_echoes()
+            metrics.deduplicate()
             metrics.record(values, place, self.name)
 
     def _place(self) -> int:

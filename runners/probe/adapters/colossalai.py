@@ -6,8 +6,6 @@ import operator
 from typing import Any
 
 from ..device.readback import fetch, then
-from ..instruments.training.engines import Engines
-from ..instruments.training.losses import Losses
 from ..models.optimizers import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
@@ -31,12 +29,11 @@ class ColossalAI(Adapter):
 
     def hook(self, module: Any) -> None:
         name, wrap = module.__name__, self.probe.wrap
-        self._engines, self._losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
         if name == _WRAPPER:
             WRAPPERS.add(module.ModelWrapper)
         elif name == _SCALER:
             scaler = module.FP16MixedPrecisionMixin
-            wrap(self, scaler, "pre_backward", lambda _, loss: self._losses.expect(loss))
+            wrap(self, scaler, "pre_backward", lambda _, loss: self.losses.expect(loss))
             wrap(self, scaler, "should_skip_step", self._checking, self._checked)
         else:
             wrap(self, getattr(module, _OPTIMIZERS[name]), "step", self._before, self._after)
@@ -46,23 +43,23 @@ class ColossalAI(Adapter):
     def _before(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(optimizer, "require_grad_sync", True):  # otherwise it is accumulating
             self._skipped, self._scale = False, 1.0
-            self._engines.begin(optimizer, _Engine)
+            self.engines.begin(optimizer, _Engine)
 
     def _checking(self, scaler: Any) -> None:
         self._scale = fetch(float, scaler.grad_scaler.scale)
-        self._engines.note(scale=self._scale)
+        self.engines.note(scale=self._scale)
 
     def _checked(self, found: bool, scaler: Any) -> None:
         self._skipped = found
-        self._engines.note_overflow(bool(found))
+        self.engines.note_overflow(bool(found))
 
     def _after(self, _: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(optimizer, "require_grad_sync", True):
             scaled = getattr(optimizer, "_current_grad_norm", None)
             if scaled is not None and not self._skipped:
                 norm = fetch(float, scaled) if hasattr(scaled, "numel") else scaled
-                self._engines.note_norm(then(operator.truediv, norm, self._scale))
-            self._engines.end(optimizer)
+                self.engines.note_norm(then(operator.truediv, norm, self._scale))
+            self.engines.end(optimizer)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         for model in modules if self._hybrid else ():

@@ -6,8 +6,6 @@ import sys
 import weakref
 from typing import Any
 
-from ..instruments.training.engines import Engines
-from ..instruments.training.losses import Losses
 from ..models.optimizers import Engine
 from ..models.placement import Axis, FlatSlices, Placements
 from ..models.registry import WRAPPERS
@@ -28,7 +26,6 @@ class DeepSpeed(Adapter):
 
     def hook(self, module: Any) -> None:
         kind, wrap = module.DeepSpeedEngine, self.probe.wrap
-        self._engines, self._losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
         WRAPPERS.add(kind)
         wrap(self, kind, "backward", self._before_backward)
         wrap(self, kind, "_take_model_step", self._before_step, self._after_step)
@@ -38,28 +35,28 @@ class DeepSpeed(Adapter):
 
     def _before_backward(self, engine: Any, loss: Any, *args: Any, **options: Any) -> None:
         divided = options.get("scale_wrt_gas", True)
-        self._losses.expect(loss, engine.gradient_accumulation_steps() if divided else 1)
+        self.losses.expect(loss, engine.gradient_accumulation_steps() if divided else 1)
 
     def _scaling(self, engine: Any, loss: Any) -> None:
-        self._losses.expect(loss, engine.gradient_accumulation_steps())
+        self.losses.expect(loss, engine.gradient_accumulation_steps())
 
     def _before_step(self, engine: Any, *args: Any, **kwargs: Any) -> None:
         self._stepped.add(engine)
-        self._engines.begin(engine, _Engine)
+        self.engines.begin(engine, _Engine)
         if engine.fp16_enabled():
-            self._engines.note(scale=_loss_scale(engine.optimizer))
+            self.engines.note(scale=_loss_scale(engine.optimizer))
 
     def _clipped(self, norm: Any, *args: Any, **kwargs: Any) -> None:
-        self._engines.note_norm(norm)
+        self.engines.note_norm(norm)
 
     def _after_step(self, _: None, engine: Any, *args: Any, **kwargs: Any) -> None:
         skipped = not engine.was_step_applied()
         if skipped or engine.fp16_enabled():
-            self._engines.note(overflow=skipped)
+            self.engines.note(overflow=skipped)
         if not skipped:
-            self._engines.note_norm(engine.get_global_grad_norm() or None)
-        self._engines.note_job_step(engine.global_steps)
-        self._engines.end(engine)
+            self.engines.note_norm(engine.get_global_grad_norm() or None)
+        self.engines.note_job_step(engine.global_steps)
+        self.engines.end(engine)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         for engine in self._stepped:
@@ -100,7 +97,7 @@ class _Engine(Engine):
         if getattr(owner, "zenflow", False):
             self.unsettled = "ZenFlow applies a part of each update later"
         elif type(owner.basic_optimizer).__name__ == "ZeroOneAdam":
-            self.unsettled = "under 0/1 Adam they are meant to drift"
+            self.unsettled = "under 0/1 Adam they are meant to differ"
 
     def optimizers(self) -> list[Any]:
         return [self.owner.basic_optimizer]

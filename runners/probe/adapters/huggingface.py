@@ -37,10 +37,10 @@ class Transformers(TrainerAdapter):
     ) -> None:
         if state.is_world_process_zero:
             self.record(logs, state.global_step)
-            echoes = self.probe.instrument(Metrics).mind_echoes()
+            duplicates = self.probe.instrument(Metrics).deduplicate()
             for key, value in logs.items():
                 if isinstance(value, (int, float)):
-                    echoes.expect(_for_boards(key), number(value), state.global_step, self.name)
+                    duplicates.expect(_for_boards(key), number(value), state.global_step, self.name)
 
 
 def _hyperparameters(args: Any, model: Any) -> dict[str, Any]:

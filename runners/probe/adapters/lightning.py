@@ -81,7 +81,7 @@ class Lightning(TrainerAdapter):
         if self._leads():
             self._configure(params)
             # TensorBoard's logger makes this up, so that its page of hyperparameters shows.
-            self.probe.instrument(Metrics).mind_echoes().expect("hp_metric", -1, 0, "")
+            self.probe.instrument(Metrics).deduplicate().expect("hp_metric", -1, 0, "")
 
     def _saved(self, _: None, storage: Any, checkpoint: Any, path: Any, *a: Any, **k: Any) -> None:
         saved = self.probe.instrument(CheckpointFiles).saved

@@ -5,9 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from ..backends.torch_steps import TorchSteps
-from ..instruments.training.engines import Engines
-from ..instruments.training.losses import Losses
 from ..models.optimizers import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
@@ -42,7 +39,6 @@ class Megatron(Adapter):
 
     def hook(self, module: Any) -> None:
         name, wrap = module.__name__.removeprefix(_HOME), self.probe.wrap
-        self._engines, self._losses = self.probe.instrument(Engines), self.probe.instrument(Losses)
         for kind in (getattr(module, stepper) for stepper in _STEPPERS.get(name, ())):
             wrap(
                 self,
@@ -59,7 +55,7 @@ class Megatron(Adapter):
         elif name == _SCHEDULES:
             wrap(self, module, "deallocate_output_tensor", self._freeing)
             wrap(self, module, "backward_step", self._before_backward)
-            self.probe.instrument(TorchSteps).follow_backward(module, "custom_backward")
+            self.steps.follow_backward(module, "custom_backward")
         elif name == _DATA_PARALLEL:
             self._wrapper = module.DistributedDataParallel
         elif name == _HALF:
@@ -78,7 +74,7 @@ class Megatron(Adapter):
     def _before_backward(self, inputs: Any, outputs: Any, seeds: Any, *a: Any, **k: Any) -> None:
         output, seed = (own[0] if isinstance(own, list) else own for own in (outputs, seeds))
         if seed is None and getattr(output, "requires_grad", False):
-            self._losses.expect(self._freed.pop(id(output), output))
+            self.losses.expect(self._freed.pop(id(output), output))
 
     def _is_outermost(self, kind: type, optimizer: Any) -> bool:
         """A subclass's step calls that of its base."""
@@ -89,20 +85,20 @@ class Megatron(Adapter):
             return
         self._stepping = id(optimizer)
         self._freed.clear()
-        self._engines.begin(optimizer, partial(_Engine, self._groups))
+        self.engines.begin(optimizer, partial(_Engine, self._groups))
         if _is_scaled(optimizer):
-            self._engines.note(scale=optimizer.get_loss_scale())
+            self.engines.note(scale=optimizer.get_loss_scale())
 
     def _prepared(self, found: Any, optimizer: Any) -> None:
         if id(optimizer) == self._stepping and _is_scaled(optimizer):
-            self._engines.note_overflow(bool(found))
+            self.engines.note_overflow(bool(found))
 
     def _after_step(self, kind: type, result: Any, optimizer: Any, *a: Any, **k: Any) -> None:
         if not self._is_outermost(kind, optimizer):
             return
         norm = result[1]  # 0.0 where it does not clip
-        self._engines.note_norm(norm if hasattr(norm, "numel") or norm else None)
-        self._engines.end(optimizer)
+        self.engines.note_norm(norm if hasattr(norm, "numel") or norm else None)
+        self.engines.end(optimizer)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         for model in modules if self._wrapper else ():

@@ -6,9 +6,8 @@ import sys
 import weakref
 from typing import Any
 
-from ..backends.torch_steps import TorchSteps, keep_scriptable
+from ..backends.torch_steps import keep_scriptable
 from ..events import WarningEvent
-from ..instruments.training.engines import Engines
 from ..models.optimizers import Engine
 from .adapter import Adapter
 
@@ -27,7 +26,7 @@ class Rpc(Adapter):
             wrap(self, module.DistributedOptimizer, "__init__", after=self._created)
             wrap(self, module.DistributedOptimizer, "step", self._before_step, self._after_step)
         elif hasattr(module, "backward"):
-            self.probe.instrument(TorchSteps).follow_backward(module, "backward", _roots)
+            self.steps.follow_backward(module, "backward", _roots)
             keep_scriptable(module.backward, "aten::dist_backward")
 
     def _created(
@@ -50,8 +49,8 @@ class Rpc(Adapter):
         if (made := self._made.get(optimizer)) is None:
             return
         made.context = context_id
-        self.probe.instrument(Engines).begin(made, _Engine)
-        self.probe.instrument(TorchSteps).show_engine_gradients()
+        self.engines.begin(made, _Engine)
+        self.steps.show_engine_gradients()
         if made.has_remote and self.probe.log.rank is not None:
             made.has_remote = False
             unseen = "the parameters that a DistributedOptimizer updates on other RPC workers."
@@ -59,7 +58,7 @@ class Rpc(Adapter):
 
     def _after_step(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if (made := self._made.get(optimizer)) is not None:
-            self.probe.instrument(Engines).end(made)
+            self.engines.end(made)
 
 
 def _roots(contextId: int, roots: Any, *args: Any, **kwargs: Any) -> tuple[Any, None]:

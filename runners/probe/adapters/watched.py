@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..backends.torch_steps import TorchSteps
 from ..device.cuda import capturing
-from ..instruments.training.engines import Engines
 from ..models.optimizers import Engine
 from .adapter import Adapter
 
@@ -20,18 +18,17 @@ class Watched(Adapter):
     def begin_step(
         self, watcher: Any, *, loss: Any, grad_norm: Any, lr: Any, overflow: Any, scale: Any
     ) -> None:
-        engines = self.probe.instrument(Engines)
-        engines.begin(watcher, _Engine)
+        self.engines.begin(watcher, _Engine)
         if capturing():
             return
-        engines.note(loss=loss, lr=lr, scale=scale)
-        engines.note_norm(grad_norm)
+        self.engines.note(loss=loss, lr=lr, scale=scale)
+        self.engines.note_norm(grad_norm)
         if overflow is not None:
-            engines.note_overflow(overflow)
-        self.probe.instrument(TorchSteps).show_engine_gradients()
+            self.engines.note_overflow(overflow)
+        self.steps.show_engine_gradients()
 
     def end(self, watcher: Any) -> None:
-        self.probe.instrument(Engines).end(watcher)
+        self.engines.end(watcher)
 
 
 class _Engine(Engine):

@@ -1,7 +1,8 @@
-"""Hooks torch's backward passes and optimizers, for the step machine."""
+"""Hooks torch's batches, backward passes and optimizers, for the step machine."""
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -44,6 +45,8 @@ class TorchSteps(StepMachine):
         home.register_optimizer_step_pre_hook(probe.hook(self, self._before_step))
         home.register_optimizer_step_post_hook(probe.hook(self, self._after_step))
         probe.wrap(self, home.Optimizer, "__init__", after=self._created)
+        loader = torch.utils.data.dataloader._BaseDataLoaderIter
+        probe.wrap(self, loader, "__next__", after=functools.partial(self._tell, "on_batch"))
         self.follow_backward(torch.autograd, "backward")
         keep_scriptable(torch.autograd.backward, "aten::backward")
 

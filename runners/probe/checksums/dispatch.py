@@ -111,6 +111,3 @@ def _combine(owners: list[int], measures: Measures) -> Measures:
         if not math.isfinite(norm):
             norms[owner] += norm
     return Measures(digests, norms)
-
-
-path_on = kernel_for  # TRANSITION

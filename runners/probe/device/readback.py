@@ -24,6 +24,12 @@ from .cuda import capturing, immortal, stream_of, upload
 MAX_WAITING = 4096  # events; the host is never this far ahead of a working device
 DRAIN_TIMEOUT_S = 10.0  # at the end, for a device from which nothing more arrives
 
+ALIGNMENT = 16  # the flag takes the first such piece of a buffer
+MIN_BUFFER_BYTES = 64
+BLOCK_BYTES = 1 << 16  # allocated at a time, for small buffers
+
+_spare: dict[int, deque[_Buffer]] = defaultdict(deque)  # by size, the longest unused first
+
 
 class Late:
     """A value that exists once the device has caught up. Any thread may ask for it."""
@@ -159,13 +165,6 @@ class Outbox:
 
 def _resolved(event: Event) -> Event:
     return type(event)(**{name: resolve(value) for name, value in vars(event).items()})
-
-
-ALIGNMENT = 16  # the flag takes the first such piece of a buffer
-MIN_BUFFER_BYTES = 64
-BLOCK_BYTES = 1 << 16  # allocated at a time, for small buffers
-
-_spare: dict[int, deque[_Buffer]] = defaultdict(deque)  # by size, the longest unused first
 
 
 class Copies:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Callable
 
+GradientVersions = dict[int, tuple[int, ...]]  # by the id of a parameter
+
 
 @functools.cache
 def torch_version() -> tuple[int, ...]:
@@ -81,9 +83,6 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
         items = value if isinstance(value, (list, tuple)) else value.values()
         for item in islice(items, 16):
             yield from tensors_in(item, depth - 1)
-
-
-GradientVersions = dict[int, tuple[int, ...]]  # by the id of a parameter
 
 
 def gradient_version(gradient: Any) -> tuple[int, ...]:

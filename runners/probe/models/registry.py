@@ -143,6 +143,3 @@ class ModuleRegistry(Instrument):
 def _names(tie: list[tuple[Node, str]], root: Node) -> set[str]:
     paths = (node.path(attribute) for node, attribute in tie)
     return {path for top, path in paths if top is root}
-
-
-Registry = ModuleRegistry  # TRANSITION

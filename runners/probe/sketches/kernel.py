@@ -21,6 +21,20 @@ HOST_TILE, DEVICE_TILE = 1 << 18, 1 << 22
 SIDE = 4096  # the most rows or columns in a tile
 STACKED = 1 << 15  # tensors up to this size are stacked, since each call costs more than its work
 
+CACHE_BYTES = 4 << 20
+# Column keys have the eight frequencies and 0. Row keys have those, then the eight times a width.
+COLUMN_KEYS, ROW_KEYS = 9, 17
+_ZERO, _FLAT = 8, 9
+
+# Each component's (row key, column key), for a matrix and for a vector folded into rows.
+_MATRIX = [
+    *((k ^ 1, k) for k in range(8)),
+    *((_FLAT + k, k) for k in range(4)),
+    *((_ZERO, k) for k in range(3)),
+    *((k, _ZERO) for k in range(3)),
+]
+_FOLDED = [*((_FLAT + k, k) for k in (*range(8), *range(4), *range(3))), *[(_ZERO, _ZERO)] * 3]
+
 
 def sketch(tensors: Mapping[int, Any], divisor: Any = None) -> Any:
     """Packed records of plain tensors by position, or a `Late` of them.
@@ -199,22 +213,9 @@ def _without_autocast(device: Any) -> Any:
     return contextlib.nullcontext()
 
 
-CACHE_BYTES = 4 << 20
-# Column keys have the eight frequencies and 0. Row keys have those, then the eight times a width.
-COLUMN_KEYS, ROW_KEYS = 9, 17
-_ZERO, _FLAT = 8, 9
-
-# Each component's (row key, column key), for a matrix and for a vector folded into rows.
-_MATRIX = [
-    *((k ^ 1, k) for k in range(8)),
-    *((_FLAT + k, k) for k in range(4)),
-    *((_ZERO, k) for k in range(3)),
-    *((k, _ZERO) for k in range(3)),
-]
-_FOLDED = [*((_FLAT + k, k) for k in (*range(8), *range(4), *range(3))), *[(_ZERO, _ZERO)] * 3]
-
-
 class Keys:
+    """The cosines and sines that a sketch multiplies by, on one device."""
+
     def __init__(self, device: Any, dtype: Any) -> None:
         self.device, self.dtype = device, dtype
         self._frequencies = self._send([*FREQUENCIES, 0], sys.modules["torch"].int64)

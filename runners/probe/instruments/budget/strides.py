@@ -12,6 +12,10 @@ MAX_STRIDE = 1 << 16
 DAY_S = 86_400
 MIN_STEP_S = 1e-3  # a host that runs ahead of its device can seem to need no time at all
 
+NOTE = "folder-size"  # in the run's folder: bytes used, and bytes free on the disk
+FRESH_S = 300
+OWN_SHARE, OWN_SHARE_OF_FREE = 0.01, 0.05
+
 
 def stride_for(needed: float, current: int) -> int:
     """The power of two that covers `needed`. It shrinks only with room to spare, so it settles."""
@@ -83,11 +87,6 @@ def cap_stride(fullness: float) -> int:
 
 def _median(values: deque[float]) -> float:
     return sorted(values)[len(values) // 2]
-
-
-NOTE = "folder-size"  # in the run's folder: bytes used, and bytes free on the disk
-FRESH_S = 300
-OWN_SHARE, OWN_SHARE_OF_FREE = 0.01, 0.05
 
 
 class DiskUsage:

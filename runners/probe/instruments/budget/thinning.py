@@ -27,6 +27,8 @@ REVIEW_S = 5
 # After an alarm. Ranks notice it up to a second apart, and their whole steps must overlap.
 ALARM_STEPS, ALARM_S = 16, 5
 
+MAX_STEPS_WAITING = 64
+
 
 def detail_bytes(parameters: int) -> float:
     """14 bytes each in base64, and the names of three fields."""
@@ -195,9 +197,6 @@ class Budget(Instrument):
                 event.without_kernel = self._without_kernel if reason == "time" else None
                 self.probe.emit_late(event)
         self._logged = strides
-
-
-MAX_STEPS_WAITING = 64
 
 
 class KernelSelfTest(Instrument):

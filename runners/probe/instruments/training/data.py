@@ -20,6 +20,11 @@ FIRST_STEPS = 8  # which say how the data is split
 MAX_TENSORS = 4
 MAX_VALUES = 1 << 15  # of each tensor, evenly spread
 
+MAX_BATCHES = 256  # in a step; a script that reads more is not reading them to train on
+CHUNK = 1 << 17
+NEAR_THE_LOSS = 24  # nodes
+_MIXER = 0x1E3779B97F4A7C15
+
 
 class Batches(Instrument):
     """Digests of what a DataLoader gave, and of what the model was called with."""
@@ -35,8 +40,6 @@ class Batches(Instrument):
 
     def _hook(self, torch: Any) -> None:
         self._training = torch.is_grad_enabled
-        loading = torch.utils.data.dataloader._BaseDataLoaderIter
-        self.probe.wrap(self, loading, "__next__", after=self._loaded)
         ddp = torch.nn.parallel.DistributedDataParallel
         if hasattr(ddp, "_pre_forward"):
             self.probe.wrap(self, ddp, "_pre_forward", before=self._called)
@@ -53,7 +56,7 @@ class Batches(Instrument):
         self._shard: SamplerShard | None = None
         self._was_called = False
 
-    def _loaded(self, batch: Any, iterator: Any) -> None:
+    def on_batch(self, batch: Any, iterator: Any) -> None:
         self._batch, self._number = _digest(batch), iterator._num_yielded
         first = next(tensors_in(batch), None)
         self._size = first.shape[0] if first is not None and _has_rows(first) else None
@@ -120,12 +123,6 @@ def _sample(tensor: Any) -> Any:
     return tensor.view(-1)[:: (tensor.numel() // MAX_VALUES + 1) | 1]
 
 
-MAX_BATCHES = 256  # in a step; a script that reads more is not reading them to train on
-CHUNK = 1 << 17
-NEAR_THE_LOSS = 24  # nodes
-_MIXER = 0x1E3779B97F4A7C15
-
-
 class Samples(Instrument):
     """Sums that ignore order, so that data-parallel shares add up.
 
@@ -137,20 +134,16 @@ class Samples(Instrument):
 
     def attach(self) -> None:
         self.on_fork()
-        self.probe.when_imported(self, "torch.utils.data.dataloader", self._watch)
 
     def on_fork(self) -> None:
         self._batches: list[Any] = []
         self._labels: list[Any] = []
 
-    def _watch(self, module: Any) -> None:
-        self.probe.wrap(self, module._BaseDataLoaderIter, "__next__", after=self._drawn)
-
     def _wants(self, sums: list[Any]) -> bool:
         due = self.probe.instrument(Sketches).is_due(self.probe.completed + 1)
         return due and len(sums) <= MAX_BATCHES
 
-    def _drawn(self, batch: Any, _iterator: Any) -> None:
+    def on_batch(self, batch: Any, iterator: Any) -> None:
         if self._wants(self._batches) and sys.modules["torch"].is_grad_enabled():
             tensors = [tensor for tensor in map(local, tensors_in(batch)) if _is_plain(tensor)]
             if tensors:

@@ -13,6 +13,15 @@ STEPS = 8
 MAX_NODES = 400
 _COARSEST_FIRST = ("torch.bfloat16", "torch.float16")
 
+KINK_STEPS, KINK_PASSES = 4, 2  # the steps that are looked at, and the backward passes in each
+MAX_KINK_NODES = 5000
+# Operations whose gradient jumps, and those that hide what is inside them.
+_KINKED = re.compile(
+    r"(Relu|LeakyRelu|Prelu|Rrelu|Threshold|Hard|Abs|Clamp|Max|Min|Amax|Amin|AdaptiveMax|Topk|Sort"
+    r"|Median|CompiledFunction|CheckpointFunction)"
+)
+_COMPRESSIONS = {"bf16": "bfloat16", "fp16": "float16"}
+
 
 class Precision(Instrument):
     """The lowest precision that the first steps compute in.
@@ -56,16 +65,6 @@ def _dtypes(node: Any) -> list[str]:
     # Older torch shows no dtypes. There, a parameter that is cast before use means autocast.
     cast = type(node).__name__ == "ToCopyBackward0"
     return [_COARSEST_FIRST[0]] if cast and hasattr(node.next_functions[0][0], "variable") else []
-
-
-KINK_STEPS, KINK_PASSES = 4, 2  # the steps that are looked at, and the backward passes in each
-MAX_KINK_NODES = 5000
-# Operations whose gradient jumps, and those that hide what is inside them.
-_KINKED = re.compile(
-    r"(Relu|LeakyRelu|Prelu|Rrelu|Threshold|Hard|Abs|Clamp|Max|Min|Amax|Amin|AdaptiveMax|Topk|Sort"
-    r"|Median|CompiledFunction|CheckpointFunction)"
-)
-_COMPRESSIONS = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class Rounding(Instrument):

@@ -13,6 +13,12 @@ from ...models.optimizers import Engine, innermost, members
 _PLAIN = (bool, int, float, str, type(None))
 _NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "step"}
 
+_ALGORITHMS = "torch.distributed.algorithms"
+_LOCAL_SGD = {
+    f"{_ALGORITHMS}.model_averaging.averagers": "ModelAverager",
+    f"{_ALGORITHMS}.ddp_comm_hooks.post_localSGD_hook": "PostLocalSGDState",
+}
+
 
 class Settings(Instrument):
     """Each optimizer's learning rates and other settings, and the job's own step count."""
@@ -82,13 +88,6 @@ def _step_count(optimizer: Any) -> Any:
     state = next(iter(members(optimizer)[0].state.values()), None)
     count = _number(state.get("step")) if isinstance(state, dict) else None
     return None if count is None else then(int, count)
-
-
-_ALGORITHMS = "torch.distributed.algorithms"
-_LOCAL_SGD = {
-    f"{_ALGORITHMS}.model_averaging.averagers": "ModelAverager",
-    f"{_ALGORITHMS}.ddp_comm_hooks.post_localSGD_hook": "PostLocalSGDState",
-}
 
 
 class IntendedDivergence(Instrument):

@@ -13,6 +13,12 @@ from ...device.readback import then
 from ...device.tensors import local
 from ...sketches.kernel import joined, sketch
 
+STEPS = "TRACKER_SKETCH_STEPS"
+FIRST_STEPS = 5
+# Where sketches take milliseconds, a longer start places a late fault at its very step.
+FIRST_STEPS_OF_SMALL_MODELS = 32
+SMALL_MODEL = 4_000_000  # values on this rank
+
 
 class Sketches(Instrument):
     name = "sketches"
@@ -84,13 +90,6 @@ def _appended(earlier: Any, packed: Any) -> Any:
     return then(joined, earlier or "", packed)
 
 
-STEPS = "TRACKER_SKETCH_STEPS"
-FIRST_STEPS = 5
-# Where sketches take milliseconds, a longer start places a late fault at its very step.
-FIRST_STEPS_OF_SMALL_MODELS = 32
-SMALL_MODEL = 4_000_000  # values on this rank
-
-
 def is_sketched(step: int, values: int = 0) -> bool:
     """The first steps, then the powers of two. So all ranks and runs agree, without talking."""
     if step & (step - 1) == 0:
@@ -105,15 +104,9 @@ class Randomness(Instrument):
     """Whether a sketched step drew random numbers, as dropout does, and the state after it."""
 
     name = "randomness"
+    _states: list[int] | None = None  # as the step began, or as a DataLoader left them
 
-    def attach(self) -> None:
-        self._states: list[int] | None = None  # as the step began, or as a DataLoader left them
-        self.probe.when_imported(self, "torch.utils.data.dataloader", self._watch)
-
-    def _watch(self, module: Any) -> None:
-        self.probe.wrap(self, module._BaseDataLoaderIter, "__next__", after=self._begin)
-
-    def _begin(self, *_: Any) -> None:
+    def on_batch(self, batch: Any, iterator: Any) -> None:
         self._mark(self.probe.completed + 1)
 
     def _mark(self, step: int) -> None:

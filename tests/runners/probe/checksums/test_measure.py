@@ -9,9 +9,8 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tracker.runners.probe.checksums import c_kernel as kernels
-from tracker.runners.probe.checksums import library, portable
-from tracker.runners.probe.checksums.c_kernel import NativeKernel
+from tracker.runners.probe.checksums import c_kernel, library, portable
+from tracker.runners.probe.checksums.c_kernel import CKernel
 from tracker.runners.probe.checksums.definition import BLOCK, column_keys
 from tracker.runners.probe.checksums.dispatch import measure
 
@@ -42,7 +41,7 @@ def path(request):
     if request.param == "torch":
         return by_torch
     widest = ("c", "avx2", "avx512").index(request.param)
-    kernel = NativeKernel(library.open_library(request.getfixturevalue("built"), widest))
+    kernel = CKernel(library.open_library(request.getfixturevalue("built"), widest))
 
     def by_kernel(tensor):
         found, left = kernel.measure([tensor])
@@ -167,8 +166,8 @@ def chosen(request, monkeypatch):
     """`measure` itself, with and without the C kernel."""
     kernel = None
     if request.param == "c":
-        kernel = NativeKernel(library.open_library(request.getfixturevalue("built")))
-    monkeypatch.setattr(kernels.HostKernel, "get", lambda _: kernel)
+        kernel = CKernel(library.open_library(request.getfixturevalue("built")))
+    monkeypatch.setattr(c_kernel.CKernelLoader, "get", lambda _: kernel)
     return measure
 
 
@@ -236,7 +235,7 @@ def no_build_yet(tmp_path, monkeypatch):
 @needs_compiler
 def test_the_kernel_is_built_in_the_background_and_then_used(no_build_yet, monkeypatch):
     monkeypatch.setattr(library, "RETRY_S", 600)
-    host, deadline = kernels.HostKernel(), time.monotonic() + 600
+    host, deadline = c_kernel.CKernelLoader(), time.monotonic() + 600
     assert host.get() is None
     while host.get() is None:
         assert time.monotonic() < deadline
@@ -246,7 +245,7 @@ def test_the_kernel_is_built_in_the_background_and_then_used(no_build_yet, monke
 
 def test_without_a_compiler_there_is_no_kernel_and_no_complaint(no_build_yet, monkeypatch, capfd):
     monkeypatch.setenv("PATH", "")
-    assert kernels.HostKernel().get() is None
+    assert c_kernel.CKernelLoader().get() is None
     assert capfd.readouterr().err == ""
 
 
@@ -256,12 +255,11 @@ def test_a_kernel_that_disagrees_with_torch_is_refused(no_build_yet, tmp_path, c
         wrong = source.read().replace("key >> 27", "key >> 26")
     command = [library.compiler(), "-shared", "-fPIC", "-x", "c", "-", "-lm"]
     subprocess.run([*command, "-o", tmp_path / "_kernel.so"], input=wrong, text=True, check=True)
-    assert kernels.HostKernel().get() is None
+    assert c_kernel.CKernelLoader().get() is None
     assert "disagrees with torch" in capfd.readouterr().err
 
 
-def test_importing_the_package_loads_neither_torch_nor_ctypes():
-    script = (
-        "import sys, tracker.runners.probe.checksums; print({'torch', 'ctypes'} & {*sys.modules})"
-    )
+def test_importing_it_loads_neither_torch_nor_ctypes():
+    script = "import sys, tracker.runners.probe.checksums.dispatch\n"
+    script += "print({'torch', 'ctypes'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

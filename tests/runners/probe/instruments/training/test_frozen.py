@@ -6,10 +6,10 @@ import pytest
 
 JOB = """
 import sys, torch, torch.distributed as dist
-from tracker.runners.probe.instruments.training import tally
+from tracker.runners.probe.backends import torch_tensors
 
-read, measure = [], tally.measure
-tally.measure = lambda tensors: (
+read, measure = [], torch_tensors.measure
+torch_tensors.measure = lambda tensors: (
     read.append(any(one is not None and one.numel() > 1000 for one in tensors)) or measure(tensors)
 )
 dist.init_process_group("gloo")
@@ -45,8 +45,8 @@ def test_it_is_read_in_the_first_steps_then_rarely_and_the_coverage_says_so(edit
     run = edited("pass")
     assert run.outputs[0].split() == ["read", str(len([*range(9), 16, 32, 64]))]
     assert run.alarms == [] and run.assessment.coverage.steps_compared == 70
-    gap = "frozen parameters from step 9 on, but for one step in 32."
-    assert gap in run.assessment.coverage.not_checked
+    assert [(e.what, e.step, e.every) for e in run.events("thinned")] == [("frozen", 9, 32)]
+    assert any("frozen" in gap for gap in run.assessment.coverage.not_checked)
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_only_the_passes_that_were_applied_count(scripts, record):
     run = record(scripts.write(PRELUDE, KINDS))
 
     recorded = [
-        (name, step.get("loss"), step.get("backwards", 1))
+        (name, step.loss, 1 if step.backwards is None else step.backwards)
         for (name, *_), step in zip(told(run), run.events("step"), strict=True)
     ]
     assert recorded == [(name, pytest.approx(loss), passes) for name, loss, passes in told(run)]
@@ -134,14 +134,16 @@ def test_optimizers_that_step_together_each_have_their_own_loss(scripts, record)
         second, told = torch.optim.SGD(other.parameters(), 0.01), []
         for _ in range(3):
             optimizer.zero_grad(), second.zero_grad()
-            told.append({"1": backward(other, 10), "0": backward()})
+            told.append([backward(other, 10), backward()])
             optimizer.step(), second.step()
         print("told", json.dumps(told))
     """
     run = record(scripts.write(PRELUDE, loop))
 
-    assert [step["losses"] for step in run.events("step")] == list(map(pytest.approx, told(run)))
-    assert [step["loss"] for step in run.events("step")] == [one["0"] for one in told(run)]
+    assert [step.losses for step in run.events("step")] == [
+        pytest.approx({0: own, 1: others}) for others, own in told(run)
+    ]
+    assert [step.loss for step in run.events("step")] == [own for _, own in told(run)]
 
 
 def test_gradients_that_are_cleared_before_the_update_are_marked(scripts, record):
@@ -155,5 +157,5 @@ def test_gradients_that_are_cleared_before_the_update_are_marked(scripts, record
     """
     steps = record(scripts.write(PRELUDE, loop)).events("step")
 
-    assert ["cleared" in step for step in steps] == [False, False, True, True]
-    assert all("loss" in step for step in steps)
+    assert [step.cleared for step in steps] == [False, False, True, True]
+    assert all(step.loss is not None for step in steps)

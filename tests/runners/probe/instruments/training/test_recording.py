@@ -31,11 +31,11 @@ def told(output):
 
 
 def assert_recorded(steps, computed):
-    assert [step["step"] for step in steps] == [1, 2, 3, 4]
-    assert [step["loss"] for step in steps] == pytest.approx(computed["losses"], rel=1e-6)
-    norms = [float(step["grad_norm"]) for step in steps]
+    assert [step.step for step in steps] == [1, 2, 3, 4]
+    assert [step.loss for step in steps] == pytest.approx(computed["losses"], rel=1e-6)
+    norms = [step.grad_norm for step in steps]
     assert norms == pytest.approx(computed["grad_norms"], rel=1e-5)
-    assert list(unpack(steps[-1]["norms"], "<f4")) == pytest.approx(computed["norms"], rel=1e-5)
+    assert list(unpack(steps[-1].norms, "<f4")) == pytest.approx(computed["norms"], rel=1e-5)
 
 
 @pytest.mark.parametrize(("style", "ranks"), STYLES)
@@ -48,20 +48,20 @@ def test_the_job_is_unchanged_and_its_own_figures_are_recorded(record, style, ra
     for rank, output in enumerate(recorded.outputs):
         assert_recorded(recorded.events("step", rank), told(output))
         (table,) = recorded.events("parameters", rank)
-        assert [row["name"] for row in table["rows"]] == NAMES
+        assert [row.name for row in table.rows] == NAMES
 
 
 @pytest.mark.parametrize("style", ["scaled", "scaled_and_fused"])
 def test_a_skipped_step_counts_and_leaves_the_checksums_as_they_were(record, style):
     steps = record(VARIANTS, style).events("step")
-    assert [(step["overflow"], step["scale"]) for step in steps] == [
+    assert [(step.overflow, step.scale) for step in steps] == [
         (False, 256),
         (True, 256),
         (False, 128),
         (False, 128),
     ]
-    assert steps[0]["digests"] == steps[1]["digests"] != steps[2]["digests"]
-    assert math.isinf(float(steps[1]["grad_norm"]))
+    assert steps[0].digests == steps[1].digests != steps[2].digests
+    assert math.isinf(steps[1].grad_norm)
 
 
 def test_the_probe_keeps_no_tensor_alive_and_leaves_nothing_on_the_model(record):
@@ -81,7 +81,7 @@ def test_a_failing_instrument_warns_once_and_the_rest_go_on(record, tmp_path):
     recorded, bare = record(script, "plain"), record(VARIANTS, "plain", probe=False)
     assert recorded.outputs[0].count("the gradients instrument failed") == 1
     assert told(recorded.outputs[0]) == told(bare.outputs[0])
-    assert ["digests" in step for step in recorded.events("step")] == [True] * 4
+    assert [bool(step.digests) for step in recorded.events("step")] == [True] * 4
     assert "gradients instrument" in recorded.assessment.coverage.not_checked[0]
 
 

@@ -57,7 +57,7 @@ def test_one_bit_of_any_inner_tensor_is_noticed(job, kind, part):
     (found,) = run.alarms
     assert (found.kind, found.step, found.ranks) == ("replica_desync", 5, (2,))
     assert found.parameters == ("base",)
-    assert run.events("parameters")[0]["rows"][2]["shape"] == [8, 16]
+    assert run.events("parameters")[0].rows[2].shape == [8, 16]
     assert run.assessment.coverage.not_checked == []
 
 

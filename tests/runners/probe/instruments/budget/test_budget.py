@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from tracker.logs.reader import all_events
+from tracker.runners.probe.backends.backend import Backend
 from tracker.runners.probe.core import Probe, Step
+from tracker.runners.probe.events import StepEvent
 from tracker.runners.probe.instruments.budget.settings import Settings, read_settings
 from tracker.runners.probe.instruments.budget.strides import DiskUsage, TimeStride
 from tracker.runners.probe.instruments.budget.thinning import Budget, Timer, detail_bytes
@@ -21,7 +23,7 @@ class Rank:
         self._rows = [{}] * parameters
         monkeypatch.setattr(Budget, "clock", staticmethod(lambda: self.now))
         monkeypatch.setattr(Timer, "clock", staticmethod(lambda: self._measuring))
-        self._measuring, self.parameters = 0.0, []
+        self._measuring, self.parameters, self.backend = 0.0, [], Backend()
         self.probe = Probe(str(folder.path), [Budget])
         self.probe.take_rank((0, world_size))
 
@@ -30,7 +32,8 @@ class Rank:
         for _ in range(steps):
             self.now += seconds
             self.number += 1
-            step, size = Step(self.number, rows=self._rows, parameters=self.parameters), 300
+            step = Step(self.number, self.backend, rows=self._rows, parameters=self.parameters)
+            size = 300
             if budget.measures(step):
                 self.measured.append(self.number)
                 with budget.timing():
@@ -38,11 +41,11 @@ class Rank:
             if budget.details(step):
                 self.detailed.append(self.number)
                 size += int(detail_bytes(len(self._rows)))
-            self.probe.emit("step", filler="x" * size)
+            self.probe.emit(StepEvent(step=self.number, digests="x" * size))
         assert not self.probe.guard.off - set(self.probe.guard.switched_off)
 
     def events(self, kind):
-        return [event for event in all_events(self.folder.logs()[0]) if event["type"] == kind]
+        return [event for event in all_events(self.folder.logs()[0]) if kind == event.TYPE]
 
 
 @pytest.fixture
@@ -71,9 +74,9 @@ def test_a_thousand_ranks_stay_within_fifty_gigabytes_a_day(rank):
     changes = job.events("thinned")
     assert 1 <= len(changes) <= 4
     last = changes[-1]
-    assert (last["what"], last["reason"]) == ("detail", "disk")
-    since = range(last["step"], 86_401)
-    assert [n for n in job.detailed if n in since] == [n for n in since if n % last["every"] == 0]
+    assert (last.what, last.reason) == ("detail", "disk")
+    since = range(last.step, 86_401)
+    assert [n for n in job.detailed if n in since] == [n for n in since if n % last.every == 0]
 
 
 def test_ranks_that_thin_differently_still_share_steps(rank):
@@ -101,7 +104,7 @@ def test_steps_are_whole_for_a_while_after_each_alarm(rank):
         first = job.number + 1
         job.train(100, seconds=1)
         assert [n for n in job.detailed if n >= first] == list(range(first, first + 16))
-    reasons = [(event["step"], event["reason"]) for event in job.events("thinned")]
+    reasons = [(event.step, event.reason) for event in job.events("thinned")]
     assert reasons[-2:] == [(201, "finding"), (217, "disk")]
 
 
@@ -116,7 +119,7 @@ def test_near_the_size_cap_a_run_is_whole_while_it_is_small_and_says_when_that_e
     assert job.detailed == list(range(1, 16)) and not capfd.readouterr().err
     job.train(49, seconds=1)
     assert [step for step in job.detailed if step > 24] == [32, 48, 64]
-    assert [(e["every"], e["reason"]) for e in job.events("thinned")] == [(16, "size_cap")]
+    assert [(e.every, e.reason) for e in job.events("thinned")] == [(16, "size_cap")]
     assert capfd.readouterr().err.count("at one step in 16") == 1
     assert earlier.stat().st_size == 8_200_000
 
@@ -141,7 +144,16 @@ def test_a_time_budget_skips_whole_measures_and_says_so(rank):
     job.train(64, seconds=1)
     assert job.measured == job.detailed == [*range(1, 9), 16, 32, 48, 64]
     (event,) = job.events("thinned")
-    assert (event["step"], event["every"], event["what"]) == (9, 16, "measures")
+    assert (event.step, event.every, event.what) == (9, 16, "measures")
+
+
+def test_a_backend_whose_checksums_are_slow_is_measured_rarely_and_says_so(rank):
+    job = rank()
+    job.backend.min_stride = lambda parameters: 64
+    job.train(128, seconds=1)
+    assert job.measured == [*range(1, 9), 64, 128]
+    (event,) = job.events("thinned")
+    assert (event.step, event.every, event.what, event.reason) == (9, 64, "measures", "time")
 
 
 def test_a_budget_that_is_switched_off_thins_nothing(rank):
@@ -188,5 +200,5 @@ def test_an_accelerator_without_a_kernel_has_a_time_budget_by_default(
     job.parameters = [torch.ones(2).as_subclass(kind)]
     job.train(64, seconds=1)
     assert len(job.measured) == measured
-    reasons = [event["without_kernel"] for event in job.events("thinned")]
+    reasons = [event.without_kernel for event in job.events("thinned")]
     assert reasons == ["there is none for mps"] * (measured < 64)

@@ -30,8 +30,8 @@ def test_the_step_that_makes_an_optimizers_state_for_a_checkpoint_is_none(
     first = record(script, tmp_path / "saved")
     second = record(script, tmp_path / "saved", "resume")
 
-    assert [(s["step"], s["job_step"]) for s in second.events("step")] == [(1, 4), (2, 5), (3, 6)]
-    assert second.events("baseline")[0]["digest"] == first.events("step")[-1]["digest"]
+    assert [(s.step, s.job_step) for s in second.events("step")] == [(1, 4), (2, 5), (3, 6)]
+    assert second.events("baseline")[0].digest == first.events("step")[-1].digest
     assert second.alarms == []
 
 
@@ -57,8 +57,8 @@ def test_a_container_of_optimizers_shows_their_settings(scripts, record):
     """
     run = record(scripts.write(script))
 
-    assert [(s["job_step"], s["lr"]) for s in run.events("step")] == [(1, 0.5), (2, 0.5)]
-    assert run.events("settings")[0]["kind"] == "Adam"
+    assert [(s.job_step, s.lr) for s in run.events("step")] == [(1, 0.5), (2, 0.5)]
+    assert run.events("settings")[0].kind == "Adam"
     assert run.alarms == []
 
 
@@ -77,8 +77,8 @@ def test_a_kill_loses_no_step_to_an_optimizer_that_steps_now_and_then(scripts, r
     """
     run = record(scripts.write(script), steps, until=lambda run: False)
 
-    assert [step["step"] for step in run.events("step")] == list(range(1, steps + 1))
-    assert run.events("step")[-1].get("optimizers") == ([0, 1] if steps == 10 else None)
+    assert [step.step for step in run.events("step")] == list(range(1, steps + 1))
+    assert run.events("step")[-1].optimizers == ([0, 1] if steps == 10 else None)
     assert steps < 5 or [alarm.kind for alarm in run.alarms] == ["crash"]
 
 
@@ -98,8 +98,8 @@ def test_an_optimizer_with_a_closure_shows_edits_and_loads_between_its_steps(scr
     """
     run = record(scripts.write(TRAINING, script))
 
-    assert [step["step"] for step in run.events("step") if "edited" in step] == [3]
-    assert [event["step"] for event in run.events("resumed")] == [5]
+    assert [step.step for step in run.events("step") if step.edited] == [3]
+    assert [event.step for event in run.events("resumed")] == [5]
     assert run.alarms == []
 
 

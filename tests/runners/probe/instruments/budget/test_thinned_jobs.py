@@ -6,9 +6,10 @@ JOB = """
 import sys, torch, torch.distributed as dist
 
 # What measuring costs depends on the machine, so the stride that follows from it is fixed.
-[budget] = [module for name, module in sys.modules.items() if name.endswith("probe.budget")]
-budget.strides.stride_for = lambda needed, current: 8
-budget.WANTED_STEPS = budget.WANTED_S = 0  # and so does the step at which an alarm is heard
+from tracker.runners.probe.instruments.budget import strides, thinning
+
+strides.stride_for = lambda needed, current: 8
+thinning.ALARM_STEPS = thinning.ALARM_S = 0  # and so does the step at which an alarm is heard
 
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())

@@ -9,7 +9,7 @@ import torch
 
 from tracker.analysis.steps import unpack
 
-JOB = Path(__file__).with_name("jobs") / "by_hand.py"
+JOB = Path(__file__).with_name("jobs") / "manual_updates.py"
 STYLES = [
     *("in_place", "through_data", "assigned", "accumulated", "adversarial"),
     *("bare", "bare_head", "autograd_grad", "loader", "freed", "perturbed"),
@@ -46,34 +46,6 @@ rpc.shutdown()
 """
 
 
-# As on a GPU: a value arrives only after the next forward pass.
-LATE = """
-import runpy, sys, torch
-from tracker.runners.probe import readback
-from tracker.runners.probe.checksums import portable
-
-clock = [0]
-torch.nn.modules.module.register_module_forward_hook(lambda *_: clock.append(len(clock)))
-
-class Delayed(readback.Late):
-    def ready(self):
-        return clock[-1] > self.due
-
-def fetch(convert, *tensors):
-    late = Delayed(convert, [tensor.detach().clone() for tensor in tensors])
-    late.due = clock[-1]
-    return late
-
-original = readback.fetch
-for name, module in list(sys.modules.items()):
-    if name.startswith("tracker.") and vars(module).get("fetch") is original:
-        module.fetch = fetch
-sys.argv = sys.argv[1:]
-runpy.run_path(sys.argv[0], run_name="__main__")
-Delayed.ready = lambda _: True
-"""
-
-
 def told(output):
     return json.loads(output.partition("told ")[2].splitlines()[0])
 
@@ -83,15 +55,15 @@ def test_each_update_is_a_step_with_the_scripts_own_figures(record, style):
     run = record(JOB, style)
     steps, computed = run.events("step"), told(run.outputs[0])
 
-    assert [step["step"] for step in steps] == list(range(1, 13))
-    assert [step["loss"] for step in steps] == pytest.approx(computed["losses"], rel=1e-5)
-    assert [step["grad_norm"] for step in steps] == pytest.approx(computed["grad_norms"], rel=1e-5)
-    assert sorted(unpack(steps[-1]["norms"], "<f4")) == pytest.approx(computed["norms"], rel=1e-5)
-    assert len({one["digest"] for one in (*run.events("baseline"), *steps)}) == 13
+    assert [step.step for step in steps] == list(range(1, 13))
+    assert [step.loss for step in steps] == pytest.approx(computed["losses"], rel=1e-5)
+    assert [step.grad_norm for step in steps] == pytest.approx(computed["grad_norms"], rel=1e-5)
+    assert sorted(unpack(steps[-1].norms, "<f4")) == pytest.approx(computed["norms"], rel=1e-5)
+    assert len({one.digest for one in (*run.events("baseline"), *steps)}) == 13
     assert run.assessment.findings == ()
     if style == "loader":
-        assert [step["batch_number"] for step in steps] == list(range(1, 13))
-        assert [save["step"] for save in run.events("saved")] == [12]
+        assert [step.batch_number for step in steps] == list(range(1, 13))
+        assert [save.step for save in run.events("saved")] == [12]
 
 
 @pytest.mark.parametrize("style", ["in_place", "through_data", "bare"])
@@ -113,8 +85,8 @@ def test_an_optimizer_that_only_clears_gradients_does_not_hide_the_updates(recor
     run = record(JOB, "unused_optimizer")
     last = run.events("step")[-1]
 
-    assert last["job_step"] == 12
-    assert last["loss"] == pytest.approx(told(run.outputs[0])["losses"][-1])
+    assert last.job_step == 12
+    assert last.loss == pytest.approx(told(run.outputs[0])["losses"][-1])
 
 
 def test_attacks_and_saliency_maps_are_no_steps_and_make_no_rank(record):
@@ -139,7 +111,7 @@ def test_each_model_that_a_sweep_trains_by_hand_is_a_run(scripts, cli):
     cli("run", "--", sys.executable, scripts.write(script))
 
     assert cli.sql("SELECT steps FROM runs") == [{"steps": 5}] * 2
-    assert len({run.events("baseline")[0]["digest"] for run in scripts.runs}) == 1
+    assert len({run.events("baseline")[0].digest for run in scripts.runs}) == 1
 
 
 def test_updates_that_cannot_be_seen_are_listed_as_not_checked(record):
@@ -153,8 +125,8 @@ def test_a_distributed_optimizer_takes_steps(scripts, record, parameters):
     run = record(scripts.write(RPC), parameters, ranks=2)
     steps = run.events("step")
 
-    assert [s["loss"] for s in steps[:7]] == pytest.approx(told(run.outputs[0])["losses"][:7])
-    assert {step["lr"] for step in steps} == {0.05}
+    assert [s.loss for s in steps[:7]] == pytest.approx(told(run.outputs[0])["losses"][:7])
+    assert {step.lr for step in steps} == {0.05}
     assert [(alarm.kind, alarm.step) for alarm in run.alarms] == [("non_finite", 8)]
     assert any("other RPC workers" in gap for gap in run.assessment.coverage.not_checked)
 
@@ -162,14 +134,12 @@ def test_a_distributed_optimizer_takes_steps(scripts, record, parameters):
 @pytest.mark.parametrize(
     "style", ["in_place", "through_data", "accumulated", "loader", "no_updates"]
 )
-def test_the_count_is_right_when_values_come_late(scripts, record, style):
-    run = record(scripts.write(LATE), JOB, style, env={"TRACKER_KERNEL": "torch"})
+def test_the_count_is_right_when_values_come_late(record, style):
+    run = record(JOB.with_name("late.py"), "passes", JOB, style, env={"TRACKER_KERNEL": "torch"})
     steps, losses = run.events("step"), told(run.outputs[0])["losses"]
 
-    assert [step.get("job_step", step["step"]) for step in steps][-3:] == [10, 11, 12][
-        : len(losses)
-    ]
-    assert [step["loss"] for step in steps[-3:]] == pytest.approx(losses[-3:])
+    assert [step.job_step or step.step for step in steps][-3:] == [10, 11, 12][: len(losses)]
+    assert [step.loss for step in steps[-3:]] == pytest.approx(losses[-3:])
     assert run.alarms == []
 
 
