@@ -10,26 +10,6 @@ import msgspec
 from tracker.runners.probe.log import spell_non_finite
 
 
-class Kind(StrEnum):  # TRANSITION
-    REPLICA_DESYNC = "replica_desync"
-    TIED_WEIGHT_DESYNC = "tied_weight_desync"
-    OVERFLOW_DISAGREEMENT = "overflow_disagreement"
-    HANG = "hang"
-    COLLECTIVE_MISMATCH = "collective_mismatch"
-    NON_FINITE = "non_finite"
-    FROZEN_PARAMETERS = "frozen_parameters"
-    STALE_CHECKPOINT = "stale_checkpoint"
-    DUPLICATE_DATA = "duplicate_data"
-    HYPERPARAMETER_DESYNC = "hyperparameter_desync"
-    STALE_GRADIENTS = "stale_gradients"
-    STRAGGLER = "straggler"
-    CRASH = "crash"
-    STRATEGY_DIVERGENCE = "strategy_divergence"
-    LOSS_SPIKE = "loss_spike"
-    EMPTY_LOSS = "empty_loss"
-    INCOMPLETE_CHECKPOINT = "incomplete_checkpoint"
-
-
 class Severity(StrEnum):
     ERROR = "error"
     WARNING = "warning"
@@ -64,9 +44,6 @@ class Finding:
     superseded: bool = False  # the job has been started again since
     caused_by: str | None = None
 
-    def __post_init__(self) -> None:  # TRANSITION
-        object.__setattr__(self, "kind", Kind._value2member_map_.get(self.kind, self.kind))
-
     @property
     def id(self) -> str:
         return hashlib.sha256(f"{self.attempt}/{self.kind}/{self.key}".encode()).hexdigest()[:8]
@@ -96,9 +73,6 @@ class Divergence:
     parameters: list[str]
     first_step: int
     last_step: int | None  # None while it lasts
-
-    def covers(self, step: int) -> bool:
-        return self.first_step <= step and (self.last_step is None or step <= self.last_step)
 
     def joined(self, later: Self) -> Self:
         names = list(dict.fromkeys(self.parameters + later.parameters))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.analysis.steps import Parameter, Step, Table, describe_parameters, parameter_names
+from tracker.analysis.steps import Parameter, Step, describe_parameters, parameter_names
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.tensors import NEVER, renumbered
 from tracker.detectors.base import FindingKind, TopologyDetector
@@ -89,18 +90,15 @@ class FrozenParameters(TopologyDetector):
         self._marks = np.zeros(0, np.uint16)
         self._rates: dict[int, dict[int, dict[int, int]]] = defaultdict(dict)
         self._stepped: dict[int, set[int]] = defaultdict(set)  # by rank, the optimizers that have
-        self._tables: dict[int, Table] = {}
         self._optimizers = np.zeros(0, np.int64)  # by tensor; -1 for none
-        self._last = 0
         self._judged: tuple[object, dict[str, Finding]] = (None, {})
         self._snapshots = 0
 
     def see_step(self, step: AlignedStep) -> None:
-        self._last, snapshot = step.number, self.topology.snapshot
+        snapshot = self.topology.snapshot
         if self.topology.old_numbers is not None:
             self._renumber(self.topology.old_numbers)
         for rank, own in step.ranks.items() if step.number else ():
-            self._tables[rank] = own.table
             for optimizer in own.optimizers:
                 if optimizer not in self._stepped[rank]:
                     self._see_first_step(rank, optimizer)
@@ -123,18 +121,10 @@ class FrozenParameters(TopologyDetector):
             for own in step.ranks.values():
                 self._count_rates(own)
 
-    def _span(self, rank: int) -> slice:
-        tensors = self.topology.tensors
-        if rank not in tensors.tables:
-            return slice(0)
-        return slice(
-            tensors.starts[rank], tensors.starts[rank] + len(tensors.tables[rank].parameters)
-        )
-
     def _see_first_step(self, rank: int, optimizer: int) -> None:
         """What gradients its parameters had before its first step were not for it to apply."""
         self._stepped[rank].add(optimizer)
-        span = self._span(rank)
+        span = self.topology.tensors.span(rank)
         own = self._optimizers[span] == optimizer
         self._steps[span][own], self._since[span][own] = 0, NEVER
 
@@ -143,7 +133,7 @@ class FrozenParameters(TopologyDetector):
         not_due = np.zeros(len(self._steps), bool)
         for rank, own in step.ranks.items():
             if others := self._stepped[rank].difference(own.optimizers):
-                span = self._span(rank)
+                span = self.topology.tensors.span(rank)
                 not_due[span] = np.isin(self._optimizers[span], list(others))
         return not_due
 
@@ -168,7 +158,7 @@ class FrozenParameters(TopologyDetector):
                 counts[group] = counts.get(group, 0) + (rate != 0 and not step.overflow)
 
     def findings(self, now: float) -> Iterator[Finding]:
-        late = self.attempt.over or self._last >= GRACE_STEPS
+        late = self.attempt.over or self.topology.step >= GRACE_STEPS
         if self._judged[0] != (self._snapshots, late):
             self._judged = (self._snapshots, late), self._judge(late)
         yield from self._judged[1].values()
@@ -176,12 +166,10 @@ class FrozenParameters(TopologyDetector):
     def _judge(self, late: bool) -> dict[str, Finding]:
         tensors, stuck = self.topology.tensors, defaultdict(list)
         suspects = np.flatnonzero(~self._moved & (self._steps >= UNHELD_STEPS)).tolist()
-        optimizers = {
-            rank: self._optimizers_of(rank) for rank in {tensors.ranks[s] for s in suspects}
-        }
+        optimizers = cache(self._optimizers_of)
         for tensor in suspects:
             parameter = tensors[tensor]
-            reason = optimizers[tensors.ranks[tensor]].reason(parameter, late)
+            reason = optimizers(tensors.ranks[tensor]).reason(parameter, late)
             if reason and not is_silenced(self.attempt.run, FROZEN_PARAMETERS.name, parameter.name):
                 stuck[reason].append(tensor)
         if "orphans" in stuck:  # what took the place of one layer may be several
@@ -190,7 +178,7 @@ class FrozenParameters(TopologyDetector):
         # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
         lost = stuck.get("lost", ())
         findings = {
-            reason: self._finding(reason, members, optimizers[tensors.ranks[members[0]]])
+            reason: self._finding(reason, members, optimizers(tensors.ranks[members[0]]))
             for reason, members in stuck.items()
         }
         if lost and all(len(tensors[tensor].shape) < 2 for tensor in lost) and self._moved.any():
@@ -201,7 +189,6 @@ class FrozenParameters(TopologyDetector):
         own = list(self.topology.tensors.of_rank(rank))
         held = [(tensor, p) for tensor, p in own if p.optimizer is not None]
         idle = [p for tensor, p in held if not self._moved[tensor] and not self._steps[tensor]]
-        latest = self._tables[rank].parameters
         return _Optimizers(
             rates=self._rates[rank],
             # An optimizer's first step may be missing from the steps, but not from the settings.
@@ -209,7 +196,7 @@ class FrozenParameters(TopologyDetector):
             trained_models={parameter.model for _, parameter in held if parameter.trainable},
             idle=idle,
             all_idle=bool(idle) and len(idle) == len(held),
-            all_frozen=not any(p.trainable for p in latest if p.optimizer is not None),
+            all_frozen=not any(p.trainable for _, p in held),
             none_moves=not any(self._moved[tensor] for tensor, _ in own),
         )
 

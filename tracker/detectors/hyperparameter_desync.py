@@ -1,7 +1,7 @@
 """Ranks that hold replicas or shards of one parameter must update it with the same settings."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 from tracker.analysis import phrases
@@ -69,9 +69,8 @@ class HyperparameterDesync(TopologyDetector):
             self._sharing = topology.version, sharing
         return self._sharing[1]
 
-    def findings(self, now: float) -> Iterator[Finding]:
-        if self._found is not None:
-            yield self._found
+    def findings(self, now: float) -> list[Finding]:
+        return [self._found] if self._found else []
 
 
 def _agree(one: Step, other: Step) -> bool:

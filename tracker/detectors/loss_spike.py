@@ -1,7 +1,6 @@
 """Notes a loss far above its recent level, with the rank and batch that stood out."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracker.analysis import phrases
@@ -74,8 +73,8 @@ class LossSpike(Detector):
         level.add(losses[worst], usual)
         level.samples = samples
 
-    def findings(self, now: float) -> Iterator[Finding]:
-        return iter(self._found)
+    def findings(self, now: float) -> list[Finding]:
+        return self._found
 
 
 def _finding(step: AlignedStep, ranks: tuple[int, ...], worst: int, usual: float) -> Finding:

@@ -181,9 +181,8 @@ class NonFinite(Detector):
             return f"The loss has been NaN or infinite for {self._bad_losses} steps in a row."
         return None
 
-    def findings(self, now: float) -> Iterator[Finding]:
-        if self._found is not None:
-            yield self._found
+    def findings(self, now: float) -> list[Finding]:
+        return [self._found] if self._found else []
 
 
 def _tables(step: AlignedStep) -> list[Table]:

@@ -17,8 +17,7 @@ from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.base import Detector, TopologyDetector
 from tracker.detectors.catalogue import DETECTORS, KINDS
-from tracker.monitor.coverage import RecordingGaps
-from tracker.monitor.damage import Damage
+from tracker.monitor.coverage import Damage, RecordingGaps
 from tracker.monitor.root_cause import in_causal_order
 from tracker.runners.probe.events import Event
 

@@ -231,6 +231,3 @@ class RunAnalysis:
     def _member(self, p: Process) -> Member:
         who = (p.log, p.attempt, p.rank, p.host, p.pid, p.device)
         return Member(*who, p.steps, p.exit_code, self._job_step(p))
-
-
-Analysis = RunAnalysis  # TRANSITION

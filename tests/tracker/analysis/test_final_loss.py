@@ -46,8 +46,8 @@ def test_a_loss_without_noise_is_not_averaged():
 
 
 def test_a_last_nan_shows_and_an_earlier_overflow_does_not():
-    assert math.isnan(final_loss([1.0, 2.0] * 100 + ["NaN"]))
-    assert final_loss([1.0, 2.0] * 100 + ["Infinity", 1.0]) == pytest.approx(1.5, abs=0.05)
+    assert math.isnan(final_loss([1.0, 2.0] * 100 + [math.nan]))
+    assert final_loss([1.0, 2.0] * 100 + [math.inf, 1.0]) == pytest.approx(1.5, abs=0.05)
 
 
 def test_a_second_stage_is_not_averaged_with_the_first():

@@ -1,15 +1,18 @@
 """A run that only logs, or was imported."""
 
+from math import inf, nan
+
 import pytest
 
 from tests.support.waiting import Scene
 from tracker.render import terminal
+from tracker.runners.probe.events import MetricsEvent
 
 
 def logged(rows, steps=None, scene=None):
     scene = scene or Scene(1, steps=0)
     for step, values in zip(steps or range(1, len(rows) + 1), rows, strict=True):
-        scene.tell(0, "metrics", step=step, train_step=0, values=values)
+        scene.tell(0, MetricsEvent(step=step, train_step=0, values=values))
     return scene.analysis.assess(scene.now)
 
 
@@ -44,11 +47,11 @@ def test_its_loss_is_the_training_loss_under_any_usual_name(loss, others):
     ("key", "values", "found"),
     [
         ("loss", [1, 2, 3], []),
-        ("loss", [1, "NaN", "NaN"], [("error", 2, False)]),
-        ("loss", ["NaN", 1, "Infinity"], [("error", 3, False)]),
-        ("loss", [1, "NaN", 1], [("warning", 2, True)]),
-        ("val_loss", [1, 1, "NaN"], [("warning", 3, False)]),
-        ("precision", [1, 1, "NaN"], [("info", 3, False)]),
+        ("loss", [1, nan, nan], [("error", 2, False)]),
+        ("loss", [nan, 1, inf], [("error", 3, False)]),
+        ("loss", [1, nan, 1], [("warning", 2, True)]),
+        ("val_loss", [1, 1, nan], [("warning", 3, False)]),
+        ("precision", [1, 1, nan], [("info", 3, False)]),
     ],
 )
 def test_a_value_that_is_not_finite_is_noticed(key, values, found):
@@ -58,23 +61,23 @@ def test_a_value_that_is_not_finite_is_noticed(key, values, found):
 
 
 def test_the_message_names_the_other_values_that_are_not_finite(snapshot):
-    (found,) = logged([{"loss": 1.0}, {"loss": "NaN", "accuracy": "Infinity"}]).findings
+    (found,) = logged([{"loss": 1.0}, {"loss": nan, "accuracy": inf}]).findings
     assert found.evidence["keys"] == ["accuracy", "loss"]
     assert (found.summary, found.evidence["details"], found.advice) == snapshot
 
 
 def test_a_resume_carries_the_count_on_and_leaves_the_nan_to_the_earlier_attempt():
     scene = Scene(1, steps=0)
-    logged([{"loss": 1.0}, {"loss": 1.0}, {"loss": "NaN"}], scene=scene)
+    logged([{"loss": 1.0}, {"loss": 1.0}, {"loss": nan}], scene=scene)
     scene.start("again", "rank", pid=200, rank=0, world_size=1, attempt=1)
-    scene.tell("again", "metrics", step=2, values={"loss": 0.5})
+    scene.tell("again", MetricsEvent(step=2, values={"loss": 0.5}))
     run = scene.analysis.assess(scene.now)
     assert (run.steps, run.final_loss) == (2, 0.5)
     assert [(one.attempt, one.superseded) for one in run.findings] == [(0, True)]
 
 
 def test_where_the_probe_sees_steps_they_are_what_counts():
-    run = logged([{"loss": "NaN"}], [900], Scene(1))
+    run = logged([{"loss": nan}], [900], Scene(1))
     assert (run.steps, run.loss_key, run.findings) == (3, None, ())
 
 

@@ -144,7 +144,7 @@ def test_the_latest_word_on_a_run_wins_whichever_log_holds_it(data):
     now = time.time()
     run.ranks[0].write(events.UpdateEvent(time=now + 2, config={"lr": 3}))
     run.ranks[1].write(events.UpdateEvent(time=now + 1, config={"lr": 2}, add_tags=["a"]))
-    run.end().folder.edit(name="renamed", add_tags=["b"])
+    run.end().folder.edit(events.UpdateEvent(name="renamed", add_tags=["b"]))
     described = Assessor().assess(run.folder).description
     assert (described.name, described.tags) == ("renamed", ["a", "b"])
     assert list(described.config.items()) == [("lr", 3), ("depth", 2)]
@@ -154,7 +154,11 @@ def test_the_latest_word_on_a_run_wins_whichever_log_holds_it(data):
 def test_an_edit_holds_until_the_script_sets_the_same_thing(data, monkeypatch, large):
     monkeypatch.setattr(published, "LARGE", large)
     run = WrittenRun(data, "first", tags=["draft", "old"])
-    run.folder.edit(name="edited", notes="mine", add_tags=["a", "b"], remove_tags=["draft", "old"])
+    run.folder.edit(
+        events.UpdateEvent(
+            name="edited", notes="mine", add_tags=["a", "b"], remove_tags=["draft", "old"]
+        )
+    )
     later = {"name": "second", "add_tags": ["draft"], "remove_tags": ["b"]}
     run.ranks[0].write(events.UpdateEvent(time=time.time() + 1, **later))
     run.end()
@@ -167,7 +171,7 @@ def test_an_edit_holds_until_the_script_sets_the_same_thing(data, monkeypatch, l
 @pytest.mark.parametrize(("name", "expected"), [("train", "edited"), ("other", "other")])
 def test_a_requeue_with_the_same_command_line_undoes_no_edit(data, name, expected):
     run = WrittenRun(data, "train", tags=["draft"]).end()
-    run.folder.edit(name="edited", add_tags=["paper"], remove_tags=["draft"])
+    run.folder.edit(events.UpdateEvent(name="edited", add_tags=["paper"], remove_tags=["draft"]))
     WrittenRun(data, name, run_id=run.id, tags=["draft"], time=time.time() + 1).end()
     described = Assessor().assess(run.folder).description
     assert (described.name, described.tags) == (expected, ["paper"])

@@ -16,10 +16,6 @@ class Topology(ReplicaChecker):
         self.suspects = Suspects(self)
         self._data_parallel: tuple[object, list[Ranks]] = (None, [])
 
-    slots = property(lambda self: self.tensors)  # TRANSITION
-    intentions = property(lambda self: self)  # TRANSITION
-    copies_agree = property(lambda self: self.replicas_should_match)  # TRANSITION
-
     def not_checked(self) -> Iterator[str]:
         return self.intended.not_checked()
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tracker.analysis.state import AlignedStep
 from tracker.analysis.steps import Parameter, Step, Table
@@ -34,8 +34,12 @@ class TensorIndex:
         return self.tables[rank].parameters[tensor - self.starts[rank]]
 
     def items(self) -> Iterator[tuple[int, Parameter]]:
-        for rank in self.tables:
-            yield from self.of_rank(rank)
+        return enumerate(p for table in self.tables.values() for p in table.parameters)
+
+    def span(self, rank: int) -> slice:
+        """A rank's part of an array by tensor."""
+        start = self.starts[rank]
+        return slice(start, start + len(self.tables[rank].parameters))
 
     def of_rank(self, rank: int) -> Iterator[tuple[int, Parameter]]:
         return enumerate(self.tables[rank].parameters, self.starts[rank])
@@ -74,12 +78,7 @@ class Snapshot:
 
     @cached_property
     def present(self) -> NDArray[np.bool_]:
-        present = np.zeros(len(self.tensors), bool)
-        for rank in self.detailed_ranks:
-            if (values := self.step.ranks[rank].digests) is not None:
-                start = self.tensors.starts[rank]
-                present[start : start + len(values)] = True
-        return present
+        return self._gather(lambda step: None if step.digests is None else True, bool)
 
     @cached_property
     def digests(self) -> NDArray[np.uint64]:
@@ -94,12 +93,11 @@ class Snapshot:
         """Of the gradients; see `runners.probe.gradient_marks`."""
         return self._gather(lambda step: step.gradients, np.uint16)
 
-    def _gather(self, array: Callable[[Step], NDArray[Any] | None], dtype: type) -> NDArray[Any]:
+    def _gather(self, array: Callable[[Step], ArrayLike | None], dtype: type) -> NDArray[Any]:
         gathered: NDArray[Any] = np.zeros(len(self.tensors), dtype)
         for rank in self.detailed_ranks:
             if (values := array(self.step.ranks[rank])) is not None:
-                start = self.tensors.starts[rank]
-                gathered[start : start + len(values)] = values
+                gathered[self.tensors.span(rank)] = values
         return gathered
 
 

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.analysis.findings import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.analysis.topology.replicas import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""Detectors of faults in the weights, gradients, settings and data of training steps."""

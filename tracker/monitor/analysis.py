@@ -1,2 +1,0 @@
-# MOVED
-from tracker.monitor.run_analysis import *  # noqa: F403

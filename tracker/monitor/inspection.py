@@ -1,2 +1,0 @@
-# MOVED
-from tracker.monitor.attempt_analysis import *  # noqa: F403

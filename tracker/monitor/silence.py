@@ -1,2 +1,0 @@
-# MOVED
-from tracker.analysis.silence import *  # noqa: F403
