@@ -18,7 +18,8 @@ from tracker.render.report import report
 from tracker.runners.probe import events
 from tracker.runners.probe.log import Log
 from tracker.store import Store
-from tracker.store.replica_agreement import State, agreement, moment
+from tracker.store.replica_agreement import State, agreement
+from tracker.store.replica_agreement import step_agreement as moment
 from tracker.store.series import Scope
 
 SEEDS = range(10, 22)
