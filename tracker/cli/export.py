@@ -1,1 +1,0 @@
-from tracker.cli.import_export import export_command as command  # noqa: F401  # TRANSITION

@@ -1,1 +1,0 @@
-from tracker.cli.import_export import import_command as command  # noqa: F401  # TRANSITION
