@@ -17,7 +17,7 @@ from tracker.runners.probe.events import (
     StallEvent,
     StepEvent,
 )
-from tracker.runners.probe.log import encode, line_of
+from tracker.runners.probe.log import encode
 
 
 def call(op, seq=1, group="0", step=4, site="train.py:10", **more):
@@ -55,12 +55,8 @@ class Scene:
         host = f"node-{who}.invalid" if who in self._skews else "node.invalid"
         self.tell(who, ProcessEvent(role=role, host=host, **identity))
 
-    def tell(self, who, event, /, **fields):
-        time = self.now + self._skews.get(who, 0)
-        if isinstance(event, str):  # TRANSITION
-            line = line_of({"type": event, "time": time, **fields})
-        else:
-            line = encode(replace(event, time=time))
+    def tell(self, who, event):
+        line = encode(replace(event, time=self.now + self._skews.get(who, 0)))
         self.analysis.see(f"log-{who}", [decode(line.rstrip())], self.now)
 
     def step(self, ranks=None, each=None, **fields):

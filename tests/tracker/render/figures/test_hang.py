@@ -1,10 +1,10 @@
-from tracker.analysis.findings import Finding, Kind, Severity
+from tracker.analysis.findings import Finding, Severity
 from tracker.render.figures.hang import evidence_panel, waits_figure
 
 
 def picture(at_fault, **evidence):
     """The labels, and each arrow as the first lines of the labels at its ends."""
-    hang = Finding(Kind.HANG, Severity.ERROR, "", "", ranks=at_fault, evidence=evidence)
+    hang = Finding("hang", Severity.ERROR, "", "", ranks=at_fault, evidence=evidence)
     notes = waits_figure(hang).layout.annotations
     labels = {(note.x, note.y): note.text.split("<br>") for note in notes if note.text}
     arrows = {(labels[n.ax, n.ay][0], labels[n.x, n.y][0]) for n in notes if not n.text}
@@ -42,6 +42,6 @@ def test_the_call_that_a_rank_waits_in_is_listed_once_and_last():
     calls = [{"op": "all_reduce", "step": 3, "group": "2"}, {"op": "send", "step": 3, "group": "1"}]
     wait = {"op": "all_reduce", "step": 3, "group": "5", "waiting": [0, 1], "absent": [2]}
     evidence = {"waits": [wait], "recent": [{"ranks": [1], "calls": calls}]}
-    text = evidence_panel(Finding(Kind.HANG, Severity.ERROR, "", "", evidence=evidence)).striptags()
+    text = evidence_panel(Finding("hang", Severity.ERROR, "", "", evidence=evidence)).striptags()
     assert text.count("all_reduce") == 1
     assert text.index("send") < text.index("all_reduce waiting")
