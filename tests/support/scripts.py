@@ -1,5 +1,6 @@
 """Runs a script as its author would, with no supervisor, and reads back what it recorded."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -25,6 +26,12 @@ def train_step(model=model):
     optimizer.step()
     return loss
 """
+
+
+def warnings(done):
+    """What `init` and `log` said on stderr, without the run's announcement and findings."""
+    said = [line for line in done.stderr.splitlines() if line.startswith("tracker: ")]
+    return [line for line in said if not re.match(r"tracker: (recording run|[A-Z]+ |Run )", line)]
 
 
 @dataclass

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from tracker.compare.layouts import Layout, Replica, Split
-from tracker.compare.parameters import WholeParameter
+from tracker.compare.parameters import FullParam
 from tracker.compare.recording import weight_tolerance
 from tracker.compare.shards import GRADIENTS, START
 from tracker.compare.sketch import Sketch, ratio, relative_distance
@@ -59,7 +59,8 @@ class Alignment:
     def pairs(self) -> list[tuple[Sketch, Replica]]:
         """Each replica in the candidate, beside the one in the reference that it should equal."""
         ours, theirs = self.reference.replicas, self.candidate.replicas
-        ours = ours if len(ours) == len(theirs) else [_fullest(ours)] * len(theirs)
+        if len(ours) != len(theirs):
+            ours = [max(ours, key=lambda replica: replica.sketch.seen.sum())] * len(theirs)
         transformed = [
             self._transformed(a.sketch, b.sketch) for a, b in zip(ours, theirs, strict=True)
         ]
@@ -93,7 +94,7 @@ class Alignment:
         return bool(may_match) and max(self.start_distances) <= self.tolerance
 
     @cached_property
-    def gradient_error(self) -> float:
+    def grad_error(self) -> float:
         """How far the first gradients are from pointing the same way; 0 without any."""
         worst = 0.0
         for reference, replica in self.pairs:
@@ -113,25 +114,18 @@ class Alignment:
         return ", ".join(filter(None, [str(self.candidate), order, self.transform.value]))
 
 
-def _fullest(replicas: list[Replica]) -> Replica:
-    return max(replicas, key=lambda replica: replica.sketch.seen.sum())
-
-
-def start_tolerance(reference: WholeParameter, candidate: WholeParameter) -> float:
+def start_tolerance(reference: FullParam, candidate: FullParam) -> float:
     return weight_tolerance(reference.row.dtype, candidate.row.dtype)
 
 
-def may_be_equal(reference: WholeParameter, candidate: WholeParameter) -> bool:
+def may_be_equal(reference: FullParam, candidate: FullParam) -> bool:
     """A quick test, by the norms of the initial weights."""
     gaps = np.abs(reference.norms[:, None] - candidate.norms)
     return bool((gaps <= 2 * start_tolerance(reference, candidate) * candidate.norms).any())
 
 
 def align(
-    reference: WholeParameter,
-    candidate: WholeParameter,
-    order: Order = Order.SAME,
-    rearranged: bool = True,
+    reference: FullParam, candidate: FullParam, order: Order = Order.SAME, rearranged: bool = True
 ) -> Alignment | None:
     """The likeliest alignment, even if the values differ; None if no shapes agree.
 
@@ -155,16 +149,10 @@ def align(
         for option in chain(plain, unusual):
             if option.starts_equal:
                 return option
-    for option in others:
-        if (
-            option.transform is Transform.PADDED
-            and reference.has_gradient
-            and 0 < option.gradient_error < ALIKE
-        ):
+    for option in others if reference.has_grad else ():
+        if option.transform is Transform.PADDED and 0 < option.grad_error < ALIKE:
             return replace(option, hides_weights=True)
-    exact = plain or [
-        option for option in others if option.transform is Transform.RESHAPED and _is_flat(option)
-    ]
+    exact = plain or list(filter(_is_flattened, others))
     return min(exact, key=lambda option: np.median(option.start_distances), default=None)
 
 
@@ -173,43 +161,41 @@ def _by_gradients(
 ) -> Alignment | None:
     best = None
     for option in plain:
-        if option.starts_equal and (
-            best is None or option.gradient_error < best.gradient_error / 2
-        ):
+        if option.starts_equal and (best is None or option.grad_error < best.grad_error / 2):
             best = option
-            if best.gradient_error < ALIKE / 10:
+            if best.grad_error < ALIKE / 10:
                 return best
     rearranged = [option for option in unusual if option.starts_equal]
     if order is Order.SAME:
         # In another order only a sum and a norm are left to compare, and those agree by chance.
         rearranged = [option for option in rearranged if not option.is_mixed]
     if order is Order.MIXED and (likely := [option for option in rearranged if option.is_mixed]):
-        return min(likely, key=lambda option: option.gradient_error)
-    if best is not None and best.gradient_error < ALIKE:
+        return min(likely, key=lambda option: option.grad_error)
+    if best is not None and best.grad_error < ALIKE:
         return best
     for option in rearranged:
-        if option.gradient_error < ALIKE / 5 or (best is None and not option.is_mixed):
+        if option.grad_error < ALIKE / 5 or (best is None and not option.is_mixed):
             return option
     return best
 
 
-def _is_flat(option: Alignment) -> bool:
-    return 1 in (option.reference.shape[0], option.candidate.shape[0])
+def _is_flattened(option: Alignment) -> bool:
+    rows = option.reference.shape[0], option.candidate.shape[0]
+    return option.transform is Transform.RESHAPED and 1 in rows
 
 
 def _transforms(reference: Layout, candidate: Layout) -> Iterator[Transform]:
     (rows, columns), (height, width) = reference.shape, candidate.shape
     if (rows, columns) == (height, width):
         yield Transform.SAME
-    elif rows * columns == height * width:
+    elif reference.size == candidate.size:
         yield Transform.RESHAPED
     if (rows, columns) == (width, height) and 1 not in (rows, columns):
         yield Transform.TRANSPOSED
-    small, large = sorted((reference, candidate), key=lambda side: side.shape[0] * side.shape[1])
+    small, large = sorted((reference, candidate), key=lambda side: side.size)
     if large.split is not Split.NONE or large.groups[0][0].row.flat:
         same_side = rows == height or columns == width or large.shape[0] == 1
-        size = small.shape[0] * small.shape[1]
-        if same_side and size < large.shape[0] * large.shape[1] < MAX_PADDING * size:
+        if same_side and small.size < large.size < MAX_PADDING * small.size:
             yield Transform.PADDED
 
 

@@ -62,7 +62,7 @@ class Distances:
 
 
 @dataclass(frozen=True, eq=False)
-class ComparedParameter:
+class ComparedParam:
     pair: Pair
     label: str
     weights: Distances
@@ -116,14 +116,14 @@ def _changes(weights: Sketch, follows: Flags) -> Sketch:
 
 def compare_parameters(
     pairs: Sequence[Pair], steps: Sequence[int], scale: float = 1
-) -> list[ComparedParameter]:
+) -> list[ComparedParam]:
     """Each has a label of its own, though several may share a parameter of the reference."""
-    params: dict[str, ComparedParameter] = {}
+    params: dict[str, ComparedParam] = {}
     for pair in pairs:
         name, other = "+".join(pair.reference.names), pair.candidate
         labels = (name, f"{name} ({other.row.model} {other.name}, rank {min(other.ranks)})")
         label = labels[name in params]
-        params[label] = ComparedParameter.measure(pair, label, steps, scale)
+        params[label] = ComparedParam.measure(pair, label, steps, scale)
     return list(params.values())
 
 

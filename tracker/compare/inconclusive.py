@@ -127,7 +127,7 @@ def too_little_evidence(runs: Measurements) -> Iterator[Inconclusive]:
                 "gradients: its optimizer keeps them in partitions, as ZeRO does.",
                 "Compare a run whose optimizer is not partitioned, such as ZeRO stage 0.",
             )
-    if unmatched := [p.name for p in runs.matching.unmatched if p.has_gradient]:
+    if unmatched := [p.name for p in runs.matching.unmatched if p.has_grad]:
         yield Inconclusive(
             "unmatched_parameters",
             f"What was compared agrees, but only one run trains {named(unmatched)}.",

@@ -53,6 +53,10 @@ class Layout:
     corners: tuple[Shape, ...]  # of the shards
     order: tuple[int, ...] = ()  # the shard at each place, unless they are in rank order
 
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
     @cached_property
     def replicas(self) -> list[Replica]:
         return [self._replica(group) for group in self.groups]
@@ -78,9 +82,8 @@ class Layout:
             text = "whole" if shards == 1 else f"a DTensor in {shards} shards"
         else:
             is_vector = self.shape[0] == 1 and self.split is Split.COLUMNS
-            text = phrases.count(len(group), "shard") + (
-                "" if is_vector else f" {self.split.value}"
-            )
+            how = "" if is_vector else f" {self.split.value}"
+            text = phrases.count(len(group), "shard") + how
         return text if len(self.groups) == 1 else f"{len(self.groups)} replicas, each {text}"
 
     def permuted(self) -> Iterator["Layout"]:
@@ -116,9 +119,7 @@ def _splits(groups: tuple[tuple[Shard, ...], ...]) -> Iterator[Layout]:
     heights, widths = ({shape[axis] for shape in full} for axis in (0, 1))
     if len(heights) == 1:
         *lefts, width = accumulate((w if h else 0 for h, w in shapes), initial=0)
-        yield Layout(
-            groups, Split.COLUMNS, (max(heights), width), tuple((0, left) for left in lefts)
-        )
+        yield Layout(groups, Split.COLUMNS, (max(heights), width), tuple((0, x) for x in lefts))
     if len(widths) == 1:
         *tops, height = accumulate((h if w else 0 for h, w in shapes), initial=0)
         yield Layout(groups, Split.ROWS, (height, max(widths)), tuple((top, 0) for top in tops))

@@ -8,24 +8,19 @@ from itertools import groupby, product
 import numpy as np
 
 from tracker.compare.alignment import ALIKE, Alignment, Order, align, may_be_equal
-from tracker.compare.parameters import (
-    WholeParameter,
-    fused_candidates,
-    parameters_of,
-    stage_assignments,
-)
+from tracker.compare.parameters import FullParam, fused_candidates, parameters_of, stage_assignments
 from tracker.compare.recording import weight_tolerance
 from tracker.compare.shards import Shard
 from tracker.errors import UsageError
 
-_MAX_STAGE_ASSIGNMENTS = 4  # ways of forming stages
+_MAX_STAGE_ASSIGNMENTS = 4  # that are tried
 _RANK = re.compile(r"(?:([0-9]+):)?(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)
 class Pair:
-    reference: WholeParameter
-    candidate: WholeParameter
+    reference: FullParam
+    candidate: FullParam
     alignment: Alignment
     by: str
 
@@ -43,13 +38,13 @@ class Pair:
 @dataclass(frozen=True)
 class Matching:
     pairs: Sequence[Pair] = ()  # in the reference's order
-    only_reference: Sequence[WholeParameter] = ()
-    only_candidate: Sequence[WholeParameter] = ()
+    only_reference: Sequence[FullParam] = ()
+    only_candidate: Sequence[FullParam] = ()
     # Parameters of one name whose shapes do not agree under any layout. They are unmatched too.
-    wrong_shape: Sequence[tuple[WholeParameter, WholeParameter]] = ()
+    wrong_shape: Sequence[tuple[FullParam, FullParam]] = ()
 
     @property
-    def unmatched(self) -> list[WholeParameter]:
+    def unmatched(self) -> list[FullParam]:
         return [*self.only_reference, *self.only_candidate]
 
     @property
@@ -92,7 +87,7 @@ class NameMapping:
     def ranks(self) -> set[int]:
         return {rank for _, rank, _, _ in self._rules if rank is not None}
 
-    def target(self, param: WholeParameter) -> str | None:
+    def target(self, param: FullParam) -> str | None:
         for _, rank, pattern, target in self._rules:
             if rank in (None, *param.ranks) and (found := pattern.match(param.name)):
                 for part in found.groups():
@@ -100,9 +95,7 @@ class NameMapping:
                 return f"{target.strip('.')}.{param.name[found.end() :]}".strip(".")
         return None
 
-    def check(
-        self, reference: Sequence[WholeParameter], candidate: Sequence[WholeParameter]
-    ) -> None:
+    def check(self, reference: Sequence[FullParam], candidate: Sequence[FullParam]) -> None:
         for source, rank, pattern, _ in self._rules:
             if not any(rank in (None, *p.ranks) and pattern.match(p.name) for p in candidate):
                 raise UsageError(f"the mapping names {source}, which the candidate does not have.")
@@ -135,11 +128,9 @@ def match(reference: Sequence[Shard], candidate: Sequence[Shard], mapping: NameM
     return max(tried, key=lambda matching: matching.quality)
 
 
-def _explained(reference: list[WholeParameter], candidate: list[WholeParameter]) -> int:
+def _explained(reference: list[FullParam], candidate: list[FullParam]) -> int:
     """How many shards make up a whole whose norm the other run has too. It is quick to tell."""
-    sides = [
-        [param for param in params if not param.is_constant] for params in (reference, candidate)
-    ]
+    sides = [[p for p in params if not p.is_constant] for params in (reference, candidate)]
     dtypes = {param.row.dtype for params in sides for param in params}
     tolerance, count = weight_tolerance(*dtypes), 0
     for own, other in (sides, sides[::-1]):
@@ -152,16 +143,16 @@ def _explained(reference: list[WholeParameter], candidate: list[WholeParameter])
 
 class _Matcher:
     def __init__(
-        self, reference: list[WholeParameter], candidate: list[WholeParameter], mapping: NameMapping
+        self, reference: list[FullParam], candidate: list[FullParam], mapping: NameMapping
     ) -> None:
         self._ours, self._theirs, self._mapping = reference, candidate, mapping
         self._places = {param: place for place, param in enumerate(reference)}
-        self._named: dict[str, list[WholeParameter]] = {}
+        self._named: dict[str, list[FullParam]] = {}
         for param in reference:
             for name in {param.name, *param.row.aliases, *param.row.tied}:
                 self._named.setdefault(name, []).append(param)
-        self._pairs: dict[WholeParameter, Pair] = {}  # by the candidate's parameter
-        self._taken: set[WholeParameter] = set()
+        self._pairs: dict[FullParam, Pair] = {}  # by the candidate's parameter
+        self._taken: set[FullParam] = set()
         self._mixed: set[str] = set()  # the candidate's modules with values in another order
 
     def run(self) -> Matching:
@@ -173,8 +164,8 @@ class _Matcher:
         if {self._same_name(param) for param in ordered} >= set(self._ours):
             self._each(ordered, self._by_name)
         self._each(ordered, self._by_content)
-        self._each(sorted(ordered, key=lambda param: -param.name.count(".")), self._as_fused)
-        self._split_up()
+        self._each(sorted(ordered, key=lambda param: -param.name.count(".")), self._match_fused)
+        self._match_split_params()
         renamed = self._renamed_blocks()
         self._each([param for param in ordered if param.block not in renamed], self._by_name)
         for _, block in groupby(self._theirs, lambda param: param.block):
@@ -182,14 +173,12 @@ class _Matcher:
         self._each(ordered, self._by_name)
         return self._result()
 
-    def _each(
-        self, params: list[WholeParameter], attempt: Callable[[WholeParameter], None]
-    ) -> None:
+    def _each(self, params: list[FullParam], attempt: Callable[[FullParam], None]) -> None:
         for param in params:
             if param not in self._pairs and self._mapping.target(param) is None:
                 attempt(param)
 
-    def _align(self, ours: WholeParameter, theirs: WholeParameter) -> Alignment | None:
+    def _align(self, ours: FullParam, theirs: FullParam) -> Alignment | None:
         order = Order.SAME
         if theirs.module in self._mixed:
             order = Order.MIXED
@@ -197,15 +186,13 @@ class _Matcher:
             order = Order.MAYBE_MIXED
         return align(ours, theirs, order)
 
-    def _may_interleave(self, ours: WholeParameter, theirs: WholeParameter) -> bool:
+    def _may_interleave(self, ours: FullParam, theirs: FullParam) -> bool:
         """Its shards may, unless the other gradients differ too, which is reason enough."""
         if ours.row.shape == theirs.row.shape:
             return False
-        return all(pair.alignment.gradient_error < ALIKE / 5 for pair in self._pairs.values())
+        return all(pair.alignment.grad_error < ALIKE / 5 for pair in self._pairs.values())
 
-    def _pair(
-        self, ours: WholeParameter, theirs: WholeParameter, found: Alignment, by: str
-    ) -> None:
+    def _pair(self, ours: FullParam, theirs: FullParam, found: Alignment, by: str) -> None:
         by = "name" if by != "mapping" and ours is self._same_name(theirs) else by
         pair = Pair(ours, theirs, found, by)
         self._pairs.update(dict.fromkeys(theirs.parts or [theirs], pair))
@@ -213,7 +200,7 @@ class _Matcher:
         if found.is_mixed:
             self._mixed.add(theirs.module)
 
-    def _same_name(self, param: WholeParameter) -> WholeParameter | None:
+    def _same_name(self, param: FullParam) -> FullParam | None:
         name = self._mapping.target(param) or param.name
         known = (self._named[own] for own in (name, *param.row.tied) if own in self._named)
         found = next(known, [])
@@ -225,53 +212,49 @@ class _Matcher:
             found = [ours for ours in found if ours in narrower] or found
         return found[0] if len(found) == 1 else None
 
-    def _by_name(self, param: WholeParameter) -> None:
+    def _by_name(self, param: FullParam) -> None:
         ours = self._same_name(param)
         if ours is not None and (found := self._align(ours, param)):
             self._pair(ours, param, found, "mapping" if self._mapping.target(param) else "name")
 
-    def _by_content(self, param: WholeParameter) -> None:
+    def _by_content(self, param: FullParam) -> None:
         """Among equal weights, as in layers that began as copies, the gradients choose."""
         same_name = self._same_name(param)
         options = []
-        for ours in sorted(
-            self._ours, key=lambda ours: (ours is not same_name, ours in self._taken)
-        ):
+        for ours in sorted(self._ours, key=lambda p: (p is not same_name, p in self._taken)):
             if ours.is_constant != param.is_constant or not may_be_equal(ours, param):
                 continue
             # A sum and a norm are too little to tell constants apart by.
             found = align(ours, param, rearranged=not param.is_constant)
             if found is None or not found.starts_equal:
                 continue
-            alike = ours.has_gradient and param.has_gradient and found.gradient_error < ALIKE
+            alike = ours.has_grad and param.has_grad and found.grad_error < ALIKE
             if alike or not param.is_constant:
                 options.append(
-                    (found.gradient_error if alike else ALIKE, ours in self._taken, ours, found)
+                    (found.grad_error if alike else ALIKE, ours in self._taken, ours, found)
                 )
-            if alike and ours not in self._taken and found.gradient_error < ALIKE / 1000:
+            if alike and ours not in self._taken and found.grad_error < ALIKE / 1000:
                 break
         if options:
             _, _, ours, found = min(options, key=lambda option: (round(option[0], 3), option[1]))
             self._pair(ours, param, found, "content")
 
-    def _as_fused(self, param: WholeParameter) -> None:
+    def _match_fused(self, param: FullParam) -> None:
         # What an optimizer holds outside any module is a second copy of the model's parameters.
-        unmatched = (
-            self._untaken() if param.row.module else [p for p in self._ours if p.has_gradient]
-        )
+        unmatched = self._untaken() if param.row.module else [p for p in self._ours if p.has_grad]
         for ours in fused_candidates(param, unmatched):
             if (found := self._align(ours, param)) and self._is_fusion(ours, found):
                 return self._pair(ours, param, found, "content")
         return None
 
-    def _split_up(self) -> None:
+    def _match_split_params(self) -> None:
         for ours in sorted(self._untaken(), key=lambda ours: ours.is_constant):
             for theirs in fused_candidates(ours, self._unpaired()):
                 if (found := self._align(ours, theirs)) and self._is_fusion(theirs, found):
                     self._pair(ours, theirs, found, "content")
                     break
 
-    def _is_fusion(self, fused: WholeParameter, found: Alignment) -> bool:
+    def _is_fusion(self, fused: FullParam, found: Alignment) -> bool:
         """Constants are taken as fused only beside weights that were."""
         sides = (side for pair in self._pairs.values() for side in (pair.reference, pair.candidate))
         modules = [part.module for part in fused.parts]
@@ -280,19 +263,20 @@ class _Matcher:
 
     def _renamed_blocks(self) -> set[tuple[int, str]]:
         renamed = {param.block for param, pair in self._pairs.items() if pair.by == "content"}
-        owners: dict[WholeParameter | None, tuple[int, str]] = {}
+        owners: dict[FullParam | None, tuple[int, str]] = {}
         for param in self._theirs:
             same_name = self._same_name(param)
             if same_name is not None and owners.setdefault(same_name, param.block) != param.block:
                 renamed.add(param.block)
         return renamed
 
-    def _by_order(self, block: list[WholeParameter]) -> None:
+    def _by_order(self, block: list[FullParam]) -> None:
         """Fill the gaps between parameters that are matched with those that lie between theirs."""
         for index, param in enumerate(block):
             if param in self._pairs or self._mapping.target(param) is not None:
                 continue
-            before, after = (next(self._anchors(side), None) for side in _sides(block, index))
+            sides = block[:index][::-1], block[index + 1 :]
+            before, after = (next(self._anchors(side), None) for side in sides)
             start = before[1] + 1 if before else after[1] - after[0] if after else 0
             stop = after[1] if after and after[1] > start else len(self._ours)
             gap = self._ours[max(start, 0) : stop]
@@ -304,7 +288,7 @@ class _Matcher:
                     self._pair(ours, param, found, "order")
                     break
 
-    def _anchors(self, params: list[WholeParameter]) -> Iterator[tuple[int, int]]:
+    def _anchors(self, params: list[FullParam]) -> Iterator[tuple[int, int]]:
         """How far off each matched parameter is, and its place in the reference."""
         for far, param in enumerate(params, 1):
             if param in self._pairs:
@@ -313,10 +297,10 @@ class _Matcher:
     def _place(self, pair: Pair) -> int:
         return self._places[(pair.reference.parts or [pair.reference])[0]]
 
-    def _untaken(self) -> list[WholeParameter]:
+    def _untaken(self) -> list[FullParam]:
         return [param for param in self._ours if param not in self._taken]
 
-    def _unpaired(self) -> list[WholeParameter]:
+    def _unpaired(self) -> list[FullParam]:
         return [param for param in self._theirs if param not in self._pairs]
 
     def _result(self) -> Matching:
@@ -325,9 +309,3 @@ class _Matcher:
         wrong_shape = [(ours, theirs) for ours, theirs in same_names if ours and ours in untaken]
         pairs = sorted(dict.fromkeys(self._pairs.values()), key=self._place)
         return Matching(pairs, untaken, unpaired, wrong_shape)
-
-
-def _sides(
-    params: list[WholeParameter], index: int
-) -> tuple[list[WholeParameter], list[WholeParameter]]:
-    return params[:index][::-1], params[index + 1 :]

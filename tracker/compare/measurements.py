@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tracker.compare.distances import ComparedParameter, Losses, compare_parameters
+from tracker.compare.distances import ComparedParam, Losses, compare_parameters
 from tracker.compare.layouts import groupings
 from tracker.compare.matching import Matching, NameMapping, Pair, match
 from tracker.compare.outputs import OutputDistances, compare_outputs
-from tracker.compare.parameters import WholeParameter
+from tracker.compare.parameters import FullParam
 from tracker.compare.recording import Precision, RankLog, Recording
 from tracker.compare.result import Distance, Quantity
 from tracker.compare.shards import shards_of
@@ -74,8 +74,8 @@ class Measurements:
         return {"reference": self.reference, "candidate": self.candidate}
 
     @property
-    def trained(self) -> list[ComparedParameter]:
-        return [param for param in self.params if param.pair.reference.has_gradient]
+    def trained(self) -> list[ComparedParam]:
+        return [param for param in self.params if param.pair.reference.has_grad]
 
     def same_data(self, step: int) -> bool | None:
         """Whether the ranks' samples add up to the same; None where that was not seen."""
@@ -98,7 +98,7 @@ class Measurements:
             self.params, self.tolerances, self.precision, kinds, np.array(differ)
         )
 
-    def changed_settings(self, param: ComparedParameter, at: int) -> dict[str, tuple[Any, Any]]:
+    def changed_settings(self, param: ComparedParam, at: int) -> dict[str, tuple[Any, Any]]:
         if self.gradient_scale != 1:
             return {}
         return _changed_settings(self.reference, self.candidate, param.pair, self.steps[at])
@@ -118,9 +118,7 @@ class Measurements:
                 f"model of {self.reference.name} from the same initial weights."
             )
         params = compare_parameters(matching.pairs, self.steps)
-        distances, _ = relative_distances(
-            params, [p.gradients for p in params], self.precision.is_float32
-        )
+        distances, _ = relative_distances(params, [p.gradients for p in params], self.precision)
         return np.maximum.accumulate(np.nan_to_num(np.fmax.reduce(distances), posinf=0))
 
     @cached_property
@@ -174,7 +172,7 @@ class Measurements:
                     yield Distance(param.label, self.steps[at], quantity, distance, tolerance)
 
 
-def _group_settings(run: Recording, param: WholeParameter, step: int) -> list[dict[str, Any]]:
+def _group_settings(run: Recording, param: FullParam, step: int) -> list[dict[str, Any]]:
     """Those of the parameter's group at a sketched step, on each rank that updates it."""
     found = []
     for rank in sorted(param.ranks):

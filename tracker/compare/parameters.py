@@ -17,14 +17,12 @@ FSDP_FLAT = "_flat_param"
 
 
 @dataclass(frozen=True, eq=False)
-class WholeParameter:
+class FullParam:
     """The shards and replicas of one parameter."""
 
     shards: tuple[Shard, ...]
     stage: int = 0
-    parts: tuple[
-        "WholeParameter", ...
-    ] = ()  # where it stands for several that the other run has fused
+    parts: tuple["FullParam", ...] = ()  # where it stands for several that the other run has fused
 
     @property
     def row(self) -> Parameter:
@@ -82,18 +80,18 @@ class WholeParameter:
         return bool(abs(total) ** 2 >= (1 - 1e-5) * sum(s.squares for s in starts) * size)
 
     @cached_property
-    def has_gradient(self) -> bool:
+    def has_grad(self) -> bool:
         return any(shard.sketch.values[GRADIENTS].any() for shard in self.shards)
 
 
-def parameters_of(shards: Sequence[Shard], stages: Stages) -> list[WholeParameter]:
+def parameters_of(shards: Sequence[Shard], stages: Stages) -> list[FullParam]:
     found: dict[tuple[int, str, str], list[Shard]] = {}
     for shard in shards:
         # The probe can read no values of some tensors, such as quantised ones.
         if shard.sketch.seen[START]:
             key = (stages[shard.ranks[0]], shard.row.model, shard.row.name)
             found.setdefault(key, []).append(shard)
-    params = [WholeParameter(tuple(own), stage) for (stage, _, _), own in found.items()]
+    params = [FullParam(tuple(own), stage) for (stage, _, _), own in found.items()]
     filled = (param for param in params if any(shard.sketch.size for shard in param.shards))
     return sorted(filled, key=lambda param: param.stage)
 
@@ -121,16 +119,14 @@ def stage_assignments(shards: Sequence[Shard]) -> Iterator[Stages]:
             yield stages
 
 
-def fused_candidates(
-    whole: WholeParameter, unmatched: Sequence[WholeParameter]
-) -> Iterator[WholeParameter]:
+def fused_candidates(whole: FullParam, unmatched: Sequence[FullParam]) -> Iterator[FullParam]:
     """Runs of neighbours in `unmatched` that have the right size to be `whole`, each joined."""
     if whole.leaf == FSDP_FLAT:
         inside = [param for param in unmatched if f".{param.name}".startswith(f".{whole.module}.")]
         if parts := (inside if whole.module else unmatched):
             yield from _fused(parts)
         return
-    sizes = {layout.shape[0] * layout.shape[1] for layout in whole.layouts}
+    sizes = {layout.size for layout in whole.layouts}
     for leaf in dict.fromkeys(param.leaf for param in unmatched):
         alike = [param for param in unmatched if param.leaf == leaf]
         yield from _adjacent(alike, sizes)
@@ -140,7 +136,7 @@ def fused_candidates(
     )
 
 
-def _adjacent(params: Sequence[WholeParameter], sizes: set[int]) -> Iterator[WholeParameter]:
+def _adjacent(params: Sequence[FullParam], sizes: set[int]) -> Iterator[FullParam]:
     for start, first in enumerate(params):
         count = len(first.shards)
         totals = accumulate(p.shards[0].sketch.size for p in params[start:])
@@ -152,13 +148,13 @@ def _adjacent(params: Sequence[WholeParameter], sizes: set[int]) -> Iterator[Who
                 yield from _fused(params[start:end])
 
 
-def _fused(parts: Sequence[WholeParameter]) -> Iterator[WholeParameter]:
+def _fused(parts: Sequence[FullParam]) -> Iterator[FullParam]:
     if len({len(part.shards) for part in parts}) == 1:
         shards = [
             Shard(own[0].row, own[0].ranks, _stacked([shard.sketch for shard in own]))
             for own in zip(*(part.shards for part in parts), strict=True)
         ]
-        yield WholeParameter(tuple(shards), parts[0].stage, tuple(parts))
+        yield FullParam(tuple(shards), parts[0].stage, tuple(parts))
 
 
 def _stacked(sketches: list[Sketch]) -> Sketch:

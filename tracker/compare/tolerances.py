@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracker.compare.distances import ComparedParameter, Distances, Losses
+from tracker.compare.distances import ComparedParam, Distances, Losses
 from tracker.compare.recording import SKETCH_ERROR, Precision, roundoff
 from tracker.compare.sketch import Flags, Floats
+
+Params = Sequence[ComparedParam]
 
 MAX_TOLERANCE = 0.5  # a step that needs a wider tolerance than this is not judged
 _MAX_UPDATE_TOLERANCE = 0.9
@@ -48,34 +50,27 @@ class Tolerances:
 
 
 def relative_distances(
-    params: Sequence[ComparedParameter], gaps: Sequence[Distances], full: bool
+    params: Params, gaps: Sequence[Distances], precision: Precision
 ) -> tuple[Floats, Floats]:
     """Distances, and their scales. A gradient that is all rounding error is held to the model's."""
     sizes = np.array([own.sizes for own in gaps])
     counts = np.array([[param.sketch.size] for param in params])
     finite = np.where(np.isfinite(sizes), sizes, 0)
     typical = np.sqrt((finite**2).sum(0) / np.maximum(((finite > 0) * counts).sum(0), 1))
-    floors = (1e-3 if full else 1e-2) * typical * np.sqrt(counts)
+    floors = (1e-3 if precision.is_float32 else 1e-2) * typical * np.sqrt(counts)
     earlier = np.maximum.accumulate(finite, 1)
-    nearby = np.where(
-        counts < _SMALL, np.maximum(earlier, finite[:, :6].max(1, keepdims=True)), earlier
-    )
+    at_first = finite[:, :6].max(1, keepdims=True)
+    nearby = np.where(counts < _SMALL, np.maximum(earlier, at_first), earlier)
     scales = np.fmax(np.maximum(floors, nearby / 2), finite)
     worst = np.array([own.worst for own in gaps])
     return np.where(worst == 0, 0, worst / scales), scales
 
 
 def gradient_tolerances(
-    params: Sequence[ComparedParameter],
-    steps: Sequence[int],
-    precision: Precision,
-    losses: Losses,
-    noise: Floats,
+    params: Params, steps: Sequence[int], precision: Precision, losses: Losses, noise: Floats
 ) -> Tolerances:
     """`noise` is, by step, the largest distance between two references."""
-    distances, scales = relative_distances(
-        params, [param.gradients for param in params], precision.is_float32
-    )
+    distances, scales = relative_distances(params, [p.gradients for p in params], precision)
     follows = np.diff(steps, prepend=0) == 1
     drift = _drift(params)
     carried = np.where(follows, np.roll(drift, 1), _UNSEEN * drift)
@@ -114,12 +109,12 @@ def _kink_allowance(distances: Floats, loss_jumps: list[bool]) -> Floats:
     return allowance
 
 
-def _drift(params: Sequence[ComparedParameter]) -> Floats:
+def _drift(params: Params) -> Floats:
     """By step, how far the weights have come apart.
 
     Vectors are left out: Adam walks a bias at random if the loss does not depend on it.
     """
-    trained = [param for param in params if param.pair.reference.has_gradient] or params
+    trained = [param for param in params if param.pair.reference.has_grad] or params
     params = [param for param in trained if len(param.pair.reference.row.shape) > 1] or trained
     roots = np.sqrt([[param.sketch.size] for param in params])
     sizes = np.nan_to_num([param.weights.sizes for param in params], posinf=0) / roots
@@ -140,16 +135,14 @@ def _loss_differs(losses: Losses, steps: Sequence[int], strict: Floats) -> list[
 
 
 def update_tolerances(
-    params: Sequence[ComparedParameter],
+    params: Params,
     of_gradients: Tolerances,
     precision: Precision,
     kinds: set[str],
     settings_differ: Flags,
 ) -> DistanceTable:
     """`settings_differ` marks where the optimizers' settings differ, which needs no more proof."""
-    distances, scales = relative_distances(
-        params, [param.updates for param in params], precision.is_float32
-    )
+    distances, scales = relative_distances(params, [p.updates for p in params], precision)
     strict, gradient_distances = of_gradients.strict, of_gradients.gradients.distances
     allowed = 3 * np.fmax.accumulate(np.fmax(strict, gradient_distances), 1)
     if kinds != {"SGD"}:

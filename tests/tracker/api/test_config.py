@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 
+from tests.support.scripts import warnings
 from tracker.api.config import Config, settings_in
 
 
@@ -31,9 +32,9 @@ def test_settings_come_from_a_file(tmp_path, name, text):
     assert settings_in(str(tmp_path / name)) == {"lr": 0.5}
 
 
-def test_a_config_that_cannot_be_read_does_not_stop_the_job(scripts):
+def test_a_config_that_cannot_be_read_does_not_stop_the_job(scripts, snapshot):
     done = scripts.python("import tracker; tracker.init(name='n', config='absent.json')")
-    assert "the config cannot be read" in done.stderr
+    assert warnings(done) == snapshot
     assert scripts.run.description.name == "n"
 
 

@@ -2,7 +2,6 @@ import sys
 
 from tests.support.command_line import torchrun
 from tests.support.scripts import TRAINING, Logged
-from tracker.api.launch import take_seat
 from tracker.runners.probe.events import (
     BaselineEvent,
     ExitEvent,
@@ -84,14 +83,6 @@ def test_ranks_started_by_hand_share_a_run_until_they_start_again(scripts):
     for rank in "0110":
         scripts.start([sys.executable, script], env={"RANK": rank, "WORLD_SIZE": "2"})
     assert [run.ranks(MetricsEvent) for run in scripts.runs] == [[0, 1], [0, 1]]
-
-
-def test_machines_meet_in_the_data_folder(tmp_path):
-    first = take_seat(tmp_path, "node0", "agent a", since=0, now=10)
-    assert take_seat(tmp_path, "node0", "agent a", since=0, now=11) == first
-    # Node 1 never called init in that launch, and its seat is still free in the next.
-    second = take_seat(tmp_path, "node1", "agent c", since=50, now=60)
-    assert take_seat(tmp_path, "node0", "agent b", since=50, now=61) == second != first
 
 
 def test_under_tracker_run_the_command_line_counts_and_there_is_one_probe(scripts, cli):

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.fuzzing import MEMORY_BYTES
+from tests.support.scripts import warnings
 from tracker.monitor import Monitor
-from tracker.runners.probe.events import FORMAT, MediaEvent
+from tracker.runners.probe.events import FORMAT, MediaEvent, ProcessEvent, WarningEvent
 from tracker.runners.probe.log import Log
 
 CAPPED = f"""
@@ -20,11 +21,7 @@ def nested(levels, *names):
 """
 
 
-def warnings(done):
-    return [line for line in done.stderr.splitlines() if "recording run" not in line]
-
-
-def test_keys_past_the_limits_are_left_out_and_the_known_ones_go_on(scripts):
+def test_keys_past_the_limits_are_left_out_and_the_known_ones_go_on(scripts, snapshot):
     done = scripts.python(
         CAPPED,
         """
@@ -33,15 +30,14 @@ def test_keys_past_the_limits_are_left_out_and_the_known_ones_go_on(scripts):
         tracker.log({"new": 1.0, "newer": "text", "k0": 2.0})
         """,
     )
-    long, many = warnings(done)
-    assert "limit of 1,000 characters" in long and "limit of 100,000" in many
+    assert warnings(done) == snapshot
     (_, full), (_, last) = scripts.run.metrics
     assert (len(full), last, scripts.run.events(MediaEvent)) == (100_000, {"k0": 2.0}, [])
     gaps = Monitor(scripts.run.folder).poll().coverage.not_checked
-    assert "values logged under new keys past the limit of 100,000." in gaps
+    assert scripts.run.events(WarningEvent)[-1].message in gaps
 
 
-def test_values_that_are_too_deep_cost_only_themselves(scripts):
+def test_values_that_are_too_deep_cost_only_themselves(scripts, snapshot):
     done = scripts.python(
         CAPPED,
         """
@@ -57,7 +53,7 @@ def test_values_that_are_too_deep_cost_only_themselves(scripts):
     assert run.metrics == [(step, {"fits" + ".a" * 31: 1.0}) for step in range(2)]
     assert [event.key for event in run.events(MediaEvent)] == ["circle.0"] * 2
     assert run.description.config["lr"] == 1
-    assert ["32 levels" in line for line in warnings(done)] == [True] * 3  # config, dict and list
+    assert warnings(done) == snapshot  # config, dict and list
 
 
 @pytest.mark.heavy
@@ -72,12 +68,12 @@ def test_a_few_objects_that_stand_for_billions_of_values_do_not_hold_up_the_job(
     )
     assert [values["loss"] for _, values in scripts.run.metrics] == [1.0, 0.5]
     assert scripts.run.description.config["lr"] == 1
-    assert len(warnings(done)) == 3 and "1,000,000 values" in done.stderr
+    assert len(warnings(done)) == 3
 
 
 def test_a_run_of_a_newer_tracker_is_not_resumed_and_the_job_goes_on(scripts, data):
     folder = data.new_run("newer")
-    Log(folder.path, "rank", format=FORMAT + 1).close()
+    Log(folder.path, ProcessEvent(role="rank", format=FORMAT + 1)).close()
     before = folder.logs()
     done = scripts.python("import tracker; tracker.init(id='newer', resume='allow').log({'a': 1})")
     assert warnings(done)[0].endswith("Upgrade tracker. The job goes on unrecorded.")

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 
+from tests.support.scripts import warnings
 from tracker.runners.probe.events import ExitEvent, MetricsEvent, SystemEvent
 
 INIT = "import tracker\nrun = tracker.init(name='first')\n"
@@ -80,7 +81,7 @@ def test_nothing_is_lost_to_kill_9(scripts):
     assert scripts.run.metrics == [(step, {"loss": step / 2}) for step in range(1000)]
 
 
-def test_what_cannot_be_logged_warns_once_and_the_rest_is_kept(scripts):
+def test_what_cannot_be_logged_warns_once_and_the_rest_is_kept(scripts, snapshot):
     done = scripts.python(
         INIT,
         """
@@ -98,9 +99,7 @@ def test_what_cannot_be_logged_warns_once_and_the_rest_is_kept(scripts):
     )
     kept = {"nan": pytest.approx(math.nan, nan_ok=True), "low": -math.inf, "7": 1, "huge": math.inf}
     assert scripts.run.metrics == [(step, kept) for step in range(3)]
-    for key in ("thing", "none", "complex", "hostile", "loop.again"):
-        assert done.stderr.count(f"'{key}' cannot be logged") == 1
-    assert done.stderr.count("log takes a dict") == 1
+    assert warnings(done) == snapshot
     assert "Traceback" not in done.stderr
 
 
@@ -166,7 +165,7 @@ def test_each_init_and_finish_is_a_run_of_its_own(scripts):
         assert run.console("stdout") == [f"in {number}"]
     assert [[e.code for e in run.events(ExitEvent)] for run in scripts.runs] == [[0], [0], [1]]
     assert failing.metrics == []
-    assert done.stderr.count("has finished") == 1
+    assert len(warnings(done)) == 1
 
 
 def test_a_second_init_returns_the_open_run_unless_told_to_finish_it(scripts):
@@ -204,15 +203,13 @@ def test_a_resumed_run_goes_on_where_it_stopped(scripts):
     assert (told.name, told.tags, told.config) == ("n", ["a"], {"lr": 1, "more": 2})
     assert sorted(w.attempt for w in run.writers if w.role == "rank") == [0, 1]
     refused = scripts.python("import tracker; tracker.init(id='job-1', resume='never')", code=1)
-    assert "a run with the id 'job-1' exists" in refused.stderr
+    assert "UsageError" in refused.stderr and "'job-1'" in refused.stderr
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [("id='../out'", "cannot be a run's id"), ("id='new', resume='must'", "holds no run")],
-)
-def test_an_id_that_cannot_be_used_is_refused(scripts, options, message):
-    assert message in scripts.python(f"import tracker; tracker.init({options})", code=1).stderr
+@pytest.mark.parametrize("options", ["id='../out'", "id='new', resume='must'"])
+def test_an_id_that_cannot_be_used_is_refused(scripts, options, snapshot):
+    done = scripts.python(f"import tracker; tracker.init({options})", code=1)
+    assert done.stderr.splitlines()[-1].replace(str(scripts.data.path), "DATA") == snapshot
     assert not scripts.data.path.exists()
 
 
@@ -233,10 +230,10 @@ def test_the_job_goes_on_where_the_data_folder_cannot_be_made(scripts):
     done = scripts.python(INIT, "tracker.log({'a': 1}); tracker.finish(); print('trained')")
     assert done.stdout == "trained\n"
     assert done.stderr.count("\n") == 1
-    assert "The job goes on unrecorded" in done.stderr
+    assert str(scripts.data.path) in done.stderr
 
 
-def test_unsupported_calls_say_so_once(scripts):
+def test_unsupported_calls_say_so_once(scripts, snapshot):
     done = scripts.python("""
         import tracker as wandb
         run = wandb.init(entity="team", settings=wandb.Settings(quiet=True), monitor_gym=True)
@@ -252,8 +249,5 @@ def test_unsupported_calls_say_so_once(scripts):
             wandb.agent(wandb.sweep({}), print)
         assert isinstance(table, wandb.Table) and not hasattr(wandb, "nonsense")
     """)
-    calls = ("Artifact", "log_artifact", "Table", "plot", "save", "agent", "sweep")
-    for call in (*calls, "init(monitor_gym=...)"):
-        assert done.stderr.count(f"tracker: {call} is not supported") == 1
-    assert "cannot be logged" not in done.stderr
+    assert warnings(done) == snapshot
     assert scripts.run.metrics == [(0, {"loss": 1}), (1, {"loss": 1})]

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.support.command_line import ROOT
-from tests.support.scripts import TRAINING
+from tests.support.scripts import TRAINING, warnings
 
 OWN_UPDATE = """
 import sys, torch, torch.distributed as dist, tracker
@@ -86,7 +86,7 @@ def test_steps_that_are_not_marked_are_still_recorded(scripts, record, before):
     assert [step.step for step in record(script).events("step")] == [1, 2, 3]
 
 
-def test_without_a_run_the_update_happens_and_the_user_is_told_once(scripts):
+def test_without_a_run_the_update_happens_and_the_user_is_told_once(scripts, snapshot):
     done = scripts.python("""
         import tracker
         watcher = tracker.watch(object())
@@ -95,7 +95,7 @@ def test_without_a_run_the_update_happens_and_the_user_is_told_once(scripts):
                 print(step)
     """)
     assert done.stdout.split() == ["0", "1"]
-    assert done.stderr.count("not recorded without `tracker run`") == 1
+    assert warnings(done) == snapshot
 
 
 def test_the_example_in_the_docs_records_its_steps(scripts, cli):

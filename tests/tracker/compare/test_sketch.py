@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tracker.analysis.steps import Parameter
 from tracker.compare.alignment import align
-from tracker.compare.parameters import WholeParameter
+from tracker.compare.parameters import FullParam
 from tracker.compare.shards import Shard
 from tracker.compare.sketch import Sketch, distance, joined, relative_distance, stored_records
 from tracker.runners.probe.sketches.definition import matrix_shape
@@ -34,7 +34,7 @@ def parameter(*tensors):
     for rank, tensor in enumerate(tensors):
         own = sketch_of(tensor)[None][None][[0, 0]]
         shards.append(Shard(Parameter("model", "weight", tensor.shape, "float32"), (rank,), own))
-    return WholeParameter(tuple(shards))
+    return FullParam(tuple(shards))
 
 
 @st.composite

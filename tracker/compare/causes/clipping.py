@@ -17,10 +17,8 @@ _EXACT = 1e-4
 
 def norms_before(run: Recording, step: int) -> list[float]:
     """Each rank's, as torch's or a framework's clipping took it."""
-    events = (found.event for found in run.at(step))
-    return [
-        e.grad_norm for e in events if e.clipped and not e.partial_norm and e.grad_norm is not None
-    ]
+    events = (s.event for s in run.at(step) if s.event.clipped and not s.event.partial_norm)
+    return [event.grad_norm for event in events if event.grad_norm is not None]
 
 
 def whole_norms(runs: Measurements, at: int) -> tuple[float, float]:

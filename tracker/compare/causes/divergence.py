@@ -8,7 +8,7 @@ import numpy as np
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
-from tracker.compare.distances import ComparedParameter, Distances
+from tracker.compare.distances import ComparedParam, Distances
 from tracker.compare.measurements import Measurements
 from tracker.compare.result import Quantity
 
@@ -76,24 +76,24 @@ class Mismatch:
         self._rows = {runs.params[r]: r for r in np.flatnonzero(self._table.exceeded[:, at])}
         self.params = list(self._rows)  # in the model's order
 
-    def gaps(self, param: ComparedParameter) -> Distances:
+    def gaps(self, param: ComparedParam) -> Distances:
         return param.gradients if self._of_gradients else param.updates
 
-    def distance(self, param: ComparedParameter) -> float:
+    def distance(self, param: ComparedParam) -> float:
         return float(self._table.distances[self._rows[param], self.at])
 
-    def tolerance(self, param: ComparedParameter) -> float:
+    def tolerance(self, param: ComparedParam) -> float:
         return float(self._table.tolerances[self._rows[param], self.at])
 
-    def limit(self, param: ComparedParameter) -> float:
+    def limit(self, param: ComparedParam) -> float:
         """The tolerance as an absolute distance."""
         return self.tolerance(param) * float(self._table.scales[self._rows[param], self.at])
 
     @property
-    def multiples(self) -> list[ComparedParameter]:
+    def multiples(self) -> list[ComparedParam]:
         return [param for param in self.params if self.gaps(param).all_multiples[self.at]]
 
-    def ratios(self, params: Iterable[ComparedParameter]) -> list[float]:
+    def ratios(self, params: Iterable[ComparedParam]) -> list[float]:
         return [self.gaps(param).ratio(self.at) for param in params]
 
     @property
@@ -101,7 +101,7 @@ class Mismatch:
         """Nearly: a gradient that is all rounding error never exceeds its tolerance."""
         return len(self.params) >= 0.8 * len(self.runs.trained)
 
-    def named(self, params: Sequence[ComparedParameter] = ()) -> str:
+    def named(self, params: Sequence[ComparedParam] = ()) -> str:
         return named([name for param in params or self.params for name in param.pair.names])
 
     def finding(
@@ -109,7 +109,7 @@ class Mismatch:
         cause: Cause,
         summary: str,
         advice: str,
-        first: Sequence[ComparedParameter] = (),
+        first: Sequence[ComparedParam] = (),
         details: Iterable[str] = (),
         **evidence: Any,
     ) -> Finding:

@@ -13,7 +13,7 @@ from tracker.compare.alignment import Transform
 from tracker.compare.causes import clipping
 from tracker.compare.causes.divergence import Cause, Mismatch, divergence, factor_text, named
 from tracker.compare.causes.initial_weights import misplaced_shards
-from tracker.compare.distances import ComparedParameter
+from tracker.compare.distances import ComparedParam
 from tracker.compare.measurements import Measurements
 from tracker.compare.outputs import module_name
 from tracker.compare.recording import Recording
@@ -139,7 +139,7 @@ def _missing_parameters(mismatch: Mismatch) -> Finding | None:
         (matching.only_reference, "reference", "candidate"),
         (matching.only_candidate, "candidate", "reference"),
     ):
-        names = [param.name for param in params if param.has_gradient]
+        names = [param.name for param in params if param.has_grad]
         if names and mismatch.step <= 2:
             return divergence(
                 Cause.MISSING_PARAMETERS,
@@ -156,7 +156,7 @@ def _missing_parameters(mismatch: Mismatch) -> Finding | None:
 
 def _unreduced(mismatch: Mismatch) -> Finding | None:
     """Replicas that each have a part of the gradient: their sum or mean is the reference's."""
-    found: dict[str, list[ComparedParameter]] = {}
+    found: dict[str, list[ComparedParam]] = {}
     for param in mismatch.params:
         same = [p for p in mismatch.runs.params if p.pair.reference is param.pair.reference]
         own = (r.sketch[GRADIENTS, mismatch.at] for p in same for _, r in p.pair.alignment.pairs)

@@ -10,7 +10,7 @@ from tracker.analysis.findings import Finding
 from tracker.compare.causes.divergence import Cause, divergence, factor_text, named
 from tracker.compare.layouts import Split
 from tracker.compare.matching import Matching, Pair
-from tracker.compare.parameters import WholeParameter
+from tracker.compare.parameters import FullParam
 from tracker.compare.shards import START
 from tracker.compare.sketch import SUM, Sketch, ratio, relative_distance
 
@@ -40,11 +40,8 @@ def initial_weight_findings(matching: Matching) -> Iterator[Finding]:
 
 def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
     """Shards out of rank order are right only if the layers around them agree on the order."""
-    split = [
-        p
-        for p in pairs
-        if p.alignment.candidate.split is not Split.NONE and not p.reference.is_constant
-    ]
+    pairs = [pair for pair in pairs if not pair.reference.is_constant]
+    split = [pair for pair in pairs if pair.alignment.candidate.split is not Split.NONE]
     moved = [pair for pair in split if pair.alignment.candidate.order]
     agreed = len({pair.alignment.candidate.order for pair in split}) == 1
     if not moved or (agreed and len({pair.candidate.module for pair in moved}) > 1):
@@ -61,7 +58,7 @@ def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
     )
 
 
-def are_shards(params: Sequence[tuple[WholeParameter, WholeParameter]]) -> bool:
+def are_shards(params: Sequence[tuple[FullParam, FullParam]]) -> bool:
     """Whether the candidate's ranks hold different parts of these, and not replicas of a whole."""
     return any(
         len({shard.sketch[START].values.tobytes() for shard in theirs.shards}) > 1
@@ -70,21 +67,21 @@ def are_shards(params: Sequence[tuple[WholeParameter, WholeParameter]]) -> bool:
     )
 
 
-def _wrong_shapes(params: Sequence[tuple[WholeParameter, WholeParameter]]) -> Finding:
+def _wrong_shapes(params: Sequence[tuple[FullParam, FullParam]]) -> Finding:
     ours, theirs = params[0]
     names = [param.name for param, _ in params]
     shapes = phrases.listed([str(list(shard.row.shape)) for shard in theirs.shards], 4)
     text = f"{ours.name} is {list(ours.row.shape)} in the reference, and {shapes}"
-    is_sharded = are_shards(params)
+    cause, summary = Cause.INITIAL_WEIGHTS, f"The shapes of {named(names)} differ at step 0."
+    advice = "Check that both runs build the same model"
+    if are_shards(params):
+        cause = Cause.MISSING_SHARD
+        summary = f"At step 0 the shards of {named(names)} do not add up to the reference's shape."
+        advice += ", and that no shard is missing, as when an uneven split drops its remainder"
     return divergence(
-        Cause.MISSING_SHARD if is_sharded else Cause.INITIAL_WEIGHTS,
-        f"A shard is missing or has the wrong size at step 0: those of {named(names)} do not add "
-        "up to the reference's shape."
-        if is_sharded
-        else f"The shapes of {named(names)} differ at step 0.",
-        "Check that both runs build the same model"
-        + (", and that a size which does not divide evenly leaves no remainder out" * is_sharded)
-        + ".",
+        cause,
+        summary,
+        f"{advice}.",
         step=0,
         parameters=names,
         ranks=(rank for _, param in params for rank in param.ranks),

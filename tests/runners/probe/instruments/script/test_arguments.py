@@ -199,3 +199,30 @@ def test_loras_settings_are_in_the_config_and_accelerates_are_not(scripts, confi
 def test_typers_options_are_the_config(scripts, config):
     script = scripts.write("import typer\ndef main(lr: float = 1.0): ...\ntyper.run(main)")
     assert config(environment("peft").python, script, "--lr=3") == {"lr": 3}
+
+
+@pytest.mark.parametrize("keys", ["config_exclude_keys=['seed']", "config_include_keys=['lr']"])
+@pytest.mark.parametrize("is_rank_first", [False, True])
+def test_an_option_that_init_excludes_is_in_no_log(scripts, config, keys, is_rank_first):
+    script = scripts.write(
+        TRAINING,
+        PARSER,
+        "import tracker; parser.set_defaults(seed=24681357); args = parser.parse_args()",
+        "torch.distributed.init_process_group('gloo')" * is_rank_first,
+        f"tracker.init(config=args, {keys}); train_step()",
+    )
+    assert config(*torchrun(1, script)) == {"lr": 1.0}
+    assert not any(b"24681357" in log.path.read_bytes() for log in scripts.run.folder.logs())
+
+
+def test_arguments_that_wait_for_an_init_are_written_if_the_rank_fails_first(scripts, config):
+    script = scripts.write(
+        PARSER,
+        """
+        import torch, tracker
+        parser.parse_args()
+        torch.distributed.init_process_group("gloo")
+        raise RuntimeError
+        """,
+    )
+    assert config(*torchrun(1, script), code=1) == {"lr": 1.0, "seed": 0}

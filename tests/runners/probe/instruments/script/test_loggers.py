@@ -145,3 +145,18 @@ def test_tensorboard_scalars_are_recorded_and_still_written(scripts, record, tmp
     assert run.description.config == {"lr": 0.1}
     written = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("loss")
     assert [(scalar.step, scalar.value) for scalar in written] == [(1, 2.0), (2, 0.5)]
+
+
+def test_an_option_that_the_wandb_client_excludes_is_not_taken_from_argparse(scripts, cli, offline):
+    script = scripts.write(
+        QUIET,
+        """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.set_defaults(lr=0.1, patient="made up")
+        wandb.init(config=parser.parse_args(), config_exclude_keys=["patient"], settings=quiet)
+        wandb.finish()
+        """,
+    )
+    cli("run", "--", sys.executable, script, env=offline | {"WANDB_MODE": "offline"})
+    assert scripts.run.description.config == {"lr": 0.1}
