@@ -84,15 +84,6 @@ def masked(event: AnyEvent) -> AnyEvent:
     return event
 
 
-def masked_event(kind: str, fields: dict[str, Any]) -> dict[str, Any]:  # TRANSITION
-    if kind not in _MASKERS:
-        return fields
-    from .events import untyped
-
-    found = vars(masked(untyped(kind, fields)))
-    return {key: found[key] for key in fields}
-
-
 def _mask_update(event: events.UpdateEvent) -> None:
     config = mask(event.config)
     _known.add(event.config, config)  # first, since the other fields may repeat its secrets

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tests.support.command_line import CommandLine
 from tracker.analysis.description import describe
-from tracker.logs.decoder import TYPES  # TRANSITION
+from tracker.logs.decoder import TYPES
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events, writer_of
 from tracker.runners.probe.events import ConsoleEvent, MetricsEvent, UpdateEvent
@@ -43,8 +43,8 @@ class Logged:
         return [writer_of(log) for log in self.folder.logs()]
 
     def ranked(self, kind):
-        """The events of a class in order of time, each as (the rank of its writer, the event)."""
-        kind = TYPES.get(kind, kind)  # TRANSITION
+        """The events of a class or TYPE in order of time, each as (its writer's rank, event)."""
+        kind = TYPES.get(kind, kind)
         found = []
         for log in self.folder.logs():
             writer, *rest = all_events(log)

@@ -126,7 +126,7 @@ def test_spawned_children_are_the_ranks_of_their_drivers_run(scripts):
     wanted = [("before", None)] * 2 + [("within", 0), ("within", 1), ("after", None)]
     assert sorted(logged, key=str) == sorted(wanted, key=str)
     assert {w.attempt for w in run.writers if w.role == "rank"} == {0}
-    assert {0, 1} <= set(run.ranks(SystemEvent))
+    assert {0, 1} <= {rank for rank, _ in run.ranked(SystemEvent)}
 
 
 def test_a_child_of_a_lone_process_is_no_second_rank_zero(scripts, record):

@@ -54,8 +54,6 @@ class Metrics(Instrument):
         self._deduplicator = self._deduplicator or Deduplicator()
         return self._deduplicator
 
-    mind_echoes = deduplicate  # TRANSITION
-
     def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
         """Write the numbers in `data`, and return what is no number."""
         self.calls[threading.get_ident()] += 1

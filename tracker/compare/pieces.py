@@ -1,2 +1,0 @@
-# MOVED
-from tracker.compare.sketch import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.render.comparison import *  # noqa: F403
