@@ -17,7 +17,6 @@ if __name__ == "sitecustomize" and sys.version_info[0] >= 3:
             elif "TRACKER_SHARED_FOLDER" in os.environ and not os.path.isdir(_folder):
                 _folder = os.environ["TRACKER_RUN_FOLDER"] = os.environ["TRACKER_SHARED_FOLDER"]
             __import__(_PACKAGE + ".startup").startup.install(_folder)
-            __import__(_PACKAGE + ".assembly")  # TRANSITION
             _home = os.path.dirname(__file__)
             sys.path_importer_cache[_home] = __import__(_PACKAGE).hooks.imports.NothingElse()
         except Exception as _error:
