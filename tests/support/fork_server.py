@@ -29,10 +29,10 @@ def run_rank(request, rank):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(request["ranks"]))
     atexit._clear()
     if request["folder"]:
-        from tracker.runners.probe import assembly, variables
+        from tracker.runners.probe import startup, variables
 
         os.environ[variables.RUN_FOLDER] = request["folder"]
-        assembly.install(request["folder"])
+        startup.install(request["folder"])
     code, kept = run_script(request["command"])
     atexit._run_exitfuncs()
     sys.stdout.flush()
