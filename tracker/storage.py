@@ -73,8 +73,6 @@ class Storage(ABC):
     def describe_error(self, error: OSError) -> str:
         return f"cannot use {self.address}: {str(error.strerror or error).rstrip('.')}."
 
-    trouble = describe_error  # TRANSITION
-
 
 class Folder(Storage):
     """Not through fsspec, whose listing of a folder fails if a file goes while it looks."""
@@ -263,6 +261,3 @@ def _is_shown(name: str) -> bool:
 def _chmod(path: Path, mode: int) -> None:
     with contextlib.suppress(OSError):  # some file systems have no permissions
         path.chmod(mode)
-
-
-refusal = permanent_error  # TRANSITION

@@ -10,6 +10,4 @@ from tracker.store.store import Store, sql
 from tracker.store.user_query import QueryResult
 from tracker.store.views import View
 
-RECIPES, Recipe, Answer = EXAMPLE_QUERIES, ExampleQuery, QueryResult  # TRANSITION
-
 __all__ = ["EXAMPLE_QUERIES", "ExampleQuery", "QueryResult", "RunRow", "Store", "View", "sql"]

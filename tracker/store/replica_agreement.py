@@ -208,4 +208,4 @@ def _parameters(scope: Scope) -> dict[str, Any]:
     return {"run": scope.run_id, "attempt": scope.attempt}
 
 
-Moment, moment, concluded = StepAgreement, step_agreement, attempt_divergences  # TRANSITION
+moment = step_agreement  # TRANSITION

@@ -41,10 +41,8 @@ def console_lines(
     stream: str | None = None,
     containing: str = "",
     limit: int = 500,
-    most: int = 0,  # TRANSITION
 ) -> tuple[list[Line], int]:
     """The last lines that match, oldest first, and how many match in all."""
-    limit = most or limit  # TRANSITION
     filters = ["run_id = $run", "contains(lower(line), lower($text))", _of_ranks(ranks)]
     params = {"run": run_id, "text": containing}
     if stream:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,9 @@ from tracker.runners.probe.events import ConsoleEvent
 from tracker.store import Store, segments
 
 
-def test_it_removes_a_run_from_the_disk_and_every_view_and_no_other(cli, data, monkeypatch, snapshot):
+def test_it_removes_a_run_from_the_disk_and_every_view_and_no_other(
+    cli, data, monkeypatch, snapshot
+):
     monkeypatch.setattr(segments, "TABLE_LIMIT", 10)
     log_of_every_kind(WrittenRun(data, "kept").step(3)).end()
     store = synced(Store(data))
@@ -19,7 +22,8 @@ def test_it_removes_a_run_from_the_disk_and_every_view_and_no_other(cli, data, m
     gone = log_of_every_kind(WrittenRun(data, "gone", run_id="f00d").step(9, drifted=[1])).end()
     synced(store)
     assert list(data.path.rglob(f"run_id={gone.id}/*.parquet"))
-    assert cli.here("delete", "gone", gone.id, input="y\n").stdout == snapshot
+    printed = cli.here("delete", "gone", gone.id, input="y\n").stdout
+    assert re.sub(r"\d\.\d MB", "0.0 MB", printed) == snapshot
     assert contents(store) == expected
     assert list(data.path.rglob(f"*{gone.id}*")) == [data.path / "deleted" / gone.id]
     assert len(list((data.path / "runs").iterdir())) == 1

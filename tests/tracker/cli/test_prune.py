@@ -60,3 +60,12 @@ def test_a_run_with_files_of_the_scripts_own_is_kept_and_they_are_named(cli, dat
         assert "epoch-1/best.pt" in cli.here(*command, input="n\n", code=2).stdout
     cli.here("prune", "--older-than", "1w", "--include-files", "--yes")
     assert not data.runs()
+
+
+def test_a_run_whose_run_dir_links_to_saved_files_is_kept(cli, data, tmp_path):
+    write_run(data, "linked", 8)
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints" / "best.pt").touch()
+    data.run("linked").files.symlink_to(tmp_path / "checkpoints")
+    cli.here("prune", "--older-than", "1w", "--yes")
+    assert data.runs()

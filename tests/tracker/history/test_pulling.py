@@ -4,14 +4,14 @@ import shutil
 from tests.support.writing import WrittenRun
 
 
-def test_a_pulled_run_has_its_findings_images_and_edits(one, other, history):
+def test_a_pulled_run_has_its_findings_images_and_edits(one, other, history, snapshot):
     run = WrittenRun(one.data, "drifted", 3, run_id="abcdef").step(2).step(2, drifted=[2]).end()
     (run.folder.path / "media").mkdir()
     (run.folder.path / "media" / "sample.png").write_bytes(b"\x89PNG")
     one("tag", "drifted", "--note", "look at rank 2")
     one.finish("unwanted", run_id="012345")
     one("publish")
-    assert other("pull", "abc").stdout == "Pulled drifted (abcdef).\n"
+    assert other("pull", "abc").stdout == snapshot
     findings = other("findings", "drifted", "--json").stdout
     assert [found["kind"] for found in json.loads(findings)] == ["replica_desync"]
     assert findings == one("findings", "drifted", "--json").stdout
@@ -19,16 +19,16 @@ def test_a_pulled_run_has_its_findings_images_and_edits(one, other, history):
     assert (other.data.run("abcdef").path / "media" / "sample.png").read_bytes() == b"\x89PNG"
 
 
-def test_pulling_again_fetches_only_new_edits_and_keeps_local_ones(one, other, history):
+def test_pulling_again_fetches_only_new_edits_and_keeps_local_ones(one, other, history, snapshot):
     one.finish("run")
     one("publish")
     other("pull", "latest")
     other("tag", "run", "local")
-    assert other("pull", "run").stdout == "Nothing new in run (run).\n"
+    assert other("pull", "run").stdout == snapshot(name="unchanged")
     one("tag", "run", "--name", "renamed")
     one("publish")
     next(history.glob("data/run/*/job.zip")).unlink()
-    assert other("pull", "renamed").stdout == "Updated renamed (run).\n"
+    assert other("pull", "renamed").stdout == snapshot(name="updated")
     assert other.rows("SELECT name, tags FROM runs") == [("renamed", ["local"])]
 
 

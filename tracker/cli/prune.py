@@ -1,2 +1,0 @@
-# MOVED
-from tracker.cli.cleanup import prune as command  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.cli.history import publish as command  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.cli.history import pull as command  # noqa: F401

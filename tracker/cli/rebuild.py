@@ -1,2 +1,0 @@
-# MOVED
-from tracker.cli.cleanup import rebuild as command  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from tracker.store.user_query import *  # noqa: F403

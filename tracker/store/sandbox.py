@@ -1,2 +1,0 @@
-# MOVED
-from tracker.store.query_sandbox import *  # noqa: F403

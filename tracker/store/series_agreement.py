@@ -1,2 +1,0 @@
-# MOVED
-from tracker.store.replica_agreement import *  # noqa: F403

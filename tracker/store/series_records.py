@@ -1,2 +1,0 @@
-# MOVED
-from tracker.store.script_output import *  # noqa: F403
