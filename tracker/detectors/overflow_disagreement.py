@@ -31,7 +31,7 @@ class OverflowDisagreement(TopologyDetector):
         self._flags: dict[int, dict[int, bool]] = {}
 
     def see_event(self, process: Process, event: Event) -> None:
-        assert isinstance(event, OverflowEvent | StepEvent)
+        assert isinstance(event, (OverflowEvent, StepEvent))
         overflowed = event.found if isinstance(event, OverflowEvent) else event.overflow
         if overflowed is not None and process.rank is not None and self._found is None:
             self._flags.setdefault(event.step, {})[process.rank] = overflowed

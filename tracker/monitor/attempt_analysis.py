@@ -23,6 +23,7 @@ from tracker.runners.probe.events import Event
 
 D = TypeVar("D", bound=Detector)
 Observer = Topology | Detector  # what is shown events and steps
+Listeners = dict[type[Event], list[Observer]]
 
 _DETECTORS: tuple[type[Detector], ...] = (RecordingGaps, *DETECTORS)
 WANTED_EVENTS = frozenset(Topology.EVENTS).union(*(one.EVENTS for one in _DETECTORS))
@@ -67,14 +68,16 @@ class AttemptAnalysis:
         if process.group not in self.groups:
             group = self.groups[process.group] = RankGroup(self.attempt.group(process.group))
             for writer, event in earlier:
-                for one in group.listeners.get(type(event), ()):
-                    self._call(one, one.see_event, writer, event)
+                self._show(group.listeners, writer, event)
 
     def see_event(self, process: Process, event: Event) -> None:
-        groups = self.groups.values() if process.rank is None else [self.groups[process.group]]
-        for listeners in (self._listeners, *(group.listeners for group in groups)):
-            for one in listeners.get(type(event), ()):
-                self._call(one, one.see_event, process, event)
+        self._show(self._listeners, process, event)
+        for group in self.groups.values() if process.rank is None else [self.groups[process.group]]:
+            self._show(group.listeners, process, event)
+
+    def _show(self, listeners: Listeners, process: Process, event: Event) -> None:
+        for one in listeners.get(type(event), ()):
+            self._call(one, one.see_event, process, event)
 
     def see_step(self, process: Process, step: Step) -> None:
         group = self.groups[process.group]
@@ -86,26 +89,28 @@ class AttemptAnalysis:
     def advance(self) -> None:
         """Shows the detectors each iteration that every rank has now reported."""
         for group in self.groups.values():
+            observers = (*group.observers, *self._whole)
             for step in group.alignment.ready():
-                for one in (*group.observers, *self._whole):
-                    self._call(one, one.see_step, step)
+                for one in observers:
+                    try:  # not through `_call`, which would double the cost of most detectors
+                        if one not in self._failures:
+                            one.see_step(step)
+                    except Exception as error:
+                        self._turn_off(one, error)
 
     def _call(self, observer: Observer, method: Callable[..., Any], *args: Any) -> list[Any]:
-        """A detector that fails is turned off, so that the others and the run's curves go on."""
-        if observer in self._failures:
-            return []
         try:
-            return list(method(*args) or ())
+            return [] if observer in self._failures else list(method(*args) or ())
         except Exception as error:
-            name, reason = type(observer).__name__, f"{type(error).__name__}: {error}"
-            dependents = (
-                one
-                for one in self._observers()
-                if isinstance(one, TopologyDetector) and one.topology is observer
-            )
-            for one in (observer, *dependents):
-                self._failures[one] = f"what the {name} {FAILED} ({reason})."
+            self._turn_off(observer, error)
             return []
+
+    def _turn_off(self, observer: Observer, error: Exception) -> None:
+        """A detector that fails is turned off, so that the others and the run's curves go on."""
+        gap = f"what the {type(observer).__name__} {FAILED} ({type(error).__name__}: {error})."
+        for one in self._observers():
+            if one is observer or (isinstance(one, TopologyDetector) and one.topology is observer):
+                self._failures[one] = gap
 
     def findings(self, now: float) -> list[Finding]:
         attempt = self.attempt
@@ -180,7 +185,7 @@ def _findings(detector: Detector, now: float) -> Iterator[Finding]:
         yield finding
 
 
-def _by_event(observers: Iterable[Observer]) -> dict[type[Event], list[Observer]]:
+def _by_event(observers: Iterable[Observer]) -> Listeners:
     listeners = defaultdict(list)
     for observer in observers:
         for cls in observer.EVENTS:

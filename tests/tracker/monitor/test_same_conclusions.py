@@ -153,7 +153,7 @@ def test_every_view_names_the_ranks_and_steps_of_the_fault_and_no_others(store, 
     assert re.findall(r"_desync at step (\d+)", text) == steps
     assert re.findall(r"_desync</b><span>at step (\d+)", page) == steps
     for row, one, (_, step, ranks) in zip(rows, faulty, onsets, strict=True):
-        assert row["summary"] in text and row["summary"] in page
+        assert row["summary"] in text and row["summary"] in html.unescape(page)
         assert f"at step {step}" in row["summary"]
         assert one.fate == "untied" or phrases.ranks(ranks) in row["summary"].lower()
         size = json.loads(row["evidence"])["details"][0]
