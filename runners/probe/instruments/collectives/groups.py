@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlparse
 from ...core import Instrument, Probe
 from ...device.tensors import torch_version
 from ...events import Collective, GroupEvent
-from ...process_log import launcher_rank as launched_place
+from ...process_log import launcher_rank
 from ...stacks import Location, site, within_torch
 
 FLIGHT_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -86,7 +86,7 @@ class Groups(Instrument):
 
     def _rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> None:
         given = {key: values[0] for key, values in parse_qs(urlparse(url).query).items()}
-        launched = launched_place() or (-1, -1)
+        launched = launcher_rank() or (-1, -1)
         place = [
             int(given[key]) if given.get(key, "").isdigit() else value if value >= 0 else inherited
             for key, value, inherited in zip(("rank", "world_size"), (rank, world_size), launched)
