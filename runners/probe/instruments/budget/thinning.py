@@ -168,7 +168,7 @@ class Budget(Instrument):
             self._has_told = True
             warn(
                 "the data folder is near its size cap or its disk is nearly full, so each "
-                f"parameter is now recorded at one step in {stride}. Drifts are still found. "
+                f"parameter is now recorded at one step in {stride}. Divergence is still found. "
                 f"`tracker prune` makes room, and {SIZE_CAP} sets the cap."
             )
 

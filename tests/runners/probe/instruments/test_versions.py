@@ -13,9 +13,6 @@ def gaps(record, tmp_path, change=""):
     return record(job, ranks=1).assessment.coverage.not_checked
 
 
-def test_a_torch_that_is_not_known_is_named_with_what_it_does_not_show(record, tmp_path):
-    named = "what is new in torch 2.99.0, since tracker knows 2.1 to 2.16."
-    assert gaps(record, tmp_path) == [f"{named} It has every hook."]
-    assert gaps(record, tmp_path, "del torch._C._distributed_c10d._dump_fr_trace") == [
-        f"{named} It does not show the collectives that torch itself issues."
-    ]
+def test_a_torch_that_is_not_known_is_named_with_what_it_does_not_show(record, tmp_path, snapshot):
+    assert gaps(record, tmp_path) == snapshot
+    assert gaps(record, tmp_path, "del torch._C._distributed_c10d._dump_fr_trace") == snapshot
