@@ -532,7 +532,7 @@ class ExitEvent(Event):
     """The process ends, if only by `os._exit`."""
 
     TYPE = "exit"
-    code: int | None = None
+    code: int | bool | None = None  # `true` is 1, as from `sys.exit(True)`.
     # Its work is done, so `reaped` does not count: it goes on to another trial, has handed a result
     # to its pool, or will be killed by a framework.
     dismissed: bool = False
