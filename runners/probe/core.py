@@ -141,7 +141,6 @@ T = TypeVar("T", bound=Instrument)
 class Probe:
     def __init__(self, folder: str, instruments: Iterable[type[Instrument]]) -> None:
         self.log = ProcessLog(folder)
-        self.journal = self.log  # TRANSITION
         self.guard = Guard(self.log)
         self.completed = 0  # steps
         self._outbox = Outbox(self.log.write)

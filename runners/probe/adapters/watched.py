@@ -12,9 +12,6 @@ from .adapter import Adapter
 class Watched(Adapter):
     name = "watch"
 
-    def begin(self, watcher: Any, overflow: Any, norm: Any, fields: Any) -> None:  # TRANSITION
-        self.begin_step(watcher, overflow=overflow, grad_norm=norm, **fields)
-
     def begin_step(
         self, watcher: Any, *, loss: Any, grad_norm: Any, lr: Any, overflow: Any, scale: Any
     ) -> None:

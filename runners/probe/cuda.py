@@ -1,2 +1,0 @@
-# MOVED
-from .device.cuda import *  # noqa: F403

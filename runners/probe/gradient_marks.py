@@ -1,2 +1,0 @@
-# MOVED
-from .checksums.gradient_marks import *  # noqa: F403

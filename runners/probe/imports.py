@@ -1,2 +1,0 @@
-# MOVED
-from .hooks.imports import *  # noqa: F403

@@ -1,2 +1,0 @@
-# MOVED
-from .core import *  # noqa: F403

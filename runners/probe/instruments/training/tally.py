@@ -1,2 +1,0 @@
-# MOVED
-from ...checksums.definition import whole_digest  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from .hooks.like_importlib_bootstrap import *  # noqa: F403

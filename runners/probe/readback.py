@@ -1,2 +1,0 @@
-# MOVED
-from .device.readback import *  # noqa: F403

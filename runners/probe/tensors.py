@@ -1,2 +1,0 @@
-# MOVED
-from .device.tensors import *  # noqa: F403
