@@ -77,10 +77,9 @@ _CODE = re.compile(r"(?:self|args|cfg|config|opts?|os)\.\w|[a-z_][a-z_.]*[(\[]|\
 
 def masked(event: AnyEvent) -> AnyEvent:
     """The event as a log may hold it. One that has text is copied, not changed."""
-    if (mask_fields := _MASKERS.get(event.TYPE)) is None:
-        return event
-    event = _copy(event)
-    mask_fields(event)
+    if event.TYPE in _MASKERS:
+        event = _copy(event)
+        _MASKERS[event.TYPE](event)
     return event
 
 

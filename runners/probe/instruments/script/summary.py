@@ -53,7 +53,9 @@ class Summary:
                 self._add(key, value)
 
     def see(self, logged: dict[str, Any]) -> None:
-        self.set(self._summarised(logged) if self._rules else logged)
+        values = self._summarised(logged) if self._rules else logged
+        self.values.update(values)  # as `set`, which would be one more call in every `log`
+        self._changed.update(values)
 
     def set(self, values: dict[str, Any]) -> None:
         self.values.update(values)
