@@ -11,16 +11,17 @@ from tests.support.command_line import ROOT
 
 # A part of the `tracker` package may import only from the lines above its own.
 LAYERS = """
-    __version__ errors phrases migrations runners.probe runners.reference
-    access findings logs runners.supervisor
-    api assessment runners.gpu_check
-    detectors integrations published terminal
-    gpu_check monitor native_frames
+    __version__ errors migrations runners.probe runners.reference
+    storage runners.process
+    logs runners.gpu_check
+    analysis
+    api detectors
+    integrations monitor
     store
-    compare exchange
-    cluster figures history
-    dashboard report supervision
-    demo doctor
+    compare exporters
+    importers render
+    dashboard history launch testing
+    demo
     cli
     __init__ __main__
 """
@@ -73,13 +74,14 @@ def test_no_modules_import_each_other_in_a_circle(edges):
     TopologicalSorter(graph).prepare()  # its CycleError names the circle
 
 
-def test_runners_import_only_each_other_and_nothing_imports_the_dashboard(edges):
+def test_runners_import_only_each_other_and_only_its_command_imports_the_dashboard(edges):
     ours = [(module[1], name[1]) for module, name, _ in edges if name[0] == "tracker" and name[1:]]
     assert {to for origin, to in ours if origin == "runners"} == {"runners"}
-    assert {origin for origin, to in ours if to == "dashboard"} == {"dashboard"}
+    assert {origin for origin, to in ours if to == "dashboard"} == {"dashboard", "cli"}
 
 
 def test_the_probe_needs_only_python_and_torch_and_loads_under_any_name(edges):
     probe = (edge for edge in edges if part_of(edge[0]) == "runners.probe")
     named = {name[0] for _, name, is_relative in probe if not is_relative}
-    assert named - sys.stdlib_module_names == {"torch", "triton"}
+    only_for_mypy = {"typing_extensions"}
+    assert named - sys.stdlib_module_names == {"torch", "triton", *only_for_mypy}

@@ -669,8 +669,3 @@ class HeldEvent(Event):
     when: str  # `eval` at its first call of that, or `exit`.
     tensors: Sequence[SavedTensor] = ()
     untouched: list[int] | None = None  # As in `saved`.
-
-
-def untyped(event: Any, fields: Any) -> Any:  # TRANSITION
-    assert not fields and not isinstance(event, str), event
-    return event
