@@ -206,6 +206,3 @@ def _sql_list(numbers: Sequence[int]) -> str:
 
 def _parameters(scope: Scope) -> dict[str, Any]:
     return {"run": scope.run_id, "attempt": scope.attempt}
-
-
-moment = step_agreement  # TRANSITION
