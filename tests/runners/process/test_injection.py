@@ -57,4 +57,4 @@ def test_a_nested_run_records_its_job_and_the_outer_one_does_not(cli, data, tmp_
     cli("run", "--name", "outer", "--", *inner)
     ranks = [sum(log.name.startswith("rank") for log in run.logs()) for run in data.runs()]
     assert sorted(ranks) == [0, 1]
-    assert sorted(event["name"] for event in events(data, "run")) == ["job", "outer"]
+    assert sorted(event.name for event in events(data, "run")) == ["job", "outer"]
