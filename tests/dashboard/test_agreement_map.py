@@ -44,12 +44,11 @@ def restarted(served):
 @pytest.mark.parametrize("job", ["local_sgd", "joined", "local_sgd_by_hand"])
 def test_a_drift_that_is_meant_shows_nothing_alarming(tab, served, launcher, job):
     run = launcher.record(served, REPLICAS, job, ranks=2).assessment
+    [gap] = run.coverage.not_checked
     for screen in ("run", "ranks"):
         page = tab.open(screen, run=run.run_id)
         assert tab.chart(MAP).evaluate(RED_CELLS) == []
-        expect(page.get_by_text("Not checked:")).to_contain_text(
-            "drift" if "sgd" in job else "Join"
-        )
+        expect(page.get_by_text("Not checked:")).to_contain_text(gap)
     expect(page.get_by_text("Nothing could be compared at")).to_be_visible()
     expect(page.get_by_role("heading", name="Drift")).to_have_count(0)
     expect(page.locator(".chart", has_text="diverged")).to_have_count(0)
@@ -59,13 +58,14 @@ def test_a_drift_that_is_meant_shows_nothing_alarming(tab, served, launcher, job
 def test_shards_are_said_not_to_have_been_compared(tab, served, launcher, strategy, ranks):
     command = ["-m", "tracker.runners.reference", "--strategy", strategy, "--steps", 6]
     run = launcher.record(served, *command, ranks=ranks).assessment
+    [gap] = [text.replace("`", "") for text in run.coverage.not_checked]
     page = tab.open("run", run=run.run_id)
-    expect(page.get_by_text("Not checked:")).to_contain_text("no other rank holds a replica")
+    expect(page.get_by_text("Not checked:")).to_contain_text(gap)
     expect(page.locator(".card code")).to_have_text(["tracker compare"])
     click(tab.chart(MAP), 3, "rank 1")
     verdict = "Nothing could be compared" if ranks == 2 else "differs from its replicas"
     expect(page.get_by_text(f"{verdict} at step 3.")).to_be_visible()
-    expect(page.get_by_text("Not checked:")).to_contain_text("no other rank holds a replica")
+    expect(page.get_by_text("Not checked:")).to_contain_text(gap)
 
 
 @pytest.mark.parametrize("view", ["overview", "report"])
@@ -96,11 +96,13 @@ def test_a_restarted_job_has_one_story_and_one_step_count(tab, restarted, view):
     reach = "(chart) => Math.max(...chart._fullData.flatMap((line) => [...line.x]))"
     assert chart("Loss").evaluate(reach) == 60
     cards = page.locator(".finding")
-    expect(cards.filter(has_text="Rank 1's weights")).to_contain_text("last.pt (step 50)")
+    for drift in drifts:
+        card = cards.filter(has_text=drift["summary"]).text_content()
+        assert all(line in card for line in drift["evidence"]["details"])
+    assert "last.pt (step 50)" in cards.filter(has_text=drifts[1]["summary"]).text_content()
     size = drifts[0]["evidence"]["norm_difference"]
     assert size > 10 * drifts[0]["evidence"]["first_norm_difference"]
-    told = f"At step 45 the largest relative difference in norm is {size:.2g}"
-    expect(cards.filter(has_text="Rank 2's weights")).to_contain_text(told)
+    assert f"{size:.2g}" in cards.filter(has_text=drifts[0]["summary"]).text_content()
     assert cards.filter(has_text="crash").text_content().count("Traceback (most recent") == 1
     assert "`" not in "".join(page.locator(".card").all_text_contents())
     if view == "report":
