@@ -1,10 +1,10 @@
-from tests.compatibility.interface import PINNED, promises
+from tests.compatibility.interface import pinned, promises
 from tests.compatibility.make_sample import SAMPLES
 
 
 def test_every_promise_is_kept_and_every_new_one_is_pinned(cli, unpack):
     unpack(min(SAMPLES.iterdir()))
-    offered, pinned = promises(cli), set(PINNED.read_text().splitlines())
+    offered, promised = promises(cli), pinned()
 
-    assert sorted(pinned - offered) == [], "programs written against a release rely on these"
-    assert sorted(offered - pinned) == [], "python -m tests.compatibility.interface"
+    assert sorted(promised - offered) == [], "programs written against a release rely on these"
+    assert sorted(offered - promised) == [], "python -m tests.compatibility.interface"
