@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tracker.store import EXAMPLE_QUERIES, View
+from tracker.store import View
+from tracker.store.example_queries import EXAMPLES
 from tracker.store.views import VIEWS
 
 SCHEMA = Path(__file__).with_name("sql-schema.md")
@@ -19,7 +20,7 @@ def pages() -> dict[Path, str]:
     ]
     guide = [
         GUIDE.read_text(encoding="utf-8").partition(_MARK)[0] + _MARK,
-        *(f"### {example.title}\n\n```sql\n{example.sql}\n```" for example in EXAMPLE_QUERIES),
+        *(f"### {title}\n\n```sql\n{sql}\n```" for title, sql in EXAMPLES.items()),
     ]
     return {SCHEMA: "\n\n".join(schema) + "\n", GUIDE: "\n\n".join(guide) + "\n"}
 

@@ -3,7 +3,7 @@ from unittest.mock import ANY
 
 import pytest
 
-from tracker.store import EXAMPLE_QUERIES
+from tracker.store.example_queries import EXAMPLES
 
 # For the runs of tests/support/history.py.
 EXPECTED = {
@@ -38,6 +38,6 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("example", EXAMPLE_QUERIES, ids=lambda example: example.title)
-def test_an_example_answers_its_question(history, example):
-    assert history.ask(example.sql).rows == EXPECTED[example.title]
+@pytest.mark.parametrize("title", EXAMPLES)
+def test_an_example_answers_its_question(history, title):
+    assert history.ask(EXAMPLES[title]).rows == EXPECTED[title]
