@@ -69,7 +69,7 @@ def _members(name, holder, members):
 def python():
     yield from _members("tracker", tracker, (n for names in tracker._NAMES.values() for n in names))
     for kind in (tracker.Run, tracker.Config, Watcher, Comparison):
-        members = {*getattr(kind, "__dataclass_fields__", ()), *vars(kind)}
+        members = {*getattr(kind, "__dataclass_fields__", ()), *vars(kind)} - {"declare"}
         yield from _members(kind.__name__, kind, members)
     for file in ROOT.glob("tracker/integrations/*.py"):  # read, since each imports its framework
         for name in filter(is_shown, re.findall(r"^class (\w+)", file.read_text(), re.MULTILINE)):
