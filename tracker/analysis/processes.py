@@ -86,8 +86,8 @@ class ProcessTable:
                 # A new dict: the steps that wait for the other ranks keep the old one.
                 process.settings = process.settings | {event.optimizer: event.groups}
             case events.ExitEvent():
-                process.ended, process.exit_code = True, event.code
-                process.was_dismissed = event.dismissed
+                process.ended, process.was_dismissed = True, event.dismissed
+                process.exit_code = None if event.code is None else int(event.code)  # may be True
             case events.ExceptionEvent():
                 for child in event.children:
                     self._exit_codes[process.beside(child.pid)] = child.code

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from tests.support.writing import WrittenRun
+from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding, Severity
 from tracker.detectors.stale_gradients import StaleGradients
 from tracker.logs.reader import LogReader
@@ -198,6 +199,14 @@ def test_a_published_assessment_reads_back_whole_unless_it_is_of_an_older_shape(
     del stored["assessment"]["starts"]
     path.write_text(json.dumps(stored))
     assert published.current(run.folder, run.folder.logs()) is None
+
+
+def test_the_assessment_of_a_script_that_exits_with_true_reads_back(data):
+    run = WrittenRun(data).step()
+    run.ranks[0].write(events.ExitEvent(code=True))
+    first = Monitor(run.folder).poll()
+    read_back = Assessment.from_json(json.loads(json.dumps(first.to_json())))
+    assert read_back.members[0].exit_code == 1
 
 
 def test_a_rebuild_keeps_a_warning_however_many_events_follow_it(data):
