@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterator
 
-from tracker.analysis.state import LATE_S, AlignedStep, Attempt, Process
+from tracker.analysis.state import LATE_S, AlignedStep, Attempt
 from tracker.analysis.steps import Step
 
 # How far the leading rank may get ahead before the others are no longer waited for.
@@ -52,11 +52,13 @@ class Alignment:
         if not waiting or self._furthest < 2 or any(node.is_late(now) for node in nodes):
             return
         behind = {rank for rank in range(attempt.world_size) if not self._queues[rank]} - self._idle
-        stepped = {
-            rank for rank in behind if rank in attempt.ranks and attempt.ranks[rank].last_step
+        last = {r: p.last_step for r, p in attempt.ranks.items() if r in behind and p.last_step}
+        stopped = {
+            rank
+            for rank, step in last.items()
+            if lead >= STOPPED_STEPS and attempt.ranks[rank].last_time - step.event.time > STOPPED_S
         }
-        stopped = {r for r in stepped if lead >= STOPPED_STEPS and _has_stopped(attempt.ranks[r])}
-        if not (unstarted := behind - stepped) and not stopped:
+        if not (unstarted := behind - last.keys()) and not stopped:
             return
         # DDP and DTensors keep their ranks in step, and another host's log may be on its way.
         in_step = _declared_ranks(waiting)
@@ -94,11 +96,6 @@ class Alignment:
             not (self._queues[rank] or process.ended or rank in self._idle)
             for rank, process in attempt.ranks.items()
         )
-
-
-def _has_stopped(process: Process) -> bool:
-    last = process.last_step
-    return last is not None and process.last_time - last.event.time > STOPPED_S
 
 
 def _declared_ranks(steps: list[Step]) -> set[int]:

@@ -93,12 +93,12 @@ class Assessment:
     starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
 
     def to_json(self) -> dict[str, Any]:
-        data = msgspec.to_builtins(replace(self, description=Description(), findings=()))
+        rest = replace(self, description=Description(), findings=(), placements=())
+        data = msgspec.to_builtins(rest) | {"description": self.description.to_json()}
         # Placements list every rank for every parameter, and hold no float that needs spelling.
-        placements, data["placements"] = data["placements"], ()
-        data["description"] = self.description.to_json()
-        plain: dict[str, Any] = spell_non_finite(data)
-        return plain | {"findings": [f.to_json() for f in self.findings], "placements": placements}
+        placements = msgspec.to_builtins(self.placements)
+        findings = [finding.to_json() for finding in self.findings]
+        return spell_non_finite(data) | {"findings": findings, "placements": placements}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

@@ -5,9 +5,10 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Iterable
+from functools import cache
 
 from tracker.analysis.step_count import holdings, model_name
-from tracker.analysis.steps import Step, Table
+from tracker.analysis.steps import Step
 from tracker.runners.probe.events import StepEvent
 
 WINDOW = 100  # steps, at most
@@ -89,15 +90,12 @@ def final_loss(ranks: Iterable[Losses]) -> float | None:
 
 def final_losses(ranks: Iterable[Losses]) -> dict[str, float]:
     """By model."""
-    held: dict[Table, dict[str, list[str]]] = {}
+    held = cache(lambda table: holdings((p.optimizer, p.model, p.name) for p in table.parameters))
     models: dict[str, list[_Curve]] = {}
     for losses in ranks:
         for optimizer, curve in sorted(losses.curves.items()):
-            table = curve.last.table
-            if table not in held:
-                held[table] = holdings((p.optimizer, p.model, p.name) for p in table.parameters)
-            name = model_name(held[table], curve.last.optimizers) or f"optimizer {optimizer}"
-            models.setdefault(name, []).append(curve)
+            name = model_name(held(curve.last.table), curve.last.optimizers)
+            models.setdefault(name or f"optimizer {optimizer}", []).append(curve)
     return {name: _mean(curves) for name, curves in models.items()}
 
 

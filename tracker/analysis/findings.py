@@ -53,8 +53,7 @@ class Finding:
         return self.severity is not Severity.INFO
 
     def to_json(self) -> dict[str, Any]:
-        plain: dict[str, Any] = spell_non_finite({"id": self.id, **vars(self)})
-        return plain
+        return spell_non_finite({"id": self.id, **vars(self)})
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

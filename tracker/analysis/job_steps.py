@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -120,7 +120,9 @@ class JobSteps:
                 found = next((step for step in likely if step in alike), None)
                 self.start = (alike[-1] if found is None else found) or recorded or 0
                 return
-        self.start = next(self._same_checkpoint(earlier), 0) if recorded is None else recorded
+        saves = ((one, key) for key in reversed(self._loaded) for one in reversed(earlier))
+        loaded = (one(one._saved[key]) for one, key in saves if key in one._saved)
+        self.start = next(loaded, 0) if recorded is None else recorded
 
     def _same_weights(self, earlier: "JobSteps") -> list[int]:
         """The job's steps at which that attempt had the weights that this one starts with."""
@@ -128,9 +130,3 @@ class JobSteps:
             if past.baseline is not None and (before := earlier._ranks.get(rank)):
                 return [earlier.start + step for step in before.steps_with(past.baseline)]
         return []
-
-    def _same_checkpoint(self, earlier: Sequence["JobSteps"]) -> Iterator[int]:
-        for name in reversed(self._loaded):
-            for attempt in reversed(earlier):
-                if name in attempt._saved:
-                    yield attempt(attempt._saved[name])

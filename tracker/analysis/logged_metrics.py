@@ -41,13 +41,11 @@ class Series:
         return _preference(self.key) is not None
 
     def see(self, step: int, value: float) -> None:
-        is_latest = step >= self.step
-        if is_latest:
+        bad = None if math.isfinite(value) else (step, value)
+        self.first_bad = self.first_bad or bad
+        if step >= self.step:
             self.step, self.value = step, value
-        if not math.isfinite(value):
-            self.first_bad = self.first_bad or (step, value)
-        if is_latest:
-            self.bad_since = None if math.isfinite(value) else self.bad_since or (step, value)
+            self.bad_since = (self.bad_since or bad) if bad else None
 
 
 class LoggedMetrics:

@@ -37,10 +37,10 @@ def spans(numbers: Iterable[int], most: int = 8) -> str:
     return f"{shown} and {rest} more" if rest else shown
 
 
-def ranks(numbers: Iterable[int]) -> str:
+def ranks(numbers: Iterable[int], most: int = 8) -> str:
     """`rank 2` or `ranks 0-3, 7`."""
     distinct = set(numbers)
-    return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct)}"
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct, most)}"
 
 
 def count(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tracker.analysis import phrases
 from tracker.runners.probe.events import ParameterRow, ParametersEvent, StepEvent
 
-Scalar = TypeVar("Scalar", bound=np.generic)
+Ranks = tuple[int, ...]
 
 
 def unpack(packed: str, dtype: str) -> NDArray[Any]:
@@ -25,7 +25,7 @@ class Axis:
     """One dimension of a DTensor's mesh, as this rank sees it."""
 
     name: str
-    ranks: tuple[int, ...]
+    ranks: Ranks
     placement: str  # "replicate", "partial" or "shard:<dim>"
     data_parallel: bool = False
 
@@ -37,11 +37,11 @@ class Parameter(ParameterRow):
     shape: tuple[int, ...]
     full_shape: tuple[int, ...] | None = None
     offset: tuple[int, ...] | None = None
-    ddp: tuple[int, ...] = ()  # type: ignore[assignment]
+    ddp: Ranks = ()  # type: ignore[assignment]
     mesh: tuple[Axis, ...] = ()  # type: ignore[assignment]
 
     @classmethod
-    def from_row(cls, row: ParameterRow, groups: Sequence[tuple[int, ...]]) -> Self:
+    def from_row(cls, row: ParameterRow, groups: Sequence[Ranks]) -> Self:
         values = (getattr(row, name) for name in ParameterRow.__dataclass_fields__)
         parameter = cls(*(tuple(v) if type(v) is list else v for v in values))  # type: ignore
         parameter.ddp = () if row.ddp is None else groups[row.ddp]
@@ -57,11 +57,12 @@ class Table:
     """A rank's parameters, in the order of the arrays in its steps."""
 
     parameters: tuple[Parameter, ...] = ()
+    groups: Sequence[Ranks] = ()  # the very objects that the parameters' `ddp` and `mesh` hold
 
     @classmethod
     def from_event(cls, event: ParametersEvent) -> Self:
         groups = [tuple(group) for group in event.groups]
-        return cls(tuple(Parameter.from_row(row, groups) for row in event.rows))
+        return cls(tuple(Parameter.from_row(row, groups) for row in event.rows), groups)
 
     @cached_property
     def positions(self) -> dict[tuple[str, str], int]:
@@ -108,14 +109,14 @@ def describe_parameters(parameters: Iterable[Parameter], tables: Iterable[Table]
 
 
 def _per_parameter(
-    packed: Callable[[StepEvent], str | None], dtype: np.dtype[Scalar]
-) -> cached_property[NDArray[Scalar] | None]:
+    packed: Callable[[StepEvent], str | None], dtype: str
+) -> cached_property[NDArray[Any] | None]:
     """A property that decodes one of a step's arrays when it is first read."""
 
-    def decode(step: "Step") -> NDArray[Scalar] | None:
+    def decode(step: "Step") -> NDArray[Any] | None:
         if (text := packed(step.event)) is None:
             return None
-        values = np.frombuffer(binascii.a2b_base64(text), dtype)
+        values = unpack(text, dtype)
         # They differ in length only where damage took the `parameters` event.
         return values if len(values) == len(step.table.parameters) else None
 
@@ -132,9 +133,9 @@ class Step:
     # Each optimizer's settings: a dict per parameter group.
     settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
 
-    digests = _per_parameter(lambda event: event.digests, np.dtype("<u8"))
-    norms = _per_parameter(lambda event: event.norms, np.dtype("<f4"))
-    gradients = _per_parameter(lambda event: event.gradients, np.dtype("<u2"))
+    digests = _per_parameter(lambda event: event.digests, "<u8")
+    norms = _per_parameter(lambda event: event.norms, "<f4")
+    gradients = _per_parameter(lambda event: event.gradients, "<u2")
 
     @property
     def number(self) -> int:

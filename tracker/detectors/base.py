@@ -38,6 +38,7 @@ class Detector:
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
+        self.found: list[Finding] = []  # enough for findings that are final when they are made
 
     def see_event(self, process: Process, event: Event) -> None:
         """An event of one of the attempt's ranks, of a driver or of the supervisor."""
@@ -47,7 +48,7 @@ class Detector:
 
     def findings(self, now: float) -> Iterable[Finding]:
         """All that it has found so far, not only the new. `now` is the reader's clock."""
-        return ()
+        return self.found
 
     def not_checked(self) -> Iterable[str]:
         """What it could not check. Each completes "Not checked: ..."."""

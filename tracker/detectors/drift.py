@@ -15,7 +15,6 @@ from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.steps import Step
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.replicas import Basis, NormGap, Split
-from tracker.analysis.topology.suspects import Suspect
 from tracker.analysis.topology.tensors import Snapshot
 from tracker.detectors.base import TopologyDetector
 from tracker.runners.probe.checksums.gradient_marks import REAL
@@ -62,25 +61,23 @@ class Drift:
         self.later_parameters: dict[str, None] = {}
         self.involved = {replica.rank for replica in replicas}
         # With no majority, the ranks that alone touched their weights just then.
-        culprits = set().union(*(split.minority for split in splits)) or self._editors()
+        edits = (actions.get((self.step, one), ()) for one in (_LOADED, _EDITED, _CAST))
+        editors = set[int]().union(*edits)
+        culprits = set().union(*(split.minority for split in splits)) or editors
         self.culprits = set() if culprits == self.involved else culprits
         blamed = self.culprits if self.culprits and not splits[0].tie else self.involved
         self.ranks = tuple(sorted(blamed))
-        self.reason = self._reason()
+        self.reason = self._reason(editors)
         is_certain = any(split.basis.is_certain for split in splits)
         self.severity = Severity.ERROR if is_certain else Severity.WARNING
         self._open = list(splits)  # its own and later ones, until they are resolved
         self._ended: list[Divergence] = []
         self._first_gap = self._last_gap = _latest(split.gap() for split in splits)
 
-    def _editors(self) -> set[int]:
-        edits = (self._actions.get((self.step, one), ()) for one in (_LOADED, _EDITED, _CAST))
-        return set[int]().union(*edits)
-
-    def _reason(self) -> str:
+    def _reason(self, editors: set[int]) -> str:
         if self.step == 0:
             return "start"
-        if self._editors() not in (set(), self.involved):
+        if editors not in (set(), self.involved):
             return "outside"
         if 0 < len(self._actions.get((self.step, _SKIPPED), ())) < len(self.involved):
             return "skipped"
@@ -192,14 +189,15 @@ class DriftDetector(TopologyDetector):
         self._version = topology.version
         self._recent: deque[AlignedStep] = deque(maxlen=_RECENT_STEPS + 1)
         self._saves: deque[SavedEvent] = deque(maxlen=_MAX_SAVES)
-        self._suspects: list[Suspect] = []
-        self._suspected: tuple[Drift, Suspect] | None = None
+        self._suspects: dict[Split, str] = {}
+        self._suspected: Drift | None = None
 
     def select(self, splits: list[Split]) -> list[Split]:
         """Those of a step's new splits that this detector reports."""
         return [split for split in splits if split.tie == self.OF_TIES]
 
-    def describe(self, drift: Drift, suspect: Suspect | None) -> Finding:
+    def describe(self, drift: Drift, suspicion: str = "") -> Finding:
+        """`suspicion` says why tensors that nothing confirms seem to be replicas."""
         raise NotImplementedError
 
     def see_event(self, process: Process, event: Event) -> None:
@@ -239,29 +237,24 @@ class DriftDetector(TopologyDetector):
 
     def findings(self, now: float) -> Iterator[Finding]:
         drifts = list(self.drifts)
-        if suspected := self._suspected_drift():
-            drift, suspect = suspected
+        if drift := self._suspected_drift():
             # A suspicion adds no second finding to a certain drift that began no later.
             for n, other in enumerate(drifts):
                 if other.step <= drift.step and other.severity is not drift.severity:
                     drifts[n] = other.including(drift)
                     break
             else:
-                found = self.describe(drift, suspect)
+                found = self.describe(drift, self._suspects[drift.splits[0]])
                 yield replace(found, advice=f"{found.advice} {IF_INTENDED}", key="suspected")
-        yield from (self.describe(drift, None) for drift in drifts)
+        yield from map(self.describe, drifts)
 
-    def _suspected_drift(self) -> tuple[Drift, Suspect] | None:
+    def _suspected_drift(self) -> Drift | None:
         if (suspects := self.topology.suspects.found()) != self._suspects:
             self._suspects, self._suspected = suspects, None
-            own = [one for one in suspects if one.split.tie == self.OF_TIES]
-            if own := [one for one in own if not self._is_silenced(one.split)]:
-                step = own[0].split.step
-                drift = Drift([one.split for one in own if one.split.step == step], {})
-                for one in own:
-                    if one.split.step != step:
-                        drift.add(one.split)
-                self._suspected = drift, own[0]
+            if own := [s for s in suspects if s.tie == self.OF_TIES and not self._is_silenced(s)]:
+                self._suspected = Drift([split for split in own if split.step == own[0].step], {})
+                for later in (split for split in own if split.step != own[0].step):
+                    self._suspected.add(later)
         return self._suspected
 
     def finding(self, drift: Drift, summary: str, advice: str) -> Finding:

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import ranks_by_value
-from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.state import AlignedStep
 from tracker.analysis.steps import Step
-from tracker.analysis.topology.inference import Topology
 from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.runners.probe.checksums.gradient_marks import REAL
 
@@ -65,24 +64,18 @@ class _Streak:
 
 class DuplicateData(TopologyDetector):
     KINDS = (DUPLICATE_DATA,)
-
-    def __init__(self, attempt: Attempt, topology: Topology) -> None:
-        super().__init__(attempt, topology)
-        self._streak: _Streak | None = None
-        self._is_found = False
-        self._is_intended = False  # as where ranks sample their own completions of shared prompts
+    _streak: _Streak | None = None
+    _is_settled = False
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._is_found or self._is_intended or len(step.ranks) < 2:
+        if self._is_settled or len(step.ranks) < 2:
             return
         data = {r: key for r, own in step.ranks.items() if (key := _fingerprint(own)) is not None}
         alike: list[list[int]] = []
         if len(set(data.values())) < len(data):
             for peers in self.topology.data_parallel_groups():
-                sides = ranks_by_value(
-                    {rank: data[rank] for rank in peers if rank in data}
-                ).values()
-                alike += [ranks for ranks in sides if len(ranks) > 1]
+                sides = ranks_by_value({rank: data[rank] for rank in peers if rank in data})
+                alike += [ranks for ranks in sides.values() if len(ranks) > 1]
         if not alike:
             # A step that shows nothing of its data, as a skipped one may, ends no streak.
             self._streak = None if data else self._streak
@@ -92,14 +85,14 @@ class DuplicateData(TopologyDetector):
         # Of a pipeline's stages, only the last has a loss and labels.
         streak.add(*max(pairs, key=lambda pair: pair[0].loss is not None))
         streak.ranks.update(rank for ranks in alike for rank in ranks)
-        self._is_found = streak.repeats_work(MIN_LOSS_STEPS)
-        if not self._is_found and len(streak.batches) >= MIN_BATCHES:
-            self._is_intended = bool(streak.own_work) or streak.steps >= MAX_LOSS_STEPS
+        if len(streak.batches) >= MIN_BATCHES:
+            # As where ranks sample their own completions of shared prompts.
+            is_intended = streak.own_work > 0 or streak.steps >= MAX_LOSS_STEPS
+            self._is_settled = is_intended or streak.repeats_work(MIN_LOSS_STEPS)
 
     def findings(self, now: float) -> Iterator[Finding]:
-        if (streak := self._streak) is None or self._is_intended:
-            return
-        if not (self._is_found or (self.attempt.over and streak.repeats_work(MIN_LOSS_STEPS // 2))):
+        min_steps = MIN_LOSS_STEPS // 2 if self.attempt.over else MIN_LOSS_STEPS
+        if (streak := self._streak) is None or not streak.repeats_work(min_steps):
             return
         yield Finding(
             kind=DUPLICATE_DATA.name,

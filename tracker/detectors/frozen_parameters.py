@@ -1,8 +1,8 @@
 """A parameter that gets gradients is meant to change."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -12,7 +12,7 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
-from tracker.analysis.steps import Parameter, Step, describe_parameters, parameter_names
+from tracker.analysis.steps import Parameter, describe_parameters, parameter_names
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.tensors import NEVER, renumbered
 from tracker.detectors.base import FindingKind, TopologyDetector
@@ -88,10 +88,11 @@ class FrozenParameters(TopologyDetector):
         self._before = np.zeros(0, np.uint64)
         self._moved = np.zeros(0, bool)
         self._marks = np.zeros(0, np.uint16)
-        self._rates: dict[int, dict[int, dict[int, int]]] = defaultdict(dict)
+        # By rank, then by optimizer and group: the updates at a learning rate above zero.
+        self._updates: dict[int, Counter[tuple[int, int]]] = defaultdict(Counter)
         self._stepped: dict[int, set[int]] = defaultdict(set)  # by rank, the optimizers that have
         self._optimizers = np.zeros(0, np.int64)  # by tensor; -1 for none
-        self._judged: tuple[object, dict[str, Finding]] = (None, {})
+        self._judged: tuple[object, list[Finding]] = (None, [])
         self._snapshots = 0
 
     def see_step(self, step: AlignedStep) -> None:
@@ -117,9 +118,10 @@ class FrozenParameters(TopologyDetector):
             self._since[stuck & waiting] = step.number
             self._steps += stuck
         self._snapshots += 1
-        if stuck.any():
-            for own in step.ranks.values():
-                self._count_rates(own)
+        for rank, own in step.ranks.items() if step.number and stuck.any() else ():
+            for optimizer in own.optimizers:
+                for group, rate in enumerate(own.rates(optimizer)):
+                    self._updates[rank][optimizer, group] += rate != 0 and not own.overflow
 
     def _see_first_step(self, rank: int, optimizer: int) -> None:
         """What gradients its parameters had before its first step were not for it to apply."""
@@ -150,20 +152,13 @@ class FrozenParameters(TopologyDetector):
         self._marks = renumbered(self._marks, old_numbers)
         self._before[old_numbers < 0] = self.topology.history.last[old_numbers < 0]
 
-    def _count_rates(self, step: Step) -> None:
-        """By rank and optimizer, how many updates each group has had at a rate above zero."""
-        for optimizer in step.optimizers if step.number else ():
-            counts = self._rates[step.rank].setdefault(optimizer, {})
-            for group, rate in enumerate(step.rates(optimizer)):
-                counts[group] = counts.get(group, 0) + (rate != 0 and not step.overflow)
-
-    def findings(self, now: float) -> Iterator[Finding]:
+    def findings(self, now: float) -> list[Finding]:
         late = self.attempt.over or self.topology.step >= GRACE_STEPS
         if self._judged[0] != (self._snapshots, late):
-            self._judged = (self._snapshots, late), self._judge(late)
-        yield from self._judged[1].values()
+            self._judged = (self._snapshots, late), list(self._judge(late))
+        return self._judged[1]
 
-    def _judge(self, late: bool) -> dict[str, Finding]:
+    def _judge(self, late: bool) -> Iterator[Finding]:
         tensors, stuck = self.topology.tensors, defaultdict(list)
         suspects = np.flatnonzero(~self._moved & (self._steps >= UNHELD_STEPS)).tolist()
         optimizers = cache(self._optimizers_of)
@@ -175,22 +170,15 @@ class FrozenParameters(TopologyDetector):
         if "orphans" in stuck:  # what took the place of one layer may be several
             stuck["orphans"] += stuck.pop("holds_unused", []) + stuck.pop("unheld", [])
             stuck["orphans"].sort()
-        # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
-        lost = stuck.get("lost", ())
-        findings = {
-            reason: self._finding(reason, members, optimizers(tensors.ranks[members[0]]))
-            for reason, members in stuck.items()
-        }
-        if lost and all(len(tensors[tensor].shape) < 2 for tensor in lost) and self._moved.any():
-            findings["lost"] = replace(findings["lost"], severity=Severity.INFO)
-        return findings
+        for reason, members in stuck.items():
+            yield self._finding(reason, members, optimizers(tensors.ranks[members[0]]))
 
     def _optimizers_of(self, rank: int) -> "_Optimizers":
         own = list(self.topology.tensors.of_rank(rank))
         held = [(tensor, p) for tensor, p in own if p.optimizer is not None]
         idle = [p for tensor, p in held if not self._moved[tensor] and not self._steps[tensor]]
         return _Optimizers(
-            rates=self._rates[rank],
+            updates=self._updates[rank],
             # An optimizer's first step may be missing from the steps, but not from the settings.
             stepped=self._stepped[rank] | self.attempt.ranks[rank].settings.keys(),
             trained_models={parameter.model for _, parameter in held if parameter.trainable},
@@ -206,6 +194,9 @@ class FrozenParameters(TopologyDetector):
         held = optimizers.idle if reason.startswith("holds") else []
         step = int(self._since[members].min())
         verb = "has" if len(parameter_names(stuck)) == 1 else "have"
+        # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
+        if reason == "lost" and all(len(p.shape) < 2 for p in stuck) and self._moved.any():
+            severity = Severity.INFO
         if reason == "lost" and (coarse := {p.dtype for p in stuck} & {"bfloat16", "float16"}):
             advice = (
                 f"Updates below the rounding of {min(coarse)} are lost: keep the weights in "
@@ -230,7 +221,7 @@ class FrozenParameters(TopologyDetector):
 class _Optimizers:
     """What one rank's optimizers hold and do, which tells why a parameter is stuck."""
 
-    rates: dict[int, dict[int, int]]
+    updates: Counter[tuple[int, int]]
     stepped: set[int]
     trained_models: set[str]
     idle: list[Parameter]  # held by an optimizer, with no gradient and no change
@@ -243,7 +234,7 @@ class _Optimizers:
             return self._why_unheld(parameter)
         if parameter.optimizer not in self.stepped:
             return "unstepped" if late else None
-        updates = self.rates.get(parameter.optimizer, {}).get(parameter.group or 0, 0)
+        updates = self.updates[parameter.optimizer, parameter.group or 0]
         if updates == 0:  # a rate of zero is also a way to freeze some layers
             return "no_rate" if late and self.none_moves else None
         return "lost" if updates >= HELD_STEPS else None

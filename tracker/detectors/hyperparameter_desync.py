@@ -7,9 +7,8 @@ from typing import Any
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import outliers, ranks_by_value
-from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.state import AlignedStep
 from tracker.analysis.steps import Step
-from tracker.analysis.topology.inference import Topology
 from tracker.detectors.base import FindingKind, TopologyDetector
 
 HYPERPARAMETER_DESYNC = FindingKind(
@@ -28,14 +27,10 @@ _Holder = tuple[int, int, int]  # rank, optimizer, group
 
 class HyperparameterDesync(TopologyDetector):
     KINDS = (HYPERPARAMETER_DESYNC,)
-
-    def __init__(self, attempt: Attempt, topology: Topology) -> None:
-        super().__init__(attempt, topology)
-        self._found: Finding | None = None
-        self._sharing: tuple[int, dict[tuple[_Holder, ...], list[str]]] = (-1, {})
+    _sharing: tuple[int, dict[tuple[_Holder, ...], list[str]]] = (-1, {})  # by topology version
 
     def see_step(self, step: AlignedStep) -> None:
-        if self._found or not step.number or not self.topology.replicas_should_match:
+        if self.found or not step.number or not self.topology.replicas_should_match:
             return
         first, *others = step.ranks.values()
         if all(_agree(first, other) for other in others):
@@ -46,7 +41,7 @@ class HyperparameterDesync(TopologyDetector):
             for key in ("lr", *_SETTINGS):
                 values = {rank: _hashable(own[key]) for rank, own in stepped.items() if key in own}
                 if len(set(values.values())) > 1:
-                    self._found = _finding(step.number, key, values, names)
+                    self.found.append(_finding(step.number, key, values, names))
                     return
 
     def _holders(self) -> dict[tuple[_Holder, ...], list[str]]:
@@ -68,9 +63,6 @@ class HyperparameterDesync(TopologyDetector):
                 sharing.setdefault(holders, []).append(tensors[members[0]].name)
             self._sharing = topology.version, sharing
         return self._sharing[1]
-
-    def findings(self, now: float) -> list[Finding]:
-        return [self._found] if self._found else []
 
 
 def _agree(one: Step, other: Step) -> bool:

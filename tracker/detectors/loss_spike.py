@@ -49,11 +49,10 @@ class LossSpike(Detector):
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._levels: dict[tuple[int, ...], _Level] = {}  # by the optimizers that stepped
-        self._found: list[Finding] = []
         self._last_spike = -SETTLING_STEPS
 
     def see_step(self, step: AlignedStep) -> None:
-        if len(self._found) >= MAX_SPIKES:
+        if len(self.found) >= MAX_SPIKES:
             return
         losses = {r: loss for r, own in step.ranks.items() if (loss := own.finite_loss) is not None}
         if not losses:
@@ -65,16 +64,11 @@ class LossSpike(Detector):
         samples = step.ranks[worst].event.batch_size or 1
         if level.is_spike(losses[worst], samples):
             if step.number >= self._last_spike + SETTLING_STEPS:
-                ranks = tuple(
-                    rank for rank, loss in losses.items() if level.is_spike(loss, samples)
-                )
-                self._found.append(_finding(step, ranks, worst, level.mean))
+                ranks = tuple(r for r, loss in losses.items() if level.is_spike(loss, samples))
+                self.found.append(_finding(step, ranks, worst, level.mean))
             self._last_spike = step.number
         level.add(losses[worst], usual)
         level.samples = samples
-
-    def findings(self, now: float) -> list[Finding]:
-        return self._found
 
 
 def _finding(step: AlignedStep, ranks: tuple[int, ...], worst: int, usual: float) -> Finding:

@@ -79,7 +79,6 @@ class NonFinite(Detector):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._found: Finding | None = None
         self._is_final = False
         self._uninitialised: Origin | None = None
         self._origin: Origin | None = None  # of the steps in a row that have not been finite
@@ -109,12 +108,11 @@ class NonFinite(Detector):
             return
         origin = self._origin = self._origin or self._uninitialised or self._explain(step, broken)
         self._bad_losses = self._bad_losses + 1 if has_bad_loss else 0
+        outcome = self._collapse(step.number, max(scales))
         if broken:
             self._spread(origin, step, broken)
-        elif (self._found is None or self._found.resolved) and (
-            outcome := self._collapse(origin, step.number, max(scales))
-        ):
-            self._found = origin.finding(outcome, _tables(step))
+        elif outcome and all(one.resolved for one in self.found):
+            self.found = [origin.finding(outcome, _tables(step))]
 
     def _follow_unmeasured(self, step: AlignedStep) -> None:
         """Under a time budget, the weights show a NaN only some steps after it has come."""
@@ -127,24 +125,22 @@ class NonFinite(Detector):
     def _recover(self, scale: float) -> None:
         self._origin = self._uninitialised = None
         self._bad_losses, self._working_scale = 0, scale
-        if self._found is not None and not self._found.resolved and not 0 < scale < 1:
-            self._found = replace(self._found, resolved=True)
+        if self.found and not self.found[0].resolved and not 0 < scale < 1:
+            self.found = [replace(self.found[0], resolved=True)]
 
     def _spread(self, origin: Origin, step: AlignedStep, broken: dict[int, Step]) -> None:
-        weights = _in_weights(step.number, origin.source, broken)
-        if self._unmeasured is not None and origin.source != "start":
-            origin = self._unmeasured
-        elif origin.source != "loss" or origin.step < step.number:
-            # An overflow that the scaler handled earlier in this stretch did no harm.
-            origin = origin if origin.source == "start" else self._explain(step, broken)
+        weights = _bad_weights(broken)
+        # An overflow that the scaler handled earlier in this stretch did no harm.
+        if origin.source != "start":
+            origin = self._unmeasured or self._explain(step, broken)
         now = phrases.step(step.number)
         since = f"By step {now}" if self._unmeasured else f"From step {now} on"
         outcome = (
-            f"{since}, {describe_parameters(weights.parameters, _tables(step))} held NaN or "
-            f"infinity on {phrases.ranks(weights.ranks)}."
+            f"{since}, {describe_parameters(weights, _tables(step))} held NaN or "
+            f"infinity on {phrases.ranks(broken)}."
         )
-        origin = replace(origin, parameters=origin.parameters or weights.parameters)
-        self._found, self._is_final = origin.finding(outcome, _tables(step)), True
+        origin = replace(origin, parameters=origin.parameters or weights)
+        self.found, self._is_final = [origin.finding(outcome, _tables(step))], True
 
     def _explain(self, step: AlignedStep, broken: dict[int, Step]) -> Origin:
         """Where it began, with any clue to why."""
@@ -172,7 +168,7 @@ class NonFinite(Detector):
             return replace(origin, detail=f"The first bad gradient in the backward pass is {name}.")
         return origin
 
-    def _collapse(self, origin: Origin, step: int, scale: float) -> str | None:
+    def _collapse(self, step: int, scale: float) -> str | None:
         fell_from = self._working_scale if scale >= 1 else self._highest_scale
         if scale and fell_from / scale >= COLLAPSE:
             fall = f"from {fell_from:g} to {scale:g}"
@@ -180,9 +176,6 @@ class NonFinite(Detector):
         if self._bad_losses >= MAX_BAD_LOSSES:
             return f"The loss has been NaN or infinite for {self._bad_losses} steps in a row."
         return None
-
-    def findings(self, now: float) -> list[Finding]:
-        return [self._found] if self._found else []
 
 
 def _tables(step: AlignedStep) -> list[Table]:
@@ -219,7 +212,7 @@ def _trace(step: AlignedStep, broken: dict[int, Step]) -> Origin:
     bad_losses = [rank for rank, own in ranks.items() if own.has_non_finite_loss]
     first = bad_losses or unreduced or reduced
     if not first:
-        return _in_weights(step.number, "update", broken)
+        return Origin(step.number, "update", tuple(broken), _bad_weights(broken))
     parameters = tuple(parameter for rank in first[:8] for parameter in gradients[rank])
     source, batch = "loss" if bad_losses else "gradient", ranks[first[0]].event.batch_number
     return Origin(step.number, source, tuple(first), parameters, batch)
@@ -237,9 +230,8 @@ def _bad_gradients(step: Step) -> list[Parameter]:
     return step.table.at(positions.tolist())
 
 
-def _in_weights(step: int, source: str, broken: dict[int, Step]) -> Origin:
-    found = (one for own in broken.values() for one in own.table.at(own.event.non_finite))
-    return Origin(step, source, tuple(broken), tuple(found))
+def _bad_weights(broken: dict[int, Step]) -> tuple[Parameter, ...]:
+    return tuple(one for own in broken.values() for one in own.table.at(own.event.non_finite))
 
 
 def logged_findings(logged: LoggedMetrics) -> Iterator[Finding]:

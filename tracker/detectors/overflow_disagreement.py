@@ -68,7 +68,7 @@ class OverflowDisagreement(TopologyDetector):
             kind=OVERFLOW_DISAGREEMENT.name,
             severity=Severity.ERROR,
             summary=f"{phrases.sentence(summary)}; {phrases.ranks(clean)} did not.",
-            advice="All-reduce the overflow flag over every rank before deciding to skip.",
+            advice=OVERFLOW_DISAGREEMENT.remedy,
             step=step,
             ranks=tuple(overflowed),
             evidence={"overflowed": overflowed, "clean": clean},

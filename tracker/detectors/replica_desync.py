@@ -6,7 +6,6 @@ from dataclasses import replace
 from tracker.analysis import phrases
 from tracker.analysis.findings import Divergence, Finding, Severity
 from tracker.analysis.topology.replicas import Basis
-from tracker.analysis.topology.suspects import Suspect
 from tracker.detectors.base import FindingKind
 from tracker.detectors.drift import CAUSES, Drift, DriftDetector
 
@@ -77,7 +76,7 @@ class ReplicaDesync(DriftDetector):
         if not self.drifts:
             yield from self._without_detail()
 
-    def describe(self, drift: Drift, suspect: Suspect | None) -> Finding:
+    def describe(self, drift: Drift, suspicion: str = "") -> Finding:
         severity, (cause, advice) = drift.severity, _REASONS[drift.reason]
         if drift.reason == "gradients" and drift.basis is Basis.DDP:
             advice = _GRADIENTS_UNDER_DDP
@@ -87,14 +86,14 @@ class ReplicaDesync(DriftDetector):
         where = f"on {phrases.ranks(drift.culprits)}" if drift.culprits else "between the ranks"
         sentences = (
             f"{_who_diverged(drift)} {drift.when}: {phrases.listed(drift.parameters)}.",
-            suspect.reason if suspect else _WHY_EQUAL[drift.basis],
+            suspicion or _WHY_EQUAL[drift.basis],
             cause.format(where=where),
         )
         summary = " ".join(filter(None, sentences))
-        if suspect and drift.basis is Basis.SAME_MODEL:
+        if drift.basis is Basis.SAME_MODEL:
             steps, advice = phrases.count(self.topology.step, "step"), _NEVER_SYNCHRONISED
             summary = (
-                f"{suspect.reason}, but have exchanged no weights or gradients in {steps}. They "
+                f"{suspicion}, but have exchanged no weights or gradients in {steps}. They "
                 "began with different weights, and each trains a model of its own."
             )
         return replace(self.finding(drift, summary, advice), severity=severity)

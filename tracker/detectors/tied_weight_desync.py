@@ -3,7 +3,6 @@
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
 from tracker.analysis.topology.replicas import Basis, Split
-from tracker.analysis.topology.suspects import Suspect
 from tracker.detectors.base import FindingKind
 from tracker.detectors.drift import CAUSES, Drift, DriftDetector
 
@@ -27,7 +26,7 @@ class TiedWeightDesync(DriftDetector):
         ties = super().select(splits)
         return [s for s in ties if known.isdisjoint((one.rank, one.name) for one in s.replicas)]
 
-    def describe(self, drift: Drift, suspect: Suspect | None) -> Finding:
+    def describe(self, drift: Drift, suspicion: str = "") -> Finding:
         holders: dict[str, set[int]] = {}
         for replica in (replica for split in drift.splits for replica in split.replicas):
             holders.setdefault(replica.name, set()).add(replica.rank)
@@ -36,8 +35,8 @@ class TiedWeightDesync(DriftDetector):
         summary = f"{phrases.listed(names, 4)} {was}, but diverged {drift.when}."
         if drift.reason == "gradients":
             summary += " Each got its own gradient."
-        if suspect:
-            summary += f" {suspect.reason}"
+        if suspicion:
+            summary += f" {suspicion}"
         advice = "Tie them again after the model has been moved, loaded or wrapped."
         if len({frozenset(ranks) for ranks in holders.values()}) > 1:
             advice = "Give them the same values, and all-reduce their gradients before each update."

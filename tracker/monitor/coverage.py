@@ -129,11 +129,10 @@ class Damage:
         self._holes: list[_Hole] = []
         self._open: dict[int, _Hole] = {}  # by rank: those that no step has followed yet
 
-    def see(self, process: Process) -> None:
-        if process.rank is not None and process.rank not in self._open:
-            hole = _Hole(process.rank, process.steps if process.last_step else -1)
-            self._open[process.rank] = hole
-            self._holes.append(hole)
+    def see(self, rank: int, last: Step | None) -> None:
+        if rank not in self._open:
+            self._open[rank] = _Hole(rank, last.number if last else -1)
+            self._holes.append(self._open[rank])
 
     def see_step(self, step: Step) -> None:
         if self._open and (hole := self._open.pop(step.rank, None)):

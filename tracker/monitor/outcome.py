@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tracker.analysis.assessment import Status
 from tracker.analysis.findings import Finding
@@ -11,8 +11,7 @@ from tracker.analysis.state import Node, Process, RunState, exit_code, first_kil
 _STOPPING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL}
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     status: Status
     ended_at: float | None = None
     exit_code: int | None = None

@@ -70,7 +70,7 @@ class RunAnalysis:
 
     def _see_damage(self, process: Process | None) -> None:
         if process is not None and process.rank is not None:
-            self._attempts[process.attempt].damage.see(process)
+            self._attempts[process.attempt].damage.see(process.rank, process.last_step)
 
     def _add_process(self, log: str, event: events.ProcessEvent) -> Process:
         process = self._table.add(log, event)

@@ -9,18 +9,21 @@ from numpy.typing import NDArray
 
 from tracker.analysis.silence import matches
 from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.analysis.steps import Ranks
 from tracker.analysis.topology import discovery
 from tracker.analysis.topology.clues import FirstSteps, IntendedDivergence, Traffic
 from tracker.analysis.topology.replicas import (
     Basis,
     GroupArrays,
+    Replica,
     ReplicaGroup,
     Split,
     partition,
-    sides_of,
+    split_at_start,
 )
 from tracker.analysis.topology.tensors import NEVER, History, Snapshot, TensorIndex
 from tracker.runners.probe import events
+from tracker.runners.probe.checksums.gradient_marks import REAL
 
 # While the ranks' model digests show that all replicas match, the per-parameter arrays are decoded
 # for this many steps after the parameters have changed, and then only now and then.
@@ -28,8 +31,6 @@ DECODE_FIRST = 64
 DECODE_EVERY = 16
 _MAX_SNAPSHOTS = 4
 _MAX_RANGES = 64  # for one set of ranks; beyond that, the oldest are joined
-
-Ranks = tuple[int, ...]
 
 
 class ReplicaChecker:
@@ -69,7 +70,6 @@ class ReplicaChecker:
         self._frozen_changes: dict[tuple[int, int], tuple[int, events.FrozenChange]] = {}
         self._last_detailed_step = -1
         self._decode_until = self._steps_undecoded = 0
-        self._equal_gradients = discovery.EqualGradients()
         self._cached_arrays: GroupArrays | None = None
 
     @property
@@ -141,7 +141,6 @@ class ReplicaChecker:
         earlier, self.tensors = self.tensors, TensorIndex(known | changed)
         self.old_numbers = self.tensors.numbers_in(earlier)
         self.history.renumber(self.old_numbers)
-        self._equal_gradients.renumber(self.old_numbers)
         new = {old: tensor for tensor, old in enumerate(self.old_numbers.tolist()) if old >= 0}
         groups, self.groups = self.groups.values(), {}
         for group in groups:
@@ -205,17 +204,11 @@ class ReplicaChecker:
         if self.replicas_should_match:
             self._compare_tensors(snapshot, self._arrays())
             if 0 < self.step <= discovery.LAST_GRADIENT_STEP:
-                self._add_by_gradients(snapshot)
+                found = discovery.equal_gradient_groups(snapshot, history)
+                for group in self._add(g for g in found if not self.is_named_shard(g.tensors[0])):
+                    group.split = split_at_start(self.tensors, history, group.tensors, group.basis)
+                    self.splits.append(group.split)
         history.update(snapshot)
-
-    def _add_by_gradients(self, snapshot: Snapshot) -> None:
-        """Such replicas have differed from the start."""
-        found, history = self._equal_gradients.see(snapshot, self.history), self.history
-        for group in self._add([one for one in found if not self.is_named_shard(one.tensors[0])]):
-            parts = partition(group.tensors, history.first)
-            sides = sides_of(self.tensors, parts, history.first_norms, snapshot.marks)
-            group.split = Split(0, -1, group.basis, group.tie, sides)
-            self.splits.append(group.split)
 
     def _compare_tensors(self, snapshot: Snapshot, arrays: GroupArrays) -> None:
         if not arrays.groups:
@@ -236,7 +229,8 @@ class ReplicaChecker:
     def _confirm(self, snapshot: Snapshot, arrays: GroupArrays, unequal: NDArray[np.bool_]) -> None:
         """Marks the uncertain groups that this step shows to be replicas."""
         moved = arrays.all(snapshot.present & (snapshot.digests != self.history.last))
-        same_gradient = arrays.have_same_gradient(snapshot)
+        lowest, highest = arrays.bounds(snapshot.marks, snapshot.present)
+        same_gradient = (lowest == highest) & (lowest >= REAL)
         for n in np.flatnonzero(arrays.uncertain & ~arrays.diverged & (moved | unequal)):
             group = arrays.groups[n]
             if unequal[n]:
@@ -262,7 +256,8 @@ class ReplicaChecker:
             return
         last_equal, step = self._date_split(group, present)
         parts = partition(present, snapshot.digests)
-        sides = sides_of(self.tensors, parts, snapshot.norms, snapshot.marks)
+        index, norm, mark = self.tensors, snapshot.norms.item, snapshot.marks.item
+        sides = [[Replica(index.ranks[t], index[t], norm(t), mark(t)) for t in p] for p in parts]
         group.split = Split(step, last_equal, group.basis, group.tie, sides, self.step)
         self.splits.append(group.split)
         if group.basis is Basis.CANDIDATE:

@@ -3,9 +3,8 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Set
 
-from tracker.analysis import phrases
 from tracker.analysis.state import AlignedStep
 from tracker.runners.probe import events
 
@@ -103,14 +102,14 @@ class IntendedDivergence:
 
     def __init__(self) -> None:
         self.reason: str | None = None  # why they are no longer compared
-        self._since = 0
+        self.since = 0
         # Ranks whose weights the script has set to the same values between two steps.
         self.averaged_ranks: set[int] = set()
 
     def see(self, step: AlignedStep) -> None:
         steps = {rank: own.event for rank, own in step.ranks.items()}
         if self.reason is None:
-            self._since = step.number
+            self.since = step.number
             if any(event.local_sgd for event in steps.values()):
                 self.reason = "under local SGD they are meant to differ"
             elif reason := next((e.unsettled for e in steps.values() if e.unsettled), None):
@@ -122,8 +121,3 @@ class IntendedDivergence:
         # Replicas that clamp their weights also edit them alike, but share their gradients.
         if edited_alike and len({event.gradients for event in steps.values()}) > 1:
             self.averaged_ranks.update(steps)
-
-    def not_checked(self) -> Iterator[str]:
-        if self.reason is not None:
-            first = phrases.step(max(self._since, 1))
-            yield f"whether replicas match from step {first} on: {self.reason}."

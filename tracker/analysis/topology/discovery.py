@@ -3,16 +3,16 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tracker.analysis.majority import group_by
 from tracker.analysis.silence import matches
-from tracker.analysis.steps import Axis, Parameter
+from tracker.analysis.steps import Axis, Parameter, Ranks
 from tracker.analysis.topology.replicas import Basis, ReplicaGroup, partition
-from tracker.analysis.topology.tensors import History, Snapshot, TensorIndex, renumbered
+from tracker.analysis.topology.tensors import History, Snapshot, TensorIndex
 from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.events import RunSettings
 
@@ -34,13 +34,9 @@ def is_named_per_rank(name: str) -> bool:
 def declared_groups(index: TensorIndex, settings: RunSettings) -> Iterator[ReplicaGroup]:
     """What DDP, DTensor and the user declare."""
     # Equal lists of ranks are mostly one object, and hashing a thousand ranks per tensor is slow.
-    numbers: dict[int, int] = {}
-    distinct: dict[tuple[int, ...], int] = {}
-
-    def number(ranks: tuple[int, ...]) -> int:
-        if id(ranks) not in numbers:
-            numbers[id(ranks)] = distinct.setdefault(ranks, len(distinct))
-        return numbers[id(ranks)]
+    distinct: dict[Ranks, int] = {}
+    lists = (ranks for table in set(index.tables.values()) for ranks in table.groups)
+    numbers = {id(ranks): distinct.setdefault(ranks, len(distinct)) for ranks in lists}
 
     found: dict[tuple[Basis, object], list[int]] = defaultdict(list)
     for rank, table in index.tables.items():
@@ -53,7 +49,7 @@ def declared_groups(index: TensorIndex, settings: RunSettings) -> Iterator[Repli
             if settings.copies and matches(parameter.name, settings.copies):
                 found[Basis.USER, shard].append(tensor)
             for basis, ranks in _replicated_over(parameter, model_axes):
-                found[basis, (shard, number(ranks))].append(tensor)
+                found[basis, (shard, numbers[id(ranks)])].append(tensor)
     return (ReplicaGroup(tuple(own), basis) for (basis, _), own in found.items() if len(own) > 1)
 
 
@@ -66,9 +62,7 @@ def _splits_the_model(axis: Axis) -> bool:
     return not axis.data_parallel and len(axis.ranks) > 1 and not _EXPERT_AXIS.search(axis.name)
 
 
-def _replicated_over(
-    parameter: Parameter, model_axes: list[Axis]
-) -> Iterator[tuple[Basis, tuple[int, ...]]]:
+def _replicated_over(parameter: Parameter, model_axes: list[Axis]) -> Iterator[tuple[Basis, Ranks]]:
     if parameter.ddp:
         yield Basis.DDP, parameter.ddp
     for axis in parameter.mesh:
@@ -82,27 +76,16 @@ def _replicated_over(
             yield Basis.PRESUMED, axis.ranks
 
 
-def _group_by(tensors: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for tensor in tensors:
-        groups[key(tensor)].append(tensor)
-    return list(groups.values())
-
-
 def same_shards(index: TensorIndex, tensors: Iterable[int]) -> list[list[int]]:
     """Groups of tensors that hold the same part of the same parameter."""
-    groups = _group_by(tensors, lambda tensor: _shard(index[tensor]))
+    groups = group_by(tensors, lambda tensor: _shard(index[tensor])).values()
     return [group for group in groups if len(group) > 1 and 0 not in index[group[0]].shape]
 
 
-def candidate_groups(
-    index: TensorIndex, history: History, new: Sequence[int]
-) -> Iterator[ReplicaGroup]:
+def candidate_groups(index: TensorIndex, history: History, new: list[int]) -> list[ReplicaGroup]:
     """Tensors that start out equal. Only an update can confirm that they are replicas."""
-    for same in same_shards(index, new):
-        for equal in partition(same, history.first):
-            if len(equal) > 1:
-                yield ReplicaGroup(equal, Basis.CANDIDATE)
+    parts = (part for same in same_shards(index, new) for part in partition(same, history.first))
+    return [ReplicaGroup(equal, Basis.CANDIDATE) for equal in parts if len(equal) > 1]
 
 
 def is_confirmed_by_update(group: ReplicaGroup, snapshot: Snapshot, history: History) -> bool:
@@ -121,15 +104,15 @@ def is_confirmed_by_update(group: ReplicaGroup, snapshot: Snapshot, history: His
     return group.equal_updates >= needed
 
 
-def tied_groups(index: TensorIndex, history: History, new: Sequence[int]) -> Iterator[ReplicaGroup]:
+def tied_groups(index: TensorIndex, history: History, new: list[int]) -> Iterator[ReplicaGroup]:
     """Each group is a pair, so that a rank that leaves its replicas does not break every tie."""
     declared = (tensor for tensor in new if index[tensor].tied)
-    for tied in _group_by(declared, lambda tensor: frozenset(index[tensor].tied)):
+    for tied in group_by(declared, lambda tensor: frozenset(index[tensor].tied)).values():
         yield from _declared_ties(tied, index, history)
     # Stages that are built apart make their replicas equal by a broadcast or a seed.
     matrices = (t for t in new if len(index[t].shape) > 1 and not history.constant[t])
-    for equal in _group_by(matrices, lambda t: (int(history.first[t]), index[t].shape)):
-        by_name = _group_by(equal, lambda tensor: index[tensor].name)
+    for equal in group_by(matrices, lambda t: (history.first.item(t), index[t].shape)).values():
+        by_name = group_by(equal, lambda tensor: index[tensor].name).values()
         if len(by_name) == 2 and not any(index[own[0]].tied for own in by_name):
             first, second = by_name
             if {index.ranks[t] for t in first}.isdisjoint(index.ranks[t] for t in second):
@@ -138,10 +121,11 @@ def tied_groups(index: TensorIndex, history: History, new: Sequence[int]) -> Ite
 
 def _declared_ties(tied: list[int], index: TensorIndex, history: History) -> Iterator[ReplicaGroup]:
     def by_name(key: Callable[[int], Hashable]) -> list[list[list[int]]]:
-        return [_group_by(own, lambda t: index[t].tied[0]) for own in _group_by(tied, key)]
+        alike = group_by(tied, key).values()
+        return [list(group_by(own, lambda t: index[t].tied[0]).values()) for own in alike]
 
     # A tied weight may also be sharded. Then only equal shards belong together.
-    paired = [names for names in by_name(lambda t: int(history.first[t])) if len(names) > 1]
+    paired = [names for names in by_name(history.first.item) if len(names) > 1]
     # A script that gave one of them a tensor with other values meant to untie them.
     if not paired and not any(index[t].replaced or index[t].flat for t in tied):
         paired = by_name(lambda t: (index[t].shape, index[t].offset))
@@ -156,27 +140,17 @@ def _pairs(first: list[int], second: list[int], basis: Basis) -> Iterator[Replic
         yield ReplicaGroup(tuple(sorted(pair)), basis, tie=True)
 
 
-class EqualGradients:
-    """Finds tensors that began with different values, and get equal gradients step after step."""
-
-    def __init__(self) -> None:
-        self._marks = np.zeros(0, np.uint64)  # each tensor's first real marks, side by side
-        self._count = np.zeros(0, np.int8)
-
-    def renumber(self, old_numbers: NDArray[np.intp]) -> None:
-        self._marks = renumbered(self._marks, old_numbers)
-        self._count = renumbered(self._count, old_numbers)
-
-    def see(self, snapshot: Snapshot, history: History) -> Iterator[ReplicaGroup]:
-        counted = (snapshot.marks >= REAL) & (history.first_step == 0)
-        counted &= self._count < EQUAL_GRADIENT_STEPS
-        self._marks[counted] = self._marks[counted] << np.uint64(16) | snapshot.marks[counted]
-        self._count += counted
-        complete = np.flatnonzero(counted & (self._count == EQUAL_GRADIENT_STEPS)).tolist()
-        for same in same_shards(snapshot.tensors, complete):
-            for alike in partition(same, self._marks):
-                if len(partition(alike, history.first)) > 1 and _can_be_replicas(alike, snapshot):
-                    yield ReplicaGroup(alike, Basis.GRADIENTS)
+def equal_gradient_groups(snapshot: Snapshot, history: History) -> Iterator[ReplicaGroup]:
+    """Notes a step's marks. Yields tensors that began unequal, yet keep getting equal gradients."""
+    marks, count = history.first_marks, history.mark_count
+    counted = (snapshot.marks >= REAL) & (history.first_step == 0) & (count < EQUAL_GRADIENT_STEPS)
+    marks[counted] = marks[counted] << np.uint64(16) | snapshot.marks[counted]
+    count += counted
+    complete = np.flatnonzero(counted & (count == EQUAL_GRADIENT_STEPS)).tolist()
+    for same in same_shards(snapshot.tensors, complete):
+        for alike in partition(same, marks):
+            if len(partition(alike, history.first)) > 1 and _can_be_replicas(alike, snapshot):
+                yield ReplicaGroup(alike, Basis.GRADIENTS)
 
 
 def _can_be_replicas(tensors: tuple[int, ...], snapshot: Snapshot) -> bool:

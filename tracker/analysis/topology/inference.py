@@ -1,10 +1,12 @@
 """All that is known of how an attempt's ranks share the model and the data."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from tracker.analysis import phrases
+from tracker.analysis.majority import group_by
 from tracker.analysis.state import Attempt
-from tracker.analysis.topology.checker import Ranks, ReplicaChecker
+from tracker.analysis.steps import Ranks
+from tracker.analysis.topology.checker import ReplicaChecker
 from tracker.analysis.topology.suspects import Suspects
 
 
@@ -17,7 +19,9 @@ class Topology(ReplicaChecker):
         self._data_parallel: tuple[object, list[Ranks]] = (None, [])
 
     def not_checked(self) -> Iterator[str]:
-        return self.intended.not_checked()
+        if (reason := self.intended.reason) is not None:
+            first = phrases.step(max(self.intended.since, 1))
+            yield f"whether replicas match from step {first} on: {reason}."
 
     @property
     def steps_compared(self) -> int:
@@ -36,15 +40,11 @@ class Topology(ReplicaChecker):
         parameters = [p for table in set(self.tensors.tables.values()) for p in table.parameters]
         groups = [parameter.ddp for parameter in parameters]
         groups += [axis.ranks for p in parameters for axis in p.mesh if axis.data_parallel]
-        return {
-            ranks for ranks in {id(ranks): ranks for ranks in groups}.values() if len(ranks) > 1
-        }
+        return set({id(ranks): ranks for ranks in groups if len(ranks) > 1}.values())
 
     def _with_same_start(self) -> list[Ranks]:
-        alike: dict[str, list[int]] = defaultdict(list)
-        for rank, digest in sorted(self.first.digests.items()):
-            if rank in self.traffic.connected:
-                alike[digest].append(rank)
+        digests = self.first.digests
+        alike = group_by(sorted(digests.keys() & self.traffic.connected), digests.get)
         groups = (tuple(ranks) for ranks in alike.values() if len(ranks) > 1)
         return [ranks for ranks in groups if ranks[1] not in self.traffic.pipeline(ranks[0])]
 

@@ -116,9 +116,9 @@ class Layout:
             for key, position in table.positions.items():
                 holders[key].append(start + position)
         suspected = (
-            ReplicaGroup(tuple(tensors), one.split.basis, one.split.tie)
-            for one in topology.suspects.found()
-            if (tensors := one.split.tensors_in(index))
+            ReplicaGroup(tuple(tensors), split.basis, split.tie)
+            for split in topology.suspects.found()
+            if (tensors := split.tensors_in(index))
         )
         groups: dict[tuple[str, str], list[ReplicaGroup]] = defaultdict(list)
         for group in (*topology.groups.values(), *suspected):

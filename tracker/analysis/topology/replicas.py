@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.analysis.majority import group_by_value, majority
+from tracker.analysis.majority import group_by, majority
 from tracker.analysis.steps import Parameter
-from tracker.analysis.topology.tensors import Snapshot, TensorIndex
-from tracker.runners.probe.checksums.gradient_marks import REAL
+from tracker.analysis.topology.tensors import History, Snapshot, TensorIndex
 
 
 class Basis(Enum):
@@ -47,14 +46,13 @@ class ReplicaGroup:
     lagged_at: int | None = None  # when tensors that no optimizer holds first fell behind the rest
 
 
-@dataclass(frozen=True)
-class Replica:
+class Replica(NamedTuple):
     """One tensor as it was when its group diverged."""
 
     rank: int
     parameter: Parameter
     norm: float
-    mark: int  # of its gradient
+    mark: int = 0  # of its gradient
 
     @property
     def name(self) -> str:
@@ -121,31 +119,30 @@ class Split:
 
     def gap(self, snapshots: Sequence[Snapshot] = ()) -> NormGap:
         """At the last of these snapshots that has all of its replicas, or else when it began."""
+        step, norms = self.seen_at, [replica.norm for replica in self.replicas]
         for snapshot in reversed(snapshots):
-            tensors = np.array(self.tensors_in(snapshot.tensors), np.intp)
-            step = snapshot.step.number
-            if len(tensors) and step >= self.seen_at and snapshot.present[tensors].all():
-                return self._gap(step, snapshot.norms[tensors].tolist())
-        return self._gap(self.seen_at, [replica.norm for replica in self.replicas])
-
-    def _gap(self, step: int, norms: list[float]) -> NormGap:
+            tensors = self.tensors_in(snapshot.tensors)
+            if tensors and snapshot.step.number >= step and snapshot.present[tensors].all():
+                step, norms = snapshot.step.number, snapshot.norms[tensors].tolist()
+                break
         agreeing = len(majority(self.sides))
         return NormGap(step, norm_gap(norms[agreeing:], norms[:agreeing]), self.sides[0][0].name)
 
 
-def partition(tensors: Sequence[int], values: NDArray[Any]) -> list[tuple[int, ...]]:
+def partition(tensors: Iterable[int], values: NDArray[Any]) -> list[tuple[int, ...]]:
     """The tensors that share each value, the largest part first."""
-    votes = zip(tensors, values[list(tensors)].tolist(), strict=True)
-    return list(map(tuple, group_by_value(votes).values()))
+    return sorted(map(tuple, group_by(tensors, values.item).values()), key=len, reverse=True)
 
 
-def sides_of(
-    index: TensorIndex, parts: list[tuple[int, ...]], norms: NDArray[Any], marks: NDArray[Any]
-) -> list[list[Replica]]:
-    return [
-        [Replica(index.ranks[t], index[t], norms[t].item(), marks[t].item()) for t in part]
-        for part in parts
+def split_at_start(
+    index: TensorIndex, history: History, tensors: Iterable[int], basis: Basis
+) -> Split:
+    """For replicas that were never equal."""
+    sides = [
+        [Replica(index.ranks[t], index[t], history.first_norms.item(t)) for t in part]
+        for part in partition(tensors, history.first)
     ]
+    return Split(0, -1, basis, False, sides)
 
 
 class GroupArrays:
@@ -182,7 +179,3 @@ class GroupArrays:
     def all(self, truths: NDArray[np.bool_]) -> Any:
         """For each group, whether this holds of all of its tensors."""
         return np.logical_and.reduceat(truths[self._tensors], self._starts)
-
-    def have_same_gradient(self, snapshot: Snapshot) -> Any:
-        lowest, highest = self.bounds(snapshot.marks, snapshot.present)
-        return (lowest == highest) & (lowest >= REAL)

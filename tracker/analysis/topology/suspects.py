@@ -12,38 +12,27 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
 
 from tracker.analysis import phrases
 from tracker.analysis.steps import Parameter, Table
 from tracker.analysis.topology.checker import ReplicaChecker
 from tracker.analysis.topology.discovery import is_named_per_rank, same_shards
-from tracker.analysis.topology.replicas import Basis, Split, partition, sides_of
+from tracker.analysis.topology.replicas import Basis, Split, split_at_start
 
 _MAX_PAIRS = 4  # of ranks, tried for one parameter
 _GRACE_STEPS = 100  # for the first averaging under hand-written local SGD, and for collectives
 _MIN_STEPS = 3  # by then, ranks that share their work have been seen to
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """Tensors that differ, and were probably meant to be equal."""
-
-    split: Split
-    reason: str  # why they seem to be replicas
-
-
 class Suspects:
     def __init__(self, checker: ReplicaChecker) -> None:
         self._checker = checker
         self._version: object = None
-        self._found: list[Suspect] = []
+        self._found: dict[Split, str] = {}
         self._isolated: frozenset[int] = frozenset()
 
-    def found(self) -> list[Suspect]:
-        """The earliest first."""
+    def found(self) -> dict[Split, str]:
+        """Tensors that differ, the earliest first, each with why they seem to be replicas."""
         self._refresh()
         return self._found
 
@@ -64,12 +53,11 @@ class Suspects:
         self._version = version
         self._isolated = _isolated(checker) if len(checker.tensors.tables) > 1 else frozenset()
         is_due = not in_grace and checker.step >= _MIN_STEPS
-        self._found = self._never_synchronised() if is_due else []
+        self._found = self._never_synchronised() if is_due else {}
         if splits:
-            known = {suspect.split for suspect in self._found}
-            self._found += (one for one in self._judge(in_grace) if one.split not in known)
+            self._found |= {s: why for s, why in self._judge(in_grace) if s not in self._found}
 
-    def _never_synchronised(self) -> list[Suspect]:
+    def _never_synchronised(self) -> dict[Split, str]:
         """Ranks that were neither seeded alike nor wrapped in DDP."""
         splits = list(_unequal_starts(self._checker, self._isolated))
         ranks = {replica.rank for split in splits for replica in split.replicas}
@@ -79,9 +67,9 @@ class Suspects:
             f"{phrases.sentence(phrases.ranks(ranks))} have the same model and split one data set "
             "with a DistributedSampler"
         )
-        return [Suspect(split, reason) for split in splits]
+        return dict.fromkeys(splits, reason)
 
-    def _judge(self, in_grace: bool) -> Iterator[Suspect]:
+    def _judge(self, in_grace: bool) -> Iterator[tuple[Split, str]]:
         checker, pairs = self._checker, {}
         certain: dict[int, list[frozenset[int]]] = defaultdict(list)
         ranks = {split.sides[0][0].rank for split in checker.unconfirmed_splits}
@@ -113,9 +101,21 @@ class _RankPair:
     in_grace: bool
     is_isolated: bool
 
-    def judge(self, split: Split, name: str, other_name: str) -> Suspect | None:
-        index = self.checker.tensors
-        own, others = self._tensors[self.rank].get(name), self._tensors[self.other].get(other_name)
+    def __post_init__(self) -> None:
+        index, first = self.checker.tensors, self.checker.history.first
+        self._own = {parameter.name: t for t, parameter in index.of_rank(self.rank)}
+        self._others = {parameter.name: t for t, parameter in index.of_rank(self.other)}
+        # The other rank's tensor of the same name, for each of this rank's.
+        common = {t: self._others[name] for name, t in self._own.items() if name in self._others}
+        in_pipeline = self.other in self.checker.traffic.pipeline(self.rank)
+        self._are_stages = in_pipeline or len(common) < len(self._own)
+        groups = self.certain_groups
+        self._replicas = {index[t] for g in groups for t in g & common.keys() if common[t] in g}
+        differing = (index[t] for t, other in common.items() if first[t] != first[other])
+        self._shards = [parameter for parameter in differing if parameter not in self._replicas]
+
+    def judge(self, split: Split, name: str, other_name: str) -> tuple[Split, str] | None:
+        index, own, others = self.checker.tensors, self._own.get(name), self._others.get(other_name)
         if own is None or others is None or self.rank not in self.checker.traffic.connected:
             return None
         is_constant = bool(self.checker.history.constant[own])
@@ -123,9 +123,9 @@ class _RankPair:
             if is_constant or not any("Embedding" in index[t].module for t in (own, others)):
                 return None
             reason = "An embedding that two pipeline stages hold is usually tied."
-            return Suspect(replace(split, tie=True), reason)
+            return replace(split, tie=True), reason
         if name == other_name and (why := self._why_replicas(index[own], is_constant)):
-            return Suspect(split, why)
+            return split, why
         return None
 
     def _why_replicas(self, parameter: Parameter, is_constant: bool) -> str | None:
@@ -151,35 +151,6 @@ class _RankPair:
         if self.in_grace:
             return None
         return "These ranks began with the same model, and nothing has synchronised them since."
-
-    @cached_property
-    def _tensors(self) -> dict[int, dict[str, int]]:
-        """By rank and name."""
-        of_rank = self.checker.tensors.of_rank
-        return {r: {p.name: t for t, p in of_rank(r)} for r in (self.rank, self.other)}
-
-    @cached_property
-    def _common(self) -> dict[int, int]:
-        """The other rank's tensor of the same name, for each of this rank's."""
-        others = self._tensors[self.other]
-        return {t: others[name] for name, t in self._tensors[self.rank].items() if name in others}
-
-    @cached_property
-    def _are_stages(self) -> bool:
-        in_pipeline = self.other in self.checker.traffic.pipeline(self.rank)
-        return in_pipeline or len(self._common) < len(self._tensors[self.rank])
-
-    @cached_property
-    def _replicas(self) -> set[Parameter]:
-        common, index = self._common, self.checker.tensors
-        groups = self.certain_groups
-        return {index[t] for group in groups for t in group & common.keys() if common[t] in group}
-
-    @cached_property
-    def _shards(self) -> list[Parameter]:
-        first, index = self.checker.history.first, self.checker.tensors
-        differing = (index[t] for t, other in self._common.items() if first[t] != first[other])
-        return [parameter for parameter in differing if parameter not in self._replicas]
 
     def _has_full_width(self, parameter: Parameter) -> bool:
         """Whether a vector is as wide as the model, and cannot be as wide as a shard."""
@@ -238,9 +209,6 @@ def _unequal_starts(checker: ReplicaChecker, isolated: frozenset[int]) -> Iterat
         if len({first.data_shards[rank] for rank in ranks}) < 2:
             continue
         initial = (t for r in ranks for t, _ in index.of_rank(r) if history.first_step[t] == 0)
-        no_marks = np.zeros(len(index), np.uint16)
         for same in same_shards(index, initial):
-            parts = partition(same, history.first)
-            if len(parts) > 1 and not checker.is_named_shard(same[0]):
-                sides = sides_of(index, parts, history.first_norms, no_marks)
-                yield Split(0, -1, Basis.SAME_MODEL, False, sides)
+            if len(set(history.first[same])) > 1 and not checker.is_named_shard(same[0]):
+                yield split_at_start(index, history, same, Basis.SAME_MODEL)

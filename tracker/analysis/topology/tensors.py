@@ -68,41 +68,37 @@ def renumbered(values: NDArray[Any], old_numbers: NDArray[np.intp], fill: Any = 
     return moved
 
 
+def _by_tensor(
+    array: Callable[[Step], ArrayLike | None], dtype: type
+) -> cached_property[NDArray[Any]]:
+    """A property that joins one of the ranks' arrays when it is first read."""
+
+    def gather(snapshot: "Snapshot") -> NDArray[Any]:
+        gathered: NDArray[Any] = np.zeros(len(snapshot.tensors), dtype)
+        for rank in snapshot.detailed_ranks:
+            if (values := array(snapshot.step.ranks[rank])) is not None:
+                gathered[snapshot.tensors.span(rank)] = values
+        return gathered
+
+    return cached_property(gather)
+
+
 class Snapshot:
-    """One step's values by tensor. Each array is decoded only if it is asked for."""
+    """One step's values by tensor."""
+
+    present = _by_tensor(lambda step: None if step.digests is None else True, bool)
+    digests = _by_tensor(lambda step: step.digests, np.uint64)
+    norms = _by_tensor(lambda step: step.norms, np.float32)
+    marks = _by_tensor(lambda step: step.gradients, np.uint16)  # see the probe's `gradient_marks`
 
     def __init__(self, tensors: TensorIndex, step: AlignedStep) -> None:
         self.tensors, self.step = tensors, step
         # Under a budget, some steps have no per-parameter arrays.
         self.detailed_ranks = [r for r, own in step.ranks.items() if own.event.digests is not None]
 
-    @cached_property
-    def present(self) -> NDArray[np.bool_]:
-        return self._gather(lambda step: None if step.digests is None else True, bool)
-
-    @cached_property
-    def digests(self) -> NDArray[np.uint64]:
-        return self._gather(lambda step: step.digests, np.uint64)
-
-    @cached_property
-    def norms(self) -> NDArray[np.float32]:
-        return self._gather(lambda step: step.norms, np.float32)
-
-    @cached_property
-    def marks(self) -> NDArray[np.uint16]:
-        """Of the gradients; see `runners.probe.gradient_marks`."""
-        return self._gather(lambda step: step.gradients, np.uint16)
-
-    def _gather(self, array: Callable[[Step], ArrayLike | None], dtype: type) -> NDArray[Any]:
-        gathered: NDArray[Any] = np.zeros(len(self.tensors), dtype)
-        for rank in self.detailed_ranks:
-            if (values := array(self.step.ranks[rank])) is not None:
-                gathered[self.tensors.span(rank)] = values
-        return gathered
-
 
 class History:
-    """Each tensor's first and latest digest, and when it first changed."""
+    """Each tensor's first and latest digest, when it first changed, and its first gradients."""
 
     def __init__(self) -> None:
         self.first = np.zeros(0, np.uint64)
@@ -111,6 +107,8 @@ class History:
         self.constant = np.zeros(0, bool)  # all its values were the same at the start
         self.last = np.zeros(0, np.uint64)
         self.changed_at = np.zeros(0, np.int64)
+        self.first_marks = np.zeros(0, np.uint64)  # of real gradients, side by side
+        self.mark_count = np.zeros(0, np.int8)
 
     def renumber(self, old_numbers: NDArray[np.intp]) -> None:
         for name, values in vars(self).items():
