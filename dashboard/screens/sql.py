@@ -12,7 +12,8 @@ from tracker.errors import UsageError
 from tracker.render.figures.markup import folded, muted, page_url, section, table, tag, value_text
 from tracker.render.figures.panels import banner
 from tracker.render.figures.tabular import query_figure
-from tracker.store import EXAMPLE_QUERIES, QueryResult, Store, formats
+from tracker.store import QueryResult, Store, formats
+from tracker.store.example_queries import EXAMPLES
 from tracker.store.user_query import QueryError
 
 _MAX_FETCHED = 100_000
@@ -26,7 +27,9 @@ _LAST_ANSWER = "last-answer"
 
 
 def _guide(store: Store) -> Markup:
-    examples = [tag("p", tag("a", r.title, href=page_url("sql", q=r.sql))) for r in EXAMPLE_QUERIES]
+    examples = [
+        tag("p", tag("a", title, href=page_url("sql", q=q))) for title, q in EXAMPLES.items()
+    ]
     views = [
         folded(
             tag("code", view.name),
