@@ -92,6 +92,10 @@ def _copy_probe(home: Path) -> Path:
         shutil.rmtree(draft, ignore_errors=True)
         if not target.is_dir():  # otherwise another run has just made the same copy
             raise
+    if os.environ.get("PYTHONDONTWRITEBYTECODE"):  # each process of a job would compile it anew
+        import compileall
+
+        compileall.compile_dir(target, quiet=2)
     return target
 
 

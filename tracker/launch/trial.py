@@ -54,7 +54,7 @@ class Trial:
         self._processes: dict[str, _Process] = {}  # by log
         self._seen_files: set[str] = set()
         self._left_at: float | None = None
-        self._polling, self._polled_at = threading.RLock(), 0.0
+        self._polling, self._polled_at = threading.Lock(), 0.0
         self._polled_sizes: dict[str, int] | None = None
         cache.run_ids.add(folder.id)
 
@@ -75,11 +75,12 @@ class Trial:
 
     def assessment(self) -> Assessment | None:
         """The latest, if it still holds. The store keeps that of an ended run for good."""
-        with self._polling:
-            run, sizes = self.run or self.poll(), self._polled_sizes
+        with self._polling:  # the store waits for a poll under way, and never makes one
+            run, sizes = self.run, self._polled_sizes
             is_fresh = time.monotonic() - self._polled_at < _FRESH_S
-        holds = is_fresh if run.ended_at is None else sizes == self._log_sizes()
-        return run if holds else None
+        if run is None or run.ended_at is None:
+            return run if is_fresh else None
+        return run if sizes == self._log_sizes() else None
 
     def find_processes(self) -> list[ProcessEvent]:
         """This node's ranks and drivers that have opened a log since the last call."""

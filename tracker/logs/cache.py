@@ -22,7 +22,8 @@ class _Chunk(NamedTuple):
 class DecodeCache:
     """The most recently read lines of some runs' logs. Readers must not change the events.
 
-    A reader waits only while another decodes lines that are new to both, never for one that lags.
+    No lock is held while a file is read, so detection never waits for the store. Two readers that
+    come to new lines at the same moment both decode them.
     """
 
     def __init__(self) -> None:
@@ -39,23 +40,25 @@ class DecodeCache:
     def _chunk(self, log: LogFile, offset: int, limit: int) -> _Chunk:
         key = f"{log.path.parent.name}/{log.name}"  # the same in a spool and in its copy
         with self._lock:
-            if offset >= self._ends.get(key, 0):
-                return self._add(key, offset, _decode(log, offset, limit))
-            if (found := self._chunks[key].get(offset)) and _reaches(log, found.end):
-                return found
-            gaps = [start - offset for start in self._chunks[key] if start > offset]
-        # Stop where the cached chunks begin, so that the next read finds one.
-        return _decode(log, offset, min([limit, *gaps]))
+            cached = self._chunks[key].get(offset)
+            if cached is None and offset < self._ends.get(key, 0):
+                # Stop where the cached chunks begin, so that the next read finds one.
+                limit = min([limit, *(at - offset for at in self._chunks[key] if at > offset)])
+        if cached and _reaches(log, cached.end):
+            return cached
+        chunk = _decode(log, offset, limit)
+        with self._lock:
+            if self._ends.get(key, 0) <= offset < chunk.end:
+                self._add(key, offset, chunk)
+        return chunk
 
-    def _add(self, key: str, offset: int, chunk: _Chunk) -> _Chunk:
-        if chunk.end > offset:
-            self._chunks[key][offset], self._ends[key] = chunk, chunk.end
-            self._oldest_first.append((key, offset))
-            self._bytes += chunk.end - offset
+    def _add(self, key: str, offset: int, chunk: _Chunk) -> None:
+        self._chunks[key][offset], self._ends[key] = chunk, chunk.end
+        self._oldest_first.append((key, offset))
+        self._bytes += chunk.end - offset
         while self._bytes > MAX_BYTES:
             key, offset = self._oldest_first.popleft()
             self._bytes -= self._chunks[key].pop(offset).end - offset
-        return chunk
 
 
 class _CachedReader(LogReader):

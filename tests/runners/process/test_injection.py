@@ -31,6 +31,14 @@ def test_the_probe_loads_without_importing_torch_or_writing(tmp_path):
     assert list((tmp_path / "run").iterdir()) == []
 
 
+def test_a_job_that_writes_no_bytecode_finds_the_probe_compiled(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    environment = recording_environment(tmp_path, tmp_path, os.environ) | {"PYTHONVERBOSE": "1"}
+    start = f"# code object from {environment['PYTHONPATH'].split(os.pathsep)[0]}"
+    lines = python("pass", environment).stderr.replace("'", "").splitlines()
+    assert {Path(line).suffix for line in lines if line.startswith(start)} == {".pyc"}
+
+
 def test_an_existing_sitecustomize_runs_once_and_keeps_its_name(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs'); OWNER = 'user'")
     environment = recording_environment(tmp_path, tmp_path, {"PYTHONPATH": str(tmp_path)})

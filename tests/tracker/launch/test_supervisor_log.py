@@ -40,6 +40,11 @@ def test_the_ranks_of_every_trial_have_their_gpus(log):
     assert log.gpus()[own] == ["c"]
 
 
+def test_the_store_never_takes_the_detectors_over(log):
+    assert log.assessment_of(log.first.folder) is None
+    assert log.first.monitor is None
+
+
 def test_the_store_gets_no_assessment_of_an_ended_run_whose_logs_have_grown(log):
     folder = log.first.folder
     write_rank(folder, os.getpid(), StepEvent(step=1))

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -70,6 +71,32 @@ def test_what_was_cut_off_a_log_is_not_read_from_the_cache(cache, log, tmp_path)
     os.truncate(log.path, log.size // 2)
     [short] = RunFolder(tmp_path).logs()
     assert list(all_events(short, cache.reader())) == list(all_events(short))
+
+
+def test_no_reader_waits_for_one_whose_disk_stalls(cache, log, tmp_path):
+    stalled = log._replace(location=str(tmp_path / "fifo"))
+    os.mkfifo(stalled.location)  # opening it waits for a writer
+    with ThreadPoolExecutor() as pool:
+        store = pool.submit(cache.reader().read, stalled)
+        wait([store], timeout=0.5)
+        try:
+            events = pool.submit(read_in_parts, log, cache.reader()).result(timeout=20)
+            assert not store.done()
+        finally:
+            os.close(os.open(stalled.location, os.O_WRONLY))
+    assert events == list(all_events(log))
+
+
+def test_readers_that_race_each_get_every_event_once(cache, log, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        assert read_in_parts(log, cache.reader()) == list(all_events(log))
+        return caching._decode(*arguments)
+
+    monkeypatch.setattr(caching, "_decode", overtaken)
+    slow = cache.reader()
+    assert slow.read(log, 700) + read_in_parts(log, slow) == list(all_events(log))
+    assert read_in_parts(log, cache.reader()) == list(all_events(log))
 
 
 def test_other_runs_are_not_cached(log):
