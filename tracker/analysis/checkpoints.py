@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Reversible, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class PendingSaves:
             yield step, sorted(self._by_step.pop(step), key=lambda save: save.rank)
 
 
-def follow_rename(saves: Reversible[Save], move: RenamedEvent) -> None:
+def follow_rename(saves: Sequence[Save], move: RenamedEvent) -> None:
     """A temporary name may be used for one file after another, so only the latest has moved."""
     if save := next((save for save in reversed(saves) if save.event.path == move.path), None):
         save.path = move.to
@@ -111,7 +111,9 @@ class Checkpoint:
         by_name: dict[str, list[RankParameter]] = defaultdict(list)
         for one in parameters:
             by_value[one.digest].append(one)
-            for name in _spellings(one.parameter):
+            own = one.parameter.name  # PEFT saves it without its adapter's name
+            peft = own.replace(".modules_to_save.default.", ".").replace(".default.", ".")
+            for name in {own, peft, *one.parameter.aliases}:
                 by_name[name].append(one)
         for save, tensor in tensors:
             named = next(filter(None, map(by_name.get, _suffixes(tensor.key))), [])
@@ -162,10 +164,3 @@ class Checkpoint:
         weights = sum(size for key, size in self._unmatched if "weight" in key)
         others = Counter(size for key, size in self._unmatched if "running_" not in key)
         return self._has_changed_base or weights >= sum(sizes) or Counter(sizes) <= others
-
-
-def _spellings(parameter: Parameter) -> Iterator[str]:
-    yield parameter.name
-    yield from parameter.aliases
-    if ".default." in parameter.name:  # PEFT leaves its adapter's name out
-        yield parameter.name.replace(".modules_to_save.default.", ".").replace(".default.", ".")

@@ -1,6 +1,7 @@
 """Compares and describes the collectives, sends and receives that ranks have logged."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -75,18 +76,8 @@ def call_json(call: Collective) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-class OptimizerUse:
-    """A job without an optimizer, such as one that only evaluates, has no step to fail at."""
-
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._has_optimizer: dict[int, bool] = {}  # by rank, as of its latest call
-
-    def see_call(self, rank: int, call: CallEvent) -> None:
-        self._has_optimizer[rank] = not call.no_optimizer
-
-    def with_valid_step(self, finding: Finding) -> Finding:
-        has_stepped = any(process.last_step for process in self._attempt.ranks.values())
-        if has_stepped or not self._has_optimizer or any(self._has_optimizer.values()):
-            return finding
-        return replace(finding, step=None)
+def with_valid_step(finding: Finding, attempt: Attempt, latest: Collection[CallEvent]) -> Finding:
+    """A job that made its latest calls without an optimizer, as to evaluate, has no step."""
+    has_stepped = any(process.last_step for process in attempt.ranks.values())
+    may_step = not latest or not all(call.no_optimizer for call in latest)
+    return finding if has_stepped or may_step else replace(finding, step=None)

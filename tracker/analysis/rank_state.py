@@ -166,7 +166,7 @@ class RankStates(dict[int, RankState]):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__()
-        self._attempt = attempt
+        self.attempt = attempt
         self._by_place: dict[Place, RankState] = {}
 
     def see(self, process: Process, event: Event) -> None:
@@ -180,8 +180,8 @@ class RankStates(dict[int, RankState]):
 
     def add_missing(self) -> None:
         """Add the ranks that have logged none of `EVENTS`."""
-        if len(self) < len(self._attempt.ranks):
-            for rank, process in self._attempt.ranks.items():
+        if len(self) < len(self.attempt.ranks):
+            for rank, process in self.attempt.ranks.items():
                 self._of(rank, process)
 
     def alive(self) -> dict[int, RankState]:

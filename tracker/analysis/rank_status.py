@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from enum import Enum, unique
 from typing import NamedTuple
 
 from tracker.analysis import phrases
@@ -21,27 +21,54 @@ _GPU_WORK = {
     "backward": "the backward pass",
     "optimizer": "the optimizer step",
 }
+SEE_STATUS = " `tracker status` shows where each rank is."
+SAME_ORDER = (
+    "Every rank of a group must call the same collectives in the same order. Look for a "
+    "condition around these lines that differs between the ranks."
+)
 
 
-class Cause(StrEnum):
-    """Why a rank does not arrive where others wait for it."""
+@unique
+class Cause(Enum):
+    """Why a rank does not arrive where others wait for it. The value is what to do about it."""
 
-    NEVER_JOINED = auto()
-    NEVER_ARRIVED = auto()
-    EXITED = auto()
-    FAILED = auto()
-    HOST_LOST = auto()
-    SILENT = auto()
-    HOLDS_GIL = auto()
-    STOPPED = auto()
-    GPU_STUCK = auto()
-    WORKING = auto()
-    IN_DATALOADER = auto()
-    SPINNING = auto()
-    STUCK = auto()
-    OVERFLOWED = auto()
-    HANDLING_EXCEPTION = auto()
-    OUT_OF_BATCHES = auto()
+    NEVER_JOINED = (
+        "Look at what the missing ranks do before init_process_group, and check that they were "
+        "started with the same address, port and world size."
+    )
+    NEVER_ARRIVED = SAME_ORDER
+    OUT_OF_BATCHES = (
+        "Give every rank the same number of batches (DistributedSampler, or drop_last=True), or "
+        "train inside DDP's join()."
+    )
+    EXITED = f"No rank may exit before the others. {OUT_OF_BATCHES}"
+    FAILED = "Have the launcher end the job when a rank fails."
+    HOST_LOST = (
+        "That machine is down, was preempted, or is cut off from the network. Look at the "
+        "scheduler's log and at the machine's own."
+    )
+    SILENT = "`tracker status` on its host tells which, and with py-spy shows its native frames."
+    STOPPED = "`tracker status` on its host tells which, and with py-spy shows where it is blocked."
+    HOLDS_GIL = (
+        "A native call or a regular expression is not returning. With py-spy installed, "
+        "`tracker status` shows which."
+    )
+    GPU_STUCK = (
+        "A kernel does not end, or the GPU has failed. Look for Xid errors in `dmesg` on its host. "
+        "With CUDA_LAUNCH_BLOCKING=1, the rank's stack shows the kernel's own line."
+    )
+    WORKING = (
+        "If that work is meant to take this long, raise --hang-timeout, or leave it out: the "
+        "default limit waits for a rank that is working."
+    )
+    IN_DATALOADER = "Check the data's storage, and any lock that the DataLoader's workers inherit."
+    SPINNING = f"Find out why that line does not end.{SEE_STATUS}"
+    STUCK = f"Find out what that line is waiting for.{SEE_STATUS}"
+    OVERFLOWED = "All-reduce the overflow flag over every rank before deciding to skip anything."
+    HANDLING_EXCEPTION = (
+        "A rank that catches an exception skips the collectives that the others still call. Let it "
+        "end the job, or have the ranks agree before they go on."
+    )
 
 
 class Reason(NamedTuple):
@@ -66,19 +93,14 @@ class RankStatus:
 
 
 def rank_statuses(attempt: Attempt, states: RankStates, now: float) -> list[RankStatus]:
-    if not states:
-        return []
-    graph = WaitGraph(states, attempt.world_size, now)
-    return [
-        _status(rank, states[rank], graph, attempt.run.over, now)
-        if rank in states
-        else RankStatus(rank, "absent", "has not joined")
-        for rank in range(attempt.world_size)
-    ]
+    graph, ranks = WaitGraph(states, now), range(attempt.world_size if states else 0)
+    return [_status(rank, graph, attempt.run.over) for rank in ranks]
 
 
-def _status(rank: int, state: RankState, graph: WaitGraph, over: bool, now: float) -> RankStatus:
-    process = state.process
+def _status(rank: int, graph: WaitGraph, over: bool) -> RankStatus:
+    if (state := graph.states.get(rank)) is None:
+        return RankStatus(rank, "absent", "has not joined")
+    process, now = state.process, graph.now
     who = (process.host, process.pid, process.steps)
     if process.ended or over:
         return RankStatus(rank, "ended", how_it_ended(process.exit_code), *who)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tracker.analysis.collectives import is_p2p, signature, signatures_conflict
 from tracker.analysis.rank_state import SILENT_S, RankState, RankStates
@@ -32,8 +33,8 @@ class Wait:
 
 
 class WaitGraph:
-    def __init__(self, states: RankStates, world_size: int, now: float) -> None:
-        self._states, self._world = states, range(world_size)
+    def __init__(self, states: RankStates, now: float) -> None:
+        self.states, self.now = states, now
         self._pending = {
             rank: state.stall.pending for rank, state in states.items() if not state.silence(now)
         }
@@ -48,25 +49,27 @@ class WaitGraph:
                 self.waits[rank] = unanswered or waits
         self._find_slow_gpus()
 
+    @cached_property
     def deadlocked(self) -> set[int]:
         """The ranks whose every wait needs a rank that has exited, or is deadlocked itself."""
-        stuck = {rank for rank in self.waits if self._states[rank].stall_is_confirmed}
-        heard = min((self._states[rank].process.heard_at for rank in stuck), default=0.0)
+        stuck = {rank for rank in self.waits if self.states[rank].stall_is_confirmed}
+        heard = min((self.states[rank].process.heard_at for rank in stuck), default=0.0)
         # After a failure it is the launcher's turn to end the job, and that can take a while.
         exited = {
             rank
-            for rank, state in self._states.items()
+            for rank, state in self.states.items()
             if state.process.exit_code == 0 and heard - state.process.heard_at > SILENT_S
         }
         while True:
             never = stuck | exited
-            free = {r for r in stuck if not all(wait.is_hopeless(never) for wait in self.waits[r])}
-            if not free:
+            still = {r for r in stuck if all(wait.is_hopeless(never) for wait in self.waits[r])}
+            if still == stuck:
                 return stuck
-            stuck -= free
+            stuck = still
 
     def _members(self, rank: int, call: Collective) -> Sequence[int]:
-        return call.members or self._states[rank].groups.get(call.group or "", self._world)
+        world = range(self.states.attempt.world_size)
+        return call.members or self.states[rank].groups.get(call.group or "", world)
 
     def _find_slow_gpus(self) -> None:
         """In a collective that all have issued, the GPUs that have started it wait for the rest."""
@@ -77,7 +80,7 @@ class WaitGraph:
                 issued_by_all[call.group, self._members(rank, call)[0], call.seq][rank] = call
         for calls in issued_by_all.values():
             slow = frozenset(rank for rank, call in calls.items() if not call.started)
-            if 0 < len(slow) < len(calls) and all(self._states[r].gpu_is_behind for r in slow):
+            if 0 < len(slow) < len(calls) and all(self.states[r].gpu_is_behind for r in slow):
                 self.waits |= {rank: [Wait(call, slow)] for rank, call in calls.items()}
                 for rank in slow:
                     del self.waits[rank]
@@ -92,7 +95,7 @@ class WaitGraph:
         ]
 
     def _lags(self, rank: int, channel: str, seq: int) -> bool:
-        return rank not in self._states or self._states[rank].reached(channel) < seq
+        return rank not in self.states or self.states[rank].reached(channel) < seq
 
     def _wait(self, rank: int, call: Collective) -> Wait:
         members = self._members(rank, call)
@@ -108,7 +111,7 @@ class WaitGraph:
         return Wait(call, *self._cache[key])
 
     def _answers(self, peer: int, rank: int, call: Collective) -> bool:
-        if peer not in self._pending or self._states[peer].process.ended:
+        if peer not in self._pending or self.states[peer].process.ended:
             return False
         channel = channel_name(call.group or "", call.op, rank, call.peer, call.tag or 0)
         if call.seq and not self._lags(peer, channel, call.seq):
@@ -122,7 +125,7 @@ class WaitGraph:
     def _is_absent(self, rank: int, call: Collective) -> bool:
         if rank not in self._pending:
             return True
-        state = self._states[rank]
+        state = self.states[rank]
         if call.op == "init_process_group":
             return state.process.ended  # a rank has a log only once it has come this far
         if call.op == "new_group":

@@ -13,7 +13,6 @@ from itertools import islice, permutations
 
 from tracker.analysis import phrases
 from tracker.analysis.collectives import (
-    OptimizerUse,
     Signature,
     call_json,
     has_splits,
@@ -21,12 +20,13 @@ from tracker.analysis.collectives import (
     is_p2p,
     signature,
     signatures_conflict,
+    with_valid_step,
 )
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import group_ranks, majority
+from tracker.analysis.rank_status import SAME_ORDER
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector, FindingKind
-from tracker.detectors.hang.explanation import SAME_ORDER
 from tracker.runners.probe.events import (
     CallEvent,
     Collective,
@@ -55,6 +55,7 @@ ABORT_WITHIN_S = 5.0  # gloo aborts as the data arrives; an abort after a long w
 _NAMED_ALIKE = {"all_reduce", "broadcast", "reduce", "all_gather", "barrier"}
 
 Calls = dict[int, Collective]  # by rank
+Split = tuple[int | None, int | None]  # how many values are sent, and how many are expected
 
 
 @dataclass(frozen=True)
@@ -72,12 +73,9 @@ class _Position:
         splits = self.split(a, a_call, b, b_call), self.split(b, b_call, a, a_call)
         return a_call.dtype != b_call.dtype or any(sent != expected for sent, expected in splits)
 
-    def split(
-        self, sender: int, sending: Collective, receiver: int, receiving: Collective
-    ) -> tuple[int | None, int | None]:
-        """How many values one rank sends to another, and how many that one expects."""
+    def split(self, sender: int, sending: Collective, to: int, receiving: Collective) -> Split:
         assert isinstance(sending, CallEvent) and isinstance(receiving, CallEvent)
-        return self._count(sending.sends, receiver), self._count(receiving.receives, sender)
+        return self._count(sending.sends, to), self._count(receiving.receives, sender)
 
     def _count(self, counts: list[int] | int | None, rank: int) -> int | None:
         return counts[self.members.index(rank)] if isinstance(counts, list) else counts
@@ -104,7 +102,6 @@ class CollectiveMismatch(Detector):
         self._issued: dict[tuple[int, str], int] = {}
         self._mute: set[int] = set()  # ranks that no longer announce calls
         self._receives_from_any: set[tuple[int, str | None]] = set()
-        self._optimizer_use = OptimizerUse(attempt)
 
     def see_event(self, process: Process, event: Event) -> None:
         if (rank := process.rank) is None:
@@ -134,7 +131,7 @@ class CollectiveMismatch(Detector):
                 self._add(_Position(members, call.group or "", call.seq, False), rank, call)
 
     def _see_announced(self, rank: int, call: CallEvent) -> None:
-        self._optimizer_use.see_call(rank, call)
+        self._latest[rank] = call
         if call.last:
             self._mute.add(rank)
         if not is_p2p(call):
@@ -146,7 +143,6 @@ class CollectiveMismatch(Detector):
             return
         if len(members) > 1:
             self._announced[rank, call.channel].append(call)
-            self._latest[rank] = call
             self._add(_Position(members, call.channel, call.seq or 0, True), rank, call)
 
     def _add(self, position: _Position, rank: int, call: Collective) -> None:
@@ -166,9 +162,9 @@ class CollectiveMismatch(Detector):
                 del self._open[oldest]
                 self._unanswered.discard(oldest)
 
-    def findings(self, now: float) -> Iterable[Finding]:
-        first = min(self._mismatches(), key=_order, default=None)
-        return [self._optimizer_use.with_valid_step(_finding(*first))] if first else []
+    def findings(self, now: float) -> Iterator[Finding]:
+        if first := min(self._mismatches(), key=_order, default=None):
+            yield with_valid_step(_finding(*first), self.attempt, self._latest.values())
 
     def _mismatches(self) -> Iterator[tuple[_Position, Calls]]:
         for position in self._conflicts | self._unanswered:
@@ -192,8 +188,11 @@ class CollectiveMismatch(Detector):
         new = self._open[position][announcer]
         assert isinstance(new, CallEvent)
         recorded = self._open.get(replace(position, announced=False), {}).get(rank)
-        is_comparable = recorded and {recorded.op, new.op} <= _NAMED_ALIKE
-        if recorded and is_comparable and signatures_conflict(recorded, new):
+        if (
+            recorded
+            and {recorded.op, new.op} <= _NAMED_ALIKE
+            and signatures_conflict(recorded, new)
+        ):
             return recorded
         process = self.attempt.ranks.get(rank)
         if process is None or rank in self._mute:
@@ -201,11 +200,8 @@ class CollectiveMismatch(Detector):
         similar = [one for one in self._announced[rank, position.channel] if one.after == new.after]
         earlier = [one for one in similar if (one.seq or 0) < position.seq]
         aborted_announcer = process.ended and self._aborted_at_once(announcer, new)
-        has_reached = (
-            self._issued.get((rank, position.channel), 0) >= position.seq
-            or _aborted_in(process, new)
-            or aborted_announcer
-        )
+        has_passed = self._issued.get((rank, position.channel), 0) >= position.seq
+        has_reached = has_passed or aborted_announcer or _aborted_in(process, new)
 
         def all_conflict(calls: list[CallEvent]) -> bool:
             return all(position.conflict(rank, call, announcer, new) for call in calls)
@@ -269,16 +265,12 @@ def _finding(position: _Position, calls: Calls) -> Finding:
         evidence["split"] = {"from": sender, "to": receiver, "sent": sent, "expected": expected}
         involved = Counter(rank for pair in wrong for rank in pair)
         blamed = tuple(sorted(r for r, n in involved.items() if n == max(involved.values())))
-    step = min(call.step for call in calls.values())
-    return Finding(
-        COLLECTIVE_MISMATCH.name, Severity.ERROR, summary, advice, step, blamed, (), evidence
-    )
+    kind, step = COLLECTIVE_MISMATCH.name, min(call.step for call in calls.values())
+    return Finding(kind, Severity.ERROR, summary, advice, step, blamed, evidence=evidence)
 
 
-def _wrong_splits(
-    position: _Position, calls: Calls
-) -> dict[tuple[int, int], tuple[int | None, int | None]]:
-    """By sender and receiver: the values that are sent and expected, where those differ."""
+def _wrong_splits(position: _Position, calls: Calls) -> dict[tuple[int, int], Split]:
+    """By sender and receiver."""
     ranks = sorted(rank for rank, call in calls.items() if has_splits(call))
     if len(ranks) > MAX_SPLITS or len({calls[rank].op for rank in ranks}) > 1:
         return {}
@@ -288,15 +280,10 @@ def _wrong_splits(
 
 def _described(call: Collective) -> str:
     """`all_reduce (sum) on float32 [4, 8] at train.py:12`."""
-    options = signature(call).options
+    options, site = signature(call).options, f" at {call.site}" if call.site else ""
     shape = "in uneven splits" if has_uneven_splits(call) else call.shape
-    parts = (
-        call.op,
-        options and f"({options})",
-        shape is not None and f"on {call.dtype} {shape}",
-        call.site and f"at {call.site}",
-    )
-    return " ".join(part for part in parts if part)
+    tensor = "" if shape is None else f" on {call.dtype} {shape}"
+    return f"{call.op} ({options}){tensor}{site}" if options else f"{call.op}{tensor}{site}"
 
 
 def _side(call: Collective) -> Signature:

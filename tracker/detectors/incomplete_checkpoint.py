@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tracker.analysis import phrases
 from tracker.analysis.checkpoints import Checkpoint, Key, PendingSaves, RankParameter, Save
@@ -40,17 +40,6 @@ _ADVICE = {
 }
 
 
-@dataclass(frozen=True)
-class _Omission:
-    step: int
-    path: str
-    ranks: tuple[int, ...]  # that saved
-    reason: str
-    missing: list[RankParameter]
-    trained: int  # the number of trained parameters
-    is_resolved: bool = False
-
-
 class IncompleteCheckpoint(TopologyDetector):
     KINDS = (INCOMPLETE_CHECKPOINT,)
     EVENTS = (SavedEvent, RenamedEvent)
@@ -63,7 +52,7 @@ class IncompleteCheckpoint(TopologyDetector):
         self._tables: set[Table] = set()
         self._optimized: set[Key] = set()  # at any time
         self._last_saved: dict[tuple[int, Key], int] = {}  # digests, by rank and parameter
-        self._omissions: dict[bool, _Omission] = {}  # by whether it is an alarm
+        self._found: dict[str, tuple[Finding, list[RankParameter]]] = {}  # with what is missing
 
     def see_event(self, process: Process, event: Event) -> None:
         if process.rank is not None:
@@ -114,16 +103,13 @@ class IncompleteCheckpoint(TopologyDetector):
                 self._last_saved[one.rank, one.key] = one.digest
         trained = [one for one in parameters if one.is_trained]
         missing = [one for one in trained if not checkpoint.holds(one) and self._is_wanted(one)]
-        savers = tuple(sorted({save.rank for save in saves}))
+        savers = sorted({save.rank for save in saves})
         unsaved = list(filter(self._is_wanted, unsaved))
         found = ("shard", unsaved) if unsaved else self._reason(checkpoint, missing, savers)
-        if found is None:
-            return
-        count = len({one.key for one in trained})
-        omission = _Omission(step, checkpoint.main.path, savers, *found, count)
-        known = self._omissions.get(omission.reason != "part")
-        if known is None or known.is_resolved:
-            self._omissions[omission.reason != "part"] = omission
+        if found is not None:
+            finding = self._finding(checkpoint.main, savers, *found, len({p.key for p in trained}))
+            if finding.key not in self._found or self._found[finding.key][0].resolved:
+                self._found[finding.key] = finding, found[1]
 
     def _is_wanted(self, one: RankParameter) -> bool:
         """A save may leave out what an earlier one holds, if it has not changed since."""
@@ -132,12 +118,14 @@ class IncompleteCheckpoint(TopologyDetector):
         return not is_silenced(self.attempt.run, INCOMPLETE_CHECKPOINT.name, one.parameter.name)
 
     def _resolve(self, is_saved: Callable[[RankParameter], bool]) -> None:
-        for is_alarm, omission in self._omissions.items():
-            if all(map(is_saved, omission.missing)):
-                self._omissions[is_alarm] = replace(omission, is_resolved=True)
+        for key, (old, missing) in self._found.items():
+            if not old.resolved and all(map(is_saved, missing)):
+                summary = f"{old.summary} A later save holds them."
+                finding = replace(old, severity=Severity.INFO, summary=summary, resolved=True)
+                self._found[key] = finding, missing
 
     def _reason(
-        self, checkpoint: Checkpoint, missing: list[RankParameter], savers: tuple[int, ...]
+        self, checkpoint: Checkpoint, missing: list[RankParameter], savers: list[int]
     ) -> tuple[str, list[RankParameter]] | None:
         if not missing:
             return None
@@ -148,11 +136,11 @@ class IncompleteCheckpoint(TopologyDetector):
         missing = [one for one in missing if not one.parameter.flat]
         if not checkpoint.found or checkpoint.may_hold(missing):
             return None
+        own = [one for one in missing if one.parameter.model in checkpoint.models]
         if not checkpoint.is_state_dict:
-            own = [one for one in missing if one.parameter.model in checkpoint.models]
             return ("part", own) if own else None
         stages = {rank for saver in savers for rank in self.topology.traffic.pipeline(saver)}
-        if own := [one for one in missing if one.parameter.model in checkpoint.models]:
+        if own:
             is_elsewhere = stages and {one.rank for one in own}.isdisjoint(savers)
             return "stage" if is_elsewhere else "parameters", own
         if own := [one for one in missing if one.rank in stages and one.rank not in savers]:
@@ -200,38 +188,36 @@ class IncompleteCheckpoint(TopologyDetector):
     def findings(self, now: float) -> Iterator[Finding]:
         if self.attempt.over:
             self._judge_before(math.inf)
-        for is_alarm, omission in sorted(self._omissions.items(), reverse=True):
-            if is_alarm or not omission.is_resolved:
-                yield self._finding(omission)
+        for key, (finding, _) in sorted(self._found.items()):
+            if not (key == "part" and finding.resolved):
+                yield finding
 
-    def _finding(self, omission: _Omission) -> Finding:
-        parameters = [one.parameter for one in omission.missing]
+    def _finding(
+        self, save: Save, savers: list[int], reason: str, missing: list[RankParameter], trained: int
+    ) -> Finding:
+        parameters = [one.parameter for one in missing]
         names = describe_parameters(parameters, self.topology.tensors.tables.values())
-        count, trained = len({one.key for one in omission.missing}), omission.trained
+        count = len({one.key for one in missing})
         share = f"all {count}" if count == trained > 1 else f"{count} of the {trained}"
         what = f"lacks {share} trained parameter{'s' * (trained > 1)}: {names}"
-        holders = phrases.ranks(one.rank for one in omission.missing)
+        holders = phrases.ranks(one.rank for one in missing)
         explanation = {
             "empty": f"It holds no tensor, so it {what}.",
             "placeholders": f"Its tensors have no values, so it {what}.",
             "shard": f"It holds only one shard of {names}. No rank saved the shard on {holders}.",
             "stage": f"It {what}, which are on {holders}.",
-        }.get(omission.reason, f"It {what}.")
-        savers = phrases.sentence(phrases.ranks(omission.ranks))
-        is_fault = omission.reason != "part" and not omission.is_resolved
+        }.get(reason, f"It {what}.")
         return Finding(
             kind=INCOMPLETE_CHECKPOINT.name,
-            severity=Severity.WARNING if is_fault else Severity.INFO,
-            summary=f"{savers} saved {omission.path} after step {phrases.step(omission.step)}. "
-            + explanation
-            + " A later save holds them." * omission.is_resolved,
-            advice=_ADVICE[omission.reason],
-            step=omission.step,
-            ranks=omission.ranks,
+            severity=Severity.INFO if reason == "part" else Severity.WARNING,
+            summary=f"{phrases.sentence(phrases.ranks(savers))} saved {save.path} after step "
+            f"{phrases.step(save.event.step)}. {explanation}",
+            advice=_ADVICE[reason],
+            step=save.event.step,
+            ranks=tuple(savers),
             parameters=parameter_names(parameters),
-            evidence={"path": omission.path, "reason": omission.reason},
-            key="part" if omission.reason == "part" else "",
-            resolved=omission.is_resolved,
+            evidence={"path": save.path, "reason": reason},
+            key="part" if reason == "part" else "",
         )
 
 

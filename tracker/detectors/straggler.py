@@ -1,12 +1,13 @@
 """A rank that the others wait for, step after step."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median_low
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.majority import group_by_value
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.detectors.base import Detector, FindingKind
@@ -106,51 +107,43 @@ class Straggler(Detector):
                 del self._on_gpu[number]
 
     def _judge(self, step: AlignedStep, number: int, timed: dict[int, list[int]]) -> None:
-        spent = {
-            rank: [ms / 1000 for ms in timed[rank]] for rank in timed.keys() & step.ranks.keys()
-        }
-        delays = dict(self._delays(step, number, spent)) if len(spent) > 1 else {}
+        spent = {r: [ms / 1000 for ms in parts] for r, parts in timed.items() if r in step.ranks}
+        delays = self._delays(step, number, spent) if len(spent) > 1 else {}
         for rank in delays.keys() | self._history.keys():
             self._history.setdefault(rank, _Delays()).add(delays.get(rank))
 
     def _delays(
         self, step: AlignedStep, number: int, spent: dict[int, list[float]]
-    ) -> Iterator[tuple[int, _Delay]]:
-        own = {rank: sum(parts[:WAITING]) for rank, parts in sorted(spent.items())}
-        peers: dict[int, list[int]] = defaultdict(list)
-        for rank in own:
-            peers[self._workload(rank, step.ranks[rank])].append(rank)
-        fastest = min(own, key=own.__getitem__)
-        for ranks in peers.values():
+    ) -> dict[int, _Delay]:
+        by_speed = sorted(spent, key=lambda rank: (sum(spent[rank][:WAITING]), rank))
+        delays = {}
+        for peers in group_by_value((r, self._workload(step.ranks[r])) for r in by_speed).values():
             # Slow ranks may be the majority, as when all of one host's share a slow disk.
-            usual = sorted(ranks, key=own.__getitem__)[(len(ranks) - 1) // 4]
-            usual = usual if len(ranks) > 1 else fastest
-            for rank in ranks:
+            usual = spent[peers[(len(peers) - 1) // 4] if len(peers) > 1 else by_speed[0]]
+            for rank in peers:
                 on_host = self._is_on(rank, "cpu")
-                delay = _delay(number, spent[rank], spent[usual], on_host, len(ranks) > 1)
-                if delay is not None:
-                    yield rank, delay
+                if delay := _delay(number, spent[rank], usual, on_host, len(peers) > 1):
+                    delays[rank] = delay
+        return delays
 
-    def _is_on(self, rank: int, device: str) -> bool:
-        return (self.attempt.ranks[rank].device or "cpu").startswith(device)
+    def _is_on(self, rank: int, devices: str | tuple[str, ...]) -> bool:
+        return (self.attempt.ranks[rank].device or "cpu").startswith(devices)
 
     def not_checked(self) -> Iterator[str]:
         ranks = self.attempt.ranks
-        if len(ranks) > 1 and not all(
-            self._is_on(r, "cpu") or self._is_on(r, "cuda") for r in ranks
-        ):
+        if len(ranks) > 1 and not all(self._is_on(rank, ("cpu", "cuda")) for rank in ranks):
             yield "stragglers, since time is measured only on CPUs and CUDA devices."
 
-    def _workload(self, rank: int, step: Step) -> int:
+    def _workload(self, step: Step) -> int:
         """Equal for ranks that do the same work."""
-        if self._workloads.get(rank, (None,))[0] is not step.table:
-            self._workloads[rank] = step.table, hash(tuple(step.table.positions))
-        return self._workloads[rank][1] + (step.loss is None)
+        if self._workloads.get(step.rank, (None,))[0] is not step.table:
+            self._workloads[step.rank] = step.table, hash(tuple(step.table.positions))
+        return self._workloads[step.rank][1] + (step.loss is None)
 
-    def findings(self, now: float) -> Iterable[Finding]:
+    def findings(self, now: float) -> Iterator[Finding]:
         slow = {r: one for r, one in self._history.items() if one.first_step is not None}
         if not slow:
-            return []
+            return
         worst = max(slow.values(), key=lambda delays: delays.lost)
         index = max(sorted(worst.phases), key=worst.phases.__getitem__)
         phase, advice = list(_ADVICE_BY_PHASE.items())[index]
@@ -159,28 +152,24 @@ class Straggler(Detector):
         seconds = median_low(delays.lost / delays.steps for delays in slow.values())
         share = worst.lost / worst.spent
         spend = f"{phrases.sentence(phrases.ranks(slow))} spend{'s' * (len(slow) == 1)}"
-        return [
-            Finding(
-                STRAGGLER.name,
-                Severity.WARNING,
-                summary=f"{spend} {phrases.duration(seconds)} more per step in {phase} than the "
-                f"other ranks. They wait for {share:.0%} of each step.",
-                advice=advice,
-                step=min(delays.first_step or 0 for delays in slow.values()),
-                ranks=tuple(sorted(slow)),
-                evidence={
-                    "phase": phase,
-                    "seconds": round(seconds, 3),
-                    "share": round(share, 3),
-                    "steps": worst.steps,
-                    "details": [
-                        f"That has cost {phrases.duration(worst.lost)} over "
-                        f"{phrases.count(worst.steps, 'step')}."
-                    ],
-                },
-                resolved=all(delays.on_time >= RECOVERED_STEPS for delays in slow.values()),
-            )
-        ]
+        cost = f"{phrases.duration(worst.lost)} over {phrases.count(worst.steps, 'step')}"
+        yield Finding(
+            STRAGGLER.name,
+            Severity.WARNING,
+            summary=f"{spend} {phrases.duration(seconds)} more per step in {phase} than the other "
+            f"ranks. They wait for {share:.0%} of each step.",
+            advice=advice,
+            step=min(delays.first_step or 0 for delays in slow.values()),
+            ranks=tuple(sorted(slow)),
+            evidence={
+                "phase": phase,
+                "seconds": round(seconds, 3),
+                "share": round(share, 3),
+                "steps": worst.steps,
+                "details": [f"That has cost {cost}."],
+            },
+            resolved=all(delays.on_time >= RECOVERED_STEPS for delays in slow.values()),
+        )
 
 
 def _delay(

@@ -3,8 +3,8 @@
 import json
 import shutil
 import socket
-import subprocess
 from dataclasses import dataclass
+from subprocess import DEVNULL, PIPE, CalledProcessError, TimeoutExpired, check_output
 
 import psutil
 
@@ -30,25 +30,18 @@ def dump_stack(process: Process) -> NativeStack | None:
         stopped = system_status(process) == psutil.STATUS_STOPPED
     except psutil.Error:
         return None
-    program = shutil.which("py-spy")
-    if program is None:
+    if shutil.which("py-spy") is None:
         return NativeStack(stopped, [], "Install py-spy to see native frames.")
     # Native frames need the process paused and resumed, which a stopped one must be spared.
     mode = "--nonblocking" if stopped else "--native"
+    command = ["py-spy", "dump", "--json", mode, "--pid", str(process.pid)]
     try:
-        answer = subprocess.run(
-            [program, "dump", "--json", mode, "--pid", str(process.pid)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_S,
-            check=True,
-        )
-        threads = json.loads(answer.stdout)
-    except subprocess.CalledProcessError as error:
+        answer = check_output(command, stdin=DEVNULL, stderr=PIPE, text=True, timeout=TIMEOUT_S)
+        threads = json.loads(answer)
+    except CalledProcessError as error:
         reason = error.stderr.strip().partition("\n")[0]
         return NativeStack(stopped, [], f"py-spy failed: {reason}")
-    except (OSError, subprocess.TimeoutExpired, ValueError) as error:
+    except (OSError, TimeoutExpired, ValueError) as error:
         return NativeStack(stopped, [], f"py-spy failed: {error}")
     threads.sort(key=lambda thread: thread.get("thread_name") != "MainThread")
     frames = [

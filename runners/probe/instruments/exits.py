@@ -7,6 +7,7 @@ import functools
 import gc
 import os
 import sys
+import traceback
 from typing import Any, Callable, NoReturn
 
 from .. import stacks
@@ -39,11 +40,11 @@ class Exits(Instrument):
         self._code = 0
         self._failed = self._dismissed = self._has_ended = False
 
-    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
-        self.probe.guard.run(self.name, action, *args)
+    def _guarded(self, action: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self.probe.guard.run(self.name, action, *args, **kwargs)
 
     def _hook_interpreter(self) -> None:
-        report, sys_exit, os_exit = sys.excepthook, sys.exit, os._exit
+        report, os_exit = sys.excepthook, os._exit
 
         def excepthook(kind: Any, error: Any, trace: Any) -> None:
             # Libraries also call the hook to print an error that they go on from.
@@ -52,14 +53,6 @@ class Exits(Instrument):
             self._guarded(exceptions.drop_probe_frames, error)
             report(kind, error, trace)
 
-        def exit(code: Any = None, /) -> NoReturn:
-            try:
-                sys_exit(code)
-            except SystemExit as stop:
-                self._guarded(self._before_sys_exit, stop)
-                stop.__traceback__ = None
-                raise
-
         def exit_at_once(status: int) -> NoReturn:
             try:
                 self._guarded(self._before_os_exit, status)
@@ -67,7 +60,8 @@ class Exits(Instrument):
                 os_exit(status)
 
         sys.excepthook = excepthook
-        replace_builtin(sys, "exit", exit)
+        exiting = functools.partial(self._guarded, self._sys_exit_raised)
+        replace_builtin(sys, "exit", surrounded(sys.exit, failed=exiting))
         replace_builtin(os, "_exit", exit_at_once)  # which skips `atexit`
         _watch_exit_code(functools.partial(self._guarded, self._exits_with))
 
@@ -80,8 +74,8 @@ class Exits(Instrument):
                 self.probe.guard.run(kind.name, self.probe.instrument(kind).on_exit)
             self.probe.emit(ExitEvent(code=code & 0xFF))
 
-    def _before_sys_exit(self, stop: SystemExit) -> None:
-        if _exit_status(stop.code) and self.probe.log.is_open:
+    def _sys_exit_raised(self, stop: BaseException, *args: Any, **kwargs: Any) -> None:
+        if isinstance(stop, SystemExit) and _exit_status(stop.code):
             self._log_handled(stop.__context__)
 
     def _exits_with(self, code: Any) -> None:
@@ -139,21 +133,19 @@ class Exits(Instrument):
 
     def fail(self, error: BaseException) -> None:
         self._code = -2 if isinstance(error, KeyboardInterrupt) else 1
-        if self._failed or self.probe.log.folder is None:
+        log = self.probe.log
+        if self._failed or log.folder is None:
             return
         self._failed = True
         self.probe.tell("catch_up")
         self.probe.guard.run(Trials.name, self.probe.instrument(Trials).before_failure)
         # `mp.spawn` and others start the ranks from a process that may have a RANK too.
-        if self.probe.log.rank is None and launcher_rank() and not self._has_started_ranks():
+        if log.rank is None and launcher_rank() and os.getpid() not in parents_of_ranks(log.folder):
             self.probe.take_rank()
-        if self.probe.log.is_open or not sys.modules.keys().isdisjoint(exceptions.LIBRARIES):
+        if log.is_open or not sys.modules.keys().isdisjoint(exceptions.LIBRARIES):
             self._write(error)
             history = self.probe.instrument(CollectiveHistory)
             self.probe.guard.run(history.name, history.log_latest)
-
-    def _has_started_ranks(self) -> bool:
-        return os.getpid() in parents_of_ranks(str(self.probe.log.folder))
 
     def _write(self, error: BaseException, handled: bool = False) -> None:
         self.probe.flush()
@@ -247,9 +239,5 @@ def _watch_exit_code(see: Callable[[Any], None]) -> None:
 
 def _is_outermost(trace: Any) -> bool:
     """Whether an exception has passed through the script's top level."""
-    while trace is not None:
-        frame = trace.tb_frame
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-            return True
-        trace = trace.tb_next
-    return False
+    scopes = ((f.f_code.co_name, f.f_globals.get("__name__")) for f, _ in traceback.walk_tb(trace))
+    return ("<module>", "__main__") in scopes

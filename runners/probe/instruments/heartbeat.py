@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 import signal
@@ -14,7 +15,7 @@ from typing import Any
 from .. import stacks
 from ..core import Instrument, Probe
 from ..device.cuda import adopt_thread
-from ..events import Collective, HeartbeatEvent, StallEvent
+from ..events import HeartbeatEvent, StallEvent
 from .collectives.calls import Calls
 from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
@@ -43,29 +44,22 @@ class Heartbeat(Instrument):
     _running: tuple[threading.Thread, threading.Event] | None = None
 
     def on_rank(self) -> None:
-        self._stop()
+        self.on_exit()
         stop = threading.Event()
-        thread = threading.Thread(
-            target=self.probe.guard.run,
-            args=(self.name, self._run, stop),
-            name="tracker-heartbeat",
-            daemon=True,
-        )
+        run = functools.partial(self.probe.guard.run, self.name, self._run, stop)
+        thread = threading.Thread(target=run, name="tracker-heartbeat", daemon=True)
         thread.start()
         self._running = thread, stop
 
     def on_exit(self) -> None:
-        self._stop()
-
-    def on_fork(self) -> None:
-        self._running = None
-
-    def _stop(self) -> None:
         # A thread that is inside torch when the interpreter ends aborts the process.
         running, self._running = self._running, None
         if running is not None:
             running[1].set()
             running[0].join(timeout=5)
+
+    def on_fork(self) -> None:
+        self._running = None
 
     def _run(self, stop: threading.Event) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
@@ -84,7 +78,8 @@ class _Watchdog:
         self._graphs, self._metrics = probe.instrument(CudaGraphs), probe.instrument(Metrics)
         self._device: Any = None  # the GPU that this thread has been set up for
         self._ticked = self._checked = self._beaten = self._stepped = time.monotonic()
-        self._marker: tuple[Any, ...] = (0, *self._finished(), [])
+        self._step = 1  # the one in progress
+        self._marker = self._counts(1, [])
         self._progress = 0  # checks that found some
         self._idle = self._pace = 0.0
         self._incomplete = False
@@ -103,14 +98,13 @@ class _Watchdog:
         if now - self._checked >= 0.9 * TICK_S:
             self._checked = now
             self._check(now)
-        is_paused = self._idle >= 2 * TICK_S
-        stack = stacks.of_thread(self._phases.thread) if is_paused else []
-        if is_paused:
+        stack = []
+        if self._idle >= 2 * TICK_S:
             self._probe.release_step()
-        self._probe.write_arrived()  # the host may never come to another hook
-        if is_paused:
+            stack = stacks.of_thread(self._phases.thread)
             self._activity = self._activity or Activity()
             self._activity.sample(stack, self._phases.activity, seconds)
+        self._probe.write_arrived()  # the host may never come to another hook
         every = STEPPING_BEAT_S if now - self._stepped < BEAT_S else BEAT_S
         if now - self._beaten >= every or self._idle - seconds < BEAT_S <= self._idle:
             self._beaten = now
@@ -122,9 +116,9 @@ class _Watchdog:
         status = self._probe.guard.run(CollectiveHistory.name, self._history.status)
         completed, incomplete = status or ([], False)
         self._incomplete = incomplete or self._phases.thread in self._calls.awaited
-        marker: tuple[Any, ...] = (self._probe.completed, *self._finished(), completed)
-        if marker[0] != self._marker[0]:
-            self._stepped = now
+        if (step := self._probe.completed + 1) != self._step:
+            self._step, self._stepped = step, now
+        marker = self._counts(step, completed)
         if marker != self._marker:
             if self._described is not None:
                 self._beaten = now - STEPPING_BEAT_S  # readers must hear at once that it is over
@@ -132,14 +126,15 @@ class _Watchdog:
             self._idle, self._activity, self._described = 0.0, None, None
             self._progress += 1
 
-    def _finished(self) -> tuple[Any, ...]:
+    def _counts(self, step: int, collectives: list[int]) -> tuple[Any, ...]:
+        """A change in any of them is progress."""
         # Another thread, such as a monitor of memory, may go on logging through any hang.
         logged = self._metrics.calls[self._phases.thread]
-        return self._calls.finished, self._graphs.finished, logged
+        return step, collectives, self._calls.finished, self._graphs.finished, logged
 
     def _beat(self, stack: stacks.Stack) -> None:
         self._probe.guard.run(Metrics.name, self._metrics.keep_summary_written)
-        beat = HeartbeatEvent(step=self._marker[0] + 1, progress=self._progress)
+        beat = HeartbeatEvent(step=self._step, progress=self._progress)
         issued = self._calls.issued()
         beat.issued = {key: n for key, n in issued.items() if n != self._issued.get(key, 0)} or None
         self._issued = issued
@@ -170,7 +165,7 @@ class _Watchdog:
     def _is_worth_describing(self, stack: stacks.Stack) -> bool:
         if self._described is None:
             on_gpu = self._position is not None and self._position.doing != "idle"
-            waits = self._incomplete or on_gpu or self._joining(stack)
+            waits = self._incomplete or on_gpu or self._groups.joining(stack, self._step)
             unusual = 0 if waits else min(2 * self._pace, LONG_PAUSE_S)
             return self._idle >= max(BEAT_S, unusual)
         calls, described, idle = self._described
@@ -180,28 +175,22 @@ class _Watchdog:
         settled = BEAT_S <= self._activity.still < 3 * BEAT_S
         return stack != described and (settled or self._idle >= 1.5 * idle)
 
-    def _joining(self, stack: stacks.Stack) -> Collective | None:
-        return self._groups.joining(stack, self._marker[0] + 1)
-
     def _call_state(self, stack: stacks.Stack) -> Any:
         awaited = self._calls.awaited.get(self._phases.thread)
-        waits = self._incomplete, awaited, self._joining(stack), _in_wait(stack)
-        return self._issued, self._position, waits
+        joining = self._groups.joining(stack, self._step)
+        return self._issued, self._position, self._incomplete, awaited, joining, _in_wait(stack)
 
     def _describe(self, stack: stacks.Stack, may_query: bool) -> None:
         thread, phases = self._phases.thread, self._phases
         self._described = (self._call_state(stack), stack, self._idle)
-        stall = StallEvent(
-            step=self._marker[0] + 1,
-            progress=self._progress,
-            gpu=self._position.doing if self._position else None,
-        )
+        stall = StallEvent(step=self._step, progress=self._progress)
+        stall.gpu = self._position.doing if self._position else None
         if may_query:
             describe = self._history.describe
             self._probe.guard.run(CollectiveHistory.name, describe, stall, thread, self._position)
         if stall.pending and _synchronises(stack):
             stall.blocked = True
-        if joining := self._joining(stack):
+        if joining := self._groups.joining(stack, self._step):
             stall.pending, stall.blocked = [joining], True
         stall.in_torch, stall.stack = _in_wait(stack), stacks.as_frames(stack) or ()
         stall.exhausted = phases.exhausted and not phases.began

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracker.analysis import phrases
-from tracker.analysis.collectives import OptimizerUse
+from tracker.analysis.collectives import with_valid_step
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import group_ranks
 from tracker.analysis.rank_status import Cause, after_steps, how_it_ended, signal_name
@@ -14,7 +14,6 @@ from tracker.analysis.state import Attempt, Process, exit_code
 from tracker.detectors.base import Detector, FindingKind
 from tracker.detectors.crash.failures import Failure, Failures, Origin
 from tracker.detectors.crash.nccl_timeout import NcclTimeout
-from tracker.detectors.hang.explanation import ADVICE
 from tracker.runners.probe.events import CallEvent, Event, ExceptionEvent
 
 CRASH = FindingKind(
@@ -48,19 +47,19 @@ class Crash(Detector):
         super().__init__(attempt)
         self._failures = Failures()
         self._timeout = NcclTimeout(attempt)
-        self._optimizer_use = OptimizerUse(attempt)
+        self._latest_calls: dict[Process, CallEvent] = {}
 
     def see_event(self, process: Process, event: Event) -> None:
         if isinstance(event, NcclTimeout.EVENTS):
             self._timeout.see(process, event)
         elif isinstance(event, CallEvent):
-            self._optimizer_use.see_call(process.rank or 0, event)
+            self._latest_calls[process] = event
         else:
             self._failures.see(process, event)
 
     def findings(self, now: float) -> Iterable[Finding]:
         crash = self._find()
-        return [self._optimizer_use.with_valid_step(crash)] if crash else []
+        return [with_valid_step(crash, self.attempt, self._latest_calls.values())] if crash else []
 
     def _find(self) -> Finding | None:
         attempt, run, first = self.attempt, self.attempt.run, self._failures.first
@@ -97,11 +96,11 @@ class Crash(Detector):
 
     def _own_failure(self, first: Failure, failures: list[Failure]) -> Finding:
         exception, world_size = first.exception, self.attempt.world_size
-        alike = [one for one in failures if _is_same_error(one, first)] or [first]
-        ranks = sorted(one.process.rank for one in alike if one.process.rank is not None)
+        alike = [one for one in failures if exception and _error(one) == _error(first)] or [first]
+        ranks = tuple(sorted(one.process.rank for one in alike if one.process.rank is not None))
         who = phrases.sentence(phrases.ranks(ranks)) if ranks else "The script"
         evidence = _evidence(first, sorted({one.rank for one in failures} - set(ranks)))
-        summary, parameters = f"{who} {how_it_ended(first.code)}.", list[str]()
+        summary, names = f"{who} {how_it_ended(first.code)}.", tuple[str, ...]()
         advice = _ADVICE_BY_CODE.get(first.code, "Its last output should say why.")
         if first.code == -signal.SIGABRT and world_size > 1:
             advice += " gloo aborts when tensors differ in size between ranks, NCCL on a timeout."
@@ -111,29 +110,23 @@ class Crash(Detector):
             if 0 < len(ranks) < world_size:
                 advice += " The errors that other ranks print after it are only its effects."
         if exception and (devices := exception.devices):
-            places = [f"{phrases.listed(names)} on {device}" for device, names in devices.items()]
+            places = [f"{phrases.listed(own)} on {device}" for device, own in devices.items()]
             summary += f" Module {exception.module} has {'; '.join(places)}."
             advice = (
                 "Put the module's tensors on one device. If one is tied to a module on another "
                 "device, keep a copy on each and add up their gradients."
             )
-            parameters = next(iter(devices.values()))
-        step, blamed = first.step if ranks else None, tuple(ranks)
-        return Finding(
-            CRASH.name, Severity.ERROR, summary, advice, step, blamed, tuple(parameters), evidence
-        )
+            names = tuple(next(iter(devices.values())))
+        step = first.step if ranks else None
+        return Finding(CRASH.name, Severity.ERROR, summary, advice, step, ranks, names, evidence)
 
     def _lost_peer(self, first: Failure, failures: list[Failure]) -> Finding:
         """No rank failed by itself: one exited early, never arrived, or is not recorded here."""
         assert first.exception is not None
         failed = sorted(one.rank for one in failures)
         others = sorted(set(range(self.attempt.world_size)) - set(failed))
-        exited = [
-            rank
-            for rank in others
-            if (peer := self.attempt.ranks.get(rank)) and peer.exit_code == 0
-            if peer.steps < first.step
-        ]
+        finished = {r: one.steps for r, one in self.attempt.ranks.items() if one.exit_code == 0}
+        exited = [rank for rank in others if rank in finished and finished[rank] < first.step]
         who, error = phrases.ranks(failed), _headline(first.exception)
         summary = f"{phrases.sentence(who)} lost the connection to another rank: {error}"
         advice = "Look at the ranks that did not raise this, and at the network between the hosts."
@@ -141,7 +134,7 @@ class Crash(Detector):
         if exited and "timed out" not in first.exception.message.lower():
             summary = (
                 f"{phrases.sentence(phrases.ranks(exited))} exited "
-                f"{after_steps(self.attempt.ranks[exited[0]].steps)}, while {who} still needed "
+                f"{after_steps(finished[exited[0]])}, while {who} still needed "
                 f"{'it' if len(exited) == 1 else 'them'}: {error}"
             )
             advice = "Give every rank the same number of batches, and let none exit early."
@@ -160,7 +153,7 @@ def _lost_node(lost: list[Process], failures: list[Failure]) -> Finding:
         Severity.ERROR,
         summary=f"The job lost {phrases.ranks(ranks)}: {phrases.listed(hosts)} stopped responding "
         f"{after_steps(steps)}.",
-        advice=ADVICE[Cause.HOST_LOST],
+        advice=Cause.HOST_LOST.value,
         # Its last steps were never uploaded, so the ranks that lost it know better.
         step=min((one.step for one in failures), default=steps + 1),
         ranks=ranks,
@@ -185,11 +178,10 @@ def _where_peers_were(failures: list[Failure]) -> list[str]:
     ]
 
 
-def _is_same_error(one: Failure, other: Failure) -> bool:
-    a, b = one.exception, other.exception
-    if a is None or b is None:
-        return False
-    return (a.error, a.site, one.step, one.origin) == (b.error, b.site, other.step, other.origin)
+def _error(failure: Failure) -> object:
+    """Equal on ranks that raised the same error in the same place."""
+    raised = failure.exception
+    return raised and (raised.error, raised.site, failure.step, failure.origin)
 
 
 def _headline(exception: ExceptionEvent) -> str:

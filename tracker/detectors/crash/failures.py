@@ -67,7 +67,8 @@ class Failure:
         if (exception and exception.error in _INTERRUPTIONS) or self.code == -signal.SIGINT:
             return True
         # Ending one node takes down the ranks of the others, by clocks that cannot be compared.
-        if self.origin is not Origin.OWN and any(n is not node and _was_ended(n) for n in nodes):
+        ended = (n for n in nodes if n.kill or any(s.number in _STOP_SIGNALS for s in n.signals))
+        if self.origin is not Origin.OWN and any(other is not node for other in ended):
             return True
         raised = exception is not None and not re.search(r"signal|SIG[A-Z]{3}", exception.message)
         is_own_error = raised and self.origin is Origin.OWN
@@ -79,10 +80,6 @@ class Failure:
             return True
         margin = 0 if is_own_error else SIGNAL_LEAD_S
         return any(h == host and -margin <= self.time - t <= SHUTDOWN_S for h, t in moments)
-
-
-def _was_ended(node: Node) -> bool:
-    return node.kill is not None or any(one.number in _STOP_SIGNALS for one in node.signals)
 
 
 class Failures:

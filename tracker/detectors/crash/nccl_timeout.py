@@ -11,10 +11,11 @@ from dataclasses import replace
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
 from tracker.analysis.rank_state import STEPS_AFTER_TIMEOUT, RankState, RankStates
+from tracker.analysis.rank_status import SEE_STATUS
 from tracker.analysis.state import Attempt, Node, Process
 from tracker.analysis.wait_graph import WaitGraph
 from tracker.detectors.crash.failures import Failure, Origin
-from tracker.detectors.hang.explanation import SEE_STATUS, explain
+from tracker.detectors.hang.explanation import explain
 from tracker.runners.probe.events import (
     Event,
     GroupEvent,
@@ -62,10 +63,7 @@ class NcclTimeout:
         others = (one for one in failures if one not in victims and one.origin is Origin.OWN)
         if any(one.code != -signal.SIGABRT or not states[one.rank].is_known for one in others):
             return None
-        graph = WaitGraph(states, self._attempt.world_size, 0.0)
-        stuck = graph.deadlocked()
-        waits = {rank: graph.waits[rank] for rank in stuck or graph.waits}
-        hang = explain(states, waits, bool(stuck), seconds, 0.0)
+        hang = explain(WaitGraph(states, now=0.0), seconds)
         return replace(
             hang,
             summary=f"NCCL's timeout of {phrases.duration(seconds)} ended {phrases.ranks(ended)}. "

@@ -92,17 +92,16 @@ class Hang(Detector):
         confirmed = [state.stall_is_confirmed for state in live]
         if not (overdue or any(confirmed)) or self._awaits_a_node(idle):
             return None
-        graph = WaitGraph(self.states, self.attempt.world_size, now)
-        if stuck := graph.deadlocked():
+        graph = WaitGraph(self.states, now)
+        if stuck := graph.deadlocked:
             # The ranks that a deadlock holds up come to a halt a moment apart.
             idle = min(self.states[rank].idle(now) for rank in stuck)
             if idle < SILENT_S and not all(confirmed):
                 return None
-        elif not overdue or (timeout is None and self._is_excused(idle, graph, now)):
+        elif not overdue or (timeout is None and self._is_excused(idle, graph)):
             return None
-        waits = {rank: graph.waits[rank] for rank in stuck or graph.waits}
-        hang = explain(self.states, waits, bool(stuck), idle, now)
-        hang.evidence["progress"] = {str(r): self._progress(r) for r in sorted(waits or alive)}
+        hang, held_up = explain(graph, idle), sorted(stuck or graph.waits or alive)
+        hang.evidence["progress"] = {str(rank): _progress(self.states[rank]) for rank in held_up}
         return hang
 
     def _can_trust_silence(self, live: list[RankState], now: float) -> bool:
@@ -139,9 +138,9 @@ class Hang(Detector):
     def _default_limit(self) -> float:
         return max(MIN_LIMIT_S, USUAL_STEPS * self._usual_step, LONGEST_STEPS * self._longest_step)
 
-    def _is_excused(self, idle: float, graph: WaitGraph, now: float) -> bool:
+    def _is_excused(self, idle: float, graph: WaitGraph) -> bool:
         """The default limit, unlike `--hang-timeout`, makes room for a rank that is working."""
-        states = self.states
+        states, now = self.states, graph.now
         awaited = {rank for waits in graph.waits.values() for rank in waits[0].absent}
         limit = self._default_limit * (1 if graph.waits else NO_WAITERS_FACTOR)
         if not awaited <= states.keys():
@@ -168,9 +167,6 @@ class Hang(Detector):
             for rank, state in self.states.items()
         )
 
-    def _progress(self, rank: int) -> int:
-        return self.states[rank].progress + self.states[rank].process.steps
-
     def _updated(self, hang: Finding) -> Finding:
         """Resolved, if a rank that it held up has moved on. A timeout does not count as that."""
         was_signalled = any(node.signals for node in self.attempt.nodes)
@@ -181,9 +177,13 @@ class Hang(Detector):
             has_gone_on = state.process.steps >= (hang.step or 0) + STEPS_AFTER_TIMEOUT
             if has_gone_on or not (state.failed or timed_out):
                 finished = state.process.exit_code == 0 and not was_signalled
-                if finished or self._progress(int(name)) > progress:
+                if finished or _progress(state) > progress:
                     return replace(hang, resolved=True, severity=Severity.WARNING)
         return hang
+
+
+def _progress(state: RankState) -> int:
+    return state.progress + state.process.steps
 
 
 def _is_busy_in_gloo(state: RankState) -> bool:

@@ -8,8 +8,8 @@ from tracker.analysis.collectives import call_json, is_p2p, located, signature
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import group_ranks, majority
 from tracker.analysis.rank_state import RankState, RankStates
-from tracker.analysis.rank_status import Cause, Reason, absence_reason, distinct_stacks
-from tracker.analysis.wait_graph import Wait
+from tracker.analysis.rank_status import SAME_ORDER, Cause, Reason, absence_reason, distinct_stacks
+from tracker.analysis.wait_graph import WaitGraph
 from tracker.detectors.base import FindingKind
 from tracker.runners.probe.events import Collective
 
@@ -23,43 +23,6 @@ HANG = FindingKind(
 
 MAX_SHOWN = 6  # waits and stacks in the terminal
 MAX_KEPT = 32  # in the evidence
-
-SAME_ORDER = (
-    "Every rank of a group must call the same collectives in the same order. Look for a "
-    "condition around these lines that differs between the ranks."
-)
-SEE_STATUS = " `tracker status` shows where each rank is."
-_SAME_BATCHES = (
-    "Give every rank the same number of batches (DistributedSampler, or drop_last=True), or "
-    "train inside DDP's join()."
-)
-_LOOK_ON_HOST = "`tracker status` on its host tells which, and with py-spy shows its native frames."
-ADVICE = {
-    Cause.NEVER_JOINED: "Look at what the missing ranks do before init_process_group, and check "
-    "that they were started with the same address, port and world size.",
-    Cause.NEVER_ARRIVED: SAME_ORDER,
-    Cause.EXITED: f"No rank may exit before the others. {_SAME_BATCHES}",
-    Cause.FAILED: "Have the launcher end the job when a rank fails.",
-    Cause.HOST_LOST: "That machine is down, was preempted, or is cut off from the network. Look at "
-    "the scheduler's log and at the machine's own.",
-    Cause.SILENT: _LOOK_ON_HOST,
-    Cause.STOPPED: _LOOK_ON_HOST,
-    Cause.HOLDS_GIL: "A native call or a regular expression is not returning. With py-spy "
-    "installed, `tracker status` shows which.",
-    Cause.GPU_STUCK: "A kernel does not end, or the GPU has failed. Look for Xid errors in `dmesg` "
-    "on its host. With CUDA_LAUNCH_BLOCKING=1, the rank's stack shows the kernel's own line.",
-    Cause.WORKING: "If that work is meant to take this long, raise --hang-timeout, or leave it "
-    "out: the default limit waits for a rank that is working.",
-    Cause.IN_DATALOADER: "Check the data's storage, and any lock that the DataLoader's workers "
-    "inherit.",
-    Cause.SPINNING: f"Find out what that line is waiting for.{SEE_STATUS}",
-    Cause.STUCK: f"Find out what that line is waiting for.{SEE_STATUS}",
-    Cause.OVERFLOWED: "All-reduce the overflow flag over every rank before deciding to skip "
-    "anything.",
-    Cause.HANDLING_EXCEPTION: "A rank that catches an exception skips the collectives that the "
-    "others still call. Let it end the job, or have the ranks agree before they go on.",
-    Cause.OUT_OF_BATCHES: _SAME_BATCHES,
-}
 _PLURALS = {"is": "are", "was": "were", "has": "have", "waits": "wait"}
 
 
@@ -82,11 +45,9 @@ class _Edge:
         return where | {"seq": call.seq or 0, "waiting": self.waiting, "absent": self.absent}
 
 
-def explain(
-    states: RankStates, waits: dict[int, list[Wait]], is_deadlock: bool, idle: float, now: float
-) -> Finding:
-    edges = _edges(waits)
-    blamed, reasons = _blame(states, edges, is_deadlock, now)
+def explain(graph: WaitGraph, idle: float) -> Finding:
+    states, is_deadlock, edges = graph.states, bool(graph.deadlocked), _edges(graph)
+    blamed, reasons = _blame(graph, edges)
     edges.sort(key=lambda edge: (set(edge.absent).isdisjoint(blamed), edge.call.step))
     why = group_ranks(reasons.items())
     causes = [_about(ranks, reason.clause) for reason, ranks in why.items()]
@@ -110,7 +71,7 @@ def explain(
     evidence: dict[str, Any] = {
         "waits": [edge.to_json() for edge in edges[:MAX_KEPT]],
         "reasons": [
-            {"ranks": ranks, "reason": reason.clause, "cause": reason.cause.value}
+            {"ranks": ranks, "reason": reason.clause, "cause": reason.cause.name.lower()}
             for reason, ranks in why.items()
         ],
         "stacks": [
@@ -135,7 +96,7 @@ def explain(
         HANG.name,
         Severity.ERROR,
         summary=" ".join(f"{phrases.sentence(text)}." for text in sentences if text),
-        advice=ADVICE[next(iter(why)).cause] if why else _advice_without_reason(edges),
+        advice=next(iter(why)).cause.value if why else _advice_without_reason(edges),
         step=min(steps or [state.step for state in alive.values()]),
         ranks=tuple(blamed),
         evidence=evidence,
@@ -148,8 +109,9 @@ def _about(ranks: list[int], clause: str) -> str:
     return f"{phrases.ranks(ranks)} {_PLURALS.get(verb, verb) if len(ranks) > 1 else verb} {rest}"
 
 
-def _edges(waits: dict[int, list[Wait]]) -> list[_Edge]:
-    """The earliest first."""
+def _edges(graph: WaitGraph) -> list[_Edge]:
+    """The earliest first. Of a deadlock, only the ranks that it holds."""
+    waits = {rank: graph.waits[rank] for rank in graph.deadlocked or graph.waits}
     first = {rank: next((w for w in own if w.awaited), own[0]) for rank, own in waits.items()}
     same_line = group_ranks((r, (w.call.op, w.call.site, w.call.step)) for r, w in first.items())
     edges = []
@@ -163,10 +125,9 @@ def _edges(waits: dict[int, list[Wait]]) -> list[_Edge]:
     return sorted(edges, key=lambda edge: edge.call.step)
 
 
-def _blame(
-    states: RankStates, edges: list[_Edge], is_deadlock: bool, now: float
-) -> tuple[list[int], dict[int, Reason]]:
+def _blame(graph: WaitGraph, edges: list[_Edge]) -> tuple[list[int], dict[int, Reason]]:
     """The ranks at fault, and the reasons that are known."""
+    states, now = graph.states, graph.now
     waiting = {rank for edge in edges for rank in edge.waiting}
     awaited = {rank for edge in edges for rank in edge.absent}
     diverged: dict[int, Reason] = {}
@@ -178,7 +139,7 @@ def _blame(
     if not awaited:
         roots = _without_gpu_waiters(states, states.alive().keys() - waiting, now)
         roots = {rank for rank in roots if states[rank].silence(now)} or roots
-    elif is_deadlock:
+    elif graph.deadlocked:
         roots = {rank for rank in (awaited - waiting) & states.keys() if states[rank].process.ended}
     else:
         roots = _without_gpu_waiters(states, awaited - waiting, now)

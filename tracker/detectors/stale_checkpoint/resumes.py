@@ -53,9 +53,7 @@ class IncompleteResume(Detector):
         self._loads: dict[int, deque[LoadedEvent]] = defaultdict(lambda: deque(maxlen=MAX_LOADS))
         self._scales: dict[int, LoadedEvent] = {}  # by rank: its next step must have this scale
         self._first_rates: dict[int | None, float | None] = {}
-        self._unrestored: dict[int, dict[int, list[_Unrestored]]] = defaultdict(
-            dict
-        )  # by step and rank
+        self._unrestored: dict[int, dict[int, list[_Unrestored]]] = {}  # by step and rank
         self._new_stages: set[tuple[int, int]] = set()  # steps and ranks
         self._complete: set[int] = set()  # steps before which some rank restored everything
         self._saved_tables: dict[int | None, Table] = {}  # by rank, its table at its last save
@@ -66,7 +64,7 @@ class IncompleteResume(Detector):
             case StepEvent():
                 self._first_rates.setdefault(rank, event.lr)
                 if rank is not None and (load := self._scales.pop(rank, None)):
-                    self._note(event.step, rank, list(_lost_scale(load, event)))
+                    self._note(event.step, rank, _lost_scale(load, event.scale))
             case RenamedEvent() if event.path in saved_paths:
                 saved_paths.add(event.to)
             case SavedEvent():
@@ -82,7 +80,7 @@ class IncompleteResume(Detector):
     def _note(self, step: int, rank: int, unrestored: list[_Unrestored]) -> None:
         steps = [known for known, ranks in self._unrestored.items() if rank in ranks]
         if unrestored and len(steps) < MAX_RESUMES:
-            self._unrestored[step].setdefault(rank, []).extend(unrestored)
+            self._unrestored.setdefault(step, {}).setdefault(rank, []).extend(unrestored)
 
     def _judge(
         self, rank: int, loads: Iterable[LoadedEvent], resumed: ResumedEvent, table: Table
@@ -100,30 +98,24 @@ class IncompleteResume(Detector):
                     restored, source = restored | equal, load
                 elif positions:
                     missed[positions[0]] = load
-        if source is not None:
-            if source.scales:
-                self._scales[rank] = source
-            first_rate = self._first_rates.get(rank)
-            unrestored = [*_lost_state(source, resumed, first_rate)]
-            if _starts_afresh(resumed) and (
-                _has_other_rate(source, resumed, first_rate)
-                or self._trains_others(rank, table, resumed)
-            ):
-                self._new_stages.add((resumed.step, rank))
-            if not unrestored and source.optimizers:
-                self._complete.add(resumed.step)
-            # A new head on pretrained weights is no resume.
-            missed = {p: load for p, load in missed.items() if load is source and load.optimizers}
-        else:
-            unrestored = []
-            missed = {} if resumed.elsewhere else missed
-        if lost := [table.parameters[p] for p in missed if p not in restored]:
-            load = next(iter(missed.values()))
-            clause = f"{describe_parameters(lost, [table])} did not get the saved values"
-            certain = source is None and (load.step == 0 or bool(resumed.filled))
-            if certain or source is not None:
-                weights = _Unrestored("weights", clause, load.path, certain, parameter_names(lost))
-                unrestored.insert(0, weights)
+        if source is None:  # nothing was restored
+            first = next(iter(missed.values()), None)
+            if first and not resumed.elsewhere and (first.step == 0 or resumed.filled):
+                return [_lost_weights(table, missed, first.path, certain=True)]
+            return []
+        if source.scales:
+            self._scales[rank] = source
+        first_rate = self._first_rates.get(rank)
+        unrestored = [*_lost_state(source, resumed, first_rate)]
+        is_fresh = not resumed.states and not any(resumed.schedulers)
+        has_other_rate = _has_other_rate(source, resumed, first_rate)
+        if is_fresh and (has_other_rate or self._trains_others(rank, table, resumed)):
+            self._new_stages.add((resumed.step, rank))
+        if not unrestored and source.optimizers:
+            self._complete.add(resumed.step)
+        lost = [p for p, load in missed.items() if load is source and p not in restored]
+        if lost and source.optimizers:  # a new head on pretrained weights is no resume
+            unrestored.insert(0, _lost_weights(table, lost, source.path, certain=False))
         return unrestored
 
     def _trains_others(self, rank: int, table: Table, resumed: ResumedEvent) -> bool:
@@ -190,8 +182,10 @@ def _trained(table: Table) -> dict[int, set[str]]:
     return trained
 
 
-def _starts_afresh(resumed: ResumedEvent) -> bool:
-    return not resumed.states and not any(resumed.schedulers)
+def _lost_weights(table: Table, positions: Iterable[int], path: str, certain: bool) -> _Unrestored:
+    lost = table.at(positions)
+    clause = f"{describe_parameters(lost, [table])} did not get the saved values"
+    return _Unrestored("weights", clause, path, certain, parameter_names(lost))
 
 
 def _has_other_rate(load: LoadedEvent, resumed: ResumedEvent, first_rate: float | None) -> bool:
@@ -225,7 +219,8 @@ def _lost_state(
         yield _Unrestored("schedule", clause, path)
 
 
-def _lost_scale(load: LoadedEvent, step: StepEvent) -> Iterator[_Unrestored]:
-    if step.scale is not None and step.scale not in load.scales:
-        clause = f"the loss scale was {step.scale:g} instead of {load.scales[0]:g}"
-        yield _Unrestored("scale", clause, load.path)
+def _lost_scale(load: LoadedEvent, scale: float | None) -> list[_Unrestored]:
+    if scale is None or repr(scale) in map(repr, load.scales):  # NaN is not equal to itself
+        return []
+    clause = f"the loss scale was {scale:g} instead of {load.scales[0]:g}"
+    return [_Unrestored("scale", clause, load.path)]

@@ -4,8 +4,8 @@ import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, permutations
+from typing import NamedTuple
 
 import msgspec
 import plotly.graph_objects as go
@@ -48,8 +48,7 @@ class _Evidence(msgspec.Struct):
     calls: list[_DifferingCall] = []
 
 
-@dataclass(frozen=True)
-class _Node:
+class _Node(NamedTuple):
     ranks: frozenset[int]
     doing: str
     site: str | None = None
@@ -114,48 +113,33 @@ def waits_figure(finding: Finding) -> go.Figure | None:
         showlegend=True,
     )
     turns = [2 * math.pi * index / len(nodes) for index in range(len(nodes))]
-    points = [(math.cos(turn), round(math.sin(turn), 9)) for turn in turns]
-    for node, (x, y) in zip(nodes, points, strict=True):
-        for other, (to_x, to_y) in zip(nodes, points, strict=True):
-            if other is not node and node.waits_for & other.ranks:
-                # Shifted to one side, so that the two arrows of a deadlock stay apart.
-                shift = math.copysign(7, to_x - x) if other.waits_for & node.ranks else 0
-                figure.add_annotation(
-                    {"x": to_x, "y": to_y, "ax": x, "ay": y, "axref": "x", "ayref": "y"},
-                    arrowhead=2,
-                    arrowwidth=2,
-                    arrowcolor=style.GREY,
-                    standoff=24,
-                    startstandoff=24,
-                    yshift=shift,
-                    text="",
-                )
-        lines = [
-            f"<b>{_ranks(node.ranks)}</b>",
-            *map(style.plain, textwrap.wrap(node.doing, 48, max_lines=2)),
-        ]
-        lines += [style.plain(_short(node.site), 44)] if node.site else []
-        above = y > 0.1
-        figure.add_annotation(
-            x=x,
-            y=y,
-            text="<br>".join(lines),
-            showarrow=False,
-            font_size=13,
-            yanchor="bottom" if above else "top",
-            yshift=22 if above else -22,
-        )
-    roles = (("at fault", style.RED, "diamond", False), ("waiting", style.BLUE, "circle", True))
-    for name, colour, symbol, innocent in roles:
-        own = [i for i, p in enumerate(nodes) if p.ranks.isdisjoint(finding.ranks) == innocent]
-        figure.add_scatter(
-            x=[points[index][0] for index in own],
-            y=[points[index][1] for index in own],
-            name=name,
-            mode="markers",
-            marker={"size": 30, "color": colour, "symbol": symbol},
-            hoverinfo="skip",
-        )
+    xs, ys = [math.cos(turn) for turn in turns], [round(math.sin(turn), 9) for turn in turns]
+    placed = list(zip(nodes, xs, ys, strict=True))
+    for (node, x, y), (other, to_x, to_y) in permutations(placed, 2):
+        if node.waits_for & other.ranks:
+            figure.add_annotation(
+                {"x": to_x, "y": to_y, "ax": x, "ay": y, "axref": "x", "ayref": "y", "text": ""},
+                arrowhead=2,
+                arrowwidth=2,
+                arrowcolor=style.GREY,
+                standoff=24,
+                startstandoff=24,
+                # To one side, so that the two arrows of a deadlock stay apart.
+                yshift=math.copysign(7, to_x - x) if other.waits_for & node.ranks else 0,
+            )
+    for node, x, y in placed:
+        doing = map(style.plain, textwrap.wrap(node.doing, 48, max_lines=2))
+        site = [style.plain(_short(node.site), 44)] if node.site else []
+        label = "<br>".join([f"<b>{_ranks(node.ranks)}</b>", *doing, *site])
+        side = {"yanchor": "bottom", "yshift": 22} if y > 0.1 else {"yanchor": "top", "yshift": -22}
+        figure.add_annotation(x=x, y=y, text=label, showarrow=False, font_size=13, **side)
+    blamed = sum(not node.ranks.isdisjoint(finding.ranks) for node in nodes)  # they come first
+    for name, colour, symbol, own in (
+        ("at fault", style.RED, "diamond", slice(blamed)),
+        ("waiting", style.BLUE, "circle", slice(blamed, None)),
+    ):
+        look = {"mode": "markers", "marker": {"size": 30, "color": colour, "symbol": symbol}}
+        figure.add_scatter(x=xs[own], y=ys[own], name=name, hoverinfo="skip", **look)
     return figure
 
 
@@ -178,9 +162,8 @@ def _columns(title: str, finding: Finding, groups: list[tuple[list[int], Markup]
     columns = []
     for ranks, body in sorted(groups, key=lambda group: set(group[0]).isdisjoint(finding.ranks)):
         blamed = not set(ranks).isdisjoint(finding.ranks)
-        head = tag(
-            "div.head", tag("b", _ranks(ranks)), blamed and tag("span.pill.error", "at fault")
-        )
+        pill = blamed and tag("span.pill.error", "at fault")
+        head = tag("div.head", tag("b", _ranks(ranks)), pill)
         columns.append(tag("div.blamed" if blamed else "div", head, body))
     rest = columns[MAX_COLUMNS:]
     more = bool(rest) and folded(f"{len(rest):,} more", tag("div.columns", rest))

@@ -47,10 +47,7 @@ class Contents:
 
     def tensors(self) -> Any:
         """A list of `SavedTensor`, which may be `Late`."""
-        rows = [
-            SavedTensor(key, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), "")
-            for key, tensor in self._tensors
-        ]
+        rows = [(key, list(one.shape), str(one.dtype).split(".")[-1]) for key, one in self._tensors]
         return then(_with_digests, rows, measure([tensor for _, tensor in self._tensors]))
 
     def describe(self, event: CheckpointEvent) -> None:
@@ -94,26 +91,24 @@ class Contents:
     def _is_state(self, value: Mapping[Any, Any]) -> bool:
         if isinstance(value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
             first: Any = next(iter(value["param_groups"]), {})
-            lr, initial = (
-                v if _is_number(v) else None for v in map(first.get, ("lr", "initial_lr"))
-            )
+            lr, initial = _number(first.get("lr")), _number(first.get("initial_lr"))
             states = len(value["state"])
             self._optimizers.append(SavedOptimizer(states=states, lr=lr, initial_lr=initial))
-        elif "base_lrs" in value and _is_number(value.get("last_epoch")):
+        elif "base_lrs" in value and _number(value.get("last_epoch")) is not None:
             self._schedulers.append(value["last_epoch"])
-        elif "growth_factor" in value and _is_number(value.get("scale")):
+        elif "growth_factor" in value and _number(value.get("scale")) is not None:
             self._scales.append(value["scale"])
         else:
             return False
         return True
 
 
-def _with_digests(rows: list[SavedTensor], measures: Measures) -> list[SavedTensor]:
-    return [row._replace(digest=f"{digest:016x}") for row, digest in zip(rows, measures.digests)]
+def _with_digests(rows: list[tuple[str, list[int], str]], measures: Measures) -> list[SavedTensor]:
+    return [SavedTensor(*row, f"{digest:016x}") for row, digest in zip(rows, measures.digests)]
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool)
+def _number(value: Any) -> float | None:
+    return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
 
 
 def _is_plain(value: Any) -> bool:

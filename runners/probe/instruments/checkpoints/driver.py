@@ -34,7 +34,7 @@ class Driver(Instrument):
 
     def _starting(self, process: Any) -> None:
         target = getattr(getattr(process, "_target", None), "__name__", "")
-        if target != "_worker_loop":
+        if target != "_worker_loop":  # a DataLoader's
             self.worker_starting()
 
     def worker_starting(self) -> None:

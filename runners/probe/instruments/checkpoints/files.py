@@ -26,14 +26,10 @@ class CheckpointFiles(Instrument):
         self._early: deque[Event] = deque(maxlen=16)
         # The names and shapes of all modules' own parameters, as of a count of registrations.
         self._parameters: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
-        hooks = {
-            "torch": self._hook_torch,
-            "safetensors.torch": self._hook_safetensors,
-            f"{_DISTRIBUTED}.state_dict_saver": self._hook_distributed_save,
-            f"{_DISTRIBUTED}.state_dict_loader": self._hook_distributed_load,
-        }
-        for module, hook in hooks.items():
-            self.probe.when_imported(self, module, hook)
+        self.probe.when_imported(self, "torch", self._hook_torch)
+        self.probe.when_imported(self, "safetensors.torch", self._hook_safetensors)
+        for module in (f"{_DISTRIBUTED}.state_dict_saver", f"{_DISTRIBUTED}.state_dict_loader"):
+            self.probe.when_imported(self, module, self._hook_distributed)
 
     def _hook_torch(self, torch: Any) -> None:
         torch.save = self.probe.wrap(self, torch.serialization, "save", after=self._saved)
@@ -41,7 +37,7 @@ class CheckpointFiles(Instrument):
 
     def _hook_safetensors(self, module: Any) -> None:
         def saved(_: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
-            self._saved(None, tensors, filename)
+            self.saved(tensors, filename)
 
         def loaded(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> None:
             self._loaded(tensors, filename)
@@ -49,19 +45,16 @@ class CheckpointFiles(Instrument):
         self.probe.wrap(self, module, "save_file", after=saved)
         self.probe.wrap(self, module, "load_file", after=loaded)
 
-    def _hook_distributed_save(self, module: Any) -> None:
+    def _hook_distributed(self, module: Any) -> None:
         def saved(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
             self.saved(state_dict, _folder(kwargs, "storage_writer"), distributed=True)
 
-        if hasattr(module, "save"):
-            self.probe.wrap(self, module, "save", after=saved)
-
-    def _hook_distributed_load(self, module: Any) -> None:
         def loaded(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
             self._loaded(state_dict, _folder(kwargs, "storage_reader"))
 
-        if hasattr(module, "load"):
-            self.probe.wrap(self, module, "load", after=loaded)
+        for name, after in (("save", saved), ("load", loaded)):
+            if hasattr(module, name):
+                self.probe.wrap(self, module, name, after=after)
 
     def _saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         self.saved(obj, f)
@@ -101,9 +94,7 @@ class CheckpointFiles(Instrument):
         return not self._parameters[1].isdisjoint(contents.names_and_shapes())
 
     def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if (path := _path(f)) is None or not len(contents := Contents(obj)):
-            return
-        if self._is_checkpoint(contents):
+        if (path := _path(f)) and len(contents := Contents(obj)) and self._is_checkpoint(contents):
             self.probe.tell("on_loaded", path)
             event = LoadedEvent(path=path, step=self.probe.completed)
             contents.describe(event)

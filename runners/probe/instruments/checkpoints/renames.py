@@ -33,9 +33,14 @@ class Renames(Instrument):
     name = "renames"
 
     def attach(self) -> None:
+        self._is_hooked = False
+        self.on_fork()
+
+    def on_fork(self) -> None:
         self._saves: deque[_Save] = deque(maxlen=MAX_FOLLOWED)
         self._fresh: list[_Save] = []  # not looked for since a step has passed
-        self._is_hooked = False
+
+    on_run = on_fork
 
     def follow(self, path: str, step: int, record: Callable[[Event], None]) -> None:
         if not self._is_hooked:  # only now: most processes save nothing
@@ -69,7 +74,7 @@ class Renames(Instrument):
             return
         with contextlib.suppress(OSError):  # the working directory may be gone
             old, new = (os.path.abspath(os.fsdecode(one)) for one in (src, dst))
-            within = [save for save in list(self._saves) if _is_within(save.current, old)]
+            within = [one for one in list(self._saves) if f"{one.current}/".startswith(f"{old}/")]
             if within and old != new:
                 self._overwritten(new)
                 for save in within:
@@ -88,27 +93,16 @@ class Renames(Instrument):
         if self._fresh:
             self._look_for_fresh()
 
-    def on_exit(self) -> None:
-        self._look_for_fresh()
-
-    def on_run(self) -> None:
-        self.on_fork()
-
-    def on_fork(self) -> None:
-        self._saves.clear()
-        self._fresh = []
-
     def _look_for_fresh(self) -> None:
         """Another rank may have renamed the folder, or a function that was imported by name."""
         fresh, self._fresh = self._fresh, []
         for save in fresh:
             with contextlib.suppress(OSError):
-                if (
-                    save.current == save.path
-                    and not os.path.exists(save.path)
-                    and (to := _find(save))
-                ):
+                is_gone = save.current == save.path and not os.path.exists(save.path)
+                if is_gone and (to := _find(save)):
                     self._note(save, to)
+
+    on_exit = _look_for_fresh
 
 
 def _with_folders(path: str) -> list[str]:
@@ -116,10 +110,6 @@ def _with_folders(path: str) -> list[str]:
     for _ in range(FOLDERS_ABOVE):
         paths.append(os.path.dirname(paths[-1]))
     return paths
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + os.sep)
 
 
 def _find(save: _Save) -> str | None:

@@ -17,7 +17,7 @@ class Resuming(Instrument):
     name = "resuming"
 
     def attach(self) -> None:
-        self.expected = False  # a checkpoint has been loaded since the last update
+        self._has_loaded = False  # a checkpoint has been loaded since the last update
         self._filled: set[int] = set()  # ids of a parameter of each module that took a whole state
         self._restored = False
         self._schedulers: deque[weakref.ref[Any]] = deque(maxlen=32)
@@ -29,30 +29,24 @@ class Resuming(Instrument):
         self.probe.wrap(self, scheduler, "__init__", after=self._scheduler_made)
 
     def on_loaded(self, path: str) -> None:
-        self.expected = True
+        self._has_loaded = True
 
     def _scheduler_made(self, _: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         self._schedulers.append(weakref.ref(scheduler))
 
     def _state_loaded(self, result: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         self._restored = True
-        if self.expected and not result.missing_keys:
+        if self._has_loaded and not result.missing_keys:
             self._filled.add(id(next(module.parameters(), None)))
-
-    def on_baseline(self, step: Step) -> None:
-        self._report(step)
-
-    def before_update(self, step: Step) -> None:
-        self._report(step)
 
     def after_update(self, step: Step) -> None:
         if self._restored:
             step.event.restored, self._restored = True, False
 
-    def _report(self, step: Step) -> None:
-        if not self.expected:
+    def before_update(self, step: Step) -> None:
+        if not self._has_loaded:
             return
-        filled, self._filled, self.expected = self._filled, set(), False
+        filled, self._filled, self._has_loaded = self._filled, set(), False
         schedulers: list[Any] = [reference() for reference in self._schedulers]
         own = [s for s in schedulers if getattr(s, "optimizer", None) is step.optimizer]
         rate, initial = map(step.optimizer.param_groups[0].get, ("lr", "initial_lr"))
@@ -69,3 +63,5 @@ class Resuming(Instrument):
             elsewhere=bool(filled - set(map(id, step.parameters))),
         )
         self.probe.emit_late(event)
+
+    on_baseline = before_update

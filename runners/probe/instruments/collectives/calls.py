@@ -10,9 +10,9 @@ import functools
 import math
 import sys
 import threading
-import time
 from collections import deque
 from numbers import Integral
+from time import time_ns
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
@@ -48,6 +48,7 @@ _COLLECTIVES = (
     ("alltoall_base", "all_to_all", None),
     ("all_to_all_single", "all_to_all", None),
     ("barrier", "barrier", None),
+    ("monitored_barrier", "monitored_barrier", None),
 )
 
 
@@ -130,7 +131,6 @@ class Calls(Instrument):
         hooks = {name: functools.partial(self._collective, *rest) for name, *rest in _COLLECTIVES}
         for name in ("send", "recv", "recv_anysource"):
             hooks[name] = functools.partial(self._p2p, name)
-        hooks["monitored_barrier"] = functools.partial(self._collective, "monitored_barrier", None)
         for name, before in hooks.items():
             if hasattr(home.ProcessGroup, name):
                 self.probe.wrap_method(self, home.ProcessGroup, name, before, self._started)
@@ -145,9 +145,8 @@ class Calls(Instrument):
         self._has_optimizer = True
 
     def _collective(self, op: str, sized: int | None, handle: Any, args: Any, kwargs: Any) -> None:
-        group = self._group_for(
-            handle, () if op == "monitored_barrier" else (*args, *kwargs.values())
-        )
+        given = () if op == "monitored_barrier" else (*args, *kwargs.values())
+        group = self._group_for(handle, given)
         if group is None or not group.is_counted or len(group.ranks) < 2:
             return
         seq = group.issued(handle) + 1
@@ -181,8 +180,7 @@ class Calls(Instrument):
         return group.gloo_half if getattr(device, "type", "cpu") == "cpu" else group
 
     def _p2p(self, method: str, handle: Any, args: Any, _: Any) -> None:
-        group = self._group_for(handle, args)
-        if group is None:
+        if (group := self._group_for(handle, args)) is None:
             return
         op, peer, tag = method[:4], None, 0
         if len(args) == 3 and 0 <= args[1] < len(group.ranks):
@@ -206,9 +204,7 @@ class Calls(Instrument):
         caller, direct = stacks.caller(sys._getframe(2))
         shape, dtype = (None, None) if tensor is None else (tensor.shape, tensor.dtype)
         step, backend = self.probe.completed + 1, "nccl" if group.nccl else None
-        call = Call(
-            time.time_ns(), step, group.name, seq, op, shape, dtype, caller, backend, *route
-        )
+        call = Call(time_ns(), step, group.name, seq, op, shape, dtype, caller, backend, *route)
         self.recent.append(call)
         return call, direct
 
@@ -262,17 +258,14 @@ class Calls(Instrument):
             group.extra_count += group.issued(handle) - last
             self._waited(None, None)
         elif call.op == "reduce_scatter" and self._groups.recorder_counts_calls:
-            group.extra_count += (
-                group.issued(handle) - seq
-            )  # gloo makes one collective of each part
+            group.extra_count += group.issued(handle) - seq  # gloo makes one call of each part
         if work is not None:
             if len(self._unfinished) >= MAX_UNFINISHED:
                 self._unfinished.pop(next(iter(self._unfinished.copy())), None)
             self._unfinished[id(work)] = call
 
     def _waiting(self, work: Any, *_: Any) -> None:
-        call = self._unfinished.get(id(work))
-        if call is not None:
+        if (call := self._unfinished.get(id(work))) is not None:
             self.awaited[threading.get_ident()] = call
         self._phases.begin_wait()
 

@@ -183,10 +183,8 @@ class Groups(Instrument):
         if "init_process_group" in inside:
             return Collective(step=step, site=site(stack), op="init_process_group")
         if "_new_process_group_helper" in inside:
-            name, ranks = self._forming
-            return Collective(
-                step=step, site=site(stack), op="new_group", group=name, members=ranks
-            )
+            line, (name, ranks) = site(stack), self._forming
+            return Collective(step=step, site=line, op="new_group", group=name, members=ranks)
         return None
 
 

@@ -46,12 +46,11 @@ class CollectiveHistory(Instrument):
             self._log(entries, MAX_KEPT)
             self._unrecorded(entries)
 
-    def on_exit(self) -> None:
-        self.log_latest()
-
     def log_latest(self) -> None:
         if self.probe.log.rank is not None and self.probe.log.world_size > 1:
             self._log(self._recorder.entries(), LATEST_CALLS)
+
+    on_exit = log_latest
 
     def status(self) -> tuple[list[int], bool]:
         return self._recorder.status()
@@ -75,12 +74,9 @@ class CollectiveHistory(Instrument):
             calls = [(entry["time_created_ns"], self._nccl_call(entry)) for entry in on_nccl]
             running, queued = _running_and_queued(calls, position, self.probe.log.rank)
             pending = running or pending
-            due, timeout = min(
-                (one["time_created_ns"] / 1e6 + one["timeout_ms"], one["timeout_ms"])
-                for one in on_nccl
-            )
-            stall.queued = queued or None
-            stall.timeout = round(due / 1000, 1), round(timeout / 1000, 1)
+            timeouts = ((one["time_created_ns"] / 1e9, one["timeout_ms"] / 1e3) for one in on_nccl)
+            due, timeout = min((created + seconds, seconds) for created, seconds in timeouts)
+            stall.queued, stall.timeout = queued or None, (round(due, 1), round(timeout, 1))
         if awaited is not None and not (awaited.backend and on_nccl):
             pending = [awaited.record()]
             if not awaited.is_p2p:  # NCCL records none until it has connected to the peers
@@ -119,8 +115,8 @@ class CollectiveHistory(Instrument):
 
     def _log(self, entries: list[Entry], most: int) -> None:
         """Each call once. Without a Flight Recorder, those made in Python stand in."""
-        recorded = [(entry["time_created_ns"], entry) for entry in entries]
-        recorded = [pair for pair in recorded if pair[0] > self._recorded_ns]
+        timed = ((entry["time_created_ns"], entry) for entry in entries)
+        recorded = [(ns, entry) for ns, entry in timed if ns > self._recorded_ns]
         made = [call for call in self._calls.recent.copy() if call.time_ns > self._made_ns]
         calls = [(ns, self._call(one)) for ns, one in recorded[-most:] if not one.get("is_p2p")]
         own = [call for call in made if call.is_p2p or not entries]

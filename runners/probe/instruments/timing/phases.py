@@ -12,6 +12,7 @@ from ...core import Instrument, Probe, Step
 from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
 
 GPU_SEARCH_STEPS = 8
+_FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
 
 
 class Phases(Instrument):
@@ -19,7 +20,6 @@ class Phases(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self.thread = threading.get_ident()  # the one that trains
         self.activity = 0  # batches and backward passes
         self.exhausted = False  # the last DataLoader has no more batches
         # On a GPU, the pass runs in a thread whose stack has nothing of the script.
@@ -33,12 +33,10 @@ class Phases(Instrument):
 
     def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
-        self.probe.when_imported(
-            self, "torch.distributed._functional_collectives", self._hook_functional
-        )
+        self.probe.when_imported(self, _FUNCTIONAL_COLLECTIVES, self._hook_functional)
 
     def on_rank(self) -> None:
-        self.thread = threading.get_ident()
+        self.thread = threading.get_ident()  # the one that trains
         self._phase = self._before_wait = FORWARD
         self._since = time.perf_counter()
         self._spent = [0.0] * 5
@@ -51,9 +49,8 @@ class Phases(Instrument):
     def _hook(self, torch: Any) -> None:
         self._task_id = torch._C._current_graph_task_id
         # FSDP and others run their collectives on side streams, and wait for them like this.
-        self.probe.wrap(
-            self, torch.cuda.Stream, "wait_event", self._before_stream_wait, self._after_stream_wait
-        )
+        stream = torch.cuda.Stream
+        self.probe.wrap(self, stream, "wait_event", self._stream_waits, self._stream_waited)
         loading = torch.utils.data.dataloader._BaseDataLoaderIter
         self.probe.wrap_method(self, loading, "__next__", self._loading, self._loaded)
         ddp = torch.nn.parallel.DistributedDataParallel
@@ -95,11 +92,11 @@ class Phases(Instrument):
         """A GPU's backward pass runs in a thread of its own."""
         return threading.get_ident() == self.thread or self._task_id() != -1
 
-    def _before_stream_wait(self, stream: Any, *args: Any, **kwargs: Any) -> None:
+    def _stream_waits(self, stream: Any, *args: Any, **kwargs: Any) -> None:
         if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
             self.timeline.begin_wait()
 
-    def _after_stream_wait(self, _: None, stream: Any, *args: Any, **kwargs: Any) -> None:
+    def _stream_waited(self, _: None, stream: Any, *args: Any, **kwargs: Any) -> None:
         if self.timeline is not None and self.timeline.is_on(stream) and self._is_training():
             self.timeline.end_wait()
 
@@ -170,15 +167,14 @@ class Phases(Instrument):
             parts = (*spent, *(new - old for new, old in zip(self._cpu_times, before)))
             step.event.spent = [round(1000 * part) for part in parts]
 
-    def on_baseline(self, step: Step) -> None:
-        self._follow_gpu(step)
-
     def _follow_gpu(self, step: Step) -> None:
         if self.timeline is None and step.number <= GPU_SEARCH_STEPS:
             on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
             if (device := next(on_gpu, None)) is not None:
                 self.timeline = GpuTimeline(device, is_timed=self.probe.log.world_size > 1)
         self.follow_stream()
+
+    on_baseline = _follow_gpu
 
     def follow_stream(self) -> None:
         """The stream that is current in the thread that trains is the one to time."""
