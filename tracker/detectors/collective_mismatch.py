@@ -8,8 +8,9 @@ rank that passes a position without announcing anything has repeated an earlier 
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice, permutations
+from typing import NamedTuple
 
 from tracker.analysis import phrases
 from tracker.analysis.collectives import (
@@ -58,8 +59,7 @@ Calls = dict[int, Collective]  # by rank
 Split = tuple[int | None, int | None]  # how many values are sent, and how many are expected
 
 
-@dataclass(frozen=True)
-class _Position:
+class _Position(NamedTuple):
     members: tuple[int, ...]
     channel: str
     seq: int
@@ -187,7 +187,7 @@ class CollectiveMismatch(Detector):
         """What a rank that announced nothing issued instead, if that is known to conflict."""
         new = self._open[position][announcer]
         assert isinstance(new, CallEvent)
-        recorded = self._open.get(replace(position, announced=False), {}).get(rank)
+        recorded = self._open.get(position._replace(announced=False), {}).get(rank)
         if (
             recorded
             and {recorded.op, new.op} <= _NAMED_ALIKE

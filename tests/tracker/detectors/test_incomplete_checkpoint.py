@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.writing import NAMES, WrittenRun
+from tests.support.writing import NAMES, WrittenRun, digests_at
 from tracker.monitor import Monitor
 from tracker.runners.probe.events import RenamedEvent, SavedEvent, SavedTensor
 
@@ -33,3 +33,14 @@ def test_a_file_is_named_by_its_last_path_though_its_first_is_used_again(data):
             run.ranks[0].write(RenamedEvent(path="draft", step=3, to=name))
     (finding,) = Monitor(run.step().end().folder).poll().findings
     assert finding.evidence["path"] == "model.pt"
+
+
+def test_a_later_save_that_holds_the_parameters_resolves_it(data):
+    run = WrittenRun(data).step(3)
+    run.ranks[0].write(SavedEvent(path="early.pt", step=3, tensors=[]))
+    digests = zip(NAMES, digests_at(4, len(NAMES)), strict=True)
+    whole = [SavedTensor(name, [4], "float32", f"{digest:016x}") for name, digest in digests]
+    run.step().ranks[0].write(SavedEvent(path="late.pt", step=4, tensors=whole))
+    (finding,) = Monitor(run.step().end().folder).poll().findings
+    assert (finding.evidence["path"], finding.resolved) == ("early.pt", True)
+    assert not finding.is_alarm

@@ -72,8 +72,8 @@ class Crash(Detector):
             return replace(timeout, kind=CRASH.name)
         if own := [one for one in failures if one.origin is Origin.OWN]:
             return self._own_failure(first(own), failures)
-        if lost := self._lost_with_their_node(restarted):
-            return _lost_node(lost, failures)
+        if lost := self._lost_node(failures, restarted):
+            return lost
         if not (run.over or restarted):  # the cause may have yet to be read
             return None
         if not restarted:  # an elastic launcher also terminates every rank when a node joins
@@ -86,13 +86,27 @@ class Crash(Detector):
         secondary = [one for one in failures if one.origin is Origin.PEER]
         return self._lost_peer(first(secondary), secondary) if secondary else None
 
-    def _lost_with_their_node(self, restarted: bool) -> list[Process]:
-        """The ranks on a node that vanished, once that has ended the attempt."""
-        ranks = self.attempt.ranks.values()
-        lost = [process for process in ranks if process.node.has_vanished and not process.ended]
-        others = [process for process in ranks if not process.node.has_vanished]
-        has_failed = all(p.ended for p in others) and any(p.exit_code != 0 for p in others)
-        return lost if restarted or has_failed else []
+    def _lost_node(self, failures: list[Failure], restarted: bool) -> Finding | None:
+        """A node has vanished with its ranks, and that has ended the attempt."""
+        processes = self.attempt.ranks
+        lost = {r: one for r, one in processes.items() if one.node.has_vanished and not one.ended}
+        others = [one for one in processes.values() if not one.node.has_vanished]
+        has_failed = all(one.ended for one in others) and any(one.exit_code != 0 for one in others)
+        if not (lost and (restarted or has_failed)):
+            return None
+        hosts = sorted({one.host for one in lost.values()})
+        steps, followers = max(one.steps for one in lost.values()), sorted(f.rank for f in failures)
+        return Finding(
+            CRASH.name,
+            Severity.ERROR,
+            summary=f"The job lost {phrases.ranks(lost)}: {phrases.listed(hosts)} stopped "
+            f"responding {after_steps(steps)}.",
+            advice=Cause.HOST_LOST.value,
+            # Its last steps were never uploaded, so the ranks that lost it know better.
+            step=min((one.step for one in failures), default=steps + 1),
+            ranks=tuple(sorted(lost)),
+            evidence={"hosts": hosts, "echoes": followers, "details": _failed_later(followers)},
+        )
 
     def _own_failure(self, first: Failure, failures: list[Failure]) -> Finding:
         exception, world_size = first.exception, self.attempt.world_size
@@ -141,24 +155,6 @@ class Crash(Detector):
             evidence["exited_early"] = exited
         ranks = tuple(exited or others or failed)
         return Finding(CRASH.name, Severity.ERROR, summary, advice, first.step, ranks, (), evidence)
-
-
-def _lost_node(lost: list[Process], failures: list[Failure]) -> Finding:
-    hosts = sorted({process.host for process in lost})
-    ranks = tuple(sorted(process.rank or 0 for process in lost))
-    steps = max(process.steps for process in lost)
-    followers = sorted(one.rank for one in failures)
-    return Finding(
-        CRASH.name,
-        Severity.ERROR,
-        summary=f"The job lost {phrases.ranks(ranks)}: {phrases.listed(hosts)} stopped responding "
-        f"{after_steps(steps)}.",
-        advice=Cause.HOST_LOST.value,
-        # Its last steps were never uploaded, so the ranks that lost it know better.
-        step=min((one.step for one in failures), default=steps + 1),
-        ranks=ranks,
-        evidence={"hosts": hosts, "echoes": followers, "details": _failed_later(followers)},
-    )
 
 
 def _failed_later(ranks: list[int]) -> list[str]:

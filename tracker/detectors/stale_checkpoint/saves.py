@@ -36,7 +36,6 @@ class StaleSave(TopologyDetector):
         self._drivers: deque[tuple[Process, Save | HeldEvent]] = deque(maxlen=MAX_DRIVER_EVENTS)
         self._trained_at: float | None = None
         self._has_trained_save = False
-        self._found: Finding | None = None
         self._step = 0
 
     def see_event(self, process: Process, event: Event) -> None:
@@ -62,9 +61,9 @@ class StaleSave(TopologyDetector):
             stale = [(save, names) for save, names in judged if names]
             if any(names == [] for _, names in judged):
                 self._has_trained_save = True
-            elif stale and self._found is None:
+            elif stale and not self.found:
                 (save, names), ranks = stale[0], sorted({save.rank for save, _ in stale})
-                self._found = Finding(
+                finding = Finding(
                     kind=STALE_CHECKPOINT.name,
                     severity=Severity.ERROR,
                     summary=f"{phrases.sentence(phrases.ranks(ranks))} saved {save.path} after "
@@ -78,6 +77,7 @@ class StaleSave(TopologyDetector):
                     evidence={"path": save.path},
                     key="saved",
                 )
+                self.found.append(finding)
 
     def _untrained(self, rank: int, event: SavedEvent | HeldEvent, step: int) -> list[str] | None:
         """The trained parameters in it, if all are as at the start. None if it holds none."""
@@ -100,8 +100,7 @@ class StaleSave(TopologyDetector):
     def findings(self, now: float) -> Iterator[Finding]:
         if self.attempt.over:
             self._judge_ranks(before=math.inf)
-        if self._found is not None:
-            yield self._found
+        yield from self.found
         is_last = self.attempt.number == self.attempt.run.last_to_train.number
         if is_last and self._trained_at is not None:
             yield from self._judge_drivers(self._trained_at)

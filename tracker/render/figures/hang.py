@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import groupby, permutations
 from typing import NamedTuple
 
@@ -60,18 +60,8 @@ def stalls(findings: Sequence[Finding]) -> list[Finding]:
     return [f for f in findings if any(map(f.evidence.get, ("waits", "stacks", "recent", "calls")))]
 
 
-def _ranks(ranks: Collection[int]) -> str:
-    return f"{'rank' if len(ranks) == 1 else 'ranks'} {phrases.spans(ranks, 3)}"
-
-
 def _short(site: str | None) -> str:
     return (site or "").rsplit("/", 1)[-1]
-
-
-def _own_line(stacks: list[_Ranks], ranks: frozenset[int]) -> str | None:
-    """The innermost line of the user's code, if these ranks share a stack."""
-    frames = next((stack.frames for stack in stacks if ranks <= set(stack.ranks)), [])
-    return next((f"{frame.file}:{frame.line}" for frame in reversed(frames) if frame.own), None)
 
 
 def _nodes(evidence: _Evidence, at_fault: frozenset[int]) -> list[_Node]:
@@ -93,7 +83,9 @@ def _nodes(evidence: _Evidence, at_fault: frozenset[int]) -> list[_Node]:
     absent = at_fault.union(*(n.waits_for for n in nodes)).difference(*(n.ranks for n in nodes))
     for group in (*evidence.reasons, _Ranks(list(absent), "in no collective")):
         if ranks := absent.intersection(group.ranks):
-            nodes.append(_Node(ranks, group.reason, _own_line(evidence.stacks, ranks)))
+            frames = next((one.frames for one in evidence.stacks if ranks <= set(one.ranks)), [])
+            site = next((f"{one.file}:{one.line}" for one in reversed(frames) if one.own), None)
+            nodes.append(_Node(ranks, group.reason, site))
             absent -= ranks
     return sorted(nodes, key=lambda node: node.ranks.isdisjoint(at_fault))[:MAX_NODES]
 
@@ -130,7 +122,7 @@ def waits_figure(finding: Finding) -> go.Figure | None:
     for node, x, y in placed:
         doing = map(style.plain, textwrap.wrap(node.doing, 48, max_lines=2))
         site = [style.plain(_short(node.site), 44)] if node.site else []
-        label = "<br>".join([f"<b>{_ranks(node.ranks)}</b>", *doing, *site])
+        label = "<br>".join([f"<b>{phrases.ranks(node.ranks, 3)}</b>", *doing, *site])
         side = {"yanchor": "bottom", "yshift": 22} if y > 0.1 else {"yanchor": "top", "yshift": -22}
         figure.add_annotation(x=x, y=y, text=label, showarrow=False, font_size=13, **side)
     blamed = sum(not node.ranks.isdisjoint(finding.ranks) for node in nodes)  # they come first
@@ -163,7 +155,7 @@ def _columns(title: str, finding: Finding, groups: list[tuple[list[int], Markup]
     for ranks, body in sorted(groups, key=lambda group: set(group[0]).isdisjoint(finding.ranks)):
         blamed = not set(ranks).isdisjoint(finding.ranks)
         pill = blamed and tag("span.pill.error", "at fault")
-        head = tag("div.head", tag("b", _ranks(ranks)), pill)
+        head = tag("div.head", tag("b", phrases.ranks(ranks, 3)), pill)
         columns.append(tag("div.blamed" if blamed else "div", head, body))
     rest = columns[MAX_COLUMNS:]
     more = bool(rest) and folded(f"{len(rest):,} more", tag("div.columns", rest))
