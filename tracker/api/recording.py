@@ -22,6 +22,8 @@ from tracker.runners.probe.instruments.script.system import System
 from tracker.runners.probe.log import stamp
 from tracker.runners.probe.process_log import group_rank, launcher_rank
 from tracker.runners.probe.trials.instrument import Trials
+from tracker.runners.process.injection import path_with_probe, recording_environment
+from tracker.runners.process.provenance import git_provenance, provenance
 
 Keys = Collection[str] | None
 T = TypeVar("T", bound=Instrument)
@@ -102,8 +104,6 @@ class StandaloneRecording(Recording):
     """A run that `init` starts, with no supervisor."""
 
     def __init__(self, data: DataFolder, run_id: str | None, rank: int | None) -> None:
-        from tracker.runners.process.injection import recording_environment
-
         is_shared = run_id is not None  # with other ranks, or with earlier attempts
         began, is_leader, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
         search_path = _search_path_if_remote(data.path, os.environ.get("PYTHONPATH", ""))
@@ -137,12 +137,10 @@ class StandaloneRecording(Recording):
         self.writer.reset()
         if group_rank() or launcher_rank():
             self.probe.take_rank()
-        self.probe.guard.run(self._system.name, self._system.start)
+        self.probe.guard.run(self._system.name, self._system.on_rank)
 
     def begin(self, name: str) -> None:
         """Write the `run` event. Rank 0 says how the run was started."""
-        from tracker.runners.process.provenance import git_provenance, provenance
-
         if not self.writer.is_leader:
             self.probe.emit(RunEvent())
             self.describe(UpdateEvent(name=name))
@@ -171,7 +169,6 @@ class StandaloneRecording(Recording):
 def _search_path_if_remote(data: Path, search_path: str) -> str | None:
     """PYTHONPATH with the probe, if the data folder may stall. Only a first `init` waits for it."""
     from tracker.logs.mounts import spool_is_nearer
-    from tracker.runners.process.injection import path_with_probe
 
     return path_with_probe(data, search_path) if spool_is_nearer(data) else None
 

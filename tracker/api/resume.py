@@ -1,57 +1,31 @@
 """Reads where a run that is being resumed had got to."""
 
-import hashlib
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tracker.analysis.description import Description, describe
 from tracker.errors import UsageError
-from tracker.logs.folder import DataFolder, RunFolder, check_run_id, is_run_id
+from tracker.logs.folder import DataFolder, RunFolder, check_run_id
 from tracker.logs.reader import all_events, writer_of
 from tracker.runners.probe.events import MediaEvent, MetricsEvent, UpdateEvent
 from tracker.runners.probe.masking import is_masked
 
 
-@dataclass(frozen=True)
-class ResumedRun:
-    description: Description
-    next_step: int
-
-
-def stored_id(given: str) -> str:
-    """The id in the data folder. W&B takes ids such as `exp 1`, which are made fit for a path."""
-    if is_run_id(given) or not re.fullmatch(r"[^:;,#?/']+", given):
-        return given
-    readable = "-".join(re.findall(r"[A-Za-z0-9_]+", given))[:100]
-    digest = hashlib.sha256(given.encode(errors="replace")).hexdigest()[:8]
-    return f"{readable}-{digest}".lstrip("-")
-
-
 def find_resumed(
     data: DataFolder, run_id: str, resume: object, rank: int | None
-) -> ResumedRun | None:
-    """None for an id that is new. Raises where `resume` asks for the opposite."""
+) -> tuple[Description | None, int]:
+    """Its description, or None if it is new, and its next step. Raises if `resume` forbids it."""
     check_run_id(run_id)
-    folder = data.run(run_id)
-    resumed = _read(folder, rank)
-    if resume == "must" and resumed is None and not (rank and folder.logs()):
-        raise UsageError(f"resume='must', but {data.path} holds no run with the id {run_id!r}.")
-    if resume == "never" and resumed is not None:
-        raise UsageError(f"resume='never', but a run with the id {run_id!r} exists.")
-    return resumed
-
-
-def _read(folder: RunFolder, rank: int | None) -> ResumedRun | None:
-    """The logs of other ranks do not show an earlier attempt: they may have just started."""
+    logs = data.run(run_id).logs()
     updates: list[UpdateEvent] = []
     next_step, exists = 0, False
-    for log in folder.logs():
+    for log in logs:
         writer = (first := writer_of(log)) and first.rank
         if writer not in (None, 0, rank):
             continue
+        # The logs of other ranks do not show an earlier attempt: they may have just started.
         exists |= writer == (rank or 0) or rank is None
         for event in all_events(log):
             if isinstance(event, UpdateEvent):
@@ -61,9 +35,13 @@ def _read(folder: RunFolder, rank: int | None) -> ResumedRun | None:
                 updates.append(event)
             elif isinstance(event, MetricsEvent | MediaEvent) and writer in (None, rank or 0):
                 next_step = max(next_step, (event.step or 0) + 1)
+    if resume == "must" and not exists and not (rank and logs):
+        raise UsageError(f"resume='must', but {data.path} holds no run with the id {run_id!r}.")
+    if resume == "never" and exists:
+        raise UsageError(f"resume='never', but a run with the id {run_id!r} exists.")
     description = describe(sorted(updates, key=lambda event: event.time))
     readable = replace(description, config=_unmasked(description.config))
-    return ResumedRun(readable, next_step) if exists else None
+    return (readable, next_step) if exists else (None, 0)
 
 
 def _unmasked(config: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from tracker.analysis.description import Description
@@ -144,8 +143,7 @@ class Run:
         log = recording.probe.log
         rank = log.rank or own_rank() or 0
         try:
-            earlier = logged_before(recording.folder, rank, log.path)
-            recording.metrics.summary.resume(earlier)
+            recording.metrics.summary.resume(logged_before(recording.folder, rank, log.path))
         except (OSError, TrackerError) as error:
             warn_once("resume", f"the summary leaves out earlier attempts ({error}).")
 
@@ -170,9 +168,7 @@ class Run:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, SystemExit):
             self.finish(error.code if isinstance(error.code, int) else int(error.code is not None))
         else:

@@ -2,8 +2,10 @@
 
 import copyreg
 import functools
+import hashlib
 import itertools
 import os
+import re
 import secrets
 import sys
 from dataclasses import replace
@@ -18,8 +20,9 @@ from tracker.api.run import Run, tag_tuple
 from tracker.api.unsupported import warn_unsupported
 from tracker.api.warning import warn, warn_once
 from tracker.errors import TrackerError
-from tracker.logs.folder import DataFolder
+from tracker.logs.folder import DataFolder, is_run_id
 from tracker.runners.probe.events import UpdateEvent
+from tracker.runners.process.provenance import default_name
 
 _RESUME_MODES = ("allow", "must", "never", "auto")
 # Options of W&B's `init` that concern its server and its own files.
@@ -110,10 +113,13 @@ def _text(given: object, variable: str) -> str | None:
     return os.environ.get(variable) or None if given in (None, "") else str(given)
 
 
-def _stored_id(run_id: str) -> str:
-    from tracker.api.resume import stored_id
-
-    return stored_id(run_id)
+def _stored_id(given: str) -> str:
+    """The id in the data folder. W&B takes ids such as `exp 1`, which are made fit for a path."""
+    if is_run_id(given) or not re.fullmatch(r"[^:;,#?/']+", given):
+        return given
+    readable = "-".join(re.findall(r"[A-Za-z0-9_]+", given))[:100]
+    digest = hashlib.sha256(given.encode(errors="replace")).hexdigest()[:8]
+    return f"{readable}-{digest}".lstrip("-")
 
 
 def _take_assigned_config() -> None:
@@ -125,24 +131,22 @@ def _take_assigned_config() -> None:
 def _open(
     run_id: str | None, resume: object, name: str | None, disabled: bool, declares: bool
 ) -> Run:
-    from tracker.runners.process.provenance import default_name
-
     known = Description(name=name or default_name(sys.orig_argv or ["python"]))
     if disabled:
         return Run(run_id or generate_id(), known, None, _forget)
     data, rank, enclosing = DataFolder.from_environment(), own_rank(), enclosing_run()
-    resumed = None
+    earlier, step = None, 0
     if run_id is not None:
         from tracker.api.resume import find_resumed
         from tracker.logs.reader import NewerFormat
 
         try:
-            resumed = find_resumed(data, run_id, resume, rank)
+            earlier, step = find_resumed(data, run_id, resume, rank)
         except NewerFormat as error:
             warn(f"{error} The job goes on unrecorded.")
             return Run(run_id, known, None, _forget)
-    if resumed is not None:
-        known = replace(resumed.description, name=resumed.description.name or known.name)
+    if earlier is not None:
+        known = replace(earlier, name=earlier.name or known.name)
     if enclosing is not None:
         recording = _join(enclosing, run_id, declares)
     else:
@@ -156,8 +160,7 @@ def _open(
         if not rank:
             warn(f"recording run {name or known.name} ({recording.folder.name}) in {data.path}")
     recording.probe.when_imported(recording.metrics, "torch._dynamo", _hide_from_dynamo)
-    step = resumed.next_step if resumed else 0
-    return Run(recording.folder.name, known, recording, _forget, step, resumed=resumed is not None)
+    return Run(recording.folder.name, known, recording, _forget, step, resumed=earlier is not None)
 
 
 @functools.cache

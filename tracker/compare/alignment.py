@@ -61,13 +61,11 @@ class Alignment:
         ours, theirs = self.reference.replicas, self.candidate.replicas
         if len(ours) != len(theirs):
             ours = [max(ours, key=lambda replica: replica.sketch.seen.sum())] * len(theirs)
-        transformed = [
-            self._transformed(a.sketch, b.sketch) for a, b in zip(ours, theirs, strict=True)
-        ]
-        return [
-            (a, Replica(replica.ranks, b))
-            for (a, b), replica in zip(transformed, theirs, strict=True)
-        ]
+        pairs = []
+        for own, replica in zip(ours, theirs, strict=True):
+            a, b = self._transformed(own.sketch, replica.sketch)
+            pairs.append((a, Replica(replica.ranks, b)))
+        return pairs
 
     def _transformed(self, a: Sketch, b: Sketch) -> tuple[Sketch, Sketch]:
         if self.transform is Transform.RESHAPED:
@@ -114,14 +112,11 @@ class Alignment:
         return ", ".join(filter(None, [str(self.candidate), order, self.transform.value]))
 
 
-def start_tolerance(reference: FullParam, candidate: FullParam) -> float:
-    return weight_tolerance(reference.row.dtype, candidate.row.dtype)
-
-
 def may_be_equal(reference: FullParam, candidate: FullParam) -> bool:
     """A quick test, by the norms of the initial weights."""
     gaps = np.abs(reference.norms[:, None] - candidate.norms)
-    return bool((gaps <= 2 * start_tolerance(reference, candidate) * candidate.norms).any())
+    tolerance = weight_tolerance(reference.row.dtype, candidate.row.dtype)
+    return bool((gaps <= 2 * tolerance * candidate.norms).any())
 
 
 def align(
@@ -132,7 +127,7 @@ def align(
     Constant weights fit any layout, so there the gradients choose, with what the other parameters
     show of the `order`. Without `rearranged`, no other order is tried.
     """
-    tolerance = start_tolerance(reference, candidate)
+    tolerance = weight_tolerance(reference.row.dtype, candidate.row.dtype)
     options = [
         Alignment(ours, theirs, transform, tolerance)
         for theirs in candidate.layouts

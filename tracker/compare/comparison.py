@@ -45,6 +45,8 @@ def compare_runs(
     with np.errstate(all="ignore"):  # a run's NaNs are data
         runs = Measurements(ours, theirs, names, second, tolerance)
         judgement = judge(runs)
+        lone = [("reference", param) for param in runs.matching.only_reference]
+        lone += [("candidate", param) for param in runs.matching.only_candidate]
         return Comparison(
             verdict=judgement.verdict,
             summary=judgement.summary,
@@ -59,7 +61,9 @@ def compare_runs(
                 Match(p.label, "+".join(p.pair.candidate.names), p.pair.by, str(p.pair.alignment))
                 for p in runs.params
             ),
-            unmatched=tuple(dict.fromkeys(_unmatched(runs))),
+            unmatched=tuple(
+                dict.fromkeys(Unmatched(side, p.name, p.row.shape) for side, p in lone)
+            ),
             differences=_differences(ours, theirs),
             distances=tuple(runs.distances(judgement.through)),
         )
@@ -88,13 +92,6 @@ def compare_named(
 
 def _described(run: Recording, losses: dict[int, float]) -> ComparedRun:
     return ComparedRun(run.id, run.name, run.world_size, run.steps, tuple(losses.items()))
-
-
-def _unmatched(runs: Measurements) -> Iterator[Unmatched]:
-    matching = runs.matching
-    sides = {"reference": matching.only_reference, "candidate": matching.only_candidate}
-    for side, params in sides.items():
-        yield from (Unmatched(side, param.name, param.row.shape) for param in params)
 
 
 def _notes(runs: Measurements, judgement: Judgement) -> Iterator[str]:
@@ -163,8 +160,8 @@ def _facts(run: Recording) -> Iterator[tuple[tuple[str, str], Any]]:
             **{name: digest[:12] for name, digest in origin.get("code", {}).items()},
         },
         "versions": {
-            "python": _all({log.python for log in logs}),
-            "torch": _all({log.torch for log in logs}),
+            "python": _all({log.writer.python for log in logs}),
+            "torch": _all({log.writer.torch for log in logs}),
             "platform": origin.get("platform"),
         },
         "optimizer": {

@@ -64,26 +64,10 @@ class Distances:
 @dataclass(frozen=True, eq=False)
 class ComparedParam:
     pair: Pair
-    label: str
+    label: str  # its own, though several may share a parameter of the reference
     weights: Distances
     gradients: Distances
     updates: Distances
-
-    @classmethod
-    def measure(cls, pair: Pair, label: str, steps: Sequence[int], scale: float) -> Self:
-        """`scale` takes the candidate's gradients to the reference's convention."""
-        sides = [(ours, replica.sketch) for ours, replica in pair.alignment.pairs]
-        weights = [(ours[WEIGHTS], theirs[WEIGHTS]) for ours, theirs in sides]
-        if pair.alignment.hides_weights:
-            weights = [(ours, theirs.only(np.False_)) for ours, theirs in weights]
-        follows = np.diff(steps, prepend=0) == 1
-        return cls(
-            pair,
-            label,
-            Distances.between(weights),
-            Distances.between([(a[GRADIENTS], b[GRADIENTS].times(scale)) for a, b in sides]),
-            Distances.between([(_changes(a, follows), _changes(b, follows)) for a, b in weights]),
-        )
 
     @property
     def sketch(self) -> Sketch:
@@ -117,13 +101,21 @@ def _changes(weights: Sketch, follows: Flags) -> Sketch:
 def compare_parameters(
     pairs: Sequence[Pair], steps: Sequence[int], scale: float = 1
 ) -> list[ComparedParam]:
-    """Each has a label of its own, though several may share a parameter of the reference."""
+    """`scale` takes the candidate's gradients to the reference's convention."""
+    follows = np.diff(steps, prepend=0) == 1
     params: dict[str, ComparedParam] = {}
     for pair in pairs:
         name, other = "+".join(pair.reference.names), pair.candidate
-        labels = (name, f"{name} ({other.row.model} {other.name}, rank {min(other.ranks)})")
-        label = labels[name in params]
-        params[label] = ComparedParam.measure(pair, label, steps, scale)
+        if name in params:
+            name += f" ({other.row.model} {other.name}, rank {min(other.ranks)})"
+        sides = [(ours, replica.sketch) for ours, replica in pair.alignment.pairs]
+        weights = [(ours[WEIGHTS], theirs[WEIGHTS]) for ours, theirs in sides]
+        if pair.alignment.hides_weights:
+            weights = [(ours, theirs.only(np.False_)) for ours, theirs in weights]
+        gradients = [(ours[GRADIENTS], theirs[GRADIENTS].times(scale)) for ours, theirs in sides]
+        updates = [(_changes(ours, follows), _changes(theirs, follows)) for ours, theirs in weights]
+        distances = map(Distances.between, (weights, gradients, updates))
+        params[name] = ComparedParam(pair, name, *distances)
     return list(params.values())
 
 
@@ -134,20 +126,16 @@ class Losses:
     factor: float
 
     @classmethod
-    def of(
-        cls,
-        reference: Recording,
-        candidate: Recording,
-        last_stages: tuple[Collection[int], Collection[int]] = ((), ()),
-        same_start: bool = True,
-    ) -> Self:
+    def of(cls, reference: Recording, candidate: Recording, pairs: Sequence[Pair]) -> Self:
         """A script may divide its loss by the ranks or the micro-batches, or scale it by hand.
 
         Other initial weights give another loss, and a round ratio is then mere chance.
         """
-        ours, theirs = map(_curve, (reference, candidate), last_stages)
+        ours = _curve(reference, pairs[-1].reference.ranks if pairs else ())
+        theirs = _curve(candidate, pairs[-1].candidate.ranks if pairs else ())
         factor = 1.0
-        for step in sorted(ours.keys() & theirs.keys())[:1] if same_start else ():
+        step = min(ours.keys() & theirs.keys(), default=None)
+        if step is not None and pairs and all(pair.starts_equal for pair in pairs):
             seen = theirs[step] / ours[step] if ours[step] else 1
             shares = {a / b for a in candidate.divisors for b in reference.divisors}
             options = {*shares, *(1 / n for n in shares), *(2.0**n for n in range(-24, 25))}

@@ -13,20 +13,21 @@ from tracker.compare.sketch import Shape, Sketch, joined
 MAX_PERMUTED = 4  # shards; of more than that, only reversals and rotations are tried
 
 Grouping = tuple[tuple[int, ...], ...]
+Groups = tuple[tuple[Shard, ...], ...]  # the shards of each replica
 
 
 @cache
 def groupings(members: int) -> tuple[Grouping, ...]:
     """Every way to group members along an axis of a regular mesh, the smallest groups first."""
     found = []
-    for count in _divisors(members):
-        for stride in _divisors(members // count) if count > 1 else [1]:
+    for count in divisors(members):
+        for stride in divisors(members // count) if count > 1 else [1]:
             firsts = (first for first in range(members) if first // stride % count == 0)
             found.append(tuple(tuple(range(n, n + count * stride, stride)) for n in firsts))
     return tuple(found)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
@@ -47,7 +48,7 @@ class Replica:
 
 @dataclass(frozen=True)
 class Layout:
-    groups: tuple[tuple[Shard, ...], ...]  # the shards of each replica
+    groups: Groups
     split: Split
     shape: Shape
     corners: tuple[Shape, ...]  # of the shards
@@ -100,15 +101,13 @@ class Layout:
                         yield Layout(groups, self.split, self.shape, layout.corners, order)
 
 
-def layouts(shards: Sequence[Shard]) -> list[Layout]:
+def layouts(shards: Sequence[Shard]) -> Iterator[Layout]:
     """Those with the shards in rank order, the simplest first."""
-    found: list[Layout] = []
     for grouping in groupings(len(shards)):
-        found += _splits(tuple(tuple(shards[index] for index in group) for group in grouping))
-    return found
+        yield from _splits(tuple(tuple(shards[index] for index in group) for group in grouping))
 
 
-def _splits(groups: tuple[tuple[Shard, ...], ...]) -> Iterator[Layout]:
+def _splits(groups: Groups) -> Iterator[Layout]:
     shapes, *others = ([shard.sketch.shape for shard in group] for group in groups)
     if any(other != shapes for other in others):
         return
@@ -127,10 +126,8 @@ def _splits(groups: tuple[tuple[Shard, ...], ...]) -> Iterator[Layout]:
         yield from _blocks(groups, len(shapes), *shapes[0])
 
 
-def _blocks(
-    groups: tuple[tuple[Shard, ...], ...], count: int, height: int, width: int
-) -> Iterator[Layout]:
-    for across in _divisors(count)[1:-1]:
+def _blocks(groups: Groups, count: int, height: int, width: int) -> Iterator[Layout]:
+    for across in divisors(count)[1:-1]:
         down = count // across
         by_rows = [divmod(index, across) for index in range(count)]
         by_columns = [divmod(index, down)[::-1] for index in range(count)]

@@ -14,7 +14,6 @@ from tracker.compare.shards import Shard
 from tracker.errors import UsageError
 
 _MAX_STAGE_ASSIGNMENTS = 4  # that are tried
-_RANK = re.compile(r"(?:([0-9]+):)?(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +47,6 @@ class Matching:
         return [*self.only_reference, *self.only_candidate]
 
     @property
-    def is_complete(self) -> bool:
-        return not self.unmatched
-
-    @property
     def quality(self) -> tuple[int, int]:
         informative = {pair.reference for pair in self.pairs if not pair.reference.is_constant}
         equal = informative - {pair.reference for pair in self.pairs if not pair.starts_equal}
@@ -75,17 +70,13 @@ class NameMapping:
                 raise UsageError(f"the mapping {source!r}: {target!r} is not a pair of names.")
             if target.count("*") > source.count("*"):
                 raise UsageError(f"the mapping {source}={target} has more * on the right.")
-            found = _RANK.fullmatch(source)
-            assert found is not None
-            pattern = re.escape(found[2].strip(".")).replace(r"\*", "([^.]+)")
-            rank = None if found[1] is None else int(found[1])
+            prefix = re.match(r"([0-9]+):", source)
+            rank, name = (int(prefix[1]), source[prefix.end() :]) if prefix else (None, source)
+            pattern = re.escape(name.strip(".")).replace(r"\*", "([^.]+)")
             ending = r"(?:\.|$)" if pattern else ""
             self._rules.append((source, rank, re.compile(pattern + ending), target))
         self._rules.sort(key=lambda rule: (rule[1] is None, -len(rule[0])))
-
-    @property
-    def ranks(self) -> set[int]:
-        return {rank for _, rank, _, _ in self._rules if rank is not None}
+        self.names_a_rank = any(rank is not None for _, rank, _, _ in self._rules)
 
     def target(self, param: FullParam) -> str | None:
         for _, rank, pattern, target in self._rules:
@@ -111,7 +102,7 @@ def match(reference: Sequence[Shard], candidate: Sequence[Shard], mapping: NameM
     """The best matching over the ways in which each run's ranks may form stages."""
     our_options = [parameters_of(reference, stages) for stages in stage_assignments(reference)]
     their_options = [parameters_of(candidate, stages) for stages in stage_assignments(candidate)]
-    if mapping.ranks:  # a rank that is named does not share its names with every other
+    if mapping.names_a_rank:  # a rank that is named does not share its names with every other
         their_options = their_options[1:] or their_options
     mapping.check(our_options[0], their_options[0])
     plainest = our_options[0], their_options[0]
@@ -123,7 +114,7 @@ def match(reference: Sequence[Shard], candidate: Sequence[Shard], mapping: NameM
         tried.append(matching := _Matcher(ours, theirs, mapping).run())
         named = all(pair.by in ("name", "mapping") for pair in matching.pairs)
         equal = all(pair.starts_equal for pair in matching.pairs)
-        if matching.is_complete and (equal or (named and len(our_options) == 1)):
+        if not matching.unmatched and (equal or (named and len(our_options) == 1)):
             break
     return max(tried, key=lambda matching: matching.quality)
 
@@ -171,7 +162,11 @@ class _Matcher:
         for _, block in groupby(self._theirs, lambda param: param.block):
             self._by_order(list(block))
         self._each(ordered, self._by_name)
-        return self._result()
+        untaken, unpaired = self._untaken(), self._unpaired()
+        same_names = ((self._same_name(param), param) for param in unpaired)
+        wrong_shape = [(ours, theirs) for ours, theirs in same_names if ours and ours in untaken]
+        pairs = sorted(dict.fromkeys(self._pairs.values()), key=self._place)
+        return Matching(pairs, untaken, unpaired, wrong_shape)
 
     def _each(self, params: list[FullParam], attempt: Callable[[FullParam], None]) -> None:
         for param in params:
@@ -188,9 +183,8 @@ class _Matcher:
 
     def _may_interleave(self, ours: FullParam, theirs: FullParam) -> bool:
         """Its shards may, unless the other gradients differ too, which is reason enough."""
-        if ours.row.shape == theirs.row.shape:
-            return False
-        return all(pair.alignment.grad_error < ALIKE / 5 for pair in self._pairs.values())
+        errors = (pair.alignment.grad_error for pair in self._pairs.values())
+        return ours.row.shape != theirs.row.shape and all(error < ALIKE / 5 for error in errors)
 
     def _pair(self, ours: FullParam, theirs: FullParam, found: Alignment, by: str) -> None:
         by = "name" if by != "mapping" and ours is self._same_name(theirs) else by
@@ -204,12 +198,9 @@ class _Matcher:
         name = self._mapping.target(param) or param.name
         known = (self._named[own] for own in (name, *param.row.tied) if own in self._named)
         found = next(known, [])
-        for narrower in (
-            [ours for ours in found if ours.name == name],
-            [ours for ours in found if ours.row.model == param.row.model],
-            [ours for ours in found if ours.block == param.block],
-        ):
-            found = [ours for ours in found if ours in narrower] or found
+        found = [ours for ours in found if ours.name == name] or found
+        found = [ours for ours in found if ours.row.model == param.row.model] or found
+        found = [ours for ours in found if ours.block == param.block] or found
         return found[0] if len(found) == 1 else None
 
     def _by_name(self, param: FullParam) -> None:
@@ -302,10 +293,3 @@ class _Matcher:
 
     def _unpaired(self) -> list[FullParam]:
         return [param for param in self._theirs if param not in self._pairs]
-
-    def _result(self) -> Matching:
-        untaken, unpaired = self._untaken(), self._unpaired()
-        same_names = ((self._same_name(param), param) for param in unpaired)
-        wrong_shape = [(ours, theirs) for ours, theirs in same_names if ours and ours in untaken]
-        pairs = sorted(dict.fromkeys(self._pairs.values()), key=self._place)
-        return Matching(pairs, untaken, unpaired, wrong_shape)

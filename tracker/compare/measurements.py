@@ -1,7 +1,7 @@
 """Everything that is measured about two runs, before anything is concluded."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from tracker.compare.distances import ComparedParam, Losses, compare_parameters
 from tracker.compare.layouts import groupings
-from tracker.compare.matching import Matching, NameMapping, Pair, match
+from tracker.compare.matching import Matching, NameMapping, match
 from tracker.compare.outputs import OutputDistances, compare_outputs
 from tracker.compare.parameters import FullParam
 from tracker.compare.recording import Precision, RankLog, Recording
@@ -52,17 +52,11 @@ class Measurements:
         if self.steps[:1] == [0]:
             self._shards = shards_of(reference, self.steps)
             self.matching = match(self._shards, shards_of(candidate, self.steps), mapping)
-        last = self.matching.pairs[-1:]
-        stages = (last[0].reference.ranks, last[0].candidate.ranks) if last else ((), ())
-        same_start = bool(last) and all(pair.starts_equal for pair in self.matching.pairs)
-        self.losses = Losses.of(reference, candidate, stages, same_start)
+        self.losses = Losses.of(reference, candidate, self.matching.pairs)
         self.params = compare_parameters(self.matching.pairs, self.steps)
         self.gradient_scale = 1.0
-        self._allow_for_lr_scaling()
-
-    def _allow_for_lr_scaling(self) -> None:
-        """With SGD, N times the gradients at an N-th of the rate is the same training."""
-        scale = _lr_ratio(self.reference, self.candidate)
+        # With SGD, N times the gradients at an N-th of the rate is the same training.
+        scale = _lr_ratio(reference, candidate)
         if self.trained and len(self.steps) > 1 and not same_setting(scale, 1):
             seen = np.median([param.gradients.ratio(1) for param in self.trained])
             if abs(seen * scale - 1) < min(self.precision.tolerance, abs(seen - 1) / 5):
@@ -101,7 +95,14 @@ class Measurements:
     def changed_settings(self, param: ComparedParam, at: int) -> dict[str, tuple[Any, Any]]:
         if self.gradient_scale != 1:
             return {}
-        return _changed_settings(self.reference, self.candidate, param.pair, self.steps[at])
+        changed, step = {}, self.steps[at]
+        for ours in _group_settings(self.reference, param.pair.reference, step)[:1]:
+            for theirs in _group_settings(self.candidate, param.pair.candidate, step):
+                for key in _SETTINGS:
+                    matters = key != "decoupled_weight_decay" or ours.get("weight_decay")
+                    if matters and not same_setting(ours.get(key), theirs.get(key)):
+                        changed[key] = (ours[key], theirs[key])
+        return changed
 
     @cached_property
     def noise(self) -> Floats:
@@ -112,7 +113,7 @@ class Measurements:
         if self.calibration.sketched_steps >= {0, 1}:
             matching = match(self._shards, shards_of(self.calibration, self.steps), NameMapping({}))
         equal = all(pair.starts_equal for pair in matching.pairs)
-        if not (matching.pairs and matching.is_complete and equal):
+        if not (matching.pairs and equal) or matching.unmatched:
             raise UsageError(
                 f"{self.calibration.name} cannot calibrate the comparison: it must train the "
                 f"model of {self.reference.name} from the same initial weights."
@@ -180,29 +181,17 @@ def _group_settings(run: Recording, param: FullParam, step: int) -> list[dict[st
         if record is None or key not in record.table.positions:
             continue
         row = record.table.parameters[record.table.positions[key]]
-        groups = record.settings.get(-1 if row.optimizer is None else row.optimizer, [])
-        if row.optimizer in record.optimizers and row.group is not None and row.group < len(groups):
-            rates = record.rates(row.optimizer or 0) or [record.event.lr]
+        if row.optimizer is None or row.group is None or row.optimizer not in record.optimizers:
+            continue
+        if row.group < len(groups := record.settings.get(row.optimizer, [])):
+            rates = record.rates(row.optimizer) or [record.event.lr]
             found.append(groups[row.group] | {"lr": rates[min(row.group, len(rates) - 1)]})
     return found
 
 
-def _changed_settings(
-    reference: Recording, candidate: Recording, pair: Pair, step: int
-) -> dict[str, tuple[Any, Any]]:
-    changed = {}
-    for ours in _group_settings(reference, pair.reference, step)[:1]:
-        for theirs in _group_settings(candidate, pair.candidate, step):
-            for key in _SETTINGS:
-                matters = key != "decoupled_weight_decay" or ours.get("weight_decay")
-                if matters and not same_setting(ours.get(key), theirs.get(key)):
-                    changed[key] = (ours[key], theirs[key])
-    return changed
-
-
 def same_setting(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
-        return math.isclose(ours, theirs, rel_tol=1e-5)
+        return math.isclose(ours, theirs, rel_tol=1e-5) or (math.isnan(ours) and math.isnan(theirs))
     return ours is None or theirs is None or bool(ours == theirs)
 
 
@@ -218,8 +207,8 @@ def _lr_ratio(reference: Recording, candidate: Recording) -> float:
 
 def _sample_totals(run: Recording, step: int) -> Iterator[int]:
     readings = [found for rank in run.ranks.values() if (found := _possible_sums(rank, step))]
-    for choice in range(3 if readings else 0):
-        yield from _totals([own[choice] for own in readings])
+    for sums in zip(*readings, strict=True):
+        yield from _totals(sums)
 
 
 def _possible_sums(rank: RankLog, step: int) -> list[int]:
@@ -242,7 +231,7 @@ def _label_totals(run: Recording, step: int) -> Iterator[int]:
     yield from _totals([s.event.labels for s in run.at(step) if s.event.labels is not None])
 
 
-def _totals(sums: list[int]) -> Iterator[int]:
+def _totals(sums: Sequence[int]) -> Iterator[int]:
     """Ranks that share a batch count once."""
     if sums:
         yield sum(set(sums)) % SAMPLE_MODULUS

@@ -8,7 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from tracker.analysis.steps import Parameter
-from tracker.compare.layouts import Layout, groupings, layouts
+from tracker.compare.layouts import Layout, divisors, groupings, layouts
 from tracker.compare.shards import GRADIENTS, START, Shard
 from tracker.compare.sketch import SUM, Floats, Sketch, joined
 
@@ -55,7 +55,7 @@ class FullParam:
 
     @cached_property
     def layouts(self) -> list[Layout]:
-        return layouts(self.shards)
+        return list(layouts(self.shards))
 
     @cached_property
     def norms(self) -> Floats:
@@ -98,10 +98,10 @@ def parameters_of(shards: Sequence[Shard], stages: Stages) -> list[FullParam]:
 
 def stage_assignments(shards: Sequence[Shard]) -> Iterator[Stages]:
     """The ways in which the ranks may form pipeline stages, starting with a single stage."""
-    names: dict[int, list[str]] = {}
+    names: dict[int, set[str]] = {}
     for shard in shards:
         for rank in shard.ranks:
-            names.setdefault(rank, []).append(shard.row.name)
+            names.setdefault(rank, set()).add(shard.row.name)
     ranks = sorted(names)
     alike: dict[frozenset[str], list[int]] = {}
     for rank in ranks:
@@ -138,13 +138,12 @@ def fused_candidates(whole: FullParam, unmatched: Sequence[FullParam]) -> Iterat
 
 def _adjacent(params: Sequence[FullParam], sizes: set[int]) -> Iterator[FullParam]:
     for start, first in enumerate(params):
-        count = len(first.shards)
+        counts = divisors(len(first.shards))
         totals = accumulate(p.shards[0].sketch.size for p in params[start:])
         for end, total in enumerate(totals, start + 1):
             if total > max(sizes, default=0):
                 break
-            shards = (n for n in range(1, count + 1) if count % n == 0)
-            if end > start + 1 and any(total * n in sizes for n in shards):
+            if end > start + 1 and any(total * n in sizes for n in counts):
                 yield from _fused(params[start:end])
 
 

@@ -11,14 +11,8 @@ from tracker.analysis.steps import Step, Table
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events
 from tracker.monitor import Assessor
-from tracker.runners.probe.events import (
-    Event,
-    OutputsEvent,
-    ParametersEvent,
-    ProcessEvent,
-    SettingsEvent,
-    StepEvent,
-)
+from tracker.runners.probe import events
+from tracker.runners.probe.events import StepEvent
 
 _DENSE_BITS = 10  # a curve has every step up to 1,024, then 512 steps to each doubling
 # Per dtype: its unit roundoff, and how far correct gradients may be apart on equal weights.
@@ -33,29 +27,26 @@ SKETCH_ERROR = 2e-6  # of a sketch itself, which is summed and stored in float32
 
 @dataclass
 class RankLog:
-    rank: int
-    world_size: int
-    python: str | None
-    torch: str | None
+    writer: events.ProcessEvent
     device: str | None = None
     last_step: int = 0
     sketched: dict[int, Step] = field(default_factory=dict)  # by number, from 0
     curve: dict[int, StepEvent] = field(default_factory=dict)  # a few fields of nearly every step
     optimizers: dict[int, str] = field(default_factory=dict)  # their classes
-    outputs: list[OutputsEvent] = field(default_factory=list)
+    outputs: list[events.OutputsEvent] = field(default_factory=list)
     _table: Table = field(default_factory=Table)
     _settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
 
-    def add(self, event: Event) -> None:
+    def add(self, event: events.Event) -> None:
         match event:
             case StepEvent():
-                self._add_step(Step(self.rank, event, self._table, self._settings))
-            case ParametersEvent():
+                self._add_step(Step(self.writer.rank or 0, event, self._table, self._settings))
+            case events.ParametersEvent():
                 self._table, self.device = Table.from_event(event), event.device
-            case SettingsEvent():
+            case events.SettingsEvent():
                 self._settings = self._settings | {event.optimizer: event.groups}
                 self.optimizers[event.optimizer] = event.kind
-            case OutputsEvent():
+            case events.OutputsEvent():
                 self.outputs.append(event)
 
     def _add_step(self, step: Step) -> None:
@@ -91,14 +82,12 @@ class Recording:
         run = Assessor().assess(folder)
         attempts: dict[int, dict[int, RankLog]] = {}
         for log in folder.logs():
-            events = all_events(log)
-            writer = next(events, None)
-            if isinstance(writer, ProcessEvent) and writer.role == "rank":
-                rank = RankLog(
-                    writer.rank or 0, writer.world_size or 1, writer.python, writer.torch
-                )
-                attempts.setdefault(writer.attempt or 0, {})[rank.rank] = rank
-                for event in events:
+            logged = all_events(log)
+            writer = next(logged, None)
+            if isinstance(writer, events.ProcessEvent) and writer.role == "rank":
+                rank = RankLog(writer)
+                attempts.setdefault(writer.attempt or 0, {})[writer.rank or 0] = rank
+                for event in logged:
                     rank.add(event)
         first = min(attempts, key=lambda n: (_lack_of_data(attempts[n].values()), n), default=0)
         ranks = dict(sorted(attempts.get(first, {}).items()))
@@ -112,7 +101,7 @@ class Recording:
 
     @property
     def world_size(self) -> int:
-        return max((rank.world_size for rank in self.ranks.values()), default=0)
+        return max((rank.writer.world_size or 1 for rank in self.ranks.values()), default=0)
 
     @property
     def missing_ranks(self) -> list[int]:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.analysis.steps import Parameter, Step
+from tracker.analysis.steps import Parameter
 from tracker.compare.recording import RankLog, Recording
-from tracker.compare.sketch import Sketch, joined, stored_records
+from tracker.compare.sketch import Flags, Sketch, joined, stored_records
 from tracker.runners.probe.sketches.definition import RECORD, matrix_shape, row_axes
 
 WEIGHTS, GRADIENTS = 0, 1  # the first axis of a shard's sketch; the second is the step
@@ -33,7 +33,7 @@ class Shard:
 
 def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
     """By rank, and then in the model's order. `steps` starts with 0."""
-    held = {rank: _RankShards(log, steps).shards() for rank, log in run.ranks.items()}
+    held = {rank: _rank_shards(rank, log, steps) for rank, log in run.ranks.items()}
     found = []
     for rank, own in held.items():
         for key, shard in own.items():
@@ -44,60 +44,53 @@ def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
     return found
 
 
-class _RankShards:
-    def __init__(self, log: RankLog, steps: Sequence[int]) -> None:
-        self._rank, self._steps = log.rank, steps
-        recorded = {at: log.sketched[n] for at, n in enumerate(steps) if n in log.sketched}
-        self._parameters: dict[Key, Parameter] = {}
-        for step in recorded.values():
-            for parameter in step.table.parameters:
-                self._parameters.setdefault((parameter.model, parameter.name), parameter)
-        self._slots = {key: slot for slot, key in enumerate(self._parameters)}
-        # The last slot takes the records of parameters that have changed their shape.
-        self._seen = np.zeros((len(self._slots) + 1, 2, len(steps)), bool)
-        self._partial = np.zeros_like(self._seen[:, 0])
-        self._records = np.zeros((*self._seen.shape, RECORD - 1), np.float32)
-        for at, step in recorded.items():
-            self._add(at, step)
+def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Shard]:
+    recorded = {at: log.sketched[n] for at, n in enumerate(steps) if n in log.sketched}
+    known: dict[Key, tuple[int, Parameter]] = {}  # each with its slot in the arrays
+    for step in recorded.values():
+        for row in step.table.parameters:
+            known.setdefault((row.model, row.name), (len(known), row))
+    # The last slot takes the records of parameters that have changed their shape.
+    seen = np.zeros((len(known) + 1, 2, len(steps)), bool)
+    partial = np.zeros_like(seen[:, 0])
+    records = np.zeros((*seen.shape, RECORD - 1), np.float32)
 
-    def shards(self) -> dict[Key, Shard]:
-        return {key: self._shard(slot, self._parameters[key]) for key, slot in self._slots.items()}
+    def slot_of(row: Parameter) -> int:
+        slot, first = known[row.model, row.name]
+        return slot if first.shape == row.shape else -1
 
-    def _shard(self, slot: int, parameter: Parameter) -> Shard:
-        records, seen = self._records[slot], self._seen[slot]
-        first = seen[WEIGHTS].argmax()  # a parameter that joins late is matched as it was then
-        records[START], seen[START] = records[WEIGHTS, first], seen[WEIGHTS, first]
-        seen |= 0 in parameter.shape
-        sketch = Sketch.from_records(matrix_shape(parameter.shape), records, seen)
-        partial = frozenset(np.flatnonzero(self._partial[slot]).tolist())
-        return Shard(parameter, (self._rank,), sketch, partial)
+    def store(slots: NDArray[np.intp], packed: str | None, quantity: int, at: int) -> None:
+        positions, stored = stored_records(packed)
+        where = _at(slots, positions), quantity, at
+        records[where], seen[where] = stored, True
 
-    def _add(self, at: int, step: Step) -> None:
-        rows = step.table.parameters
-        slots = np.array([self._slot(row) for row in rows], np.intp)
-        follows = at > 0 and self._steps[at - 1] == step.number - 1
-        if follows:
-            self._store(slots, step.event.prior_sketches, (WEIGHTS, at - 1))
+    for at, step in recorded.items():
+        rows, event = step.table.parameters, step.event
+        slots = np.array([slot_of(row) for row in rows], np.intp)
+        frozen = slots[[not row.trainable for row in rows]]
         if at:
-            frozen = slots[[not row.trainable for row in rows]]
-            self._seen[frozen, GRADIENTS, at] = True
-            idle = [row.optimizer not in (None, *step.optimizers) for row in rows]
-            for same in (frozen, slots[idle]) if follows else ():
-                self._records[same, WEIGHTS, at] = self._records[same, WEIGHTS, at - 1]
-                self._seen[same, WEIGHTS, at] = self._seen[same, WEIGHTS, at - 1]
-        self._store(slots, step.event.weight_sketches, (WEIGHTS, at))
-        self._store(slots, step.event.gradient_sketches, (GRADIENTS, at))
-        self._seen[_at(slots, step.event.no_gradients), GRADIENTS, at] = True
-        self._partial[_at(slots, step.event.partial_gradients), at] = True
+            seen[frozen, GRADIENTS, at] = True
+        if at and steps[at - 1] == step.number - 1:
+            store(slots, event.prior_sketches, WEIGHTS, at - 1)
+            idle = slots[[row.optimizer not in (None, *step.optimizers) for row in rows]]
+            for same in (frozen, idle):
+                records[same, WEIGHTS, at] = records[same, WEIGHTS, at - 1]
+                seen[same, WEIGHTS, at] = seen[same, WEIGHTS, at - 1]
+        store(slots, event.weight_sketches, WEIGHTS, at)
+        store(slots, event.gradient_sketches, GRADIENTS, at)
+        seen[_at(slots, event.no_gradients), GRADIENTS, at] = True
+        partial[_at(slots, event.partial_gradients), at] = True
+    return {
+        key: _shard(row, rank, records[slot], seen[slot], partial[slot])
+        for key, (slot, row) in known.items()
+    }
 
-    def _slot(self, row: Parameter) -> int:
-        key = (row.model, row.name)
-        return self._slots[key] if self._parameters[key].shape == row.shape else -1
 
-    def _store(self, slots: NDArray[np.intp], packed: str | None, at: tuple[int, int]) -> None:
-        positions, records = stored_records(packed)
-        where = (_at(slots, positions), *at)
-        self._records[where], self._seen[where] = records, True
+def _shard(row: Parameter, rank: int, records: NDArray[Any], seen: Flags, partial: Flags) -> Shard:
+    first = seen[WEIGHTS].argmax()  # a parameter that joins late is matched as it was then
+    records[START], seen[START] = records[WEIGHTS, first], seen[WEIGHTS, first]
+    sketch = Sketch.from_records(matrix_shape(row.shape), records, seen | (0 in row.shape))
+    return Shard(row, (rank,), sketch, frozenset(np.flatnonzero(partial).tolist()))
 
 
 def _at(slots: NDArray[np.intp], positions: Any) -> NDArray[np.intp]:

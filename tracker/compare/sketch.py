@@ -10,14 +10,7 @@ from numpy.typing import NDArray
 
 from tracker.analysis.steps import unpack
 from tracker.runners.probe.sketches import definition
-from tracker.runners.probe.sketches.definition import (
-    COLUMN_SUMS,
-    FLAT,
-    GRID,
-    MODULUS,
-    RECORD,
-    ROW_SUMS,
-)
+from tracker.runners.probe.sketches.definition import COLUMN_SUMS, FLAT, GRID, MODULUS, ROW_SUMS
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -142,7 +135,7 @@ class Sketch:
 
 def stored_records(packed: str | None) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """The positions in a field of sketches, and their records."""
-    table = unpack(packed or "", "<f4").reshape(-1, RECORD)
+    table = unpack(packed or "", "<f4").reshape(-1, definition.RECORD)
     return table[:, 0].astype(np.intp), table[:, 1:]
 
 

@@ -24,15 +24,13 @@ def initial_weight_findings(matching: Matching) -> Iterator[Finding]:
     if matching.wrong_shape:
         yield _wrong_shapes(matching.wrong_shape)
     if repeated:
-        yield divergence(
+        yield _at_start(
+            repeated,
             Cause.MISSING_SHARD,
             f"A shard is missing at step 0: ranks that should hold different shards of "
-            f"{_named(repeated)} hold the same values.",
+            f"{named(_names(repeated))} hold the same values.",
             "Check the index by which each rank takes its shard, and that no DDP wrapper or "
             "broadcast spans ranks that hold different shards.",
-            step=0,
-            parameters=_names(repeated),
-            ranks=_ranks(repeated),
         )
     if others := [pair for pair in differing if pair not in repeated]:
         yield _other_weights(others, matching)
@@ -46,14 +44,15 @@ def misplaced_shards(pairs: Sequence[Pair]) -> Finding | None:
     agreed = len({pair.alignment.candidate.order for pair in split}) == 1
     if not moved or (agreed and len({pair.candidate.module for pair in moved}) > 1):
         return None
+    names = _names(moved)
     holders = [shard.ranks[0] for shard in moved[0].alignment.candidate.groups[0]]
     return divergence(
         Cause.MISPLACED_SHARD,
-        f"Shards of {_named(moved)} are misplaced at step 0: the values are the reference's, but "
+        f"Shards of {named(names)} are misplaced at step 0: the values are the reference's, but "
         f"their order is that of ranks {', '.join(map(str, holders))}, and the gradients differ.",
         "Take each rank's shard by its rank in the tensor-parallel group, in every layer alike.",
         step=0,
-        parameters=_names(moved),
+        parameters=names,
         ranks=(rank for pair in moved for rank in pair.candidate.ranks),
     )
 
@@ -91,7 +90,8 @@ def _wrong_shapes(params: Sequence[tuple[FullParam, FullParam]]) -> Finding:
 
 def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
     share = f"{len(differing)} of {phrases.count(len(matching.pairs), 'parameter')}"
-    summary = f"The weights of {share} differ at step 0, before any update: {_named(differing)}."
+    names = named(_names(differing))
+    summary = f"The weights of {share} differ at step 0, before any update: {names}."
     fresh = [pair for pair in differing if _is_unrelated(pair) and _looks_fresh(pair, 1)]
     far = max(max(pair.alignment.start_distances) for pair in differing)
     details = [f"The largest relative distance is {far:.2g}."]
@@ -104,7 +104,7 @@ def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
             "building new ones. If both runs start from random weights, build the whole model "
             "from one seed on every rank before sharding it."
         )
-        if matching.is_complete and all(_looks_fresh(pair, 0) for pair in fresh):
+        if not matching.unmatched and all(_looks_fresh(pair, 0) for pair in fresh):
             details.append("So do the reference's: the runs may only differ in their seed.")
         if len({rank for pair in matching.pairs for rank in pair.candidate.ranks}) == 1:
             advice = "Use one seed in both runs, or load the same weights once the model is built."
@@ -114,14 +114,18 @@ def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
     factor = float(ratio(ours, theirs))
     if factor and relative_distance(ours.times(factor), theirs) < differing[0].alignment.tolerance:
         details.append(f"{differing[0].names[0]} is {factor_text(factor)} times the reference's.")
+    return _at_start(differing, cause, summary, advice, *details)
+
+
+def _at_start(pairs: list[Pair], cause: Cause, summary: str, advice: str, *details: str) -> Finding:
+    """Of pairs whose initial weights differ, on the ranks where they do."""
+    ranks: list[int] = []
+    for alignment in (pair.alignment for pair in pairs):
+        for (_, replica), gap in zip(alignment.pairs, alignment.start_distances, strict=True):
+            ranks += replica.ranks if gap > alignment.tolerance else ()
+    names = _names(pairs)
     return divergence(
-        cause,
-        summary,
-        advice,
-        step=0,
-        parameters=_names(differing),
-        ranks=_ranks(differing),
-        details=details,
+        cause, summary, advice, step=0, parameters=names, ranks=ranks, details=details
     )
 
 
@@ -166,15 +170,3 @@ def _repeats_a_shard(pair: Pair) -> bool:
 
 def _names(pairs: Sequence[Pair]) -> list[str]:
     return [name for pair in pairs for name in pair.names]
-
-
-def _named(pairs: Sequence[Pair]) -> str:
-    return named(_names(pairs))
-
-
-def _ranks(pairs: Sequence[Pair]) -> Iterator[int]:
-    for pair in pairs:
-        for (_, replica), gap in zip(
-            pair.alignment.pairs, pair.alignment.start_distances, strict=True
-        ):
-            yield from replica.ranks if gap > pair.alignment.tolerance else ()

@@ -82,12 +82,12 @@ class Arguments(Instrument):
         else:
             with contextlib.suppress(TypeError):
                 self._namespace, self._in_namespace = weakref.ref(namespace), list(settings)
-        self._take(settings, _is_users(frame.f_globals))
+        self._take(settings, is_own(frame.f_globals.get("__file__") or ""))
 
     def _invoking(self, command: Any, ctx: Any) -> None:
         home = getattr(inspect.unwrap(command.callback), "__globals__", None)
         if home is not None and not _is_launcher(home):
-            self._take(ctx.params, _is_users(home))
+            self._take(ctx.params, is_own(home.get("__file__") or ""))
 
     def _job_starting(self, task_function: Any, config: Any, *more: Any, **options: Any) -> None:
         self.probe.guard.run(Trials.name, self.probe.instrument(Trials).announce)
@@ -149,12 +149,8 @@ def _is_parsing(frame: Any) -> bool:
     return is_probe(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "argparse"
 
 
-def _is_users(home: dict[str, Any]) -> bool:
-    """`home`: the globals of a module."""
-    return is_own(home.get("__file__") or "")
-
-
 def _is_launcher(home: dict[str, Any]) -> bool:
+    """`home`: the globals of a module."""
     # A module that is run by its path, as Ray's worker is, has no name.
     installed = (home.get("__file__") or "").partition(f"-packages{os.sep}")[2]
     name = getattr(home.get("__spec__"), "name", None) or installed.replace(os.sep, ".")

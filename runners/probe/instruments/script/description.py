@@ -22,7 +22,8 @@ from ...process_log import group_rank, launcher_rank
 from ...record import UNSET
 from .values import abridged, entries, plain
 
-# What can be claimed, besides the name, project, group and notes.
+# What can be claimed.
+_TEXTS = ("name", "project", "group", "notes")
 _CONFIG, SUMMARY, _TAGS, _ARGUMENTS = "config", "summary", "add_tags", "arguments"
 _EXPLICIT = "chosen"  # a key of the config that the script set or excluded, in any attempt
 
@@ -31,7 +32,7 @@ class _Changes:
     """What has yet to be written."""
 
     def __init__(self) -> None:
-        self.texts: dict[str, str] = {}  # the name, project, group and notes
+        self.texts: dict[str, str] = {}
         self.add_tags: list[str] = []
         self.remove_tags: list[str] = []
         self.config: dict[str, Any] = {}
@@ -77,7 +78,8 @@ class DescriptionWriter(Instrument):
 
     def describe(self, update: UpdateEvent) -> None:
         """What the script itself says. Its config and summary may hold any object."""
-        texts = _texts(update)
+        given = update.name, update.project, update.group, update.notes
+        texts = {field: text for field, text in zip(_TEXTS, given) if isinstance(text, str)}
         keys = [str(key) for key in update.config or ()]
         self._explicit_texts.update(texts)
         self._explicit_keys.update(keys)
@@ -170,7 +172,12 @@ class DescriptionWriter(Instrument):
         if not any(vars(changes).values()) or self.probe.log.folder is None:
             return
         if self.is_leader:
-            self._claim_all(changes)
+            for field in changes.texts:
+                self.claim(field)
+            if changes.add_tags or changes.remove_tags:
+                self.claim(_TAGS)
+            self.claim(_CONFIG, changes.config)
+            self.claim(SUMMARY, changes.summary)
         else:
             self._drop_claimed(changes)
         texts = changes.texts
@@ -189,14 +196,6 @@ class DescriptionWriter(Instrument):
             if self.probe.log.rank is None and (group_rank() or launcher_rank()):
                 self.probe.take_rank()
             self.probe.emit(update)
-
-    def _claim_all(self, changes: _Changes) -> None:
-        for field in changes.texts:
-            self.claim(field)
-        if changes.add_tags or changes.remove_tags:
-            self.claim(_TAGS)
-        self.claim(_CONFIG, changes.config)
-        self.claim(SUMMARY, changes.summary)
 
     def _drop_claimed(self, changes: _Changes) -> None:
         claims = self._read_claims()
@@ -223,16 +222,6 @@ class DescriptionWriter(Instrument):
 
     def _claims_path(self) -> str:
         return os.path.join(str(self.probe.log.folder), variables.SPOKEN_FOR)
-
-
-def _texts(update: UpdateEvent) -> dict[str, str]:
-    texts = {
-        "name": update.name,
-        "project": update.project,
-        "group": update.group,
-        "notes": update.notes,
-    }
-    return {field: text for field, text in texts.items() if isinstance(text, str)}
 
 
 def _claim_line(field: str, key: str = "") -> str:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import limits
 from ...core import Instrument, Probe
@@ -144,9 +144,10 @@ class Metrics(Instrument):
     def _is_only_process(self) -> bool:
         processes = sys.modules.get("multiprocessing.process")
         if processes is not None:
-            if processes.parent_process() is not None and not self._alone:
-                return False
-            if _has_spawned(processes):
+            is_child = processes.parent_process() is not None and not self._alone
+            # Such as `mp.spawn` starts. Data workers are daemons.
+            spawned = [c for c in list(processes._children) if type(c).__name__ == "SpawnProcess"]
+            if is_child or not all(child.daemon for child in spawned):
                 return False
         try:
             names = os.listdir(self.probe.log.folder)
@@ -157,12 +158,6 @@ class Metrics(Instrument):
             log[0] == "rank" and (log[2] == str(os.getppid()) or int(log[3], 16) > self._since)
             for log in logs
         )
-
-
-def _has_spawned(processes: Any) -> bool:
-    """Whether children such as `mp.spawn` starts are at work. Data workers are daemons."""
-    children = list(processes._children)
-    return any(type(child).__name__ == "SpawnProcess" and not child.daemon for child in children)
 
 
 def _split(
@@ -213,50 +208,40 @@ class KeyLimit:
         if key in self.known:
             return True
         if len(key) > limits.KEY_LENGTH:
-            self._refuse(f"keys over the limit of {limits.KEY_LENGTH:,} characters")
+            which = f"keys over the limit of {limits.KEY_LENGTH:,} characters"
         elif len(self.known) >= limits.KEYS:
-            self._refuse(f"new keys past the limit of {limits.KEYS:,}")
+            which = f"new keys past the limit of {limits.KEYS:,}"
         else:
             self.known.add(key)
-        return key in self.known
-
-    def _refuse(self, which: str) -> None:
+            return True
         if which not in self._refused:
             self._refused.add(which)
             warn_of_limit(f"{which} are not logged")
             self._probe.emit(WarningEvent(message=f"values logged under {which}."))
-
-
-class _Logged(NamedTuple):
-    value: Any
-    step: int
-    sources: set[str]
+        return False
 
 
 class Deduplicator:
     """Knows a logged value again when a framework hands it on to TensorBoard, W&B or tracker."""
 
     def __init__(self) -> None:
-        self._last: dict[str, _Logged] = {}
+        self._last: dict[str, tuple[Any, int, set[str]]] = {}  # a value, its step and its sources
 
     def expect(self, key: str, value: Any, step: int, source: str) -> None:
         """Take the value as recorded already."""
-        self._last[_dotted(key)] = _Logged(value, step, {source})
+        self._last[_dotted(key)] = value, step, {source}
 
     def is_new(self, key: str, value: Any, step: int, source: str) -> bool:
         """A key's last value is a duplicate at the same step, and once from each other source."""
-        last = self._last.get(_dotted(key))
-        repeats = last is not None and value is not ON_DEVICE and _is_same(last.value, value)
-        if last is not None and repeats and (step == last.step or source not in last.sources):
-            last.sources.add(source)
-            return False
+        if value is not ON_DEVICE and (found := self._last.get(_dotted(key))):
+            last, last_step, sources = found
+            is_same = last is ON_DEVICE or last == value or (last != last and value != value)
+            if is_same and (step == last_step or source not in sources):
+                sources.add(source)
+                return False
         self.expect(key, value, step, source)
         return True
 
 
 def _dotted(key: str) -> str:
     return key.replace("/", ".")  # TensorBoard joins a nested dict's keys with `/`
-
-
-def _is_same(last: Any, value: Any) -> bool:
-    return bool(last is ON_DEVICE or last == value or (last != last and value != value))

@@ -68,12 +68,11 @@ class Summary:
     def _summarised(self, logged: dict[str, Any]) -> dict[str, Any]:
         found = {}
         for key, value in logged.items():
-            wanted = self._rule(key)
-            if wanted is None:
+            if (wanted := self._rule(key)) is None:
                 found[key] = value
-                continue
-            self._add(key, value)
-            found.update(self._kept(key, wanted))
+            else:
+                self._add(key, value)
+                found.update(self._kept(key, wanted))
         return found
 
     def _add(self, key: str, value: float) -> None:

@@ -19,9 +19,6 @@ class System(Instrument):
     _thread: threading.Thread | None = None
 
     def on_rank(self) -> None:
-        self.start()
-
-    def start(self) -> None:
         if self._thread is None and variables.UNSUPERVISED in os.environ:
             self._stop = threading.Event()
             self._last = time.monotonic(), time.process_time()
