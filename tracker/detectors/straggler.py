@@ -7,7 +7,7 @@ from statistics import median_low
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.majority import group_by_value
+from tracker.analysis.majority import group_by
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.detectors.base import Detector, FindingKind
@@ -117,7 +117,7 @@ class Straggler(Detector):
     ) -> dict[int, _Delay]:
         by_speed = sorted(spent, key=lambda rank: (sum(spent[rank][:WAITING]), rank))
         delays = {}
-        for peers in group_by_value((r, self._workload(step.ranks[r])) for r in by_speed).values():
+        for peers in group_by(by_speed, lambda rank: self._workload(step.ranks[rank])).values():
             # Slow ranks may be the majority, as when all of one host's share a slow disk.
             usual = spent[peers[(len(peers) - 1) // 4] if len(peers) > 1 else by_speed[0]]
             for rank in peers:
