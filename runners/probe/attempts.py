@@ -23,23 +23,20 @@ def agree(path: str, proposal: str) -> str:
 
 
 def claim_attempt(run_folder: str, rank: int, world_size: int) -> int:
-    return _claim(run_folder, rank, world_size)[0]
+    return claim(run_folder, rank, world_size)[0]
 
 
-def claim_alone(run_folder: str, born: float) -> tuple[int, int]:
-    """The attempt and rank of a process that is in no group, and has lived since `born`.
+def claim(folder: str, rank: int, world_size: int, born: float | None = None) -> tuple[int, int]:
+    """The attempt and the rank. A process that is in no group says when it was `born`.
 
     Children of one parent that live at the same time are workers of one attempt, as in Hogwild.
     """
-    return _claim(run_folder, 0, 1, born)
-
-
-def _claim(folder: str, rank: int, world_size: int, born: float | None = None) -> tuple[int, int]:
     claims = os.path.join(folder, "claims")
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     launch, least = f"{world_size}-{restarts}", 0
     if variables.FIRST_ATTEMPT in os.environ:
-        least = 0 if _is_later_trial() else int(os.environ[variables.FIRST_ATTEMPT])
+        if os.environ.get(variables.TRIAL, ".1").endswith(".1"):  # where earlier launches wrote
+            least = int(os.environ[variables.FIRST_ATTEMPT])
         least += int(os.environ.get(variables.ROUND, restarts))
         launch += f"-{least}"
     try:
@@ -53,11 +50,6 @@ def _claim(folder: str, rank: int, world_size: int, born: float | None = None) -
     return attempt, taken
 
 
-def _is_later_trial() -> bool:
-    """Earlier launches made their attempts in the first."""
-    return not os.environ.get(variables.TRIAL, ".1").endswith(".1")
-
-
 def _claim_rank(
     folder: str, attempt: int, launch: str, rank: int, born: float | None
 ) -> int | None:
@@ -68,10 +60,9 @@ def _claim_rank(
     while True:
         try:
             os.symlink(own, f"{marker}.{rank}")
+            return rank
         except FileExistsError:
             holders.append(os.readlink(f"{marker}.{rank}"))
-        else:
-            return rank
         rank += 1
         if born is None or own in holders:
             return None
@@ -81,8 +72,7 @@ def _claim_rank(
 
 
 def _is_sibling(folder: str, holder: str, born: float) -> bool:
-    parent, _, rest = holder.partition(" ")
-    pid, _, host = rest.partition(" ")
+    parent, pid, host = holder.split(" ", 2)
     if (parent, host) != (str(os.getppid()), socket.gethostname()):
         return False
     logs = logs_of(folder, host, int(pid))

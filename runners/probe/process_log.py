@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Callable, TypeVar
 
 from . import variables
-from .attempts import claim_alone, claim_attempt
+from .attempts import claim
 from .durable_log import DurableLog
 from .events import Event, HandoverEvent, ProcessEvent
 from .log import SUFFIX, host_in_name
@@ -67,14 +67,21 @@ def parse(kind: type[E], line: bytes) -> E:
     return event
 
 
+def _rank_logs(folder: str, pid: int | None = None) -> list[str]:
+    """Those of this host, or of one process on it."""
+    start = f"rank-{host_in_name(socket.gethostname())}-" + (f"{pid}-" if pid is not None else "")
+    with contextlib.suppress(OSError):
+        return [name for name in os.listdir(folder) if name.startswith(start)]
+    return []
+
+
 def parents_of_ranks(folder: str) -> set[int]:
     """The processes of this host that have started the run's ranks."""
-    parents, prefix = set(), f"rank-{host_in_name(socket.gethostname())}-"
-    with contextlib.suppress(OSError):
-        for name in os.listdir(folder):
-            if name.startswith(prefix) and name.endswith(SUFFIX):
-                with contextlib.suppress(ValueError), open(os.path.join(folder, name), "rb") as log:
-                    parents.add(parse(ProcessEvent, log.readline()).parent or 0)
+    parents = set()
+    for name in _rank_logs(folder):
+        if name.endswith(SUFFIX):
+            with contextlib.suppress(OSError, ValueError), open(f"{folder}/{name}", "rb") as log:
+                parents.add(parse(ProcessEvent, log.readline()).parent or 0)
     return parents
 
 
@@ -83,13 +90,8 @@ def _serves_a_rank(folder: str) -> bool:
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     if worker_info is not None and worker_info() is not None:
         return True
-    if os.environ.get("WORLD_SIZE", "1") == "1" or group_rank():
-        return False
-    parents = f"rank-{host_in_name(socket.gethostname())}-{os.getppid()}-"
-    try:
-        return any(name.startswith(parents) for name in os.listdir(folder))
-    except OSError:
-        return False
+    is_among_several = os.environ.get("WORLD_SIZE", "1") != "1" and not group_rank()
+    return is_among_several and bool(_rank_logs(folder, os.getppid()))
 
 
 class ProcessLog:
@@ -165,13 +167,10 @@ class ProcessLog:
             return
         writer = ProcessEvent(role="driver" if self.rank is None else "rank", parent=os.getppid())
         if self.rank is not None:
-            writer.world_size = self.world_size
-            if self.world_size == 1 and not (group_rank() or launcher_rank()):
-                writer.attempt, writer.rank = claim_alone(self.folder, self._born)
-                writer.worker = writer.rank > 0
-            else:
-                writer.attempt = claim_attempt(self.folder, self.rank, self.world_size)
-                writer.rank = self.rank
+            is_alone = self.world_size == 1 and not (group_rank() or launcher_rank())
+            born = self._born if is_alone else None
+            writer.attempt, writer.rank = claim(self.folder, self.rank, self.world_size, born)
+            writer.world_size, writer.worker = self.world_size, writer.rank != self.rank
         torch_version = getattr(sys.modules.get("torch"), "__version__", None)
         writer.torch = str(torch_version) if torch_version else None
         writer.python = platform.python_version()

@@ -137,7 +137,7 @@ class Job:
     def _poll(self, longest: float) -> None:
         """Sleep until something happens, and deal with it."""
         poller = select.poll()
-        for handle in (self._signals.fileno(), *self._exits.handles):
+        for handle in (self._signals.fileno(), *self._exits.handles.values()):
             poller.register(handle, select.POLLIN)
         poller.poll(1000 * (min(longest, _QUICK_TICK_S) if self._exits.needs_polling else longest))
         ended = self._exits.take()

@@ -64,17 +64,16 @@ class ProcessTree:
         with contextlib.suppress(psutil.Error):
             if child.status() == psutil.STATUS_ZOMBIE:
                 # Whoever started a helper collects it at once; no one comes for an orphan.
-                self._zombies.setdefault(child, time.monotonic())
-                return time.monotonic() - self._zombies[child] > _ABANDONED_S
+                since = self._zombies.setdefault(child, time.monotonic())
+                return time.monotonic() - since > _ABANDONED_S
             return child.environ().get(variables.SWEEP) == self._mark
         return False
 
 
 def is_alive(process: psutil.Process) -> bool:
-    try:
+    with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+    return False
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -91,35 +90,30 @@ class ExitWatcher:
 
     def __init__(self) -> None:
         self._watched: dict[int, psutil.Process] = {}
-        self._handles: dict[int, int] = {}
+        self.handles: dict[int, int] = {}  # by pid: a descriptor, readable once it has ended
 
     def watch(self, process: psutil.Process) -> None:
         self._watched[process.pid] = process
         if sys.platform == "linux":
             with contextlib.suppress(OSError, AttributeError):  # an old kernel or C library
-                self._handles[process.pid] = os.pidfd_open(process.pid)
-
-    @property
-    def handles(self) -> list[int]:
-        """Descriptors that become readable when a process ends."""
-        return list(self._handles.values())
+                self.handles[process.pid] = os.pidfd_open(process.pid)
 
     @property
     def needs_polling(self) -> bool:
-        return len(self._handles) < len(self._watched)
+        return len(self.handles) < len(self._watched)
 
     def take(self) -> dict[int, int | None]:
         """The processes that have ended since the last call, with their codes where known."""
         ended = {pid: _exit_code(pid) for pid, one in self._watched.items() if not is_alive(one)}
         for pid in ended:
             del self._watched[pid]
-            if pid in self._handles:
-                os.close(self._handles.pop(pid))
+            if pid in self.handles:
+                os.close(self.handles.pop(pid))
         return ended
 
     def close(self) -> None:
-        while self._handles:
-            os.close(self._handles.popitem()[1])
+        while self.handles:
+            os.close(self.handles.popitem()[1])
 
 
 def _exit_code(pid: int) -> int | None:

@@ -1,5 +1,6 @@
 """What it takes to tell later which code ran, and where. Nothing in it is a secret."""
 
+import contextlib
 import hashlib
 import os
 import platform
@@ -7,6 +8,7 @@ import re
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ _RECORDED_VARIABLES = re.compile(
 )
 _SCRIPT_SUFFIXES = (".py", ".sh")
 _LAUNCHER_MODULES = ("torch.distributed.", "accelerate.", "deepspeed.", "oneflow.distributed.")
-_GIT_LIMIT_S = 5
+_TOOL_LIMIT_S = 5
 
 
 def default_name(command: Sequence[str]) -> str:
@@ -49,15 +51,16 @@ def provenance(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, 
 
 def git_provenance() -> dict[str, Any]:
     """The working folder's commit, if it has one. In a large repository this takes a while."""
-    commit = _git("rev-parse", "--verify", "HEAD")
+    git = partial(output_of, "git", "--no-optional-locks")
+    commit = git("rev-parse", "--verify", "HEAD")
     if not commit:
         return {}
-    changes = _git("status", "--porcelain", "--untracked-files=no")
+    changes = git("status", "--porcelain", "--untracked-files=no")
     facts = {
         "git_commit": commit,
         "git_dirty": None if changes is None else bool(changes),
-        "git_branch": _git("symbolic-ref", "--short", "HEAD"),
-        "git_remote": mask(_git("config", "--get", "remote.origin.url")),
+        "git_branch": git("symbolic-ref", "--short", "HEAD"),
+        "git_remote": mask(git("config", "--get", "remote.origin.url")),
     }
     return {key: value for key, value in facts.items() if value is not None}
 
@@ -66,15 +69,10 @@ def _is_readable(name: str) -> bool:
     return os.path.isfile(name) and os.access(name, os.R_OK)
 
 
-def _git(*arguments: str) -> str | None:
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_GIT_LIMIT_S,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.decode(errors="replace").strip()
+def output_of(*command: str) -> str | None:
+    """None if the tool is missing, fails or takes too long."""
+    null = subprocess.DEVNULL
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        output = subprocess.check_output(command, stdin=null, stderr=null, timeout=_TOOL_LIMIT_S)
+        return output.decode(errors="replace").strip()
+    return None

@@ -3,13 +3,13 @@
 import contextlib
 import csv
 import shutil
-import subprocess
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import psutil
 
+from .provenance import output_of
+
 _MIB = 1 << 20
-_QUERY_LIMIT_S = 5
 
 Gpus = Mapping[int, Collection[str]]  # by pid: the UUIDs of those that hold its parameters
 
@@ -56,16 +56,6 @@ class Resources:
 
     def _query(self, subject: str, *columns: str) -> list[list[str]]:
         query = [f"--query-{subject}={','.join(columns)}", "--format=csv,noheader,nounits"]
-        try:
-            answer = subprocess.run(
-                [str(self._nvidia_smi), *query],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=_QUERY_LIMIT_S,
-                check=True,
-            )
-        except (OSError, subprocess.SubprocessError):
-            return []
-        rows = csv.reader(answer.stdout.splitlines(), skipinitialspace=True)
+        answer = output_of(str(self._nvidia_smi), *query) or ""
+        rows = csv.reader(answer.splitlines(), skipinitialspace=True)
         return [row for row in rows if len(row) == len(columns)]

@@ -13,8 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 FORWARDED = (*ENDING, signal.SIGUSR1, signal.SIGUSR2)
@@ -29,8 +28,7 @@ _MAX_ROUNDS = 5
 _ANSWER_LIMIT_S = 30
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(NamedTuple):
     number: int
     reached_job: bool
 

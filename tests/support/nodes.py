@@ -12,7 +12,7 @@ from tests.support.supervised import LIMIT_S, default_signals, eventually
 from tracker.logs.folder import DataFolder
 from tracker.monitor import Monitor
 from tracker.runners.process.process_tree import is_alive, send
-from tracker.store import EXAMPLE_QUERIES
+from tracker.store.example_queries import EXAMPLES
 
 RESUMING = ROOT / "tests/tracker/launch/cluster/jobs/resuming.py"
 
@@ -37,8 +37,8 @@ def recorded_losses(cli, rank):
 
 def whole_curve(cli):
     """By the query that the docs give."""
-    [recipe] = (one for one in EXAMPLE_QUERIES if "one curve" in one.title)
-    return [(row["job_step"], row["loss"]) for row in cli.sql(recipe.sql)]
+    [query] = (sql for title, sql in EXAMPLES.items() if "one curve" in title)
+    return [(row["job_step"], row["loss"]) for row in cli.sql(query)]
 
 
 def only_run(data):

@@ -1,7 +1,6 @@
 """What the supervisor does beside the job with no one waiting: git, resource use and the store."""
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -34,29 +33,23 @@ def record_git(log: SupervisorLog, warn: Warn) -> Task:
     return Task("reading git", warn).start(record)
 
 
-class ResourceSampler:
-    def __init__(self, job: Job, log: SupervisorLog, warn: Warn) -> None:
-        self._job, self._log, self._resources = job, log, Resources()
-        self._due, self._is_stopped, self._writing = 0.0, False, threading.Lock()
-        self._task = Task("sampling resources", warn).start(self._sample_if_due, every=0.5)
+def sample_resources(job: Job, log: SupervisorLog, warn: Warn) -> Task:
+    """No one need wait for nvidia-smi at the end: a trial that has ended takes no more samples."""
+    resources, due = Resources(), 0.0
 
-    def stop(self) -> None:
-        """Nothing is written after this. It does not wait for nvidia-smi."""
-        self._task.stop()
-        with self._writing:
-            self._is_stopped = True
-
-    def _sample_if_due(self) -> None:
-        if time.monotonic() < self._due:
+    def sample_if_due() -> None:
+        nonlocal due
+        if time.monotonic() < due:
             return
-        ranks = [process for process in self._job.processes() if process.pid in self._log.rank_pids]
-        samples = self._resources.sample(ranks, self._log.gpus)
+        ranks = [process for process in job.processes() if process.pid in log.rank_pids]
+        samples = resources.sample(ranks, log.gpus)
         # A first sample has no share of CPU, so the second follows at once.
         if samples and all("cpu_percent" in values for values in samples.values()):
-            self._due = time.monotonic() + _SAMPLE_S
-        with self._writing:
-            for pid, values in () if self._is_stopped else samples.items():
-                self._log.write(SystemEvent(pid=pid, values=values))
+            due = time.monotonic() + _SAMPLE_S
+        for pid, values in samples.items():
+            log.write(SystemEvent(pid=pid, values=values))
+
+    return Task("sampling resources", warn).start(sample_if_due, every=0.5)
 
 
 class SyncSchedule:

@@ -34,14 +34,10 @@ class Console:
                 self._write(_run_prefix(run) * is_one_of_several + self._shown[key])
 
     def show_elsewhere(self, run_id: str, shares_folder: bool) -> None:
-        if self._quiet:
-            return
-        if shares_folder:
-            self._write(f"This node's part has ended; `tracker show {run_id}` has the whole run.")
-        else:
-            self._write(
-                f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here."
-            )
+        shared = f"This node's part has ended; `tracker show {run_id}` has the whole run."
+        apart = f"Other nodes have the rest of the run; `tracker sync {run_id}` brings it here."
+        if not self._quiet:
+            self._write(shared if shares_folder else apart)
 
     def show_ending(
         self,

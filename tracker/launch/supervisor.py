@@ -14,7 +14,7 @@ from tracker import __version__
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding
 from tracker.errors import TrackerError, UsageError
-from tracker.launch.background import ResourceSampler, StoreUpdater, record_git
+from tracker.launch.background import StoreUpdater, record_git, sample_resources
 from tracker.launch.cluster.launchers import Launcher
 from tracker.launch.console import Console
 from tracker.launch.detection import Detection
@@ -91,7 +91,7 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
         git = record_git(log, console.warn) if options.within is None else None
         store = StoreUpdater(data, log, detection.leads, console.warn)
         is_sampled = SYSTEM not in options.switched_off()
-        sampler = ResourceSampler(job, log, console.warn) if is_sampled else None
+        sampler = sample_resources(job, log, console.warn) if is_sampled else None
 
         code = job.wait()
 

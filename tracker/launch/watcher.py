@@ -85,9 +85,8 @@ class WatchedRun:
 
         monitor = self._monitor = self._monitor or Monitor(self.folder)
         run, deadline = monitor.poll(), time.monotonic() + _RANKS_WAIT_S
-        while self.has_ended and run.world_size > 1 and not run.ended_at:
-            if time.monotonic() > deadline:
-                break
+        awaits_ranks = self.has_ended and run.world_size > 1
+        while awaits_ranks and not run.ended_at and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
             run = monitor.poll()
         # What went wrong before a resume has been shown.

@@ -27,9 +27,8 @@ class Rounds(Instrument):
         self.probe.wrap(self, module, "launch_agent", lambda *_, **__: give_up_launcher_rank())
 
     def _hook(self, module: Any) -> None:
-        self.probe.wrap(
-            self, module.DynamicRendezvousHandler, "next_rendezvous", after=self._after_rendezvous
-        )
+        self.probe.wrap(self, module.DynamicRendezvousHandler, "next_rendezvous", after=_tell_round)
 
-    def _after_rendezvous(self, _: Any, handler: Any) -> None:
-        os.environ[variables.ROUND] = str(int(handler._state_holder.state.round))
+
+def _tell_round(_: Any, handler: Any) -> None:
+    os.environ[variables.ROUND] = str(int(handler._state_holder.state.round))

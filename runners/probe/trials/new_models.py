@@ -43,9 +43,8 @@ class NewModel:
         """Whether the same code has come round again."""
         is_alike = self.shapes == other.shapes and self.made_at[:1] == other.made_at[:1]
         is_same_place = bool(self.made_at) and self.made_at == other.made_at
-        return (
-            self.stepped_at == other.stepped_at or is_same_place or (is_alike and not self.is_copy)
-        )
+        is_same_code = self.stepped_at == other.stepped_at or is_same_place
+        return is_same_code or (is_alike and not self.is_copy)
 
     def resumes(self, began: float, saved_at: float | None, settings: str) -> bool:
         """Whether it loads what was saved since a trial `began`, whose last new model is given too.
@@ -157,11 +156,7 @@ class ModelHistory:
         for part in parts:  # transformers reads its files where no hook sees it
             if isinstance(path := vars(part).get("name_or_path"), str) and path:
                 return max(_saved_at(path, unknown=0.0), self._saved_at or 0.0), False
-        filled = {
-            key: saved_at
-            for key, (reference, saved_at) in self._filled.items()
-            if reference() is not None
-        }
+        filled = {key: at for key, (module, at) in self._filled.items() if module() is not None}
         times = [at for part in parts if (at := filled.get(id(part))) is not None]
         if times or (self._saved_at is not None and not self._is_used):
             return max(times, default=self._saved_at), False
@@ -197,9 +192,8 @@ class ModelHistory:
         if model.repeats(first) or first.time <= (model.saved_at or 0) == last.saved_at:
             return True
         # The first model may yet go on, as after a linear probe, or be this one's teacher.
-        return is_alone and self._are_gone(
-            [first.optimizer] if model.repeats(last) else first.modules
-        )
+        needed = [first.optimizer] if model.repeats(last) else first.modules
+        return is_alone and self._are_gone(needed)
 
     def _are_gone(self, references: list[weakref.ref[Any]]) -> bool:
         is_any_left = any(reference() is not None for reference in references)

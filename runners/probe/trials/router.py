@@ -46,9 +46,8 @@ class Router:
         self._first_name = settings.name
         self._lock = threading.RLock()
         self._switching_thread: int | None = None
-        self._log.intercepts = self._intercepts = functools.partial(
-            probe.guard.run, owner, self._intercept
-        )
+        self._intercepts = functools.partial(probe.guard.run, owner, self._intercept)
+        self._log.intercepts = self._intercepts
         self._log.delays_rank = functools.partial(probe.guard.run, owner, self._on_rank)
 
     @property

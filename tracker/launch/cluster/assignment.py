@@ -148,9 +148,8 @@ class _Peers:
 
     def may_join(self, run_id: str, launch: Collection[Heartbeat]) -> bool:
         running = [node for node in launch if node.stage is Stage.RUNNING]
-        if any(node.kill for node in launch) or not any(
-            self._is_fresh(n.stored_at) for n in running
-        ):
+        is_heard = any(self._is_fresh(node.stored_at) for node in running)
+        if not is_heard or any(node.kill for node in launch):
             return False
         rendezvous = self._rendezvous
         if rendezvous is not None and rendezvous.is_elastic:

@@ -4,16 +4,18 @@ Every node ships its spool. The leader also fetches the others' logs, detects, a
 """
 
 import contextlib
-import os
 import shutil
 import threading
 import time
+from collections.abc import Mapping
+from pathlib import Path
 
 from tracker.analysis import phrases
 from tracker.launch.cluster.membership import (
     FOLLOWER,
     HEARTBEAT_S,
     QUIET_S,
+    Heartbeat,
     Membership,
     Stage,
     read_heartbeats,
@@ -51,11 +53,10 @@ class Coordinator:
         self.membership = Membership(node.first_heartbeat, node.within)
         self._shipper = Shipper(node.storage, node.spool.folder, node.first_heartbeat)
         self._copier = SpoolCopier(node.spool.folder, self._folder)
-        self._own_log = log.first.log.path
         self._copying, self._fetching = threading.Lock(), threading.Lock()
         self._stage = Stage.RUNNING
         self._shipped_stage: Stage | None = None
-        self._fetched: object = None  # the listing that was last acted on
+        self._fetched: object = None  # the heartbeats that were last acted on
         self._alarms = self._alarms_heeded = 0
         self._wanted_at, self._due = self._detail_wanted_at(), 0.0
         self._failing_since: float | None = None
@@ -87,13 +88,8 @@ class Coordinator:
         """Once an `srun` has ended, its tasks have shipped all. Whether that has been fetched."""
         if not self.node.launcher.starts_tasks or self._failing_since is not None:
             return False
-        with contextlib.suppress(OSError), self._fetching:
-            heartbeats = read_heartbeats(self._storage, self._folder.id)
-            fetch(
-                self._storage,
-                self._folder,
-                (p for p in heartbeats.values() if p.node != self.node.key),
-            )
+        with contextlib.suppress(OSError):
+            self._fetch(read_heartbeats(self._storage, self._folder.id))
             return True
         return False
 
@@ -104,13 +100,15 @@ class Coordinator:
         if not self._wants_a_copy():
             return False
         began = time.monotonic()
-        while is_shipped and self._others_are_ending(time.monotonic() - began):
+        while is_shipped and self._others_are_ending(began):
             self._job.linger(_TICK_S)
         self._has_waited = True
         if not self._wants_a_copy():
             return False
         if is_shipped:
-            Task("fetching the logs", self._warn).run(self._fetch)
+            Task("fetching the logs", self._warn).run(
+                lambda: self._fetch(self.membership.heartbeats)
+            )
         return True
 
     def leave(self) -> None:
@@ -119,13 +117,13 @@ class Coordinator:
         is_safe = not self._has_logs() or (not has_given_up and self._await_shipment())
         for task in self._tasks:
             task.stop()
-        with contextlib.suppress(OSError):
+        try:
             for spooled in _with_trials(self._spool.folder):
-                if (files := spooled.files).is_dir():
-                    is_shipped, is_safe = is_safe, False
+                if spooled.files.is_dir():
                     target = self._folder.path.with_name(spooled.id) / "files"
-                    shutil.copytree(files, target, dirs_exist_ok=True)
-                    is_safe = is_shipped
+                    shutil.copytree(spooled.files, target, dirs_exist_ok=True)
+        except OSError:
+            is_safe = False
         # The leader may have left before this node's last shipment.
         if not is_safe or (self.shares_folder and self._has_logs()):
             Task("copying the logs", self._warn).run(self._copy_at_last)
@@ -189,9 +187,8 @@ class Coordinator:
             self._log.write(NodeHeartbeatEvent(cut_off=self._failing_since is not None))
         try:
             self._shipper.ship(stage=stage, kill=kill, alarms=self._alarms)
-            self.membership.update(
-                read_heartbeats(self._storage, self._folder.id), time.monotonic()
-            )
+            heartbeats = read_heartbeats(self._storage, self._folder.id)
+            self.membership.update(heartbeats, time.monotonic())
         except OSError as error:
             self._failing_since = self._failing_since or now
             if time.monotonic() - self._failing_since >= _OUTAGE_WARNING_S:
@@ -205,9 +202,8 @@ class Coordinator:
             outage = phrases.duration(time.monotonic() - self._failing_since)
             self._warn(f"{self._storage.address} is back after {outage}.")
         self._failing_since, self._has_warned, self._shipped_stage = None, False, stage
-        self._job.has_remote_tasks = (
-            self.node.launcher.starts_tasks and self.membership.has_followers
-        )
+        if self.node.launcher.starts_tasks:
+            self._job.has_remote_tasks = self.membership.has_followers
         if self.membership.kill:
             self._job.kill(self.membership.kill)
         if (alarms := self._alarms + self.membership.alarms) != self._alarms_heeded:
@@ -223,22 +219,15 @@ class Coordinator:
         return latest
 
     def _fetch_if_leading(self) -> None:
-        if (
-            self.leads
-            and self._failing_since is None
-            and self.membership.heartbeats is not self._fetched
-        ):
-            self._fetched = self.membership.heartbeats
+        heartbeats = self.membership.heartbeats
+        if self.leads and self._failing_since is None and heartbeats is not self._fetched:
+            self._fetched = heartbeats
             # What cannot be had now is late, which the assessment says.
             with contextlib.suppress(OSError):
-                self._fetch()
+                self._fetch(heartbeats)
 
-    def _fetch(self) -> None:
-        others = [
-            heartbeat
-            for node, heartbeat in self.membership.heartbeats.items()
-            if node != self.node.key
-        ]
+    def _fetch(self, heartbeats: Mapping[str, Heartbeat]) -> None:
+        others = [beat for beat in heartbeats.values() if beat.node != self.node.key]
         with self._fetching:
             fetch(self._storage, self._folder, others)
 
@@ -249,13 +238,10 @@ class Coordinator:
             return False
         if self._has_copied:
             return True
+        nodes = sum(beat.launch == self.node.launch for beat in self.membership.heartbeats.values())
         # If this node's log is there already, so is the leader, which shares the folder.
-        own = os.path.basename(self._own_log)
-        is_small = (
-            sum(p.launch == self.node.launch for p in self.membership.heartbeats.values())
-            <= _MAX_COPIES
-        )
-        return is_small and not (self._folder.path / own).exists()
+        own = self._folder.path / Path(self._log.first.log.path).name
+        return nodes <= _MAX_COPIES and not own.exists()
 
     def _await_shipment(self) -> bool:
         """Of everything written so far, with the present stage."""
@@ -266,12 +252,12 @@ class Coordinator:
             self._job.linger(_TICK_S / 10)
         return True
 
-    def _others_are_ending(self, waited: float) -> bool:
+    def _others_are_ending(self, began: float) -> bool:
         """A node that is heard from may go on for long. One that is not may have vanished."""
         silences = [one for one in self.membership.running().values() if one < QUIET_S]
-        if not silences or self._is_out_of_time(time.monotonic() - waited, 2 * QUIET_S):
+        if not silences or self._is_out_of_time(began, 2 * QUIET_S):
             return False
-        return waited < _NODES_WAIT_S or max(silences) > _MAX_HEARTBEAT_S
+        return time.monotonic() - began < _NODES_WAIT_S or max(silences) > _MAX_HEARTBEAT_S
 
     def _is_out_of_time(self, began: float, longest: float) -> bool:
         now, interrupted_at = time.monotonic(), self._job.interrupted_at

@@ -75,11 +75,8 @@ def heartbeats_folder(run_id: str) -> str:
 def read_heartbeats(storage: Storage, run_id: str) -> dict[str, Heartbeat]:
     """Each node's latest."""
     listed = storage.list(heartbeats_folder(run_id))
-    found = filter(None, (Heartbeat.from_name(*entry) for entry in listed.items()))
-    return {
-        heartbeat.node: heartbeat
-        for heartbeat in sorted(found, key=lambda heartbeat: heartbeat.segments)
-    }
+    found = filter(None, map(Heartbeat.from_name, listed, listed.values()))
+    return {beat.node: beat for beat in sorted(found, key=lambda beat: beat.segments)}
 
 
 class Membership:
@@ -97,18 +94,14 @@ class Membership:
         is_first = self._updated_at is None
         elapsed = min(0.0 if self._updated_at is None else now - self._updated_at, _MAX_ROUND_S)
         newest = max((heartbeat.stored_at for heartbeat in listed.values()), default=0.0)
-        heartbeats, silence = (
-            dict(self.heartbeats),
-            {n: s + elapsed for n, s in self._silence.items()},
-        )
+        heartbeats = dict(self.heartbeats)  # a copy, since other threads read it
+        silence = {node: seconds + elapsed for node, seconds in self._silence.items()}
         for node, heartbeat in listed.items():
             known = heartbeats.get(node)
             if known is not None and heartbeat.segments <= known.segments:
                 continue
-            heartbeats[node], silence[node] = (
-                heartbeat,
-                newest - heartbeat.stored_at if is_first else 0.0,
-            )
+            heartbeats[node] = heartbeat
+            silence[node] = newest - heartbeat.stored_at if is_first else 0.0
             if node != self._node and (heartbeat.launch == self._launch or node == self._within):
                 self.kill = self.kill or heartbeat.kill or None
                 self.alarms += heartbeat.alarms - (known or heartbeat).alarms
@@ -116,9 +109,7 @@ class Membership:
 
     @property
     def leader(self) -> str | None:
-        present = (
-            node for node, heartbeat in self.heartbeats.items() if heartbeat.stage is not Stage.GONE
-        )
+        present = (node for node, beat in self.heartbeats.items() if beat.stage is not Stage.GONE)
         heard = [node for node in present if self._silence.get(node, 0.0) < QUIET_S]
         return min((n for n in (*heard, self._node) if not n.startswith(FOLLOWER)), default=None)
 

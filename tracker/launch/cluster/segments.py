@@ -86,9 +86,9 @@ class SpoolReader:
         self._due: dict[str, tuple[Path, int]] = {}
 
     def scan(self) -> None:
-        trials = {f"{_TRIALS}/{label}/": one for label, one in later_trials(self._spool).items()}
-        for prefix, folder in {"": self._spool, **trials}.items():
-            self._scan_folder(folder, prefix)
+        self._scan_folder(self._spool, "")
+        for label, folder in later_trials(self._spool).items():
+            self._scan_folder(folder, f"{_TRIALS}/{label}/")
 
     def _scan_folder(self, folder: RunFolder, prefix: str) -> None:
         """The supervisor's log is measured first and taken last: its heartbeats cover the rest."""

@@ -24,6 +24,7 @@ from tracker.storage import Folder, Storage
 _LABEL = "label.json"  # beside a spool: where it is to be shipped
 _FETCHED = "fetched.json"  # in a run's folder: how many segments of each node it holds
 _MAX_FETCHES = 16  # at once
+_MAX_REMOVALS = 4  # in a round
 
 
 class Spool:
@@ -37,7 +38,7 @@ class Spool:
         try:
             fcntl.flock(self._label, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self._label.close()
+            self.release()
             raise
         except OSError:  # a file system without locks
             pass
@@ -66,11 +67,9 @@ class Spool:
     def left_behind(cls) -> Iterator[Self]:
         """This user's spools on this machine that no supervisor is shipping."""
         for home in sorted(Path(tempfile.gettempdir()).glob(f"{SPOOL_PREFIX}*")):
-            try:
+            with contextlib.suppress(OSError, ValueError, KeyError):
                 if home.lstat().st_uid == os.getuid() and any(home.glob("*/")):
                     yield cls(home)
-            except (OSError, ValueError, KeyError):
-                continue
 
     def ship_again(self, storage: Storage) -> None:
         """From its start, since what had arrived is not known."""
@@ -113,13 +112,13 @@ class Shipper:
         self.heartbeat = replace(self.heartbeat, attempts=self._attempts(), **news)
         name = f"{heartbeats_folder(self._spool.id)}/{self.heartbeat.name}"
         self._storage.put(name, b"")
+        is_last = self.heartbeat.stage is Stage.GONE
         # Two are kept, since a listing can miss both of a file and its successor.
-        names, kept = (
-            [*dict.fromkeys([*self._heartbeats, name])],
-            2 - (self.heartbeat.stage is Stage.GONE),
-        )
+        names, kept = [*dict.fromkeys([*self._heartbeats, name])], 1 if is_last else 2
         self._obsolete[:0], self._heartbeats = names[:-kept], names[-kept:]
-        self._remove_obsolete(len(self._obsolete) if self.heartbeat.stage is Stage.GONE else 4)
+        for name in self._obsolete[: None if is_last else _MAX_REMOVALS]:
+            self._storage.remove(name)
+            self._obsolete.remove(name)
 
     def _send_unsent(self) -> None:
         if self._unsent is None:
@@ -134,14 +133,8 @@ class Shipper:
         self._bundle = bundle if sum(map(len, bundle)) < 4 * segments.MAX_BYTES else []
         self._unsent, self.heartbeat = None, replace(self.heartbeat, segments=number + 1)
 
-    def _remove_obsolete(self, limit: int) -> None:
-        for name in self._obsolete[:limit]:
-            self._storage.remove(name)
-            self._obsolete.remove(name)
-
     def _attempts(self) -> int:
-        claims = self._spool.path / "claims"
-        names = os.listdir(claims) if claims.is_dir() else []
+        names = Folder(str(self._spool.path)).names("claims")
         return max([self.heartbeat.attempts, *(int(name) + 1 for name in names if name.isdigit())])
 
 
@@ -163,9 +156,7 @@ def fetch(storage: Storage, folder: RunFolder, heartbeats: Iterable[Heartbeat]) 
             counts[heartbeat.node] = 0
             catch_up(heartbeat)
 
-    behind = [
-        heartbeat for heartbeat in heartbeats if counts.get(heartbeat.node, 0) < heartbeat.segments
-    ]
+    behind = [beat for beat in heartbeats if counts.get(beat.node, 0) < beat.segments]
     if not behind:
         return False
     with ThreadPoolExecutor(_MAX_FETCHES) as pool:
