@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tracker.analysis.majority import group_by
 from tracker.analysis.steps import Parameter
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent, SavedTensor
 from tracker.runners.probe.models.registry import WRAPPER_NAMES
@@ -107,17 +108,16 @@ class Checkpoint:
         self._sizes: dict[Key, int] = {}  # the largest tensor that may be each parameter
         self._unmatched: list[tuple[str, int]] = []  # the keys and sizes of the other tensors
         self._has_changed_base = False
-        by_value: dict[int | None, list[RankParameter]] = defaultdict(list)
+        by_value = group_by(parameters, lambda one: one.digest)
         by_name: dict[str, list[RankParameter]] = defaultdict(list)
         for one in parameters:
-            by_value[one.digest].append(one)
             own = one.parameter.name  # PEFT saves it without its adapter's name
             peft = own.replace(".modules_to_save.default.", ".").replace(".default.", ".")
             for name in {own, peft, *one.parameter.aliases}:
                 by_name[name].append(one)
         for save, tensor in tensors:
             named = next(filter(None, map(by_name.get, _suffixes(tensor.key))), [])
-            found, is_named = self._match(tensor, by_value[int(tensor.digest, 16)], named)
+            found, is_named = self._match(tensor, by_value.get(int(tensor.digest, 16), []), named)
             if found and (not self.found or (is_named and not self.is_state_dict)):
                 self.main = save
             self.found += found

@@ -35,9 +35,7 @@ class Wait:
 class WaitGraph:
     def __init__(self, states: RankStates, now: float) -> None:
         self.states, self.now = states, now
-        self._pending = {
-            rank: state.stall.pending for rank, state in states.items() if not state.silence(now)
-        }
+        self._pending = {r: one.stall.pending for r, one in states.items() if not one.silence(now)}
         self._cache: dict[tuple[object, ...], tuple[frozenset[int], frozenset[int]]] = {}
         self.waits: dict[int, list[Wait]] = {}  # by rank
         for rank, calls in self._pending.items():
@@ -55,11 +53,8 @@ class WaitGraph:
         stuck = {rank for rank in self.waits if self.states[rank].stall_is_confirmed}
         heard = min((self.states[rank].process.heard_at for rank in stuck), default=0.0)
         # After a failure it is the launcher's turn to end the job, and that can take a while.
-        exited = {
-            rank
-            for rank, state in self.states.items()
-            if state.process.exit_code == 0 and heard - state.process.heard_at > SILENT_S
-        }
+        ended = ((r, one.process) for r, one in self.states.items() if one.process.exit_code == 0)
+        exited = {rank for rank, process in ended if heard - process.heard_at > SILENT_S}
         while True:
             never = stuck | exited
             still = {r for r in stuck if all(wait.is_hopeless(never) for wait in self.waits[r])}
@@ -135,9 +130,6 @@ class WaitGraph:
         return self._lags(rank, call.group or "", call.seq or 0)
 
     def _conflicts(self, rank: int, call: Collective) -> bool:
-        return bool(call.seq) and any(
-            (other.group, other.seq) == (call.group, call.seq)
-            and not is_p2p(other)
-            and signatures_conflict(other, call)
-            for other in self._pending.get(rank, ())
-        )
+        pending = (one for one in self._pending.get(rank, ()) if call.seq and not is_p2p(one))
+        same_place = (one for one in pending if (one.group, one.seq) == (call.group, call.seq))
+        return any(signatures_conflict(one, call) for one in same_place)

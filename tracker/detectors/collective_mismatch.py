@@ -188,11 +188,8 @@ class CollectiveMismatch(Detector):
         new = self._open[position][announcer]
         assert isinstance(new, CallEvent)
         recorded = self._open.get(position._replace(announced=False), {}).get(rank)
-        if (
-            recorded
-            and {recorded.op, new.op} <= _NAMED_ALIKE
-            and signatures_conflict(recorded, new)
-        ):
+        is_comparable = recorded and {recorded.op, new.op} <= _NAMED_ALIKE
+        if recorded and is_comparable and signatures_conflict(recorded, new):
             return recorded
         process = self.attempt.ranks.get(rank)
         if process is None or rank in self._mute:

@@ -61,14 +61,13 @@ class IncompleteCheckpoint(TopologyDetector):
     def see_step(self, step: AlignedStep) -> None:
         self._judge_before(step.number)
         self._previous = step
-        if (tables := {own.table for own in step.ranks.values()}) != self._tables:
-            for table in tables - self._tables:
-                trainable = [p for p in table.parameters if p.trainable]
-                has_masters = any(p.optimizer is not None and not p.module for p in trainable)
-                self._optimized.update(
-                    (p.model, p.name) for p in trainable if p.optimizer is not None or has_masters
-                )
-            self._tables = tables
+        tables = {own.table for own in step.ranks.values()}
+        for table in tables - self._tables:
+            trainable = [p for p in table.parameters if p.trainable]
+            has_masters = any(p.optimizer is not None and not p.module for p in trainable)
+            optimized = (p for p in trainable if p.optimizer is not None or has_masters)
+            self._optimized.update((p.model, p.name) for p in optimized)
+        self._tables = tables
 
     def _judge_before(self, end: float) -> None:
         for step, saves in self._saves.take_before(end):

@@ -149,23 +149,16 @@ class Hang(Detector):
             return True
         if any(states[rank].silence(now) >= limit for rank in awaited & states.keys()):
             return False
-        return any(
-            not awaited and _is_busy_in_gloo(state)
-            if rank in graph.waits
-            else _worked_lately(state, limit, now)
-            for rank, state in states.alive().items()
-        )
+        alive, waiting = states.alive(), graph.waits.keys()
+        if not awaited and any(_is_busy_in_gloo(alive[rank]) for rank in alive.keys() & waiting):
+            return True
+        return any(_worked_lately(alive[rank], limit, now) for rank in alive.keys() - waiting)
 
     def _is_breaking_up(self, hang: Finding, now: float) -> bool:
         """Ranks that are being ended, or fall silent as they wait, leave a hang as it was."""
         waiting = {rank for wait in hang.evidence.get("waits", ()) for rank in wait["waiting"]}
-        return any(
-            state.failed
-            or state.timed_out
-            or state.process.ended
-            or (rank in waiting and state.silence(now))
-            for rank, state in self.states.items()
-        )
+        is_ending = any(s.failed or s.timed_out or s.process.ended for s in self.states.values())
+        return is_ending or any(self.states[r].silence(now) for r in waiting & self.states.keys())
 
     def _updated(self, hang: Finding) -> Finding:
         """Resolved, if a rank that it held up has moved on. A timeout does not count as that."""

@@ -71,15 +71,11 @@ def _nodes(evidence: _Evidence, at_fault: frozenset[int]) -> list[_Node]:
         blamed = (at_fault.isdisjoint(wait.waiting), at_fault.isdisjoint(wait.absent))
         is_crowded = len(evidence.waits) > MAX_NODES - 2
         merged[(wait.op, wait.site, blamed) if is_crowded else index].append(wait)
-    nodes = [
-        _Node(
-            frozenset(rank for wait in same for rank in wait.waiting),
-            f"in {same[0].op}",
-            same[0].site,
-            frozenset(rank for wait in same for rank in wait.absent),
-        )
-        for same in merged.values()
-    ]
+    nodes = []
+    for same in merged.values():
+        waiting = frozenset(rank for wait in same for rank in wait.waiting)
+        awaited = frozenset(rank for wait in same for rank in wait.absent)
+        nodes.append(_Node(waiting, f"in {same[0].op}", same[0].site, awaited))
     absent = at_fault.union(*(n.waits_for for n in nodes)).difference(*(n.ranks for n in nodes))
     for group in (*evidence.reasons, _Ranks(list(absent), "in no collective")):
         if ranks := absent.intersection(group.ranks):
