@@ -184,18 +184,15 @@ def _tables(step: AlignedStep) -> list[Table]:
 
 def _uninitialised(broken: dict[int, Step]) -> Origin | None:
     """They count only if the first step fails, and a mask of infinities not even then."""
-    found = {
-        rank: [
-            parameter
-            for position in own.event.non_finite
-            for parameter in own.table.at([position])
-            if parameter.trainable or own.norms is None or np.isnan(own.norms[position])
-        ]
+    found = [
+        (rank, parameter)
         for rank, own in broken.items()
-    }
-    ranks = tuple(rank for rank, own in found.items() if own)
-    parameters = tuple(parameter for own in found.values() for parameter in own)
-    return Origin(0, "start", ranks, parameters) if ranks else None
+        for position in own.event.non_finite
+        for parameter in own.table.at([position])
+        if parameter.trainable or own.norms is None or np.isnan(own.norms[position])
+    ]
+    parameters = tuple(parameter for _, parameter in found)
+    return Origin(0, "start", tuple(dict(found)), parameters) if found else None
 
 
 def _applied_bad_gradients(step: Step) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tracker.analysis import phrases
+from tracker.analysis.majority import group_by
 from tracker.analysis.steps import Parameter, Table
 from tracker.analysis.topology.checker import ReplicaChecker
 from tracker.analysis.topology.discovery import is_named_per_rank, same_shards
@@ -180,10 +181,9 @@ def _isolated(checker: ReplicaChecker) -> frozenset[int]:
         if group.basis.is_certain and len(holders := {index.ranks[t] for t in group.tensors}) > 1:
             ranks -= holders
     # Different weights give one loss only as shards of one model.
-    starts: dict[float, dict[int, str | None]] = defaultdict(dict)
-    for rank, loss in checker.first.losses.items():
-        starts[loss][rank] = checker.first.digests.get(rank)
-    sharded = (start for start in starts.values() if len(set(start.values())) > 1)
+    losses, digests = checker.first.losses, checker.first.digests
+    same_loss = group_by(losses, losses.get).values()
+    sharded = (own for own in same_loss if len(set(map(digests.get, own))) > 1)
     return frozenset(ranks.difference(*sharded))
 
 
