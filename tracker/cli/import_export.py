@@ -139,9 +139,8 @@ def export_command(
         raise UsageError("an archive holds whole runs, so --view does not apply.")
     store = Store(DataFolder.from_environment())
     store.sync()
-    runs = list(dict.fromkeys(map(store.resolve, references))) or [
-        store.data.run(run.id) for run in store.runs()
-    ]
+    named = list(dict.fromkeys(map(store.resolve, references)))
+    runs = named or [store.data.run(run.id) for run in store.runs()]
     if not runs:
         raise UsageError(f"there is nothing to export: {store.data.path} holds no runs.")
     done = f"Exported {phrases.count(len(runs), 'run')} to {destination.path}"
@@ -154,7 +153,7 @@ def export_command(
         ):
             write_archive(logs, drafts / destination.path.name, advance)
     else:
-        chosen = choose_views(store.views(), views, destination)
+        chosen = choose_views(views, destination)
         with _progress_bar("Exporting", len(chosen)) as advance:
             rows = export_views(store, runs, chosen, destination, advance)
         done += f": {phrases.count(rows, 'row')} of {phrases.listed([v.name for v in chosen])}"

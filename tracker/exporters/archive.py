@@ -39,9 +39,11 @@ def write_archive(
                     for chunk in chunks(source, log.size):
                         target.write(chunk)
                         advance(len(chunk))
-            for image in () if all(log.is_edit for log in logs) else _images(run):
-                name = f"runs/{run.id}/{image.relative_to(run.path).as_posix()}"
-                archive.writestr(name, image.read_bytes(), zipfile.ZIP_STORED)
+            has_images = not all(log.is_edit for log in logs)
+            for image in sorted(run.path.glob("media/*.png")) if has_images else ():
+                name = f"runs/{run.id}/media/{image.name}"
+                if MEMBER.fullmatch(name) and not image.is_symlink():
+                    archive.writestr(name, image.read_bytes(), zipfile.ZIP_STORED)
         if excess := over_limit(archive.infolist()):
             raise UsageError(f"the archive {excess}")
         archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "modified": modified}, indent=1))
@@ -61,9 +63,3 @@ def chunks(file: IO[bytes], length: int) -> Iterator[bytes]:
     while length and (chunk := file.read(min(length, 1 << 20))):
         length -= len(chunk)
         yield chunk
-
-
-def _images(run: RunFolder) -> Iterator[Path]:
-    for path in sorted(run.path.glob("media/*.png")):
-        if IMAGE.fullmatch(path.relative_to(run.path).as_posix()) and not path.is_symlink():
-            yield path

@@ -1,8 +1,7 @@
 """Writes the store's views as Parquet or CSV."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow.parquet
@@ -14,6 +13,7 @@ from tracker.logs.folder import RunFolder
 from tracker.store import Store, View
 from tracker.store.connection import literal
 from tracker.store.formats import write_csv
+from tracker.store.views import VIEWS
 
 _ORDER = ("run_id", "attempt", "step", "rank", "time", "number", "key")
 _UNSORTED = ("checksums",)  # a row per rank, step and parameter can outgrow memory
@@ -36,14 +36,11 @@ def export_views(
     return rows
 
 
-def choose_views(
-    views: Sequence[View], names: Sequence[str], destination: Destination
-) -> list[View]:
-    known = {view.name: view for view in views}
+def choose_views(names: Sequence[str], destination: Destination) -> list[View]:
+    known = {view.name: view for view in VIEWS}
     if unknown := [name for name in names if name not in known]:
-        raise UsageError(
-            f"there is no view {unknown[0]!r}, only {phrases.listed(list(known), len(known))}."
-        )
+        choices = phrases.listed(list(known), len(known))
+        raise UsageError(f"there is no view {unknown[0]!r}, only {choices}.")
     if destination.is_folder:
         return [known[name] for name in dict.fromkeys(names or known)]
     if len(set(names)) > 1:
@@ -52,26 +49,20 @@ def choose_views(
     return [known[names[0]] if names else known.get(destination.path.stem, known["metrics"])]
 
 
-def _query(view: View, runs: Sequence[RunFolder]) -> str:
-    ids = ", ".join(literal(run.id) for run in runs)
-    columns = {column.name for column in view.columns}
-    query = f'SELECT * FROM "{view.name}" WHERE run_id IN ({ids})'
-    if view.name in _UNSORTED:
-        return query
-    return f"{query} ORDER BY {', '.join(name for name in _ORDER if name in columns)}"
-
-
 def write_parquet(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
     """Returns the number of rows."""
+    ids = ", ".join(literal(run.id) for run in runs)
+    query = f'SELECT * FROM "{view.name}" WHERE run_id IN ({ids})'
+    if view.name not in _UNSORTED:
+        columns = {column.name for column in view.columns}
+        query += f" ORDER BY {', '.join(name for name in _ORDER if name in columns)}"
     store.spot_check()
     # By DuckDB, since pyarrow's statistics leave NaN out and so hide it from queries.
+    copy = f"COPY ({query}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd)"
     try:
-        [result] = store.rows(
-            f"COPY ({_query(view, runs)}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd)"
-        )
+        return int(store.rows(copy)[0]["Count"])
     except duckdb.Error as error:
         raise TrackerError(f"cannot write {path.name}: {' '.join(str(error).split())}") from error
-    return int(result["Count"])
 
 
 def _write_csv(store: Store, view: View, runs: Sequence[RunFolder], path: Path) -> int:
@@ -82,11 +73,8 @@ def _write_csv(store: Store, view: View, runs: Sequence[RunFolder], path: Path) 
         pyarrow.parquet.ParquetFile(between) as table,
         path.open("w", encoding="utf-8", newline="") as file,
     ):
-        write_csv(table.schema_arrow.names, _rows(table), file)
+        batches = (batch.to_pydict().values() for batch in table.iter_batches())
+        rows = (row for columns in batches for row in zip(*columns, strict=True))
+        write_csv(table.schema_arrow.names, rows, file)
     between.unlink()
     return count
-
-
-def _rows(table: pyarrow.parquet.ParquetFile) -> Iterator[tuple[Any, ...]]:
-    for batch in table.iter_batches():
-        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)

@@ -16,7 +16,7 @@ from tracker.importers import limits
 from tracker.importers.limits import size
 from tracker.importers.source_run import MAX_TIME, ImportContext
 from tracker.importers.transaction import ImportedRun, Transaction
-from tracker.logs.decoder import InvalidEvent, decode, is_whole, salvaged
+from tracker.logs.decoder import InvalidEvent, decode, is_whole, logged_fields, salvaged
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import NewerFormat, writer_of
 from tracker.runners.probe import events
@@ -74,7 +74,8 @@ def _unpack(archive: zipfile.ZipFile, scratch: Path, context: ImportContext) -> 
         path = scratch / member.filename
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            _copy(archive, member, path)
+            with _opened(archive, member) as source, path.open("xb") as file:
+                shutil.copyfileobj(source, file)
         except FileExistsError as error:
             raise _Refusal(f"holds two things at {member.filename}.") from error
         when = modified.get(member.filename)
@@ -129,21 +130,6 @@ def _opened(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
     return archive.open(member)
 
 
-def _copy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> None:
-    is_log, line = path.suffix != ".png", 0
-    with _opened(archive, member) as source, path.open("xb") as file:
-        for chunk in chunks(source, member.file_size):
-            start, newline, rest = chunk.partition(b"\n")
-            line += len(start)
-            if is_log and line > limits.RECORD_BYTES:
-                raise _Refusal(
-                    f"holds a record of over {size(limits.RECORD_BYTES)} in {member.filename}."
-                )
-            if newline:
-                line = len(rest) - rest.rfind(b"\n") - 1
-            file.write(chunk)
-
-
 def _validate(run: RunFolder) -> str:
     """Read the whole run here, where a log that cannot be read spoils nothing. Returns its name."""
     from tracker.monitor import Assessor  # slow to import, and no other source needs it
@@ -170,43 +156,41 @@ def _validate_log(log: LogFile, run: RunFolder) -> None:
     """A damaged line is let by, as in any log. A whole one that is invalid was written so."""
     writer_of(log)  # raises for a newer format, whose events may be anything
     with log.open() as file:
-        for line in (line.removesuffix(b"\n") for line in file):
+        while line := file.readline(limits.RECORD_BYTES + 1):
+            line = line.removesuffix(b"\n")
+            if len(line) > limits.RECORD_BYTES:
+                member = f"runs/{run.id}/{log.path.name}"
+                raise _Refusal(f"holds a record of over {size(limits.RECORD_BYTES)} in {member}.")
+            may_be_deep = line.count(b"{") + line.count(b"[") > _MAX_DEPTH
             for event in [decode(line)] if is_whole(line) else salvaged(line):
-                _check_limits(event, run)
+                _check_fields(event, run)
+                # With the fields that this version does not know, which the store keeps too.
+                if may_be_deep and _is_too_deep(logged_fields(event), _MAX_DEPTH):
+                    depth = f"over {limits.NESTING} levels deep"
+                    raise InvalidEvent(f"`{event.TYPE}` is nested {depth}")
 
 
-def _check_limits(event: events.Event, run: RunFolder) -> None:
-    for field, value, least, most in _bounded_fields(event):
-        if value is not None and not least <= value <= most:
-            raise InvalidEvent(f"`{field}` of `{event.TYPE}` is out of range")
-    free_form: list[object] = []
-    match event:
-        case events.UpdateEvent():
-            free_form = [event.config, event.summary, event.provenance]
-        case events.SettingsEvent():
-            free_form = [event.groups]
-        case events.FindingEvent():
-            free_form = [event.finding]
-        case events.MediaEvent(file=str(file)) if not IMAGE.fullmatch(file):
-            raise _Refusal(f"names an image outside run {run.id}: {file}.")
-    if _is_too_deep(free_form, _MAX_DEPTH):
-        raise InvalidEvent(f"`{event.TYPE}` is nested over {limits.NESTING} levels deep")
-
-
-def _bounded_fields(event: events.Event) -> Iterator[tuple[str, float | None, float, float]]:
-    """The numbers that size a table or must fit a column: each one's name, value and range."""
-    yield "time", event.time, 0, MAX_TIME
+def _check_fields(event: events.Event, run: RunFolder) -> None:
+    """Of those that size a table, must fit a column or name a file."""
+    _check_range(event, "time", event.time, 0, MAX_TIME)
     match event:
         case events.ProcessEvent():
-            yield "attempt", event.attempt, 0, limits.RANKS
-            yield "rank", event.rank, 0, limits.RANKS
-            yield "nodes", event.nodes, 0, limits.RANKS
-            yield "world_size", event.world_size, 1, limits.RANKS
-            yield "pid", event.pid, 0, 2**31 - 1
+            _check_range(event, "attempt", event.attempt, 0, limits.RANKS)
+            _check_range(event, "rank", event.rank, 0, limits.RANKS)
+            _check_range(event, "nodes", event.nodes, 0, limits.RANKS)
+            _check_range(event, "world_size", event.world_size, 1, limits.RANKS)
+            _check_range(event, "pid", event.pid, 0, 2**31 - 1)
         case events.StepEvent():
-            yield "step", event.step, 0, 2**63 - 1
+            _check_range(event, "step", event.step, 0, 2**63 - 1)
         case events.EndedEvent() | events.ExitEvent() | events.ReapedEvent():
-            yield "code", event.code, -(2**63), 2**63
+            _check_range(event, "code", event.code, -(2**63), 2**63)
+        case events.MediaEvent(file=str(file)) if not IMAGE.fullmatch(file):
+            raise _Refusal(f"names an image outside run {run.id}: {file}.")
+
+
+def _check_range(event: events.Event, field: str, value: float | None, low: int, high: int) -> None:
+    if value is not None and not low <= value <= high:
+        raise InvalidEvent(f"`{field}` of `{event.TYPE}` is out of range")
 
 
 def _is_too_deep(value: object, room: int) -> bool:
@@ -220,26 +204,19 @@ def _keep_what_is_new(draft: RunFolder, run: RunFolder) -> None:
     """Logs only ever grow, so of two versions of one the longer holds the shorter."""
     known = {log.name: log for log in run.logs()}
     ours, theirs = ({log.name for log in one.logs() if not log.is_edit} for one in (run, draft))
+    advice = f"To take it, run `tracker delete {run.id}`"
     if ours and theirs and ours.isdisjoint(theirs):
-        raise _Refusal(
-            f"holds a different run with the id {run.id}. To take it, run "
-            f"`tracker delete {run.id}`, or import it into another TRACKER_DIR."
-        )
+        advice += ", or import it into another TRACKER_DIR"
+        raise _Refusal(f"holds a different run with the id {run.id}. {advice}.")
     for log in draft.logs():
         if (old := known.get(log.name)) is None:
             continue
-        if not _start_alike(log, old):
-            raise _Refusal(
-                f"holds another version of run {run.id}. To take it, run `tracker delete {run.id}`."
-            )
+        with log.open() as new_file, old.open() as old_file:
+            shared = chunks(new_file, min(log.size, old.size))
+            if any(chunk != old_file.read(len(chunk)) for chunk in shared):
+                raise _Refusal(f"holds another version of run {run.id}. {advice}.")
         if log.size <= old.size:
             log.path.unlink()
     for image in list(draft.path.glob("media/*.png")):
-        if (run.path / image.relative_to(draft.path)).exists():
+        if (run.path / "media" / image.name).exists():
             image.unlink()
-
-
-def _start_alike(one: LogFile, other: LogFile) -> bool:
-    length = min(one.size, other.size)
-    with one.open() as first, other.open() as second:
-        return all(chunk == second.read(len(chunk)) for chunk in chunks(first, length))

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -12,7 +12,7 @@ from tracker.importers import lightning, mlflow, tensorboard, transformers
 from tracker.importers.source_run import ImportContext, SourceRun
 from tracker.importers.tables import runs as tables
 from tracker.importers.tables.formats import SUFFIXES
-from tracker.importers.text import readable
+from tracker.importers.text import first_bytes, readable
 
 _ZIP = b"PK\x03\x04"
 _JSON_LOGS = (".log.json", "history.json", "scalars.json", "metrics.json")
@@ -43,15 +43,18 @@ def find(path: Path, data_folder: Path) -> list[Source]:
 
 
 def _file(path: Path) -> Source:
-    start, size = _start(path), path.stat().st_size
+    try:
+        start = first_bytes(path, len(mlflow.SQLITE))
+    except PermissionError as error:
+        _refuse(error)
     if start.startswith(_ZIP):
-        return Source(path, size, None)
+        return Source(path, _size([path]), None)
     if start.startswith(_COMPRESSED):
         raise UsageError(f"{path} is compressed. Unpack it, and import what it holds.")
     if start.startswith(_OLD_WORKBOOK):
         raise UsageError(f"{path} is a spreadsheet. Save it as CSV, and import that.")
     if start.startswith(mlflow.SQLITE):
-        return Source(path, size, functools.partial(mlflow.database_runs, path))
+        return _database(path)
     if tensorboard.is_event_file(path.name):
         return _events([tensorboard.Part([path])], _name(path.parent, path.parent))
     if path.name == transformers.STATE:
@@ -62,7 +65,7 @@ def _file(path: Path) -> Source:
 def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
     visited = {data_folder}
     events: dict[Path, list[Path]] = {}
-    artifacts: list[Path] = []
+    stores: list[Path] = []  # MLflow's folders that hold only artifacts
     databases: list[Path] = []
     for place, folders, names in os.walk(root, onerror=_refuse, followlinks=True):
         folder = Path(place)
@@ -78,14 +81,15 @@ def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
             continue
         if mlflow.is_artifact_folder(real):
             folders.clear()
-            artifacts += [] if (folder / "meta.yaml").exists() else [real]
+            if not (folder / "meta.yaml").exists():
+                stores.append(mlflow.experiments_folder(real))
             continue
         if state := transformers.newest_state(folder, folders):
-            copies = transformers.tensorboard_copies(folder, folders)
-            folders[:] = [
-                n for n in folders if n not in copies and not transformers.is_checkpoint(n)
-            ]
-            yield _trainer(state, root, [folder / name for name in copies])
+            folders[:] = [name for name in folders if not transformers.CHECKPOINT.fullmatch(name)]
+            # The Trainer logs the same run for TensorBoard there.
+            if has_copy := "runs" in folders and any(folder.glob("runs/*/*tfevents*")):
+                folders.remove("runs")
+            yield _trainer(state, root, folder / "runs" if has_copy else None)
         files = [p for name in sorted(names) if name[0] != "." and (p := folder / name).is_file()]
         if found := [path for path in files if tensorboard.is_event_file(path.name)]:
             events[folder] = found
@@ -93,21 +97,17 @@ def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
         databases += filter(mlflow.is_database, files)
     for folder, parts in tensorboard.group_folders(events).items():
         yield _events(parts, _name(folder, root))
-    yield from map(_file, databases)
-    if artifacts and not databases:
-        yield from _stores_of(artifacts, root)
-
-
-def _stores_of(artifacts: list[Path], root: Path) -> Iterator[Source]:
-    """Current MLflow keeps its runs in a database beside `mlruns`."""
-    for store, databases in dict(map(mlflow.databases_beside, artifacts)).items():
+    yield from map(_database, databases)
+    # Current MLflow keeps its runs in a database beside `mlruns`.
+    for store in () if databases else dict.fromkeys(stores):
         only = root.resolve().name if store in root.resolve().parents else None
-        for path in databases:
-            yield Source(
-                path, _size([path]), functools.partial(mlflow.database_runs, path, only=only)
-            )
-        if not databases:
-            yield Source(store, 0, functools.partial(_without_database, store))
+        beside = filter(mlflow.is_database, sorted(store.parent.glob("*")))
+        sources = [_database(path, only) for path in beside]
+        yield from sources or [Source(store, 0, functools.partial(_without_database, store))]
+
+
+def _database(path: Path, only: str | None = None) -> Source:
+    return Source(path, _size([path]), functools.partial(mlflow.database_runs, path, only=only))
 
 
 def _without_database(store: Path, context: ImportContext) -> NoReturn:
@@ -118,9 +118,7 @@ def _without_database(store: Path, context: ImportContext) -> NoReturn:
 
 
 def _tables(files: list[Path], root: Path) -> Iterator[Source]:
-    found = [
-        path for path in files if path.suffix.lower() in SUFFIXES or path.name.endswith(_JSON_LOGS)
-    ]
+    found = [p for p in files if p.suffix.lower() in SUFFIXES or p.name.endswith(_JSON_LOGS)]
     if {"runs", "metrics", "checksums"} <= {path.stem for path in found}:  # our own export
         found = [path for path in found if path.stem == "metrics"]
     for path in found:
@@ -132,13 +130,13 @@ def _events(parts: list[tensorboard.Part], name: str) -> Source:
     return Source(files[0].parent, _size(files), functools.partial(tensorboard.runs, parts, name))
 
 
-def _trainer(state: Path, root: Path, copies: Sequence[Path] = ()) -> Source:
+def _trainer(state: Path, root: Path, copy: Path | None = None) -> Source:
     output = transformers.output_folder(state)
     name = _name(output, root) if output.is_relative_to(root) else readable(output.resolve().name)
 
     def runs(context: ImportContext) -> Iterable[SourceRun]:
-        for path in copies:
-            context.note(f"passed over {path}, the same run for TensorBoard. Name it to import it.")
+        if copy:
+            context.note(f"passed over {copy}, the same run for TensorBoard. Name it to import it.")
         return tables.runs(state, name, context, home=output / state.name)
 
     return Source(state, _size([state]), runs)
@@ -155,14 +153,6 @@ def _table(path: Path, root: Path, chosen: bool) -> Source:
 
 def _name(path: Path, root: Path) -> str:
     return readable(root.resolve().name if path == root else path.relative_to(root))
-
-
-def _start(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(mlflow.SQLITE))
-    except PermissionError as error:
-        _refuse(error)
 
 
 def _size(paths: Iterable[Path]) -> int:

@@ -1,13 +1,13 @@
 """Imports sources one after another. One that is refused does not stop the rest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tracker.errors import UsageError
 from tracker.importers.archives import import_archive
 from tracker.importers.discovery import Source
 from tracker.importers.source_run import ImportContext, Options
-from tracker.importers.transaction import ImportedRun, Transaction, transaction
+from tracker.importers.transaction import ImportedRun, transaction
 from tracker.importers.writer import write_run
 from tracker.logs.folder import DataFolder
 
@@ -20,10 +20,7 @@ class Outcome:
 
 
 def import_sources(
-    sources: Sequence[Source],
-    data: DataFolder,
-    options: Options,
-    advance: Callable[[int], None] = lambda _: None,
+    sources: Sequence[Source], data: DataFolder, options: Options, advance: Callable[[int], None]
 ) -> Outcome:
     """`advance` is told of bytes read, which add up to the sources' sizes."""
     outcome, unread = Outcome(), 0
@@ -38,7 +35,13 @@ def import_sources(
         for source in sources:
             unread = source.size
             try:
-                outcome.runs.extend(_import(source, target, context))
+                if source.runs is not None:
+                    for run in source.runs(context):
+                        outcome.runs.append(write_run(run, source.path, target, context))
+                elif options.name or options.project or options.tags:
+                    raise UsageError("an archive's runs keep their own names, projects and tags.")
+                else:
+                    outcome.runs.extend(import_archive(source.path, target, context))
             except UsageError as error:
                 outcome.refusals.append(str(error))
             except PermissionError as error:
@@ -47,11 +50,3 @@ def import_sources(
                 outcome.refusals.append(f"{source.path} does not fit in memory. Split it.")
             advance(unread)
     return outcome
-
-
-def _import(source: Source, target: Transaction, context: ImportContext) -> Iterator[ImportedRun]:
-    if source.runs is not None:
-        return (write_run(run, source.path, target, context) for run in source.runs(context))
-    if context.options.name or context.options.project or context.options.tags:
-        raise UsageError("an archive's runs keep their own names, projects and tags.")
-    return import_archive(source.path, target, context)

@@ -12,10 +12,8 @@ FILE = "hparams.yaml"
 
 def hyperparameters(folder: Path, context: ImportContext) -> dict[str, Any]:
     path = folder / FILE
-    if not path.is_file():
-        return {}
     try:
-        return read_yaml(path, context.options.encoding)
+        return read_yaml(path, context.options.encoding) if path.is_file() else {}
     except UsageError as error:
         context.note(f"the config is left out, since {error}")
         return {}

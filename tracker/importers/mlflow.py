@@ -15,15 +15,9 @@ from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import limits
 from tracker.importers.repeated_steps import Point, steps_by_key
-from tracker.importers.source_run import (
-    EXIT_CODES,
-    Config,
-    ImportContext,
-    Record,
-    Scalars,
-    SourceRun,
-)
+from tracker.importers.source_run import EXIT_CODES, ImportContext, Record, SourceRun
 from tracker.importers.text import lines, read_text, read_yaml, readable
+from tracker.runners.probe.events import MetricsEvent, UpdateEvent
 
 SQLITE = b"SQLite format 3\0"
 _META = "meta.yaml"
@@ -35,8 +29,7 @@ FROM runs LEFT JOIN experiments USING (experiment_id)
 WHERE runs.lifecycle_stage IS NOT 'deleted'
     AND (:only IS NULL OR :only IN (run_uuid, CAST(experiment_id AS TEXT)))
 ORDER BY start_time, run_uuid"""
-_PARAMS = "SELECT key, value FROM params WHERE run_uuid = :run_uuid ORDER BY key"
-_TAGS = "SELECT key, value FROM tags WHERE run_uuid = :run_uuid ORDER BY key"
+_PAIRS = "SELECT key, value FROM {} WHERE run_uuid = :run_uuid ORDER BY key"
 _METRICS = """
 SELECT key, step, timestamp, value, is_nan FROM metrics WHERE run_uuid = :run_uuid
 ORDER BY timestamp, step, key"""
@@ -45,10 +38,8 @@ _Metric = tuple[str, int, int, float]  # key, step, time in milliseconds, value
 
 def is_run_folder(folder: Path) -> bool:
     # A logged model has the same files, in a folder of models.
-    has_files = (folder / _META).is_file() and any(
-        (folder / part).is_dir() for part in ("metrics", "params")
-    )
-    return has_files and folder.parent.name != "models"
+    has_values = (folder / "metrics").is_dir() or (folder / "params").is_dir()
+    return has_values and (folder / _META).is_file() and folder.parent.name != "models"
 
 
 def is_artifact_folder(folder: Path) -> bool:
@@ -56,13 +47,10 @@ def is_artifact_folder(folder: Path) -> bool:
     return bool(_ID.fullmatch(folder.name)) and (folder / "artifacts").is_dir()
 
 
-def databases_beside(artifact_folder: Path) -> tuple[Path, list[Path]]:
-    """The folder of experiments, such as `mlruns`, and the stores that lie beside it."""
-    experiment = artifact_folder.absolute().parent
-    if experiment.name in ("models", "traces"):
-        experiment = experiment.parent
-    beside = sorted(experiment.parent.parent.glob("*"))
-    return experiment.parent, [path for path in beside if is_database(path)]
+def experiments_folder(artifact_folder: Path) -> Path:
+    """Such as `mlruns`."""
+    above = artifact_folder.parent
+    return above.parent.parent if above.name in ("models", "traces") else above.parent
 
 
 def folder_runs(folder: Path, context: ImportContext) -> Iterator[SourceRun]:
@@ -72,10 +60,8 @@ def folder_runs(folder: Path, context: ImportContext) -> Iterator[SourceRun]:
     info["run_uuid"] = info.get("run_id") or info.get("run_uuid") or folder.name
     beside = folder.resolve().parent / _META
     info["experiment"] = read_yaml(beside).get("name") if beside.is_file() else None
-    params, tags = (
-        {key: read_text(path, "utf-8") for key, path in _files(folder / part)}
-        for part in ("params", "tags")
-    )
+    params = {key: read_text(path, "utf-8") for key, path in _files(folder / "params")}
+    tags = {key: read_text(path, "utf-8") for key, path in _files(folder / "tags")}
     yield _run(info, params, tags, list(_folder_metrics(folder, context)), folder, context)
 
 
@@ -136,9 +122,8 @@ def database_runs(
         runs = database.execute(_RUNS, {"only": only}).fetchall()
         for info in map(dict, runs):
             # Fetched at once: while a query is open, a job that logs to this file has to wait.
-            *pairs, rows = (
-                database.execute(q, info).fetchall() for q in (_PARAMS, _TAGS, _METRICS)
-            )
+            rows = database.execute(_METRICS, info).fetchall()
+            pairs = (database.execute(_PAIRS.format(table), info) for table in ("params", "tags"))
             params, tags = ({str(k): str(v or "") for k, v in found} for found in pairs)
             metrics = [(str(key), int(step), time, _stored(*v)) for key, step, time, *v in rows]
             yield _run(info, params, tags, metrics, path, context)
@@ -162,34 +147,39 @@ def _run(
     run_id, experiment, status = str(info["run_uuid"]), info["experiment"], info.get("status")
     status = str(_STATUSES.get(status) if isinstance(status, int) else status)
     own = {key: value for key, value in tags.items() if key.startswith("mlflow.")}
-    notes = own.pop("mlflow.note.content", None)
     name = str(own.pop("mlflow.runName", "") or info.get("run_name") or info.get("name") or run_id)
-    series: dict[str, list[Point]] = defaultdict(list)
-    for key, step, _, value in metrics:
-        series[key].append((step, hash(repr(value))))
-    steps = steps_by_key(series, f"{source}, run {name}", context)
-    records: list[Record] = [Config({key: _typed(value) for key, value in params.items()})]
-    for key, _, time, value in metrics:
-        if (kept := next(steps[key])) is not None:
-            records.append(Scalars(kept, _seconds(time), {key: value}))
+    description = UpdateEvent(
+        project=None if experiment is None else str(experiment),
+        notes=own.pop("mlflow.note.content", None),
+        add_tags=[f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")],
+        provenance={"mlflow": {"run_id": run_id, "status": status, "tags": own}},
+    )
+
+    def records() -> Iterator[Record]:
+        yield {key: _typed(value) for key, value in params.items()}
+        series: dict[str, list[Point]] = defaultdict(list)
+        for key, step, _, value in metrics:
+            series[key].append((step, hash(repr(value))))
+        steps = steps_by_key(series, f"{source}, run {name}", context)
+        for key, _, time, value in metrics:
+            if (kept := next(steps[key])) is not None:
+                yield MetricsEvent(time=_seconds(time), step=kept, values={key: value})
+
     return SourceRun(
         tool="mlflow",
         identity=run_id,
         name=name,
-        records=lambda: records,
+        records=records,
         modified=source.stat().st_mtime,
         started_at=_seconds(info.get("start_time")),
         ended_at=_seconds(info.get("end_time")),
         exit_code=EXIT_CODES.get(status, 0),
-        project=None if experiment is None else str(experiment),
-        notes=notes,
-        tags=[f"{k}={v}" if v else k for k, v in tags.items() if not k.startswith("mlflow.")],
-        provenance={"mlflow": {"run_id": run_id, "status": status, "tags": own}},
+        description=description,
     )
 
 
-def _seconds(milliseconds: Any) -> float | None:
-    return milliseconds / 1000 if isinstance(milliseconds, int) and milliseconds < 2**63 else None
+def _seconds(milliseconds: Any) -> float:
+    return milliseconds / 1000 if isinstance(milliseconds, int) and milliseconds < 2**63 else 0
 
 
 def _typed(param: str) -> Any:

@@ -1,45 +1,22 @@
 """A run as every reader gives it, whatever its format, and the options that a reader gets."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+from tracker.runners.probe.events import MediaEvent, MetricsEvent, UpdateEvent
 
 MAX_TIME = 253_402_214_400  # the end of the year 9999, past which no date can be shown
 EXIT_CODES = {"FAILED": 1, "CRASHED": 1, "KILLED": -15}  # by a run's state in MLflow or W&B
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "evaluation", "test"}
 
 
-@dataclass(slots=True)
-class Scalars:
-    """Numbers logged together."""
-
-    step: int | None
-    time: float | None
-    values: dict[str, float]
+class Media(MediaEvent):
+    png: bytes | None = None  # an image's content, until the writer has made it a file
 
 
-@dataclass(slots=True)
-class Media:
-    """A text, histogram or image."""
-
-    step: int | None
-    time: float | None
-    key: str
-    kind: str
-    text: str | None = None
-    edges: list[float] | None = None
-    counts: list[float] | None = None
-    png: bytes | None = None
-
-
-@dataclass(slots=True)
-class Config:
-    """Hyperparameters, which may turn up anywhere in a source."""
-
-    values: Mapping[str, Any]
-
-
-Record = Scalars | Media | Config
+Config = dict[str, Any]  # hyperparameters, which may turn up anywhere in a source
+Record = MetricsEvent | Media | Config  # an event's time is 0 where the source has none
 
 
 @dataclass(frozen=True)
@@ -49,15 +26,12 @@ class SourceRun:
     tool: str
     identity: str  # the same whenever this run is read
     name: str
-    records: Callable[[], Iterable[Record]]  # each call reads them again
+    records: Callable[[], Iterable[Record]]  # made anew at each call: the writer changes them
     modified: float  # when the source was last written, for records that have no time
-    started_at: float | None = None
-    ended_at: float | None = None
+    started_at: float = 0
+    ended_at: float = 0
     exit_code: int = 0
-    project: str | None = None
-    notes: str | None = None
-    tags: Sequence[str] = ()
-    provenance: dict[str, Any] = field(default_factory=dict)
+    description: UpdateEvent = field(default_factory=UpdateEvent)  # its project, tags and the like
 
 
 @dataclass(frozen=True)
@@ -79,7 +53,3 @@ class ImportContext:
     options: Options = Options()
     note: Callable[[str], None] = lambda _: None  # tells the user what was left out or assumed
     advance: Callable[[int], None] = lambda _: None  # counts the bytes read
-
-    def silent(self) -> "ImportContext":
-        """For a first pass over something that will be read again."""
-        return ImportContext(self.options)

@@ -11,28 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.json_format import MessageToDict
 
 from tracker.analysis import phrases
 from tracker.importers import lightning, tfevents
 from tracker.importers.repeated_steps import Point, steps_by_key
-from tracker.importers.source_run import (
-    SPLITS,
-    Config,
-    ImportContext,
-    Media,
-    Record,
-    Scalars,
-    SourceRun,
-)
+from tracker.importers.source_run import SPLITS, ImportContext, Media, Record, SourceRun
 from tracker.importers.text import readable
+from tracker.runners.probe.events import MetricsEvent
 
-PNG = b"\x89PNG\r\n\x1a\n"
+_PNG = b"\x89PNG\r\n\x1a\n"
 _START = 1  # of a session
 _SAMPLE = 1000  # values read of a folder to tell what wrote it
 _TIMESTAMP = re.compile(r"\d{9,}(\.\d+)?")  # the name that `add_hparams` gives by default
-_HALF, _BFLOAT16 = 19, 14
+_BFLOAT16 = 14  # the upper half of a float32
 _DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 5: "<i2", 6: "i1", 9: "<i8", 10: "?"}
+_DTYPES |= {19: "<f2", _BFLOAT16: "<u2"}
 
 
 def is_event_file(name: str) -> bool:
@@ -61,7 +54,7 @@ def group_folders(folders: Mapping[Path, Sequence[Path]]) -> dict[Path, list[Par
         if writer and _is_trial(files):
             trials[writer].append(folder)
     for writer, (trial, *others) in trials.items():
-        has_own = any(_holds_values(part.files) for part in runs[writer])
+        has_own = _has_values(runs[writer])
         if not others and (has_own or _TIMESTAMP.fullmatch(trial.name)):
             runs[writer].append(Part(runs.pop(trial)[0].files, is_result=True))
         elif not has_own:
@@ -72,9 +65,8 @@ def group_folders(folders: Mapping[Path, Sequence[Path]]) -> dict[Path, list[Par
         if folder.name in SPLITS and len(parts) == 1:
             splits[folder.parent].append(folder)
     for parent, children in splits.items():
-        if any(child.name.startswith("train") for child in children) and (
-            len(children) > 1 or parent in runs
-        ):
+        has_train = any(child.name.startswith("train") for child in children)
+        if has_train and (len(children) > 1 or parent in runs):
             parts = [Part(runs.pop(child)[0].files, f"{child.name}/{{}}") for child in children]
             runs.setdefault(parent, []).extend(parts)
     return runs
@@ -86,9 +78,8 @@ def _add_scalars_key(relative: Path, files: Sequence[Path]) -> str | None:
     if len(tags) != 1:
         return None
     tag, name = tags.pop().decode(errors="replace"), relative.as_posix()
-    if name.startswith((f"{tag.replace('/', '_')}_", f"{tag}/")):
-        return f"{{}}/{name[len(tag) + 1 :]}"
-    return None
+    is_named_after_tag = name.startswith((f"{tag.replace('/', '_')}_", f"{tag}/"))
+    return f"{{}}/{name[len(tag) + 1 :]}" if is_named_after_tag else None
 
 
 def _is_trial(files: Sequence[Path]) -> bool:
@@ -99,22 +90,16 @@ def _is_trial(files: Sequence[Path]) -> bool:
 
 
 def runs(parts: Sequence[Part], name: str, context: ImportContext) -> Iterator[SourceRun]:
-    starts = {
-        path: first.wall_time
-        for part in parts
-        for path in part.files
-        if (first := next(tfevents.events(path, context.silent()), None))
-    }
+    firsts = {path: next(tfevents.events(path), None) for part in parts for path in part.files}
+    starts = {path: first.wall_time for path, first in firsts.items() if first}
     if not starts:
         context.note(f"{parts[0].files[0]} holds no TensorBoard event.")
         return
     started, oldest = min((time, path) for path, time in starts.items())
-    parts = [
-        replace(part, files=sorted(filter(starts.__contains__, part.files), key=starts.__getitem__))
-        for part in parts
-    ]
-    has_config = (parts[0].files or [oldest])[0].with_name(lightning.FILE).is_file()
-    if not has_config and not any(_holds_values(part.files) for part in parts):
+    ordered = (sorted(filter(starts.__contains__, p.files), key=starts.__getitem__) for p in parts)
+    parts = [replace(p, files=files) for p, files in zip(parts, ordered, strict=True) if files]
+    has_config = parts[0].files[0].with_name(lightning.FILE).is_file()
+    if not has_config and not _has_values(parts):
         context.note(f"passed over {oldest.parent}, where nothing was logged.")
         return
     yield SourceRun(
@@ -122,7 +107,7 @@ def runs(parts: Sequence[Part], name: str, context: ImportContext) -> Iterator[S
         # Not the path, so that a folder is still known after it has been moved or copied.
         identity=f"{readable(oldest.name)} {started!r}",
         name=name,
-        records=functools.partial(_records, [part for part in parts if part.files], context),
+        records=functools.partial(_records, parts, context),
         modified=oldest.stat().st_mtime,
         started_at=started,
     )
@@ -130,12 +115,12 @@ def runs(parts: Sequence[Part], name: str, context: ImportContext) -> Iterator[S
 
 def _values(files: Sequence[Path]) -> Iterator[Any]:
     for path in files:
-        for event in tfevents.events(path, ImportContext()):
+        for event in tfevents.events(path):
             yield from event.summary.values
 
 
-def _holds_values(files: Sequence[Path]) -> bool:
-    return next(_values(files), None) is not None
+def _has_values(parts: Sequence[Part]) -> bool:
+    return any(True for part in parts for _ in _values(part.files))
 
 
 def _records(parts: Sequence[Part], context: ImportContext) -> Iterator[Record]:
@@ -149,13 +134,11 @@ def _records(parts: Sequence[Part], context: ImportContext) -> Iterator[Record]:
             for event in tfevents.events(path, context):
                 for value in event.summary.values:
                     tag = value.tag.decode(errors="replace")
-                    if value.metadata.plugin.name:
-                        plugins[tag] = value.metadata.plugin.name
+                    plugins[tag] = plugin = value.metadata.plugin.name or plugins.get(tag, b"")
                     key = part.key.replace("{}", tag, 1)
                     if part.is_result and key in taken:
                         key = f"hparam/{key}"
                     keys.add(key)
-                    plugin = plugins.get(tag, b"")
                     # A file that has grown since the steps were read waits for the next import.
                     step = 0 if plugin == b"hparams" else next(steps.get(tag, iter(())), None)
                     if step is None:
@@ -165,8 +148,7 @@ def _records(parts: Sequence[Part], context: ImportContext) -> Iterator[Record]:
                     if (found := _read(step, event.wall_time, value, key, plugin)) is None:
                         left_out.add(key)
                     yield from found or ()
-    if config := lightning.hyperparameters(folder, context):
-        yield Config(config)
+    yield lightning.hyperparameters(folder, context)
     if left_out:
         context.note(
             f"{folder}: left out {phrases.listed(sorted(left_out))}; only scalars, text, "
@@ -189,7 +171,7 @@ def _steps(files: Sequence[Path], context: ImportContext) -> dict[str, Iterator[
 
     for path in files:
         opened, tags = None, set()
-        for event in tfevents.events(path, context.silent()):
+        for event in tfevents.events(path):
             opened = opened or event.wall_time
             if event.session_log.status == _START:  # what `purge_step` writes
                 for tag in points:
@@ -225,24 +207,24 @@ def _read(
 ) -> list[Record] | None:
     """None for a kind of value that tracker does not keep."""
     if value.HasField("simple_value"):
-        return [Scalars(step, time, {tag: value.simple_value})]
+        return [MetricsEvent(time=time, step=step, values={tag: value.simple_value})]
     if plugin == b"hparams":
         return _hyperparameters(value.metadata.plugin.content)
+    media = functools.partial(Media, time=time, step=step, key=tag)
     if plugin == b"text":
         text = b"\n".join(value.tensor.strings).decode(errors="replace")
-        return [Media(step, time, tag.removesuffix("/text_summary"), "text", text)]
+        return [media(key=tag.removesuffix("/text_summary"), kind="text", text=text)]
     if value.HasField("image") or plugin == b"images":
         # A tensor of images starts with their width and height.
         images = value.tensor.strings[2:] or [value.image.encoded]
-        pngs = [image for image in images if image.startswith(PNG)]
-        return [Media(step, time, tag, "image", png=png) for png in pngs] or None
+        return [media(kind="image", png=png) for png in images if png.startswith(_PNG)] or None
     if value.HasField("histogram") or plugin == b"histograms":
         edges, counts = _histogram(value)
         if counts and len(edges) == len(counts) + 1 and all(map(math.isfinite, edges + counts)):
-            return [Media(step, time, tag, "histogram", edges=edges, counts=[*map(round, counts)])]
+            return [media(kind="histogram", edges=edges, counts=[*map(round, counts)])]
         return None
     if plugin in (b"scalars", b"") and len(numbers := _numbers(value.tensor)) == 1:
-        return [Scalars(step, time, {tag: numbers[0]})]
+        return [MetricsEvent(time=time, step=step, values={tag: numbers[0]})]
     return None
 
 
@@ -254,9 +236,9 @@ def _hyperparameters(content: bytes) -> list[Record] | None:
         if value.HasField("number_value"):
             number = value.number_value  # all are doubles here, batch sizes too
             config[name] = int(number) if number.is_integer() and abs(number) < 2**53 else number
-        elif value.WhichOneof("kind") in ("string_value", "bool_value"):
-            config[name] = MessageToDict(value)
-    return [Config(config)]
+        elif (kind := value.WhichOneof("kind")) in ("string_value", "bool_value"):
+            config[name] = getattr(value, kind)
+    return [config]
 
 
 def _histogram(value: Any) -> tuple[list[float], list[float]]:
@@ -271,16 +253,13 @@ def _histogram(value: Any) -> tuple[list[float], list[float]]:
 
 def _numbers(tensor: Any) -> list[float]:
     content: bytes = tensor.content
-    if tensor.dtype in (_HALF, _BFLOAT16):
-        bits = np.frombuffer(content, "<u2", len(content) // 2) if content else tensor.halves
-        wide = np.array(bits, "<i8").astype("<u4")
-        array = (
-            wide.astype("<u2").view("<f2") if tensor.dtype == _HALF else (wide << 16).view("<f4")
-        )
-    elif content and tensor.dtype in _DTYPES:
+    if tensor.halves and not content:  # their bits, each in an int32
+        content = np.array(tensor.halves).astype("<u2").tobytes()
+    listed = tensor.floats or tensor.doubles or tensor.ints or tensor.longs or tensor.bools
+    if content and tensor.dtype in _DTYPES:
         dtype = np.dtype(_DTYPES[tensor.dtype])
         array = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
-    else:
-        listed = tensor.floats or tensor.doubles or tensor.ints or tensor.longs or tensor.bools
-        return [float(number) for number in listed]
-    return [float(number) for number in array.tolist()]
+        if tensor.dtype == _BFLOAT16:
+            array = (array.astype("<u4") << 16).view("<f4")
+        listed = array.tolist()
+    return [float(number) for number in listed]

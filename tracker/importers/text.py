@@ -25,9 +25,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     try:
         if encoding:
             return data.decode(encoding).removeprefix("\ufeff")
-        return str(
-            charset_normalizer.from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf)[0]
-        )
+        matches = charset_normalizer.from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf)
+        return str(matches[0])
     except (UnicodeError, IndexError) as error:
         raise UsageError(
             f"{path} is not {encoding or 'utf-8'} text. Name its encoding, as in --encoding cp1252."
@@ -41,6 +40,11 @@ def _has_long_line(data: bytes) -> bool:
         if end < 0:
             return True
     return False
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
 
 
 def lines(text: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, message_factory, struct_pb2
@@ -60,6 +60,7 @@ _MESSAGES = {
     # The session's first field is a map of names to values, which is what a Struct is.
     "HParams": {"session": (3, ".google.protobuf.Struct")},
 }
+_SILENT = ImportContext()  # for a first pass over a file that will be read again
 _MAX_SEARCH = 1 << 20  # bytes after damage in which the next record is sought
 _HEADER = struct.Struct("<QI")  # the record's length, and the checksum of those eight bytes
 
@@ -80,10 +81,8 @@ def _message_classes() -> dict[str, Any]:
                 field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
             else:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, kind
-    struct_schema = descriptor_pb2.FileDescriptorProto.FromString(
-        struct_pb2.DESCRIPTOR.serialized_pb
-    )
-    return message_factory.GetMessages([struct_schema, schema])
+    imported = descriptor_pb2.FileDescriptorProto.FromString(struct_pb2.DESCRIPTOR.serialized_pb)
+    return message_factory.GetMessages([imported, schema])
 
 
 def parse(name: str, data: bytes) -> Any:
@@ -94,42 +93,33 @@ def parse(name: str, data: bytes) -> Any:
         return None
 
 
-def events(path: Path, context: ImportContext) -> Iterator[Any]:
+def events(path: Path, context: ImportContext = _SILENT) -> Iterator[Any]:
     """Every intact event. A last one that is cut short is still being written."""
-    damaged = 0
+    damaged = searched = 0
     with path.open("rb") as file:
-        for record in _records(file, context):
-            if record is None or (event := parse("Event", record)) is None:
+        while searched <= _MAX_SEARCH and len(header := file.read(_HEADER.size)) == _HEADER.size:
+            length, checksum = _HEADER.unpack(header)
+            if checksum != _checksum(header[:8]):
+                damaged += searched == 0
+                searched += 1
+                file.seek(1 - _HEADER.size, 1)  # the next record may start at any byte
+                continue
+            searched = 0
+            if length > limits.RECORD_BYTES:
                 damaged += 1
-            else:
+                file.seek(min(length, 1 << 40) + 4, 1)  # a file system may refuse to seek further
+                continue
+            record, footer = file.read(length), file.read(4)
+            if len(footer) < 4:
+                break
+            context.advance(_HEADER.size + length + 4)
+            is_intact = int.from_bytes(footer, "little") == _checksum(record)
+            if is_intact and (event := parse("Event", record)) is not None:
                 yield event
+            else:
+                damaged += 1
     if damaged:
         context.note(f"{path}: left out {phrases.count(damaged, 'damaged or oversized part')}.")
-
-
-def _records(file: BinaryIO, context: ImportContext) -> Iterator[bytes | None]:
-    """None stands for a part that cannot be read."""
-    searched = 0
-    while len(header := file.read(_HEADER.size)) == _HEADER.size:
-        length, checksum = _HEADER.unpack(header)
-        if checksum != _checksum(header[:8]):
-            if not searched:
-                yield None
-            searched += 1
-            if searched > _MAX_SEARCH:
-                return
-            file.seek(1 - _HEADER.size, 1)  # the next record may start at any byte
-            continue
-        searched = 0
-        if length > limits.RECORD_BYTES:
-            yield None
-            file.seek(min(length, 1 << 40) + 4, 1)  # a file system may refuse to seek further
-            continue
-        record, footer = file.read(length), file.read(4)
-        if len(footer) < 4:
-            return
-        context.advance(_HEADER.size + length + 4)
-        yield record if int.from_bytes(footer, "little") == _checksum(record) else None
 
 
 def _checksum(data: bytes) -> int:

@@ -38,16 +38,15 @@ class Transaction:
     def commit(self, draft: RunFolder) -> None:
         """Make `draft` a run, or add its files to the run of that id."""
         # Media first, so that no log names a file that has not arrived.
-        logs = [log.path for log in draft.logs()]
-        files = [path for path in draft.path.rglob("*") if path.is_file() and path not in logs]
-        for path in files + logs:
+        files = [*draft.path.glob("media/*"), *(log.path for log in draft.logs())]
+        for path in files:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         run = self.data.run(draft.id)
         if not run.path.exists():
             draft.path.rename(run.path)
             return
-        for path in files + logs:
+        for path in files:
             target = run.path / path.relative_to(draft.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             path.replace(target)

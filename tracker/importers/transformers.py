@@ -5,22 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 STATE = "trainer_state.json"
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _GLOBAL_STEP = re.compile(rb'"global_step": *(\d+)')
-
-
-def is_checkpoint(name: str) -> bool:
-    return bool(_CHECKPOINT.fullmatch(name))
 
 
 def output_folder(state: Path) -> Path:
     folder = state.parent
-    return folder.resolve().parent if is_checkpoint(folder.resolve().name) else folder
+    return folder.resolve().parent if CHECKPOINT.fullmatch(folder.resolve().name) else folder
 
 
 def newest_state(folder: Path, subfolders: Sequence[str]) -> Path | None:
     """The one that `save_state` wrote at the end comes first, and so wins a tie."""
-    places = [folder, *(folder / name for name in subfolders if is_checkpoint(name))]
+    places = [folder, *(folder / name for name in subfolders if CHECKPOINT.fullmatch(name))]
     states = [place / STATE for place in places if (place / STATE).is_file()]
     return max(states, key=_global_step, default=None)
 
@@ -31,10 +27,5 @@ def _global_step(state: Path) -> int:
     found = _GLOBAL_STEP.search(text)
     if text.count(b"{") > text.count(b"}") or not text:
         return -1
-    named = _CHECKPOINT.fullmatch(state.parent.name)
+    named = CHECKPOINT.fullmatch(state.parent.name)
     return int(found[1]) if found else int(named[1]) if named else 0
-
-
-def tensorboard_copies(folder: Path, subfolders: Sequence[str]) -> list[str]:
-    """The subfolder in which the Trainer logs the same run for TensorBoard."""
-    return ["runs"] if "runs" in subfolders and any(folder.glob("runs/*/*tfevents*")) else []

@@ -157,6 +157,8 @@ BAD_LOGS = {
     "too many ranks": line_of(PROCESS | {"world_size": 10**12}),
     "time past any date": LOG + line_of({"type": "exit", "time": 1e300}),
     "too deep": LOG + line_of({"type": "run", "time": 2, "config": {"a": DEEP}}),
+    "too deep, in an unknown field": LOG + line_of({"type": "exit", "time": 2, "later": DEEP}),
+    "too deep, in an unknown event": LOG + line_of({"type": "later", "time": 2, "a": DEEP}),
     "newer": line_of(PROCESS | {"format": 99, "role": 7}),
 }
 

@@ -117,7 +117,7 @@ def is_imported(files, folder):
         sources = find(folder / next(iter(files)).partition("/")[0], data.path)
     except UsageError:
         return False
-    outcome = import_sources(sources, data, Options())
+    outcome = import_sources(sources, data, Options(), advance=lambda _: None)
     assert [run.id for run in data.runs()] == sorted({run.run_id for run in outcome.runs})
     for run in data.runs():
         assessment = Assessor().assess(run)

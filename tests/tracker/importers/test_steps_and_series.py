@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracker.importers.source_run import ImportContext, Options, Scalars
+from tracker.importers.source_run import ImportContext, Options
 from tracker.importers.tables.runs import runs
+from tracker.runners.probe.events import MetricsEvent
 
 
 def read(folder, content):
@@ -18,7 +19,7 @@ def read(folder, content):
     path, notes, curves = folder / "t.txt", [], defaultdict(list)
     path.write_text(content.replace("|", "\n") + "\n")
     for run in runs(path, "t", ImportContext(Options(), notes.append, lambda _: None)):
-        for row in (record for record in run.records() if isinstance(record, Scalars)):
+        for row in (record for record in run.records() if isinstance(record, MetricsEvent)):
             for key, value in row.values.items():
                 curves[f"{run.name} {key}"].append(f"{row.step}:{value:g}")
     return {curve: " ".join(points) for curve, points in curves.items()}, "\n".join(notes).replace(

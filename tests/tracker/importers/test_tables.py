@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from tracker.errors import UsageError
 from tracker.importers import limits
-from tracker.importers.source_run import ImportContext, Options, Scalars
+from tracker.importers.source_run import ImportContext, Options
 from tracker.importers.tables.runs import runs
+from tracker.runners.probe.events import MetricsEvent
 
 CLEAN = """step,timestamp,loss,précision
 1,2024-03-25 14:30:00,1234.5,0.125
@@ -19,8 +20,8 @@ CLEAN = """step,timestamp,loss,précision
 """
 FIRST, SECOND = 1711377000.0, 1712048700.0
 EXPECTED = [
-    Scalars(1, FIRST, {"loss": 1234.5, "précision": 0.125}),
-    Scalars(2000, SECOND, {"loss": -0.5, "précision": 0.75}),
+    MetricsEvent(step=1, time=FIRST, values={"loss": 1234.5, "précision": 0.125}),
+    MetricsEvent(step=2000, time=SECOND, values={"loss": -0.5, "précision": 0.75}),
 ]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 HEADER, *ROWS = CLEAN.splitlines(keepends=True)
@@ -99,7 +100,7 @@ class Reader:
 
     def __call__(self, *args, **options):
         [records] = self.runs(*args, **options).values()
-        return [record for record in records if isinstance(record, Scalars)]
+        return [record for record in records if isinstance(record, MetricsEvent)]
 
     def refusal(self, *args):
         with pytest.raises(UsageError) as refused:
@@ -187,13 +188,17 @@ NOT_METRICS = {
 
 @pytest.mark.parametrize("case", NOT_METRICS)
 def test_what_is_not_read_as_a_metric_is_named(read, case, snapshot):
-    assert read(NOT_METRICS[case], "table.txt") == [Scalars(1, None, {"loss": 2})]
+    assert read(NOT_METRICS[case], "table.txt") == [
+        MetricsEvent(step=1, time=0, values={"loss": 2})
+    ]
     assert read.notes == snapshot
 
 
 @pytest.mark.parametrize("text", ["1_000", "1;234", "12,34,5", "0x10", "9" * 500])
 def test_text_that_a_cast_might_take_for_a_number_stays_text(read, text):
-    assert read(f'step,loss,x\n1,2,"{text}"\n') == [Scalars(1, None, {"loss": 2})]
+    assert read(f'step,loss,x\n1,2,"{text}"\n') == [
+        MetricsEvent(step=1, time=0, values={"loss": 2})
+    ]
 
 
 def test_a_step_past_what_a_float_holds_is_exact(read):
@@ -211,7 +216,7 @@ def test_rows_are_counted_where_there_is_no_step(read, snapshot):
 
 
 def test_a_duration_called_time_is_a_metric(read):
-    assert read("epoch,time\n3,12.5\n") == [Scalars(3, None, {"time": 12.5})]
+    assert read("epoch,time\n3,12.5\n") == [MetricsEvent(step=3, time=0, values={"time": 12.5})]
 
 
 RECORDS = [
@@ -248,14 +253,14 @@ def test_a_chart_saved_from_wandb_gives_a_run_for_each_line(read):
     names = [f"{run} - loss{edge}" for run in "ab" for edge in ("", "__MIN", "__MAX")]
     found = read.runs(f"Step,{','.join(names)}\n5,1,1,1,2,2,2\n")
     assert {name: records[-1] for name, records in found.items()} == {
-        "a": Scalars(5, None, {"loss": 1}),
-        "b": Scalars(5, None, {"loss": 2}),
+        "a": MetricsEvent(step=5, time=0, values={"loss": 1}),
+        "b": MetricsEvent(step=5, time=0, values={"loss": 2}),
     }
 
 
 def test_a_download_from_tensorboard_takes_its_run_and_key_from_its_name(read):
     found = read.runs(f"Wall time,Step,Value\n{FIRST},5,0.5\n", "run-base-tag-loss.csv")
-    assert found["base"][-1] == Scalars(5, FIRST, {"loss": 0.5})
+    assert found["base"][-1] == MetricsEvent(step=5, time=FIRST, values={"loss": 0.5})
 
 
 def test_a_table_over_a_limit_is_refused(read, monkeypatch, snapshot):
@@ -286,7 +291,7 @@ def test_any_text_gives_numbers_or_a_refusal(tmp_path_factory, header, pieces):
     except UsageError as error:
         assert "any.txt" in str(error)
     else:
-        assert any(isinstance(record, Scalars) for run in found.values() for record in run)
+        assert any(isinstance(record, MetricsEvent) for run in found.values() for record in run)
 
 
 def test_a_saved_csv_reaches_the_views(tracker):

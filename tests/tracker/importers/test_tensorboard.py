@@ -11,6 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.summary import Writer
 from torch.utils.tensorboard import SummaryWriter
 
+from tests.tracker.importers.test_fuzzing import framed
+from tracker.importers import tfevents
+
 VALUES = [0.1, -2.5e-30, 3e38, -0.0, math.nan, math.inf, -math.inf]
 
 
@@ -213,3 +216,15 @@ def test_a_file_that_only_has_the_name_of_an_event_file_is_refused(tracker, snap
     Path("events.out.tfevents.1.host").write_text("version https://git-lfs.example/spec/v1\n")
     assert tracker("import", ".", code=2).stderr == snapshot
     assert not tracker.data.runs()
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["listed", "packed"])
+@pytest.mark.parametrize(("dtype", "bits"), [(19, 0xBE00), (14, 0xBFC0)], ids=["half", "bfloat16"])
+def test_a_scalar_in_sixteen_bits_keeps_its_value(tracker, dtype, bits, packed):
+    event = tfevents.parse("Event", b"")
+    event.wall_time, event.step = 1e9, 3
+    content = {"content": bits.to_bytes(2, "little")} if packed else {"halves": [bits]}
+    event.summary.values.add(tag=b"loss", tensor={"dtype": dtype, **content})
+    Path("events.out.tfevents.1").write_bytes(framed(event.SerializeToString()))
+    tracker("import", "events.out.tfevents.1")
+    assert tracker.rows("SELECT step, key, value FROM metrics") == [(3, "loss", -1.5)]

@@ -37,14 +37,8 @@ class Roles:
     def taken(self) -> set[str | None]:
         return {self.time, self.run_id, self.run_name, self.key, self.value}
 
-    def values(self, table: Table, skip: Container[str | None]) -> Table:
-        """Only the logged cells. Of a wide table's columns, `skip` have another meaning."""
-        if self.value is None:
-            return table.without(table.in_columns(skip))
-        return table.without(~table.in_columns({self.value}))
-
     def keys(self, table: Table, skip: Container[str | None]) -> list[tuple[str, ...]]:
-        """The keys that each row logs."""
+        """The keys that each row logs. Of a wide table's columns, `skip` have another meaning."""
         if self.value is None:
             kept = {row: tuple(c for c in row if c not in skip) for row in set(table.filled)}
             return [kept[row] for row in table.filled]
@@ -113,17 +107,14 @@ def _is_step(cell: Cell) -> bool:
 
 def unpivot_wandb_chart(table: Table, options: Options) -> tuple[Table, Options]:
     """A chart saved from W&B has its x axis, then `RUN - KEY` and a band for each line."""
-    curves = {
-        column: column.rpartition(" - ")
-        for column in table.columns
-        if " - " in column and all(column + edge in table.positions for edge in _WANDB_BAND)
-    }
+    banded = (c for c in table.columns if all(c + edge in table.positions for edge in _WANDB_BAND))
+    curves = {column: column.rpartition(" - ") for column in banded if " - " in column}
     if not curves:
         return table, options
     axis = next((c for c in table.columns if " - " not in c), "")
     is_time = names.bare(axis) in names.TIME or "time" in re.split(r"[\W_]", axis.casefold())
-    is_step = axis and not is_time and all(map(_is_step, table.column(axis)))
-    if is_step := is_step and not options.step_column:
+    may_be_step = axis and not is_time and not options.step_column
+    if is_step := may_be_step and all(map(_is_step, table.column(axis))):
         options = replace(options, step_column=axis)
     rows: list[Row] = []
     for line, cells in zip(table.lines, map(table.row, range(table.row_count)), strict=True):
@@ -136,6 +127,5 @@ def unpivot_wandb_chart(table: Table, options: Options) -> tuple[Table, Options]
                 logged["_step" if is_own_step else key] = cells[column]
         x = {axis: cells[axis]} if axis in cells else {}
         rows += ((line, x | own) for own in runs.values() if own.keys() - {"run_name", "_step"})
-    return tabulate(
-        table.path, table.format, rows, line_noun=table.line_noun, config=table.config
-    ), options
+    long = tabulate(table.path, table.format, rows, line_noun=table.line_noun, config=table.config)
+    return long, options

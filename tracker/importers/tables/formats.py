@@ -9,7 +9,7 @@ from tracker.importers.source_run import ImportContext
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables import csv_files, json_files
 from tracker.importers.tables.table import Table
-from tracker.importers.text import lines, read_text
+from tracker.importers.text import first_bytes, lines, read_text
 
 _CSV, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson")
 SUFFIXES = (*_CSV, *_JSON, ".parquet")
@@ -20,7 +20,7 @@ _SAMPLE_BYTES = 1 << 20
 def read_table(path: Path, context: ImportContext) -> Table:
     if path.stat().st_size > limits.TABLE_BYTES:
         raise UsageError(f"{path} is over {limits.size(limits.TABLE_BYTES)}. Split it.")
-    if _start(path).startswith(_PARQUET):
+    if first_bytes(path, len(_PARQUET)) == _PARQUET:
         from tracker.importers.tables import parquet_files  # pyarrow is slow to import
 
         return parquet_files.read(path)
@@ -38,7 +38,10 @@ def read_table(path: Path, context: ImportContext) -> Table:
 
 def may_have_steps(path: Path, context: ImportContext) -> bool:
     """A look at the start, so that a search does not load every data set that it comes by."""
-    if context.options.step_column or len(start := _start(path)) < _SAMPLE_BYTES:
+    if (
+        context.options.step_column
+        or len(start := first_bytes(path, _SAMPLE_BYTES)) < _SAMPLE_BYTES
+    ):
         return True
     if start.startswith(_PARQUET):
         from tracker.importers.tables import parquet_files
@@ -47,8 +50,3 @@ def may_have_steps(path: Path, context: ImportContext) -> bool:
     # The names are ASCII, which every encoding spells alike but for zero bytes.
     head = b"\n".join(start.replace(b"\0", b"").splitlines()[:200]).decode("ascii", "ignore")
     return any(map(names.counter, set(re.split(r"""[,;|\t\n"']""", head))))
-
-
-def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(_SAMPLE_BYTES)

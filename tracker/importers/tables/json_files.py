@@ -17,6 +17,7 @@ from tracker.importers.tables.table import Cell, Row, Table, check_row_count, ta
 from tracker.importers.text import as_json, lines
 from tracker.runners.probe.flatten import flatten
 
+_Object = dict[str, Any]  # of JSON
 _NOT_SPACE = re.compile(r"\S")
 _DOWNLOAD = ("Wall time", "Step", "Value")  # the lists in TensorBoard's JSON download
 _CONSTANTS = {"true": True, "false": False, "null": None}
@@ -57,11 +58,9 @@ def _rows(path: Path, noun: str, items: Iterable[tuple[int, Any]]) -> Iterator[R
     for number, item in items:
         if isinstance(item, list) and len(item) == len(_DOWNLOAD):
             item = dict(zip(_DOWNLOAD, item, strict=True))
-        if not isinstance(item, dict):
-            raise UsageError(
-                f'{path}, {noun} {number}: expected an object, such as {{"step": 1, "loss": 0.5}}.'
-            )
         try:
+            if not isinstance(item, dict):
+                raise ValueError('expected an object, such as {"step": 1, "loss": 0.5}')
             yield number, cells_of(item)
         except ValueError as error:
             raise UsageError(f"{path}, {noun} {number}: {error}.") from error
@@ -96,7 +95,7 @@ class _Literals(ast.NodeTransformer):
         return ast.Constant(ast.unparse(node))
 
 
-def _printed(line: str) -> dict[str, Any] | None:
+def _printed(line: str) -> _Object | None:
     """A dict that `print` wrote, rather than `json.dump`. Nothing in it is run."""
     if len(line) > _MAX_PRINTED:
         return None
@@ -108,7 +107,7 @@ def _printed(line: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
-def cells_of(item: dict[str, Any]) -> dict[str, Cell]:
+def cells_of(item: _Object) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
     for key, value in flatten(item):
         if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
@@ -128,7 +127,7 @@ def _storable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
-def _rows_in(document: Any, path: Path, context: ImportContext) -> tuple[list[Any], dict[str, Any]]:
+def _rows_in(document: Any, path: Path, context: ImportContext) -> tuple[list[Any], _Object]:
     """The rows of one document, and the settings beside them."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document], {}
@@ -137,68 +136,61 @@ def _rows_in(document: Any, path: Path, context: ImportContext) -> tuple[list[An
     header, data = document.get("columns"), document.get("data")
     if isinstance(header, list) and _is_list_of(list, data):  # W&B's tables, and pandas' "split"
         return [dict(zip(map(str, header), row, strict=False)) for row in data or ()], {}
-    if any(names.is_counter(k) and isinstance(v, int) for k, v in document.items()) and not any(
-        _is_list_of(dict, value) for value in document.values()
-    ):
+    has_step = any(names.is_counter(k) and isinstance(v, int) for k, v in document.items())
+    if has_step and not any(_is_list_of(dict, value) for value in document.values()):
         return [document], {}  # a log of one line
     if "schema" in document and _is_list_of(dict, data):  # pandas' "table"
         return [{k: v for k, v in row.items() if k != "index"} for row in data or ()], {}
     if _is_numbered(document) and _is_list_of(dict, list(document.values())):  # and its "index"
         return _with_steps(document), {}
     if document and all(map(_is_numbered, document.values())):  # and its "columns"
-        numbered: dict[str, dict[str, Any]] = defaultdict(dict)
+        numbered: dict[str, _Object] = defaultdict(dict)
         for column, cells in document.items():
             for number, cell in cells.items():
                 numbered[number][column] = cell
         return _with_steps(numbered), {}
-    tables, columns, config = _parts(document)
-    if tables:
+    lists, config = _parts(document)
+    if not lists:
+        return [document], {}
+    if tables := {name: rows for name, rows in lists.items() if _is_list_of(dict, rows)}:
         # As in {"train": [...], "val": [...]}.
         label = (lambda name: {"split": name}) if len(tables) > 1 else (lambda _: {})
         rows = [label(name) | row for name, table in tables.items() for row in table]
-        config |= columns
-    elif columns:
-        if len(set(map(len, columns.values()))) > 1:
-            context.note(f"{path}: its lists differ in length. Each starts at the first step.")
-        rows = [
-            dict(zip(columns, row, strict=True)) for row in itertools.zip_longest(*columns.values())
-        ]
+        config |= {name: cells for name, cells in lists.items() if name not in tables}
     else:
-        return [document], {}
+        if len(set(map(len, lists.values()))) > 1:
+            context.note(f"{path}: its lists differ in length. Each starts at the first step.")
+        by_row = itertools.zip_longest(*lists.values())
+        rows = [dict(zip(lists, row, strict=True)) for row in by_row]
     try:
         return rows, as_json(config)
     except ValueError as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
 
 
-def _parts(
-    document: dict[str, Any], prefix: str = "", depth: int = 1
-) -> tuple[dict[str, list[dict[str, Any]]], dict[str, list[Any]], dict[str, Any]]:
-    """Lists of rows, lists of cells, and the rest."""
-    tables: dict[str, list[dict[str, Any]]] = {}
-    columns: dict[str, list[Any]] = {}
-    config: dict[str, Any] = {}
-    for name, part in document.items():
+def _parts(section: _Object, prefix: str = "", depth: int = 1) -> tuple[_Object, _Object]:
+    """The lists, of rows or of cells, and the rest."""
+    lists: dict[str, list[Any]] = {}
+    config: _Object = {}
+    for name, part in section.items():
         key = f"{prefix}{name}"
-        if _is_list_of(dict, part):
-            tables[key] = part
-        elif isinstance(part, list):
-            columns[key] = part
+        if isinstance(part, list):
+            lists[key] = part
         elif isinstance(part, dict) and name in _SETTINGS:
             config |= part
         elif isinstance(part, dict) and depth < limits.NESTING:
             inner = _parts(part, prefix if name in _HISTORY else f"{key}.", depth + 1)
-            tables, columns, config = tables | inner[0], columns | inner[1], config | inner[2]
+            lists, config = lists | inner[0], config | inner[1]
         else:
             config[key] = part
-    return tables, columns, config
+    return lists, config
 
 
 def _is_numbered(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))
 
 
-def _with_steps(rows: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_steps(rows: dict[str, _Object]) -> list[_Object]:
     """The number that a row is kept under is its step, unless it has its own."""
     has_own = any(names.is_counter(column) for row in rows.values() for column in row)
     return [row if has_own else {"step": number} | row for number, row in rows.items()]

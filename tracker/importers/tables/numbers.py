@@ -15,6 +15,7 @@ from tracker.importers.source_run import Options
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables.table import Mask, Table
 
+_Readings = dict[int, tuple[float, float]]  # by position: with a decimal point, and with a comma
 _BATCH = 30_000  # cells cast at a time, so that their text is freed along the way
 _MISSING = frozenset({"n/a", "#n/a", "<na>", "null", "-", "--", "–", "—"})
 _MAYBE_MISSING = frozenset({"na", "none"})  # among other words, these are a setting's value
@@ -85,7 +86,7 @@ def cast_numbers(table: Table, options: Options) -> Table:
     is_label = table.in_columns(_label_columns(table))
     to_cast = is_text & ~is_label & ~missing
     kinds = np.zeros(len(cells), np.int8)
-    ambiguous: dict[int, tuple[float, float]] = {}
+    ambiguous: _Readings = {}
     for start in range(0, len(cells), _BATCH):
         at = start + np.flatnonzero(to_cast[start : start + _BATCH])
         found = _cast(cells[at], counters[at])
@@ -96,8 +97,7 @@ def cast_numbers(table: Table, options: Options) -> Table:
         cells[at[is_float]] = found["number"][is_float]
         for n in np.flatnonzero(is_ambiguous).tolist():
             ambiguous[at.item(n)] = found["number"].item(n), found["comma"].item(n)
-    shows = {".": kinds == _Kind.POINT, ",": kinds == _Kind.COMMA}
-    _settle_marks(table, ambiguous, shows, counters, options)
+    _settle_marks(table, ambiguous, kinds, counters, options)
 
     words = kinds == _Kind.WORD
     kept = words | (is_text & is_label)
@@ -167,27 +167,21 @@ def _bare_number(text: str, is_counter: bool) -> str:
 
 
 def _settle_marks(
-    table: Table,
-    ambiguous: dict[int, tuple[float, float]],
-    shows: dict[str, Mask],
-    counters: Mask,
-    options: Options,
+    table: Table, ambiguous: _Readings, kinds: NDArray[np.int8], counters: Mask, options: Options
 ) -> None:
     """Reads `1,234` by the decimal mark that its column shows, or else the file."""
+    shows = {".": kinds == _Kind.POINT, ",": kinds == _Kind.COMMA}
     in_column = {mark: table.in_a_column_with(cells) for mark, cells in shows.items()}
     in_file = {mark for mark, cells in shows.items() if cells.any()}
     for position, (point, comma) in ambiguous.items():
         values = {".": point, ",": comma}
         # A list such as "1,2" in another column must not turn this one's 2.345 into 2345.
         usual = {"."} if table.decimal_point and "," not in table.cells[position] else set()
-        marks = set(
-            options.decimal or [m for m in ".," if in_column[m][position]] or in_file | usual
-        )
+        own = {mark for mark in values if in_column[mark][position]}
+        marks = set(options.decimal or own or in_file | usual)
         if len(marks) != 1 and counters[position]:
             marks = {mark for mark, value in values.items() if value.is_integer()}
         if len(marks) != 1:
-            raise table.refusal(
-                position,
-                f"may be {point:g} or {comma:g}. Give the decimal mark: --decimal . or --decimal ,",
-            )
+            advice = "Give the decimal mark: --decimal . or --decimal ,"
+            raise table.refusal(position, f"may be {point:g} or {comma:g}. {advice}")
         table.cells[position] = values[marks.pop()]

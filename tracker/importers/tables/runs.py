@@ -6,20 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
 
 from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import lightning
-from tracker.importers.source_run import (
-    EXIT_CODES,
-    Config,
-    ImportContext,
-    Media,
-    Record,
-    Scalars,
-    SourceRun,
-)
+from tracker.importers.source_run import EXIT_CODES, Config, ImportContext, Media, Record, SourceRun
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables import dates, splitting, steps
 from tracker.importers.tables.column_roles import Roles, find_roles, unpivot_wandb_chart
@@ -28,6 +19,7 @@ from tracker.importers.tables.numbers import cast_numbers
 from tracker.importers.tables.steps import RunRow
 from tracker.importers.tables.table import Table, quoted
 from tracker.importers.text import readable
+from tracker.runners.probe.events import MetricsEvent
 
 _TOTALS = ("total", "sum", "mean", "average")
 _NEARLY_A_NUMBER = re.compile(r"[^\w\[]{0,3}\d[\d.,]*\s?\D{0,8}")  # $5, 12 ms
@@ -38,7 +30,7 @@ _PROGRESS_ROWS = 1000
 class _Run:
     name: str  # in the table; empty if it has none
     trial: str  # the values of the columns that split it off
-    config: dict[str, Any]
+    config: Config
     rows: list[RunRow] = field(default_factory=list)
 
 
@@ -64,12 +56,11 @@ def runs(
     if not table or not (roles.counters or chosen or table.is_keras_history):
         context.note(f"passed over {path}, which has no step column. Name it to import it.")
         return
-    found = _TableRuns(table, roles, splitting.find_splits(table, roles, context), context)
+    found = _TableRuns(table, roles, context)
     config = lightning.hyperparameters(path.parent, context) if path.stem == "metrics" else {}
     exported = _exported_names(path, context) if roles.run_id else {}
     for label, run in found.by_label.items():
-        run.config = config | table.config | run.config | found.pop_settings_row(run)
-        found.set_steps(run)
+        run.config = config | table.config | run.config
         # A model's name says enough, and `fold=2` does not.
         is_named = run.trial and isinstance(run.config.get(found.splits.runs[0]), str)
         own = exported.get(label) or run.name or roles.only_run or ("" if is_named else name)
@@ -89,34 +80,40 @@ def _exported_names(path: Path, context: ImportContext) -> dict[str, str]:
     beside = path.with_stem("runs")
     if path.stem != "metrics" or not beside.is_file():
         return {}
-    table = read_table(beside, context.silent())
+    table = read_table(beside, ImportContext(context.options))
     rows = map(table.row, range(table.row_count))
     return {str(row.get("run_id")): str(row["name"]) for row in rows if "name" in row}
 
 
 class _TableRuns:
-    """A table's rows, grouped into runs."""
+    """A table's rows, grouped into runs and given their steps."""
 
-    def __init__(
-        self, table: Table, roles: Roles, splits: splitting.SplitColumns, context: ImportContext
-    ) -> None:
-        self._table, self._roles, self._context, self.splits = table, roles, context, splits
+    def __init__(self, table: Table, roles: Roles, context: ImportContext) -> None:
+        self._table, self._roles, self._context = table, roles, context
+        self.splits = splitting.find_splits(table, roles, context)
         self.by_label = self._group_rows()  # a run's id or name in the table, if it has one
         self._runs = self.by_label.values()
         for run in self._runs:
             steps.mark_main_curve(run.rows)
         self._step = steps.choose_step_column(table, roles, [run.rows for run in self._runs])
-        self._counts = table.integers(self._step)
-        self._not_metrics = {*roles.taken, *splits.all, self._step}
+        self._not_metrics = {*roles.taken, *self.splits.all, self._step}
         self._drop_labelled_rows()
-        values = roles.values(table, self._not_metrics)
+        others = set(table.columns) - {roles.value} if roles.value else self._not_metrics
+        values = table.without(table.in_columns(others))
         self._numbers = values.without(is_text := values.is_text())
         self._texts = values.without(~is_text)
         self._floats = self._numbers.cells.astype(float)
-        self._times = cast(list[float | None], table.by_row(roles.time))
+        self._times = [float(time or 0) for time in table.by_row(roles.time)]
         if not any(self._numbers.filled[row.index] for run in self._runs for row in run.rows):
             raise UsageError(f"{table.path} holds no numbers to import.")
         self._note_assumptions()
+        counts = table.integers(self._step)
+        for run in self._runs:
+            run.config |= self._pop_settings_row(run)
+            if self._step is None:
+                steps.count_rows(run.rows, roles)
+            else:
+                run.rows = steps.read_steps(table, roles, self._step, counts, run.rows, context)
 
     def _group_rows(self) -> dict[str, _Run]:
         table, roles, splits = self._table, self._roles, self.splits
@@ -150,8 +147,7 @@ class _TableRuns:
                 found[label] = _Run(name or own, trial, config)
             found[label].rows.append(RunRow(index, series, keys, epoch))
         if keyless:
-            left_out = phrases.count(len(keyless), "such row")
-            self._note(keyless[0], f"a value has no key; left out {left_out}.")
+            self._note_left_out(keyless, "a value has no key")
         return found
 
     def _drop_labelled_rows(self) -> None:
@@ -161,11 +157,8 @@ class _TableRuns:
         if labelled := [index for index in rows if isinstance(cells[index], str)]:
             for run in self._runs:
                 run.rows = [row for row in run.rows if not isinstance(cells[row.index], str)]
-            self._note(
-                labelled[0],
-                f"{quoted(cells[labelled[0]])} in column {quoted(self._step)} is not a step; "
-                f"left out {phrases.count(len(labelled), 'such row')}.",
-            )
+            word = f"{quoted(cells[labelled[0]])} in column {quoted(self._step)}"
+            self._note_left_out(labelled, f"{word} is not a step")
 
     def _note_assumptions(self) -> None:
         table, roles, note = self._table, self._roles, self._context.note
@@ -197,7 +190,10 @@ class _TableRuns:
     def _note(self, row: int, message: str) -> None:
         self._context.note(f"{self._table.where(row)}: {message}")
 
-    def pop_settings_row(self, run: _Run) -> dict[str, Any]:
+    def _note_left_out(self, rows: list[int], why: str) -> None:
+        self._note(rows[0], f"{why}; left out {phrases.count(len(rows), 'such row')}.")
+
+    def _pop_settings_row(self, run: _Run) -> Config:
         """Takes out a first row of settings: it has no step, and no other row has its keys."""
         if not self._step or self._roles.value or len(run.rows) < 2:
             return {}
@@ -209,32 +205,24 @@ class _TableRuns:
         del run.rows[0]
         return {key: cell for key, cell in first.items() if key not in self._not_metrics}
 
-    def set_steps(self, run: _Run) -> None:
-        table, roles, context = self._table, self._roles, self._context
-        if self._step is None:
-            steps.count_rows(run.rows, roles)
-        else:
-            run.rows = steps.read_steps(table, roles, self._step, self._counts, run.rows, context)
-
     def records(self, run: _Run) -> Iterator[Record]:
-        yield Config(run.config)
-        yield from self._scalars(run)
-        texts: dict[str, list[tuple[int, Media]]] = defaultdict(list)
+        yield run.config
+        yield from self._metrics(run)
+        texts: dict[str, list[tuple[RunRow, str]]] = defaultdict(list)
         for row in (row for row in run.rows if self._texts.filled[row.index]):
             cells = self._texts.row(row.index).values()
             for key, text in zip(self._keys(row, self._texts), cells, strict=True):
-                media = Media(row.step, self._times[row.index], key, "text", str(text))
-                texts[key].append((row.index, media))
+                texts[key].append((row, str(text)))
         kinds = {self._keys(row, self._numbers) for row in run.rows if texts}
         numeric = {key for keys in kinds for key in keys}
         for key, logged in texts.items():
-            yield from self._text(key, logged[0][0], [media for _, media in logged], key in numeric)
+            yield from self._text(key, logged, key in numeric)
 
     def _keys(self, row: RunRow, values: Table) -> tuple[str, ...]:
         columns = values.filled[row.index]
         return row.keys if columns and self._roles.value else columns
 
-    def _scalars(self, run: _Run) -> Iterator[Scalars]:
+    def _metrics(self, run: _Run) -> Iterator[MetricsEvent]:
         kinds = {(row.series, row.keys) for row in run.rows}
         series = Counter(key for _, key in {(name, key) for name, keys in kinds for key in keys})
         counters = [column for column in self._roles.counters if column != self._step]
@@ -251,26 +239,24 @@ class _TableRuns:
             if row.series:  # a key that only one series has keeps its name
                 values = {f"{row.series}/{k}" if series[k] > 1 else k: v for k, v in values.items()}
             if values:
-                yield Scalars(row.step, self._times[row.index], values)
+                yield MetricsEvent(time=self._times[row.index], step=row.step, values=values)
             if not (row.index + 1) % _PROGRESS_ROWS:
                 self._context.advance(progress)
 
-    def _text(self, key: str, row: int, texts: list[Media], has_numbers: bool) -> list[Record]:
+    def _text(self, key: str, texts: list[tuple[RunRow, str]], has_numbers: bool) -> list[Record]:
         """Text that never changes describes the run. Other text was logged, as a number is."""
-        first, spellings = texts[0].text or "", {media.text or "" for media in texts}
+        (first_row, first), spellings = texts[0], {text for _, text in texts}
         if has_numbers or _NEARLY_A_NUMBER.fullmatch(first):
             kept = f"{phrases.count(len(texts), 'such value')} of {quoted(key)}"
-            self._note(row, f"{quoted(first)} is not a number; kept {kept} as text.")
+            self._note(first_row.index, f"{quoted(first)} is not a number; kept {kept} as text.")
         elif names.bare(key) in names.TIME:
-            self._note(
-                row,
-                f"{quoted(first)} is not a date that tracker can read, such as {dates.EXAMPLE}; "
-                f"kept {quoted(key)} as text.",
-            )
+            problem = f"is not a date that tracker can read, such as {dates.EXAMPLE}"
+            self._note(first_row.index, f"{quoted(first)} {problem}; kept {quoted(key)} as text.")
         elif len(set(map(splitting.normalized, spellings))) == 1:
             if len(spellings) > 1:
                 self._context.note(
                     f"{self._table.path}: {quoted(key)} is {quoted(first)} in several spellings."
                 )
-            return [Config({key: first})]
-        return list(texts)
+            return [{key: first}]
+        media = functools.partial(Media, key=key, kind="text")
+        return [media(time=self._times[row.index], step=row.step, text=text) for row, text in texts]

@@ -75,13 +75,10 @@ def find_splits(table: Table, roles: Roles, context: ImportContext) -> SplitColu
     steps = _Steps(table, roles)
     before_step = table.columns[: min(map(table.columns.index, roles.sure_counters), default=None)]
 
-    for column in labels:
-        if all(normalized(cell) in SPLITS for cell in set(table.column(column))):
-            found.series.append(column)
+    found.series = [c for c in labels if all(normalized(x) in SPLITS for x in set(table.column(c)))]
     for column in names.all_of(names.TRIAL, labels):
-        if column not in found.series and (
-            column in before_step or names.bare(column) == "fold" or not steps.rise(found.all)
-        ):
+        is_trial = column in before_step or names.bare(column) == "fold"
+        if column not in found.series and (is_trial or not steps.rise(found.all)):
             found.runs.append(column)
     if steps.rise(found.all):
         return found
@@ -147,19 +144,14 @@ def normalized(cell: Cell) -> str:
 def row_labels(table: Table, columns: Sequence[str]) -> list[str]:
     """For each row, as in `train`, `fold=2` or `resnet/seed=1`."""
     rows = list(zip(*map(table.by_row, columns), strict=True)) or [()] * table.row_count
-    labels = {
-        row: "/".join(
-            _label(*part) for part in zip(columns, row, strict=True) if part[1] is not None
-        )
-        for row in set(rows)
-    }
+    labels = {row: "/".join(filter(None, map(_label, columns, row))) for row in set(rows)}
     return [labels[row] for row in rows]
 
 
-def _label(column: str, cell: Cell) -> str:
+def _label(column: str, cell: Cell | None) -> str:
     if isinstance(cell, str):
         return normalized(cell) if normalized(cell) in SPLITS else cell
-    return f"{column}={as_setting(cell)}"
+    return "" if cell is None else f"{column}={as_setting(cell)}"
 
 
 def as_setting(cell: Cell) -> Cell:
