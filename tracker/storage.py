@@ -9,11 +9,10 @@ import os
 import re
 import secrets
 import shutil
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tracker.errors import TrackerError, UsageError
 from tracker.runners.probe.masking import mask
@@ -28,25 +27,20 @@ _S3_RETRYING = {
 _MAX_VERSIONS = 4096
 
 
-class Storage(ABC):
+class Storage(Protocol):
     """Files are named relative to `address`, with `/` between the parts. Methods raise OSError."""
 
     address: str
     filesystem: Any = None  # a bucket's, from fsspec
 
-    @abstractmethod
     def put(self, name: str, content: bytes) -> None: ...
 
-    @abstractmethod
     def get(self, name: str) -> bytes: ...
 
-    @abstractmethod
     def upload(self, source: Path, name: str) -> None: ...
 
-    @abstractmethod
     def download(self, name: str, target: Path) -> None: ...
 
-    @abstractmethod
     def remove(self, name: str) -> None:
         """It need not be there."""
 
@@ -54,7 +48,6 @@ class Storage(ABC):
         """What a folder holds, less its hidden files. A missing one holds nothing."""
         return [*self.list(folder)]
 
-    @abstractmethod
     def list(self, folder: str) -> dict[str, float]:
         """Those names, each with when it was stored, by the storage's own clock."""
 

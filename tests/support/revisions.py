@@ -1,10 +1,8 @@
 """Stands in for a later tracker, whose store has more revisions."""
 
 import shutil
-from pathlib import Path
 
-from tracker import migrations
-from tracker.store.schema import REVISIONS
+from tracker.store.schema import MIGRATIONS, REVISIONS
 
 _REVISION = """
 from alembic import op
@@ -16,7 +14,7 @@ def upgrade():
 
 def later_tracker(folder, statements):
     """The constants that differ in it, by full name. Each statement is one revision."""
-    shutil.copytree(Path(migrations.__file__).parent, folder, dirs_exist_ok=True)
+    shutil.copytree(MIGRATIONS, folder, dirs_exist_ok=True)
     revisions = list(REVISIONS)
     for statement in statements:
         name = f"later{len(revisions)}"
@@ -25,5 +23,5 @@ def later_tracker(folder, statements):
         revisions.append(name)
     return {
         "tracker.store.schema.REVISIONS": tuple(revisions),
-        "tracker.migrations.__file__": str(folder / "__init__.py"),
+        "tracker.store.schema.MIGRATIONS": folder,
     }

@@ -41,8 +41,8 @@ def publish(
     store = Store(DataFolder.from_environment())
     runs = list(dict.fromkeys(map(store.resolve, references))) or _ended(store, project)
     publisher, written = Publisher(store, history), set()
-    for published in publisher.publish(runs, force):
-        verb, run = "Published" if published.new else "Updated", published.run
+    for run, is_new in publisher.publish(runs, force):
+        verb = "Published" if is_new else "Updated"
         if run.id not in written:
             click.echo(phrases.printable(f"{verb} {run.name} ({run.id})."))
         written.add(run.id)

@@ -14,13 +14,15 @@ from tracker.analysis import phrases
 from tracker.cli.history import open_history, warn
 from tracker.cli.runs import report_problems
 from tracker.errors import UsageError
-from tracker.history.spark import spark_views
+from tracker.history.spark import SparkViews, spark_views
 from tracker.logs.folder import DataFolder
 from tracker.render import terminal
 from tracker.store import QueryResult, Store, formats
-from tracker.store.user_query import Engine
+from tracker.store.parquet_views import ParquetViews
+from tracker.store.user_query import MAX_ROWS
 
-_MAX_TABLE_ROWS = 100_000
+Engine = Store | ParquetViews | SparkViews
+
 _PLANS = (["explain_key", "explain_value"], ["plan"])  # DuckDB's and Spark's answers to EXPLAIN
 
 
@@ -49,7 +51,10 @@ def command(form: str, history: str | None, master: str | None, query: str) -> N
     """
     query = _standard_input() if query == "-" else query
     with _engine(history, master) as engine:
-        _print(form, engine, query)
+        if form == "table":
+            _print_table(engine.ask(query, limit=MAX_ROWS))
+        else:
+            _print_all(form, engine, query)
 
 
 def _engine(address: str | None, master: str | None) -> contextlib.AbstractContextManager[Engine]:
@@ -64,11 +69,8 @@ def _engine(address: str | None, master: str | None) -> contextlib.AbstractConte
     return spark_views(master, history.files(history.newest()), warn)
 
 
-def _print(form: str, engine: Engine, query: str) -> None:
-    if form == "table":
-        _print_table(engine.ask(query, limit=_MAX_TABLE_ROWS))
-        return
-    # By way of a file, so that a query that fails late prints no half of an result.
+def _print_all(form: str, engine: Engine, query: str) -> None:
+    """By way of a file, so that a query that fails late prints no half of a result."""
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as file:
         engine.stream(query, lambda parts: _write(form, parts, file))
         file.seek(0)
@@ -103,4 +105,4 @@ def _print_table(result: QueryResult) -> None:
     click.echo(terminal.table(result.columns, result.rows))
     if result.truncated:
         shown = phrases.count(len(result.rows), "row")
-        click.echo(f"tracker: these are the first {shown}; --format csv gives all.", err=True)
+        warn(f"these are the first {shown}; --format csv gives all.")

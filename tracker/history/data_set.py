@@ -4,7 +4,9 @@ import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -17,6 +19,7 @@ from tracker.store.parquet_views import ParquetViews
 MARKER = "tracker-history.json"
 _READERS = 16
 
+T = TypeVar("T")
 Listing = dict[str, list[str]]  # each run's versions, newest first
 
 
@@ -37,7 +40,7 @@ class History:
         marker = self._read(MARKER)
         if marker is None:
             raise UsageError(f"{self.location} holds no history; `tracker publish` starts one.")
-        if not self._has_known_format(marker):
+        if self._decode(marker, _Format) is None:
             raise UsageError(f"{self.storage.url(MARKER)} is damaged.")
 
     def start(self) -> None:
@@ -99,8 +102,9 @@ class History:
     def commit(self, version: Version) -> None:
         """Show a version to readers, once all its files are in place."""
         name = record_name(version.run_id, version.version)
+        text = json.dumps({"format": FORMAT, **asdict(version)}, indent=1)
         with self._trying("write in"):
-            self.storage.put(name, f"{version.text()}\n".encode())
+            self.storage.put(name, f"{text}\n".encode())
         self._records[name] = version
 
     def _version(self, run_id: str, version: str) -> Version | None:
@@ -109,24 +113,24 @@ class History:
             content = self._read(name)
             if content is None:  # the run has just been removed
                 return None
-            is_known = self._has_known_format(content)
-            self._records[name] = Version.parse(run_id, version, content) if is_known else None
+            record = self._decode(content, Version)
+            record = record and replace(record, run_id=run_id, version=version)
+            self._records[name] = record if record and record.is_complete() else None
             if self._records[name] is None:
                 self.warn(f"{self.storage.url(name)} is damaged, and is left out.")
         return self._records[name]
 
-    def _has_known_format(self, content: bytes) -> bool:
-        """False for a damaged file. A newer format is refused."""
+    def _decode(self, content: bytes, type: type[T]) -> T | None:
+        """None for a damaged file. A newer format is refused."""
         try:
-            format = msgspec.json.decode(content, type=_Format).format
+            if (format := msgspec.json.decode(content, type=_Format).format) > FORMAT:
+                raise UsageError(
+                    f"{self.location} has history format {format}, and this tracker knows up to "
+                    f"{FORMAT}. Upgrade tracker."
+                )
+            return msgspec.json.decode(content, type=type)
         except (ValueError, RecursionError):
-            return False
-        if format > FORMAT:
-            raise UsageError(
-                f"{self.location} has history format {format}, and this tracker knows up to "
-                f"{FORMAT}. Upgrade tracker."
-            )
-        return True
+            return None
 
     def _names(self, folder: str) -> list[str]:
         with self._trying("read"):

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tracker.errors import UsageError
@@ -19,12 +19,6 @@ _EDITED_VIEWS = ("runs", "events")  # all that a rename, a tag or a note changes
 _MAX_ROUNDS = 10
 
 
-@dataclass(frozen=True)
-class Published:
-    run: RunRow
-    new: bool
-
-
 class Publisher:
     """Publishes in rounds, until a fresh listing shows nothing to do.
 
@@ -37,27 +31,25 @@ class Publisher:
         self._history = history
         self.errors: dict[str, str] = {}  # by run; one that is refused does not stop the rest
 
-    def publish(self, runs: Sequence[RunFolder], force: bool = False) -> Iterator[Published]:
-        """Yields each run as it lands. With `force`, all its files are written anew."""
+    def publish(self, runs: Sequence[RunFolder], force: bool) -> Iterator[tuple[RunRow, bool]]:
+        """Yields each run as it lands, and whether it is new. `force` writes all its files anew."""
         self._history.start()
         forced = set(runs) if force else set()
-        for _ in range(_MAX_ROUNDS):
+        for rounds in range(_MAX_ROUNDS + 1):
             listing = self._history.listing()
             # Listed before the sync, so that the views hold all that the record will claim.
             due = {run: logs for run in runs if (logs := self._due(run, listing, run in forced))}
-            if not due:
-                return
+            if not due or rounds == _MAX_ROUNDS:
+                break
             self._store.sync()
             for run, logs in due.items():
                 row = self._finished(run)
                 if row and self._write(run, logs, listing, run in forced):
                     forced.discard(run)
-                    yield Published(row, new=run.id not in listing)
+                    yield row, run.id not in listing
             runs = [run for run in due if run.id not in self.errors]
-        listing = self._history.listing()
-        for run in runs:
-            if self._due(run, listing, run in forced):
-                self.errors[run.id] = f"run {run.id} keeps changing; publish it again later."
+        for run in due:
+            self.errors[run.id] = f"run {run.id} keeps changing; publish it again later."
 
     def _due(self, run: RunFolder, listing: Listing, force: bool) -> list[LogFile]:
         """Its logs, with what others have added, unless the history already shows just those."""
@@ -91,20 +83,19 @@ class Publisher:
                 version = replace(version, archives=dict(old.archives), views=dict(old.views))
                 views, parts = tuple(v for v in views if v.name in _EDITED_VIEWS), [EDITS]
         with tempfile.TemporaryDirectory(prefix="tracker-") as folder:
-            files = []
             for view in views:
                 file = Path(folder, f"{view.name}.parquet")
                 if write_parquet(self._store, view, [run], file):
                     version.views[view.name] = version.file(file.name)
-                    files.append(file)
+                else:
+                    file.unlink()
             for part in parts:
                 if held := [log for log in logs if part_of(log.name) == part]:
                     file = Path(folder, f"{part}.zip")
                     write_archive({run: held}, file, advance=lambda _: None)
                     version.archives[part] = version.file(file.name)
-                    files.append(file)
             if sizes(run.logs()) != version.logs:
                 return False
-            self._history.upload(version, files)
+            self._history.upload(version, Path(folder).iterdir())
         self._history.commit(version)
         return True

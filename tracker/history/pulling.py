@@ -7,7 +7,7 @@ from tracker.history.data_set import History
 from tracker.history.version import Version, sizes
 from tracker.importers.archives import import_archive
 from tracker.importers.source_run import ImportContext, Options
-from tracker.importers.transaction import transaction as staging
+from tracker.importers.transaction import transaction
 from tracker.logs.folder import DataFolder
 from tracker.store import run_list
 
@@ -41,8 +41,8 @@ def pull(history: History, versions: Sequence[Version], data: DataFolder) -> boo
 
 
 def _import(history: History, name: str, run_id: str, data: DataFolder) -> None:
-    reading = ImportContext(Options(), history.warn, advance=lambda _: None)
-    with staging(data) as stage, stage.scratch() as scratch:
+    context = ImportContext(Options(), history.warn, advance=lambda _: None)
+    with transaction(data) as stage, stage.scratch() as scratch:
         archive = scratch / "fetched.zip"
         history.download(name, archive)
-        list(import_archive(archive, stage, reading, history.storage.url(name), only=run_id))
+        list(import_archive(archive, stage, context, history.storage.url(name), only=run_id))

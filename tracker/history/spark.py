@@ -60,11 +60,11 @@ class SparkViews:
         self._spark = spark
         self._files = files
 
-    def ask(self, sql: str, *, limit: int | None = None) -> QueryResult:
+    def ask(self, sql: str, *, limit: int) -> QueryResult:
         with _explain_errors():
             frame = self._frame(sql)
-            rows = (frame if limit is None else frame.limit(limit + 1)).collect()
-            return _result(frame.schema, rows[:limit], limit is not None and len(rows) > limit)
+            rows = frame.limit(limit + 1).collect()
+            return _result(frame.schema, rows[:limit], len(rows) > limit)
 
     def stream(self, sql: str, consume: Callable[[Iterator[QueryResult]], None]) -> None:
         consume(self._batches(sql))

@@ -1,13 +1,10 @@
 """One publication of a run: the record that lists its files."""
 
-import json
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
-
-import msgspec
 
 from tracker.exporters.archive import PART
 from tracker.logs.folder import EDITOR, LogFile
@@ -37,23 +34,14 @@ class Version:
         number = int(newest.partition("-")[0]) + 1 if newest else 1
         return cls(run_id, f"{number:08d}-{secrets.token_hex(4)}", logs)
 
-    @classmethod
-    def parse(cls, run_id: str, version: str, content: bytes) -> Self | None:
-        """None if it is damaged, or names a file that is not its run's."""
-        own = re.compile(rf"data/{re.escape(run_id)}/{_VERSION}/\w+\.(?:parquet|zip)")
-        try:
-            record = msgspec.json.decode(content, type=cls)
-        except (ValueError, RecursionError):
-            return None
-        is_valid = (
-            all(map(own.fullmatch, [*record.archives.values(), *record.views.values()]))
-            and {JOB, *map(part_of, record.logs)} <= record.archives.keys()
-            and "runs" in record.views
+    def is_complete(self) -> bool:
+        """Whether it names all the files that a run needs, and none that is not its run's."""
+        own = re.compile(rf"data/{re.escape(self.run_id)}/{_VERSION}/\w+\.(?:parquet|zip)")
+        return (
+            all(map(own.fullmatch, [*self.archives.values(), *self.views.values()]))
+            and {JOB, *map(part_of, self.logs)} <= self.archives.keys()
+            and "runs" in self.views
         )
-        return replace(record, run_id=run_id, version=version) if is_valid else None
-
-    def text(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
 
     def file(self, name: str) -> str:
         return f"data/{self.run_id}/{self.version}/{name}"

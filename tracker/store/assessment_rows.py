@@ -37,9 +37,9 @@ class AssessmentRows:
         for position, finding in enumerate(plain["findings"], 1):
             yield schema.FINDINGS, run | finding | {"position": position}
 
-    def layout_rows(self) -> Iterator[Row]:
-        for position, placement in enumerate(self._plain["placements"]):
-            yield {"run_id": self.assessment.run_id, "position": position} | placement
+    def layout_rows(self) -> Iterator[tuple[schema.Table, Row]]:
+        for at, placement in enumerate(self._plain["placements"]):
+            yield schema.LAYOUT, placement | {"run_id": self.assessment.run_id, "position": at}
 
 
 def unpack(stored: bytes) -> Assessment:

@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def connect(**settings: str) -> Connection:
     """A database in memory that fetches no extension and sees no Python variable."""
-    if "temp_directory" not in settings:
+    if "temp_directory" not in settings:  # `gettempdir` writes a file, which a sandbox cannot
         # Made only if a query outgrows memory. DuckDB's default is in the user's own folder.
         settings["temp_directory"] = f"{tempfile.gettempdir()}/tracker-{secrets.token_hex(8)}"
     always = {"autoinstall_known_extensions": "false", "python_enable_replacements": "false"}
@@ -45,6 +45,11 @@ def literal(text: str | Path) -> str:
 
 def literals(texts: Iterable[str | Path]) -> str:
     return f"[{', '.join(map(literal, texts))}]"
+
+
+def numbers(values: Iterable[int]) -> str:
+    """What follows IN, which cannot be empty."""
+    return f"({', '.join(f'{value:d}' for value in values) or 'NULL'})"
 
 
 def utf8(text: str) -> bytes:

@@ -85,28 +85,29 @@ class EventRows:
             case events.MetricsEvent():
                 common = self._when(event.train_step) | {"step": event.step, "source": event.source}
                 for key, value in event.values.items():
-                    self._add(schema.METRICS, event, {"key": key, "value": value, **common})
+                    self._add(schema.METRICS, event, key=key, value=value, **common)
             case events.SystemEvent():
-                common = {"host": cursor.host, "pid": event.pid or cursor.pid}
+                pid = event.pid or cursor.pid
                 for key, value in event.values.items():
-                    self._add(schema.SYSTEM, event, {"key": key, "value": value, **common})
+                    self._add(schema.SYSTEM, event, key=key, value=value, host=cursor.host, pid=pid)
             case events.ConsoleEvent():
                 common = self._when(event.train_step) | {"stream": event.stream}
                 for line in event.lines:
                     cursor.lines += 1
-                    self._add(
-                        schema.CONSOLE, event, {"number": cursor.lines, "line": line, **common}
-                    )
+                    self._add(schema.CONSOLE, event, number=cursor.lines, line=line, **common)
             case events.MediaEvent():
                 row = self._when(event.train_step)
                 row.update(step=event.step, key=event.key, kind=event.kind)
-                self._add(schema.MEDIA, event, row | {"data": _json_without(event, *row)})
+                self._add(schema.MEDIA, event, data=_json_without(event, *row), **row)
             case events.CollectivesEvent():
-                self._collectives(event)
+                for call in event.entries:
+                    row = {"step": call.step, "attempt_step": cursor.count.at(call.step)}
+                    row.update(process_group=call.group, seq=call.seq, op=call.op, peer=call.peer)
+                    self._add(schema.COLLECTIVES, event, **row)
             case events.SavedEvent():
-                self._checkpoint(event, {"bytes": event.bytes})
+                self._checkpoint(event, bytes=event.bytes)
             case events.RenamedEvent():
-                self._checkpoint(event, {"renamed_to": event.to})
+                self._checkpoint(event, renamed_to=event.to)
             case events.ParametersEvent():
                 self._parameters(event)
             case events.ProcessEvent():
@@ -116,9 +117,9 @@ class EventRows:
         if not isinstance(event, _FREQUENT):
             # A checkpoint lists every tensor, on every rank.
             row["data"] = _json_without(event, "tensors", "untouched")
-        self._add(schema.EVENTS, event, row)
+        self._add(schema.EVENTS, event, **row)
 
-    def _add(self, table: schema.Table, event: events.Event, row: Row) -> None:
+    def _add(self, table: schema.Table, event: events.Event, **row: object) -> None:
         cursor = self._cursor
         row.update(run_id=cursor.run_id, attempt=cursor.attempt, rank=cursor.rank, time=event.time)
         self._loader.add(table, row)
@@ -147,7 +148,7 @@ class EventRows:
                 losses = {model_name(held, [n]) or str(n): one for n, one in event.losses.items()}
                 row["losses"] = spell_non_finite(losses)
         row["attempt_step"] = count.steps
-        self._add(schema.STEPS, event, row)
+        self._add(schema.STEPS, event, **row)
 
     def _checksum_list(self, event: events.StepEvent) -> int | None:
         """Stores the step's packed arrays unless a replica has, and returns their row's number."""
@@ -183,25 +184,19 @@ class EventRows:
         _, names, cursor.holdings = shared.last_parameters
         cursor.names, cursor.width = names, len(rows)
         cursor.tables += 1
-        self._add(schema.PARAMETER_TABLES, event, {"version": cursor.tables, "names": names})
+        self._add(schema.PARAMETER_TABLES, event, version=cursor.tables, names=names)
         if names not in shared.names:
             shared.names.add(names)
             for position, row in enumerate(rows):
                 key = {"run_id": cursor.run_id, "names": names, "position": position}
                 self._loader.add(schema.PARAMETERS, row | key)
 
-    def _collectives(self, event: events.CollectivesEvent) -> None:
-        for call in event.entries:
-            row: Row = {"step": call.step, "attempt_step": self._cursor.count.at(call.step)}
-            row.update(process_group=call.group, seq=call.seq, op=call.op, peer=call.peer)
-            self._add(schema.COLLECTIVES, event, row)
-
-    def _checkpoint(self, event: events.SavedEvent | events.RenamedEvent, row: Row) -> None:
+    def _checkpoint(self, event: events.SavedEvent | events.RenamedEvent, **row: object) -> None:
         cursor = self._cursor
         cursor.saves += 1
         row.update(number=cursor.saves, path=event.path)
         row.update(step=event.step, attempt_step=cursor.count.at(event.step))
-        self._add(schema.CHECKPOINTS, event, row)
+        self._add(schema.CHECKPOINTS, event, **row)
 
 
 def _parameter_row(parameter: events.ParameterRow) -> Row:

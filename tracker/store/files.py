@@ -83,7 +83,7 @@ class StoreFiles:
         except OSError:
             return False
 
-    def publish(self, generation: str) -> None:
+    def publish(self, generation: str, keep_recent: bool) -> None:
         """Point the link at a new copy of the state."""
         snapshot = self.home / self._snapshot(generation)
         snapshot.parent.mkdir(parents=True, exist_ok=True)
@@ -98,13 +98,8 @@ class StoreFiles:
         os.replace(fresh, self.link)
         # A few stay, for whoever has followed the link and not yet opened the file.
         others = [path for path in snapshot.parent.parent.iterdir() if path != snapshot.parent]
-        for old in sorted(others)[:-2]:
+        for old in sorted(others)[:-2] if keep_recent else others:
             shutil.rmtree(old, ignore_errors=True)
-
-    def drop_snapshots(self, but: str) -> None:
-        for snapshot in (self.folder / "snapshots").glob("*"):
-            if snapshot.name != but:
-                shutil.rmtree(snapshot, ignore_errors=True)
 
     def _snapshot(self, generation: str) -> Path:
         return Path("store", "snapshots", generation, NAME)

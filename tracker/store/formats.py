@@ -1,14 +1,13 @@
 """Query results as CSV and JSON."""
 
-import contextlib
 import csv
-import io
 import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any, TextIO
 
 from tracker.runners.probe.log import spell_non_finite
@@ -64,9 +63,10 @@ def _objects(result: QueryResult) -> list[dict[str, Any]]:
 
 
 def _nested(text: str) -> Any:
-    with contextlib.suppress(ValueError):  # DuckDB's JSON is more lenient than Python's
+    try:
         return json.loads(text)
-    return text
+    except ValueError:  # DuckDB's JSON is more lenient than Python's
+        return text
 
 
 def write_csv(
@@ -74,13 +74,8 @@ def write_csv(
 ) -> None:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     # Given another ending, the writer would leave a carriage return in a cell unquoted.
-    line = io.StringIO()
-    writer = csv.writer(line)
-    for row in chain([columns], rows):
-        writer.writerow(map(_cell, row))
-        file.write(line.getvalue().removesuffix("\r\n") + ending)
-        line.seek(0)
-        line.truncate()
+    lines = SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + ending))
+    csv.writer(lines).writerows(map(_cell, row) for row in chain([columns], rows))
 
 
 def _cell(value: Any) -> Any:

@@ -40,7 +40,7 @@ class Loader:
                 row[column] = spell_non_finite(value)
         try:
             line = msgspec.json.encode(row)
-        except UnicodeEncodeError:
+        except (UnicodeEncodeError, TypeError):  # a lone surrogate, a NumPy float, None as a key
             line = utf8(json.dumps(row, ensure_ascii=False))
         self._lines[table].append(line)
         self.pending_bytes += len(line)

@@ -8,7 +8,7 @@ from alembic.ddl.impl import DefaultImpl
 from sqlalchemy import URL, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from tracker import migrations
+from tracker.store import schema
 
 
 class _DuckDB(DefaultImpl):
@@ -16,13 +16,6 @@ class _DuckDB(DefaultImpl):
 
     __dialect__ = "duckdb"
     transactional_ddl = True
-
-
-def configuration() -> Config:
-    config = Config()
-    folder = str(Path(migrations.__file__).parent)
-    config.set_main_option("script_location", folder.replace("%", "%%"))
-    return config
 
 
 def upgrade(path: Path) -> None:
@@ -38,8 +31,8 @@ def upgrade(path: Path) -> None:
     try:
         with engine.begin() as connection:
             connection.exec_driver_sql("CREATE SCHEMA IF NOT EXISTS internal")
-            config = configuration()
-            config.attributes["connection"] = connection
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(schema.MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
     except DBAPIError as error:
         raise (error.orig or error) from None  # DuckDB's own, which the store knows how to report

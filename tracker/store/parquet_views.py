@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tracker.store import run_list, user_query, views
-from tracker.store.connection import Connection, connect, fetch_rows, literals
+from tracker.store.connection import Connection, connect, literals
 from tracker.store.run_list import RunRow
 from tracker.store.user_query import QueryResult
 from tracker.store.views import View
@@ -21,12 +21,10 @@ class ParquetViews:
         self._filesystem = filesystem
 
     def runs(self) -> list[RunRow]:
-        """Newest first."""
-        query = f"{run_list.QUERY} {run_list.NEWEST_FIRST}"
-        with self._connection(query) as connection:
-            return list(map(RunRow.from_row, fetch_rows(connection, query)))
+        with self._connection("FROM runs") as connection:
+            return run_list.fetch(connection)
 
-    def ask(self, sql: str, *, limit: int | None = None) -> QueryResult:
+    def ask(self, sql: str, *, limit: int) -> QueryResult:
         with self._connection(sql) as connection:
             return user_query.fetch(connection, sql, limit)
 

@@ -39,7 +39,7 @@ _CHILD = (
 )
 
 
-def fetch(files: StoreFiles, query: str, limit: int | None) -> QueryResult:
+def fetch(files: StoreFiles, query: str, limit: int) -> QueryResult:
     request = pickle.dumps((files, query, limit, SECONDS, MEMORY_BYTES))
     command = [sys.executable, "-c", _CHILD, str(Path(__file__).parents[2]), *sys.path]
     pipe = subprocess.PIPE
@@ -79,13 +79,12 @@ def serve() -> None:
     except (UsageError, duckdb.Error) as error:
         reply = pickle.dumps(error)
     if len(reply) > ANSWER_BYTES:
-        reply = pickle.dumps(
-            UsageError(f"the result is over {ANSWER_BYTES >> 20} MiB; ask for less.")
-        )
+        message = f"the result is over {ANSWER_BYTES >> 20} MiB; ask for less."
+        reply = pickle.dumps(UsageError(message))
     sys.stdout.buffer.write(reply)
 
 
-def _confined(files: StoreFiles, query: str, limit: int | None, memory: int) -> QueryResult:
+def _confined(files: StoreFiles, query: str, limit: int, memory: int) -> QueryResult:
     connection = connect(
         threads="2",
         memory_limit=f"{memory * 3 // 4}B",

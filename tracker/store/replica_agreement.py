@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Divergence, Finding, divergences
+from tracker.store.connection import numbers
 from tracker.store.series import Scope
 from tracker.store.store import Store
 
@@ -91,21 +92,14 @@ def attempt_divergences(
             yield from ((finding, divergence) for divergence in divergences(finding))
 
 
-def step_range(store: Store, scope: Scope) -> tuple[int, int] | None:
-    """The attempt's first and last step inside the scope's window."""
+def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
+    """None if the attempt has no update, or no step inside the scope's window."""
     query = f"SELECT min(job_step), max(job_step), max(step) FROM {_STEPS}"
     first, last, last_update = store.rows(query, _parameters(scope))[0].values()
-    if not last_update:
-        return None
-    if scope.window:
+    if last_update and scope.window:
         first, last = max(first, math.ceil(scope.window[0])), min(last, math.floor(scope.window[1]))
-    return (first, last) if first <= last else None
-
-
-def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
-    if (edges := step_range(store, scope)) is None:
+    if not last_update or first > last:
         return None
-    first, last = edges
     width = math.ceil((last - first + 1) / COLUMNS)
     cells = _cells(store, scope, first, last, width)
     states = np.where(cells.first <= cells.last, State.RECORDED, State.ABSENT).astype(np.int8)
@@ -151,12 +145,10 @@ def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Ce
 
 
 def _job_steps(store: Store, scope: Scope, steps: Sequence[int]) -> dict[int, int]:
-    query = (
-        f"SELECT step, min(job_step) FROM {_STEPS} WHERE step IN ({_sql_list(steps)}) GROUP BY 1"
-    )
-    return (
-        dict(tuple(row.values()) for row in store.rows(query, _parameters(scope))) if steps else {}
-    )
+    query = f"""SELECT step, min(job_step) AS job_step FROM {_STEPS}
+        WHERE step IN {numbers(set(steps))} GROUP BY step"""
+    rows = store.rows(query, _parameters(scope)) if steps else []
+    return {row["step"]: row["job_step"] for row in rows}
 
 
 def norms(
@@ -165,7 +157,7 @@ def norms(
     """The `norm` of each `parameter` on each `rank`, at a sample of `step` and `job_step`."""
     return store.frame(
         f"""SELECT parameter, rank, job_step, max(step) AS step, arg_max(norm, step) AS norm
-        FROM checksums WHERE {_ATTEMPT} AND step IN ({_sql_list(_sampled_steps(store, run, scope))})
+        FROM checksums WHERE {_ATTEMPT} AND step IN {numbers(_sampled_steps(store, run, scope))}
         AND list_contains($names, parameter) AND model = coalesce($model, model)
         GROUP BY ALL ORDER BY ALL""",
         _parameters(scope) | {"names": list(names), "model": model},
@@ -176,32 +168,23 @@ def _sampled_steps(store: Store, run: Assessment, scope: Scope) -> list[int]:
     """Steps with a norm per parameter: evenly spread, and those at which a divergence begins."""
     members = (m for m in run.members if m.attempt == scope.attempt and m.rank is not None)
     rank_steps = {member.rank: member.steps for member in members}
+    longest = max(rank_steps, key=rank_steps.__getitem__, default=0)
     first, last = scope.window or (-math.inf, math.inf)
     # Not `checksums`, which would unnest every step's parameters.
     steps = store.frame(
         f"""SELECT step FROM internal.all_steps SEMI JOIN (
             FROM {_STEPS} WHERE rank = $rank AND job_step BETWEEN $first AND $last) USING (step)
         WHERE {_ATTEMPT} AND rank = $rank AND list IS NOT NULL ORDER BY step""",
-        _parameters(scope)
-        | {
-            "rank": max(rank_steps, key=rank_steps.__getitem__, default=0),
-            "first": first,
-            "last": last,
-        },
+        _parameters(scope) | {"rank": longest, "first": first, "last": last},
     )["step"].to_numpy()
     per_step = max(1, len(rank_steps) * run.coverage.parameters)
     if len(steps) <= (limit := min(2 * COLUMNS, max(8, _MAX_CHECKSUMS // per_step))):
         return list(map(int, steps))
-    at = np.searchsorted(
-        steps, [one.first_step for _, one in attempt_divergences(run, scope.attempt)]
-    )
+    onsets = [one.first_step for _, one in attempt_divergences(run, scope.attempt)]
+    at = np.searchsorted(steps, onsets)
     # The last step may be one rank's alone.
     chosen = np.concatenate([np.linspace(0, len(steps) - 1, limit), [len(steps) - 2], at - 1, at])
     return list(map(int, np.unique(steps[chosen.astype(int).clip(0, len(steps) - 1)])))
-
-
-def _sql_list(numbers: Sequence[int]) -> str:
-    return ", ".join(f"{number:d}" for number in sorted(set(numbers))) or "NULL"
 
 
 def _parameters(scope: Scope) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import json
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.errors import UsageError
+from tracker.store.connection import Connection, fetch_rows
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,23 @@ class RunRow:
     errors: int  # findings of that severity that are not resolved
     warnings: int
 
-    @classmethod
-    def from_row(cls, row: dict[str, Any]) -> Self:
+
+_LISTING = "tracker runs"
+NEWEST_FIRST = "ORDER BY started_at DESC NULLS LAST, run_id"
+_COLUMNS = ", ".join(f'"{column.name}"' for column in fields(RunRow)[1:])
+
+
+def fetch(connection: Connection, where: str = "true") -> list[RunRow]:
+    """Newest first."""
+    query = f"SELECT run_id AS id, {_COLUMNS} FROM runs WHERE {where} {NEWEST_FIRST}"
+    rows = fetch_rows(connection, query)
+    for row in rows:
         for key in ("started_at", "ended_at"):
             row[key] = row[key] and row[key].replace(tzinfo=UTC)
         for key in ("config", "summary"):
             row[key] = json.loads(row[key] or "{}")
         row.update(status=Status(row["status"]), tags=row["tags"] or [])
-        return cls(**row)
-
-
-_LISTING = "tracker runs"
-NEWEST_FIRST = "ORDER BY started_at DESC NULLS LAST, run_id"
-_COLUMNS = ", ".join(f'"{column.name}"' for column in fields(RunRow)[1:])
-QUERY = f"SELECT run_id AS id, {_COLUMNS} FROM runs"
+    return [RunRow(**row) for row in rows]
 
 
 def identify(

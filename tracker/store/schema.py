@@ -14,10 +14,9 @@ from pathlib import Path
 from tracker import migrations
 from tracker.runners.probe.events import StepEvent
 
+MIGRATIONS = Path(migrations.__file__).parent
 # Oldest first. From the file names, so that opening a current store need not import Alembic.
-REVISIONS = tuple(
-    sorted(path.name[1:5] for path in Path(migrations.__file__).parent.glob("versions/r*.py"))
-)
+REVISIONS = tuple(sorted(path.name[1:5] for path in MIGRATIONS.glob("versions/r*.py")))
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ class PerParameter:
 # For `struct`. A float is read as its bits, which is how the loader sends it.
 ITEM_FORMATS = {"UBIGINT": "Q", "BIGINT": "q", "INTEGER": "i", "USMALLINT": "H", "FLOAT": "I"}
 
+# A new one goes at the top.
 PER_PARAMETER: tuple[PerParameter, ...] = (
     PerParameter(
         lambda step: step.digests,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from tracker.store.connection import numbers
 from tracker.store.store import Store
 
 # Lines of one write share their time, and those of a launcher have no rank.
@@ -43,15 +44,12 @@ def console_lines(
     limit: int = 500,
 ) -> tuple[list[Line], int]:
     """The last lines that match, oldest first, and how many match in all."""
-    filters = ["run_id = $run", "contains(lower(line), lower($text))", _of_ranks(ranks)]
-    params = {"run": run_id, "text": containing}
-    if stream:
-        filters.append("stream = $stream")
-        params["stream"] = stream
     rows = store.rows(
         f"""SELECT {_LINE}, count(*) OVER () AS total FROM console
-        WHERE {" AND ".join(filters)} ORDER BY time DESC, rank DESC, number DESC LIMIT {limit:d}""",
-        params,
+        WHERE run_id = $run AND {_of_ranks(ranks)} AND contains(lower(line), lower($text))
+            AND $stream IN ('', stream)
+        ORDER BY time DESC, rank DESC, number DESC LIMIT {limit:d}""",
+        {"run": run_id, "text": containing, "stream": stream or ""},
     )
     totals = [row.pop("total") for row in rows]
     return [Line(**row) for row in reversed(rows)], max(totals, default=0)
@@ -102,7 +100,7 @@ def media_at(
 
 
 def _of_ranks(ranks: list[int] | None) -> str:
-    return f"rank IN ({', '.join(f'{rank:d}' for rank in ranks)})" if ranks else "true"
+    return f"rank IN {numbers(ranks)}" if ranks else "true"
 
 
 def checkpoints(store: Store, run_id: str, limit: int = 20) -> list[dict[str, Any]]:

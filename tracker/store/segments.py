@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from urllib.parse import quote
 
+import duckdb
+
 from tracker.store.connection import Connection, literal, literals
 from tracker.store.files import fsync
 from tracker.store.schema import CHECKSUM_LISTS, LARGE_TABLES, Table
@@ -58,10 +60,11 @@ class Segments:
             TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE {rows})"""
         ).fetchall()
         fsync(path)
+        crc = zlib.crc32(path.read_bytes())
         self._connection.execute(
             "INSERT INTO internal.segments BY NAME SELECT "
             f"{literal(run_id)} AS run_id, '{table.name}' AS table_name, {literal(name)} AS path, "
-            f"{_crc(path)} AS crc, version_num AS revision FROM internal.alembic_version"
+            f"{crc} AS crc, version_num AS revision FROM internal.alembic_version"
         )
 
     def drop(self, run_id: str, tables: Iterable[Table]) -> None:
@@ -93,21 +96,21 @@ class Segments:
         """Each file's name, and its CRC."""
         return dict(self._connection.execute("SELECT path, crc FROM internal.segments").fetchall())
 
-    def are_intact(self, max_bytes: float = math.inf) -> bool:
-        """With `max_bytes`, checks a random sample of that size."""
+    def check(self, max_bytes: float = math.inf) -> None:
+        """Raises, as DuckDB would, if a file is damaged. `max_bytes` makes it a random sample."""
         files = list(self.listed().items())
         random.Random().shuffle(files)
-        try:
-            for name, crc in files:
-                size = (self._folder / name).stat().st_size
-                if size <= max_bytes and _crc(self._folder / name) != crc:
-                    return False
-                max_bytes -= _COST_OF_A_FILE + (size if size <= max_bytes else 0)
-                if max_bytes <= 0:
-                    break
-        except OSError:
-            return False
-        return True
+        for name, crc in files:
+            path = self._folder / name
+            try:
+                if (size := path.stat().st_size) <= max_bytes:
+                    max_bytes -= size
+                    if zlib.crc32(path.read_bytes()) != crc:
+                        raise duckdb.IOException(f"{path} has changed")
+            except OSError as error:
+                raise duckdb.IOException(str(error)) from error
+            if (max_bytes := max_bytes - _COST_OF_A_FILE) <= 0:
+                return
 
 
 def folder_of(table: Table, run_id: str) -> str:
@@ -125,11 +128,3 @@ def delete_unlisted(folder: Path, listed: Collection[str]) -> None:
                 os.unlink(os.path.join(parent, name))
             if len(unlisted) == len(names):
                 os.rmdir(parent)
-
-
-def _crc(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from tracker.store.connection import literal, numbers
 from tracker.store.store import Store
 
 BUCKETS = 600
@@ -77,20 +78,14 @@ def quantities(store: Store, run_ids: list[str], source: Source) -> list[Quantit
 def quantities_by_run(
     store: Store, run_ids: list[str], source: Source
 ) -> dict[str, list[Quantity]]:
-    if not run_ids:
-        return {}
-    runs = {f"run{index}": run_id for index, run_id in enumerate(run_ids)}
+    ids = ", ".join(map(literal, run_ids))
     keys = "list(DISTINCT key)"
     if source is Source.STEPS:
         keys = f"[{', '.join(f'if(count({c}) > 0, {c!r}, NULL)' for c in STEP_COLUMNS)}]"
-    rows = store.rows(
-        f"""SELECT run_id, {keys} AS keys FROM {source}
-        WHERE run_id IN ({", ".join(f"${name}" for name in runs)}) GROUP BY run_id""",
-        runs,
-    )
+    query = f"SELECT run_id, {keys} AS keys FROM {source} WHERE run_id IN ({ids}) GROUP BY 1"
     return {
         row["run_id"]: [Quantity(source, key) for key in row["keys"] if key is not None]
-        for row in rows
+        for row in (store.rows(query) if run_ids else [])
     }
 
 
@@ -152,7 +147,7 @@ def _values(
     if scope.attempt is not None:
         filters.append(f"coalesce(attempt, 0) = {scope.attempt:d}")
     if ranks is not None:
-        filters.append(f"rank IN ({', '.join(f'{rank:d}' for rank in ranks) or 'NULL'})")
+        filters.append(f"rank IN {numbers(ranks)}")
     query = f"""SELECT coalesce(attempt, 0) AS attempt, rank, ({x})::DOUBLE AS x,
         {value}::DOUBLE AS value, {job_step} AS job_step, {model} AS model
         FROM {quantity.source} WHERE {" AND ".join(filters)}"""

@@ -22,16 +22,10 @@ from tracker.store.segments import Segments
 _SETTLES_AFTER_S = 60.0
 # Recording that this many runs have settled is worth a commit of its own.
 _MANY_SETTLED = 100
-
-
-class NewerStore(TrackerError):
-    """A later version of tracker wrote this store."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "the store in this data folder was written by a newer tracker and is left as it is. "
-            "Upgrade tracker, or delete the folder `store` there to derive it again from the logs."
-        )
+_NEWER_STORE = (
+    "the store in this data folder was written by a newer tracker and is left as it is. "
+    "Upgrade tracker, or delete the folder `store` there to derive it again from the logs."
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +56,7 @@ class StoreState:
     def read(cls, connection: Connection) -> Self:
         [(revision,)] = connection.execute("FROM internal.alembic_version").fetchall()
         if revision not in schema.REVISIONS:
-            raise NewerStore
+            raise TrackerError(_NEWER_STORE)
         if not cls(revision).is_migrated:  # its other tables may have other columns
             return cls(revision)
         [about] = fetch_rows(connection, "FROM internal.store")
@@ -114,7 +108,7 @@ class PendingChanges:
             if time.time() - last_change > _SETTLES_AFTER_S:
                 self.settled[folder.id] = stat.st_mtime_ns
 
-    def force_a_commit(self, state: StoreState, files: StoreFiles) -> bool:
+    def need_commit(self, state: StoreState, files: StoreFiles) -> bool:
         """Whether one is due even if no stale run turns out to have changed."""
         return (
             not state.has_current_views(files)
@@ -144,13 +138,11 @@ class StateReader:
 
     def state(self, files: StoreFiles) -> StoreState:
         """An empty one if the store is missing or cannot be read, so that it is made again."""
-        if files.version() is None:
-            return StoreState()
         try:
-            return self._open(files)[1]
+            return self._open(files)[1] if files.version() else StoreState()
         except (duckdb.Error, ValueError) as error:
             if "newer version" in str(error):
-                raise NewerStore from error
+                raise TrackerError(_NEWER_STORE) from error
             return StoreState()
 
     @contextlib.contextmanager
@@ -170,6 +162,7 @@ def is_intact(files: StoreFiles) -> bool:
             attach(connection, files.state)
             for (table,) in connection.execute("SELECT table_name FROM duckdb_tables").fetchall():
                 connection.execute(f"SELECT max(hash(COLUMNS(*))) FROM internal.{table}").fetchall()
-            return Segments(connection, files.segments).are_intact()
+            Segments(connection, files.segments).check()
+            return True
     except duckdb.Error:
         return False

@@ -21,7 +21,7 @@ from tracker.store.files import StoreFiles
 from tracker.store.run_list import RunRow
 from tracker.store.segments import Segments
 from tracker.store.state import PendingChanges, StateReader, StoreState, is_intact
-from tracker.store.user_query import QueryResult
+from tracker.store.user_query import MAX_ROWS, QueryResult
 
 if TYPE_CHECKING:
     import pandas
@@ -93,15 +93,13 @@ class Store:
 
     def runs(self) -> list[RunRow]:
         """Newest first, as of the last sync."""
-        if not self._has_data():
-            return []
-        return list(map(RunRow.from_row, self.rows(f"{run_list.QUERY} {run_list.NEWEST_FIRST}")))
+        return self._query(run_list.fetch) if self._has_data() else []
 
     def run(self, run_id: str) -> RunRow:
-        rows = self.rows(f"{run_list.QUERY} WHERE run_id = {literal(run_id)}")
+        rows = self._query(lambda cursor: run_list.fetch(cursor, f"run_id = {literal(run_id)}"))
         if not rows:
             raise run_list.unknown(run_id)
-        return RunRow.from_row(rows[0])
+        return rows[0]
 
     def last_metrics(self, run_id: str) -> dict[str, float]:
         """The last value logged under each key, by the lowest rank where several logged it."""
@@ -134,7 +132,7 @@ class Store:
         self.spot_check()
         return self._query(lambda cursor: cursor.execute(sql, parameters or None).df())
 
-    def ask(self, sql: str, *, sandboxed: bool = False, limit: int | None = None) -> QueryResult:
+    def ask(self, sql: str, *, sandboxed: bool = False, limit: int = MAX_ROWS) -> QueryResult:
         """A user's query, cut at `limit` rows. `sandboxed` confines it to reading the store."""
         self.spot_check()
         with user_query.explain_errors():
@@ -158,14 +156,9 @@ class Store:
         if self._is_spot_checked:
             return
         self._is_spot_checked = True
-
-        def check(cursor: Connection) -> None:
-            if not Segments(cursor, self._files().segments).are_intact(_SPOT_CHECK_BYTES):
-                raise duckdb.IOException("a Parquet file has changed")
-
         # `_query` repairs the store. Should that fail, the query itself may still be answered.
         with contextlib.suppress(duckdb.Error):
-            self._query(check)
+            self._query(lambda db: Segments(db, self._files().segments).check(_SPOT_CHECK_BYTES))
 
     def _has_data(self) -> bool:
         return (self.data.path / "runs").is_dir() or (self.data.path / "store").is_dir()
@@ -239,7 +232,7 @@ class Store:
         state = self._reader.state(files)
         if not afresh:
             pending = PendingChanges.scan(self.data.runs(), state)
-            if not (pending.stale or pending.deleted or pending.force_a_commit(state, files)):
+            if not (pending.stale or pending.deleted or pending.need_commit(state, files)):
                 return
         try:
             with lock.locked(files.lock, wait) as held:

@@ -28,17 +28,16 @@ class Sync:
         return self._begun
 
     def run(self, pending: PendingChanges) -> None:
-        must_commit = pending.force_a_commit(self.state, self.files)
+        must_commit = pending.need_commit(self.state, self.files)
         try:
             for run_id in pending.deleted:
-                self._transaction.erase_run(run_id)
+                self._transaction.clear_run(run_id, erase=True)
             for folder in pending.stale:
                 self._import(folder)
             if must_commit or self._begun:
                 for run_id, mtime in pending.settled.items():
-                    self._transaction.save_record(
-                        replace(self.state.imports[run_id], settled=mtime)
-                    )
+                    record = replace(self.state.imports[run_id], settled=mtime)
+                    self._transaction.save_record(record)
                 self._transaction.commit()
         finally:
             if self._begun:

@@ -1,16 +1,16 @@
 """One update of the store, made on a copy of the database and committed by a rename."""
 
 import time
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from tracker.errors import TrackerError
 from tracker.logs.cache import DecodeCache
 from tracker.logs.folder import LogFile
-from tracker.logs.reader import LogReader
 from tracker.store import schema, views
 from tracker.store.assessment_rows import AssessmentRows
-from tracker.store.connection import attach, connect, fetch_rows, literal
+from tracker.store.connection import Row, attach, connect, fetch_rows, literal
 from tracker.store.event_rows import Cursor, EventRows, SharedRows
 from tracker.store.files import StoreFiles
 from tracker.store.loader import Loader
@@ -47,38 +47,32 @@ class Transaction:
     def close(self) -> None:
         self._connection.close()
 
-    def clear_run(self, run_id: str) -> None:
-        self._clear(run_id, schema.RUN_TABLES)
-
-    def erase_run(self, run_id: str) -> None:
-        """Clear a run that was deleted, and leave none of its text in any file."""
-        self.clear_run(run_id)
-        self._must_compact = True
+    def clear_run(self, run_id: str, erase: bool = False) -> None:
+        """With `erase`, for a run that was deleted, leave none of its text in any file."""
+        self._replace(run_id, schema.RUN_TABLES, [])
+        self._must_compact |= erase
 
     def save_record(self, record: ImportRecord) -> None:
-        self._clear(record.run_id, [schema.IMPORTS])
-        self._loader.add(schema.IMPORTS, vars(record))
+        self._replace(record.run_id, [schema.IMPORTS], [(schema.IMPORTS, vars(record))])
 
     def save_assessment(self, rows: AssessmentRows, stored: ImportRecord) -> None:
-        run_id = rows.assessment.run_id
         if rows.hash != stored.assessment:
-            self._clear(run_id, schema.ASSESSMENT_TABLES)
-            for table, row in rows.rows():
-                self._loader.add(table, row)
+            self._replace(stored.run_id, schema.ASSESSMENT_TABLES, rows.rows())
         if rows.layout_hash != stored.layout:
-            self._clear(run_id, [schema.LAYOUT])
-            for row in rows.layout_rows():
-                self._loader.add(schema.LAYOUT, row)
+            self._replace(stored.run_id, [schema.LAYOUT], rows.layout_rows())
         if rows.assessment.ended_at is not None:
-            self._ended.add(run_id)
+            self._ended.add(stored.run_id)
 
-    def _clear(self, run_id: str, tables: Collection[Table]) -> None:
-        if run_id not in self._state.imports:
-            return
-        for table in tables:
-            self._loader.clear(table, run_id)
-        if large := LARGE_TABLES.intersection(tables):
-            self._segments.drop(run_id, large)
+    def _replace(
+        self, run_id: str, tables: Collection[Table], rows: Iterable[tuple[Table, Row]]
+    ) -> None:
+        if run_id in self._state.imports:
+            for table in tables:
+                self._loader.clear(table, run_id)
+            if large := LARGE_TABLES.intersection(tables):
+                self._segments.drop(run_id, large)
+        for table, row in rows:
+            self._loader.add(table, row)
 
     def cursors(self, run_id: str) -> dict[str, Cursor]:
         if run_id not in self._state.imports:
@@ -92,38 +86,29 @@ class Transaction:
         """Add the rows that lie beyond the cursors. What was read before a failure is kept."""
         shared = self._shared_rows(run_id) if cursors else SharedRows()
         cursors = {log.name: Cursor(run_id, log.name) for log in logs} | cursors
+        # In turns, so that a batch holds the same steps of every rank.
+        limit = max(1 << 16, min(1 << 20, _BATCH_BYTES // max(1, len(logs))))
+        unread = deque((log, cache.reader(cursors[log.name].position)) for log in logs)
         try:
-            # In turns, so that a batch holds the same steps of every rank.
-            limit = max(1 << 16, min(1 << 20, _BATCH_BYTES // max(1, len(logs))))
-            readers = {log: cache.reader(cursors[log.name].position) for log in logs}
-            while readers:
-                readers = {
-                    log: reader
-                    for log, reader in readers.items()
-                    if self._read_some(log, reader, limit, cursors[log.name], shared)
-                }
+            while unread:
+                log, reader = unread.popleft()
+                try:
+                    events = reader.read(log, limit)
+                except OSError as error:  # told apart from a failure to write the store
+                    raise TrackerError(f"cannot read {log.path}: {error.strerror}.") from error
+                cursor = cursors[log.name]
+                rows = EventRows(cursor, shared, self._loader)
+                for event in events:
+                    rows.see(event)
+                if cursor.position < reader.offset < log.size:
+                    unread.append((log, reader))
+                cursor.position = reader.offset
+                if self._loader.pending_bytes > _BATCH_BYTES:
+                    self._segments.seal(self._loader.flush())
         finally:
-            self._clear(run_id, [schema.LOGS, schema.SHARED])
-            for cursor in cursors.values():
-                self._loader.add(schema.LOGS, cursor.to_row())
+            records = [(schema.LOGS, cursor.to_row()) for cursor in cursors.values()]
             row = {"run_id": run_id, "names": sorted(shared.names), "lists": shared.next_list}
-            self._loader.add(schema.SHARED, row)
-
-    def _read_some(
-        self, log: LogFile, reader: LogReader, limit: int, cursor: Cursor, shared: SharedRows
-    ) -> bool:
-        """Whether there is more."""
-        try:
-            events = reader.read(log, limit)
-        except OSError as error:  # told apart from a failure to write the store
-            raise TrackerError(f"cannot read {log.path}: {error.strerror}.") from error
-        rows = EventRows(cursor, shared, self._loader)
-        for event in events:
-            rows.see(event)
-        before, cursor.position = cursor.position, reader.offset
-        if self._loader.pending_bytes > _BATCH_BYTES:
-            self._segments.seal(self._loader.flush())
-        return before < reader.offset < log.size
+            self._replace(run_id, [schema.LOGS, schema.SHARED], [*records, (schema.SHARED, row)])
 
     def _shared_rows(self, run_id: str) -> SharedRows:
         of_run = f"WHERE run_id = {literal(run_id)}"
@@ -156,9 +141,7 @@ class Transaction:
         work = self._compacted() if self._must_compact else files.work
         self.close()
         files.commit(work)
-        files.publish(generation)
-        if self._must_compact:
-            files.drop_snapshots(but=generation)
+        files.publish(generation, keep_recent=not self._must_compact)
         if listed is not None:
             delete_unlisted(files.segments, listed)
         files.clear_scratch()

@@ -2,10 +2,10 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import duckdb
 
@@ -14,6 +14,7 @@ from tracker.store.connection import Connection, utf8
 
 READ_ONLY = "the store is read-only: give a query, such as SELECT."
 BATCH_ROWS = 10_000
+MAX_ROWS = 100_000  # of a result that is not streamed
 # PIVOT is several statements to DuckDB, so a query is told by its first word and not by its type.
 _READS = re.compile(
     r"(explain (analy[sz]e |\( [^()]* \) )?)?(\( )*"
@@ -38,14 +39,6 @@ class QueryResult:
     rows: list[tuple[Any, ...]]
     truncated: bool = False
     types: tuple[str, ...] = ()  # DuckDB's name for each column's; JSON values are their text
-
-
-class Engine(Protocol):
-    """What answers a user's query over the views."""
-
-    def ask(self, sql: str, *, limit: int | None = None) -> QueryResult: ...
-
-    def stream(self, sql: str, consume: Callable[[Iterator[QueryResult]], None]) -> None: ...
 
 
 def words(query: str) -> str:
@@ -84,13 +77,9 @@ def batches(connection: Connection, query: str, size: int = BATCH_ROWS) -> Itera
         yield QueryResult(names, rows, types=types)
 
 
-def fetch(connection: Connection, query: str, limit: int | None) -> QueryResult:
-    parts = batches(connection, query, BATCH_ROWS if limit is None else limit + 1)
-    first = next(parts)
-    rows = first.rows + [row for part in (parts if limit is None else ()) for row in part.rows]
-    return QueryResult(
-        first.columns, rows[:limit], limit is not None and len(rows) > limit, first.types
-    )
+def fetch(connection: Connection, query: str, limit: int) -> QueryResult:
+    result = next(batches(connection, query, limit + 1))
+    return replace(result, rows=result.rows[:limit], truncated=len(result.rows) > limit)
 
 
 @contextlib.contextmanager

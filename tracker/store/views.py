@@ -44,6 +44,7 @@ def _view_of(table: Table, description: str, where: str = "true") -> View:
 _STEP_OR_START = Column(
     "step", "BIGINT", "As in `steps`; the weights are those after it, and 0 is the start."
 )
+*_LATER_QUANTITIES, _DIGEST, _NORM = (one.column for one in PER_PARAMETER)
 _LISTS = [one.column.stored_name for one in PER_PARAMETER]
 
 _CHECKSUMS = View(
@@ -67,10 +68,10 @@ _CHECKSUMS = View(
         _STEP_OR_START,
         schema.MODEL,
         schema.PARAMETER,
-        # Later quantities go last, so that no column ever changes its position.
-        *(one.column for one in PER_PARAMETER[:2]),
+        _DIGEST,
+        _NORM,
         JOB_STEP,
-        *(one.column for one in PER_PARAMETER[2:]),
+        *reversed(_LATER_QUANTITIES),  # the newest last, so that no column changes its position
     ),
 )
 

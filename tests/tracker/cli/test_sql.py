@@ -44,7 +44,7 @@ def test_csv_keeps_numbers_exact_and_text_as_text(ask):
 
 
 def test_a_table_spells_out_control_characters_and_says_when_it_is_cut(ask, monkeypatch):
-    monkeypatch.setattr(sql, "_MAX_TABLE_ROWS", 1)
+    monkeypatch.setattr(sql, "MAX_ROWS", 1)
     done = ask("table", "SELECT name, loss FROM runs JOIN steps USING (run_id)")
     assert done.stdout.split() == ["name", "loss", "=cmd()\\x1b[2J", "nan"]
     assert "first 1 row;" in done.stderr

@@ -21,7 +21,7 @@ PAGE = (ROOT / "docs" / "history.md").read_text()
 
 
 def rows_of_every_view(engine):
-    answers = {view.name: engine.ask(f"FROM {view.name}") for view in VIEWS}
+    answers = {view.name: engine.ask(f"FROM {view.name}", limit=10**6) for view in VIEWS}
     return {
         name: (answer.columns, answer.types, sorted(map(repr, answer.rows)))
         for name, answer in answers.items()

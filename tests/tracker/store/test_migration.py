@@ -10,7 +10,7 @@ from alembic.script import ScriptDirectory
 from tests.support.history import contents, synced
 from tests.support.revisions import later_tracker
 from tests.support.writing import WrittenRun
-from tracker.store import Store, migration, schema
+from tracker.store import Store, schema
 from tracker.store.files import StoreFiles
 
 COLUMNS = """SELECT table_name, column_name, data_type FROM duckdb_columns()
@@ -23,7 +23,7 @@ def test_the_revisions_build_exactly_the_declared_schema(history):
 
 
 def test_the_revisions_file_names_give_alembics_order():
-    scripts = ScriptDirectory.from_config(migration.configuration()).walk_revisions()
+    scripts = ScriptDirectory(schema.MIGRATIONS).walk_revisions()
     assert tuple(script.revision for script in scripts)[::-1] == schema.REVISIONS
 
 

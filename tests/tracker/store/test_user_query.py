@@ -48,7 +48,7 @@ def test_any_other_gets_one_line_and_changes_nothing(history, tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("limit", "rows", "truncated"),
-    [(None, 25_000, False), (25_000, 25_000, False), (24_999, 24_999, True)],
+    [(25_001, 25_000, False), (25_000, 25_000, False), (24_999, 24_999, True)],
 )
 def test_an_answer_says_whether_its_limit_cut_it(history, limit, rows, truncated):
     answer = history.ask("FROM range(25000)", limit=limit)

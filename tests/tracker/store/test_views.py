@@ -2,13 +2,17 @@ import json
 import math
 import socket
 from array import array
+from dataclasses import replace
 from datetime import UTC, datetime
 
+import numpy as np
 import pytest
 
 from tests.support.history import contents, log_of_every_kind, synced
 from tests.support.writing import NAMES, WrittenRun, digests_at
+from tracker.analysis.findings import Finding, Severity
 from tracker.logs.reader import all_events
+from tracker.monitor import Assessor
 from tracker.runners.probe.events import (
     MetricsEvent,
     ParameterRow,
@@ -17,7 +21,7 @@ from tracker.runners.probe.events import (
     StepEvent,
 )
 from tracker.runners.probe.log import line_of, pack
-from tracker.store import schema
+from tracker.store import Store, schema
 from tracker.store.loader import Loader
 from tracker.store.views import VIEWS
 
@@ -210,3 +214,13 @@ def test_checksums_follow_a_change_of_parameters(data, store):
 def test_without_a_data_folder_every_view_is_empty_and_none_is_made(data, store):
     assert contents(synced(store)) == {view.name: [] for view in VIEWS}
     assert not data.path.exists()
+
+
+def test_evidence_that_only_pythons_json_can_write_is_stored(data):
+    """One run's finding must not stop the sync of all."""
+    folder = WrittenRun(data).step(2).end()
+    evidence = {"by_rank": {None: np.float64(2)}}
+    found = Finding("replica_desync", Severity.ERROR, "", "", evidence=evidence)
+    run = replace(Assessor().assess(data.run(folder.id)), findings=(found,))
+    store = synced(Store(data, assessor=Assessor(lambda _: run)))
+    assert rows(store, "SELECT evidence->>'$.by_rank.null' FROM findings") == [("2.0",)]
