@@ -4,13 +4,9 @@ Writing: `sync` finds what is new, `event_rows` and `assessment_rows` make rows 
 `schema`, and a `transaction` commits them. Reading goes through `Store` to the `views`.
 """
 
-from types import SimpleNamespace  # TRANSITION
-
-from tracker.store.example_queries import EXAMPLES  # TRANSITION
 from tracker.store.run_list import RunRow
 from tracker.store.store import Store, sql
 from tracker.store.user_query import QueryResult
 from tracker.store.views import View
 
 __all__ = ["QueryResult", "RunRow", "Store", "View", "sql"]
-EXAMPLE_QUERIES = [SimpleNamespace(title=t, sql=q) for t, q in EXAMPLES.items()]  # TRANSITION
