@@ -4,8 +4,6 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
-import msgspec
-
 from tracker.analysis.description import Description
 from tracker.analysis.findings import Finding
 from tracker.runners.probe.log import spell_non_finite
@@ -93,6 +91,8 @@ class Assessment:
     starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
 
     def to_json(self) -> dict[str, Any]:
+        import msgspec  # not at the top: `tracker runs` would load it for nothing
+
         rest = replace(self, description=Description(), findings=(), placements=())
         data = msgspec.to_builtins(rest) | {"description": self.description.to_json()}
         # Placements list every rank for every parameter, and hold no float that needs spelling.
@@ -102,6 +102,8 @@ class Assessment:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
+        import msgspec
+
         if "starts" not in data:
             raise ValueError("This assessment is of an earlier version, and must be derived again.")
         # Not strict, so that the strings `NaN` and `Infinity` are read as floats.

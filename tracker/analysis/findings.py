@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
-import msgspec
-
 from tracker.runners.probe.log import spell_non_finite
 
 
@@ -57,6 +55,8 @@ class Finding:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
+        import msgspec  # not at the top: `tracker runs` would load it for nothing
+
         return msgspec.convert(data, cls)
 
 
