@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,57 +38,54 @@ def record(
     options: Sequence[str] = (),
 ) -> None:
     """Run the jobs. `folder` becomes a data folder with a run for each, and their `RESULTS`."""
-    runner = _Runner(python, folder.absolute(), options)
-    results: dict[str, Any] = {"machine": runner.run("machine", tracked=False)}
+    deadline = time.monotonic() + LIMIT_S
+    run = partial(_run, [python, str(_JOBS), *options], folder.absolute(), deadline)
+    results: dict[str, Any] = {"machine": run("machine", tracked=False)}
     if "problem" in results["machine"]:
         raise NoGpu(f"{python} cannot use a GPU: {results['machine']['problem']}")
     for name in checks:
         say(f"Running {name}.")
         if name in TIMED:
-            before, tracked = runner.run(name, tracked=False), runner.run(name)
-            results[name] = tracked | {"plain": [before, runner.run(name, tracked=False)]}
+            before, tracked = run(name, tracked=False), run(name)
+            results[name] = tracked | {"plain": [before, run(name, tracked=False)]}
         else:
-            results[name] = runner.run(name)
+            results[name] = run(name)
         (folder / RESULTS).write_text(json.dumps(results, indent=1))
 
 
-class _Runner:
-    def __init__(self, python: str, folder: Path, options: Sequence[str]) -> None:
-        self._python, self._folder, self._options = python, folder, options
-        self._deadline = time.monotonic() + LIMIT_S
-
-    def run(self, name: str, tracked: bool = True) -> dict[str, Any]:
-        """What the job's first rank printed last, or the `problem`."""
-        deadline = min(self._deadline, time.monotonic() + JOB_LIMIT_S)
-        run, environment = self._folder / "runs" / name, dict(os.environ)
-        for variable in (variables.RUN_FOLDER, "TRACKER_RECORD", "RANK", "WORLD_SIZE"):
-            environment.pop(variable, None)
-        if tracked:
-            run.mkdir(parents=True)
-            environment = recording_environment(self._folder, run, environment)
-        with contextlib.ExitStack() as stack:
-            output = stack.enter_context(tempfile.TemporaryFile())
-            ranks = []
-            for own in _ranks(name):
-                command = [self._python, str(_JOBS), name, *self._options]
-                pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output}
-                rank = subprocess.Popen(command, env=environment | own, stderr=output, **pipes)
-                stack.callback(rank.wait)
-                stack.callback(rank.kill)
-                ranks.append(rank)
-            while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
-                if name == "hang" and _has_stalled(run):
-                    return {}
-                if time.monotonic() > deadline:
-                    return {"problem": "it ran out of time"}
-                time.sleep(0.1)
-            output.seek(0)
-            lines = output.read().decode(errors="replace").strip().splitlines()
-        if any(codes):
-            errors = [line for line in lines if "Error" in line] or lines or [f"exit code {codes}"]
-            return {"problem": errors[-1][:300], "output": lines[-60:]}
-        told = (line.removeprefix("result ") for line in lines if line.startswith("result {"))
-        return dict(json.loads(next(told, "{}")))
+def _run(
+    command: list[str], folder: Path, deadline: float, name: str, tracked: bool = True
+) -> dict[str, Any]:
+    """What the job's first rank printed last, or the `problem`."""
+    deadline = min(deadline, time.monotonic() + JOB_LIMIT_S)
+    run, environment = folder / "runs" / name, dict(os.environ)
+    for variable in (variables.RUN_FOLDER, variables.RECORD, "RANK", "WORLD_SIZE"):
+        environment.pop(variable, None)
+    if tracked:
+        run.mkdir(parents=True)
+        environment = recording_environment(folder, run, environment)
+    with contextlib.ExitStack() as stack:
+        output = stack.enter_context(tempfile.TemporaryFile())
+        ranks = []
+        for own in _ranks(name):
+            pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output}
+            rank = subprocess.Popen([*command, name], env=environment | own, stderr=output, **pipes)
+            stack.callback(rank.wait)
+            stack.callback(rank.kill)
+            ranks.append(rank)
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            if name == "hang" and _has_stalled(run):
+                return {}
+            if time.monotonic() > deadline:
+                return {"problem": "it ran out of time"}
+            time.sleep(0.1)
+        output.seek(0)
+        lines = output.read().decode(errors="replace").strip().splitlines()
+    if any(codes):
+        errors = [line for line in lines if "Error" in line] or lines or [f"exit code {codes}"]
+        return {"problem": errors[-1][:300], "output": lines[-60:]}
+    told = (line.removeprefix("result ") for line in lines if line.startswith("result {"))
+    return dict(json.loads(next(told, "{}")))
 
 
 def _ranks(name: str) -> list[dict[str, str]]:
@@ -96,14 +94,8 @@ def _ranks(name: str) -> list[dict[str, str]]:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    shared = {
-        "WORLD_SIZE": "2",
-        "LOCAL_RANK": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-        **address,
-        **_ONE_CARD,
-    }
-    return [shared | {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
+    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"} | _ONE_CARD
+    return [shared | address | {"RANK": str(rank), "NCCL_HOSTID": f"rank{rank}"} for rank in (0, 1)]
 
 
 def _has_stalled(run: Path) -> bool:

@@ -75,10 +75,8 @@ class Jobs:
             flat = torch.cat([tensor.view(-1) for tensor in tensors.values()])
             summed = self._seconds(flat.sum)
             checked = self._seconds(lambda: launches.checksums(self.device, tensors))  # noqa: B023
-            speeds[str(dtype).removeprefix("torch.")] = [
-                flat.nbytes / checked,
-                flat.nbytes / summed,
-            ]
+            name = str(dtype).removeprefix("torch.")
+            speeds[name] = [flat.nbytes / checked, flat.nbytes / summed]
         return {"bytes_per_s": speeds}
 
     def _seconds(self, action: Callable[[], Any], times: int = 20) -> float:
@@ -169,9 +167,8 @@ class Jobs:
             for (inputs,) in torch.utils.data.DataLoader(data, 8, num_workers=2, **options):
                 if self.on_gpu:  # so that values are still on their way at the next fork
                     torch.cuda._sleep(100_000_000)
-                losses.append(
-                    self._step(model, optimizer, inputs.to(self.device, non_blocking=True))
-                )
+                inputs = inputs.to(self.device, non_blocking=True)
+                losses.append(self._step(model, optimizer, inputs))
         return {"steps": len(losses), "losses": [loss.item() for loss in losses]}
 
     def graphs(self) -> dict[str, Any]:
@@ -190,9 +187,7 @@ class Jobs:
 
     def compile(self) -> dict[str, Any]:
         model, optimizer = self._mlp()
-        how: dict[str, Any] = (
-            {"backend": "aot_eager"} if self.small else {"mode": "reduce-overhead"}
-        )
+        how: Any = {"backend": "aot_eager"} if self.small else {"mode": "reduce-overhead"}
         compiled = torch.compile(model, fullgraph=True, **how)
         losses = [self._step(compiled, optimizer, self._batch()).item() for _ in range(STEPS)]
         return {"steps": len(losses), "losses": losses}

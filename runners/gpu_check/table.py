@@ -12,14 +12,13 @@ from ..probe.events import Event, HeartbeatEvent, InstrumentFailedEvent, StallEv
 RESULTS = "gpu-check.json"
 TIMED = ("gpt2", "lora")
 ON_TWO_RANKS = ("drift", "hang")
-# The slowest are last, so that a slow machine loses the fewest.
-CHECKS = ("kernel", "workers", "graphs", "overflow", *ON_TWO_RANKS, *TIMED, "compile")
 FAULT_STEP = 7  # as in `jobs`, which needs torch
 MIN_SPEED, MAX_STEP_TIME = 0.85, 1.01
 OK, FAILED, MISSED, UNJUDGED = "ok", "FAILED", "missed", "not judged"
 
 Findings = Callable[[Path], Sequence[Any]]  # the alarms of a run's folder
 
+# The slowest are last, so that a slow machine loses the fewest.
 _TITLES = {
     "kernel": "Kernel against the host's values",
     "workers": "Forked DataLoader workers",
@@ -31,6 +30,7 @@ _TITLES = {
     "lora": "Step time, LoRA",
     "compile": "torch.compile",
 }
+CHECKS = tuple(_TITLES)
 _EVENTS = {
     kind.TYPE: kind for kind in (StepEvent, InstrumentFailedEvent, StallEvent, HeartbeatEvent)
 }
@@ -67,9 +67,8 @@ def _rows(name: str, result: dict[str, Any], folder: Path, judge: Findings | Non
         yield Row(title, OK, "checksums and sketches agree")
         for dtype, (own, summed) in result["bytes_per_s"].items():
             detail = f"{own / summed:.2f}× tensor.sum(): {own / 1e9:.0f} GB/s; target {MIN_SPEED}×"
-            yield Row(
-                f"Checksum speed, {dtype}", OK if own >= MIN_SPEED * summed else MISSED, detail
-            )
+            verdict = OK if own >= MIN_SPEED * summed else MISSED
+            yield Row(f"Checksum speed, {dtype}", verdict, detail)
     elif name in ON_TWO_RANKS:
         yield Row(title, *_fault_found(name, run, judge))
     elif judge and (alarms := judge(run)):

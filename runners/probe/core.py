@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, TypeVar, cast
 
 from .backends.backend import Backend
 from .device.cuda import capturing
@@ -158,9 +158,7 @@ class Probe:
         self._idle: set[Instrument] = set()
 
     def instrument(self, kind: type[T]) -> T:
-        found = self._instruments[kind]
-        assert isinstance(found, kind)
-        return found
+        return cast(T, self._instruments[kind])
 
     def tell(self, hook: str, *args: Any, backend: str | None = None) -> None:
         """Call the named method of `Instrument` on each instrument that overrides it.
@@ -213,8 +211,7 @@ class Probe:
 
     def release_step(self) -> None:
         """Let a held step go."""
-        event = self.take_held_step()
-        if event is not None:
+        if (event := self.take_held_step()) is not None:
             self._outbox.put(event)
 
     def flush(self, wait: bool = False) -> None:
@@ -235,7 +232,7 @@ class Probe:
         return self._outbox.is_stuck
 
     def when_imported(self, owner: Instrument, module: str, callback: Hook) -> None:
-        self._imports.when_imported(module, functools.partial(self.guard.run, owner.name, callback))
+        self._imports.when_imported(module, partial(self.guard.run, owner.name, callback))
 
     def hook(self, owner: Instrument, action: Hook) -> Hook:
         """`action`, guarded and out of dynamo's sight. Inside compiled code it breaks the graph."""
@@ -259,15 +256,10 @@ class Probe:
         Compiled code skips them, and so does the capture of a CUDA graph.
         `before` gets the call's arguments; `after` gets the result and then the arguments.
         """
-
-        def guarded(action: Hook) -> Hook:
-            def run(*args: Any, **kwargs: Any) -> None:
-                self._run(owner.name, _unless_capturing, action, args, kwargs)
-
-            self.never_compile(run)
-            return run
-
-        enter, leave = before and guarded(before), after and guarded(after)
+        enter, leave = (
+            action and self.hook(owner, partial(_unless_capturing, action))
+            for action in (before, after)
+        )
         wrapper = surrounded(getattr(holder, attribute), enter, leave, None, compiling_check())
         self.never_compile(wrapper)
         setattr(holder, attribute, wrapper)
@@ -300,9 +292,8 @@ class Probe:
 
         `failed` gets the exception and then the arguments.
         """
-        run = functools.partial(self.guard.run, owner.name)
-        calls = (action and functools.partial(run, action) for action in (before, after, failed))
-        enter, leave, fail = calls
+        run = partial(self.guard.run, owner.name)
+        enter, leave, fail = (one and partial(run, one) for one in (before, after, failed))
         setattr(holder, attribute, surrounded(getattr(holder, attribute), enter, leave, fail))
 
     def listener(self, owner: Instrument, action: Hook) -> Hook:
@@ -326,9 +317,7 @@ class Probe:
                 dynamo.eval_frame.skip_code(code)
                 self._run = dynamo.disable(self.guard.run)
 
-            self._imports.when_imported(
-                "torch._dynamo", functools.partial(self.guard.run, "compile", skip)
-            )
+            self._imports.when_imported("torch._dynamo", partial(self.guard.run, "compile", skip))
 
     def move_to(self, folder: str | None) -> None:
         """End this run's log and start afresh in another run's folder; None stops recording."""
@@ -350,6 +339,6 @@ class Probe:
         self.tell("on_fork")
 
 
-def _unless_capturing(action: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _unless_capturing(action: Hook, /, *args: Any, **kwargs: Any) -> None:
     if not capturing():
         action(*args, **kwargs)

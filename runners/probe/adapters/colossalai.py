@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from ..device.readback import fetch, then
+from ..device.readback import fetch_number, then
 from ..models.optimizers import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
@@ -25,7 +25,7 @@ class ColossalAI(Adapter):
     name = "colossalai"
     modules = (_WRAPPER, _SCALER, *_OPTIMIZERS)
 
-    _hybrid: Any = None
+    _hybrid: Any = ()  # its class of models, once that is imported
 
     def hook(self, module: Any) -> None:
         name, wrap = module.__name__, self.probe.wrap
@@ -46,7 +46,7 @@ class ColossalAI(Adapter):
             self.engines.begin(optimizer, _Engine)
 
     def _checking(self, scaler: Any) -> None:
-        self._scale = fetch(float, scaler.grad_scaler.scale)
+        self._scale = fetch_number(scaler.grad_scaler.scale)
         self.engines.note(scale=self._scale)
 
     def _checked(self, found: bool, scaler: Any) -> None:
@@ -57,12 +57,11 @@ class ColossalAI(Adapter):
         if getattr(optimizer, "require_grad_sync", True):
             scaled = getattr(optimizer, "_current_grad_norm", None)
             if scaled is not None and not self._skipped:
-                norm = fetch(float, scaled) if hasattr(scaled, "numel") else scaled
-                self.engines.note_norm(then(operator.truediv, norm, self._scale))
+                self.engines.note(norm=then(operator.truediv, fetch_number(scaled), self._scale))
             self.engines.end(optimizer)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
-        for model in modules if self._hybrid else ():
+        for model in modules:
             if isinstance(model, self._hybrid) and "module" in model._modules:
                 _declare(model, placements)
 
@@ -80,9 +79,8 @@ def _declare(model: Any, placements: Placements) -> None:
         if "ep_group" in own:
             placements.declare(parameter, local=True)
         elif "dist_layout" in own or "shard_fn" in own:
-            dims = (
-                own["dist_layout"].sharding_spec.dim_partition_dict if "dist_layout" in own else ()
-            )
+            layout = own.get("dist_layout")
+            dims = () if layout is None else layout.sharding_spec.dim_partition_dict
             shards = Axis("tp", across, f"shard:{next(iter(dims), parameter.dim() - 1)}")
             placements.declare(parameter, replicas, shards)
         else:

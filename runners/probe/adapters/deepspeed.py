@@ -47,16 +47,14 @@ class DeepSpeed(Adapter):
             self.engines.note(scale=_loss_scale(engine.optimizer))
 
     def _clipped(self, norm: Any, *args: Any, **kwargs: Any) -> None:
-        self.engines.note_norm(norm)
+        self.engines.note(norm=norm)
 
     def _after_step(self, _: None, engine: Any, *args: Any, **kwargs: Any) -> None:
         skipped = not engine.was_step_applied()
-        if skipped or engine.fp16_enabled():
-            self.engines.note(overflow=skipped)
         if not skipped:
-            self.engines.note_norm(engine.get_global_grad_norm() or None)
-        self.engines.note_job_step(engine.global_steps)
-        self.engines.end(engine)
+            self.engines.note(norm=engine.get_global_grad_norm() or None)
+        overflow = skipped if skipped or engine.fp16_enabled() else None
+        self.engines.end(engine, overflow, int(engine.global_steps))
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         for engine in self._stepped:

@@ -15,8 +15,6 @@ class Fsdp(Adapter):
     name = "fsdp1"
     modules = ("torch.distributed.fsdp.fully_sharded_data_parallel",)
 
-    _kind: Any = None
-
     def hook(self, module: Any) -> None:
         self._kind = module.FullyShardedDataParallel
         self.probe.wrap(self, self._kind, "clip_grad_norm_", after=self._clipped)
@@ -26,7 +24,7 @@ class Fsdp(Adapter):
             self.probe.instrument(Clipping).take(norm)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
-        for unit in modules if self._kind else ():
+        for unit in modules:
             if isinstance(unit, self._kind) and vars(unit).get("_handle") is not None:
                 _declare(unit, placements)
 

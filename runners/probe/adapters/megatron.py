@@ -28,7 +28,7 @@ class Megatron(Adapter):
         _HOME + name for name in (*_STEPPERS, _SHARDED, _SCHEDULES, _DATA_PARALLEL, _HALF)
     )
 
-    _wrapper: Any = None
+    _wrapper: Any = ()  # its DDP class, once that is imported
     _stepping = 0  # the id of the outermost optimizer
 
     def attach(self) -> None:
@@ -40,13 +40,8 @@ class Megatron(Adapter):
     def hook(self, module: Any) -> None:
         name, wrap = module.__name__.removeprefix(_HOME), self.probe.wrap
         for kind in (getattr(module, stepper) for stepper in _STEPPERS.get(name, ())):
-            wrap(
-                self,
-                kind,
-                "step",
-                partial(self._before_step, kind),
-                partial(self._after_step, kind),
-            )
+            before, after = partial(self._before_step, kind), partial(self._after_step, kind)
+            wrap(self, kind, "step", before, after)
             self._kinds.append(kind)
             if "prepare_grads" in vars(kind):
                 wrap(self, kind, "prepare_grads", after=self._prepared)
@@ -55,7 +50,8 @@ class Megatron(Adapter):
         elif name == _SCHEDULES:
             wrap(self, module, "deallocate_output_tensor", self._freeing)
             wrap(self, module, "backward_step", self._before_backward)
-            self.steps.follow_backward(module, "custom_backward")
+            steps = self.steps
+            wrap(steps, module, "custom_backward", steps.begin_backward, steps.end_backward)
         elif name == _DATA_PARALLEL:
             self._wrapper = module.DistributedDataParallel
         elif name == _HALF:
@@ -97,11 +93,11 @@ class Megatron(Adapter):
         if not self._is_outermost(kind, optimizer):
             return
         norm = result[1]  # 0.0 where it does not clip
-        self.engines.note_norm(norm if hasattr(norm, "numel") or norm else None)
+        self.engines.note(norm=norm if hasattr(norm, "numel") or norm else None)
         self.engines.end(optimizer)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
-        for model in modules if self._wrapper else ():
+        for model in modules:
             if isinstance(model, self._wrapper) and "dp_cp_group" in vars(model):
                 _declare(model, placements)
 

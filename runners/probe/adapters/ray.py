@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from .. import variables
@@ -29,27 +30,20 @@ class Ray(TrainerAdapter):
     _is_driver = False
 
     def hook(self, module: Any) -> None:
-        if module.__name__ == "ray":
+        name, wrap = module.__name__, partial(self.probe.wrap_plain, self)
+        if name == "ray":
             if hasattr(module, "actor"):  # a folder of that name imports as an empty package
-                self.probe.wrap_plain(
-                    self, sys.modules["ray._private.worker"], "connect", self._connecting
-                )
-                self.probe.wrap_plain(
-                    self, module.actor.ActorClass, "_remote", self._actor_starting
-                )
-        elif module.__name__ == "ray.train":
-            self.probe.wrap_plain(self, module, "report", self._reporting)
-        elif module.__name__ == "ray.train.torch":
-            self.probe.wrap_plain(self, module.TorchTrainer, "fit", self._fitting)
-            self.probe.wrap_plain(self, module.config, "_shutdown_torch", after=self._leave)
-        elif module.__name__.endswith("thread_runner"):
-            self.probe.wrap_plain(
-                self, module, "construct_user_exception_with_traceback", self._failing
-            )
+                wrap(sys.modules["ray._private.worker"], "connect", self._connecting)
+                wrap(module.actor.ActorClass, "_remote", self._actor_starting)
+        elif name == "ray.train":
+            wrap(module, "report", self._reporting)
+        elif name == "ray.train.torch":
+            wrap(module.TorchTrainer, "fit", self._fitting)
+            wrap(module.config, "_shutdown_torch", after=self._leave)
+        elif name.endswith("thread_runner"):
+            wrap(module, "construct_user_exception_with_traceback", self._failing)
         else:
-            self.probe.wrap_plain(
-                self, module.RayLauncher, "_wrapping_function", None, self._leave, self._failing
-            )
+            wrap(module.RayLauncher, "_wrapping_function", after=self._leave, failed=self._failing)
 
     def _connecting(self, node: Any, *args: Any, mode: int = 1, **options: Any) -> None:
         self._is_driver = mode == _DRIVER_MODE

@@ -17,7 +17,7 @@ class Rpc(Adapter):
     modules = ("torch.distributed.autograd", "torch.distributed.optim.optimizer")
 
     def attach(self) -> None:
-        self._made: weakref.WeakKeyDictionary[Any, _Made] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakKeyDictionary[Any, _Engine] = weakref.WeakKeyDictionary()
         super().attach()
 
     def hook(self, module: Any) -> None:
@@ -26,67 +26,50 @@ class Rpc(Adapter):
             wrap(self, module.DistributedOptimizer, "__init__", after=self._created)
             wrap(self, module.DistributedOptimizer, "step", self._before_step, self._after_step)
         elif hasattr(module, "backward"):
-            self.steps.follow_backward(module, "backward", _roots)
+            wrap(self.steps, module, "backward", self._before_backward, self.steps.end_backward)
             keep_scriptable(module.backward, "aten::dist_backward")
 
-    def _created(
-        self,
-        _: None,
-        optimizer: Any,
-        optimizer_class: Any,
-        params_rref: Any,
-        *args: Any,
-        **options: Any,
-    ) -> None:
-        references = params_rref if isinstance(params_rref, (list, tuple)) else []
-        own = [one.local_value() for one in references if one.is_owner()]
-        if args:
-            options["lr"] = args[0]
-        has_remote = len(own) < len(references) or not references
-        self._made[optimizer] = _Made(optimizer_class.__name__, own, options, has_remote)
+    def _before_backward(self, contextId: int, roots: Any, *args: Any, **kwargs: Any) -> None:
+        self.steps.begin_backward(roots)
+
+    def _created(self, _: None, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._made[optimizer] = _Engine(optimizer, *args, **kwargs)
 
     def _before_step(self, optimizer: Any, context_id: int) -> None:
-        if (made := self._made.get(optimizer)) is None:
+        if (engine := self._made.get(optimizer)) is None:
             return
-        made.context = context_id
-        self.engines.begin(made, _Engine)
+        engine.context = context_id
+        self.engines.begin(optimizer, lambda _: engine)
         self.steps.show_engine_gradients()
-        if made.has_remote and self.probe.log.rank is not None:
-            made.has_remote = False
+        if engine.has_remote and self.probe.log.rank is not None:
+            engine.has_remote = False
             unseen = "the parameters that a DistributedOptimizer updates on other RPC workers."
             self.probe.emit(WarningEvent(message=unseen))
 
     def _after_step(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        if (made := self._made.get(optimizer)) is not None:
-            self.engines.end(made)
-
-
-def _roots(contextId: int, roots: Any, *args: Any, **kwargs: Any) -> tuple[Any, None]:
-    return roots, None
-
-
-class _Made:
-    """What a DistributedOptimizer was given. It ends with the optimizer, which holds the same."""
-
-    def __init__(
-        self, kind: str, own: list[Any], options: dict[str, Any], has_remote: bool
-    ) -> None:
-        self.kind, self.own, self.options, self.has_remote = kind, own, options, has_remote
-        self.context = 0
+        self.engines.end(optimizer)
 
 
 class _Engine(Engine):
-    def __init__(self, owner: _Made) -> None:
+    """Takes a DistributedOptimizer's arguments. It ends with that, which holds the same tensors."""
+
+    def __init__(
+        self, owner: Any, /, optimizer_class: type, params_rref: Any, *args: Any, **options: Any
+    ) -> None:
         super().__init__(owner)
-        self.kind = owner.kind
+        references = params_rref if isinstance(params_rref, (list, tuple)) else []
+        self._own = [one.local_value() for one in references if one.is_owner()]
+        self._options = {**options, "lr": args[0]} if args else options
+        self.has_remote = len(self._own) < len(references) or not references
+        self.kind, self.context = optimizer_class.__name__, 0
 
     def settings(self) -> list[dict[str, Any]]:
-        return [self.owner.options]
+        return [self._options]
 
     def trained(self) -> list[list[Any]]:
-        return [self.owner.own]
+        return [self._own]
 
     def gradients(self, parameters: list[Any]) -> list[Any] | None:
         autograd = sys.modules["torch.distributed.autograd"]
-        found = {id(one): own for one, own in autograd.get_gradients(self.owner.context).items()}
+        found = {id(one): own for one, own in autograd.get_gradients(self.context).items()}
         return [found.get(id(parameter)) for parameter in parameters]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..core import Step
-from ..device.readback import fetch, then
-from ..device.tensors import local
+from ..device.readback import fetch_number, then
 from .adapter import Adapter
 
 
@@ -30,7 +29,7 @@ class TorchTitan(Adapter):
     def _passed(self, loss: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         has_loss = not trainer.parallel_dims.pp_enabled or trainer.pp_has_last_stage
         if self._job_step is not None and has_loss:
-            self._terms.append(fetch(float, local(loss)))
+            self._terms.append(fetch_number(loss))
 
     def after_update(self, step: Step) -> None:
         if self._job_step is not None:

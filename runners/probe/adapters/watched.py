@@ -18,8 +18,7 @@ class Watched(Adapter):
         self.engines.begin(watcher, _Engine)
         if capturing():
             return
-        self.engines.note(loss=loss, lr=lr, scale=scale)
-        self.engines.note_norm(grad_norm)
+        self.engines.note(loss=loss, lr=lr, scale=scale, norm=grad_norm)
         if overflow is not None:
             self.engines.note_overflow(overflow)
         self.steps.show_engine_gradients()

@@ -34,7 +34,7 @@ class Backend:
         """Under any budget, at most one step in this many is worth measuring."""
         return 1
 
-    def kernel(self, parameter: Any) -> str | None:
+    def kernel(self, tensor: Any) -> str | None:
         """What measures it, for `tracker doctor`."""
         return None
 
@@ -47,7 +47,7 @@ class Backend:
         return False
 
     def signature(self, parameters: list[Any]) -> Any:
-        """WeightChanges when their rows must be made afresh. It is taken at every step."""
+        """Changes when their rows must be made afresh. It is taken at every step."""
         raise NotImplementedError
 
     def row(self, model: str, name: str, parameter: Any) -> ParameterRow:

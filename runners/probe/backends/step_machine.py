@@ -17,6 +17,7 @@ import functools
 import sys
 import time
 import weakref
+from types import CodeType
 from typing import Any
 
 from ..core import Instrument, Step
@@ -34,7 +35,7 @@ class StepMachine(Instrument):
         """From the subclass's `attach`."""
         self._tell = functools.partial(self.probe.tell, backend=self.backend.name)
         self.optimizers = Optimizers()
-        self._table = ParameterTable(self.probe, self.backend, modules, self.optimizers)
+        self.table = ParameterTable(self.probe, self.backend, modules, self.optimizers)
         self._parameters = ParametersEvent(rows=[])  # as they are now, written or not
         self._has_closure = False
         self._early: Step | None = None  # the next, as `before_update` left it ahead of a closure
@@ -62,16 +63,10 @@ class StepMachine(Instrument):
         self._stepped: list[int] = []  # optimizers, since the last backward pass
         self._written: ParametersEvent | None = None  # the last that the log has
         self._ended_at: float | None = None
-        self.optimizers.restart()
-        self._table.forget()
+        self.table.restart()
 
     def on_run(self) -> None:
-        self.retire()
-
-    def retire(self) -> None:
-        """Leave what has been trained so far out of the table, until it steps again."""
-        self.optimizers.retire()
-        self._table.retire()
+        self.table.retire()
 
     def _begin_pass(self) -> None:
         """An outermost backward pass begins, so no further optimizer can join the last step."""
@@ -85,10 +80,18 @@ class StepMachine(Instrument):
     def _before_optimizer(self, optimizer: Any, has_closure: bool) -> None:
         # A closure computes the gradients inside the step, so they can only be read after it.
         self._has_closure = has_closure
-        if self._is_recording():
-            self._begin(optimizer, has_closure)
-            if not has_closure:
-                self._show_grads()
+        if not self._is_recording():
+            return
+        if not has_closure:
+            self._begin(optimizer)
+            self._show_grads()
+            return
+        self._prepare(optimizer)
+        self._step.optimizer = optimizer
+        if self._joins(optimizer):  # unless its closure runs a backward pass
+            self._undecided = weakref.ref(optimizer)
+        else:
+            self._show_early(optimizer)
 
     def _after_optimizer(self, optimizer: Any) -> None:
         if self._is_recording():
@@ -178,17 +181,10 @@ class StepMachine(Instrument):
         self._tell("on_gradients", step)
         step.gradients = None
 
-    def _begin(self, optimizer: Any, has_closure: bool = False) -> None:
+    def _begin(self, optimizer: Any) -> None:
         self._prepare(optimizer)
-        if not has_closure:
-            self._enter(optimizer)
-            self._tell("before_update", self._step)
-            return
-        self._step.optimizer = optimizer
-        if self._joins(optimizer):  # unless its closure runs a backward pass
-            self._undecided = weakref.ref(optimizer)
-        else:
-            self._show_early(optimizer)
+        self._enter(optimizer)
+        self._tell("before_update", self._step)
 
     def _prepare(self, optimizer: Any, read: Step | None = None) -> None:
         """Become a rank, with a baseline: `read`, if that was read ahead."""
@@ -196,8 +192,7 @@ class StepMachine(Instrument):
         self._tell("before_step", optimizer)
         self._take_rank()
         if self._written is None:
-            self.optimizers.restart()  # reading ahead may have given a number away
-            self._table.forget()
+            self.table.restart()  # reading ahead may have given a number away
             baseline = Step(0, self.backend)
             self._lend(baseline, optimizer)
             if read is not None and _has_same_rows(read, baseline):
@@ -246,14 +241,13 @@ class StepMachine(Instrument):
             self.probe.emit_late(self._parameters)
 
     def _fill(self, step: Step, optimizer: Any) -> None:
-        table, number = self._table, self.optimizers.number(optimizer)
+        table, number = self.table, self.optimizers.number(optimizer)
         parameters = table.fetch() if number in table.held else None
         if parameters is None:
             parameters, event = table.build(optimizer)
             # Instruments take the same list of rows to mean that nothing has changed.
-            self._parameters = (
-                self._written if self._written is not None and event == self._written else event
-            )
+            written = self._written
+            self._parameters = written if written is not None and event == written else event
         step.rows, step.parameters = self._parameters.rows, parameters
         step.plain, step.flat = table.plain, table.flat
         step.optimizer, step.optimizer_number = optimizer, number
@@ -288,9 +282,17 @@ def _has_same_rows(one: Step, other: Step) -> bool:
     return names[0] == names[1]
 
 
+def callers() -> list[CodeType]:
+    """The stack's functions, innermost first. No exception confuses it, as it can a counter."""
+    frame, found = sys._getframe().f_back, []
+    while frame is not None:
+        found.append(frame.f_code)
+        frame = frame.f_back
+    return found
+
+
 def is_called_from(function: str) -> bool:
-    """By the stack, which no exception can confuse as it can a counter."""
-    frame = sys._getframe().f_back
+    frame = sys._getframe().f_back  # not `callers`, since this runs at every step
     while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame is not None

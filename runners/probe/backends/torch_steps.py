@@ -10,15 +10,16 @@ from typing import Any
 
 from ..core import Instrument
 from ..device.cuda import capturing
+from ..device.tensors import in_backward
 from ..events import CapturedEvent
 from ..hooks.like_importlib_bootstrap import with_inputs_listed
 from ..models.registry import ModuleRegistry
-from .step_machine import StepMachine, is_called_from
+from .step_machine import StepMachine, callers, is_called_from
 from .torch_tensors import TorchBackend
 
 # torch's distributed checkpoints, torchtitan and DeepSpeed step once to make an optimizer's state.
 _PRIMING = re.compile(r"_?init\w*_optim\w*_states?")
-_MAX_FRAMES = 24
+_MAX_FRAMES = 25
 # On the stack while a torch function mode or a tensor subclass calls the same function again.
 _REDISPATCH = "handle_torch_function"
 
@@ -26,6 +27,7 @@ _REDISPATCH = "handle_torch_function"
 class TorchSteps(StepMachine):
     name = "steps"
     backend = TorchBackend()
+    _is_in_backward = staticmethod(in_backward)
 
     def attach(self) -> None:
         self.calls = 0  # of any optimizer
@@ -40,33 +42,17 @@ class TorchSteps(StepMachine):
 
     def _hook(self, torch: Any) -> None:
         home, probe = sys.modules["torch.optim.optimizer"], self.probe
-        self._task_id = torch._C._current_graph_task_id
-        self._home = home.__file__
+        self._wrapper = home.__file__, "wrapper"  # the function in which torch runs its hooks
         home.register_optimizer_step_pre_hook(probe.hook(self, self._before_step))
         home.register_optimizer_step_post_hook(probe.hook(self, self._after_step))
         probe.wrap(self, home.Optimizer, "__init__", after=self._created)
         loader = torch.utils.data.dataloader._BaseDataLoaderIter
         probe.wrap(self, loader, "__next__", after=functools.partial(self._tell, "on_batch"))
-        self.follow_backward(torch.autograd, "backward")
+        probe.wrap(self, torch.autograd, "backward", self.begin_backward, self.end_backward)
         keep_scriptable(torch.autograd.backward, "aten::backward")
-
-    def follow_backward(self, module: Any, function: str, select: Any = None) -> None:
-        """A function that runs a backward pass from its first argument, seeded by its second.
-
-        Where its arguments are others, `select` picks those two out of them.
-        """
-
-        def before(*args: Any, **kwargs: Any) -> None:
-            self._before_backward(*select(*args, **kwargs))
-
-        enter = self._before_backward if select is None else before
-        self.probe.wrap(self, module, function, enter, self._after_backward)
 
     def _created(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         self.optimizers.know(optimizer)
-
-    def _is_in_backward(self) -> bool:
-        return bool(self._task_id() != -1)
 
     def _is_recording(self) -> bool:
         if capturing():
@@ -76,11 +62,10 @@ class TorchSteps(StepMachine):
             return False
         return self.probe.log.may_train()
 
-    def _before_backward(
-        self, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
-    ) -> None:
+    def begin_backward(self, tensors: Any, grad_tensors: Any = None, *a: Any, **k: Any) -> None:
+        """Adapters put it, and `end_backward`, around other functions that run a backward pass."""
         # Reentrant checkpointing starts passes within a pass.
-        if self._is_in_backward():
+        if in_backward():
             return
         roots = list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
         if self._roots == list(map(id, roots)) and is_called_from(_REDISPATCH):
@@ -94,30 +79,22 @@ class TorchSteps(StepMachine):
         self._tell("on_backward_roots", roots, any(seed is not None for seed in seeds))
         self._tell("before_backward")
 
-    def _after_backward(self, *args: Any, **kwargs: Any) -> None:
-        if self._roots and not self._is_in_backward():
+    def end_backward(self, *args: Any, **kwargs: Any) -> None:
+        if self._roots and not in_backward():
             self._roots = []
             self._tell("after_backward")
             if not self._updating:  # optimizers may have stepped within the pass
                 self.probe.flush()
 
     def _is_inner(self) -> bool:
-        """By the stack, since a counter would stay up after an exception in `step`."""
-        frame, wrappers = sys._getframe().f_back, 0
-        while frame is not None:
-            code = frame.f_code
-            if code.co_name == "wrapper" and code.co_filename == self._home:
-                wrappers += "post_hook" in code.co_varnames
-            frame = frame.f_back
-        return wrappers > 1
+        """Whether another optimizer's step has called this one."""
+        own = (code for code in callers() if (code.co_filename, code.co_name) == self._wrapper)
+        return sum("post_hook" in code.co_varnames for code in own) > 1
 
     def _is_priming(self) -> bool:
-        frame = None if self._has_gradients else sys._getframe().f_back
-        for _ in range(_MAX_FRAMES):
-            if frame is None or _PRIMING.fullmatch(frame.f_code.co_name):
-                return frame is not None
-            frame = frame.f_back
-        return False
+        return not self._has_gradients and any(
+            _PRIMING.fullmatch(code.co_name) for code in callers()[:_MAX_FRAMES]
+        )
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if self._is_priming():
@@ -131,8 +108,7 @@ class TorchSteps(StepMachine):
             return
         if self._updating and self._is_inner():
             self._nested = True
-            known = self.optimizers.know(optimizer)
-            known.inner = optimizer is not self._step.optimizer
+            self.optimizers.know(optimizer).inner = optimizer is not self._step.optimizer
             return
         self._updating, self._nested = True, False
         self.calls += 1
@@ -146,7 +122,7 @@ class TorchSteps(StepMachine):
 
     def _end(self, optimizer: Any) -> None:
         self._has_gradients = False
-        self._roots = self._roots if self._is_in_backward() else []
+        self._roots = self._roots if in_backward() else []
         super()._end(optimizer)
 
 
@@ -172,9 +148,6 @@ class AutogradGrad(Instrument):
         keep_scriptable(grad, "aten::grad")
         torch.autograd.grad = grad
 
-    def _is_outermost(self) -> bool:
-        return bool(self._torch._C._current_graph_task_id() == -1)
-
     def _is_transformed(self) -> bool:
         """Under `torch.func` or a tracer, tensors are not what they seem."""
         core = self._torch._C
@@ -185,13 +158,13 @@ class AutogradGrad(Instrument):
         )
 
     def _before(self, *args: Any, **kwargs: Any) -> None:
-        if self._is_outermost() and not self._is_transformed():
+        if not in_backward() and not self._is_transformed():
             self.probe.tell("catch_up")
 
     def _after(
         self, result: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *a: Any, **k: Any
     ) -> None:
-        if not self._is_outermost():
+        if in_backward():
             return
         if self._is_transformed():
             if self._torch._C._are_functorch_transforms_active():

@@ -24,9 +24,8 @@ _traits = attrgetter("requires_grad", "dtype")
 class TorchBackend(Backend):
     name = "torch"
     has_version_counters = True
-
-    def local(self, tensor: Any) -> Any:
-        return local(tensor)
+    local = staticmethod(local)
+    kernel = staticmethod(kernel_for)
 
     def first_value(self, values: Any) -> Any:
         if values.is_sparse or not values.is_floating_point():
@@ -49,9 +48,6 @@ class TorchBackend(Backend):
             return None
         norms = torch.stack(torch._foreach_norm(present, 2, dtype=torch.float32))
         return fetch(lambda own: math.hypot(*own.tolist()), norms)
-
-    def kernel(self, parameter: Any) -> str:
-        return kernel_for(parameter)
 
     def are_plain(self, parameters: list[Any]) -> bool:
         torch = sys.modules["torch"]

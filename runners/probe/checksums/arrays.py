@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from array import array
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ Values = tuple[Any, str]  # a flat, contiguous array and its kind; bfloat16 come
 
 
 def measure_arrays(arrays: Sequence[Values]) -> Measures:
-    library = _kernel().get()
+    library = _KERNEL.get()
     return _with_kernel(library, arrays) if library else _with_numpy(arrays)
 
 
@@ -32,9 +31,7 @@ class _ArrayKernel(CKernelLoader):
         return None
 
 
-@functools.cache
-def _kernel() -> CKernelLoader:
-    return _ArrayKernel()
+_KERNEL = _ArrayKernel()
 
 
 def _with_kernel(library: Any, arrays: Sequence[Values]) -> Measures:

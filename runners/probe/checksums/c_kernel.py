@@ -76,21 +76,21 @@ class CKernelLoader:
         if self._kernel is None and (now := time.monotonic()) >= self._next_poll:
             self._next_poll = math.inf
             if os.environ.get(KERNEL) != "torch" and sys.byteorder == "little":
-                self._look(now)
+                self._load(now)
         return self._kernel
 
-    def _look(self, now: float) -> None:
+    def _load(self, now: float) -> None:
         try:
             loaded = library.load()
         except OSError:
             return
-        if loaded is None:
-            if self._give_up is None:
-                self._give_up = now + library.RETRY_S if library.start_build() else now
-            if now < self._give_up:
-                self._next_poll = now + 0.5
+        if loaded is not None:
+            self._kernel = self._checked(loaded)
             return
-        self._kernel = self._checked(loaded)
+        if self._give_up is None:
+            self._give_up = now + library.RETRY_S if library.start_build() else now
+        if now < self._give_up:
+            self._next_poll = now + 0.5
 
     def _checked(self, loaded: Any) -> Any:
         kernel = CKernel(loaded)

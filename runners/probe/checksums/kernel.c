@@ -13,11 +13,11 @@
 
 #define BLOCK 1024
 #define LANES 16
-#define MOST_DIMENSIONS 64
+#define MAX_DIMENSIONS 64
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 
-/* In the order of native.py's KINDS. */
+/* In the order of c_kernel.py's KINDS. */
 enum kind { F32, BF16, F16, F64, I8, U8, I16, I32, I64 };
 static const int BYTES[] = {4, 2, 2, 8, 1, 1, 2, 4, 8};
 
@@ -194,7 +194,7 @@ static block_function *sum_block = plain_block;
 typedef struct {
     const char *at;
     int dimensions;
-    int64_t size[MOST_DIMENSIONS], stride[MOST_DIMENSIONS], index[MOST_DIMENSIONS];
+    int64_t size[MAX_DIMENSIONS], stride[MAX_DIMENSIONS], index[MAX_DIMENSIONS];
 } cursor;
 
 /* `layout` holds the number of dimensions, the sizes and the strides, as torch gives them. */

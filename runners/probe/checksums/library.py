@@ -65,10 +65,7 @@ def start_build() -> bool:
     command = compiler()
     if command is None:
         return False
-    try:
-        target = cached_path()
-    except OSError:
-        return False
+    target = cached_path()
     build = ["/bin/sh", "-c", _BUILD, "sh", target, os.path.abspath(command), *FLAGS, SOURCE]
     return cache.start_once(target, RETRY_S, build)
 

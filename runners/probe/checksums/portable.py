@@ -43,11 +43,10 @@ def measure_alike(tensors: Sequence[Any]) -> Any:
             sums.add_dense(owner, tensor.detach())
         else:
             sums.add_sparse(owner, tensor.detach())
-    sums.finish()
-    return fetch(to_measures, sums.digests, sums.squares)
+    return sums.finish()
 
 
-def to_measures(digests: Any, squares: Any) -> Measures:
+def _to_measures(digests: Any, squares: Any) -> Measures:
     return Measures(
         array("Q", [digest & MASK for digest in digests.tolist()]),
         array("d", map(norm_of, squares.tolist())),
@@ -111,9 +110,10 @@ class _Sums:
             self.digests[owner] += (keys * words).sum()
             self.squares[owner] += self._squares_of(words.view(self._values).double()[None])[0]
 
-    def finish(self) -> None:
+    def finish(self) -> Any:
         self._sum_batch()
         self._sum_blocks()
+        return fetch(_to_measures, self.digests, self.squares)
 
     def _words_of(self, piece: Any) -> Any:
         flat = piece.resolve_conj().resolve_neg().contiguous()

@@ -20,6 +20,7 @@ from typing import Any, Callable, cast
 
 from ..events import Event, GapEvent, StepEvent, WarningEvent
 from .cuda import capturing, immortal, stream_of, upload
+from .tensors import local
 
 MAX_WAITING = 4096  # events; the host is never this far ahead of a working device
 DRAIN_TIMEOUT_S = 10.0  # at the end, for a device from which nothing more arrives
@@ -89,6 +90,11 @@ def fetch(convert: Callable[..., Any], *tensors: Any) -> Any:
         for place, copy in zip(places, own.tensors):
             parts[place] = copy
     return Late(convert, parts, copies)
+
+
+def fetch_number(value: Any, kind: type = float) -> Any:
+    """Of a number, a `Late` or a tensor of any class with one value."""
+    return fetch(kind, local(value)) if hasattr(value, "numel") else then(kind, value)
 
 
 def then(convert: Callable[..., Any], *values: Any) -> Any:

@@ -75,6 +75,11 @@ def compiling_check() -> Callable[[], bool]:
     return check
 
 
+def in_backward() -> bool:
+    """Whether a backward pass is running, which may call hooks, optimizers and further passes."""
+    return bool(sys.modules["torch"]._C._current_graph_task_id() != -1)
+
+
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
     """The tensors in a batch or in a call's arguments."""
     if isinstance(value, sys.modules["torch"].Tensor):
@@ -86,7 +91,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def gradient_version(gradient: Any) -> tuple[int, ...]:
-    """WeightChanges when a backward pass writes to the gradient, or to a DTensor's own shard."""
+    """Changes when a backward pass writes to the gradient, or to a DTensor's own shard."""
     if gradient is None:
         return ()
     if type(gradient).__name__ == "Tensor":

@@ -20,15 +20,15 @@ from .. import variables
 from ..checksums import cache
 from ..hooks.guard import is_from_signal_handler
 from ..log import warn
-from ..variables import KERNEL
 
 POLL_S = 1.0
 # The self-test's process takes some hundreds of megabytes of the job's GPU, for some seconds.
 ROOM_BYTES, ROOM_SHARE = 2 << 30, 0.1
 LIMIT_S = 300  # of the self-test's process
+CLAIM_S = 2 * LIMIT_S  # after which a self-test that left no result is over
 RETRY_S = 86_400  # after a failure, whose cause may be a missing compiler or a busy GPU
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_OF_A_RANK = (variables.RUN_FOLDER, "TRACKER_RECORD", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+_OF_A_RANK = (variables.RUN_FOLDER, variables.RECORD, "RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 class DeviceKernels:
@@ -39,9 +39,9 @@ class DeviceKernels:
         self._self_test: SelfTest | None = None  # while there is no result
         self._next_poll, self._was_started = 0.0, False
         self.missing: str | None = None
-        setting = os.environ.get(KERNEL)
+        setting = os.environ.get(variables.KERNEL)
         if setting == "torch":
-            self.missing = f"{KERNEL} is torch"
+            self.missing = f"{variables.KERNEL} is torch"
         elif os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
             self.missing = "TRITON_INTERPRET is set"  # the host would read a device's addresses
         elif not triton_source():
@@ -49,44 +49,43 @@ class DeviceKernels:
         elif setting != "triton":
             self._self_test = SelfTest(device)
             self.missing = "it had yet to pass its self-test on this GPU"
-            self._look()
+            self._read_result()
 
     def poll(self) -> None:
         """Start the self-test, or take its result."""
         if self._self_test is None or time.monotonic() < self._next_poll:
             return
         self._next_poll = time.monotonic() + POLL_S
-        self._look()
+        self._read_result()
         if self._self_test is None:
             return
-        if self._self_test.has_started():
+        if cache.is_claimed(self._self_test.path, CLAIM_S):
             self._was_started = True
         elif self._was_started:
             self._give_up("its self-test on this GPU ended without a result")
-        else:
-            free, total = sys.modules["torch"].cuda.mem_get_info(self._device)
-            if free < max(ROOM_BYTES, ROOM_SHARE * total):
-                self._give_up(
-                    "the GPU has no room for its self-test; run `tracker doctor --gpu` once"
-                )
-            elif not self._self_test.start():
-                self._give_up("the cache folder, which keeps its self-test, cannot be written")
+        elif not self._has_room():
+            self._give_up("the GPU has no room for its self-test; run `tracker doctor --gpu` once")
+        elif not self._self_test.start():
+            self._give_up("the cache folder, which keeps its self-test, cannot be written")
 
-    def _look(self) -> None:
+    def _has_room(self) -> bool:
+        free, total = sys.modules["torch"].cuda.mem_get_info(self._device)
+        return bool(free >= max(ROOM_BYTES, ROOM_SHARE * total))
+
+    def _read_result(self) -> None:
         if self._self_test is not None and (result := self._self_test.result()) is not None:
             self._self_test, self.missing = None, result.problem
 
     def _give_up(self, why: str) -> None:
         self._self_test, self.missing = None, why
 
-    def run(self, function: str, tensors: Mapping[int, Any], *args: Any) -> tuple[list[int], Any]:
+    def run(self, function: str, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
         """The positions that a function of `launches` has taken, and its result for them."""
         if self.missing is None:
             try:
                 from . import launches
 
-                found: tuple[list[int], Any]
-                found = getattr(launches, function)(self._device, tensors, *args)
+                found: tuple[list[int], Any] = getattr(launches, function)(self._device, tensors)
                 return found
             except Exception as error:  # Triton's errors share no base class
                 if is_from_signal_handler(error):
@@ -134,15 +133,12 @@ class SelfTest:
             json.dump({"problem": problem}, file)
         os.replace(draft, self.path)
 
-    def has_started(self) -> bool:
-        return cache.is_claimed(self.path, 2 * LIMIT_S)
-
     def start(self) -> bool:
         """False if it cannot be started, here or by another process."""
         environment = {name: value for name, value in os.environ.items() if name not in _OF_A_RANK}
         environment.update(PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
         command = [sys.executable, "-m", f"{__package__}.self_test", str(self._index)]
-        return cache.start_once(self.path, 2 * LIMIT_S, command, environment)
+        return cache.start_once(self.path, CLAIM_S, command, environment)
 
 
 def headline(error: BaseException) -> str:

@@ -5,16 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .registry import WRAPPER_NAMES, is_wrapper
-
-
-class Slot(NamedTuple):
-    """A place in a model where a parameter sits."""
-
-    name: str
-    module: Any
-    attribute: str
-    parameter: Any
+from .registry import Slot, is_hidden, is_wrapper
 
 
 class Model(NamedTuple):
@@ -28,10 +19,10 @@ class Model(NamedTuple):
 
 def class_name(module: Any) -> str:
     """The user's own class, behind torch's wrappers and the subclass that FSDP2 makes."""
-    while inner := [child for name, child in module._modules.items() if _hidden(module, name)]:
+    while inner := [child for name, child in module._modules.items() if is_hidden(module, name)]:
         module = inner[0]
     name: str = type(module).__name__
-    return name.removeprefix("FSDP") if hasattr(type(module), "_get_fsdp_state") else name
+    return name.removeprefix("FSDP") if is_fsdp2(module) else name
 
 
 def find_models(modules: list[Any], held: set[int]) -> list[Model]:
@@ -66,19 +57,19 @@ def find_models(modules: list[Any], held: set[int]) -> list[Model]:
 def fsdp_parameters(modules: list[Any]) -> Iterator[Any]:
     """FSDP2's own record of each parameter that it manages."""
     for module in modules:
-        if hasattr(type(module), "_get_fsdp_state"):
+        if is_fsdp2(module):
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None)
             for group in [state._fsdp_param_group] if groups is None else groups:
                 yield from group.fsdp_params if group else ()
 
 
-def _hidden(module: Any, child: str) -> bool:
-    return child in WRAPPER_NAMES or (child == "module" and is_wrapper(module))
+def is_fsdp2(module: Any) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
 
 
 def _is_distributed(module: Any) -> bool:
-    return is_wrapper(module) or hasattr(type(module), "_get_fsdp_state")
+    return is_wrapper(module) or is_fsdp2(module)
 
 
 def _is_stage(module: Any) -> bool:
@@ -96,5 +87,5 @@ def _slots(module: Any, prefix: str, shards: dict[Any, Any], above: set[int]) ->
             yield Slot(prefix + attribute, module, attribute, parameter)
     for name, child in module._modules.items():
         if child is not None and id(child) not in above:
-            inner = prefix if _hidden(module, name) else f"{prefix}{name}."
+            inner = prefix if is_hidden(module, name) else f"{prefix}{name}."
             yield from _slots(child, inner, shards, above | {id(module)})

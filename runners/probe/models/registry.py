@@ -6,7 +6,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core import Instrument
 
@@ -20,6 +20,20 @@ WRAPPERS: set[type | str] = {"DistributedDataParallel", "DataParallel"}
 
 def is_wrapper(module: Any) -> bool:
     return any(kind in WRAPPERS or kind.__name__ in WRAPPERS for kind in type(module).__mro__)
+
+
+def is_hidden(module: Any, child: str) -> bool:
+    """Whether a child's name is a wrapper's, and so no part of the user's name for a parameter."""
+    return child in WRAPPER_NAMES or (child == "module" and is_wrapper(module))
+
+
+class Slot(NamedTuple):
+    """A place in a model where a parameter sits."""
+
+    name: str
+    module: Any
+    attribute: str
+    parameter: Any
 
 
 class Node:
@@ -80,8 +94,7 @@ class ModuleRegistry(Instrument):
         parent = self._node(module)
         self.changed |= id(module) in self.watched
         if child is not None and (node := self._node(child)).parent is None:
-            hidden = name in WRAPPER_NAMES or (name == "module" and is_wrapper(module))
-            node.parent, node.name = parent, "" if hidden else name
+            node.parent, node.name = parent, "" if is_hidden(module, name) else name
 
     def _parameter(self, module: Any, name: str, parameter: Any) -> None:
         node, previous = self._node(module), module._parameters.get(name)
@@ -123,18 +136,18 @@ class ModuleRegistry(Instrument):
                 self._node(found)
         return True
 
-    def tie(self, module: Any, attribute: str, name: str) -> tuple[Sequence[str], bool]:
+    def tie(self, slot: Slot) -> tuple[Sequence[str], bool]:
         """The `tied` and `replaced` fields of a parameter's row."""
-        node = self._node(module)
+        node, attribute = self._node(slot.module), slot.attribute
         if attribute in node.ties:
             root, own = node.path(attribute)
             names = _names(node.ties[attribute], root)
         elif node.built:
             return (), False
         else:  # a copied or traced module is known by its name alone
-            own = name
+            own = slot.name
             candidates = (_names(tie, tie[0][0].path("")[0]) for tie in self._ties)
-            names = next((names for names in candidates if name in names), set())
+            names = next((names for names in candidates if own in names), set())
         if len(names) < 2:
             return (), False
         return [own, *sorted(names - {own})], attribute in node.replaced

@@ -9,7 +9,7 @@ from typing import Any
 from ..backends.backend import Backend
 from ..core import Probe
 from ..events import ParameterRow, ParametersEvent
-from .naming import Model, Slot, class_name, find_models
+from .naming import Model, class_name, find_models
 from .optimizers import Engine, Optimizers, parameters_of
 from .placement import FlatSlices, Placements
 from .registry import ModuleRegistry
@@ -36,12 +36,14 @@ class ParameterTable:
         self._slices: dict[int, FlatSlices] = {}  # by place in that order
         self._signature: Any = None
 
-    def forget(self) -> None:
-        """The optimizers have been numbered afresh."""
+    def restart(self) -> None:
+        """Number the optimizers afresh."""
+        self._optimizers.restart()
         self.held = {}
 
     def retire(self) -> None:
-        """Leave out the models so far, until an optimizer that holds them steps."""
+        """Leave out the models and optimizers that have trained so far, until they step again."""
+        self._optimizers.retire()
         self._retired = [model for model in self._retired if model() is not None]
         self._retired += [model for model, _ in self._model_names]
         self._model_names, self.held = [], {}
@@ -121,7 +123,9 @@ class ParameterTable:
                     if row.model == name and row.name != slot.name:
                         row.aliases = [*row.aliases, slot.name]
                 elif key in seen and self._backend.is_here(slot.parameter):
-                    rows[key] = self._describe(name, slot)
+                    row = rows[key] = self._backend.row(name, slot.name, slot.parameter)
+                    row.module = class_name(slot.module)
+                    row.tied, row.replaced = self._registry.tie(slot)
         return rows
 
     def _find_models(self, held: set[int]) -> list[Model]:
@@ -144,12 +148,6 @@ class ParameterTable:
         name = next(name for name in names if name not in taken)
         self._model_names.append((weakref.ref(root), name))
         return name
-
-    def _describe(self, model: str, slot: Slot) -> ParameterRow:
-        row = self._backend.row(model, slot.name, slot.parameter)
-        row.module = class_name(slot.module)
-        row.tied, row.replaced = self._registry.tie(slot.module, slot.attribute, slot.name)
-        return row
 
     def _assign(self, optimizer: Any, rows: Rows) -> None:
         """Note who holds each parameter, and add those that belong to no module."""

@@ -62,11 +62,8 @@ def joined(*packed: str) -> str:
 
 def _readable(tensor: Any) -> Any:
     torch = sys.modules["torch"]
-    if (
-        tensor is None
-        or tensor.is_nested
-        or not (tensor.is_floating_point() or tensor.is_complex())
-    ):
+    is_float = tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
+    if not is_float or tensor.is_nested:
         return None
     if tensor.is_sparse:
         # What `nn.Embedding(sparse=True)` gives. Coalescing would make the host wait for a GPU.
@@ -83,7 +80,8 @@ def _readable(tensor: Any) -> Any:
 def _sketch_on(device: Any, tensors: dict[int, Any]) -> tuple[list[int], Any]:
     """With torch operations: the positions, and a row of values for each."""
     torch = sys.modules["torch"]
-    dtype = torch.float32 if _float32_is_exact(device) else torch.float64
+    # A job may let float32 products round to TF32 or bfloat16, and that setting is not ours.
+    dtype = torch.float64 if device.type in ("cpu", "cuda") and rounds_products() else torch.float32
     keys = _keys(device, stream_of(device), dtype)
     alike: dict[Any, list[int]] = {}
     positions, rows = [], []
@@ -155,9 +153,8 @@ def _of_one(tensor: Any, keys: Keys) -> Any:
             tile = tile.to(keys.dtype)
             products += (row_keys.T @ (tile @ keys.span(left, tile.shape[1]))).view(-1)
             squares += torch.linalg.vector_norm(tile, dim=1).square().sum()
-    return torch.cat([squares.sqrt().to(keys.dtype)[None], products.to(keys.dtype) @ selection])[
-        None
-    ]
+    norm = squares.sqrt().to(keys.dtype)[None]
+    return torch.cat([norm, products.to(keys.dtype) @ selection])[None]
 
 
 def _folded(vector: Any) -> Iterator[tuple[Any, int]]:
@@ -192,11 +189,6 @@ def _tiles(block: Any) -> Iterator[tuple[int, int, Any]]:
 @functools.lru_cache(maxsize=16)
 def _keys(device: Any, stream: int, dtype: Any) -> Keys:
     return Keys(device, dtype)
-
-
-def _float32_is_exact(device: Any) -> bool:
-    """A job may let float32 products round to TF32 or bfloat16, and that setting is not ours."""
-    return device.type not in ("cpu", "cuda") or not rounds_products()
 
 
 def rounds_products() -> bool:

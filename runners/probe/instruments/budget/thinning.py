@@ -47,10 +47,34 @@ class Budget(Instrument):
         self._stopwatch = Stopwatch(probe.guard) if os.environ.get(TIME_INSTRUMENTS) else None
         self._begin()
 
+    def on_rank(self) -> None:
+        self._begin()
+        if self.probe.log.rank == 0:
+            for problem in self._problems:
+                warn(f"{problem} The default is used.")
+
+    def _begin(self) -> None:
+        log, (_, bytes_a_day, size_cap) = self.probe.log, self._settings
+        self._timer: Timer | None = None  # while there is a time budget
+        self._without_kernel: str | None = None  # why, where that is the reason for a time budget
+        self._disk = DiskStride(bytes_a_day / log.world_size) if bytes_a_day else None
+        self._folder = log.folder or ""
+        self._usage = DiskUsage(self._folder, size_cap) if size_cap else None
+        self._step, self._measured, self._detailed = -1, True, True
+        # For each of the two things thinned: the stride and its reason, as needed and as logged.
+        self._needed = self._logged = {"measures": (1, "time"), "detail": (1, "disk")}
+        self._stepped = self._reviewed = self._next_poll = self._wanted_until = self.clock()
+        self._has_warned = False
+        self._size = self._alarm = self._wanted_through = 0
+        self._steps = self._details = 0  # since the last review
+
     def measures(self, step: Step) -> bool:
         """Whether this step's weights and gradients get a digest at all."""
         if step.number != self._step:
-            self._decide(step)
+            # The caller is another instrument, which a failure here must not turn off.
+            plan = self.probe.guard.run(self.name, self._plan, step)
+            self._measured, self._detailed = plan or (True, True)
+            self._step = step.number
         return self._measured
 
     def details(self, step: Step) -> bool:
@@ -59,34 +83,7 @@ class Budget(Instrument):
 
     def timing(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the work that a time budget thins."""
-        return self._time[1].span() if self._time else contextlib.nullcontext()
-
-    def on_rank(self) -> None:
-        self._begin()
-        if self.probe.log.rank == 0:
-            for problem in self._problems:
-                warn(f"{problem} The default is used.")
-
-    def _begin(self) -> None:
-        journal, (_, bytes_a_day, size_cap) = self.probe.log, self._settings
-        self._time: tuple[TimeStride, Timer] | None = None
-        self._without_kernel: str | None = None  # why, where that is the reason for a time budget
-        self._disk = DiskStride(bytes_a_day / journal.world_size) if bytes_a_day else None
-        self._folder = journal.folder or ""
-        self._usage = DiskUsage(self._folder, size_cap) if size_cap else None
-        self._step, self._measured, self._detailed = -1, True, True
-        # For each of the two things thinned: the stride and its reason, as needed and as logged.
-        self._needed = self._logged = {"measures": (1, "time"), "detail": (1, "disk")}
-        self._stepped = self._reviewed = self._next_poll = self._wanted_until = self.clock()
-        self._has_told = False
-        self._size = self._alarm = self._wanted_through = 0
-        self._steps = self._details = 0  # since the last review
-
-    def _decide(self, step: Step) -> None:
-        # The caller is another instrument, which a failure here must not turn off.
-        plan = self.probe.guard.run(self.name, self._plan, step)
-        self._measured, self._detailed = plan or (True, True)
-        self._step = step.number
+        return self._timer.span() if self._timer else contextlib.nullcontext()
 
     def _plan(self, step: Step) -> tuple[bool, bool]:
         now, number = self.clock(), step.number
@@ -94,9 +91,8 @@ class Budget(Instrument):
             self._report_cost(step, now - self._stepped, self._stopwatch.lap())
         if self._step < 0:
             self._choose_time_budget(step.parameters)
-        elif self._time is not None:
-            for seconds, measuring in self._time[1].lap(now - self._stepped):
-                self._time[0].count(seconds, measuring)
+        elif self._timer is not None:
+            self._timer.lap(now - self._stepped)
         self._stepped = now
         if number <= FULL_STEPS:
             self._reviewed = now
@@ -116,14 +112,11 @@ class Budget(Instrument):
         return number % measures == 0, detailed
 
     def _report_cost(self, step: Step, seconds: float, instruments: dict[str, float]) -> None:
+        rounded = {name: round(spent, 7) for name, spent in instruments.items()}
+        cost = CostEvent(step=self._step, seconds=round(seconds, 7), instruments=rounded)
         if self._step >= 1:
-            rounded = {name: round(spent, 7) for name, spent in instruments.items()}
-            kernel = step.backend.kernel(step.parameters[0]) if step.parameters else None
-            self.probe.emit_late(
-                CostEvent(
-                    step=self._step, seconds=round(seconds, 7), instruments=rounded, kernel=kernel
-                )
-            )
+            cost.kernel = step.backend.kernel(step.parameters[0]) if step.parameters else None
+            self.probe.emit_late(cost)
 
     def _choose_time_budget(self, parameters: list[Any]) -> None:
         """The user's; or by default one for as long as an accelerator has no kernel."""
@@ -135,14 +128,16 @@ class Budget(Instrument):
             self._without_kernel = min(filter(None, starmap(missing_kernel, kinds)), default=None)
             share = SHARE_WITHOUT_KERNEL if self._without_kernel else None
         if share is None:
-            self._time = None
-        elif self._time is None:
-            self._time = TimeStride(share), Timer(min((k[0] for k in kinds), key=str, default=None))
+            self._timer = None
+        elif self._timer is None:
+            self._timer = Timer(share, min((device for device, _ in kinds), key=str, default=None))
 
     def _review(self, now: float, step: Step) -> None:
         size, detail = max(self._size, self._log_size(), 1), (1, "disk")
-        if self._time is not None:
-            self._time[0].review()
+        every = step.backend.min_stride(step.parameters)
+        if self._timer is not None:
+            self._timer.budget.review()
+            every = max(every, self._timer.budget.stride)
         if self._disk is not None:
             if self._size:
                 each, seconds = detail_bytes(len(step.rows)), now - self._reviewed
@@ -156,16 +151,13 @@ class Budget(Instrument):
             stride = cap_stride(self._usage.fullness(size * self.probe.log.world_size))
             if stride > detail[0]:
                 detail = (stride, "size_cap")
-                self._tell_of_the_cap(stride)
-        every = max(
-            self._time[0].stride if self._time else 1, step.backend.min_stride(step.parameters)
-        )
+                self._warn_of_cap(stride)
         self._needed = {"measures": (every, "time"), "detail": detail}
         self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
 
-    def _tell_of_the_cap(self, stride: int) -> None:
-        if self.probe.log.rank == 0 and not self._has_told:
-            self._has_told = True
+    def _warn_of_cap(self, stride: int) -> None:
+        if self.probe.log.rank == 0 and not self._has_warned:
+            self._has_warned = True
             warn(
                 "the data folder is near its size cap or its disk is nearly full, so each "
                 f"parameter is now recorded at one step in {stride}. Divergence is still found. "
@@ -217,7 +209,8 @@ class Timer:
 
     clock = staticmethod(time.perf_counter)
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, share: float, device: Any) -> None:
+        self.budget = TimeStride(share)
         self._gpu = device if device is not None and device.type == "cuda" else None
         self._spans: list[Any] = []  # seconds, or a stream and two events on it
         self._steps: deque[tuple[float, list[Any]]] = deque(maxlen=MAX_STEPS_WAITING)
@@ -236,15 +229,14 @@ class Timer:
         else:
             yield
 
-    def lap(self, seconds: float) -> Iterator[tuple[float, float]]:
-        """A step has taken `seconds`. For each that the device has now finished: that, and the
-        part of it that was spent measuring."""
+    def lap(self, seconds: float) -> None:
+        """A step has taken `seconds`. The budget counts those that the device has now finished."""
         if len(self._steps) < MAX_STEPS_WAITING:
             self._steps.append((seconds, self._spans))
         self._spans = []
         while self._steps and all(map(_has_ended, self._steps[0][1])):
             seconds, spans = self._steps.popleft()
-            yield seconds, sum(map(_seconds, spans))
+            self.budget.count(seconds, sum(map(_seconds, spans)))
 
 
 def _has_ended(span: Any) -> bool:

@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...device.readback import then
 from ...device.tensors import GradientVersions, gradient_version, gradient_versions, is_freed
@@ -45,7 +44,7 @@ class Passes:
         self._sentinels: dict[int, tuple[int, int, int]] = {}  # its group, its place and its id
         self._not_zero: set[int] = set()  # optimizers whose sentinel the last pass left so
         self._usual = 0  # the passes of such a step
-        self._is_brief = self._zeroes_unseen = False
+        self._is_sampled = self._zeroes_unseen = False
 
     def _sentinel(self, optimizer: Any) -> list[Any]:
         group, place, identity = self._sentinels.get(id(optimizer), (0, 0, 0))
@@ -53,16 +52,16 @@ class Passes:
         found = groups[0]["params"][place : place + 1] if groups else ()
         return [one for one in found if id(one) == identity]
 
-    def _looked_at(self, optimizer: Any) -> list[Any]:
-        return self._sentinel(optimizer) if self._is_brief else parameters_of(optimizer)
+    def _watched(self, optimizer: Any) -> list[Any]:
+        return self._sentinel(optimizer) if self._is_sampled else parameters_of(optimizer)
 
     def begin(self, new: Pass, optimizers: list[Any]) -> None:
         if self.pending and not self.pending[-1].has_ended:  # it raised
             self.pending.pop()
-        self._is_brief = len(self.pending) < self._usual and not self._waiting
+        self._is_sampled = len(self.pending) < self._usual and not self._waiting
         self._before = {}
         for optimizer in optimizers:
-            self._before[id(optimizer)] = gradient_versions(self._looked_at(optimizer))
+            self._before[id(optimizer)] = gradient_versions(self._watched(optimizer))
             if self.pending or self._waiting:
                 self._note_clearing(optimizer)
         self.pending.append(new)
@@ -75,14 +74,14 @@ class Passes:
         last.has_ended = True
         for optimizer in optimizers:
             key = id(optimizer)
-            after = self._after[key] = gradient_versions(self._looked_at(optimizer))
+            after = self._after[key] = gradient_versions(self._watched(optimizer))
             before = self._before.get(key, {})
             reached = frozenset(one for one in after if before.get(one) != after[one])
             if not reached:
-                if self._is_brief and any(p.grad is not None for p in parameters_of(optimizer)):
+                if self._is_sampled and any(p.grad is not None for p in parameters_of(optimizer)):
                     last.reached[key], last.is_guess = frozenset((0,)), True
                 continue
-            if not self._is_brief:
+            if not self._is_sampled:
                 sentinel = self._sentinel(optimizer)
                 if not (sentinel and id(sentinel[0]) in reached):
                     sentinel = self._choose_sentinel(optimizer, reached)
@@ -119,7 +118,7 @@ class Passes:
             for one in parameters_of(optimizer)
             if one.grad is not None and (id(one) in touched or id(one) not in after)
         ]
-        is_cleared = then(_are_zero, measure_any(left)) if left else True
+        is_cleared = then(lambda now: not any(now.norms), measure_any(left)) if left else True
         for one in (*self._waiting, *self.pending):
             was_cleared = one.cleared.get(key, False)
             is_touched = key in one.reached and (one.is_guess or one.reached[key] <= touched)
@@ -150,7 +149,7 @@ class Passes:
     def _are_replaced(self, optimizer: Any) -> bool:
         """Then the script has gathered the passes' gradients by itself, and may have used all."""
         after = self._after.get(id(optimizer), {})
-        now = gradient_versions(self._looked_at(optimizer))
+        now = gradient_versions(self._watched(optimizer))
         return any(now[key][0] != after[key][0] for key in now if key in after)
 
     def close(self, used: Iterable[Pass], stepped: Iterable[int]) -> None:
@@ -178,7 +177,3 @@ def _is_small(gradient: Any) -> bool:
         return False
     is_dense = gradient.layout is sys.modules["torch"].strided and not gradient.is_nested
     return bool(is_dense and 0 < gradient.numel() <= _FEW_VALUES and not is_freed(gradient))
-
-
-def _are_zero(measures: Measures) -> bool:
-    return not any(measures.norms)

@@ -48,20 +48,18 @@ class Batches(Instrument):
         self.probe.wrap(self, module.FSDPState, "_root_pre_forward", before=self._fsdp_called)
 
     def _begin_step(self) -> None:
-        # These are as in `StepEvent`. The digests may be `Late`.
-        self._batch: Any = None
-        self._inputs: Any = None
-        self._number: int | None = None
+        self._batch: tuple[Any, int, SamplerShard | None] | None = None  # its digest, its number
+        self._inputs: Any = None  # their digest
         self._rows: int | None = None
-        self._shard: SamplerShard | None = None
         self._was_called = False
 
     def on_batch(self, batch: Any, iterator: Any) -> None:
-        self._batch, self._number = _digest(batch), iterator._num_yielded
-        first = next(tensors_in(batch), None)
-        self._size = first.shape[0] if first is not None and _has_rows(first) else None
-        if self.probe.completed < FIRST_STEPS:
-            self._shard = _sampler_shard(iterator._index_sampler)
+        is_early = self.probe.completed < FIRST_STEPS
+        shard = _sampler_shard(iterator._index_sampler) if is_early else None
+        self._batch = _digest(batch), iterator._num_yielded, shard
+        first: Any = next(tensors_in(batch), None)
+        has_rows = first is not None and not first.is_nested and first.dim()
+        self._size = first.shape[0] if has_rows else None
 
     def before_backward(self) -> None:
         """Only a batch that a backward pass follows counts; an evaluation's do not."""
@@ -77,18 +75,13 @@ class Batches(Instrument):
 
     def after_update(self, step: Step) -> None:
         event = step.event
-        if self._number is not None:  # or a step's second optimizer would take the batch away
-            event.batch, event.batch_number = self._batch, self._number
-            event.data_part = self._shard
+        if self._batch is not None:  # or a step's second optimizer would take the batch away
+            event.batch, event.batch_number, event.data_part = self._batch
         if self._rows is not None:
             event.batch_size = self._rows
         if self._was_called:
             event.inputs = self._inputs
         self._begin_step()
-
-
-def _has_rows(tensor: Any) -> bool:
-    return not tensor.is_nested and tensor.dim() > 0
 
 
 def _sampler_shard(sampler: Any) -> SamplerShard | None:
@@ -108,7 +101,7 @@ def _sampler_shard(sampler: Any) -> SamplerShard | None:
 
 def _digest(value: Any) -> Any:
     tensors = [_sample(local(tensor)) for tensor in islice(tensors_in(value), MAX_TENSORS)]
-    if not any(tensor is not None for tensor in tensors):
+    if all(tensor is None for tensor in tensors):
         return None
     return then(lambda measures: f"{zlib.crc32(measures.digests):08x}", measure(tensors))
 
@@ -155,10 +148,10 @@ class Samples(Instrument):
         for node in autograd_nodes(roots, NEAR_THE_LOSS):
             # Under a hook, such as checkpointing's, reading a saved tensor would run the hook.
             saved: Any = getattr(node, "_raw_saved_target", None)
-            if type(node).__name__.startswith("NllLoss") and _is_unhooked(saved):
-                labels = local(saved.data)
-                if _is_plain(labels):
-                    self._labels.append(_mixed_sum(labels))
+            hook = getattr(saved, "unpack_hook", "unknown in this torch")
+            is_readable = type(node).__name__.startswith("NllLoss") and hook is None
+            if is_readable and _is_plain(labels := local(saved.data)):
+                self._labels.append(_mixed_sum(labels))
 
     def on_gradients(self, step: Step) -> None:
         if 0 < len(self._batches) <= MAX_BATCHES:
@@ -166,10 +159,6 @@ class Samples(Instrument):
         if 0 < len(self._labels) <= MAX_BATCHES:
             step.event.labels = then(_total, *self._labels)
         self.on_fork()
-
-
-def _is_unhooked(saved: Any) -> bool:
-    return getattr(saved, "unpack_hook", "unknown in this torch") is None
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -7,8 +7,7 @@ from typing import Any, Callable
 
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
-from ...device.readback import fetch, then
-from ...device.tensors import local
+from ...device.readback import fetch_number
 from ...events import OverflowEvent, StepEvent, WarningEvent
 from ...models.optimizers import Engine
 
@@ -35,32 +34,27 @@ class Engines(Instrument):
         self._noted = StepEvent(step=0)
         self._run(self._steps.begin_engine, self._engines[id(owner)])
 
-    def note(
-        self, loss: Any = None, lr: Any = None, scale: Any = None, overflow: Any = None
-    ) -> None:
-        """Numbers or scalar tensors, which replace what the instruments find in this step."""
+    def note(self, loss: Any = None, lr: Any = None, scale: Any = None, norm: Any = None) -> None:
+        """Numbers or scalar tensors, which replace what the instruments find in this step.
+
+        `norm` is that of the gradients over all ranks, before clipping.
+        """
         noted = self._noted
-        noted.loss = _read(float, loss, noted.loss)
-        noted.lr = _read(float, lr, noted.lr)
-        noted.scale = _read(float, scale, noted.scale)
-        noted.overflow = _read(bool, overflow, noted.overflow)
-
-    def note_job_step(self, count: Any) -> None:
-        self._noted.job_step = _read(int, count, None)
-
-    def note_norm(self, norm: Any) -> None:
-        """The gradients' norm over all ranks, before clipping."""
-        self._noted.grad_norm = _read(float, norm, self._noted.grad_norm)
+        noted.loss = noted.loss if loss is None else fetch_number(loss)
+        noted.lr = noted.lr if lr is None else fetch_number(lr)
+        noted.scale = noted.scale if scale is None else fetch_number(scale)
+        noted.grad_norm = noted.grad_norm if norm is None else fetch_number(norm)
 
     def note_overflow(self, found: Any) -> None:
         """Written at once: a rank that goes on to clip may block before its step ends."""
-        self.note(overflow=found)
-        step, noted = self.probe.completed + 1, self._noted
-        self.probe.emit_late(
-            OverflowEvent(step=step, found=noted.overflow or False, scale=noted.scale)
-        )
+        found = self._noted.overflow = fetch_number(found, bool)
+        step = self.probe.completed + 1
+        self.probe.emit_late(OverflowEvent(step=step, found=found, scale=self._noted.scale))
 
-    def end(self, owner: Any) -> None:
+    def end(self, owner: Any, overflow: bool | None = None, job_step: int | None = None) -> None:
+        """With what the framework knows only now: that it skipped the step, and its own count."""
+        self._noted.overflow = _either(overflow, self._noted.overflow)
+        self._noted.job_step = job_step
         if id(owner) in self._engines:
             self._run(self._steps.end_engine, self._engines[id(owner)])
 
@@ -86,12 +80,6 @@ class Engines(Instrument):
         event.job_step = _either(noted.job_step, event.job_step)
         if noted.grad_norm is not None:
             event.grad_norm, event.clipped = noted.grad_norm, True
-
-
-def _read(kind: type, value: Any, otherwise: Any) -> Any:
-    if value is None:
-        return otherwise
-    return fetch(kind, local(value)) if hasattr(value, "numel") else then(kind, value)
 
 
 def _either(first: Any, second: Any) -> Any:

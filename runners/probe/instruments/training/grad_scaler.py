@@ -7,7 +7,7 @@ from typing import Any
 
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
-from ...device.readback import fetch, then
+from ...device.readback import fetch, fetch_number, then
 from ...device.tensors import local
 from ...events import OverflowEvent
 
@@ -44,7 +44,7 @@ class GradScalers(Instrument):
     def _after_scale(self, scaled: Any, scaler: Any, outputs: Any) -> None:
         if scaler.is_enabled():
             scalar = hasattr(outputs, "numel") and outputs.numel() == 1
-            value = fetch(float, local(outputs)) if scalar else None
+            value = fetch_number(outputs) if scalar else None
             self._scaled = (weakref.ref(scaled if scalar else scaler), value, weakref.ref(scaler))
 
     def unscaled(self, loss: Any) -> Any:
@@ -54,7 +54,7 @@ class GradScalers(Instrument):
             return last[1]
         scaler = last and last[2]()
         if scaler is None:
-            return fetch(float, local(loss))
+            return fetch_number(loss)
         return fetch(
             lambda value, scale: float(value) / (float(scale) or 1.0), local(loss), scaler._scale
         )

@@ -8,12 +8,11 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from ...checksums import gradient_marks as marks
 from ...checksums.definition import Measures
 from ...checksums.dispatch import measure
+from ...checksums.gradient_marks import NONE, mark_all
 from ...core import Instrument, Step
-from ...device.readback import fetch, then
-from ...device.tensors import local
+from ...device.readback import fetch, fetch_number, then
 from ...log import pack
 from ...models.optimizers import Engine
 from ..budget.thinning import Budget
@@ -35,14 +34,13 @@ class Gradients(Instrument):
         self._absent: set[int] = set()
 
     def read_gradients(self, step: Step) -> None:
-        gradients = step.gradients
-        if gradients is not None and self._budget.measures(step):
+        if (gradients := step.gradients) is None:
+            return
+        if self._budget.measures(step):
             with self._budget.timing():
                 self._measure(step, gradients)
-        elif gradients is not None:
-            norm = step.backend.quick_norm([gradients[position] for position in step.held])
-            if norm is not None:
-                _add_norm(step, norm)
+        elif (norm := step.backend.quick_norm([gradients[at] for at in step.held])) is not None:
+            _add_norm(step, norm)
 
     def _measure(self, step: Step, gradients: list[Any]) -> None:
         measures = self._measures.update(step, gradients)
@@ -70,10 +68,10 @@ def _norm(held: list[int], measures: Measures) -> float:
 
 
 def _marks(absent: set[int], measures: Measures) -> str:
-    packed = marks.mark_all(measures.digests, measures.norms)
+    packed = mark_all(*measures)
     for position in absent:
         if position < len(packed):
-            packed[position] = marks.NONE
+            packed[position] = NONE
     return pack(packed)
 
 
@@ -111,7 +109,7 @@ class Clipping(Instrument):
 
     def take(self, norm: Any) -> None:
         """The norm over all ranks, from a framework's own clipping."""
-        self._norms = [fetch(float, local(norm)) if hasattr(norm, "numel") else float(norm)]
+        self._norms = [fetch_number(norm)]
 
     def _count(self, norm: Any, tensors: Any, norm_type: Any) -> None:
         """Norms of separate tensors add up; a second norm of the same ones is passed over."""
@@ -119,7 +117,7 @@ class Clipping(Instrument):
         if norm_type != 2 or not counted.isdisjoint(self._counted):
             return
         self._counted |= counted
-        self._norms.append(fetch(float, local(norm)))
+        self._norms.append(fetch_number(norm))
         self._partial |= any(not how.is_replicate() for how in getattr(norm, "placements", ()))
 
     def after_update(self, step: Step) -> None:
@@ -186,7 +184,7 @@ class LocalGradient(Instrument):
 
     def _accumulated(self, parameter: Any) -> None:
         if parameter.grad is not None:
-            self._mark = then(_mark, measure([parameter.grad]))
+            self._mark = then(lambda now: mark_all(*now)[0], measure([parameter.grad]))
 
 
 def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:
@@ -205,7 +203,3 @@ def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:
             if parameter is chosen:
                 return weakref.ref(step.optimizer), number, place
     return None
-
-
-def _mark(measures: Any) -> int:
-    return marks.mark(measures.digests[0], measures.norms[0])

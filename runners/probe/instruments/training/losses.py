@@ -17,10 +17,8 @@ class Losses(Instrument):
     name = "loss"
 
     def attach(self) -> None:
-        self._scalers, self._steps = (
-            self.probe.instrument(GradScalers),
-            self.probe.instrument(TorchSteps),
-        )
+        self._scalers = self.probe.instrument(GradScalers)
+        self._steps = self.probe.instrument(TorchSteps)
         self.on_fork()
         self.probe.when_imported(self, "torch.distributed.pipelining.schedules", self._hook)
 
@@ -94,7 +92,7 @@ class Losses(Instrument):
         loss = _total(passes[:counted], cleared[:counted])
         self._applied[step.optimizer_number] = id(step.optimizer), passes, loss
         if step.updates:
-            self._tell_apart(step)
+            self._record_each_loss(step)
             return
         if self._microbatches:
             step.event.loss = then(lambda *all: sum(all) / len(all), *self._microbatches)
@@ -118,7 +116,7 @@ class Losses(Instrument):
         is_plain = step.plain and not (step.held and step.rows[step.held[0]].mesh)
         return passes.applied_by(optimizer, is_plain)
 
-    def _tell_apart(self, step: Step) -> None:
+    def _record_each_loss(self, step: Step) -> None:
         """Each optimizer's loss, where the step's optimizers have applied different passes."""
         first, *others = (passes for _, passes, _ in self._applied.values())
         if any(passes != first for passes in others):

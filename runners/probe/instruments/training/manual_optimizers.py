@@ -12,6 +12,7 @@ from itertools import zip_longest
 from typing import Any, Callable
 
 from ...device.tensors import autograd_nodes
+from ...models.naming import is_fsdp2
 from ...models.optimizers import Engine
 from ...models.registry import ModuleRegistry
 
@@ -36,7 +37,7 @@ class _Model:
         # These change their weights in the forward pass.
         self._renormed = [weakref.ref(part) for part in parts if vars(part).get("max_norm")]
         # FSDP and ZeRO 3 swap whole parameters and shards around each pass.
-        self.is_sharded = any(hasattr(type(part), "_get_fsdp_state") for part in parts) or any(
+        self.is_sharded = any(map(is_fsdp2, parts)) or any(
             hasattr(parameter, mark)
             for parameter in self.parameters()
             for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id")
@@ -107,7 +108,6 @@ class ManualOptimizers:
         self._registry, self._on_freed = registry, on_freed
         self._models: list[_Model] = []
         self._listed_at = -1
-        self._has_found_model = False
         self.known: list[ManualOptimizer] = []
 
     def _freed(self, _: Any) -> None:
@@ -138,7 +138,7 @@ class ManualOptimizers:
 
     def bare_leaves(self, roots: list[Any]) -> list[weakref.ref[Any]]:
         """The leaves of a graph that has no model in it. Beside a model, a leaf is an input."""
-        if self._has_found_model and any(one.is_whole() for one in self.known if not one.is_bare):
+        if any(one.is_whole() for one in self.known if not one.is_bare):
             return []
         owned = {id(one) for model in self._live_models() for one in model.parameters()}
         torch, leaves, has_weight = sys.modules["torch"], [], []
@@ -160,7 +160,6 @@ class ManualOptimizers:
         """The one for the weights that a pass has reached, and the passes of `open` before it."""
         self.known = [one for one in self.known if one.is_whole()][-MAX_OPTIMIZERS:]
         models = self._reached(reached, open)
-        self._has_found_model |= bool(models)
         if not models and not leaves:
             return None
         if models:
@@ -169,9 +168,8 @@ class ManualOptimizers:
             ids = set(map(id, leaves))
             found = (one for one in self.known if ids <= set(map(id, one.parameters())))
         if (optimizer := next(found, None)) is None:
-            self.known.append(
-                optimizer := ManualOptimizer(models, [] if models else leaves, self._freed)
-            )
+            optimizer = ManualOptimizer(models, [] if models else leaves, self._freed)
+            self.known.append(optimizer)
         return optimizer
 
     def _reached(self, reached: set[int], open: ManualOptimizer | None) -> list[_Model]:

@@ -13,7 +13,7 @@ from typing import Any
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...device.cuda import capturing
-from ...device.tensors import GradientVersions, gradient_versions
+from ...device.tensors import GradientVersions, gradient_versions, in_backward
 from ...events import WarningEvent
 from ...models.optimizers import parameters_of
 from ...models.registry import ModuleRegistry
@@ -33,7 +33,6 @@ class ManualUpdates(Instrument):
         self._steps = self.probe.instrument(TorchSteps)
         self._is_hooked = self._is_busy = False
         self.on_fork()
-        self.probe.when_imported(self, "torch", self._hook)
 
     def on_fork(self) -> None:
         self.probe.set_idle(self, False)
@@ -50,18 +49,20 @@ class ManualUpdates(Instrument):
         self._seen = self._unexplained = self._unrecorded = 0
         self._is_waiting = False  # for an optimizer that has been made to step
 
-    def _hook(self, torch: Any) -> None:
-        self._task_id = torch._C._current_graph_task_id
-
-    def _hook_what_follows(self) -> None:
+    def _hook_next_step(self) -> None:
         """Calls that belong to the next step. A job that has an optimizer is spared their cost."""
         torch, wrap, self._is_hooked = sys.modules["torch"], self.probe.wrap, True
-        wrap(self, torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._going_on)
+        wrap(
+            self,
+            torch.utils.data.dataloader._BaseDataLoaderIter,
+            "__next__",
+            self._next_step_begins,
+        )
         if hasattr(ddp := torch.nn.parallel.DistributedDataParallel, "_pre_forward"):
-            wrap(self, ddp, "_pre_forward", self._going_on)
-        wrap(self, torch.nn.Module, "load_state_dict", self._going_on, self._replaced)
+            wrap(self, ddp, "_pre_forward", self._next_step_begins)
+        wrap(self, torch.nn.Module, "load_state_dict", self._next_step_begins, self._replaced)
 
-    def _going_on(self, *args: Any, **kwargs: Any) -> None:
+    def _next_step_begins(self, *args: Any, **kwargs: Any) -> None:
         self.catch_up()
 
     def _replaced(self, _: Any, module: Any, *args: Any, **kwargs: Any) -> None:
@@ -74,10 +75,10 @@ class ManualUpdates(Instrument):
         """A module or a tensor is being freed, in any thread and perhaps as Python ends."""
         if (optimizer := self._optimizer) is not None and not optimizer.is_whole():
             if not (self._is_busy or sys.is_finalizing()):
-                self.probe.guard.run(self.name, self._last_look, optimizer)
+                self.probe.guard.run(self.name, self._check_before_free, optimizer)
             self._stop_watching()
 
-    def _last_look(self, optimizer: ManualOptimizer) -> None:
+    def _check_before_free(self, optimizer: ManualOptimizer) -> None:
         if self._steps.optimizers.know(optimizer).stepped:  # or its names are gone
             optimizer.is_ending = True
             self.catch_up()
@@ -91,8 +92,7 @@ class ManualUpdates(Instrument):
 
     def before_step(self, optimizer: Any) -> None:
         if not self._has_optimizer and not isinstance(optimizer, ManualOptimizer):
-            for manual in self._optimizers.known:
-                self._steps.optimizers.know(manual).retired = True
+            self._retire(self._optimizers.known)
             self._stop_watching()
             self.on_fork()
             self._has_optimizer = True
@@ -150,24 +150,23 @@ class ManualUpdates(Instrument):
         if self._is_waiting:
             return
         if not self._is_hooked:
-            self._hook_what_follows()
+            self._hook_next_step()
         optimizer.keep()
         if not self._steps.optimizers.know(optimizer).stepped and self._baseline is None:
             if self._optimizers.is_unrelated(optimizer) and self.probe.completed:
-                self._steps.retire()
+                self._steps.table.retire()
             self._baseline = self._steps.read_ahead(optimizer)
         if self._passes <= MAX_READS or self._passes == self._usual:
-            self._gradients = self._steps.read_ahead(optimizer, gradients)
-            if self.probe.log.world_size > 1:
-                _drop_unreduced(self._gradients)
+            read = self._gradients = self._steps.read_ahead(optimizer, gradients)
+            # Without DDP the script may yet average its gradients, and apply others.
+            if self.probe.log.world_size > 1 and any(read.rows[at].ddp is None for at in read.held):
+                read.event.gradients = read.event.gradient_sketches = None
 
     def catch_up(self) -> None:
         optimizer = self._optimizer
-        if optimizer is None or threading.get_ident() != self._thread:
+        if optimizer is None or self._is_busy or threading.get_ident() != self._thread:
             return
-        if self._task_id() != -1 or capturing() or self.probe.device_is_stuck:
-            return
-        if not self._is_busy:
+        if not (in_backward() or capturing() or self.probe.device_is_stuck):
             self._is_busy = True
             try:
                 self._look_for_update(optimizer)
@@ -180,22 +179,17 @@ class ManualUpdates(Instrument):
             if self._is_waiting:
                 self._unrecorded += self._changes.are_gradients_cleared(optimizer)
                 if self._unrecorded == ROUNDS_WITHOUT_OPTIMIZER:
-                    self._set_optimizers_aside()
+                    self._unrecorded += 1  # that of the pass that was left alone
+                    self._retire(self._steps.optimizers.live())
             else:
-                self.probe.guard.run(
-                    TorchSteps.name,
-                    self._steps.record_past,
-                    optimizer,
-                    self._baseline,
-                    self._gradients,
-                )
+                read = self._baseline, self._gradients
+                self.probe.guard.run(TorchSteps.name, self._steps.record_past, optimizer, *read)
             self._stop_watching()
         elif self._baseline is not None and self._changes.are_unknown:
             self._baseline = None
 
-    def _set_optimizers_aside(self) -> None:
-        self._unrecorded += 1  # that of the pass that was left alone
-        for optimizer in self._steps.optimizers.live():
+    def _retire(self, optimizers: list[Any]) -> None:
+        for optimizer in optimizers:
             self._steps.optimizers.know(optimizer).retired = True
 
     def after_update(self, step: Step) -> None:
@@ -211,9 +205,3 @@ class ManualUpdates(Instrument):
                 "and no weight was seen to change. Mark it with tracker.watch."
             )
             self.probe.emit(WarningEvent(message=unseen))
-
-
-def _drop_unreduced(read: Step) -> None:
-    """Without DDP the script may yet average its gradients, so these may not be those applied."""
-    if not all(read.rows[place].ddp is not None for place in read.held):
-        read.event.gradients = read.event.gradient_sketches = None

@@ -7,17 +7,18 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ...backends.step_machine import callers
 from ...core import Instrument
 from ...device.cuda import capturing
 from ...device.readback import then
-from ...device.tensors import local, tensors_in
+from ...device.tensors import in_backward, local, tensors_in
 from ...events import OutputRow, OutputsEvent
-from ...models.registry import WRAPPER_NAMES, ModuleRegistry, is_wrapper
+from ...models.registry import ModuleRegistry, is_hidden
 from ...sketches.definition import INPUT
 from ...sketches.kernel import joined, sketch
+from ...variables import MODULE_OUTPUTS
 from .sketches import Sketches, generator_states
 
-SWITCH = "TRACKER_MODULE_OUTPUTS"
 MAX_PASSES = 64  # between two steps
 
 
@@ -33,7 +34,7 @@ class ModuleOutputs(Instrument):
         self._sketches: list[Any] = []
         self._states: list[int] = []  # of the generators, as the pass began
         self._step = self._passes = 0
-        if os.environ.get(SWITCH, "") not in ("", "0"):
+        if os.environ.get(MODULE_OUTPUTS, "") not in ("", "0"):
             self.probe.when_imported(self, "torch", self._watch)
 
     def _watch(self, torch: Any) -> None:
@@ -57,12 +58,11 @@ class ModuleOutputs(Instrument):
         return module
 
     def _wants(self, root: Any) -> bool:
-        torch = sys.modules["torch"]
         step = self.probe.completed + 1
         if step != self._step:
             self._step, self._passes = step, 0
-        recomputing = torch._C._current_graph_task_id() != -1
-        if recomputing or capturing() or torch.jit.is_tracing() or _is_inferring_shapes():
+        is_tracing = sys.modules["torch"].jit.is_tracing()
+        if in_backward() or capturing() or is_tracing or _is_inferring_shapes():
             return False
         due = self._passes < MAX_PASSES and self.probe.instrument(Sketches).is_due(step)
         return due and next(root.parameters(), None) is not None
@@ -111,8 +111,8 @@ class ModuleOutputs(Instrument):
 def _names(module: Any, name: str, named: set[int]) -> Iterator[tuple[int, str]]:
     """Each module's id and the user's name for it. A wrapper leaves its name to what it wraps."""
     named.add(id(module))
-    hidden = WRAPPER_NAMES | {"module"} if is_wrapper(module) else WRAPPER_NAMES
-    if hidden.isdisjoint(module._modules):
+    hidden = [key for key in module._modules if is_hidden(module, key)]
+    if not hidden:
         yield id(module), name
     for key, child in module._modules.items():
         if child is not None and id(child) not in named:
@@ -121,10 +121,4 @@ def _names(module: Any, name: str, named: set[int]) -> Iterator[tuple[int, str]]
 
 def _is_inferring_shapes() -> bool:
     """A pipeline stage first runs its module on placeholders, to learn what it sends."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if "inference" in code.co_name and "pipelining" in code.co_filename:
-            return True
-        frame = frame.f_back
-    return False
+    return any("inference" in one.co_name and "pipelining" in one.co_filename for one in callers())

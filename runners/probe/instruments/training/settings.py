@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ...core import Instrument, Step
-from ...device.readback import fetch, then
-from ...device.tensors import local
+from ...device.readback import fetch_number, then
 from ...events import SettingsEvent
 from ...models.optimizers import Engine, innermost, members
 
@@ -67,27 +66,22 @@ def _plain_settings(group: dict[str, Any]) -> dict[str, Any]:
         for key, value in group.items()
         if key not in _NOT_SETTINGS
         and isinstance(key, str)
-        and (
-            isinstance(value, _PLAIN)
-            or (
-                type(value) in (tuple, list)
-                and len(value) <= 8
-                and all(isinstance(item, _PLAIN) for item in value)
-            )
-        )
+        and (isinstance(value, _PLAIN) or _is_short_list(value))
     }
 
 
-def _number(value: Any) -> Any:
-    if hasattr(value, "is_cpu"):
-        return fetch(float, local(value))
-    return float(value) if hasattr(value, "__float__") else None
+def _is_short_list(value: Any) -> bool:
+    is_short = type(value) in (tuple, list) and len(value) <= 8
+    return is_short and all(isinstance(item, _PLAIN) for item in value)
+
+
+def _number(value: Any, kind: type = float) -> Any:
+    return fetch_number(value, kind) if hasattr(value, "__float__") else None
 
 
 def _step_count(optimizer: Any) -> Any:
     state = next(iter(members(optimizer)[0].state.values()), None)
-    count = _number(state.get("step")) if isinstance(state, dict) else None
-    return None if count is None else then(int, count)
+    return _number(state.get("step"), int) if isinstance(state, dict) else None
 
 
 class IntendedDivergence(Instrument):

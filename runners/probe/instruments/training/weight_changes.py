@@ -11,6 +11,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from ...checksums.definition import Measures
@@ -22,6 +23,8 @@ from .manual_optimizers import ManualOptimizer
 MAX_VALUES = 1 << 20  # that are read, of the smallest weights
 MAX_UNDECIDED = 1024
 NEGLIGIBLE = 1e-6  # a gradient, beside its weights, whose update may be rounded away
+
+_form = attrgetter("shape", "dtype", "device")
 
 
 @dataclass
@@ -49,10 +52,8 @@ class WeightChanges:
 
     def watch(self, optimizer: ManualOptimizer, gradients: dict[int, Any], is_kept: bool) -> None:
         """A pass has ended. `is_kept`: its gradients are in the parameters' `grad`."""
-        steady, parameters = (
-            gradients.keys() - optimizer.changed_in_forward(),
-            optimizer.parameters(),
-        )
+        steady = gradients.keys() - optimizer.changed_in_forward()
+        parameters = optimizer.parameters()
         places = [place for place, one in enumerate(parameters) if id(one) in steady]
         weights = [parameters[place] for place in places]
         sample: list[int] = []
@@ -124,10 +125,6 @@ class WeightChanges:
             self._period = 0
 
 
-def _form(weight: Any) -> tuple[Any, ...]:
-    return weight.shape, weight.dtype, weight.device
-
-
 def _version(optimizer: ManualOptimizer, weight: Any) -> tuple[int, int]:
     """A script may also put a new parameter in the old one's place."""
     return 0 if optimizer.is_bare else id(weight), weight._version
@@ -138,5 +135,5 @@ def _compare(least: int, before: Measures, now: Measures) -> bool | None:
     if sum(old != new for old, new in zip(before.digests, now.digests)) >= least:
         return True
     weights, gradients = before.norms[: len(now.norms)], before.norms[len(now.norms) :]
-    is_mute = not math.isfinite(sum(weights)) or sum(gradients) <= NEGLIGIBLE * sum(weights)
-    return None if is_mute else False
+    is_unknown = not math.isfinite(sum(weights)) or sum(gradients) <= NEGLIGIBLE * sum(weights)
+    return None if is_unknown else False

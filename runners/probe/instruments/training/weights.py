@@ -6,6 +6,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, cast
 
 from ...checksums.definition import Measures, whole_digest
@@ -15,6 +16,8 @@ from ...events import BaselineEvent, ParameterRow, ThinnedEvent
 from ...log import pack
 from ..budget.thinning import FULL_STEPS, Budget
 from .frozen import EVERY, FrozenParameters, frozen_positions
+
+_identity = attrgetter("model", "name", "shape", "dtype")
 
 
 class Weights(Instrument):
@@ -31,10 +34,8 @@ class Weights(Instrument):
         self._latest: tuple[int, Sequence[ParameterRow], Any] | None = None
         self._non_finite: set[int] = set()
         self._sentinel = 0
-        self._frozen: tuple[Any, FrozenParameters | None] = (
-            None,
-            None,
-        )  # with the rows that it is for
+        self._frozen: FrozenParameters | None = None
+        self._frozen_rows: Sequence[ParameterRow] | None = None  # those that it is for
         self._has_told_of_frozen = False
 
     def read_baseline(self, step: Step) -> None:
@@ -57,7 +58,7 @@ class Weights(Instrument):
             return
         number, rows, measures = self._latest
         if number == step.number - 1 and _is_same_parameter(self._sentinel, rows, step.rows):
-            if (frozen := self._frozen[1]) and self._sentinel in frozen.positions:
+            if self._frozen and self._sentinel in self._frozen.positions:
                 return
             now = step.measure([step.parameters[self._sentinel]])
             step.event.edited = then(partial(_edited, self._sentinel), measures, now)
@@ -85,15 +86,16 @@ class Weights(Instrument):
         event.non_finite = then(self._newly_non_finite, measures, event.non_finite)
 
     def _frozen_in(self, step: Step) -> FrozenParameters | None:
-        if step.rows is not self._frozen[0]:
+        if step.rows is not self._frozen_rows:
             positions = frozen_positions(step)
-            self._frozen = step.rows, FrozenParameters(positions) if positions else None
-        elif self._frozen[1] and step.number > FULL_STEPS and not self._has_told_of_frozen:
+            self._frozen = FrozenParameters(positions) if positions else None
+            self._frozen_rows = step.rows
+        elif self._frozen and step.number > FULL_STEPS and not self._has_told_of_frozen:
             self._has_told_of_frozen = True
             self.probe.emit_late(
                 ThinnedEvent(step=step.number, every=EVERY, what="frozen", reason="frozen")
             )
-        return self._frozen[1]
+        return self._frozen
 
     def _newly_non_finite(self, measures: Measures, earlier: Sequence[int]) -> Sequence[int]:
         broken = set()
@@ -106,13 +108,7 @@ class Weights(Instrument):
 
 def _is_same_parameter(at: int, old: Sequence[ParameterRow], new: Sequence[ParameterRow]) -> bool:
     """The rows change with a new optimizer, as in each round of federated averaging."""
-    if at >= min(len(old), len(new)):
-        return False
-    return old is new or _identity(old[at]) == _identity(new[at])
-
-
-def _identity(row: ParameterRow) -> tuple[Any, ...]:
-    return row.model, row.name, row.shape, row.dtype
+    return at < min(len(old), len(new)) and (old is new or _identity(old[at]) == _identity(new[at]))
 
 
 def _constant(sizes: list[int], measures: Measures, *firsts: float) -> list[int]:
