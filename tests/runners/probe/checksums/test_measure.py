@@ -250,13 +250,13 @@ def test_without_a_compiler_there_is_no_kernel_and_no_complaint(no_build_yet, mo
 
 
 @needs_compiler
-def test_a_kernel_that_disagrees_with_torch_is_refused(no_build_yet, tmp_path, capfd):
+def test_a_kernel_that_disagrees_with_torch_is_refused(no_build_yet, tmp_path, capfd, snapshot):
     with open(library.SOURCE) as source:
         wrong = source.read().replace("key >> 27", "key >> 26")
     command = [library.compiler(), "-shared", "-fPIC", "-x", "c", "-", "-lm"]
     subprocess.run([*command, "-o", tmp_path / "_kernel.so"], input=wrong, text=True, check=True)
     assert c_kernel.CKernelLoader().get() is None
-    assert "disagrees with torch" in capfd.readouterr().err
+    assert capfd.readouterr().err == snapshot
 
 
 def test_importing_it_loads_neither_torch_nor_ctypes():

@@ -109,7 +109,7 @@ def test_steps_are_whole_for_a_while_after_each_alarm(rank):
 
 
 def test_near_the_size_cap_a_run_is_whole_while_it_is_small_and_says_when_that_ends(
-    rank, data, capfd
+    rank, data, capfd, snapshot
 ):
     job = rank(TRACKER_SIZE_CAP="10MB")
     earlier = data.new_run().path / "rank.jsonl"
@@ -120,7 +120,7 @@ def test_near_the_size_cap_a_run_is_whole_while_it_is_small_and_says_when_that_e
     job.train(49, seconds=1)
     assert [step for step in job.detailed if step > 24] == [32, 48, 64]
     assert [(e.every, e.reason) for e in job.events("thinned")] == [(16, "size_cap")]
-    assert capfd.readouterr().err.count("at one step in 16") == 1
+    assert capfd.readouterr().err == snapshot
     assert earlier.stat().st_size == 8_200_000
 
 
@@ -179,10 +179,14 @@ def test_settings_are_read(name, text, expected):
 
 @pytest.mark.parametrize("text", ["lots", "-1", "0", "nan", "5 parsecs"])
 @pytest.mark.parametrize("name", ["TRACKER_TIME_BUDGET", "TRACKER_SIZE_CAP"])
-def test_a_wrong_setting_is_named_and_left_at_its_default(rank, capfd, name, text):
-    assert read_settings({name: text})[0] == Settings()
-    rank(**{name: text})
-    assert f"{name} is {text!r}" in capfd.readouterr().err
+def test_a_wrong_setting_is_left_at_its_default(name, text):
+    settings, problems = read_settings({name: text})
+    assert (settings, len(problems)) == (Settings(), 1)
+
+
+def test_wrong_settings_are_named(rank, capfd, snapshot):
+    rank(TRACKER_TIME_BUDGET="lots", TRACKER_SIZE_CAP="5 parsecs")
+    assert capfd.readouterr().err == snapshot
 
 
 class OnAnotherAccelerator(torch.Tensor):

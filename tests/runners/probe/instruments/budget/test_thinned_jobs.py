@@ -27,26 +27,31 @@ dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
-    ("budget", "when"),
+    ("budget", "thinned", "step"),
     [
-        ({"TRACKER_DISK_BUDGET": "1KB"}, "at step 21"),
-        ({"TRACKER_TIME_BUDGET": "1%"}, "between steps 17 and 24"),
+        pytest.param({"TRACKER_DISK_BUDGET": "1KB"}, ("detail", "disk"), 21, id="disk"),
+        pytest.param({"TRACKER_TIME_BUDGET": "1%"}, ("measures", "time"), 24, id="time"),
     ],
 )
-def test_a_drift_is_found_as_closely_as_the_budget_allows(record, tmp_path, budget, when):
+def test_a_drift_is_found_as_closely_as_the_budget_allows(
+    record, tmp_path, snapshot, budget, thinned, step
+):
     (tmp_path / "job.py").write_text(JOB)
-    run = record(tmp_path / "job.py", ranks=2, env={"TRACKER_SIZE_CAP": "off"} | budget).assessment
-    [found] = [finding for finding in run.findings if finding.kind == "replica_desync"]
-    assert when in found.summary
-    assert found.parameters == ("weight",)
-    assert any("budget" in gap for gap in run.coverage.not_checked)
+    run = record(tmp_path / "job.py", ranks=2, env={"TRACKER_SIZE_CAP": "off"} | budget)
+    [found] = [finding for finding in run.assessment.findings if finding.kind == "replica_desync"]
+    assert (found.step, found.parameters) == (step, ("weight",))
+    assert thinned in [(event.what, event.reason) for event in run.events("thinned")]
+    assert len(run.assessment.coverage.not_checked) == 1
+    assert found.summary == snapshot
 
 
-def test_a_nan_on_a_step_that_is_not_measured_is_traced_to_its_rank_and_step(record, tmp_path):
+def test_a_nan_on_a_step_that_is_not_measured_is_traced_to_its_rank_and_step(
+    record, tmp_path, snapshot
+):
     job = JOB.replace("step == 21 and", "False and").replace(
         "randn(8, 16)", "randn(8, 16) / ((step, dist.get_rank()) != (19, 1))"
     )
     (tmp_path / "job.py").write_text(job)
     (found,) = record(tmp_path / "job.py", ranks=2, env={"TRACKER_TIME_BUDGET": "1%"}).alarms
     assert (found.kind, found.step, found.ranks) == ("non_finite", 19, (1,))
-    assert "By step 24, weight and bias held NaN" in found.summary
+    assert found.summary == snapshot

@@ -46,16 +46,18 @@ def test_it_is_read_in_the_first_steps_then_rarely_and_the_coverage_says_so(edit
     assert run.outputs[0].split() == ["read", str(len([*range(9), 16, 32, 64]))]
     assert run.alarms == [] and run.assessment.coverage.steps_compared == 70
     assert [(e.what, e.step, e.every) for e in run.events("thinned")] == [("frozen", 9, 32)]
-    assert any("frozen" in gap for gap in run.assessment.coverage.not_checked)
+    assert len(run.assessment.coverage.not_checked) == 1
 
 
-@pytest.mark.parametrize(
-    ("target", "when"), [("frozen", "at step 41"), ("frozen.data", "between steps 33 and 64")]
-)
-def test_a_change_on_one_rank_is_placed_as_closely_as_is_known(edited, target, when):
-    (found,) = edited(f"if (rank, step) == (1, 41): {target}[-1] += 1").alarms
-    assert (found.kind, found.parameters) == ("replica_desync", ("0.weight",))
-    assert when in found.summary
+@pytest.mark.parametrize(("target", "first", "last"), [("frozen", 41, 41), ("frozen.data", 33, 64)])
+def test_a_change_on_one_rank_is_placed_as_closely_as_is_known(
+    edited, snapshot, target, first, last
+):
+    run = edited(f"if (rank, step) == (1, 41): {target}[-1] += 1")
+    assert [one for step in run.events("step", 1) for one in step.changed] == [(0, first, last)]
+    (found,) = run.alarms
+    assert (found.kind, found.step, found.parameters) == ("replica_desync", last, ("0.weight",))
+    assert found.summary == snapshot
 
 
 def test_a_change_that_one_rank_makes_and_broadcasts_is_no_alarm(edited):

@@ -114,21 +114,21 @@ def test_each_model_that_a_sweep_trains_by_hand_is_a_run(scripts, cli):
     assert len({run.events("baseline")[0].digest for run in scripts.runs}) == 1
 
 
-def test_updates_that_cannot_be_seen_are_listed_as_not_checked(record):
+def test_updates_that_cannot_be_seen_are_listed_as_not_checked(record, snapshot):
     run = record(JOB, "functional")
 
-    assert any("tracker.watch" in gap for gap in run.assessment.coverage.not_checked)
+    assert run.assessment.coverage.not_checked == snapshot
 
 
 @pytest.mark.parametrize("parameters", ["own", "remote"])
-def test_a_distributed_optimizer_takes_steps(scripts, record, parameters):
+def test_a_distributed_optimizer_takes_steps(scripts, record, snapshot, parameters):
     run = record(scripts.write(RPC), parameters, ranks=2)
     steps = run.events("step")
 
     assert [s.loss for s in steps[:7]] == pytest.approx(told(run.outputs[0])["losses"][:7])
     assert {step.lr for step in steps} == {0.05}
     assert [(alarm.kind, alarm.step) for alarm in run.alarms] == [("non_finite", 8)]
-    assert any("other RPC workers" in gap for gap in run.assessment.coverage.not_checked)
+    assert [event.message for event in run.events("warning")] == snapshot
 
 
 @pytest.mark.parametrize(

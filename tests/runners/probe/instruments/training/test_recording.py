@@ -39,12 +39,12 @@ def assert_recorded(steps, computed):
 
 
 @pytest.mark.parametrize(("style", "ranks"), STYLES)
-def test_the_job_is_unchanged_and_its_own_figures_are_recorded(record, style, ranks):
+def test_the_job_is_unchanged_and_its_own_figures_are_recorded(record, snapshot, style, ranks):
     bare = record(VARIANTS, style, ranks=ranks, probe=False)
     recorded = record(VARIANTS, style, ranks=ranks)
     assert list(map(told, recorded.outputs)) == list(map(told, bare.outputs))
     gaps = recorded.assessment.coverage.not_checked
-    assert ["no other rank holds a replica" in gap for gap in gaps] == [True] * (style == "fsdp")
+    assert gaps == (snapshot if style == "fsdp" else [])
     for rank, output in enumerate(recorded.outputs):
         assert_recorded(recorded.events("step", rank), told(output))
         (table,) = recorded.events("parameters", rank)
@@ -70,19 +70,20 @@ def test_the_probe_keeps_no_tensor_alive_and_leaves_nothing_on_the_model(record)
     assert told(recorded.outputs[0])["freed"]
 
 
-def test_a_failing_instrument_warns_once_and_the_rest_go_on(record, tmp_path):
+def test_a_failing_instrument_warns_once_and_the_rest_go_on(record, tmp_path, snapshot):
     script = tmp_path / "broken.py"
     script.write_text(
         "import runpy\n"
         "from tracker.runners.probe.instruments.training import gradients\n"
-        "gradients._norm = None\n"
+        "gradients._norm = lambda *_: {}[0]\n"
         f"runpy.run_path({str(VARIANTS)!r})\n"
     )
     recorded, bare = record(script, "plain"), record(VARIANTS, "plain", probe=False)
-    assert recorded.outputs[0].count("the gradients instrument failed") == 1
+    assert [event.instrument for event in recorded.events("instrument_failed")] == ["gradients"]
+    warnings = [line for line in recorded.outputs[0].splitlines() if line.startswith("tracker:")]
     assert told(recorded.outputs[0]) == told(bare.outputs[0])
     assert [bool(step.digests) for step in recorded.events("step")] == [True] * 4
-    assert "gradients instrument" in recorded.assessment.coverage.not_checked[0]
+    assert (warnings, recorded.assessment.coverage.not_checked) == snapshot
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
