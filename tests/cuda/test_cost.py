@@ -4,9 +4,8 @@ import pytest
 
 from tracker.runners.probe import events
 
-FORCED = {
-    "TRACKER_KERNEL": "triton"
-}  # the stand-in's kernels compute nothing, and fail the self-test
+# The stand-in's kernels compute nothing, and fail the self-test.
+FORCED = {"TRACKER_KERNEL": "triton"}
 QUICK = {"STANDIN_LAG_MS": "1"}
 
 
@@ -56,7 +55,8 @@ def test_the_kernel_is_the_default_only_where_its_self_test_has_passed(gpu, tmp_
 
 def test_no_self_test_is_started_on_a_gpu_that_the_job_fills(gpu, tmp_path):
     outcome = gpu.tracked("alone.py fill", XDG_CACHE_HOME=str(tmp_path / "cache"))
-    assert "no room for its self-test" in thinning(outcome)
+    reason = thinning(outcome)
+    assert reason == "the GPU has no room for its self-test; run `tracker doctor --gpu` once"
     assert not list(tmp_path.glob("cache/tracker/triton-*"))
 
 

@@ -16,8 +16,7 @@ def test_a_child_that_is_forked_while_values_are_on_their_way_is_not_harmed(gpu,
 def test_a_long_capture_is_not_broken_and_replays_are_progress(gpu):
     outcome = gpu.tracked("graph.py --capture-seconds 4 --seconds 9", 2, "--hang-timeout=8")
     assert outcome.alarms == []
-    gaps = outcome.run.coverage.not_checked
-    assert "steps replayed from a CUDA graph, from step 6 on." in gaps
+    assert [event.step for event in outcome.logs.events(events.CapturedEvent)] == [6, 6]
 
 
 def test_a_pipeline_schedule_can_be_captured_and_eager_steps_after_it_are_recorded(gpu):
