@@ -1,6 +1,7 @@
 """What the shared suite does not ask of OneFlow, whose steps the probe records without torch."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -99,11 +100,11 @@ def test_a_closure_is_no_edit_and_its_discarded_pass_is_no_loss(cli, alone, data
     assert [step.loss for step in steps] == pytest.approx(list(map(float, printed)))
 
 
-def test_a_graph_trains_as_ever_and_is_said_to_be_unchecked(cli, alone):
+def test_a_graph_trains_as_ever_and_is_said_to_be_unchecked(cli, alone, snapshot):
     result = cli("run", "--fail-on", "warning", "--", *alone, "graph")
 
     assert result.stdout == unrecorded(cli, *alone, "graph")
-    assert "Not checked: the steps that OneFlow runs inside an nn.Graph." in result.stderr
+    assert re.findall("Not checked: .*", result.stderr) == snapshot
 
 
 def test_oneflow_is_recorded_under_the_name_of_torch_too(cli, alone):

@@ -89,7 +89,7 @@ def test_workers_of_a_ray_cluster_from_before_join_and_their_failure_is_told(cli
     assert sql(cli, "SELECT kind, step, ranks FROM findings") == [
         ("crash", FAULT_STEP, [FAULT_RANK])
     ]
-    assert "ValueError at " in sql(cli, "SELECT summary FROM findings")[0][0]
+    assert sql(cli, "SELECT evidence ->> 'error' FROM findings") == [("ValueError",)]
     reports = "SELECT rank, step, value FROM metrics WHERE key = 'train_loss' ORDER BY ALL"
     assert sql(cli, reports) == sql(cli, "SELECT rank, step, loss FROM steps ORDER BY ALL")
     assert sql(cli, "SELECT count(*) FROM steps") == [(2 * (FAULT_STEP - 1),)]
