@@ -3,6 +3,7 @@
 python dev.py demo [OPTIONS OF tracker demo]
 python dev.py test [OPTIONS OF pytest]
 python dev.py cuda [OPTIONS OF pytest]
+python dev.py frameworks [OPTIONS OF pytest]
 python dev.py heavy [OPTIONS OF pytest]
 python dev.py lint
 """
@@ -77,6 +78,12 @@ def heavy(arguments: list[str]) -> int:
     return test(["-m", "heavy", *arguments])
 
 
+def frameworks(arguments: list[str]) -> int:
+    """The heavy tests of the frameworks that people use most, in pinned environments."""
+    names = "lightning or fabric or transformers or accelerate or trainers or deepspeed or fsdp1"
+    return heavy(["-k", f"({names} or lora) and not ray", *arguments])
+
+
 def lint(arguments: list[str]) -> int:
     set_up("demo,dev")
     checks = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"])
@@ -84,7 +91,7 @@ def lint(arguments: list[str]) -> int:
 
 
 def main() -> int:
-    tasks = {"demo": demo, "test": test, "cuda": cuda, "heavy": heavy, "lint": lint}
+    tasks = {task.__name__: task for task in (demo, test, cuda, frameworks, heavy, lint)}
     if len(sys.argv) < 2 or sys.argv[1] not in tasks:
         print(__doc__, file=sys.stderr)
         return 2

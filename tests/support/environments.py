@@ -5,9 +5,12 @@ A recipe may have:
              virtual one that also sees the tests' own packages, torch among them.
   pip        a list of `pip install` argument lists, run in order.
   variables  set while it is built, and for whatever runs in it.
+
+NAME.txt beside it pins every package that pip installs, indirect ones too. The environments that CI
+builds have one; `python -m tests.support.environments NAME` writes it, with the newest versions.
 """
 
-import fcntl
+import json
 import os
 import shutil
 import subprocess
@@ -18,8 +21,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 TESTS = Path(__file__).parents[1]
+RECIPES = TESTS / "environments"
 HOME = Path(os.environ.get("TRACKER_TEST_ENVIRONMENTS") or TESTS.parent / ".environments")
 
 
@@ -46,16 +51,22 @@ def environment(name):
     """The named environment; None is the one that the tests run in."""
     if name is None:
         return Environment(Path(sys.prefix), {})
-    recipe = tomllib.loads((TESTS / "environments" / f"{name}.toml").read_text())
+    recipe, pins = _recipe(name), RECIPES / f"{name}.txt"
     built = Environment(HOME.absolute() / name, recipe.get("variables", {}))
     stamp, contents = built.prefix / "recipe", repr((recipe.get("conda"), recipe.get("pip")))
+    if pins.exists():
+        contents += pins.read_text()
+        recipe["pip"] = [[*arguments, "--constraint", pins] for arguments in recipe["pip"]]
     HOME.mkdir(parents=True, exist_ok=True)
-    with (HOME / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(HOME / f"{name}.lock"):
         if not stamp.exists() or stamp.read_text() != contents:
             _build(built, recipe)
             stamp.write_text(contents)
     return built
+
+
+def _recipe(name):
+    return tomllib.loads((RECIPES / f"{name}.toml").read_text())
 
 
 def _build(built, recipe):
@@ -76,5 +87,17 @@ def _build(built, recipe):
         run(built.python, "-m", "pip", "install", "--quiet", *arguments)
 
 
+def pin(name):
+    recipe = _recipe(name)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--dry-run", "--ignore-installed"]
+    command = [*pip, "--report=-", *(word for words in recipe["pip"] for word in words)]
+    report = subprocess.check_output(command, env=os.environ | recipe.get("variables", {}))
+    packages = (package["metadata"] for package in json.loads(report)["install"])
+    # Without a local version such as `+cpu`, which only some indexes have.
+    lines = sorted(f"{one['name'].lower()}=={one['version'].partition('+')[0]}" for one in packages)
+    (RECIPES / f"{name}.txt").write_text("\n".join(lines) + "\n")
+
+
 if __name__ == "__main__":
-    print(*(environment(name).prefix for name in sys.argv[1:]))
+    for name in sys.argv[1:]:
+        pin(name)
