@@ -76,7 +76,8 @@ class OverflowDisagreement(TopologyDetector):
 
     def _unequal_scales(self, step: AlignedStep) -> Finding | None:
         scales = {r: s.event.scale for r, s in step.ranks.items() if s.event.scale is not None}
-        if len(set(scales.values())) < 2 or not self.topology.traffic.connected:
+        # As text, since NaN is unequal to itself.
+        if len(set(map(repr, scales.values()))) < 2 or not self.topology.traffic.connected:
             return None
         groups = ranks_by_value(scales).items()
         values = phrases.listed([f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in groups])
