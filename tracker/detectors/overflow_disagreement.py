@@ -1,5 +1,6 @@
 """Ranks that share an update must agree on whether to skip it, and on the loss scale."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -75,9 +76,13 @@ class OverflowDisagreement(TopologyDetector):
         )
 
     def _unequal_scales(self, step: AlignedStep) -> Finding | None:
-        scales = {r: s.event.scale for r, s in step.ranks.items() if s.event.scale is not None}
-        # As text, since NaN is unequal to itself.
-        if len(set(map(repr, scales.values()))) < 2 or not self.topology.traffic.connected:
+        # NaN is unequal to itself, so it groups only as one object.
+        scales = {
+            rank: math.nan if math.isnan(scale) else scale
+            for rank, own in step.ranks.items()
+            if (scale := own.event.scale) is not None
+        }
+        if len(set(scales.values())) < 2 or not self.topology.traffic.connected:
             return None
         groups = ranks_by_value(scales).items()
         values = phrases.listed([f"{scale:g} on {phrases.ranks(ranks)}" for scale, ranks in groups])
