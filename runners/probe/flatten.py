@@ -15,8 +15,8 @@ def flatten(
     _parents = (*_parents, id(values))
     for key, value in values.items():
         name = prefix + str(key)
-        is_branch = isinstance(value, Mapping) and value and id(value) not in _parents
-        if is_branch and len(_parents) < limits.NESTING:
+        is_dict = type(value) not in (int, float) and isinstance(value, Mapping)  # which is slow
+        if is_dict and value and id(value) not in _parents and len(_parents) < limits.NESTING:
             yield from flatten(value, f"{name}.", _parents)
         else:
             yield name, value

@@ -42,16 +42,13 @@ def _parse(path: Path) -> Any:
         return json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
     import yaml
 
-    # W&B's own files wrap each setting as `{value: ..., desc: ...}`.
-    return {
-        key: item["value"] if _is_wrapped(item) else item
-        for key, item in (yaml.safe_load(text) or {}).items()
-        if key != "wandb_version"
-    }
-
-
-def _is_wrapped(item: Any) -> bool:
-    return isinstance(item, dict) and item.keys() - {"desc", "description"} == {"value"}
+    settings = {**(yaml.safe_load(text) or {})}
+    settings.pop("wandb_version", None)
+    for key, item in settings.items():
+        # W&B's own files wrap each setting as `{value: ..., desc: ...}`.
+        if isinstance(item, dict) and item.keys() - {"desc", "description"} == {"value"}:
+            settings[key] = item["value"]
+    return settings
 
 
 class Config(dict[str, Any]):

@@ -13,7 +13,6 @@ from tracker.compare.recording import Precision, Recording
 from tracker.compare.shards import GRADIENTS, WEIGHTS
 from tracker.compare.sketch import Flags, Floats, Sketch, distance, ratio
 
-_MIN_VALUES = 8
 _ALIGNED = 5  # a factor explains a gap if removing it shrinks the gap this many times
 _NEAR = 0.03  # of a loss, to a round multiple of the other run's
 # A jump out of rounding error: this much of the loss, and this many times any gap before it.
@@ -39,7 +38,7 @@ class Distances:
             gaps.append(np.where(theirs.seen & np.isfinite(size), gap, np.nan))
             ratios.append(factor)
             aligned = distance(ours.times(factor), theirs) * _ALIGNED < gap
-            multiples.append(aligned & (_can_be_multiple(ours) | (factor == 0)))
+            multiples.append(aligned & (ours.can_be_multiple | (factor == 0)))
             sizes.append(size)
         return cls(np.array(gaps), np.array(ratios), np.array(multiples), np.fmax.reduce(sizes))
 
@@ -75,22 +74,12 @@ class ComparedParam:
         return self.pair.alignment.pairs[0][0]
 
     @property
-    def can_be_multiple(self) -> bool:
-        return _can_be_multiple(self.sketch)
-
-    @property
     def was_compared(self) -> bool:
         return not (np.isnan(self.gradients.worst).all() and np.isnan(self.updates.worst).all())
 
     def ranks_beyond(self, gaps: Distances, at: int, limit: float) -> set[int]:
         replicas = zip(self.pair.alignment.pairs, gaps.gaps[:, at], strict=True)
         return {rank for (_, replica), gap in replicas if gap > limit for rank in replica.ranks}
-
-
-def _can_be_multiple(sketch: Sketch) -> bool:
-    """Few values, or sums alone, can be a multiple of others by chance."""
-    sums = sketch.valid.sum() > 1 and 1 not in sketch.shape
-    return sketch.size >= _MIN_VALUES and bool(sketch.depends_on_order or sums)
 
 
 def _changes(weights: Sketch, follows: Flags) -> Sketch:

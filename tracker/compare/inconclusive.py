@@ -230,8 +230,6 @@ def unfinished_runs(runs: Measurements) -> Iterator[Inconclusive]:
             )
 
 
-def _errors(run: Recording) -> Iterator[Finding]:
-    for finding in run.findings:
-        is_error = finding.severity is Severity.ERROR and not finding.resolved
-        if is_error and finding.kind in _WRONG_WEIGHTS:
-            yield finding
+def _errors(run: Recording) -> list[Finding]:
+    errors = (found for found in run.findings if found.severity is Severity.ERROR)
+    return [error for error in errors if error.kind in _WRONG_WEIGHTS and not error.resolved]

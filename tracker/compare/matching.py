@@ -221,13 +221,12 @@ class _Matcher:
                 continue
             alike = ours.has_grad and param.has_grad and found.grad_error < ALIKE
             if alike or not param.is_constant:
-                options.append(
-                    (found.grad_error if alike else ALIKE, ours in self._taken, ours, found)
-                )
+                error = round(found.grad_error if alike else ALIKE, 3)
+                options.append(((error, ours in self._taken), ours, found))
             if alike and ours not in self._taken and found.grad_error < ALIKE / 1000:
                 break
         if options:
-            _, _, ours, found = min(options, key=lambda option: (round(option[0], 3), option[1]))
+            _, ours, found = min(options, key=lambda option: option[0])
             self._pair(ours, param, found, "content")
 
     def _match_fused(self, param: FullParam) -> None:
@@ -235,8 +234,8 @@ class _Matcher:
         unmatched = self._untaken() if param.row.module else [p for p in self._ours if p.has_grad]
         for ours in fused_candidates(param, unmatched):
             if (found := self._align(ours, param)) and self._is_fusion(ours, found):
-                return self._pair(ours, param, found, "content")
-        return None
+                self._pair(ours, param, found, "content")
+                break
 
     def _match_split_params(self) -> None:
         for ours in sorted(self._untaken(), key=lambda ours: ours.is_constant):

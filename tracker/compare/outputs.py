@@ -28,11 +28,11 @@ class OutputDistances:
     @property
     def first(self) -> str | None:
         """The first module that differs, if the difference reaches the last."""
-        last = [0.0, *self.distances.values()][-1]
-        if last <= self.tolerance:
+        distances = list(self.distances.values())
+        if (last := distances[-1]) <= self.tolerance:
             return None
         least = max(self.tolerance, min(last, 1) / _CARRIED)
-        following = [*list(self.distances.values())[1:], last]
+        following = [*distances[1:], last]
         # Adam walks a key bias at random, which changes one module's output and no later one's.
         return next(
             name
@@ -154,7 +154,6 @@ def _wholes(held: list[Sketch]) -> Iterator[list[Sketch]]:
         for across in groupings(len(groups[0]))[1:]:
             terms = [[[group[index] for index in line] for line in across] for group in members]
             line = terms[0][0]
-            if len({s.shape for s in line}) == 1 and not np.allclose(
-                line[0].values, line[1].values
-            ):
+            same_shape = len({sketch.shape for sketch in line}) == 1
+            if same_shape and not np.allclose(line[0].values, line[1].values):
                 yield [_stacked([reduce(add, line) for line in lines]) for lines in terms]

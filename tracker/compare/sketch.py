@@ -17,6 +17,7 @@ Flags = NDArray[np.bool_]
 Shape = tuple[int, int]
 
 SUM = definition.COMPONENTS  # the plain sum is kept as one more component, of frequency 0
+_MIN_VALUES = 8
 
 
 def _flags(*families: slice) -> Flags:
@@ -70,6 +71,12 @@ class Sketch:
     @property
     def depends_on_order(self) -> bool:
         return bool(self.valid[GRID].any() or self.valid[FLAT].any())
+
+    @property
+    def can_be_multiple(self) -> bool:
+        """Few values, or sums alone, can be a multiple of others by chance."""
+        sums = self.valid.sum() > 1 and 1 not in self.shape
+        return self.size >= _MIN_VALUES and bool(self.depends_on_order or sums)
 
     def restricted_to(self, valid: Flags) -> "Sketch":
         return replace(self, valid=self.valid & valid)

@@ -37,10 +37,6 @@ class DistanceTable:
     tolerances: Floats
     scales: Floats  # what the distances are relative to
 
-    @property
-    def exceeded(self) -> Flags:
-        return self.distances > self.tolerances
-
 
 @dataclass(frozen=True)
 class Tolerances:

@@ -42,7 +42,9 @@ def judge(runs: Measurements) -> Judgement:
     if findings := tuple(initial_weight_findings(runs.matching)):
         return _diverged(*findings)
     last = runs.steps[runs.judged[-1]] if runs.judged else 0
-    found_at = [*_in_training(runs), *updates.partly_skipped(runs), *_in_evaluation(runs)]
+    found_at = [*_in_training(runs), *_in_evaluation(runs)]
+    if skipped := updates.partly_skipped(runs):
+        found_at.append((skipped.step or 0, skipped))
     if found_at:
         step, found = min(found_at, key=lambda found: found[0])
         if isinstance(found, Inconclusive):

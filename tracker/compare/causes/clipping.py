@@ -97,7 +97,7 @@ def spread_by_clipping(mismatch: Mismatch) -> Finding | None:
     odd = [
         param
         for param in reversed(mismatch.params)
-        if (param.can_be_multiple and param not in ratios)
+        if (param.sketch.can_be_multiple and param not in ratios)
         or abs(param.gradients.ratio(at) / factor - 1) > spread
     ]
     if not odd or len(odd) == len(mismatch.params):

@@ -73,7 +73,8 @@ class Mismatch:
         self.runs, self.at, self.step = runs, at, runs.steps[at]
         self._of_gradients = quantity is Quantity.GRADIENTS
         self._table = runs.tolerances.gradients if self._of_gradients else runs.updates
-        self._rows = {runs.params[r]: r for r in np.flatnonzero(self._table.exceeded[:, at])}
+        exceeds = self._table.distances[:, at] > self._table.tolerances[:, at]
+        self._rows = {runs.params[row]: row for row in np.flatnonzero(exceeds)}
         self.params = list(self._rows)  # in the model's order
 
     def gaps(self, param: ComparedParam) -> Distances:

@@ -30,7 +30,7 @@ _SCALE_ADVICE = (
 def scaled_gradients(mismatch: Mismatch) -> Finding | None:
     """Gradients that point the right way, which other data or masks would never give."""
     multiples = mismatch.multiples
-    judgeable = [param for param in mismatch.params if param.can_be_multiple]
+    judgeable = [param for param in mismatch.params if param.sketch.can_be_multiple]
     if not multiples or len(multiples) < 0.8 * len(judgeable):
         return None
     ratios, step = mismatch.ratios(multiples), mismatch.step

@@ -1,7 +1,5 @@
 """Why the weights diverge at a step whose gradients agree."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tracker.analysis import phrases
@@ -41,13 +39,13 @@ def other_updates(mismatch: Mismatch) -> Finding:
     )
 
 
-def partly_skipped(runs: Measurements) -> Iterator[tuple[int, Finding]]:
+def partly_skipped(runs: Measurements) -> Finding | None:
     """The first step that only some of the candidate's ranks skip, while the reference's agree."""
     logs = runs.candidate.ranks
     for step in runs.candidate.curve_steps:
         if len(runs.candidate.overflows(step)) > 1 >= len(runs.reference.overflows(step)):
             skipping = [n for n, log in logs.items() if (at := log.curve.get(step)) and at.overflow]
-            finding = divergence(
+            return divergence(
                 Cause.UPDATES,
                 f"At step {step} the gradient scaler skipped the update on "
                 f"{phrases.ranks(skipping)} alone.",
@@ -55,8 +53,7 @@ def partly_skipped(runs: Measurements) -> Iterator[tuple[int, Finding]]:
                 step=step,
                 ranks=skipping,
             )
-            yield step, finding
-            return
+    return None
 
 
 def later_learning_rate(runs: Measurements, after: int) -> Finding | None:

@@ -26,7 +26,13 @@ from .values import is_tensor, number, warn_of_limit
 
 SUMMARY_EVERY_S = 10.0
 ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any
-_PLAIN_TYPES = frozenset([float])
+
+
+class _PlainMetricsEvent(MetricsEvent):
+    """Has every field set to plain data. Not checking them saves each `log` a microsecond."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return self.__dict__
 
 
 class Metrics(Instrument):
@@ -57,16 +63,19 @@ class Metrics(Instrument):
     def record(self, data: Mapping[Any, Any], step: int, source: str) -> list[tuple[str, Any]]:
         """Write the numbers in `data`, and return what is no number."""
         self.calls[threading.get_ident()] += 1
-        others: list[tuple[str, Any]] = []
-        if self.keys.known.issuperset(data) and _PLAIN_TYPES.issuperset(map(type, data.values())):
-            numbers, on_device = dict(data), None
-        else:
-            numbers, on_device, others = _split(data)
+        numbers, rest = {}, {}
+        for key, value in data.items():
+            if type(value) is float and type(key) is str:
+                numbers[key] = value
+            else:
+                rest[key] = value
+        on_device, others = _split(rest, numbers) if rest else ({}, [])
+        if on_device or not self.keys.known.issuperset(numbers):
             numbers, on_device = self.keys.admitted(numbers), self.keys.admitted(on_device)
         if self._deduplicator is not None:
             is_new = functools.partial(self._deduplicator.is_new, step=step, source=source)
             numbers = {key: value for key, value in numbers.items() if is_new(key, value)}
-            for key in on_device or ():
+            for key in on_device:
                 is_new(key, ON_DEVICE)
         if not self._has_logged and (numbers or on_device):
             self._take_rank()
@@ -74,7 +83,7 @@ class Metrics(Instrument):
         probe.tell("catch_up")
         done = probe.completed
         if numbers:
-            event = MetricsEvent(step=step, train_step=done, source=source, values=numbers)
+            event = _PlainMetricsEvent(step=step, train_step=done, source=source, values=numbers)
             probe.log.write(event)
             self.summary.see(numbers)
         if on_device:
@@ -160,16 +169,8 @@ class Metrics(Instrument):
         )
 
 
-def _split(
-    data: Mapping[Any, Any],
-) -> tuple[dict[str, float], dict[str, Any], list[tuple[str, Any]]]:
-    """The numbers that can be read now, the scalars on a device, and the rest."""
-    numbers, nested = {}, {}
-    for key, value in data.items():
-        if type(value) is float and type(key) is str:
-            numbers[key] = value
-        else:
-            nested[key] = value
+def _split(nested: dict[Any, Any], numbers: dict[str, float]) -> tuple[dict[str, Any], list[Any]]:
+    """Add what can be read now to `numbers`. Return the scalars on a device, and the rest."""
     on_device, others = {}, []
     # One more than fits, so that the limit's warning is given.
     for key, value in itertools.islice(flatten(nested), limits.KEYS + 1):
@@ -188,7 +189,7 @@ def _split(
             others.append((key, value))  # a dict here is one that holds itself
         elif value:
             warn_of_limit(f"values nested over the limit of {limits.NESTING} levels are not logged")
-    return numbers, on_device, others
+    return on_device, others
 
 
 class KeyLimit:
@@ -200,8 +201,6 @@ class KeyLimit:
         self._refused: set[str] = set()
 
     def admitted(self, values: dict[str, Any]) -> dict[str, Any]:
-        if self.known.issuperset(values):
-            return values
         return {key: value for key, value in values.items() if self.admits(key)}
 
     def admits(self, key: str) -> bool:

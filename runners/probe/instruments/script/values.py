@@ -16,6 +16,7 @@ from ...log import warn
 
 _MAX_ARRAY = 256  # values of an array that a config spells out
 MAX_INTEGER = 2**63  # integers up to here stay integers
+_OF_SETTINGS = ("keys", "_asdict", "__dataclass_fields__", "model_dump")  # attributes
 
 
 def is_tensor(value: Any) -> bool:
@@ -109,13 +110,15 @@ class _Converter:
             if math.prod(shape) > _MAX_ARRAY:
                 return f"<{type(value).__name__} of shape {shape}>"
             return self.plain(value.tolist(), within)
-        if _holds_settings(value):
+        # Other objects, such as a model or a data set, are not walked.
+        kind = type(value)
+        if kind.__name__.endswith("Namespace") or any(hasattr(kind, name) for name in _OF_SETTINGS):
             found = entries(value) or {}
             if len(within) > 1 and self._is_too_much(found, within):
                 return "..."
             return {key: self.plain(item, within) for key, item in found.items()}
         is_set = isinstance(value, (set, frozenset))
-        if is_set or isinstance(value, (list, tuple)) or type(value).__name__ == "ListConfig":
+        if is_set or isinstance(value, (list, tuple)) or kind.__name__ == "ListConfig":
             if self._is_too_much(value, within):
                 return "..."
             items = [self.plain(item, within) for item in value]
@@ -136,10 +139,3 @@ class _Converter:
 def warn_of_limit(what: str) -> None:
     """Once for each text."""
     warn(f"{what}. The job goes on.")
-
-
-def _holds_settings(value: Any) -> bool:
-    """Other objects, such as a model or a data set, are not walked."""
-    marks = ("keys", "_asdict", "__dataclass_fields__", "model_dump")
-    kind = type(value)
-    return kind.__name__.endswith("Namespace") or any(hasattr(kind, mark) for mark in marks)
