@@ -45,7 +45,7 @@ def test_a_lone_script_is_rank_zero_of_a_run_of_its_own(scripts):
     assert set(run.ranks(MetricsEvent)) == {0}
     assert [event.code for event in run.events(ExitEvent)] == [0]
     usage = run.events(SystemEvent)[-1]
-    assert "pid" not in usage
+    assert usage.pid is None
     assert usage.values["memory_bytes"] > 1e6
     assert usage.values["cpu_percent"] >= 0
 
