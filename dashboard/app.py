@@ -6,6 +6,7 @@ from streamlit import net_util
 
 from tracker.dashboard import auth, components, live, url
 from tracker.errors import TrackerError
+from tracker.render.figures import style
 from tracker.render.figures.panels import banner
 
 # By URL path, which is also the script in `screens`.
@@ -32,7 +33,7 @@ def main() -> None:
         for name, title in PAGES.items()
     ]
     page = st.navigation(pages, position="top")
-    components.install_styles()
+    st.html(f"<style>{style.stylesheet()}{components.asset('frame.css')}</style>")
     try:
         live.begin(page.title)
         page.run()

@@ -10,9 +10,8 @@ import ipaddress
 import os
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 from starlette.concurrency import run_in_threadpool
@@ -107,34 +106,33 @@ def is_own_connection(client: Endpoint, server: Endpoint) -> bool:
 
     That holds for `ssh -L` too: sshd connects as the user who logged in.
     """
+    ends = _canonical(*client[:2]), _canonical(*server[:2])
     if sys.platform != "linux":
-        return _is_held_by_own_process(client, server)
+        return _is_held_by_own_process(ends)
     # The kernel's table may skip a row while others come and go, so it is read twice if need be.
-    account = _socket_owner(client, server)
-    return (_socket_owner(client, server) if account is None else account) == os.geteuid()
+    account = _socket_owner(ends)
+    return (_socket_owner(ends) if account is None else account) == os.geteuid()
 
 
-def _socket_owner(client: Endpoint, server: Endpoint) -> int | None:
+def _socket_owner(ends: tuple[Endpoint, Endpoint]) -> int | None:
     """psutil cannot tell this on Linux, where sshd hides its sockets even from their user."""
-    port = f":{client[1]:04X} "
+    port = f":{ends[0][1]:04X} "
     for table in filter(os.path.exists, ("/proc/net/tcp", "/proc/net/tcp6")):
         with open(table, encoding="ascii") as rows:
             for row in rows:
                 if port not in row:
                     continue
                 _, near, far, state, _, _, _, account, *_ = row.split()
-                if state == _ESTABLISHED and _same_endpoints(
-                    [_parse_endpoint(near), _parse_endpoint(far)], [client, server]
-                ):
+                if state == _ESTABLISHED and (_parse_endpoint(near), _parse_endpoint(far)) == ends:
                     return int(account)
     return None
 
 
-def _is_held_by_own_process(client: Endpoint, server: Endpoint) -> bool:
+def _is_held_by_own_process(ends: tuple[Endpoint, Endpoint]) -> bool:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.uids().effective == os.geteuid() and any(
-                held.raddr and _same_endpoints([held.laddr, held.raddr], [client, server])
+                held.raddr and (_canonical(*held.laddr), _canonical(*held.raddr)) == ends
                 for held in process.net_connections("tcp")
             ):
                 return True
@@ -145,13 +143,9 @@ def _parse_endpoint(listed: str) -> Endpoint:
     """The kernel prints an address as 32-bit words in the machine's byte order."""
     host, port = listed.split(":")
     words = (int(host[start : start + 8], 16) for start in range(0, len(host), 8))
-    packed = b"".join(word.to_bytes(4, sys.byteorder) for word in words)
-    return str(ipaddress.ip_address(packed)), int(port, 16)
+    return _canonical(b"".join(word.to_bytes(4, sys.byteorder) for word in words), int(port, 16))
 
 
-def _same_endpoints(ones: Sequence[Sequence[Any]], others: Sequence[Endpoint]) -> bool:
-    def plain(endpoint: Sequence[Any]) -> tuple[object, int]:
-        host = ipaddress.ip_address(endpoint[0])
-        return getattr(host, "ipv4_mapped", None) or host, endpoint[1]
-
-    return list(map(plain, ones)) == list(map(plain, others))
+def _canonical(host: str | bytes, port: int) -> Endpoint:
+    address = ipaddress.ip_address(host)
+    return str(getattr(address, "ipv4_mapped", None) or address), port

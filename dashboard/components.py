@@ -1,4 +1,4 @@
-"""What pages are made of: HTML panels, charts, and the timer that refreshes them.
+"""What pages are made of: HTML panels and charts.
 
 `st.plotly_chart` starts afresh whenever its data changes and reports no zoom, so a live chart
 would flicker and could not load detail. These components update in place.
@@ -26,10 +26,6 @@ def asset(name: str) -> str:
     return resources.files("tracker.dashboard").joinpath("assets", name).read_text(encoding="utf-8")
 
 
-def install_styles() -> None:
-    st.html(f"<style>{style.stylesheet()}{asset('frame.css')}</style>")
-
-
 def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
     # Names may hold recorded text, and a component's key may not hold every character.
     key = f"{kind}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
@@ -40,16 +36,6 @@ def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
 def panel(name: str, *content: object) -> None:
     """`name` tells the panels of a page apart."""
     _mount("panel", name, {"html": str(join(*content))})
-
-
-def refresh_timer(seconds: float, drawn: list[tuple[str, str]]) -> bool:
-    """Has the browser run the script at this interval. True in a run that it asked for.
-
-    It also asks for the page anew if its URL does not have the parameters that were `drawn`.
-    """
-    component = st.components.v2.component("refresh", js=asset("refresh.js"), isolate_styles=False)
-    data = {"seconds": seconds, "drawn": drawn}
-    return bool(component(key="refresh", data=data, on_due_change=lambda: None).due)
 
 
 def notes(name: str, *lines: object) -> None:

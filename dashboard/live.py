@@ -21,7 +21,6 @@ class Feed:
     """Shares one sync among all open pages."""
 
     def __init__(self, data: DataFolder) -> None:
-        self.data = data
         self.store = Store(data)
         self._lock = threading.Lock()
         self._runs: list[RunRow] = []
@@ -66,11 +65,15 @@ def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
     drawn = repr(shown)
     # A page that is slow to draw waits longer, and so never takes over the job's machine.
     interval = max(_REFRESH_S, 2 * (time.monotonic() - st.session_state[_BEGAN]))
-    params = url.pairs()
+    # The browser also asks for the page anew if its URL does not have the parameters drawn.
+    pairs = [(name, value) for name in st.query_params for value in url.texts(name)]
+    data = {"seconds": min(interval, _MAX_REFRESH_S), "drawn": pairs}
 
     @st.fragment
     def check() -> None:
-        is_due = components.refresh_timer(min(interval, _MAX_REFRESH_S), params)
+        script = components.asset("refresh.js")
+        timer = st.components.v2.component("refresh", js=script, isolate_styles=False)
+        is_due = timer(key="refresh", data=data, on_due_change=lambda: None).due
         if is_due and (growing or repr(feed().runs()) != drawn):
             st.rerun()
 

@@ -55,16 +55,15 @@ def extra_columns(runs: Sequence[RunRow]) -> list[str]:
 def usual_columns(runs: Sequence[RunRow]) -> list[str]:
     """The first settings in which these runs differ, and their first results."""
     results = [column for column in extra_columns(runs) if column.startswith("summary.")]
-    return varying(runs, "config.")[:3] + results[:2]
+    return varying(runs)[:3] + results[:2]
 
 
-def varying(runs: Sequence[RunRow], prefix: str) -> list[str]:
-    """The columns in which these runs differ."""
+def varying(runs: Sequence[RunRow]) -> list[str]:
+    """The config columns in which these runs differ."""
     seen: dict[str, set[str]] = {}
     for run in runs:
-        for key, value in values(run).items():
-            if key.startswith(prefix):
-                seen.setdefault(key, set()).add(value_text(value))
+        for key, value in flatten(run.config, "config."):
+            seen.setdefault(key, set()).add(value_text(value))
     return [key for key, texts in seen.items() if len(texts) > 1]
 
 

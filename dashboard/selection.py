@@ -61,7 +61,7 @@ def unreadable() -> Markup | None:
 
 def runs_or_stop() -> list[RunRow]:
     """All runs. Without any, the page only says how to record one."""
-    runs = live.feed().runs()
+    runs, data = live.feed().runs(), live.feed().store.data
     if not runs:
         components.panel(
             "empty",
@@ -71,7 +71,7 @@ def runs_or_stop() -> list[RunRow]:
             tag("pre", "tracker run -- torchrun --nproc-per-node 4 train.py"),
             tag("p", "Or record a healthy and a faulty example, or bring in old runs:"),
             tag("pre", "tracker demo\ntracker import path/to/tensorboard-logs"),
-            muted(f"This page watches {live.feed().data.path}. Set TRACKER_DIR to change that."),
+            muted(f"This page watches {data.path}. Set TRACKER_DIR to change that."),
         )
         live.watch(runs)
         st.stop()
@@ -125,7 +125,7 @@ def chosen() -> list[RunRow]:
 
 
 @contextlib.contextmanager
-def run_page(by_attempt: bool = True) -> Iterator[RunPage]:
+def run_page(by_attempt: bool = False) -> Iterator[RunPage]:
     """Draws the heading before the page's body, and keeps the page live after it."""
     run_id = (chosen() or live.feed().runs())[0].id
     if url.texts("run") != [run_id]:  # as in the URL of an overlay
@@ -145,18 +145,18 @@ def run_page(by_attempt: bool = True) -> Iterator[RunPage]:
                 "Attempt", "attempt", options, str(attempt), _ATTEMPT_PARAMS, **widgets.NO_LABEL
             )
             attempt = int(picked)
-    yield RunPage(store, run, Scope(run_id, attempt, url.window()))
+    yield RunPage(store, run, Scope(run_id, attempt if by_attempt else None, url.window()))
     live.watch(runs, growing=run.ended_at is None)
 
 
 def may_edit(run_ids: Iterable[str]) -> bool:
-    return all(os.access(live.feed().data.run(run_id).path, os.W_OK) for run_id in run_ids)
+    return all(os.access(live.feed().store.data.run(run_id).path, os.W_OK) for run_id in run_ids)
 
 
 def edit(run_ids: Iterable[str], update: UpdateEvent) -> None:
     feed = live.feed()
     for run_id in run_ids:
-        feed.data.run(run_id).edit(update)
+        feed.store.data.run(run_id).edit(update)
     feed.runs(changed=True)
 
 

@@ -9,7 +9,7 @@ import streamlit as st
 from tracker.render.figures.markup import page_url
 from tracker.store.series import Window
 
-_UNSEEN = "addresses-unseen"
+_UNSEEN = "urls-unseen"
 _JUST_CHOSEN = "just-chosen"
 
 
@@ -68,10 +68,6 @@ def begin() -> None:
     """Called as a page starts to be drawn. A URL that no widget sent is meant, as by Back."""
     if not st.session_state.pop(_JUST_CHOSEN, False):
         st.session_state.pop(_UNSEEN, None)
-
-
-def pairs() -> list[tuple[str, str]]:
-    return [(name, value) for name, values in _params().items() for value in values]
 
 
 def here(page: str, **changes: Any) -> str:

@@ -11,7 +11,7 @@ import streamlit as st
 
 from tracker.dashboard import url
 
-NO_LABEL = {"label_visibility": "collapsed"}
+NO_LABEL: dict[str, Any] = {"label_visibility": "collapsed"}
 
 Options = Mapping[str, str] | Iterable[str]  # values, with labels unless they are their own
 
@@ -88,6 +88,11 @@ def choices(
     return values
 
 
+def ranks(offered: Iterable[int], **look: Any) -> list[int]:
+    options = {str(rank): f"rank {rank}" for rank in offered}
+    return list(map(int, choices("Ranks", "rank", options, **look)))
+
+
 def switch(label: str, name: str, resets: Sequence[str] = ()) -> bool:
     value = url.text(name) == "1"
     st.toggle(label, value, **_bound(name, value, resets, lambda on: "1" if on else None))
@@ -111,23 +116,19 @@ def number(label: str, name: str, default: int, most: int, **look: Any) -> int:
     return value
 
 
-def search(label: str, name: str, resets: Sequence[str] = (), **look: Any) -> str:
+def search(placeholder: str, name: str, resets: Sequence[str] = ()) -> str:
     value = url.text(name)
-    st.text_input(label, value, **_bound(name, value, resets), **look)
+    bound = _bound(name, value, resets)
+    st.text_input("Search", value, placeholder=placeholder, **bound, **NO_LABEL)
     return value
 
 
 def editor(label: str, name: str, value: str, action: str, resets: Sequence[str] = ()) -> bool:
     """Text of several lines, which goes into the URL when sent. True if it just was."""
     bound = _bound(name, value, resets)
-
-    def store() -> None:
-        if st.session_state[bound["key"]] != value:
-            bound["on_change"]()
-
     with st.form(f"form-{name}", border=False):
         st.text_area(label, value, key=bound["key"], height=170)
-        return st.form_submit_button(action, type="primary", on_click=store)
+        return st.form_submit_button(action, type="primary", on_click=bound["on_change"])
 
 
 def zoom_reset() -> None:

@@ -17,7 +17,7 @@ _PAIR_PARAMS = ("quantity", "parameter")
 @st.cache_resource(max_entries=8, show_spinner="Comparing the runs")
 def _compared(reference: str, candidate: str, calibration: str, version: str) -> Comparison:
     """`version` only tells the cache when a run has changed."""
-    data = live.feed().data
+    data = live.feed().store.data
     second = data.run(calibration) if calibration else None
     return compare_runs(data.run(reference), data.run(candidate), calibration=second)
 
@@ -50,32 +50,26 @@ def _charts(comparison: Comparison) -> None:
     components.chart(title, figures.distance_map(comparison, quantity), name="map")
 
 
-def show() -> None:
-    selection.runs_or_stop()
-    rows = [row for role in _ROLES for row in selection.named(role)]
-    runs = live.feed().runs()
-    options = {"": "Choose a run"} | selection.labels(runs)
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        reference, candidate, calibration = (
-            widgets.choice(label, role, options, resets=_PAIR_PARAMS)
-            for role, label in _ROLES.items()
-        )
-        swapped = {"reference": candidate, "candidate": reference}
-        st.button("Swap", on_click=url.choose, args=(swapped,))
-    if reference and candidate:
-        comparison = _compared(reference, candidate, calibration, repr(rows))
-        components.panel("verdict", figures.verdict_panel(comparison))
-        _charts(comparison)
-        components.panel("tables", figures.tables_panel(comparison))
-    else:
-        how = (
-            "Record the plain run and the parallel one with the same seed and data, "
-            "then choose them above. Their weights, gradients and updates are compared "
-            "parameter by parameter, whatever the sharding."
-        )
-        components.placeholder("Does one run compute what another does?", how)
-    live.watch(runs)
-
-
-if __name__ == "__main__":
-    show()
+selection.runs_or_stop()
+rows = [row for role in _ROLES for row in selection.named(role)]
+runs = live.feed().runs()
+options = {"": "Choose a run"} | selection.labels(runs)
+with st.container(horizontal=True, vertical_alignment="bottom"):
+    reference, candidate, calibration = (
+        widgets.choice(label, role, options, resets=_PAIR_PARAMS) for role, label in _ROLES.items()
+    )
+    swapped = {"reference": candidate, "candidate": reference}
+    st.button("Swap", on_click=url.choose, args=(swapped,))
+if reference and candidate:
+    comparison = _compared(reference, candidate, calibration, repr(rows))
+    components.panel("verdict", figures.verdict_panel(comparison))
+    _charts(comparison)
+    components.panel("tables", figures.tables_panel(comparison))
+else:
+    how = (
+        "Record the plain run and the parallel one with the same seed and data, "
+        "then choose them above. Their weights, gradients and updates are compared "
+        "parameter by parameter, whatever the sharding."
+    )
+    components.placeholder("Does one run compute what another does?", how)
+live.watch(runs)

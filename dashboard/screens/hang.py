@@ -3,14 +3,8 @@
 from tracker.dashboard import components, selection, widgets
 from tracker.render.figures import hang, panels
 
-
-def show() -> None:
-    with selection.run_page(by_attempt=False) as page:
-        stalls = {finding.id: finding for finding in hang.stalls(page.run.findings)}
-        if not stalls:
-            what = "When progress stops, this page shows who waits for whom, and at which line."
-            components.panel("none", panels.banner("good", "No hang was seen in this run", what))
-            return
+with selection.run_page() as page:
+    if stalls := {finding.id: finding for finding in hang.stalls(page.run.findings)}:
         finding = next(iter(stalls.values()))
         if len(stalls) > 1:
             options = {key: f"{f.kind} at step {f.job_step} · {key}" for key, f in stalls.items()}
@@ -21,7 +15,6 @@ def show() -> None:
         if figure := hang.waits_figure(finding):
             components.chart("Who waits for whom", figure)
         components.panel("evidence", hang.evidence_panel(finding))
-
-
-if __name__ == "__main__":
-    show()
+    else:
+        what = "When progress stops, this page shows who waits for whom, and at which line."
+        components.panel("none", panels.banner("good", "No hang was seen in this run", what))

@@ -21,16 +21,18 @@ _MAX_MEDIA_ITEMS = 128
 
 
 def _ranks(rows: Sequence[RunRow]) -> list[int]:
-    options = {str(rank): f"rank {rank}" for rank in range(max(r.world_size for r in rows))}
-    everything = "All: mean, min and max"
-    picked = widgets.choices("Ranks", "rank", options, placeholder=everything, width=300)
-    return list(map(int, picked))
+    every = range(max(row.world_size for row in rows))
+    return widgets.ranks(every, placeholder="All: mean, min and max", width=300)
 
 
 def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
     """Returns the ranks that are chosen."""
-    assessments = [store.assessment(row.id) for row in rows]
-    available = run_charts.overlays(store, assessments)
+    names, labels = [row.name for row in rows], selection.labels(rows)
+    runs = {
+        row.name if names.count(row.name) == 1 else labels[row.id]: store.assessment(row.id)
+        for row in rows
+    }
+    available = run_charts.overlays(store, runs.values())
     if not available:
         how = "Steps appear here as a job trains, and so does whatever it passes to `tracker.log`."
         components.placeholder("Nothing to draw yet", how)
@@ -44,20 +46,11 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
         log = widgets.switch("Log scale", "log")
         by_time = widgets.switch("Time axis", "time", resets=("from", "to"))
         widgets.zoom_reset()
-    names = [row.name for row in rows]
-    runs = [
-        (
-            row.name if names.count(row.name) == 1 else f"{row.name} · {row.id}",
-            run,
-            Scope(row.id, None, url.window(), by_time, by_model=bool(run.final_losses)),
-        )
-        for row, run in zip(rows, assessments, strict=True)
-    ]
-    scope = runs[0][2]
+    scope = Scope(rows[0].id, window=url.window(), by_time=by_time)
     for key in components.grid(keys):
         chart = available[key]
         x_title = run_charts.x_title(scope, min(chart.quantities.values()))
-        lines = run_charts.overlay_lines(store, runs, chart, ranks)
+        lines = run_charts.overlay_lines(store, runs, scope, chart, ranks)
         figure = curve_figure(lines, x_title, scope.window, smoothing, log)
         components.chart(chart.title, figure, name=key, zoom=True)
         if len(drawn := set(chart.quantities.values())) > 1:
@@ -67,7 +60,7 @@ def _curves(store: Store, rows: Sequence[RunRow]) -> list[int]:
 
 
 def _config_against_result(store: Store, rows: Sequence[RunRow]) -> None:
-    axes = search.varying(rows, "config.")
+    axes = search.varying(rows)
     if not axes:
         return
     results = [
@@ -127,18 +120,13 @@ def _media(store: Store, runs: Sequence[RunRow], ranks: list[int]) -> None:
             components.chart("", figure, name=f"histogram {run.id}")
 
 
-def show() -> None:
-    rows = selection.chosen()
-    runs, store = live.feed().runs(), live.feed().store
-    widgets.choices("Runs", "run", selection.labels(runs), [runs[0].id])
-    if rows:
-        ranks = _curves(store, rows)
-        _config_against_result(store, rows)
-        _media(store, rows, ranks)
-    else:
-        components.placeholder("No run is chosen", "Choose one or more above.")
-    live.watch(runs, growing=any(row.ended_at is None for row in rows))
-
-
-if __name__ == "__main__":
-    show()
+rows = selection.chosen()
+runs, store = live.feed().runs(), live.feed().store
+widgets.choices("Runs", "run", selection.labels(runs), [runs[0].id])
+if rows:
+    ranks = _curves(store, rows)
+    _config_against_result(store, rows)
+    _media(store, rows, ranks)
+else:
+    components.placeholder("No run is chosen", "Choose one or more above.")
+live.watch(runs, growing=any(row.ended_at is None for row in rows))

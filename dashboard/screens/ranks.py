@@ -42,29 +42,26 @@ def _drift(page: selection.RunPage, placements: Sequence[Placement], suspect: Na
         components.chart(title, figures[title], zoom=True)
 
 
-def show() -> None:
-    with selection.run_page() as page:
-        run = page.run
-        if not any(member.rank is not None for member in run.members):
-            how = "Ranks appear once a job trains under `tracker run`. An imported run has none."
-            components.placeholder("No rank was recorded", how)
-            return
-        placements = [p for p in run.placements if p.attempt == page.attempt]
-        roles = mesh.placements_panel(run, page.attempt)
-        components.panel(
-            "mesh",
-            section("Mesh", mesh.mesh_panel(run, page.attempt, linked=True)),
-            roles and folded("Replicas and shards", roles),
-        )
-        page.draw_map(page.attempt)
-        widgets.zoom_reset()
-        if placements:
-            left, right = st.columns([1, 2], gap="large")
-            with left:
-                suspect = _differences(page)
-            with right:
-                _drift(page, placements, suspect)
+def _ranks(page: selection.RunPage) -> None:
+    roles = mesh.placements_panel(page.run, page.attempt)
+    components.panel(
+        "mesh",
+        section("Mesh", mesh.mesh_panel(page.run, page.attempt, linked=True)),
+        roles and folded("Replicas and shards", roles),
+    )
+    page.draw_map(page.attempt)
+    widgets.zoom_reset()
+    if placements := [p for p in page.run.placements if p.attempt == page.attempt]:
+        left, right = st.columns([1, 2], gap="large")
+        with left:
+            suspect = _differences(page)
+        with right:
+            _drift(page, placements, suspect)
 
 
-if __name__ == "__main__":
-    show()
+with selection.run_page(by_attempt=True) as page:
+    if any(member.rank is not None for member in page.run.members):
+        _ranks(page)
+    else:
+        how = "Ranks appear once a job trains under `tracker run`. An imported run has none."
+        components.placeholder("No rank was recorded", how)

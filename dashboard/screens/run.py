@@ -1,7 +1,5 @@
 """The Overview page: one run's findings, its curves by rank, and the agreement map."""
 
-from dataclasses import replace
-
 import streamlit as st
 
 from tracker.analysis import phrases
@@ -16,7 +14,7 @@ _ALWAYS = ("loss", "grad_norm")
 
 
 def _charts(page: selection.RunPage) -> None:
-    store, run, scope = page.store, page.run, replace(page.scope, attempt=None)
+    store, run, scope = page.store, page.run, page.scope
 
     def draw(shown: list[Quantity], columns: int) -> None:
         for quantity in components.grid(shown, columns):
@@ -43,19 +41,12 @@ def _charts(page: selection.RunPage) -> None:
     draw(rest if more else [], 3)
 
 
-def show() -> None:
-    with selection.run_page(by_attempt=False) as page:
-        run = page.run
-        components.panel("findings", panels.findings_panel(run, linked=True))
-        _charts(page)
-        metrics = tag("a", "All metrics of this run →", href=page_url("metrics", run=run.run_id))
-        saved = [list(row.values()) for row in checkpoints(page.store, run.run_id)]
-        title = f"The latest {phrases.count(len(saved), 'checkpoint')}"
-        listed = bool(saved) and folded(
-            title, table(("step", "rank", "path", "bytes"), saved, ".wrap")
-        )
-        components.panel("about", tag("p", metrics), panels.about_panel(run), listed)
-
-
-if __name__ == "__main__":
-    show()
+with selection.run_page() as page:
+    run = page.run
+    components.panel("findings", panels.findings_panel(run, linked=True))
+    _charts(page)
+    metrics = tag("a", "All metrics of this run →", href=page_url("metrics", run=run.run_id))
+    saved = [list(row.values()) for row in checkpoints(page.store, run.run_id)]
+    title = f"The latest {phrases.count(len(saved), 'checkpoint')}"
+    listed = bool(saved) and folded(title, table(("step", "rank", "path", "bytes"), saved, ".wrap"))
+    components.panel("about", tag("p", metrics), panels.about_panel(run), listed)

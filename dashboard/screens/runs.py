@@ -77,9 +77,7 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
     tags = sorted({name for run in runs for name in run.tags})
     columns = search.extra_columns(runs)
     with st.container(horizontal=True):
-        query = widgets.search(
-            "Search", "q", placeholder="Search, or compare: lr<0.01", **widgets.NO_LABEL
-        )
+        query = widgets.search("Search, or compare: lr<0.01", "q")
         show = widgets.choice("Show", "show", _SHOW, width=170, **widgets.NO_LABEL)
         project, tagged = "", []
         if projects:
@@ -171,20 +169,15 @@ def _selected(ids: Sequence[str], listed: Sequence[RunRow]) -> list[object]:
     ]
 
 
-def show() -> None:
-    runs = selection.runs_or_stop()
-    components.panel("headline", _headline(runs), selection.unreadable())
-    kept, columns = _filtered(runs)
-    sort, picked = url.text("sort", "-started"), url.texts("pick")
-    most = url.integer("most") or _PAGE
-    listed = search.ordered(kept, sort)[:most]
-    _actions([run for run in runs if run.id in picked], listed)
-    more = tag("a", f"Show more of {len(kept):,}", href=url.here("", most=most + _PAGE))
-    every = tag("a", "Show every run.", href=page_url("", show="all"))
-    body = _table(listed, columns, picked, sort) if kept else tag("p", "No run matches. ", every)
-    components.panel("runs", body, len(kept) > most and tag("p", more))
-    live.watch(runs)
-
-
-if __name__ == "__main__":
-    show()
+runs = selection.runs_or_stop()
+components.panel("headline", _headline(runs), selection.unreadable())
+kept, columns = _filtered(runs)
+sort, picked = url.text("sort", "-started"), url.texts("pick")
+most = url.integer("most") or _PAGE
+listed = search.ordered(kept, sort)[:most]
+_actions([run for run in runs if run.id in picked], listed)
+more = tag("a", f"Show more of {len(kept):,}", href=url.here("", most=most + _PAGE))
+every = tag("a", "Show every run.", href=page_url("", show="all"))
+body = _table(listed, columns, picked, sort) if kept else tag("p", "No run matches. ", every)
+components.panel("runs", body, len(kept) > most and tag("p", more))
+live.watch(runs)

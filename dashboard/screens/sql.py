@@ -34,11 +34,7 @@ def _guide(store: Store) -> Markup:
         folded(
             tag("code", view.name),
             muted(view.description),
-            table(
-                (),
-                ((c.name, [c.type, muted(c.description)]) for c in view.columns),
-                ".wrap",
-            ),
+            table((), ((c.name, [c.type, muted(c.description)]) for c in view.columns), ".wrap"),
         )
         for view in store.views()
     ]
@@ -104,23 +100,18 @@ def _chart(answer: QueryResult) -> None:
     components.notes("chart", left_out)
 
 
-def show() -> None:
-    store, query = live.feed().store, url.text("q", _FIRST_QUERY)
-    main, side = st.columns([3, 1], gap="large")
-    with side:
-        components.panel("guide", _guide(store))
-    with main:
-        again = widgets.editor("Query", "q", query, "Run", resets=_QUERY_PARAMS)
-        try:
-            answer = _answer(store, query, again or live.has_arrived())
-        except UsageError as error:
-            message = banner("error", "The query failed", phrases.sentence(str(error)))
-            excerpt = error.excerpt if isinstance(error, QueryError) else ""
-            components.panel("answer", message, excerpt and tag("pre.excerpt", excerpt))
-            return
+store, query = live.feed().store, url.text("q", _FIRST_QUERY)
+main, side = st.columns([3, 1], gap="large")
+with side:
+    components.panel("guide", _guide(store))
+with main:
+    again = widgets.editor("Query", "q", query, "Run", resets=_QUERY_PARAMS)
+    try:
+        answer = _answer(store, query, again or live.has_arrived())
+    except UsageError as error:
+        message = banner("error", "The query failed", phrases.sentence(str(error)))
+        excerpt = error.excerpt if isinstance(error, QueryError) else ""
+        components.panel("answer", message, excerpt and tag("pre.excerpt", excerpt))
+    else:
         _rows(answer)
         _chart(answer)
-
-
-if __name__ == "__main__":
-    show()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .distributed import all_gather_object, gradients, local, rank, world_size
+from .distributed import all_gather_object, local, rank, world_size
 from .models import build
 from .recipe import InvalidRecipe, Recipe
 from .strategies import Criterion, ModelPart
@@ -21,14 +21,12 @@ STALE_DRIVER = "stale-driver"
 
 def drift(recipe: Recipe, part: ModelPart) -> None:
     """The last rank alone shrinks its replica of the weights, at every step."""
-    targets = _targets(recipe, part.model.named_parameters())
 
-    def shrink(step: int) -> None:
+    def shrink(step: int, parameter: Tensor) -> None:
         if step >= recipe.at and rank() == world_size() - 1:
-            for parameter in targets.values():
-                local(parameter).mul_(1 - recipe.size)
+            local(parameter).mul_(1 - recipe.size)
 
-    _after_backward(part, shrink)
+    _after_backward(recipe, part, shrink)
 
 
 def gradient_scale(recipe: Recipe, part: ModelPart) -> None:
@@ -49,7 +47,7 @@ def gradient_noise(recipe: Recipe, part: ModelPart) -> None:
 
 def forward_scale(recipe: Recipe, part: ModelPart) -> None:
     """A layer's output is 1 + size times what it should be, from the start."""
-    for module in _targets(recipe, part.model.named_modules()).values():
+    for module in _targets(recipe, part.model.named_modules()):
         module.forward = lambda x, right=module.forward: right(x) * (1 + recipe.size)
 
 
@@ -81,17 +79,15 @@ def local_overflow(recipe: Recipe, part: ModelPart) -> None:
     """A gradient overflows, and the ranks of its stage tell no other stage."""
     needs = recipe.precision == "fp16" and "pp" in recipe.strategy
     _require(needs, "--precision fp16 and a pipeline")
-    targets = _targets(recipe, part.model.named_parameters())
     stages = all_gather_object(tuple(part.model.blocks))
     groups = [[r for r, held in enumerate(stages) if held == own] for own in dict.fromkeys(stages)]
     part.overflow_group, _ = dist.new_subgroups_by_enumeration(groups)
 
-    def overflow(step: int) -> None:
-        if step == recipe.at:
-            for name in targets:
-                gradients(part.model)[name].fill_(torch.inf)
+    def overflow(step: int, parameter: Tensor) -> None:
+        if step == recipe.at and parameter.grad is not None:
+            local(parameter.grad).fill_(torch.inf)
 
-    _after_backward(part, overflow)
+    _after_backward(recipe, part, overflow)
 
 
 def stale_driver(recipe: Recipe, part: ModelPart) -> None:
@@ -122,8 +118,8 @@ def _require(met: bool, what: str) -> None:
         raise InvalidRecipe(f"this fault needs {what}.")
 
 
-def _targets(recipe: Recipe, named: Iterable[tuple[str, Target]]) -> dict[str, Target]:
-    targets = {name: target for name, target in named if fnmatchcase(name, recipe.where)}
+def _targets(recipe: Recipe, named: Iterable[tuple[str, Target]]) -> list[Target]:
+    targets = [target for name, target in named if fnmatchcase(name, recipe.where)]
     if not any(all_gather_object(bool(targets))):
         raise InvalidRecipe(f"nothing that this fault can affect is named {recipe.where}.")
     return targets
@@ -132,22 +128,22 @@ def _targets(recipe: Recipe, named: Iterable[tuple[str, Target]]) -> dict[str, T
 def _multiply_gradients(
     recipe: Recipe, part: ModelPart, factor: Callable[[Tensor], Tensor | float]
 ) -> None:
+    def multiply(step: int, parameter: Tensor) -> None:
+        if step >= recipe.at and parameter.grad is not None:
+            local(parameter.grad).mul_(factor(local(parameter.grad)))
+
+    _after_backward(recipe, part, multiply)
+
+
+def _after_backward(recipe: Recipe, part: ModelPart, act: Callable[[int, Tensor], None]) -> None:
+    """Calls `act` with the step and each parameter that the fault affects."""
     targets = _targets(recipe, part.model.named_parameters())
-
-    def multiply(step: int) -> None:
-        for name, gradient in gradients(part.model).items():
-            if step >= recipe.at and name in targets:
-                gradient.mul_(factor(gradient))
-
-    _after_backward(part, multiply)
-
-
-def _after_backward(part: ModelPart, act: Callable[[int], None]) -> None:
     forward_backward, steps = part.forward_backward, itertools.count(1)
 
     def patched(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor | None:
-        loss = forward_backward(inputs, labels, criterion)
-        act(next(steps))
+        loss, step = forward_backward(inputs, labels, criterion), next(steps)
+        for parameter in targets:
+            act(step, parameter)
         return loss
 
     part.forward_backward = patched

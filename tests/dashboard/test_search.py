@@ -90,4 +90,4 @@ def test_runs_without_a_value_come_last_in_either_order():
 
 def test_the_columns_offered_first_are_those_in_which_runs_differ():
     other = replace(RUN, config=RUN.config | {"lr": 0.1})
-    assert search.varying([RUN, other], "config.") == ["config.lr"]
+    assert search.varying([RUN, other]) == ["config.lr"]

@@ -24,7 +24,7 @@ COMMANDS = {
     "compare": "show:compare",
     "sql": "sql:command",
     "dashboard": "dashboard:dashboard",
-    "report": "dashboard:report",
+    "report": "dashboard:write_report",
     "tag": "runs:tag",
     "delete": "cleanup:delete",
     "prune": "cleanup:prune",

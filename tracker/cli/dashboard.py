@@ -33,7 +33,7 @@ def dashboard(port: int, host: str) -> None:
     serve(host, port)
 
 
-@click.command()
+@click.command("report")
 @click.argument("reference", metavar="RUN")
 @click.option(
     "--output",
@@ -45,9 +45,9 @@ def dashboard(port: int, host: str) -> None:
 )
 @click.option("--console/--no-console", default=True, help="Include the last lines of output.")
 @click.option("--force", is_flag=True, help="Replace a file that exists.")
-def report(reference: str, given: str, console: bool, force: bool) -> None:
+def write_report(reference: str, given: str, console: bool, force: bool) -> None:
     """Write a run's findings and charts as one HTML file, to attach to a bug report."""
-    from tracker.render.report import report as report_html
+    from tracker.render.report import report
 
     store = Store(DataFolder.from_environment())
     run_id = store.resolve(reference).id
@@ -55,7 +55,7 @@ def report(reference: str, given: str, console: bool, force: bool) -> None:
     if output.is_dir() or os.path.basename(given) in ("", "."):
         # This name is ours, so asking twice brings the report up to date.
         output, force = output / f"tracker-report-{run_id}.html", True
-    page = report_html(store, run_id, console)
+    page = report(store, run_id, console)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with output.open("w" if force else "x", encoding="utf-8") as file:

@@ -6,12 +6,11 @@ import click
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
-from tracker.cli.history import open_history
 from tracker.errors import UsageError
 from tracker.logs.folder import DataFolder
 from tracker.render.runs import runs_json, runs_text
 from tracker.runners.probe.events import UpdateEvent
-from tracker.store import RunRow, Store
+from tracker.store import Store
 from tracker.store.run_list import unreadable
 
 
@@ -45,7 +44,18 @@ def list_runs(
     history: str | None,
 ) -> None:
     """List runs, newest first."""
-    every, empty_message = _stored() if history is None else _published(history)
+    if history is None:
+        store = Store(DataFolder.from_environment())
+        store.sync()
+        report_problems(store)
+        every = store.runs()
+        if_empty = f"No runs in {store.data.path}. Record one with `tracker run -- COMMAND`."
+    else:
+        from tracker.cli.history import open_history  # slow to import
+
+        shared = open_history(history)
+        every = shared.views(shared.newest()).runs()
+        if_empty = f"No runs in {shared.location}. Add some with `tracker publish`."
     runs = [
         run
         for run in every
@@ -64,21 +74,7 @@ def list_runs(
         hidden = not with_archived and any(run.archived for run in every)
         click.echo("No run matches." + (" --all includes archived runs." if hidden else ""))
     else:
-        click.echo(empty_message)
-
-
-def _stored() -> tuple[list[RunRow], str]:
-    """The runs, and what to say if there is none."""
-    store = Store(DataFolder.from_environment())
-    store.sync()
-    report_problems(store)
-    return store.runs(), f"No runs in {store.data.path}. Record one with `tracker run -- COMMAND`."
-
-
-def _published(address: str) -> tuple[list[RunRow], str]:
-    history = open_history(address)
-    runs = history.views(history.newest()).runs()
-    return runs, f"No runs in {history.location}. Add some with `tracker publish`."
+        click.echo(if_empty)
 
 
 def report_problems(store: Store) -> None:

@@ -77,9 +77,7 @@ def layout(reference: str, as_json: bool) -> None:
     help="The relative distance allowed between gradients on equal weights. Default: by dtype.",
 )
 @_json_option
-@click.pass_context
 def compare(
-    context: click.Context,
     reference: str,
     candidate: str,
     entries: tuple[str, ...],
@@ -94,14 +92,12 @@ def compare(
     from tracker.compare import compare_named
     from tracker.render.comparison import report_text
 
-    mapping = dict(map(_parse_mapping, entries))
+    mapping = {}
+    for entry in entries:
+        source, equals, target = entry.partition("=")
+        if not equals:
+            raise UsageError(f"--map takes CANDIDATE_NAME=REFERENCE_NAME, not {entry!r}.")
+        mapping[source.strip()] = target.strip()
     comparison = compare_named(reference, candidate, mapping, calibration, tolerance)
     click.echo(terminal.json_text(comparison.to_json()) if as_json else report_text(comparison))
-    context.exit(comparison.verdict.exit_code)
-
-
-def _parse_mapping(entry: str) -> tuple[str, str]:
-    source, equals, target = entry.partition("=")
-    if not equals:
-        raise UsageError(f"--map takes CANDIDATE_NAME=REFERENCE_NAME, not {entry!r}.")
-    return source.strip(), target.strip()
+    raise SystemExit(comparison.verdict.exit_code)

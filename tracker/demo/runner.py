@@ -1,6 +1,5 @@
 """Runs a scenario's jobs as `tracker run` would, and checks tracker's diagnosis."""
 
-import importlib.util
 import os
 import shlex
 import signal
@@ -8,6 +7,7 @@ import site
 import socket
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -21,14 +21,15 @@ from tracker.launch.supervisor import supervise
 from tracker.logs.folder import RunFolder
 from tracker.render.comparison import report_text
 
-PROJECT = "demo"
-TRAINER = "tracker.runners.reference"
 _REQUIRED_PACKAGES = {"torch": "torch", "sklearn": "scikit-learn"}
 _INTERRUPTED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
 
 
 def run_scenario(scenario: Scenario) -> None:
-    _check_libraries()
+    if missing := [name for module, name in _REQUIRED_PACKAGES.items() if not find_spec(module)]:
+        raise UsageError(
+            f"the demo needs {listed(missing)}; install with `pip install {' '.join(missing)}`."
+        )
     runs: dict[str, RunFolder] = {}
     with tempfile.TemporaryDirectory(prefix="tracker-demo-") as scratch:
         for command in scenario.commands:
@@ -40,16 +41,7 @@ def run_scenario(scenario: Scenario) -> None:
 
 def trainer_arguments(job: Job, scratch: Path) -> list[str]:
     words = [str(scratch / word) if word == CHECKPOINT else word for word in job.arguments.split()]
-    return ["-m", TRAINER, *words]
-
-
-def _check_libraries() -> None:
-    if missing := [
-        name for module, name in _REQUIRED_PACKAGES.items() if not importlib.util.find_spec(module)
-    ]:
-        raise UsageError(
-            f"the demo needs {listed(missing)}; install with `pip install {' '.join(missing)}`."
-        )
+    return ["-m", "tracker.runners.reference", *words]
 
 
 def _train(job: Job, scratch: Path) -> RunFolder:
@@ -59,7 +51,7 @@ def _train(job: Job, scratch: Path) -> RunFolder:
     _announce(job.description, ["run", "--name", job.name, *flags, "--", *launcher, *trainer])
     options = Options(
         name=job.name,
-        project=PROJECT,
+        project="demo",
         on_hang="kill" if job.hangs else "report",
         module_outputs=job.module_outputs,
         environment=_environment(),

@@ -8,18 +8,11 @@ from plotly.offline import get_plotlyjs
 from tracker import __version__
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
-from tracker.render.figures import hang, mesh, panels, run_charts, style
-from tracker.render.figures.agreement import (
-    agreement_figure,
-    map_title,
-    mapped_attempts,
-    of_attempt,
-    unmapped_note,
-)
+from tracker.analysis.findings import Finding
+from tracker.render.figures import agreement, hang, mesh, panels, run_charts, style
 from tracker.render.figures.drift import drift_figures, furthest
 from tracker.render.figures.markup import folded, join, muted, section, tag
-from tracker.store import Store
-from tracker.store.replica_agreement import agreement
+from tracker.store import Store, replica_agreement
 from tracker.store.script_output import console_lines
 from tracker.store.series import Scope, Source, quantities
 
@@ -51,10 +44,10 @@ def report(store: Store, run_id: str, console: bool = True) -> str:
         "body.tracker",
         panels.heading(run),
         panels.findings_panel(run),
-        _hang(run),
-        _curves(store, run, Scope(run_id)),
-        [_ranks(store, run, attempt) for attempt in mapped_attempts(run)],
-        muted(unmapped_note(run)),
+        map(_hang, hang.stalls(run.findings)[:1]),
+        _curves(store, run),
+        [_ranks(store, run, attempt) for attempt in agreement.mapped_attempts(run)],
+        muted(agreement.unmapped_note(run)),
         panels.about_panel(run),
         bool(lines) and folded("The last lines of output", panels.console_panel(lines)),
         tag("p.muted", f"Written by tracker {__version__}."),
@@ -77,37 +70,35 @@ def _chart(title: str, figure: go.Figure) -> Markup:
     )
 
 
-def _hang(run: Assessment) -> Markup | None:
-    for finding in hang.stalls(run.findings)[:1]:
-        figure = hang.waits_figure(finding)
-        return join(figure and _chart("Who waits for whom", figure), hang.evidence_panel(finding))
-    return None
+def _hang(finding: Finding) -> Markup:
+    figure = hang.waits_figure(finding)
+    return join(figure and _chart("Who waits for whom", figure), hang.evidence_panel(finding))
 
 
-def _curves(store: Store, run: Assessment, scope: Scope) -> Markup:
-    shown = quantities(store, [run.run_id], Source.STEPS)
+def _curves(store: Store, run: Assessment) -> Markup:
     metrics = run_charts.logged(store, run)
-    shown += metrics[:_MAX_METRICS]
-    rest = [quantity.key for quantity in metrics[_MAX_METRICS:]]
     charts = [
-        _chart(run_charts.title(q), run_charts.run_figure(store, run, scope, q)) for q in shown
+        _chart(run_charts.title(q), run_charts.run_figure(store, run, Scope(run.run_id), q))
+        for q in quantities(store, [run.run_id], Source.STEPS) + metrics[:_MAX_METRICS]
     ]
+    rest = [quantity.key for quantity in metrics[_MAX_METRICS:]]
     note = bool(rest) and tag("p.muted", f"Not drawn: {phrases.listed(rest)}.")
     return join(tag("div.columns", charts), note)
 
 
 def _ranks(store: Store, run: Assessment, attempt: int) -> Markup | None:
     scope = Scope(run.run_id, attempt)
-    if (cells := agreement(store, run, scope)) is None:
+    if (cells := replica_agreement.agreement(store, run, scope)) is None:
         return None
     alarms = (f for f in run.findings if f.is_alarm and f.attempt == attempt)
     drifts = []
     if first := next(filter(None, (furthest(run, finding) for finding in alarms)), None):
         figures = drift_figures(store, run, scope, first).items()
         drifts = [_chart(f"{first.parameter}. {title}", figure) for title, figure in figures]
+    the_map = agreement.agreement_figure(cells, scope, run.findings)
     layout = mesh.mesh_panel(run, attempt), mesh.placements_panel(run, attempt)
     return join(
-        _chart(map_title(run, attempt), agreement_figure(cells, scope, run.findings)),
+        _chart(agreement.map_title(run, attempt), the_map),
         tag("div.columns", drifts),
-        section(of_attempt("Mesh", run, attempt), *layout),
+        section(agreement.of_attempt("Mesh", run, attempt), *layout),
     )

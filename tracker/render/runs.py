@@ -3,13 +3,13 @@
 import json
 import shlex
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Any
 
 import click
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Member, Placement
+from tracker.analysis.majority import group_by
 from tracker.render import terminal
 from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow
@@ -19,8 +19,7 @@ _RUN_COLUMNS = "ID, NAME, PROJECT, STATUS, STARTED (UTC), RANKS, STEPS, LOSS, FI
 
 
 def runs_text(runs: Iterable[RunRow]) -> str:
-    header = _RUN_COLUMNS.split(", ")
-    return terminal.table(header, map(_run_cells, runs))
+    return terminal.table(_RUN_COLUMNS.split(", "), map(_run_cells, runs))
 
 
 def runs_json(runs: Iterable[RunRow]) -> str:
@@ -113,17 +112,14 @@ def _facts(row: RunRow, run: Assessment) -> dict[str, Any]:
 
 def _rank_progress(members: list[Member]) -> str | None:
     """The step that each rank reached, in a job of several."""
-    reached: dict[int, list[int]] = {}
-    for member in members:
-        if member.rank is not None:
-            reached.setdefault(member.job_step, []).append(member.rank)
-    ranks = sum(map(len, reached.values()))
-    if ranks < 2 or not any(reached):
+    steps = {one.rank: one.job_step for one in members if one.rank is not None}
+    reached = group_by(steps, steps.__getitem__)
+    if len(steps) < 2 or not any(reached):
         return None
     if len(reached) == 1:
-        return f"{ranks}, of {phrases.count(next(iter(reached)), 'step')} each"
+        return f"{len(steps)}, of {phrases.count(next(iter(reached)), 'step')} each"
     texts = [f"{phrases.ranks(own)} at step {step}" for step, own in reached.items()]
-    return f"{ranks}: {phrases.listed(texts)}"
+    return f"{len(steps)}: {phrases.listed(texts)}"
 
 
 def _steps_by_attempt(run: Assessment) -> dict[str, str]:
@@ -146,7 +142,7 @@ def layout_text(run: Assessment) -> str:
 def layout_json(run: Assessment) -> str:
     parameters = list(map(vars, _last_placements(run)))
     return terminal.json_text(
-        {"layout": run.layout, "coverage": asdict(run.coverage), "parameters": parameters}
+        {"layout": run.layout, "coverage": vars(run.coverage), "parameters": parameters}
     )
 
 

@@ -39,8 +39,8 @@ def _cell(value: Any) -> str:
 
 def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     """Styled text, for `click.echo`. `members` add each rank's host and device."""
-    head = [click.style(finding.severity.upper(), fg=_COLOURS[finding.severity], bold=True)]
-    head.append(click.style(finding.kind, bold=True))
+    severity = click.style(finding.severity.upper(), fg=_COLOURS[finding.severity], bold=True)
+    head = [severity, click.style(finding.kind, bold=True)]
     if finding.step is not None:
         head.append(phrases.printable(f"at {step_text(finding)}"))
     if attempt := attempt_text(finding):
@@ -82,31 +82,27 @@ def hosts_text(finding: Finding, members: Sequence[Member]) -> str:
 
 
 def coverage_lines(run: Assessment) -> list[str]:
-    coverage = run.coverage
+    gaps = (f"Not checked: {gap}" for gap in run.coverage.not_checked)
+    return list(map(phrases.printable, [_checked(run), *gaps]))
+
+
+def _checked(run: Assessment) -> str:
     if not run.updates:
-        checked = "No step was seen."
         if run.steps and not any(member.steps for member in run.members):
-            checked = (
-                "Checked: the logged values, for NaN and infinity. No optimizer's step was seen."
-            )
-        elif run.steps:
-            checked = "No step was seen in the last attempt."
-    elif coverage.parameters_compared:
-        checked = (
-            f"Checked: replicas of {coverage.parameters_compared} of "
-            f"{phrases.count(coverage.parameters, 'parameter')}, on "
-            f"{phrases.count(coverage.ranks_recorded, 'rank')} ({run.layout}), at "
-            f"{phrases.count(coverage.steps_compared, 'step')}"
-            f"{' of the last attempt' if run.attempts > 1 else ''}."
-        )
-    else:
-        checked = (
-            f"Checked: {phrases.count(coverage.parameters, 'parameter')} on "
-            f"{phrases.count(coverage.ranks_recorded, 'rank')} ({run.layout}); none was compared "
-            "with a replica."
-        )
-    lines = [checked, *(f"Not checked: {gap}" for gap in coverage.not_checked)]
-    return list(map(phrases.printable, lines))
+            return "Checked: the logged values, for NaN and infinity. No optimizer's step was seen."
+        return "No step was seen in the last attempt." if run.steps else "No step was seen."
+    coverage = run.coverage
+    parameters = phrases.count(coverage.parameters, "parameter")
+    ranks = f"{phrases.count(coverage.ranks_recorded, 'rank')} ({run.layout})"
+    if not (coverage.parameters_compared and coverage.steps_compared):
+        # Under local SGD there are replicas, but only their initial weights are compared.
+        when = " after an update" if coverage.parameters_compared else ""
+        return f"Checked: {parameters} on {ranks}; none was compared with a replica{when}."
+    return (
+        f"Checked: replicas of {coverage.parameters_compared} of {parameters}, on {ranks}, at "
+        f"{phrases.count(coverage.steps_compared, 'step')}"
+        f"{' of the last attempt' if run.attempts > 1 else ''}."
+    )
 
 
 def summary_text(run: Assessment) -> str:

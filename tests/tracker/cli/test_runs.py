@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from datetime import datetime, timedelta
 
 import pytest
@@ -57,3 +59,11 @@ def test_without_runs_it_says_how_to_record_one_and_makes_no_folder(cli, data):
     assert cli.here("rebuild").stdout == "Rebuilt 0 runs from the logs.\n"
     assert str(data.path) in cli.here("show", "latest", code=2).stderr
     assert not data.path.exists()
+
+
+def test_listing_local_runs_does_not_load_the_shared_history(cli, data):
+    WrittenRun(data).step().end()
+    command = [sys.executable, "-X", "importtime", "-m", "tracker", "runs"]
+    imported = subprocess.run(command, env=cli.env, capture_output=True, text=True, check=True)
+    assert "tracker.store" in imported.stderr
+    assert "tracker.history" not in imported.stderr

@@ -53,3 +53,9 @@ def test_a_summary_says_what_was_checked(run, snapshot):
         replace(run, updates=0, steps=0, final_loss=None),
     ]
     assert "\n\n".join(map(terminal.summary_text, runs)) == snapshot
+
+
+def test_replicas_that_were_compared_at_no_step_do_not_count_as_checked(run, snapshot):
+    under_local_sgd = Coverage(2, 2, steps_compared=0, parameters=6, parameters_compared=6)
+    [line] = terminal.coverage_lines(replace(run, coverage=under_local_sgd))
+    assert line == snapshot

@@ -53,7 +53,7 @@ def map_title(run: Assessment, attempt: int) -> str:
     return of_attempt("Agreement and overflow", run, attempt)
 
 
-def rank_rows(ranks: int, suspects: Sequence[int]) -> list[range]:
+def _rank_rows(ranks: int, suspects: Sequence[int]) -> list[range]:
     """Few enough rows to label: ranges of ranks, with a row of its own for each suspect."""
     size = -(-ranks // _MAX_ROWS) if ranks > 2 * _MAX_ROWS else 1
     alone = [rank for rank in suspects if 0 <= rank < ranks][:_MAX_SUSPECTS]
@@ -64,36 +64,33 @@ def rank_rows(ranks: int, suspects: Sequence[int]) -> list[range]:
 def agreement_figure(
     agreement: Agreement, scope: Scope, findings: Sequence[Finding] = ()
 ) -> go.Figure:
-    states, width = agreement.states, agreement.width
+    states, first, width = agreement.states, agreement.first, agreement.width
     alarms = [f for f in findings if f.is_alarm and f.attempt == scope.attempt]
     few = [rank for f in alarms if len(f.ranks) <= _MAX_SUSPECTS for rank in f.ranks]
     differing = np.flatnonzero((states == State.DIFFERS).any(axis=1)).tolist()
     suspects = few + (differing if len(differing) <= _MAX_SUSPECTS else [])
-    rows = rank_rows(len(states), list(dict.fromkeys(suspects)))
+    rows = _rank_rows(len(states), list(dict.fromkeys(suspects)))
     worst = np.stack([row.start + states[row.start : row.stop].argmax(axis=0) for row in rows])
     cells = np.take_along_axis(states, worst, axis=0)
     opens = np.take_along_axis(agreement.steps, worst, axis=0)
-    labels = [phrases.ranks(row) for row in rows]
-    first = agreement.first
     steps = [
         f"step {start:,}" if width == 1 else f"steps {start:,}-{start + width - 1:,}"
         for start in range(first, first + cells.shape[1] * width, width)
     ]
     text = [[f"{steps[c]}: {_LEGEND[state][0]}" for c, state in enumerate(row)] for row in cells]
     scale = [[(s + edge) / len(State), _LEGEND[s][1]] for s in State for edge in (0, 1)]
-    figure = style.blank(
+    figure = style.zoomed(
+        scope.window,
         height=100 + len(rows) * (26 if len(rows) <= 8 else 17),
-        x_title="step",
         xaxis_showgrid=False,
         yaxis={"type": "category", "autorange": "reversed", "showgrid": False, "dtick": 1},
         legend={"itemclick": False, "itemdoubleclick": False},
-        showlegend=True,
     )
     figure.add_heatmap(
         z=cells,
         x0=first + (width - 1) / 2,
         dx=width,
-        y=labels,
+        y=[phrases.ranks(row) for row in rows],
         text=text,
         customdata=opens.tolist(),
         zmin=-0.5,
@@ -106,22 +103,16 @@ def agreement_figure(
     )
     for state in np.unique(cells[cells > State.ABSENT]):
         style.legend_entry(figure, *_LEGEND[state])
-    _mark_onsets(figure, alarms, rows, labels, range(first, first + len(steps) * width + 1))
-    return style.show_window(figure, scope.window)
+    _mark_onsets(figure, alarms, rows, range(first, first + len(steps) * width + 1))
+    return figure
 
 
-def _mark_onsets(
-    figure: go.Figure,
-    findings: Sequence[Finding],
-    rows: Sequence[range],
-    labels: Sequence[str],
-    shown: range,
-) -> None:
+def _mark_onsets(figure: go.Figure, alarms: list[Finding], rows: list[range], shown: range) -> None:
     onsets = [
-        (finding.job_step, label, finding.kind)
-        for finding in findings
+        (finding.job_step, phrases.ranks(row), finding.kind)
+        for finding in alarms
         if finding.job_step is not None and finding.job_step in shown
-        for row, label in zip(rows, labels, strict=True)
+        for row in rows
         if not set(row).isdisjoint(finding.ranks)
     ]
     if onsets:

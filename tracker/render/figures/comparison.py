@@ -27,57 +27,37 @@ _SCALE = [
 def verdict_panel(comparison: Comparison) -> Markup:
     """The verdict with its first finding, and a card for each further one."""
     card = f"div.card.finding.{_TONES[comparison.verdict]}"
-    first, *others = [
-        _card_body(f.summary, f.advice, f.evidence.get("details", ()), panels.parameter_chips(f))
-        for f in comparison.findings
-    ] or [_card_body(comparison.summary, comparison.advice)]
+    advice = panels.labelled("Advice", prose(comparison.advice))
+    summary = join(tag("p.summary", prose(comparison.summary)), advice)
+    first, *others = list(map(panels.finding_body, comparison.findings)) or [summary]
     title = tag("div.title", phrases.sentence(comparison.verdict), data_fact="Verdict")
     notes = list(map(muted, comparison.notes))
     return join(tag(card, title, first), [tag(card, other) for other in others], notes)
 
 
-def _card_body(
-    summary: str, advice: str, details: Sequence[str] = (), parameters: Markup | None = None
-) -> Markup:
-    return join(
-        tag("p.summary", prose(summary)),
-        bool(details) and tag("pre", "\n".join(details)),
-        parameters,
-        panels.labelled("Advice", prose(advice)),
-    )
-
-
 def tables_panel(comparison: Comparison) -> Markup:
-    tables: dict[str, tuple[Sequence[str], Sequence[Sequence[object]]]] = {
-        "Differences in config, code and versions": (
-            ("Section", "Key", "Reference", "Candidate"),
-            [
-                (d.section, d.key, value_text(d.reference), value_text(d.candidate))
-                for d in comparison.differences
-            ],
-        ),
-        "Unmatched parameters": (
-            ("Only in the", "Parameter", "Shape"),
-            [(u.run, u.parameter, value_text(u.shape)) for u in comparison.unmatched],
-        ),
-        "Matched parameters": (
-            ("Reference", "Candidate", "Matched by", "Layout"),
-            [(m.reference, m.candidate, m.by, m.layout) for m in comparison.matches],
-        ),
-    }
+    differences = [
+        (d.section, d.key, value_text(d.reference), value_text(d.candidate))
+        for d in comparison.differences
+    ]
+    unmatched = [(u.run, u.parameter, value_text(u.shape)) for u in comparison.unmatched]
+    matched = [(m.reference, m.candidate, m.by, m.layout) for m in comparison.matches]
+    differing = "Differences in config, code and versions"
     return join(
-        folded(
-            f"{title} ({len(rows):,})",
-            table(header, rows[:_MAX_LISTED], ".wrap"),
-            len(rows) > _MAX_LISTED and muted(_REST),
-        )
-        for title, (header, rows) in tables.items()
-        if rows
+        _table(differing, ("Section", "Key", "Reference", "Candidate"), differences),
+        _table("Unmatched parameters", ("Only in the", "Parameter", "Shape"), unmatched),
+        _table("Matched parameters", ("Reference", "Candidate", "Matched by", "Layout"), matched),
     )
+
+
+def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> Markup | None:
+    rest = len(rows) > _MAX_LISTED and muted(_REST)
+    shown = table(header, rows[:_MAX_LISTED], ".wrap")
+    return folded(f"{title} ({len(rows):,})", shown, rest) if rows else None
 
 
 def losses_figure(comparison: Comparison) -> go.Figure:
-    figure = style.blank(x_title="step", showlegend=True, hovermode="x")
+    figure = style.blank(x_title="step", hovermode="x")
     runs = (
         ("reference", comparison.reference, {"color": style.BLUE, "width": 3}),
         ("candidate", comparison.candidate, {"color": style.ORANGE, "width": 2, "dash": "dash"}),
@@ -145,14 +125,11 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
         height=max(220, 90 + 18 * len(names)),
         x_title="step (0: the initial weights)",
         margin_r=130,
-        showlegend=True,
+        yaxis_autorange="reversed",
         legend={"itemclick": False, "itemdoubleclick": False},
     )
-    labels = {"x": [f"{step:,}" for step in steps], "y": [style.plain(name, 48) for name in names]}
-    for axis, texts in labels.items():
-        ticks = {"tickvals": list(range(len(texts))), "ticktext": texts}
-        figure.layout[f"{axis}axis"].update(showgrid=False, **ticks)
-    figure.update_yaxes(autorange="reversed")
+    figure.update_xaxes(**style.ticks([f"{step:,}" for step in steps]), showgrid=False)
+    figure.update_yaxes(**style.ticks([style.plain(name, 48) for name in names]), showgrid=False)
     shared = {
         "text": [[cell and _hover_text(cell) for cell in row] for row in grid],
         "hovertemplate": "%{text}<extra></extra>",
@@ -160,6 +137,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
         "xgap": 2,
         "ygap": 2,
     }
+    reach = 10**_DECADES
     figure.add_heatmap(
         z=[[_decades(c) if c and c.tolerance is not None else None for c in row] for row in grid],
         zmin=-_DECADES,
@@ -167,11 +145,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
         colorscale=_SCALE,
         colorbar={
             "tickvals": [-_DECADES, 0, _DECADES],
-            "ticktext": [
-                f"1/{10**_DECADES:,} of it",
-                "the tolerance",
-                f"{10**_DECADES:,} times it",
-            ],
+            "ticktext": [f"1/{reach:,} of it", "the tolerance", f"{reach:,} times it"],
             "thickness": 12,
             "lenmode": "pixels",
             "len": 150,
@@ -196,16 +170,11 @@ def distance_figure(cells: Sequence[Distance]) -> go.Figure:
     """One parameter's distance, and its tolerance."""
     cells = sorted(cells, key=lambda cell: cell.step)
     steps = [f"{cell.step:,}" for cell in cells]
-    figure = style.blank(x_title="step", showlegend=True)
-    figure.update_layout(xaxis_type="category", yaxis_type="log")
+    figure = style.blank(x_title="step", xaxis_type="category", yaxis_type="log")
     limit = {"color": style.GREY, "dash": "dash"}
+    tolerances = [cell.tolerance for cell in cells]
     figure.add_scatter(
-        x=steps,
-        y=[c.tolerance for c in cells],
-        name="tolerance",
-        mode="lines+markers",
-        line=limit,
-        marker_size=3,
+        x=steps, y=tolerances, name="tolerance", mode="lines+markers", line=limit, marker_size=3
     )
     return figure.add_scatter(
         x=steps,

@@ -33,8 +33,8 @@ def curve_figure(
     smoothing: float = 0.0,
     log: bool = False,
 ) -> go.Figure:
-    figure = style.blank(x_title=x_title, showlegend=True, hovermode="closest")
-    figure.update_layout(yaxis_type="log" if log else "linear")
+    scale = "log" if log else "linear"
+    figure = style.zoomed(window, x_title, hovermode="closest", yaxis_type=scale)
     models = sorted({line.curve.model for line in lines})
     for index, line in enumerate(lines):
         colour, dash = style.line_style(
@@ -51,7 +51,7 @@ def curve_figure(
             figure.add_traces(traces)
     _mark_findings(figure, lines)
     _widen_flat_axes(figure, lines)
-    return style.show_window(figure, window)
+    return figure
 
 
 def _split_at_restarts(buckets: pd.DataFrame) -> list[pd.DataFrame]:
@@ -95,27 +95,19 @@ def _traces(
         hover = {"text": _spans(rows), "hovertemplate": f"{what} {_VALUE} %{{text}}"}
         traces = [go.Scatter(x=rows["x"], y=mean, mode=mode, line=stroke, **hover)]
     else:
-        x, y = _extremes(rows)
-        traces = [go.Scatter(x=x, y=y, mode=mode, line=stroke, hovertemplate=_HOVER)]
+        traces = [_extremes(rows, mode, stroke)]
     if band:
         finite = rows.dropna(subset="mean")
         fill = {"fill": "tonexty", "fillcolor": style.faded(colour, 0.16)}
         traces.append(_edge(finite, "low", "min").update(line=faint))
         traces.append(_edge(finite, "high", "max").update(line=faint, **fill))
     elif smoothing:
-        x, y = _extremes(rows)
-        traces.append(go.Scatter(x=x, y=y, mode="lines", line=faint, hovertemplate=_HOVER))
+        traces.append(_extremes(rows, "lines", faint))
     if len(broken := rows["broken_x"].dropna()):
         level = rows["high"].max() if rows["high"].count() else 1.0
-        traces.append(
-            go.Scatter(
-                x=broken,
-                y=np.full(len(broken), level),
-                mode="markers",
-                marker={"symbol": "x", "color": colour, "size": 8},
-                hovertemplate="NaN or infinite at %{x:,.6~f}",
-            )
-        )
+        cross = {"symbol": "x", "color": colour, "size": 8}
+        marks = go.Scatter(x=broken, y=np.full(len(broken), level), mode="markers", marker=cross)
+        traces.append(marks.update(hovertemplate="NaN or infinite at %{x:,.6~f}"))
     return traces
 
 
@@ -138,12 +130,12 @@ def _edge(rows: pd.DataFrame, column: str, name: str) -> go.Scatter:
     return go.Scatter(x=rows[f"{column}_x"], y=rows[column], mode="lines", **hover)
 
 
-def _extremes(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
+def _extremes(rows: pd.DataFrame, mode: str, line: dict[str, object]) -> go.Scatter:
     """Each bucket's lowest and highest value where they occurred, so that a spike survives."""
     x = np.concatenate([rows["low_x"].fillna(rows["x"]), rows["high_x"].fillna(rows["x"])])
     points = pd.DataFrame({"x": x, "y": np.concatenate([rows["low"], rows["high"]])})
     points = points.drop_duplicates().sort_values("x", kind="stable")
-    return points["x"], points["y"]
+    return go.Scatter(x=points["x"], y=points["y"], mode=mode, line=line, hovertemplate=_HOVER)
 
 
 def _mark_findings(figure: go.Figure, lines: Sequence[Line]) -> None:
@@ -152,8 +144,7 @@ def _mark_findings(figure: go.Figure, lines: Sequence[Line]) -> None:
         for finding in line.findings:
             if finding.job_step is None or not finding.is_alarm:
                 continue
-            rows = line.curve.buckets
-            rows = rows[rows["attempt"] == finding.attempt]
+            rows = line.curve.buckets[line.curve.buckets["attempt"] == finding.attempt]
             # A job that hangs or dies does so one step after its last.
             if rows["first_step"].min() - 1 <= finding.job_step <= rows["last_step"].max() + 1:
                 reached = rows[rows["last_step"] >= finding.job_step]

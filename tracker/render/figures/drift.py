@@ -1,6 +1,6 @@
 """One parameter's norm over the steps, on each rank that holds it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -47,13 +47,9 @@ def drift_figures(
     suspects = list(dict.fromkeys(rank for one in own for rank in one.ranks))
     figures = {"Norm": _marked(_by_rank(rows, suspects, placement, scope), rows, own)}
     if suspects:
-        gaps = _gaps(rows, suspects, list(_replica_groups(run, placement)), scope)
+        gaps = _gaps(rows, suspects, _replica_groups(run, placement), scope)
         figures["Drift: relative difference of the norms"] = gaps
     return figures
-
-
-def _blank(scope: Scope) -> go.Figure:
-    return style.show_window(style.blank(x_title="step", showlegend=True), scope.window)
 
 
 def _marked(figure: go.Figure, rows: pd.DataFrame, own: Sequence[Divergence]) -> go.Figure:
@@ -65,7 +61,7 @@ def _marked(figure: go.Figure, rows: pd.DataFrame, own: Sequence[Divergence]) ->
 
 
 def _by_name(rows: pd.DataFrame, scope: Scope) -> go.Figure:
-    figure = _blank(scope)
+    figure = style.zoomed(scope.window)
     for index, (name, own) in enumerate(rows.groupby("parameter")):
         (colour, dash), means = style.line_style(index), own.groupby("job_step")["norm"].mean()
         line = {"color": colour, "dash": dash}
@@ -77,7 +73,7 @@ def _by_rank(
     rows: pd.DataFrame, suspects: Sequence[int], placement: Placement, scope: Scope
 ) -> go.Figure:
     """A line for each rank that differs, or for each of a few shards; a band for the rest."""
-    figure, ranks = _blank(scope), rows["rank"].unique().tolist()
+    figure, ranks = style.zoomed(scope.window), rows["rank"].unique().tolist()
     alone = dict(zip(suspects, _SUSPECT_COLOURS, strict=False))
     if not suspects and len(ranks) <= _MAX_LINES and not placement.groups:
         alone = {rank: style.line_style(rank)[0] for rank in ranks}
@@ -97,19 +93,20 @@ def _by_rank(
     return figure
 
 
-def _replica_groups(run: Assessment, placement: Placement) -> Iterator[set[int]]:
+def _replica_groups(run: Assessment, placement: Placement) -> list[set[int]]:
     """Without those that are part of a larger one."""
     key = placement.attempt, placement.model, placement.parameter
     rows = (p for p in run.placements if (p.attempt, p.model, p.parameter) == key)
     groups = [set(group) for row in rows for group in row.groups]
-    return (group for group in groups if not any(group < other for other in groups))
+    return [group for group in groups if not any(group < other for other in groups)]
 
 
 def _gaps(
     rows: pd.DataFrame, suspects: Sequence[int], groups: Sequence[set[int]], scope: Scope
 ) -> go.Figure:
     """A line for each replica group, by the measure that the finding gives."""
-    figure, by_rank = _blank(scope), rows.pivot(index="job_step", columns="rank", values="norm")
+    figure = style.zoomed(scope.window)
+    by_rank = rows.pivot(index="job_step", columns="rank", values="norm")
     affected = (group & {*by_rank.columns} for group in groups)
     affected = (group for group in affected if not group.isdisjoint(suspects))
     for group, colour in zip(affected, _SUSPECT_COLOURS, strict=False):

@@ -7,6 +7,7 @@ from markupsafe import Markup
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment, Member, Placement
 from tracker.analysis.findings import Severity
+from tracker.analysis.majority import group_by, group_ranks
 from tracker.render.figures.markup import join, muted, page_url, table, tag
 
 _ROLES = {"copy": "replica"}
@@ -21,13 +22,11 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
     for finding in reversed(run.findings):
         if finding.is_alarm and finding.attempt == attempt:
             flagged |= dict.fromkeys(finding.ranks, (finding.severity, finding.kind))
-    rows: dict[str, list[int]] = defaultdict(list)
-    sets = _replica_groups(run, attempt)
-    if len(sets) > 1 and {rank for ranks in sets for rank in ranks} == set(members):
-        rows |= {f"replica group {index}": list(ranks) for index, ranks in enumerate(sets)}
+    groups = _replica_groups(run, attempt)
+    if len(groups) > 1 and {rank for ranks in groups for rank in ranks} == set(members):
+        rows = {f"replica group {index}": ranks for index, ranks in enumerate(groups)}
     else:
-        for rank, member in sorted(members.items()):
-            rows[member.host].append(rank)
+        rows = group_ranks((rank, member.host) for rank, member in members.items())
     numbered = len(members) <= _MAX_NUMBERED
 
     def tile(rank: int, member: Member) -> Markup:
@@ -58,9 +57,7 @@ def _replica_groups(run: Assessment, attempt: int) -> list[list[int]]:
     for index, group in enumerate(dict.fromkeys(tuple(g) for p in replicated for g in p.groups)):
         for rank in group:
             memberships[rank].append(index)
-    alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for rank, membership in sorted(memberships.items()):
-        alike[tuple(membership)].append(rank)
+    alike = group_ranks((rank, tuple(indices)) for rank, indices in memberships.items())
     return [ranks for ranks in alike.values() if len(ranks) > 1]
 
 
@@ -70,19 +67,18 @@ def role_note(placement: Placement) -> Markup:
 
 
 def placements_panel(run: Assessment, attempt: int) -> Markup:
-    families: dict[tuple[str, str, tuple[tuple[int, ...], ...]], list[str]] = defaultdict(list)
-    for placement in run.placements:
-        if placement.attempt == attempt:
-            groups = tuple(tuple(group) for group in placement.groups if len(group) > 1)
-            families[placement.role, placement.reason, groups].append(placement.parameter)
+    families = group_by(
+        (p for p in run.placements if p.attempt == attempt),
+        lambda p: (p.role, p.reason, tuple(tuple(group) for group in p.groups if len(group) > 1)),
+    )
     rows = [
         (
-            phrases.listed(names, 2),
+            phrases.listed([p.parameter for p in family], 2),
             _ROLES.get(role, role),
             phrases.listed([f"[{phrases.spans(group, 3)}]" for group in groups]) or "none",
             reason,
         )
-        for (role, reason, groups), names in families.items()
+        for (role, reason, groups), family in families.items()
     ]
     rest = len(rows) - _MAX_PLACEMENTS
     more = rest > 0 and muted(f"`tracker layout` lists {rest:,} more.")

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from markupsafe import Markup
 
@@ -39,18 +39,17 @@ _DESYNC_KINDS = ("replica_desync", "tied_weight_desync", "overflow_disagreement"
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def status_pill(status: str) -> Markup:
-    return tag(f"span.pill.{_STATUS_TONES[Status(status)]}", str(status))
+def status_pill(status: Status) -> Markup:
+    return tag(f"span.pill.{_STATUS_TONES[status]}", str(status))
 
 
 def health(errors: int, warnings: int) -> Markup:
     """In signs and words as well as in colour."""
-    if not errors and not warnings:
-        return tag("span.muted", "✓ no findings")
-    return join(
+    pills = join(
         errors > 0 and tag("span.pill.error", f"✕ {phrases.count(errors, 'error')}"),
         warnings > 0 and tag("span.pill.warning", f"! {phrases.count(warnings, 'warning')}"),
     )
+    return pills or tag("span.muted", "✓ no findings")
 
 
 def banner(tone: str, title: object, *lines: object) -> Markup:
@@ -87,8 +86,6 @@ def finding_card(
     finding: Finding, members: Sequence[Member] = (), run_id: str | None = None
 ) -> Markup:
     """With `run_id`, the card links to the pages that show more."""
-    details, traceback = _details(finding), finding.evidence.get("traceback")
-    where = terminal.hosts_text(finding, members)
     head = [
         tag(f"span.pill.{finding.severity}", str(finding.severity)),
         tag("b", finding.kind),
@@ -98,15 +95,21 @@ def finding_card(
         finding.caused_by and tag("span.muted", f"follows from {finding.caused_by}"),
         tag("span.muted.id", finding.id),
     ]
-    return tag(
-        f"div.card.finding.{'quiet' if finding.resolved else finding.severity}",
-        tag("div.head", head),
+    card = f"div.card.finding.{'quiet' if finding.resolved else finding.severity}"
+    return tag(card, tag("div.head", head), finding_body(finding, members, run_id))
+
+
+def finding_body(
+    finding: Finding, members: Sequence[Member] = (), run_id: str | None = None
+) -> Markup:
+    details, traceback = _details(finding), finding.evidence.get("traceback")
+    return join(
         tag("p.summary", prose(finding.summary)),
         bool(details) and tag("pre", prose("\n".join(details))),
         bool(traceback)
         and tag("details", tag("summary", "Traceback"), tag("pre", traceback), open=""),
-        parameter_chips(finding, run_id),
-        labelled("Where", where),
+        _parameter_chips(finding, run_id),
+        labelled("Where", terminal.hosts_text(finding, members)),
         labelled("Advice", prose(finding.advice)),
         _next_page(finding, run_id) if run_id else None,
     )
@@ -125,7 +128,7 @@ def _details(finding: Finding) -> list[str]:
     return [str(line) for line in finding.evidence.get("details", ()) if line not in repeated]
 
 
-def parameter_chips(finding: Finding, run_id: str | None = None) -> Markup | None:
+def _parameter_chips(finding: Finding, run_id: str | None) -> Markup | None:
     if not finding.parameters:
         return None
     names = [tag("code", name) for name in finding.parameters[:_MAX_PARAMETERS]]
@@ -193,19 +196,14 @@ def about_panel(run: Assessment) -> Markup:
     )
 
 
-def console_panel(
-    lines: Sequence[Line],
-    link: Callable[[Line], str] | None = None,
-    marked: str = "",
-    view: str | None = None,
-) -> Markup:
-    """A line's time opens its `link`. While one `view` is being read, new lines wait."""
+def console_panel(lines: Sequence[Line], url: str | None = None, marked: str = "") -> Markup:
+    """On the page at `url`, each time links to its line, and new lines wait while one reads."""
 
     def row(line: Line) -> Markup:
         time = tag(
-            "a.muted" if link else "span.muted",
+            "a.muted" if url else "span.muted",
             f"{line.time:%m-%d %H:%M:%S}",
-            href=link(line) if link else None,
+            href=url and f"{url}&line={line.id}",
             title=f"{line.time:%Y-%m-%d %H:%M:%S.%f} UTC",
         )
         return tag(
@@ -216,4 +214,4 @@ def console_panel(
             tag("span", _TERMINAL_STYLE.sub("", line.text)),
         )
 
-    return tag("div.console", tag("div", map(row, lines)), data_view=view)
+    return tag("div.console", tag("div", map(row, lines)), data_view=url and url + marked)

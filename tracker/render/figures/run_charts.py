@@ -1,7 +1,7 @@
 """Chooses the charts and lines to draw, for one run or for several overlaid."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import plotly.graph_objects as go
@@ -44,9 +44,8 @@ def logged(store: Store, run: Assessment) -> list[Quantity]:
 
 
 def x_title(scope: Scope, quantity: Quantity) -> str:
-    if scope.by_time or quantity.source is Source.SYSTEM:
-        return "seconds since the start"
-    return "step"
+    by_time = scope.by_time or quantity.source is Source.SYSTEM
+    return "seconds since the start" if by_time else "step"
 
 
 def _run_lines(store: Store, run: Assessment, scope: Scope, quantity: Quantity) -> list[Line]:
@@ -55,15 +54,10 @@ def _run_lines(store: Store, run: Assessment, scope: Scope, quantity: Quantity) 
     ranks = sorted({member.rank for member in run.members if member.rank is not None})
     if 0 < len(ranks) <= _MAX_LINES and (own := curves(store, scope, quantity, ranks)):
         return [Line(f"rank {c.rank}", c, c.rank or 0, run.findings) for c in own]
-    lines = [
-        Line(
-            f"{phrases.count(c.ranks, 'rank')}: mean, min, max" if c.ranks else "run",
-            c,
-            0,
-            run.findings,
-        )
-        for c in curves(store, scope, quantity)
-    ]
+    lines = []
+    for curve in curves(store, scope, quantity):
+        name = f"{phrases.count(curve.ranks, 'rank')}: mean, min, max" if curve.ranks else "run"
+        lines.append(Line(name, curve, 0, run.findings))
     named = [
         r for f in run.findings if f.is_alarm and len(f.ranks) <= _MAX_SUSPECTS for r in f.ranks
     ]
@@ -86,15 +80,14 @@ class Overlay:
     quantities: Mapping[str, Quantity]  # by run id
 
 
-def overlays(store: Store, runs: Sequence[Assessment]) -> dict[str, Overlay]:
+def overlays(store: Store, runs: Collection[Assessment]) -> dict[str, Overlay]:
     """By their name in the URL: loss and gradient norm, what was logged, then the rest."""
     ids = [run.run_id for run in runs]
-    recorded: dict[Quantity, dict[str, Quantity]] = {
-        Quantity(Source.STEPS, key): {} for key in STEP_COLUMNS
+    by_run = quantities_by_run(store, ids, Source.STEPS)
+    recorded = {
+        quantity: {run_id: quantity for run_id, own in by_run.items() if quantity in own}
+        for quantity in (Quantity(Source.STEPS, key) for key in STEP_COLUMNS)
     }
-    for run_id, own in quantities_by_run(store, ids, Source.STEPS).items():
-        for quantity in own:
-            recorded[quantity][run_id] = quantity
     logged_losses = {
         run.run_id: Quantity(Source.METRICS, run.loss_key) for run in runs if run.loss_key
     }
@@ -135,16 +128,14 @@ def _merge_by_case(by_run: Mapping[str, Sequence[Quantity]]) -> dict[Quantity, d
 
 
 def overlay_lines(
-    store: Store,
-    runs: Sequence[tuple[str, Assessment, Scope]],
-    chart: Overlay,
-    ranks: list[int],
+    store: Store, runs: Mapping[str, Assessment], scope: Scope, chart: Overlay, ranks: list[int]
 ) -> list[Line]:
-    """A band for each run, or a line for each of its chosen `ranks`."""
+    """A band for each of the named runs, or a line for each of its chosen `ranks`."""
     lines = []
-    for position, (name, run, scope) in enumerate(runs):
+    for position, (name, run) in enumerate(runs.items()):
         quantity = chart.quantities.get(run.run_id)
-        for curve in curves(store, scope, quantity, ranks or None) if quantity else ():
+        own = replace(scope, run_id=run.run_id, by_model=bool(run.final_losses))
+        for curve in curves(store, own, quantity, ranks or None) if quantity else ():
             if curve.rank is None:
                 lines.append(Line(name, curve, position, run.findings))
             else:

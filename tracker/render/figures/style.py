@@ -73,6 +73,7 @@ def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
             "plot_bgcolor": "rgba(0,0,0,0)",
             "font": {"size": 12, "color": GREY, "family": "Source Sans, system-ui, sans-serif"},
             "hoverlabel": {"bgcolor": "#262b33", "bordercolor": "#262b33", "namelength": -1},
+            "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
             "xaxis": axis
             | {"title": {"text": x_title, "standoff": 6}, "exponentformat": "SI", "minexponent": 4},
@@ -84,10 +85,15 @@ def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
     return figure.update_layout(**layout)
 
 
-def show_window(figure: go.Figure, window: tuple[float, float] | None) -> go.Figure:
-    return figure.update_layout(
-        xaxis={"range": window, "autorange": not window, "uirevision": str(window)}
-    )
+def zoomed(window: tuple[float, float] | None, x_title: str = "step", **layout: Any) -> go.Figure:
+    """An empty chart that is zoomed to `window`."""
+    zoom = {"range": window, "autorange": not window, "uirevision": str(window)}
+    return blank(x_title=x_title, xaxis=zoom, **layout)
+
+
+def ticks(labels: list[str]) -> dict[str, Any]:
+    """For an axis on which 0, 1, 2 ... stand for these labels."""
+    return {"tickvals": list(range(len(labels))), "ticktext": labels}
 
 
 def legend_entry(figure: go.Figure, name: str, colour: str) -> None:

@@ -79,7 +79,7 @@ def _add_bars(figure: go.Figure, groups: dict[str, Points]) -> int:
             marker_color=style.line_style(index)[0],
         )
     labels = [style.plain(label, 30) for label, _ in list(positions)[:_MAX_BARS]]
-    figure.update_xaxes(tickvals=list(range(len(labels))), ticktext=labels, showgrid=False)
+    figure.update_xaxes(**style.ticks(labels), showgrid=False)
     return len(positions)
 
 
@@ -105,9 +105,5 @@ def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
         return {"label": label, "values": [math.log10(value) for value in values], **ticks}
     ordered = sorted(values, key=lambda v: (0, v, "") if is_number(v) else (1, 0, value_text(v)))
     levels = list(dict.fromkeys(map(value_text, ordered)))
-    return {
-        "label": label,
-        "values": [levels.index(value_text(value)) for value in values],
-        "tickvals": list(range(len(levels))),
-        "ticktext": [style.plain(level or "not set", 20) for level in levels],
-    }
+    ticks = style.ticks([style.plain(level or "not set", 20) for level in levels])
+    return {"label": label, "values": [levels.index(value_text(v)) for v in values], **ticks}
