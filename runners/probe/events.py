@@ -549,7 +549,7 @@ class MetricsEvent(Event):
     train_step: int | None = None  # The steps that the rank had completed.
     # `tracker`, `tensorboard`, `wandb`, `lightning`, `transformers`, `accelerate`, `ray`, `import`.
     source: str | None = None
-    values: dict[str, float]
+    values: dict[str, int | float]
 
 
 class MediaEvent(Event):

@@ -35,13 +35,12 @@ class Record:
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as a log holds them, without those that are None or at their default."""
-        defaults = self._defaults
-        return {
-            name: value if type(value) in _PLAIN else _as_json(value)
-            for name, value in self.__dict__.items()
-            if value is not (default := defaults.get(name))
-            and (value is not None or default is UNSET)
-        }
+        defaults, fields = self._defaults, {}
+        for name, value in self.__dict__.items():
+            default = defaults.get(name)
+            if value is not default and (value is not None or default is UNSET):
+                fields[name] = value if type(value) in _PLAIN else _as_json(value)
+        return fields
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.as_dict() == other.as_dict()

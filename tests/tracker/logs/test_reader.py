@@ -103,13 +103,13 @@ def test_a_damaged_newline_costs_neither_of_its_neighbours():
 
 def test_numbers_that_are_not_finite_are_kept_in_valid_json(data):
     log = Log(data.new_run().path, ProcessEvent(role="rank"))
-    log.write(MetricsEvent(values={"a": math.nan, "b": math.inf, "c": -math.inf, "d": 0.1}))
+    log.write(MetricsEvent(values={"a": math.nan, "b": math.inf, "c": -math.inf, "d": 3}))
     log.close()
     line = Path(log.path).read_text().splitlines()[-1]
     values = json.loads(line, parse_constant=pytest.fail)["values"]
-    assert values == {"a": "NaN", "b": "Infinity", "c": "-Infinity", "d": 0.1}
+    assert values == {"a": "NaN", "b": "Infinity", "c": "-Infinity", "d": 3}
     _, event = all_events(data.runs()[0].logs()[0])
-    assert str(event.values) == "{'a': nan, 'b': inf, 'c': -inf, 'd': 0.1}"
+    assert str(event.values) == "{'a': nan, 'b': inf, 'c': -inf, 'd': 3}"
 
 
 def test_a_full_disk_warns_once_and_leaves_a_counted_gap(data, monkeypatch, capfd):
