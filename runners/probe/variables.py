@@ -4,7 +4,7 @@ PACKAGE = "_tracker_probe"  # what the probe is called inside a job
 
 # Environment variables that the user may set.
 OFF = "TRACKER_OFF"  # instruments to switch off, separated by commas
-KERNEL = "TRACKER_KERNEL"  # "torch" for no kernel at all; "triton" for that one, without its proof
+KERNEL = "TRACKER_KERNEL"  # "torch" for no kernel at all; "triton" for that one, with no self-test
 MODULE_OUTPUTS = "TRACKER_MODULE_OUTPUTS"
 RECORD = "TRACKER_RECORD"  # where `tracker hook` has run: 1, or options of `tracker run`
 
