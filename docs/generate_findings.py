@@ -11,8 +11,13 @@ _HEADER = "| Kind | What it means | What to do first |\n|---|---|---|\n"
 
 def page() -> str:
     text, table = PAGE.read_text(encoding="utf-8"), _HEADER
+    pages = {
+        heading: path.relative_to(PAGE.parent).as_posix()
+        for path in (PAGE, *PAGE.with_suffix("").glob("*.md"))
+        for heading in re.findall(r"^## (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
     for name, kind in KINDS.items():
-        link = f"[`{name}`](#{name})" if f"\n## {name}\n" in text else f"`{name}`"
+        link = f"[`{name}`]({pages[name]}#{name})" if name in pages else f"`{name}`"
         table += f"| {link} | {kind.meaning} | {kind.remedy} |\n"
     return re.sub(re.escape(_HEADER) + r"(\|.*\n)*", lambda _: table, text)
 

@@ -10,7 +10,7 @@ from docs import generate_cli, generate_log_format
 from tests.support.command_line import ROOT
 from tracker.logs.decoder import intact
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_command_line_page_is_what_the_commands_say():

@@ -38,7 +38,7 @@ JSON_COMMANDS = (
     "import old.csv",
 )
 FOR_CONTRIBUTORS = {"architecture.md", "log-format.md", "compatibility.md"}
-PAGES = [page for page in ROOT.glob("docs/*.md") if page.name not in FOR_CONTRIBUTORS]
+PAGES = [page for page in ROOT.glob("docs/**/*.md") if page.name not in FOR_CONTRIBUTORS]
 DOCS = "".join(page.read_text() for page in [ROOT / "README.md", *PAGES])
 CODE = " ".join(re.findall(r"```python.*?```|`[^`\n]+`", DOCS, re.DOTALL))
 

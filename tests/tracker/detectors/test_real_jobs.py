@@ -13,7 +13,9 @@ STEM, NORM, HEAD = ((f"{name}.weight", f"{name}.bias") for name in ("stem", "nor
 ALL = (*STEM, *NORM, *HEAD)
 
 
-PAGE = " ".join((ROOT / "docs" / "findings.md").read_text().split())
+PAGE = " ".join(
+    word for page in ROOT.glob("docs/findings/*.md") for word in page.read_text().split()
+)
 SHOWN = {  # in that page
     *("replicas.rollback_on_rank_zero", "replicas.untied_by_assignment"),
     *("replicas.decay_on_one_rank", "replicas.same_loader_other_dropout"),
