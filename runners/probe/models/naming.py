@@ -35,7 +35,7 @@ def find_models(modules: list[Any], held: set[int]) -> list[Model]:
         for info in [shard._module_info]
     }
     roots = [module for module in modules if id(module) not in children or _is_stage(module)]
-    candidates = [Model(root, list(_slots(root, "", shards, set()))) for root in roots]
+    candidates = [Model(root, list(_slots(root, shards))) for root in roots]
     candidates.sort(key=lambda model: (not _is_distributed(model.root), len(model.slots)))
     ids = [model.ids for model in candidates]
     chosen, unnamed = [], set(held)
@@ -80,12 +80,20 @@ def _is_stage(module: Any) -> bool:
     )
 
 
-def _slots(module: Any, prefix: str, shards: dict[Any, Any], above: set[int]) -> Iterator[Slot]:
-    for attribute, parameter in module._parameters.items():
-        parameter = shards.get((id(module), attribute), parameter)
-        if parameter is not None and parameter.is_leaf:
-            yield Slot(prefix + attribute, module, attribute, parameter)
+def named_modules(
+    module: Any, prefix: str = "", above: frozenset[int] = frozenset()
+) -> Iterator[tuple[str, Any]]:
+    """It and each module in it, with the prefix of their names. Torch's wrappers add nothing."""
+    yield prefix, module
     for name, child in module._modules.items():
         if child is not None and id(child) not in above:
             inner = prefix if is_hidden(module, name) else f"{prefix}{name}."
-            yield from _slots(child, inner, shards, above | {id(module)})
+            yield from named_modules(child, inner, above | {id(module)})
+
+
+def _slots(root: Any, shards: dict[Any, Any]) -> Iterator[Slot]:
+    for prefix, module in named_modules(root):
+        for attribute, parameter in module._parameters.items():
+            parameter = shards.get((id(module), attribute), parameter)
+            if parameter is not None and parameter.is_leaf:
+                yield Slot(prefix + attribute, module, attribute, parameter)

@@ -48,6 +48,10 @@ class ParameterTable:
         self._retired += [model for model, _ in self._model_names]
         self._model_names, self.held = [], {}
 
+    def models(self) -> dict[str, Any]:
+        """The root of each model that has had rows in this run, by the name that rows give it."""
+        return {name: root for held, name in self._model_names if (root := held()) is not None}
+
     def fetch(self) -> list[Any] | None:
         """The parameters in the order of the rows; None if they are no longer the same."""
         found = None if self._registry.changed else self._gather()
