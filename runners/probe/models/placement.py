@@ -22,6 +22,7 @@ class FlatSlices(NamedTuple):
 
     read: Callable[[Any], list[Any]]  # given that parameter, of which it keeps nothing
     names: list[str] | None = None  # within its module; None for one slice under its own name
+    shapes: Sequence[Sequence[int]] = ()  # of the parameters that `names` names
 
 
 class Placements:
@@ -69,3 +70,16 @@ class Placements:
         self.in_flat_buffers.add(id(parameter))
         if slices is not None:
             self.slices[id(parameter)] = slices
+
+    def declare_pieces(
+        self, parameter: Any, shape: Sequence[int], ranks: Sequence[int] = (), master: Any = None
+    ) -> None:
+        """It is updated in `Piece`s, which these ranks' make a whole of this shape.
+
+        Without `ranks`, this rank's alone do. `master` is the dtype of its master weights, if any.
+        """
+        if (row := self.rows.get(id(parameter))) is None:
+            return
+        row.whole_shape = list(shape)
+        row.partition = self.group(ranks) if len(ranks) > 1 else None
+        row.master_dtype = None if master is None else str(master).removeprefix("torch.")
