@@ -351,6 +351,61 @@ class OutputsEvent(Event):
     sketches: str  # Packed, as `weight_sketches`.
 
 
+class EpochEvent(Event):
+    """The first batches of a pass over a DataLoader that steps have trained on.
+
+    After 50 such passes, one is recorded in every 1,000 steps.
+    """
+
+    TYPE = "epoch"
+    steps: list[int]  # For each of those batches, the step in which it was drawn.
+    sizes: list[int]  # For each, how many of its first samples the three arrays hold.
+    indices: str  # Packed uint32: each sample's index plus 1. In all three, 0 is unknown.
+    samples: str  # Packed uint32: a hash of each sample's tensors.
+    labels: str  # Packed uint32: a hash of its smallest tensor, unless the batch is sorted by it.
+    dataset: int  # A number for the dataset object.
+    # Grows when a checkpoint is read or another optimizer trains, after which data may start over.
+    stage: int = 0
+    length: int | None = None  # Of a dataset that is not iterable.
+    batches: int | None = None  # In the whole pass, where one of torch's samplers knows it.
+    iterable: bool = False  # The dataset is.
+    workers: int = 0
+    sampler: str | None = None  # The class of the innermost sampler, or of an iterable dataset.
+    shuffle: bool = False  # Its settings ask for a random order.
+    repeats: bool = False  # They ask for repeated samples, or for sampling with replacement.
+    shard: SamplerShard | None = None
+    seed: int | None = None  # The sampler's.
+    epoch: int | None = None  # What its `set_epoch` was given.
+    # By name, each random generator that forked workers drew from for their second batch: for each
+    # worker, a hash of its state after that.
+    generators: dict[str, list[int]] | None = None
+
+
+class MemoryEvent(Event):
+    """The bytes in use after a step: every fourth at first, later about every 30 s."""
+
+    TYPE = "memory"
+    step: int
+    host: int | None = None  # Resident, without mapped files and shared memory.
+    workers: int | None = None  # Likewise, of the workers of the DataLoader that it trains on.
+    device: int | None = None  # In tensors, by torch's CUDA allocator.
+    # Left on the host or under its cgroup's limit. Read again only when the use has grown.
+    host_free: int | None = None
+    device_free: int | None = None  # The device's size, less the allocator's peak.
+    kept_losses: int = 0  # How many of the losses of the last 8 such steps are still referred to.
+    batch_values: int | None = None  # In the first tensor of the last batch.
+
+
+class DiskEvent(Event):
+    """The room for checkpoints, after one was saved."""
+
+    TYPE = "disk"
+    step: int
+    folder: str  # The checkpoint's.
+    free: int  # Bytes.
+    kept: int  # The bytes of the checkpoints that this process has saved there, and that remain.
+
+
 ## What the probe leaves out
 
 
