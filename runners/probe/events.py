@@ -239,6 +239,15 @@ class SamplerShard(NamedTuple):
     replicas: int
 
 
+class SketchedBuffer(NamedTuple):
+    """A floating-point buffer of a rank's model."""
+
+    name: str
+    shape: Sequence[int]
+    dtype: str
+    module: str  # The class of the module that owns it.
+
+
 class StepEvent(Event):
     """A step has ended. [Comparing runs](compare.md) says which steps have sketches."""
 
@@ -297,6 +306,10 @@ class StepEvent(Event):
     gradient_sketches: str | None = None  # Of the gradients that the optimizer gets, unscaled.
     # Of the weights before the step, for parameters that are new or that no optimizer holds.
     prior_sketches: str | None = None
+    # Of the optimizer's state after the step, by key, where it has its parameter's shape.
+    state_sketches: dict[str, str] | None = None
+    buffer_sketches: str | None = None  # By position in the latest `sketched_buffers`.
+    sketched_buffers: list[SketchedBuffer] | None = None  # Written when they change.
     no_gradients: Sequence[int] = ()  # Positions with no gradient.
     partial_gradients: Sequence[int] = ()  # Positions whose gradient is a DTensor's partial sum.
     samples: list[int] | None = None  # For each batch, a sum that ignores order, modulo 2^48.
