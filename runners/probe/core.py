@@ -124,6 +124,9 @@ class Instrument:
     def on_gradients(self, step: Step) -> None:
         """`step.optimizer` applies or skips the gradients that have just been read."""
 
+    def before_inner_step(self, step: Step, optimizer: Any, options: dict[str, Any]) -> None:
+        """The engine `step.optimizer` steps one of torch's, with these keyword arguments."""
+
     def after_update(self, step: Step) -> None:
         """An optimizer has stepped or was skipped. With several, it is called for each."""
 

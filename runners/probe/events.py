@@ -212,6 +212,11 @@ class ParameterRow(Record):
     flat: bool = False  # It is a flat slice, as FSDP1 and ZeRO 3 keep.
     local: bool = False  # DDP was told to ignore it, or it is an expert.
     unreadable: bool = False  # It is a tensor subclass that shows no inner tensors.
+    # Its sketches are of a tensor of this shape, with zeros outside the flat ranges that the rank
+    # updates. A rank that updates none of it has no sketch of it.
+    whole_shape: Sequence[int] | None = None
+    partition: int | None = None  # The ranks whose ranges make the whole: a position in `groups`.
+    master_dtype: str | None = None  # Its sketches are of master weights, which have this dtype.
 
 
 class ParametersEvent(Event):

@@ -35,6 +35,7 @@ from .instruments.training.gradients import Clipping, Gradients, LocalGradient
 from .instruments.training.losses import Losses
 from .instruments.training.manual_updates import ManualUpdates
 from .instruments.training.module_outputs import ModuleOutputs
+from .instruments.training.pieces import Pieces
 from .instruments.training.precision import Precision, Rounding
 from .instruments.training.settings import IntendedDivergence, Settings
 from .instruments.training.sketches import Randomness, Sketches
@@ -65,6 +66,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Batches,
     IntendedDivergence,
     Engines,
+    Pieces,
     OneFlowSteps,
     Driver,
     Resuming,
