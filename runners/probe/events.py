@@ -424,6 +424,69 @@ class DiskEvent(Event):
     kept: int  # The bytes of the checkpoints that this process has saved there, and that remain.
 
 
+class UnreachedModule(Record):
+    """A largest module in which no trainable parameter had a gradient but zeros."""
+
+    model: str
+    name: str
+    parameters: list[str]  # Those, by their names in the model.
+    # It has others, which learn. Only parameters that are directly its own are listed.
+    partial: bool = False
+    # How it ran: `grad`, `no_grad`, `checkpoint` (reentrant, with no graph), or `never`. It is
+    # `bypassed` if only the layer around it ran. Left out where calls cannot be seen.
+    ran: str | None = None
+    training: bool = True
+    adapter: bool = False  # It is, or holds, the trainable part of a frozen layer.
+    library: bool = False  # The module that would call it comes from an installed package.
+
+
+class UnreachedEvent(Event):
+    """Some parameters have lacked gradients for a while, so one step's forward calls were noted."""
+
+    TYPE = "unreached"
+    step: int
+    modules: list[UnreachedModule]
+
+
+class UnsteppedEvent(Event):
+    """One of several ranks has an optimizer and has run 4, 8, 16, ... passes, but taken no step."""
+
+    TYPE = "unstepped"
+    passes: int
+    parameters: list[str]  # Those in an optimizer that have gradients.
+    digest: str  # Of the first few of them.
+
+
+class EvalModule(Record):
+    """A largest module in eval mode that is being trained, and has layers that go by the mode."""
+
+    model: str
+    name: str  # Empty for the whole model.
+    layers: list[str]  # `dropout`, `BatchNorm` or both.
+
+
+class ModeEvent(Event):
+    """What an optimizer trains in eval mode from this step on. Written when that changes."""
+
+    TYPE = "mode"
+    step: int
+    optimizer: int
+    modules: list[EvalModule]
+    # Whether a pass without gradients followed the last call of `eval`, where that was seen.
+    validated: bool | None = None
+
+
+class ExtraForwardsEvent(Event):
+    """A BatchNorm layer's statistics were updated more often than in the steps around this one."""
+
+    TYPE = "extra_forwards"
+    step: int  # The one under way.
+    model: str
+    layer: str
+    writes: int  # How many more times its count of batches was written to.
+    no_grad: int | None = None  # Its extra calls in train mode without gradients, if watched.
+
+
 ## What the probe leaves out
 
 
