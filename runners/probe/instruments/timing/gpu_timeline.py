@@ -17,7 +17,7 @@ from ..budget.strides import stride_for
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)
 PHASE_NAMES = ("data", "forward", "backward", "optimizer", "waiting")
-SHORTEST_S = 0.02  # in a shorter step or backward pass, no one waits long
+SHORTEST_S = 0.02  # in a shorter step, no one waits long
 
 MAX_MARKS = 256  # before those that the device has passed are added up
 # A step with more waits than these, or than one each few milliseconds, is not always timed.

@@ -9,6 +9,7 @@ from typing import Any
 
 from ... import stacks
 from ...core import Instrument, Probe, Step
+from ..training.samplers import batch_count
 from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
 
 GPU_SEARCH_STEPS = 8
@@ -104,7 +105,7 @@ class Phases(Instrument):
         self._enter(DATA)
         self._batches = iterator._num_yielded
         if not self._batches:
-            self._length = _length(iterator)
+            self._length = batch_count(iterator)
 
     def _loaded(self, iterator: Any, batch: Any) -> None:
         self._enter(FORWARD)
@@ -161,8 +162,8 @@ class Phases(Instrument):
             step.event.device_spent = self.timeline.end_step(step.number) or ()
             return
         spent, self._spent = self._spent, [0.0] * 5
-        self._watch_backward = spent[BACKWARD] + spent[WAITING] >= SHORTEST_S
-        if sum(spent) >= SHORTEST_S:
+        self._watch_backward = sum(spent) >= SHORTEST_S
+        if self._watch_backward:
             before, self._cpu_times = self._cpu_times, _cpu_times()
             parts = (*spent, *(new - old for new, old in zip(self._cpu_times, before)))
             step.event.spent = [round(1000 * part) for part in parts]
@@ -191,19 +192,6 @@ def _cpu_times() -> list[float]:
     except (OSError, ValueError):
         running = queued = 0
     return [running / 1e9 or time.thread_time(), queued / 1e9]
-
-
-def _length(iterator: Any) -> int | None:
-    """Only where torch's own sampler knows it: the script's `__len__` could do anything."""
-    sampler = iterator._index_sampler
-    inner = getattr(sampler, "sampler", sampler)
-    known = ("SequentialSampler", "RandomSampler", "DistributedSampler")
-    if type(inner).__name__ not in known or not type(sampler).__module__.startswith("torch."):
-        return None
-    try:
-        return len(sampler)
-    except Exception:  # the loader is about to raise it to the script
-        return None
 
 
 def _compiles_backward() -> bool:

@@ -14,6 +14,7 @@ from ...device.readback import fetch, then
 from ...device.tensors import autograd_nodes, local, tensors_in
 from ...events import SamplerShard
 from ...sketches.definition import SAMPLE_MODULUS
+from .samplers import sampler_shard
 from .sketches import Sketches
 
 FIRST_STEPS = 8  # which say how the data is split
@@ -55,7 +56,7 @@ class Batches(Instrument):
 
     def on_batch(self, batch: Any, iterator: Any) -> None:
         is_early = self.probe.completed < FIRST_STEPS
-        shard = _sampler_shard(iterator._index_sampler) if is_early else None
+        shard = sampler_shard(iterator._index_sampler) if is_early else None
         self._batch = _digest(batch), iterator._num_yielded, shard
         first: Any = next(tensors_in(batch), None)
         has_rows = first is not None and not first.is_nested and first.dim()
@@ -82,21 +83,6 @@ class Batches(Instrument):
         if self._was_called:
             event.inputs = self._inputs
         self._begin_step()
-
-
-def _sampler_shard(sampler: Any) -> SamplerShard | None:
-    """Which of how many parts of the data set a sampler gives this rank."""
-    distributed = sys.modules["torch.utils.data.distributed"].DistributedSampler
-    for _ in range(4):
-        own = getattr(sampler, "__dict__", {})
-        if isinstance(sampler, distributed):
-            part = [own.get("rank"), own.get("num_replicas")]
-        else:  # Accelerate's BatchSamplerShard
-            part = [own.get("process_index"), own.get("num_processes")]
-        if isinstance(part[0], int) and isinstance(part[1], int) and part[1] > 1:
-            return SamplerShard(part[0], part[1])
-        sampler = own.get("sampler", own.get("batch_sampler"))
-    return None
 
 
 def _digest(value: Any) -> Any:

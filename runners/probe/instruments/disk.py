@@ -1,0 +1,58 @@
+"""Records the room that is left for checkpoints, and how much of it they keep."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+
+from ..core import Instrument, Probe, Step
+from ..events import DiskEvent
+from .checkpoints.renames import Renames
+
+MAX_FILES = 256  # that are looked for after a save; older ones are taken to remain
+
+
+class Disk(Instrument):
+    name = "disk"
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self.on_run()
+
+    def on_run(self) -> None:
+        self._sizes: dict[str, int] = {}  # by path, the oldest first
+        self._older = 0
+        self._saved_at: int | None = None
+
+    on_fork = on_run
+
+    def saved(self, path: str) -> None:
+        # The folder of a distributed checkpoint holds every rank's files, so one rank measures it.
+        if not self.probe.log.rank or not os.path.isdir(path):
+            self._saved_at = self.probe.completed
+
+    def after_update(self, step: Step) -> None:
+        """Only by the next step has the script renamed the new files and deleted the old ones."""
+        if (saved_at := self._saved_at) is None:
+            return
+        self._saved_at = None
+        paths = self.probe.instrument(Renames).current_paths()
+        known, self._sizes = self._sizes, {}
+        for path in dict.fromkeys([*known, *paths]):
+            with contextlib.suppress(OSError):
+                size = os.path.getsize(path)
+                self._sizes[path] = known.get(path) or _in_folder(path) or size
+        while len(self._sizes) > MAX_FILES:
+            self._older += self._sizes.pop(next(iter(self._sizes)))
+        with contextlib.suppress(OSError, IndexError):
+            folder, kept = os.path.dirname(paths[-1]), self._older + sum(self._sizes.values())
+            free = shutil.disk_usage(folder).free
+            self.probe.emit(DiskEvent(step=saved_at, folder=folder, free=free, kept=kept))
+
+
+def _in_folder(path: str) -> int:
+    if not os.path.isdir(path):
+        return 0
+    with os.scandir(path) as entries:
+        return sum(entry.stat().st_size for entry in entries)
