@@ -1,0 +1,67 @@
+"""Shows the calls of modules to the instruments that ask, for as long as they ask.
+
+A forward hook would be copied and pickled with its module, and turns off fast paths; a global one
+makes `torch.compile` warn. But torch calls a module's `_compiled_call_impl` if it has one, so that
+is set on a class, and no module carries anything.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from ..core import Hook, Instrument
+
+_ENTRY = "_compiled_call_impl"
+
+
+def has_compiled() -> bool:
+    """Whether dynamo has been given any code."""
+    codes = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    return bool(getattr(codes, "seen", None))
+
+
+class ModuleCalls(Instrument):
+    """A watched call costs about 1 us, and starting or ending a watch about 100."""
+
+    name = "module_calls"
+
+    def attach(self) -> None:
+        self._watches: dict[Instrument, tuple[type, Hook]] = {}
+
+    def watch(self, owner: Instrument, listener: Hook, kind: type | None = None) -> bool:
+        """Call `listener(module, args)` before each call of a module, or of one of a class.
+
+        It refuses once anything is compiled: compiled code shows no calls, and its guards could
+        take the change as a reason to compile again.
+        """
+        self.unwatch(owner)
+        if has_compiled() or self.name in self.probe.guard.off:
+            return False
+        kind = kind or sys.modules["torch"].nn.Module
+        self._watches = {**self._watches, owner: (kind, self.probe.listener(owner, listener))}
+
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            for wanted, listen in self._watches.values():
+                if isinstance(module, wanted):
+                    listen(module, args)
+            return module._call_impl(*args, **kwargs)
+
+        self.probe.never_compile(call)
+        setattr(kind, _ENTRY, call)
+        return True
+
+    def unwatch(self, owner: Instrument) -> None:
+        if owner not in self._watches:
+            return
+        kind, _ = self._watches[owner]
+        self._watches = {one: watch for one, watch in self._watches.items() if one is not owner}
+        if all(kind is not other for other, _ in self._watches.values()):
+            if kind is sys.modules["torch"].nn.Module:
+                setattr(kind, _ENTRY, None)
+            else:
+                delattr(kind, _ENTRY)
+
+    def on_fork(self) -> None:
+        for owner in self._watches:
+            self.unwatch(owner)
