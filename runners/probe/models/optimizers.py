@@ -7,6 +7,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from .pieces import Piece
+
 
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -150,6 +152,18 @@ class Engine:
 
     def gradients(self, parameters: list[Any]) -> list[Any] | None:
         """What is applied to each, as the first of its optimizers steps. None if none is whole."""
+        return None
+
+    def pieces(self) -> list[Piece]:
+        """What this rank updates of the parameters that its adapter declares to be in pieces."""
+        return []
+
+    def gradient_of(self, held: Any) -> Any:
+        """Of a piece's `held`, as the optimizer that holds it steps."""
+        return held.grad
+
+    def gradient_scale(self, options: dict[str, Any]) -> Any:
+        """What an optimizer that steps with these keyword arguments divides gradients by."""
         return None
 
     def settings(self) -> list[dict[str, Any]]:

@@ -186,4 +186,6 @@ def _split(row: ParameterRow, parameter: Any, slices: FlatSlices) -> list[Parame
     for name, values in zip(slices.names or [own], slices.read(parameter)):
         rows.append(part := copy.copy(row))
         part.name, part.shape = module + dot + name, list(values.shape)
+    for part, shape in zip(rows, slices.shapes):
+        part.whole_shape = shape
     return rows
