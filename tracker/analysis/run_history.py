@@ -1,0 +1,54 @@
+"""What a resume is compared with: the batches of a run's ranks, and their state at its saves."""
+
+from array import array
+from bisect import bisect_right
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracker.runners.probe.events import StepEvent, TrainingStateEvent
+
+RANKS_FOLLOWED = 8  # the others run the same script
+_MAX_STEPS = 1 << 18
+_MAX_STATES = 16
+
+
+class Batches(NamedTuple):
+    """Of some steps in a row. A number is that in the epoch, or 0 without a DataLoader."""
+
+    steps: NDArray[np.int64]
+    digests: NDArray[np.int64]
+    numbers: NDArray[np.int64]
+    rows: NDArray[np.int64]
+
+
+class RankHistory:
+    """Of one rank in one attempt."""
+
+    def __init__(self) -> None:
+        self.states: deque[TrainingStateEvent] = deque(maxlen=_MAX_STATES)
+        self._columns = tuple(array("q") for _ in Batches._fields)
+
+    def see_step(self, event: StepEvent) -> None:
+        if (digest := event.batch or event.inputs) is None:
+            return
+        values = event.step, hash(digest), event.batch_number or 0, event.batch_size or 0
+        if max(map(abs, values)) >= 2**63:
+            return
+        for column, value in zip(self._columns, values, strict=True):
+            if len(column) >= _MAX_STEPS:
+                del column[: _MAX_STEPS // 8]
+            column.append(value)
+
+    def batches(self, after: float, until: float) -> Batches:
+        span = slice(*(bisect_right(self._columns[0], step) for step in (after, until)))
+        return Batches(*(np.frombuffer(column[span], np.int64) for column in self._columns))
+
+
+class RunHistory(defaultdict[tuple[int, int], RankHistory]):
+    """By attempt and rank."""
+
+    def __init__(self) -> None:
+        super().__init__(RankHistory)
