@@ -109,8 +109,10 @@ def test_two_ticked_runs_are_compared_down_to_the_parameter(tab, served, launche
     expect(page.locator(".finding .chips code")).to_have_text(["0.weight"])
     names = ["pair-plain (reference)", "pair-scaled (candidate)"]
     expect(tab.chart("Loss").locator(".legendtext")).to_have_text(names)
-    expect(tab.chart("Distance against tolerance")).to_contain_text("first divergence")
-    expect(page.get_by_role("heading", name="Distance of 0.weight")).to_be_visible()
+    expect(tab.chart("Differences, against what rounding explains")).to_contain_text(
+        "first divergence"
+    )
+    expect(page.get_by_role("heading", name="Difference in 0.weight")).to_be_visible()
 
 
 def test_a_report_draws_its_charts_with_no_server(browser, cli, data):

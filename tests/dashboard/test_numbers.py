@@ -138,4 +138,4 @@ def test_a_comparison_tells_its_findings_apart_and_other_models_from_both(
     pick(page, "Candidate", "model-other")
     expect(cards.locator(".summary")).to_contain_text(["The runs train different models"])
     expect(page.locator('[data-fact="Verdict"]')).to_have_text("Inconclusive")
-    expect(page.get_by_role("heading", name="Distance")).to_have_count(0)
+    expect(page.get_by_role("heading", name="Difference in")).to_have_count(0)

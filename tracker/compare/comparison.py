@@ -33,15 +33,26 @@ def compare_runs(
     run, whose distance from the reference widens the tolerance. `tolerance` replaces the one that
     follows from the dtype.
     """
+    ours, theirs = Recording.read(reference), Recording.read(candidate)
+    second = Recording.read(calibration) if calibration else None
+    return compare_recordings(ours, theirs, mapping, second, tolerance)
+
+
+def compare_recordings(
+    ours: Recording,
+    theirs: Recording,
+    mapping: Mapping[str, str] | None = None,
+    second: Recording | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """`compare_runs` on a reference, a candidate and a second reference that have been read."""
     if tolerance is not None and not 0 < tolerance < 1:
         raise UsageError(f"the tolerance must be above 0 and below 1, not {tolerance}.")
-    if calibration is not None and calibration.id == candidate.id:
+    if second is not None and second.id == theirs.id:
         raise UsageError(
             "the candidate cannot calibrate its own comparison; use a second reference."
         )
     names = NameMapping(mapping or {})
-    ours, theirs = Recording.read(reference), Recording.read(candidate)
-    second = Recording.read(calibration) if calibration else None
     with np.errstate(all="ignore"):  # a run's NaNs are data
         runs = Measurements(ours, theirs, names, second, tolerance)
         judgement = judge(runs)
@@ -112,7 +123,7 @@ def _notes(runs: Measurements, judgement: Judgement) -> Iterator[str]:
     if hidden := [pair.names[0] for pair in runs.matching.pairs if pair.alignment.hides_weights]:
         yield f"Padding hides the weights of {named(hidden)}; only gradients were compared."
     if mixed := [pair.names[0] for pair in runs.matching.pairs if pair.alignment.is_mixed]:
-        yield f"The values of {named(mixed)} are in another order; sums and norms were compared."
+        yield f"The values of {named(mixed)} are reordered; only sums and norms were compared."
     if judgement.verdict is Verdict.MATCH and runs.params:
         yield from _of_a_match(runs, judgement.through)
     elif judgement.through > 1 and judgement.verdict is Verdict.INCONCLUSIVE:

@@ -76,7 +76,7 @@ def unusable_runs(runs: Measurements) -> Iterator[Inconclusive]:
         if 0 not in run.sketched_steps:
             yield Inconclusive(
                 "no_sketches",
-                f"The {side}, {run.name}, has no sketches of its initial weights.",
+                f"The {side}, {run.name}, has no record of its initial weights.",
                 "Record it again with `tracker run`, without `sketches` in TRACKER_OFF.",
             )
         if run.missing_ranks:
@@ -150,7 +150,7 @@ def too_little_evidence(runs: Measurements) -> Iterator[Inconclusive]:
     if len(usable) < MIN_STEPS:
         yield Inconclusive(
             "too_few_steps",
-            f"The runs have only {phrases.count(len(usable), 'sketched update')} in common. "
+            f"The runs have only {phrases.count(len(usable), 'recorded update')} in common. "
             f"Nothing differs so far, but a match takes {MIN_STEPS}.",
             f"Train both for at least {MIN_STEPS} steps that no gradient scaler skips.",
         )

@@ -1,11 +1,31 @@
 """What a comparison concludes, and the figures behind it."""
 
+import math
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
 from tracker.analysis.findings import Finding
 from tracker.runners.probe.log import spell_non_finite
+
+
+def percent(fraction: float) -> str:
+    """To two digits, and never with an exponent: `48%`, `0.02%`."""
+    if not 0 < fraction < math.inf:
+        return f"{fraction:.0%}"
+    decimals = max(0, 1 - math.floor(math.log10(100 * fraction)))
+    text = f"{100 * fraction:,.{decimals}f}"
+    return f"{text.rstrip('0').rstrip('.') if decimals else text}%"
+
+
+def difference_text(distance: float, tolerance: float | None) -> str:
+    """What follows `The gradients of x`, say."""
+    if not math.isfinite(distance):
+        return "are not finite"
+    size = f"differ by {percent(distance)} of their norm" if distance else "are equal"
+    if tolerance is None:
+        return f"{size}; here rounding could explain any difference"
+    return f"{size}; rounding explains up to {percent(tolerance)}"
 
 
 class Verdict(StrEnum):
@@ -47,6 +67,10 @@ class Distance:
     @property
     def exceeds(self) -> bool:
         return self.tolerance is not None and self.distance > self.tolerance
+
+    def __str__(self) -> str:
+        what = f"the {self.quantity} of {self.parameter}"
+        return f"At step {self.step:,} {what} {difference_text(self.distance, self.tolerance)}."
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from tracker.compare.inconclusive import (
 )
 from tracker.compare.measurements import Measurements
 from tracker.compare.outputs import evaluated_steps, module_name
-from tracker.compare.result import Quantity, Verdict
+from tracker.compare.result import Quantity, Verdict, difference_text
 
 _AFTER_AN_UPDATE = 4  # times the tolerance of the step before
 
@@ -121,7 +121,7 @@ def _evaluation_finding(
         step=step - 1,
         parameters=(name for name in names if name.startswith(f"{module}.")),
         ranks=runs.candidate.ranks,
-        details=[f"Its distance is {outputs.distances[module]:.2g}; the tolerance is {limit:.2g}."],
+        details=[f"Its outputs {difference_text(outputs.distances[module], limit)}."],
         module=module,
     )
 

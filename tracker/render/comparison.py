@@ -8,52 +8,84 @@ from typing import Any
 import click
 
 from tracker.analysis import phrases
+from tracker.analysis.findings import Finding
 from tracker.compare.result import ComparedRun, Comparison, Verdict
-from tracker.render import terminal
 
 _COLOURS = {Verdict.MATCH: "green", Verdict.DIVERGED: "red", Verdict.INCONCLUSIVE: "yellow"}
+_HEADLINES = {
+    Verdict.MATCH: "{candidate} computes what {reference} does.",
+    Verdict.DIVERGED: "{candidate} does not compute what {reference} does.",
+    Verdict.INCONCLUSIVE: "{candidate} may or may not compute what {reference} does.",
+}
+PAIRED_BY = {
+    "name": "their names",
+    "content": "their initial values",
+    "order": "their order in the model",
+    "mapping": "the mapping that you gave",
+}
 _MAX_LINES = 12
 _MAX_CHARACTERS = 100
 
 
 def report_text(comparison: Comparison) -> str:
-    """Styled text, for `click.echo`."""
+    """Styled text, for `click.echo`. What differs and what to do come first."""
     verdict = click.style(comparison.verdict.upper(), fg=_COLOURS[comparison.verdict], bold=True)
-    head = f"{verdict}: {_run(comparison.candidate)} against {_run(comparison.reference)}"
-    blocks = [terminal.finding_text(finding) for finding in comparison.findings]
-    if not blocks:
-        advice = f"\nAdvice: {comparison.advice}" if comparison.advice else ""
-        blocks = [phrases.printable(comparison.summary + advice)]
+    runs = {"reference": comparison.reference, "candidate": comparison.candidate}
+    names = {role: run.name for role, run in runs.items()}
+    head = phrases.printable(_HEADLINES[comparison.verdict].format(**names))
+    blocks = [
+        _conclusion(found.summary, found.advice, *_details(found, comparison.candidate))
+        for found in comparison.findings
+    ] or [_conclusion(comparison.summary, comparison.advice, *_nearest_miss(comparison))]
     sections = {
-        "Compared": list(_compared(comparison)),
-        "Unmatched": [
-            f"{p.parameter} {list(p.shape)}, in the {p.run}" for p in comparison.unmatched
+        "Notes": list(comparison.notes),
+        "Parameters that only one run has": [
+            f"{p.parameter}, of shape {list(p.shape)}, in the {p.run}" for p in comparison.unmatched
         ],
+        "Compared": [*(_run(role, run) for role, run in runs.items()), *_pairs(comparison)],
         "Other differences (reference -> candidate)": [
             f"{d.section} {d.key}: {_value(d.reference)} -> {_value(d.candidate)}"
             for d in comparison.differences
         ],
-        "Notes": list(comparison.notes),
     }
     listed = [_section(title, lines) for title, lines in sections.items() if lines]
-    return "\n\n".join([head, *blocks, *listed])
+    return "\n\n".join([f"{verdict}: {head}", *blocks, *listed])
 
 
-def _run(run: ComparedRun) -> str:
-    facts = [run.id, phrases.count(run.world_size, "rank"), phrases.count(run.steps, "step")]
-    return phrases.printable(f"{run.name} ({', '.join(facts)})")
+def _conclusion(summary: str, advice: str, *details: str) -> str:
+    lines = [summary, *details, *([f"What to do: {advice}"] if advice else [])]
+    return phrases.printable("\n".join(lines)).replace("\n", "\n  ")
 
 
-def _compared(comparison: Comparison) -> Iterator[str]:
-    for (layout, by), count in Counter((m.layout, m.by) for m in comparison.matches).items():
-        yield f"{phrases.count(count, 'parameter')}, matched by {by}: {layout}"
-    judged = [cell for cell in comparison.distances if cell.tolerance]
+def _details(finding: Finding, candidate: ComparedRun) -> Iterator[str]:
+    yield from finding.evidence.get("details", ())
+    if 0 < len(finding.ranks) < candidate.world_size:
+        yield f"This is on {phrases.ranks(finding.ranks)} of the candidate."
+
+
+def _nearest_miss(comparison: Comparison) -> Iterator[str]:
+    judged = [cell for cell in comparison.distances if cell.tolerance and cell.distance]
     if judged and comparison.verdict is Verdict.MATCH:
         cell = max(judged, key=lambda cell: cell.distance / (cell.tolerance or 1))
-        yield (
-            f"Closest to its tolerance: the {cell.quantity} of {cell.parameter} at step "
-            f"{cell.step}, distance {cell.distance:.2g}, tolerance {cell.tolerance:.2g}"
-        )
+        yield f"{cell} Nothing comes nearer to its limit."
+
+
+def _run(role: str, run: ComparedRun) -> str:
+    size = f"{phrases.count(run.steps, 'step')} on {phrases.count(run.world_size, 'rank')}"
+    return f"The {role} is {run.name} ({run.id}): {size}."
+
+
+def _pairs(comparison: Comparison) -> Iterator[str]:
+    for (layout, by), count in Counter((m.layout, m.by) for m in comparison.matches).items():
+        held = "" if layout == "whole" else f" The candidate holds each {layout_text(layout)}."
+        yield f"{phrases.count(count, 'parameter')}, paired by {PAIRED_BY[by]}.{held}"
+
+
+def layout_text(layout: str) -> str:
+    """`Match.layout`, to follow `The candidate holds it`."""
+    if layout.startswith("whole"):
+        return layout.replace("whole", "unsharded", 1)
+    return "as " + layout.replace("replicas, each whole", "unsharded replicas")
 
 
 def _value(value: Any) -> str:

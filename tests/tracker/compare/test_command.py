@@ -1,11 +1,16 @@
 """`tracker compare` and `tracker.assert_equivalent`."""
 
+import re
 import shutil
 
+import click
 import pytest
 
 import tracker
+from tracker.compare import compare_runs
+from tracker.compare.result import percent
 from tracker.errors import UsageError
+from tracker.render.comparison import report_text
 from tracker.runners.probe.events import UpdateEvent
 
 
@@ -47,3 +52,26 @@ def test_assert_equivalent_fails_with_the_report_unless_the_runs_match(runs):
         tracker.assert_equivalent("plain", "wrong")
     with pytest.raises(AssertionError, match=r"^INCONCLUSIVE"):
         tracker.assert_equivalent("plain", "other")
+
+
+def test_the_report_leads_with_what_differs_and_gives_each_figure_its_unit(recorded, snapshot):
+    reference = recorded("classifier", "")
+    for arguments in (" summed --accumulate 4", " shuffled"):
+        comparison = compare_runs(reference, recorded("classifier", arguments))
+        report = click.unstyle(report_text(comparison)).partition("\n\nOther differences")[0]
+        assert re.sub(r"\([0-9a-f]{10}\)", "(id)", report) == snapshot
+
+
+@pytest.mark.parametrize(
+    ("fraction", "text"),
+    [
+        (0.48, "48%"),
+        (2e-4, "0.02%"),
+        (8.3e-7, "0.000083%"),
+        (0.1, "10%"),
+        (30, "3,000%"),
+        (0, "0%"),
+    ],
+)
+def test_a_percentage_has_two_digits_and_no_exponent(fraction, text):
+    assert percent(fraction) == text

@@ -10,7 +10,7 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.compare.distances import ComparedParam, Distances
 from tracker.compare.measurements import Measurements
-from tracker.compare.result import Quantity
+from tracker.compare.result import Quantity, difference_text
 
 _MAX_DISTANCES = 20  # in a finding's evidence
 
@@ -70,7 +70,7 @@ class Mismatch:
     """The parameters whose gradients or updates exceed their tolerance at one step."""
 
     def __init__(self, runs: Measurements, quantity: Quantity, at: int) -> None:
-        self.runs, self.at, self.step = runs, at, runs.steps[at]
+        self.runs, self.quantity, self.at, self.step = runs, quantity, at, runs.steps[at]
         self._of_gradients = quantity is Quantity.GRADIENTS
         self._table = runs.tolerances.gradients if self._of_gradients else runs.updates
         exceeds = self._table.distances[:, at] > self._table.tolerances[:, at]
@@ -117,11 +117,11 @@ class Mismatch:
         """`first` are the parameters to list ahead of the others."""
         furthest = sorted(self.params, key=self.distance, reverse=True)
         worst = furthest[0]
-        extent = (
-            f"{len(self.params)} of {len(self.runs.params)} parameters exceed their "
-            f"tolerance. The worst is {worst.label}: distance {self.distance(worst):.2g}, "
-            f"tolerance {self.tolerance(worst):.2g}."
-        )
+        size = difference_text(self.distance(worst), self.tolerance(worst))
+        extent = f"The {self.quantity} of {worst.label} {size}."
+        if len(furthest) > 1:
+            share = f"{len(furthest):,} of {len(self.runs.params):,} parameters"
+            extent = f"{share} differ, and {worst.label} most. Its {self.quantity} {size}."
         if (unseen := self.runs.steps[self.at - 1] + 1) < self.step:
             extent += f" It may have begun at any step from {unseen} on."
         ranks = (p.ranks_beyond(self.gaps(p), self.at, self.limit(p)) for p in first or self.params)

@@ -11,6 +11,7 @@ from tracker.compare.causes.divergence import Cause, divergence, factor_text, na
 from tracker.compare.layouts import Split
 from tracker.compare.matching import Matching, Pair
 from tracker.compare.parameters import FullParam
+from tracker.compare.result import difference_text
 from tracker.compare.shards import START
 from tracker.compare.sketch import SUM, Sketch, ratio, relative_distance
 
@@ -93,8 +94,9 @@ def _other_weights(differing: list[Pair], matching: Matching) -> Finding:
     names = named(_names(differing))
     summary = f"The weights of {share} differ at step 0, before any update: {names}."
     fresh = [pair for pair in differing if _is_unrelated(pair) and _looks_fresh(pair, 1)]
-    far = max(max(pair.alignment.start_distances) for pair in differing)
-    details = [f"The largest relative distance is {far:.2g}."]
+    worst = max(differing, key=lambda pair: max(pair.alignment.start_distances))
+    size = difference_text(max(worst.alignment.start_distances), worst.alignment.tolerance)
+    details = [f"The weights of {worst.names[0]} {size}."]
     cause = Cause.INITIAL_WEIGHTS
     advice = "Start both runs from the same weights, and check how they are loaded and sharded."
     if 2 * len(fresh) >= len(differing):

@@ -7,7 +7,8 @@ import plotly.graph_objects as go
 from markupsafe import Markup
 
 from tracker.analysis import phrases
-from tracker.compare.result import Comparison, Distance, Quantity, Verdict
+from tracker.compare.result import Comparison, Distance, Quantity, Verdict, difference_text, percent
+from tracker.render.comparison import PAIRED_BY, layout_text
 from tracker.render.figures import panels, style
 from tracker.render.figures.markup import folded, join, muted, prose, table, tag, value_text
 
@@ -41,12 +42,16 @@ def tables_panel(comparison: Comparison) -> Markup:
         for d in comparison.differences
     ]
     unmatched = [(u.run, u.parameter, value_text(u.shape)) for u in comparison.unmatched]
-    matched = [(m.reference, m.candidate, m.by, m.layout) for m in comparison.matches]
+    matched = [
+        (m.reference, m.candidate, PAIRED_BY[m.by], layout_text(m.layout))
+        for m in comparison.matches
+    ]
     differing = "Differences in config, code and versions"
+    pairs = ("Reference", "Candidate", "Paired by", "The candidate holds it")
     return join(
         _table(differing, ("Section", "Key", "Reference", "Candidate"), differences),
-        _table("Unmatched parameters", ("Only in the", "Parameter", "Shape"), unmatched),
-        _table("Matched parameters", ("Reference", "Candidate", "Matched by", "Layout"), matched),
+        _table("Parameters that only one run has", ("Run", "Parameter", "Shape"), unmatched),
+        _table("Parameters that were compared", pairs, matched),
     )
 
 
@@ -107,9 +112,8 @@ def _decades(cell: Distance) -> float:
 
 
 def _hover_text(cell: Distance) -> str:
-    limit = "not checked" if cell.tolerance is None else f"tolerance {cell.tolerance:.2g}"
     where = f"{style.plain(cell.parameter, 120)}, step {cell.step:,}"
-    return f"{where}<br>{cell.quantity} {cell.distance:.2g} apart; {limit}"
+    return f"{where}<br>The {cell.quantity} {difference_text(cell.distance, cell.tolerance)}."
 
 
 def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
@@ -124,7 +128,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
     figure = style.blank(
         height=max(220, 90 + 18 * len(names)),
         x_title="step (0: the initial weights)",
-        margin_r=130,
+        margin_r=180,
         yaxis_autorange="reversed",
         legend={"itemclick": False, "itemdoubleclick": False},
     )
@@ -145,7 +149,7 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
         colorscale=_SCALE,
         colorbar={
             "tickvals": [-_DECADES, 0, _DECADES],
-            "ticktext": [f"1/{reach:,} of it", "the tolerance", f"{reach:,} times it"],
+            "ticktext": [f"1/{reach:,} of that", "what rounding explains", f"{reach:,} times that"],
             "thickness": 12,
             "lenmode": "pixels",
             "len": 150,
@@ -166,22 +170,39 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
     return figure
 
 
+def _percent_ticks(cells: Sequence[Distance]) -> dict[str, list[float] | list[str]]:
+    """Plotly's own percent format has fixed decimals, which a logarithmic axis outruns."""
+    sizes = (size for cell in cells for size in (cell.distance, cell.tolerance))
+    powers = [math.log10(size) for size in sizes if size and math.isfinite(size)] or [0]
+    decades = range(math.floor(min(powers)), math.ceil(max(powers)) + 1)
+    ticks = [
+        n * 10.0**power for power in decades for n in ((1,) if len(decades) > 3 else (1, 2, 5))
+    ]
+    return {"tickvals": ticks, "ticktext": list(map(percent, ticks))}
+
+
 def distance_figure(cells: Sequence[Distance]) -> go.Figure:
     """One parameter's distance, and its tolerance."""
     cells = sorted(cells, key=lambda cell: cell.step)
     steps = [f"{cell.step:,}" for cell in cells]
     figure = style.blank(x_title="step", xaxis_type="category", yaxis_type="log")
+    figure.update_yaxes(title_text="share of the reference's norm", **_percent_ticks(cells))
     limit = {"color": style.GREY, "dash": "dash"}
     tolerances = [cell.tolerance for cell in cells]
     figure.add_scatter(
-        x=steps, y=tolerances, name="tolerance", mode="lines+markers", line=limit, marker_size=3
+        x=steps,
+        y=tolerances,
+        name="what rounding explains",
+        mode="lines+markers",
+        line=limit,
+        marker_size=3,
     )
     return figure.add_scatter(
         x=steps,
         y=[cell.distance for cell in cells],
         text=[_hover_text(cell) for cell in cells],
         hovertemplate="%{text}<extra></extra>",
-        name="relative distance",
+        name="difference",
         mode="lines+markers",
         line_color=style.BLUE,
         marker_color=[style.RED if cell.exceeds else style.BLUE for cell in cells],
