@@ -65,3 +65,9 @@ def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def size(amount: float) -> str:
+    """Of bytes: `512 KiB` or `1.5 GiB`."""
+    power = sum(amount >= 1000 * 1024**n for n in range(4))
+    return f"{amount / 1024**power:.3g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

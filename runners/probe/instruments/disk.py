@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 
 from ..core import Instrument, Probe, Step
 from ..events import DiskEvent
@@ -47,7 +46,8 @@ class Disk(Instrument):
             self._older += self._sizes.pop(next(iter(self._sizes)))
         with contextlib.suppress(OSError, IndexError):
             folder, kept = os.path.dirname(paths[-1]), self._older + sum(self._sizes.values())
-            free = shutil.disk_usage(folder).free
+            disk = os.statvfs(folder)
+            free = disk.f_bavail * disk.f_frsize
             self.probe.emit(DiskEvent(step=saved_at, folder=folder, free=free, kept=kept))
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
+import os
 import sys
 import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ..core import Instrument, Probe, Step
@@ -72,7 +71,7 @@ class Memory(Instrument):
             self._loss = None
         used = (event.host or 0) + (event.workers or 0)
         if abs(used - self._host_when_read) >= GROWTH_BYTES:
-            self._host_when_read, event.host_free = used, free_host_bytes(Path("/"))
+            self._host_when_read, event.host_free = used, free_host_bytes()
         if step.parameters and getattr(step.parameters[-1], "is_cuda", False):
             event.device, event.device_free = _device_bytes(step.parameters[-1].device)
         self.probe.emit(event)
@@ -81,11 +80,10 @@ class Memory(Instrument):
 def _private_bytes(process: int | str) -> int | None:
     """Without mapped files, which the kernel can drop: a dataset is often read that way."""
     try:
-        with open(f"/proc/{process}/statm", "rb", buffering=0) as file:
-            _, resident, shared = map(int, file.read(128).split()[:3])
+        _, resident, shared = map(int, _text(f"/proc/{process}/statm").split()[:3])
     except (OSError, ValueError):
         return None
-    return (resident - shared) * mmap.PAGESIZE
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _device_bytes(device: Any) -> tuple[int | None, int | None]:
@@ -98,29 +96,35 @@ def _device_bytes(device: Any) -> tuple[int | None, int | None]:
     return allocated["current"], cuda.get_device_properties(device).total_memory - allocated["peak"]
 
 
-def free_host_bytes(root: Path) -> int | None:
+def free_host_bytes(root: str = "") -> int | None:
     """The least of what the host has available and what each cgroup around this process allows."""
     amounts = []
     with contextlib.suppress(OSError, ValueError, KeyError):
-        amounts.append(1024 * _numbers(root / "proc/meminfo")["MemAvailable:"])
+        amounts.append(1024 * _numbers(f"{root}/proc/meminfo")["MemAvailable:"])
     with contextlib.suppress(OSError, ValueError):
         amounts += _free_in_cgroups(root)
     return max(0, min(amounts)) if amounts else None
 
 
-def _free_in_cgroups(root: Path) -> Iterator[int]:
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
+def _free_in_cgroups(root: str) -> Iterator[int]:
+    for line in _text(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         top, limit, usage, cache = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(path.lstrip("/"))
+        names = path.rstrip("/").split("/")
         # A container sees its own cgroup at the top, and Slurm sets the limit on a parent.
-        for folder in (root / top / one for one in (own, *own.parents)):
+        for depth in range(len(names)):
+            folder = "/".join([root, top, *names[1 : depth + 1]])
             with contextlib.suppress(OSError, ValueError, KeyError):  # no limit reads "max"
-                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                yield left + _numbers(folder / "memory.stat")[cache]
+                left = int(_text(f"{folder}/{limit}")) - int(_text(f"{folder}/{usage}"))
+                yield left + _numbers(f"{folder}/memory.stat")[cache]
 
 
-def _numbers(path: Path) -> dict[str, int]:
-    return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}
+def _numbers(path: str) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, _text(path).splitlines())}
+
+
+def _text(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(1 << 14).decode()

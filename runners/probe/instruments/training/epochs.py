@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 import weakref
 import zlib
@@ -237,11 +236,15 @@ def _sample_hashes(batch: Any, size: int | None, rows: int) -> tuple[list[int], 
     samples = [zlib.crc32(array("I", row)) for row in zip(*columns)]
     smallest = min(reversed(range(len(tensors))), key=lambda place: tensors[place].numel())
     # A running number, such as a sample's position in its file, says nothing of the sample.
-    values = tensors[smallest][:rows].flatten().tolist() if tensors[smallest].numel() == size else []
+    values = (
+        tensors[smallest][:rows].flatten().tolist() if tensors[smallest].numel() == size else []
+    )
     return samples, [] if values and values == sorted(values) else columns[smallest]
 
 
 def _row_hashes(tensor: Any) -> list[int]:
+    import ctypes
+
     rows = tensor.reshape(len(tensor), -1)
     if rows.shape[1] > MAX_VALUES:
         rows = rows[:, :: (rows.shape[1] // MAX_VALUES + 1) | 1]

@@ -80,6 +80,8 @@ def _shuffles(sampler: Any, is_dataset: bool) -> bool:
 
 
 def _repeats(sampler: Any) -> bool:
-    settings = (one for name, one in _attributes(sampler).items() if _REPEATING_ATTRIBUTE.search(name))
+    settings = (
+        one for name, one in _attributes(sampler).items() if _REPEATING_ATTRIBUTE.search(name)
+    )
     is_set = any(one is True or (type(one) is int and one > 1) for one in settings)
     return is_set or bool(_REPEATING_CLASS.search(type(sampler).__name__))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import pickle
 import sys
 import zlib
@@ -22,6 +21,8 @@ class WorkerGenerators:
     """Made before the workers are forked, so that they share its memory."""
 
     def __init__(self, workers: int) -> None:
+        import mmap
+
         self._workers = workers
         self._shared = mmap.mmap(-1, workers * SLOT_BYTES)
         self._batches = 0

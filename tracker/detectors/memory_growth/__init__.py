@@ -1,0 +1,1 @@
+"""Memory and disks that fill as training goes on."""

@@ -1,0 +1,1 @@
+"""Data that repeats although the script did not ask for it."""
