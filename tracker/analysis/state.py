@@ -6,6 +6,7 @@ from typing import Any
 
 from tracker.analysis.final_loss import Losses
 from tracker.analysis.job_steps import JobSteps
+from tracker.analysis.run_history import RunHistory
 from tracker.analysis.step_count import StepCount
 from tracker.analysis.steps import Step, Table
 from tracker.runners.probe.events import EndedEvent, KillEvent, RunSettings, SignalEvent
@@ -123,6 +124,7 @@ class RunState:
     drivers: list[Process] = field(default_factory=list)
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     saved: set[str] = field(default_factory=set)  # the paths of its checkpoints
+    history: RunHistory = field(default_factory=RunHistory)
     # Nothing more will be written: the supervisor said so, or every process is gone.
     over: bool = False
     unwritable_at: float = float("-inf")  # when a log was last seen to take no more events
