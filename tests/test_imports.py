@@ -18,7 +18,7 @@ LAYERS = """
     api detectors
     integrations monitor
     store
-    compare exporters
+    compare exporters lineage
     importers render
     dashboard history launch testing
     demo

@@ -6,7 +6,9 @@ from tracker.analysis import phrases
 from tracker.dashboard import components, selection, widgets
 from tracker.render.figures import panels, run_charts
 from tracker.render.figures.agreement import mapped_attempts, unmapped_note
+from tracker.render.figures.lineage import lineage_panel
 from tracker.render.figures.markup import folded, page_url, table, tag
+from tracker.store import lineage
 from tracker.store.script_output import checkpoints
 from tracker.store.series import Quantity, Source, quantities
 
@@ -49,4 +51,5 @@ with selection.run_page() as page:
     saved = [list(row.values()) for row in checkpoints(page.store, run.run_id)]
     title = f"The latest {phrases.count(len(saved), 'checkpoint')}"
     listed = bool(saved) and folded(title, table(("step", "rank", "path", "bytes"), saved, ".wrap"))
-    components.panel("about", tag("p", metrics), panels.about_panel(run), listed)
+    links = lineage_panel(lineage.of_run(page.store, run.run_id))
+    components.panel("about", tag("p", metrics), links, panels.about_panel(run), listed)

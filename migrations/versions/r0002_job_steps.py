@@ -2,6 +2,8 @@
 
 from alembic import op
 
+from tracker.migrations.rederive import derive_again
+
 revision = "0002"
 down_revision = "0001"
 
@@ -24,7 +26,4 @@ def upgrade() -> None:
     for table, columns in _ADDED.items():
         for column in columns:
             op.execute(f"ALTER TABLE internal.{table} ADD COLUMN {column}")
-    # A position beyond its log's end makes the next sync derive that run again, in one commit.
-    op.execute(f"UPDATE internal.logs SET position = {2**63 - 1}")
-    op.execute("UPDATE internal.imports SET signature = '', settled = NULL, assessment = ''")
-    op.execute("DELETE FROM internal.assessments")
+    derive_again()

@@ -7,7 +7,9 @@ from tracker.runners.probe.events import (
     ConsoleEvent,
     MediaEvent,
     MetricsEvent,
+    LoadedEvent,
     SavedEvent,
+    SavedTensor,
     SystemEvent,
 )
 
@@ -30,6 +32,8 @@ def log_of_every_kind(run):
         memory = {"memory_bytes": (rank + 1) << 30}
         run.supervisor.write(SystemEvent(pid=5_000_000 + rank, values=memory))
     run.ranks[0].write(SavedEvent(path="/out/last.pt", step=step, bytes=4096))
+    tensor = SavedTensor("weight", [1], "float32", "0a")
+    run.ranks[0].write(LoadedEvent(path="/out/last.pt", step=step, tensors=[tensor]))
     return run
 
 

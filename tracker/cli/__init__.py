@@ -22,6 +22,7 @@ COMMANDS = {
     "status": "show:status",
     "layout": "show:layout",
     "compare": "show:compare",
+    "checkpoint": "checkpoint:command",
     "sql": "sql:command",
     "dashboard": "dashboard:dashboard",
     "report": "dashboard:write_report",

@@ -12,7 +12,7 @@ from tracker.runners.probe import events
 from tracker.runners.probe.log import spell_non_finite
 from tracker.store import schema
 from tracker.store.connection import Row, utf8
-from tracker.store.files import short_hash
+from tracker.store.files import digest_of_all, short_hash
 from tracker.store.loader import Loader
 
 # These are most of a log, so `events.data` is left null for them.
@@ -105,7 +105,12 @@ class EventRows:
                     row.update(process_group=call.group, seq=call.seq, op=call.op, peer=call.peer)
                     self._add(schema.COLLECTIVES, event, **row)
             case events.SavedEvent():
-                self._checkpoint(event, bytes=event.bytes)
+                keys = [tensor.key for tensor in event.tensors]
+                self._checkpoint(event, bytes=event.bytes, keys=keys, **_digests(event))
+            case events.LoadedEvent() if event.tensors:
+                row = {"step": event.step, "attempt_step": cursor.count.at(event.step)}
+                row.update(_digests(event), path=event.path, distributed=event.distributed)
+                self._add(schema.LOADS, event, **row)
             case events.RenamedEvent():
                 self._checkpoint(event, renamed_to=event.to)
             case events.ParametersEvent():
@@ -212,6 +217,11 @@ def _parameter_row(parameter: events.ParameterRow) -> Row:
         "offset": parameter.offset,
         "placements": [axis.placement for axis in parameter.mesh] or None,
     }
+
+
+def _digests(event: events.CheckpointEvent) -> Row:
+    digests = [int(tensor.digest, 16) for tensor in event.tensors]
+    return {"digest": digest_of_all(digests), "digests": digests}
 
 
 def _unpack(packed: str, item_type: str, count: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
@@ -112,3 +113,9 @@ def fsync(path: Path) -> None:
 
 def short_hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def digest_of_all(digests: Iterable[int]) -> str | None:
+    """Of a checkpoint's tensors. Zeros say nothing, and a tied weight may be stored twice."""
+    distinct = sorted(set(digests) - {0})
+    return short_hash(str(distinct).encode()) if distinct else None

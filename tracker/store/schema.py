@@ -338,7 +338,19 @@ CHECKPOINTS = Table(
     JOB_STEP,
     *_private(step="BIGINT", path="VARCHAR", bytes="BIGINT"),
     *_private(number="BIGINT", renamed_to="VARCHAR"),
+    *_private(digest="VARCHAR", digests="UBIGINT[]", keys="VARCHAR[]"),
     order="time",
+    weight="1 + coalesce(len(digests), 0)",
+)
+LOADS = Table(
+    "loads",
+    *PROCESS,
+    TIME,
+    JOB_STEP,
+    *_private(step="BIGINT", path="VARCHAR"),
+    *_private(digest="VARCHAR", digests="UBIGINT[]", distributed="BOOLEAN"),
+    order="time",
+    weight="1 + len(digests) // 2",
 )
 EVENTS = Table(
     "events",
@@ -353,7 +365,7 @@ EVENTS = Table(
 ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, COVERAGE)
 EVENT_TABLES = (
     *(STEPS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
-    *(METRICS, MEDIA, CONSOLE, SYSTEM, CHECKPOINTS, EVENTS),
+    *(METRICS, MEDIA, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),
 )
 RUN_TABLES = (IMPORTS, LOGS, SHARED, LAYOUT, *ASSESSMENT_TABLES, *EVENT_TABLES)
 TABLES = (STORE, SEGMENTS, *RUN_TABLES)

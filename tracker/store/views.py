@@ -111,28 +111,79 @@ _SYSTEM = View(
     ),
 )
 
+# A rename belongs to the last save before it under that name and at that step.
+_RENAMED = """(
+    SELECT *, arg_max(renamed_to, number) OVER (
+        PARTITION BY run_id, attempt, rank, step, path, saves) AS last_path
+    FROM (
+        SELECT *, count(*) FILTER (renamed_to IS NULL) OVER (
+            PARTITION BY run_id, attempt, rank, step, path ORDER BY number) AS saves
+        FROM internal.all_checkpoints
+    )
+)"""
+SAVES = f"""SELECT run_id, attempt, rank, number, time, bytes, digest, digests, keys,
+    step AS train_step, {JOB_STEP.expression} AS job_step, coalesce(last_path, path) AS path
+    FROM {_with_job_step(_RENAMED)} WHERE renamed_to IS NULL"""
+_DIGEST_OF_ALL = Column("digest", "VARCHAR", "Of its tensors, whatever their names and order.")
+
 _CHECKPOINTS = View(
     "checkpoints",
     "A row per checkpoint saved.",
-    # A rename belongs to the last save before it under that name and at that step.
-    _with_job_step("""(
-        SELECT *, arg_max(renamed_to, number) OVER (
-            PARTITION BY run_id, attempt, rank, step, path, saves) AS last_path
-        FROM (
-            SELECT *, count(*) FILTER (renamed_to IS NULL) OVER (
-                PARTITION BY run_id, attempt, rank, step, path ORDER BY number) AS saves
-            FROM internal.all_checkpoints
-        )
-    ) AS saved""")
-    + " WHERE renamed_to IS NULL",
+    f"({SAVES})",
     (
         *PROCESS,
-        replace(JOB_STEP, name="step", description="The job's steps completed before it."),
+        Column("step", "BIGINT", "The job's steps completed before it.", "job_step"),
         schema.TIME,
-        Column("path", "VARCHAR", "Where it was saved or last moved.", "coalesce(last_path, path)"),
+        Column("path", "VARCHAR", "Where it was saved or last moved."),
         Column("bytes", "BIGINT", "Its size."),
-        replace(schema.TRAIN_STEP, expression="saved.step"),
-        replace(JOB_STEP, description="The same as `step`."),
+        schema.TRAIN_STEP,
+        Column("job_step", "BIGINT", "The same as `step`."),
+        _DIGEST_OF_ALL,
+    ),
+)
+
+_LINEAGE = View(
+    "lineage",
+    "A row per checkpoint loaded, with the run that saved it.",
+    # A load may take only part of a file, and a distributed one may cut it into other shards.
+    f"""(
+        WITH saves AS ({SAVES}), loads AS (
+            SELECT *, step AS train_step, {JOB_STEP.expression} AS job_step
+            FROM {_with_job_step("internal.all_loads")}
+            QUALIFY 1 = row_number() OVER (
+                PARTITION BY run_id, attempt, step, path ORDER BY rank, time DESC)
+        ), pairs AS (
+            SELECT loads AS load, saves AS save, 'weights' AS matched_by
+            FROM loads JOIN saves USING (digest)
+            UNION ALL SELECT loads, saves, 'path' FROM loads JOIN saves USING (path)
+            WHERE loads.distributed OR list_has_all(saves.digests, loads.digests)
+            UNION ALL SELECT loads, NULL, NULL FROM loads
+        )
+        SELECT load.run_id, load.attempt, load.train_step, load.job_step AS step, load.time,
+            load.path, load.digest, matched_by, save.run_id AS source_run_id,
+            save.attempt AS source_attempt, save.job_step AS source_step,
+            save.train_step AS source_train_step, save.path AS source_path
+        FROM pairs WHERE save IS NULL OR save.time <= load.time
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY load.run_id, load.attempt, load.step, load.path
+            ORDER BY matched_by DESC NULLS LAST, save.path = load.path DESC, save.time DESC)
+    )""",
+    (
+        schema.RUN,
+        schema.ATTEMPT,
+        Column("step", "BIGINT", "The job's steps completed before it."),
+        Column("train_step", "BIGINT", "Those of the attempt: 0 for a checkpoint to start from."),
+        schema.TIME,
+        Column("path", "VARCHAR", "Where it was loaded from."),
+        _DIGEST_OF_ALL,
+        Column(
+            "source_run_id", "VARCHAR", "The run that saved it; null if none in this store did."
+        ),
+        Column("source_attempt", "INTEGER", "The attempt that saved it."),
+        Column("source_step", "BIGINT", "As `checkpoints.step`, of that save."),
+        Column("source_train_step", "BIGINT", "As `checkpoints.train_step`."),
+        Column("source_path", "VARCHAR", "As `checkpoints.path`."),
+        Column("matched_by", "VARCHAR", "`weights`, or `path` after a partial or resharded load."),
     ),
 )
 
@@ -162,6 +213,7 @@ VIEWS = (
     _view_of(schema.CONSOLE, "A row per line that a process printed."),
     _SYSTEM,
     _CHECKPOINTS,
+    _LINEAGE,
     _view_of(schema.EVENTS, "A row per event in the logs."),
 )
 DEFINITIONS = "".join(view.definition() for view in VIEWS)

@@ -1,0 +1,1 @@
+"""Where a checkpoint came from: its file's tensors, matched to the saves that runs recorded."""
