@@ -487,6 +487,52 @@ class ExtraForwardsEvent(Event):
     no_grad: int | None = None  # Its extra calls in train mode without gradients, if watched.
 
 
+## Copies of the model
+
+
+class CopyRow(NamedTuple):
+    """One parameter of a copy."""
+
+    name: str
+    shape: Sequence[int]  # Of the whole, if it is a DTensor.
+    dtype: str
+
+
+class CopyEvent(Event):
+    """A model that no optimizer trains is in use. It may be meant to follow the trained one."""
+
+    TYPE = "copy"
+    number: int  # In this process. A model that takes another's place keeps its number.
+    model: str  # Its class.
+    rows: list[CopyRow]  # Without the parameters that it shares with a trained model.
+    within: str = ""  # Its name in the trained model, if it is a part of that.
+    engine: str | None = None  # `vLLM` or `SGLang`.
+    device: str | None = None
+    stack: Sequence[Frame] = ()  # The script's own frames at its first call.
+
+
+class Refresh(NamedTuple):
+    """A sign that a copy was written to, whether or not that changed a value."""
+
+    step: int  # The one under way; 0 in a process that takes none.
+    time: float
+    how: str  # `load`, `partial_load` (keys were missing), `write`, `received` or `replaced`.
+
+
+class CopyReadEvent(Event):
+    """A copy's weights as it was called. Written at its first calls, and then ever more rarely."""
+
+    TYPE = "copy_read"
+    number: int
+    step: int = 0  # As in a `Refresh`.
+    uses: int = 0  # The steps in which it was called so far; its calls, where there are no steps.
+    digests: str | None = None  # Packed uint64. Both are left out if no value has changed.
+    norms: str | None = None  # Packed float32.
+    refreshes: Sequence[Refresh] = ()  # Since the reading before.
+    unused: list[int] | None = None  # Positions whose layers have not run. Written on change.
+    adapters: int = 0  # How many LoRA adapters an engine has been given, beside these weights.
+
+
 ## What the probe leaves out
 
 
