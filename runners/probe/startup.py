@@ -42,6 +42,7 @@ from .instruments.training.sketches import Randomness, Sketches
 from .instruments.training.stale_gradients import StaleGradients
 from .instruments.training.weights import Weights
 from .instruments.versions import Versions
+from .models.calls import ModuleCalls
 from .models.registry import ModuleRegistry
 from .trials.instrument import Trials
 
@@ -51,6 +52,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Budget,
     Versions,
     ModuleRegistry,
+    ModuleCalls,
     TorchSteps,
     AutogradGrad,
     GradScalers,
