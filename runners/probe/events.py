@@ -212,6 +212,7 @@ class ParameterRow(Record):
     flat: bool = False  # It is a flat slice, as FSDP1 and ZeRO 3 keep.
     local: bool = False  # DDP was told to ignore it, or it is an expert.
     unreadable: bool = False  # It is a tensor subclass that shows no inner tensors.
+    master: bool = False  # An optimizer holds it in place of the model's parameter of this name.
     # Its sketches are of a tensor of this shape, with zeros outside the flat ranges that the rank
     # updates. A rank that updates none of it has no sketch of it.
     whole_shape: Sequence[int] | None = None
@@ -251,6 +252,30 @@ class SketchedBuffer(NamedTuple):
     shape: Sequence[int]
     dtype: str
     module: str  # The class of the module that owns it.
+
+
+class BufferRow(Record):
+    """One buffer of a rank, of those that replicas may have to share."""
+
+    model: str
+    name: str
+    shape: Sequence[int]
+    dtype: str
+    module: str = ""  # The class of the module that owns it.
+    beside: str | None = None  # The model's parameter that is nearest to it.
+    feeds_output: bool = False  # The source of `forward` shows that its result depends on it.
+    persistent: bool = True
+    broadcast: bool = False  # DDP overwrites it with rank 0's before each forward pass.
+    sampled: bool = False  # It is read at every step.
+
+
+class StateDigests(NamedTuple):
+    """One key of an optimizer's state."""
+
+    key: str
+    whole: bool  # It has its parameter's shape, or is one number.
+    # Packed uint32, one for each parameter. 0 is none, 1 not finite, and any other part of a digest.
+    digests: str
 
 
 class StepEvent(Event):
@@ -301,6 +326,16 @@ class StepEvent(Event):
     # In its place on CUDA, for each step that the GPU has finished since: that step's number, and
     # the first five of those times, measured on the device.
     device_spent: Sequence[Sequence[int]] = ()
+    # With several ranks: their buffers, on the steps at which this list changes.
+    buffer_rows: list[BufferRow] | None = None
+    # Packed as in `StateDigests`, after the step: of the `sampled` buffers, and now and then of all.
+    buffer_digests: str | None = None
+    prior_buffer_digests: str | None = None  # Of the `sampled` ones, before the forward pass.
+    reduced_buffers: Sequence[int] = ()  # Positions of those that were all-reduced or broadcast.
+    # With several ranks, before the update: a digest of a few parameters' optimizer state; and now
+    # and then all of it, by optimizer.
+    state_sample: int | None = None
+    state_digests: dict[int, list[StateDigests]] | None = None
     joins: int | None = None  # How many `Join` blocks the rank has left.
     local_sgd: bool = False  # torch's local SGD is in use.
     unsettled: str | None = None  # Why a framework's ranks need not agree at the end of a step.
