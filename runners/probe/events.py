@@ -814,12 +814,27 @@ class SavedTensor(NamedTuple):
     digest: str
 
 
+class SavedState(Record):
+    """One entry of an optimizer's state, for each parameter that has it in one dtype."""
+
+    key: str  # Such as `exp_avg`. It is empty for the tensor that is updated.
+    dtype: str
+    owners: str  # Packed uint64: positions in the optimizer's `parameters`.
+    sizes: str  # Packed uint64.
+    digests: str  # Packed uint64. Under `step`, the counts themselves.
+
+
 class SavedOptimizer(Record):
-    """An optimizer's state dict in a checkpoint."""
+    """An optimizer's state dict in a checkpoint, or a live optimizer."""
 
     states: int  # How many parameters have state.
     lr: float | None = None
     initial_lr: float | None = None
+    # A `saved` event has none of the rest.
+    settings: Sequence[str] = ()  # The keys of its first parameter group.
+    # In its own order: their names, or `#` and a position where there is no name.
+    parameters: Sequence[str] = ()
+    tensors: Sequence[SavedState] = ()
 
 
 class CheckpointEvent(Event):
@@ -845,14 +860,33 @@ class SavedEvent(CheckpointEvent):
     TYPE = "saved"
     bytes: int | None = None
     automatic: bool = False  # A framework chose its contents.
+    background: bool = False  # Another thread wrote it, so it may be of an earlier step.
     # In a driver: the tensors, by position, that are unchanged since before its first worker.
     untouched: list[int] | None = None
 
 
 class LoadedEvent(CheckpointEvent):
-    """Such a checkpoint has been read. It has the fields of a `CheckpointEvent`."""
+    """Such a checkpoint, or an optimizer's state dict alone, has been read.
+
+    It has the fields of a `CheckpointEvent`.
+    """
 
     TYPE = "loaded"
+    # By `safe_open`, so the script may have read none of it. Of a large file, `tensors` has only
+    # the smallest.
+    opened: bool = False
+
+
+class TrainingStateEvent(Event):
+    """What is in force on a rank when it saves an optimizer's state."""
+
+    TYPE = "training_state"
+    step: int
+    optimizers: Sequence[SavedOptimizer] = ()
+    buffers: Sequence[SavedTensor] = ()  # The persistent ones of the models that are trained.
+    apart: bool = False  # The script saved the state so that the weights can be read without it.
+    epoch_length: int | None = None  # The batches in the DataLoader that it trains on.
+    exhausted: bool = False  # The last DataLoader has ended.
 
 
 class RenamedEvent(Event):
@@ -877,6 +911,22 @@ class ResumedEvent(Event):
     schedulers: Sequence[int | float] = ()
     filled: bool | None = None  # A module took a state dict.
     elsewhere: bool | None = None  # That module is not being trained.
+    continued: bool = False  # The optimizer has stepped before, and has taken no state since.
+    optimizers: int = 1  # How many are not `continued`. Each has an event, at its own first update.
+    later: bool = False  # It is not the first of those.
+    state: SavedOptimizer | None = None
+    buffers: Sequence[SavedTensor] = ()  # Each as it was before any forward pass, and as it is now.
+    epoch_length: int | None = None  # The batches in the DataLoader that it trains on.
+    shuffled: bool | None = None  # Whether that DataLoader shuffles, where its sampler says.
+
+
+class RewrittenEvent(Event):
+    """Weights that the script itself changed between a resumed optimizer's first two updates."""
+
+    TYPE = "rewritten"
+    step: int  # As in the `resumed` event.
+    optimizer: int
+    parameters: Sequence[str] = ()
 
 
 class HeldEvent(Event):
