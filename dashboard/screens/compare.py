@@ -43,8 +43,8 @@ def _charts(comparison: Comparison) -> None:
         name = widgets.choice(label, "parameter", names, first_name, width=420)
     with right:
         own = [cell for cell in cells if cell.parameter == name]
-        components.chart(f"Distance of {name}", figures.distance_figure(own), name="distance")
-    title = "Distance against tolerance"
+        components.chart(f"Difference in {name}", figures.distance_figure(own), name="distance")
+    title = "Differences, against what rounding explains"
     if len(names) > figures.MAX_ROWS:
         title += f": the {figures.MAX_ROWS} farthest of {len(names):,} parameters"
     components.chart(title, figures.distance_map(comparison, quantity), name="map")

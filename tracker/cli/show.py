@@ -74,7 +74,7 @@ def layout(reference: str, as_json: bool) -> None:
 @click.option(
     "--tolerance",
     type=float,
-    help="The relative distance allowed between gradients on equal weights. Default: by dtype.",
+    help="How far gradients may differ, as a fraction of their norm. Default: by dtype.",
 )
 @_json_option
 def compare(
