@@ -40,6 +40,11 @@ class Load:
     source_path: str | None
 
     @property
+    def when_text(self) -> str:
+        when = f"after step {self.step}" if self.train_step else "at the start"
+        return f"{when} of attempt {self.attempt}" if self.attempt else when
+
+    @property
     def source_text(self) -> str:
         """What follows its path in a sentence."""
         source = f"run {self.source_name} ({self.source_run_id})"

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from tracker.render.figures.markup import join, muted, page_url, section, table, tag
-from tracker.store.lineage import Lineage, Load
+from tracker.store.lineage import Lineage
 
 _MAX_ROWS = 20
 
 
 def lineage_panel(lineage: Lineage) -> Markup:
     loaded = [
-        (_when(one), one.path, _link(one.source_run_id, one.source_name), one.source_step)
+        (one.when_text, one.path, _link(one.source_run_id, one.source_name), one.source_step)
         for one in lineage.loaded
     ]
     later = [
-        (_link(one.run_id, one.name), _when(one), one.source_path, one.source_step)
+        (_link(one.run_id, one.name), one.when_text, one.source_path, one.source_step)
         for one in lineage.loaded_by
     ]
     return join(
@@ -30,11 +30,6 @@ def _listing(
 ) -> Markup | None:
     more = len(rows) > _MAX_ROWS and f"The view `lineage` has all {len(rows):,}."
     return section(title, table(header, rows[:_MAX_ROWS], ".wrap"), muted(more)) if rows else None
-
-
-def _when(load: Load) -> str:
-    when = f"after step {load.step}" if load.train_step else "at the start"
-    return f"{when} of attempt {load.attempt}" if load.attempt else when
 
 
 def _link(run_id: str | None, name: str | None) -> Markup:
