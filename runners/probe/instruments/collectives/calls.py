@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from ... import stacks
-from ...core import Instrument, Probe
+from ...core import Hook, Instrument, Probe
 from ...device.tensors import tensors_in
 from ...events import CallEvent, Collective
 from ..timing.phases import Phases
@@ -104,6 +104,7 @@ class Calls(Instrument):
         super().__init__(probe)
         self.finished = 0
         self._has_optimizer = False
+        self.on_made_equal: Hook | None = None  # is given each tensor of an all-reduce or broadcast
         self.on_fork()
 
     def attach(self) -> None:
@@ -155,6 +156,8 @@ class Calls(Instrument):
             tensor = None
         if not group.gloo and op in ("gather", "scatter"):  # only gloo needs their sizes equal
             tensor = None
+        if self.on_made_equal and tensor is not None and op in ("all_reduce", "broadcast"):
+            self.on_made_equal(tensor)
         call, direct = self._begin(group, seq, op, tensor)
         self._starting[threading.get_ident()] = (call, group, seq)
         # torch's own algorithms may answer one rank's call from C++ on another.
