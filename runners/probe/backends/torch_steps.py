@@ -105,6 +105,7 @@ class TorchSteps(StepMachine):
             self.calls += 1
             self.optimizers.know(optimizer).inner = True
             self.show_engine_gradients()
+            self._tell("before_inner_step", self._step, optimizer, kwargs)
             return
         if self._updating and self._is_inner():
             self._nested = True
