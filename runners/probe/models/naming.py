@@ -25,8 +25,8 @@ def class_name(module: Any) -> str:
     return name.removeprefix("FSDP") if is_fsdp2(module) else name
 
 
-def find_models(modules: list[Any], held: set[int]) -> list[Model]:
-    """The fewest and smallest models that cover the held parameters, then any other in training."""
+def all_models(modules: list[Any]) -> list[Model]:
+    """Each outermost module: those that DDP or FSDP manage first, and then the smallest."""
     children = {id(child) for module in modules for child in module._modules.values()}
     # Between forward and backward FSDP2 has gathered whole tensors in its modules; take its shards.
     shards = {
@@ -36,7 +36,12 @@ def find_models(modules: list[Any], held: set[int]) -> list[Model]:
     }
     roots = [module for module in modules if id(module) not in children or _is_stage(module)]
     candidates = [Model(root, list(_slots(root, shards))) for root in roots]
-    candidates.sort(key=lambda model: (not _is_distributed(model.root), len(model.slots)))
+    return sorted(candidates, key=lambda model: (not _is_distributed(model.root), len(model.slots)))
+
+
+def find_models(modules: list[Any], held: set[int]) -> list[Model]:
+    """The fewest and smallest models that cover the held parameters, then any other in training."""
+    candidates = all_models(modules)
     ids = [model.ids for model in candidates]
     chosen, unnamed = [], set(held)
     while unnamed and candidates:

@@ -59,16 +59,23 @@ def state_of(optimizer: Any, parameters: Sequence[Any]) -> list[StateTensor]:
 
 
 def states_by_id(optimizer: Any) -> dict[int, Any]:
-    """Each entry of `state`, by the id of its tensor, through containers, engines and wrappers."""
+    """Each entry of `state`, by the id of its tensor."""
+    return {id(key): state for one in state_holders(optimizer) for key, state in one.state.items()}
+
+
+def state_holders(optimizer: Any) -> list[Any]:
+    """The optimizers that keep its state, within containers, engines and wrappers.
+
+    Indexing their `state`, which is a defaultdict, would add an entry.
+    """
     if isinstance(optimizer, Engine):
         inner = optimizer.optimizers()
     elif (inner := members(optimizer))[0] is optimizer:
-        # Not by indexing, which would add an entry to the defaultdict.
-        if own := {id(key): state for key, state in getattr(optimizer, "state", {}).items()}:
-            return own
+        if getattr(optimizer, "state", None):
+            return inner
         shard = vars(optimizer).get("optim")  # as ZeroRedundancyOptimizer has
         inner = [shard] if hasattr(shard, "param_groups") else []
-    return {key: state for one in inner for key, state in states_by_id(one).items()}
+    return [holder for one in inner for holder in state_holders(one)]
 
 
 def state_tensors(state: Any) -> list[tuple[str, Any]]:

@@ -9,7 +9,8 @@ from typing import Any
 from ..backends.backend import Backend
 from ..core import Probe
 from ..events import ParameterRow, ParametersEvent
-from .naming import Model, class_name, find_models
+from .masters import Masters, find_masters
+from .naming import Model, all_models, class_name, find_models
 from .optimizers import Engine, Optimizers, parameters_of
 from .placement import FlatSlices, Placements
 from .registry import ModuleRegistry
@@ -86,8 +87,9 @@ class ParameterTable:
         found = [parameter for optimizer in in_use for parameter in parameters_of(optimizer)]
         models = self._find_models(set(map(id, found)))
         rows = self._name_rows(models, found)
+        masters = self._find_masters(in_use, models, rows)
         for optimizer in in_use:
-            self._assign(optimizer, rows)
+            self._assign(optimizer, rows, masters)
         sources = {id(parameter): index for index, parameter in enumerate(found)}
         self._order = [sources[key] for key in rows]
         placements = Placements(rows)
@@ -153,7 +155,15 @@ class ParameterTable:
         self._model_names.append((weakref.ref(root), name))
         return name
 
-    def _assign(self, optimizer: Any, rows: Rows) -> None:
+    def _find_masters(self, in_use: list[Any], models: list[Model], rows: Rows) -> Masters:
+        held = {id(one): one for optimizer in in_use for one in parameters_of(optimizer)}
+        loose = [one for key, one in held.items() if key not in rows]
+        if not loose or self._backend.name != "torch":
+            return {}
+        # A model whose gradients were moved to its masters shows no sign of training.
+        return find_masters(loose, models or all_models(self._registry.modules()), set(held))
+
+    def _assign(self, optimizer: Any, rows: Rows, masters: Masters) -> None:
         """Note who holds each parameter, and add those that belong to no module."""
         number = self._optimizers.number(optimizer)
         is_loose = isinstance(optimizer, Engine) and optimizer.holds_loosely
@@ -162,8 +172,10 @@ class ParameterTable:
                 if not self._backend.is_here(parameter):
                     continue
                 if (row := rows.get(id(parameter))) is None:
-                    model, name = f"optimizer{number}", f"group{group_number}.param{place}"
+                    unnamed = f"optimizer{number}", f"group{group_number}.param{place}"
+                    model, name = masters.get(id(parameter), unnamed)
                     row = rows[id(parameter)] = self._backend.row(model, name, parameter)
+                    row.master = id(parameter) in masters
                 if not is_loose or row.optimizer is None:
                     row.optimizer, row.group = number, group_number
 

@@ -111,7 +111,7 @@ class ReplicaChecker:
     def _keep(self, snapshot: Snapshot) -> None:
         self.steps_with_groups += bool(self.step and self.groups)
         self.steps_with_detail += bool(self.step)
-        self._note_compared(self._arrays().comparable(snapshot.detailed_ranks))
+        self._note_compared(self.arrays().comparable(snapshot.detailed_ranks))
         candidates = (split for split in self.splits if split.basis is Basis.CANDIDATE)
         self.unconfirmed_splits += (replace(split, basis=Basis.SUSPECTED) for split in candidates)
         ranks = set(snapshot.detailed_ranks)
@@ -169,14 +169,14 @@ class ReplicaChecker:
         self._cached_arrays = None
         self.version += 1
 
-    def _arrays(self) -> GroupArrays:
+    def arrays(self) -> GroupArrays:
         if self._cached_arrays is None:
             self._cached_arrays = GroupArrays(list(self.groups.values()), self.tensors)
         return self._cached_arrays
 
     def _compare_models(self, step: AlignedStep, has_detail: bool) -> bool:
         """Whether the digests of the ranks' whole models are enough to show that all is well."""
-        arrays, digests = self._arrays(), {r: own.event.digest for r, own in step.ranks.items()}
+        arrays, digests = self.arrays(), {r: own.event.digest for r, own in step.ranks.items()}
         all_match, equal_at, compared = not arrays.has_ties, self._models_equal_at, set[int]()
         for ranks in arrays.rank_sets:
             distinct = set(map(digests.get, ranks)) - {None}
@@ -202,7 +202,7 @@ class ReplicaChecker:
             self._add(discovery.candidate_groups(self.tensors, history, new))
             self._add(discovery.tied_groups(self.tensors, history, new))
         if self.replicas_should_match:
-            self._compare_tensors(snapshot, self._arrays())
+            self._compare_tensors(snapshot, self.arrays())
             if 0 < self.step <= discovery.LAST_GRADIENT_STEP:
                 found = discovery.equal_gradient_groups(snapshot, history)
                 for group in self._add(g for g in found if not self.is_named_shard(g.tensors[0])):

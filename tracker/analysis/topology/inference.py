@@ -32,10 +32,11 @@ class Topology(ReplicaChecker):
         """Ranks that hold the same part of the model, and split the data."""
         version = self.version, self.traffic.version, len(self.first.digests)
         if self._data_parallel[0] != version:
-            self._data_parallel = version, _merged(self._declared()) or self._with_same_start()
+            declared = _merged(self.declared_data_parallel())
+            self._data_parallel = version, declared or self._with_same_start()
         return self._data_parallel[1]
 
-    def _declared(self) -> set[Ranks]:
+    def declared_data_parallel(self) -> set[Ranks]:
         """By DDP and FSDP."""
         parameters = [p for table in set(self.tensors.tables.values()) for p in table.parameters]
         groups = [parameter.ddp for parameter in parameters]

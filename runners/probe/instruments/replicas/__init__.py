@@ -1,0 +1,1 @@
+"""Records what replicas must share besides their weights: buffers and optimizer state."""

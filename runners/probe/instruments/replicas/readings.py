@@ -1,0 +1,64 @@
+"""When buffers and optimizer state are read, and in what form.
+
+A few small tensors are read at every step, which dates a fault. All are read now and then, which
+tells what it has reached. Ranks can be compared only if they read at the same steps, so those
+depend on the step's number alone.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ...checksums.definition import Measures
+from ...checksums.dispatch import measure, measure_any
+from ...device.readback import then
+
+MAX_STRIDE = 64
+NONE, NON_FINITE, FINITE = 0, 1, 2  # a short digest from FINITE up is part of the whole one
+_PRIME = 4294967291
+
+
+def last_full_reading(step: int) -> int:
+    """Each of the first 16 steps, then 8 between two powers of two, down to one in 64."""
+    return step - step % min(1 << max(step.bit_length() - 4, 0), MAX_STRIDE)
+
+
+def within(sizes: Iterable[tuple[int, int]], count: int, values: int) -> list[int]:
+    """Of (position, size) pairs, the first positions that fit into both limits."""
+    chosen: list[int] = []
+    for position, size in sizes:
+        if len(chosen) < count and size <= values:
+            chosen.append(position)
+            values -= size
+    return sorted(chosen)
+
+
+def short_digests(tensors: Sequence[Any]) -> Any:
+    """An array of 32 bits for each tensor or None, or a `Late` of it."""
+    torch = sys.modules["torch"]
+    is_plain, readable = True, list(tensors)
+    for place, tensor in enumerate(tensors):
+        if type(tensor) is not torch.Tensor:
+            is_plain = is_plain and tensor is None
+        elif tensor.dtype is torch.float64 and tensor.is_cuda and tensor.layout is torch.strided:
+            readable[place] = tensor.detach().view(torch.int64)  # which the Triton kernel reads
+    absent = [place for place, tensor in enumerate(tensors) if tensor is None]
+    return then(_shortened, (measure if is_plain else measure_any)(readable), absent)
+
+
+def short_digest(number: float) -> int:
+    return FINITE + hash(number) % _PRIME if math.isfinite(number) else NON_FINITE
+
+
+def _shortened(measures: Measures, absent: list[int]) -> array[int]:
+    short = array("I", [FINITE + digest % _PRIME for digest in measures.digests])
+    if not math.isfinite(sum(measures.norms)):
+        for place, norm in enumerate(measures.norms):
+            short[place] = short[place] if math.isfinite(norm) else NON_FINITE
+    for place in absent:
+        short[place] = NONE
+    return short

@@ -1,0 +1,1 @@
+"""Buffers that steer training must be equal on all replicas."""
