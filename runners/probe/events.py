@@ -917,7 +917,9 @@ class ResumedEvent(Event):
     state: SavedOptimizer | None = None
     buffers: Sequence[SavedTensor] = ()  # Each as it was before any forward pass, and as it is now.
     epoch_length: int | None = None  # The batches in the DataLoader that it trains on.
-    shuffled: bool | None = None  # Whether that DataLoader shuffles, where its sampler says.
+    shuffled: bool = False  # That DataLoader's `shuffle`, as in `epoch`.
+    repeats: bool = False  # Likewise.
+    iterable: bool = False  # Likewise.
 
 
 class RewrittenEvent(Event):
