@@ -507,6 +507,7 @@ class ModeEvent(Event):
     step: int
     optimizer: int
     modules: list[EvalModule]
+    first: bool = False  # It is the optimizer's first step with these parameters.
     # Whether a pass without gradients followed the last call of `eval`, where that was seen.
     validated: bool | None = None
 
