@@ -7,10 +7,12 @@ is set on a class, and no module carries anything.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
 from ..core import Hook, Instrument
+from ..stacks import is_own, within_torch
 
 _ENTRY = "_compiled_call_impl"
 
@@ -19,6 +21,18 @@ def has_compiled() -> bool:
     """Whether dynamo has been given any code."""
     codes = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
     return bool(getattr(codes, "seen", None))
+
+
+def forward_code(module: Any) -> Any:
+    """Of its class's `forward`, beneath any decorator; None if that is not written in Python."""
+    forward = inspect.getattr_static(type(module), "forward", None)
+    return getattr(inspect.unwrap(forward), "__code__", None) if callable(forward) else None
+
+
+def is_from_library(module: Any) -> bool:
+    """Whether an installed package decides what it calls. A `Sequential` is the script's choice."""
+    code = forward_code(module)
+    return code is not None and not (is_own(code.co_filename) or within_torch(code.co_filename))
 
 
 class ModuleCalls(Instrument):

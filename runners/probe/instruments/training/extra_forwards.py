@@ -1,0 +1,146 @@
+"""Records the forward passes that update BatchNorm's statistics outside of training.
+
+One layer's count of batches has a version, which the host knows without reading the tensor. After
+a step in which that grew more than usual, the layer's calls are watched, to see why it next does.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+from ...backends.torch_steps import TorchSteps
+from ...core import Instrument, Step
+from ...events import ExtraForwardsEvent
+from ...models.calls import ModuleCalls
+from ...models.naming import named_modules
+from .modes import is_batch_norm
+
+MAX_EVENTS, MAX_WATCHES = 16, 4
+MIN_WATCHED = 64  # steps
+
+
+class _Counts(NamedTuple):
+    """Of one step."""
+
+    writes: int
+    no_grad: int | None
+
+
+class ExtraForwards(Instrument):
+    name = "extra_forwards"
+
+    def attach(self) -> None:
+        self._calls = self.probe.instrument(ModuleCalls)
+        self._until = 0  # the last step whose calls are watched
+        self._is_hooked = False
+        self.on_rank()
+
+    def on_rank(self) -> None:
+        self._stop_watching()
+        self.probe.set_idle(self, False)
+        self._layer: weakref.ref[Any] | None = None
+        self._names = "", ""
+        self._momentum: float | None = None
+        self._version = 0, 0  # the id of the count, and its version
+        self._recent: deque[_Counts] = deque(maxlen=3)
+        self._no_grad = self._events = self._watches = 0
+
+    def _stop_watching(self) -> None:
+        if self._until:
+            self._until = 0
+            self._calls.unwatch(self)
+
+    def _choose(self, step: Step) -> Any:
+        """The first layer in train mode, of a model that this optimizer trains."""
+        trained = {step.rows[at].model for at in step.held}
+        for model, root in self.probe.instrument(TorchSteps).table.models().items():
+            for prefix, module in named_modules(root) if model in trained else ():
+                if is_batch_norm(module) and module.training and _count(module) is not None:
+                    self._layer, self._names = weakref.ref(module), (model, prefix.rstrip("."))
+                    self._momentum = module.momentum
+                    self._hook()
+                    return module
+        return None
+
+    def _hook(self) -> None:
+        if not self._is_hooked:
+            self._is_hooked = True
+            self.probe.wrap(self, _base(), "reset_running_stats", before=self._resetting)
+
+    def _resetting(self, module: Any) -> None:
+        """The statistics are being estimated anew, as by `update_bn`."""
+        if self._layer is not None and module is self._layer():
+            self._recent.clear()
+            self._version = 0, 0
+
+    def after_update(self, step: Step) -> None:
+        if step.updates:
+            return
+        layer = self._choose(step) if self._layer is None else self._layer()
+        if layer is None or self._events >= MAX_EVENTS:
+            self._stop_watching()
+            self.probe.set_idle(self, True)
+            return
+        if (counts := self._take_counts(layer)) is None:
+            return
+        recent = self._recent
+        if len(recent) == 3 and recent[2].writes > max(recent[1].writes, counts.writes):
+            self._write(step.number - 1, recent[2], recent[1])
+        elif len(recent) > 1 and counts.writes > recent[-1].writes == recent[-2].writes > 0:
+            self._watch(step.number)
+        recent.append(counts)
+        if 0 < self._until < step.number:
+            self._stop_watching()
+
+    def _take_counts(self, layer: Any) -> _Counts | None:
+        if (count := _count(layer)) is None:
+            return None
+        before, self._version = self._version, (id(count), count._version)
+        no_grad, self._no_grad = self._no_grad, 0
+        if before[0] != id(count):
+            return None
+        return _Counts(self._version[1] - before[1], no_grad if self._until else None)
+
+    def _watch(self, number: int) -> None:
+        """For long enough to see the next validation, if this was the first."""
+        if not self._until and self._watches < MAX_WATCHES:
+            self._watches += 1
+            if self._calls.watch(self, self._called, _base()):
+                self._until = 2 * number + MIN_WATCHED
+
+    def _called(self, module: Any, args: Any) -> None:
+        if self._layer is not None and module is self._layer() and module.training:
+            # Code that estimates the statistics on purpose sets a momentum of its own.
+            is_ordinary = module.momentum == self._momentum
+            self._no_grad += is_ordinary and not sys.modules["torch"].is_grad_enabled()
+
+    def _write(self, number: int, counts: _Counts, usual: _Counts, is_whole: bool = True) -> None:
+        if not usual.writes:  # the layer had been in eval mode
+            return
+        writes = counts.writes - is_whole * usual.writes
+        model, layer = self._names
+        event = ExtraForwardsEvent(step=number, model=model, layer=layer, writes=writes)
+        if counts.no_grad is not None and usual.no_grad is not None:
+            event.no_grad = max(0, counts.no_grad - is_whole * usual.no_grad)
+        self._events += 1
+        self.probe.emit_late(event)
+
+    def on_exit(self) -> None:
+        layer = self._layer() if self._layer else None
+        if self._until and self._no_grad and self._recent and layer is not None:
+            if (counts := self._take_counts(layer)) is not None:
+                self._write(self.probe.completed + 1, counts, self._recent[-1], is_whole=False)
+
+
+def _base() -> type:
+    base: type = sys.modules["torch"].nn.modules.batchnorm._BatchNorm
+    return base
+
+
+def _count(layer: Any) -> Any:
+    """None for a tensor that was made in inference mode, which has no version."""
+    count = layer._buffers.get("num_batches_tracked")
+    return None if count is None or count.is_inference() else count

@@ -1,0 +1,217 @@
+"""Records how the modules ran whose parameters get no gradient.
+
+Marks are looked at now and then. Only when a parameter has lacked its gradient twice are the
+forward calls of one step watched, so a job in which everything learns is never watched.
+"""
+
+from __future__ import annotations
+
+import binascii
+import re
+import sys
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ...backends.step_machine import callers
+from ...backends.torch_steps import TorchSteps
+from ...checksums.gradient_marks import ZERO
+from ...core import Instrument, Step
+from ...device.readback import then
+from ...events import ParameterRow, UnreachedEvent, UnreachedModule
+from ...models.calls import ModuleCalls, is_from_library
+from ...models.naming import named_modules
+
+FIRST_STEP, FIRST_STRIDE, STRIDE = 4, 4, 8  # of the looks at the marks
+MAX_PAUSE = 512  # steps between two watches, where experts keep dropping out
+MAX_WATCHED = 16  # steps, if the optimizer does not step again
+
+_ADAPTER = re.compile(r"(?:^|[._])(?:lora|adapters?|ia3)(?:[._]|$)", re.IGNORECASE)
+_RAN = ("never", "bypassed", "no_grad", "checkpoint", "grad")  # each outweighs those before it
+
+
+@dataclass
+class _Looks:
+    """At one optimizer's marks. The sets hold a model and a name for each parameter."""
+
+    due: int = FIRST_STEP
+    last: set[tuple[str, str]] = field(default_factory=set)
+    missing: set[tuple[str, str]] = field(default_factory=set)  # at the last two
+    described: set[tuple[str, str]] = field(default_factory=set)
+
+    def see(self, rows: Sequence[ParameterRow], held: list[int], packed: str) -> None:
+        marks = array("H", binascii.a2b_base64(packed))
+        if len(marks) != len(rows):
+            return
+        absent = [rows[at] for at in held if marks[at] <= ZERO]
+        if len(absent) < len(held):  # a step at which nothing learns says nothing of a part
+            now = {(row.model, row.name) for row in absent if row.trainable and not row.flat}
+            self.last, self.missing, self.described = now, now & self.last, now & self.described
+
+
+class Unreached(Instrument):
+    name = "unreached"
+
+    def attach(self) -> None:
+        self._calls = self.probe.instrument(ModuleCalls)
+        self._watched: tuple[int, int] | None = None  # for which optimizer, and after which step
+        self.on_rank()
+
+    def on_rank(self) -> None:
+        if self._watched:
+            self._calls.unwatch(self)
+        self._looks: dict[int, _Looks] = {}
+        self._watched = None
+        self._ran: dict[int, tuple[int, bool]] = {}  # by id: a place in `_RAN`, and the mode
+        self._next_watch, self._pause = 0, FIRST_STRIDE
+
+    def after_update(self, step: Step) -> None:
+        number, optimizer = step.number, step.optimizer_number
+        if (watched := self._watched) is not None:
+            if optimizer == watched[0] or number > watched[1] + MAX_WATCHED:
+                self._calls.unwatch(self)
+                self._watched = None
+                if optimizer == watched[0]:
+                    self._write(step, self._ran)
+            return
+        if (looks := self._looks.get(optimizer)) is None:
+            if len(self._looks) > MAX_PAUSE:  # a script may make optimizers without end
+                self._looks.clear()
+            looks = self._looks[optimizer] = _Looks()
+        if number >= looks.due and (marks := step.event.gradients) is not None:
+            looks.due = number + (FIRST_STRIDE if number < 2 * FIRST_STEP else STRIDE)
+            # From a GPU, the marks are seen as the event is written.
+            step.event.gradients = then(partial(self._look, looks, step.rows, step.held), marks)
+        if looks.missing and number >= self._next_watch and not looks.missing <= looks.described:
+            self._next_watch, self._pause = number + self._pause, min(2 * self._pause, MAX_PAUSE)
+            self._ran = {}
+            if self._calls.watch(self, self._called):
+                self._watched = optimizer, number
+            else:
+                self._write(step, None)
+
+    def _look(self, looks: _Looks, rows: Any, held: list[int], packed: str) -> str:
+        self.probe.guard.run(self.name, looks.see, rows, held, packed)
+        return packed
+
+    def _called(self, module: Any, args: tuple[Any, ...]) -> None:
+        torch, before = sys.modules["torch"], self._ran.get(id(module), (0, False))
+        if _RAN[before[0]] == "grad":
+            return
+        if args and type(args[0]) is torch.Tensor and not args[0].numel():
+            return  # an expert to which nothing was routed
+        how = "grad" if torch.is_grad_enabled() else "no_grad"
+        if how == "no_grad" and id(module) not in self._ran and _is_in_checkpoint():
+            how = "checkpoint"
+        self._ran[id(module)] = max(before, (_RAN.index(how), bool(module.training)))
+
+    def _write(self, step: Step, ran: dict[int, tuple[int, bool]] | None) -> None:
+        looks = self._looks[step.optimizer_number]
+        looks.described = missing = looks.missing
+        found = [
+            module
+            for name, root in self.probe.instrument(TorchSteps).table.models().items()
+            if (own := {parameter for model, parameter in missing if model == name})
+            for module in _Model(name, root, step.rows, own, ran).unreached()
+        ]
+        if found:
+            self.probe.emit_late(UnreachedEvent(step=step.number, modules=found))
+
+
+def _is_in_checkpoint() -> bool:
+    return any(
+        code.co_name == "forward"
+        and code.co_varnames[:1] == ("ctx",)
+        and "run_function" in code.co_varnames
+        for code in callers()
+    )
+
+
+def _prefixes(name: str) -> list[str]:
+    """Of the modules around a parameter or a prefix, the outermost first: ``, `a.`, `a.b.`."""
+    return ["", *(name[: dot.end()] for dot in re.finditer(r"\.(?=.)", name))]
+
+
+class _Model:
+    """Modules go by the prefix of their parameters' names."""
+
+    def __init__(
+        self,
+        name: str,
+        root: Any,
+        rows: Sequence[ParameterRow],
+        missing: set[str],
+        ran: dict[int, tuple[int, bool]] | None,
+    ) -> None:
+        self._name, self._missing, self._ran = name, missing, ran
+        self._modules = dict(named_modules(root))
+        self._rows = [row for row in rows if row.model == name]
+        self._learning: set[str] = set()
+        self._learning_matrix: set[str] = set()
+        self._frozen_matrices: dict[str, int] = {}
+        for row in self._rows:
+            prefixes, is_matrix = _prefixes(row.name), len(row.shape) > 1
+            if not row.trainable or row.optimizer is None:
+                for prefix in prefixes if is_matrix else ():
+                    self._frozen_matrices[prefix] = self._frozen_matrices.get(prefix, 0) + 1
+            elif row.name not in missing:
+                self._learning.update(prefixes)
+                self._learning_matrix.update(prefixes if is_matrix else ())
+
+    def unreached(self) -> list[UnreachedModule]:
+        members: dict[str, list[str]] = {}
+        for row in self._rows:
+            prefixes = _prefixes(row.name)
+            if row.name in self._missing and all(one in self._modules for one in prefixes):
+                whole = (prefix for prefix in prefixes if prefix not in self._learning)
+                members.setdefault(next(whole, prefixes[-1]), []).append(row.name)
+        return [self._describe(prefix, names) for prefix, names in members.items()]
+
+    def _describe(self, prefix: str, names: list[str]) -> UnreachedModule:
+        hosts = {host for host in map(self._adapted, names) if host is not None}
+        is_partial = prefix in self._learning
+        around = prefix if is_partial else self._caller(_prefixes(prefix)[-1])
+        found = UnreachedModule(
+            model=self._name,
+            name=prefix.rstrip("."),
+            parameters=names,
+            partial=is_partial,
+            adapter=bool(hosts),
+            library=bool(prefix or is_partial) and is_from_library(self._modules[around]),
+        )
+        if self._ran is not None:
+            how, found.training = max(self._how(self._caller(_prefixes(one)[-1])) for one in names)
+            is_bypassed = not how and any(map(self._is_passed_over, hosts))
+            found.ran = "bypassed" if is_bypassed else _RAN[how]
+        return found
+
+    def _how(self, prefix: str) -> tuple[int, bool]:
+        return (self._ran or {}).get(id(self._modules[prefix]), (0, True))
+
+    def _caller(self, prefix: str) -> str:
+        """This module, or if it is only a list or a dict of others, the nearest around it."""
+        while prefix and _is_collection(self._modules[prefix]):
+            prefix = _prefixes(prefix)[-1]
+        return prefix
+
+    def _adapted(self, name: str) -> str | None:
+        """The frozen layer whose trainable part this parameter is."""
+        prefixes = _prefixes(name)
+        if named := _ADAPTER.search(name):
+            return _prefixes(name[: named.end()])[-1]
+        host = next((one for one in reversed(prefixes) if one in self._frozen_matrices), "")
+        is_layer = host and self._frozen_matrices[host] == 1 and host not in self._learning_matrix
+        return host if is_layer else None
+
+    def _is_passed_over(self, host: str) -> bool:
+        """Not so one of several adapters, or a layer that is picked from a list."""
+        if host in self._learning_matrix:
+            return False
+        return bool(self._how(host)[0] or self._how(_prefixes(host)[-1])[0])
+
+
+def _is_collection(module: Any) -> bool:
+    nn = sys.modules["torch"].nn
+    return isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict))

@@ -1,0 +1,1 @@
+"""Trainable parameters that get no gradient while others learn."""

@@ -1,0 +1,110 @@
+"""Follows, for each parameter, the steps in a row at which no rank had a gradient for it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracker.analysis.state import AlignedStep
+from tracker.analysis.steps import Step, Table
+from tracker.runners.probe.checksums.gradient_marks import ZERO
+
+MIN_RANKS = 8  # of those with the same parameters, that are read before an absence is believed
+
+_STREAK = np.dtype(
+    [
+        ("since", np.int64),  # its first step
+        ("steps", np.int64),
+        ("is_zero", bool),  # the last gradient was there, and all zeros
+        ("began", np.int64),  # the first step with a gradient, or 0
+        ("gaps", np.int64),  # the steps of earlier streaks since then
+        ("longest", np.int64),  # of those streaks
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Layout:
+    """A table's rows as arrays. Ranks with the same rows share one."""
+
+    numbers: NDArray[np.intp]
+    optimizers: NDArray[np.intp]  # -1 for none
+    trainable: NDArray[np.bool_]
+
+
+class Streaks:
+    """A parameter is known by its model and name, so that all its shards and replicas are one."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[str, str], int] = {}
+        self.values = np.zeros(0, _STREAK)
+        self._layouts: WeakKeyDictionary[Table, _Layout] = WeakKeyDictionary()
+
+    def see(self, step: AlignedStep) -> None:
+        alike: dict[_Layout, list[Step]] = defaultdict(list)
+        for own in step.ranks.values():
+            if own.overflow or own.event.gradients is None:
+                return
+            alike[self._layout(own.table)].append(own)
+        due, learns, is_zero, frozen = np.zeros((4, len(self.values)), bool)
+        for layout, ranks in alike.items():
+            # Without an update, what starts at zero keeps the layers behind it at zero too.
+            stepped = [one for one in ranks[0].optimizers if set(ranks[0].rates(one)) != {0}]
+            held = np.zeros(len(layout.numbers), bool)
+            for optimizer in stepped:
+                held |= layout.optimizers == optimizer
+            if (marks := _highest_marks(ranks, held & layout.trainable)) is None:
+                return
+            due[layout.numbers[held & layout.trainable]] = True
+            frozen[layout.numbers[held & ~layout.trainable]] = True
+            learns[layout.numbers[held & (marks > ZERO)]] = True
+            is_zero[layout.numbers[marks == ZERO]] = True
+        if learns.any():
+            self._add(step.number, learns, due & ~learns, frozen & ~due, is_zero)
+
+    def _add(self, step: int, *masks: NDArray[np.bool_]) -> None:
+        learns, lacks, frozen, is_zero = masks
+        values = self.values
+        steps, began = values["steps"], values["began"]
+        if steps.any():
+            is_back = learns & (began > 0)
+            values["gaps"][is_back] += steps[is_back]
+            values["longest"][is_back] = np.maximum(values["longest"], steps)[is_back]
+            steps[learns | frozen] = 0
+        began[learns & (began == 0)] = step
+        if lacks.any():
+            values["since"][lacks & (steps == 0)] = step
+            values["is_zero"][lacks] = is_zero[lacks]
+            steps += lacks
+
+    def _layout(self, table: Table) -> _Layout:
+        if (layout := self._layouts.get(table)) is None:
+            rows, known = table.parameters, self.numbers
+            arrays = (
+                np.array([known.setdefault((p.model, p.name), len(known)) for p in rows], np.intp),
+                np.array([-1 if p.optimizer is None else p.optimizer for p in rows], np.intp),
+                np.array([p.trainable for p in rows], bool),
+            )
+            self.values = np.append(self.values, np.zeros(len(known) - len(self.values), _STREAK))
+            same = (
+                one
+                for one in set(self._layouts.values())
+                if all(map(np.array_equal, vars(one).values(), arrays))
+            )
+            layout = self._layouts[table] = next(same, None) or _Layout(*arrays)
+        return layout
+
+
+def _highest_marks(ranks: list[Step], wanted: NDArray[np.bool_]) -> NDArray[np.uint16] | None:
+    """A shard may be empty or all zeros, so ranks are read until each has shown a gradient."""
+    marks = np.zeros(len(wanted), np.uint16)
+    for read, own in enumerate({own.event.gradients: own for own in ranks}.values(), 1):
+        if own.gradients is None:
+            return None
+        np.maximum(marks, own.gradients, out=marks)
+        open_marks = marks == ZERO if read >= MIN_RANKS else marks <= ZERO
+        if not (open_marks & wanted).any():
+            break
+    return marks

@@ -1,0 +1,142 @@
+"""Dropout and BatchNorm are meant to be in train mode for training, and for nothing else."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from tracker.analysis import phrases
+from tracker.analysis.findings import Finding, Severity
+from tracker.analysis.state import Attempt, Process
+from tracker.detectors.base import Detector, FindingKind
+from tracker.runners.probe.events import EvalModule, Event, ExtraForwardsEvent, ModeEvent
+
+WRONG_MODE = FindingKind(
+    "wrong_mode",
+    meaning="A model is trained in eval mode, or a validation changes BatchNorm's statistics.",
+    remedy="Call model.eval() before each validation, and model.train() after it.",
+    needs_all="events",
+)
+MIN_STEPS = 3  # in a row: a script may validate between a backward pass and its update
+
+_EFFECTS = {"dropout": "dropout is off", "BatchNorm": "BatchNorm's statistics stand still"}
+
+
+@dataclass
+class _EvalSteps:
+    """The stretches of steps in which one optimizer of one rank trained a module in eval mode."""
+
+    modules: list[EvalModule] = field(default_factory=list)  # in the first stretch
+    first: int = 0
+    first_end: int = 0
+    steps: int = 0
+    stretches: int = 0
+    is_chosen: bool = True  # no validation came just before any of them
+
+    def add(self, began: ModeEvent, last: int) -> None:
+        if last - began.step + 1 < MIN_STEPS:
+            return
+        if not self.stretches:
+            self.modules, self.first, self.first_end = began.modules, began.step, last
+        self.steps, self.stretches = self.steps + last - began.step + 1, self.stretches + 1
+        self.is_chosen &= began.validated is False
+
+
+class WrongMode(Detector):
+    KINDS = (WRONG_MODE,)
+    EVENTS = (ModeEvent, ExtraForwardsEvent)
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        # By rank and optimizer: what was in eval mode from its first step, and since when more is.
+        self._initial: dict[tuple[int, int], set[tuple[str, str]]] = {}
+        self._open: dict[tuple[int, int], ModeEvent] = {}
+        self._closed: dict[tuple[int, int], _EvalSteps] = defaultdict(_EvalSteps)
+        self._extra: dict[int, list[ExtraForwardsEvent]] = defaultdict(list)
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if process.rank is None:
+            return
+        if isinstance(event, ExtraForwardsEvent):  # the probe writes only the first few
+            self._extra[process.rank].append(event)
+        elif isinstance(event, ModeEvent):
+            key = process.rank, event.optimizer
+            if event.first:
+                self._initial[key] = {(one.model, one.name) for one in event.modules}
+            initial = self._initial.get(key, set())
+            modules = [one for one in event.modules if (one.model, one.name) not in initial]
+            if not modules and (began := self._open.pop(key, None)):
+                self._closed[key].add(began, event.step - 1)
+            elif modules and key not in self._open:
+                self._open[key] = replace(event, modules=modules)
+            initial.intersection_update((one.model, one.name) for one in event.modules)
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        found = {key: replace(steps) for key, steps in self._closed.items()}
+        for key, began in self._open.items():
+            found.setdefault(key, _EvalSteps()).add(began, self.attempt.ranks[key[0]].steps)
+        if found := {key: steps for key, steps in sorted(found.items()) if steps.stretches}:
+            yield _trained_in_eval(found)
+        validations = {rank: _validations(events) for rank, events in sorted(self._extra.items())}
+        if validations := {rank: events for rank, events in validations.items() if events}:
+            yield self._validated_in_train(validations)
+
+    def _validated_in_train(self, by_rank: dict[int, list[ExtraForwardsEvent]]) -> Finding:
+        rank, events = min(by_rank.items(), key=lambda one: one[1][0].step)
+        passes = next(event.no_grad for event in events if event.no_grad)
+        after = phrases.listed([phrases.step(event.step - 1) for event in events])
+        summary = (
+            f"After steps {after}, {events[0].model} ran in train mode without gradients, on "
+            f"{passes} {'batch' if passes == 1 else 'batches'} each time. That changed the "
+            f"statistics of {events[0].layer} and any other BatchNorm layer."
+        )
+        # A GAN draws its samples in train mode by custom.
+        takes_turns = self.attempt.ranks[rank].count.takes_turns
+        return Finding(
+            kind=WRONG_MODE.name,
+            severity=Severity.INFO if takes_turns else Severity.WARNING,
+            summary=summary,
+            advice="If that is a validation, its data leaks into the model and its scores are off. "
+            "Call model.eval() before it, and model.train() after it.",
+            step=events[0].step,
+            ranks=tuple(by_rank),
+            evidence={"reason": "validated_in_train", "layer": events[0].layer},
+            key="validated_in_train",
+        )
+
+
+def _validations(events: list[ExtraForwardsEvent]) -> list[ExtraForwardsEvent]:
+    """The first is never watched. It counts if it was as long as one that was."""
+    seen = next((event for event in events if event.no_grad), None)
+    if seen is None:
+        return []
+    # DDP's broadcast of the buffers is one more write.
+    alike = [e for e in events if e.no_grad != 0 and abs(e.writes - seen.writes) <= 1]
+    return alike if len(alike) > 1 else []
+
+
+def _trained_in_eval(found: dict[tuple[int, int], _EvalSteps]) -> Finding:
+    steps = min(found.values(), key=lambda one: (one.is_chosen, one.first))
+    names = [f"{one.name} of {one.model}" if one.name else one.model for one in steps.modules]
+    effects = [
+        text for kind, text in _EFFECTS.items() if any(kind in m.layers for m in steps.modules)
+    ]
+    summary = (
+        f"{phrases.listed(names)} {'was' if len(names) == 1 else 'were'} trained in eval mode from "
+        f"step {phrases.step(steps.first)} to {phrases.step(steps.first_end)}, in which "
+        f"{phrases.listed(effects)}."
+    )
+    if steps.stretches > 1:
+        summary += f" That happened {steps.stretches} times, for {steps.steps:,} steps in all."
+    is_chosen = steps.is_chosen and steps.stretches == 1
+    if is_chosen:
+        summary += " No validation came just before, so it may be meant."
+    return Finding(
+        kind=WRONG_MODE.name,
+        severity=Severity.INFO if is_chosen else Severity.WARNING,
+        summary=summary,
+        advice="Call model.train() after each validation, not only at the start of an epoch.",
+        step=steps.first,
+        ranks=tuple(sorted({rank for rank, _ in found})),
+        evidence={"reason": "trained_in_eval", "steps": steps.steps},
+        key="trained_in_eval",
+    )
