@@ -75,6 +75,13 @@ def _rank_logs(folder: str, pid: int | None = None) -> list[str]:
     return []
 
 
+def has_ranks(folder: str | None) -> bool:
+    """Whether any process has taken a rank in the run."""
+    with contextlib.suppress(OSError):
+        return folder is not None and any(name.startswith("rank-") for name in os.listdir(folder))
+    return False
+
+
 def parents_of_ranks(folder: str) -> set[int]:
     """The processes of this host that have started the run's ranks."""
     parents = set()

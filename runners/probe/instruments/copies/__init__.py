@@ -1,0 +1,1 @@
+"""Models that run beside the trained one: rollout engines, target networks, averages, teachers."""

@@ -1,0 +1,88 @@
+"""Follows the trained weights and each copy apart, and compares them only when asked.
+
+So it makes no difference whose log is read first.
+"""
+
+from collections.abc import Iterator
+
+from tracker.analysis.findings import Finding
+from tracker.analysis.majority import group_by
+from tracker.analysis.state import AlignedStep, Attempt, Process
+from tracker.detectors.base import Detector
+from tracker.detectors.stale_copy.explanation import STALE_COPY, explain, holder
+from tracker.detectors.stale_copy.history import CopyHistory
+from tracker.detectors.stale_copy.trained import TrainedWeights
+from tracker.detectors.stale_copy.verdicts import Judge, Verdict
+from tracker.runners.probe.events import CopyEvent, CopyReadEvent, Event
+
+
+class StaleCopy(Detector):
+    KINDS = (STALE_COPY,)
+    EVENTS = (CopyEvent, CopyReadEvent)
+    WHOLE_ATTEMPT = True
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt)
+        self._trained = TrainedWeights()
+        self._copies: dict[tuple[str, int], CopyHistory] = {}
+        self._judged: dict[tuple[object, ...], tuple[Judge, Verdict | None]] = {}
+        self._step = 0
+
+    def see_event(self, process: Process, event: Event) -> None:
+        if isinstance(event, CopyEvent) and event.rows and not process.group:
+            self._copies[process.log, event.number] = CopyHistory(process, event)
+        elif isinstance(event, CopyReadEvent):
+            if copy := self._copies.get((process.log, event.number)):
+                copy.see(event)
+
+    def see_step(self, step: AlignedStep) -> None:
+        if not self.attempt.ranks[next(iter(step.ranks))].group:  # Hogwild's workers count apart
+            self._trained.see(step)
+            self._step = step.number
+
+    def _in_use(self) -> list[CopyHistory]:
+        copies = (one for one in self._copies.values() if one.start and one.uses)
+        return sorted(copies, key=lambda one: (one.process.rank or 0, one.process.log))
+
+    def findings(self, now: float) -> Iterator[Finding]:
+        if not self._copies or not self._trained.snapshots():
+            return
+        copies, is_over = self._in_use(), self.attempt.over
+        followers = {(one.kind, one.first_digests.tobytes()): one for one in copies if one.updates}
+        earlier, self._judged = self._judged, {}
+        stale: list[tuple[CopyHistory, Judge, Verdict]] = []
+        for copy in copies:
+            sibling = None if copy.updates else followers.get((copy.kind, copy.first_digests.tobytes()))
+            key = (*self._state(copy), sibling and sibling.changes, is_over)
+            if key not in self._judged:
+                self._judged[key] = earlier.get(key) or self._judge(copy, sibling, is_over)
+            judge, verdict = self._judged[key]
+            if verdict is not None:
+                stale.append((copy, judge, verdict))
+        for group in group_by(stale, _identity).values():
+            judged = [(judge, verdict) for _, judge, verdict in group]
+            yield explain([copy for copy, _, _ in group], judged, self._trained.parameters)
+
+    def _state(self, copy: CopyHistory) -> tuple[object, ...]:
+        """All that its verdict rests on. Replicas and shards on many ranks have the same."""
+        last = copy.uses[-1]
+        step = last.step or self._trained.step_at(last.time)
+        own = copy.description.number if last.step else id(copy)
+        counts = last.uses, copy.refreshes, copy.changed_in.tobytes()
+        return copy.kind, own, step, min(step, self._step), *counts
+
+    def _judge(
+        self, copy: CopyHistory, sibling: CopyHistory | None, is_over: bool
+    ) -> tuple[Judge, Verdict | None]:
+        judge = Judge(copy, self._trained, is_over)
+        return judge, judge.verdict(sibling and Judge(sibling, self._trained, is_over))
+
+    def not_checked(self) -> Iterator[str]:
+        if given := [copy for copy in self._in_use() if copy.has_adapters]:
+            yield f"whether {holder(given)} is up to date: it keeps LoRA adapters apart."
+
+
+def _identity(stale: tuple[CopyHistory, Judge, Verdict]) -> tuple[object, ...]:
+    description = stale[0].description
+    site = [(one.file, one.line) for one in description.stack[-1:]]
+    return description.model, description.within, *site, stale[2].fault
