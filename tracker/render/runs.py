@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -14,6 +14,7 @@ from tracker.render import terminal
 from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow
 from tracker.store.formats import plain
+from tracker.store.lineage import Lineage, Load
 
 _RUN_COLUMNS = "ID, NAME, PROJECT, STATUS, STARTED (UTC), RANKS, STEPS, LOSS, FINDINGS, TAGS"
 
@@ -51,10 +52,17 @@ def findings_json(run: Assessment) -> str:
     return terminal.json_text([finding.to_json() for finding in run.findings])
 
 
-def show_text(row: RunRow, run: Assessment, metrics: dict[str, float]) -> str:
+def show_text(row: RunRow, run: Assessment, metrics: dict[str, float], lineage: Lineage) -> str:
     sections = {
         "Run": _facts(row, run),
         "Attempts": _steps_by_attempt(run),
+        "Checkpoints that it loaded": _loads(
+            lineage.loaded, lambda one: one.path + one.source_text
+        ),
+        "Runs that loaded its checkpoints": _loads(
+            lineage.loaded_by,
+            lambda one: f"{one.name} ({one.run_id}) loaded step {one.source_step}",
+        ),
         "Config": row.config,
         "Summary": row.summary,
         "Last metrics": metrics,
@@ -69,13 +77,15 @@ def show_text(row: RunRow, run: Assessment, metrics: dict[str, float]) -> str:
     )
 
 
-def show_json(row: RunRow, run: Assessment, metrics: dict[str, float]) -> str:
+def show_json(row: RunRow, run: Assessment, metrics: dict[str, float], lineage: Lineage) -> str:
     document = vars(row) | {
         "exit_code": run.exit_code,
         "attempts": run.attempts,
         "command": run.description.command,
         "provenance": run.description.provenance,
         "metrics": metrics,
+        "loaded": list(map(vars, lineage.loaded)),
+        "loaded_by": list(map(vars, lineage.loaded_by)),
         "coverage": vars(run.coverage),
         "ranks": [vars(member) for member in run.members],
         "findings": [finding.to_json() for finding in run.findings],
@@ -89,6 +99,11 @@ def _section(title: str, values: dict[str, Any]) -> str:
         for key, value in flatten(values)
     ]
     return "\n  ".join([click.style(title, bold=True), *terminal.aligned(rows)])
+
+
+def _loads(loads: list[Load], text: Callable[[Load], str]) -> dict[str, str]:
+    by_time = group_by(loads, lambda load: load.when_text)
+    return {when: phrases.listed(list(map(text, own))) for when, own in by_time.items()}
 
 
 def _facts(row: RunRow, run: Assessment) -> dict[str, Any]:
