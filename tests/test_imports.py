@@ -21,7 +21,7 @@ LAYERS = """
     compare exporters lineage
     importers render
     dashboard history launch testing
-    demo
+    demo pytest_plugin
     cli
     __init__ __main__
 """

@@ -49,21 +49,22 @@ class Destination:
     def file(self, view: str) -> Path:
         return self.path / f"{view}{SUFFIXES[self.format]}" if self.is_folder else self.path
 
-    @contextlib.contextmanager
-    def drafts(self, files: list[Path]) -> Iterator[Path]:
-        """A folder in which to write `files` under their own names, to be moved into place."""
+
+@contextlib.contextmanager
+def drafts(files: list[Path], overwrite: bool) -> Iterator[Path]:
+    """A folder in which to write `files` under their own names, to be moved into place."""
+    for file in files:
+        if file.exists() and not file.is_file():
+            raise UsageError(f"{file} exists and is not a file. Give another --output.")
+        if file.exists() and not overwrite:
+            raise UsageError(f"{file} exists. Give another --output, or --force to replace it.")
+    folder = files[0].parent
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".tracker-export-", dir=folder.absolute())
+    except OSError as error:
+        raise UsageError(f"cannot write in {folder}: {error.strerror}.") from error
+    with scratch:
+        yield Path(scratch.name)
         for file in files:
-            if file.exists() and not file.is_file():
-                raise UsageError(f"{file} exists and is not a file. Give another --output.")
-            if file.exists() and not self.overwrite:
-                raise UsageError(f"{file} exists. Give another --output, or --force to replace it.")
-        folder = files[0].parent
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(prefix=".tracker-export-", dir=folder.absolute())
-        except OSError as error:
-            raise UsageError(f"cannot write in {folder}: {error.strerror}.") from error
-        with scratch:
-            yield Path(scratch.name)
-            for file in files:
-                Path(scratch.name, file.name).replace(file)
+            Path(scratch.name, file.name).replace(file)
