@@ -70,11 +70,11 @@ def compare(
 def fingerprint(reference: str, output: Path | None, force: bool) -> None:
     """Write a small file that stands in for RUN in `tracker compare`, to keep in a repository."""
     from tracker.compare.fingerprint.file import SUFFIX, fingerprint_of
-    from tracker.exporters.destination import drafts
+    from tracker.exporters.destination import staging_folder
     from tracker.store import Store
 
     run = Store(DataFolder.from_environment()).resolve(reference)
     output = output or Path(run.id + SUFFIX)
-    with drafts([output], force) as folder:
+    with staging_folder([output], force) as folder:
         size = (folder / output.name).write_bytes(fingerprint_of(run))
     click.echo(phrases.printable(f"Wrote {output} ({size / 1000:,.0f} kB)."))

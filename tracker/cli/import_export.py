@@ -14,7 +14,7 @@ import click
 from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.exporters.archive import write_archive
-from tracker.exporters.destination import ARCHIVE, SUFFIXES, Destination, drafts
+from tracker.exporters.destination import ARCHIVE, SUFFIXES, Destination, staging_folder
 from tracker.importers.source_run import Options
 from tracker.importers.transaction import ImportedRun
 from tracker.logs.folder import DataFolder
@@ -148,7 +148,7 @@ def export_command(
         logs = {run: run.logs() for run in runs}
         size = sum(log.size for own in logs.values() for log in own)
         with (
-            drafts([destination.path], destination.overwrite) as drafts,
+            staging_folder([destination.path], destination.overwrite) as drafts,
             _progress_bar("Exporting", size) as advance,
         ):
             write_archive(logs, drafts / destination.path.name, advance)

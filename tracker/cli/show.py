@@ -5,7 +5,7 @@ import click
 from tracker.analysis.assessment import Assessment
 from tracker.logs.folder import DataFolder
 from tracker.render import runs
-from tracker.store import Store
+from tracker.store import Store, lineage
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
 
@@ -22,7 +22,8 @@ def show(reference: str, as_json: bool) -> None:
     """Show a run's description, config, last metrics, coverage and findings."""
     store, run = _assessment(reference)
     render = runs.show_json if as_json else runs.show_text
-    click.echo(render(store.run(run.run_id), run, store.last_metrics(run.run_id)))
+    metrics, links = store.last_metrics(run.run_id), lineage.of_run(store, run.run_id)
+    click.echo(render(store.run(run.run_id), run, metrics, links))
 
 
 @click.command()

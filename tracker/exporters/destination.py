@@ -51,7 +51,7 @@ class Destination:
 
 
 @contextlib.contextmanager
-def drafts(files: list[Path], overwrite: bool) -> Iterator[Path]:
+def staging_folder(files: list[Path], overwrite: bool) -> Iterator[Path]:
     """A folder in which to write `files` under their own names, to be moved into place."""
     for file in files:
         if file.exists() and not file.is_file():

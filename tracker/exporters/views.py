@@ -8,7 +8,7 @@ import pyarrow.parquet
 
 from tracker.analysis import phrases
 from tracker.errors import TrackerError, UsageError
-from tracker.exporters.destination import Destination, drafts
+from tracker.exporters.destination import Destination, staging_folder
 from tracker.logs.folder import RunFolder
 from tracker.store import Store, View
 from tracker.store.connection import literal
@@ -29,7 +29,7 @@ def export_views(
     """Returns the number of rows written."""
     write = _write_csv if destination.format == "csv" else write_parquet
     files, rows = [destination.file(view.name) for view in views], 0
-    with drafts(files, destination.overwrite) as drafts:
+    with staging_folder(files, destination.overwrite) as drafts:
         for view, file in zip(views, files, strict=True):
             rows += write(store, view, runs, drafts / file.name)
             advance(1)
