@@ -16,6 +16,8 @@ WRAPPER_NAMES = {
 }
 # Classes that hold the user's model under the name `module`. Adapters add their frameworks'.
 WRAPPERS: set[type | str] = {"DistributedDataParallel", "DataParallel"}
+# Wrappers that hold it under another name.
+WRAPPED_AS: dict[type, str] = {}
 
 
 def is_wrapper(module: Any) -> bool:
@@ -24,7 +26,9 @@ def is_wrapper(module: Any) -> bool:
 
 def is_hidden(module: Any, child: str) -> bool:
     """Whether a child's name is a wrapper's, and so no part of the user's name for a parameter."""
-    return child in WRAPPER_NAMES or (child == "module" and is_wrapper(module))
+    if child in WRAPPER_NAMES or WRAPPED_AS.get(type(module)) == child:
+        return True
+    return child == "module" and is_wrapper(module)
 
 
 class Slot(NamedTuple):
