@@ -14,7 +14,8 @@ from ...checksums.dispatch import measure
 from ...device.cuda import is_inherited
 from ...device.readback import then
 from ...device.tensors import local
-from ...events import CheckpointEvent, SavedOptimizer, SavedTensor
+from ...events import CheckpointEvent, SavedTensor
+from .optimizer_state import is_state_dict, number
 
 MAX_TENSORS = 8192
 MAX_ITEMS = 8  # of a list
@@ -26,7 +27,7 @@ class Contents:
     def __init__(self, value: Any) -> None:
         self._torch = sys.modules["torch"]
         self._tensors: list[tuple[str, Any]] = []
-        self._optimizers: list[SavedOptimizer] = []
+        self.optimizers: list[Mapping[str, Any]] = []  # their state dicts
         self._schedulers: list[float] = []
         self._scales: list[float] = []
         self._has_model = False  # a module, or the state dict of one
@@ -47,13 +48,12 @@ class Contents:
 
     def tensors(self) -> Any:
         """A list of `SavedTensor`, which may be `Late`."""
-        rows = [(key, list(one.shape), str(one.dtype).split(".")[-1]) for key, one in self._tensors]
-        return then(_with_digests, rows, measure([tensor for _, tensor in self._tensors]))
+        return describe_tensors(self._tensors)
 
     def describe(self, event: CheckpointEvent) -> None:
+        """All but its optimizers."""
         event.tensors, event.unread = self.tensors(), self._is_unread
-        event.optimizers, event.schedulers = self._optimizers or (), self._schedulers or ()
-        event.scales = self._scales or ()
+        event.schedulers, event.scales = self._schedulers or (), self._scales or ()
 
     def _walk(self, key: str, value: Any, depth: int) -> None:
         """Below depth 0 it only looks for what it is leaving out."""
@@ -89,26 +89,25 @@ class Contents:
             self._is_unread = True
 
     def _is_state(self, value: Mapping[Any, Any]) -> bool:
-        if isinstance(value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
-            first: Any = next(iter(value["param_groups"]), {})
-            lr, initial = _number(first.get("lr")), _number(first.get("initial_lr"))
-            states = len(value["state"])
-            self._optimizers.append(SavedOptimizer(states=states, lr=lr, initial_lr=initial))
-        elif "base_lrs" in value and _number(value.get("last_epoch")) is not None:
+        if is_state_dict(value):
+            self.optimizers.append(value)
+        elif "base_lrs" in value and number(value.get("last_epoch")) is not None:
             self._schedulers.append(value["last_epoch"])
-        elif "growth_factor" in value and _number(value.get("scale")) is not None:
+        elif "growth_factor" in value and number(value.get("scale")) is not None:
             self._scales.append(value["scale"])
         else:
             return False
         return True
 
 
+def describe_tensors(tensors: list[tuple[str, Any]]) -> Any:
+    """A `SavedTensor` for each key and plain tensor. The list may be `Late`."""
+    rows = [(key, list(one.shape), str(one.dtype).split(".")[-1]) for key, one in tensors]
+    return then(_with_digests, rows, measure([tensor for _, tensor in tensors]))
+
+
 def _with_digests(rows: list[tuple[str, list[int], str]], measures: Measures) -> list[SavedTensor]:
     return [SavedTensor(*row, f"{digest:016x}") for row, digest in zip(rows, measures.digests)]
-
-
-def _number(value: Any) -> float | None:
-    return value if isinstance(value, (int, float)) and not isinstance(value, bool) else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections import deque
 from typing import Any
 
+from ...backends.step_machine import is_called_from
 from ...core import Instrument
+from ...device.readback import then
 from ...device.tensors import local
 from ...events import Event, LoadedEvent, SavedEvent
 from ...models.registry import ModuleRegistry
+from ..timing.phases import Phases
 from .contents import Contents
+from .distributed import DistributedCheckpoints
 from .driver import Driver
+from .optimizer_state import describe_saved, outline
 from .renames import Renames
-
-_DISTRIBUTED = "torch.distributed.checkpoint"
+from .resuming import Resuming
+from .safe_open import MAX_BYTES, smallest_tensors
 
 
 class CheckpointFiles(Instrument):
@@ -28,8 +34,9 @@ class CheckpointFiles(Instrument):
         self._parameters: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
         self.probe.when_imported(self, "torch", self._hook_torch)
         self.probe.when_imported(self, "safetensors.torch", self._hook_safetensors)
-        for module in (f"{_DISTRIBUTED}.state_dict_saver", f"{_DISTRIBUTED}.state_dict_loader"):
-            self.probe.when_imported(self, module, self._hook_distributed)
+        self.probe.when_imported(self, "safetensors", self._hook_safe_open)
+        self._opened: dict[str, tuple[int, int]] = {}  # by path: at which step, and its mtime
+        DistributedCheckpoints(self, self.saved, self.loaded)
 
     def _hook_torch(self, torch: Any) -> None:
         torch.save = self.probe.wrap(self, torch.serialization, "save", after=self._saved)
@@ -45,16 +52,33 @@ class CheckpointFiles(Instrument):
         self.probe.wrap(self, module, "save_file", after=saved)
         self.probe.wrap(self, module, "load_file", after=loaded)
 
-    def _hook_distributed(self, module: Any) -> None:
-        def saved(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-            self.saved(state_dict, _folder(kwargs, "storage_writer"), distributed=True)
+    def _hook_safe_open(self, module: Any) -> None:
+        """The class stays itself. It is built in `__new__`, so `__init__` is free for the probe."""
+        with contextlib.suppress(TypeError):  # a build whose classes are immutable
+            module.safe_open.__init__ = self.probe.hook(self, self._safe_opened)
 
-        def loaded(_: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
-            self._loaded(state_dict, _folder(kwargs, "storage_reader"))
+    def _safe_opened(self, _: Any, filename: Any, framework: Any, *a: Any, **k: Any) -> None:
+        path = _path(filename)
+        if not path or framework not in ("pt", "torch", "pytorch") or is_called_from("load_file"):
+            return
+        with contextlib.suppress(Exception):  # the job may not need what cannot be read
+            # Loaders open a file once for each tensor, and so does the probe itself.
+            version = self.probe.completed, os.stat(path).st_mtime_ns
+            if self._opened.get(path) == version:
+                return
+            self._opened = {p: v for p, v in self._opened.items() if v[0] == version[0]}
+            self._opened[path] = version
+            # A model of many files gets little more than one of a single file.
+            tensors, has_more = smallest_tensors(path, MAX_BYTES // len(self._opened) ** 2)
+            if len(contents := Contents(tensors)) and self._is_checkpoint(contents):
+                event = LoadedEvent(path=path, step=self.probe.completed, opened=True)
+                contents.describe(event)
+                event.unread = has_more
+                self._resuming("on_loaded", path)
+                self._record(event)
 
-        for name, after in (("save", saved), ("load", loaded)):
-            if hasattr(module, name):
-                self.probe.wrap(self, module, name, after=after)
+    def _resuming(self, method: str, *args: Any) -> None:
+        self.probe.guard.run(Resuming.name, getattr(self.probe.instrument(Resuming), method), *args)
 
     def _saved(self, _: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         self.saved(obj, f)
@@ -64,14 +88,26 @@ class CheckpointFiles(Instrument):
     ) -> None:
         if (path := _path(file)) is None:
             return
-        self.probe.tell("catch_up")
+        is_background = self.probe.completed > 0 and (
+            threading.get_ident() != self.probe.instrument(Phases).thread
+        )
+        if not is_background:
+            self.probe.tell("catch_up")
         contents = Contents(obj)
+        if contents.optimizers and not is_background:
+            # Transformers' Trainer saves the optimizer unasked.
+            is_asked = not (automatic or is_called_from("_save_optimizer_and_scheduler"))
+            is_apart = is_asked and (distributed or not contents.has_weights)
+            self.probe.flush()
+            self._resuming("record_training_state", is_apart)
         # What is left of a state dict after a filter that matched nothing.
         is_empty = isinstance(obj, dict) and not obj and self.probe.completed > 0
         if not (is_empty or self._is_checkpoint(contents)):
             return
         step = self.probe.completed
         event = SavedEvent(path=path, step=step, distributed=distributed, automatic=automatic)
+        event.background = is_background
+        event.optimizers = list(map(outline, contents.optimizers)) or ()
         contents.describe(event)
         with contextlib.suppress(OSError):
             event.bytes = os.path.getsize(path) if os.path.isfile(path) else None
@@ -94,11 +130,22 @@ class CheckpointFiles(Instrument):
         return not self._parameters[1].isdisjoint(contents.names_and_shapes())
 
     def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if (path := _path(f)) and len(contents := Contents(obj)) and self._is_checkpoint(contents):
+        self.loaded(obj, f)
+
+    def loaded(self, obj: Any, file: Any, distributed: bool = False) -> None:
+        if (path := _path(file)) is None:
+            return
+        contents = Contents(obj)
+        if len(contents) and self._is_checkpoint(contents):
             self.probe.tell("on_loaded", path)
-            event = LoadedEvent(path=path, step=self.probe.completed)
-            contents.describe(event)
-            self._record(event)
+        elif contents.optimizers:
+            self._resuming("on_loaded", path)
+        else:
+            return
+        event = LoadedEvent(path=path, step=self.probe.completed, distributed=distributed)
+        contents.describe(event)
+        event.optimizers = then(lambda *own: list(own), *map(describe_saved, contents.optimizers))
+        self._record(event)
 
     def _record(self, event: Event) -> None:
         is_driver = not isinstance(event, LoadedEvent) and self.probe.instrument(Driver).has_workers
@@ -129,7 +176,3 @@ def _path(file: Any) -> str | None:
         return None
     path = os.fsdecode(name)
     return path if "://" in path else os.path.abspath(path)
-
-
-def _folder(kwargs: dict[str, Any], storage: str) -> Any:
-    return kwargs.get("checkpoint_id") or getattr(kwargs.get(storage), "path", None)

@@ -1,16 +1,33 @@
-"""Records what is in force at the first update after a checkpoint was loaded."""
+"""Records what is in force at a save, and at each optimizer's first update after a load."""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...backends.torch_steps import TorchSteps
+from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...core import Instrument, Step
 from ...device.readback import then
-from ...events import ResumedEvent
+from ...events import ResumedEvent, RewrittenEvent, TrainingStateEvent
 from ...log import pack
+from ...models.optimizers import innermost
+from ...models.registry import ModuleRegistry
+from ..timing.phases import Phases
+from .buffers import BufferReadings, describe_buffers
+from .optimizer_state import describe_live
+
+
+class _Stepped(NamedTuple):
+    """An optimizer that has stepped."""
+
+    reference: weakref.ref[Any]
+    rows: int  # how many the table had
+    names: dict[int, str]  # by the id of a parameter
+    models: set[str]
 
 
 class Resuming(Instrument):
@@ -20,11 +37,27 @@ class Resuming(Instrument):
         self._has_loaded = False  # a checkpoint has been loaded since the last update
         self._filled: set[int] = set()  # ids of a parameter of each module that took a whole state
         self._restored = False
+        self._took_state: set[int] = set()  # ids of optimizers, each until its next update
         self._schedulers: deque[weakref.ref[Any]] = deque(maxlen=32)
+        self._buffers = BufferReadings()
+        self._awaits_batch = False  # the first since a module took a state
+        self._iterator = 0  # the id of the last that gave a batch
+        self._loader: tuple[int | None, bool | None] = (None, None)  # its length; if it shuffles
+        self._epoch_length: int | None = None  # as of the last update
+        self.on_rank()
         self.probe.when_imported(self, "torch", self._hook)
+
+    def on_rank(self) -> None:
+        # All by the number of an optimizer.
+        self._stepped: dict[int, _Stepped] = {}
+        self._awaited: set[int] = set()  # those that resume, and have yet to update
+        self._resuming = 1  # how many those were
+        self._resumed: dict[int, tuple[int, Any]] = {}  # a step, and the weights after it
+        self._last_saved: tuple[int, bool] | None = None
 
     def _hook(self, torch: Any) -> None:
         self.probe.wrap(self, torch.nn.Module, "load_state_dict", after=self._state_loaded)
+        self.probe.wrap(self, torch.optim.Optimizer, "load_state_dict", after=self._state_taken)
         scheduler = torch.optim.lr_scheduler.LRScheduler
         self.probe.wrap(self, scheduler, "__init__", after=self._scheduler_made)
 
@@ -36,32 +69,145 @@ class Resuming(Instrument):
 
     def _state_loaded(self, result: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         self._restored = True
-        if self._has_loaded and not result.missing_keys:
-            self._filled.add(id(next(module.parameters(), None)))
+        if self._has_loaded:
+            self._buffers.read(module.modules())
+            self._awaits_batch = True
+            if not result.missing_keys:
+                self._filled.add(id(next(module.parameters(), None)))
+
+    def _state_taken(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        self._took_state.add(id(optimizer))
+
+    def on_batch(self, batch: Any, iterator: Any) -> None:
+        if id(iterator) != self._iterator or iterator._num_yielded == 1:
+            self._iterator, self._loader = id(iterator), _describe_loader(iterator)
+        if self._awaits_batch:
+            self._awaits_batch = False
+            self._buffers.read(self.probe.instrument(ModuleRegistry).modules())
+
+    def before_backward(self) -> None:
+        self._awaits_batch = False
+
+    def before_update(self, step: Step) -> None:
+        number = step.optimizer_number
+        if self._resumed.get(number, (0, None))[1] is not None:
+            self._record_rewritten(step, *self._resumed.pop(number))
+        if self._has_loaded:
+            self._has_loaded = self._awaits_batch = False
+            steps = self.probe.instrument(TorchSteps)
+            in_use = steps.optimizers.in_use(step.optimizer)
+            numbers = {steps.optimizers.number(one): one for one in in_use}
+            self._awaited = {n for n, one in numbers.items() if not self._is_continued(n, one)}
+            self._resuming = len(self._awaited) or 1
+            self._record_resume(step, is_later=False)
+            self._filled, self._buffers = set(), BufferReadings()
+        elif number in self._awaited:
+            self._record_resume(step, is_later=True)
+
+    on_baseline = before_update
 
     def after_update(self, step: Step) -> None:
         if self._restored:
             step.event.restored, self._restored = True, False
+        number, self._epoch_length = step.optimizer_number, self._loader[0]
+        if (known := self._stepped.get(number)) is None or known.rows != len(step.rows):
+            alive = {n: one for n, one in self._stepped.items() if one.reference() is not None}
+            self._stepped = {**alive, number: _stepped(step)}
+        if self._took_state:
+            self._took_state -= {id(step.optimizer), id(innermost(step.optimizer))}
+        if number in self._resumed:
+            self._resumed[number] = self._resumed[number][0], _measure_held(step)
 
-    def before_update(self, step: Step) -> None:
-        if not self._has_loaded:
-            return
-        filled, self._filled, self._has_loaded = self._filled, set(), False
+    def _is_continued(self, number: int, optimizer: Any) -> bool:
+        own = id(optimizer), id(innermost(optimizer))
+        return number in self._stepped and self._took_state.isdisjoint(own)
+
+    def _record_resume(self, step: Step, is_later: bool) -> None:
         schedulers: list[Any] = [reference() for reference in self._schedulers]
         own = [s for s in schedulers if getattr(s, "optimizer", None) is step.optimizer]
         rate, initial = map(step.optimizer.param_groups[0].get, ("lr", "initial_lr"))
-        measures = measure_any(step.parameters)
         event = ResumedEvent(
             step=max(step.number, 1),
             optimizer=step.optimizer_number,
-            digests=then(lambda measures: pack(measures.digests), measures),
+            digests=then(lambda measures: pack(measures.digests), measure_any(step.parameters)),
             states=sum(map(bool, step.optimizer.state.values())),
             lr=rate if isinstance(rate, float) else None,
             initial_lr=initial if isinstance(initial, float) else None,
             schedulers=[s.last_epoch for s in own if isinstance(s.last_epoch, int)],
             filled=self._restored,
-            elsewhere=bool(filled - set(map(id, step.parameters))),
+            elsewhere=bool(self._filled - set(map(id, step.parameters))),
+            continued=step.optimizer_number not in self._awaited,
+            optimizers=self._resuming,
+            later=is_later,
+        )
+        if not event.continued:
+            self._awaited.remove(event.optimizer)
+            self._resumed[event.optimizer] = event.step, None
+            event.state = describe_live(step.optimizer, _stepped(step).names)
+            event.epoch_length, event.shuffled = self._loader
+            if not is_later:
+                resuming = {event.optimizer, *self._awaited}
+                models = {row.model for row in step.rows if row.optimizer in resuming}
+                event.buffers = self._buffers.of(self._roots(models))
+        self.probe.emit_late(event)
+
+    def _record_rewritten(self, step: Step, resumed_at: int, before: Any) -> None:
+        """Clamping, or `max_norm`, changes weights before every update: the first is no exception."""
+        names = [step.rows[position].name for position in step.held]
+
+        def changed(old: Measures, new: Measures) -> list[str]:
+            return [name for name, a, b in zip(names, old.digests, new.digests) if a != b]
+
+        event = RewrittenEvent(step=resumed_at, optimizer=step.optimizer_number)
+        event.parameters = then(changed, before, _measure_held(step))
+        self.probe.emit_late(event)
+
+    def _roots(self, names: set[str]) -> list[Any]:
+        models = self.probe.instrument(TorchSteps).table.models()
+        return [root for name, root in models.items() if name in names]
+
+    def record_training_state(self, apart: bool) -> None:
+        """An optimizer's state is being saved. A file may hold less, or another layout of it."""
+        live = [(o, one) for one in self._stepped.values() if (o := one.reference()) is not None]
+        if not live or self._last_saved == (self.probe.completed, apart):
+            return
+        self._last_saved = self.probe.completed, apart
+        described = [describe_live(optimizer, one.names) for optimizer, one in live]
+        event = TrainingStateEvent(
+            step=self.probe.completed,
+            optimizers=then(lambda *optimizers: list(optimizers), *described),
+            buffers=describe_buffers(self._roots({n for _, one in live for n in one.models})),
+            apart=apart,
+            epoch_length=self._epoch_length,
+            exhausted=self.probe.instrument(Phases).exhausted,
         )
         self.probe.emit_late(event)
 
-    on_baseline = before_update
+
+def _stepped(step: Step) -> _Stepped:
+    names = {id(step.parameters[at]): step.rows[at].name for at in step.held}
+    models = {step.rows[at].model for at in step.held}
+    return _Stepped(weakref.ref(step.optimizer), len(step.rows), names, models)
+
+
+def _measure_held(step: Step) -> Any:
+    return measure_any([step.parameters[position] for position in step.held])
+
+
+def _describe_loader(iterator: Any) -> tuple[int | None, bool | None]:
+    """Its length, and whether it shuffles."""
+    data, sampler = sys.modules["torch.utils.data"], iterator._index_sampler
+    try:
+        length = len(iterator)
+    except Exception:  # a stream, or the script's own sampler
+        length = None
+    for _ in range(4):
+        own = getattr(sampler, "__dict__", {})
+        if isinstance(own.get("shuffle"), bool):
+            return length, own["shuffle"]
+        if isinstance(sampler, data.SequentialSampler):
+            return length, False
+        if isinstance(sampler, data.RandomSampler) and not sampler.replacement:
+            return length, True
+        sampler = own.get("sampler", own.get("batch_sampler"))
+    return length, None
