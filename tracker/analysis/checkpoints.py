@@ -60,15 +60,21 @@ def match_by_name(
     """A key is a parameter's name behind any prefix, such as `state_dict.model.`."""
     named: dict[tuple[str, tuple[int, ...], str], list[int]] = defaultdict(list)
     for position, parameter in enumerate(parameters):
-        for name in (parameter.name, *parameter.aliases):
+        for name in saved_names(parameter):
             named[name, parameter.shape, parameter.dtype].append(position)
     for index, tensor in enumerate(tensors):
-        keys = ((name, tuple(tensor.shape), tensor.dtype) for name in _suffixes(tensor.key))
+        keys = ((name, tuple(tensor.shape), tensor.dtype) for name in suffixes(tensor.key))
         if positions := next(filter(None, map(named.get, keys)), None):
             yield Match(index, int(tensor.digest, 16), positions)
 
 
-def _suffixes(key: str) -> Iterator[str]:
+def saved_names(parameter: Parameter) -> set[str]:
+    own = parameter.name  # PEFT saves it without its adapter's name
+    peft = own.replace(".modules_to_save.default.", ".").replace(".default.", ".")
+    return {own, peft, *parameter.aliases}
+
+
+def suffixes(key: str) -> Iterator[str]:
     """The names that a key may stand for, the longest first."""
     parts = [part for part in key.split(".") if part not in _WRAPPERS]
     return (".".join(parts[start:]) for start in range(len(parts)))
@@ -111,12 +117,10 @@ class Checkpoint:
         by_value = group_by(parameters, lambda one: one.digest)
         by_name: dict[str, list[RankParameter]] = defaultdict(list)
         for one in parameters:
-            own = one.parameter.name  # PEFT saves it without its adapter's name
-            peft = own.replace(".modules_to_save.default.", ".").replace(".default.", ".")
-            for name in {own, peft, *one.parameter.aliases}:
+            for name in saved_names(one.parameter):
                 by_name[name].append(one)
         for save, tensor in tensors:
-            named = next(filter(None, map(by_name.get, _suffixes(tensor.key))), [])
+            named = next(filter(None, map(by_name.get, suffixes(tensor.key))), [])
             found, is_named = self._match(tensor, by_value.get(int(tensor.digest, 16), []), named)
             if found and (not self.found or (is_named and not self.is_state_dict)):
                 self.main = save

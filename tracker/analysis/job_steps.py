@@ -60,7 +60,7 @@ class _Updates:
 
 def _checkpoint_keys(event: CheckpointEvent) -> list[object]:
     """A checkpoint is recognised by its path, or by its content if it has been copied."""
-    digests = tuple(tensor.digest for tensor in event.tensors)
+    digests = frozenset(tensor.digest for tensor in event.tensors)
     return [event.path, hash(digests)] if digests else [event.path]
 
 
@@ -99,6 +99,10 @@ class JobSteps:
                 self._loaded = [*self._loaded[-_MAX_CHECKPOINTS:], *_checkpoint_keys(event)]
             case ResumedEvent(elsewhere=True, step=1):  # it filled a teacher, say
                 self._loaded = []
+
+    def update_saved_as(self, load: LoadedEvent) -> int | None:
+        """After which update this attempt saved those very tensors."""
+        return self._saved.get(_checkpoint_keys(load)[-1]) if load.tensors else None
 
     def _remember(self, keys: list[object], update: int) -> None:
         for key in keys:

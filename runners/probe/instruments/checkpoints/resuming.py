@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
@@ -12,11 +11,12 @@ from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...core import Instrument, Step
 from ...device.readback import then
-from ...events import ResumedEvent, RewrittenEvent, TrainingStateEvent
+from ...events import EpochEvent, ResumedEvent, RewrittenEvent, TrainingStateEvent
 from ...log import pack
 from ...models.optimizers import innermost
 from ...models.registry import ModuleRegistry
 from ..timing.phases import Phases
+from ..training.samplers import batch_count, describe_order
 from .buffers import BufferReadings, describe_buffers
 from .optimizer_state import describe_live
 
@@ -42,7 +42,8 @@ class Resuming(Instrument):
         self._buffers = BufferReadings()
         self._awaits_batch = False  # the first since a module took a state
         self._iterator = 0  # the id of the last that gave a batch
-        self._loader: tuple[int | None, bool | None] = (None, None)  # its length; if it shuffles
+        self._length: int | None = None  # its batches
+        self._order: EpochEvent | None = None  # what its sampler declares, once there is a load
         self._epoch_length: int | None = None  # as of the last update
         self.on_rank()
         self.probe.when_imported(self, "torch", self._hook)
@@ -56,6 +57,7 @@ class Resuming(Instrument):
         self._last_saved: tuple[int, bool] | None = None
 
     def _hook(self, torch: Any) -> None:
+        self._iterable = torch.utils.data.IterableDataset
         self.probe.wrap(self, torch.nn.Module, "load_state_dict", after=self._state_loaded)
         self.probe.wrap(self, torch.optim.Optimizer, "load_state_dict", after=self._state_taken)
         scheduler = torch.optim.lr_scheduler.LRScheduler
@@ -80,7 +82,11 @@ class Resuming(Instrument):
 
     def on_batch(self, batch: Any, iterator: Any) -> None:
         if id(iterator) != self._iterator or iterator._num_yielded == 1:
-            self._iterator, self._loader = id(iterator), _describe_loader(iterator)
+            self._iterator, self._length, self._order = id(iterator), batch_count(iterator), None
+        if self._has_loaded and self._order is None:
+            self._order = EpochEvent.__new__(EpochEvent)
+            self._order.iterable = isinstance(iterator._dataset, self._iterable)
+            describe_order(iterator, self._order)
         if self._awaits_batch:
             self._awaits_batch = False
             self._buffers.read(self.probe.instrument(ModuleRegistry).modules())
@@ -109,7 +115,7 @@ class Resuming(Instrument):
     def after_update(self, step: Step) -> None:
         if self._restored:
             step.event.restored, self._restored = True, False
-        number, self._epoch_length = step.optimizer_number, self._loader[0]
+        number, self._epoch_length = step.optimizer_number, self._length
         if (known := self._stepped.get(number)) is None or known.rows != len(step.rows):
             alive = {n: one for n, one in self._stepped.items() if one.reference() is not None}
             self._stepped = {**alive, number: _stepped(step)}
@@ -144,7 +150,9 @@ class Resuming(Instrument):
             self._awaited.remove(event.optimizer)
             self._resumed[event.optimizer] = event.step, None
             event.state = describe_live(step.optimizer, _stepped(step).names)
-            event.epoch_length, event.shuffled = self._loader
+            if (order := self._order) is not None:
+                event.epoch_length, event.iterable = order.batches, order.iterable
+                event.shuffled, event.repeats = order.shuffle, order.repeats
             if not is_later:
                 resuming = {event.optimizer, *self._awaited}
                 models = {row.model for row in step.rows if row.optimizer in resuming}
@@ -192,22 +200,3 @@ def _stepped(step: Step) -> _Stepped:
 
 def _measure_held(step: Step) -> Any:
     return measure_any([step.parameters[position] for position in step.held])
-
-
-def _describe_loader(iterator: Any) -> tuple[int | None, bool | None]:
-    """Its length, and whether it shuffles."""
-    data, sampler = sys.modules["torch.utils.data"], iterator._index_sampler
-    try:
-        length = len(iterator)
-    except Exception:  # a stream, or the script's own sampler
-        length = None
-    for _ in range(4):
-        own = getattr(sampler, "__dict__", {})
-        if isinstance(own.get("shuffle"), bool):
-            return length, own["shuffle"]
-        if isinstance(sampler, data.SequentialSampler):
-            return length, False
-        if isinstance(sampler, data.RandomSampler) and not sampler.replacement:
-            return length, True
-        sampler = own.get("sampler", own.get("batch_sampler"))
-    return length, None

@@ -1,0 +1,104 @@
+"""Whether the batches after a resume are those that would have followed the save."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tracker.analysis import phrases
+from tracker.analysis.run_history import Batches
+from tracker.detectors.inexact_resume.difference import Difference
+from tracker.runners.probe.events import ResumedEvent, TrainingStateEvent
+
+_MIN_EQUAL = 3  # batches in a row; with few distinct samples, one or two are equal by chance
+
+
+@dataclass
+class DataPosition:
+    before: Batches  # up to the save
+    after: Batches  # from the resume on
+    resumed: ResumedEvent
+    at_save: TrainingStateEvent | None
+
+    def difference(self) -> Difference | None:
+        before, after = self.before, self.after
+        if len(before.steps) < 2 or len(after.steps) < 2 or after.digests[0] == after.digests[1]:
+            return None
+        follows = self._known_to_follow()
+        if follows is not None and before.digests[follows] == after.digests[0]:
+            return None
+        if (replayed := self._replayed()) is None:
+            return self._by_numbers()
+        # The data comes round again after as many steps, so the epoch had ended.
+        period = len(before.steps) - replayed
+        has_gone_past = len(after.steps) > period
+        if has_gone_past and after.digests[period] == after.digests[0] and follows is None:
+            return None
+        first = f"step {phrases.step(int(after.steps[0]))}"
+        ago = f"the batch of {phrases.count(period, 'step')} before"
+        if self._has_ended and follows is None:
+            clause = f"the next epoch was shuffled as an earlier one: {first} got {ago}"
+            return Difference("data order", clause) if self.resumed.shuffled else None
+        is_known = follows is not None or has_gone_past or self._has_ended is not None
+        clause = f"batches were trained on again: {first} got {ago}"
+        if follows is not None:
+            clause = f"the data went on from another place: {first} got {ago}"
+        return Difference("data", clause, may_be_meant=not is_known)
+
+    @cached_property
+    def _stride(self) -> int | None:
+        """The batches that a step draws, if its last steps before the save drew equally many."""
+        strides = np.diff(self.before.numbers[-5:])
+        own = set(strides[strides > 0].tolist())
+        return own.pop() if len(own) == 1 else None
+
+    @cached_property
+    def _has_ended(self) -> bool | None:
+        """Whether the save came at the end of an epoch, if that is known."""
+        number, at_save = int(self.before.numbers[-1]), self.at_save
+        if number and (length := (at_save and at_save.epoch_length) or self.resumed.epoch_length):
+            return number + (self._stride or 1) > length
+        return at_save.exhausted if number and at_save and self.resumed.iterable else None
+
+    def _known_to_follow(self) -> int | None:
+        """Where epochs have one order: the batch that followed those before the save last time."""
+        digests, numbers = self.before.digests, self.before.numbers
+        same = (digests[:-1] == digests[-1]) & (numbers[:-1] == numbers[-1])
+        for at in np.flatnonzero(same)[::-1][:8].tolist():
+            count = min(_MIN_EQUAL, at + 1)
+            if np.array_equal(digests[at + 1 - count : at + 1], digests[-count:]):
+                return int(at + 1)
+        return None
+
+    def _replayed(self) -> int | None:
+        """Where the first batches after the resume had come before it."""
+        before, after = self.before, self.after
+        for at in np.flatnonzero(before.digests == after.digests[0])[::-1][:8].tolist():
+            count = min(_MIN_EQUAL, len(before.steps) - at, len(after.steps))
+            is_same_number = 0 < before.numbers[at] == after.numbers[0]
+            is_equal = np.array_equal(before.digests[at : at + count], after.digests[:count])
+            if is_equal and (count == _MIN_EQUAL or is_same_number):
+                return int(at)
+        return None
+
+    def _by_numbers(self) -> Difference | None:
+        """The batches are new: they were skipped to, shuffled anew, or augmented at random."""
+        before, after, stride, at_save = self.before, self.after, self._stride, self.at_save
+        last, first = int(before.numbers[-1]), int(after.numbers[0])
+        length = self.resumed.epoch_length
+        is_alike = before.rows[-1] == after.rows[0] and after.numbers[1] - first == stride
+        if not stride or not is_alike or self._has_ended or first == last + stride:
+            return None
+        if at_save and at_save.epoch_length != length:  # another loader, or what is left of it
+            return None
+        if first > last + stride:
+            count = first - last - stride
+            what = "1 batch was" if count == 1 else f"{count:,} batches were"
+            return Difference("data", f"{what} skipped, from batch {last + 1:,} of the epoch on")
+        # A sampler that leaves out what was trained on also counts from 1, but its epoch is short.
+        ends = np.flatnonzero(np.diff(after.numbers) <= 0)
+        reached = int(after.numbers[ends[0] if len(ends) else -1])
+        if at_save and length and not self.resumed.repeats and reached > length - last + stride:
+            clause = f"the epoch went on from batch {first - stride + 1:,}, not {last + 1:,}"
+            return Difference("data", f"{clause} of its {length:,}")
+        return None
