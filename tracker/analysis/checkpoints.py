@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracker.analysis.majority import group_by
+from tracker.analysis.state import Process
 from tracker.analysis.steps import Parameter
 from tracker.runners.probe.events import Event, RenamedEvent, SavedEvent, SavedTensor
 from tracker.runners.probe.models.registry import WRAPPER_NAMES
 
 _WRAPPERS = {"module", *WRAPPER_NAMES}
 
+MAX_LISTED_SAVES = 200
 Key = tuple[str, str]  # a model and a parameter's name
 
 
@@ -21,6 +23,7 @@ class Save:
     rank: int
     event: SavedEvent
     path: str  # where the file is now
+    host: tuple[str, str] = ("", "")  # a node's key and a host: each may have a disk of its own
 
 
 class PendingSaves:
@@ -29,15 +32,28 @@ class PendingSaves:
     def __init__(self) -> None:
         self._by_step: dict[int, list[Save]] = defaultdict(list)
 
-    def see(self, rank: int, event: Event) -> None:
+    def see(self, process: Process, event: Event) -> None:
+        if (rank := process.rank) is None:
+            return
         if isinstance(event, SavedEvent) and event.step:
-            self._by_step[event.step].append(Save(rank, event, event.path))
+            self._by_step[event.step].append(Save(rank, event, event.path, process.place[:2]))
         elif isinstance(event, RenamedEvent):
             follow_rename([s for s in self._by_step.get(event.step, ()) if s.rank == rank], event)
 
     def take_before(self, end: float) -> Iterator[tuple[int, list[Save]]]:
         for step in sorted(step for step in self._by_step if step < end):
             yield step, sorted(self._by_step.pop(step), key=lambda save: save.rank)
+
+
+def not_overwritten(saves: Sequence[Save]) -> list[Save]:
+    """Of ranks that write one file, the last to finish decides what it holds."""
+    last = {(one.host, one.path): one.rank for one in sorted(saves, key=lambda s: s.event.time)}
+    return [one for one in saves if one.event.distributed or last[one.host, one.path] == one.rank]
+
+
+def listed_saves(saves: Iterable[Save]) -> list[list[int | str]]:
+    """For a finding's evidence: the step and the path of each."""
+    return [list(pair) for pair in dict.fromkeys((one.event.step, one.path) for one in saves)]
 
 
 def follow_rename(saves: Sequence[Save], move: RenamedEvent) -> None:
@@ -104,7 +120,9 @@ class Checkpoint:
         events = [save.event for save in saves]
         tensors = [(save, t) for save in saves for t in save.event.tensors if 0 not in t.shape]
         self.is_empty = not tensors
-        self.has_placeholders = len(tensors) < sum(len(event.tensors) for event in events)
+        hollow = (t.key for event in events for t in event.tensors if 0 in t.shape)
+        self.placeholders = {name for key in hollow for name in suffixes(key)}
+        self.is_background = any(event.background for event in events)
         self.is_distributed = any(event.distributed for event in events)
         self.is_for_resuming = any(event.optimizers for event in events)
         self.digests = {int(tensor.digest, 16) for _, tensor in tensors}
@@ -114,6 +132,7 @@ class Checkpoint:
         self._sizes: dict[Key, int] = {}  # the largest tensor that may be each parameter
         self._unmatched: list[tuple[str, int]] = []  # the keys and sizes of the other tensors
         self._has_changed_base = False
+        self._cast: set[tuple[int, Key]] = set()  # by their own rank, in another dtype
         by_value = group_by(parameters, lambda one: one.digest)
         by_name: dict[str, list[RankParameter]] = defaultdict(list)
         for one in parameters:
@@ -122,6 +141,12 @@ class Checkpoint:
         for save, tensor in tensors:
             named = next(filter(None, map(by_name.get, suffixes(tensor.key))), [])
             found, is_named = self._match(tensor, by_value.get(int(tensor.digest, 16), []), named)
+            self._cast.update(
+                (one.rank, one.key)
+                for one in named
+                if one.rank == save.rank and one.parameter.dtype != tensor.dtype
+                if one.size == math.prod(tensor.shape)
+            )
             if found and (not self.found or (is_named and not self.is_state_dict)):
                 self.main = save
             self.found += found
@@ -157,6 +182,16 @@ class Checkpoint:
     def holds(self, one: RankParameter) -> bool:
         """Whether it, or a replica or shard of it, is there in some form."""
         return one.key in self._sizes
+
+    def has_shard(self, shard: RankParameter) -> bool:
+        """Whether this rank's own values are there."""
+        return shard.digest in self.digests or (shard.rank, shard.key) in self._cast
+
+    def is_one_submodule(self, parameters: Sequence[RankParameter]) -> bool:
+        """Whether it has all of one child of the model, and nothing else."""
+        children = {one.parameter.name.partition(".")[0] for one in self.found}
+        own = (one for one in parameters if one.parameter.name.partition(".")[0] in children)
+        return len(children) == 1 and all(self.holds(o) for o in own if o.key[0] in self.models)
 
     def has_gathered(self, shard: RankParameter) -> bool:
         sizes = [self._sizes.get(shard.key, 0), *(size for _, size in self._unmatched)]

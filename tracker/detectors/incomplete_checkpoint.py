@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.checkpoints import Checkpoint, Key, PendingSaves, RankParameter, Save
+from tracker.analysis.checkpoints import (MAX_LISTED_SAVES, Checkpoint, Key, PendingSaves, RankParameter, Save, listed_saves, not_overwritten, saved_names)
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
@@ -35,6 +35,7 @@ _ADVICE = {
     "parameters": f"Add them to what is saved, or they cannot be restored. {_MEANT}",
     "shard": "Gather the shards before the save, or have every rank save its own, as "
     "torch.distributed.checkpoint does.",
+    "overwritten": "Put the rank into the file's name, or gather the parts and save on one rank.",
     "stage": "Have every pipeline stage save its own part, or gather the parts first.",
     "part": "Nothing is wrong if only this part is wanted.",
 }
@@ -52,11 +53,12 @@ class IncompleteCheckpoint(TopologyDetector):
         self._tables: set[Table] = set()
         self._optimized: set[Key] = set()  # at any time
         self._last_saved: dict[tuple[int, Key], int] = {}  # digests, by rank and parameter
+        self._saved_trained: set[Key] = set()  # by any save
+        self._listed: dict[str, list[list[int | str]]] = defaultdict(list)  # by a finding's key
         self._found: dict[str, tuple[Finding, list[RankParameter]]] = {}  # with what is missing
 
     def see_event(self, process: Process, event: Event) -> None:
-        if process.rank is not None:
-            self._saves.see(process.rank, event)
+        self._saves.see(process, event)
 
     def see_step(self, step: AlignedStep) -> None:
         self._judge_before(step.number)
@@ -64,7 +66,9 @@ class IncompleteCheckpoint(TopologyDetector):
         tables = {own.table for own in step.ranks.values()}
         for table in tables - self._tables:
             trainable = [p for p in table.parameters if p.trainable]
-            has_masters = any(p.optimizer is not None and not p.module for p in trainable)
+            has_masters = any(
+                p.master or (p.optimizer is not None and not p.module) for p in table.parameters
+            )
             optimized = (p for p in trainable if p.optimizer is not None or has_masters)
             self._optimized.update((p.model, p.name) for p in optimized)
         self._tables = tables
@@ -82,7 +86,7 @@ class IncompleteCheckpoint(TopologyDetector):
         for rank, own in self._previous.ranks.items():
             digests = own.digests if own.number == step else None
             for position, parameter in enumerate(own.table.parameters):
-                if (tensor := tensors.find(rank, parameter)) is None:
+                if parameter.master or (tensor := tensors.find(rank, parameter)) is None:
                     continue
                 has_changed = history.changed_at[tensor] <= step
                 digest = None if has_changed else int(history.first[tensor])
@@ -92,7 +96,7 @@ class IncompleteCheckpoint(TopologyDetector):
 
     def _judge(self, step: int, saves: list[Save]) -> None:
         parameters = list(self._parameters_after(step))
-        checkpoint = Checkpoint(saves, parameters)
+        checkpoint = Checkpoint(kept := not_overwritten(saves), parameters)
         unsaved = [] if checkpoint.is_distributed else self._unsaved_shards(parameters, checkpoint)
         lost = {(one.rank, one.key) for one in unsaved}
         present = {(one.rank, one.key) for one in parameters if checkpoint.holds(one)} - lost
@@ -102,13 +106,38 @@ class IncompleteCheckpoint(TopologyDetector):
                 self._last_saved[one.rank, one.key] = one.digest
         trained = [one for one in parameters if one.is_trained]
         missing = [one for one in trained if not checkpoint.holds(one) and self._is_wanted(one)]
-        savers = sorted({save.rank for save in saves})
         unsaved = list(filter(self._is_wanted, unsaved))
-        found = ("shard", unsaved) if unsaved else self._reason(checkpoint, missing, savers)
-        if found is not None:
-            finding = self._finding(checkpoint.main, savers, *found, len({p.key for p in trained}))
-            if finding.key not in self._found or self._found[finding.key][0].resolved:
-                self._found[finding.key] = finding, found[1]
+        keepers, savers = (sorted({save.rank for save in own}) for own in (kept, saves))
+        found = ("shard", unsaved) if unsaved else self._reason(checkpoint, missing, keepers)
+        if found and found[0] == "parameters" and self._is_export(checkpoint, parameters, found[1]):
+            found = "part", found[1]
+        self._saved_trained.update(one.key for one in trained if checkpoint.holds(one))
+        if found is None:
+            return
+        reason, lacking = found
+        # Other ranks' threads may finish their files during later steps.
+        if checkpoint.is_background and {one.rank for one in lacking}.isdisjoint(keepers):
+            return
+        overwritten = set(savers) - set(keepers)
+        if reason != "part" and overwritten and {one.rank for one in lacking}.isdisjoint(keepers):
+            reason = "overwritten"
+        count = len({one.key for one in trained})
+        finding = self._finding(checkpoint.main, savers, reason, lacking, count)
+        listed = [*self._listed[finding.key], *listed_saves(kept)]
+        self._listed[finding.key] = listed[-MAX_LISTED_SAVES:]
+        if finding.key not in self._found or self._found[finding.key][0].resolved:
+            self._found[finding.key] = finding, lacking
+
+    def _is_export(
+        self, checkpoint: Checkpoint, parameters: list[RankParameter], missing: list[RankParameter]
+    ) -> bool:
+        """Of an encoder beside whole checkpoints, or of a generator without its discriminator."""
+        optimizers = {one.parameter.optimizer for one in checkpoint.found}
+        is_apart = optimizers.isdisjoint(one.parameter.optimizer for one in missing)
+        is_kept = all(one.key in self._saved_trained for one in missing)
+        is_here = {one.rank for one in missing} >= {checkpoint.main.rank}
+        is_part = is_here and (is_apart or (is_kept and not checkpoint.is_for_resuming))
+        return is_part and checkpoint.is_one_submodule(parameters)
 
     def _is_wanted(self, one: RankParameter) -> bool:
         """A save may leave out what an earlier one holds, if it has not changed since."""
@@ -131,7 +160,10 @@ class IncompleteCheckpoint(TopologyDetector):
         if checkpoint.is_empty:
             if _OTHER_STATE.search(checkpoint.main.event.path):
                 return None
-            return "placeholders" if checkpoint.has_placeholders else "empty", missing
+            return "placeholders" if checkpoint.placeholders else "empty", missing
+        # ZeRO 3 keeps small parameters whole, so they have values beside the others' placeholders.
+        if hollow := [one for one in missing if saved_names(one.parameter) & checkpoint.placeholders]:
+            return "placeholders", hollow
         missing = [one for one in missing if not one.parameter.flat]
         if not checkpoint.found or checkpoint.may_hold(missing):
             return None
@@ -168,7 +200,7 @@ class IncompleteCheckpoint(TopologyDetector):
         partial = {
             key
             for key, own in shards.items()
-            if {one.digest in checkpoint.digests for one in own.values()} == {True, False}
+            if set(map(checkpoint.has_shard, own.values())) == {True, False}
             and not topology.traffic.connected.isdisjoint(own)
             and not checkpoint.has_gathered(next(iter(own.values())))
         }
@@ -180,7 +212,7 @@ class IncompleteCheckpoint(TopologyDetector):
             groups = [[rank] for rank in own] if row.role == "shard" else row.groups
             for group in groups if row.role in ("shard", "copy") else ():
                 replicas = [own[rank] for rank in group if rank in own]
-                if not any(one.digest in checkpoint.digests for one in replicas):
+                if not any(map(checkpoint.has_shard, replicas)):
                     unsaved += replicas
         return unsaved
 
@@ -189,7 +221,7 @@ class IncompleteCheckpoint(TopologyDetector):
             self._judge_before(math.inf)
         for key, (finding, _) in sorted(self._found.items()):
             if not (key == "part" and finding.resolved):
-                yield finding
+                yield replace(finding, evidence=finding.evidence | {"saves": self._listed[key]})
 
     def _finding(
         self, save: Save, savers: list[int], reason: str, missing: list[RankParameter], trained: int
@@ -204,6 +236,8 @@ class IncompleteCheckpoint(TopologyDetector):
             "empty": f"It holds no tensor, so it {what}.",
             "placeholders": f"Its tensors have no values, so it {what}.",
             "shard": f"It holds only one shard of {names}. No rank saved the shard on {holders}.",
+            "overwritten": f"The ranks wrote to the same path, so it holds only the part of rank "
+            f"{save.rank}. What {holders} had of {names} is lost.",
             "stage": f"It {what}, which are on {holders}.",
         }.get(reason, f"It {what}.")
         return Finding(

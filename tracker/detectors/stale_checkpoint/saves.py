@@ -3,9 +3,10 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.checkpoints import PendingSaves, Save, follow_rename, match_by_name
+from tracker.analysis.checkpoints import (MAX_LISTED_SAVES, PendingSaves, Save, follow_rename, listed_saves, match_by_name)
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology
@@ -14,8 +15,8 @@ from tracker.runners.probe.events import Event, HeldEvent, RenamedEvent, SavedEv
 
 STALE_CHECKPOINT = FindingKind(
     "stale_checkpoint",
-    meaning="A save holds the initial weights, or a resume did not restore all that was saved.",
-    remedy="Save the model that is trained, and load every part of the checkpoint.",
+    meaning="A save, or a driver's model, holds the initial weights and not the trained ones.",
+    remedy="Save the model that is trained, and not a copy that was made before.",
     needs_all="events",
 )
 
@@ -40,7 +41,7 @@ class StaleSave(TopologyDetector):
 
     def see_event(self, process: Process, event: Event) -> None:
         if process.rank is not None:
-            self._saves.see(process.rank, event)
+            self._saves.see(process, event)
         elif isinstance(event, RenamedEvent):
             follow_rename([one for _, one in self._drivers if isinstance(one, Save)], event)
         elif isinstance(event, SavedEvent) and event.untouched is not None:
@@ -61,7 +62,11 @@ class StaleSave(TopologyDetector):
             stale = [(save, names) for save, names in judged if names]
             if any(names == [] for _, names in judged):
                 self._has_trained_save = True
-            elif stale and not self.found:
+            elif stale and self.found:
+                listed = [*self.found[0].evidence["saves"], *listed_saves(s for s, _ in stale)]
+                evidence = self.found[0].evidence | {"saves": listed[-MAX_LISTED_SAVES:]}
+                self.found = [replace(self.found[0], evidence=evidence)]
+            elif stale:
                 (save, names), ranks = stale[0], sorted({save.rank for save, _ in stale})
                 finding = Finding(
                     kind=STALE_CHECKPOINT.name,
@@ -74,7 +79,7 @@ class StaleSave(TopologyDetector):
                     step=step,
                     ranks=tuple(ranks),
                     parameters=tuple(names),
-                    evidence={"path": save.path},
+                    evidence={"path": save.path, "saves": listed_saves(s for s, _ in stale)},
                     key="saved",
                 )
                 self.found.append(finding)
@@ -134,6 +139,6 @@ class StaleSave(TopologyDetector):
                 f"for {phrases.count(self._step, 'step')}.",
                 advice=_FROM_WORKERS,
                 parameters=tuple(names),
-                evidence={"path": seen.path if isinstance(seen, Save) else None},
+                evidence={"path": seen.path if isinstance(seen, Save) else None, "saves": listed_saves(one for one, _ in stale if isinstance(one, Save))},
                 key="driver",
             )

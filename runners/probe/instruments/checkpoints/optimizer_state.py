@@ -12,7 +12,7 @@ from ...checksums.dispatch import measure_any
 from ...device.cuda import is_inherited
 from ...device.readback import then
 from ...device.tensors import local
-from ...events import SavedOptimizer, StateDigests
+from ...events import SavedOptimizer, SavedState
 from ...log import pack
 from ...models.optimizers import Engine, members, parameters_of
 from ...models.state import state_tensors, states_by_id
@@ -102,7 +102,7 @@ def _with_digests(
     if steps := [(at, 1, int(count)) for at, *_, count in counts if 0 <= count < 2**63]:
         columns["step", "int64"] = steps
     described.tensors = [
-        StateDigests(key=key, dtype=dtype, owners=owners, sizes=sizes, digests=digests)
+        SavedState(key=key, dtype=dtype, owners=owners, sizes=sizes, digests=digests)
         for (key, dtype), rows in columns.items()
         for owners, sizes, digests in [[pack(array("Q", values)) for values in zip(*rows)]]
     ]
