@@ -126,7 +126,7 @@ def changed_since(now: State, then: State, tensors: Sequence[SavedTensor]) -> di
         new = now.weights.get(name, old)
         if new.digest == old.digest or (new.size, new.dtype) != (old.size, old.dtype):
             continue
-        if name in names and is_rounded(new.digest, new.dtype) > is_rounded(old.digest, old.dtype):
+        if is_rounded(new.digest, new.dtype) > is_rounded(old.digest, old.dtype):
             reasons[name] = "weights rounded"
         elif name in names and new.digest not in values:
             reasons[name] = "weights changed"
@@ -150,14 +150,17 @@ def lost_buffers(
 ) -> Iterator[Difference]:
     """Those of which no reading is what the file has, or failing that, what the rank had."""
     own, saved, before = defaultdict(set), defaultdict(set), defaultdict(set)
+    dtypes = {}
     for one in readings:
         own[one.key, tuple(one.shape), one.dtype].add(one.digest)
     for one in in_file:
         for name in suffixes(one.key):
             saved[name, tuple(one.shape), one.dtype].add(one.digest)
+            dtypes[name] = one.dtype
     for one in then:
         before[one.key, tuple(one.shape), one.dtype].add(one.digest)
-    expected = ((key, saved[key] | before[key]) for key in own)
+    uncast = (key for key in own if saved[key] or dtypes.get(key[0], key[2]) == key[2])
+    expected = ((key, saved[key] | before[key]) for key in uncast)
     if lost := [key[0] for key, digests in expected if digests and digests.isdisjoint(own[key])]:
         words, names = named(lost)
         noun = "buffers" if len(names) > 1 else "buffer"

@@ -154,8 +154,7 @@ class Resuming(Instrument):
                 event.epoch_length, event.iterable = order.batches, order.iterable
                 event.shuffled, event.repeats = order.shuffle, order.repeats
             if not is_later:
-                resuming = {event.optimizer, *self._awaited}
-                models = {row.model for row in step.rows if row.optimizer in resuming}
+                models = _models_of(step, {event.optimizer, *self._awaited})
                 event.buffers = self._buffers.of(self._roots(models))
         self.probe.emit_late(event)
 
@@ -193,9 +192,16 @@ class Resuming(Instrument):
 
 
 def _stepped(step: Step) -> _Stepped:
-    names = {id(step.parameters[at]): step.rows[at].name for at in step.held}
-    models = {step.rows[at].model for at in step.held}
+    named = (at for at in step.held if step.rows[at].module or step.rows[at].master)
+    names = {id(step.parameters[at]): step.rows[at].name for at in named}
+    models = _models_of(step, {step.optimizer_number})
     return _Stepped(weakref.ref(step.optimizer), len(step.rows), names, models)
+
+
+def _models_of(step: Step, optimizers: set[int]) -> set[str]:
+    held = [row for row in step.rows if row.optimizer in optimizers]
+    mastered = {row.name for row in held if row.master}
+    return {row.model for row in (*held, *(row for row in step.rows if row.name in mastered))}
 
 
 def _measure_held(step: Step) -> Any:

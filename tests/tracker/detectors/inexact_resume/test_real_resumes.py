@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tracker.logs.reader import all_events
 from tracker.monitor import Monitor
+from tracker.runners.probe.log import Log
 
 JOB = Path(__file__).parents[1] / "jobs" / "resumes.py"
 LAYERS = ("stem", "norm", "left", "right", "head")
@@ -98,10 +100,13 @@ def test_a_later_run_is_judged_by_the_file_alone(record, job, reasons):
 )
 def test_a_restart_is_judged_by_the_attempt_before_it(record, job, reasons):
     first, second = halves(record, job)
-    for log in second.folder.logs():
-        if log.name.startswith("rank-"):
-            text = log.read_text().replace('"attempt":0', '"attempt":1', 1)
-            (first.folder.path / f"{log.stem}-1{log.suffix}").write_text(text)
+    (own,) = (log for log in second.folder.logs() if log.name.startswith("rank-"))
+    writer, *events = all_events(own)
+    writer.attempt = 1
+    restarted = Log(first.folder.path, writer)
+    for event in events:
+        restarted.write(event)
+    restarted.close()
 
     found = alarms(Monitor(first.folder).poll())
 

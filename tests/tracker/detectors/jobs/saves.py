@@ -1,10 +1,13 @@
 """Saves that lack something that was trained, and sound ones that look as if they did."""
 
+import copy
 import os
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
-from loop import SplitBlock, batch, ddp, main, network, rank, same_batch, train
+from loop import SplitBlock, average_gradients, batch, ddp, main, network, rank, same_batch, train
 from torch import nn
 
 
@@ -77,6 +80,79 @@ def one_shard_saved():
 
 def every_shard_saved():
     _shards(savers=[0, 1])
+
+
+def shards_saved_to_one_path():
+    model = SplitBlock()
+    train(model, loss=same_batch)
+    for turn in range(2):
+        if rank() == turn:
+            torch.save(model.state_dict(), "final.pt")
+        dist.barrier()
+
+
+def replicas_saved_to_one_path():
+    model = network()
+    train(ddp(model))
+    for turn in range(2):
+        if rank() == turn:
+            torch.save(model.state_dict(), "final.pt")
+        dist.barrier()
+
+
+def _shards_in_half(savers):
+    state = {key: value.to_local().half() for key, value in _fsdp().items()}
+    if rank() in savers:
+        torch.save(state, f"rank{rank()}.pt")
+
+
+def one_shard_saved_in_half():
+    _shards_in_half(savers=[0])
+
+
+def every_shard_saved_in_half():
+    _shards_in_half(savers=[0, 1])
+
+
+def experts_of_one_rank_saved():
+    shared = network()
+    torch.manual_seed(rank())
+    model = nn.Sequential(OrderedDict(shared=shared, expert=nn.Linear(4, 4)))
+    train(model, before=average_gradients(model, but=("expert",)))
+    if rank() == 0:
+        torch.save(model.state_dict(), "final.pt")
+
+
+def large_parameters_left_partitioned():
+    state = _trained().state_dict()
+    torch.save({key: one if one.dim() < 2 else one[:0] for key, one in state.items()}, "final.pt")
+
+
+def earlier_best_with_a_frozen_base():
+    model, best = network(), {}
+    model.stem.requires_grad_(False)
+    train(model, after=lambda step: step == 3 and best.update(copy.deepcopy(model.state_dict())))
+    torch.save(best, "best.pt")
+
+
+def encoder_exported_later():
+    model = network()
+    train(model, after=lambda step: step == 4 and torch.save(model.state_dict(), "whole.pt"))
+    torch.save(_only(model, "stem"), "encoder.pt")
+
+
+def shards_saved_by_threads():
+    """One rank's thread writes at once, and the other's two steps later."""
+    model, taken = SplitBlock(), {}
+
+    def save(step):
+        if step == 4:
+            taken.update(copy.deepcopy(model.state_dict()))
+        if step == 4 + 2 * rank():
+            with ThreadPoolExecutor() as pool:
+                pool.submit(torch.save, taken, f"rank{rank()}.pt").result()
+
+    train(model, loss=same_batch, after=save)
 
 
 def _fsdp():

@@ -86,3 +86,25 @@ def test_a_model_is_told_from_data_whatever_its_names(scripts, record):
         "copied": (["table"], False),
         "hidden": (["model.weight", "model.bias"], True),
     }
+
+
+SAFETENSORS = """
+import safetensors
+from safetensors.torch import load_file, save_file
+
+train_step()
+save_file(model.state_dict(), "model.safetensors")
+load_file("model.safetensors")
+for key in ("weight", "bias"):
+    with safetensors.safe_open("model.safetensors", framework="pt") as file:
+        assert isinstance(file, safetensors.safe_open)
+        assert torch.equal(file.get_slice(key)[:], model.state_dict()[key])
+"""
+
+
+def test_a_safetensors_file_has_the_same_digests_however_it_is_read(scripts, record):
+    recorded = record(scripts.write(TRAINING, SAFETENSORS))
+
+    (saved,), loads = recorded.events("saved"), recorded.events("loaded")
+    assert [(load.opened, load.unread) for load in loads] == [(False, False), (True, False)]
+    assert all(sorted(load.tensors) == sorted(saved.tensors) for load in loads)
