@@ -42,6 +42,11 @@ class Renames(Instrument):
 
     on_run = on_fork
 
+    @property
+    def saves(self) -> deque[_Save]:
+        """The latest, the oldest first."""
+        return self._saves
+
     def follow(self, path: str, step: int, record: Callable[[Event], None]) -> None:
         if not self._is_hooked:  # only now: most processes save nothing
             self._is_hooked, self._record = True, record
