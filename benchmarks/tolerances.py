@@ -25,9 +25,9 @@ Launch = Callable[[list[str], int], object]
 
 
 def compare_recipes(
-    recipes: Iterable[Recipe], data: DataFolder, launch: Launch
+    recipes: Iterable[Recipe], data: DataFolder, start: Launch
 ) -> dict[Recipe, Comparison]:
-    """Each recipe against the single process without a fault. `launch` starts a job's ranks."""
+    """Each recipe against the single process without a fault. `start` starts a job's ranks."""
     references = {
         recipe: replace(recipe, strategy="single", fault=None, where="", size=0)
         for recipe in recipes
@@ -37,7 +37,7 @@ def compare_recipes(
         own = sorted((r for r in folders if RANKS[r.strategy] == ranks), key=_float32_first)
         plan = data.path / f"plan-{ranks}.json"
         plan.write_text(json.dumps({str(folders[r].path): asdict(r) for r in own}))
-        launch(script("recipes", plan), ranks)
+        start(script("recipes", plan), ranks)
     return {r: compare_runs(folders[plain], folders[r]) for r, plain in references.items()}
 
 
@@ -46,7 +46,7 @@ def _float32_first(recipe: Recipe) -> tuple[bool, str]:
     return recipe.precision != "fp32", repr(recipe)
 
 
-def _launch(job: list[str], ranks: int) -> None:
+def launch(job: list[str], ranks: int) -> None:
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     torchrun = ["-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
     output([sys.executable, *(torchrun if ranks else []), *job], environment())
@@ -99,7 +99,7 @@ def main(seeds: int, steps: int, keep: Path | None) -> None:
     """Exits 1 unless every correct run is a match."""
     with tempfile.TemporaryDirectory() as scratch:
         data = DataFolder((keep or Path(scratch)).absolute())
-        results = compare_recipes([*_correct(seeds, steps), *_faulty()], data, _launch)
+        results = compare_recipes([*_correct(seeds, steps), *_faulty()], data, launch)
     correct = {recipe: found for recipe, found in results.items() if not recipe.fault}
     faulty = {recipe: found for recipe, found in results.items() if recipe.fault}
     header = [

@@ -25,22 +25,25 @@ class Distances:
 
     gaps: Floats  # the norm of the difference
     ratios: Floats  # the candidate over the reference
+    residuals: Floats  # what is left of the gap once that factor is taken out
     is_multiple: Flags
     sizes: Floats  # the reference's, by step
 
     @classmethod
     def between(cls, sides: Sequence[tuple[Sketch, Sketch]]) -> Self:
-        gaps, ratios, multiples, sizes = [], [], [], []
+        gaps, ratios, residuals, multiples, sizes = [], [], [], [], []
         for ours, theirs in sides:
             size = np.where(ours.seen, ours.magnitude(), np.nan)
             gap, factor = distance(ours, theirs), ratio(ours, theirs)
             gap = np.where(np.isfinite(gap), gap, np.inf)
             gaps.append(np.where(theirs.seen & np.isfinite(size), gap, np.nan))
             ratios.append(factor)
-            aligned = distance(ours.times(factor), theirs) * _ALIGNED < gap
+            residuals.append(distance(ours.times(factor), theirs))
+            aligned = residuals[-1] * _ALIGNED < gap
             multiples.append(aligned & (ours.can_be_multiple | (factor == 0)))
             sizes.append(size)
-        return cls(np.array(gaps), np.array(ratios), np.array(multiples), np.fmax.reduce(sizes))
+        arrays = np.array(gaps), np.array(ratios), np.array(residuals), np.array(multiples)
+        return cls(*arrays, np.fmax.reduce(sizes))
 
     @property
     def worst(self) -> Floats:
@@ -72,6 +75,12 @@ class ComparedParam:
     def sketch(self) -> Sketch:
         """The reference's."""
         return self.pair.alignment.pairs[0][0]
+
+    @property
+    def stored_dtypes(self) -> list[str]:
+        """Of the weights that were sketched in each run."""
+        rows = self.pair.reference.row, self.pair.candidate.row
+        return [row.master_dtype or row.dtype for row in rows]
 
     @property
     def was_compared(self) -> bool:

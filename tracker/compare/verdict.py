@@ -6,7 +6,7 @@ from itertools import chain
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
-from tracker.compare.causes import clipping, gradients, updates
+from tracker.compare.causes import clipping, gradients, small_scale, updates
 from tracker.compare.causes.divergence import Cause, Mismatch, divergence
 from tracker.compare.causes.initial_weights import initial_weight_findings
 from tracker.compare.inconclusive import (
@@ -43,8 +43,8 @@ def judge(runs: Measurements) -> Judgement:
         return _diverged(*findings)
     last = runs.steps[runs.judged[-1]] if runs.judged else 0
     found_at = [*_in_training(runs), *_in_evaluation(runs)]
-    if skipped := updates.partly_skipped(runs):
-        found_at.append((skipped.step or 0, skipped))
+    others = updates.partly_skipped(runs), small_scale.finding(runs)
+    found_at += [(other.step or 0, other) for other in others if other]
     if found_at:
         step, found = min(found_at, key=lambda found: found[0])
         if isinstance(found, Inconclusive):

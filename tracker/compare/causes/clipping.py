@@ -50,6 +50,14 @@ def limit(runs: Measurements, at: int) -> float | None:
     return norm if norm and any(math.isclose(norm, n, rel_tol=_EXACT) for n in others) else None
 
 
+def hidden_ratio(runs: Measurements, at: int) -> float:
+    """The candidate's gradient norm over the reference's, where both were clipped to one norm."""
+    ours, theirs = (norms_before(run, runs.steps[at]) for run in runs.sides.values())
+    if not (ours and theirs and limit(runs, at) and _is_near(*whole_norms(runs, at))):
+        return 1.0
+    return theirs[0] / ours[0] * runs.gradient_scale
+
+
 def _same_inputs(mismatch: Mismatch) -> bool:
     runs = mismatch.runs
     if (loss_differs := runs.tolerances.loss_differs[mismatch.at]) is not None:
