@@ -19,7 +19,7 @@ def assert_equivalent(
 ) -> Comparison:
     """Raise AssertionError with the report of `tracker compare`, unless the runs match.
 
-    A run is a name, an id, `latest`, or what `tracker.init` returned.
+    A run is a name, an id, `latest`, what `tracker.init` returned, or a fingerprint's path.
     """
     __tracebackhide__ = True
     comparison = compare_named(reference, candidate, mapping, calibration, tolerance)

@@ -6,7 +6,8 @@ and `outputs` give the `measurements`, which `verdict` weighs. `causes` and `inc
 result into words. Throughout, `ours` is the reference's and `theirs` the candidate's.
 """
 
-from tracker.compare.comparison import compare_named, compare_runs
+from tracker.compare.comparison import compare_runs
 from tracker.compare.result import Comparison, Quantity, Verdict
+from tracker.compare.sources import compare_named
 
 __all__ = ["Comparison", "Quantity", "Verdict", "compare_named", "compare_runs"]

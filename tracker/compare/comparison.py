@@ -15,7 +15,7 @@ from tracker.compare.recording import Precision, Recording
 from tracker.compare.result import ComparedRun, Comparison, Difference, Match, Unmatched, Verdict
 from tracker.compare.verdict import Judgement, judge
 from tracker.errors import UsageError
-from tracker.logs.folder import DataFolder, RunFolder
+from tracker.logs.folder import RunFolder
 from tracker.runners.probe.flatten import flatten
 
 
@@ -80,27 +80,6 @@ def compare_recordings(
         )
 
 
-def compare_named(
-    reference: Any,
-    candidate: Any,
-    mapping: Mapping[str, str] | None,
-    calibration: Any,
-    tolerance: float | None,
-) -> Comparison:
-    """`compare_runs` on runs in $TRACKER_DIR."""
-    from tracker.store import Store  # duckdb is slow to import, and `compare_runs` needs none
-
-    store = Store(DataFolder.from_environment())
-
-    def find(run: Any) -> RunFolder:
-        return store.resolve(str(getattr(run, "id", run)))
-
-    second = None if calibration is None else find(calibration)
-    return compare_runs(
-        find(reference), find(candidate), mapping=mapping, calibration=second, tolerance=tolerance
-    )
-
-
 def _described(run: Recording, losses: dict[int, float]) -> ComparedRun:
     return ComparedRun(run.id, run.name, run.world_size, run.steps, tuple(losses.items()))
 
@@ -151,6 +130,9 @@ def _of_a_match(runs: Measurements, last: int) -> Iterator[str]:
 def _differences(reference: Recording, candidate: Recording) -> tuple[Difference, ...]:
     """In config, code, versions, optimizers and environment."""
     ours, theirs = dict(_facts(reference)), dict(_facts(candidate))
+    if reference.is_fingerprint or candidate.is_fingerprint:  # which keeps only some facts
+        shared = [key for key in ours if None not in (ours[key], theirs.get(key))]
+        ours, theirs = ({key: facts[key] for key in shared} for facts in (ours, theirs))
     sections = list(dict.fromkeys(section for section, _ in ours | theirs))
     keys = sorted(ours | theirs, key=lambda key: sections.index(key[0]))
     return tuple(

@@ -75,6 +75,7 @@ class Recording:
     attempts: int
     status: Status
     findings: tuple[Finding, ...]
+    is_fingerprint: bool = False
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
