@@ -7,7 +7,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.checkpoints import (MAX_LISTED_SAVES, Checkpoint, Key, PendingSaves, RankParameter, Save, listed_saves, not_overwritten, saved_names)
+from tracker.analysis.checkpoints import (
+    MAX_LISTED_SAVES,
+    Checkpoint,
+    Key,
+    PendingSaves,
+    RankParameter,
+    Save,
+    listed_saves,
+    not_overwritten,
+    saved_names,
+)
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
@@ -162,7 +172,9 @@ class IncompleteCheckpoint(TopologyDetector):
                 return None
             return "placeholders" if checkpoint.placeholders else "empty", missing
         # ZeRO 3 keeps small parameters whole, so they have values beside the others' placeholders.
-        if hollow := [one for one in missing if saved_names(one.parameter) & checkpoint.placeholders]:
+        if hollow := [
+            one for one in missing if saved_names(one.parameter) & checkpoint.placeholders
+        ]:
             return "placeholders", hollow
         missing = [one for one in missing if not one.parameter.flat]
         if not checkpoint.found or checkpoint.may_hold(missing):

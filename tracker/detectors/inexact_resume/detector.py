@@ -233,7 +233,9 @@ def _with_replicas(faulty: list[Resume], every: list[Resume]) -> set[int]:
 
     def state(resume: Resume) -> tuple[str, ...]:
         described = resume.event.state
-        return resume.event.digests, *(one.digests for one in (described.tensors if described else ()))
+        return resume.event.digests, *(
+            one.digests for one in (described.tensors if described else ())
+        )
 
     states = {state(one) for one in faulty if one.event.state}
     return {one.rank for one in faulty} | {

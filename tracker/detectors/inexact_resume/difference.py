@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tracker.analysis import phrases
 
+HALF = ("bfloat16", "float16")
 ADVICE = {
     "weights": "Load the state dict into the model that is trained, with strict=True, and mind a "
     "`module.` in front of its keys.",

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from tracker.analysis.checkpoints import suffixes
 from tracker.analysis.steps import unpack
-from tracker.detectors.inexact_resume.difference import Difference, as_float32, is_rounded, named
+from tracker.detectors.inexact_resume.difference import (
+    HALF,
+    Difference,
+    as_float32,
+    is_rounded,
+    named,
+)
 from tracker.runners.probe.events import LoadedEvent, ResumedEvent, SavedOptimizer
 
 _COUNT = "step"
@@ -54,7 +60,7 @@ class State:
         return weights + len(then.digests & self.digests)
 
     def is_of_the_same_step(self, then: "State") -> bool:
-        """Whether at least half of the trained weights, or of the state, are what they were then."""
+        """Whether at least half of the trained weights, or of the state, are as they were."""
         trained = {name for (name, _), entry in then.tensors.items() if entry.digest}
         weights = [name for name in then.weights if name in trained or not trained]
         equal = sum(then.weights[name] == self.weights.get(name) for name in weights)
@@ -69,7 +75,7 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 def state_differences(now: State, saved: State) -> Iterator[Difference]:
-    """A file's order may be one that the script has mapped to its own; a live optimizer's is not."""
+    """The script may have mapped a file's order to its own, so only names show a swap."""
     by_reason: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for (name, key), old in saved.tensors.items():
         if reason := _reason(now, saved, name, key, old):
@@ -112,9 +118,9 @@ def _reason(now: State, saved: State, name: str, key: str, old: Entry) -> str | 
         return "optimizer swapped" if is_live else None
     if new.size != old.size:
         return None
-    if old.dtype == "float32" and not is_rounded(old.digest, old.dtype):
-        if new.dtype in ("bfloat16", "float16") or is_rounded(new.digest, new.dtype):
-            return "optimizer rounded"
+    is_half = new.dtype in HALF or is_rounded(new.digest, new.dtype)
+    if is_half and old.dtype == "float32" and not is_rounded(old.digest, old.dtype):
+        return "optimizer rounded"
     return "optimizer changed" if new.dtype == old.dtype else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tracker.analysis.steps import Table, unpack
-from tracker.detectors.inexact_resume.difference import Difference
+from tracker.detectors.inexact_resume.difference import HALF, Difference
 from tracker.detectors.inexact_resume.optimizer_state import (
     State,
     has_other_settings,
@@ -72,9 +72,7 @@ class Resume:
         if not has_state and not any(event.schedulers):
             is_other = has_other_settings(saved, event, self.first_rate)
             verdict.is_new_stage = is_other or self.trains_others
-        was_trained_in_half = any(
-            one.dtype in ("bfloat16", "float16") for s in in_files for one in s.tensors.values()
-        )
+        was_trained_in_half = any(one.dtype in HALF for s in in_files for one in s.tensors.values())
         if was_trained_in_half:
             lost = verdict.weights.items()
             verdict.weights = {name: why for name, why in lost if name not in from_half}
@@ -84,7 +82,9 @@ class Resume:
         if has_state:
             verdict.differences += least_different(now, then or in_files)
         elif all(one.states for one in saved):
-            verdict.differences.append(Difference("optimizer", "the optimizer's state started empty"))
+            verdict.differences.append(
+                Difference("optimizer", "the optimizer's state started empty")
+            )
         verdict.goes_on = not verdict.is_new_stage and (has_state or not verdict.differences)
         if self.rank == 0 and verdict.goes_on:  # DDP gives the others rank 0's buffers
             before = at_save.buffers if at_save else ()

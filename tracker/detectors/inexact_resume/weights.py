@@ -5,11 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from tracker.analysis.checkpoints import match_by_name, saved_names, suffixes
 from tracker.analysis.steps import Table
-from tracker.detectors.inexact_resume.difference import Difference, as_float32, is_rounded, named
+from tracker.detectors.inexact_resume.difference import (
+    HALF,
+    Difference,
+    as_float32,
+    is_rounded,
+    named,
+)
 from tracker.detectors.inexact_resume.optimizer_state import State
 from tracker.runners.probe.events import LoadedEvent, ResumedEvent, SavedTensor
-
-_HALF = ("bfloat16", "float16")
 
 
 class LoadedWeights:
@@ -75,7 +79,7 @@ class LoadedWeights:
         return [p for p in trained if rows[p].trainable and self._digests[p] not in saved]
 
     def _renamed(self) -> dict[str, str]:
-        """Those for which the checkpoint has a tensor of the same shape, under a key of no one's."""
+        """Those for which the checkpoint has a tensor of their shape, under an unknown key."""
         if self.source is None:
             return {}
         rows, values = self._table.parameters, set(self._digests)
@@ -93,7 +97,7 @@ class LoadedWeights:
 
     def from_half(self) -> dict[str, str]:
         """Float32 parameters, such as master weights, that were filled from a file's 16 bits."""
-        saved = (one for load in self._loads for one in load.tensors if one.dtype in _HALF)
+        saved = (one for load in self._loads for one in load.tensors if one.dtype in HALF)
         halves = {(name, tuple(one.shape)) for one in saved for name in suffixes(one.key)}
         rows = ((self._table.parameters[p], self._digests[p]) for p in self._unmatched())
         return {

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
-from tracker.analysis.checkpoints import (MAX_LISTED_SAVES, PendingSaves, Save, follow_rename, listed_saves, match_by_name)
+from tracker.analysis.checkpoints import (
+    MAX_LISTED_SAVES,
+    PendingSaves,
+    Save,
+    follow_rename,
+    listed_saves,
+    match_by_name,
+)
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.topology.inference import Topology
@@ -139,6 +146,9 @@ class StaleSave(TopologyDetector):
                 f"for {phrases.count(self._step, 'step')}.",
                 advice=_FROM_WORKERS,
                 parameters=tuple(names),
-                evidence={"path": seen.path if isinstance(seen, Save) else None, "saves": listed_saves(one for one, _ in stale if isinstance(one, Save))},
+                evidence={
+                    "path": seen.path if isinstance(seen, Save) else None,
+                    "saves": listed_saves(one for one, _ in stale if isinstance(one, Save)),
+                },
                 key="driver",
             )

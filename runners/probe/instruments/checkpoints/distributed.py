@@ -45,7 +45,7 @@ class DistributedCheckpoints:
         self._loaded(state_dict, _folder(storage_reader), distributed=True)
 
     def _async_begins(self, *args: Any, **kwargs: Any) -> None:
-        """It is recorded now, at its own step, and not when a thread or a process has written it."""
+        """It is recorded now, at its own step, not when a thread or a process has written it."""
         self._staging = kwargs.get("checkpoint_id") or _folder(kwargs.get("storage_writer"))
 
     def _staged(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:

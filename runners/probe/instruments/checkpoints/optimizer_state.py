@@ -65,7 +65,8 @@ def _outline(groups: Sequence[Any], states: int) -> SavedOptimizer:
 def _describe(
     groups: Sequence[Any], names: list[str], states: list[Any], updated: Sequence[Any]
 ) -> Any:
-    described, first = _outline(groups, sum(map(_is_filled, states))), next(iter(groups), {})
+    described = _outline(groups, sum(map(_is_filled, states)))
+    first: Any = next(iter(groups), {})
     described.settings, described.parameters = sorted(map(str, first)), names
     tensors = [(at, "", tensor) for at, tensor in enumerate(updated)]
     counts: list[Entry] = []

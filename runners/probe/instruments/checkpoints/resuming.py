@@ -159,7 +159,7 @@ class Resuming(Instrument):
         self.probe.emit_late(event)
 
     def _record_rewritten(self, step: Step, resumed_at: int, before: Any) -> None:
-        """Clamping, or `max_norm`, changes weights before every update: the first is no exception."""
+        """Clamping, or `max_norm`, changes weights before every update, and so the first too."""
         names = [step.rows[position].name for position in step.held]
 
         def changed(old: Measures, new: Measures) -> list[str]:

@@ -199,7 +199,9 @@ def _masters(are_saved):
         saved = torch.load("last.pt") if is_resume else {}
         if is_resume:
             model.load_state_dict(saved["model"])
-        masters = {name: p.detach().float().requires_grad_() for name, p in model.named_parameters()}
+        masters = {
+            name: p.detach().float().requires_grad_() for name, p in model.named_parameters()
+        }
         optimizer = torch.optim.Adam(masters.values(), lr=0.01)
         if is_resume:
             optimizer.load_state_dict(saved["optimizer"])
