@@ -2,7 +2,8 @@
 
 Calls come from two sources. The Flight Recorder has them all, but is read only now and then. And a
 rank announces a call, in a `call` event, unless it has made the same pair of calls before. So a
-rank that passes a position without announcing anything has repeated an earlier call.
+rank that passes a position without announcing anything has repeated an earlier call. Where
+sizes vary, a rank announces repeated calls too.
 """
 
 import signal
@@ -97,7 +98,7 @@ class CollectiveMismatch(Detector):
         self._open: dict[_Position, Calls] = {}  # until all are known to agree
         self._conflicts: set[_Position] = set()
         self._unanswered: set[_Position] = set()  # announced, but not by every member
-        self._announced: dict[tuple[int, str], list[CallEvent]] = defaultdict(list)
+        self._announced: dict[tuple[int, str], dict[object, CallEvent]] = defaultdict(dict)
         self._latest: dict[int, CallEvent] = {}  # by rank
         self._issued: dict[tuple[int, str], int] = {}
         self._mute: set[int] = set()  # ranks that no longer announce calls
@@ -142,7 +143,9 @@ class CollectiveMismatch(Detector):
             self._receives_from_any.add((rank, call.group))
             return
         if len(members) > 1:
-            self._announced[rank, call.channel].append(call)
+            if rank not in self._mute:
+                pattern = call.after, signature(call), call.dtype, str((call.sends, call.receives))
+                self._announced[rank, call.channel].setdefault(pattern, call)
             self._add(_Position(members, call.channel, call.seq or 0, True), rank, call)
 
     def _add(self, position: _Position, rank: int, call: Collective) -> None:
@@ -164,7 +167,8 @@ class CollectiveMismatch(Detector):
 
     def findings(self, now: float) -> Iterator[Finding]:
         if first := min(self._mismatches(), key=_order, default=None):
-            yield with_valid_step(_finding(*first), self.attempt, self._latest.values())
+            finding = _finding(*first, logged=self._open[first[0]].keys())
+            yield with_valid_step(finding, self.attempt, self._latest.values())
 
     def _mismatches(self) -> Iterator[tuple[_Position, Calls]]:
         for position in self._conflicts | self._unanswered:
@@ -194,7 +198,8 @@ class CollectiveMismatch(Detector):
         process = self.attempt.ranks.get(rank)
         if process is None or rank in self._mute:
             return None
-        similar = [one for one in self._announced[rank, position.channel] if one.after == new.after]
+        announced = self._announced[rank, position.channel].values()
+        similar = [one for one in announced if one.after == new.after]
         earlier = [one for one in similar if (one.seq or 0) < position.seq]
         aborted_announcer = process.ended and self._aborted_at_once(announcer, new)
         has_passed = self._issued.get((rank, position.channel), 0) >= position.seq
@@ -237,14 +242,16 @@ def _order(mismatch: tuple[_Position, Calls]) -> tuple[object, ...]:
     return step, at.channel, at.seq, -len(calls), not at.announced, at.members
 
 
-def _finding(position: _Position, calls: Calls) -> Finding:
+def _finding(position: _Position, calls: Calls, logged: Iterable[int]) -> Finding:
     first = calls[min(calls)]
     sides = group_ranks((rank, _side(call)) for rank, call in calls.items())
     described = group_ranks((rank, _described(call)) for rank, call in calls.items())
     clause, *others = (f"{phrases.ranks(ranks)} called {what}" for what, ranks in described.items())
     summary = phrases.sentence(clause) + (f", but {phrases.listed(others, 2)}." if others else ".")
     advice = _advice(first, list(sides))
-    blamed = tuple(sorted(calls.keys() - majority(sides.values()) or calls))
+    # In a tie, the ranks that broke their pattern. An abort leaves few ranks to vote.
+    usual = majority(sides.values()) or (() if is_p2p(first) else calls.keys() - logged)
+    blamed = tuple(sorted(calls.keys() - usual))
     which = f"message {position.seq} between" if is_p2p(first) else f"collective {position.seq} of"
     evidence = {
         "group": list(position.members),

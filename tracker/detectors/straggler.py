@@ -1,5 +1,6 @@
 """A rank that the others wait for, step after step."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,8 @@ from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import group_by
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
-from tracker.detectors.base import Detector, FindingKind
+from tracker.analysis.topology.inference import Topology
+from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.runners.probe.instruments.timing.gpu_timeline import DATA, WAITING
 
 STRAGGLER = FindingKind(
@@ -20,9 +22,15 @@ STRAGGLER = FindingKind(
 )
 
 WARM_UP_STEPS = 2
+# A long delay needs few steps. Shares are of the step.
 WINDOW, LATE_IN_WINDOW = 10, 8
-MIN_DELAY_S = 0.05
-MIN_SHARE = 0.3  # of the step
+LONG_DELAY_S, LONG_SHARE = 0.05, 0.3
+# A short one needs many. A rank that takes 10% longer makes the others wait for 9% of the step.
+SHORT_DELAY_S, SHORT_SHARE, MEAN_SHARE = 0.003, 0.05, 0.08
+# The log of how much likelier such a step is, or one on time, for a straggler that is late in 85%
+# of its steps than for a rank that is slower than the median by chance.
+FOR, AGAINST = math.log(0.85 / 0.5), math.log(0.15 / 0.5)
+ODDS = 1000  # against chance, over all of the ranks' steps so far
 RECOVERED_STEPS = 50
 MAX_STEPS_OPEN = 32  # a GPU's times come with a later step, and not the same one on every rank
 
@@ -49,40 +57,62 @@ class _Delay:
 
 
 @dataclass
-class _Delays:
-    """One rank's delays."""
+class _Cost:
+    """Of a rank's delays since some step."""
 
-    window: deque[_Delay | None] = field(default_factory=lambda: deque(maxlen=WINDOW))
-    first_step: int | None = None  # once it is a straggler
+    first_step: int
     steps: int = 0
     lost: float = 0.0
     spent: float = 0.0
     phases: Counter[int] = field(default_factory=Counter)
+
+    def add(self, delay: _Delay) -> None:
+        self.steps += 1
+        self.lost += delay.seconds
+        self.spent += delay.step_seconds
+        self.phases[delay.phase] += 1
+
+
+@dataclass
+class _Delays:
+    """One rank's delays."""
+
+    window: deque[_Delay | None] = field(default_factory=lambda: deque(maxlen=WINDOW))  # long ones
+    evidence: float = 0.0  # a CUSUM of `FOR` and `AGAINST`
+    suspected: _Cost | None = None  # since that was last 0
+    cost: _Cost | None = None  # once it is a straggler
     on_time: int = 0
 
-    def add(self, delay: _Delay | None) -> None:
-        self.window.append(delay)
-        self.on_time = 0 if delay else self.on_time + 1
-        delays = [delay] if delay else []
-        if self.first_step is None:
-            delays = [one for one in self.window if one]
-            if len(delays) < LATE_IN_WINDOW:
-                return
-            self.first_step = delays[0].step
-        for one in delays:
-            self.steps += 1
-            self.lost += one.seconds
-            self.spent += one.step_seconds
-            self.phases[one.phase] += 1
+    def add(self, long: _Delay | None, short: _Delay | None, enough: float) -> None:
+        delay = long or short
+        self.evidence = min(enough, max(0.0, self.evidence + (FOR if delay else AGAINST)))
+        if self.cost:
+            # Any rank is a little late now and then.
+            self.on_time = 0 if long or self.evidence == enough else self.on_time + 1
+            if delay and self.on_time < RECOVERED_STEPS:
+                self.cost.add(delay)
+            return
+        self.window.append(long)
+        if delay:
+            self.suspected = self.suspected or _Cost(delay.step)
+            self.suspected.add(delay)
+        elif not self.evidence:
+            self.suspected = None
+        if long and len(delays := [one for one in self.window if one]) >= LATE_IN_WINDOW:
+            self.cost = _Cost(delays[0].step)
+            for one in delays:
+                self.cost.add(one)
+        elif self.evidence == enough and (so_far := self.suspected):
+            self.cost = so_far if so_far.lost >= MEAN_SHARE * so_far.spent else None
 
 
-class Straggler(Detector):
+class Straggler(TopologyDetector):
     """Steps take equally long on every rank, so it compares the time spent outside waits."""
 
     KINDS = (STRAGGLER,)
 
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt, topology)
         self._history: dict[int, _Delays] = {}
         self._workloads: dict[int, tuple[object, int]] = {}
         self._on_gpu: dict[int, dict[int, list[int]]] = {}  # by step and rank: milliseconds
@@ -109,21 +139,32 @@ class Straggler(Detector):
     def _judge(self, step: AlignedStep, number: int, timed: dict[int, list[int]]) -> None:
         spent = {r: [ms / 1000 for ms in parts] for r, parts in timed.items() if r in step.ranks}
         delays = self._delays(step, number, spent) if len(spent) > 1 else {}
+        enough = math.log(ODDS * number * len(step.ranks))
         for rank in delays.keys() | self._history.keys():
-            self._history.setdefault(rank, _Delays()).add(delays.get(rank))
+            if rank not in self._history:
+                self._history[rank] = _Delays()
+            self._history[rank].add(*delays.get(rank, (None, None)), enough)
 
     def _delays(
         self, step: AlignedStep, number: int, spent: dict[int, list[float]]
-    ) -> dict[int, _Delay]:
+    ) -> dict[int, tuple[_Delay | None, _Delay | None]]:
+        """Each late rank's long delay and its short one."""
         by_speed = sorted(spent, key=lambda rank: (sum(spent[rank][:WAITING]), rank))
         delays = {}
         for peers in group_by(by_speed, lambda rank: self._workload(step.ranks[rank])).values():
             # Slow ranks may be the majority, as when all of one host's share a slow disk.
             usual = spent[peers[(len(peers) - 1) // 4] if len(peers) > 1 else by_speed[0]]
-            for rank in peers:
-                on_host = self._is_on(rank, "cpu")
-                if delay := _delay(number, spent[rank], usual, on_host, len(peers) > 1):
-                    delays[rank] = delay
+            middle = (len(peers) - 1) // 2
+            for place, rank in enumerate(peers):
+                own, on_host, same_work = spent[rank], self._is_on(rank, "cpu"), len(peers) > 1
+                long = _delay(number, own, usual, on_host, same_work, LONG_DELAY_S, LONG_SHARE)
+                short = None
+                # A pipeline's stages may have the same names for their parameters, and unequal work.
+                if place > middle and peers[middle] not in self.topology.traffic.pipeline(rank):
+                    median = spent[peers[middle]]
+                    short = _delay(number, own, median, on_host, True, SHORT_DELAY_S, SHORT_SHARE)
+                if long or short:
+                    delays[rank] = long, short
         return delays
 
     def _is_on(self, rank: int, devices: str | tuple[str, ...]) -> bool:
@@ -141,7 +182,7 @@ class Straggler(Detector):
         return self._workloads[step.rank][1] + (step.loss is None)
 
     def findings(self, now: float) -> Iterator[Finding]:
-        slow = {r: one for r, one in self._history.items() if one.first_step is not None}
+        slow = {rank: one.cost for rank, one in self._history.items() if one.cost}
         if not slow:
             return
         worst = max(slow.values(), key=lambda delays: delays.lost)
@@ -159,7 +200,7 @@ class Straggler(Detector):
             summary=f"{spend} {phrases.duration(seconds)} more per step in {phase} than the other "
             f"ranks. They wait for {share:.0%} of each step.",
             advice=advice,
-            step=min(delays.first_step or 0 for delays in slow.values()),
+            step=min(delays.first_step for delays in slow.values()),
             ranks=tuple(sorted(slow)),
             evidence={
                 "phase": phase,
@@ -168,12 +209,18 @@ class Straggler(Detector):
                 "steps": worst.steps,
                 "details": [f"That has cost {cost}."],
             },
-            resolved=all(delays.on_time >= RECOVERED_STEPS for delays in slow.values()),
+            resolved=all(self._history[rank].on_time >= RECOVERED_STEPS for rank in slow),
         )
 
 
 def _delay(
-    step: int, spent: list[float], usual: list[float], on_host: bool, same_work: bool
+    step: int,
+    spent: list[float],
+    usual: list[float],
+    on_host: bool,
+    same_work: bool,
+    min_seconds: float,
+    min_share: float,
 ) -> _Delay | None:
     excess = [own - other for own, other in zip(spent, usual, strict=True)]
     phase = max(range(WAITING), key=excess.__getitem__)
@@ -183,6 +230,6 @@ def _delay(
     unexcused, whole = late - spent[_QUEUED], sum(spent[:_CPU])
     # The stages of a pipeline compute, and load data, for different times by design.
     by_design = not same_work and (not on_host or excess[_CPU] > unexcused / 10)
-    if by_design or unexcused < max(MIN_DELAY_S, MIN_SHARE * whole):
+    if by_design or unexcused < max(min_seconds, min_share * whole):
         return None
     return _Delay(step, late, phase, whole)

@@ -17,26 +17,26 @@ class Disk(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
+        self._renames = probe.instrument(Renames)
         self.on_run()
 
     def on_run(self) -> None:
         self._sizes: dict[str, int] = {}  # by path, the oldest first
         self._older = 0
-        self._saved_at: int | None = None
+        self._seen: object = None  # the last save
 
     on_fork = on_run
 
-    def saved(self, path: str) -> None:
-        # The folder of a distributed checkpoint holds every rank's files, so one rank measures it.
-        if not self.probe.log.rank or not os.path.isdir(path):
-            self._saved_at = self.probe.completed
-
     def after_update(self, step: Step) -> None:
         """Only by the next step has the script renamed the new files and deleted the old ones."""
-        if (saved_at := self._saved_at) is None:
+        saves = self._renames.saves
+        if not saves or (last := saves[-1]) is self._seen:
             return
-        self._saved_at = None
-        paths = self.probe.instrument(Renames).current_paths()
+        self._seen = last
+        # The folder of a distributed checkpoint holds every rank's files, so one rank measures it.
+        if self.probe.log.rank and os.path.isdir(last.current):
+            return
+        paths = [save.current for save in saves.copy()]
         known, self._sizes = self._sizes, {}
         for path in dict.fromkeys([*known, *paths]):
             with contextlib.suppress(OSError):
@@ -44,11 +44,11 @@ class Disk(Instrument):
                 self._sizes[path] = known.get(path) or _in_folder(path) or size
         while len(self._sizes) > MAX_FILES:
             self._older += self._sizes.pop(next(iter(self._sizes)))
-        with contextlib.suppress(OSError, IndexError):
-            folder, kept = os.path.dirname(paths[-1]), self._older + sum(self._sizes.values())
+        with contextlib.suppress(OSError):
+            folder, kept = os.path.dirname(last.current), self._older + sum(self._sizes.values())
             disk = os.statvfs(folder)
             free = disk.f_bavail * disk.f_frsize
-            self.probe.emit(DiskEvent(step=saved_at, folder=folder, free=free, kept=kept))
+            self.probe.emit(DiskEvent(step=last.step, folder=folder, free=free, kept=kept))
 
 
 def _in_folder(path: str) -> int:

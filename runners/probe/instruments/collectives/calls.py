@@ -2,6 +2,7 @@
 
 The Flight Recorder sees no send or receive on gloo, and dies with its process. So a call that
 breaks the pattern so far is logged before it starts: gloo aborts a rank on a mismatch of sizes.
+So is a call on gloo from a line whose size changes between steps, where no pattern predicts it.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ R = TypeVar("R", bound=Collective)
 
 MAX_KEPT = 2000
 MAX_PATTERNS = 400
+MAX_VARYING = 8  # calls in a step that are logged because their line's sizes vary
 MAX_CHANNELS = 256
 MAX_UNFINISHED = 1024
 MAX_SPLITS = 64  # ranks, whose uneven splits are listed
@@ -79,6 +81,10 @@ class Call(NamedTuple):
         return record
 
     @property
+    def line(self) -> tuple[Any, ...]:
+        return self.group, self.op, self.caller
+
+    @property
     def is_p2p(self) -> bool:
         return self.op in ("send", "recv")
 
@@ -115,6 +121,9 @@ class Calls(Instrument):
         self.recent: deque[Call] = deque(maxlen=MAX_KEPT)
         self._patterns: set[Any] = set()
         self._split_patterns: set[Any] = set()  # kept apart: splits may change at every call
+        self._first_sizes: dict[Any, tuple[int, set[Any]]] = {}  # by line: its first step's
+        self._varying: set[Any] = set()  # lines that have had another size since
+        self._varying_logged = 0, 0  # a step, and how many of its calls
         self._previous: dict[str, tuple[int, Any]] = {}  # by channel: a `seq` and its signature
 
     def on_fork(self) -> None:
@@ -225,14 +234,16 @@ class Calls(Instrument):
         key = splits and (pattern, splits.tensor.dtype, str(splits.sends), str(splits.receives))
         if key in self._split_patterns:
             return
+        is_last = False
         if splits and len(self._split_patterns) < MAX_PATTERNS:
             self._split_patterns.add(key)
             call = call._replace(shape=splits.tensor.shape, dtype=splits.tensor.dtype)
         elif pattern not in self._patterns and len(self._patterns) < MAX_PATTERNS:
             # Without its splits, it stands for any that this rank may give it from now on.
             self._patterns.add(pattern)
-            splits = None
-        else:
+            self._note_size(call, size)
+            splits, is_last = None, len(self._patterns) == MAX_PATTERNS
+        elif not (self._varying and not splits and self._is_varying(call)):
             return
         event = CallEvent(
             step=call.step,
@@ -243,9 +254,24 @@ class Calls(Instrument):
             sends=splits.sends if splits else None,
             receives=splits.receives if splits else None,
             no_optimizer=not (self._has_optimizer or self.probe.completed),
-            last=not splits and len(self._patterns) == MAX_PATTERNS,
+            last=is_last,
         )
         self.probe.emit(call.fill(event))
+
+    def _note_size(self, call: Call, size: int | None) -> None:
+        if call.backend is None and size is not None:
+            step, sizes = self._first_sizes.setdefault(call.line, (call.step, set()))
+            if step == call.step:
+                sizes.add(size)
+            elif size not in sizes:
+                self._varying.add(call.line)
+
+    def _is_varying(self, call: Call) -> bool:
+        if call.line not in self._varying:
+            return False
+        step, count = self._varying_logged
+        self._varying_logged = call.step, count + 1 if step == call.step else 1
+        return self._varying_logged[1] <= MAX_VARYING
 
     def _started(self, handle: Any, work: Any) -> None:
         call, group, seq = self._starting.pop(threading.get_ident(), (None, None, 0))
