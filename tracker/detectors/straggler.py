@@ -159,7 +159,7 @@ class Straggler(TopologyDetector):
                 own, on_host, same_work = spent[rank], self._is_on(rank, "cpu"), len(peers) > 1
                 long = _delay(number, own, usual, on_host, same_work, LONG_DELAY_S, LONG_SHARE)
                 short = None
-                # A pipeline's stages may have the same names for their parameters, and unequal work.
+                # A pipeline's stages may have equal names for their parameters, and unequal work.
                 if place > middle and peers[middle] not in self.topology.traffic.pipeline(rank):
                     median = spent[peers[middle]]
                     short = _delay(number, own, median, on_host, True, SHORT_DELAY_S, SHORT_SHARE)

@@ -243,3 +243,27 @@ def test_calls_that_rightly_differ_between_ranks_and_steps_are_quiet(record, tmp
         last = recorded.events("collectives", rank)[-1].entries
         (entry,) = [entry for entry in last if entry.shape == [77]]
         assert recorded.events("call", rank)[-1].seq == entry.seq
+
+
+@pytest.mark.parametrize(
+    ("ranks", "length"),
+    [
+        (2, "19 if (step, rank) == (9, 1) else 12"),
+        (3, "(12, 19)[(step + ((step, rank) == (9, 1))) % 2]"),  # each has gathered both before
+    ],
+    ids=["tie", "varying"],
+)
+def test_a_gather_of_unequal_lengths_names_the_odd_rank(record, tmp_path, ranks, length):
+    path = script(
+        tmp_path,
+        f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for step in range(1, 12):
+            marks = torch.ones({length})
+            dist.all_gather([torch.empty_like(marks) for _ in range(size)], marks)
+            train(model)
+        """,
+    )
+    mismatch = only_mismatch(record(path, ranks=ranks, until=never))
+    assert (mismatch.step, mismatch.ranks) == (9, (1,))

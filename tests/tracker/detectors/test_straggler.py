@@ -1,8 +1,15 @@
+import random
+
 import pytest
 
 from tests.support.ranks import of_kind, script
-from tests.support.waiting import Scene, message
-from tracker.runners.probe.events import BaselineEvent, ParameterRow, ParametersEvent
+from tests.support.waiting import Scene, call, message
+from tracker.runners.probe.events import (
+    BaselineEvent,
+    CollectivesEvent,
+    ParameterRow,
+    ParametersEvent,
+)
 
 
 def spent(data=1, forward=20, backward=40, waiting=1, cpu=65, queued=0):
@@ -74,6 +81,51 @@ def test_a_rank_that_only_had_to_share_its_core_is_no_straggler():
 def test_a_pipeline_stage_may_compute_for_longer_but_not_idle(cpu, expected):
     scene = play([spent(waiting=301), spent(forward=320, cpu=cpu)], tables="ab")
     assert [one.ranks for one in scene.found("straggler")] == expected
+
+
+@pytest.mark.parametrize(
+    ("slow", "phase", "device"),
+    [
+        ({"data": 8}, "data loading", "cpu"),
+        ({"backward": 47}, "the backward pass", "cpu"),
+        ({"backward": 47}, "the backward pass", "cuda:0"),
+    ],
+)
+def test_a_tenth_of_a_step_is_found_after_enough_steps_and_dated_back(slow, phase, device):
+    ranks = [spent(waiting=8), spent(**slow)]
+    assert play(ranks, steps=15, device=device).found("straggler") == []
+    (found,) = play(ranks, steps=30, device=device).found("straggler")
+    assert (found.ranks, found.step, found.evidence["phase"]) == ((1,), 3, phase)
+
+
+@pytest.mark.parametrize(
+    ("other", "tables"),
+    [
+        (spent(forward=24), "ww"),  # too little to matter
+        (spent(forward=32, queued=11), "ww"),  # it waited for a core
+        (spent(forward=32), "ab"),  # it has another role
+    ],
+)
+def test_a_short_delay_that_has_a_reason_or_is_too_short_is_no_straggler(other, tables):
+    waiting = other["spent"][1] - 19
+    assert play([spent(waiting=waiting), other], 80, tables).found("straggler") == []
+
+
+def test_stages_whose_parameters_have_the_same_names_may_be_uneven():
+    scene = play([spent(), spent()], steps=0)
+    scene.tell(0, CollectivesEvent(entries=[call("send", step=1, peer=1)]))
+    for _ in range(60):
+        scene.step(each={0: spent(waiting=13), 1: spent(forward=32)})
+    assert scene.found("straggler") == []
+
+
+def test_inputs_of_random_lengths_blame_no_rank_but_one_that_turns_slow():
+    scene, chance = play([spent()] * 4, steps=0), random.Random(0)
+    for number in range(1, 1261):
+        times = [chance.randrange(20, 36) + 16 * (rank == 2 and number > 1200) for rank in range(4)]
+        scene.step(each={r: spent(forward=t, waiting=max(times) - t) for r, t in enumerate(times)})
+    (found,) = scene.found("straggler")
+    assert found.ranks == (2,) and 1195 <= found.step <= 1205
 
 
 # A delay that a loaded machine has drowned is doubled, so the outcome depends on no speed.

@@ -16,6 +16,7 @@ from tracker.detectors.repeated_data.kind import REPEATED_DATA
 
 Epochs = dict[int, Epoch]  # of one data-parallel group, by rank
 
+_UNSPLIT_SAMPLERS = ("RandomSampler", "SubsetRandomSampler", "SequentialSampler")
 _GLOBAL_RANK = (
     "Split the data by the data-parallel rank and the number of such ranks, not by the local rank "
     "or the number on one node."
@@ -56,7 +57,7 @@ def _different_seeds(epochs: Epochs) -> Finding | None:
     if len(seeds) < 2 or not _is_split(epochs):
         return None
     given = [
-        f"seed {events[ranks[0]].seed} and epoch {events[ranks[0]].epoch} on {phrases.ranks(ranks)}"
+        f"{phrases.ranks(ranks)} with seed {events[ranks[0]].seed} at epoch {events[ranks[0]].epoch}"
         for ranks in seeds.values()
     ]
     summary = (
@@ -89,9 +90,11 @@ def _same_samples(epochs: Epochs) -> Finding | None:
         )
         return _finding(epochs, found.readers, Severity.WARNING, summary, _GLOBAL_RANK)
     # Each rank may be meant to go through all of the data in its own order, or to slice the batch.
-    reads_all = has_one_dataset and event.sampler in ("RandomSampler", "SequentialSampler")
+    reads_all = has_one_dataset and event.sampler in _UNSPLIT_SAMPLERS
     is_choice = reads_all or not found.batches_apart or (event.iterable and not found.keeps_order)
     advice = _GLOBAL_RANK if found.keeps_order else _ONE_SEED
+    if not has_one_dataset and not event.iterable:
+        advice = "Check the bounds by which each rank takes its part, and the seed of any shuffle before."
     if reads_all:
         advice = "If an epoch should give each sample once, use a DistributedSampler."
     severity = Severity.INFO if is_choice else Severity.WARNING
