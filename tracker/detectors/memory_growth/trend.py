@@ -11,7 +11,8 @@ MAX_SAMPLES = 256
 MIN_STEPS, MIN_SAMPLES = 48, 12
 MIN_BYTES = 48 << 20  # allocators take and keep less than this for reasons of their own
 PARTS = 5  # of the steps, each of which must add its share
-MIN_PART, MIN_LAST_PART = 0.3, 0.6  # of the median part; a cache that levels off adds ever less
+MIN_PART, MIN_LAST_PART = 0.3, 0.6  # of the median part
+SLOWING = 0.9  # of the part before, in every part: a cache that levels off adds ever less
 STARTS = 16  # that are tried
 
 
@@ -47,22 +48,27 @@ class Series:
         floor = np.minimum.accumulate(used[::-1])[::-1]
         latest = len(steps) - MIN_SAMPLES
         for start in np.unique(np.linspace(0, latest, STARTS).astype(int)):
+            if _is_slowing(_parts(steps[start:], floor[start:])):
+                return None  # though its last stretch, taken alone, looks straight
             found = _steady(steps[start:], floor[start:])
             # A buffer that is filled and emptied by turns comes no higher than it has been.
             if found and used[-1] - used[: start + 1].max() >= max(MIN_BYTES, found.bytes / 2):
-                return found if found.first_step > steps[0] else _from_step_one(found)
+                return found
         return None
 
 
-def _from_step_one(growth: Growth) -> Growth:
-    return Growth(1, growth.last_step, growth.bytes, growth.per_step)
+def _parts(steps: NDArray[np.float64], floor: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The growth in each of some equal stretches of the steps."""
+    return np.diff(np.interp(np.linspace(steps[0], steps[-1], PARTS + 1), steps, floor))
+
+
+def _is_slowing(parts: NDArray[np.float64]) -> bool:
+    return bool((parts[1:] < SLOWING * parts[:-1]).all())
 
 
 def _steady(steps: NDArray[np.float64], floor: NDArray[np.float64]) -> Growth | None:
     span = steps[-1] - steps[0]
-    edges = np.linspace(steps[0], steps[-1], PARTS + 1)
-    levels = np.interp(edges, steps, floor)
-    parts = np.diff(levels)
+    parts = _parts(steps, floor)
     usual = float(np.median(parts))
     if span < MIN_STEPS or usual * PARTS < MIN_BYTES:
         return None
@@ -72,7 +78,7 @@ def _steady(steps: NDArray[np.float64], floor: NDArray[np.float64]) -> Growth | 
     if _has_levelled(steps, floor, usual):
         return None
     # The first part may have begun level, or with a jump.
-    first = max(steps[0], edges[1] - parts[0] / per_step)
+    first = max(steps[0], steps[0] + span / PARTS - parts[0] / per_step)
     return Growth(round(first), int(steps[-1]), int(floor[-1] - floor[0]), per_step)
 
 

@@ -56,10 +56,8 @@ def _different_seeds(epochs: Epochs) -> Finding | None:
     seeds = group_ranks((rank, (one.seed or 0) + (one.epoch or 0)) for rank, one in events.items())
     if len(seeds) < 2 or not _is_split(epochs):
         return None
-    given = [
-        f"{phrases.ranks(ranks)} with seed {events[ranks[0]].seed} at epoch {events[ranks[0]].epoch}"
-        for ranks in seeds.values()
-    ]
+    firsts = ((phrases.ranks(ranks), events[ranks[0]]) for ranks in seeds.values())
+    given = [f"{who} with seed {one.seed} at epoch {one.epoch}" for who, one in firsts]
     summary = (
         f"The shards of {phrases.ranks(epochs)} overlap, and each epoch leaves samples out. Their "
         f"DistributedSamplers shuffle differently: {phrases.listed(given, 2)}."
@@ -94,7 +92,7 @@ def _same_samples(epochs: Epochs) -> Finding | None:
     is_choice = reads_all or not found.batches_apart or (event.iterable and not found.keeps_order)
     advice = _GLOBAL_RANK if found.keeps_order else _ONE_SEED
     if not has_one_dataset and not event.iterable:
-        advice = "Check the bounds by which each rank takes its part, and the seed of any shuffle before."
+        advice = "Check the bounds of each rank's part, and the seed of any shuffle before that."
     if reads_all:
         advice = "If an epoch should give each sample once, use a DistributedSampler."
     severity = Severity.INFO if is_choice else Severity.WARNING
