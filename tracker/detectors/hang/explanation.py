@@ -52,7 +52,8 @@ def explain(graph: WaitGraph, idle: float) -> Finding:
     why = group_ranks(reasons.items())
     causes = [_about(ranks, reason.clause) for reason, ranks in why.items()]
     clauses = [str(edge) for edge in edges[: 1 if causes else 2]]
-    if edges and not edges[0].absent:
+    # A wait that has the number 0 is for a tensor, and no call that the other ranks make too.
+    if edges and not edges[0].absent and edges[0].call.seq != 0:
         clauses[-1] += ", which every rank has called"
     crossed = _crossed_groups(states, edges) if is_deadlock else []
     sentences = [

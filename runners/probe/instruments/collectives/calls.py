@@ -31,6 +31,7 @@ MAX_PATTERNS = 400
 MAX_VARYING = 8  # calls in a step that are logged because their line's sizes vary
 MAX_CHANNELS = 256
 MAX_UNFINISHED = 1024
+MAX_PENDING = 16
 MAX_SPLITS = 64  # ranks, whose uneven splits are listed
 
 # The method, its name in the log, and the argument whose size must be equal on every rank.
@@ -129,6 +130,9 @@ class Calls(Instrument):
     def on_fork(self) -> None:
         self.on_rank()
         self._p2p_counts: dict[str, int] = {}  # by channel
+        # Of OneFlow: its calls on each channel, and the latest that it may not have completed.
+        self.counts: dict[str, int] = {}
+        self.unconfirmed: deque[Call] = deque(maxlen=MAX_PENDING - 1)
         self._unfinished: dict[int, Call] = {}  # by the id of its work, until someone has waited
         self.awaited: dict[int, Call] = {}  # by thread
         self._starting: dict[int, tuple[Call, Group, int]] = {}
@@ -149,7 +153,7 @@ class Calls(Instrument):
     def issued(self) -> dict[str, int]:
         """How many calls this rank has issued on each channel. Any thread may ask."""
         collectives = self.probe.guard.run(Groups.name, self.probe.instrument(Groups).issued)
-        return {**(collectives or {}), **self._p2p_counts}
+        return {**(collectives or {}), **self._p2p_counts, **self.counts}
 
     def _optimizer_made(self, *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True

@@ -15,13 +15,12 @@ from ...core import Instrument, Step
 from ...events import Collective, CollectivesEvent, StallEvent, WarningEvent
 from ..timing.gpu_timeline import GpuPosition
 from ..timing.phases import Phases
-from .calls import MAX_KEPT, Calls, channel_name
+from .calls import MAX_KEPT, MAX_PENDING, Calls, channel_name
 from .flight_recorder import Entry, FlightRecorder, is_incomplete, is_on_nccl
 from .groups import FLIGHT_RECORDER_SIZES, Groups
 
 FULLY_LOGGED_STEPS = 3
 LATEST_CALLS = 24
-MAX_PENDING = 16
 
 
 class CollectiveHistory(Instrument):
@@ -78,7 +77,7 @@ class CollectiveHistory(Instrument):
             due, timeout = min((created + seconds, seconds) for created, seconds in timeouts)
             stall.queued, stall.timeout = queued or None, (round(due, 1), round(timeout, 1))
         if awaited is not None and not (awaited.backend and on_nccl):
-            pending = [awaited.record()]
+            pending = [call.record() for call in (awaited, *self._calls.unconfirmed.copy())]
             if not awaited.is_p2p:  # NCCL records none until it has connected to the peers
                 reached[awaited.group] = max(awaited.seq, reached.get(awaited.group, 0))
         stall.reached, stall.pending = reached or None, pending[:MAX_PENDING] or ()
