@@ -81,6 +81,8 @@ class Layout:
         if self.split is Split.NONE:
             shards = len(group[0].ranks)
             text = "whole" if shards == 1 else f"a DTensor in {shards} shards"
+            if group[0].partition:
+                text = f"flat partitions on {shards} ranks"
         else:
             is_vector = self.shape[0] == 1 and self.split is Split.COLUMNS
             how = "" if is_vector else f" {self.split.value}"

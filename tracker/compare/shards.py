@@ -1,4 +1,7 @@
-"""Each rank's shard of each parameter, as sketches over the steps. DTensors are put together."""
+"""Each rank's shard of each parameter, as sketches over the steps.
+
+DTensors and flat partitions declare their places, and are put together here.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,12 +26,13 @@ Key = tuple[str, str]
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """What one rank holds under a name, or a whole DTensor."""
+    """What one rank holds under a name, or a whole DTensor or partitioned parameter."""
 
     row: Parameter
     ranks: tuple[int, ...]
     sketch: Sketch
     partial: frozenset[int] = frozenset()  # indices of steps whose gradient is a partial sum
+    partition: tuple[int, ...] = ()  # the ranks whose flat ranges of it add up
 
 
 def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
@@ -37,7 +41,11 @@ def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
     found = []
     for rank, own in held.items():
         for key, shard in own.items():
-            if shard.row.offset is None or shard.row.full_shape is None:
+            if shard.partition:
+                peers = [peer for peer in shard.partition if key in held.get(peer, ())]
+                if peers[:1] == [rank]:
+                    found.append(_summed([held[peer][key] for peer in peers]))
+            elif shard.row.offset is None or shard.row.full_shape is None:
                 found.append(shard)
             elif (peers := _peers(held, rank, key))[0] == rank:
                 found.append(_whole([_reduced(held, held[peer][key], key) for peer in peers]))
@@ -47,9 +55,15 @@ def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
 def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Shard]:
     recorded = {at: log.sketched[n] for at, n in enumerate(steps) if n in log.sketched}
     known: dict[Key, tuple[int, Parameter]] = {}  # each with its slot in the arrays
-    for step in recorded.values():
-        for row in step.table.parameters:
-            known.setdefault((row.model, row.name), (len(known), row))
+    partitions: dict[Key, tuple[int, ...]] = {}
+    for table in dict.fromkeys(step.table for step in recorded.values()):
+        for row in table.parameters:
+            slot, first = known.get(key := (row.model, row.name), (len(known), None))
+            # A second engine's pieces are declared only when it first steps.
+            if first is None or (first.whole_shape is None and row.whole_shape is not None):
+                known[key] = slot, row
+                if row.partition is not None and row.partition < len(table.groups):
+                    partitions[key] = table.groups[row.partition]
     # The last slot takes the records of parameters that have changed their shape.
     seen = np.zeros((len(known) + 1, 2, len(steps)), bool)
     partial = np.zeros_like(seen[:, 0])
@@ -57,7 +71,7 @@ def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Sha
 
     def slot_of(row: Parameter) -> int:
         slot, first = known[row.model, row.name]
-        return slot if first.shape == row.shape else -1
+        return slot if (first.shape, first.whole_shape) == (row.shape, row.whole_shape) else -1
 
     def store(slots: NDArray[np.intp], packed: str | None, quantity: int, at: int) -> None:
         positions, stored = stored_records(packed)
@@ -81,7 +95,10 @@ def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Sha
         seen[_at(slots, event.no_gradients), GRADIENTS, at] = True
         partial[_at(slots, event.partial_gradients), at] = True
     return {
-        key: _shard(row, rank, records[slot], seen[slot], partial[slot])
+        key: replace(
+            _shard(row, rank, records[slot], seen[slot], partial[slot]),
+            partition=partitions.get(key, ()),
+        )
         for key, (slot, row) in known.items()
     }
 
@@ -89,6 +106,8 @@ def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Sha
 def _shard(row: Parameter, rank: int, records: NDArray[Any], seen: Flags, partial: Flags) -> Shard:
     first = seen[WEIGHTS].argmax()  # a parameter that joins late is matched as it was then
     records[START], seen[START] = records[WEIGHTS, first], seen[WEIGHTS, first]
+    if row.whole_shape is not None:
+        row = replace(row, shape=tuple(row.whole_shape), flat=False)
     sketch = Sketch.from_records(matrix_shape(row.shape), records, seen | (0 in row.shape))
     return Shard(row, (rank,), sketch, frozenset(np.flatnonzero(partial).tolist()))
 
@@ -96,6 +115,13 @@ def _shard(row: Parameter, rank: int, records: NDArray[Any], seen: Flags, partia
 def _at(slots: NDArray[np.intp], positions: Any) -> NDArray[np.intp]:
     """A position lies beyond the table only where damage took a `parameters` event."""
     return np.append(slots, -1)[np.minimum(np.asarray(positions, np.intp), len(slots))]
+
+
+def _summed(shards: list[Shard]) -> Shard:
+    """Each rank has sketched its ranges in their places. One that has none has no sketch."""
+    parts = [shard.sketch for shard in shards if shard.sketch.seen[START]]
+    ranks = tuple(shard.ranks[0] for shard in shards)
+    return replace(shards[0], ranks=ranks, sketch=joined(parts or [shards[0].sketch]))
 
 
 def _peers(held: dict[int, dict[Key, Shard]], rank: int, key: Key) -> list[int]:

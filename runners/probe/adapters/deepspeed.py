@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from typing import Any
 
 from ..models.optimizers import Engine
+from ..models.pieces import Piece
 from ..models.placement import Axis, FlatSlices, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of
+from .deepspeed_masters import masters_of, slice_of
 
 # Where each of its optimizers keeps the model's parameters: ZeRO 1 and 2, bf16, fp16 and ZeRO 3.
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -62,24 +63,28 @@ class DeepSpeed(Adapter):
             replicas = Axis("dp", ranks_of(group) if group else [], data_parallel=True)
             for parameter in engine.module.parameters():
                 _declare(parameter, replicas, placements)
+            for masters in masters_of(engine.optimizer):
+                ranks = () if masters.group is None else ranks_of(masters.group)
+                for parameter in masters.parameters:
+                    shape = getattr(parameter, "ds_shape", parameter.shape)
+                    placements.declare_pieces(parameter, shape, ranks, masters.dtype)
 
 
 def _declare(parameter: Any, replicas: Axis, placements: Placements) -> None:
-    if getattr(parameter, "ds_tensor", None) is not None:
+    if _is_sliced(parameter):
         shards = Axis("dp", ranks_of(parameter.ds_process_group), "shard:0", True)
-        place = sys.modules["torch.distributed"].get_rank(parameter.ds_process_group)
+        _, size = slice_of(parameter)  # its padding may be memory that was never written
         placements.declare(parameter, shards)
-        placements.declare_flat(parameter, FlatSlices(lambda own: [_partition(own, place)]))
+        placements.declare_flat(parameter, FlatSlices(lambda own: [own.ds_tensor.detach()[:size]]))
+        placements.declare_pieces(parameter, parameter.ds_shape, shards.ranks)
     elif getattr(parameter, "allreduce", True):
         placements.declare(parameter, replicas)
     else:  # an expert
         placements.declare(parameter, local=True)
 
 
-def _partition(parameter: Any, place: int) -> Any:
-    """Without its padding, which may be memory that was never written."""
-    partition = parameter.ds_tensor
-    return partition.detach()[: max(0, parameter.ds_numel - place * partition.ds_numel)]
+def _is_sliced(parameter: Any) -> bool:
+    return getattr(parameter, "ds_tensor", None) is not None
 
 
 def _loss_scale(optimizer: Any) -> Any:
@@ -116,3 +121,18 @@ class _Engine(Engine):
         if self.owner.optimizer is not self.owner.basic_optimizer:
             return None
         return [parameter.grad for parameter in parameters]
+
+    def pieces(self) -> list[Piece]:
+        found = [piece for masters in masters_of(self.owner.optimizer) for piece in masters.pieces]
+        updated = {id(piece.parameter) for piece in found}
+        frozen = (own for own in self.owner.module.parameters() if id(own) not in updated)
+        return found + [Piece(p, *slice_of(p), p.ds_tensor) for p in frozen if _is_sliced(p)]
+
+    def gradient_of(self, held: Any) -> Any:
+        # ZeRO puts Muon's update in the place of the gradient.
+        muon = (group["params"] for group in self.settings() if group.get("use_muon"))
+        is_update = self.owner.zero_optimization() and any(p is held for ps in muon for p in ps)
+        return None if is_update else held.grad
+
+    def gradient_scale(self, options: dict[str, Any]) -> Any:
+        return 1 / (options.get("grad_scale") or 1)  # DeepSpeedCPUAdam multiplies by it

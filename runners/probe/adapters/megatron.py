@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ..models.optimizers import Engine
+from ..models.pieces import Piece
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of
@@ -35,6 +39,7 @@ class Megatron(Adapter):
         self._groups: dict[int, int] = {}  # of sharded optimizers, by the id of a parameter
         self._kinds: list[type] = []
         self._freed: dict[int, Any] = {}  # losses, by the id of the tensor that held them
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         super().attach()
 
     def hook(self, module: Any) -> None:
@@ -81,6 +86,7 @@ class Megatron(Adapter):
             return
         self._stepping = id(optimizer)
         self._freed.clear()
+        self._stepped.add(optimizer)
         self.engines.begin(optimizer, partial(_Engine, self._groups))
         if _is_scaled(optimizer):
             self.engines.note(scale=optimizer.get_loss_scale())
@@ -100,6 +106,8 @@ class Megatron(Adapter):
         for model in modules:
             if isinstance(model, self._wrapper) and "dp_cp_group" in vars(model):
                 _declare(model, placements)
+        for part in (part for optimizer in self._stepped for part in _parts(optimizer)):
+            _declare_pieces(part, placements)
 
 
 def _declare(model: Any, placements: Placements) -> None:
@@ -115,6 +123,34 @@ def _declare(model: Any, placements: Placements) -> None:
             placements.declare(parameter, Axis("tp", across, f"shard:{own['partition_dim']}"))
         if own.get("shared_embedding"):
             placements.declare(parameter, tied=_TIED[::-1] if own.get("shared") else _TIED)
+
+
+def _declare_pieces(part: Any, placements: Placements) -> None:
+    if "shard_fp32_groups" not in vars(part):
+        for piece in _pieces(part):
+            placements.declare_pieces(piece.parameter, piece.parameter.shape, (), piece.held.dtype)
+        return
+    ranks = ranks_of(part.data_parallel_group)
+    # A precision-aware optimizer keeps them in its state, in a form of its own.
+    master = None if getattr(part.config, "use_precision_aware_optimizer", False) else "float32"
+    for parameter in chain.from_iterable(buffer.params for buffer in part.buffers):
+        placements.declare_pieces(parameter, parameter.shape, ranks, master)
+
+
+def _pieces(part: Any) -> Iterator[Piece]:
+    own = vars(part)
+
+    def listed(*names: str) -> Iterator[Any]:
+        return (tensor for name in names for group in own.get(name, ()) for tensor in group)
+
+    for parameter, master in zip(listed("float16_groups"), listed("fp32_from_float16_groups")):
+        yield Piece(parameter, 0, master.numel(), master)
+    parameters = listed("model_float16_groups", "model_fp32_groups")
+    masters = listed("shard_fp32_from_float16_groups", "shard_fp32_groups")
+    shards = listed("shard_float16_groups", "shard_fp32_groups")
+    for parameter, master, shard in zip(parameters, masters, shards):
+        span = part._get_model_param_range_map(parameter)["param"]
+        yield Piece(parameter, span.start, span.size, shard if master is None else master)
 
 
 def _parts(optimizer: Any) -> list[Any]:
@@ -161,3 +197,9 @@ class _Engine(Engine):
         return [
             (own if master is None else master).grad for own, master in zip(parameters, masters)
         ]
+
+    def pieces(self) -> list[Piece]:
+        return [piece for part in _parts(self.owner) for piece in _pieces(part)]
+
+    def gradient_of(self, held: Any) -> Any:
+        return getattr(held, "decoupled_grad", held.grad)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from ..device.tensors import local
+
 
 class Piece(NamedTuple):
     """Consecutive values of a parameter, and where an optimizer keeps them. Keep none."""
@@ -19,17 +21,17 @@ class Piece(NamedTuple):
     storage: Any = None  # has the values of `held` between steps, if `held` itself does not
     name: str | None = None  # within a flat parameter that stands for several
 
-    @property
-    def weights(self) -> Any:
-        return self.within(self.held if self.storage is None else self.storage)
+    def buffer(self) -> Any:
+        """The tensor that has its weights, between steps too."""
+        return self.held if self.storage is None else self.storage
 
     def within(self, tensor: Any) -> Any:
         """Its part of a tensor that is laid out as `held` is; None if that has no such part."""
-        if tensor is None or tensor.numel() < self.at + self.size:
+        if (tensor := local(tensor)) is None or tensor.numel() < self.at + self.size:
             return None
         if tensor.numel() == self.size:
             return tensor
-        return tensor.detach().view(-1)[self.at : self.at + self.size]
+        return tensor.view(-1)[self.at : self.at + self.size]
 
 
 def pieces_in(held: Any, first: int, spans: Iterable[tuple[Any, int, int]]) -> Iterator[Piece]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, Callable
 
-from ...core import Instrument, Step
+from ...core import Instrument, Probe, Step
 from ...events import ParameterRow
 from ...models.optimizers import Engine
 from ...models.pieces import Piece
@@ -17,7 +17,8 @@ class Pieces(Instrument):
 
     name = "pieces"
 
-    def attach(self) -> None:
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
         # Of adapters whose pieces no engine updates.
         self.sources: list[Callable[[], Iterable[Piece]]] = []
         self._rows: dict[int, ParameterRow] = {}  # by the id of a parameter

@@ -6,12 +6,16 @@ import os
 import sys
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Callable
 
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...device.tensors import local
+from ...models.optimizers import Engine, parameters_of
+from ...models.pieces import Piece
 from ...sketches.kernel import joined, sketch
+from ...sketches.ranges import Range, sketch_ranges
+from .pieces import Pieces
 
 STEPS = "TRACKER_SKETCH_STEPS"
 FIRST_STEPS = 5
@@ -26,6 +30,7 @@ class Sketches(Instrument):
     _values = 0  # on this rank
     _asked, _due = (-1, 0), False
     _known: frozenset[tuple[Any, ...]] = frozenset()
+    _awaits_pieces = False  # of the gradients, which an engine shows one optimizer at a time
 
     def is_due(self, step: int) -> bool:
         if self._asked != (step, self._values):  # several instruments ask at every step
@@ -34,9 +39,10 @@ class Sketches(Instrument):
 
     def read_baseline(self, step: Step) -> None:
         self._known = frozenset()
-        step.event.weight_sketches = _weights(step, self._newcomers(step))
+        step.event.weight_sketches = self._weights(step, self._newcomers(step))
 
     def read_gradients(self, step: Step) -> None:
+        self._awaits_pieces = False
         if not self.is_due(step.number):
             return
         earlier = set(self._newcomers(step))
@@ -50,25 +56,67 @@ class Sketches(Instrument):
             )
         event = step.event
         if earlier:
-            event.prior_sketches = _appended(event.prior_sketches, _weights(step, sorted(earlier)))
+            prior = self._weights(step, sorted(earlier))
+            event.prior_sketches = _appended(event.prior_sketches, prior)
         if step.gradients is None:
+            self._awaits_pieces = True
             return
         gradients = {position: step.gradients[position] for position in step.held}
-        own = sketch({at: local(one) for at, one in gradients.items()}, step.gradient_scale)
+        whole = {at: local(one) for at, one in gradients.items()}
+        sliced = [at for at in step.flat if at in whole and step.rows[at].whole_shape is not None]
+        for position in sliced:
+            del whole[position]
+        own = self.of_pieces(step, sliced, lambda piece: piece.held.grad, step.gradient_scale)
+        own = _appended(own, sketch(whole, step.gradient_scale))
         event.gradient_sketches = _appended(event.gradient_sketches, own)
         if absent := [at for at, gradient in gradients.items() if gradient is None]:
             event.no_gradients = [*event.no_gradients, *absent]
         if partial := [at for at, gradient in gradients.items() if _is_partial(gradient)]:
             event.partial_gradients = [*event.partial_gradients, *partial]
 
+    def before_inner_step(self, step: Step, optimizer: Any, options: dict[str, Any]) -> None:
+        if not self._awaits_pieces or not (positions := _in_pieces(step, step.held)):
+            return
+        engine: Engine = step.optimizer
+        stepping = set(map(id, parameters_of(optimizer)))
+
+        def gradient(piece: Piece) -> Any:
+            return engine.gradient_of(piece.held) if id(piece.held) in stepping else None
+
+        scale = getattr(optimizer, "grad_scale", engine.gradient_scale(options))
+        own = self.of_pieces(step, positions, gradient, scale)
+        step.event.gradient_sketches = _appended(step.event.gradient_sketches, own)
+
     def after_update(self, step: Step) -> None:
         if self.is_due(step.number):
-            own = _weights(step, step.held)
+            own = self._weights(step, step.held)
             step.event.weight_sketches = _appended(step.event.weight_sketches, own)
+
+    def of_pieces(
+        self, step: Step, positions: list[int], read: Callable[[Piece], Any], divisor: Any = None
+    ) -> Any:
+        """Packed sketches for rows that have a `whole_shape`.
+
+        `read` gives a tensor that is laid out as a piece's `held` is, or None.
+        """
+        pieces = self.probe.instrument(Pieces).of(step) if positions else {}
+        ranges = (
+            Range(position, step.rows[position].whole_shape or (), piece.start, values)
+            for position in positions
+            for piece in pieces.get(position, ())
+            if (values := piece.within(read(piece))) is not None
+        )
+        return sketch_ranges(ranges, divisor)
+
+    def _weights(self, step: Step, positions: list[int]) -> Any:
+        whole = (at for at in positions if step.rows[at].whole_shape is None)
+        own = sketch({position: local(step.parameters[position]) for position in whole})
+        return _appended(own, self.of_pieces(step, _in_pieces(step, positions), Piece.buffer))
 
     def _newcomers(self, step: Step) -> list[int]:
         """The positions of parameters that have not been sketched yet."""
-        names = [(row.model, row.name) for row in step.rows]
+        # An engine's pieces are declared when it first steps, which may be after the baseline.
+        names = [(row.model, row.name, row.whole_shape is None) for row in step.rows]
         new = [position for position, name in enumerate(names) if name not in self._known]
         if new:
             self._known = frozenset(names)
@@ -77,8 +125,8 @@ class Sketches(Instrument):
         return new
 
 
-def _weights(step: Step, positions: Iterable[int]) -> Any:
-    return sketch({position: local(step.parameters[position]) for position in positions})
+def _in_pieces(step: Step, positions: Iterable[int]) -> list[int]:
+    return [position for position in positions if step.rows[position].whole_shape is not None]
 
 
 def _is_partial(gradient: Any) -> bool:
