@@ -4,6 +4,7 @@ Reads one request per line on stdin, and answers with the ranks' ids and then ea
 """
 
 import atexit
+import importlib
 import json
 import os
 import runpy
@@ -59,6 +60,17 @@ def run_script(command):
         return 1, None
 
 
+def preload(modules):
+    """What they print must not pass for an answer."""
+    answers = os.dup(1)
+    os.dup2(2, 1)
+    for module in modules:
+        importlib.import_module(module)
+    sys.stdout.flush()
+    os.dup2(answers, 1)
+    os.close(answers)
+
+
 def serve():
     while line := sys.stdin.readline():
         request = json.loads(line)
@@ -78,4 +90,5 @@ def serve():
 
 
 if __name__ == "__main__":
+    preload(sys.argv[1:])
     serve()

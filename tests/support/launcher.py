@@ -54,10 +54,12 @@ class Recorded:
 
 
 class Launcher:
-    def __init__(self):
+    def __init__(self, home=None, preload=()):
+        """`home` is an `Environment` that sees the tests' packages, with modules to import once."""
         environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        environment |= home.variables if home else {}
         self._server = subprocess.Popen(
-            [sys.executable, "-m", "tests.support.fork_server"],
+            [home.python if home else sys.executable, "-m", "tests.support.fork_server", *preload],
             cwd=ROOT,
             env=environment | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
             stdin=subprocess.PIPE,

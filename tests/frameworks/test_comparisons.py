@@ -1,0 +1,39 @@
+"""Each framework's strategies match a plain run, and a fault that is planted in them is named."""
+
+import pytest
+
+from tests.frameworks.comparison import Recorder
+from tests.frameworks.comparisons import CASES
+from tests.support.scripts import Logged
+from tracker.compare import Verdict
+from tracker.render.comparison import report_text
+from tracker.runners.probe.events import InstrumentFailedEvent
+
+# The first test in an environment also builds it.
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3600)]
+
+
+@pytest.fixture(scope="module")
+def recorder(tmp_path_factory):
+    recorder = Recorder(tmp_path_factory.mktemp("comparisons"))
+    yield recorder
+    recorder.close()
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, id=case.name) for case in CASES])
+def test_a_correct_strategy_matches(recorder, case):
+    comparison = recorder.compare(case)
+
+    assert not Logged(recorder.record(case.candidate)).events(InstrumentFailedEvent)
+    assert comparison.verdict is Verdict.MATCH, report_text(comparison)
+    assert not comparison.unmatched
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [pytest.param(c, fault, id=f"{c.name}-{fault.name}") for c in CASES for fault in c.faults],
+)
+def test_a_planted_fault_is_named_with_its_step_and_cause(recorder, case, fault):
+    comparison = recorder.compare(case, fault)
+
+    assert fault.is_named_by(comparison), report_text(comparison)
