@@ -1,0 +1,48 @@
+from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
+from tests.frameworks.jobs.witness import FAULT_STEP
+
+FORWARD = PlantedFault("forward", "forward", FAULT_STEP)
+BACKWARD = PlantedFault("backward", "backward", FAULT_STEP, "blocks.0.up.bias")
+RATE = PlantedFault("rate", "updates", FAULT_STEP)
+DIVIDED_TWICE = PlantedFault("divided_twice", "gradient_scale", 1)
+UNCLIPPED = PlantedFault("unclipped", "gradient_scale", 1)
+LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "words.weight")
+UNTIE = PlantedFault("untie", "unreduced_gradients", 1, "words.weight")
+
+
+def case(name, strategy, options, *faults, ranks=2, both=""):
+    job = Job(f"deepspeed_tagger.py {options} {both}", ranks, "deepspeed", ("deepspeed",))
+    reference = Job(f"tagger.py {both}")
+    return ComparisonCase(f"deepspeed-{name}", "DeepSpeed", strategy, reference, job, faults)
+
+
+def zero(stage, precision, *faults, offload=False, **others):
+    name = f"zero{stage}-{precision}" + "-offload" * offload
+    strategy = f"{f'ZeRO {stage}' if stage else 'No ZeRO'}, {precision}" + ", offload" * offload
+    options = f"--stage {stage} --precision {precision} --offload {offload:d}"
+    return case(name, strategy, options, *faults, **others)
+
+
+CASES = (
+    zero(0, "bf16", LATE_LOAD),
+    zero(0, "fp16", UNCLIPPED),
+    zero(1, "fp32", RATE, ranks=4),
+    zero(1, "bf16", DIVIDED_TWICE),
+    zero(1, "fp16", FORWARD),
+    zero(2, "fp32", BACKWARD, both="--frozen 1"),
+    zero(2, "bf16", LATE_LOAD),
+    zero(2, "fp16", RATE),
+    zero(2, "bf16", UNCLIPPED, offload=True),
+    zero(3, "fp32", FORWARD, ranks=4, both="--frozen 1"),
+    zero(3, "bf16", BACKWARD),
+    zero(3, "fp16", DIVIDED_TWICE),
+    zero(3, "bf16", RATE, offload=True),
+    case("pipeline-fp32", "Pipeline, fp32", "--stages 2", UNTIE),
+    case(
+        "pipeline-zero1-bf16",
+        "Pipeline with ZeRO 1, bf16",
+        "--stages 2 --stage 1 --precision bf16",
+        BACKWARD,
+        ranks=4,
+    ),
+)
