@@ -8,7 +8,7 @@ import witness
 from torch import nn
 
 WORDS, WIDTH, BATCH = 23, 14, 16
-MAX_NORM = 0.45  # some steps reach it, and some do not
+MAX_NORM = 0.74  # some steps reach it, and some do not
 
 
 class Block(nn.Module):
