@@ -41,7 +41,11 @@ class Fsdp(Adapter):
             for place, (name, info) in enumerate(zip(_names(flat), flat._shard_param_infos)):
                 if not info.in_shard:
                     continue
-                start, size, at = info.intra_param_start_idx, info.numel_in_shard, info.offset_in_shard
+                start, size, at = (
+                    info.intra_param_start_idx,
+                    info.numel_in_shard,
+                    info.offset_in_shard,
+                )
                 if handle._use_orig_params:
                     own = flat._params[place]
                     yield Piece(own, start, size, own, 0, flat._local_shard[at : at + size])

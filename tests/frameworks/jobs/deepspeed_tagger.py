@@ -61,7 +61,10 @@ if options.fault == "late_load":  # the master weights have been made, and stay 
 
 for step in range(1, witness.STEPS + 1):
     tagger.plant(options.fault, model, step)
-    if options.fault == "rate" and (engine.global_rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP):
+    if options.fault == "rate" and (engine.global_rank, step) == (
+        witness.FAULT_RANK,
+        witness.FAULT_STEP,
+    ):
         optimizer.param_groups[0]["lr"] = 0.006
     if options.fault == "untie":
         trained.tied_comms.clear()

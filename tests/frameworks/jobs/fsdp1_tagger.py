@@ -32,7 +32,9 @@ model = FullyShardedDataParallel(
     **settings,
 )
 # A flat parameter has one weight decay for all that is in it.
-optimizer = torch.optim.AdamW(tagger.groups(model) if options.original else model.parameters(), 0.003)
+optimizer = torch.optim.AdamW(
+    tagger.groups(model) if options.original else model.parameters(), 0.003
+)
 
 for step in range(1, witness.STEPS + 1):
     tagger.plant(options.fault, plain, step)
