@@ -30,7 +30,7 @@ class Range(NamedTuple):
 def sketch_ranges(ranges: Iterable[Range], divisor: Any = None) -> Any:
     """A packed record for each position, or a `Late` of them."""
     blocks: dict[int, Any] = {}
-    places = []
+    places: list[tuple[int, int, int]] = []
     for own in ranges:
         columns = matrix_shape(own.shape)[1]
         for start, block in _blocks(own, columns):

@@ -4,14 +4,17 @@ This checks the adapter against Megatron's real code. It shows nothing about a G
 """
 
 import contextlib
+import dataclasses
 
 import torch
 import torch.distributed as dist
 import witness
 from torch.overrides import TorchFunctionMode
 
-options = witness.options(tp=1, pp=1, precision="fp32", sharded=0, overlap=0)
-OVERFLOW_STEP = 3
+options = witness.options(
+    tp=1, pp=1, precision="fp32", sharded=0, overlap=0, sequence=0, overflow=3, plain=0
+)
+RATE, MAX_NORM, MICROBATCHES = 0.003, 0.5, 4
 
 
 class OnCpu(TorchFunctionMode):
@@ -27,19 +30,30 @@ class OnCpu(TorchFunctionMode):
         return result
 
 
+def layer_norm(_, config, hidden_size, eps, **others):
+    """Without apex, Megatron has none for sequence parallelism. This is marked as apex's is."""
+    norm = torch.nn.LayerNorm(hidden_size, eps)
+    for parameter in norm.parameters():
+        parameter.sequence_parallel = config.sequence_parallel and options.fault != "unmarked"
+    return norm
+
+
 def build():
     from megatron.core import parallel_state, tensor_parallel
-    from megatron.core.distributed import (
-        DistributedDataParallel,
-        DistributedDataParallelConfig,
-        finalize_model_grads,
-    )
+    from megatron.core.distributed import finalize_model_grads
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-    from megatron.core.transformer import TransformerConfig
-    from megatron.core.transformer.module import Float16Module
+    from megatron.core.transformer import TransformerConfig, TransformerLayer
+    from megatron.core.transformer.torch_norm import WrappedTorchNorm
 
+    class SeededLayer(TransformerLayer):
+        """It has the same weights on whichever stage it is built."""
+
+        def __init__(self, *args, layer_number, **kwargs):
+            torch.manual_seed(layer_number + parallel_state.get_pipeline_model_parallel_rank())
+            super().__init__(*args, layer_number=layer_number, **kwargs)
+
+    WrappedTorchNorm.__new__ = layer_norm
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda: None
     tensor_parallel.get_cuda_rng_tracker().fork = contextlib.nullcontext
@@ -54,6 +68,7 @@ def build():
         attention_dropout=0.0,
         tensor_model_parallel_size=options.tp,
         pipeline_model_parallel_size=options.pp,
+        sequence_parallel=bool(options.sequence),
         use_cpu_initialization=True,
         deallocate_pipeline_outputs=options.pp > 1,
         params_dtype=dtype,
@@ -62,27 +77,41 @@ def build():
         **half,
     )
     torch.manual_seed(0)
-    gpt = model = GPTModel(
+    return GPTModel(
         config,
-        get_gpt_layer_local_spec(),
+        dataclasses.replace(get_gpt_layer_local_spec(), module=SeededLayer),
         vocab_size=64,
         max_sequence_length=8,
         share_embeddings_and_output_weights=True,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
     )
-    if any(half.values()):
-        model = Float16Module(config, model)
+
+
+def distribute(gpt):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.transformer.module import Float16Module
+
+    config = gpt.config
+    half = {"fp16": config.fp16, "bf16": config.bf16}
+    model = Float16Module(config, gpt) if any(half.values()) else gpt
     sharding = {
         "use_distributed_optimizer": bool(options.sharded),
         "overlap_param_gather": bool(options.overlap),
     }
     model = DistributedDataParallel(config, DistributedDataParallelConfig(**sharding), model)
-    scaling = {"initial_loss_scale": 2**8, "hysteresis": 1, "params_dtype": dtype}
-    settings = OptimizerConfig(lr=0.01, min_lr=0.0, clip_grad=0.5, **half, **sharding, **scaling)
+    scaling = {"initial_loss_scale": 2**8, "hysteresis": 1, "params_dtype": config.params_dtype}
+    rule = {"lr": RATE, "min_lr": 0.0, "clip_grad": MAX_NORM, "weight_decay": 0.0}
+    settings = OptimizerConfig(**rule, **half, **sharding, **scaling)
     optimizer = get_megatron_optimizer(settings, [model])
-    config.grad_scale_func = optimizer.scale_loss
-    return gpt, model, optimizer
+    if options.fault != "unscaled":
+        config.grad_scale_func = optimizer.scale_loss
+    return model, optimizer
+
+
+def tokens_at(step):
+    return torch.randint(64, (MICROBATCHES, 2, 8), generator=torch.Generator().manual_seed(step))
 
 
 def forward(batches, model):
@@ -92,32 +121,47 @@ def forward(batches, model):
     return losses, lambda losses: (losses.float().mean(), {"loss": losses.float().mean().item()})
 
 
+def train_plainly():
+    """Its model alone, in one process with torch's optimizer."""
+    gpt = build()
+    optimizer = torch.optim.AdamW(gpt.parameters(), RATE, weight_decay=0.0)
+    for step in range(1, witness.STEPS + 1):
+        losses, _ = forward(iter([tokens_at(step).flatten(0, 1)]), gpt)
+        losses.mean().backward()
+        torch.nn.utils.clip_grad_norm_(gpt.parameters(), MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def train():
     from megatron.core import parallel_state
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
-    gpt, model, optimizer = build()
-    rank = dist.get_rank()
+    model, optimizer = distribute(gpt := build())
+    rank, replicas = dist.get_rank(), parallel_state.get_data_parallel_world_size()
     for step in range(1, witness.STEPS + 1):
-        seed = 1000 * parallel_state.get_data_parallel_rank() + step
-        tokens = torch.randint(64, (2, 2, 8), generator=torch.Generator().manual_seed(seed))
-        model.zero_grad_buffer()
+        tokens = tokens_at(step).chunk(replicas)[parallel_state.get_data_parallel_rank()]
+        if options.fault != "stale":
+            model.zero_grad_buffer()
         optimizer.zero_grad()
         losses = get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter(tokens),
             model=model,
-            num_microbatches=2,
+            num_microbatches=len(tokens),
             seq_length=8,
             micro_batch_size=2,
         )
-        if options.precision == "fp16" and step == OVERFLOW_STEP:
+        if options.precision == "fp16" and step == options.overflow:
             next(gpt.parameters()).main_grad.fill_(float("inf"))
-        if options.fault and (rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP):
+        is_due = (rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP)
+        if is_due and options.fault == "rate":
+            optimizer.param_groups[0]["lr"] *= 2
+        if is_due and options.fault in ("drift", "untie"):
             norm = gpt.decoder.final_layernorm
             (gpt.output_layer.weight if options.fault == "untie" else norm.bias).main_grad += 0.1
         applied, norm, _ = optimizer.step()
-        own = {"loss": sum(part["loss"] for part in losses) / 2} if losses else {}
+        own = {"loss": sum(part["loss"] for part in losses) / len(tokens)} if losses else {}
         own |= {"grad_norm": norm} if applied else {}
         own |= {"overflow": not applied} if options.precision == "fp16" else {}
         witness.report(rank, step, **own)
@@ -125,5 +169,5 @@ def train():
 
 dist.init_process_group("gloo")
 with OnCpu():
-    train()
+    train_plainly() if options.plain else train()
 dist.destroy_process_group()

@@ -55,8 +55,8 @@ def groups(model):
     return [{"params": decayed, "weight_decay": 0.1}, {"params": plain, "weight_decay": 0.0}]
 
 
-class Doubled(torch.autograd.Function):
-    """Doubles the gradient, as an all-reduce over two ranks does where none belongs."""
+class Halved(torch.autograd.Function):
+    """Loses half of the gradient's terms, as a missing all-reduce does."""
 
     @staticmethod
     def forward(context, values):
@@ -64,7 +64,7 @@ class Doubled(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        return 2 * gradient
+        return gradient * (torch.arange(gradient.shape[-1]) % 2)
 
 
 def plant(fault, model, step):
@@ -74,7 +74,7 @@ def plant(fault, model, step):
     if fault == "forward":
         model.blocks[1].norm.eps = 0.5
     elif fault == "backward":
-        model.blocks[0].down.register_forward_pre_hook(lambda _, inputs: Doubled.apply(*inputs))
+        model.blocks[0].down.register_forward_pre_hook(lambda _, inputs: Halved.apply(*inputs))
 
 
 if __name__ == "__main__":
