@@ -151,7 +151,7 @@ def _whole(shards: list[Shard]) -> Shard:
     first = shards[0].row
     full = first.full_shape or first.shape
     parts = [
-        shard.sketch.placed(matrix_shape(full), *_corner(shard.row, full))
+        shard.sketch.placed(matrix_shape(full), *corner(shard.row, full))
         for shard in shards
         if shard.sketch.size
     ]
@@ -160,7 +160,7 @@ def _whole(shards: list[Shard]) -> Shard:
     return Shard(replace(first, shape=full), ranks, sketch)
 
 
-def _corner(shard: Parameter, full: tuple[int, ...]) -> Iterator[int | None]:
+def corner(shard: Parameter, full: tuple[int, ...]) -> Iterator[int | None]:
     """Its first row and first column in the whole matrix, where they run on without a break."""
     split, offset = row_axes(full), shard.offset or ()
     for axes in (range(split), range(split, len(full))):
