@@ -17,8 +17,10 @@ from .instruments.checkpoints.resuming import Resuming
 from .instruments.collectives.calls import Calls
 from .instruments.collectives.groups import Groups
 from .instruments.collectives.history import CollectiveHistory
+from .instruments.disk import Disk
 from .instruments.exits import Exits, PoolWorkers
 from .instruments.heartbeat import Heartbeat
+from .instruments.memory import Memory
 from .instruments.rendezvous import Rounds
 from .instruments.script.arguments import Arguments
 from .instruments.script.console import Console
@@ -30,6 +32,7 @@ from .instruments.timing.cuda_graphs import CudaGraphs
 from .instruments.timing.phases import Phases
 from .instruments.training.data import Batches, Samples
 from .instruments.training.engines import Engines
+from .instruments.training.epochs import Epochs
 from .instruments.training.grad_scaler import GradScalers
 from .instruments.training.gradients import Clipping, Gradients, LocalGradient
 from .instruments.training.losses import Losses
@@ -66,6 +69,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Weights,
     Settings,
     Batches,
+    Epochs,
     IntendedDivergence,
     Engines,
     Pieces,
@@ -87,6 +91,8 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     TensorBoardHook,
     WandbHook,
     System,
+    Memory,
+    Disk,
     Console,
     *ADAPTERS,
     Groups,

@@ -10,8 +10,11 @@ from tracker.detectors.hang.detector import Hang
 from tracker.detectors.hyperparameter_desync import HyperparameterDesync
 from tracker.detectors.incomplete_checkpoint import IncompleteCheckpoint
 from tracker.detectors.loss_spike import LossSpike
+from tracker.detectors.memory_growth.disk import DiskGrowth
+from tracker.detectors.memory_growth.memory import MemoryGrowth
 from tracker.detectors.non_finite import NonFinite
 from tracker.detectors.overflow_disagreement import OverflowDisagreement
+from tracker.detectors.repeated_data.detector import RepeatedData
 from tracker.detectors.replica_desync import ReplicaDesync
 from tracker.detectors.stale_checkpoint.resumes import IncompleteResume
 from tracker.detectors.stale_checkpoint.saves import StaleSave
@@ -29,6 +32,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     EmptyLoss,
     StaleGradients,
     DuplicateData,
+    RepeatedData,
     StaleSave,
     IncompleteResume,
     IncompleteCheckpoint,
@@ -36,6 +40,8 @@ DETECTORS: tuple[type[Detector], ...] = (
     Crash,
     Hang,
     Straggler,
+    MemoryGrowth,
+    DiskGrowth,
     LossSpike,
 )
 # It takes two runs to see, so `tracker compare` reports it and no detector does.
