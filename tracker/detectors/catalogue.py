@@ -9,6 +9,7 @@ from tracker.detectors.frozen_parameters import FrozenParameters
 from tracker.detectors.hang.detector import Hang
 from tracker.detectors.hyperparameter_desync import HyperparameterDesync
 from tracker.detectors.incomplete_checkpoint import IncompleteCheckpoint
+from tracker.detectors.inexact_resume.detector import InexactResume
 from tracker.detectors.loss_spike import LossSpike
 from tracker.detectors.memory_growth.disk import DiskGrowth
 from tracker.detectors.memory_growth.memory import MemoryGrowth
@@ -16,8 +17,7 @@ from tracker.detectors.non_finite import NonFinite
 from tracker.detectors.overflow_disagreement import OverflowDisagreement
 from tracker.detectors.repeated_data.detector import RepeatedData
 from tracker.detectors.replica_desync import ReplicaDesync
-from tracker.detectors.stale_checkpoint.resumes import IncompleteResume
-from tracker.detectors.stale_checkpoint.saves import StaleSave
+from tracker.detectors.stale_checkpoint import StaleSave
 from tracker.detectors.stale_gradients import StaleGradients
 from tracker.detectors.straggler import Straggler
 from tracker.detectors.tied_weight_desync import TiedWeightDesync
@@ -34,7 +34,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     DuplicateData,
     RepeatedData,
     StaleSave,
-    IncompleteResume,
+    InexactResume,
     IncompleteCheckpoint,
     CollectiveMismatch,
     Crash,
