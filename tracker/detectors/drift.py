@@ -17,6 +17,7 @@ from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.replicas import Basis, NormGap, Split
 from tracker.analysis.topology.tensors import Snapshot
 from tracker.detectors.base import TopologyDetector
+from tracker.detectors.divergence import when_diverged
 from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.events import Event, SavedEvent
 
@@ -25,6 +26,7 @@ CAUSES = (
     "hyperparameter_desync",
     "overflow_disagreement",
     "collective_mismatch",
+    "optimizer_desync",
     "stale_checkpoint",
     "stale_gradients",
     "frozen_parameters",
@@ -58,6 +60,7 @@ class Drift:
         self._last_equal = min(split.last_equal_step for split in splits)
         replicas = [replica for split in splits for replica in split.replicas]
         self.parameters = tuple(dict.fromkeys(replica.name for replica in replicas))
+        self.is_of_masters = all(replica.parameter.master for replica in replicas)
         self.later_parameters: dict[str, None] = {}
         self.involved = {replica.rank for replica in replicas}
         # With no majority, the ranks that alone touched their weights just then.
@@ -137,11 +140,7 @@ class Drift:
 
     @property
     def when(self) -> str:
-        if self.step == 0:
-            return "before the first update"
-        if (first := self._last_equal + 1) < self.step:
-            return f"between steps {phrases.step(first)} and {phrases.step(self.step)}"
-        return f"at step {phrases.step(self.step)}"
+        return when_diverged(self.step, self._last_equal)
 
     def evidence(self, snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         """`snapshots` are the latest steps, which give its size now."""

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.majority import majority
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Ranks
@@ -21,6 +20,7 @@ from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.optimizer_state import Onset, StateEvidence, StateReading
 from tracker.analysis.topology.replicas import ReplicaGroup, partition
 from tracker.detectors.base import FindingKind, TopologyDetector
+from tracker.detectors.divergence import when_diverged, who_diverged
 
 OPTIMIZER_DESYNC = FindingKind(
     "optimizer_desync",
@@ -123,25 +123,20 @@ class OptimizerDesync(TopologyDetector):
 
 def _finding(faults: list[_Fault]) -> Finding:
     onset = faults[0].onset
-    first = [fault for fault in faults if fault.onset.step == onset.step]
-    involved = {rank for fault in first for side in fault.sides for rank in side}
-    apart = {r for f in first for side in f.sides if side != majority(f.sides) for r in side}
+    ranks, who = who_diverged(fault.sides for fault in faults if fault.onset.step == onset.step)
     names = tuple(dict.fromkeys(fault.name for fault in faults))
     keys = list(dict.fromkeys(fault.key for fault in faults))
-    who = f"on {phrases.ranks(involved)} diverged from each other"
-    if apart != involved:
-        who = f"on {phrases.ranks(apart)} diverged from {phrases.ranks(involved - apart)}"
     cause, advice = _REASONS[onset.reason]
     resolved = all(fault.resolved for fault in faults)
     outcome = "They have since become equal again." if resolved else "So their updates differ."
     return Finding(
         kind=OPTIMIZER_DESYNC.name,
         severity=Severity.ERROR if any(fault.is_certain for fault in faults) else Severity.WARNING,
-        summary=f"The optimizers {who} {phrases.when(onset.step, onset.last_equal)}: "
+        summary=f"The optimizers {who} {when_diverged(onset.step, onset.last_equal)}: "
         f"{phrases.listed(keys)} of {phrases.listed(names)}. {cause}",
         advice=advice,
         step=onset.step,
-        ranks=tuple(sorted(apart)),
+        ranks=ranks,
         parameters=names,
         evidence={
             "reason": onset.reason,

@@ -61,6 +61,10 @@ _GRADIENTS_UNDER_DDP = (
     "Call the DDP wrapper rather than its module, leave no_sync before the last backward pass, "
     "and clip these gradients the same way on every rank."
 )
+_MASTERS_COPIED_EARLY = (
+    "Copy the master weights after the model has been loaded and broadcast, as DDP does when it "
+    "wraps it."
+)
 _NEVER_SYNCHRONISED = (
     "Wrap the model in DistributedDataParallel, or broadcast its weights and all-reduce its "
     "gradients."
@@ -80,6 +84,8 @@ class ReplicaDesync(DriftDetector):
         severity, (cause, advice) = drift.severity, _REASONS[drift.reason]
         if drift.reason == "gradients" and drift.basis is Basis.DDP:
             advice = _GRADIENTS_UNDER_DDP
+        if drift.reason == "start" and drift.is_of_masters:
+            advice = _MASTERS_COPIED_EARLY
         if drift.reason == "gradients" and drift.involved <= self.topology.intended.averaged_ranks:
             severity, advice = Severity.INFO, f"Nothing, if that is intended. Otherwise: {advice}"
             cause = "The script makes them equal again between steps, as local SGD does."
@@ -118,8 +124,9 @@ class ReplicaDesync(DriftDetector):
 
 
 def _who_diverged(drift: Drift) -> str:
+    weights = "master weights" if drift.is_of_masters else "weights"
     if not drift.culprits:
-        return f"The weights on {phrases.ranks(drift.involved)} diverged from each other"
+        return f"The {weights} on {phrases.ranks(drift.involved)} diverged from each other"
     who, rest = phrases.ranks(drift.culprits), phrases.ranks(drift.involved - drift.culprits)
-    whose = f"{who}'s weights" if len(drift.culprits) == 1 else f"the weights on {who}"
+    whose = f"{who}'s {weights}" if len(drift.culprits) == 1 else f"the {weights} on {who}"
     return f"{phrases.sentence(whose)} diverged from {rest}"

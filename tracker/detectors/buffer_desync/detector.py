@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.majority import group_by, majority
+from tracker.analysis.majority import group_by
 from tracker.analysis.silence import is_silenced, matches
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.steps import Ranks
@@ -14,6 +14,7 @@ from tracker.analysis.topology.inference import Topology
 from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.detectors.buffer_desync.comparison import BufferComparison, BufferTable, Track
 from tracker.detectors.buffer_desync.roles import Role, role_of
+from tracker.detectors.divergence import when_diverged, who_diverged
 from tracker.runners.probe import events
 
 BUFFER_DESYNC = FindingKind(
@@ -173,13 +174,8 @@ def _first_step(track: Track) -> int:
 def _finding(tracks: list[Track], doubt: str) -> Finding:
     first, step = tracks[0], _first_step(tracks[0])
     names = tuple(dict.fromkeys(track.row.name for track in tracks))
-    together = [track for track in tracks if _first_step(track) == step]
-    involved = {rank for track in together for side in track.sides for rank in side}
-    apart = {r for t in together for side in t.sides if side != majority(t.sides) for r in side}
-    who = f"The buffers on {phrases.ranks(involved)} diverged from each other"
-    if apart != involved:
-        who = f"The buffers on {phrases.ranks(apart)} diverged from {phrases.ranks(involved - apart)}"
-    when = phrases.when(step, step - 1 if first.last_equal is None else first.last_equal)
+    ranks, who = who_diverged(track.sides for track in tracks if _first_step(track) == step)
+    when = when_diverged(step, step - 1 if first.last_equal is None else first.last_equal)
     why = "The weights are shared, so one model is trained on values that differ by rank."
     if first.changed_alike:
         why = f"Earlier steps changed them alike on every rank. {why}"
@@ -187,12 +183,12 @@ def _finding(tracks: list[Track], doubt: str) -> Finding:
     return Finding(
         kind=BUFFER_DESYNC.name,
         severity=Severity.INFO if doubt else Severity.WARNING,
-        summary=f"{who} {when}: {phrases.listed(names)}. {_DOUBTS.get(doubt, why)}",
+        summary=f"The buffers {who} {when}: {phrases.listed(names)}. {_DOUBTS.get(doubt, why)}",
         advice=f"Nothing, if that is intended. Otherwise: {advice}"
         if doubt
         else f"{advice} {_IF_INTENDED}",
         step=step,
-        ranks=tuple(sorted(apart)),
+        ranks=ranks,
         parameters=names,
         evidence={
             "doubt": doubt or None,
