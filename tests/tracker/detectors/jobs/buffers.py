@@ -114,7 +114,7 @@ def router_balanced_per_rank_under_fsdp():
 
 
 def projection_seeded_on_one_rank():
-    model = with_layers(features=Features(seed=rank() == 2))
+    model = with_layers(features=Features(seed=rank() // 2))
     train(model, before=average_gradients(model))
 
 
