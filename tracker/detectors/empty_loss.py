@@ -63,9 +63,8 @@ class _Streak:
             0 if any(map(self._has_grown, ranks)) else self.steps_without_growth + 1
         )
         for own in ranks:
-            assert own.gradients is not None
             self.latest[own.rank] = own
-            self.has_zeros |= bool((own.gradients == ZERO).any())
+            self.has_zeros |= own.gradients is None or bool((own.gradients == ZERO).any())
             self.gave_zeros |= own.event.own_gradient == ZERO
             self.gave_values |= (own.event.own_gradient or 0) >= REAL
             self.touched |= own.event.cleared
@@ -113,7 +112,7 @@ class EmptyLoss(Detector):
         self._last_empty = -LONG_STEPS
         self._first_losses: list[float] = []
         self._losses: deque[float] = deque(maxlen=LONG_STEPS // 2)
-        self._has_learned = False
+        self._has_learned = self._has_been_negative = False
 
     def see_step(self, step: AlignedStep) -> None:
         ranks = [own for own in step.ranks.values() if not own.overflow]
@@ -121,7 +120,7 @@ class EmptyLoss(Detector):
         if any(map(_learns, ranks)):
             self._learn(losses)
             return
-        measured = [own for own in ranks if own.gradients is not None]
+        measured = [own for own in ranks if own.gradients is not None or _is_norm_zero(own)]
         if not (measured and losses):
             return
         if self._streak is None:
@@ -135,6 +134,7 @@ class EmptyLoss(Detector):
         if streak is not None and streak.length >= LONG_STEPS and len(self._ended) < MAX_STREAKS:
             self._ended.append(streak)
         if losses:
+            self._has_been_negative |= losses[0] < 0
             self._losses.append(abs(losses[0]))
             if len(self._first_losses) < LONG_STEPS // 2:
                 self._first_losses.append(abs(losses[0]))
@@ -144,6 +144,7 @@ class EmptyLoss(Detector):
         has_fallen = sum(self._losses) < CONVERGED * sum(self._first_losses)
         if self._losses:  # after few steps, the first losses and the last ones overlap
             has_fallen |= step <= LIVE_STEPS and min(self._losses) < SOLVED * self._first_losses[0]
+        has_fallen &= not self._has_been_negative  # a policy's loss swings about zero
         return step - self._last_empty > LONG_STEPS and not has_fallen
 
     def findings(self, now: float) -> Iterator[Finding]:
@@ -214,6 +215,11 @@ def _learns(step: Step) -> bool:
     if step.gradients is None or (has_norm and not step.event.clipped):
         return has_norm
     return bool(step.gradients.max(initial=0) > ZERO)
+
+
+def _is_norm_zero(step: Step) -> bool:
+    """Of gradients that ZeRO partitions, there may be only the norm that it took for clipping."""
+    return step.event.clipped and step.event.grad_norm == 0
 
 
 def _empty_loss(streak: _Streak) -> Finding:

@@ -16,6 +16,7 @@ from tracker.analysis.steps import Parameter, describe_parameters, parameter_nam
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.tensors import NEVER, renumbered
 from tracker.detectors.base import FindingKind, TopologyDetector
+from tracker.detectors.zero_learning_rate import is_negligible
 from tracker.runners.probe.checksums.gradient_marks import REAL
 
 FROZEN_PARAMETERS = FindingKind(
@@ -26,7 +27,7 @@ FROZEN_PARAMETERS = FindingKind(
 )
 UNHELD_STEPS = 3
 HELD_STEPS = 10  # an update can be too small to show for a while, as in a warm-up
-GRACE_STEPS = 100  # for an optimizer's first step, or a learning rate above zero
+GRACE_STEPS = 100  # for an optimizer's first step
 
 HOLDS_FROZEN = "Every parameter in the optimizer has requires_grad=False: {held}."
 UNFREEZE = (
@@ -57,11 +58,6 @@ _REASONS = {
         Severity.WARNING,
         "Their optimizer has never stepped.",
         "Call that optimizer's step too.",
-    ),
-    "no_rate": (
-        Severity.WARNING,
-        "The learning rate has been zero throughout.",
-        "Step the scheduler, or set a learning rate.",
     ),
     "lost": (
         Severity.WARNING,
@@ -121,7 +117,9 @@ class FrozenParameters(TopologyDetector):
         for rank, own in step.ranks.items() if step.number and stuck.any() else ():
             for optimizer in own.optimizers:
                 for group, rate in enumerate(own.rates(optimizer)):
-                    self._updates[rank][optimizer, group] += rate != 0 and not own.overflow
+                    self._updates[rank][optimizer, group] += not (
+                        is_negligible(rate) or own.overflow
+                    )
 
     def _see_first_step(self, rank: int, optimizer: int) -> None:
         """What gradients its parameters had before its first step were not for it to apply."""
@@ -174,7 +172,7 @@ class FrozenParameters(TopologyDetector):
             yield self._finding(reason, members, optimizers(tensors.ranks[members[0]]))
 
     def _optimizers_of(self, rank: int) -> "_Optimizers":
-        own = list(self.topology.tensors.of_rank(rank))
+        own = self.topology.tensors.of_rank(rank)
         held = [(tensor, p) for tensor, p in own if p.optimizer is not None]
         idle = [p for tensor, p in held if not self._moved[tensor] and not self._steps[tensor]]
         return _Optimizers(
@@ -185,7 +183,6 @@ class FrozenParameters(TopologyDetector):
             idle=idle,
             all_idle=bool(idle) and len(idle) == len(held),
             all_frozen=not any(p.trainable for _, p in held),
-            none_moves=not any(self._moved[tensor] for tensor, _ in own),
         )
 
     def _finding(self, reason: str, members: list[int], optimizers: "_Optimizers") -> Finding:
@@ -227,7 +224,6 @@ class _Optimizers:
     idle: list[Parameter]  # held by an optimizer, with no gradient and no change
     all_idle: bool
     all_frozen: bool
-    none_moves: bool
 
     def reason(self, parameter: Parameter, late: bool) -> str | None:
         if parameter.optimizer is None:
@@ -235,8 +231,6 @@ class _Optimizers:
         if parameter.optimizer not in self.stepped:
             return "unstepped" if late else None
         updates = self.updates[parameter.optimizer, parameter.group or 0]
-        if updates == 0:  # a rate of zero is also a way to freeze some layers
-            return "no_rate" if late and self.none_moves else None
         return "lost" if updates >= HELD_STEPS else None
 
     def _why_unheld(self, parameter: Parameter) -> str:

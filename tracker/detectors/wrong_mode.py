@@ -49,6 +49,7 @@ class WrongMode(Detector):
         super().__init__(attempt)
         # By rank and optimizer: what was in eval mode from its first step, and since when more is.
         self._initial: dict[tuple[int, int], set[tuple[str, str]]] = {}
+        self._from_start: dict[tuple[int, int], ModeEvent] = {}  # of whole models
         self._open: dict[tuple[int, int], ModeEvent] = {}
         self._closed: dict[tuple[int, int], _EvalSteps] = defaultdict(_EvalSteps)
         self._extra: dict[int, list[ExtraForwardsEvent]] = defaultdict(list)
@@ -61,6 +62,8 @@ class WrongMode(Detector):
         elif isinstance(event, ModeEvent):
             key = process.rank, event.optimizer
             if event.first:
+                if not all(one.name for one in event.modules):
+                    self._from_start.setdefault(key, event)
                 self._initial[key] = {(one.model, one.name) for one in event.modules}
             initial = self._initial.get(key, set())
             modules = [one for one in event.modules if (one.model, one.name) not in initial]
@@ -76,6 +79,8 @@ class WrongMode(Detector):
             found.setdefault(key, _EvalSteps()).add(began, self.attempt.ranks[key[0]].steps)
         if found := {key: steps for key, steps in sorted(found.items()) if steps.stretches}:
             yield _trained_in_eval(found)
+        elif never_left := {k: one for k, one in self._from_start.items() if self._initial[k]}:
+            yield _began_in_eval(never_left)
         validations = {rank: _validations(events) for rank, events in sorted(self._extra.items())}
         if validations := {rank: events for rank, events in validations.items() if events}:
             yield self._validated_in_train(validations)
@@ -114,19 +119,34 @@ def _validations(events: list[ExtraForwardsEvent]) -> list[ExtraForwardsEvent]:
     return alike if len(alike) > 1 else []
 
 
+def _in_eval(modules: list[EvalModule], when: str) -> str:
+    names = [f"{one.name} of {one.model}" if one.name else one.model for one in modules]
+    kinds = {kind for one in modules for kind in one.layers}
+    effects = phrases.listed([effect for kind, effect in _EFFECTS.items() if kind in kinds])
+    verb = "was" if len(names) == 1 else "were"
+    return f"{phrases.listed(names)} {verb} trained in eval mode {when}. In that mode {effects}."
+
+
+def _began_in_eval(found: dict[tuple[int, int], ModeEvent]) -> Finding:
+    first = found[min(found)]
+    return Finding(
+        kind=WRONG_MODE.name,
+        severity=Severity.INFO,
+        summary=_in_eval(first.modules, f"from step {phrases.step(first.step)} on"),
+        advice="Unless that is meant, call model.train(). from_pretrained leaves eval mode on.",
+        step=first.step,
+        ranks=tuple(sorted({rank for rank, _ in found})),
+        evidence={"reason": "began_in_eval"},
+        key="began_in_eval",
+    )
+
+
 def _trained_in_eval(found: dict[tuple[int, int], _EvalSteps]) -> Finding:
     steps = min(found.values(), key=lambda one: (one.is_chosen, one.first))
-    names = [f"{one.name} of {one.model}" if one.name else one.model for one in steps.modules]
-    effects = [
-        text for kind, text in _EFFECTS.items() if any(kind in m.layers for m in steps.modules)
-    ]
-    summary = (
-        f"{phrases.listed(names)} {'was' if len(names) == 1 else 'were'} trained in eval mode from "
-        f"step {phrases.step(steps.first)} to {phrases.step(steps.first_end)}, in which "
-        f"{phrases.listed(effects)}."
-    )
+    first, last = phrases.step(steps.first), phrases.step(steps.first_end)
+    summary = _in_eval(steps.modules, f"from step {first} to {last}")
     if steps.stretches > 1:
-        summary += f" That happened {steps.stretches} times, for {steps.steps:,} steps in all."
+        summary += f" It happened {steps.stretches} times, for {steps.steps:,} steps in all."
     is_chosen = steps.is_chosen and steps.stretches == 1
     if is_chosen:
         summary += " No validation came just before, so it may be meant."

@@ -35,7 +35,7 @@ class _Streak:
 
 
 class ZeroLearningRate(Detector):
-    """Only steps at which every rate is zero: a rate of zero is also a way to freeze some layers."""
+    """Only steps at which every rate is zero: a rate of zero is also a way to freeze a layer."""
 
     KINDS = (ZERO_LEARNING_RATE,)
 
@@ -112,4 +112,8 @@ def _has_no_rate(step: Step) -> bool:
     if (step.event.lr or 0) > NEGLIGIBLE:  # most steps, cheaply
         return False
     rates = [rate for optimizer in step.optimizers for rate in step.rates(optimizer) or [None]]
-    return all(rate is not None and abs(rate) <= NEGLIGIBLE for rate in rates)
+    return all(map(is_negligible, rates))
+
+
+def is_negligible(rate: float | None) -> bool:
+    return rate is not None and abs(rate) <= NEGLIGIBLE

@@ -8,9 +8,11 @@ is set on a class, and no module carries anything.
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from typing import Any
 
+from ..backends.step_machine import callers
 from ..core import Hook, Instrument
 from ..stacks import is_own, within_torch
 
@@ -33,6 +35,16 @@ def is_from_library(module: Any) -> bool:
     """Whether an installed package decides what it calls. A `Sequential` is the script's choice."""
     code = forward_code(module)
     return code is not None and not (is_own(code.co_filename) or within_torch(code.co_filename))
+
+
+def is_in_checkpoint() -> bool:
+    """In the forward pass of an autograd function, as reentrant checkpointing's first run is."""
+    return any(one.co_name == "forward" and one.co_varnames[:1] == ("ctx",) for one in callers())
+
+
+def prefixes_of(name: str) -> list[str]:
+    """Of the modules around a parameter or a prefix, the outermost first: ``, `a.`, `a.b.`."""
+    return ["", *(name[: dot.end()] for dot in re.finditer(r"\.(?=.)", name))]
 
 
 class ModuleCalls(Instrument):

@@ -9,12 +9,12 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...events import ExtraForwardsEvent
-from ...models.calls import ModuleCalls
+from ...models.calls import ModuleCalls, is_in_checkpoint
 from ...models.naming import named_modules
 from .modes import is_batch_norm
 
@@ -41,7 +41,7 @@ class ExtraForwards(Instrument):
     def on_rank(self) -> None:
         self._stop_watching()
         self.probe.set_idle(self, False)
-        self._layer: weakref.ref[Any] | None = None
+        self._layer: Callable[[], Any] = lambda: None
         self._names = "", ""
         self._momentum: float | None = None
         self._version = 0, 0  # the id of the count, and its version
@@ -72,14 +72,14 @@ class ExtraForwards(Instrument):
 
     def _resetting(self, module: Any) -> None:
         """The statistics are being estimated anew, as by `update_bn`."""
-        if self._layer is not None and module is self._layer():
+        if module is self._layer():
             self._recent.clear()
             self._version = 0, 0
 
     def after_update(self, step: Step) -> None:
         if step.updates:
             return
-        layer = self._choose(step) if self._layer is None else self._layer()
+        layer = self._layer() if self._names[0] else self._choose(step)
         if layer is None or self._events >= MAX_EVENTS:
             self._stop_watching()
             self.probe.set_idle(self, True)
@@ -88,7 +88,7 @@ class ExtraForwards(Instrument):
             return
         recent = self._recent
         if len(recent) == 3 and recent[2].writes > max(recent[1].writes, counts.writes):
-            self._write(step.number - 1, recent[2], recent[1])
+            self._write_extra(step.number - 1, recent[2], recent[1])
         elif len(recent) > 1 and counts.writes > recent[-1].writes == recent[-2].writes > 0:
             self._watch(step.number)
         recent.append(counts)
@@ -112,27 +112,29 @@ class ExtraForwards(Instrument):
                 self._until = 2 * number + MIN_WATCHED
 
     def _called(self, module: Any, args: Any) -> None:
-        if self._layer is not None and module is self._layer() and module.training:
+        if module is self._layer() and module.training:
             # Code that estimates the statistics on purpose sets a momentum of its own.
-            is_ordinary = module.momentum == self._momentum
-            self._no_grad += is_ordinary and not sys.modules["torch"].is_grad_enabled()
+            if module.momentum == self._momentum and not sys.modules["torch"].is_grad_enabled():
+                self._no_grad += not is_in_checkpoint()
 
-    def _write(self, number: int, counts: _Counts, usual: _Counts, is_whole: bool = True) -> None:
-        if not usual.writes:  # the layer had been in eval mode
-            return
-        writes = counts.writes - is_whole * usual.writes
-        model, layer = self._names
-        event = ExtraForwardsEvent(step=number, model=model, layer=layer, writes=writes)
-        if counts.no_grad is not None and usual.no_grad is not None:
-            event.no_grad = max(0, counts.no_grad - is_whole * usual.no_grad)
-        self._events += 1
-        self.probe.emit_late(event)
+    def _write_extra(self, number: int, counts: _Counts, usual: _Counts) -> None:
+        if usual.writes:  # or the layer had been in eval mode
+            is_watched = counts.no_grad is not None and usual.no_grad is not None
+            no_grad = max(0, (counts.no_grad or 0) - (usual.no_grad or 0)) if is_watched else None
+            self._write(number, counts.writes - usual.writes, no_grad)
+
+    def _write(self, number: int, writes: int, no_grad: int | None) -> None:
+        (model, layer), self._events = self._names, self._events + 1
+        self.probe.emit_late(
+            ExtraForwardsEvent(
+                step=number, model=model, layer=layer, writes=writes, no_grad=no_grad
+            )
+        )
 
     def on_exit(self) -> None:
-        layer = self._layer() if self._layer else None
-        if self._until and self._no_grad and self._recent and layer is not None:
-            if (counts := self._take_counts(layer)) is not None:
-                self._write(self.probe.completed + 1, counts, self._recent[-1], is_whole=False)
+        """The last validation has no step after it."""
+        if self._until and self._recent and self._no_grad > (self._recent[-1].no_grad or 0):
+            self._write(self.probe.completed + 1, self._no_grad, self._no_grad)
 
 
 def _base() -> type:

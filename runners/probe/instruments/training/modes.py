@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
 from ...events import EvalModule, ModeEvent
-from ...models.calls import ModuleCalls, forward_code, is_from_library
+from ...models.calls import ModuleCalls, forward_code, is_from_library, prefixes_of
 from ...models.naming import named_modules
 
 MAX_SENTINELS = 16
@@ -59,8 +59,7 @@ class _Trained:
         self.signature = [(row.model, row.name) for row in rows]
         self.layers: list[_Layer] = []
         for name, root in models.items():
-            own = (row.name for row in rows if row.model == name)
-            trained = {one[: dot.end()] for one in own for dot in re.finditer(r"^|\.", one)}
+            trained = {one for row in rows if row.model == name for one in prefixes_of(row.name)}
             if trained:
                 self._add(name, dict(named_modules(root)), trained)
         # One of each kind from each of the models' main parts.
@@ -72,7 +71,7 @@ class _Trained:
     def _add(self, model: str, modules: dict[str, Any], trained: set[str]) -> None:
         for prefix, module in modules.items():
             if (kind := _kind(module)) is not None:
-                around = (prefix[: dot.end()] for dot in re.finditer(r"^|\.", prefix))
+                around = dict.fromkeys([*prefixes_of(prefix), prefix])
                 # A BatchNorm layer that is alone in eval mode has been put there on purpose.
                 path = [
                     (one.rstrip("."), weakref.ref(modules[one]))

@@ -15,13 +15,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ...backends.step_machine import callers
 from ...backends.torch_steps import TorchSteps
 from ...checksums.gradient_marks import ZERO
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...events import ParameterRow, UnreachedEvent, UnreachedModule
-from ...models.calls import ModuleCalls, is_from_library
+from ...models.calls import ModuleCalls, is_from_library, is_in_checkpoint, prefixes_of
 from ...models.naming import named_modules
 
 FIRST_STEP, FIRST_STRIDE, STRIDE = 4, 4, 8  # of the looks at the marks
@@ -103,7 +102,7 @@ class Unreached(Instrument):
         if args and type(args[0]) is torch.Tensor and not args[0].numel():
             return  # an expert to which nothing was routed
         how = "grad" if torch.is_grad_enabled() else "no_grad"
-        if how == "no_grad" and id(module) not in self._ran and _is_in_checkpoint():
+        if how == "no_grad" and id(module) not in self._ran and is_in_checkpoint():
             how = "checkpoint"
         self._ran[id(module)] = max(before, (_RAN.index(how), bool(module.training)))
 
@@ -118,20 +117,6 @@ class Unreached(Instrument):
         ]
         if found:
             self.probe.emit_late(UnreachedEvent(step=step.number, modules=found))
-
-
-def _is_in_checkpoint() -> bool:
-    return any(
-        code.co_name == "forward"
-        and code.co_varnames[:1] == ("ctx",)
-        and "run_function" in code.co_varnames
-        for code in callers()
-    )
-
-
-def _prefixes(name: str) -> list[str]:
-    """Of the modules around a parameter or a prefix, the outermost first: ``, `a.`, `a.b.`."""
-    return ["", *(name[: dot.end()] for dot in re.finditer(r"\.(?=.)", name))]
 
 
 class _Model:
@@ -152,7 +137,7 @@ class _Model:
         self._learning_matrix: set[str] = set()
         self._frozen_matrices: dict[str, int] = {}
         for row in self._rows:
-            prefixes, is_matrix = _prefixes(row.name), len(row.shape) > 1
+            prefixes, is_matrix = prefixes_of(row.name), len(row.shape) > 1
             if not row.trainable or row.optimizer is None:
                 for prefix in prefixes if is_matrix else ():
                     self._frozen_matrices[prefix] = self._frozen_matrices.get(prefix, 0) + 1
@@ -163,7 +148,7 @@ class _Model:
     def unreached(self) -> list[UnreachedModule]:
         members: dict[str, list[str]] = {}
         for row in self._rows:
-            prefixes = _prefixes(row.name)
+            prefixes = prefixes_of(row.name)
             if row.name in self._missing and all(one in self._modules for one in prefixes):
                 whole = (prefix for prefix in prefixes if prefix not in self._learning)
                 members.setdefault(next(whole, prefixes[-1]), []).append(row.name)
@@ -172,7 +157,7 @@ class _Model:
     def _describe(self, prefix: str, names: list[str]) -> UnreachedModule:
         hosts = {host for host in map(self._adapted, names) if host is not None}
         is_partial = prefix in self._learning
-        around = prefix if is_partial else self._caller(_prefixes(prefix)[-1])
+        around = prefix if is_partial else self._caller(prefixes_of(prefix)[-1])
         found = UnreachedModule(
             model=self._name,
             name=prefix.rstrip("."),
@@ -182,7 +167,9 @@ class _Model:
             library=bool(prefix or is_partial) and is_from_library(self._modules[around]),
         )
         if self._ran is not None:
-            how, found.training = max(self._how(self._caller(_prefixes(one)[-1])) for one in names)
+            how, found.training = max(
+                self._how(self._caller(prefixes_of(one)[-1])) for one in names
+            )
             is_bypassed = not how and any(map(self._is_passed_over, hosts))
             found.ran = "bypassed" if is_bypassed else _RAN[how]
         return found
@@ -193,14 +180,14 @@ class _Model:
     def _caller(self, prefix: str) -> str:
         """This module, or if it is only a list or a dict of others, the nearest around it."""
         while prefix and _is_collection(self._modules[prefix]):
-            prefix = _prefixes(prefix)[-1]
+            prefix = prefixes_of(prefix)[-1]
         return prefix
 
     def _adapted(self, name: str) -> str | None:
         """The frozen layer whose trainable part this parameter is."""
-        prefixes = _prefixes(name)
+        prefixes = prefixes_of(name)
         if named := _ADAPTER.search(name):
-            return _prefixes(name[: named.end()])[-1]
+            return prefixes_of(name[: named.end()])[-1]
         host = next((one for one in reversed(prefixes) if one in self._frozen_matrices), "")
         is_layer = host and self._frozen_matrices[host] == 1 and host not in self._learning_matrix
         return host if is_layer else None
@@ -209,7 +196,7 @@ class _Model:
         """Not so one of several adapters, or a layer that is picked from a list."""
         if host in self._learning_matrix:
             return False
-        return bool(self._how(host)[0] or self._how(_prefixes(host)[-1])[0])
+        return bool(self._how(host)[0] or self._how(prefixes_of(host)[-1])[0])
 
 
 def _is_collection(module: Any) -> bool:
