@@ -58,6 +58,7 @@ class Fault:
 
 
 DESYNC, OVERFLOW = "replica_desync", "overflow_disagreement"
+RESUME = "inexact_resume"
 SETTINGS, FROZEN, STALE = "hyperparameter_desync", "frozen_parameters", "stale_checkpoint"
 EMPTY, PARTIAL, TWICE = "empty_loss", "incomplete_checkpoint", "duplicate_data"
 SPLIT = ("up.weight", "up.bias", "down.weight")
@@ -154,14 +155,14 @@ FAULTS = [
     Fault("saves.one_shard_saved", 2, PARTIAL, 8, (0,), SPLIT),
     Fault("saves.dtensors_saved_by_rank_zero", 2, PARTIAL, 8, (0,), ALL),
     Fault("saves.first_stage_saved", 2, PARTIAL, 8, (0,), HEAD),
-    Fault("checkpoints.resume_of_the_weights_alone", 0, STALE, 5, (0,), ()),
+    Fault("checkpoints.resume_of_the_weights_alone", 0, RESUME, 5, (0,), ()),
     Fault("checkpoints.early_copy_saved", 2, STALE, 8, (0,), ALL),
     Fault("checkpoints.driver_evaluates_its_own", 0, STALE, None, (), ALL),
-    Fault("checkpoints.resume_without_optimizer", 2, STALE, 5, (0, 1), ()),
-    Fault("checkpoints.resume_without_scheduler", 2, STALE, 5, (0, 1), ()),
-    Fault("checkpoints.resume_without_scaler", 2, STALE, 5, (0, 1), ()),
+    Fault("checkpoints.resume_without_optimizer", 2, RESUME, 5, (0, 1), ()),
+    Fault("checkpoints.resume_without_scheduler", 2, RESUME, 5, (0, 1), ()),
+    Fault("checkpoints.resume_without_scaler", 2, RESUME, 5, (0, 1), ()),
     Fault(
-        "checkpoints.resume_with_other_keys", 2, STALE, 5, (0, 1), ("stem.weight", "head.weight")
+        "checkpoints.resume_with_other_keys", 2, RESUME, 5, (0, 1), ("stem.weight", "head.weight")
     ),
 ]
 HEALTHY = [
