@@ -111,6 +111,8 @@ class ProcessLog:
         self._file: DurableLog | None = None
         self._is_helper = False  # a rank's child, and no rank unless it joins a group itself
         self._was_intercepted = False
+        # Its process group is an inference engine's own, and gives it no rank in the job.
+        self.is_engine = False
         self._born = time.time()
         # While the trial is not known, these return True to keep back an event, and a rank's log.
         self.intercepts: Callable[[Event], bool] | None = None
@@ -145,6 +147,8 @@ class ProcessLog:
     def take_rank(self, place: tuple[int, int] | None = None) -> bool:
         """Become a rank, in a new log. False if this process is that rank already."""
         if self.folder is None or (place is None and not self.may_train()):
+            return False
+        if self.is_engine and place is not None:
             return False
         place = place or group_rank()
         if self.rank is not None and place in (None, (self.rank, self.world_size)):

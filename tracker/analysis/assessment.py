@@ -66,6 +66,7 @@ class Member:
     steps: int  # its own updates
     exit_code: int | None
     job_step: int = 0  # where that brought the job
+    inference: bool = False  # it only runs a model, while others train
 
 
 @dataclass(frozen=True)

@@ -93,10 +93,16 @@ class Process:
     ended: bool = False
     exit_code: int | None = None
     was_dismissed: bool = False  # its work was done, so how it was then ended says nothing
+    runs_model_since: float | None = None  # when it first called a model that it does not train
 
     @property
     def steps(self) -> int:
         return self.last_step.number if self.last_step else 0
+
+    @property
+    def is_inference(self) -> bool:
+        """It runs a model and trains none, as one that generates rollouts does."""
+        return self.runs_model_since is not None and self.last_step is None
 
     def beside(self, pid: int) -> Place:
         """Names a process that this one knows by its pid. Pods reuse host names and pids."""
@@ -192,6 +198,20 @@ class Attempt:
     @property
     def has_trained(self) -> bool:
         return any(process.steps for process in self.ranks.values())
+
+    @property
+    def inference(self) -> list[Process]:
+        """The ranks, and the processes with no rank, that only run a model while others train."""
+        trainers = [one for one in self.ranks.values() if one.last_step]
+        if not trainers:
+            return []
+        start, end = min(one.started for one in trainers), max(one.last_time for one in trainers)
+        beside = (
+            one
+            for one in self.run.drivers
+            if start <= one.last_time and (one.runs_model_since or end) < end
+        )
+        return [one for one in (*self.ranks.values(), *beside) if one.is_inference]
 
     @property
     def kill(self) -> KillEvent | None:

@@ -26,6 +26,8 @@ def outcome(run: RunState, members: Sequence[Process], findings: Sequence[Findin
     if not run.over:
         return Outcome(Status.HUNG if stalled else Status.RUNNING)
     members = [process for process in members if process.node in nodes or not process.node.key]
+    # Whoever started an actor or an inference server ends it by a signal.
+    members = [p for p in members if p.rank is not None or not p.is_inference] or members
     newest = max(members, key=lambda process: process.started, default=None)
     if (code := exit_code(nodes)) is not None:
         ended_at = max(node.ended.time for node in nodes if node.ended)

@@ -167,6 +167,7 @@ class RunAnalysis:
         by_model = final_losses(process.losses for process in ranks) if takes_turns else {}
         layouts = [attempt.groups[0].layout for attempt in self._attempts.values()]
         logged = self._logged
+        inference = {one for attempt in self.state.attempts.values() for one in attempt.inference}
         return Assessment(
             run_id=self.run_id,
             description=description,
@@ -186,7 +187,7 @@ class RunAnalysis:
             findings=findings,
             placements=tuple(row for layout in layouts for row in layout.placements()),
             compared=tuple(row for layout in layouts for row in layout.compared()),
-            members=tuple(self._member(process) for process in members if process.role != "import"),
+            members=tuple(self._member(p, p in inference) for p in members if p.role != "import"),
         )
 
     def _catch_up(self, now: float, torn: Collection[str], cut: Collection[str]) -> None:
@@ -228,6 +229,6 @@ class RunAnalysis:
             return 0
         return self.state.attempts[process.attempt].job_step.start + process.count.steps
 
-    def _member(self, p: Process) -> Member:
+    def _member(self, p: Process, is_inference: bool) -> Member:
         who = (p.log, p.attempt, p.rank, p.host, p.pid, p.device)
-        return Member(*who, p.steps, p.exit_code, self._job_step(p))
+        return Member(*who, p.steps, p.exit_code, self._job_step(p), is_inference)

@@ -120,21 +120,24 @@ def _facts(row: RunRow, run: Assessment) -> dict[str, Any]:
         "exit code": run.exit_code,
         "attempts": run.attempts if run.attempts > 1 else None,
         "ranks": _rank_progress([one for one in run.members if one.attempt == run.attempts - 1]),
+        "inference processes": sum(one.inference and one.rank is None for one in run.members) or None,
         "hosts": phrases.listed(sorted({member.host for member in run.members}), 8),
     }
     return {name: value for name, value in facts.items() if value not in (None, "")}
 
 
 def _rank_progress(members: list[Member]) -> str | None:
-    """The step that each rank reached, in a job of several."""
-    steps = {one.rank: one.job_step for one in members if one.rank is not None}
-    reached = group_by(steps, steps.__getitem__)
-    if len(steps) < 2 or not any(reached):
+    """The step that each rank that trains has reached, in a job of several."""
+    steps = {one.rank: one.job_step for one in members if one.rank is not None and not one.inference}
+    inference = [one.rank for one in members if one.rank is not None and one.inference]
+    reached, count = group_by(steps, steps.__getitem__), len(steps) + len(inference)
+    if count < 2 or not any(reached):
         return None
-    if len(reached) == 1:
-        return f"{len(steps)}, of {phrases.count(next(iter(reached)), 'step')} each"
+    if len(reached) == 1 and not inference:
+        return f"{count}, of {phrases.count(next(iter(reached)), 'step')} each"
     texts = [f"{phrases.ranks(own)} at step {step}" for step, own in reached.items()]
-    return f"{len(steps)}: {phrases.listed(texts)}"
+    rest = f"; inference only on {phrases.ranks(inference)}" if inference else ""
+    return f"{count}: {phrases.listed(texts)}{rest}"
 
 
 def _steps_by_attempt(run: Assessment) -> dict[str, str]:

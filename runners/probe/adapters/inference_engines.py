@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..instruments.copies.instrument import Copies
+from ..process_log import group_rank, launcher_rank
 from .adapter import Adapter
 
 
@@ -18,7 +19,21 @@ class InferenceEngine(Adapter):
     title = ""
     _adapters = 0
 
-    def _wrap(self, holder: type, names: tuple[str, ...], **hooks: Any) -> None:
+    def hook(self, module: Any) -> None:
+        if module.__name__.endswith(".parallel_state"):
+            self._wrap(module, ("init_distributed_environment",), before=self._joining)
+        else:
+            self.hook_engine(module)
+
+    def hook_engine(self, module: Any) -> None:
+        raise NotImplementedError
+
+    def _joining(self, *args: Any, **kwargs: Any) -> None:
+        """Its workers would otherwise be taken for the ranks of a restarted job."""
+        if self.probe.log.rank is None and not (group_rank() or launcher_rank()):
+            self.probe.log.is_engine = True
+
+    def _wrap(self, holder: Any, names: tuple[str, ...], **hooks: Any) -> None:
         """Those that this version has."""
         for name in names:
             if name in vars(holder):
@@ -42,9 +57,9 @@ class InferenceEngine(Adapter):
 class Vllm(InferenceEngine):
     name = "vllm"
     title = "vLLM"
-    modules = ("vllm.v1.worker.gpu_worker", "vllm.lora.worker_manager")
+    modules = ("vllm.distributed.parallel_state", "vllm.v1.worker.gpu_worker", "vllm.lora.worker_manager")
 
-    def hook(self, module: Any) -> None:
+    def hook_engine(self, module: Any) -> None:
         if hasattr(module, "WorkerLoRAManager"):  # a request may name an adapter, too
             self._wrap(module.WorkerLoRAManager, ("_load_adapter",), after=self._adapter_loaded)
         else:
@@ -60,11 +75,12 @@ class Sglang(InferenceEngine):
     name = "sglang"
     title = "SGLang"
     modules = (
+        "sglang.srt.distributed.parallel_state",
         "sglang.srt.model_executor.model_runner",
         "sglang.srt.model_executor.model_runner_components.weight_updater",
     )
 
-    def hook(self, module: Any) -> None:
+    def hook_engine(self, module: Any) -> None:
         # Earlier versions have the updates on the runner.
         is_runner = module.__name__.endswith("model_runner")
         holder = module.ModelRunner if is_runner else module.WeightUpdater

@@ -22,18 +22,22 @@ class Layout:
         self._name: tuple[object, str] = (None, "")
 
     def name(self) -> str:
-        """Such as `dp2 × tp2 × pp2`."""
+        """Such as `dp2 × tp2 × pp2`, or `dp2 training + 2 inference`."""
         topology = self._topology
         seen = len(topology.first.losses), len(topology.first.digests), topology.attempt.world_size
-        version = (topology.version, topology.traffic.version, seen)
+        inference = [process.rank for process in topology.attempt.inference]
+        version = (topology.version, topology.traffic.version, seen, inference)
         if self._name[0] != version:
-            axes = [f"{axis}{size}" for axis, size in self._axes().items() if size > 1]
-            self._name = version, " × ".join(axes) or "single"
+            sizes = self._axes({rank for rank in inference if rank is not None})
+            axes = " × ".join(f"{axis}{size}" for axis, size in sizes.items() if size > 1)
+            roles = f"{axes or 1} training + {len(inference)} inference"
+            self._name = version, roles if inference else axes or "single"
         return self._name[1]
 
-    def _axes(self) -> dict[str, int]:
+    def _axes(self, inference: set[int]) -> dict[str, int]:
+        """Of the ranks that train."""
         topology = self._topology
-        world_size, tables = topology.attempt.world_size, topology.tensors.tables
+        world_size, tables = topology.attempt.world_size - len(inference), topology.tensors.tables
         if not tables:
             return {"ranks": world_size}
         rank, table = next(iter(tables.items()))
@@ -44,7 +48,7 @@ class Layout:
                 axes[axis.name or "tp"] = len(axis.ranks)
         left = world_size // math.prod(axes.values())
         stages = len({frozenset(table.positions) for table in set(tables.values())})
-        stages = max(stages, len(topology.traffic.pipeline(rank)))
+        stages = max(stages, len(topology.traffic.pipeline(rank) - inference))
         stages = stages if left and left % stages == 0 else 1
         if left // stages > 1:
             rest = self._undeclared_axis(rank, stages)

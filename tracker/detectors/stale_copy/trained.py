@@ -122,12 +122,12 @@ def _ends(step: Step) -> tuple[str, ...]:
     return tuple(one.name for one in parameters[:1] + parameters[-1:])
 
 
-def first_changes(snapshots: list[Snapshot], count: int) -> NDArray[np.float64]:
-    """For each parameter, the first step that began with a newer value than the first of these."""
+def first_changes(snapshots: list[Snapshot], since: int, count: int) -> NDArray[np.float64]:
+    """For each parameter, the first step that can have begun with a newer value than `since` did."""
     found = np.full(count, np.inf)
-    for snapshot in reversed(snapshots[1:]):
-        old = snapshots[0].digests
-        found[: len(old)][snapshot.digests[: len(old)] != old] = snapshot.step + 1
+    for at in range(len(snapshots) - 1, 0, -1):
+        old, step = snapshots[0].digests, snapshots[at - 1].step + 2 if at > 1 else since + 1
+        found[: len(old)][snapshots[at].digests[: len(old)] != old] = step
     return found
 
 

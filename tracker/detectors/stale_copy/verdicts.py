@@ -97,7 +97,7 @@ class Judge:
         Also the first step that began with a newer value of any.
         """
         snapshots, count = self._trained.between(since, until), len(self._trained.parameters)
-        changes, moved = first_changes(snapshots, count), drifts(snapshots, count)
+        changes, moved = first_changes(snapshots, since, count), drifts(snapshots, count)
         rows, sources = self.copy.description.rows, self.matching.sources
         stale = {
             at: own
@@ -233,8 +233,8 @@ class Judge:
         positions, goals = self._norms(step, copy.changed_in == copy.changes)
         before = copy.earlier_norms[positions]
         moved, gap = copy.norms[positions] - before, goals - before
-        is_towards = (moved * gap > 0).sum() >= max(2, 0.9 * np.count_nonzero(moved))
-        return bool(is_towards and abs(moved).sum() < 0.9 * abs(gap).sum())
+        length, way = np.linalg.norm(moved), np.linalg.norm(gap)
+        return bool(len(positions) > 1 and moved @ gap > 0.8 * length * way and length < 0.9 * way)
 
     def _rounded(self) -> Verdict | None:
         """An average in 16 bits that has moved less than any whose updates could be held."""

@@ -16,22 +16,26 @@ _MAX_PLACEMENTS = 12
 
 
 def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
-    """A tile per rank, in a row per replica group, or else per host."""
+    """A tile per rank, in a row per replica group, or else per host. Inference has its own."""
     members = {m.rank: m for m in run.members if m.attempt == attempt and m.rank is not None}
     flagged: dict[int, tuple[Severity, str]] = {}
     for finding in reversed(run.findings):
         if finding.is_alarm and finding.attempt == attempt:
             flagged |= dict.fromkeys(finding.ranks, (finding.severity, finding.kind))
     groups = _replica_groups(run, attempt)
-    if len(groups) > 1 and {rank for ranks in groups for rank in ranks} == set(members):
+    training = {rank: member for rank, member in members.items() if not member.inference}
+    if len(groups) > 1 and {rank for ranks in groups for rank in ranks} == set(training):
         rows = {f"replica group {index}": ranks for index, ranks in enumerate(groups)}
     else:
-        rows = group_ranks((rank, member.host) for rank, member in members.items())
+        rows = group_ranks((rank, member.host) for rank, member in training.items())
+    if inference := sorted(members.keys() - training.keys()):
+        rows = {f"training, {name}": ranks for name, ranks in rows.items()} | {"inference": inference}
     numbered = len(members) <= _MAX_NUMBERED
 
     def tile(rank: int, member: Member) -> Markup:
         tone, kind = flagged.get(rank, ("calm", None))
-        facts = f"rank {rank} on {member.host}", member.device, f"at step {member.job_step:,}", kind
+        doing = "inference only" if member.inference else f"at step {member.job_step:,}"
+        facts = f"rank {rank} on {member.host}", member.device, doing, kind
         return tag(
             f"a.tile.{tone}",
             rank if numbered else kind and "✕",

@@ -30,6 +30,7 @@ class Copies(Instrument):
     """Where there are steps, a copy is looked at once in each. Elsewhere, at each of its calls."""
 
     name = "copies"
+    served = 0  # uses in a process that does not train, which are all the progress that it makes
 
     def attach(self) -> None:
         self._registry = self.probe.instrument(ModuleRegistry)
@@ -188,6 +189,7 @@ class Copies(Instrument):
             readings = self._introduce(readings)
         is_wanted = readings in self._numbers or self._is_wanted(readings)
         step = self.probe.completed + 1 if self._trains else 0
+        self.served += not self._trains
         readings.use(step, may_read=is_wanted or readings.uses == 0)
         if readings.events and (is_wanted or readings.refreshed):
             self._write(readings)

@@ -1,0 +1,107 @@
+"""Real jobs in which a second model follows the trained one, or rightly does not."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+JOBS = Path(__file__).with_name("jobs")
+ALL = ("stem", "norm", "left", "right", "head")
+
+
+def layers(finding):
+    return tuple(dict.fromkeys(name.rpartition(".")[0] for name in finding.parameters))
+
+
+def message(finding):
+    text = "\n".join([finding.summary, *finding.evidence["details"], finding.advice])
+    return re.sub(r"(?<=process )\d+ on \S+|(?<=called at )\S+", "...", text)
+
+
+@pytest.mark.parametrize(
+    ("job", "fault", "step", "stale"),
+    [
+        ("wrong_prefix", "unchanged", 5, ALL),
+        ("one_snapshot", "unchanged", 2, ("stem", "left", "right", "head")),
+        ("fused_layer_skipped", "partial", 2, ("left", "right")),
+        ("stops", "stopped", 20, ALL),
+        ("stops_late", "stopped", 404, ALL),
+        ("new_copies_stop", "stopped", 13, ALL),
+        ("used_up_generator", "stopped", 3, ALL),
+        ("updates_a_temporary", "never", 2, ALL),
+        ("misses_unfrozen", "partial", 16, ("stem",)),
+        ("rounds_away", "rounded", 2, ALL),
+        ("one_left_out", "left_out", 2, ALL),
+        ("inside_the_model", "partial", 2, ("query.head",)),
+        ("evaluated_at_the_end", "partial", 41, ("head",)),
+    ],
+)
+def test_a_stale_copy_is_dated_and_its_parameters_named(record, snapshot, job, fault, step, stale):
+    [finding] = record(JOBS / "followers.py", job).alarms
+    found = finding.kind, finding.evidence["fault"], finding.step, finding.ranks, layers(finding)
+    assert found == ("stale_copy", fault, step, (0,), stale)
+    assert message(finding) == snapshot
+
+
+def test_a_target_that_was_never_refreshed_may_have_a_long_period(record, snapshot):
+    [finding] = record(JOBS / "followers.py", "never_refreshed").assessment.findings
+    assert (finding.kind, finding.severity, finding.step) == ("stale_copy", "info", 2)
+    assert message(finding) == snapshot
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "slow_average",
+        "cast_with_a_low_rate",
+        "growing_period",
+        "best_so_far",
+        "moved_teacher",
+        "late_average",
+        "unused_head",
+        "own_head_and_frozen_stem",
+        "shared_trunk",
+        "parts_at_two_paces",
+        "reference_beside_old_policy",
+        "reloaded_reference",
+    ],
+)
+def test_a_healthy_copy_is_read_and_not_reported(record, job):
+    run = record(JOBS / "followers.py", job)
+    assert len(run.events("copy_read")) > 30
+    assert [one for one in run.assessment.findings if one.kind == "stale_copy"] == []
+    assert run.alarms == []
+
+
+def test_a_copy_that_is_never_called_is_not_recorded(record):
+    run = record(JOBS / "followers.py", "never_called")
+    assert run.events("copy") == run.events("copy_read") == []
+
+
+def test_a_large_frozen_model_is_read_ever_more_rarely(record):
+    run = record(JOBS / "followers.py", "large_reference")
+    assert [one.uses for one in run.events("copy_read")] == [1, 2, 4, 8, 16, 32]
+
+
+def test_ranks_that_receive_one_snapshot_for_ever_are_named(record):
+    [finding] = record(JOBS / "roles.py", "broadcasts", "snapshot", ranks=4).alarms
+    assert (finding.evidence["fault"], finding.step, finding.ranks) == ("unchanged", 2, (2, 3))
+
+
+@pytest.mark.parametrize(("fault", "stale"), [("skip", [("2.weight",)]), ("none", [])])
+def test_whole_and_sharded_copies_follow_a_sharded_model(record, fault, stale):
+    run = record(JOBS / "roles.py", "sharded", fault, ranks=2)
+    assert len(run.events("copy")) == 2
+    assert [(one.parameters, one.step, one.ranks) for one in run.alarms] == [
+        (names, 2, (0, 1)) for names in stale
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"), [("stops", [("stopped", 11)]), ("left_out", [("left_out", 5)]), ("none", [])]
+)
+def test_actors_with_no_process_group_are_followed(record, fault, expected):
+    run = record(JOBS / "roles.py", "actors", fault)
+    assert len(run.events("copy", None)) == 2
+    assert [(one.evidence["fault"], one.step) for one in run.alarms] == expected
+    assert run.assessment.status == "finished"
