@@ -22,6 +22,8 @@ from .instruments.exits import Exits, PoolWorkers
 from .instruments.heartbeat import Heartbeat
 from .instruments.memory import Memory
 from .instruments.rendezvous import Rounds
+from .instruments.replicas.buffers import Buffers
+from .instruments.replicas.optimizer_state import OptimizerStates
 from .instruments.script.arguments import Arguments
 from .instruments.script.console import Console
 from .instruments.script.description import DescriptionWriter, PeftConfig
@@ -67,6 +69,8 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Losses,
     StaleGradients,
     Weights,
+    Buffers,
+    OptimizerStates,
     Settings,
     Batches,
     Epochs,

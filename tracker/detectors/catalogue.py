@@ -1,6 +1,7 @@
 """The detectors that every attempt gets, and the kinds of finding that they declare."""
 
 from tracker.detectors.base import Detector, FindingKind
+from tracker.detectors.buffer_desync.detector import BufferDesync
 from tracker.detectors.collective_mismatch import CollectiveMismatch
 from tracker.detectors.crash.detector import Crash
 from tracker.detectors.duplicate_data import DuplicateData
@@ -14,6 +15,7 @@ from tracker.detectors.loss_spike import LossSpike
 from tracker.detectors.memory_growth.disk import DiskGrowth
 from tracker.detectors.memory_growth.memory import MemoryGrowth
 from tracker.detectors.non_finite import NonFinite
+from tracker.detectors.optimizer_desync import OptimizerDesync
 from tracker.detectors.overflow_disagreement import OverflowDisagreement
 from tracker.detectors.repeated_data.detector import RepeatedData
 from tracker.detectors.replica_desync import ReplicaDesync
@@ -25,6 +27,8 @@ from tracker.detectors.tied_weight_desync import TiedWeightDesync
 DETECTORS: tuple[type[Detector], ...] = (
     ReplicaDesync,
     TiedWeightDesync,
+    BufferDesync,
+    OptimizerDesync,
     OverflowDisagreement,
     HyperparameterDesync,
     NonFinite,
