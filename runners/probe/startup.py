@@ -35,16 +35,20 @@ from .instruments.timing.phases import Phases
 from .instruments.training.data import Batches, Samples
 from .instruments.training.engines import Engines
 from .instruments.training.epochs import Epochs
+from .instruments.training.extra_forwards import ExtraForwards
 from .instruments.training.grad_scaler import GradScalers
 from .instruments.training.gradients import Clipping, Gradients, LocalGradient
 from .instruments.training.losses import Losses
 from .instruments.training.manual_updates import ManualUpdates
+from .instruments.training.modes import Modes
 from .instruments.training.module_outputs import ModuleOutputs
 from .instruments.training.pieces import Pieces
 from .instruments.training.precision import Precision, Rounding
 from .instruments.training.settings import IntendedDivergence, Settings
 from .instruments.training.sketches import Randomness, Sketches
 from .instruments.training.stale_gradients import StaleGradients
+from .instruments.training.unreached import Unreached
+from .instruments.training.unstepped import Unstepped
 from .instruments.training.weights import Weights
 from .instruments.versions import Versions
 from .models.calls import ModuleCalls
@@ -75,6 +79,10 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Batches,
     Epochs,
     IntendedDivergence,
+    Unreached,
+    Unstepped,
+    Modes,
+    ExtraForwards,
     Engines,
     Pieces,
     OneFlowSteps,

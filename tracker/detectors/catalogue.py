@@ -23,6 +23,10 @@ from tracker.detectors.stale_checkpoint import StaleSave
 from tracker.detectors.stale_gradients import StaleGradients
 from tracker.detectors.straggler import Straggler
 from tracker.detectors.tied_weight_desync import TiedWeightDesync
+from tracker.detectors.unstepped_ranks import UnsteppedRanks
+from tracker.detectors.untrained_parameters.detector import UntrainedParameters
+from tracker.detectors.wrong_mode import WrongMode
+from tracker.detectors.zero_learning_rate import ZeroLearningRate
 
 DETECTORS: tuple[type[Detector], ...] = (
     ReplicaDesync,
@@ -33,7 +37,11 @@ DETECTORS: tuple[type[Detector], ...] = (
     HyperparameterDesync,
     NonFinite,
     FrozenParameters,
+    UnsteppedRanks,
+    UntrainedParameters,
     EmptyLoss,
+    ZeroLearningRate,
+    WrongMode,
     StaleGradients,
     DuplicateData,
     RepeatedData,
