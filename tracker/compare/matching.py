@@ -8,12 +8,15 @@ from itertools import groupby, product
 import numpy as np
 
 from tracker.compare.alignment import ALIKE, Alignment, Order, align, may_be_equal
-from tracker.compare.parameters import FullParam, fused_candidates, parameters_of, stage_assignments
+from tracker.compare.experts import is_expert, told_apart
+from tracker.compare.parameters import Block, FullParam, fused_candidates, parameters_of, stage_assignments
 from tracker.compare.recording import weight_tolerance
 from tracker.compare.shards import Shard
 from tracker.errors import UsageError
 
-_MAX_STAGE_ASSIGNMENTS = 4  # that are tried
+_MAX_STAGE_ASSIGNMENTS, _MAX_EXPERT_ASSIGNMENTS = 4, 6  # that are tried
+
+Params = list[FullParam]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,23 @@ class Matching:
     @property
     def unmatched(self) -> list[FullParam]:
         return [*self.only_reference, *self.only_candidate]
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.unmatched and all(pair.starts_equal for pair in self.pairs)
+
+    @property
+    def unlike_gradients(self) -> int:
+        return sum(pair.alignment.grad_error >= ALIKE for pair in self.pairs)
+
+    def last_stages(self) -> tuple[set[int], set[int]]:
+        """The ranks of the stage that has the model's last parameter, in each run."""
+        sides = [pair.reference for pair in self.pairs], [pair.candidate for pair in self.pairs]
+        ours, theirs = (
+            {rank for param in side if param.stage == side[-1].stage for rank in param.ranks}
+            for side in sides
+        )
+        return ours, theirs
 
     @property
     def quality(self) -> tuple[int, int]:
@@ -111,12 +131,46 @@ def match(reference: Sequence[Shard], candidate: Sequence[Shard], mapping: NameM
         options.sort(key=lambda params: params != plainest)
     tried = []
     for ours, theirs in options[:_MAX_STAGE_ASSIGNMENTS]:
-        tried.append(matching := _Matcher(ours, theirs, mapping).run())
+        tried.append((matching := _Matcher(ours, theirs, mapping).run(), (ours, theirs)))
         named = all(pair.by in ("name", "mapping") for pair in matching.pairs)
         equal = all(pair.starts_equal for pair in matching.pairs)
         if not matching.unmatched and (equal or (named and len(our_options) == 1)):
             break
-    return max(tried, key=lambda matching: matching.quality)
+    best, staged = max(tried, key=lambda option: option[0].quality)
+    if (best.is_complete and staged == plainest) or mapping.names_a_rank:
+        return best
+    stagings = [plainest] if staged == plainest else [plainest, staged]
+    for apart in sorted(_with_experts_apart(stagings, mapping), key=_merit, reverse=True)[:1]:
+        # Unless its names say so, only equal weights show that a model has experts.
+        sides = (side for pair in apart.pairs for side in (pair.reference, pair.candidate))
+        is_named = any(side.expert_rank is not None and is_expert(side) for side in sides)
+        if apart.quality >= best.quality if is_named else apart.quality[0] > best.quality[0]:
+            return apart
+    return best
+
+
+def _merit(matching: Matching) -> tuple[int, ...]:
+    """Experts may begin as copies of one, and then only their gradients tell them apart."""
+    return *matching.quality, -matching.unlike_gradients
+
+
+def _with_experts_apart(
+    stagings: list[tuple[Params, Params]], mapping: NameMapping
+) -> Iterator[Matching]:
+    options: list[tuple[Params, Params]] = []
+    for ours, theirs in stagings:
+        our_splits, their_splits = list(told_apart(ours, theirs)), list(told_apart(theirs, ours))
+        options += [*product([ours], their_splits), *product(our_splits, [theirs])]
+        options += [both for both in product(our_splits, their_splits) if not _odd_names(*both)]
+    options.sort(key=lambda o: (-_explained(*o), abs(len(o[0]) - len(o[1])), _odd_names(*o)))
+    for ours, theirs in options[:_MAX_EXPERT_ASSIGNMENTS]:
+        yield (matching := _Matcher(ours, theirs, mapping).run())
+        if matching.is_complete and not matching.unlike_gradients:
+            break
+
+
+def _odd_names(reference: Params, candidate: Params) -> int:
+    return len({param.name for param in reference} ^ {param.name for param in candidate})
 
 
 def _explained(reference: list[FullParam], candidate: list[FullParam]) -> int:
@@ -251,9 +305,9 @@ class _Matcher:
         beside = any([part.module for part in side.parts] == modules for side in sides)
         return found.starts_equal and (beside or not fused.is_constant)
 
-    def _renamed_blocks(self) -> set[tuple[int, str]]:
+    def _renamed_blocks(self) -> set[Block]:
         renamed = {param.block for param, pair in self._pairs.items() if pair.by == "content"}
-        owners: dict[FullParam | None, tuple[int, str]] = {}
+        owners: dict[FullParam | None, Block] = {}
         for param in self._theirs:
             same_name = self._same_name(param)
             if same_name is not None and owners.setdefault(same_name, param.block) != param.block:

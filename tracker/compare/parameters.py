@@ -1,7 +1,8 @@
 """Groups a run's shards into whole parameters: by pipeline stage, and fused as q, k and v are."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -13,7 +14,9 @@ from tracker.compare.shards import GRADIENTS, START, Shard
 from tracker.compare.sketch import SUM, Floats, Sketch, joined
 
 Stages = dict[int, int]  # of each rank
+Block = tuple[int, str, int | None]
 FSDP_FLAT = "_flat_param"
+NUMBER = re.compile(r"[0-9]+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,10 @@ class FullParam:
     shards: tuple[Shard, ...]
     stage: int = 0
     parts: tuple["FullParam", ...] = ()  # where it stands for several that the other run has fused
+    # Of an expert whose name other ranks give to other experts: which of those sets of ranks holds
+    # it, and its name in the whole model, if that follows.
+    expert_rank: int | None = None
+    global_name: str | None = None
 
     @property
     def row(self) -> Parameter:
@@ -30,7 +37,7 @@ class FullParam:
 
     @property
     def name(self) -> str:
-        return self.row.name
+        return self.global_name or self.row.name
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -45,9 +52,9 @@ class FullParam:
         return self.name.rpartition(".")[2]
 
     @property
-    def block(self) -> tuple[int, str]:
+    def block(self) -> Block:
         """Within a block, names are distinct and follow the model's order."""
-        return self.stage, self.row.model
+        return self.stage, self.row.model, None if self.global_name else self.expert_rank
 
     @property
     def ranks(self) -> set[int]:
@@ -130,13 +137,29 @@ def fused_candidates(whole: FullParam, unmatched: Sequence[FullParam]) -> Iterat
     for leaf in dict.fromkeys(param.leaf for param in unmatched):
         alike = [param for param in unmatched if param.leaf == leaf]
         yield from _adjacent(alike, sizes)
+    if len(whole.row.shape) > 1:
+        for family in _families(unmatched):
+            yield from _adjacent(family, sizes, may_transpose=len(whole.row.shape) > 2)
     # A flat buffer is padded until it divides among the ranks.
     yield from _adjacent(
         unmatched, {size - pad for size in sizes for pad in range(len(whole.shards))}
     )
 
 
-def _adjacent(params: Sequence[FullParam], sizes: set[int]) -> Iterator[FullParam]:
+def _families(params: Sequence[FullParam]) -> Iterator[list[FullParam]]:
+    """Those whose names differ in one number at most, as those of experts that one tensor stacks."""
+    found: dict[tuple[int, str, str], list[FullParam]] = {}
+    for param in params:
+        name = param.name
+        around = [(name[: n.start()], name[n.end() :]) for n in NUMBER.finditer(name)]
+        for key in (*around, (name, "")):
+            found.setdefault((param.stage, *key), []).append(param)
+    return (family for family in found.values() if len(family) > 1)
+
+
+def _adjacent(
+    params: Sequence[FullParam], sizes: set[int], may_transpose: bool = False
+) -> Iterator[FullParam]:
     for start, first in enumerate(params):
         counts = divisors(len(first.shards))
         totals = accumulate(p.shards[0].sketch.size for p in params[start:])
@@ -145,15 +168,19 @@ def _adjacent(params: Sequence[FullParam], sizes: set[int]) -> Iterator[FullPara
                 break
             if end > start + 1 and any(total * n in sizes for n in counts):
                 yield from _fused(params[start:end])
+                if may_transpose:
+                    yield from _fused(params[start:end], Sketch.transposed)
 
 
-def _fused(parts: Sequence[FullParam]) -> Iterator[FullParam]:
+def _fused(
+    parts: Sequence[FullParam], turn: Callable[[Sketch], Sketch] = lambda sketch: sketch
+) -> Iterator[FullParam]:
     if len({len(part.shards) for part in parts}) == 1:
         shards = [
-            Shard(own[0].row, own[0].ranks, _stacked([shard.sketch for shard in own]))
+            Shard(own[0].row, own[0].ranks, _stacked([turn(shard.sketch) for shard in own]))
             for own in zip(*(part.shards for part in parts), strict=True)
         ]
-        yield FullParam(tuple(shards), parts[0].stage, tuple(parts))
+        yield replace(parts[0], shards=tuple(shards), parts=tuple(parts))
 
 
 def _stacked(sketches: list[Sketch]) -> Sketch:

@@ -1,6 +1,7 @@
 from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
 from tests.frameworks.jobs.witness import FAULT_STEP
 
+PRELOAD = ("deepspeed", "torch._inductor.compile_fx")  # which `initialize` goes on to import
 FORWARD = PlantedFault("forward", "forward", FAULT_STEP)
 BACKWARD = PlantedFault("backward", "backward", FAULT_STEP, "blocks.0.up.bias")
 RATE = PlantedFault("rate", "updates", FAULT_STEP)
@@ -11,7 +12,7 @@ UNTIE = PlantedFault("untie", "unreduced_gradients", 1, "words.weight")
 
 
 def case(name, strategy, options, *faults, ranks=2, both=""):
-    job = Job(f"deepspeed_tagger.py {options} {both}", ranks, "deepspeed", ("deepspeed",))
+    job = Job(f"deepspeed_tagger.py {options} {both}", ranks, "deepspeed", PRELOAD)
     reference = Job(f"tagger.py {both}")
     return ComparisonCase(f"deepspeed-{name}", "DeepSpeed", strategy, reference, job, faults)
 

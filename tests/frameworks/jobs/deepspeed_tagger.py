@@ -30,6 +30,8 @@ class Words(torch.nn.Embedding):
 
 # DeepSpeed refuses fp16 on a CPU that is slow at it.
 deepspeed.get_accelerator().is_fp16_supported = lambda: True
+# Its all-reduce through shared memory takes minutes to compile, and waits by spinning.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 model = tagger.Tagger(seed=int(options.fault == "late_load"))
 model.blocks[0].down.requires_grad_(not options.frozen)
