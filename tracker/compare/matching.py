@@ -57,15 +57,6 @@ class Matching:
     def unlike_gradients(self) -> int:
         return sum(pair.alignment.grad_error >= ALIKE for pair in self.pairs)
 
-    def last_stages(self) -> tuple[set[int], set[int]]:
-        """The ranks of the stage that has the model's last parameter, in each run."""
-        sides = [pair.reference for pair in self.pairs], [pair.candidate for pair in self.pairs]
-        ours, theirs = (
-            {rank for param in side if param.stage == side[-1].stage for rank in param.ranks}
-            for side in sides
-        )
-        return ours, theirs
-
     @property
     def quality(self) -> tuple[int, int]:
         informative = {pair.reference for pair in self.pairs if not pair.reference.is_constant}
@@ -176,7 +167,7 @@ def _odd_names(reference: Params, candidate: Params) -> int:
 def _explained(reference: list[FullParam], candidate: list[FullParam]) -> int:
     """How many shards make up a whole whose norm the other run has too. It is quick to tell."""
     sides = [[p for p in params if not p.is_constant] for params in (reference, candidate)]
-    dtypes = {param.row.dtype for params in sides for param in params}
+    dtypes = {dtype for params in sides for param in params for dtype in param.dtypes}
     tolerance, count = weight_tolerance(*dtypes), 0
     for own, other in (sides, sides[::-1]):
         norms = np.array([norm for param in other for norm in param.agreed_norms])

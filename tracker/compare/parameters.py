@@ -57,6 +57,11 @@ class FullParam:
         return self.stage, self.row.model, None if self.global_name else self.expert_rank
 
     @property
+    def dtypes(self) -> set[str]:
+        """Master weights may be the model's as they were rounded, or as they were before that."""
+        return {self.row.dtype, self.row.master_dtype or self.row.dtype}
+
+    @property
     def ranks(self) -> set[int]:
         return {rank for shard in self.shards for rank in shard.ranks}
 
@@ -101,6 +106,11 @@ def parameters_of(shards: Sequence[Shard], stages: Stages) -> list[FullParam]:
     params = [FullParam(tuple(own), stage) for (stage, _, _), own in found.items()]
     filled = (param for param in params if any(shard.sketch.size for shard in param.shards))
     return sorted(filled, key=lambda param: param.stage)
+
+
+def last_stage(params: Sequence[FullParam]) -> set[int]:
+    """The ranks of the last one's stage. It may itself be an expert, which only some have."""
+    return {rank for param in params if param.stage == params[-1].stage for rank in param.ranks}
 
 
 def stage_assignments(shards: Sequence[Shard]) -> Iterator[Stages]:
