@@ -49,7 +49,11 @@ def _locals(own: Sequence[FullParam], other: Sequence[FullParam]) -> Locals:
     for param in own:
         if len(param.shards) < 2 or param.ranks <= set(param.row.ddp):
             continue
-        uneven = [(at, ours[key]) for at, key in _numbers(param) if theirs.get(key, 0) not in (0, ours[key])]
+        uneven = [
+            (at, ours[key])
+            for at, key in _numbers(param)
+            if theirs.get(key, 0) not in (0, ours[key])
+        ]
         # Where the names tell of experts, any other count differs because of a pipeline's stages.
         if "expert" in param.name.lower():
             uneven = [one for one in uneven if one[0].start() > param.name.lower().find("expert")]

@@ -9,7 +9,13 @@ import numpy as np
 
 from tracker.compare.alignment import ALIKE, Alignment, Order, align, may_be_equal
 from tracker.compare.experts import is_expert, told_apart
-from tracker.compare.parameters import Block, FullParam, fused_candidates, parameters_of, stage_assignments
+from tracker.compare.parameters import (
+    Block,
+    FullParam,
+    fused_candidates,
+    parameters_of,
+    stage_assignments,
+)
 from tracker.compare.recording import weight_tolerance
 from tracker.compare.shards import Shard
 from tracker.errors import UsageError

@@ -157,7 +157,7 @@ def fused_candidates(whole: FullParam, unmatched: Sequence[FullParam]) -> Iterat
 
 
 def _families(params: Sequence[FullParam]) -> Iterator[list[FullParam]]:
-    """Those whose names differ in one number at most, as those of experts that one tensor stacks."""
+    """Those whose names differ in one number at most, as those of experts do."""
     found: dict[tuple[int, str, str], list[FullParam]] = {}
     for param in params:
         name = param.name

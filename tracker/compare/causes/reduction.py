@@ -61,7 +61,9 @@ def _parts(mismatch: Mismatch, param: ComparedParam, factors: dict[int, float]) 
 def _reduction(whole: Sketch, parts: list[Sketch], limit: float) -> str | None:
     shares = {"sum": 1, "mean": 1 / len(parts)} if len(parts) > 1 else {}
     total = reduce(add, parts)
-    return next((w for w, share in shares.items() if distance(whole, total.times(share)) <= limit), None)
+    return next(
+        (w for w, share in shares.items() if distance(whole, total.times(share)) <= limit), None
+    )
 
 
 def _finding(mismatch: Mismatch, params: list[ComparedParam], word: str) -> Finding:

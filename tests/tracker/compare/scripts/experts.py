@@ -84,7 +84,9 @@ class Layer(nn.Module):
             if tensor.requires_grad:
                 tensor.register_hook(lambda gradient: summed(gradient, across))
         keys = map(str, own) if options.held == "dict" else range(len(own))
-        parts = (weights[:, [n]] * self.experts[key](shared) for n, key in zip(own, keys, strict=True))
+        parts = (
+            weights[:, [n]] * self.experts[key](shared) for n, key in zip(own, keys, strict=True)
+        )
         return hidden + gathered(sum(parts))
 
 
