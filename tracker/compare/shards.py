@@ -19,6 +19,7 @@ from tracker.compare.sketch import Flags, Sketch, joined, stored_records
 from tracker.runners.probe.sketches.definition import RECORD, matrix_shape, row_axes
 
 WEIGHTS, GRADIENTS = 0, 1  # the first axis of a shard's sketch; the second is the step
+STATES = 2  # from here on, the keys of the optimizer's state
 START = (WEIGHTS, 0)
 
 Key = tuple[str, str]
@@ -35,9 +36,9 @@ class Shard:
     partition: tuple[int, ...] = ()  # the ranks whose flat ranges of it add up
 
 
-def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
-    """By rank, and then in the model's order. `steps` starts with 0."""
-    held = {rank: _rank_shards(rank, log, steps) for rank, log in run.ranks.items()}
+def shards_of(run: Recording, steps: Sequence[int], states: Sequence[str] = ()) -> list[Shard]:
+    """By rank, and then in the model's order. `steps` starts with 0, or with a resume."""
+    held = {rank: _rank_shards(rank, log, steps, states) for rank, log in run.ranks.items()}
     found = []
     for rank, own in held.items():
         for key, shard in own.items():
@@ -52,7 +53,9 @@ def shards_of(run: Recording, steps: Sequence[int]) -> list[Shard]:
     return found
 
 
-def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Shard]:
+def _rank_shards(
+    rank: int, log: RankLog, steps: Sequence[int], states: Sequence[str]
+) -> dict[Key, Shard]:
     recorded = {at: log.sketched[n] for at, n in enumerate(steps) if n in log.sketched}
     known: dict[Key, tuple[int, Parameter]] = {}  # each with its slot in the arrays
     partitions: dict[Key, tuple[int, ...]] = {}
@@ -65,7 +68,7 @@ def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Sha
                 if row.partition is not None and row.partition < len(table.groups):
                     partitions[key] = table.groups[row.partition]
     # The last slot takes the records of parameters that have changed their shape.
-    seen = np.zeros((len(known) + 1, 2, len(steps)), bool)
+    seen = np.zeros((len(known) + 1, STATES + len(states), len(steps)), bool)
     partial = np.zeros_like(seen[:, 0])
     records = np.zeros((*seen.shape, RECORD - 1), np.float32)
 
@@ -92,6 +95,8 @@ def _rank_shards(rank: int, log: RankLog, steps: Sequence[int]) -> dict[Key, Sha
                 seen[same, WEIGHTS, at] = seen[same, WEIGHTS, at - 1]
         store(slots, event.weight_sketches, WEIGHTS, at)
         store(slots, event.gradient_sketches, GRADIENTS, at)
+        for quantity, name in enumerate(states, STATES):
+            store(slots, (event.state_sketches or {}).get(name), quantity, at)
         seen[_at(slots, event.no_gradients), GRADIENTS, at] = True
         partial[_at(slots, event.partial_gradients), at] = True
     return {
