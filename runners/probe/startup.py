@@ -17,6 +17,7 @@ from .instruments.checkpoints.resuming import Resuming
 from .instruments.collectives.calls import Calls
 from .instruments.collectives.groups import Groups
 from .instruments.collectives.history import CollectiveHistory
+from .instruments.copies.instrument import Copies
 from .instruments.disk import Disk
 from .instruments.exits import Exits, PoolWorkers
 from .instruments.heartbeat import Heartbeat
@@ -95,6 +96,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Randomness,
     Rounding,
     ModuleOutputs,
+    Copies,
     KernelSelfTest,
     Metrics,
     DescriptionWriter,

@@ -20,6 +20,7 @@ from tracker.detectors.overflow_disagreement import OverflowDisagreement
 from tracker.detectors.repeated_data.detector import RepeatedData
 from tracker.detectors.replica_desync import ReplicaDesync
 from tracker.detectors.stale_checkpoint import StaleSave
+from tracker.detectors.stale_copy.detector import StaleCopy
 from tracker.detectors.stale_gradients import StaleGradients
 from tracker.detectors.straggler import Straggler
 from tracker.detectors.tied_weight_desync import TiedWeightDesync
@@ -43,6 +44,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     ZeroLearningRate,
     WrongMode,
     StaleGradients,
+    StaleCopy,
     DuplicateData,
     RepeatedData,
     StaleSave,

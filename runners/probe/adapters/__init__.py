@@ -7,6 +7,7 @@ from .colossalai import ColossalAI
 from .deepspeed import DeepSpeed
 from .fsdp import Fsdp
 from .huggingface import Accelerate, Transformers
+from .inference_engines import Sglang, Vllm
 from .lightning import Lightning
 from .megatron import Megatron
 from .ray import Ray
@@ -26,4 +27,6 @@ ADAPTERS: tuple[type[Adapter], ...] = (
     Transformers,
     Accelerate,
     Ray,
+    Vllm,
+    Sglang,
 )
