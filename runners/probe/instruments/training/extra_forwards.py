@@ -112,10 +112,9 @@ class ExtraForwards(Instrument):
                 self._until = 2 * number + MIN_WATCHED
 
     def _called(self, module: Any, args: Any) -> None:
-        if module is self._layer() and module.training:
-            # Code that estimates the statistics on purpose sets a momentum of its own.
-            if module.momentum == self._momentum and not sys.modules["torch"].is_grad_enabled():
-                self._no_grad += not is_in_checkpoint()
+        # Code that estimates the statistics on purpose sets a momentum of its own.
+        if module is self._layer() and module.training and module.momentum == self._momentum:
+            self._no_grad += not (sys.modules["torch"].is_grad_enabled() or is_in_checkpoint())
 
     def _write_extra(self, number: int, counts: _Counts, usual: _Counts) -> None:
         if usual.writes:  # or the layer had been in eval mode
