@@ -1,7 +1,10 @@
 """tracker works when it is installed, far from its checkout, and beside a job that lacks it."""
 
+import functools
 import importlib.util
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,7 +17,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import Tab, chromium, serving
-from tests.support.command_line import ROOT
+from tests.support.command_line import ROOT, torchrun
 from tests.support.supervised import events, python_job
 
 FOLDERS = ("tracker", "runners", "dashboard", "migrations")
@@ -80,8 +83,8 @@ def test_without_a_compiler_the_wheel_has_every_file_in_one_package(source, trac
     }
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
-def test_installed_elsewhere_it_runs_the_demo_and_serves_the_dashboard(source, tmp_path, origin):
+def install(source, tmp_path, origin="wheel"):
+    """Its Python, its site-packages, and a folder to work in."""
     python, packages = empty_environment(tmp_path / "environment")
     # The dependencies are borrowed. A folder named in a .pth file has its own ones left unread,
     # so an editable install of the checkout stays out of sight.
@@ -91,6 +94,12 @@ def test_installed_elsewhere_it_runs_the_demo_and_serves_the_dashboard(source, t
     work.mkdir()
     call(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", requirement, cwd=work)
     shutil.rmtree(source)
+    return python, packages, work
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.heavy)])
+def test_installed_elsewhere_it_runs_the_demo_and_serves_the_dashboard(source, tmp_path, origin):
+    python, packages, work = install(source, tmp_path, origin)
     assert call(python, "-c", "import tracker; print(tracker.__file__)", cwd=work).startswith(
         str(packages)
     )
@@ -103,6 +112,23 @@ def test_installed_elsewhere_it_runs_the_demo_and_serves_the_dashboard(source, t
         Tab(browser, address) as tab,
     ):
         expect(tab.open("run", run="latest").get_by_text("replica_desync").first).to_be_visible()
+
+
+def test_the_installed_plugin_gates_a_refactor_from_ddp_to_fsdp2(source, tmp_path):
+    """With the test that docs/ci.md shows. Each of its calls has a data folder of its own."""
+    python, _, work = install(source, tmp_path)
+    shown = re.search(r"```python\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)[1]
+    launcher = shlex.join(map(str, torchrun(2)))
+    (work / "test_it.py").write_text(
+        shown.replace("torchrun --standalone --nproc-per-node 2", launcher)
+    )
+    script = Path(shutil.copy(ROOT / "tests/tracker/compare/scripts/layers.py", work / "train.py"))
+    run = functools.partial(call, python, "-m", "pytest", cwd=work, GLOO_SOCKET_IFNAME="lo")
+    run("--tracker-update", "-k", "ddp")
+    assert "1 passed" in run("-k", "fsdp")
+    script.write_text(script.read_text().replace("if options.summed", "if size > 1"))
+    with pytest.raises(AssertionError, match=r"DIVERGED(?s:.*)2 times"):
+        run("-k", "fsdp")
 
 
 def test_a_job_with_torch_alone_and_a_tracker_py_of_its_own_is_recorded(cli, data, tmp_path):

@@ -274,7 +274,7 @@ class StateDigests(NamedTuple):
 
     key: str
     whole: bool  # It has its parameter's shape, or is one number.
-    # Packed uint32, one for each parameter. 0 is none, 1 not finite, and any other part of a digest.
+    # Packed uint32, one for each parameter. 0 is none, 1 not finite; others are of a digest.
     digests: str
 
 
@@ -328,7 +328,7 @@ class StepEvent(Event):
     device_spent: Sequence[Sequence[int]] = ()
     # With several ranks: their buffers, on the steps at which this list changes.
     buffer_rows: list[BufferRow] | None = None
-    # Packed as in `StateDigests`, after the step: of the `sampled` buffers, and now and then of all.
+    # Packed as in `StateDigests`, after the step: of the `sampled` buffers, and at times of all.
     buffer_digests: str | None = None
     prior_buffer_digests: str | None = None  # Of the `sampled` ones, before the forward pass.
     reduced_buffers: Sequence[int] = ()  # Positions of those that were all-reduced or broadcast.

@@ -41,7 +41,9 @@ def numbers_of(settings: dict[str, Any]) -> dict[str, Any]:
     """Any text might be a path or a host."""
 
     def is_number(value: Any) -> bool:
-        return isinstance(value, int | float) or (type(value) is list and all(map(is_number, value)))
+        return isinstance(value, int | float) or (
+            type(value) is list and all(map(is_number, value))
+        )
 
     return {key: value for key, value in flatten(settings) if is_number(value) and "/" not in key}
 
@@ -148,7 +150,9 @@ def _join_dtensors(ranks: list[list[Event]], run: Recording) -> None:
         return packed
 
     each_field(take)
-    wholes = [one for one in shards_of(run, [0]) if len(one.ranks) > 1 and one.row.offset is not None]
+    wholes = [
+        one for one in shards_of(run, [0]) if len(one.ranks) > 1 and one.row.offset is not None
+    ]
     for (step, name), by_rank in arrays.items():
         if name == "buffers" or step > _LAST_SKETCHED[0]:  # buffers have positions of their own
             continue
@@ -160,7 +164,7 @@ def _join_dtensors(ranks: list[list[Event]], run: Recording) -> None:
         for whole in wholes:
             keys = [(rank, whole.row.model, whole.row.name) for rank in whole.ranks]
             _join([found[key] for key in keys if key in found], whole.row.shape)
-    each_field(lambda rank, step, name, _: base64.b64encode(arrays[step, name][rank]).decode())
+    each_field(lambda rank, step, name, _: base64.b64encode(arrays[step, name][rank].data).decode())
 
 
 def _join(shards: list[tuple[Parameter, Records]], shape: tuple[int, ...]) -> None:
@@ -172,7 +176,9 @@ def _join(shards: list[tuple[Parameter, Records]], shape: tuple[int, ...]) -> No
         Sketch.from_records(matrix_shape(row.shape), record[1:], np.array(True))
         for row, record in shards
     )
-    placed = [part.placed(matrix_shape(shape), *at) for part, at in zip(parts, corners, strict=True)]
+    placed = [
+        part.placed(matrix_shape(shape), *at) for part, at in zip(parts, corners, strict=True)
+    ]
     whole = joined(placed)
     for _, record in shards:
         record[1:] = 0

@@ -60,7 +60,12 @@ class _Arrays:
         self.stored: list[bytes] = []
         self._weights: tuple[int, Words] | None = None
 
-    def add(self, name: str, packed: str) -> str:
+    def see(self, event: Event) -> None:
+        if isinstance(event, ProcessEvent):
+            self._weights = None
+        map_sketches(event, self._add)
+
+    def _add(self, name: str, packed: str) -> str:
         if packed not in self.numbers:
             number = self.numbers[packed] = len(self.index)
             words = stored = unpack(packed, "<u4")
@@ -82,9 +87,11 @@ def fingerprint_of(folder: RunFolder) -> bytes:
         raise UsageError(f"run {run.name} cannot be a reference: {reason}")
     kept, arrays = kept_events(folder, run), _Arrays()
     for event in kept:
-        map_sketches(event, arrays.add)
+        arrays.see(event)
     members = {
-        _INDEX: msgspec.json.encode(_Index(FORMAT, numbers_of(run.description.config), arrays.index)),
+        _INDEX: msgspec.json.encode(
+            _Index(FORMAT, numbers_of(run.description.config), arrays.index)
+        ),
         _EVENTS: b"".join(map(encode, kept)),
         _SKETCHES: b"".join(arrays.stored),
     }
@@ -107,7 +114,9 @@ def _unfit(run: Recording) -> str | None:
     if not run.sketched_steps >= set(range(_MIN_STEPS + 1)):
         return "its first steps have no sketches. Leave `sketches` out of TRACKER_OFF."
     if error := next((one for one in run.findings if one.severity is Severity.ERROR), None):
-        return f"it has the finding {error.kind}. Mend that, or record it with --silence {error.kind}."
+        return (
+            f"it has the finding {error.kind}. Mend that, or record it with --silence {error.kind}."
+        )
     return None
 
 
