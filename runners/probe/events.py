@@ -321,7 +321,8 @@ class StepEvent(Event):
     data_part: SamplerShard | None = None  # On the first 8 steps.
     # With several ranks and no GPU, in steps of 20 ms or more: milliseconds in data loading, the
     # forward pass and the script's own code, the backward pass, the optimizer and waiting for
-    # other ranks; then those of CPU time and of waiting for a core.
+    # other ranks; then those of CPU time and of waiting for a core. On a busy machine one more may
+    # follow: the part of that last which fell outside the waits for other ranks.
     spent: list[int] | None = None
     # In its place on CUDA, for each step that the GPU has finished since: that step's number, and
     # the first five of those times, measured on the device.
