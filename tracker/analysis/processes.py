@@ -83,7 +83,10 @@ class ProcessTable:
             case events.ParametersEvent():
                 process.table, process.device = self._table(event), event.device
             case events.CopyEvent() if process.runs_model_since is None:
-                process.runs_model_since, process.device = event.time, process.device or event.device
+                process.runs_model_since, process.device = (
+                    event.time,
+                    process.device or event.device,
+                )
             case events.SettingsEvent():
                 # A new dict: the steps that wait for the other ranks keep the old one.
                 process.settings = process.settings | {event.optimizer: event.groups}

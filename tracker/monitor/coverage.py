@@ -65,7 +65,11 @@ class RecordingGaps(Detector):
         missing = set(range(attempt.world_size)) - attempt.ranks.keys()
         if attempt.ranks and missing:
             yield f"{phrases.ranks(missing)}, from which nothing was recorded."
-        idle = [rank for rank, process in attempt.ranks.items() if not (process.steps or process.is_inference)]
+        idle = [
+            rank
+            for rank, process in attempt.ranks.items()
+            if not (process.steps or process.is_inference)
+        ]
         if idle and any(process.steps > 1 for process in attempt.ranks.values()):
             yield f"the weights of {phrases.ranks(idle)}, where no optimizer has stepped."
         if attempt.is_mixed:

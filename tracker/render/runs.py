@@ -120,7 +120,8 @@ def _facts(row: RunRow, run: Assessment) -> dict[str, Any]:
         "exit code": run.exit_code,
         "attempts": run.attempts if run.attempts > 1 else None,
         "ranks": _rank_progress([one for one in run.members if one.attempt == run.attempts - 1]),
-        "inference processes": sum(one.inference and one.rank is None for one in run.members) or None,
+        "inference processes": sum(one.inference and one.rank is None for one in run.members)
+        or None,
         "hosts": phrases.listed(sorted({member.host for member in run.members}), 8),
     }
     return {name: value for name, value in facts.items() if value not in (None, "")}
@@ -128,7 +129,9 @@ def _facts(row: RunRow, run: Assessment) -> dict[str, Any]:
 
 def _rank_progress(members: list[Member]) -> str | None:
     """The step that each rank that trains has reached, in a job of several."""
-    steps = {one.rank: one.job_step for one in members if one.rank is not None and not one.inference}
+    steps = {
+        one.rank: one.job_step for one in members if one.rank is not None and not one.inference
+    }
     inference = [one.rank for one in members if one.rank is not None and one.inference]
     reached, count = group_by(steps, steps.__getitem__), len(steps) + len(inference)
     if count < 2 or not any(reached):

@@ -57,7 +57,11 @@ class InferenceEngine(Adapter):
 class Vllm(InferenceEngine):
     name = "vllm"
     title = "vLLM"
-    modules = ("vllm.distributed.parallel_state", "vllm.v1.worker.gpu_worker", "vllm.lora.worker_manager")
+    modules = (
+        "vllm.distributed.parallel_state",
+        "vllm.v1.worker.gpu_worker",
+        "vllm.lora.worker_manager",
+    )
 
     def hook_engine(self, module: Any) -> None:
         if hasattr(module, "WorkerLoRAManager"):  # a request may name an adapter, too

@@ -52,7 +52,9 @@ class StaleCopy(Detector):
         earlier, self._judged = self._judged, {}
         stale: list[tuple[CopyHistory, Judge, Verdict]] = []
         for copy in copies:
-            sibling = None if copy.updates else followers.get((copy.kind, copy.first_digests.tobytes()))
+            sibling = (
+                None if copy.updates else followers.get((copy.kind, copy.first_digests.tobytes()))
+            )
             key = (*self._state(copy), sibling and sibling.changes, is_over)
             if key not in self._judged:
                 self._judged[key] = earlier.get(key) or self._judge(copy, sibling, is_over)

@@ -30,14 +30,18 @@ _ADVICE = {
 _ADAPTER_ADVICE = "Send the adapter with each refresh, or merge it into the weights that are sent."
 
 
-def explain(copies: list[CopyHistory], judged: list[tuple[Judge, Verdict]], trained: list[Parameter]) -> Finding:
+def explain(
+    copies: list[CopyHistory], judged: list[tuple[Judge, Verdict]], trained: list[Parameter]
+) -> Finding:
     """For copies of one kind with one fault."""
     judge, verdict = min(judged, key=lambda pair: pair[1].step)
     description = judge.copy.description
     numbers = sorted({n for _, one in judged for own in one.stale.values() for n in own})
     names = list(dict.fromkeys(trained[n].name for n in numbers))
     site = next((f"{one.file}:{one.line}" for one in reversed(description.stack)), None)
-    is_adapter = judge.matching.merged.issuperset(numbers) or all("lora" in n.lower() for n in names)
+    is_adapter = judge.matching.merged.issuperset(numbers) or all(
+        "lora" in n.lower() for n in names
+    )
     is_adapter &= verdict.fault in (Fault.PARTIAL, Fault.UNCHANGED)
     details = list(_details(judge, verdict, trained, site))
     return Finding(
@@ -48,7 +52,12 @@ def explain(copies: list[CopyHistory], judged: list[tuple[Judge, Verdict]], trai
         step=verdict.step,
         ranks=tuple(sorted({one.process.rank for one in copies if one.process.rank is not None})),
         parameters=tuple(names),
-        evidence={"fault": verdict.fault.value, "copy": description.model, "site": site, "details": details},
+        evidence={
+            "fault": verdict.fault.value,
+            "copy": description.model,
+            "site": site,
+            "details": details,
+        },
         key=f"{description.model}/{description.within}/{site}/{verdict.fault}",
     )
 
@@ -88,12 +97,16 @@ def _summary(copies: list[CopyHistory], verdict: Verdict, model: str, names: lis
     return f"{who} {fact}. {stale}."
 
 
-def _details(judge: Judge, verdict: Verdict, trained: list[Parameter], site: str | None) -> list[str]:
+def _details(
+    judge: Judge, verdict: Verdict, trained: list[Parameter], site: str | None
+) -> list[str]:
     copy, rows, lines = judge.copy, judge.copy.description.rows, []
     renamed = [
         rows[at].name
         for at, own in verdict.stale.items()
-        if not (rows[at].name.endswith(name := trained[own[0]].name) or name.endswith(rows[at].name))
+        if not (
+            rows[at].name.endswith(name := trained[own[0]].name) or name.endswith(rows[at].name)
+        )
     ]
     if renamed and verdict.fault is Fault.PARTIAL:
         lines.append(f"The copy has other names for them: {phrases.listed(renamed)}.")

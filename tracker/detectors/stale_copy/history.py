@@ -61,7 +61,9 @@ class CopyHistory:
             return
         self.changes += 1
         rests = self.changes - self.changed_in
-        self.longest_rest = np.where(changed, np.maximum(self.longest_rest, rests), self.longest_rest)
+        self.longest_rest = np.where(
+            changed, np.maximum(self.longest_rest, rests), self.longest_rest
+        )
         self.changed_in[changed], self.changed_at[changed] = self.changes, now[:2]
         _add(self.updates, refreshes or [now])
         self.futile = []

@@ -93,7 +93,11 @@ class Matching:
         if offers:
             best = max(offers, key=merit)
             # A name or two fit by chance, as `0.bias` does.
-            if 2 * merit(best)[0] >= len(self._rows) or known[best] or self._copy.description.engine:
+            if (
+                2 * merit(best)[0] >= len(self._rows)
+                or known[best]
+                or self._copy.description.engine
+            ):
                 for at, number in offers[best].items():
                     self._take(at, [number], self._was_equal(at, [number], baseline))
 
@@ -115,7 +119,9 @@ class Matching:
         is_cast = self._rows[position].dtype != self._parameters[numbers[0]].dtype
         tolerance = CAST_TOLERANCE * min(1, 8 / math.sqrt(size)) if is_cast else 1e-6
         return any(
-            math.isclose(norm, math.hypot(*one.norms[numbers]), rel_tol=max(tolerance, 2e-5 * is_cast))
+            math.isclose(
+                norm, math.hypot(*one.norms[numbers]), rel_tol=max(tolerance, 2e-5 * is_cast)
+            )
             for one in (*snapshots, self._initial)
             if max(numbers) < len(one.norms)
         )
@@ -129,7 +135,9 @@ class Matching:
         for at in positions:
             alike = [n for n in by_size[math.prod(self._rows[at].shape)] if n < len(initial.norms)]
             if alike:
-                nearest = alike[int(abs(initial.norms[alike] - self._copy.first_norms[at]).argmin())]
+                nearest = alike[
+                    int(abs(initial.norms[alike] - self._copy.first_norms[at]).argmin())
+                ]
                 if self._was_equal(at, [nearest]):
                     self._take(at, [nearest], True)
 
@@ -158,7 +166,10 @@ class Matching:
         """Low-rank factors beside a frozen weight, which the copy can only have merged into it."""
         beside = defaultdict(list)
         for number in self._left()[1]:
-            if self._parameters[number].trainable and len(whole_shape(self._parameters[number])) == 2:
+            if (
+                self._parameters[number].trainable
+                and len(whole_shape(self._parameters[number])) == 2
+            ):
                 for depth in (1, 2):
                     beside[self._paths[number][:-depth]].append(number)
         for sources in self.sources.values():

@@ -28,7 +28,6 @@ class Snapshot:
     norms: NDArray[np.float64]  # of the whole, over its shards
 
 
-
 def whole_shape(parameter: Parameter) -> tuple[int, ...]:
     return tuple(parameter.full_shape or parameter.whole_shape or parameter.shape)
 
@@ -112,7 +111,9 @@ class TrainedWeights:
             for one in table.parameters:
                 numbers.append(self._numbers.setdefault((one.model, one.name), len(self._numbers)))
                 self.parameters[numbers[-1] : numbers[-1] + 1] = [one]
-            shares = [math.prod(p.shape) / max(1, math.prod(whole_shape(p))) for p in table.parameters]
+            shares = [
+                math.prod(p.shape) / max(1, math.prod(whole_shape(p))) for p in table.parameters
+            ]
             self._tables[table] = np.array(numbers, np.intp), np.array(shares)
         return self._tables[table]
 

@@ -91,7 +91,9 @@ class Judge:
         at = min(bisect_left(uses, due, key=self._step), len(uses) - 1)
         return self._step(uses[at]) if not at or uses[at].uses - uses[at - 1].uses <= 1 else due
 
-    def _behind(self, positions: Iterable[int], since: int, until: int) -> tuple[dict[int, list[int]], float]:
+    def _behind(
+        self, positions: Iterable[int], since: int, until: int
+    ) -> tuple[dict[int, list[int]], float]:
         """Those whose sources have moved by more than rounding can hide, with their layers' others.
 
         Also the first step that began with a newer value of any.
@@ -102,7 +104,8 @@ class Judge:
         stale = {
             at: own
             for at in positions
-            if self.copy.used[at] and (own := [n for n in sources.get(at, ()) if changes[n] < math.inf])
+            if self.copy.used[at]
+            and (own := [n for n in sources.get(at, ()) if changes[n] < math.inf])
         }
         layers = {
             rows[at].name.rpartition(".")[0]
@@ -119,8 +122,12 @@ class Judge:
         if self.matching.is_exact and row.dtype == source.dtype:
             return 0.0
         is_float = row.dtype in ("float32", "float64", *_SPACINGS)
-        spacing = max(_WIDE_SPACING, _SPACINGS.get(row.dtype, 0)) if is_float else _QUANTISED_SPACING
-        return spacing * min(1, 4 / math.sqrt(math.prod(row.shape) or 1) if len(row.shape) > 1 else 1)
+        spacing = (
+            max(_WIDE_SPACING, _SPACINGS.get(row.dtype, 0)) if is_float else _QUANTISED_SPACING
+        )
+        return spacing * min(
+            1, 4 / math.sqrt(math.prod(row.shape) or 1) if len(row.shape) > 1 else 1
+        )
 
     def _partial(self) -> Verdict | None:
         copy, updates = self.copy, self.updates
@@ -143,10 +150,17 @@ class Judge:
         if not stale:
             return None
         # A layer of the same name that never held the trained one's values may be the copy's own.
-        models = {self._trained.parameters[own[0]].model.partition("#")[0] for own in stale.values()}
+        models = {
+            self._trained.parameters[own[0]].model.partition("#")[0] for own in stale.values()
+        }
         description = copy.description
         is_certain = not self.matching.by_value.isdisjoint(stale) or description.model in models
-        return Verdict(Fault.PARTIAL, self._first_use(int(first)), stale, is_certain or bool(description.engine))
+        return Verdict(
+            Fault.PARTIAL,
+            self._first_use(int(first)),
+            stale,
+            is_certain or bool(description.engine),
+        )
 
     def _all_behind(self, since: int) -> tuple[dict[int, list[int]], float]:
         return self._behind(range(len(self.copy.used)), since, self._now)
@@ -187,7 +201,11 @@ class Judge:
         last, gaps = updates[-1], [b - a for a, b in pairwise(updates)]
         longest = max(gaps or [max(1, last - self._start)])
         if copy.futile:  # any of the refreshes between two readings may have been one such
-            read = self._steps(one for one in copy.uses if one.uses in {u.uses for u in copy.updates[-RECENT_UPDATES:]})
+            read = self._steps(
+                one
+                for one in copy.uses
+                if one.uses in {u.uses for u in copy.updates[-RECENT_UPDATES:]}
+            )
             longest = max([longest, *(b - a for a, b in pairwise(read))])
         live = LIVE_STEPS if len(updates) > 2 else LIVE_STEPS_IF_UNSURE
         if self._now - last < OVERDUE * longest or not self._has_lasted(last + 1, live):
@@ -211,7 +229,9 @@ class Judge:
         if len(gaps) < 2 or 2 * updates[-1].uses < len(gaps) or since < OVERDUE:
             return False
         if self._is_remote:  # its pace is its own
-            return len(gaps) > 2 and max(gaps) <= 2 * median(gaps) + 1 and since >= OVERDUE * max(uses)
+            return (
+                len(gaps) > 2 and max(gaps) <= 2 * median(gaps) + 1 and since >= OVERDUE * max(uses)
+            )
         by_use = set(uses[-RECENT_UPDATES:])
         return len(set(gaps)) == 1 or by_use == {1}
 
@@ -250,6 +270,10 @@ class Judge:
         if gap <= spacing * first.sum() or moved >= gap * min(0.1, copy.refreshes * spacing / 2):
             return None
         stale, newer = self._all_behind(self._start)
-        if not stale or not self._has_lasted(int(newer)) or (copy.futile and "write" not in copy.hows):
+        if (
+            not stale
+            or not self._has_lasted(int(newer))
+            or (copy.futile and "write" not in copy.hows)
+        ):
             return None
         return Verdict(Fault.ROUNDED, self._first_use(int(newer)), stale)

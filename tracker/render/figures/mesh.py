@@ -29,7 +29,9 @@ def mesh_panel(run: Assessment, attempt: int, linked: bool = False) -> Markup:
     else:
         rows = group_ranks((rank, member.host) for rank, member in training.items())
     if inference := sorted(members.keys() - training.keys()):
-        rows = {f"training, {name}": ranks for name, ranks in rows.items()} | {"inference": inference}
+        rows = {f"training, {name}": ranks for name, ranks in rows.items()} | {
+            "inference": inference
+        }
     numbered = len(members) <= _MAX_NUMBERED
 
     def tile(rank: int, member: Member) -> Markup:

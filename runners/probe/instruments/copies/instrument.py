@@ -218,7 +218,10 @@ class Copies(Instrument):
             return self._rows is not None
         if readings.copy.engine:
             return True
-        if readings.uses & (readings.uses - 1) or self.probe.instrument(TorchSteps).optimizers.live():
+        if (
+            readings.uses & (readings.uses - 1)
+            or self.probe.instrument(TorchSteps).optimizers.live()
+        ):
             return False
         log = self.probe.log
         return log.world_size > 1 or (log.rank is None and has_ranks(log.folder))
@@ -242,7 +245,9 @@ class Copies(Instrument):
 
     def _watch_loaders(self, model: Any) -> None:
         for name, how in _LOADERS.items():
-            watch_method(type(model), name, self.probe.listener(self, partial(self.refreshed, how=how)))
+            watch_method(
+                type(model), name, self.probe.listener(self, partial(self.refreshed, how=how))
+            )
 
     def _wrap_receives(self) -> None:
         """A receive into a parameter moves no version counter."""

@@ -135,7 +135,9 @@ class Readings:
         # Its first call may be noticed only at a layer, inside its own `forward`.
         if forward := getattr(type(copy.root()).forward, "__code__", None):
             places = [(file, function) for file, _, function in stack]
-            if (inside := (forward.co_filename, forward.co_name)) in places and forward in callers():
+            if (
+                inside := (forward.co_filename, forward.co_name)
+            ) in places and forward in callers():
                 stack = stack[places.index(inside) + 1 :]
         own = [location for location in stack if stacks.is_own(location[0])][:MAX_FRAMES]
         first = copy.places[0].get()

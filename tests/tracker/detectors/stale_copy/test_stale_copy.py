@@ -98,7 +98,8 @@ def test_whole_and_sharded_copies_follow_a_sharded_model(record, fault, stale):
 
 
 @pytest.mark.parametrize(
-    ("fault", "expected"), [("stops", [("stopped", 11)]), ("left_out", [("left_out", 5)]), ("none", [])]
+    ("fault", "expected"),
+    [("stops", [("stopped", 11)]), ("left_out", [("left_out", 5)]), ("none", [])],
 )
 def test_actors_with_no_process_group_are_followed(record, fault, expected):
     run = record(JOBS / "roles.py", "actors", fault)
