@@ -34,7 +34,7 @@ ODDS = 1000  # against chance, over all of the ranks' steps so far
 RECOVERED_STEPS = 50
 MAX_STEPS_OPEN = 32  # a GPU's times come with a later step, and not the same one on every rank
 
-_CPU, _QUEUED = WAITING + 1, WAITING + 2
+_CPU, _QUEUED, _QUEUED_AT_WORK = range(WAITING + 1, WAITING + 4)
 _ADVICE_BY_PHASE = {  # in the order of a step's `spent`
     "data loading": "Give it faster storage, a local copy of its data or more DataLoader workers.",
     "the forward pass or the script's own code": "Look for work that only it does at every step, "
@@ -149,7 +149,7 @@ class Straggler(TopologyDetector):
         self, step: AlignedStep, number: int, spent: dict[int, list[float]]
     ) -> dict[int, tuple[_Delay | None, _Delay | None]]:
         """Each late rank's long delay and its short one."""
-        by_speed = sorted(spent, key=lambda rank: (sum(spent[rank][:WAITING]), rank))
+        by_speed = sorted(spent, key=lambda rank: (_work(spent[rank]), rank))
         delays = {}
         for peers in group_by(by_speed, lambda rank: self._workload(step.ranks[rank])).values():
             # Slow ranks may be the majority, as when all of one host's share a slow disk.
@@ -157,12 +157,11 @@ class Straggler(TopologyDetector):
             middle = (len(peers) - 1) // 2
             for place, rank in enumerate(peers):
                 own, on_host, same_work = spent[rank], self._is_on(rank, "cpu"), len(peers) > 1
-                long = _delay(number, own, usual, on_host, same_work, LONG_DELAY_S, LONG_SHARE)
+                long = _long_delay(number, own, usual, on_host, same_work)
                 short = None
                 # A pipeline's stages may have equal names for their parameters, and unequal work.
                 if place > middle and peers[middle] not in self.topology.traffic.pipeline(rank):
-                    median = spent[peers[middle]]
-                    short = _delay(number, own, median, on_host, True, SHORT_DELAY_S, SHORT_SHARE)
+                    short = _short_delay(number, own, spent[peers[middle]])
                 if long or short:
                     delays[rank] = long, short
         return delays
@@ -213,23 +212,36 @@ class Straggler(TopologyDetector):
         )
 
 
-def _delay(
-    step: int,
-    spent: list[float],
-    usual: list[float],
-    on_host: bool,
-    same_work: bool,
-    min_seconds: float,
-    min_share: float,
-) -> _Delay | None:
-    excess = [own - other for own, other in zip(spent, usual, strict=True)]
+def _work(spent: list[float]) -> float:
+    return sum(spent[:WAITING]) - sum(spent[_QUEUED_AT_WORK:])
+
+
+def _excess(spent: list[float], usual: list[float]) -> tuple[list[float], int, float]:
+    """By each part of a step; the phase with the most; and by how much that made the rank late."""
+    excess = [own - other for own, other in zip(spent, usual, strict=False)]
     phase = max(range(WAITING), key=excess.__getitem__)
     # It is late by as much as the other waited; a wait in C++ hides, but never as data loading.
-    late = max(excess[DATA], min(sum(excess[:WAITING]), -excess[WAITING]))
+    return excess, phase, min(sum(excess[:WAITING]), -excess[WAITING])
+
+
+def _long_delay(
+    step: int, spent: list[float], usual: list[float], on_host: bool, same_work: bool
+) -> _Delay | None:
+    excess, phase, late = _excess(spent, usual)
+    late = max(excess[DATA], late)
     # Which rank has to share a core on a crowded machine is chance.
     unexcused, whole = late - spent[_QUEUED], sum(spent[:_CPU])
     # The stages of a pipeline compute, and load data, for different times by design.
     by_design = not same_work and (not on_host or excess[_CPU] > unexcused / 10)
-    if by_design or unexcused < max(min_seconds, min_share * whole):
+    if by_design or unexcused < max(LONG_DELAY_S, LONG_SHARE * whole):
         return None
     return _Delay(step, late, phase, whole)
+
+
+def _short_delay(step: int, spent: list[float], usual: list[float]) -> _Delay | None:
+    excess, phase, late = _excess(spent, usual)
+    # Where it is known, both ranks are taken as they would have been with a core of their own.
+    queued = excess[_QUEUED_AT_WORK] if len(excess) > _QUEUED_AT_WORK else spent[_QUEUED]
+    late, whole = max(excess[DATA] - spent[_QUEUED], late - queued), sum(spent[:_CPU])
+    is_late = late >= max(SHORT_DELAY_S, SHORT_SHARE * whole)
+    return _Delay(step, late, phase, whole) if is_late else None

@@ -111,6 +111,15 @@ def test_a_short_delay_that_has_a_reason_or_is_too_short_is_no_straggler(other, 
     assert play([spent(waiting=waiting), other], 80, tables).found("straggler") == []
 
 
+@pytest.mark.parametrize(("slower", "expected"), [(12, [(1,)]), (0, [])])
+def test_on_a_busy_machine_ranks_are_compared_without_their_waits_for_a_core(slower, expected):
+    def busy(forward, waiting, at_work):
+        return {"spent": [*spent(1, forward, 40, waiting, queued=at_work + 3)["spent"], at_work]}
+
+    scene = play([busy(20 + 15, slower + 13, 15), busy(20 + 25 + slower, 3, 25)], steps=40)
+    assert [one.ranks for one in scene.found("straggler")] == expected
+
+
 def test_stages_whose_parameters_have_the_same_names_may_be_uneven():
     scene = play([spent(), spent()], steps=0)
     scene.tell(0, CollectivesEvent(entries=[call("send", step=1, peer=1)]))

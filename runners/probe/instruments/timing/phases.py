@@ -13,6 +13,8 @@ from ..training.samplers import batch_count
 from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
 
 GPU_SEARCH_STEPS = 8
+# Where this share of a step went to waiting for a core, the next one's waits are timed apart.
+BUSY_SHARE, MAX_TIMED_WAITS = 0.01, 16
 _FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
 
 
@@ -42,6 +44,8 @@ class Phases(Instrument):
         self._since = time.perf_counter()
         self._spent = [0.0] * 5
         self._cpu_times = _cpu_times()
+        self._queued_in_waits: float | None = None  # unless they are not being timed
+        self._waits = 0
         self.timeline: GpuTimeline | None = None  # of the GPU that it trains on
 
     def on_fork(self) -> None:
@@ -74,6 +78,11 @@ class Phases(Instrument):
     def _enter_on_host(self, phase: int) -> None:
         now = time.perf_counter()
         self._spent[self._phase] += now - self._since
+        if self._queued_in_waits is not None and WAITING in (phase, self._phase):
+            self._waits += phase == WAITING
+            self._queued_in_waits += _cpu_times()[1] * (-1 if phase == WAITING else 1)
+            if self._waits > MAX_TIMED_WAITS:
+                self._queued_in_waits = None
         self._phase, self._since = phase, now
 
     def begin_wait(self, *args: Any, **kwargs: Any) -> None:
@@ -163,9 +172,16 @@ class Phases(Instrument):
             return
         spent, self._spent = self._spent, [0.0] * 5
         self._watch_backward = sum(spent) >= SHORTEST_S
+        in_waits, self._queued_in_waits = self._queued_in_waits, None
+        self._waits = 0
         if self._watch_backward:
             before, self._cpu_times = self._cpu_times, _cpu_times()
-            parts = (*spent, *(new - old for new, old in zip(self._cpu_times, before)))
+            running, queued = (new - old for new, old in zip(self._cpu_times, before))
+            parts = [*spent, running, queued]
+            if in_waits is not None:
+                parts.append(min(queued, max(0.0, queued - in_waits)))
+            if queued >= BUSY_SHARE * sum(spent):
+                self._queued_in_waits = 0.0
             step.event.spent = [round(1000 * part) for part in parts]
 
     def _follow_gpu(self, step: Step) -> None:
