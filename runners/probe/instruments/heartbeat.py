@@ -19,6 +19,7 @@ from ..events import HeartbeatEvent, StallEvent
 from .collectives.calls import Calls
 from .collectives.groups import Groups
 from .collectives.history import CollectiveHistory
+from .copies.instrument import Copies
 from .exceptions import headline
 from .script.metrics import Metrics
 from .timing.cuda_graphs import CudaGraphs
@@ -130,7 +131,8 @@ class _Watchdog:
         """A change in any of them is progress."""
         # Another thread, such as a monitor of memory, may go on logging through any hang.
         logged = self._metrics.calls[self._phases.thread]
-        return step, collectives, self._calls.finished, self._graphs.finished, logged
+        served = self._probe.instrument(Copies).served
+        return step, collectives, self._calls.finished, self._graphs.finished, logged, served
 
     def _beat(self, stack: stacks.Stack) -> None:
         self._probe.guard.run(Metrics.name, self._metrics.keep_summary_written)

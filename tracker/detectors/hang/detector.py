@@ -145,7 +145,8 @@ class Hang(Detector):
         limit = self._default_limit * (1 if graph.waits else NO_WAITERS_FACTOR)
         if not awaited <= states.keys():
             limit = max(limit, JOINING_S)
-        if idle < limit:
+        servers = (one for one in self.attempt.inference if one.rank is None)
+        if idle < limit or (not awaited and any(one.quiet(now) < limit for one in servers)):
             return True
         if any(states[rank].silence(now) >= limit for rank in awaited & states.keys()):
             return False

@@ -92,13 +92,17 @@ def explain(graph: WaitGraph, idle: float) -> Finding:
         evidence["awaited"] = edges[0].to_json()
     if crossed:
         evidence["opposite_order"] = crossed
-    steps = [edge.call.step for edge in edges if edge.call.step]
+    # A rank that only generates counts no steps.
+    training = {rank: state for rank, state in alive.items() if not state.process.is_inference}
+    steps = [
+        e.call.step for e in edges if e.call.step and not training.keys().isdisjoint(e.waiting)
+    ]
     return Finding(
         HANG.name,
         Severity.ERROR,
         summary=" ".join(f"{phrases.sentence(text)}." for text in sentences if text),
         advice=next(iter(why)).cause.value if why else _advice_without_reason(edges),
-        step=min(steps or [state.step for state in alive.values()]),
+        step=min(steps or [state.step for state in (training or alive).values()]),
         ranks=tuple(blamed),
         evidence=evidence,
     )
