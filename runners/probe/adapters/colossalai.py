@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 import operator
+import weakref
+from functools import partial
 from typing import Any
 
 from ..device.readback import fetch_number, then
-from ..models.optimizers import Engine
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of
+from .colossalai_gemini import GeminiEngine, declare_chunks
+from .colossalai_optimizers import MixedPrecisionEngine, WrapperEngine, ZeroEngine
 
 _HYBRID = "colossalai.booster.plugin.hybrid_parallel_plugin"
+_GEMINI = "colossalai.zero.gemini.gemini_ddp"
 _SCALER = "colossalai.amp.naive_amp.mixed_precision_mixin.fp16"
 _WRAPPER = "colossalai.interface.model"
-_OPTIMIZERS = {
-    "colossalai.amp.naive_amp.mixed_precision_optimizer": "MixedPrecisionOptimizer",
-    "colossalai.zero.low_level.low_level_optim": "LowLevelZeroOptimizer",
-    _HYBRID: "HybridParallelNaiveOptimizer",
+_OPTIMIZERS: dict[str, tuple[str, type[WrapperEngine]]] = {
+    "colossalai.amp.naive_amp.mixed_precision_optimizer": (
+        "MixedPrecisionOptimizer",
+        MixedPrecisionEngine,
+    ),
+    "colossalai.zero.low_level.low_level_optim": ("LowLevelZeroOptimizer", ZeroEngine),
+    "colossalai.zero.gemini.gemini_optimizer": ("GeminiOptimizer", GeminiEngine),
+    _HYBRID: ("HybridParallelNaiveOptimizer", WrapperEngine),
 }
 
 
 class ColossalAI(Adapter):
     name = "colossalai"
-    modules = (_WRAPPER, _SCALER, *_OPTIMIZERS)
+    modules = (_WRAPPER, _SCALER, _GEMINI, *_OPTIMIZERS)
 
-    _hybrid: Any = ()  # its class of models, once that is imported
+    # Its classes of models, once they are imported.
+    _hybrid: Any = ()
+    _gemini: Any = ()
+
+    def attach(self) -> None:
+        self._engines: weakref.WeakSet[WrapperEngine] = weakref.WeakSet()
+        super().attach()
 
     def hook(self, module: Any) -> None:
         name, wrap = module.__name__, self.probe.wrap
@@ -35,15 +49,24 @@ class ColossalAI(Adapter):
             scaler = module.FP16MixedPrecisionMixin
             wrap(self, scaler, "pre_backward", lambda _, loss: self.losses.expect(loss))
             wrap(self, scaler, "should_skip_step", self._checking, self._checked)
-        else:
-            wrap(self, getattr(module, _OPTIMIZERS[name]), "step", self._before, self._after)
+        elif name == _GEMINI:
+            self._gemini = module.GeminiDDP
+        # The releases of the legacy API have some of these modules, with other classes in them.
+        elif hasattr(module, "OptimizerWrapper"):
+            optimizer, engine = _OPTIMIZERS[name]
+            before = partial(self._before, partial(self._new_engine, engine))
+            wrap(self, getattr(module, optimizer), "step", before, self._after)
         if name == _HYBRID:
             self._hybrid = module.HybridParallelModule
 
-    def _before(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def _new_engine(self, kind: type[WrapperEngine], optimizer: Any) -> WrapperEngine:
+        self._engines.add(engine := kind(optimizer))
+        return engine
+
+    def _before(self, new_engine: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if getattr(optimizer, "require_grad_sync", True):  # otherwise it is accumulating
             self._skipped, self._scale = False, 1.0
-            self.engines.begin(optimizer, _Engine)
+            self.engines.begin(optimizer, new_engine)
 
     def _checking(self, scaler: Any) -> None:
         self._scale = fetch_number(scaler.grad_scaler.scale)
@@ -64,6 +87,10 @@ class ColossalAI(Adapter):
         for model in modules:
             if isinstance(model, self._hybrid) and "module" in model._modules:
                 _declare(model, placements)
+            elif isinstance(model, self._gemini) and "module" in model._modules:
+                declare_chunks(model, placements)
+        for engine in self._engines:
+            engine.declare(placements)
 
 
 def _declare(model: Any, placements: Placements) -> None:
@@ -81,31 +108,7 @@ def _declare(model: Any, placements: Placements) -> None:
         elif "dist_layout" in own or "shard_fn" in own:
             layout = own.get("dist_layout")
             dims = () if layout is None else layout.sharding_spec.dim_partition_dict
-            shards = Axis("tp", across, f"shard:{next(iter(dims), parameter.dim() - 1)}")
+            shards = Axis("tp", across, f"shard:{next(iter(dims), parameter.ndim - 1)}")
             placements.declare(parameter, replicas, shards)
         else:
             placements.declare(parameter, replicas)
-
-
-class _Engine(Engine):
-    def __init__(self, owner: Any) -> None:
-        super().__init__(owner)
-        if getattr(owner, "_overlap_allgather", False):
-            self.unsettled = "overlap_allgather brings the weights together after the step"
-
-    def optimizers(self) -> list[Any]:
-        return [self.owner.optim]
-
-    def trained(self) -> list[list[Any]]:
-        own = vars(self.owner)
-        if "_working_param_groups" in own:  # ZeRO
-            return list(own["_working_param_groups"].values())
-        working = own.get("master_to_working_map", {})
-        return [[working.get(held, held) for held in group["params"]] for group in self.settings()]
-
-    def gradients(self, parameters: list[Any]) -> list[Any] | None:
-        own = vars(self.owner)
-        if "_working_param_groups" in own:
-            return None
-        masters = own.get("working_to_master_map", {})
-        return [masters.get(parameter, parameter).grad for parameter in parameters]

@@ -29,6 +29,13 @@ def local(tensor: Any) -> Any:
             inner = stored(tensor)
             alike = len(inner) == 1 and inner[0].shape == tensor.shape
             return inner[0] if alike and inner[0].dtype == tensor.dtype else None
+        # A subclass's own functions may gather its shards, as ColossalAI's do.
+        with torch._C.DisableTorchFunctionSubclass():
+            return _detached(tensor, torch)
+    return _detached(tensor, torch)
+
+
+def _detached(tensor: Any, torch: Any) -> Any:
     if tensor.is_meta or (tensor.layout is torch.strided and tensor.numel() and is_freed(tensor)):
         return None
     return tensor.detach()

@@ -1,0 +1,51 @@
+"""Lets ColossalAI 0.2.8 run on gloo and a CPU. Import it first."""
+
+import sys
+import types
+
+import torch
+import torch.distributed as dist
+
+# Shape functions for its tracer, which torch 2 has of its own.
+sys.modules["colossalai.fx._meta_regist_13"] = types.ModuleType("_meta_regist_13")
+
+import colossalai  # noqa: E402
+from colossalai.context import ParallelMode, add_seed, set_mode  # noqa: E402
+from colossalai.core import global_context as gpc  # noqa: E402
+from colossalai.tensor import DistSpecManager  # noqa: E402
+
+_new_group, _type, _generator = dist.new_group, torch.Tensor.type, torch.default_generator
+
+
+def _as_if_on_cuda(tensor, *args, **kwargs):
+    found = _type(tensor, *args, **kwargs)
+    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+
+def _gather(shard, spec, group):
+    """Its own does the same, after asserting that the shard is on a GPU."""
+    shards = [torch.empty_like(shard) for _ in range(group.tp_world_size())]
+    dist.all_gather(shards, shard.contiguous(), group=group.tp_process_group())
+    return torch.cat(shards, *spec.dims)
+
+
+dist.new_group = lambda ranks=None, **_: _new_group(ranks, backend="gloo")
+torch.Tensor.type = _as_if_on_cuda
+torch.cuda.FloatTensor, torch.cuda.IntTensor = torch.FloatTensor, torch.IntTensor
+torch.cuda.current_device = lambda: torch.device("cpu")
+torch.cuda.synchronize = lambda: None
+torch.cuda.get_rng_state, torch.cuda.set_rng_state = _generator.get_state, _generator.set_state
+torch.cuda.manual_seed = _generator.manual_seed
+DistSpecManager._gather = staticmethod(_gather)
+
+
+def launch(seed=0, **config):
+    colossalai.launch_from_torch(config, backend="gloo", seed=seed, verbose=False)
+    # It keeps a generator for each of these modes only where it has a GPU.
+    stage, shard = (gpc.get_local_rank(m) if gpc.is_initialized(m) else 0 for m in _SPLITS)
+    add_seed(ParallelMode.DATA, seed)
+    add_seed(ParallelMode.TENSOR, seed + 1024 * stage + shard)
+    set_mode(ParallelMode.DATA)
+
+
+_SPLITS = (ParallelMode.PIPELINE, ParallelMode.TENSOR)
