@@ -26,6 +26,10 @@ class Backend:
         """`Measures` of this rank's part of each, or a `Late` of them. None measures 0, 0.0."""
         raise NotImplementedError
 
+    def sketch(self, tensors: dict[int, Any], divisor: Any = None) -> Any:
+        """Packed sketches of this rank's part of each, by position, or a `Late` of them."""
+        raise NotImplementedError
+
     def quick_norm(self, tensors: list[Any]) -> Any:
         """Their joint norm, where that costs far less than `measure`; otherwise None."""
         return None

@@ -16,6 +16,8 @@ from ..events import GroupEvent, WarningEvent
 from ..instruments.collectives.calls import Calls
 from ..models.optimizers import Engine, parameters_of
 from ..models.registry import ModuleRegistry
+from .oneflow_calls import WORLD, OneFlowCalls
+from .oneflow_rounding import OneFlowRounding
 from .oneflow_tensors import OneFlowBackend, numbers
 from .step_machine import StepMachine, is_called_from
 from .torch_steps import TorchSteps
@@ -35,6 +37,7 @@ class OneFlowSteps(StepMachine):
         self._cleared: dict[int, int] = {}  # by a parameter's id, the passes before its `zero_grad`
         self._norms: list[Any] = []  # that clipping took
         self._restored = False
+        self._rounding = OneFlowRounding(self.probe)
         modules = _Modules(self.probe)
         modules.attach()
         self._set_up(modules)
@@ -58,8 +61,10 @@ class OneFlowSteps(StepMachine):
         for home in ("oneflow.nn.utils", "oneflow.optim.optimizer"):
             vars(sys.modules[home])["clip_grad_norm_"] = clip
         wrap(self, flow.nn.Graph, "__call__", after=self._graph_ran)
+        self._rounding.follow(flow)
         if flow.env.get_world_size() > 1:  # importing OneFlow is what joins the other ranks
             self._take_rank()
+            OneFlowCalls(self.probe).follow(flow)
 
     def _created(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """OneFlow gives each optimizer a `step` of its own, whose wrapper then holds the view."""
@@ -88,7 +93,7 @@ class OneFlowSteps(StepMachine):
             size = env.get_world_size()
             probe.take_rank((env.get_rank(), size) if size > 1 else None)
             if size > 1 and probe.log.rank is not None:
-                probe.emit(GroupEvent(name="oneflow", ranks=list(range(size))))
+                probe.emit(GroupEvent(name=WORLD, ranks=list(range(size))))
 
     def _not_checked(self, what: str) -> None:
         if what not in self._warned and self.probe.log.rank == 0:
@@ -110,12 +115,13 @@ class OneFlowSteps(StepMachine):
 
     def on_baseline(self, step: Step) -> None:
         self.probe.guard.off.add(TorchSteps.name)  # a rank has one count of steps
-        self._not_checked("OneFlow's collectives, batches and checkpoints.")
+        self._not_checked("OneFlow's batches and checkpoints, and the sizes of its collectives.")
 
-    def _before_backward(self, *args: Any, **kwargs: Any) -> None:
+    def _before_backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not self._is_eager():
             return
         self._begin_pass()
+        self._rounding.see_pass(_listed(tensors))
         self._norms = []
         # A script may clear its gradients by hand, so without a `zero_grad` the values decide.
         for number, reference in list(self._uncleared.items()):
@@ -131,8 +137,7 @@ class OneFlowSteps(StepMachine):
         self, _: None, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         if self._is_eager():
-            roots = tensors if isinstance(tensors, (list, tuple)) else [tensors]
-            losses = map(self.backend.scalar, roots if grad_tensors is None else ())
+            losses = map(self.backend.scalar, _listed(tensors) if grad_tensors is None else ())
             if len(self._passes) == MAX_PASSES:
                 self._passes, self._cleared = [], {}
             self._passes.append([loss for loss in losses if loss is not None])
@@ -154,6 +159,7 @@ class OneFlowSteps(StepMachine):
         self._restored = True
 
     def on_gradients(self, step: Step) -> None:
+        self._rounding.on_gradients(step)
         event, stale = step.event, self._stale.pop(step.optimizer_number, ())
         # A master copy, which is in no module, has its gradient replaced and not added to.
         found = [
@@ -167,6 +173,7 @@ class OneFlowSteps(StepMachine):
             event.clipped = True
 
     def after_update(self, step: Step) -> None:
+        self._rounding.after_update(step)
         self._uncleared[step.optimizer_number] = weakref.ref(step.optimizer)
         if step.updates:
             return
@@ -178,6 +185,10 @@ class OneFlowSteps(StepMachine):
         step.event.backwards = None if len(passes) == 1 else len(passes)
         step.event.job_step, step.event.restored = step.optimizer.count, self._restored
         self._passes, self._cleared, self._restored = [], {}, False
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
 
 
 class _Optimizer(Engine):

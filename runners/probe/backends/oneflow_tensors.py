@@ -6,18 +6,20 @@ Only this rank's own part of a tensor is read, since a global tensor's `numpy` i
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 from ..checksums.definition import Measures, zeros
 from ..events import ParameterRow
 from ..models.placement import Axis, Placements
+from ..sketches.arrays import sketch_arrays
 from .backend import Backend
 
 BATCH = 1 << 20  # values that are read at a time
 # OneFlow cannot show a tensor's bits on a device, so each checksum copies the tensor to the host.
 DEVICE_STRIDE = 64
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 Line = tuple[int, ...]  # the ranks along one axis of a placement, through this rank
 
@@ -37,20 +39,34 @@ class OneFlowBackend(Backend):
         from ..checksums.c_kernel import KINDS
 
         found = zeros(len(tensors))
+        for kind, arrays in self._arrays(enumerate(tensors), KINDS):
+            flat = [values.ravel() for values in arrays.values()]
+            if kind == "bfloat16":  # NumPy has none, so OneFlow widens it, which appends zeros
+                flat = [(values.view("i4") >> 16).astype("i2") for values in flat]
+            part = measure_arrays([(values, kind) for values in flat])
+            for digest, norm, position in zip(*part, arrays):
+                found.digests[position], found.norms[position] = digest, norm
+        return found
+
+    def sketch(self, tensors: dict[int, Any], divisor: Any = None) -> str:
+        """A gradient that is still a partial sum, as a script can ask for, is left out."""
+        summed = ((at, one) for at, one in tensors.items() if one is None or not _is_partial(one))
+        batches = self._arrays(summed, _FLOATS)
+        return sketch_arrays(pair for _, arrays in batches for pair in arrays.items())
+
+    def _arrays(
+        self, tensors: Iterable[tuple[int, Any]], dtypes: Container[str]
+    ) -> Iterator[tuple[str, dict[int, Any]]]:
+        """Those of these dtypes that have values here, by position, a few of a dtype at a time."""
         kinds: dict[tuple[str, str], dict[int, Any]] = {}
-        for position, tensor in enumerate(tensors):
+        for position, tensor in tensors:
             if tensor is not None and (values := self.local(tensor)).numel():
                 kinds.setdefault((_dtype(values), str(values.device)), {})[position] = values
         for (kind, _), alike in kinds.items():
-            positions = iter(alike)
-            for sizes, flat in _batches(list(alike.values())) if kind in KINDS else ():
-                # NumPy has no bfloat16, so OneFlow widens it, which only appends zeros.
-                bits = (flat.view("i4") >> 16).astype("i2") if kind == "bfloat16" else flat
-                starts = [0, *accumulate(sizes)]
-                part = measure_arrays([(bits[a:b], kind) for a, b in zip(starts, starts[1:])])
-                for digest, norm, position in zip(*part, positions):
-                    found.digests[position], found.norms[position] = digest, norm
-        return found
+            waiting = iter(alike.items())
+            for sizes, flat in _batches(list(alike.values())) if kind in dtypes else ():
+                spans = zip(sizes, accumulate(sizes), waiting)
+                yield kind, {at: flat[end - n : end].reshape(t.shape) for n, end, (at, t) in spans}
 
     def scalar(self, tensor: Any) -> Any:
         """A copy of a lone number, for `numbers`; None for anything else, or on other ranks.
@@ -116,6 +132,10 @@ def _rank() -> int:
 
 def _dtype(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("oneflow.")
+
+
+def _is_partial(tensor: Any) -> bool:
+    return bool(tensor.is_global and sys.modules["oneflow"].sbp.partial_sum in tensor.sbp)
 
 
 def _offset(parameter: Any) -> list[int]:

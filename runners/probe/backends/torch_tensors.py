@@ -16,6 +16,7 @@ from ..device.tensors import is_wrapper_subclass, local, own_shard, stored, torc
 from ..events import ParameterRow
 from ..models.naming import fsdp_parameters
 from ..models.placement import Axis, Placements
+from ..sketches.kernel import sketch
 from .backend import Backend
 
 _traits = attrgetter("requires_grad", "dtype")
@@ -34,6 +35,9 @@ class TorchBackend(Backend):
 
     def measure(self, tensors: list[Any], plain: bool) -> Any:
         return measure(tensors) if plain else measure_any(tensors)
+
+    def sketch(self, tensors: dict[int, Any], divisor: Any = None) -> Any:
+        return sketch({position: local(tensor) for position, tensor in tensors.items()}, divisor)
 
     def quick_norm(self, tensors: list[Any]) -> Any:
         """On a GPU that takes a few launches, so a step without checksums still has its norm."""

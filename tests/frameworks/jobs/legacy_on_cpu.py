@@ -6,15 +6,17 @@ import types
 import torch
 import torch.distributed as dist
 
-# Shape functions for its tracer, which torch 2 has of its own.
-sys.modules["colossalai.fx._meta_regist_13"] = types.ModuleType("_meta_regist_13")
+# Its tracer refuses torch 2. Only this estimate of memory imports it, and no job here uses that.
+_estimate = types.SimpleNamespace(StaticMemStatsCollector=None)
+sys.modules["colossalai.gemini.memory_tracer.static_memstats_collector"] = _estimate
 
 import colossalai  # noqa: E402
 from colossalai.context import ParallelMode, add_seed, set_mode  # noqa: E402
 from colossalai.core import global_context as gpc  # noqa: E402
 from colossalai.tensor import DistSpecManager  # noqa: E402
 
-_new_group, _type, _generator = dist.new_group, torch.Tensor.type, torch.default_generator
+_init_process_group, _new_group = dist.init_process_group, dist.new_group
+_type, _generator = torch.Tensor.type, torch.default_generator
 
 
 def _as_if_on_cuda(tensor, *args, **kwargs):
@@ -29,6 +31,8 @@ def _gather(shard, spec, group):
     return torch.cat(shards, *spec.dims)
 
 
+# It puts an IPv4 address in brackets, which Python no longer accepts.
+dist.init_process_group = lambda **_: _init_process_group("gloo")
 dist.new_group = lambda ranks=None, **_: _new_group(ranks, backend="gloo")
 torch.Tensor.type = _as_if_on_cuda
 torch.cuda.FloatTensor, torch.cuda.IntTensor = torch.FloatTensor, torch.IntTensor
@@ -40,7 +44,7 @@ DistSpecManager._gather = staticmethod(_gather)
 
 
 def launch(seed=0, **config):
-    colossalai.launch_from_torch(config, backend="gloo", seed=seed, verbose=False)
+    colossalai.launch_from_torch(config, seed=seed, verbose=False)
     # It keeps a generator for each of these modes only where it has a GPU.
     stage, shard = (gpc.get_local_rank(m) if gpc.is_initialized(m) else 0 for m in _SPLITS)
     add_seed(ParallelMode.DATA, seed)
