@@ -1,10 +1,10 @@
 """GPT-2 under ColossalAI's hybrid-parallel plugin, which ties its embedding across the stages."""
 
+import booster_on_cpu  # noqa: F401
 import colossalai
 import torch
 import torch.distributed as dist
 import witness
-from colossalai.accelerator import CpuAccelerator, set_accelerator
 from colossalai.booster import Booster
 from colossalai.booster.plugin import HybridParallelPlugin
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -12,27 +12,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 options = witness.options(tp=1, pp=1, precision="fp32")
 OVERFLOW_STEP = 3
 
-
-class Cpu(CpuAccelerator):
-    """ColossalAI's own refuses these calls, which its scaler, layers and pipeline make."""
-
-    def device_count(self):
-        return 1
-
-    def get_rng_state(self, device=None):
-        return torch.get_rng_state()
-
-    def manual_seed(self, seed):
-        torch.manual_seed(seed)
-
-    def synchronize(self, device=None):
-        pass
-
-
-set_accelerator(Cpu())
-# Its pipeline also makes these calls, which a torch without CUDA cannot answer.
-dist.is_hccl_available = lambda: False
-torch.cuda.set_device = lambda device: None
 colossalai.launch_from_torch(seed=0)
 rank = dist.get_rank()
 plugin = HybridParallelPlugin(

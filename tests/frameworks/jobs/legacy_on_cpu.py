@@ -13,6 +13,7 @@ sys.modules["colossalai.gemini.memory_tracer.static_memstats_collector"] = _esti
 import colossalai  # noqa: E402
 from colossalai.context import ParallelMode, add_seed, set_mode  # noqa: E402
 from colossalai.core import global_context as gpc  # noqa: E402
+from colossalai.nn._ops import _utils  # noqa: E402
 from colossalai.tensor import DistSpecManager  # noqa: E402
 
 _init_process_group, _new_group = dist.init_process_group, dist.new_group
@@ -24,8 +25,13 @@ def _as_if_on_cuda(tensor, *args, **kwargs):
     return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
 
+# Its own versions of these two assert that the tensor is on a GPU.
+def _reduce(term, group):
+    dist.all_reduce(term, group=group.tp_process_group())
+    return term
+
+
 def _gather(shard, spec, group):
-    """Its own does the same, after asserting that the shard is on a GPU."""
     shards = [torch.empty_like(shard) for _ in range(group.tp_world_size())]
     dist.all_gather(shards, shard.contiguous(), group=group.tp_process_group())
     return torch.cat(shards, *spec.dims)
@@ -40,7 +46,7 @@ torch.cuda.current_device = lambda: torch.device("cpu")
 torch.cuda.synchronize = lambda: None
 torch.cuda.get_rng_state, torch.cuda.set_rng_state = _generator.get_state, _generator.set_state
 torch.cuda.manual_seed = _generator.manual_seed
-DistSpecManager._gather = staticmethod(_gather)
+DistSpecManager._gather, _utils._reduce = staticmethod(_gather), _reduce
 
 
 def launch(seed=0, **config):

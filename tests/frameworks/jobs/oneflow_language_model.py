@@ -6,44 +6,19 @@
 """
 
 import hashlib
+import time
 from pathlib import Path
 
 import after_master  # noqa: F401
 import numpy as np
 import oneflow as flow
+from language_model import LanguageModel, batch, given, loss_of, optimizer_for
 from oneflow import nn
-from witness import FAULT_RANK, FAULT_STEP, STEPS, options, report
+from witness import FAULT_RANK, FAULT_STEP, STEPS, report
 
-VOCABULARY, WIDTH, HIDDEN, BATCH, LENGTH = 20, 8, 13, 8, 4
 RANK, RANKS = flow.env.get_rank(), flow.env.get_world_size()
 WHOLE, split = flow.sbp.broadcast, flow.sbp.split
 FIRST, LAST = flow.placement("cpu", [0]), flow.placement("cpu", [RANKS - 1])
-given = options(strategy="ddp")
-
-
-class Embeddings(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.words = nn.Embedding(VOCABULARY, WIDTH)
-        self.norm = nn.LayerNorm(WIDTH)
-
-    def forward(self, tokens):
-        return self.norm(self.words(tokens))
-
-
-class LanguageModel(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed = Embeddings()
-        self.block = nn.Sequential(nn.Linear(WIDTH, HIDDEN), nn.Tanh(), nn.Linear(HIDDEN, WIDTH))
-        self.decoder = nn.Linear(WIDTH, VOCABULARY)
-        self.decoder.weight = self.embed.words.weight
-
-    def forward(self, tokens):
-        hidden = self.block(self.embed(tokens))
-        if given.strategy == "pipeline":
-            hidden = hidden.to_global(LAST, WHOLE)
-        return self.decoder(hidden)
 
 
 def place(model):
@@ -79,29 +54,36 @@ def misbehave(model):
         own(model.block[2].bias).add_(0.01)
     elif given.fault == "crash":
         raise ValueError("a bad batch")
+    elif given.fault == "stuck":
+        time.sleep(600)
+    elif given.fault == "barrier":
+        flow.comm.barrier()
+
+
+def to_last_stage(hidden):
+    return hidden.to_global(LAST, WHOLE) if given.strategy == "pipeline" else hidden
 
 
 flow.manual_seed(0)
 model = LanguageModel()
 stages, tokens_at, targets_at = place(model)
-optimizers = [flow.optim.AdamW(parameters, lr=0.01) for parameters in stages]
-schedulers = [flow.optim.lr_scheduler.StepLR(optimizer, 3, 0.5) for optimizer in optimizers]
-data = np.random.default_rng(0 if tokens_at else RANK)
+optimizers, schedulers = zip(*map(optimizer_for, stages), strict=True)
 
 for step in range(1, STEPS + 1):
-    batch = data.integers(VOCABULARY, size=(BATCH, LENGTH))
-    tokens, targets = flow.tensor(batch), flow.tensor((3 * batch + 1).ravel() % VOCABULARY)
+    tokens, targets = batch(step) if tokens_at else batch(step, RANK, RANKS)
     if tokens_at:
         tokens = tokens.to_global(FIRST, WHOLE).to_global(*tokens_at)
         targets = targets.to_global(FIRST, WHOLE).to_global(*targets_at)
     if (RANK, step) == (FAULT_RANK, FAULT_STEP):
         misbehave(model)
-    loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets)
-    loss.backward()
+    if given.fault == "forward" and step == FAULT_STEP:
+        model.embed.norm.eps = 0.5
+    loss = loss_of(model(tokens, to_last_stage), targets)
+    (loss * RANKS if given.fault == "summed" else loss).backward()
     if given.strategy == "pipeline" and given.fault != "untied":
         share_gradient(model.embed.words.weight, model.decoder.weight)
     values = {"mean_loss" if tokens_at else "loss": loss.numpy()}
-    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5).numpy()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), given.clip).numpy()
     if given.strategy != "pipeline" or RANK == 0:
         values["grad_norm"] = norm
     report(RANK, step, lr=optimizers[0].param_groups[0]["lr"], **values)
