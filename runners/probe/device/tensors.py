@@ -124,4 +124,5 @@ def autograd_nodes(roots: list[Any], limit: int) -> Iterator[Any]:
         if node not in visited:
             visited.add(node)
             yield node
-            waiting.extend(following for following, _ in node.next_functions)
+            # Torch gives each with the number of its input, and OneFlow without.
+            waiting.extend(one[0] if type(one) is tuple else one for one in node.next_functions)

@@ -1,4 +1,4 @@
-from tests.frameworks.case import SHARDED, TIED, Case, Fault
+from tests.frameworks.case import FLAT, REPLICATED, SHARDED, TIED, Case, Fault, torchrun
 
 NAMES = ("transformer.wte.weight", "transformer.h.1.attn.c_attn.weight", "transformer.ln_f.bias")
 
@@ -14,7 +14,26 @@ def hybrid(ranks, layout, options, *faults):
     return Case(name, job, NAMES, faults, "colossalai", launcher, ranks, **expected)
 
 
+def zero(name, options, reason):
+    names, fault = ("words.weight", "blocks.1.up.weight"), Fault("rate", "hyperparameter_desync")
+    job, expected = f"colossalai_zero.py {options}", {"layout": "dp2", "reasons": (reason,)}
+    return Case(f"colossalai-{name}", job, names, (fault,), "colossalai", **expected)
+
+
 CASES = (
+    zero("zero2", "--stage 2 --precision fp16 --overflow 3", REPLICATED),
+    zero("gemini", "--stage 3 --precision fp16 --overflow 3", FLAT),
+    Case(
+        "colossalai-legacy",
+        "legacy_vit_pipeline.py --tp 1",
+        ("_module_list.0.token", "_module_list.1.classify.weight"),
+        (Fault("unreduced", parameter="_module_list.1.norm1.bias"),),
+        "colossalai_legacy",
+        torchrun(4),
+        ranks=4,
+        layout="dp2 × pp2",
+        reasons=(REPLICATED,),
+    ),
     hybrid(2, "dp2", "--precision bf16", Fault(parameter="transformer.h.0.ln_1.bias")),
     hybrid(
         2,

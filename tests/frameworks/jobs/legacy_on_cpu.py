@@ -13,6 +13,7 @@ sys.modules["colossalai.gemini.memory_tracer.static_memstats_collector"] = _esti
 import colossalai  # noqa: E402
 from colossalai.context import ParallelMode, add_seed, set_mode  # noqa: E402
 from colossalai.core import global_context as gpc  # noqa: E402
+from colossalai.logging import get_dist_logger  # noqa: E402
 from colossalai.nn._ops import _utils  # noqa: E402
 from colossalai.tensor import DistSpecManager  # noqa: E402
 
@@ -47,15 +48,14 @@ torch.cuda.synchronize = lambda: None
 torch.cuda.get_rng_state, torch.cuda.set_rng_state = _generator.get_state, _generator.set_state
 torch.cuda.manual_seed = _generator.manual_seed
 DistSpecManager._gather, _utils._reduce = staticmethod(_gather), _reduce
+get_dist_logger("ProcessGroup").set_level("WARNING")
 
 
 def launch(seed=0, **config):
     colossalai.launch_from_torch(config, seed=seed, verbose=False)
     # It keeps a generator for each of these modes only where it has a GPU.
-    stage, shard = (gpc.get_local_rank(m) if gpc.is_initialized(m) else 0 for m in _SPLITS)
+    splits = ParallelMode.PIPELINE, ParallelMode.TENSOR
+    stage, shard = (gpc.get_local_rank(mode) if gpc.is_initialized(mode) else 0 for mode in splits)
     add_seed(ParallelMode.DATA, seed)
     add_seed(ParallelMode.TENSOR, seed + 1024 * stage + shard)
     set_mode(ParallelMode.DATA)
-
-
-_SPLITS = (ParallelMode.PIPELINE, ParallelMode.TENSOR)

@@ -80,7 +80,6 @@ for step in range(1, witness.STEPS + 1):
     engine.zero_grad()
     # A replica's half of the batch is a stage's micro-batch, so BatchNorm sees the same rows.
     batch = [tensor.chunk(shares)[share] for tensor in vit.batch(step)]
-    *_, loss = engine.execute_schedule(iter([batch]), return_output_label=False)
+    engine.execute_schedule(iter([batch]), return_output_label=False)
     engine.step()
-    witness.report(gpc.get_global_rank(), step, **{} if loss is None else {"loss": loss})
 torch.distributed.barrier()

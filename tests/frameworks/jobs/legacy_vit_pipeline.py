@@ -1,6 +1,7 @@
 """A ViT in the engine of ColossalAI 0.2.8: 1D tensor parallelism, a pipeline, fp16 and clipping.
 
-The last stage overflows at `--overflow`. Each fault takes back what its maintainers later fixed.
+The last stage overflows at `--overflow`. The faults `shape` and `overflow` take back what its
+maintainers fixed in 2022 and 2023.
 """
 
 import legacy_on_cpu
@@ -50,8 +51,8 @@ for step in range(1, options.steps + 1):
     last = [*model.parameters()][-1]
     if step == options.overflow and loss is not None:
         last.grad.fill_(float("inf"))
-    if options.fault == "drift" and (rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP):
-        model._module_list[1].norm1.bias.grad += 256.0
+    if options.fault == "unreduced" and step == witness.FAULT_STEP:
+        engine._gradient_handlers.clear()
     own = {"scale": fp16.loss_scale} | ({} if loss is None else {"loss": loss})
     stepped, norm = engine.step()
     witness.report(rank, step, overflow=not stepped, **own, **{"grad_norm": norm} if norm else {})

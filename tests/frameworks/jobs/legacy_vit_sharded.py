@@ -1,6 +1,6 @@
 """A ViT whose linear layers are `ColoParameter`s of ColossalAI 0.2.8, sharded by rows or columns.
 
-Without `--split` it is plain torch. It prints its largest gradient, which shows how little a test
+Without `--split` it is plain torch. It reports its largest gradient, which shows how little a test
 with an absolute tolerance would see.
 """
 
@@ -53,9 +53,6 @@ for step in range(1, witness.STEPS + 1):
     optimizer.zero_grad()
     loss = torch.nn.functional.cross_entropy(model(images), labels)
     loss.backward()
-    if options.fault == "drift" and (rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP):
-        model.head.norm.bias.grad += 1.0
     largest = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
-    witness.report(rank, step, loss=loss)
-    print("largest gradient:", largest, flush=True)
+    witness.report(rank, step, largest_gradient=largest)
     optimizer.step()
