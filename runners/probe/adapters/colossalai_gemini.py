@@ -37,7 +37,9 @@ def _span(chunk: Any, parameter: Any) -> tuple[int, int]:
     info = chunk.tensors_info[parameter]
     if chunk.keep_gathered:
         return info.offset, info.end
-    begin, end = (min(max(at, chunk.shard_begin), chunk.shard_end) for at in (info.offset, info.end))
+    begin, end = (
+        min(max(at, chunk.shard_begin), chunk.shard_end) for at in (info.offset, info.end)
+    )
     return begin, end
 
 

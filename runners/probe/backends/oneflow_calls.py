@@ -102,7 +102,8 @@ class OneFlowCalls(Instrument):
         source, target = _ranks(tensor.placement), _ranks(placement or tensor.placement)
         wanted = tensor.sbp if sbp is None else sbp if isinstance(sbp, (list, tuple)) else [sbp]
         gathers = any(
-            old != flow.sbp.broadcast and (source != target or new not in (old, flow.sbp.partial_sum))
+            old != flow.sbp.broadcast
+            and (source != target or new not in (old, flow.sbp.partial_sum))
             for old, new in zip(tensor.sbp, wanted)
         )
         ranks = source | target

@@ -35,7 +35,9 @@ CASES = (
     booster("zero1", "ZeRO 1, fp32", "--stage 1 --precision fp32", RATE),
     booster("zero2", "ZeRO 2, bf16", "--stage 2", LATE_LOAD),
     booster("gemini", "Gemini, fp16", "--stage 3 --precision fp16", UNCLIPPED),
-    booster("gemini-replicas", "Gemini with replicas, bf16", "--stage 3 --replicas 2", BACKWARD, ranks=4),
+    booster(
+        "gemini-replicas", "Gemini with replicas, bf16", "--stage 3 --replicas 2", BACKWARD, ranks=4
+    ),
     PIPELINE,
     ROWS,
     COLUMNS,

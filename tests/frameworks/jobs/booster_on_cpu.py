@@ -28,7 +28,7 @@ class Cpu(CpuAccelerator):
     def manual_seed(self, seed):
         torch.manual_seed(seed)
 
-    def Stream(self, *args, **kwargs):  # noqa: N802
+    def Stream(self, *args, **kwargs):
         return SimpleNamespace(wait_stream=_nothing, synchronize=_nothing)
 
     current_stream = Stream

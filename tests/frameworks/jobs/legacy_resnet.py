@@ -68,7 +68,8 @@ else:
     stage = gpc.get_local_rank(ParallelMode.PIPELINE)
     model = pipelinable.partition(1, options.stages, stage)
     if options.fault != "dropped":
-        for layer, name in zip(model._module_list, LAYERS[stage * len(model._module_list) :]):
+        for place, layer in enumerate(model._module_list, stage * len(model._module_list)):
+            name = LAYERS[place]
             own = {k.partition(".")[2]: v for k, v in weights.items() if k.startswith(f"{name}.")}
             layer.load_state_dict(own)
 

@@ -33,8 +33,8 @@ if options.split:
     rank, plain = torch.distributed.get_rank(), model
     with ColoInitContext():
         model = vit.ViT()
-    for parameter, initial in zip(model.parameters(), plain.parameters()):
-        parameter.data.copy_(initial.data)
+    for name, initial in plain.state_dict().items():
+        model.get_parameter(name).data.copy_(initial)
     tensor_parallel = ProcessGroup(tp_degree=2)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
