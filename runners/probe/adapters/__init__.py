@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .adapter import Adapter
 from .colossalai import ColossalAI
+from .colossalai_legacy import ColossalAILegacy
 from .deepspeed import DeepSpeed
 from .fsdp import Fsdp
 from .huggingface import Accelerate, Transformers
@@ -17,6 +18,7 @@ from .watched import Watched
 
 ADAPTERS: tuple[type[Adapter], ...] = (
     ColossalAI,
+    ColossalAILegacy,
     DeepSpeed,
     Fsdp,
     Megatron,
