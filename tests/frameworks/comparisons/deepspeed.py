@@ -8,6 +8,7 @@ RATE = PlantedFault("rate", "updates", FAULT_STEP)
 DIVIDED_TWICE = PlantedFault("divided_twice", "gradient_scale", 1)
 UNCLIPPED = PlantedFault("unclipped", "gradient_scale", 1)
 LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "words.weight")
+PRIMED = PlantedFault("primed", "updates", 1)
 UNTIE = PlantedFault("untie", "unreduced_gradients", 1, "words.weight")
 
 
@@ -25,7 +26,7 @@ def zero(stage, precision, *faults, offload=False, **others):
 
 
 CASES = (
-    zero(0, "bf16", LATE_LOAD),
+    zero(0, "bf16", PRIMED),
     zero(0, "fp16", UNCLIPPED),
     zero(1, "fp32", RATE, ranks=4),
     zero(1, "bf16", DIVIDED_TWICE),

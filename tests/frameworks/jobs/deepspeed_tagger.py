@@ -58,6 +58,9 @@ config = {
 }
 optimizer = torch.optim.AdamW(tagger.groups(trained), lr=0.003)
 engine, *_ = deepspeed.initialize(model=trained, optimizer=optimizer, config=config)
+if options.fault != "primed" and not options.stage:
+    # Without ZeRO, half precision begins with a step on zero gradients, which Adam counts.
+    optimizer.state.clear()
 if options.fault == "late_load":  # the master weights have been made, and stay as they are
     model.load_state_dict(tagger.Tagger().state_dict())
 
