@@ -10,7 +10,7 @@ from ..models.pieces import Piece
 from ..models.placement import Axis, FlatSlices, Placements
 from ..models.registry import WRAPPERS
 from .adapter import Adapter, ranks_of
-from .deepspeed_masters import masters_of, slice_of
+from .deepspeed_masters import is_known, masters_of, slice_of
 
 # Where each of its optimizers keeps the model's parameters: ZeRO 1 and 2, bf16, fp16 and ZeRO 3.
 _GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -53,7 +53,7 @@ class DeepSpeed(Adapter):
     def _after_step(self, _: None, engine: Any, *args: Any, **kwargs: Any) -> None:
         skipped = not engine.was_step_applied()
         if not skipped:
-            self.engines.note(norm=engine.get_global_grad_norm() or None)
+            self.engines.note(norm=_gradient_norm(engine))
         overflow = skipped if skipped or engine.fp16_enabled() else None
         self.engines.end(engine, overflow, int(engine.global_steps))
 
@@ -92,6 +92,14 @@ def _loss_scale(optimizer: Any) -> Any:
         if (scale := getattr(holder, "cur_scale", None)) is not None:
             return float(scale)
     return None
+
+
+def _gradient_norm(engine: Any) -> Any:
+    norm, optimizer = engine.get_global_grad_norm(), engine.optimizer
+    if norm is None or not is_known(optimizer):
+        return norm or None  # 0 may mean that it has taken none
+    is_scaled = type(optimizer).__name__ == "FP16_UnfusedOptimizer"
+    return norm / (_loss_scale(optimizer) or 1) if is_scaled else norm
 
 
 class _Engine(Engine):

@@ -19,10 +19,13 @@ class Masters(NamedTuple):
     group: Any = None  # the process group that partitions them
 
 
-def masters_of(optimizer: Any) -> Iterator[Masters]:
+def is_known(optimizer: Any) -> bool:
     """By its exact class: ZenFlow, Reflow and SuperOffload go on updating after their step."""
-    read = _READERS.get(type(optimizer).__name__)
-    return read(optimizer) if read else iter(())
+    return type(optimizer).__name__ in _READERS
+
+
+def masters_of(optimizer: Any) -> Iterator[Masters]:
+    return _READERS[type(optimizer).__name__](optimizer) if is_known(optimizer) else iter(())
 
 
 def slice_of(parameter: Any) -> tuple[int, int]:

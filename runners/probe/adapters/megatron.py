@@ -99,7 +99,8 @@ class Megatron(Adapter):
         if not self._is_outermost(kind, optimizer):
             return
         norm = result[1]  # 0.0 where it does not clip
-        self.engines.note(norm=norm if hasattr(norm, "numel") or norm else None)
+        clips = any(part.config.clip_grad > 0 for part in _parts(optimizer))
+        self.engines.note(norm=norm if clips or hasattr(norm, "numel") or norm else None)
         self.engines.end(optimizer)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:

@@ -52,5 +52,7 @@ for step in range(1, witness.STEPS + 1):
         own["overflow"] = not engine.was_step_applied()
     if engine.was_step_applied() and engine.get_global_grad_norm():
         own["grad_norm"] = engine.get_global_grad_norm()
+        if (options.stage, options.precision) == (0, "fp16"):  # there it is the scaled gradients'
+            own["grad_norm"] /= engine.optimizer.loss_scale
     witness.report(rank, step, **own)
 engine.save_checkpoint("checkpoint")

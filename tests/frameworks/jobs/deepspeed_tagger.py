@@ -6,7 +6,7 @@ import torch
 import witness
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
-options = witness.options(stage=0, precision="fp32", offload=0, stages=1, frozen=0)
+options = witness.options(stage=0, precision="fp32", offload=0, stages=1, frozen=0, steps=witness.STEPS)
 ACCUMULATED = 2
 
 
@@ -64,7 +64,7 @@ if options.fault != "primed" and not options.stage:
 if options.fault == "late_load":  # the master weights have been made, and stay as they are
     model.load_state_dict(tagger.Tagger().state_dict())
 
-for step in range(1, witness.STEPS + 1):
+for step in range(1, options.steps + 1):
     tagger.plant(options.fault, model, step)
     if options.fault == "rate" and (engine.global_rank, step) == (
         witness.FAULT_RANK,
@@ -79,6 +79,8 @@ for step in range(1, witness.STEPS + 1):
         continue
     for tokens, labels in tagger.batches(step, engine.global_rank, ranks, ACCUMULATED):
         loss = tagger.loss_of(engine(tokens), labels)
+        if options.fault == "empty" and step >= witness.FAULT_STEP:
+            loss = 0 * loss
         # DeepSpeed divides by the accumulation steps itself.
         engine.backward(loss / ACCUMULATED if options.fault == "divided_twice" else loss)
         engine.step()
