@@ -3,12 +3,19 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pytest
+
 from tests.frameworks.jobs.witness import FAULT_RANK, FAULT_STEP, STEPS
 
 JOBS = Path(__file__).parent / "jobs"
 # Reasons that only an adapter's declarations bring about.
 REPLICATED, SHARDED = "replicated on its device mesh", "sharded on its device mesh"
 FLAT, TIED = "a flat slice, as FSDP1 and ZeRO keep", "one tensor when the model was built"
+
+
+def marks(case):
+    # The first test in an environment also builds it.
+    return [pytest.mark.heavy, pytest.mark.timeout(3600)] if case.heavy else []
 
 
 def torchrun(ranks):

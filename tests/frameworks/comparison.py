@@ -51,6 +51,7 @@ class ComparisonCase:
     candidate: Job
     faults: tuple[PlantedFault, ...]
     mapping: dict = field(default_factory=dict)  # `--map`
+    heavy: bool = True
 
 
 class Recorder:

@@ -2,15 +2,13 @@
 
 import pytest
 
+from tests.frameworks.case import marks
 from tests.frameworks.comparison import Recorder
 from tests.frameworks.comparisons import CASES
 from tests.support.scripts import Logged
 from tracker.compare import Verdict
 from tracker.render.comparison import report_text
 from tracker.runners.probe.events import InstrumentFailedEvent
-
-# The first test in an environment also builds it.
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3600)]
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +18,7 @@ def recorder(tmp_path_factory):
     recorder.close()
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, id=case.name) for case in CASES])
+@pytest.mark.parametrize("case", [pytest.param(c, id=c.name, marks=marks(c)) for c in CASES])
 def test_a_correct_strategy_matches(recorder, case):
     comparison = recorder.compare(case)
 
@@ -31,7 +29,7 @@ def test_a_correct_strategy_matches(recorder, case):
 
 @pytest.mark.parametrize(
     ("case", "fault"),
-    [pytest.param(c, fault, id=f"{c.name}-{fault.name}") for c in CASES for fault in c.faults],
+    [pytest.param(c, fault, id=f"{c.name}-{fault.name}", marks=marks(c)) for c in CASES for fault in c.faults],
 )
 def test_a_planted_fault_is_named_with_its_step_and_cause(recorder, case, fault):
     comparison = recorder.compare(case, fault)

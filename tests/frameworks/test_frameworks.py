@@ -6,14 +6,9 @@ import socket
 import pytest
 
 import tracker
-from tests.frameworks.case import JOBS
+from tests.frameworks.case import JOBS, marks
 from tests.frameworks.cases import CASES
 from tests.support.environments import environment
-
-
-def marks(case):
-    # The first test in an environment also builds it.
-    return [pytest.mark.heavy, pytest.mark.timeout(3600)] if case.heavy else []
 
 
 def run(cli, case, *arguments, code=0):

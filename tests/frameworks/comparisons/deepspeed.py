@@ -9,6 +9,7 @@ DIVIDED_TWICE = PlantedFault("divided_twice", "gradient_scale", 1)
 UNCLIPPED = PlantedFault("unclipped", "gradient_scale", 1)
 LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "words.weight")
 PRIMED = PlantedFault("primed", "updates", 1)
+FIRST_STAGE_NORM = PlantedFault("first_stage_norm", "gradient_scale", 1)
 UNTIE = PlantedFault("untie", "unreduced_gradients", 1, "words.weight")
 
 
@@ -39,7 +40,7 @@ CASES = (
     zero(3, "bf16", BACKWARD),
     zero(3, "fp16", DIVIDED_TWICE),
     zero(3, "bf16", RATE, offload=True),
-    case("pipeline-fp32", "Pipeline, fp32", "--stages 2", UNTIE),
+    case("pipeline-fp32", "Pipeline, fp32", "--stages 2", UNTIE, FIRST_STAGE_NORM),
     case(
         "pipeline-zero1-bf16",
         "Pipeline with ZeRO 1, bf16",

@@ -36,6 +36,10 @@ deepspeed.init_distributed("gloo")
 model = tagger.Tagger(seed=int(options.fault == "late_load"))
 model.blocks[0].down.requires_grad_(not options.frozen)
 trained = pipeline(model) if options.stages > 1 else model
+if options.stages > 1 and options.precision == "fp32" and options.fault != "first_stage_norm":
+    # In float32, clipping takes the first stage's norm alone, unless the others' are marked so.
+    for name, parameter in trained.named_parameters():
+        parameter.model_parallel = "tied" not in name
 ranks = torch.distributed.get_world_size() // options.stages
 zero = {
     "stage": options.stage,

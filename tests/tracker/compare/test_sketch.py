@@ -15,6 +15,7 @@ from tracker.compare.shards import Shard
 from tracker.compare.sketch import Sketch, distance, joined, relative_distance, stored_records
 from tracker.runners.probe.sketches.definition import matrix_shape
 from tracker.runners.probe.sketches.kernel import sketch
+from tracker.runners.probe.sketches.ranges import Range, sketch_ranges
 
 seeds = st.integers(0, 2**31)
 
@@ -54,6 +55,21 @@ def test_the_sketches_of_any_grid_of_shards_add_up_to_the_whole(rows, columns, s
     ]
     assert joined(parts).depends_on_order
     assert relative_distance(joined(parts), sketch_of(whole)) < 2e-6
+
+
+@given(st.lists(st.integers(1, 70), max_size=2) | st.just([5, 3, 2, 3]), st.data(), seeds)
+@settings(max_examples=60)
+def test_flat_ranges_are_sketched_as_the_whole_with_zeros_elsewhere(shape, data, seed):
+    whole, kept = noise(seed, *shape), torch.zeros(shape)
+    ends = data.draw(st.lists(st.integers(0, whole.numel()), min_size=2, max_size=4, unique=True))
+    ranges = []
+    for start, stop in list(pairwise(sorted(ends)))[::2]:
+        kept.view(-1)[start:stop] = values = whole.view(-1)[start:stop]
+        ranges.append(Range(7, shape, start, 4 * values))
+    (position,), (record,) = stored_records(sketch_ranges(ranges, divisor=4))
+    _, (expected,) = stored_records(sketch({0: kept}))
+    assert position == 7
+    assert record == pytest.approx(expected, abs=1e-5 * expected[0])
 
 
 @given(st.lists(st.integers(4, 9), min_size=1, max_size=4), st.data(), seeds)
