@@ -29,7 +29,11 @@ def test_a_correct_strategy_matches(recorder, case):
 
 @pytest.mark.parametrize(
     ("case", "fault"),
-    [pytest.param(c, fault, id=f"{c.name}-{fault.name}", marks=marks(c)) for c in CASES for fault in c.faults],
+    [
+        pytest.param(c, fault, id=f"{c.name}-{fault.name}", marks=marks(c))
+        for c in CASES
+        for fault in c.faults
+    ],
 )
 def test_a_planted_fault_is_named_with_its_step_and_cause(recorder, case, fault):
     comparison = recorder.compare(case, fault)

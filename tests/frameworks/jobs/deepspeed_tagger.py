@@ -6,7 +6,9 @@ import torch
 import witness
 from deepspeed.pipe import PipelineModule, TiedLayerSpec
 
-options = witness.options(stage=0, precision="fp32", offload=0, stages=1, frozen=0, steps=witness.STEPS)
+options = witness.options(
+    stage=0, precision="fp32", offload=0, stages=1, frozen=0, steps=witness.STEPS
+)
 ACCUMULATED = 2
 
 
