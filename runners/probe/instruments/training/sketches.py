@@ -10,10 +10,9 @@ from typing import Any, Callable
 
 from ...core import Instrument, Step
 from ...device.readback import then
-from ...device.tensors import local
 from ...models.optimizers import Engine, parameters_of
 from ...models.pieces import Piece
-from ...sketches.kernel import joined, sketch
+from ...sketches.kernel import joined
 from ...sketches.ranges import Range, sketch_ranges
 from .pieces import Pieces
 
@@ -26,6 +25,7 @@ SMALL_MODEL = 4_000_000  # values on this rank
 
 class Sketches(Instrument):
     name = "sketches"
+    backends = ("torch", "oneflow")
 
     _values = 0  # on this rank
     _asked, _due = (-1, 0), False
@@ -62,12 +62,12 @@ class Sketches(Instrument):
             self._awaits_pieces = True
             return
         gradients = {position: step.gradients[position] for position in step.held}
-        whole = {at: local(one) for at, one in gradients.items()}
+        whole = dict(gradients)
         sliced = [at for at in step.flat if at in whole and step.rows[at].whole_shape is not None]
         for position in sliced:
             del whole[position]
         own = self.of_pieces(step, sliced, lambda piece: piece.held.grad, step.gradient_scale)
-        own = _appended(own, sketch(whole, step.gradient_scale))
+        own = _appended(own, step.backend.sketch(whole, step.gradient_scale))
         event.gradient_sketches = _appended(event.gradient_sketches, own)
         if absent := [at for at, gradient in gradients.items() if gradient is None]:
             event.no_gradients = [*event.no_gradients, *absent]
@@ -110,7 +110,7 @@ class Sketches(Instrument):
 
     def _weights(self, step: Step, positions: list[int]) -> Any:
         whole = (at for at in positions if step.rows[at].whole_shape is None)
-        own = sketch({position: local(step.parameters[position]) for position in whole})
+        own = step.backend.sketch({position: step.parameters[position] for position in whole})
         return _appended(own, self.of_pieces(step, _in_pieces(step, positions), Piece.buffer))
 
     def _newcomers(self, step: Step) -> list[int]:
@@ -120,7 +120,7 @@ class Sketches(Instrument):
         new = [position for position, name in enumerate(names) if name not in self._known]
         if new:
             self._known = frozenset(names)
-            tensors = map(local, step.parameters)
+            tensors = map(step.backend.local, step.parameters)
             self._values = sum(tensor.numel() for tensor in tensors if tensor is not None)
         return new
 
