@@ -65,6 +65,10 @@ class FullParam:
     def ranks(self) -> set[int]:
         return {rank for shard in self.shards for rank in shard.ranks}
 
+    @property
+    def updating_ranks(self) -> set[int]:
+        return {rank for shard in self.shards for rank in shard.ranks if rank not in shard.idle}
+
     @cached_property
     def layouts(self) -> list[Layout]:
         return list(layouts(self.shards))

@@ -34,6 +34,7 @@ class Shard:
     sketch: Sketch
     partial: frozenset[int] = frozenset()  # indices of steps whose gradient is a partial sum
     partition: tuple[int, ...] = ()  # the ranks whose flat ranges of it add up
+    idle: frozenset[int] = frozenset()  # those among them that have no range
 
 
 def shards_of(run: Recording, steps: Sequence[int], states: Sequence[str] = ()) -> list[Shard]:
@@ -126,7 +127,8 @@ def _summed(shards: list[Shard]) -> Shard:
     """Each rank has sketched its ranges in their places. One that has none has no sketch."""
     parts = [shard.sketch for shard in shards if shard.sketch.seen[START]]
     ranks = tuple(shard.ranks[0] for shard in shards)
-    return replace(shards[0], ranks=ranks, sketch=joined(parts or [shards[0].sketch]))
+    idle = frozenset(shard.ranks[0] for shard in shards if not shard.sketch.seen[START])
+    return replace(shards[0], ranks=ranks, sketch=joined(parts or [shards[0].sketch]), idle=idle)
 
 
 def _peers(held: dict[int, dict[Key, Shard]], rank: int, key: Key) -> list[int]:
