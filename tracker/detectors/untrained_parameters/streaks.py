@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from tracker.analysis.state import AlignedStep
 from tracker.analysis.steps import Step, Table
-from tracker.runners.probe.checksums.gradient_marks import ZERO
+from tracker.runners.probe.checksums.gradient_marks import REAL, ZERO
+
+Mask = NDArray[np.bool_]
 
 MIN_RANKS = 8  # of those with the same parameters, that are read before an absence is believed
 
@@ -31,7 +33,7 @@ class _Layout:
 
     numbers: NDArray[np.intp]
     optimizers: NDArray[np.intp]  # -1 for none
-    trainable: NDArray[np.bool_]
+    trainable: Mask
 
 
 class Streaks:
@@ -41,6 +43,8 @@ class Streaks:
         self.numbers: dict[tuple[str, str], int] = {}
         self.values = np.zeros(0, _STREAK)
         self._layouts: WeakKeyDictionary[Table, _Layout] = WeakKeyDictionary()
+        # After a step at which all learned: its layouts, with their optimizers and positions.
+        self._all_learning: dict[_Layout, tuple[list[int], NDArray[np.intp]]] = {}
 
     def see(self, step: AlignedStep) -> None:
         alike: dict[_Layout, list[Step]] = defaultdict(list)
@@ -48,7 +52,18 @@ class Streaks:
             if own.overflow or own.event.gradients is None:
                 return
             alike[self._layout(own.table)].append(own)
+        if not all(self._still_learns(layout, ranks[0]) for layout, ranks in alike.items()):
+            self._read(step.number, alike)
+
+    def _still_learns(self, layout: _Layout, step: Step) -> bool:
+        """Most steps of most jobs, cheaply."""
+        optimizers, positions = self._all_learning.get(layout, (None, None))
+        marks = step.gradients if optimizers == step.optimizers else None
+        return marks is not None and bool(marks[positions].min(initial=REAL) > ZERO)
+
+    def _read(self, step: int, alike: dict[_Layout, list[Step]]) -> None:
         due, learns, is_zero, frozen = np.zeros((4, len(self.values)), bool)
+        self._all_learning, wanted = {}, {}
         for layout, ranks in alike.items():
             # Without an update, what starts at zero keeps the layers behind it at zero too.
             stepped = [one for one in ranks[0].optimizers if set(ranks[0].rates(one)) != {0}]
@@ -61,11 +76,14 @@ class Streaks:
             frozen[layout.numbers[held & ~layout.trainable]] = True
             learns[layout.numbers[held & (marks > ZERO)]] = True
             is_zero[layout.numbers[marks == ZERO]] = True
+            if stepped == ranks[0].optimizers:
+                wanted[layout] = stepped, np.flatnonzero(held & layout.trainable)
         if learns.any():
-            self._add(step.number, learns, due & ~learns, frozen & ~due, is_zero)
+            self._add(step, learns, due & ~learns, frozen & ~due, is_zero)
+            if not self.values["steps"].any():
+                self._all_learning = wanted
 
-    def _add(self, step: int, *masks: NDArray[np.bool_]) -> None:
-        learns, lacks, frozen, is_zero = masks
+    def _add(self, step: int, learns: Mask, lacks: Mask, frozen: Mask, is_zero: Mask) -> None:
         values = self.values
         steps, began = values["steps"], values["began"]
         if steps.any():
@@ -97,10 +115,12 @@ class Streaks:
         return layout
 
 
-def _highest_marks(ranks: list[Step], wanted: NDArray[np.bool_]) -> NDArray[np.uint16] | None:
+def _highest_marks(ranks: list[Step], wanted: Mask) -> NDArray[np.uint16] | None:
     """A shard may be empty or all zeros, so ranks are read until each has shown a gradient."""
     marks = np.zeros(len(wanted), np.uint16)
-    for read, own in enumerate({own.event.gradients: own for own in ranks}.values(), 1):
+    for read, own in enumerate(ranks, 1):
+        if read > 1 and own.event.gradients == ranks[0].event.gradients:  # as under DDP
+            continue
         if own.gradients is None:
             return None
         np.maximum(marks, own.gradients, out=marks)
