@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..events import BufferRow
-from .buffer_use import Use, use_of
+from .buffer_use import Use, getters_of, use_of
 from .naming import class_name, named_modules
 from .state import Buffer, buffers_of
 
@@ -80,11 +80,13 @@ def _nearest_parameters(modules: list[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _use(buffer: Buffer, above: list[Any]) -> Use:
-    own = use_of(type(buffer.module), buffer.attribute, buffer.module.training)
-    if own is Use.OUTPUT:
+    kind, training = type(buffer.module), buffer.module.training
+    own = use_of(kind, buffer.attribute, training)
+    if own is Use.OUTPUT or not above:
         return own
-    outer = (use_of(type(one), buffer.attribute, one.training, False) for one in above)
-    return max([own, *outer])
+    owner = buffer.name.split(".")[-2]
+    names = [buffer.attribute, *getters_of(kind, buffer.attribute, training)]
+    return max(own, *(use_of(type(m), name, m.training, owner) for m in above for name in names))
 
 
 def _under_ddp(modules: list[Any]) -> tuple[set[int], set[int]]:

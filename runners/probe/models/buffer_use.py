@@ -29,21 +29,30 @@ class Use(IntEnum):
 
 
 @functools.lru_cache(maxsize=256)
-def use_of(kind: type, attribute: str, training: bool, is_own: bool = True) -> Use:
-    """By a module of this class, of its own buffer or else of one in a module below it."""
-    flow = _Flow(kind, attribute, training, is_own)
+def use_of(kind: type, attribute: str, training: bool, owner: str = "self") -> Use:
+    """By a module of this class, of its own buffer, or of that of a module called `owner` in it."""
+    flow = _Flow(kind, attribute, training, owner)
     use = flow.of_method("forward")
     # As a codebook is computed from moving counts and sums.
-    others = (_Flow(kind, name, training, True) for name in flow.written - {attribute})
+    others = (_Flow(kind, name, training) for name in flow.written - {attribute})
     if use is Use.WRITTEN and any(other.of_method("forward") is Use.OUTPUT for other in others):
         return Use.INDIRECT
     return use
 
 
+@functools.lru_cache(maxsize=256)
+def getters_of(kind: type, attribute: str, training: bool) -> list[str]:
+    """The methods, such as `normalise`, whose result depends on a buffer that they name."""
+    members = (item for base in kind.__mro__ for item in vars(base).items())
+    naming = (name for name, member in members if attribute in _names_in(member))
+    flow = _Flow(kind, attribute, training)
+    return [name for name in naming if flow.of_method(name) >= Use.INDIRECT]
+
+
 class _Flow:
-    def __init__(self, kind: type, attribute: str, training: bool, is_own: bool) -> None:
-        self._kind, self._attribute, self._training = kind, attribute, training
-        self._is_own = is_own
+    def __init__(self, kind: type, attribute: str, training: bool, owner: str = "self") -> None:
+        self._kind, self._training = kind, training
+        self._buffer = owner, attribute
         self._methods: dict[str, Use] = {}
         self._is_named = False
         self.written: set[str] = set()  # the module's attributes that are computed from it
@@ -54,7 +63,7 @@ class _Flow:
             returned: list[Use] = []
             for base in self._kind.__mro__:
                 if base.__module__ != "torch.nn.modules.module":
-                    self._follow(_body(vars(base).get(name)), set(), returned)
+                    self._follow(_body(_function(vars(base).get(name))), set(), returned)
             self._methods[name] = max([*returned, Use.WRITTEN if self._is_named else Use.UNKNOWN])
         return self._methods[name]
 
@@ -111,11 +120,11 @@ class _Flow:
         if isinstance(node, ast.IfExp) and (holds := self._holds(node.test)) is not None:
             return self._reads(node.body if holds else node.orelse, names)
         if isinstance(node, ast.Attribute):
-            of_self = ast.unparse(node.value) in ("self", "super()")
-            if node.attr == self._attribute and of_self == self._is_own:
+            holder = ast.unparse(node.value).rpartition(".")[2]
+            if (holder, node.attr) == self._buffer:
                 self._is_named = True
                 return True
-            if of_self:
+            if holder in ("self", "super()"):
                 return self.of_method(node.attr) >= Use.INDIRECT
             if node.attr in _METADATA:
                 return False
@@ -125,14 +134,14 @@ class _Flow:
         return any(parts) and called not in _NOT_READING
 
     def _holds(self, test: ast.expr) -> bool | None:
-        """As far as the module's mode decides it."""
-        if isinstance(test, ast.Attribute) and test.attr == "training":
+        """By the module's mode alone, whatever else the test asks; None if it does not ask that."""
+        if getattr(test, "attr", None) == "training" or getattr(test, "id", None) == "training":
             return self._training
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             return None if (inner := self._holds(test.operand)) is None else not inner
         if isinstance(test, ast.BoolOp):
-            parts, decisive = set(map(self._holds, test.values)), isinstance(test.op, ast.Or)
-            return decisive if decisive in parts else None if None in parts else not decisive
+            parts = set(map(self._holds, test.values)) - {None}
+            return (any if isinstance(test.op, ast.Or) else all)(parts) if parts else None
         return None
 
 
@@ -145,9 +154,18 @@ def _variables(target: Any) -> set[str]:
     return {target.id} - {"self", "torch", "dist"} if isinstance(target, ast.Name) else set()
 
 
+def _function(member: Any) -> FunctionType | None:
+    method = member.fget if isinstance(member, property) else member
+    return inspect.unwrap(method) if isinstance(method, FunctionType) else None
+
+
+def _names_in(member: Any) -> tuple[str, ...]:
+    return getattr(getattr(_function(member), "__code__", None), "co_names", ())
+
+
+@functools.lru_cache(maxsize=256)
 def _body(method: Any) -> list[ast.stmt]:
-    method = method.fget if isinstance(method, property) else method
-    if not isinstance(method, FunctionType):
+    if method is None:
         return []
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(method)))

@@ -38,7 +38,7 @@ def test_a_constant_that_one_rank_drew_itself_differs_before_the_first_update(fi
             "torchs_own_layers",
             1,
             {
-                *("stem.weight_u", "stem.weight_v", "act.quantise.scale"),
+                *("stem.weight_u", "stem.weight_v", "act.quantise.scale", "act.quantise.zero_point"),
                 *("head.parametrizations.weight.0._u", "head.parametrizations.weight.0._v"),
             },
         ),
@@ -48,7 +48,7 @@ def test_a_constant_that_one_rank_drew_itself_differs_before_the_first_update(fi
 def test_buffers_that_steer_training_are_reported(findings, job, step, names):
     (found,) = (one for one in findings(job) if one.is_alarm)
     assert (found.kind, found.step) == ("buffer_desync", step)
-    assert set(found.parameters) - {"act.quantise.zero_point"} == names
+    assert set(found.parameters) == names
 
 
 @pytest.mark.parametrize(

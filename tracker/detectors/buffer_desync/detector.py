@@ -108,7 +108,7 @@ class BufferDesync(TopologyDetector):
         faulty = {_owner(track) for track, doubt in doubts.items() if not doubt}
         by_doubt = group_by(doubts, lambda one: "" if _owner(one) in faulty else doubts[one])
         for doubt, tracks in by_doubt.items():
-            tracks.sort(key=lambda one: (bool(doubts[one]), _first_step(one)))
+            tracks.sort(key=lambda one: (bool(doubts[one]), one.since))
             yield _finding(tracks, doubt)
 
     def _share_a_model(self) -> bool:
@@ -166,20 +166,23 @@ def _owner(track: Track) -> tuple[str, str]:
     return track.row.model, track.row.name.rpartition(".")[0]
 
 
-def _first_step(track: Track) -> int:
-    """One that no step has changed was different before the first."""
-    return 0 if track.since == 1 and not track.changes else track.since or 0
+def _drawn_at_start(tracks: list[Track]) -> list[Track]:
+    """Those that differ at the first reading, in a module whose buffers no step has changed."""
+    updated = {_owner(track) for track in tracks if track.changes}
+    return [track for track in tracks if track.since == 1 and _owner(track) not in updated]
 
 
 def _finding(tracks: list[Track], doubt: str) -> Finding:
-    first, step = tracks[0], _first_step(tracks[0])
-    names = tuple(dict.fromkeys(track.row.name for track in tracks))
-    ranks, who = who_diverged(track.sides for track in tracks if _first_step(track) == step)
+    drawn = _drawn_at_start(tracks)
+    together = drawn or [track for track in tracks if track.since == tracks[0].since]
+    first, step = together[0], 0 if drawn else tracks[0].since or 0
+    names = tuple(dict.fromkeys(track.row.name for track in (*together, *tracks)))
+    ranks, who = who_diverged(track.sides for track in together)
     when = when_diverged(step, step - 1 if first.last_equal is None else first.last_equal)
     why = "The weights are shared, so one model is trained on values that differ by rank."
     if first.changed_alike:
         why = f"Earlier steps changed them alike on every rank. {why}"
-    advice = _UPDATED if first.changes > 1 else _DRAWN
+    advice = _UPDATED if any(track.changes > 1 for track in together) else _DRAWN
     return Finding(
         kind=BUFFER_DESYNC.name,
         severity=Severity.INFO if doubt else Severity.WARNING,

@@ -62,12 +62,12 @@ class OptimizerStates(Instrument):
     def _read_all(self, step: Step) -> None:
         number, rows = step.optimizer_number, step.rows
         own = [at for at in step.held if rows[at].optimizer == number and _may_be_replica(rows[at])]
-        sizes = ((at, math.prod(rows[at].shape)) for at in own if rows[at].trainable)
-        smallest = sorted(sizes, key=lambda entry: entry[1])
+        entries = list(self._entries(step, own)) if own else []
+        sizes = {one.position: math.prod(rows[one.position].shape) for one in entries}
+        smallest = sorted(sizes.items(), key=lambda entry: entry[1])
         self._samples[number] = within(smallest, SAMPLE_PARAMETERS, SAMPLE_VALUES)
         if not own:
             return
-        entries = list(self._entries(step, own))
         tensors = [None if isinstance(one.value, (int, float)) else one.value for one in entries]
         kept = [one._replace(value=None) if hasattr(one.value, "shape") else one for one in entries]
         read = then(partial(_by_key, kept, len(rows)), short_digests(tensors))
