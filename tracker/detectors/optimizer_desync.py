@@ -97,7 +97,7 @@ class OptimizerDesync(TopologyDetector):
             return
         evidence, group = self._evidence, reading.group
         if track.onset is None:
-            track.onset = evidence.onset(group, track.last_equal)
+            track.onset = evidence.onset(group, reading.key, track.last_equal)
             track.sides = self._sides(group, reading.digests)
             track.despite_equal_weights = track.onset.had_equal_weights
         track.despite_equal_weights |= evidence.has_equal_weights(group)

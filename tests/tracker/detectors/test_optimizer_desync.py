@@ -24,6 +24,12 @@ def test_a_reset_between_full_readings_is_dated_and_explains_the_drift(alarms, s
     assert (cause.summary, cause.evidence["details"], cause.advice) == snapshot
 
 
+def test_the_drift_dates_state_that_is_not_read_at_every_step(alarms):
+    cause, drift = alarms("one_moment_cleared")
+    assert (cause.kind, cause.step, cause.parameters) == ("optimizer_desync", 34, ("stem.weight",))
+    assert (drift.kind, drift.step, drift.caused_by) == ("replica_desync", 34, cause.id)
+
+
 def test_state_that_one_rank_alone_began_with_explains_the_drift(alarms, snapshot):
     cause, drift = alarms("loaded_on_rank_zero")
     assert (cause.kind, cause.step, set(cause.parameters)) == ("optimizer_desync", 0, NAMES)

@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 from tracker.analysis.state import AlignedStep
 from tracker.analysis.steps import Ranks, Table, unpack
 from tracker.analysis.topology.checker import ReplicaChecker
-from tracker.analysis.topology.replicas import ReplicaGroup
+from tracker.analysis.topology.replicas import ReplicaGroup, Split
 from tracker.analysis.topology.tensors import Snapshot, renumbered
 from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.instruments.replicas.readings import FINITE, NON_FINITE
 
 EQUAL_GRADIENT_STEPS = 3  # in a row. Under local SGD there are none.
+# State that follows from the gradients alone, unless weight decay is added to those.
+_OF_GRADIENTS = {"step", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 
 
 class StateReading(NamedTuple):
@@ -151,7 +153,7 @@ class StateEvidence:
     def _ranks(self, group: ReplicaGroup) -> Ranks:
         return tuple(map(self._topology.tensors.ranks.__getitem__, group.tensors))
 
-    def onset(self, group: ReplicaGroup, last_equal: int) -> Onset:
+    def onset(self, group: ReplicaGroup, key: str, last_equal: int) -> Onset:
         """Of a difference that this step's reading is the first to show."""
         number, sample = self._step.number, self._samples.get(self._ranks(group))
         if number == 1:
@@ -162,8 +164,22 @@ class StateEvidence:
             found = Onset(sample.step, max(sample.last_equal, last_equal), "outside")
         if (unequal := self._unequal_since.get(group, number)) < found.step:
             found = Onset(unequal, unequal - 1, "gradients")
+        elif sample is None and (split := self._split_by(group, key, last_equal)):
+            return Onset(split.step, split.step - 1, "outside", had_equal_weights=True)
         is_equal = sample is not None and _are_equal(group, sample.step, sample.edits)
         return found._replace(had_equal_weights=is_equal)
+
+    def _split_by(self, group: ReplicaGroup, key: str, last_equal: int) -> Split | None:
+        """Weights that diverged on equal gradients, if they cannot have changed this state."""
+        split, index = group.split, self._topology.tensors
+        if split is None or split.last_equal_step < max(last_equal, split.step - 1):
+            return None
+        parameter, own = index[group.tensors[0]], self._step.ranks[index.ranks[group.tensors[0]]]
+        groups = own.settings.get(parameter.optimizer or 0, [])[parameter.group or 0 :]
+        if not groups or key not in _OF_GRADIENTS or len({one.mark for one in split.replicas}) > 1:
+            return None
+        is_coupled = groups[0].get("weight_decay") and not groups[0].get("decoupled_weight_decay")
+        return None if is_coupled else split
 
     def has_equal_weights(self, group: ReplicaGroup) -> bool:
         """As this step's update found them."""

@@ -7,12 +7,12 @@ different weights.
 from __future__ import annotations
 
 import math
-import zlib
 from array import array
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...checksums.definition import Measures
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...events import ParameterRow, StateDigests
@@ -22,10 +22,10 @@ from ...models.pieces import Piece
 from ...models.state import state_holders, state_tensors, states_by_id
 from ..budget.thinning import Budget
 from ..training.pieces import Pieces
-from .readings import last_full_reading, short_digest, short_digests, within
+from .readings import PRIME, last_full_reading, measure_state, short_digest, short_digests, within
 
 MASTER = "master weights"  # the key under which an engine's count as state
-SAMPLE_PARAMETERS, SAMPLE_VALUES = 4, 1 << 16
+SAMPLE_PARAMETERS, SAMPLE_VALUES = 2, 1 << 16
 
 
 class _Entry(NamedTuple):
@@ -53,11 +53,11 @@ class OptimizerStates(Instrument):
         is_due, self._read_at[number] = self._read_at.get(number) != due, due
         if step.is_written or not self._budget.measures(step):
             return
-        with self._budget.timing():
-            if is_due:
+        if is_due:
+            with self._budget.timing():
                 self._read_all(step)
-            if self._samples.get(number):
-                self._read_sample(step, self._samples[number])
+        if sample := self._samples.get(number):
+            self._read_sample(step, sample)
 
     def _read_all(self, step: Step) -> None:
         number, rows = step.optimizer_number, step.rows
@@ -98,7 +98,7 @@ class OptimizerStates(Instrument):
                 state = holder.state.get(parameters[position]) if position < len(parameters) else {}
                 if isinstance(state, dict):
                     tensors += [value for value in state.values() if hasattr(value, "is_cpu")]
-        step.event.state_sample = then(_joined, short_digests(tensors), step.event.state_sample)
+        step.event.state_sample = then(_joined, measure_state(tensors), step.event.state_sample)
 
 
 def _may_be_replica(row: ParameterRow) -> bool:
@@ -122,6 +122,6 @@ def _by_key(entries: list[_Entry], count: int, digests: array[int]) -> list[Stat
     return [StateDigests(key, whole, pack(column)) for (key, whole), column in columns.items()]
 
 
-def _joined(digests: array[int], earlier: int | None) -> int:
+def _joined(measures: Measures, earlier: int | None) -> int:
     """In any order, since a load may change that of the keys."""
-    return zlib.crc32(array("I", sorted(digests))) ^ (earlier or 0)
+    return (sum(measures.digests) + (earlier or 0)) % PRIME

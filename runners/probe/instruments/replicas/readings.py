@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import sys
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from ...checksums.definition import Measures
@@ -19,7 +19,7 @@ from ...device.readback import then
 
 MAX_STRIDE = 64
 NONE, NON_FINITE, FINITE = 0, 1, 2  # a short digest from FINITE up is part of the whole one
-_PRIME = 4294967291
+PRIME = 4294967291
 
 
 def last_full_reading(step: int) -> int:
@@ -37,25 +37,30 @@ def within(sizes: Iterable[tuple[int, int]], count: int, values: int) -> list[in
     return sorted(chosen)
 
 
-def short_digests(tensors: Sequence[Any]) -> Any:
-    """An array of 32 bits for each tensor or None, or a `Late` of it."""
+def measure_state(tensors: list[Any]) -> Any:
+    """As `measure_any`, and as quick as `measure` where they are plain."""
     torch = sys.modules["torch"]
-    is_plain, readable = True, list(tensors)
     for place, tensor in enumerate(tensors):
-        if type(tensor) is not torch.Tensor:
-            is_plain = is_plain and tensor is None
-        elif tensor.dtype is torch.float64 and tensor.is_cuda and tensor.layout is torch.strided:
-            readable[place] = tensor.detach().view(torch.int64)  # which the Triton kernel reads
+        if type(tensor) is torch.Tensor:
+            if tensor.dtype is torch.float64 and tensor.is_cuda and not tensor.is_sparse:
+                tensors[place] = tensor.detach().view(torch.int64)  # which the Triton kernel reads
+        elif tensor is not None:
+            return measure_any(tensors)
+    return measure(tensors)
+
+
+def short_digests(tensors: list[Any]) -> Any:
+    """An array of 32 bits for each tensor or None, or a `Late` of it."""
     absent = [place for place, tensor in enumerate(tensors) if tensor is None]
-    return then(_shortened, (measure if is_plain else measure_any)(readable), absent)
+    return then(_shortened, measure_state(tensors), absent)
 
 
 def short_digest(number: float) -> int:
-    return FINITE + hash(number) % _PRIME if math.isfinite(number) else NON_FINITE
+    return FINITE + hash(number) % PRIME if math.isfinite(number) else NON_FINITE
 
 
 def _shortened(measures: Measures, absent: list[int]) -> array[int]:
-    short = array("I", [FINITE + digest % _PRIME for digest in measures.digests])
+    short = array("I", [FINITE + digest % PRIME for digest in measures.digests])
     if not math.isfinite(sum(measures.norms)):
         for place, norm in enumerate(measures.norms):
             short[place] = short[place] if math.isfinite(norm) else NON_FINITE

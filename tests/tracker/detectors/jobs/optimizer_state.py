@@ -26,6 +26,17 @@ def reset_on_one_rank():
     train(ddp(model), optimizer, steps=44, after=after)
 
 
+def one_moment_cleared():
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def after(step):
+        if (step, rank()) == (33, 1):
+            optimizer.state[model.stem.weight]["exp_avg"].zero_()
+
+    train(ddp(model), optimizer, steps=40, after=after)
+
+
 def loaded_on_rank_zero():
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
