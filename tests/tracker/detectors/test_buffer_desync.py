@@ -38,7 +38,12 @@ def test_a_constant_that_one_rank_drew_itself_differs_before_the_first_update(fi
             "torchs_own_layers",
             1,
             {
-                *("stem.weight_u", "stem.weight_v", "act.quantise.scale", "act.quantise.zero_point"),
+                *(
+                    "stem.weight_u",
+                    "stem.weight_v",
+                    "act.quantise.scale",
+                    "act.quantise.zero_point",
+                ),
                 *(f"act.quantise.activation_post_process.{end}_val" for end in ("min", "max")),
                 *("head.parametrizations.weight.0._u", "head.parametrizations.weight.0._v"),
             },
