@@ -36,7 +36,7 @@ _PER_RANK = re.compile(r"err|resid|feedback|comp|kahan|local|rng|seed|noise|^ef?
 _REASONS = {
     "start": (
         "The ranks began with different state.",
-        "Load the optimizer's state on every rank, and copy any master weights after the broadcast.",
+        "Load the optimizer's state on every rank. Copy any master weights after the broadcast.",
     ),
     "gradients": (
         "The gradients differed at that step, and have matched since.",
@@ -45,7 +45,7 @@ _REASONS = {
     ),
     "outside": (
         "The gradients matched, so something other than the update changed it.",
-        "Load, reset or replace the optimizer on all ranks alike, and seed any rounding in it alike.",
+        "Load, reset or replace the optimizer on all ranks alike. Seed any rounding in it alike.",
     ),
 }
 

@@ -1,4 +1,4 @@
-"""Describes the buffers that replicas may have to share, and finds them again without holding any."""
+"""Describes the buffers that replicas may have to share, and finds them again. It holds none."""
 
 from __future__ import annotations
 
@@ -80,13 +80,15 @@ def _nearest_parameters(modules: list[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _use(buffer: Buffer, above: list[Any]) -> Use:
-    kind, training = type(buffer.module), buffer.module.training
+    kind: type = type(buffer.module)
+    training = buffer.module.training
     own = use_of(kind, buffer.attribute, training)
     if own is Use.OUTPUT or not above:
         return own
     owner = buffer.name.split(".")[-2]
     names = [buffer.attribute, *getters_of(kind, buffer.attribute, training)]
-    return max(own, *(use_of(type(m), name, m.training, owner) for m in above for name in names))
+    outer: list[tuple[type, bool]] = [(type(module), module.training) for module in above]
+    return max(own, *(use_of(one, name, mode, owner) for one, mode in outer for name in names))
 
 
 def _under_ddp(modules: list[Any]) -> tuple[set[int], set[int]]:

@@ -124,7 +124,7 @@ class StateEvidence:
                 if not (group := arrays.groups[n]).tie:
                     is_equal = lowest[n] == highest[n]
                     yield StateReading(group, key, is_equal, moved[n], is_whole[n], now)
-        for n in np.flatnonzero(comparable) if self._unequal_since else ():
+        for n in np.flatnonzero(comparable).tolist() if self._unequal_since else ():
             self._unequal_since.pop(arrays.groups[n], None)
 
     def _gather(

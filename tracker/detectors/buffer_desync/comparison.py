@@ -42,7 +42,7 @@ class Track:
     has_prior: bool = False  # it is also read before the forward pass
     changed_alike: bool = False  # all ranks have changed it to the same new values
     last_equal: int | None = None
-    # While it differs: the first and last reading that showed it, and who had equal values at first.
+    # While it differs: the first and last reading that showed it, and who agreed at the first.
     since: int | None = None
     until: int = 0
     sides: tuple[list[int], ...] = ()

@@ -82,7 +82,7 @@ class OptimizerStates(Instrument):
             piece = _whole_master(step.rows[position], pieces.get(position, []))
             if piece is not None:
                 held = piece.held
-                yield _Entry(position, MASTER, True, piece.weights)
+                yield _Entry(position, MASTER, True, piece.within(piece.buffer()))
             state = states.get(id(held))
             for key, tensor in state_tensors(state):
                 is_alike = tensor.shape == held.shape
