@@ -16,7 +16,6 @@ from tracker.analysis.steps import Parameter, describe_parameters, parameter_nam
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.tensors import NEVER, renumbered
 from tracker.detectors.base import FindingKind, TopologyDetector
-from tracker.detectors.zero_learning_rate import is_negligible
 from tracker.runners.probe.checksums.gradient_marks import REAL
 
 FROZEN_PARAMETERS = FindingKind(
@@ -117,9 +116,7 @@ class FrozenParameters(TopologyDetector):
         for rank, own in step.ranks.items() if step.number and stuck.any() else ():
             for optimizer in own.optimizers:
                 for group, rate in enumerate(own.rates(optimizer)):
-                    self._updates[rank][optimizer, group] += not (
-                        is_negligible(rate) or own.overflow
-                    )
+                    self._updates[rank][optimizer, group] += rate != 0 and not own.overflow
 
     def _see_first_step(self, rank: int, optimizer: int) -> None:
         """What gradients its parameters had before its first step were not for it to apply."""

@@ -43,13 +43,17 @@ class ZeroLearningRate(Detector):
         super().__init__(attempt)
         self._streak: _Streak | None = None
         self._has_learned = False
+        self._peak = 0.0
         self._digest: str | None = None
 
     def see_step(self, step: AlignedStep) -> None:
         first = next(iter(step.ranks.values()))
         if not step.number or first.overflow:
             return
-        if not all(map(_has_no_rate, step.ranks.values())):
+        # A tiny rate from the start is `frozen_parameters`, if the weights show it.
+        limit = NEGLIGIBLE if self._peak > NEGLIGIBLE else 0.0
+        self._peak = max(self._peak, first.event.lr or 0.0)
+        if not all(_has_no_rate(own, limit) for own in step.ranks.values()):
             streak, self._streak, self._has_learned = self._streak, None, True
             if streak and streak.steps >= 2 * LAST_STEPS and len(self.found) < MAX_STREAKS:
                 self.found += self._finding(streak, is_over=True)
@@ -108,12 +112,8 @@ class ZeroLearningRate(Detector):
         )
 
 
-def _has_no_rate(step: Step) -> bool:
-    if (step.event.lr or 0) > NEGLIGIBLE:  # most steps, cheaply
+def _has_no_rate(step: Step, limit: float) -> bool:
+    if (step.event.lr or 0) > limit:  # most steps, cheaply
         return False
     rates = [rate for optimizer in step.optimizers for rate in step.rates(optimizer) or [None]]
-    return all(map(is_negligible, rates))
-
-
-def is_negligible(rate: float | None) -> bool:
-    return rate is not None and abs(rate) <= NEGLIGIBLE
+    return all(rate is not None and abs(rate) <= limit for rate in rates)
