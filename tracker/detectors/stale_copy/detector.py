@@ -11,6 +11,7 @@ from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.detectors.base import Detector
 from tracker.detectors.stale_copy.explanation import STALE_COPY, explain, holder
 from tracker.detectors.stale_copy.history import CopyHistory
+from tracker.detectors.stale_copy.matching import Matchings
 from tracker.detectors.stale_copy.trained import TrainedWeights
 from tracker.detectors.stale_copy.verdicts import Judge, Verdict
 from tracker.runners.probe.events import CopyEvent, CopyReadEvent, Event
@@ -26,14 +27,14 @@ class StaleCopy(Detector):
         self._trained = TrainedWeights()
         self._copies: dict[tuple[str, int], CopyHistory] = {}
         self._judged: dict[tuple[object, ...], tuple[Judge, Verdict | None]] = {}
-        self._step = 0
+        self._matchings = Matchings(self._trained)
+        self._step, self._was_over = 0, False
 
     def see_event(self, process: Process, event: Event) -> None:
         if isinstance(event, CopyEvent) and event.rows and not process.group:
             self._copies[process.log, event.number] = CopyHistory(process, event)
-        elif isinstance(event, CopyReadEvent):
-            if copy := self._copies.get((process.log, event.number)):
-                copy.see(event)
+        elif isinstance(event, CopyReadEvent) and (process.log, event.number) in self._copies:
+            self._copies[process.log, event.number].see(event)
 
     def see_step(self, step: AlignedStep) -> None:
         if not self.attempt.ranks[next(iter(step.ranks))].group:  # Hogwild's workers count apart
@@ -48,6 +49,9 @@ class StaleCopy(Detector):
         if not self._copies or not self._trained.snapshots():
             return
         copies, is_over = self._in_use(), self.attempt.over
+        if is_over != self._was_over:  # the last word rests on all that is known
+            self._was_over = is_over
+            self._matchings.forget()
         followers = {(one.kind, one.first_digests.tobytes()): one for one in copies if one.updates}
         earlier, self._judged = self._judged, {}
         stale: list[tuple[CopyHistory, Judge, Verdict]] = []
@@ -68,7 +72,7 @@ class StaleCopy(Detector):
     def _state(self, copy: CopyHistory) -> tuple[object, ...]:
         """All that its verdict rests on. Replicas and shards on many ranks have the same."""
         last = copy.uses[-1]
-        step = last.step or self._trained.step_at(last.time)
+        step = self._trained.step_of(last)
         own = copy.description.number if last.step else id(copy)
         counts = last.uses, copy.refreshes, copy.changed_in.tobytes()
         return copy.kind, own, step, min(step, self._step), *counts
@@ -76,11 +80,16 @@ class StaleCopy(Detector):
     def _judge(
         self, copy: CopyHistory, sibling: CopyHistory | None, is_over: bool
     ) -> tuple[Judge, Verdict | None]:
-        judge = Judge(copy, self._trained, is_over)
-        return judge, judge.verdict(sibling and Judge(sibling, self._trained, is_over))
+        given = self._trained, self._matchings, is_over
+        judge = Judge(copy, *given)
+        return judge, judge.verdict(Judge(sibling, *given) if sibling else None)
 
     def not_checked(self) -> Iterator[str]:
-        if given := [copy for copy in self._in_use() if copy.has_adapters]:
+        copies = self._in_use() if self._trained.snapshots() else []
+        loaded = (copy for copy in copies if copy.refreshes > 1 and copy.process.is_inference)
+        if strange := [copy for copy in loaded if not self._matchings.of(copy).sources]:
+            yield f"whether {holder(strange)} is up to date: it matches no trained parameter."
+        if given := [copy for copy in copies if copy.has_adapters]:
             yield f"whether {holder(given)} is up to date: it keeps LoRA adapters apart."
 
 

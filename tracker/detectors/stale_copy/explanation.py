@@ -65,7 +65,7 @@ def explain(
 def holder(copies: list[CopyHistory]) -> str:
     """Such as `vLLM's Qwen2ForCausalLM on ranks 2-3`."""
     description, processes = copies[0].description, [copy.process for copy in copies]
-    name = description.within or description.model
+    name = f"`{description.within}`" if description.within else description.model
     places = []
     if ranks := [one.rank for one in processes if one.rank is not None]:
         places.append(f"on {phrases.ranks(ranks)}")
@@ -78,7 +78,7 @@ def holder(copies: list[CopyHistory]) -> str:
 def _summary(copies: list[CopyHistory], verdict: Verdict, model: str, names: list[str]) -> str:
     who = holder(copies)
     who = who if copies[0].description.engine else phrases.sentence(who)
-    stale = f"Since step {phrases.step(verdict.step)} it has run with old values of {phrases.listed(names)}"
+    since, stale = phrases.step(verdict.step), phrases.listed(names)
     match verdict.fault:
         case Fault.PARTIAL:
             fact = f"follows the trained {model} only in part"
@@ -86,15 +86,15 @@ def _summary(copies: list[CopyHistory], verdict: Verdict, model: str, names: lis
             fact = f"is refreshed again and again, but never changes while {model} trains"
         case Fault.STOPPED:
             last = phrases.step(verdict.last_update or 0)
-            pace = "every step" if verdict.period == 1 else f"every {verdict.period} steps"
-            fact = f"followed the trained {model}{f' {pace}' if verdict.period else ''} until step {last}, and has not changed since"
+            pace = {None: "", 1: " every step"}.get(verdict.period, f" every {verdict.period} steps")
+            fact = f"followed the trained {model}{pace} until step {last}, and no longer does"
         case Fault.ROUNDED:
             fact = f"is updated again and again, but has hardly moved towards the trained {model}"
         case Fault.LEFT_OUT:
             fact = f"is never refreshed, while others like it follow the trained {model}"
         case Fault.NEVER:
             fact = f"began equal to the trained {model}, and has never been refreshed"
-    return f"{who} {fact}. {stale}."
+    return f"{who} {fact}. Since step {since} it has run with old values of {stale}."
 
 
 def _details(

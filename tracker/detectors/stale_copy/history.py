@@ -1,6 +1,7 @@
 """Folds the readings of one copy: when it was used and refreshed, and what changed."""
 
 import re
+from collections import deque
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from tracker.analysis.steps import unpack
 from tracker.runners.probe.events import CopyEvent, CopyReadEvent
 
 MAX_MOMENTS = 1024
+RECENT = 32  # changes, by which its pace is judged
 _WORD = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ASSIGNED = re.compile(r"^[\w\s.,\[\]]+[-+*/]?=(?!=)")
-_CALLS_ANY_MODEL = re.compile(r"\b(model|net|network|module|policy)[(.]")
+_CALLED = re.compile(r"[\w.\[\]]+(?=\()")
+_CALLS_ANY_MODEL = re.compile(r"(?<![\w.])(m|lm|model|net|network|module|policy)[(.]")
 
 
 class Moment(NamedTuple):
@@ -32,6 +35,7 @@ class CopyHistory:
         self.used = np.ones(count, bool)
         self.uses: list[Moment] = []  # those at which it was read
         self.updates: list[Moment] = []  # refreshes after which a reading found a change
+        self.changes_read: deque[Moment] = deque(maxlen=RECENT)  # the latest such readings
         self.futile: list[Moment] = []  # refreshes since the last of those
         self.refreshes = 0
         self.hows: set[str] = set()
@@ -60,6 +64,7 @@ class CopyHistory:
             _add(self.futile, refreshes if self.start is not now else [])
             return
         self.changes += 1
+        self.changes_read.append(now)
         rests = self.changes - self.changed_in
         self.longest_rest = np.where(
             changed, np.maximum(self.longest_rest, rests), self.longest_rest
@@ -92,10 +97,11 @@ class CopyHistory:
     def words(self) -> frozenset[str]:
         """Those by which the script knows it: of its class, and of the line that calls it."""
         description = self.description
-        lines = [_ASSIGNED.sub("", (one.code or "").partition("#")[0]) for one in description.stack]
-        # A function that takes any model leaves the name to its caller.
-        depth = 2 if lines and _CALLS_ANY_MODEL.search(lines[-1]) else 1
-        text = " ".join([description.model, description.within, *lines[-depth:]])
+        *outer, line = ["", *((one.code or "").partition("#")[0] for one in description.stack)]
+        names = [description.model, description.within, *_CALLED.findall(line)]
+        if outer and _CALLS_ANY_MODEL.search(line):  # so the name is in its caller's arguments
+            names.append(_ASSIGNED.sub("", outer[-1]))
+        text = " ".join(names)
         return frozenset(map(str.lower, _WORD.findall(text)))
 
 

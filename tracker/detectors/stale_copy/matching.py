@@ -18,8 +18,8 @@ def _path(name: str) -> tuple[str, ...]:
 
 
 class Matching:
-    def __init__(self, copy: CopyHistory, trained: TrainedWeights, start: int) -> None:
-        """`start` is the step of its first reading."""
+    def __init__(self, copy: CopyHistory, trained: TrainedWeights) -> None:
+        assert copy.start is not None
         self._copy, self._rows = copy, copy.description.rows
         self._parameters = parameters = trained.parameters
         own = f"{copy.description.within}."
@@ -29,16 +29,16 @@ class Matching:
         self.sources: dict[int, list[int]] = {}  # by position in the copy
         self.merged: set[int] = set()  # the adapters among those
         self.by_value: set[int] = set()  # positions that have held their sources' values
-        self._initial = (trained.between(0, start) or trained.snapshots())[-1]
+        self._initial = trained.before(trained.step_of(copy.start))
         snapshots = trained.snapshots()
         self._match_digests(snapshots)
         self._match_names(snapshots[0])
         self._match_norms(self._initial)
         self._match_fused(self._initial)
         self._match_adapters()
-        last = np.concatenate([one.digests for one in snapshots])
+        known = np.concatenate([one.digests for one in snapshots])
         changed = copy.changed_in > 0
-        self.is_exact = bool(np.isin(copy.digests[changed & (copy.norms > 0)], last).any())
+        self.is_exact = bool(np.isin(copy.digests[changed & (copy.norms > 0)], known).any())
 
     def _take(self, position: int, sources: list[int], by_value: bool) -> None:
         self.sources[position] = sources
@@ -159,8 +159,8 @@ class Matching:
             named = ends.get((path[:-2][-3:], path[-1]), []) if path else []
             if 1 < len(named) <= MAX_FUSED and self._fits(at, sum(self._sizes[n] for n in named)):
                 self._take(at, named, self._was_equal(at, named))
-            elif run := next((run for run in runs[size] if self._was_equal(at, run)), None):
-                self._take(at, run, True)
+            elif equal := [one for one in runs[size] if self._was_equal(at, one)]:
+                self._take(at, equal[0], True)
 
     def _match_adapters(self) -> None:
         """Low-rank factors beside a frozen weight, which the copy can only have merged into it."""
@@ -197,3 +197,23 @@ class Matching:
 
 def _looks_constant(norm: float, size: int) -> bool:
     return norm == 0 or math.isclose(norm, math.sqrt(size), rel_tol=1e-6)
+
+
+class Matchings:
+    """Matching is slow, so copies that began alike share one, which is renewed ever more rarely."""
+
+    def __init__(self, trained: TrainedWeights) -> None:
+        self._trained = trained
+        self._known: dict[tuple[object, ...], tuple[object, Matching]] = {}
+
+    def forget(self) -> None:
+        self._known = {}
+
+    def of(self, copy: CopyHistory) -> Matching:
+        trained = self._trained
+        key = copy.kind, copy.first_digests.tobytes(), copy.changes.bit_length()
+        age = len(trained.parameters), trained.snapshots()[-1].step.bit_length()
+        if key not in self._known or self._known[key][0] != age:
+            self._known = {k: one for k, one in self._known.items() if one[0] == age}
+            self._known[key] = age, Matching(copy, trained)
+        return self._known[key][1]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracker.analysis.state import AlignedStep
 from tracker.analysis.steps import Parameter, Step, Table
+from tracker.detectors.stale_copy.history import Moment
 
 # Every step is kept up to here. Later ones lie this fraction of their number apart.
 ALL_STEPS, WEIGHTS_SPACING, TIMES_SPACING = 128, 16, 1024
@@ -66,10 +67,15 @@ class TrainedWeights:
         steps.append(number)
         self._times.append(time)
 
-    def step_at(self, time: float) -> int:
+    def step_of(self, moment: Moment) -> int:
         """The one that was under way."""
-        done = bisect_right(self._times, time)
+        if moment.step:
+            return moment.step
+        done = bisect_right(self._times, moment.time)
         return self._steps[done - 1] + 1 if done else 1
+
+    def before(self, step: int) -> Snapshot:
+        return (self.between(0, step) or self.snapshots())[-1]
 
     def snapshots(self) -> list[Snapshot]:
         if isinstance(self._latest, AlignedStep):
@@ -95,7 +101,7 @@ class TrainedWeights:
             digests[: len(last.digests)], norms[: len(last.norms)] = last.digests, last.norms
         for own, numbers, share in reversed(read):
             held = share > 0
-            digests[numbers[held]] = own.digests[held]  # type: ignore[index]
+            digests[numbers[held]] = own.digests[held]
             if own.norms is not None:
                 squares[numbers] += np.square(own.norms, dtype=np.float64)
                 shares[numbers] += share
@@ -124,7 +130,7 @@ def _ends(step: Step) -> tuple[str, ...]:
 
 
 def first_changes(snapshots: list[Snapshot], since: int, count: int) -> NDArray[np.float64]:
-    """For each parameter, the first step that can have begun with a newer value than `since` did."""
+    """For each parameter, the first step that can have begun with a newer value than `since`."""
     found = np.full(count, np.inf)
     for at in range(len(snapshots) - 1, 0, -1):
         old, step = snapshots[0].digests, snapshots[at - 1].step + 2 if at > 1 else since + 1

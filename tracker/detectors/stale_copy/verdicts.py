@@ -11,22 +11,22 @@ from statistics import median
 
 import numpy as np
 
-from tracker.detectors.stale_copy.history import CopyHistory, Moment
-from tracker.detectors.stale_copy.matching import Matching
+from tracker.detectors.stale_copy.history import RECENT, CopyHistory, Moment
+from tracker.detectors.stale_copy.matching import Matching, Matchings
 from tracker.detectors.stale_copy.trained import TrainedWeights, drifts, first_changes
 
 # For how many steps a stale value must have been in use. While a job runs, a refresh may yet come.
-MIN_STEPS, LIVE_STEPS, LIVE_STEPS_IF_UNSURE = 8, 32, 1000
+MIN_STEPS, LIVE_STEPS, LIVE_STEPS_IF_POLLING, LIVE_STEPS_IF_UNSURE = 8, 32, 128, 1000
 OVERDUE = 3  # times its longest wait so far
 MIN_ROUNDED_REFRESHES = 16
-RECENT_UPDATES = 32
 
-# The relative step between a dtype's values. An average with a high decay loses as much in float32.
-_SPACINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
-_WIDE_SPACING, _QUANTISED_SPACING = 2e-3, 0.1
+_SPACINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # between values, relative to their size
+# The drift that a healthy copy may not show. A slow average loses updates even in float32.
+_HIDDEN = dict.fromkeys(("float64", "float32", "float16"), 2e-3) | {"bfloat16": 2.0**-8}
+_HIDDEN_IF_QUANTISED = 0.1
 
 _FROZEN_WORDS = {"ref", "reference", "frozen", "pretrained", "sft", "anchor", "initial", "prior"}
-_FROZEN_WORDS |= {"best", "champion", "opponent", "opponents", "league", "past"}
+_FROZEN_WORDS |= {"best", "champion", "incumbent", "baseline", "opponent", "opponents", "league", "past"}
 _AVERAGE_WORDS = {"ema", "averaged", "polyak", "momentum"}
 _FOLLOWER_WORDS = {"target", "rollout", "engine"}
 
@@ -53,22 +53,22 @@ class Verdict:
 class Judge:
     """Of one copy, as things stand."""
 
-    def __init__(self, copy: CopyHistory, trained: TrainedWeights, is_over: bool) -> None:
+    def __init__(
+        self, copy: CopyHistory, trained: TrainedWeights, matchings: Matchings, is_over: bool
+    ) -> None:
         assert copy.start is not None
-        self.copy, self._trained, self._is_over = copy, trained, is_over
+        self.copy, self._trained, self._matchings, self._is_over = copy, trained, matchings, is_over
+        self._step = trained.step_of
         self._start, self._now = self._step(copy.start), self._step(copy.uses[-1])
         self._is_remote = not copy.uses[-1].step
         self._is_called_frozen = not _FROZEN_WORDS.isdisjoint(copy.words)
-
-    def _step(self, moment: Moment) -> int:
-        return moment.step or self._trained.step_at(moment.time)
 
     def _steps(self, moments: Iterable[Moment]) -> list[int]:
         return sorted(set(map(self._step, moments)))
 
     @cached_property
     def matching(self) -> Matching:
-        return Matching(self.copy, self._trained, self._start)
+        return self._matchings.of(self.copy)
 
     @cached_property
     def updates(self) -> list[int]:
@@ -121,13 +121,9 @@ class Judge:
         source = self._trained.parameters[self.matching.sources[position][0]]
         if self.matching.is_exact and row.dtype == source.dtype:
             return 0.0
-        is_float = row.dtype in ("float32", "float64", *_SPACINGS)
-        spacing = (
-            max(_WIDE_SPACING, _SPACINGS.get(row.dtype, 0)) if is_float else _QUANTISED_SPACING
-        )
-        return spacing * min(
-            1, 4 / math.sqrt(math.prod(row.shape) or 1) if len(row.shape) > 1 else 1
-        )
+        spacing = _HIDDEN.get(row.dtype, _HIDDEN_IF_QUANTISED)
+        size = math.prod(row.shape) if len(row.shape) > 1 else 1
+        return spacing * 4 / math.sqrt(max(size, 16))
 
     def _partial(self) -> Verdict | None:
         copy, updates = self.copy, self.updates
@@ -139,7 +135,8 @@ class Judge:
         # A copy may hold one layer twice, for a target and for a reference.
         followed = {n for at, own in sources.items() if not rests[at] for n in own}
         resting = [at for at, own in sources.items() if is_resting[at] and followed.isdisjoint(own)]
-        stale, first = {}, math.inf
+        stale: dict[int, list[int]] = {}
+        first = math.inf
         for change in sorted({int(copy.changed_in[at]) for at in resting}) if followed else ():
             group = [at for at in resting if copy.changed_in[at] == change]
             step, time = copy.changed_at[group[0]]
@@ -173,7 +170,7 @@ class Judge:
         stale, newer = self._all_behind(self._start)
         futile = [step for step in self._steps(copy.futile) if step >= newer]
         # A process of its own may poll for weights that are published only now and then.
-        live = LIVE_STEPS_IF_UNSURE if copy.process.rank is None and not engine else LIVE_STEPS
+        live = LIVE_STEPS_IF_POLLING if self._is_remote and not engine else LIVE_STEPS
         if len(futile) < 2 or not self._has_lasted(futile[0], live):
             return None
         if not (self.matching.began_equal or had_missing_keys or engine):
@@ -201,28 +198,24 @@ class Judge:
         last, gaps = updates[-1], [b - a for a, b in pairwise(updates)]
         longest = max(gaps or [max(1, last - self._start)])
         if copy.futile:  # any of the refreshes between two readings may have been one such
-            read = self._steps(
-                one
-                for one in copy.uses
-                if one.uses in {u.uses for u in copy.updates[-RECENT_UPDATES:]}
-            )
+            read = self._steps(copy.changes_read)
             longest = max([longest, *(b - a for a, b in pairwise(read))])
         live = LIVE_STEPS if len(updates) > 2 else LIVE_STEPS_IF_UNSURE
         if self._now - last < OVERDUE * longest or not self._has_lasted(last + 1, live):
             return None
-        is_regular = self._was_regular(gaps[-RECENT_UPDATES:])
+        is_regular = self._was_regular(gaps[-RECENT:])
         if self._is_called_frozen or not (is_regular or copy.futile or self._is_average(last)):
             return None
         stale, newer = self._all_behind(last)
         if not stale:
             return None
-        period = round(median(gaps[-RECENT_UPDATES:] or [1]))
+        period = round(median(gaps[-RECENT:] or [1]))
         step = self._first_use(max(last + period, int(newer)))
         is_certain = is_regular or self._is_average(last)
         return Verdict(Fault.STOPPED, step, stale, is_certain, last, period if is_regular else None)
 
     def _was_regular(self, gaps: list[int]) -> bool:
-        """A best-so-far snapshot stops too, but its refreshes come unevenly, or it is seldom used."""
+        """A best-so-far snapshot stops too, but is refreshed unevenly, or seldom used."""
         updates = self.copy.updates
         uses = [b.uses - a.uses for a, b in pairwise(updates)]
         since = self.copy.uses[-1].uses - updates[-1].uses
@@ -232,12 +225,12 @@ class Judge:
             return (
                 len(gaps) > 2 and max(gaps) <= 2 * median(gaps) + 1 and since >= OVERDUE * max(uses)
             )
-        by_use = set(uses[-RECENT_UPDATES:])
+        by_use = set(uses[-RECENT:])
         return len(set(gaps)) == 1 or by_use == {1}
 
     def _norms(self, step: int, mask: np.ndarray) -> tuple[list[int], np.ndarray]:
         """The positions in the mask that stand for one whole parameter, and those one's norms."""
-        trained = (self._trained.between(0, step) or self._trained.snapshots())[-1].norms
+        trained = self._trained.before(step).norms
         pairs = {
             at: own[0]
             for at, own in self.matching.sources.items()

@@ -30,7 +30,7 @@ def is_watchable(module: Any) -> bool:
 
 
 class CallWatch:
-    """Calls `listener(module)` for the modules that are `due`, and for all while there are new ones.
+    """Calls `listener(module)` for modules that are `due`, and for all while there are new ones.
 
     It sees only those of the classes that it has been given.
     """
@@ -62,7 +62,7 @@ class CallWatch:
                     return None
                 if id(module) in watch.due or watch.known != registry.registrations:
                     listen(module)
-                return super(kind, module)._compiled_call_impl
+                return getattr(super(kind, module), _ENTRY)
 
             def __reduce__(self) -> Any:  # cloudpickle sends a script's classes whole
                 return type(None), ()

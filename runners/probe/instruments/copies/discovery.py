@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ...backends.step_machine import callers
 from ...core import Step
 from ...device.cuda import is_inherited
 from ...device.tensors import stored
@@ -105,11 +106,16 @@ class Copy:
         self.entries = {id(one): type(one) for one in parts if engine is None and is_watchable(one)}
         self.entries.update((key, own[0]) for key, own in list(self.layers.items())[:1])
 
-    def narrow_entries(self, first: Any, callers: list[CodeType]) -> None:
+    def running_forward(self) -> CodeType | None:
+        """Its `forward`, if that is under way: a first call may show only at a layer."""
+        root: Any = self.root()
+        code: Any = getattr(type(root).forward, "__code__", None)
+        return code if code in callers() else None
+
+    def narrow_entries(self, first: Any) -> None:
         """From its first use on, watch only the outermost module that the script calls."""
         root, self.has_run = self.root(), True
-        is_in_root = getattr(type(root).forward, "__code__", None) in callers
-        entry = root if is_in_root and id(root) in self.entries else first
+        entry = root if id(root) in self.entries and self.running_forward() else first
         self.entries = {id(entry): type(entry)}
 
     def parameters(self) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Records the weights of the models that are in use and not trained, and when they are refreshed."""
+"""Records the weights of models that are in use and not trained, and when they are refreshed."""
 
 from __future__ import annotations
 
@@ -123,7 +123,7 @@ class Copies(Instrument):
     def _arm(self) -> None:
         """Watch the ways into each copy, and at first also its layers, to learn which it uses."""
         watched: dict[int, type] = {}
-        due = set()
+        due: set[int] = set()
         for readings in self._all:
             watched.update(readings.copy.entries)
             if not self._trains or readings.used_at != self.probe.completed + 1:
@@ -164,7 +164,9 @@ class Copies(Instrument):
         if learns and module.training and torch.is_grad_enabled() and not self._reloaded:
             return False
         is_loader = torch.utils.data.get_worker_info() is not None
-        return not is_loader and _is_plain_call() and self._may_search()
+        if is_loader or not (_is_plain_call() and self._may_search()):
+            return False
+        return not any("pipelining" in code.co_filename for code in callers())  # a frozen stage
 
     def _see_call(self, readings: Readings, module: Any) -> None:
         copy, key = readings.copy, id(module)
@@ -177,7 +179,7 @@ class Copies(Instrument):
             self._watch.due.discard(key)
         elif _is_plain_call():
             if is_first := not copy.has_run:
-                copy.narrow_entries(module, callers())
+                copy.narrow_entries(module)
             readings = self._use(readings)
             if is_first or readings.uses in (1, FULL_USES):
                 self._arm()

@@ -10,7 +10,6 @@ from collections import deque
 from typing import Any
 
 from ... import stacks
-from ...backends.step_machine import callers
 from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...device.readback import Late, then
@@ -132,13 +131,9 @@ class Readings:
 
     def describe(self) -> CopyEvent:
         copy, stack = self.copy, stacks.walk(sys._getframe())
-        # Its first call may be noticed only at a layer, inside its own `forward`.
-        if forward := getattr(type(copy.root()).forward, "__code__", None):
-            places = [(file, function) for file, _, function in stack]
-            if (
-                inside := (forward.co_filename, forward.co_name)
-            ) in places and forward in callers():
-                stack = stack[places.index(inside) + 1 :]
+        if forward := copy.running_forward():
+            functions = [(file, function) for file, _, function in stack]
+            stack = stack[functions.index((forward.co_filename, forward.co_name)) + 1 :]
         own = [location for location in stack if stacks.is_own(location[0])][:MAX_FRAMES]
         first = copy.places[0].get()
         return CopyEvent(

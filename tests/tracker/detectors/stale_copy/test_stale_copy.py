@@ -5,7 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from tracker.render.figures.mesh import mesh_panel
+
 JOBS = Path(__file__).with_name("jobs")
+# One job for each message.
+WORDED = {"wrong_prefix", "fused_layer_skipped", "stops", "updates_a_temporary", "rounds_away"}
+WORDED |= {"one_left_out", "adapter_not_merged"}
 ALL = ("stem", "norm", "left", "right", "head")
 
 
@@ -33,6 +38,7 @@ def message(finding):
         ("rounds_away", "rounded", 2, ALL),
         ("one_left_out", "left_out", 2, ALL),
         ("inside_the_model", "partial", 2, ("query.head",)),
+        ("adapter_not_merged", "partial", 2, ("left.down", "left.up")),
         ("evaluated_at_the_end", "partial", 41, ("head",)),
     ],
 )
@@ -40,7 +46,8 @@ def test_a_stale_copy_is_dated_and_its_parameters_named(record, snapshot, job, f
     [finding] = record(JOBS / "followers.py", job).alarms
     found = finding.kind, finding.evidence["fault"], finding.step, finding.ranks, layers(finding)
     assert found == ("stale_copy", fault, step, (0,), stale)
-    assert message(finding) == snapshot
+    if job in WORDED:
+        assert message(finding) == snapshot
 
 
 def test_a_target_that_was_never_refreshed_may_have_a_long_period(record, snapshot):
@@ -52,6 +59,7 @@ def test_a_target_that_was_never_refreshed_may_have_a_long_period(record, snapsh
 @pytest.mark.parametrize(
     "job",
     [
+        "merged",
         "slow_average",
         "cast_with_a_low_rate",
         "growing_period",
@@ -88,6 +96,16 @@ def test_ranks_that_receive_one_snapshot_for_ever_are_named(record):
     assert (finding.evidence["fault"], finding.step, finding.ranks) == ("unchanged", 2, (2, 3))
 
 
+def test_ranks_that_only_generate_are_no_pipeline_and_lack_nothing(record, cli):
+    run = record(JOBS / "roles.py", "broadcasts", "none", ranks=3).assessment
+    assert (run.layout, run.findings) == ("dp2 training + 1 inference", ())
+    assert run.coverage.not_checked == []
+    assert [member.inference for member in run.members] == [False, False, True]
+    panel = mesh_panel(run, 0)
+    assert "<small>inference</small>" in panel and panel.count("inference only") == 1
+    assert "3: ranks 0-1 at step 24; inference only on rank 2" in cli("show", run.run_id).stdout
+
+
 @pytest.mark.parametrize(("fault", "stale"), [("skip", [("2.weight",)]), ("none", [])])
 def test_whole_and_sharded_copies_follow_a_sharded_model(record, fault, stale):
     run = record(JOBS / "roles.py", "sharded", fault, ranks=2)
@@ -105,4 +123,11 @@ def test_actors_with_no_process_group_are_followed(record, fault, expected):
     run = record(JOBS / "roles.py", "actors", fault)
     assert len(run.events("copy", None)) == 2
     assert [(one.evidence["fault"], one.step) for one in run.alarms] == expected
-    assert run.assessment.status == "finished"
+    assert run.assessment.layout == "1 training + 2 inference"
+
+
+def test_watching_a_copy_changes_no_result_and_compiles_nothing_again(record):
+    plain, watched = (record(JOBS / "harm.py", probe=probe) for probe in (False, True))
+    assert watched.outputs == plain.outputs
+    assert {one.model for one in watched.events("copy")} == {"Sequential", "Block"}
+    assert watched.events("instrument_failed") == []

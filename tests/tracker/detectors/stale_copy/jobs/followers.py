@@ -1,4 +1,4 @@
-"""One process that trains a model and runs a second one. The argument names what it does to that."""
+"""One process trains a model and runs a second one. The argument names what it does to that."""
 
 import copy
 import sys
@@ -168,6 +168,30 @@ def evaluated_at_the_end():
     for _ in train(model):
         blend(list(second.parameters())[:-2], model.parameters(), 0.1)
     second(X)
+
+
+def merged(scale=1):
+    class Adapted(nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base_layer = base
+            self.down = nn.Linear(base.in_features, 2, bias=False)
+            self.up = nn.Linear(2, base.out_features, bias=False)
+            nn.init.zeros_(self.up.weight)
+
+        def forward(self, x):
+            return self.base_layer(x) + self.up(self.down(x))
+
+    model.requires_grad_(False).head.requires_grad_()
+    model.left = left = Adapted(model.left)
+    for _ in train(model):
+        second.head.load_state_dict(model.head.state_dict())
+        second.left.weight.copy_(left.base_layer.weight + scale * left.up.weight @ left.down.weight)
+        second(X)
+
+
+def adapter_not_merged():
+    merged(0)
 
 
 def never_refreshed():
