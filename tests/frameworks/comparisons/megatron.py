@@ -3,6 +3,8 @@ from tests.frameworks.comparisons.deepspeed import RATE
 from tests.frameworks.jobs.witness import FAULT_STEP
 
 STALE = PlantedFault("stale", "backward", 2)
+UNREDUCED = PlantedFault("unreduced", "unreduced_gradients", 1)
+LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "embedding.word_embeddings.weight")
 UNSCALED = PlantedFault("unscaled", "gradient_scale", 1)
 UNMARKED = PlantedFault("unmarked", "unreduced_gradients", 1)
 DRIFT = PlantedFault("drift", "backward", FAULT_STEP, "decoder.final_layernorm.bias")
@@ -18,15 +20,21 @@ def case(name, strategy, options, ranks, *faults):
 
 
 CASES = (
-    case("mixed-bf16", "Mixed precision, bf16", "--precision bf16", 2, STALE),
-    case("mixed-fp16-tp2", "Mixed precision, fp16, tensor parallel", "--precision fp16 --tp 2", 2, UNSCALED),
-    case("sharded-fp32", "Distributed optimizer, fp32", "--sharded 1 --overlap 1", 2, RATE),
+    case("mixed-bf16", "Mixed precision, bf16", "--precision bf16", 2, UNREDUCED),
+    case(
+        "mixed-fp16-tp2",
+        "Mixed precision, fp16, tensor parallel",
+        "--precision fp16 --tp 2",
+        2,
+        UNSCALED,
+    ),
+    case("sharded-fp32", "Distributed optimizer, fp32", "--sharded 1 --overlap 1", 2, RATE, STALE),
     case(
         "sharded-bf16-tp2",
         "Distributed optimizer, bf16, tensor parallel",
         "--sharded 1 --precision bf16 --tp 2",
         4,
-        STALE,
+        LATE_LOAD,
     ),
     case(
         "sharded-fp16-pp2",

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 options = witness.options(
     tp=1, pp=1, precision="fp32", sharded=0, overlap=0, sequence=0, overflow=3, plain=0
 )
-RATE, MAX_NORM, MICROBATCHES = 0.003, 0.5, 4
+RATE, MAX_NORM, MICROBATCHES = 0.0003, 0.5, 4
 
 
 class OnCpu(TorchFunctionMode):
@@ -73,7 +73,7 @@ def build():
         deallocate_pipeline_outputs=options.pp > 1,
         params_dtype=dtype,
         pipeline_dtype=dtype,
-        finalize_model_grads_func=finalize_model_grads,
+        finalize_model_grads_func=None if options.fault == "unreduced" else finalize_model_grads,
         **half,
     )
     torch.manual_seed(0)
@@ -137,7 +137,14 @@ def train():
     from megatron.core import parallel_state
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
-    model, optimizer = distribute(gpt := build())
+    gpt = build()
+    words = gpt.shared_embedding_or_output_weight()
+    if options.fault == "late_load":
+        loaded = words.detach().clone()
+        torch.nn.init.normal_(words, std=0.02)
+    model, optimizer = distribute(gpt)
+    if options.fault == "late_load":  # with no `reload_model_params`, the masters stay as they are
+        words.data.copy_(loaded)
     rank, replicas = dist.get_rank(), parallel_state.get_data_parallel_world_size()
     for step in range(1, witness.STEPS + 1):
         tokens = tokens_at(step).chunk(replicas)[parallel_state.get_data_parallel_rank()]
