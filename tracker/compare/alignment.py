@@ -115,7 +115,7 @@ class Alignment:
 def may_be_equal(reference: FullParam, candidate: FullParam) -> bool:
     """A quick test, by the norms of the initial weights."""
     gaps = np.abs(reference.norms[:, None] - candidate.norms)
-    tolerance = weight_tolerance(reference.row.dtype, candidate.row.dtype)
+    tolerance = weight_tolerance(*reference.dtypes, *candidate.dtypes)
     return bool((gaps <= 2 * tolerance * candidate.norms).any())
 
 
@@ -127,7 +127,7 @@ def align(
     Constant weights fit any layout, so there the gradients choose, with what the other parameters
     show of the `order`. Without `rearranged`, no other order is tried.
     """
-    tolerance = weight_tolerance(reference.row.dtype, candidate.row.dtype)
+    tolerance = weight_tolerance(*reference.dtypes, *candidate.dtypes)
     options = [
         Alignment(ours, theirs, transform, tolerance)
         for theirs in candidate.layouts
