@@ -1,5 +1,6 @@
 """Tells steady growth from warm-up, a jump, a buffer that has filled and one that is emptied."""
 
+from bisect import bisect
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -41,7 +42,11 @@ class Series:
     def growth(self) -> Growth | None:
         """That which is still going on at the last sample."""
         samples = self._samples
-        if len(samples) < MIN_SAMPLES or samples[-1][1] - min(n for _, n in samples) < MIN_BYTES:
+        if len(samples) < MIN_SAMPLES:
+            return None
+        # Most series are level, which their last part shows at little cost.
+        last_part = samples[max(0, bisect(samples, (samples[-1][0] * (1 - 1 / PARTS),)) - 1) :]
+        if samples[-1][1] - min(n for _, n in last_part) < MIN_LAST_PART * MIN_BYTES / PARTS:
             return None
         steps, used = np.array(samples, float).T
         # What was never given back: garbage collection and validations come and go above it.
