@@ -40,6 +40,7 @@ SHOWN = {  # in the docs
 # The job, its ranks, and the kinds that it gets as `info`.
 HEALTHY = [
     ("gradients.copied_and_pickled_while_watched", 0, []),
+    ("gradients.head_run_only_to_validate", 0, []),
     ("gradients.factor_starts_at_zero", 0, []),
     ("gradients.pooler_runs_unused", 0, [UNTRAINED]),
     ("gradients.second_loss_begins_late", 0, []),

@@ -12,13 +12,13 @@ import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 from ...backends.torch_steps import TorchSteps
 from ...checksums.gradient_marks import ZERO
 from ...core import Instrument, Step
-from ...device.readback import then
+from ...device.readback import is_ready, resolve
 from ...events import ParameterRow, UnreachedEvent, UnreachedModule
 from ...models.calls import ModuleCalls, is_from_library, is_in_checkpoint, prefixes_of
 from ...models.naming import named_modules
@@ -36,6 +36,7 @@ class _Looks:
     """At one optimizer's marks. The sets hold a model and a name for each parameter."""
 
     due: int = FIRST_STEP
+    waiting: tuple[Any, list[int], Any] | None = None  # the arguments of `see`
     last: set[tuple[str, str]] = field(default_factory=set)
     missing: set[tuple[str, str]] = field(default_factory=set)  # at the last two
     described: set[tuple[str, str]] = field(default_factory=set)
@@ -48,6 +49,24 @@ class _Looks:
         if len(absent) < len(held):  # a step at which nothing learns says nothing of a part
             now = {(row.model, row.name) for row in absent if row.trainable and not row.flat}
             self.last, self.missing, self.described = now, now & self.last, now & self.described
+
+
+@dataclass
+class _Calls:
+    """Of one step, by the id of a module."""
+
+    ran: dict[int, tuple[int, bool]] = field(default_factory=dict)  # a place in `_RAN`; the mode
+    without_grad: set[int] = field(default_factory=set)
+
+    def see(self, module: Any, args: tuple[Any, ...]) -> None:
+        torch, key = sys.modules["torch"], id(module)
+        if args and type(args[0]) is torch.Tensor and not args[0].numel():
+            return  # an expert to which nothing was routed
+        how = "grad" if torch.is_grad_enabled() else "no_grad"
+        if how == "no_grad" and key not in self.without_grad:
+            self.without_grad.add(key)
+            how = "checkpoint" if is_in_checkpoint() else how
+        self.ran[key] = max(self.ran.get(key, (0, False)), (_RAN.index(how), module.training))
 
 
 class Unreached(Instrument):
@@ -63,7 +82,7 @@ class Unreached(Instrument):
             self._calls.unwatch(self)
         self._looks: dict[int, _Looks] = {}
         self._watched = None
-        self._ran: dict[int, tuple[int, bool]] = {}  # by id: a place in `_RAN`, and the mode
+        self._seen = _Calls()
         self._next_watch, self._pause = 0, FIRST_STRIDE
 
     def after_update(self, step: Step) -> None:
@@ -73,7 +92,7 @@ class Unreached(Instrument):
                 self._calls.unwatch(self)
                 self._watched = None
                 if optimizer == watched[0]:
-                    self._write(step, self._ran)
+                    self._write(step, self._seen)
             return
         if (looks := self._looks.get(optimizer)) is None:
             if len(self._looks) > MAX_PAUSE:  # a script may make optimizers without end
@@ -81,39 +100,26 @@ class Unreached(Instrument):
             looks = self._looks[optimizer] = _Looks()
         if number >= looks.due and (marks := step.event.gradients) is not None:
             looks.due = number + (FIRST_STRIDE if number < 2 * FIRST_STEP else STRIDE)
-            # From a GPU, the marks are seen as the event is written.
-            step.event.gradients = then(partial(self._look, looks, step.rows, step.held), marks)
+            looks.waiting = looks.waiting or (step.rows, step.held, marks)
+        if looks.waiting and is_ready(looks.waiting[2]):  # from a GPU they come later
+            (rows, held, marks), looks.waiting = looks.waiting, None
+            looks.see(rows, held, resolve(marks))
         if looks.missing and number >= self._next_watch and not looks.missing <= looks.described:
             self._next_watch, self._pause = number + self._pause, min(2 * self._pause, MAX_PAUSE)
-            self._ran = {}
-            if self._calls.watch(self, self._called):
+            self._seen = _Calls()
+            if self._calls.watch(self, self._seen.see):
                 self._watched = optimizer, number
             else:
                 self._write(step, None)
 
-    def _look(self, looks: _Looks, rows: Any, held: list[int], packed: str) -> str:
-        self.probe.guard.run(self.name, looks.see, rows, held, packed)
-        return packed
-
-    def _called(self, module: Any, args: tuple[Any, ...]) -> None:
-        torch, before = sys.modules["torch"], self._ran.get(id(module), (0, False))
-        if _RAN[before[0]] == "grad":
-            return
-        if args and type(args[0]) is torch.Tensor and not args[0].numel():
-            return  # an expert to which nothing was routed
-        how = "grad" if torch.is_grad_enabled() else "no_grad"
-        if how == "no_grad" and id(module) not in self._ran and is_in_checkpoint():
-            how = "checkpoint"
-        self._ran[id(module)] = max(before, (_RAN.index(how), bool(module.training)))
-
-    def _write(self, step: Step, ran: dict[int, tuple[int, bool]] | None) -> None:
+    def _write(self, step: Step, calls: _Calls | None) -> None:
         looks = self._looks[step.optimizer_number]
         looks.described = missing = looks.missing
         found = [
             module
             for name, root in self.probe.instrument(TorchSteps).table.models().items()
             if (own := {parameter for model, parameter in missing if model == name})
-            for module in _Model(name, root, step.rows, own, ran).unreached()
+            for module in _Model(name, root, step.rows, own, calls).unreached()
         ]
         if found:
             self.probe.emit_late(UnreachedEvent(step=step.number, modules=found))
@@ -128,9 +134,9 @@ class _Model:
         root: Any,
         rows: Sequence[ParameterRow],
         missing: set[str],
-        ran: dict[int, tuple[int, bool]] | None,
+        calls: _Calls | None,
     ) -> None:
-        self._name, self._missing, self._ran = name, missing, ran
+        self._name, self._missing, self._calls = name, missing, calls
         self._modules = dict(named_modules(root))
         self._rows = [row for row in rows if row.model == name]
         self._learning: set[str] = set()
@@ -166,7 +172,7 @@ class _Model:
             adapter=bool(hosts),
             library=bool(prefix or is_partial) and is_from_library(self._modules[around]),
         )
-        if self._ran is not None:
+        if self._calls is not None:
             how, found.training = max(
                 self._how(self._caller(prefixes_of(one)[-1])) for one in names
             )
@@ -175,7 +181,15 @@ class _Model:
         return found
 
     def _how(self, prefix: str) -> tuple[int, bool]:
-        return (self._ran or {}).get(id(self._modules[prefix]), (0, True))
+        assert self._calls is not None
+        how = self._calls.ran.get(id(self._modules[prefix]), (0, True))
+        return (0, True) if _RAN[how[0]] == "no_grad" and self._was_validated else how
+
+    @cached_property
+    def _was_validated(self) -> bool:
+        """What learns ran without gradients too, so it says nothing that another part did."""
+        learning = (id(self._modules.get(prefix)) for prefix in self._learning)
+        return self._calls is not None and not self._calls.without_grad.isdisjoint(learning)
 
     def _caller(self, prefix: str) -> str:
         """This module, or if it is only a list or a dict of others, the nearest around it."""

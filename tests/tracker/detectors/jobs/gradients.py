@@ -139,6 +139,15 @@ def copied_and_pickled_while_watched():
     assert sum(watched) == 1
 
 
+def head_run_only_to_validate():
+    def through(model, inputs):
+        hidden = model.encoder(inputs)
+        return model.head(hidden) if torch.is_grad_enabled() else model.other(hidden)
+
+    model = Model(through, other=nn.Linear(WIDTH, CLASSES))
+    _fit(model, after=lambda step: torch.no_grad()(loss_of)(model, step))
+
+
 def factor_starts_at_zero():
     _fit(Model(_with_layer, layer=LowRank()))
 
