@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from ...checksums.definition import Measures
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...events import ParameterRow, StateDigests
@@ -26,6 +26,8 @@ from .readings import PRIME, last_full_reading, measure_state, short_digest, sho
 
 MASTER = "master weights"  # the key under which an engine's count as state
 SAMPLE_PARAMETERS, SAMPLE_VALUES = 2, 1 << 16
+
+_digests = attrgetter("digests")
 
 
 class _Entry(NamedTuple):
@@ -56,7 +58,7 @@ class OptimizerStates(Instrument):
         if is_due:
             with self._budget.timing():
                 self._read_all(step)
-        if sample := self._samples.get(number):
+        elif sample := self._samples.get(number):
             self._read_sample(step, sample)
 
     def _read_all(self, step: Step) -> None:
@@ -70,7 +72,11 @@ class OptimizerStates(Instrument):
             return
         tensors = [None if isinstance(one.value, (int, float)) else one.value for one in entries]
         kept = [one._replace(value=None) if hasattr(one.value, "shape") else one for one in entries]
-        read = then(partial(_by_key, kept, len(rows)), short_digests(tensors))
+        digests = short_digests(tensors)
+        read = then(partial(_by_key, kept, len(rows)), digests)
+        if places := [n for n, one in enumerate(kept) if one.position in self._samples[number]]:
+            sample = then(lambda own: [own[place] for place in places], digests)
+            step.event.state_sample = then(_joined, sample, step.event.state_sample)
         earlier = step.event.state_digests or {}
         step.event.state_digests = then(lambda old, new: {**old, number: new}, earlier, read)
 
@@ -98,7 +104,8 @@ class OptimizerStates(Instrument):
                 state = holder.state.get(parameters[position]) if position < len(parameters) else {}
                 if isinstance(state, dict):
                     tensors += [value for value in state.values() if hasattr(value, "is_cpu")]
-        step.event.state_sample = then(_joined, measure_state(tensors), step.event.state_sample)
+        digests = then(_digests, measure_state(tensors))
+        step.event.state_sample = then(_joined, digests, step.event.state_sample)
 
 
 def _may_be_replica(row: ParameterRow) -> bool:
@@ -122,6 +129,6 @@ def _by_key(entries: list[_Entry], count: int, digests: array[int]) -> list[Stat
     return [StateDigests(key, whole, pack(column)) for (key, whole), column in columns.items()]
 
 
-def _joined(measures: Measures, earlier: int | None) -> int:
+def _joined(digests: Iterable[int], earlier: int | None) -> int:
     """In any order, since a load may change that of the keys."""
-    return (sum(measures.digests) + (earlier or 0)) % PRIME
+    return (sum(digests) + (earlier or 0)) % PRIME
