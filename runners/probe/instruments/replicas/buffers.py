@@ -158,7 +158,8 @@ def _sample(rows: list[BufferRow]) -> list[int]:
     seen: Counter[tuple[str, str]] = Counter()
     order = []
     for position, row in enumerate(rows):
-        seen[sort := (row.module, row.name.rpartition(".")[2])] += 1
+        sort = row.module, row.name.rpartition(".")[2]
+        seen[sort] += 1
         order.append((seen[sort], not row.feeds_output, math.prod(row.shape), position))
     return within(((one[3], one[2]) for one in sorted(order)), SAMPLE_BUFFERS, SAMPLE_VALUES)
 
