@@ -187,6 +187,13 @@ class Checkpoint:
         """Whether this rank's own values are there."""
         return shard.digest in self.digests or (shard.rank, shard.key) in self._cast
 
+    def stands_for_model(self, missing: Sequence[RankParameter]) -> bool:
+        """Whether, under other names, it is more than one layer's state or a few of its tensors."""
+        names = {one.parameter.name for one in self.found if one.is_trained}
+        children = {name.partition(".")[0] for name in names}
+        is_most = len(children) > 1 and len(names) >= len({one.key for one in missing})
+        return is_most or self.is_for_resuming
+
     def is_one_submodule(self, parameters: Sequence[RankParameter]) -> bool:
         """Whether it has all of one child of the model, and nothing else."""
         children = {one.parameter.name.partition(".")[0] for one in self.found}

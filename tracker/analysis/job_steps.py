@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracker.analysis.run_history import content_key
 from tracker.analysis.step_count import StepCount
 from tracker.runners.probe.events import (
     BaselineEvent,
@@ -60,8 +61,7 @@ class _Updates:
 
 def _checkpoint_keys(event: CheckpointEvent) -> list[object]:
     """A checkpoint is recognised by its path, or by its content if it has been copied."""
-    digests = frozenset(tensor.digest for tensor in event.tensors)
-    return [event.path, hash(digests)] if digests else [event.path]
+    return [event.path, content_key(event)] if event.tensors else [event.path]
 
 
 class JobSteps:
@@ -102,7 +102,7 @@ class JobSteps:
 
     def update_saved_as(self, load: LoadedEvent) -> int | None:
         """After which update this attempt saved those very tensors."""
-        return self._saved.get(_checkpoint_keys(load)[-1]) if load.tensors else None
+        return self._saved.get(content_key(load)) if load.tensors else None
 
     def _remember(self, keys: list[object], update: int) -> None:
         for key in keys:

@@ -8,11 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.runners.probe.events import StepEvent, TrainingStateEvent
+from tracker.runners.probe.events import CheckpointEvent, EpochEvent, StepEvent, TrainingStateEvent
 
 RANKS_FOLLOWED = 8  # the others run the same script
 _MAX_STEPS = 1 << 18
-_MAX_STATES = 16
+_MAX_STATES, _MAX_EPOCHS, _MAX_FILES = 16, 256, 256
+
+
+def content_key(event: CheckpointEvent) -> int:
+    """The same for a file when it is saved and when it is loaded."""
+    return hash(frozenset(tensor.digest for tensor in event.tensors))
 
 
 class Batches(NamedTuple):
@@ -29,6 +34,8 @@ class RankHistory:
 
     def __init__(self) -> None:
         self.states: deque[TrainingStateEvent] = deque(maxlen=_MAX_STATES)
+        self.epochs: deque[EpochEvent] = deque(maxlen=_MAX_EPOCHS)
+        self.files: deque[tuple[int, int]] = deque(maxlen=_MAX_FILES)  # a step and `content_key`
         self._columns = tuple(array("q") for _ in Batches._fields)
 
     def see_step(self, event: StepEvent) -> None:
@@ -41,6 +48,11 @@ class RankHistory:
             if len(column) >= _MAX_STEPS:
                 del column[: _MAX_STEPS // 8]
             column.append(value)
+
+    def epoch_at(self, step: int) -> EpochEvent | None:
+        """The last that was recorded of those that had begun."""
+        begun = (one for one in self.epochs if one.steps and one.steps[0] <= step)
+        return max(begun, key=lambda one: one.steps[0], default=None)
 
     def batches(self, after: float, until: float) -> Batches:
         span = slice(*(bisect_right(self._columns[0], step) for step in (after, until)))

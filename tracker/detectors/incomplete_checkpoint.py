@@ -181,7 +181,9 @@ class IncompleteCheckpoint(TopologyDetector):
             return None
         own = [one for one in missing if one.parameter.model in checkpoint.models]
         if not checkpoint.is_state_dict:
-            return ("part", own) if own else None
+            return (
+                ("parameters" if checkpoint.stands_for_model(own) else "part", own) if own else None
+            )
         stages = {rank for saver in savers for rank in self.topology.traffic.pipeline(saver)}
         if own:
             is_elsewhere = stages and {one.rank for one in own}.isdisjoint(savers)

@@ -68,6 +68,8 @@ def alarms(record, job, ranks):
         ("shards_saved_to_one_path", 2, "overwritten", {"up", "down"}),
         ("one_shard_saved_in_half", 2, "shard", {"stem", "norm", "head"}),
         ("experts_of_one_rank_saved", 2, "shard", {"expert"}),
+        ("filter_matches_nothing", 0, "empty", {"stem", "norm", "head"}),
+        ("renamed_without_the_head", 0, "parameters", {"head"}),
         ("large_parameters_left_partitioned", 0, "placeholders", {"stem", "head"}),
     ],
 )

@@ -7,8 +7,9 @@ import numpy as np
 
 from tracker.analysis import phrases
 from tracker.analysis.run_history import Batches
+from tracker.analysis.steps import unpack
 from tracker.detectors.inexact_resume.difference import Difference
-from tracker.runners.probe.events import ResumedEvent, TrainingStateEvent
+from tracker.runners.probe.events import EpochEvent, ResumedEvent, TrainingStateEvent
 
 _MIN_EQUAL = 3  # batches in a row; with few distinct samples, one or two are equal by chance
 
@@ -19,11 +20,17 @@ class DataPosition:
     after: Batches  # from the resume on
     resumed: ResumedEvent
     at_save: TrainingStateEvent | None
+    epochs: tuple[EpochEvent | None, EpochEvent | None]  # as of the save, and of the resume
 
     def difference(self) -> Difference | None:
         before, after = self.before, self.after
         if len(before.steps) < 2 or len(after.steps) < 2 or after.digests[0] == after.digests[1]:
             return None
+        if self._is_reshuffled():
+            clause = (
+                "the epoch was shuffled anew, so other batches were skipped than were trained on"
+            )
+            return Difference("data order", clause)
         follows = self._known_to_follow()
         if follows is not None and before.digests[follows] == after.digests[0]:
             return None
@@ -60,6 +67,19 @@ class DataPosition:
             return number + (self._stride or 1) > length
         return at_save.exhausted if number and at_save and self.resumed.iterable else None
 
+    def _is_reshuffled(self) -> bool:
+        """Whether it drew its way to the right place in an epoch that begins with other samples."""
+        (then, now), before, stride = self.epochs, self.before, self._stride
+        if not (then and now and stride) or self.after.numbers[0] != before.numbers[-1] + stride:
+            return False
+        is_current = (np.diff(before.numbers[before.steps >= then.steps[0]]) > 0).all()
+        is_alike = (then.sampler, then.length) == (now.sampler, now.length) and not now.repeats
+        old, new = (unpack(one.indices, "<u4") for one in (then, now))
+        count = min(len(old), len(new))
+        is_other = old.all() and new.all() and (old[:count] != new[:count]).any()
+        is_comparable = then.sizes[0] == now.sizes[0] and now.steps[0] == self.resumed.step
+        return bool(is_current and is_alike and is_comparable and is_other)
+
     def _known_to_follow(self) -> int | None:
         """Where epochs have one order: the batch that followed those before the save last time."""
         digests, numbers = self.before.digests, self.before.numbers
@@ -87,18 +107,23 @@ class DataPosition:
         last, first = int(before.numbers[-1]), int(after.numbers[0])
         length = self.resumed.epoch_length
         is_alike = before.rows[-1] == after.rows[0] and after.numbers[1] - first == stride
-        if not stride or not is_alike or self._has_ended or first == last + stride:
-            return None
-        if at_save and at_save.epoch_length != length:  # another loader, or what is left of it
-            return None
-        if first > last + stride:
-            count = first - last - stride
+        if not stride or not is_alike or (at_save and at_save.epoch_length != length):
+            return None  # another loader, or what is left of it
+        start = max(stride, int(before.numbers.min()))  # more where the script draws ahead
+        if self._has_ended:
+            if last != length:
+                return None
+            last = start - stride
+        if (count := first - last - stride) > 0:
             what = "1 batch was" if count == 1 else f"{count:,} batches were"
             return Difference("data", f"{what} skipped, from batch {last + 1:,} of the epoch on")
+        if not count or self._has_ended:
+            return None
         # A sampler that leaves out what was trained on also counts from 1, but its epoch is short.
         ends = np.flatnonzero(np.diff(after.numbers) <= 0)
         reached = int(after.numbers[ends[0] if len(ends) else -1])
-        if at_save and length and not self.resumed.repeats and reached > length - last + stride:
+        is_wrong = first > start or reached > (length or 0) - last + stride
+        if at_save and length and not self.resumed.repeats and is_wrong:
             clause = f"the epoch went on from batch {first - stride + 1:,}, not {last + 1:,}"
             return Difference("data", f"{clause} of its {length:,}")
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
-from tracker.analysis.run_history import RANKS_FOLLOWED
+from tracker.analysis.run_history import RANKS_FOLLOWED, content_key
 from tracker.analysis.state import Attempt, Process
 from tracker.analysis.steps import Table
 from tracker.detectors.base import Detector, FindingKind
@@ -50,7 +50,7 @@ class InexactResume(Detector):
     KINDS = (INEXACT_RESUME,)
     EVENTS = (
         *(events.SavedEvent, events.TrainingStateEvent, events.RenamedEvent, events.LoadedEvent),
-        *(events.ResumedEvent, events.RewrittenEvent, events.StepEvent),
+        *(events.ResumedEvent, events.RewrittenEvent, events.StepEvent, events.EpochEvent),
     )
 
     def __init__(self, attempt: Attempt) -> None:
@@ -72,11 +72,16 @@ class InexactResume(Detector):
             case events.SavedEvent():
                 if rank is not None:
                     self._saved_tables[rank] = process.table
+                if rank is not None and rank < RANKS_FOLLOWED:
+                    files = run.history[self.attempt.number, rank].files
+                    files.append((event.step, content_key(event)))
                 # A framework saves the optimizer unasked, so taking the weights alone is no fault.
                 if not event.automatic:
                     run.saved.add(event.path)
             case events.TrainingStateEvent() if rank is not None and rank < RANKS_FOLLOWED:
                 run.history[self.attempt.number, rank].states.append(event)
+            case events.EpochEvent() if rank is not None and rank < RANKS_FOLLOWED:
+                run.history[self.attempt.number, rank].epochs.append(event)
             case events.LoadedEvent() if rank is not None:
                 self._loads.setdefault(rank, deque(maxlen=MAX_LOADS)).append(event)
             case events.ResumedEvent() if rank is not None:
@@ -126,9 +131,33 @@ class InexactResume(Detector):
         alike = (a for a in self._earlier_attempts() if a.world_size == self.attempt.world_size)
         histories = (self.attempt.run.history.get((a.number, one.resume.rank)) for a in alike)
         earlier = [save for history in histories if history for save in history.states][-16:]
-        if one.judged_with != (times := [save.time for save in earlier]):
-            one.judged_with, one.verdict = times, one.resume.judge([*earlier, *one.own_saves])
+        passed_over = self._passed_over(one)
+        if one.judged_with != (known := ([save.time for save in earlier], passed_over is None)):
+            one.judged_with = known
+            one.verdict = one.resume.judge([*earlier, *one.own_saves], passed_over)
         return one.verdict
+
+    def _saved_at(self, load: events.LoadedEvent, before: int) -> tuple[Attempt, int] | None:
+        """The attempt and the step that saved a file, if that attempt had as many ranks."""
+        for attempt in (self.attempt, *reversed(self._earlier_attempts())):
+            step = attempt.job_step.update_saved_as(load)
+            if step and (attempt is not self.attempt or step < before):
+                return (attempt, step) if attempt.world_size == self.attempt.world_size else None
+        return None
+
+    def _passed_over(self, one: _Followed) -> events.TrainingStateEvent | None:
+        """The rank's state when it saved weights of its own, if it loads another rank's instead."""
+        resume = one.resume
+        loads = [load for load in resume.loads if load.tensors]
+        if len(loads) != 1 or not (saved_at := self._saved_at(loads[0], resume.event.step)):
+            return None
+        (attempt, step), key = saved_at, content_key(loads[0])
+        own = self.attempt.run.history.get((attempt.number, resume.rank))
+        keys = [content for at, content in own.files if at == step] if own else []
+        if own is None or not keys or key in keys:
+            return None
+        saves = one.own_saves if attempt is self.attempt else own.states
+        return next((save for save in saves if save.step == step), None)
 
     def _differences(self, one: _Followed, verdict: Verdict) -> Iterator[Difference]:
         resume = one.resume
@@ -146,21 +175,19 @@ class InexactResume(Detector):
 
     def _position(self, one: _Followed, source: events.LoadedEvent) -> Difference | None:
         run, rank, resumed = self.attempt.run, one.resume.rank, one.resume.event
-        attempts = (self.attempt, *reversed(self._earlier_attempts()))
-        saves = ((a, a.job_step.update_saved_as(source)) for a in attempts)
-        before = ((a, s) for a, s in saves if s and (a is not self.attempt or s < resumed.step))
-        attempt, step = next(before, (self.attempt, 0))
+        attempt, step = self._saved_at(source, resumed.step) or (self.attempt, 0)
         then, now = (run.history.get((a.number, rank)) for a in (attempt, self.attempt))
-        if not (step and then and now) or attempt.world_size != self.attempt.world_size:
+        if not (step and then and now):
             return None
         saving = (run.history.get((attempt.number, other)) for other in (rank, 0))
         states = (*one.own_saves, *(save for own in saving if own for save in own.states))
         at_save = next((save for save in states if save.step == step), None)
         reached = min(one.until, self.attempt.ranks[rank].steps)
-        version = attempt.number, attempt.ranks[rank].steps >= step, at_save is None, reached
+        epochs = then.epoch_at(step), now.epoch_at(resumed.step)
+        version = attempt.number, attempt.ranks[rank].steps >= step, at_save, epochs, reached
         if one.position[0] != version:
             after = now.batches(resumed.step - 1, one.until)
-            position = DataPosition(then.batches(0, step), after, resumed, at_save)
+            position = DataPosition(then.batches(0, step), after, resumed, at_save, epochs)
             # A rollback may keep its iterator, so as to pass over the batches that did harm.
             drawn = now.batches(resumed.step - 3, resumed.step).numbers.tolist()
             is_rollback = step < resumed.step - 1 and len(drawn) == 3
@@ -191,8 +218,8 @@ class InexactResume(Detector):
         differences = [first[reason] for reason in ADVICE if reason in first]
         ranks = {one.resume.rank for one, *_ in found}
         if any(one.what not in ("schedule", "scale", "data") for one in differences):
-            faulty, every = ([one.resume for one, *_ in own] for own in (found, judged))
-            ranks = _with_replicas(faulty, every)
+            unsaved = [one.resume for one, verdict in judged if not verdict.is_own]
+            ranks = _with_replicas([one.resume for one, *_ in found], unsaved)
         elif ranks.issuperset(range(RANKS_FOLLOWED)) and differences[-1].what == "data":
             ranks = {one.resume.rank for one, _ in judged}
         path = found[0][1].source.path
@@ -228,8 +255,8 @@ class InexactResume(Detector):
         )
 
 
-def _with_replicas(faulty: list[Resume], every: list[Resume]) -> set[int]:
-    """The ranks of these, and of those with the same state: only some save, or are followed."""
+def _with_replicas(faulty: list[Resume], others: list[Resume]) -> set[int]:
+    """With the other ranks that have the same state, but no save of their own to show it."""
 
     def state(resume: Resume) -> tuple[str, ...]:
         described = resume.event.state
@@ -239,7 +266,7 @@ def _with_replicas(faulty: list[Resume], every: list[Resume]) -> set[int]:
 
     states = {state(one) for one in faulty if one.event.state}
     return {one.rank for one in faulty} | {
-        one.rank for one in every if one.event.state and state(one) in states
+        one.rank for one in others if one.event.state and state(one) in states
     }
 
 

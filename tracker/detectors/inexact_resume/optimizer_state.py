@@ -92,11 +92,13 @@ def state_differences(now: State, saved: State) -> Iterator[Difference]:
     emptied = {name for name, _ in by_reason.get("optimizer", ())}
     is_placed = bool(saved.weights)
     counts = set(saved.counts.values())
+    kept = dict.fromkeys(name for (name, _), one in now.tensors.items() if one.size)
     wrong = {
         name: count
-        for name, count in now.counts.items()
+        for name in kept
         if name in saved.counts and name not in emptied
-        if count not in counts or (is_placed and count != saved.counts[name])
+        if (count := now.counts.get(name, 0)) not in counts
+        or (is_placed and count != saved.counts[name])
     }
     if wrong and "optimizer swapped" not in by_reason:
         first, (words, names) = next(iter(wrong)), named(wrong)

@@ -41,8 +41,13 @@ class Resume:
     first_rate: float | None  # of this attempt
     trains_others: bool  # than any optimizer did before, as after unfreezing
 
-    def judge(self, saves: Iterable[TrainingStateEvent]) -> Verdict | None:
-        """Given what was in force at the rank's own saves. None if nothing was resumed."""
+    def judge(
+        self, saves: Iterable[TrainingStateEvent], passed_over: TrainingStateEvent | None
+    ) -> Verdict | None:
+        """Given what was in force at the rank's own saves. None if nothing was resumed.
+
+        `passed_over` is the one beside which another rank saved the file that it has loaded.
+        """
         event, digests = self.event, unpack(self.event.digests, "<u8").tolist()
         if len(digests) != len(self.table.parameters):
             return None
@@ -51,6 +56,9 @@ class Resume:
         saved = [one for load in self.loads for one in load.optimizers]
         in_files = [state for one in saved if (state := now.lined_up(one))]
         at_save, then = _same_step(now, saves)
+        if passed_over and not then:
+            states = map(State, passed_over.optimizers)
+            at_save, then = passed_over, [one for one in states if one.names == now.names]
         # An optimizer whose state is in no file may have been left out, and be meant to be new.
         if len(saved) < event.optimizers and not now.digests:
             saved, in_files = [], []
@@ -78,7 +86,7 @@ class Resume:
             verdict.weights = {name: why for name, why in lost if name not in from_half}
         tensors = [one for load in self.loads for one in load.tensors]
         if len(then) == 1:
-            verdict.weights |= changed_since(now, then[0], tensors)
+            verdict.weights |= changed_since(now, then[0], tensors, passed_over is not None)
         if has_state:
             verdict.differences += least_different(now, then or in_files)
         elif all(one.states for one in saved):

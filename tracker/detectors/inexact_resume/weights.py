@@ -121,7 +121,9 @@ def _in_training(table: Table, resumed: ResumedEvent) -> set[int]:
     }
 
 
-def changed_since(now: State, then: State, tensors: Sequence[SavedTensor]) -> dict[str, str]:
+def changed_since(
+    now: State, then: State, tensors: Sequence[SavedTensor], is_foreign: bool
+) -> dict[str, str]:
     """As `lost`, by the rank's own weights at the save: a file may have them gathered or cast."""
     names = {name for one in tensors for name in suffixes(one.key)}
     values = {as_float32(int(one.digest, 16), one.dtype) for one in tensors}
@@ -134,6 +136,8 @@ def changed_since(now: State, then: State, tensors: Sequence[SavedTensor]) -> di
             reasons[name] = "weights rounded"
         elif name in names and new.digest not in values:
             reasons[name] = "weights changed"
+        elif is_foreign and new.digest in values:
+            reasons[name] = "weights foreign"
     return reasons
 
 
@@ -143,9 +147,10 @@ def weight_differences(reasons: dict[str, str], is_certain: bool) -> Iterator[Di
         by_reason[reason].append(name)
     for reason, own in by_reason.items():
         words, names = named(own)
-        how = "did not get the saved values"
-        if reason == "weights rounded":
-            how = "came back rounded to 16 bits"
+        how = {
+            "weights rounded": "came back rounded to 16 bits",
+            "weights foreign": "got the values that another rank saved",
+        }.get(reason, "did not get the saved values")
         yield Difference(reason, f"{words} {how}", names, is_certain)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections import deque
+from itertools import islice
 from typing import Any
 
 from ...backends.step_machine import is_called_from
@@ -15,13 +17,15 @@ from ...device.tensors import local
 from ...events import Event, LoadedEvent, SavedEvent
 from ...models.registry import ModuleRegistry
 from ..timing.phases import Phases
-from .contents import Contents
+from .contents import MAX_ITEMS, Contents
 from .distributed import DistributedCheckpoints
 from .driver import Driver
 from .optimizer_state import describe_saved, outline
 from .renames import Renames
 from .resuming import Resuming
 from .safe_open import MAX_BYTES, smallest_tensors
+
+_MODEL_KEY = re.compile(r"(model|net|adapter|lora)?_?(state_dict|weights|params)?")
 
 
 class CheckpointFiles(Instrument):
@@ -101,7 +105,7 @@ class CheckpointFiles(Instrument):
             self.probe.flush()
             self._resuming("record_training_state", is_apart)
         # What is left of a state dict after a filter that matched nothing.
-        is_empty = isinstance(obj, dict) and not obj and self.probe.completed > 0
+        is_empty = not len(contents) and _has_empty_model(obj) and self.probe.completed > 0
         if not (is_empty or self._is_checkpoint(contents)):
             return
         step = self.probe.completed
@@ -167,6 +171,14 @@ class CheckpointFiles(Instrument):
 
     def on_fork(self) -> None:
         self._early.clear()
+
+
+def _has_empty_model(obj: Any) -> bool:
+    if not isinstance(obj, dict):
+        return False
+    parts = islice(obj.items(), MAX_ITEMS)
+    empty = (key for key, part in parts if isinstance(part, dict) and not part)
+    return not obj or any(isinstance(key, str) and _MODEL_KEY.fullmatch(key) for key in empty)
 
 
 def _path(file: Any) -> str | None:

@@ -17,6 +17,8 @@ from ...log import pack
 from ...models.optimizers import Engine, members, parameters_of
 from ...models.state import state_tensors, states_by_id
 
+_COUNTS = ("step", "steps", "step_count", "num_steps", "count", "t")  # as optimizers name it
+
 # A parameter's position, a key, a dtype and a size; then a tensor, or a count that is a number.
 Entry = tuple[int, str, str, int, Any]
 
@@ -74,7 +76,8 @@ def _describe(
         if _is_filled(state):
             tensors += [(at, key, tensor) for key, tensor in state_tensors(state)]
             # Apex's optimizers keep the count in the group.
-            if isinstance(count := state.get("step", first.get("step")), (int, float)):
+            kept = (one[key] for one in (state, first) for key in _COUNTS if key in one)
+            if isinstance(count := next(kept, None), (int, float)):
                 counts.append((at, "step", "", 1, count))
     entries: list[Entry] = [
         (at, key, str(tensor.dtype).split(".")[-1], own.numel(), own)

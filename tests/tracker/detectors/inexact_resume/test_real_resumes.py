@@ -34,6 +34,7 @@ FAULTS = [  # a job and its ranks; the reason and the parameters
     ("too_few_batches_skipped", 0, "data", ()),
     ("too_many_batches_skipped", 0, "data", ()),
     ("epoch_begun_again_in_a_new_order", 0, "data", ()),
+    ("skipped_in_a_new_order", 0, "data order", ()),
     ("stream_begun_again", 0, "data", ()),
     ("epochs_counted_from_zero_again", 2, "data order", ()),
 ]
@@ -44,6 +45,7 @@ HEALTHY = [
     *(("new_stage_with_another_optimizer", 0), ("new_stage_from_an_export", 0)),
     *(("batches_skipped_by_drawing", 0), ("batches_skipped_by_the_sampler", 0)),
     *(("at_the_end_of_an_unshuffled_epoch", 0), ("rolled_back_past_bad_batches", 0)),
+    *(("skipped_in_the_same_order", 0), ("each_rank_loads_its_shard", 2)),
 ]
 
 
@@ -68,6 +70,14 @@ def test_a_sound_resume_raises_no_alarm(record, job, ranks):
 
     assert [alarm.summary for alarm in alarms(recorded.assessment)] == []
     assert recorded.events("resumed") and not recorded.events("instrument_failed")
+
+
+def test_a_rank_that_loads_the_shard_of_another_is_named(record, snapshot):
+    (found,) = alarms(record(JOB, "every_rank_loads_the_first_shard", ranks=2).assessment)
+
+    assert (found.kind, found.step, found.ranks) == ("inexact_resume", 7, (1,))
+    assert found.parameters == ("up.weight", "up.bias", "down.weight")
+    assert re.sub(r"\S*/", "", f"{found.summary}\n{found.advice}") == snapshot
 
 
 def halves(record, job):

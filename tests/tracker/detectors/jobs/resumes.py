@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from loop import CLASSES, FEATURES, ddp, loss_of, main, rank, train
+from loop import CLASSES, FEATURES, SplitBlock, ddp, loss_of, main, rank, same_batch, train
 from torch import nn
 from torch.utils import data
 
@@ -290,6 +290,28 @@ def sharded_state_cleared():
     _sharded(restores_optimizer=False)
 
 
+def _own_shards(path):
+    for is_resume in (False, True):
+        model = SplitBlock()
+        optimizer = adam(model)
+        if is_resume:
+            saved = torch.load(path)
+            model.load_state_dict(saved["model"])
+            optimizer.load_state_dict(saved["optimizer"])
+        train(model, optimizer, SAVED_AFTER, same_batch)
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(state, f"rank{rank()}.pt")
+        dist.barrier()
+
+
+def each_rank_loads_its_shard():
+    _own_shards(f"rank{rank()}.pt")
+
+
+def every_rank_loads_the_first_shard():
+    _own_shards("rank0.pt")
+
+
 def _samples(batches):
     count = batches * 4 * (dist.get_world_size() if dist.is_initialized() else 1)
     inputs = torch.randn(count, FEATURES, generator=torch.Generator().manual_seed(3))
@@ -339,6 +361,17 @@ def at_the_end_of_an_unshuffled_epoch():
 
 def epoch_begun_again_in_a_new_order():
     _on_data(_from_batch(0, 10, shuffle=True), _from_batch(0, 10, shuffle=True))
+
+
+def skipped_in_a_new_order():
+    _on_data(_from_batch(0, shuffle=True), _from_batch(SAVED_AFTER, shuffle=True))
+
+
+def skipped_in_the_same_order():
+    def from_batch(start):
+        return _from_batch(start, shuffle=True, generator=torch.Generator().manual_seed(5))
+
+    _on_data(from_batch(0), from_batch(SAVED_AFTER))
 
 
 class _Stream(data.IterableDataset):

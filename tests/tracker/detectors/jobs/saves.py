@@ -128,6 +128,15 @@ def large_parameters_left_partitioned():
     torch.save({key: one if one.dim() < 2 else one[:0] for key, one in state.items()}, "final.pt")
 
 
+def filter_matches_nothing():
+    torch.save({"model": _only(_trained(), "lora"), "step": 8}, "final.pt")
+
+
+def renamed_without_the_head():
+    state = _only(_trained(), "stem", "norm")
+    torch.save({f"layer{n}.weight": one for n, one in enumerate(state.values())}, "final.pt")
+
+
 def earlier_best_with_a_frozen_base():
     model, best = network(), {}
     model.stem.requires_grad_(False)
