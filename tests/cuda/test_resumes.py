@@ -1,4 +1,11 @@
-def test_a_resume_is_judged_without_a_wait_for_the_device(gpu):
-    found = gpu.tracked("resume.py").only("inexact_resume")
+from tracker.runners.probe import events
 
-    assert (found.step, found.evidence["reasons"]) == (5, ["optimizer rounded"])
+
+def test_a_resume_is_recorded_without_a_wait_for_the_device(gpu):
+    outcome = gpu.tracked("resume.py")
+
+    (resumed,) = outcome.logs.events(events.ResumedEvent)
+    assert {one.key for one in resumed.state.tensors} == {"", "exp_avg", "exp_avg_sq", "step"}
+    assert [event.step for event in outcome.logs.events(events.RewrittenEvent)] == [5]
+    assert outcome.logs.events(events.InstrumentFailedEvent) == []
+    assert "inexact_resume" not in [alarm.kind for alarm in outcome.alarms]

@@ -1,4 +1,4 @@
-"""Resume with one moment rounded. After the load, any wait for the device is an error."""
+"""Save and resume. After the load, any wait for the device is an error."""
 
 import torch
 from world import batch, network
@@ -12,8 +12,6 @@ for is_resume in (False, True):
         saved = torch.load("last.pt")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        for state in optimizer.state.values():
-            state["exp_avg"].copy_(state["exp_avg"].bfloat16())
         torch.cuda.set_sync_debug_mode("error")
     for _ in range(4):
         optimizer.zero_grad()

@@ -89,7 +89,7 @@ class Resume:
             verdict.weights |= changed_since(now, then[0], tensors, passed_over is not None)
         if has_state:
             verdict.differences += least_different(now, then or in_files)
-        elif all(one.states for one in saved):
+        elif all(one.states for one in saved) and all(one.digests for one in in_files):
             verdict.differences.append(
                 Difference("optimizer", "the optimizer's state started empty")
             )
