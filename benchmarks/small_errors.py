@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import click
 
-from benchmarks.tolerances import Launch, launch
+from benchmarks.tolerances import Launch, forked_ranks
 from benchmarks.workspace import script
 from tracker.compare import Comparison, Verdict, compare_runs
 from tracker.logs.folder import DataFolder
@@ -63,7 +63,8 @@ def main(seeds: tuple[int, ...], keep: Path | None) -> None:
     """Exits 1 if a correct run is said to diverge."""
     with tempfile.TemporaryDirectory() as scratch:
         data = DataFolder((keep or Path(scratch)).absolute())
-        results = compare_jobs(_pairs(seeds), data, launch)
+        with forked_ranks(data) as launch:
+            results = compare_jobs(_pairs(seeds), data, launch)
     verdicts = defaultdict(list)
     for (_, job), comparison in results.items():
         verdicts[job.precision, job.fault or "none"].append(comparison.verdict)

@@ -1,16 +1,17 @@
 """Do correct runs match, and how small an error is caught? `python -m benchmarks.tolerances`."""
 
 import json
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from itertools import product
 from pathlib import Path
 
 import click
 
-from benchmarks.workspace import environment, output, script
+from benchmarks.workspace import script
+from tests.support.launcher import Launcher
 from tracker.compare import Comparison, Quantity, Verdict, compare_runs
 from tracker.logs.folder import DataFolder
 from tracker.render import terminal
@@ -18,8 +19,9 @@ from tracker.runners.reference.recipe import Recipe
 
 RANKS = {"single": 0, "ddp": 2, "fsdp": 2, "tp": 2, "pp": 2, "tp-pp": 4}
 RANKS |= dict.fromkeys(("row", "column", "row-ddp", "column-ddp"), 4)
-_SIZES = {"fp32": (1e-4, 3e-4, 1e-3), "bf16": (0.03, 0.07, 0.1)}
+_SIZES = {"fp32": (1e-4, 3e-4, 1e-3), "bf16": (0.01, 0.03, 0.1)}
 _STRUCK = ("embed.tokens.weight", "blocks.0.up.weight", "blocks.1.down.bias", "norm.weight")
+_PER_LAUNCH = 10  # each recipe leaves process groups behind, whose threads slow the ranks
 
 Launch = Callable[[list[str], int], object]
 
@@ -35,9 +37,10 @@ def compare_recipes(
     folders = {recipe: data.new_run() for recipe in {*references, *references.values()}}
     for ranks in sorted({RANKS[recipe.strategy] for recipe in folders}):
         own = sorted((r for r in folders if RANKS[r.strategy] == ranks), key=_float32_first)
-        plan = data.path / f"plan-{ranks}.json"
-        plan.write_text(json.dumps({str(folders[r].path): asdict(r) for r in own}))
-        start(script("recipes", plan), ranks)
+        for first in range(0, len(own), _PER_LAUNCH):
+            plan, some = data.path / f"plan-{ranks}-{first}.json", own[first : first + _PER_LAUNCH]
+            plan.write_text(json.dumps({str(folders[r].path): asdict(r) for r in some}))
+            start(script("recipes", plan), ranks)
     return {r: compare_runs(folders[plain], folders[r]) for r, plain in references.items()}
 
 
@@ -46,10 +49,11 @@ def _float32_first(recipe: Recipe) -> tuple[bool, str]:
     return recipe.precision != "fp32", repr(recipe)
 
 
-def launch(job: list[str], ranks: int) -> None:
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = ["-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
-    output([sys.executable, *(torchrun if ranks else []), *job], environment())
+@contextmanager
+def forked_ranks(data: DataFolder) -> Iterator[Launch]:
+    data.path.mkdir(parents=True, exist_ok=True)
+    with closing(Launcher()) as launcher:
+        yield lambda job, ranks: launcher.record(data, *job, ranks=ranks, probe=False)
 
 
 def _correct(seeds: int, steps: int) -> Iterator[Recipe]:
@@ -99,7 +103,8 @@ def main(seeds: int, steps: int, keep: Path | None) -> None:
     """Exits 1 unless every correct run is a match."""
     with tempfile.TemporaryDirectory() as scratch:
         data = DataFolder((keep or Path(scratch)).absolute())
-        results = compare_recipes([*_correct(seeds, steps), *_faulty()], data, launch)
+        with forked_ranks(data) as launch:
+            results = compare_recipes([*_correct(seeds, steps), *_faulty()], data, launch)
     correct = {recipe: found for recipe, found in results.items() if not recipe.fault}
     faulty = {recipe: found for recipe, found in results.items() if recipe.fault}
     header = [

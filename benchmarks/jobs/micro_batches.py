@@ -53,14 +53,15 @@ def train(
                 loss = criterion(net(inputs[rows]), targets[rows]) / splits
             (loss * 1.01 if fault == "loss" else loss).backward()
         scaled = {"all gradients": net, "one layer": net[2]}.get(fault)
-        for parameter in scaled.parameters() if scaled else ():
-            parameter.grad *= 1.01
+        if scaled:
+            torch._foreach_mul_([p.grad for p in scaled.parameters() if p.grad is not None], 1.01)
         stepper.step()
 
 
 def _lengthen_updates(stepper: torch.optim.Optimizer) -> None:
     """Within the optimizer's step, so that its settings do not show it."""
-    parameters, before = stepper.param_groups[0]["params"], []
+    parameters = stepper.param_groups[0]["params"]
+    before: list[Tensor] = []
 
     def note(*_: object) -> None:
         before[:] = [parameter.detach().clone() for parameter in parameters]

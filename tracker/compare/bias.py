@@ -15,6 +15,7 @@ from tracker.compare.measurements import Measurements
 from tracker.compare.recording import roundoff
 from tracker.compare.result import Quantity
 from tracker.compare.sketch import Floats
+from tracker.compare.tolerances import is_elementwise
 
 # What does not average out: bfloat16 rounds a shared factor such as 1/3 or 1/tokens by up to 0.39%,
 # and each run may have its own.
@@ -27,8 +28,6 @@ _SIGMAS = 5
 _MAX_RESIDUAL = 0.05  # noise of this size adds 0.125% to a norm
 _MAX_SWALLOWED = 0.02  # of an update, by the rounding of the stored weights
 _MIN_VALUES = 32
-# Others, such as Muon and Shampoo, blow rounding error up to the size of the gradient itself.
-_ELEMENTWISE = ("sgd", "adam", "rmsprop", "adagrad", "lion")
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,8 @@ class _Ratios:
 def first_bias(runs: Measurements, hidden: Floats) -> Bias | None:
     """`hidden` is, by judged step, the ratio of gradients that clipping has taken out."""
     params = [param for param in runs.trained if param.sketch.can_be_multiple]
-    if not params or len(runs.judged) < _WINDOW:
+    has_drifted = not all(param.pair.starts_equal for param in params)
+    if not params or has_drifted or len(runs.judged) < _WINDOW:
         return None
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # medians of no values
         return next(_Search(runs, params, hidden).biases(), None)
@@ -175,8 +175,7 @@ class _Search:
         if not (abs(size) > allowed and self._gradients.residual(window) < _MAX_RESIDUAL):
             return None
         kinds = self._runs.reference.optimizer_classes | self._runs.candidate.optimizer_classes
-        is_elementwise = all(any(word in kind.lower() for word in _ELEMENTWISE) for kind in kinds)
-        if not (is_elementwise or self._updates.residual(window) < abs(size)):
+        if not (all(map(is_elementwise, kinds)) or self._updates.residual(window) < abs(size)):
             return None
         if abs(self._common[window.start]) > abs(size) / 2:  # it only follows the gradients
             return None

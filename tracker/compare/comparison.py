@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from tracker.compare.buffers import buffers_in_training
 from tracker.compare.causes.divergence import factor_text, named
+from tracker.compare.causes.resumes import Resume
 from tracker.compare.inconclusive import BAD_ENDINGS
 from tracker.compare.matching import NameMapping
 from tracker.compare.measurements import Measurements
+from tracker.compare.parts import parts_of, since
 from tracker.compare.recording import Precision, Recording
 from tracker.compare.result import ComparedRun, Comparison, Difference, Match, Unmatched, Verdict
-from tracker.compare.verdict import Judgement, judge
+from tracker.compare.verdict import Judgement, judge, judge_resumed
 from tracker.errors import UsageError
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe.flatten import flatten
+
+_Part = tuple[Measurements, Judgement]
 
 
 def compare_runs(
@@ -33,7 +38,8 @@ def compare_runs(
     run, whose distance from the reference widens the tolerance. `tolerance` replaces the one that
     follows from the dtype.
     """
-    ours, theirs = Recording.read(reference), Recording.read(candidate)
+    theirs = Recording.read(candidate)
+    ours = Recording.read(reference, theirs)
     second = Recording.read(calibration) if calibration else None
     return compare_recordings(ours, theirs, mapping, second, tolerance)
 
@@ -54,41 +60,70 @@ def compare_recordings(
         )
     names = NameMapping(mapping or {})
     with np.errstate(all="ignore"):  # a run's NaNs are data
-        runs = Measurements(ours, theirs, names, second, tolerance)
-        judgement = judge(runs)
-        lone = [("reference", param) for param in runs.matching.only_reference]
-        lone += [("candidate", param) for param in runs.matching.only_candidate]
+        parts = list(_judged_parts(ours, theirs, names, second, tolerance))
+        runs, judgement = parts[-1]
+        paired = next((own for own, _ in parts if own.params), runs)
+        lone = [("reference", param) for param in paired.matching.only_reference]
+        lone += [("candidate", param) for param in paired.matching.only_candidate]
+        agreed = " ".join(own.summary for _, own in parts if own.summary)
+        losses = {step: loss for own, _ in parts for step, loss in own.losses.candidate.items()}
+        attempt = runs.candidate.attempt
         return Comparison(
             verdict=judgement.verdict,
-            summary=judgement.summary,
-            reference=_described(ours, runs.losses.reference),
-            candidate=_described(theirs, runs.losses.candidate),
+            summary=agreed if judgement.verdict is Verdict.MATCH else judgement.summary,
+            reference=_described(ours, parts[0][0].losses.reference),
+            candidate=_described(runs.candidate, losses),
             advice=judgement.advice,
             reason=judgement.reason,
-            findings=tuple(replace(found, attempt=theirs.attempt) for found in judgement.findings),
-            notes=tuple(_notes(runs, judgement)),
+            findings=tuple(replace(found, attempt=attempt) for found in judgement.findings),
+            notes=tuple(_notes(parts)),
             precision=runs.precision.dtype,
             matches=tuple(
                 Match(p.label, "+".join(p.pair.candidate.names), p.pair.by, str(p.pair.alignment))
-                for p in runs.params
+                for p in paired.params
             ),
             unmatched=tuple(
                 dict.fromkeys(Unmatched(side, p.name, p.row.shape) for side, p in lone)
             ),
             differences=_differences(ours, theirs),
-            distances=tuple(runs.distances(judgement.through)),
+            distances=tuple(cell for own, seen in parts for cell in own.distances(seen.through)),
         )
+
+
+def _judged_parts(
+    ours: Recording,
+    theirs: Recording,
+    names: NameMapping,
+    second: Recording | None,
+    tolerance: float | None,
+) -> Iterator[_Part]:
+    """Each stretch of the candidate between two resumes, up to the first that is no match."""
+    precision, parts = Precision.of([ours, theirs], tolerance), parts_of(ours, theirs)
+    for before, part in zip([None, *parts], parts, strict=False):
+        if start := part.start:
+            calibration = second and since(second, start)
+            runs = Measurements(since(ours, start), part, names, calibration, precision)
+            judgement = judge_resumed(Resume(runs, ours, before), part is parts[-1])
+        else:
+            runs = Measurements(ours, part, names, second, precision)
+            judgement = judge(runs, part is parts[-1])
+        yield runs, judgement
+        if judgement.verdict is not Verdict.MATCH:
+            return
 
 
 def _described(run: Recording, losses: dict[int, float]) -> ComparedRun:
     return ComparedRun(run.id, run.name, run.world_size, run.steps, tuple(losses.items()))
 
 
-def _notes(runs: Measurements, judgement: Judgement) -> Iterator[str]:
+def _notes(parts: list[_Part]) -> Iterator[str]:
+    first, (runs, judgement) = parts[0][0], parts[-1]
     if runs.reference.id == runs.candidate.id:
         yield "The run was compared with itself, which shows nothing about its strategy."
+    if first.start:
+        yield f"The candidate starts from the weights of step {first.start}, not the initial ones."
     for side, run in runs.sides.items():
-        if run.attempts > 1:
+        if run.attempts > 1 and len(parts) == 1:
             yield f"The {side} has {run.attempts} attempts; attempt {run.attempt} was compared."
         if run.status in BAD_ENDINGS:
             yield f"The {side} {BAD_ENDINGS[run.status]} after step {run.steps}."
@@ -103,7 +138,7 @@ def _notes(runs: Measurements, judgement: Judgement) -> Iterator[str]:
         yield f"Padding hides the weights of {named(hidden)}; only gradients were compared."
     if mixed := [pair.names[0] for pair in runs.matching.pairs if pair.alignment.is_mixed]:
         yield f"The values of {named(mixed)} are reordered; only sums and norms were compared."
-    if judgement.verdict is Verdict.MATCH and runs.params:
+    if judgement.verdict is Verdict.MATCH and runs.params and not judgement.is_exact:
         yield from _of_a_match(runs, judgement.through)
     elif judgement.through > 1 and judgement.verdict is Verdict.INCONCLUSIVE:
         yield f"Up to step {judgement.through}, what was compared agrees."
@@ -123,6 +158,14 @@ def _of_a_match(runs: Measurements, last: int) -> Iterator[str]:
             "The model may have ReLUs or the like, where rounding can switch a gradient on or off. "
             "A small error is found only if it changes the loss or scales a gradient."
         )
+    if local := [one.name for one in buffers_in_training(runs) if one.is_local]:
+        yield (
+            f"The buffers {named(local)} differ. They were not judged, since each rank or "
+            "micro-batch fills them from its own part of the data."
+        )
+    keys = runs.reference.state_keys | runs.candidate.state_keys
+    if keys and np.isnan(runs.moments.distances + runs.moments.tolerances).all() and not runs.start:
+        yield "The optimizers' state was compared only through the updates that it gives."
     if runs.tolerances.loss_differs[runs.judged[0]]:
         yield "The losses differ, but not in a way that reaches the gradients."
 

@@ -9,8 +9,9 @@ from typing import Self
 import numpy as np
 
 from tracker.compare.matching import Pair
+from tracker.compare.parameters import last_stage
 from tracker.compare.recording import Precision, Recording
-from tracker.compare.shards import GRADIENTS, WEIGHTS
+from tracker.compare.shards import GRADIENTS, STATES, WEIGHTS
 from tracker.compare.sketch import Flags, Floats, Sketch, distance, ratio
 
 _ALIGNED = 5  # a factor explains a gap if removing it shrinks the gap this many times
@@ -70,6 +71,7 @@ class ComparedParam:
     weights: Distances
     gradients: Distances
     updates: Distances
+    moments: dict[str, Distances]  # by their key in the optimizer's state
 
     @property
     def sketch(self) -> Sketch:
@@ -97,10 +99,10 @@ def _changes(weights: Sketch, follows: Flags) -> Sketch:
 
 
 def compare_parameters(
-    pairs: Sequence[Pair], steps: Sequence[int], scale: float = 1
+    pairs: Sequence[Pair], steps: Sequence[int], scale: float = 1, states: Sequence[str] = ()
 ) -> list[ComparedParam]:
     """`scale` takes the candidate's gradients to the reference's convention."""
-    follows = np.diff(steps, prepend=0) == 1
+    follows = np.diff(steps, prepend=steps[:1]) == 1
     params: dict[str, ComparedParam] = {}
     for pair in pairs:
         name, other = "+".join(pair.reference.names), pair.candidate
@@ -112,8 +114,16 @@ def compare_parameters(
             weights = [(ours, theirs.only(np.False_)) for ours, theirs in weights]
         gradients = [(ours[GRADIENTS], theirs[GRADIENTS].times(scale)) for ours, theirs in sides]
         updates = [(_changes(ours, follows), _changes(theirs, follows)) for ours, theirs in weights]
-        distances = map(Distances.between, (weights, gradients, updates))
-        params[name] = ComparedParam(pair, name, *distances)
+        distances = (
+            Distances.between(weights),
+            Distances.between(gradients),
+            Distances.between(updates),
+        )
+        moments = {
+            key: Distances.between([(ours[at], theirs[at].times(scale)) for ours, theirs in sides])
+            for at, key in enumerate(states, STATES)
+        }
+        params[name] = ComparedParam(pair, name, *distances, moments)
     return list(params.values())
 
 
@@ -129,11 +139,11 @@ class Losses:
 
         Other initial weights give another loss, and a round ratio is then mere chance.
         """
-        ours = _curve(reference, pairs[-1].reference.ranks if pairs else ())
-        theirs = _curve(candidate, pairs[-1].candidate.ranks if pairs else ())
+        ours = _curve(reference, last_stage([pair.reference for pair in pairs]))
+        theirs = _curve(candidate, last_stage([pair.candidate for pair in pairs]))
         factor = 1.0
         step = min(ours.keys() & theirs.keys(), default=None)
-        if step is not None and pairs and all(pair.starts_equal for pair in pairs):
+        if step is not None and pairs and (candidate.start or all(p.starts_equal for p in pairs)):
             seen = theirs[step] / ours[step] if ours[step] else 1
             shares = {a / b for a in candidate.divisors for b in reference.divisors}
             options = {*shares, *(1 / n for n in shares), *(2.0**n for n in range(-24, 25))}

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.analysis.findings import Finding, Severity
@@ -11,6 +13,8 @@ from tracker.compare.causes.initial_weights import are_shards
 from tracker.compare.matching import Matching
 from tracker.compare.measurements import Measurements
 from tracker.compare.recording import Recording
+from tracker.compare.result import percent
+from tracker.compare.tolerances import MAX_TOLERANCE
 
 MIN_STEPS = 3  # weights that start as zeros hide a fault for a step or two
 BAD_ENDINGS = {
@@ -48,9 +52,11 @@ def other_data(runs: Measurements, step: int) -> Inconclusive | None:
 
 def other_masks(runs: Measurements, step: int) -> Inconclusive | None:
     # Without a DataLoader to mark where the first step begins, the second speaks for it.
-    unmarked = step == 1 and any(record.event.samples is None for record in runs.candidate.at(1))
+    unmarked = step == runs.start + 1 and any(
+        one.event.samples is None for one in runs.candidate.at(step)
+    )
     ours, theirs = (
-        {found.event.random for found in run.at(step) + run.at(2) * unmarked} - {None}
+        {found.event.random for found in run.at(step) + run.at(step + 1) * unmarked} - {None}
         for run in runs.sides.values()
     )
     if ours == theirs:
@@ -79,12 +85,7 @@ def unusable_runs(runs: Measurements) -> Iterator[Inconclusive]:
                 f"The {side}, {run.name}, has no record of its initial weights.",
                 "Record it again with `tracker run`, without `sketches` in TRACKER_OFF.",
             )
-        if run.missing_ranks:
-            yield Inconclusive(
-                "missing_rank",
-                f"The {side}, {run.name}, has no log of {phrases.ranks(run.missing_ranks)}.",
-                "Record every node into one run, so that all shards and batches are seen.",
-            )
+        yield from _missing_ranks(side, run)
         idle = [rank for rank, log in run.ranks.items() if not log.sketched]
         if idle and (ending := BAD_ENDINGS.get(run.status)):
             yield Inconclusive(
@@ -102,6 +103,45 @@ def unusable_runs(runs: Measurements) -> Iterator[Inconclusive]:
             f"{len(matching.only_candidate)} of the candidate's have no counterpart in name, "
             "content or shape.",
             "Compare runs of one model. If it is one, pair the names with --map.",
+        )
+
+
+def missing_ranks(runs: Measurements) -> Iterator[Inconclusive]:
+    for side, run in runs.sides.items():
+        yield from _missing_ranks(side, run)
+
+
+def _missing_ranks(side: str, run: Recording) -> Iterator[Inconclusive]:
+    if run.missing_ranks:
+        yield Inconclusive(
+            "missing_rank",
+            f"The {side}, {run.name}, has no log of {phrases.ranks(run.missing_ranks)}.",
+            "Record every node into one run, so that all shards and batches are seen.",
+        )
+
+
+def unchecked_resume(runs: Measurements) -> Iterator[Inconclusive]:
+    """For a resume after which the weights are not equal to the bit."""
+    start = runs.start
+    if runs.reference.steps <= start:
+        yield Inconclusive(
+            "too_few_steps",
+            f"The candidate resumes after step {start}, and the reference has no later step.",
+            f"Train the reference for at least {start + MIN_STEPS} steps.",
+        )
+    if not (runs.params and start + 1 in runs.steps):
+        yield Inconclusive(
+            "resume_not_sketched",
+            f"Nothing shows that the resume after step {start} lost anything. But the runs are not "
+            "equal to the bit, and the gradients of that step were not recorded in both.",
+            f"Record both again with TRACKER_SKETCH_STEPS={start + MIN_STEPS}.",
+        )
+    elif not runs.judged:
+        yield Inconclusive(
+            "drifted_apart",
+            f"At the resume after step {start} the weights are too far from the reference's to "
+            "judge a gradient. Rounding alone can do that in time, as can a wrong checkpoint.",
+            "Stop earlier, or train in float32 with torch.use_deterministic_algorithms(True).",
         )
 
 
@@ -124,8 +164,8 @@ def too_little_evidence(runs: Measurements) -> Iterator[Inconclusive]:
             yield Inconclusive(
                 "no_gradients",
                 f"The runs start from the same weights, but the {side}, {run.name}, recorded no "
-                "gradients: its optimizer keeps them in partitions, as ZeRO does.",
-                "Compare a run whose optimizer is not partitioned, such as ZeRO stage 0.",
+                "gradients: its optimizer keeps them where they cannot be read.",
+                "Use an optimizer from torch.optim, or from a framework that tracker supports.",
             )
     if unmatched := [p.name for p in runs.matching.unmatched if p.has_grad]:
         yield Inconclusive(
@@ -161,6 +201,7 @@ def too_little_evidence(runs: Measurements) -> Iterator[Inconclusive]:
             "those of the second reference.",
             "Compare runs that learn, with fixed data and no dropout.",
         )
+    yield from _amplified_rounding(runs)
     jump = runs.losses.first_jump(runs.precision)
     judged = {runs.steps[at] for at in runs.judged}
     if jump and runs.precision.kinks and (runs.losses.gap(jump) or 0) < runs.furthest_before(jump):
@@ -172,6 +213,27 @@ def too_little_evidence(runs: Measurements) -> Iterator[Inconclusive]:
             "rounding, and that step's gradients could not be judged.",
             f"Record both again with TRACKER_SKETCH_STEPS={jump + 1}.",
         )
+
+
+def _amplified_rounding(runs: Measurements) -> Iterator[Inconclusive]:
+    """In low precision, a right Muon's updates can be as far off as a wrong one's."""
+    kinds = sorted(kind for kind in runs.candidate.optimizer_classes if "muon" in kind.lower())
+    matrices = [row for row, param in enumerate(runs.params) if 1 not in param.sketch.shape]
+    for at in runs.judged[:1] if kinds else ():
+        distances, limits = (
+            runs.updates.distances[matrices, at],
+            runs.updates.tolerances[matrices, at],
+        )
+        far = distances[np.isnan(limits) & (distances > MAX_TOLERANCE)]
+        if 2 * len(far) > len(matrices):
+            yield Inconclusive(
+                "amplified_rounding",
+                f"At step {runs.steps[at]} the gradients agree, and the updates of most matrices "
+                f"differ by about {percent(float(np.median(far)))} of their norm. {kinds[0]} does "
+                "that if it orthogonalises each shard by itself, but can also make it of "
+                f"{runs.precision.dtype} rounding.",
+                "Record both runs in float32.",
+            )
 
 
 def unfinished_runs(runs: Measurements) -> Iterator[Inconclusive]:
@@ -195,8 +257,8 @@ def unfinished_runs(runs: Measurements) -> Iterator[Inconclusive]:
     if made < due and candidate.attempts > candidate.attempt + 1:
         yield Inconclusive(
             "restarted",
-            f"{who} was restarted after {progress}, and only that attempt can be compared.",
-            "Record it again without a restart.",
+            f"{who} was restarted after {progress}, and its later attempts cannot be compared.",
+            "Compare it with a reference that runs through without a restart.",
         )
     if made < due and candidate.status is Status.RUNNING:
         yield Inconclusive(

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from tracker.compare.parameters import FullParam
 from tracker.compare.recording import Precision, RankLog, Recording
 from tracker.compare.result import Distance, Quantity
 from tracker.compare.shards import shards_of
-from tracker.compare.sketch import Floats
+from tracker.compare.sketch import Flags, Floats
 from tracker.compare.tolerances import (
     DistanceTable,
     Tolerances,
     gradient_tolerances,
+    moment_tolerances,
     relative_distances,
     update_tolerances,
 )
@@ -30,8 +32,9 @@ from tracker.runners.probe.sketches.definition import SAMPLE_MODULUS
 # Others, such as `foreach` and `fused`, choose an implementation and not a result.
 _SETTINGS = (
     *("lr", "weight_decay", "momentum", "dampening", "nesterov", "betas", "eps", "alpha"),
-    *("amsgrad", "maximize", "decoupled_weight_decay"),
+    *("amsgrad", "maximize", "decoupled_weight_decay", "ns_steps"),
 )
+_WHOLE = 0.1  # how near a moment's norm is to its gradient's, if it starts as that
 
 
 class Measurements:
@@ -43,17 +46,19 @@ class Measurements:
         candidate: Recording,
         mapping: NameMapping,
         calibration: Recording | None,
-        tolerance: float | None,
+        precision: Precision,
     ) -> None:
         self.reference, self.candidate, self.calibration = reference, candidate, calibration
-        self.precision = Precision.of([reference, candidate], tolerance)
+        self.precision, self.start = precision, candidate.start
         self.steps = sorted(reference.sketched_steps & candidate.sketched_steps)
+        self.states = sorted(reference.state_keys & candidate.state_keys)
         self.matching = Matching()
-        if self.steps[:1] == [0]:
-            self._shards = shards_of(reference, self.steps)
-            self.matching = match(self._shards, shards_of(candidate, self.steps), mapping)
+        if self.steps[:1] == [self.start]:
+            self._shards = shards_of(reference, self.steps, self.states)
+            theirs = shards_of(candidate, self.steps, self.states)
+            self.matching = match(self._shards, theirs, mapping)
         self.losses = Losses.of(reference, candidate, self.matching.pairs)
-        self.params = compare_parameters(self.matching.pairs, self.steps)
+        self.params = compare_parameters(self.matching.pairs, self.steps, 1, self.states)
         self.gradient_scale = 1.0
         # With SGD, N times the gradients at an N-th of the rate is the same training.
         scale = _lr_ratio(reference, candidate)
@@ -61,7 +66,9 @@ class Measurements:
             seen = np.median([param.gradients.ratio(1) for param in self.trained])
             if abs(seen * scale - 1) < min(self.precision.tolerance, abs(seen - 1) / 5):
                 self.gradient_scale = scale
-                self.params = compare_parameters(self.matching.pairs, self.steps, scale)
+                self.params = compare_parameters(
+                    self.matching.pairs, self.steps, scale, self.states
+                )
 
     @property
     def sides(self) -> dict[str, Recording]:
@@ -84,13 +91,64 @@ class Measurements:
         return gradient_tolerances(self.params, self.steps, self.precision, self.losses, self.noise)
 
     @cached_property
-    def updates(self) -> DistanceTable:
+    def _changes(self) -> tuple[Flags, Flags]:
+        """By parameter and step, whether any setting differs, and whether the rate does."""
         steps = range(len(self.steps))
-        differ = [[bool(self.changed_settings(p, at)) for at in steps] for p in self.params]
+        changed = [[self.changed_settings(param, at) for at in steps] for param in self.params]
+        rates = [["lr" in own for own in row] for row in changed]
+        return np.array([list(map(bool, row)) for row in changed]), np.array(rates)
+
+    @cached_property
+    def updates(self) -> DistanceTable:
         kinds = self.reference.optimizer_classes | self.candidate.optimizer_classes
         return update_tolerances(
-            self.params, self.tolerances, self.precision, kinds, np.array(differ)
+            self.params, self.tolerances, self.precision, kinds, *self._changes
         )
+
+    @cached_property
+    def moment_tables(self) -> dict[str, DistanceTable]:
+        """By key. Other settings, or another convention, are judged by the updates alone."""
+        tables = {}
+        for key in self.states:
+            table = tables[key] = moment_tolerances(
+                self.params, key, self.tolerances, self.precision
+            )
+            table.tolerances[np.logical_or.accumulate(self._changes[0], 1)] = np.nan
+            if self._has_other_convention:
+                table.tolerances[:] = np.nan
+        return tables
+
+    @cached_property
+    def _has_other_convention(self) -> bool:
+        """Only one optimizer's moment starts as the gradient itself, and not as a share of it."""
+        for key, at in product(self.states, self.judged[:1]):
+            ours = np.array(
+                [p.moments[key].sizes[at] / p.gradients.sizes[at] for p in self.trained]
+            )
+            theirs = ours * [p.moments[key].ratio(at) for p in self.trained]
+            is_whole = [(abs(shares - 1) < _WHOLE).sum() for shares in (ours, theirs)]
+            if abs(is_whole[0] - is_whole[1]) > np.isfinite(theirs).sum() / 2:
+                return True
+        return False
+
+    @cached_property
+    def moments(self) -> DistanceTable:
+        """Of each parameter at each step, the moment that is nearest to its tolerance."""
+        tables = [np.array(astuple(table)) for table in self.moment_tables.values()]
+        stacked = np.array(tables or [np.full((3, len(self.params), len(self.steps)), np.nan)])
+        used = np.nan_to_num(stacked[:, 0] / stacked[:, 1], nan=-1) - np.isnan(stacked[:, 0])
+        return DistanceTable(*np.take_along_axis(stacked, used.argmax(0)[None, None], 0)[0])
+
+    def differing_moments(self, param: ComparedParam, at: int) -> list[str]:
+        where, tables = (self.params.index(param), at), self.moment_tables
+        return [
+            key for key in tables if tables[key].distances[where] > tables[key].tolerances[where]
+        ]
+
+    def table(self, quantity: Quantity) -> DistanceTable:
+        if quantity is Quantity.GRADIENTS:
+            return self.tolerances.gradients
+        return self.updates if quantity is Quantity.UPDATES else self.moments
 
     def changed_settings(self, param: ComparedParam, at: int) -> dict[str, tuple[Any, Any]]:
         if self.gradient_scale != 1:
@@ -110,9 +168,12 @@ class Measurements:
         if self.calibration is None:
             return np.zeros(len(self.steps))
         matching = Matching()
-        if self.calibration.sketched_steps >= {0, 1}:
-            matching = match(self._shards, shards_of(self.calibration, self.steps), NameMapping({}))
-        equal = all(pair.starts_equal for pair in matching.pairs)
+        if self.calibration.sketched_steps >= {self.start, self.start + 1}:
+            theirs = shards_of(self.calibration, self.steps, self.states)
+            matching = match(self._shards, theirs, NameMapping({}))
+        elif self.start:
+            return np.zeros(len(self.steps))
+        equal = self.start or all(pair.starts_equal for pair in matching.pairs)
         if not (matching.pairs and equal) or matching.unmatched:
             raise UsageError(
                 f"{self.calibration.name} cannot calibrate the comparison: it must train the "
@@ -160,9 +221,9 @@ class Measurements:
         if not self.params:
             return
         judged = {at for at in self.judged if self.steps[at] <= through}
-        tables = {Quantity.GRADIENTS: self.tolerances.gradients, Quantity.UPDATES: self.updates}
+        tables = {one: self.table(one) for one in Quantity if one is not Quantity.WEIGHTS}
         for row, param in enumerate(self.params):
-            if not (start := param.pair.alignment).hides_weights:
+            if not (self.start or (start := param.pair.alignment).hides_weights):
                 distance = max(start.start_distances)
                 yield Distance(param.label, 0, Quantity.WEIGHTS, distance, start.tolerance)
             for quantity, table in tables.items():
@@ -176,8 +237,8 @@ class Measurements:
 def _group_settings(run: Recording, param: FullParam, step: int) -> list[dict[str, Any]]:
     """Those of the parameter's group at a sketched step, on each rank that updates it."""
     found = []
-    for rank in sorted(param.ranks):
-        record, key = run.ranks[rank].sketched.get(step), (param.row.model, param.name)
+    for rank in sorted(param.updating_ranks):
+        record, key = run.ranks[rank].sketched.get(step), (param.row.model, param.row.name)
         if record is None or key not in record.table.positions:
             continue
         row = record.table.parameters[record.table.positions[key]]

@@ -64,7 +64,7 @@ def compare_outputs(
     tolerance: float,
 ) -> OutputDistances | None:
     ours = _outputs(runs[0], step, training, {})
-    theirs = _outputs(runs[1], step, training, _renamings(pairs))
+    theirs = _outputs(runs[1], step, training, renamings(pairs))
     given, taken = ours.pop(INPUT, []), theirs.pop(INPUT, [])
     same_input = min(_distances(given, taken, some=True), default=np.inf) <= tolerance
     for side in (ours, theirs):
@@ -78,7 +78,7 @@ def compare_outputs(
     return OutputDistances(distances, tolerance, same_input, random, ends) if distances else None
 
 
-def _renamings(pairs: Sequence[Pair]) -> dict[int, dict[str, str]]:
+def renamings(pairs: Sequence[Pair]) -> dict[int, dict[str, str]]:
     """For each rank whose modules were renamed, the reference's names for those it can tell."""
     names: dict[int, dict[str, str]] = {}
     for pair in pairs:
@@ -91,7 +91,7 @@ def _renamings(pairs: Sequence[Pair]) -> dict[int, dict[str, str]]:
     return {rank: own for rank, own in names.items() if any(a != b for a, b in own.items())}
 
 
-def _renamed(name: str, names: dict[str, str] | None) -> str | None:
+def renamed(name: str, names: dict[str, str] | None) -> str | None:
     if names is None or name in (INPUT, ""):
         return name
     head, tail = name, ""
@@ -104,7 +104,7 @@ def _renamed(name: str, names: dict[str, str] | None) -> str | None:
 
 
 def _outputs(
-    run: Recording, step: int, training: bool, renamings: dict[int, dict[str, str]]
+    run: Recording, step: int, training: bool, names: dict[int, dict[str, str]]
 ) -> dict[str, list[Sketch]]:
     """By module, each rank's outputs in all the step's passes, as one matrix."""
     found: dict[str, list[Sketch]] = {}
@@ -114,7 +114,7 @@ def _outputs(
             if (event.step, event.training) == (step, training):
                 for position, record in zip(*stored_records(event.sketches), strict=True):
                     own, rows, columns, _ = event.modules[position]
-                    if (name := _renamed(own, renamings.get(rank))) is not None:
+                    if (name := renamed(own, names.get(rank))) is not None:
                         sketch = Sketch.from_records((rows, columns), record, np.array(True))
                         calls[name] = [*calls.pop(name, ()), sketch]  # ordered by its last call
         for name, sketches in calls.items():

@@ -42,6 +42,7 @@ class Quantity(StrEnum):
     WEIGHTS = "weights"  # at step 0
     GRADIENTS = "gradients"
     UPDATES = "updates"
+    MOMENTS = "moments"  # an optimizer's state, such as exp_avg or momentum_buffer
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,10 @@ _KINK, _FIRST_KINK = 0.3, 0.03
 _AT_THE_KINK = 10  # times what it does to the layers before it
 _CLIPPING_ERROR = 1.5e-10  # of torch's float32 norm on a CPU, per value in a tensor
 _CALIBRATED = 3  # times what two references are apart
-_LOSS = 16  # a loss is this much more exact than a gradient
+LOSS_EXACTNESS = 16  # a loss is this much more exact than a gradient
 _SMALL = 64  # values; the gradient of so small a tensor can pass near zero
 _ADAPTIVE, _SIGNS = 0.03, 6
+_STORED_STATE = 0.02  # an optimizer may keep its state in bfloat16
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Tolerances:
     gradients: DistanceTable
     strict: Floats  # by step, without the allowance for kinks; NaN once the runs have drifted apart
     loss_differs: list[bool | None]  # by step; None where the loss tells nothing
+
+
+def is_elementwise(optimizer: str) -> bool:
+    """Others, such as Muon and Shampoo, mix a tensor's values, and can blow up their rounding."""
+    return any(word in optimizer.lower() for word in ("sgd", "adam", "rmsprop", "adagrad", "lion"))
 
 
 def relative_distances(
@@ -67,7 +73,7 @@ def gradient_tolerances(
 ) -> Tolerances:
     """`noise` is, by step, the largest distance between two references."""
     distances, scales = relative_distances(params, [p.gradients for p in params], precision)
-    follows = np.diff(steps, prepend=0) == 1
+    follows = np.diff(steps, prepend=steps[0]) == 1
     drift = _drift(params)
     carried = np.where(follows, np.roll(drift, 1), _UNSEEN * drift)
     largest = np.nan_to_num(np.fmax.reduce(distances), posinf=0)
@@ -89,16 +95,19 @@ def gradient_tolerances(
             bool(differs) and (losses.gap(step) or 0) > before
             for step, differs, before in zip(steps, loss_differs, earlier, strict=True)
         ]
-        allowance = _kink_allowance(distances, jumps) if precision.is_float32 else _KINK
+        starts_equal = all(param.pair.starts_equal for param in params) or steps[0] == 0
+        allowance = (
+            _kink_allowance(distances, jumps, starts_equal) if precision.is_float32 else _KINK
+        )
         # A kink never changes a whole gradient by one factor.
         tolerances += np.where([param.gradients.all_multiples for param in params], 0, allowance)
     return Tolerances(DistanceTable(distances, tolerances, scales), strict, loss_differs)
 
 
-def _kink_allowance(distances: Floats, loss_jumps: list[bool]) -> Floats:
+def _kink_allowance(distances: Floats, loss_jumps: list[bool], starts_equal: bool) -> Floats:
     """By step, in float32. On weights that are still exactly equal, few neurons switch."""
     allowance = np.full(len(loss_jumps), _KINK)
-    if len(allowance) > 1:
+    if starts_equal and len(allowance) > 1:
         spread = np.quantile(np.nan_to_num(distances[:, 1]), 0.75, method="lower")
         allowance[1] = _FIRST_KINK + (_AT_THE_KINK * spread if spread < _FIRST_KINK else 0)
     allowance[loss_jumps] = 0
@@ -126,7 +135,7 @@ def _loss_differs(losses: Losses, steps: Sequence[int], strict: Floats) -> list[
     for step, tolerance in zip(steps, strict, strict=True):
         gap = losses.gap(step)
         # Once it has differed with no effect, the two scripts define their loss differently.
-        found.append(None if gap is None or any(found) else bool(gap > tolerance / _LOSS))
+        found.append(None if gap is None or any(found) else bool(gap > tolerance / LOSS_EXACTNESS))
     return found
 
 
@@ -136,6 +145,7 @@ def update_tolerances(
     precision: Precision,
     kinds: set[str],
     settings_differ: Flags,
+    rate_differs: Flags,
 ) -> DistanceTable:
     """`settings_differ` marks where the optimizers' settings differ, which needs no more proof."""
     distances, scales = relative_distances(params, [p.updates for p in params], precision)
@@ -154,10 +164,25 @@ def update_tolerances(
         if is_bias or not param.sketch.depends_on_order:
             allowed[row, ~param.updates.all_multiples] = np.nan
     allowed[settings_differ] = 100 * SKETCH_ERROR
-    pairs = [(param.pair.reference, param.pair.candidate) for param in params]
-    stored = [[2 * max(roundoff(side.row.dtype) for side in pair)] for pair in pairs]
+    stored = [[2 * max(map(roundoff, param.stored_dtypes))] for param in params]
     # An update is the difference of two weights, each of them rounded.
-    cancelled = (SKETCH_ERROR + np.array(stored)) * [param.weights.sizes for param in params]
+    cancelled = (SKETCH_ERROR + stored * ~rate_differs) * [param.weights.sizes for param in params]
     tolerances = allowed + cancelled / scales
     tolerances[~(tolerances <= _MAX_UPDATE_TOLERANCE) | np.isnan(strict)] = np.nan
+    return DistanceTable(distances, tolerances, scales)
+
+
+def moment_tolerances(
+    params: Params, key: str, of_gradients: Tolerances, precision: Precision
+) -> DistanceTable:
+    """A moment is a mean of the gradients so far, or of their squares."""
+    moments = [param.moments[key] for param in params]
+    distances, scales = relative_distances(params, moments, precision)
+    strict = of_gradients.strict
+    so_far = np.fmax.accumulate(of_gradients.gradients.tolerances, 1)
+    is_multiple = np.array([own.all_multiples for own in moments])
+    tolerances = _STORED_STATE + 4 * np.where(is_multiple, np.fmax.accumulate(strict), so_far)
+    # Sums alone cannot size a difference.
+    is_sized = is_multiple | [[param.sketch.depends_on_order] for param in params]
+    tolerances[~(tolerances <= _MAX_UPDATE_TOLERANCE) | np.isnan(strict) | ~is_sized] = np.nan
     return DistanceTable(distances, tolerances, scales)

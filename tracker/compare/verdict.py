@@ -6,14 +6,18 @@ from itertools import chain
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
-from tracker.compare.causes import clipping, gradients, small_scale, updates
+from tracker.compare.buffers import buffers_in_training, differing_buffers
+from tracker.compare.causes import clipping, gradients, reduction, small_scale, state, updates
 from tracker.compare.causes.divergence import Cause, Mismatch, divergence
 from tracker.compare.causes.initial_weights import initial_weight_findings
+from tracker.compare.causes.resumes import Resume
 from tracker.compare.inconclusive import (
     Inconclusive,
+    missing_ranks,
     other_data,
     other_masks,
     too_little_evidence,
+    unchecked_resume,
     unfinished_runs,
     unusable_runs,
 )
@@ -22,6 +26,8 @@ from tracker.compare.outputs import evaluated_steps, module_name
 from tracker.compare.result import Quantity, Verdict, difference_text
 
 _AFTER_AN_UPDATE = 4  # times the tolerance of the step before
+
+_Difference = tuple[float | None, Finding | Inconclusive | None]  # and its step
 
 
 @dataclass(frozen=True)
@@ -32,34 +38,73 @@ class Judgement:
     findings: tuple[Finding, ...] = ()
     through: int = 0  # the last step that the verdict rests on
     reason: str | None = None
+    is_exact: bool = False  # the weights are equal to the bit
 
 
-def judge(runs: Measurements) -> Judgement:
+def judge(runs: Measurements, is_last: bool = True) -> Judgement:
+    """Of runs from their start. Unless `is_last`, the candidate goes on after a resume."""
     if not (runs.reference.steps or runs.candidate.steps) and (of_outputs := _judge_outputs(runs)):
         return of_outputs
     if why := next(unusable_runs(runs), None):
         return _inconclusive(why)
     if findings := tuple(initial_weight_findings(runs.matching)):
         return _diverged(*findings)
-    last = runs.steps[runs.judged[-1]] if runs.judged else 0
-    found_at = [*_in_training(runs), *_in_evaluation(runs)]
+    start = f"The runs match: {phrases.count(len(runs.params), 'parameter')} start equal, and their"
+    return _judge_steps(runs, _first_difference(runs), start, is_last)
+
+
+def judge_resumed(resume: Resume, is_last: bool) -> Judgement:
+    runs, start = resume.runs, f"After the resume at step {resume.start} the"
+    if why := next(missing_ranks(runs), None):
+        return _inconclusive(why)
+    if exact := resume.exact_steps:
+        limits = dict.fromkeys(exact, runs.precision.tolerance)
+        if buffers := state.other_buffers(list(differing_buffers(runs, limits, True))):
+            return _diverged(buffers)
+        if is_last and (why := next(unfinished_runs(runs), None)):
+            return _inconclusive(why, exact[-1])
+        summary = f"{start} weights are equal to the bit, up to step {exact[-1]}."
+        return Judgement(Verdict.MATCH, summary, through=exact[-1], is_exact=True)
+    step, found = first = _first_difference(runs) if runs.params else (None, None)
+    in_updates = isinstance(found, Finding) and _is_of_the_optimizer(found)
+    if lost := resume.finding(None if step is None else int(step), in_updates):
+        return _diverged(lost)
+    if why := next(unchecked_resume(runs), None):
+        return _inconclusive(why, resume.start)
+    return _judge_steps(runs, first, start, is_last)
+
+
+def _is_of_the_optimizer(finding: Finding) -> bool:
+    causes = Cause.UPDATES, Cause.OPTIMIZER_STATE
+    return finding.evidence["cause"] in causes and not finding.evidence.get("settings")
+
+
+def _first_difference(runs: Measurements) -> _Difference:
+    found_at: list[_Difference] = [*_in_training(runs), *_in_evaluation(runs)]
     others = updates.partly_skipped(runs), small_scale.finding(runs)
-    found_at += [(other.step or 0, other) for other in others if other]
-    if found_at:
-        step, found = min(found_at, key=lambda found: found[0])
-        if isinstance(found, Inconclusive):
-            return _inconclusive(found, int(step) - 1)
+    found_at += [(other.step, other) for other in others if other]
+    differences = buffers_in_training(runs)
+    # A constant that differs is a cause of what else differs at that step; a statistic, an effect.
+    if buffers := state.other_buffers([one for one in differences if one.is_constant]):
+        found_at.insert(0, (buffers.step, buffers))
+    if buffers := state.other_buffers(differences):
+        found_at.append((buffers.step, buffers))
+    return min(found_at, key=lambda found: found[0] or 0, default=(None, None))
+
+
+def _judge_steps(runs: Measurements, first: _Difference, start: str, is_last: bool) -> Judgement:
+    """`start` begins the sentence that tells of a match."""
+    step, found = first
+    last = runs.steps[runs.judged[-1]] if runs.judged else runs.start
+    if isinstance(found, Inconclusive):
+        return _inconclusive(found, int(step or 1) - 1)
+    if found := found or updates.later_learning_rate(runs, last):
         return _diverged(found)
-    if rate := updates.later_learning_rate(runs, last):
-        return _diverged(rate)
-    if why := next(chain(unfinished_runs(runs), too_little_evidence(runs)), None):
+    if is_last and (why := next(chain(unfinished_runs(runs), too_little_evidence(runs)), None)):
         return _inconclusive(why, last)
     steps = phrases.spans(runs.steps[at] for at in runs.judged)
-    summary = (
-        f"The runs match: {phrases.count(len(runs.params), 'parameter')} start equal, and their "
-        f"gradients and updates agree within {runs.precision.dtype} rounding at steps {steps}."
-    )
-    return Judgement(Verdict.MATCH, summary, through=last)
+    agreed = f"gradients and updates agree within {runs.precision.dtype} rounding at steps {steps}"
+    return Judgement(Verdict.MATCH, f"{start} {agreed}." if steps else "", through=last)
 
 
 def _diverged(first: Finding, *others: Finding) -> Judgement:
@@ -79,7 +124,8 @@ def _in_training(runs: Measurements) -> Iterator[tuple[int, Finding | Inconclusi
         found: Finding | Inconclusive | None = None
         if mismatch.params:
             found = (
-                clipping.clipped_per_rank(mismatch)
+                reduction.unreduced_gradients(mismatch)
+                or clipping.clipped_per_rank(mismatch)
                 or clipping.spread_by_clipping(mismatch)
                 or gradients.scaled_gradients(mismatch)
                 or other_data(runs, step)
@@ -88,6 +134,8 @@ def _in_training(runs: Measurements) -> Iterator[tuple[int, Finding | Inconclusi
             )
         elif at == runs.judged[0]:
             found = gradients.scaled_before_clipping(runs, at)
+        if found is None and (mismatch := Mismatch(runs, Quantity.MOMENTS, at)).params:
+            found = state.other_moments(mismatch)
         if found is None and (mismatch := Mismatch(runs, Quantity.UPDATES, at)).params:
             found = updates.other_updates(mismatch)
         if found is not None:

@@ -64,6 +64,8 @@ DIVERGENCES = [
     (("--clip 0.02", 0, CLIP), 1, "stem.weight", scale(2, "differs")),
     (("--clip 0", 0, CLIP), 1, "stem.weight", PER_RANK | {"clipping": "differs"}),
     (("--error 0.3", 0, "--clip 100"), 1, "body.weight", scale(1.3)),
+    (("summed --accumulate 4", 0, "--clip 1"), 1, "stem.weight", scale(4)),
+    (("--error 9", 0, "--clip 1"), 1, "body.weight", PER_RANK | {"clipping": "spreads_it"}),
     (("uncleared", 0, ""), 2, "head.bias", {"cause": "backward", "stale_gradients": True}),
     (("", 2, ""), 1, "stem.weight", {"cause": "unreduced_gradients", "reduction": "mean"}),
     (("frozen", 0, ""), 1, "stem.weight", {"cause": "missing_gradients"}),

@@ -95,11 +95,13 @@ def spread_by_clipping(mismatch: Mismatch) -> Finding | None:
     """Clipping that is right spreads an error in a few gradients over all, as one factor."""
     runs, step, at = mismatch.runs, mismatch.step, mismatch.at
     ours, theirs = (norms_before(run, step) for run in runs.sides.values())
-    if not (ours and theirs and min(theirs) > 0 and _same_inputs(mismatch)):
+    if not (ours and theirs and min(*ours, *theirs) > 0 and _same_inputs(mismatch)):
         return None
-    if limit(runs, at) is None or not _is_near(*whole_norms(runs, at)):
+    wholes = whole_norms(runs, at)
+    is_unclipped = _is_near(wholes[0], ours[0]), _is_near(wholes[1], theirs[0])
+    if all(is_unclipped) or not (any(is_unclipped) or _is_near(*wholes)) or not all(wholes):
         return None
-    factor, multiples = ours[0] / theirs[0], mismatch.multiples
+    factor, multiples = wholes[1] / theirs[0] * ours[0] / wholes[0], mismatch.multiples
     ratios = dict(zip(multiples, mismatch.ratios(multiples), strict=True))
     spread = runs.tolerances.strict[at]
     odd = [

@@ -29,6 +29,13 @@ class Cause(StrEnum):
     BACKWARD = "backward"
     GRADIENTS = "gradients"
     UPDATES = "updates"
+    OPTIMIZER_STATE = "optimizer_state"
+    UPDATE_PER_SHARD = "update_per_shard"
+    BUFFERS = "buffers"
+    LOST_WEIGHTS = "lost_weights"
+    DATA_POSITION = "data_position"
+    RNG_STATE = "rng_state"
+    SCHEDULER = "scheduler"
 
 
 def divergence(
@@ -71,14 +78,15 @@ class Mismatch:
 
     def __init__(self, runs: Measurements, quantity: Quantity, at: int) -> None:
         self.runs, self.quantity, self.at, self.step = runs, quantity, at, runs.steps[at]
-        self._of_gradients = quantity is Quantity.GRADIENTS
-        self._table = runs.tolerances.gradients if self._of_gradients else runs.updates
+        self._table = runs.table(quantity)
         exceeds = self._table.distances[:, at] > self._table.tolerances[:, at]
         self._rows = {runs.params[row]: row for row in np.flatnonzero(exceeds)}
         self.params = list(self._rows)  # in the model's order
 
     def gaps(self, param: ComparedParam) -> Distances:
-        return param.gradients if self._of_gradients else param.updates
+        if self.quantity is Quantity.MOMENTS:
+            return param.moments[self.runs.differing_moments(param, self.at)[0]]
+        return param.gradients if self.quantity is Quantity.GRADIENTS else param.updates
 
     def distance(self, param: ComparedParam) -> float:
         return float(self._table.distances[self._rows[param], self.at])
@@ -122,7 +130,8 @@ class Mismatch:
         if len(furthest) > 1:
             share = f"{len(furthest):,} of {len(self.runs.params):,} parameters"
             extent = f"{share} differ, and {worst.label} most. Its {self.quantity} {size}."
-        if (unseen := self.runs.steps[self.at - 1] + 1) < self.step:
+        is_seen = ~np.isnan(self._table.distances[:, : self.at]).all(0)
+        if (unseen := self.runs.steps[max(np.flatnonzero(is_seen), default=0)] + 1) < self.step:
             extent += f" It may have begun at any step from {unseen} on."
         ranks = (p.ranks_beyond(self.gaps(p), self.at, self.limit(p)) for p in first or self.params)
         return divergence(

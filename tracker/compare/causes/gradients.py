@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from functools import reduce
-from operator import add
 
 import numpy as np
 
@@ -13,14 +11,10 @@ from tracker.compare.alignment import Transform
 from tracker.compare.causes import clipping
 from tracker.compare.causes.divergence import Cause, Mismatch, divergence, factor_text, named
 from tracker.compare.causes.initial_weights import misplaced_shards
-from tracker.compare.distances import ComparedParam
 from tracker.compare.measurements import Measurements
 from tracker.compare.outputs import module_name
 from tracker.compare.recording import Recording
-from tracker.compare.shards import GRADIENTS
-from tracker.compare.sketch import distance
 
-_TIED = " In the reference they are one tied tensor."
 _SCALE_ADVICE = (
     "Make each step's gradient the mean over the global batch: divide once by the data-parallel "
     "ranks and once by the accumulation steps, and unscale any loss scale."
@@ -51,6 +45,9 @@ def scaled_gradients(mismatch: Mismatch) -> Finding | None:
     else:
         factor, why = _explained(mismatch.runs, factor, spread)
         times = factor_text(factor)
+    if not why and mismatch.is_everywhere and (before := _before_clipping(mismatch, spread)):
+        factor, why = before
+        times, why = factor_text(factor), f" before they are clipped{why}"
     advice = _SCALE_ADVICE
     if of_clipping := None if why else clipping.advice(mismatch):
         advice = of_clipping
@@ -64,6 +61,17 @@ def scaled_gradients(mismatch: Mismatch) -> Finding | None:
     summary = f"At step {step} {whose} are {times} times the reference's{why}."
     clipped = "differs" if of_clipping else None
     return mismatch.finding(Cause.GRADIENT_SCALE, summary, advice, ratio=factor, clipping=clipped)
+
+
+def _before_clipping(mismatch: Mismatch, spread: float) -> tuple[float, str] | None:
+    """The count by which the unclipped norms differ, as when only one run reaches the limit."""
+    ours, theirs = (
+        clipping.norms_before(run, mismatch.step) for run in mismatch.runs.sides.values()
+    )
+    if not (ours and theirs and ours[0]) or np.ptp(theirs) > spread * theirs[0]:
+        return None
+    factor, why = _explained(mismatch.runs, theirs[0] / ours[0], spread)
+    return (factor, why) if why else None
 
 
 def _explained(runs: Measurements, factor: float, spread: float) -> tuple[float, str]:
@@ -130,7 +138,7 @@ def other_gradients(mismatch: Mismatch) -> Finding:
     loss_differs = runs.tolerances.loss_differs[mismatch.at]
     if step == 1 and loss_differs is not False and (found := misplaced_shards(runs.matching.pairs)):
         return found
-    return _missing_parameters(mismatch) or _unreduced(mismatch) or _forward_or_backward(mismatch)
+    return _missing_parameters(mismatch) or _forward_or_backward(mismatch)
 
 
 def _missing_parameters(mismatch: Mismatch) -> Finding | None:
@@ -151,36 +159,6 @@ def _missing_parameters(mismatch: Mismatch) -> Finding | None:
                 parameters=names,
                 ranks=mismatch.runs.candidate.ranks,
             )
-    return None
-
-
-def _unreduced(mismatch: Mismatch) -> Finding | None:
-    """Replicas that each have a part of the gradient: their sum or mean is the reference's."""
-    found: dict[str, list[ComparedParam]] = {}
-    for param in mismatch.params:
-        same = [p for p in mismatch.runs.params if p.pair.reference is param.pair.reference]
-        own = (r.sketch[GRADIENTS, mismatch.at] for p in same for _, r in p.pair.alignment.pairs)
-        parts = list({sketch.values.tobytes(): sketch for sketch in own if sketch.seen}.values())
-        if len(parts) > 1:
-            total, whole = reduce(add, parts), param.sketch[GRADIENTS, mismatch.at]
-            for word, share in (("sum", 1), ("mean", 1 / len(parts))):
-                if distance(whole, total.times(share)) <= mismatch.limit(param):
-                    found.setdefault(word, []).append(param)
-    for word, params in found.items():
-        if len(params) < 0.8 * len(mismatch.params):
-            continue  # a missing all-reduce inside the backward pass, which spoils others too
-        tied = len({param.pair.candidate.name for param in params}) > 1 and all(
-            param.pair.reference.row.aliases for param in params
-        )
-        return mismatch.finding(
-            Cause.UNREDUCED_GRADIENTS,
-            f"At step {mismatch.step} each replica of {mismatch.named(params)} has a different "
-            f"gradient, and their {word} is the reference's.{_TIED if tied else ''}",
-            f"All-reduce these gradients to their {word} over the replicas, before the optimizer "
-            "steps.",
-            params,
-            reduction=word,
-        )
     return None
 
 

@@ -6,6 +6,7 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding
 from tracker.compare.causes.divergence import Cause, Mismatch, divergence, factor_text
 from tracker.compare.measurements import Measurements, same_setting
+from tracker.compare.tolerances import is_elementwise
 
 
 def other_updates(mismatch: Mismatch) -> Finding:
@@ -17,6 +18,8 @@ def other_updates(mismatch: Mismatch) -> Finding:
     kinds = [", ".join(sorted(run.optimizer_classes)) for run in (runs.candidate, runs.reference)]
     if kinds[0] != kinds[1]:
         reasons.append(f"the optimizer is {kinds[0]} instead of {kinds[1]}")
+    if not changed and (found := _per_shard(mismatch)):
+        return found
     advice = "Give both runs the same optimizer settings, parameter groups and schedule."
     if not reasons:
         advice = (
@@ -36,6 +39,25 @@ def other_updates(mismatch: Mismatch) -> Finding:
         f"not{': ' if reasons else ''}{'; '.join(reasons)}.",
         advice,
         settings={key: list(values) for key, values in changed.items()},
+    )
+
+
+def _per_shard(mismatch: Mismatch) -> Finding | None:
+    """A rule that needs the whole tensor, and just the tensors that only the candidate shards."""
+    runs = mismatch.runs
+    kinds = sorted(kind for kind in runs.candidate.optimizer_classes if not is_elementwise(kind))
+    layouts = [(p.pair.alignment.reference, p.pair.alignment.candidate) for p in mismatch.params]
+    is_split = all(len(b.replicas[0].ranks) > len(a.replicas[0].ranks) for a, b in layouts)
+    is_still = not any(mismatch.ratios(mismatch.params))
+    if not (kinds and is_split) or is_still or "by hand" in kinds:
+        return None
+    verb = "orthogonalises" if "muon" in kinds[0].lower() else "treats"
+    return mismatch.finding(
+        Cause.UPDATE_PER_SHARD,
+        f"At step {mismatch.step} the gradients agree, but the updates of {mismatch.named()} do "
+        f"not. The candidate shards these, so {kinds[0]} most likely {verb} each shard by itself.",
+        "Gather each matrix, or all-reduce its norms, before the update is computed. Scale the "
+        "update by the whole shape, and then apply each rank's part of it.",
     )
 
 
