@@ -21,6 +21,8 @@ from .modes import is_batch_norm
 MAX_EVENTS, MAX_WATCHES = 16, 4
 MIN_WATCHED = 64  # steps
 
+_COUNT = "num_batches_tracked"
+
 
 class _Counts(NamedTuple):
     """Of one step."""
@@ -44,7 +46,8 @@ class ExtraForwards(Instrument):
         self._layer: Callable[[], Any] = lambda: None
         self._names = "", ""
         self._momentum: float | None = None
-        self._version = 0, 0  # the id of the count, and its version
+        self._count = self._version = 0  # the id of the layer's count, and its version
+        self._steady: int | None = None  # the writes of each of the last steps, if they are alike
         self._recent: deque[_Counts] = deque(maxlen=3)
         self._no_grad = self._events = self._watches = 0
 
@@ -58,7 +61,7 @@ class ExtraForwards(Instrument):
         trained = {step.rows[at].model for at in step.held}
         for model, root in self.probe.instrument(TorchSteps).table.models().items():
             for prefix, module in named_modules(root) if model in trained else ():
-                if is_batch_norm(module) and module.training and _count(module) is not None:
+                if is_batch_norm(module) and module.training and module.track_running_stats:
                     self._layer, self._names = weakref.ref(module), (model, prefix.rstrip("."))
                     self._momentum = module.momentum
                     self._hook()
@@ -74,7 +77,7 @@ class ExtraForwards(Instrument):
         """The statistics are being estimated anew, as by `update_bn`."""
         if module is self._layer():
             self._recent.clear()
-            self._version = 0, 0
+            self._count, self._steady = 0, None
 
     def after_update(self, step: Step) -> None:
         if step.updates:
@@ -84,25 +87,31 @@ class ExtraForwards(Instrument):
             self._stop_watching()
             self.probe.set_idle(self, True)
             return
-        if (counts := self._take_counts(layer)) is None:
+        if (count := layer._buffers.get(_COUNT)) is None:
             return
-        recent = self._recent
-        if len(recent) == 3 and recent[2].writes > max(recent[1].writes, counts.writes):
-            self._write_extra(step.number - 1, recent[2], recent[1])
-        elif len(recent) > 1 and counts.writes > recent[-1].writes == recent[-2].writes > 0:
-            self._watch(step.number)
-        recent.append(counts)
-        if 0 < self._until < step.number:
-            self._stop_watching()
+        if id(count) != self._count:
+            # A tensor that was made in inference mode has no version.
+            self._count, self._version = (
+                (0, 0) if count.is_inference() else (id(count), count._version)
+            )
+            self._no_grad = 0
+            return
+        writes = count._version - self._version
+        self._version += writes
+        if writes != self._steady:
+            self._see(step.number, _Counts(writes, self._no_grad if self._until else None))
 
-    def _take_counts(self, layer: Any) -> _Counts | None:
-        if (count := _count(layer)) is None:
-            return None
-        before, self._version = self._version, (id(count), count._version)
-        no_grad, self._no_grad = self._no_grad, 0
-        if before[0] != id(count):
-            return None
-        return _Counts(self._version[1] - before[1], no_grad if self._until else None)
+    def _see(self, number: int, counts: _Counts) -> None:
+        recent, self._no_grad = self._recent, 0
+        if len(recent) == 3 and recent[2].writes > max(recent[1].writes, counts.writes):
+            self._write_extra(number - 1, recent[2], recent[1])
+        elif len(recent) > 1 and counts.writes > recent[-1].writes == recent[-2].writes > 0:
+            self._watch(number)
+        recent.append(counts)
+        if 0 < self._until < number:
+            self._stop_watching()
+        is_steady = not self._until and recent.count(counts) == recent.maxlen
+        self._steady = counts.writes if is_steady else None
 
     def _watch(self, number: int) -> None:
         """For long enough to see the next validation, if this was the first."""
@@ -139,9 +148,3 @@ class ExtraForwards(Instrument):
 def _base() -> type:
     base: type = sys.modules["torch"].nn.modules.batchnorm._BatchNorm
     return base
-
-
-def _count(layer: Any) -> Any:
-    """None for a tensor that was made in inference mode, which has no version."""
-    count = layer._buffers.get("num_batches_tracked")
-    return None if count is None or count.is_inference() else count

@@ -65,8 +65,8 @@ class _Trained:
         # One of each kind from each of the models' main parts.
         parts = {(one.kind, one.model, one.path[:2][-1][0]): one for one in reversed(self.layers)}
         self.sentinels = [one.module for one in parts.values()][:MAX_SENTINELS]
-        self.flags: list[bool] | None = None
-        self.read_at = 0
+        self.flags: list[tuple[weakref.ref[Any], bool]] = []  # theirs, when last read
+        self.read_at = 0  # the step at which all are read in any case
 
     def _add(self, model: str, modules: dict[str, Any], trained: set[str]) -> None:
         for prefix, module in modules.items():
@@ -137,11 +137,19 @@ class Modes(Instrument):
         rows, trained = self._trained.get(number, (None, None))
         if trained is None or rows is not step.rows:
             trained = self._describe(step, trained)
-        flags = [getattr(one(), "training", True) for one in trained.sentinels]
-        if flags == trained.flags and step.number < trained.read_at + READ_ALL_EVERY:
-            return
+        for reference, was_training in trained.flags:
+            if getattr(reference(), "training", True) is not was_training:
+                break
+        else:
+            if step.number < trained.read_at:
+                return
+        self._read(step, trained, validated)
+
+    def _read(self, step: Step, trained: _Trained, validated: bool | None) -> None:
+        number = step.optimizer_number
         modules, is_first = trained.in_eval(), trained.read_at == 0
-        trained.flags, trained.read_at = flags, step.number
+        trained.flags = [(one, _is_training(one)) for one in trained.sentinels]
+        trained.read_at = step.number + READ_ALL_EVERY
         if modules != self._written.get(number, []):
             self._written[number] = modules
             event = ModeEvent(step=step.number, optimizer=number, modules=modules, first=is_first)
