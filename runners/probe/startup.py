@@ -48,6 +48,7 @@ from .instruments.training.precision import Precision, Rounding
 from .instruments.training.settings import IntendedDivergence, Settings
 from .instruments.training.sketches import Randomness, Sketches
 from .instruments.training.stale_gradients import StaleGradients
+from .instruments.training.state_sketches import StateSketches
 from .instruments.training.unreached import Unreached
 from .instruments.training.unstepped import Unstepped
 from .instruments.training.weights import Weights
@@ -92,6 +93,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Renames,
     CheckpointFiles,
     Sketches,
+    StateSketches,
     Samples,
     Randomness,
     Rounding,

@@ -21,13 +21,14 @@ def compare_named(
     tolerance: float | None,
 ) -> Comparison:
     second = None if calibration is None else _read(calibration)
-    return compare_recordings(_read(reference), _read(candidate), mapping, second, tolerance)
+    theirs = _read(candidate)
+    return compare_recordings(_read(reference, theirs), theirs, mapping, second, tolerance)
 
 
-def _read(given: Any) -> Recording:
+def _read(given: Any, candidate: Recording | None = None) -> Recording:
     """A run's name comes before a file's, unless it is plainly a file's."""
     if isinstance(given, RunFolder):
-        return Recording.read(given)
+        return Recording.read(given, candidate)
     name = os.fspath(given) if isinstance(given, os.PathLike) else str(getattr(given, "id", given))
     if isinstance(given, os.PathLike) or name.lower().endswith(SUFFIX):
         return read_fingerprint(Path(name))
@@ -39,4 +40,4 @@ def _read(given: Any) -> Recording:
         if os.path.isfile(name):
             return read_fingerprint(Path(name))
         raise
-    return Recording.read(folder)
+    return Recording.read(folder, candidate)
