@@ -32,7 +32,10 @@ class DataPosition:
             )
             return Difference("data order", clause)
         follows = self._known_to_follow()
-        if follows is not None and before.digests[follows] == after.digests[0]:
+        # An earlier epoch, or an earlier model's training, may show that these two belong together.
+        if (
+            (before.digests[:-1] == before.digests[-1]) & (before.digests[1:] == after.digests[0])
+        ).any():
             return None
         if (replayed := self._replayed()) is None:
             return self._by_numbers()
@@ -41,15 +44,14 @@ class DataPosition:
         has_gone_past = len(after.steps) > period
         if has_gone_past and after.digests[period] == after.digests[0] and follows is None:
             return None
-        first = f"step {phrases.step(int(after.steps[0]))}"
-        ago = f"the batch of {phrases.count(period, 'step')} before"
+        back = f"step {phrases.step(int(after.steps[0]))} went back {phrases.count(period, 'step')}"
         if self._has_ended and follows is None:
-            clause = f"the next epoch was shuffled as an earlier one: {first} got {ago}"
+            clause = f"the next epoch was shuffled as an earlier one: {back} in the data"
             return Difference("data order", clause) if self.resumed.shuffled else None
         is_known = follows is not None or has_gone_past or self._has_ended is not None
-        clause = f"batches were trained on again: {first} got {ago}"
+        clause = f"batches were trained on again: {back} in the data"
         if follows is not None:
-            clause = f"the data went on from another place: {first} got {ago}"
+            clause = f"the place in the epoch was lost: {back} in the data"
         return Difference("data", clause, may_be_meant=not is_known)
 
     @cached_property
