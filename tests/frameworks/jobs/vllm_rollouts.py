@@ -19,8 +19,10 @@ def serve(connection):
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
     from vllm.v1.worker.gpu_worker import Worker
 
+    type(current_platform).check_and_update_config = lambda *_: None  # it sets up the runner
     arguments = EngineArgs("qwen", skip_tokenizer_init=True, dtype="float32", enforce_eager=True)
     config = arguments.create_engine_config()
     with socket.socket() as free:
@@ -31,7 +33,7 @@ def serve(connection):
         initialize_model_parallel()
         model = initialize_model(config)
     worker = Worker.__new__(Worker)
-    worker.vllm_config, worker._pp_transport = config, None
+    worker.vllm_config, worker._pp_transport, worker.iteration_timer = config, None, None
     worker.annotate_profile = lambda _: nullcontext()
     worker.model_runner = SimpleNamespace(
         get_model=lambda: model, execute_model=lambda *_: None, is_pooling_model=False

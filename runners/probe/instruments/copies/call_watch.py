@@ -14,7 +14,8 @@ from types import FunctionType
 from typing import Any, Callable
 
 from ...core import Instrument
-from ...device.tensors import compiling_check
+from ...device.cuda import capturing
+from ...device.tensors import compiling_check, in_backward
 from ...models.registry import ModuleRegistry
 
 _ENTRY = "_compiled_call_impl"
@@ -87,3 +88,11 @@ def watch_method(kind: type, name: str, listen: Callable[[Any], None]) -> None:
             return copy.copy, (method,)
 
     setattr(home, name, Method())
+
+
+def is_plain_call() -> bool:
+    """Under a tracer, a transform or a mode, the probe's own operations would be caught too."""
+    native = sys.modules["torch"]._C
+    is_transformed = native._functorch.peek_interpreter_stack() is not None
+    is_traced = native._get_tracing_state() or native._len_torch_dispatch_stack()
+    return not (is_transformed or is_traced or in_backward() or capturing())

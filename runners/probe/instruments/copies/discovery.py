@@ -130,6 +130,8 @@ def _is_readable(parameter: Any) -> bool:
 
 
 def _has_forward(module: Any) -> bool:
+    if "forward" in vars(module):  # as what `torch.compile` returns has it
+        return True
     return type(module).forward is not sys.modules["torch"].nn.Module.forward
 
 

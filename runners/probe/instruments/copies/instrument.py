@@ -10,11 +10,10 @@ from typing import Any
 from ...backends.step_machine import callers
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
-from ...device.cuda import capturing
-from ...device.tensors import in_backward, tensors_in
+from ...device.tensors import tensors_in
 from ...models.registry import ModuleRegistry
 from ...process_log import has_ranks
-from .call_watch import CallWatch, is_watchable, watch_method
+from .call_watch import CallWatch, is_plain_call, is_watchable, watch_method
 from .discovery import Copy, Trained, address, find_copies
 from .readings import FULL_USES, Readings
 
@@ -158,13 +157,13 @@ class Copies(Instrument):
     def _may_be_new(self, module: Any) -> bool:
         if self._trains:
             is_trained = self._rows is None or id(module) in self._registry.watched
-            return not is_trained and _is_plain_call() and self._may_search()
+            return not is_trained and is_plain_call() and self._may_search()
         torch = sys.modules["torch"]
         learns = any(one is not None and one.requires_grad for one in module._parameters.values())
         if learns and module.training and torch.is_grad_enabled() and not self._reloaded:
             return False
         is_loader = torch.utils.data.get_worker_info() is not None
-        if is_loader or not (_is_plain_call() and self._may_search()):
+        if is_loader or not (is_plain_call() and self._may_search()):
             return False
         return not any("pipelining" in code.co_filename for code in callers())  # a frozen stage
 
@@ -177,7 +176,7 @@ class Copies(Instrument):
                 self._arm()
         elif self._trains and readings.used_at == self.probe.completed + 1:
             self._watch.due.discard(key)
-        elif _is_plain_call():
+        elif copy.has_run or is_plain_call():
             if is_first := not copy.has_run:
                 copy.narrow_entries(module)
             readings = self._use(readings)
@@ -282,18 +281,10 @@ class Copies(Instrument):
             self._watch_loaders(model)
             self._arm()
         readings.adapters = adapters
-        if not (self._trains and readings.used_at == self.probe.completed + 1) and not capturing():
+        if not (self._trains and readings.used_at == self.probe.completed + 1):
             self._use(readings)
 
 
 def _are_alike(readings: Readings, copy: Copy) -> bool:
     """A copy that the script casts between its uses is still the same."""
     return [row[:2] for row in readings.copy.rows] == [row[:2] for row in copy.rows]
-
-
-def _is_plain_call() -> bool:
-    """Under a tracer, a transform or a mode, the probe's own operations would be caught too."""
-    native = sys.modules["torch"]._C
-    is_transformed = native._functorch.peek_interpreter_stack() is not None
-    is_traced = native._get_tracing_state() or native._len_torch_dispatch_stack()
-    return not (is_transformed or is_traced or in_backward() or capturing())

@@ -17,6 +17,7 @@ from ...device.tensors import own_shard, stored
 from ...events import CopyEvent, CopyReadEvent, Refresh
 from ...log import pack
 from ..training.frozen import MIN_BYTES
+from .call_watch import is_plain_call
 from .discovery import Copy, address
 
 # So many uses of a small copy are all read, and as many of its refreshes. Of a large one, fewer.
@@ -81,7 +82,7 @@ class Readings:
         in_full = FULL_USES if self._is_small else FULL_REFRESHES_IF_LARGE
         waiting = len(self._refreshes)
         is_news = waiting >= (1 if self.refreshed <= in_full else REFRESHES_PER_READING)
-        if is_news or (may_read and self.uses >= self._next_reading):
+        if (is_news or (may_read and self.uses >= self._next_reading)) and is_plain_call():
             self.read(step)
 
     def read(self, step: int) -> None:
@@ -97,6 +98,8 @@ class Readings:
             self._note(step)
         if written:  # the last is the least likely to be frozen
             self._glance_at(written[-1])
+        elif uses >= FULL_USES and len(self._sentinels) > 1:
+            self._glance_at(len(parameters) - 1)
         self.addresses = set(map(address, parameters))
         event = CopyReadEvent(number=0, time=time.time(), step=step, uses=uses)
         changed = then(_if_changed, last, now)
