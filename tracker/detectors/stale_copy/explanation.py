@@ -86,7 +86,9 @@ def _summary(copies: list[CopyHistory], verdict: Verdict, model: str, names: lis
             fact = f"is refreshed again and again, but never changes while {model} trains"
         case Fault.STOPPED:
             last = phrases.step(verdict.last_update or 0)
-            pace = {None: "", 1: " every step"}.get(verdict.period, f" every {verdict.period} steps")
+            pace = {None: "", 1: " every step"}.get(
+                verdict.period, f" every {verdict.period} steps"
+            )
             fact = f"followed the trained {model}{pace} until step {last}, and no longer does"
         case Fault.ROUNDED:
             fact = f"is updated again and again, but has hardly moved towards the trained {model}"

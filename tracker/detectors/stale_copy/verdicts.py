@@ -26,7 +26,16 @@ _HIDDEN = dict.fromkeys(("float64", "float32", "float16"), 2e-3) | {"bfloat16": 
 _HIDDEN_IF_QUANTISED = 0.1
 
 _FROZEN_WORDS = {"ref", "reference", "frozen", "pretrained", "sft", "anchor", "initial", "prior"}
-_FROZEN_WORDS |= {"best", "champion", "incumbent", "baseline", "opponent", "opponents", "league", "past"}
+_FROZEN_WORDS |= {
+    "best",
+    "champion",
+    "incumbent",
+    "baseline",
+    "opponent",
+    "opponents",
+    "league",
+    "past",
+}
 _AVERAGE_WORDS = {"ema", "averaged", "polyak", "momentum"}
 _FOLLOWER_WORDS = {"target", "rollout", "engine"}
 
