@@ -10,6 +10,7 @@ UNCLIPPED = PlantedFault("unclipped", "gradient_scale", 1)
 LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "words.weight")
 PRIMED = PlantedFault("primed", "updates", 1)
 FIRST_STAGE_NORM = PlantedFault("first_stage_norm", "gradient_scale", 1)
+UNSCALED = PlantedFault("unscaled", "gradient_scale", 1)
 UNTIE = PlantedFault("untie", "unreduced_gradients", 1, "words.weight")
 
 
@@ -28,7 +29,7 @@ def zero(stage, precision, *faults, offload=False, **others):
 
 CASES = (
     zero(0, "bf16", PRIMED),
-    zero(0, "fp16", UNCLIPPED),
+    zero(0, "fp16", UNSCALED),
     zero(1, "fp32", RATE, ranks=4),
     zero(1, "bf16", DIVIDED_TWICE),
     zero(1, "fp16", FORWARD),

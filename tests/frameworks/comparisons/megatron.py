@@ -1,11 +1,10 @@
 from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
-from tests.frameworks.comparisons.deepspeed import RATE
+from tests.frameworks.comparisons.deepspeed import RATE, UNSCALED
 from tests.frameworks.jobs.witness import FAULT_STEP
 
 STALE = PlantedFault("stale", "backward", 2)
 UNREDUCED = PlantedFault("unreduced", "unreduced_gradients", 1)
 LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "embedding.word_embeddings.weight")
-UNSCALED = PlantedFault("unscaled", "gradient_scale", 1)
 UNMARKED = PlantedFault("unmarked", "unreduced_gradients", 1)
 DRIFT = PlantedFault("drift", "backward", FAULT_STEP, "decoder.final_layernorm.bias")
 

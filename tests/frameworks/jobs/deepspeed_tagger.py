@@ -87,6 +87,9 @@ for step in range(1, options.steps + 1):
         loss = tagger.loss_of(engine(tokens), labels)
         if options.fault == "empty" and step >= witness.FAULT_STEP:
             loss = 0 * loss
+        if (options.stage, options.precision) == (0, "fp16") and options.fault != "unscaled":
+            # Without ZeRO, it divides the gradients by a scale that it never gave to the loss.
+            loss = loss * engine.optimizer.loss_scale
         # DeepSpeed divides by the accumulation steps itself.
         engine.backward(loss / ACCUMULATED if options.fault == "divided_twice" else loss)
         engine.step()
