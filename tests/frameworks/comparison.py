@@ -31,6 +31,7 @@ class PlantedFault:
     cause: str  # as docs/compare.md lists them
     step: int
     parameter: str | None = None  # is the first that is named; None where all differ alike
+    what: str = ""  # the mistake in a few words, for the table in docs/compare.md
 
     def is_named_by(self, comparison):
         if comparison.verdict is not Verdict.DIVERGED:

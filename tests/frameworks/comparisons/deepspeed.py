@@ -2,16 +2,32 @@ from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
 from tests.frameworks.jobs.witness import FAULT_STEP
 
 PRELOAD = ("deepspeed", "torch._inductor.compile_fx")  # which `initialize` goes on to import
-FORWARD = PlantedFault("forward", "forward", FAULT_STEP)
-BACKWARD = PlantedFault("backward", "backward", FAULT_STEP, "blocks.0.up.bias")
-RATE = PlantedFault("rate", "updates", FAULT_STEP)
-DIVIDED_TWICE = PlantedFault("divided_twice", "gradient_scale", 1)
-UNCLIPPED = PlantedFault("unclipped", "gradient_scale", 1)
-LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "words.weight")
-PRIMED = PlantedFault("primed", "updates", 1)
-FIRST_STAGE_NORM = PlantedFault("first_stage_norm", "gradient_scale", 1)
-UNSCALED = PlantedFault("unscaled", "gradient_scale", 1)
-UNTIE = PlantedFault("untie", "unreduced_gradients", 1, "words.weight")
+FORWARD = PlantedFault("forward", "forward", FAULT_STEP, what="A norm's epsilon changes")
+BACKWARD = PlantedFault(
+    "backward",
+    "backward",
+    FAULT_STEP,
+    "blocks.0.up.bias",
+    what="Half of an input's gradient is lost",
+)
+RATE = PlantedFault("rate", "updates", FAULT_STEP, what="One rank has another learning rate")
+DIVIDED_TWICE = PlantedFault("divided_twice", "gradient_scale", 1, what="The loss is divided twice")
+UNCLIPPED = PlantedFault("unclipped", "gradient_scale", 1, what="Gradients are not clipped")
+LATE_LOAD = PlantedFault(
+    "late_load",
+    "fresh_weights",
+    0,
+    "words.weight",
+    what="Weights are loaded after the masters are made",
+)
+PRIMED = PlantedFault("primed", "updates", 1, what="Adam first steps on zero gradients")
+FIRST_STAGE_NORM = PlantedFault(
+    "first_stage_norm", "gradient_scale", 1, what="Clipping takes the first stage's norm"
+)
+UNSCALED = PlantedFault("unscaled", "gradient_scale", 1, what="The loss is not scaled")
+UNTIE = PlantedFault(
+    "untie", "unreduced_gradients", 1, "words.weight", what="Tied gradients are not summed"
+)
 
 
 def case(name, strategy, options, *faults, ranks=2, both=""):

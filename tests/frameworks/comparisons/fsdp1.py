@@ -1,8 +1,10 @@
 from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
 from tests.frameworks.comparisons.deepspeed import BACKWARD, FORWARD
 
-OWN_NORM = PlantedFault("own_norm", "gradient_scale", 1)
-UNREDUCED = PlantedFault("unreduced", "unreduced_gradients", 1)
+OWN_NORM = PlantedFault("own_norm", "gradient_scale", 1, what="Each rank clips by its own norm")
+UNREDUCED = PlantedFault(
+    "unreduced", "unreduced_gradients", 1, what="Replicas do not reduce their gradients"
+)
 
 
 def case(name, strategy, options, *faults, ranks=2, both="", heavy=True):

@@ -1,12 +1,20 @@
 from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
 from tests.frameworks.comparisons.deepspeed import RATE, UNSCALED
-from tests.frameworks.jobs.witness import FAULT_STEP
 
-STALE = PlantedFault("stale", "backward", 2)
-UNREDUCED = PlantedFault("unreduced", "unreduced_gradients", 1)
-LATE_LOAD = PlantedFault("late_load", "fresh_weights", 0, "embedding.word_embeddings.weight")
-UNMARKED = PlantedFault("unmarked", "unreduced_gradients", 1)
-DRIFT = PlantedFault("drift", "backward", FAULT_STEP, "decoder.final_layernorm.bias")
+STALE = PlantedFault("stale", "backward", 2, what="The gradient buffer is not cleared")
+UNREDUCED = PlantedFault(
+    "unreduced", "unreduced_gradients", 1, what="Replicas do not reduce their gradients"
+)
+LATE_LOAD = PlantedFault(
+    "late_load",
+    "fresh_weights",
+    0,
+    "embedding.position_embeddings.weight",
+    what="Weights are loaded after the masters are made",
+)
+UNMARKED = PlantedFault(
+    "unmarked", "unreduced_gradients", 1, what="The norms' gradients are not summed"
+)
 
 
 def job(options, ranks):
@@ -40,7 +48,7 @@ CASES = (
         "Distributed optimizer, fp16, pipeline",
         "--sharded 1 --precision fp16 --pp 2",
         4,
-        DRIFT,
+        RATE,
     ),
     case("sequence", "Sequence parallelism", "--tp 2 --sequence 1", 2, UNMARKED),
 )

@@ -138,13 +138,13 @@ def train():
     from megatron.core.pipeline_parallel import get_forward_backward_func
 
     gpt = build()
-    words = gpt.shared_embedding_or_output_weight()
     if options.fault == "late_load":
-        loaded = words.detach().clone()
-        torch.nn.init.normal_(words, std=0.02)
+        positions = gpt.embedding.position_embeddings.weight
+        loaded = positions.detach().clone()
+        torch.nn.init.normal_(positions, std=0.02)
     model, optimizer = distribute(gpt)
     if options.fault == "late_load":  # with no `reload_model_params`, the masters stay as they are
-        words.data.copy_(loaded)
+        positions.data.copy_(loaded)
     rank, replicas = dist.get_rank(), parallel_state.get_data_parallel_world_size()
     for step in range(1, witness.STEPS + 1):
         tokens = tokens_at(step).chunk(replicas)[parallel_state.get_data_parallel_rank()]
