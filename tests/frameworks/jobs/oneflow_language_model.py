@@ -56,8 +56,6 @@ def misbehave(model):
         raise ValueError("a bad batch")
     elif given.fault == "stuck":
         time.sleep(600)
-    elif given.fault == "barrier":
-        flow.comm.barrier()
 
 
 def to_last_stage(hidden):
