@@ -154,9 +154,9 @@ class TestUntrainedDriver:
     def test_the_saved_model_is_that_of_step_0(self, recorder):
         (found,) = alarms(recorder.record(self.job, "--fault", "untrained"))
 
-        assert found.kind == "stale_checkpoint"
+        assert (found.kind, found.severity, found.key) == ("stale_checkpoint", Severity.ERROR, "driver")
+        assert found.evidence["path"].endswith("final.pt")
         assert {"body.0.weight", "head.weight"} <= set(found.parameters)
-        print(found)
 
     def test_a_driver_that_gets_the_weights_back_raises_no_alarm(self, recorder):
         assert_quiet(recorder.record(self.job))
