@@ -5,8 +5,6 @@
 docs/frameworks.md says how each is run. Every fault has a repaired twin.
 """
 
-import json
-
 import pytest
 
 from tests.frameworks.comparison import Job
@@ -107,10 +105,8 @@ class TestShardedVit:
 
 
 def largest_gradient(folder):
-    """As the job itself reported it, beside its data folder."""
-    (reports,) = (own for path in folder.path.parents if (own := list(path.glob("reported-*"))))
-    lines = (line for file in reports for line in file.read_text().splitlines())
-    return max(json.loads(line)["largest_gradient"] for line in lines)
+    printed = (line.partition("largest gradient:") for line in Logged(folder).console("stdout"))
+    return max(float(value) for _, found, value in printed if found)
 
 
 class TestVitInTheEngine:

@@ -11,19 +11,12 @@ _estimate = types.SimpleNamespace(StaticMemStatsCollector=None)
 sys.modules["colossalai.gemini.memory_tracer.static_memstats_collector"] = _estimate
 
 import colossalai  # noqa: E402
+import cuda_on_cpu  # noqa: E402, F401
 from colossalai.context import ParallelMode, add_seed, set_mode  # noqa: E402
 from colossalai.core import global_context as gpc  # noqa: E402
 from colossalai.logging import get_dist_logger  # noqa: E402
 from colossalai.nn._ops import _utils  # noqa: E402
 from colossalai.tensor import DistSpecManager  # noqa: E402
-
-_init_process_group, _new_group = dist.init_process_group, dist.new_group
-_type, _generator = torch.Tensor.type, torch.default_generator
-
-
-def _as_if_on_cuda(tensor, *args, **kwargs):
-    found = _type(tensor, *args, **kwargs)
-    return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
 
 
 # Its own versions of these two assert that the tensor is on a GPU.
@@ -38,15 +31,6 @@ def _gather(shard, spec, group):
     return torch.cat(shards, *spec.dims)
 
 
-# It puts an IPv4 address in brackets, which Python no longer accepts.
-dist.init_process_group = lambda **_: _init_process_group("gloo")
-dist.new_group = lambda ranks=None, **_: _new_group(ranks, backend="gloo")
-torch.Tensor.type = _as_if_on_cuda
-torch.cuda.FloatTensor, torch.cuda.IntTensor = torch.FloatTensor, torch.IntTensor
-torch.cuda.current_device = lambda: torch.device("cpu")
-torch.cuda.synchronize = lambda: None
-torch.cuda.get_rng_state, torch.cuda.set_rng_state = _generator.get_state, _generator.set_state
-torch.cuda.manual_seed = _generator.manual_seed
 DistSpecManager._gather, _utils._reduce = staticmethod(_gather), _reduce
 get_dist_logger("ProcessGroup").set_level("WARNING")
 

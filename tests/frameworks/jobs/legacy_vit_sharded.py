@@ -1,6 +1,7 @@
 """A ViT whose linear layers are `ColoParameter`s of ColossalAI 0.2.8, sharded by rows or columns.
 
-Without `--split` it is plain torch. It reports its largest gradient, which shows how little a test
+With four ranks, `ColoDDP` keeps two replicas of it.
+Without `--split` it is plain torch. It prints its largest gradient, which shows how little a test
 with an absolute tolerance would see.
 """
 
@@ -10,13 +11,15 @@ import vit
 import witness
 
 # isort: split
+from colossalai.core import global_context as gpc
 from colossalai.nn._ops import linear
+from colossalai.nn.parallel import ColoDDP
 from colossalai.tensor import ComputePattern, ComputeSpec, ProcessGroup, ShardSpec
 from colossalai.utils.model.colo_init_context import ColoInitContext
 
 options = witness.options(split="")
 torch.manual_seed(0)
-model, rank = vit.ViT(), 0
+model, rank, share = vit.ViT(), 0, 0
 
 
 def shard(layer, group):
@@ -39,6 +42,8 @@ if options.split:
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             shard(layer, tensor_parallel)
+    if gpc.data_parallel_size > 1:
+        model, share = ColoDDP(model, tensor_parallel), tensor_parallel.dp_local_rank()
 
 if options.fault == "unreduced":
     # Each rank keeps its own term of the gradient of a column-parallel layer's input.
@@ -49,10 +54,13 @@ elif options.fault == "partial":
 
 optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
 for step in range(1, witness.STEPS + 1):
-    images, labels = vit.batch(step)
+    images, labels = vit.batch(1000 * share + step)
     optimizer.zero_grad()
     loss = torch.nn.functional.cross_entropy(model(images), labels)
-    loss.backward()
+    model.backward(loss) if isinstance(model, ColoDDP) else loss.backward()
     largest = max(float(parameter.grad.abs().max()) for parameter in model.parameters())
-    witness.report(rank, step, largest_gradient=largest)
+    print("largest gradient:", largest)
+    witness.report(rank, step, loss=loss)
+    if options.fault == "drift" and (rank, step) == (witness.FAULT_RANK, witness.FAULT_STEP):
+        model.module.blocks[0].up.weight.grad += 1.0
     optimizer.step()

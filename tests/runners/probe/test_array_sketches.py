@@ -21,7 +21,7 @@ def test_an_array_has_the_sketch_of_the_same_tensor(shape, dtype):
 
     own, expected = record(sketch_arrays([(3, tensor.numpy())])), record(sketch({3: tensor}))
 
-    assert own == pytest.approx(expected, abs=1e-5 * expected[1])
+    assert own == pytest.approx(expected, abs=1e-5 * float(expected[1]))
 
 
 def test_values_that_are_not_finite_raise_nothing_in_a_job_that_has_made_them_errors():
