@@ -44,5 +44,6 @@ for step in range(1, witness.STEPS + 1):
     optimizer.zero_grad()
     scaled = {"overflow": step == options.overflow} if options.precision == "fp16" else {}
     witness.report(rank, step, loss=loss, **scaled)
-print("collectives:", dist.group.WORLD._get_sequence_number_for_group(), "loss:", loss.item())
+collectives = dist.group.WORLD._get_sequence_number_for_group()
+print(f"collectives: {collectives}, loss: {loss.item()}\n", end="", flush=True)
 dist.barrier()

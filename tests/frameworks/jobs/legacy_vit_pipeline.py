@@ -53,7 +53,7 @@ for step in range(1, options.steps + 1):
         last.grad.fill_(float("inf"))
     if options.fault == "unreduced" and step == witness.FAULT_STEP:
         engine._gradient_handlers.clear()
-    own = {"scale": fp16.loss_scale} | ({} if loss is None else {"loss": loss})
+    own = {"loss_scale": fp16.loss_scale} | ({} if loss is None else {"loss": loss})
     stepped, norm = engine.step()
     witness.report(rank, step, overflow=not stepped, **own, **{"grad_norm": norm} if norm else {})
 torch.distributed.barrier()
