@@ -18,7 +18,7 @@ from .colossalai_optimizers import WrapperEngine
 
 def declare_chunks(model: Any, placements: Placements) -> None:
     extra = ranks_of(model.extra_dp_group) if model.extra_dp_group is not None else []
-    sharing = ranks_of(model.zero_group)
+    replicas, sharing = Axis("extra_dp", extra, data_parallel=True), ranks_of(model.zero_group)
     for parameter in model.fp16_params:
         chunk = model.chunk_manager.get_chunk(parameter)
         # The half-precision chunk also holds the gradients, and lags while it is offloaded.
@@ -28,8 +28,8 @@ def declare_chunks(model: Any, placements: Placements) -> None:
         master = weights.dtype if weights is not chunk else None
         ranks = () if chunk.keep_gathered else sharing
         placements.declare_pieces(parameter, parameter.shape, ranks, master)
-        for replicas in (extra, sharing if chunk.keep_gathered else []):
-            placements.declare(parameter, Axis("dp", replicas, data_parallel=True))
+        how = "replicate" if chunk.keep_gathered else "shard:0"
+        placements.declare(parameter, replicas, Axis("dp", sharing, how, data_parallel=True))
 
 
 def _span(chunk: Any, parameter: Any) -> tuple[int, int]:

@@ -94,20 +94,15 @@ class OneFlowCalls(Instrument):
         """Only one that needs other ranks is counted: a rank may make any other by itself."""
         flow = self._flow
         if not (self._is_eager() and isinstance(placement, (flow.placement, type(None)))):
-            return
+            return  # OneFlow will refuse it, or trace it
         if tensor.is_local:
             if kwargs.get("check_meta", rest[1] if len(rest) > 1 else True):
                 self._wait_in(self._count("to_global", WORLD))  # all ranks learn its shape
             return
-        source, target = _ranks(tensor.placement), _ranks(placement or tensor.placement)
-        wanted = tensor.sbp if sbp is None else sbp if isinstance(sbp, (list, tuple)) else [sbp]
-        gathers = any(
-            old != flow.sbp.broadcast
-            and (source != target or new not in (old, flow.sbp.partial_sum))
-            for old, new in zip(tensor.sbp, wanted)
-        )
-        ranks = source | target
-        if (gathers or ranks != source) and len(ranks) > 1 and self.probe.log.rank in ranks:
+        source, have = tensor.placement, tensor.sbp
+        wanted = have if sbp is None else tuple(sbp) if isinstance(sbp, (list, tuple)) else (sbp,)
+        ranks = _communicating(source, have, placement or source, wanted)
+        if self.probe.log.rank in ranks:
             self._calls.unconfirmed.append(self._count("to_global", self._group(ranks)))
 
     def _group(self, ranks: frozenset[int]) -> str:
@@ -122,5 +117,12 @@ class OneFlowCalls(Instrument):
 
 
 @functools.lru_cache(maxsize=256)
-def _ranks(placement: Any) -> frozenset[int]:
-    return frozenset(placement.ranks.ravel().tolist())
+def _communicating(source: Any, have: Any, target: Any, wanted: Any) -> frozenset[int]:
+    """The ranks that a conversion between two placements, each with its sbp, needs together."""
+    sbp = sys.modules["oneflow"].sbp
+    before, after = (frozenset(one.ranks.ravel().tolist()) for one in (source, target))
+    gathers = any(
+        old != sbp.broadcast and (before != after or new not in (old, sbp.partial_sum))
+        for old, new in zip(have, wanted)
+    )
+    return before | after if len(before | after) > 1 and (gathers or after - before) else frozenset()

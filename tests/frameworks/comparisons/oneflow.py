@@ -21,7 +21,7 @@ PIPELINE = ComparisonCase(
     "Two stages with a tied weight",
     alone(UNCLIPPED),
     job("pipeline", UNCLIPPED),
-    (PlantedFault("untied", "unreduced_gradients", 1, "embed.words.weight"),),
+    (PlantedFault("untied", "unreduced_gradients", 1, "embed.words.weight", what="The copies' gradients are not added up"),),
 )
 
 CASES = (
@@ -31,7 +31,7 @@ CASES = (
         "DDP",
         alone(UNCLIPPED),
         job("ddp", UNCLIPPED),
-        (PlantedFault("summed", "gradient_scale", 1),),
+        (PlantedFault("summed", "gradient_scale", 1, what="The loss is summed over the ranks"),),
     ),
     ComparisonCase(
         "oneflow-global",
@@ -39,7 +39,7 @@ CASES = (
         "Global tensors on dp2 × tp2, against torch",
         Job("language_model.py"),
         job("global", ranks=4),
-        (PlantedFault("forward", "forward", FAULT_STEP),),
+        (PlantedFault("forward", "forward", FAULT_STEP, what="A norm's epsilon changes"),),
     ),
     PIPELINE,
 )
