@@ -100,7 +100,10 @@ class TestShardedVit:
         (fault,) = case.faults
         assert (found.evidence["cause"], found.step) == (fault.cause, 1)
         assert found.parameters[0] == fault.parameter
-        runs = recorder.record(case.reference), recorder.record(case.candidate, "--fault", fault.name)
+        runs = (
+            recorder.record(case.reference),
+            recorder.record(case.candidate, "--fault", fault.name),
+        )
         assert sum(map(largest_gradient, runs)) < 2.0
 
 
@@ -129,7 +132,11 @@ class TestVitInTheEngine:
         (hang,) = (finding for finding in effects if finding.kind == "hang")
         assert (hang.step, hang.ranks, hang.caused_by) == (86, (2, 3), cause.id)
         awaited = hang.evidence["awaited"]
-        assert (awaited["op"], awaited["waiting"], awaited["absent"]) == ("all_reduce", [0, 1], [2, 3])
+        assert (awaited["op"], awaited["waiting"], awaited["absent"]) == (
+            "all_reduce",
+            [0, 1],
+            [2, 3],
+        )
         (stack,) = (own["frames"] for own in hang.evidence["stacks"] if own["ranks"] == [0, 1])
         assert "clip_grad_norm_fp32" in [frame["function"] for frame in stack]
 
@@ -150,7 +157,11 @@ class TestUntrainedDriver:
     def test_the_saved_model_is_that_of_step_0(self, recorder):
         (found,) = alarms(recorder.record(self.job, "--fault", "untrained"))
 
-        assert (found.kind, found.severity, found.key) == ("stale_checkpoint", Severity.ERROR, "driver")
+        assert (found.kind, found.severity, found.key) == (
+            "stale_checkpoint",
+            Severity.ERROR,
+            "driver",
+        )
         assert found.evidence["path"].endswith("final.pt")
         assert {"body.0.weight", "head.weight"} <= set(found.parameters)
 

@@ -125,4 +125,6 @@ def _communicating(source: Any, have: Any, target: Any, wanted: Any) -> frozense
         old != sbp.broadcast and (before != after or new not in (old, sbp.partial_sum))
         for old, new in zip(have, wanted)
     )
-    return before | after if len(before | after) > 1 and (gathers or after - before) else frozenset()
+    return (
+        before | after if len(before | after) > 1 and (gathers or after - before) else frozenset()
+    )

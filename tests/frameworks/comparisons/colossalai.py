@@ -26,10 +26,19 @@ PIPELINE = ComparisonCase(
     "PipelinableContext, fp32",
     legacy("legacy_resnet.py"),
     legacy("legacy_resnet.py --stages 2"),
-    (PlantedFault("dropped", "fresh_weights", 0, "conv1.weight", what="The stages are built anew"),),
+    (
+        PlantedFault(
+            "dropped", "fresh_weights", 0, "conv1.weight", what="The stages are built anew"
+        ),
+    ),
 )
 ROWS = sharded("rows", PlantedFault("partial", "forward", 1, what="Outputs are not all-reduced"))
-COLUMNS = sharded("columns", PlantedFault("unreduced", "backward", 1, "head.norm.bias", what="An input's gradient is not all-reduced"))
+COLUMNS = sharded(
+    "columns",
+    PlantedFault(
+        "unreduced", "backward", 1, "head.norm.bias", what="An input's gradient is not all-reduced"
+    ),
+)
 
 CASES = (
     booster("zero1", "ZeRO 1, fp32", "--stage 1 --precision fp32", RATE),

@@ -21,7 +21,15 @@ PIPELINE = ComparisonCase(
     "Two stages with a tied weight",
     alone(UNCLIPPED),
     job("pipeline", UNCLIPPED),
-    (PlantedFault("untied", "unreduced_gradients", 1, "embed.words.weight", what="The copies' gradients are not added up"),),
+    (
+        PlantedFault(
+            "untied",
+            "unreduced_gradients",
+            1,
+            "embed.words.weight",
+            what="The copies' gradients are not added up",
+        ),
+    ),
 )
 
 CASES = (
