@@ -553,7 +553,9 @@ class Refresh(NamedTuple):
 
     step: int  # The one under way; 0 in a process that takes none.
     time: float
-    how: str  # `load`, `partial_load` (keys were missing), `write`, `received` or `replaced`.
+    # `load`, `partial_load` (keys were missing), `write`, `received` or `replaced`; or `cast`, which
+    # changed only its dtype.
+    how: str
 
 
 class CopyReadEvent(Event):
