@@ -474,6 +474,7 @@ class UnreachedModule(Record):
     training: bool = True
     adapter: bool = False  # It is, or holds, the trainable part of a frozen layer.
     library: bool = False  # The module that would call it comes from an installed package.
+    ignored: bool = False  # It runs on what other parts learn, and nothing is computed from it.
 
 
 class UnreachedEvent(Event):
@@ -485,7 +486,7 @@ class UnreachedEvent(Event):
 
 
 class UnsteppedEvent(Event):
-    """One of several ranks has an optimizer and has run 4, 8, 16, ... passes, but taken no step."""
+    """A rank has an optimizer and has run 4, 8, 16, ... backward passes, but taken no step."""
 
     TYPE = "unstepped"
     passes: int
@@ -522,6 +523,7 @@ class ExtraForwardsEvent(Event):
     layer: str
     writes: int  # How many more times its count of batches was written to.
     no_grad: int | None = None  # Its extra calls in train mode without gradients, if watched.
+    at_start: int = 0  # How many more times the count was written to up to the first step.
 
 
 ## Copies of the model
