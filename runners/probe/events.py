@@ -213,6 +213,7 @@ class ParameterRow(Record):
     local: bool = False  # DDP was told to ignore it, or it is an expert.
     unreadable: bool = False  # It is a tensor subclass that shows no inner tensors.
     master: bool = False  # An optimizer holds it in place of the model's parameter of this name.
+    flattens: Sequence[str] = ()  # For one flat master of several parameters: their names.
     # Its sketches are of a tensor of this shape, with zeros outside the flat ranges that the rank
     # updates. A rank that updates none of it has no sketch of it.
     whole_shape: Sequence[int] | None = None
@@ -435,6 +436,15 @@ class EpochEvent(Event):
     generators: dict[str, list[int]] | None = None
 
 
+class Container(NamedTuple):
+    """A list, dict, deque or cache of tensors or arrays, which the script's variables lead to."""
+
+    name: str
+    items: int
+    bytes: int  # Estimated from a few items.
+    capacity: int | None  # The most items that it or its owner declares.
+
+
 class MemoryEvent(Event):
     """The bytes in use after a step: every fourth at first, later about every 30 s."""
 
@@ -448,6 +458,9 @@ class MemoryEvent(Event):
     device_free: int | None = None  # The device's size, less the allocator's peak.
     kept_losses: int = 0  # How many of the losses of the last 8 such steps are still referred to.
     batch_values: int | None = None  # In the first tensor of the last batch.
+    batch_number: int | None = None  # That batch's in its epoch, unless the dataset is iterable.
+    allocated: int | None = None  # Private address space on the host, whether touched or not.
+    containers: list[Container] | None = None  # The largest. Looked for as the memory grows.
 
 
 class DiskEvent(Event):
