@@ -76,10 +76,10 @@ def _rank_logs(folder: str, pid: int | None = None) -> list[str]:
 
 
 def has_ranks(folder: str | None) -> bool:
-    """Whether any process has taken a rank in the run."""
+    """Whether any process may have taken a rank in the run."""
     with contextlib.suppress(OSError):
         return folder is not None and any(name.startswith("rank-") for name in os.listdir(folder))
-    return False
+    return True
 
 
 def parents_of_ranks(folder: str) -> set[int]:

@@ -214,6 +214,11 @@ class Attempt:
         return [one for one in (*self.ranks.values(), *beside) if one.is_inference]
 
     @property
+    def step_under_way(self) -> int:
+        """That of the slowest rank that trains."""
+        return min((one.steps for one in self.ranks.values() if one.last_step), default=0) + 1
+
+    @property
     def kill(self) -> KillEvent | None:
         return first_kill(self.nodes)
 

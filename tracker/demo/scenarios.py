@@ -57,7 +57,7 @@ SCENARIOS = {
                 "The same in two stages, which are built again after the loading.",
                 f"--load {CHECKPOINT} --strategy pp --fault lost-weights",
                 ranks=2,
-                finding="inexact_resume",
+                finding="stale_checkpoint",
             ),
             Comparison("fine-tuning", "pipeline", "diverged"),
         ),

@@ -22,8 +22,9 @@ from tracker.runners.probe.events import Event, HeldEvent, RenamedEvent, SavedEv
 
 STALE_CHECKPOINT = FindingKind(
     "stale_checkpoint",
-    meaning="A save, or a driver's model, holds the initial weights and not the trained ones.",
-    remedy="Save the model that is trained, and not a copy that was made before.",
+    meaning="A save holds the initial weights, or a resume leaves out a whole part of what was "
+    "saved.",
+    remedy="Save the model that is trained, and load every part of the checkpoint.",
     needs_all="events",
 )
 

@@ -16,12 +16,13 @@ from tracker.detectors.inexact_resume.difference import ADVICE, Difference
 from tracker.detectors.inexact_resume.optimizer_state import lost_scale
 from tracker.detectors.inexact_resume.resume import Resume, Verdict
 from tracker.detectors.inexact_resume.weights import weight_differences
+from tracker.detectors.stale_checkpoint import STALE_CHECKPOINT
 from tracker.runners.probe import events
 
 INEXACT_RESUME = FindingKind(
     "inexact_resume",
-    meaning="Training goes on from other weights, optimizer state or data than were saved.",
-    remedy="Load every part of the checkpoint, without a cast, and restore the place in the data.",
+    meaning="A resume goes on from other weights, optimizer state or data than were saved.",
+    remedy="Load the checkpoint last and without a cast, and restore the place in the data.",
     needs_all="events",
 )
 
@@ -47,7 +48,7 @@ class _Followed:
 
 
 class InexactResume(Detector):
-    KINDS = (INEXACT_RESUME,)
+    KINDS = (INEXACT_RESUME, STALE_CHECKPOINT)
     EVENTS = (
         *(events.SavedEvent, events.TrainingStateEvent, events.RenamedEvent, events.LoadedEvent),
         *(events.ResumedEvent, events.RewrittenEvent, events.StepEvent, events.EpochEvent),
@@ -237,8 +238,9 @@ class InexactResume(Detector):
         elif not is_certain and any(one.what != "data" for one in differences):
             advice.append(_IF_MEANT)
         names = (name for *_, own in found for one in own for name in one.parameters)
+        lacks_part = any(one.is_whole_part for *_, own in found for one in own)
         return Finding(
-            kind=INEXACT_RESUME.name,
+            kind=(STALE_CHECKPOINT if lacks_part else INEXACT_RESUME).name,
             severity=Severity.WARNING if is_resume else Severity.INFO,
             summary=f"{phrases.sentence(phrases.ranks(ranks))} loaded {path} before step "
             f"{phrases.step(step)}, but {phrases.listed([one.clause for one in differences], 4)}.",

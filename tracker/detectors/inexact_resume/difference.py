@@ -45,6 +45,12 @@ class Difference:
     def what(self) -> str:
         return self.reason.split()[0]
 
+    @property
+    def is_whole_part(self) -> bool:
+        """Whether a part of the checkpoint was not restored at all."""
+        is_whole_optimizer = self.reason == "optimizer" and not self.parameters
+        return is_whole_optimizer or self.reason in ("weights", "schedule", "scale")
+
 
 def named(names: Iterable[str]) -> tuple[str, tuple[str, ...]]:
     """In words, and as a finding's parameters. A flat partition, for one, has no name."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from typing import Any
 
@@ -11,6 +10,7 @@ from ...device.cuda import is_busy
 from ...device.readback import then
 from ...events import HeldEvent, SavedTensor
 from ...models.registry import ModuleRegistry
+from ...process_log import has_ranks
 from .contents import Contents
 
 MAX_MODELS = 8
@@ -41,18 +41,13 @@ class Driver(Instrument):
         """Workers for other ends, such as reading data, may start before there is a model."""
         if self.probe.log.rank is not None or self._before:
             return
-        if self.has_workers and self._has_ranks():  # its models may hold what they have trained
+        # Its models may hold what earlier workers have trained.
+        if self.has_workers and has_ranks(self.probe.log.folder):
             return
         self.has_workers = True
         self._before = self._weights(self._models())
         if self._before:
             self.probe.wrap(self, sys.modules["torch"].nn.Module, "eval", before=self._evaluating)
-
-    def _has_ranks(self) -> bool:
-        try:
-            return any(name.startswith("rank-") for name in os.listdir(self.probe.log.folder))
-        except OSError:
-            return True
 
     def _models(self) -> list[Any]:
         modules = self.probe.instrument(ModuleRegistry).modules()

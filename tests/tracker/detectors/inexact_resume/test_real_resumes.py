@@ -58,7 +58,8 @@ def alarms(assessment):
 def test_what_a_resume_lost_is_named(record, snapshot, job, ranks, reason, names):
     (found,) = alarms(record(JOB, job, ranks=ranks).assessment)
 
-    assert (found.kind, found.evidence["reasons"]) == ("inexact_resume", [reason]), found.summary
+    kind = "stale_checkpoint" if (reason, names) == ("optimizer", ()) else "inexact_resume"
+    assert (found.kind, found.evidence["reasons"]) == (kind, [reason]), found.summary
     assert found.step == (9 if job == "sharded_state_cleared" else 7)
     assert (found.ranks, set(found.parameters)) == (tuple(range(ranks or 1)), set(names))
     assert re.sub(r"\S*/", "", f"{found.summary}\n{found.advice}") == snapshot
