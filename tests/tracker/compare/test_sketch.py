@@ -69,7 +69,7 @@ def test_flat_ranges_are_sketched_as_the_whole_with_zeros_elsewhere(shape, data,
     (position,), (record,) = stored_records(sketch_ranges(ranges, divisor=4))
     _, (expected,) = stored_records(sketch({0: kept}))
     assert position == 7
-    assert record == pytest.approx(expected, abs=1e-5 * expected[0])
+    assert record == pytest.approx(expected, abs=1e-5 * float(expected[0]))
 
 
 @given(st.lists(st.integers(4, 9), min_size=1, max_size=4), st.data(), seeds)
