@@ -443,6 +443,7 @@ class Container(NamedTuple):
     items: int
     bytes: int  # Estimated from a few items.
     capacity: int | None  # The most items that it or its owner declares.
+    on_gpu: bool  # Most of those bytes are.
 
 
 class MemoryEvent(Event):
