@@ -27,6 +27,7 @@ CAUSES = (
     "overflow_disagreement",
     "collective_mismatch",
     "optimizer_desync",
+    "stale_checkpoint",
     "inexact_resume",
     "stale_gradients",
     "frozen_parameters",

@@ -26,7 +26,7 @@ OPTIMIZER_DESYNC = FindingKind(
     "optimizer_desync",
     meaning="Replicas get equal gradients, but their optimizers' state differs.",
     remedy="Load, reset and clip alike on every rank, and resume from a checkpoint before it.",
-    causes=("overflow_disagreement", "inexact_resume"),
+    causes=("overflow_disagreement", "stale_checkpoint", "inexact_resume"),
     needs_all="steps",
 )
 

@@ -21,7 +21,7 @@ BUFFER_DESYNC = FindingKind(
     "buffer_desync",
     meaning="Buffers that steer training, such as a codebook, differ between replicas.",
     remedy="All-reduce what a buffer is updated from, and broadcast one that is drawn at random.",
-    causes=("inexact_resume",),
+    causes=("stale_checkpoint", "inexact_resume"),
     needs_all="steps",
 )
 MIN_STEPS = 3

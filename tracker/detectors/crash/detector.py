@@ -132,6 +132,8 @@ class Crash(Detector):
             )
             names = tuple(next(iter(devices.values())))
         step = first.step if ranks else None
+        if ranks and first.process.is_inference:  # it counts no steps
+            step = self.attempt.step_under_way
         return Finding(CRASH.name, Severity.ERROR, summary, advice, step, ranks, names, evidence)
 
     def _lost_peer(self, first: Failure, failures: list[Failure]) -> Finding:
