@@ -1,6 +1,8 @@
 from tests.frameworks.comparison import ComparisonCase, Job, PlantedFault
 from tests.frameworks.jobs.witness import FAULT_STEP
 
+# `dev.py frameworks` runs the tests that have `deepspeed` in their id.
+IN_CI = ("zero1-fp16", "zero2-bf16", "zero3-bf16", "pipeline-fp32")
 PRELOAD = ("deepspeed", "torch._inductor.compile_fx")  # which `initialize` goes on to import
 FORWARD = PlantedFault("forward", "forward", FAULT_STEP, what="A norm's epsilon changes")
 BACKWARD = PlantedFault(
@@ -33,7 +35,8 @@ UNTIE = PlantedFault(
 def case(name, strategy, options, *faults, ranks=2, both=""):
     job = Job(f"deepspeed_tagger.py {options} {both}", ranks, "deepspeed", PRELOAD)
     reference = Job(f"tagger.py {both}")
-    return ComparisonCase(f"deepspeed-{name}", "DeepSpeed", strategy, reference, job, faults)
+    name = f"deepspeed-{name}" if name in IN_CI else f"ds-{name}"
+    return ComparisonCase(name, "DeepSpeed", strategy, reference, job, faults)
 
 
 def zero(stage, precision, *faults, offload=False, **others):
