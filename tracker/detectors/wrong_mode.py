@@ -17,6 +17,7 @@ WRONG_MODE = FindingKind(
     needs_all="events",
 )
 MIN_STEPS = 3  # in a row: a script may validate between a backward pass and its update
+ROLLOUT_STEPS = 4  # that one batch of rollouts may be trained on
 
 _EFFECTS = {"dropout": "dropout is off", "BatchNorm": "BatchNorm's statistics stand still"}
 
@@ -95,10 +96,10 @@ class WrongMode(Detector):
             f"statistics of {events[0].layer} and any other BatchNorm layer."
         )
         # A GAN draws its samples in train mode by custom.
-        takes_turns = self.attempt.ranks[rank].count.takes_turns
+        may_be_meant = self.attempt.ranks[rank].count.takes_turns or _are_rollouts(events)
         return Finding(
             kind=WRONG_MODE.name,
-            severity=Severity.INFO if takes_turns else Severity.WARNING,
+            severity=Severity.INFO if may_be_meant else Severity.WARNING,
             summary=summary,
             advice="If that is a validation, its data leaks into the model and its scores are off. "
             "Call model.eval() before it, and model.train() after it.",
@@ -117,6 +118,13 @@ def _validations(events: list[ExtraForwardsEvent]) -> list[ExtraForwardsEvent]:
     # DDP's broadcast of the buffers is one more write.
     alike = [e for e in events if e.no_grad != 0 and abs(e.writes - seen.writes) <= 1]
     return alike if len(alike) > 1 else []
+
+
+def _are_rollouts(events: list[ExtraForwardsEvent]) -> bool:
+    """Those come before the first step too, and make up much of the job."""
+    first, second = events[:2]
+    is_frequent = second.step - first.step <= ROLLOUT_STEPS + 2 * first.writes
+    return is_frequent and first.at_start >= first.writes
 
 
 def _in_eval(modules: list[EvalModule], when: str) -> str:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..backends.step_machine import callers
 from ..core import Hook, Instrument
@@ -47,31 +48,46 @@ def prefixes_of(name: str) -> list[str]:
     return ["", *(name[: dot.end()] for dot in re.finditer(r"\.(?=.)", name))]
 
 
+class _Watch(NamedTuple):
+    kind: type
+    before: Hook
+    after: Hook | None
+
+
 class ModuleCalls(Instrument):
     """A watched call costs about 1 us, and starting or ending a watch about 100."""
 
     name = "module_calls"
 
     def attach(self) -> None:
-        self._watches: dict[Instrument, tuple[type, Hook]] = {}
+        self._watches: dict[Instrument, _Watch] = {}
 
-    def watch(self, owner: Instrument, listener: Hook, kind: type | None = None) -> bool:
+    def watch(
+        self, owner: Instrument, listener: Hook, kind: type | None = None, after: Hook | None = None
+    ) -> bool:
         """Call `listener(module, args)` before each call of a module, or of one of a class.
 
-        It refuses once anything is compiled: compiled code shows no calls, and its guards could
-        take the change as a reason to compile again.
+        `after` gets the module and its output. It refuses once anything is compiled: compiled code
+        shows no calls, and its guards could take the change as a reason to compile again.
         """
         self.unwatch(owner)
         if has_compiled() or self.name in self.probe.guard.off:
             return False
         kind = kind or sys.modules["torch"].nn.Module
-        self._watches = {**self._watches, owner: (kind, self.probe.listener(owner, listener))}
+        guarded = partial(self.probe.listener, owner)
+        watch = _Watch(kind, guarded(listener), after and guarded(after))
+        self._watches = {**self._watches, owner: watch}
 
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            for wanted, listen in self._watches.values():
+            watches = self._watches.values()
+            for wanted, before, _ in watches:
                 if isinstance(module, wanted):
-                    listen(module, args)
-            return module._call_impl(*args, **kwargs)
+                    before(module, args)
+            output = module._call_impl(*args, **kwargs)
+            for wanted, _, after in watches:
+                if after is not None and isinstance(module, wanted):
+                    after(module, output)
+            return output
 
         self.probe.never_compile(call)
         setattr(kind, _ENTRY, call)
@@ -80,9 +96,9 @@ class ModuleCalls(Instrument):
     def unwatch(self, owner: Instrument) -> None:
         if owner not in self._watches:
             return
-        kind, _ = self._watches[owner]
+        kind = self._watches[owner].kind
         self._watches = {one: watch for one, watch in self._watches.items() if one is not owner}
-        if all(kind is not other for other, _ in self._watches.values()):
+        if all(kind is not other.kind for other in self._watches.values()):
             if kind is sys.modules["torch"].nn.Module:
                 setattr(kind, _ENTRY, None)
             else:

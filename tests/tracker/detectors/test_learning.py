@@ -10,7 +10,9 @@ JOBS = Path(__file__).with_name("jobs")
 PAGE = " ".join((ROOT / "docs/findings/learning.md").read_text().split())
 UNTRAINED, RATE, MODE = "untrained_parameters", "zero_learning_rate", "wrong_mode"
 ENCODER = ("encoder.0.weight", "encoder.0.bias")
+SECOND = ("second.weight", "second.bias")
 BODY = ("stem.weight", "stem.bias", "norm.weight", "norm.bias")
+FROZEN, WHOLE = "frozen_parameters", (*BODY, "head.weight", "head.bias")
 
 # The job, its ranks (0 for a plain process), and the alarm's kind, step, parameters and reason.
 FAULTS = [
@@ -19,10 +21,14 @@ FAULTS = [
     ("gradients.encoder_under_no_grad", 0, UNTRAINED, 1, ENCODER, "no_grad"),
     ("gradients.encoder_checkpointed", 0, UNTRAINED, 1, ENCODER, "checkpoint"),
     ("gradients.router_behind_argmax", 2, UNTRAINED, 1, ("router.weight", "router.bias"), "cut"),
+    ("gradients.term_added_as_a_number", 0, UNTRAINED, 1, SECOND, "cut"),
+    ("gradients.residual_branch_detached", 0, UNTRAINED, 1, SECOND, "cut"),
+    ("gradients.ignored_head_with_its_own_rate", 0, UNTRAINED, 1, SECOND, "ignored"),
     ("gradients.both_factors_zero", 0, UNTRAINED, 1, ("layer.down", "layer.up"), "zeros"),
     ("gradients.relu_dies", 0, UNTRAINED, 11, (*BODY, "head.weight"), "zeros"),
     ("gradients.adapter_left_merged", 0, UNTRAINED, 13, ("layer.adapter.weight",), "bypassed"),
     ("gradients.compiled_adapter_merged", 0, UNTRAINED, 1, ("layer.adapter.weight",), "compiled"),
+    ("gradients.condition_of_the_step_never_holds", 0, FROZEN, 1, WHOLE, "rank_unstepped"),
     ("gradients.sharded_rewards_become_equal", 2, "empty_loss", 12, (), None),
     ("schedules.stepped_for_each_micro_batch", 0, RATE, 11, (), None),
     ("schedules.warm_up_never_stepped", 0, RATE, 1, (), None),
@@ -31,6 +37,7 @@ FAULTS = [
     ("modes.only_the_head_put_back", 0, MODE, 11, (), "trained_in_eval"),
     ("modes.compiled_and_left_in_eval_mode", 0, MODE, 11, (), "trained_in_eval"),
     ("modes.validated_in_train_mode", 2, MODE, 11, (), "validated_in_train"),
+    ("modes.validated_in_train_mode_from_the_start", 0, MODE, 16, (), "validated_in_train"),
     ("modes.validated_on_one_batch_and_at_the_end", 0, MODE, 19, (), "validated_in_train"),
 ]
 SHOWN = {  # in the docs
@@ -43,6 +50,10 @@ HEALTHY = [
     ("gradients.head_run_only_to_validate", 0, []),
     ("gradients.factor_starts_at_zero", 0, []),
     ("gradients.pooler_runs_unused", 0, [UNTRAINED]),
+    ("gradients.spare_head_runs", 2, [UNTRAINED]),
+    ("gradients.sharded_spare_head_runs", 2, [UNTRAINED]),
+    ("gradients.pretrained_encoder_under_no_grad", 0, [UNTRAINED]),
+    ("gradients.trial_of_a_few_passes", 0, []),
     ("gradients.second_loss_begins_late", 0, []),
     ("gradients.tasks_in_stages", 0, [UNTRAINED]),
     ("gradients.slow_copy_in_the_optimizer", 0, [UNTRAINED]),
@@ -64,13 +75,17 @@ HEALTHY = [
     ("modes.statistics_estimated_anew", 0, []),
     ("modes.pseudo_labels_from_midway", 0, []),
     ("modes.checkpointed_with_uneven_accumulation", 0, []),
+    ("modes.rollouts_in_train_mode", 0, [MODE]),
+    ("modes.scripted_and_traced_after_eval", 0, []),
+    ("modes.compiled_and_run_after_eval", 0, []),
+    ("modes.exported_after_eval", 0, []),
     ("modes.samples_of_a_gan", 0, [MODE]),
 ]
 
 
 def cases(rows):
     """Importing FSDP2 or compiling takes seconds."""
-    slow = ("compiled_and", "sharded_rewards", "shards_empty")
+    slow = ("compiled_and", "sharded_rewards", "shards_empty", "sharded_spare", "exported")
     return [
         pytest.param(row, id=row[0], marks=[pytest.mark.heavy] * any(s in row[0] for s in slow))
         for row in rows
@@ -112,5 +127,5 @@ def test_a_healthy_look_alike_is_at_most_an_info(findings, healthy):
 def test_a_rank_that_never_steps_is_named_with_its_parameters(findings, snapshot):
     (found,) = findings("gradients.one_rank_never_steps", 2)
     assert (found.kind, found.step, found.ranks) == ("frozen_parameters", 1, (0,))
-    assert found.parameters == (*BODY, "head.weight", "head.bias")
+    assert found.parameters == WHOLE
     assert (found.summary, found.advice) == snapshot

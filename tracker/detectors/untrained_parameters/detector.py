@@ -14,7 +14,7 @@ from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.tensors import NEVER
 from tracker.detectors.base import FindingKind, TopologyDetector
 from tracker.detectors.untrained_parameters.streaks import Streaks
-from tracker.runners.probe.events import Event, UnreachedEvent, UnreachedModule
+from tracker.runners.probe.events import Event, LoadedEvent, UnreachedEvent, UnreachedModule
 
 UNTRAINED_PARAMETERS = FindingKind(
     "untrained_parameters",
@@ -29,7 +29,6 @@ GAP_FACTOR = 5  # over the longest pause from which the parameter has come back
 MAX_GAPS = 3
 
 # Customary names of parts that run, and are not meant to learn in every job.
-_SPARE = re.compile(r"pooler")
 _FOLLOWS = re.compile(r"teacher|target|momentum|(^|[._])(ema|ref|reference|old)([._]|$)", re.I)
 _ROUTED = re.compile(r"expert|heads\.|vision|visual|audio|multi_?modal|mm_projector")
 
@@ -54,6 +53,10 @@ _REASONS = {
         "Their forward pass runs, but the loss does not depend on it.",
         "Look for a detach, argmax, item() or torch.tensor() between them and the loss, or for a "
         "term that the loss leaves out.",
+    ),
+    "ignored": (
+        "Their forward pass runs, but nothing that has a gradient is computed from its output.",
+        "If that is not a spare head, add its term to the loss, or look for an argmax behind it.",
     ),
     "zeros": (
         "Their forward pass runs, but its effect on the loss is multiplied by zero.",
@@ -82,22 +85,27 @@ class _Suspect:
     def reason(self) -> str:
         ran = self.module.ran
         if ran == "grad":
+            if self.module.ignored:
+                return "ignored"
             return "zeros" if self.is_zero else "cut"
         return ran or "compiled"
 
 
 class UntrainedParameters(TopologyDetector):
     KINDS = (UNTRAINED_PARAMETERS,)
-    EVENTS = (UnreachedEvent,)
+    EVENTS = (UnreachedEvent, LoadedEvent)
 
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
         self._streaks = Streaks()
         # By model and name: the latest word on how it ran, with what orders the ranks' words.
         self._seen: dict[tuple[str, str], tuple[tuple[int, int], UnreachedModule]] = {}
+        self._has_loaded = False
 
     def see_event(self, process: Process, event: Event) -> None:
-        assert isinstance(event, UnreachedEvent)
+        if not isinstance(event, UnreachedEvent):
+            self._has_loaded = True
+            return
         order = event.step, -(process.rank or 0)
         for module in event.modules:
             for name in module.parameters:
@@ -106,6 +114,8 @@ class UntrainedParameters(TopologyDetector):
                     self._seen[key] = order, module
 
     def see_step(self, step: AlignedStep) -> None:
+        if step.number == 1:
+            self._has_loaded |= any(own.event.restored for own in step.ranks.values())
         if step.number:
             self._streaks.see(step)
 
@@ -156,7 +166,7 @@ class UntrainedParameters(TopologyDetector):
         name = f"{module.model}.{one.parameter.name}".lower()
         if reason == "checkpoint":
             return True
-        if _SPARE.search(name) or (reason not in ("cut", "no_grad") and _ROUTED.search(name)):
+        if reason not in ("cut", "ignored", "no_grad") and _ROUTED.search(name):
             return False
         if _FOLLOWS.search(name) or (one.has_learned and self._others_began(one.since)):
             return False
@@ -168,8 +178,23 @@ class UntrainedParameters(TopologyDetector):
             return False
         if reason == "zeros" and one.has_learned:  # a term may be met, or its weight run down
             return one.since in dead_at
-        is_spare = module.library and reason != "no_grad"
-        return not (is_spare or one.has_paused or self._is_a_copy(module))
+        if one.has_paused or self._is_a_copy(module):
+            return False
+        if reason == "ignored":
+            return one.has_learned or self._has_own_group(one)
+        if reason == "no_grad":  # it is a way to freeze, but nobody freezes random weights
+            return not self._has_loaded or self._has_own_group(one)
+        return not module.library
+
+    def _has_own_group(self, one: _Suspect) -> bool:
+        """Then someone has chosen a learning rate for this very module."""
+        parameter, names = one.parameter, set(one.module.parameters)
+        table = self.topology.tensors.tables[-self._seen[parameter.model, parameter.name][0][1]]
+        return all(
+            other.name in names
+            for other in table.parameters
+            if (other.optimizer, other.group) == (parameter.optimizer, parameter.group)
+        )
 
     def _others_began(self, step: int) -> bool:
         """Then the job has gone on to another task or stage."""

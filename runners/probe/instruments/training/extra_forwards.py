@@ -50,6 +50,7 @@ class ExtraForwards(Instrument):
         self._steady: int | None = None  # the writes of each of the last steps, if they are alike
         self._recent: deque[_Counts] = deque(maxlen=3)
         self._no_grad = self._events = self._watches = 0
+        self._first_writes = 0  # up to the end of the first step
 
     def _stop_watching(self) -> None:
         if self._until:
@@ -94,6 +95,7 @@ class ExtraForwards(Instrument):
             self._count, self._version = (
                 (0, 0) if count.is_inference() else (id(count), count._version)
             )
+            self._first_writes = self._first_writes or self._version
             self._no_grad = 0
             return
         writes = count._version - self._version
@@ -133,11 +135,10 @@ class ExtraForwards(Instrument):
 
     def _write(self, number: int, writes: int, no_grad: int | None) -> None:
         (model, layer), self._events = self._names, self._events + 1
-        self.probe.emit_late(
-            ExtraForwardsEvent(
-                step=number, model=model, layer=layer, writes=writes, no_grad=no_grad
-            )
-        )
+        event = ExtraForwardsEvent(step=number, model=model, layer=layer, writes=writes)
+        event.no_grad = no_grad
+        event.at_start = max(0, self._first_writes - min(one.writes for one in self._recent))
+        self.probe.emit_late(event)
 
     def on_exit(self) -> None:
         """The last validation has no step after it."""

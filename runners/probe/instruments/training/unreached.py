@@ -10,7 +10,7 @@ import binascii
 import re
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,8 +22,10 @@ from ...device.readback import is_ready, resolve
 from ...events import ParameterRow, UnreachedEvent, UnreachedModule
 from ...models.calls import ModuleCalls, is_from_library, is_in_checkpoint, prefixes_of
 from ...models.naming import named_modules
+from .ignored_outputs import IgnoredOutputs
 
-FIRST_STEP, FIRST_STRIDE, STRIDE = 4, 4, 8  # of the looks at the marks
+FIRST_STEP, FIRST_STRIDE, STRIDE, MAX_STRIDE = 4, 4, 8, 64  # of the looks at the marks
+STRIDE_SHARE = 32  # later on, the stride is the steps so far over this
 MAX_PAUSE = 512  # steps between two watches, where experts keep dropping out
 MAX_WATCHED = 16  # steps, if the optimizer does not step again
 
@@ -55,11 +57,14 @@ class _Looks:
 class _Calls:
     """Of one step, by the id of a module."""
 
+    outputs: IgnoredOutputs
     ran: dict[int, tuple[int, bool]] = field(default_factory=dict)  # a place in `_RAN`; the mode
     without_grad: set[int] = field(default_factory=set)
 
     def see(self, module: Any, args: tuple[Any, ...]) -> None:
         torch, key = sys.modules["torch"], id(module)
+        if not self.ran:
+            self.outputs.begin()
         if args and type(args[0]) is torch.Tensor and not args[0].numel():
             return  # an expert to which nothing was routed
         how = "grad" if torch.is_grad_enabled() else "no_grad"
@@ -74,7 +79,8 @@ class Unreached(Instrument):
 
     def attach(self) -> None:
         self._calls = self.probe.instrument(ModuleCalls)
-        self._watched: tuple[int, int] | None = None  # for which optimizer, and after which step
+        # For which optimizer, after which step, and what has been seen.
+        self._watched: tuple[int, int, _Calls] | None = None
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -82,7 +88,6 @@ class Unreached(Instrument):
             self._calls.unwatch(self)
         self._looks: dict[int, _Looks] = {}
         self._watched = None
-        self._seen = _Calls()
         self._next_watch, self._pause = 0, FIRST_STRIDE
 
     def after_update(self, step: Step) -> None:
@@ -92,36 +97,47 @@ class Unreached(Instrument):
                 self._calls.unwatch(self)
                 self._watched = None
                 if optimizer == watched[0]:
-                    self._write(step, self._seen)
+                    self._write(step, watched[2])
             return
         if (looks := self._looks.get(optimizer)) is None:
             if len(self._looks) > MAX_PAUSE:  # a script may make optimizers without end
                 self._looks.clear()
             looks = self._looks[optimizer] = _Looks()
+        if number < looks.due and looks.waiting is None:
+            return
         if number >= looks.due and (marks := step.event.gradients) is not None:
-            looks.due = number + (FIRST_STRIDE if number < 2 * FIRST_STEP else STRIDE)
+            stride = min(max(STRIDE, number // STRIDE_SHARE), MAX_STRIDE)
+            looks.due = number + (FIRST_STRIDE if number < 2 * FIRST_STEP else stride)
             looks.waiting = looks.waiting or (step.rows, step.held, marks)
         if looks.waiting and is_ready(looks.waiting[2]):  # from a GPU they come later
             (rows, held, marks), looks.waiting = looks.waiting, None
             looks.see(rows, held, resolve(marks))
         if looks.missing and number >= self._next_watch and not looks.missing <= looks.described:
             self._next_watch, self._pause = number + self._pause, min(2 * self._pause, MAX_PAUSE)
-            self._seen = _Calls()
-            if self._calls.watch(self, self._seen.see):
-                self._watched = optimizer, number
-            else:
-                self._write(step, None)
+            self._watch(step)
+
+    def _watch(self, step: Step) -> None:
+        modules = {key for model in self._models(step, None) for key in model.not_learning("")}
+        calls = _Calls(IgnoredOutputs(modules))
+        if self._calls.watch(self, calls.see, after=calls.outputs.see_output):
+            self._watched = step.optimizer_number, step.number, calls
+        else:
+            self._write(step, None)
+
+    def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
+        if self._watched is not None:
+            self._watched[2].outputs.see_loss(roots)
+
+    def _models(self, step: Step, calls: _Calls | None) -> Iterator[_Model]:
+        missing = self._looks[step.optimizer_number].missing
+        for name, root in self.probe.instrument(TorchSteps).table.models().items():
+            if own := {parameter for model, parameter in missing if model == name}:
+                yield _Model(name, root, step.rows, own, calls)
 
     def _write(self, step: Step, calls: _Calls | None) -> None:
         looks = self._looks[step.optimizer_number]
-        looks.described = missing = looks.missing
-        found = [
-            module
-            for name, root in self.probe.instrument(TorchSteps).table.models().items()
-            if (own := {parameter for model, parameter in missing if model == name})
-            for module in _Model(name, root, step.rows, own, calls).unreached()
-        ]
-        if found:
+        looks.described = looks.missing
+        if found := [one for model in self._models(step, calls) for one in model.unreached()]:
             self.probe.emit_late(UnreachedEvent(step=step.number, modules=found))
 
 
@@ -151,6 +167,11 @@ class _Model:
                 self._learning.update(prefixes)
                 self._learning_matrix.update(prefixes if is_matrix else ())
 
+    def not_learning(self, within: str) -> set[int]:
+        """The ids of the modules there that hold missing parameters, and none that learn."""
+        around = {one for name in self._missing if name.startswith(within) for one in prefixes_of(name)}
+        return {id(self._modules[one]) for one in (around & self._modules.keys()) - self._learning}
+
     def unreached(self) -> list[UnreachedModule]:
         members: dict[str, list[str]] = {}
         for row in self._rows:
@@ -178,6 +199,8 @@ class _Model:
             )
             is_bypassed = not how and any(map(self._is_passed_over, hosts))
             found.ran = "bypassed" if is_bypassed else _RAN[how]
+            if found.ran == "grad" and not is_partial:
+                found.ignored = self._calls.outputs.are_ignored(self.not_learning(prefix))
         return found
 
     def _how(self, prefix: str) -> tuple[int, bool]:

@@ -33,7 +33,7 @@ class Unstepped(Instrument):
 
     def after_backward(self) -> None:
         self._passes += 1
-        if self._passes < self._due or self.probe.log.world_size < 2 or self.probe.completed:
+        if self._passes < self._due or self.probe.completed:
             return
         optimizers = self.probe.instrument(TorchSteps).optimizers.live()
         held = {id(p): p for one in optimizers for p in parameters_of(one) if p.grad is not None}

@@ -62,6 +62,10 @@ def _detached(model, inputs):
     return model.head(model.encoder(inputs).detach())
 
 
+def _under_no_grad(model, inputs):
+    return model.head(torch.no_grad()(model.encoder)(inputs))
+
+
 def _fit(model, steps=STEPS, **options):
     train(model, torch.optim.AdamW(model.parameters(), lr=0.01), steps, **options)
 
@@ -85,7 +89,7 @@ def sharded_encoder_detached_later():
 
 
 def encoder_under_no_grad():
-    _fit(Model(lambda model, inputs: model.head(torch.no_grad()(model.encoder)(inputs))))
+    _fit(Model(_under_no_grad))
 
 
 def encoder_checkpointed():
@@ -160,6 +164,49 @@ def pooler_runs_unused():
     _fit(Model(through, pooler=nn.Linear(WIDTH, WIDTH)))
 
 
+def _with_spare_head(model, inputs):
+    hidden = model.encoder(inputs)
+    model.value = model.second(hidden[:, :CLASSES]).squeeze(-1)
+    return model.head(hidden)
+
+
+def spare_head_runs():
+    model = Model(_with_spare_head, second=nn.Linear(CLASSES, 1))
+    _fit(ddp(model, find_unused_parameters=True))
+
+
+def sharded_spare_head_runs():
+    _fit(_sharded(Model(_with_spare_head, second=nn.Linear(CLASSES, 1))))
+
+
+def ignored_head_with_its_own_rate():
+    model = Model(_with_spare_head, second=nn.Linear(CLASSES, 1))
+    groups = [{"params": part.parameters()} for part in model.children()]
+    train(model, torch.optim.Adam(groups), STEPS)
+
+
+def term_added_as_a_number():
+    def loss(model, step):
+        return loss_of(model, step) + F.mse_loss(model.value, batch(step)[0][:, 0]).item()
+
+    _fit(Model(_with_spare_head, second=nn.Linear(CLASSES, 1)), loss=loss)
+
+
+def residual_branch_detached():
+    def through(model, inputs):
+        hidden = model.encoder(inputs)
+        return model.head(hidden + model.second(hidden).detach())
+
+    _fit(Model(through, second=nn.Linear(WIDTH, WIDTH)))
+
+
+def pretrained_encoder_under_no_grad():
+    model = Model(_under_no_grad)
+    torch.save(Model(_plain).encoder.state_dict(), "encoder.pt")
+    model.encoder.load_state_dict(torch.load("encoder.pt"))
+    _fit(model)
+
+
 def second_loss_begins_late():
     def through(model, inputs):
         hidden = model.encoder(inputs)
@@ -219,6 +266,23 @@ def sharded_rewards_become_equal():
         return -(advantages * F.log_softmax(model(batch(step)[0]), 1)[:, 0]).mean()
 
     _fit(_sharded(Model(_plain)), loss=loss)
+
+
+def _accumulate(passes, per_step):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for number in range(passes):
+        loss_of(model, number).backward()
+        if number % per_step == per_step:
+            optimizer.step()
+
+
+def condition_of_the_step_never_holds():
+    _accumulate(STEPS, 4)
+
+
+def trial_of_a_few_passes():
+    _accumulate(20, 64)
 
 
 def _stages(steps_every):

@@ -116,6 +116,45 @@ def checkpointed_with_uneven_accumulation():
     train(_model(), steps=STEPS, loss=loss)
 
 
+def rollouts_in_train_mode():
+    model = _model()
+    _score(model, batches=12)
+    _every(8, model, lambda model: _score(model, batches=12))
+
+
+def validated_in_train_mode_from_the_start():
+    model = _model()
+    _score(model)
+    _every(15, model, _score)
+
+
+def _first_used_after_eval(convert):
+    """The call of `eval` starts a watch, which is still on when the model is converted."""
+    model = _model()
+    optimizer = train(model, steps=3)
+    inputs = batch(0)[0]
+    model.eval()
+    assert nn.Module._compiled_call_impl is not None
+    assert torch.allclose(convert(model, inputs)(inputs), model(inputs))
+    train(model.train(), optimizer, steps=3)
+
+
+def scripted_and_traced_after_eval():
+    _first_used_after_eval(lambda model, inputs: torch.jit.script(model))
+    _first_used_after_eval(lambda model, inputs: torch.jit.trace(model, inputs))
+    _first_used_after_eval(lambda model, inputs: torch.fx.symbolic_trace(model))
+
+
+def compiled_and_run_after_eval():
+    _first_used_after_eval(
+        lambda model, _: torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    )
+
+
+def exported_after_eval():
+    _first_used_after_eval(lambda model, x: torch.export.export(model, (x,), strict=True).module())
+
+
 def samples_of_a_gan():
     generator, critic = _model(), nn.Linear(CLASSES, 1)
     optimizers = [torch.optim.Adam(one.parameters()) for one in (generator, critic)]
