@@ -12,7 +12,7 @@ LOSS_SPIKE = FindingKind(
     "loss_spike",
     meaning="The loss jumped far above its recent level. This is never an alarm.",
     remedy="Look at that batch. If spikes recur, lower the learning rate or clip the gradients.",
-    causes=("inexact_resume",),
+    causes=("stale_checkpoint", "inexact_resume"),
 )
 SETTLING_STEPS = 8
 DEVIATIONS = 8

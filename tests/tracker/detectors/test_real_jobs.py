@@ -58,7 +58,7 @@ class Fault:
 
 
 DESYNC, OVERFLOW = "replica_desync", "overflow_disagreement"
-RESUME = "inexact_resume"
+RESUME = "stale_checkpoint"  # that leaves out a whole part
 SETTINGS, FROZEN, STALE = "hyperparameter_desync", "frozen_parameters", "stale_checkpoint"
 EMPTY, PARTIAL, TWICE = "empty_loss", "incomplete_checkpoint", "duplicate_data"
 SPLIT = ("up.weight", "up.bias", "down.weight")
