@@ -36,7 +36,7 @@ def manual() -> TensorDataset:
     return TensorDataset(runs[:, :-1].long(), runs[:, 1:].long())
 
 
-DATASETS = {"vit": digits, "gpt": manual}
+DATASETS = {"vit": digits, "gpt": manual, "moe": manual}
 
 
 def batches(recipe: Recipe, dp_rank: int, dp_size: int) -> DataLoader[tuple[Tensor, ...]]:

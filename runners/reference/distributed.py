@@ -84,6 +84,11 @@ class FullModel:
 
     def clip(self, part: nn.Module, max_norm: float) -> None:
         """Scale the gradient down to a norm that counts each value once, however many hold it."""
+        for parameter in part.parameters():
+            # Under sequence parallelism, a norm's gradient is still each rank's term of a sum.
+            if parameter.grad is not None and hasattr(parameter, "placements"):
+                gradient: Any = parameter.grad
+                parameter.grad = gradient.redistribute(placements=parameter.placements)
         own = gradients(part)
         self._replicas = self._replicas or self._count_replicas(own)
         squares = torch.stack(
@@ -103,11 +108,15 @@ class FullModel:
 
     def weights(self, part: nn.Module) -> dict[str, Tensor]:
         named = part.named_parameters(remove_duplicate=False)
-        ranks = all_gather_object({name: local(value).cpu() for name, value in named})
+        ranks = all_gather_object({name: _gathered(value).cpu() for name, value in named})
         return {
             name: _join([held[name] for held in ranks if name in held], shape)
             for name, shape in self._shape.items()
         }
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach()
 
 
 def _join(shards: list[Tensor], shape: torch.Size) -> Tensor:

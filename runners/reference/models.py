@@ -1,5 +1,7 @@
-"""A ViT and a GPT with tied embeddings. Neither knows how it will be split."""
+"""A ViT, and a GPT with tied embeddings and perhaps experts. None knows how it will be split."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -7,16 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .datasets import CHARACTERS, CONTEXT, DIGITS, PATCHES, PIXELS
+from .experts import Mixture
 from .recipe import InvalidRecipe, Recipe
 
 HEADS = 4
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 
 class Block(nn.Module):
-    def __init__(self, width: int, causal: bool) -> None:
+    def __init__(self, width: int, causal: bool, has_experts: bool) -> None:
         super().__init__()
-        self.head_width, self.causal = width // HEADS, causal
+        self.head_width = width // HEADS
+        self.attend: Attention = partial(F.scaled_dot_product_attention, is_causal=causal)
         self.attention_norm = nn.LayerNorm(width)
         self.query = nn.Linear(width, width)
         # Softmax cancels a key's bias, whose gradient would be nothing but rounding error.
@@ -24,8 +30,10 @@ class Block(nn.Module):
         self.value = nn.Linear(width, width)
         self.mix = nn.Linear(width, width)
         self.mlp_norm = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
+        self.moe = Mixture(width) if has_experts else None
+        if not has_experts:
+            self.up = nn.Linear(width, 4 * width)
+            self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.attention_norm(x)
@@ -33,9 +41,9 @@ class Block(nn.Module):
             project(normed).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        x = x + self.mix(self.attend(query, key, value).transpose(1, 2).flatten(2))
+        normed = self.mlp_norm(x)
+        return x + (self.moe(normed) if self.moe else self.down(F.gelu(self.up(normed))))
 
 
 class Positioned(nn.Module):
@@ -45,9 +53,10 @@ class Positioned(nn.Module):
         super().__init__()
         self.tokens = tokens
         self.positions = nn.Parameter(0.1 * torch.randn(length, width))
+        self.first = 0  # the position of the first token that it is given
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.tokens(x) + self.positions
+        return self.tokens(x) + self.positions.narrow(0, self.first, x.shape[1])
 
 
 class Transformer(nn.Module):
@@ -57,8 +66,9 @@ class Transformer(nn.Module):
         super().__init__()
         self.autocast, self.causal = PRECISIONS[recipe.precision], causal
         self.embed: Positioned | None = embed
+        has_experts = recipe.model == "moe"
         self.blocks = nn.ModuleDict(
-            {str(number): Block(recipe.width, causal) for number in range(recipe.depth)}
+            {str(number): Block(recipe.width, causal, has_experts) for number in range(recipe.depth)}
         )
         self.norm: nn.LayerNorm | None = nn.LayerNorm(recipe.width)
         self.head: nn.Linear | None = head
@@ -87,7 +97,7 @@ def gpt(recipe: Recipe) -> Transformer:
     return Transformer(recipe, Positioned(tokens, CONTEXT, recipe.width), head, causal=True)
 
 
-MODELS = {"vit": vit, "gpt": gpt}
+MODELS = {"vit": vit, "gpt": gpt, "moe": gpt}
 
 
 def build(recipe: Recipe) -> Transformer:

@@ -7,6 +7,11 @@ class InvalidRecipe(ValueError):
     """The recipe cannot work, as with more pipeline stages than blocks."""
 
 
+def require(met: bool, what: str, who: str = "fault") -> None:
+    if not met:
+        raise InvalidRecipe(f"this {who} needs {what}.")
+
+
 @dataclass(frozen=True)
 class Recipe:
     model: str = "vit"

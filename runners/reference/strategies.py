@@ -4,51 +4,30 @@ torch's FSDP, tensor-parallel and pipelining modules are slow to import, so each
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cache, partial
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from .collectives import Collectives
+from .context import ParallelAttention
+from .datasets import CONTEXT
 from .distributed import world_size
+from .experts import Mixture, ParallelExperts
 from .manual_tp import ColumnLinear, RowLinear
-from .models import HEADS, Transformer
-from .recipe import InvalidRecipe
-
-MICROBATCHES = 4
-
-Criterion = Callable[[Tensor, Tensor], Tensor]
-# Computes gradients from inputs and labels. Returns the loss, on the ranks that have it.
-ForwardBackward = Callable[[Tensor, Tensor, Criterion], Tensor | None]
-
-
-@dataclass
-class ModelPart:
-    """What a strategy gives the training loop of one rank."""
-
-    model: Transformer  # what is left of it on this rank
-    forward_backward: ForwardBackward
-    dp_rank: int = 0
-    dp_size: int = 1
-    tied: list[tuple[Tensor, dist.ProcessGroup]] = field(default_factory=list)  # across stages
-    overflow_group: dist.ProcessGroup | None = None  # they skip a step together; None is all ranks
-
-
-def _plain_pass(module: nn.Module) -> ForwardBackward:
-    def forward_backward(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor:
-        loss = criterion(module(inputs), labels)
-        loss.backward()
-        return loss.detach()
-
-    return forward_backward
+from .models import HEADS, Block, Transformer
+from .part import Criterion, ModelPart, plain_pass
+from .pipeline import pp
+from .recipe import InvalidRecipe, require
 
 
 def single(model: Transformer, device: torch.device) -> ModelPart:
     if world_size() > 1:
         raise InvalidRecipe(f"{world_size()} ranks need a --strategy other than single.")
-    return ModelPart(model, _plain_pass(model))
+    return ModelPart(model, plain_pass(model))
 
 
 def ddp(
@@ -56,90 +35,122 @@ def ddp(
 ) -> ModelPart:
     devices = [device] if device.type == "cuda" else None
     wrapped = nn.parallel.DistributedDataParallel(model, devices, process_group=group)
-    return ModelPart(model, _plain_pass(wrapped), dist.get_rank(group), dist.get_world_size(group))
+    return ModelPart(model, plain_pass(wrapped), dist.get_rank(group), dist.get_world_size(group))
 
 
-def fsdp(model: Transformer, device: torch.device) -> ModelPart:
+def zero(model: Transformer, device: torch.device) -> ModelPart:
+    """DDP, where each rank updates some of the parameters and broadcasts them."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return replace(ddp(model, device), optimizer=ZeroRedundancyOptimizer)
+
+
+def fsdp(model: Transformer, device: torch.device, mesh: DeviceMesh | None = None) -> ModelPart:
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.type, (world_size(),), mesh_dim_names=("dp",))
+    if mesh is None:
+        mesh = init_device_mesh(device.type, (world_size(),), mesh_dim_names=("dp",))
     for module in (*model.blocks.values(), model):
         fully_shard(module, mesh=mesh)
-    return ModelPart(model, _plain_pass(model), dist.get_rank(), world_size())
+    dp_rank = mesh.mesh.flatten().tolist().index(dist.get_rank())
+    return ModelPart(model, plain_pass(model), dp_rank, mesh.size())
 
 
-def tp(model: Transformer, device: torch.device, mesh: DeviceMesh | None = None) -> ModelPart:
-    """Megatron's layout on DTensors: ranks split each block's heads and hidden units."""
-    from torch.distributed.tensor import parallel
+def hsdp(model: Transformer, device: torch.device) -> ModelPart:
+    """Two replicas, each sharded over half of the ranks."""
+    return fsdp(model, device, _halves(device, "replicate", "shard"))
 
+
+def tp(
+    model: Transformer, device: torch.device, mesh: DeviceMesh | None = None, sequence: bool = False
+) -> ModelPart:
+    """Megatron's layout on DTensors: ranks split each block's heads and hidden units.
+
+    With `sequence`, they split the tokens in between, for the norms and the residual sums.
+    """
+    from torch.distributed.tensor import Replicate, Shard, parallel
+
+    require(not _mixtures(model), "a --model without experts", "strategy")
     if mesh is None:
         mesh = init_device_mesh(device.type, (world_size(),), mesh_dim_names=("tp",))
     if HEADS % mesh.size():
         raise InvalidRecipe(f"{HEADS} heads cannot be split evenly over {mesh.size()} ranks.")
+    between = Shard(1) if sequence else Replicate()
+    columns = parallel.ColwiseParallel(input_layouts=between)
+    rows = parallel.RowwiseParallel(output_layouts=between)
     plan: dict[str, parallel.ParallelStyle] = {
-        **{name: parallel.ColwiseParallel() for name in ("query", "key", "value", "up")},
-        **{name: parallel.RowwiseParallel() for name in ("mix", "down")},
+        **{f"blocks.*.{name}": columns for name in ("query", "key", "value", "up")},
+        **{f"blocks.*.{name}": rows for name in ("mix", "down")},
     }
-    for block in model.blocks.values():
-        parallel.parallelize_module(block, mesh, plan)
-    return ModelPart(model, _plain_pass(model))
+    if sequence:
+        plan["blocks.*.*_norm"] = parallel.SequenceParallel()
+        plan["embed"] = parallel.PrepareModuleOutput(
+            output_layouts=Replicate(), desired_output_layouts=between
+        )
+        plan[f"blocks.{len(model.blocks) - 1}"] = parallel.PrepareModuleOutput(
+            output_layouts=between, desired_output_layouts=Replicate()
+        )
+    parallel.parallelize_module(model, mesh, plan)
+    return ModelPart(model, plain_pass(model))
 
 
-def pp(model: Transformer, device: torch.device, mesh: DeviceMesh | None = None) -> ModelPart:
-    """Each stage holds some of the blocks, and microbatches pass through on a 1F1B schedule."""
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-
-    if mesh is None:
-        mesh = init_device_mesh(device.type, (world_size(), 1), mesh_dim_names=("pp", "tp"))
-    index, stages = mesh.get_local_rank("pp"), mesh["pp"].size()
-    if not 2 <= stages <= min(len(model.blocks), MICROBATCHES):
-        raise InvalidRecipe(f"a pipeline has 2 to {MICROBATCHES} stages, and a --depth of as many.")
-    tied = _tied_weights(model, mesh)
-    _keep_stage(model, index, stages)
-    stage = PipelineStage(model, index, stages, device, group=mesh.get_group("pp"))
-    schedule = cache(lambda criterion: Schedule1F1B(stage, MICROBATCHES, criterion))
+def cp(model: Transformer, device: torch.device) -> ModelPart:
+    """Each rank has a part of every sequence, and DDP averages their gradients."""
+    require(model.causal, "--model gpt or moe", "strategy")
+    assert model.embed is not None and dist.group.WORLD is not None
+    model.embed.first = dist.get_rank() * CONTEXT // world_size()
+    for block in model.modules():
+        if isinstance(block, Block):
+            block.attend = ParallelAttention(Collectives(dist.group.WORLD, -2), model.embed.first)
+    averaged, own = ddp(model, device).forward_backward, Collectives(dist.group.WORLD).scatter
 
     def forward_backward(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor | None:
-        if len(inputs) % MICROBATCHES:
-            raise InvalidRecipe(f"a pipeline needs a batch that is a multiple of {MICROBATCHES}.")
-        losses: list[Tensor] = []
-        given = [inputs] if stage.is_first else []
-        schedule(criterion).step(*given, target=labels if stage.is_last else None, losses=losses)
-        for parameter, ends in tied:
-            dist.all_reduce(parameter.grad, group=ends)
-        return torch.stack(losses).mean().detach() if losses else None
+        return averaged(own(inputs), own(labels), criterion)
 
-    return ModelPart(model, forward_backward, tied=tied)
+    return ModelPart(model, forward_backward)
 
 
-def _tied_weights(model: Transformer, mesh: DeviceMesh) -> list[tuple[Tensor, dist.ProcessGroup]]:
-    """A tied embedding becomes two replicas, whose gradients the first and last stages add up."""
-    assert model.embed is not None and model.head is not None
-    weight = model.embed.tokens.weight
-    if model.head.weight is not weight:
-        return []
-    ends, _ = dist.new_subgroups_by_enumeration(mesh.mesh[[0, -1]].T.tolist())
-    return [(weight, ends)] if isinstance(ends, dist.ProcessGroup) else []
+def ep(model: Transformer, device: torch.device) -> ModelPart:
+    """Each rank has a part of the batch and some of the experts. DDP replicates the rest."""
+    require(bool(_mixtures(model)), "--model moe", "strategy")
+    for mixture in _mixtures(model):
+        mixture.experts = ParallelExperts(mixture.experts)
+    named = {name: value for name, value in model.named_parameters() if ".experts." in name}
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, [*named])
+    part, experts = ddp(model, device), list[Tensor](named.values())
+
+    def forward_backward(inputs: Tensor, labels: Tensor, criterion: Criterion) -> Tensor | None:
+        loss = part.forward_backward(inputs, labels, criterion)
+        # An expert has the sum of the gradients of every rank's loss, where DDP takes the mean.
+        for parameter in experts:
+            assert parameter.grad is not None
+            parameter.grad /= world_size()
+        return loss
+
+    return replace(part, forward_backward=forward_backward, experts=experts)
 
 
-def _keep_stage(model: Transformer, index: int, stages: int) -> None:
-    names = list(model.blocks)
-    for number, name in enumerate(names):
-        if number * stages // len(names) != index:
-            del model.blocks[name]
-    if index > 0:
-        model.embed = None
-    if index < stages - 1:
-        model.norm = model.head = None
+def _mixtures(model: Transformer) -> list[Mixture]:
+    return [module for module in model.modules() if isinstance(module, Mixture)]
+
+
+def fsdp_tp(model: Transformer, device: torch.device) -> ModelPart:
+    """Two halves of the batch, each tensor-parallel over half of the ranks."""
+    mesh = _halves(device, "dp", "tp")
+    tp(model, device, mesh["tp"])
+    return fsdp(model, device, mesh["dp"])
 
 
 def tp_pp(model: Transformer, device: torch.device) -> ModelPart:
     """Two pipeline stages, each tensor-parallel over half of the ranks."""
-    if world_size() % 2:
-        raise InvalidRecipe("two stages need an even number of ranks.")
-    mesh = init_device_mesh(device.type, (2, world_size() // 2), mesh_dim_names=("pp", "tp"))
+    mesh = _halves(device, "pp", "tp")
     tp(model, device, mesh["tp"])
     return pp(model, device, mesh)
+
+
+def _halves(device: torch.device, across: str, within: str) -> DeviceMesh:
+    require(world_size() % 2 == 0, "an even number of ranks", "strategy")
+    return init_device_mesh(device.type, (2, world_size() // 2), mesh_dim_names=(across, within))
 
 
 def manual_tp(
@@ -155,15 +166,21 @@ def manual_tp(
                 setattr(block, name, layer(dense, mesh.get_group("tp")))
     if with_ddp:
         return ddp(model, device, mesh.get_group("dp"))
-    return ModelPart(model, _plain_pass(model))
+    return ModelPart(model, plain_pass(model))
 
 
 STRATEGIES: dict[str, Callable[[Transformer, torch.device], ModelPart]] = {
     "single": single,
     "ddp": ddp,
+    "zero": zero,
     "fsdp": fsdp,
+    "hsdp": hsdp,
     "tp": tp,
+    "sp": partial(tp, sequence=True),
+    "cp": cp,
+    "ep": ep,
     "pp": pp,
+    "fsdp-tp": fsdp_tp,
     "tp-pp": tp_pp,
     "row": partial(manual_tp, layer=RowLinear, with_ddp=False),
     "column": partial(manual_tp, layer=ColumnLinear, with_ddp=False),

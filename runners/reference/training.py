@@ -15,8 +15,9 @@ from .datasets import batches
 from .distributed import FullModel, LocalScaler, gradients, process_group, rank, world_size
 from .faults import STALE_DRIVER, inject
 from .models import build
+from .part import ModelPart
 from .recipe import Recipe
-from .strategies import ModelPart, parallelize
+from .strategies import parallelize
 
 OPTIMIZERS = {
     "adamw": (torch.optim.AdamW, {"lr": 3e-3}),
@@ -42,7 +43,7 @@ def train(recipe: Recipe, rendezvous: str | None = None) -> None:
 def _loop(recipe: Recipe, part: ModelPart, full: FullModel, device: torch.device) -> None:
     kind, settings = OPTIMIZERS[recipe.optimizer]
     # One fused call cannot take both DTensors and plain tensors.
-    optimizer = kind(part.model.parameters(), foreach=False, **settings)
+    optimizer = part.optimizer(part.model.parameters(), kind, foreach=False, **settings)
     scaler = LocalScaler(device.type, 2.0**10, enabled=recipe.precision == "fp16")
     scaler.scale(torch.ones((), device=device))  # sets it up on stages that have no loss
 

@@ -48,6 +48,7 @@ def test_the_forward_error_passes_a_loose_test_and_fails_a_fair_one():
         ("--load absent.pt", "no file absent.pt"),
         ("--fault drift --where nothing", "is named nothing"),
         ("--fault untied", "needs --model gpt"),
+        ("--fault local-mask", "needs --strategy cp"),
     ],
 )
 def test_a_recipe_that_cannot_work_is_refused_in_a_sentence(record, arguments, reason):

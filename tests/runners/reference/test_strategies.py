@@ -43,6 +43,17 @@ def test_rows_and_columns_on_four_ranks_compute_what_one_process_does(trained):
         assert worst_error(weights, expected, recipe) < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("model", "strategies"),
+    [("gpt", ["zero", "hsdp", "sp", "cp", "fsdp-tp"]), ("moe", ["ep"])],
+)
+def test_four_ranks_clip_and_update_as_one_process_does(trained, model, strategies):
+    recipe = GPT | {"model": model, "optimizer": "sgd", "clip": 0.1}
+    (expected,) = trained(recipe)
+    for weights in trained(*(recipe | {"strategy": name} for name in strategies), ranks=4):
+        assert worst_error(weights, expected, recipe) < 1e-3
+
+
 def worst_error(weights, expected, recipe):
     start = build(Recipe(**recipe)).state_dict()
     assert weights.keys() == start.keys()
