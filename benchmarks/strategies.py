@@ -102,12 +102,22 @@ def _finding(comparison: Comparison | None, fault: PlantedFault) -> str:
 def rewrite(page: Path, case: ComparisonCase, rows: list[Row]) -> None:
     """Replace this case's rows. The other cases keep theirs, and rows of no case are dropped."""
     lines = page.read_text().splitlines()
-    span, table = table_rows(lines, HEADER), []
+    table: list[str] = []
     for listed in sorted(CASES, key=lambda one: one.framework != "PyTorch"):
         start = f"| {listed.framework} | {listed.strategy} |"
         table += map(str, rows) if listed == case else [r for r in lines if r.startswith(start)]
-    lines[span] = table
+    lines[table_rows(lines, HEADER)] = table
     page.write_text("\n".join(lines) + "\n")
+
+
+def _named(name: str) -> list[ComparisonCase]:
+    """The case of that name, or else those of the frameworks whose names begin so."""
+    cases = [case for case in CASES if case.name == name]
+    cases = cases or [case for case in CASES if case.framework.lower().startswith(name.lower())]
+    if not cases:
+        known = ", ".join(case.name for case in CASES)
+        raise click.UsageError(f"no framework or case is named {name}. The cases are {known}.")
+    return cases
 
 
 @click.command()
@@ -126,20 +136,18 @@ def rewrite(page: Path, case: ComparisonCase, rows: list[Row]) -> None:
     help="The page whose table is updated. By default docs/compare.md.",
 )
 def main(names: tuple[str, ...], cache: Path, again: bool, page: Path) -> None:
-    """Compare the cases whose names begin with one of NAMES, such as `deepspeed`, or all.
+    """Compare all cases, or NAMES: frameworks such as `deepspeed`, and cases such as `pytorch-ep`.
 
     Exits 1 unless every correct run is a match without an alarm, and every fault is named.
     """
-    if unknown := [name for name in names if not any(c.name.startswith(name) for c in CASES)]:
-        known = ", ".join(case.name for case in CASES)
-        raise click.UsageError(f"no case begins with {unknown[0]}. The cases are {known}.")
+    cases = [case for name in names for case in _named(name)] or CASES
     cache.mkdir(parents=True, exist_ok=True)
     wrong = []
     with (
         tempfile.TemporaryDirectory(dir=cache) as scratch,
         closing(CachedRecorder(Workspace(cache, Path(scratch)), again)) as recorder,
     ):
-        for case in (case for case in CASES if case.name.startswith(names or "")):
+        for case in cases:
             began = time.monotonic()
             rows = measure(recorder, case)
             rewrite(page, case, rows)

@@ -15,7 +15,11 @@ def main() -> None:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     option = parser.add_argument
-    option("--model", choices=MODELS, help="a ViT on digits, or a GPT on Python's manual; moe has experts")
+    option(
+        "--model",
+        choices=MODELS,
+        help="a ViT on digits, or a GPT on Python's manual; moe has experts",
+    )
     option("--strategy", choices=STRATEGIES, help="how the ranks share the work")
     option("--precision", choices=PRECISIONS, help="of autocast; fp16 adds a gradient scaler")
     option("--optimizer", choices=OPTIMIZERS, help="SGD has momentum")

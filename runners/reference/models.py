@@ -68,7 +68,10 @@ class Transformer(nn.Module):
         self.embed: Positioned | None = embed
         has_experts = recipe.model == "moe"
         self.blocks = nn.ModuleDict(
-            {str(number): Block(recipe.width, causal, has_experts) for number in range(recipe.depth)}
+            {
+                str(number): Block(recipe.width, causal, has_experts)
+                for number in range(recipe.depth)
+            }
         )
         self.norm: nn.LayerNorm | None = nn.LayerNorm(recipe.width)
         self.head: nn.Linear | None = head

@@ -35,10 +35,10 @@ def benchmark(tmp_path, monkeypatch):
 
 def test_it_goes_on_from_kept_runs_and_states_what_went_wrong(benchmark, tmp_path):
     right = f"{START} {FAULT} | `diverged` | `unreduced_gradients` at step 1 |"
-    assert benchmark("pytorch") == (0, [right])
+    assert benchmark("pytorch-ddp") == (0, [right])
     kept = set(tmp_path.glob("cache/*/*"))
 
-    code, (first, misjudged, broken) = benchmark("misjudged", "broken")
+    code, (first, misjudged, broken) = benchmark("pytorch")
 
     assert len(kept) == 3 and set(tmp_path.glob("cache/*/*")) == kept
     assert (code, first) == (1, right)
