@@ -59,11 +59,12 @@ def origins(store: Store, path: Path) -> list[Origin]:
         _of_step(store, own, [save for file in own if (save := writers[file.path])])
         for own in steps.values()
     ]
-    if len(found) == 1 and path.is_dir():
-        _judge_folder(found[0], strangers)
-    else:
-        found += [_of_stranger(store, file, saves[file.path]) for file in strangers]
-    return found
+    for origin in found if path.is_dir() else ():
+        folder = Path(os.path.commonpath([file.parent for file in origin.files]))
+        if sum(folder in one.files[0].parents for one in found) == 1:
+            _judge_folder(origin, [file for file in strangers if folder in file.path.parents])
+            strangers = [file for file in strangers if folder not in file.path.parents]
+    return found + [_of_stranger(store, file, saves[file.path]) for file in strangers]
 
 
 def _writer(file: CheckpointFile, saves: list[Save]) -> Save | None:
@@ -124,7 +125,7 @@ def _ancestors(store: Store, save: Save) -> Iterator[Load]:
 
 
 def _judge_folder(origin: Origin, strangers: list[CheckpointFile]) -> None:
-    """A folder holds files without weights too, such as an optimizer's, and none may be damaged."""
+    """One step's folder holds files without weights too, such as an optimizer's."""
     origin.problems += [damage for file in strangers for damage in file.damage]
     folder = os.path.dirname(origin.save.path) if origin.save and origin.save.bytes else None
     if lost := [path for path in origin.others if os.path.dirname(path) == folder]:

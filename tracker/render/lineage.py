@@ -16,13 +16,15 @@ def origins_text(origins: Sequence[Origin]) -> str:
 
 
 def _lines(origin: Origin) -> Iterator[str]:
-    names = phrases.listed([path.name for path in origin.files])
+    names = os.path.commonpath(origin.files).removeprefix(os.getcwd() + os.sep)
+    if len(origin.files) > 1:
+        names += f" ({phrases.count(len(origin.files), 'file')})"
     if save := origin.save:
         yield f"{names}: saved by {_who(origin, save)}, on {time_text(save.time)} UTC."
         if save.path not in map(str, origin.files):
             yield f"It was saved as {save.path}."
     else:
-        yield f"{names}: no run in this data folder saved these weights."
+        yield f"{names}: no run in this data folder is known to have saved it."
     if (closest := origin.closest) and closest.missing:
         yield (
             f"{closest.path} was saved by {_who(origin, closest)}. This file lacks or differs in "

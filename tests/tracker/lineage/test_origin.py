@@ -78,6 +78,9 @@ def test_a_file_that_is_not_whole_says_why(train, ask, tmp_path):
     (cut,) = ask("3.pt", code=1)
     assert (cut["whole"], cut["closest"]["step"]) == (False, 3)
 
+    for step in (3, 6):
+        shutil.copytree(tmp_path / f"halves{step}", tmp_path / "output" / str(step))
+    assert who(ask("output")) == [("run", 3, True), ("run", 6, True)]
     shutil.move(tmp_path / "halves6", tmp_path / "copy")
     assert who(ask("copy")) == [("run", 6, True)]
     (tmp_path / "copy" / "1.safetensors").unlink()
