@@ -27,6 +27,8 @@ def test_a_correct_strategy_matches(recorder, case):
     assert not Logged(recorder.record(case.candidate)).events(InstrumentFailedEvent)
     assert comparison.verdict is Verdict.MATCH, report_text(comparison)
     assert not comparison.unmatched
+    run = Monitor(recorder.record(case.candidate)).poll()
+    assert not [found.summary for found in run.findings if found.is_alarm]
 
 
 @pytest.mark.parametrize(
