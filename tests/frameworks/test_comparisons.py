@@ -3,7 +3,6 @@
 import pytest
 
 from tests.frameworks.case import marks
-from tests.frameworks.comparison import Recorder
 from tests.frameworks.comparisons import CASES, deepspeed
 from tests.frameworks.jobs.witness import FAULT_STEP
 from tests.support.scripts import Logged
@@ -11,13 +10,6 @@ from tracker.compare import Verdict
 from tracker.monitor import Monitor
 from tracker.render.comparison import report_text
 from tracker.runners.probe.events import InstrumentFailedEvent
-
-
-@pytest.fixture(scope="module")
-def recorder(tmp_path_factory):
-    recorder = Recorder(tmp_path_factory.mktemp("comparisons"))
-    yield recorder
-    recorder.close()
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, id=c.name, marks=marks(c)) for c in CASES])
