@@ -1,5 +1,6 @@
 """The first batches of a pass over a loader, and the repeats among several such beginnings."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from tracker.runners.probe.events import EpochEvent
 Numbers = NDArray[np.int64]
 
 MIN_DISTINCT = 12  # samples, whose order does not come twice by chance
+MIN_DISTINCT_IF_REPEATING = 4
 MIN_SHARE = 0.02  # of the samples, that readers must have in common
 # Equal samples in a dataset, or drawn with replacement, come twice to one reader as well as to two.
 TIMES_CHANCE, CHANCE_MARGIN = 4, 3
@@ -45,9 +47,17 @@ class Epoch:
     def step(self) -> int:
         return self.event.steps[0]
 
+    @property
+    def _enough_indices(self) -> int:
+        """GRPO's first batches hold a few prompts many times. Of a large set, a few are as telling."""
+        length = (self.event.length or 0) if self.event.repeats else 0
+        counts = range(MIN_DISTINCT_IF_REPEATING, MIN_DISTINCT)
+        enough = (n for n in counts if math.perm(length, n) >= math.factorial(MIN_DISTINCT))
+        return next(enough, MIN_DISTINCT)
+
     def has_order_of(self, other: "Epoch") -> bool:
         if self.indices.any():
-            return is_same(self.indices, other.indices, MIN_DISTINCT)
+            return is_same(self.indices, other.indices, self._enough_indices)
         return is_same(self.samples, other.samples, MIN_DISTINCT)
 
     def has_content_of(self, other: "Epoch") -> bool:

@@ -80,7 +80,13 @@ def _was_whole(epoch: Epoch, next_step: int) -> bool:
     """Judged by the pace of its first batches."""
     steps, batches = epoch.event.steps, epoch.event.batches
     per_step = max(steps.count(step) for step in steps)
-    return batches is not None and (next_step - epoch.step + 1) * per_step >= batches
+    taken = next_step - epoch.step + 1
+    if batches is not None:
+        return taken * per_step >= batches
+    # Of a sampler that is not torch's own, such as Accelerate's, only the data's length is known.
+    length, ranks = epoch.event.length, epoch.event.shard[1] if epoch.event.shard else 1
+    pace = len(np.unique(epoch.indices[epoch.indices != 0])) / (steps[-1] - steps[0] + 1)
+    return length is not None and taken * pace * ranks >= length
 
 
 def repeated_order(orders: dict[int, Orders]) -> Finding | None:
