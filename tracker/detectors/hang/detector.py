@@ -150,7 +150,10 @@ class Hang(Detector):
             return True
         if any(states[rank].silence(now) >= limit for rank in awaited & states.keys()):
             return False
-        alive, waiting = states.alive(), graph.waits.keys()
+        # A OneFlow rank that reads a tensor, with no call unanswered, may wait for its own work.
+        firsts = {rank: waits[0] for rank, waits in graph.waits.items()}
+        waiting = {rank for rank, wait in firsts.items() if wait.awaited or wait.call.seq != 0}
+        alive = states.alive()
         if not awaited and any(_is_busy_in_gloo(alive[rank]) for rank in alive.keys() & waiting):
             return True
         return any(_worked_lately(alive[rank], limit, now) for rank in alive.keys() - waiting)

@@ -146,6 +146,16 @@ def test_a_silent_rank_is_named(cpu, cause, snapshot):
     assert message(hang) == snapshot
 
 
+def test_ranks_that_read_a_tensor_get_as_long_as_a_busy_line():
+    scene = Scene(2)
+    read = Collective(op="a read of a tensor", step=1, group="oneflow", seq=0, backend="oneflow")
+    for rank in range(2):
+        scene.pause(rank, blocked=True, pending=[read], cpu=1.0)
+    assert scene.after(598) == []
+    (hang,) = scene.after(4)
+    assert hang.evidence["awaited"]["op"] == read.op
+
+
 def test_a_rank_that_never_joins_is_named_under_the_default_limit(snapshot):
     scene = Scene(3, joined=[0, 2], steps=0)
     for rank in (0, 2):
