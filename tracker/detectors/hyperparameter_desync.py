@@ -15,6 +15,7 @@ HYPERPARAMETER_DESYNC = FindingKind(
     "hyperparameter_desync",
     meaning="Ranks update the same parameters with different learning rates or optimizer settings.",
     remedy="Step the scheduler on every rank, and build the optimizer the same way on all.",
+    causes=("stale_checkpoint", "inexact_resume"),
 )
 
 # Settings that change the update. A group may also carry names and counters of the script's own.
