@@ -47,7 +47,9 @@ class UnsteppedRanks(Detector):
         else:
             passes = max(last.passes for last in stuck.values())
             is_due = passes >= MIN_PASSES and self._has_finished()
-            what = f"The job ran at least {passes:,} backward passes, and no optimizer ever stepped."
+            what = (
+                f"The job ran at least {passes:,} backward passes, and no optimizer ever stepped."
+            )
             advice = "Call the optimizer's step, and check the condition that it stands under."
         if not is_due:
             return

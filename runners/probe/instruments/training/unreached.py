@@ -169,7 +169,9 @@ class _Model:
 
     def not_learning(self, within: str) -> set[int]:
         """The ids of the modules there that hold missing parameters, and none that learn."""
-        around = {one for name in self._missing if name.startswith(within) for one in prefixes_of(name)}
+        around = {
+            one for name in self._missing if name.startswith(within) for one in prefixes_of(name)
+        }
         return {id(self._modules[one]) for one in (around & self._modules.keys()) - self._learning}
 
     def unreached(self) -> list[UnreachedModule]:
