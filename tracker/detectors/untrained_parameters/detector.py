@@ -138,7 +138,7 @@ class UntrainedParameters(TopologyDetector):
         streaks, tables = self._streaks, self.topology.tensors.tables
         for key in sorted(self._seen.keys() & streaks.numbers.keys(), key=self._place):
             (step, rank), module = self._seen[key]
-            since, steps, is_zero, began, gaps, longest = streaks.values[
+            since, steps, _, is_zero, began, gaps, longest = streaks.values[
                 streaks.numbers[key]
             ].item()
             needed = MIN_STEPS if self.attempt.over else LIVE_ADAPTER_STEPS

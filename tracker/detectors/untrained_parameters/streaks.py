@@ -19,6 +19,7 @@ _STREAK = np.dtype(
     [
         ("since", np.int64),  # its first step
         ("steps", np.int64),
+        ("idle_since", np.int64),  # the first of the last steps with no rate and no gradient, or 0
         ("is_zero", bool),  # the last gradient was there, and all zeros
         ("began", np.int64),  # the first step with a gradient, or 0
         ("gaps", np.int64),  # the steps of earlier streaks since then
@@ -62,7 +63,7 @@ class Streaks:
         return marks is not None and bool(marks[positions].min(initial=REAL) > ZERO)
 
     def _read(self, step: int, alike: dict[_Layout, list[Step]]) -> None:
-        due, learns, is_zero, frozen = np.zeros((4, len(self.values)), bool)
+        due, learns, is_zero, frozen, idle = np.zeros((5, len(self.values)), bool)
         self._all_learning, wanted = {}, {}
         for layout, ranks in alike.items():
             # Without an update, what starts at zero keeps the layers behind it at zero too.
@@ -78,10 +79,16 @@ class Streaks:
             is_zero[layout.numbers[marks == ZERO]] = True
             if stepped == ranks[0].optimizers:
                 wanted[layout] = stepped, np.flatnonzero(held & layout.trainable)
+            else:
+                idle[layout.numbers[layout.trainable & ~held & (marks <= ZERO)]] = True
         if learns.any():
             self._add(step, learns, due & ~learns, frozen & ~due, is_zero)
             if not self.values["steps"].any():
                 self._all_learning = wanted
+        # Such steps are no evidence, but a streak that follows them began with them.
+        since = self.values["idle_since"]
+        since[idle & (since == 0)] = step
+        since[~idle] = 0
 
     def _add(self, step: int, learns: Mask, lacks: Mask, frozen: Mask, is_zero: Mask) -> None:
         values = self.values
@@ -93,7 +100,8 @@ class Streaks:
             steps[learns | frozen] = 0
         began[learns & (began == 0)] = step
         if lacks.any():
-            values["since"][lacks & (steps == 0)] = step
+            begins, idle_since = lacks & (steps == 0), values["idle_since"]
+            values["since"][begins] = np.where(idle_since, idle_since, step)[begins]
             values["is_zero"][lacks] = is_zero[lacks]
             steps += lacks
 
