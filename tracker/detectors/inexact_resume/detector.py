@@ -99,6 +99,7 @@ class InexactResume(Detector):
             self.attempt.run.history[self.attempt.number, rank].see_step(event)
         if (resumes := self._resumes.get(rank)) and resumes[-1].resume.event.step == event.step:
             resumes[-1].scale = event.scale
+            resumes[-1].resume.counts_on = event.step == 1 < (event.job_step or 0)
 
     def _see_resume(self, rank: int, process: Process, event: events.ResumedEvent) -> None:
         if not event.later:
@@ -133,7 +134,8 @@ class InexactResume(Detector):
         histories = (self.attempt.run.history.get((a.number, one.resume.rank)) for a in alike)
         earlier = [save for history in histories if history for save in history.states][-16:]
         passed_over = self._passed_over(one)
-        if one.judged_with != (known := ([save.time for save in earlier], passed_over is None)):
+        known = [save.time for save in earlier], passed_over is None, one.resume.counts_on
+        if one.judged_with != known:
             one.judged_with = known
             one.verdict = one.resume.judge([*earlier, *one.own_saves], passed_over)
         return one.verdict

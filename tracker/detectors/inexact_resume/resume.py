@@ -40,6 +40,7 @@ class Resume:
     loads: Sequence[LoadedEvent]
     first_rate: float | None  # of this attempt
     trains_others: bool  # than any optimizer did before, as after unfreezing
+    counts_on: bool = False  # the job's own count of steps does, so it means to resume
 
     def judge(
         self, saves: Iterable[TrainingStateEvent], passed_over: TrainingStateEvent | None
@@ -62,7 +63,7 @@ class Resume:
         # An optimizer whose state is in no file may have been left out, and be meant to be new.
         if len(saved) < event.optimizers and not now.digests:
             saved, in_files = [], []
-            if at_save and at_save.apart and event.optimizers == 1:
+            if at_save and (at_save.apart or self.counts_on) and event.optimizers == 1:
                 saved = [one.optimizer for one in then]
         has_state = bool(now.digests) if event.state else bool(event.states)
         is_evident = has_state and bool(saved or then)
@@ -79,7 +80,8 @@ class Resume:
         verdict.weights = weights.lost()
         if not has_state and not any(event.schedulers):
             is_other = has_other_settings(saved, event, self.first_rate)
-            verdict.is_new_stage = is_other or self.trains_others
+            lengths = {event.epoch_length, at_save and at_save.epoch_length} - {None}
+            verdict.is_new_stage = is_other or self.trains_others or len(lengths) > 1
         was_trained_in_half = any(one.dtype in HALF for s in in_files for one in s.tensors.values())
         if was_trained_in_half:
             lost = verdict.weights.items()
