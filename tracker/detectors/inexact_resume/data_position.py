@@ -9,6 +9,7 @@ from tracker.analysis import phrases
 from tracker.analysis.run_history import Batches
 from tracker.analysis.steps import unpack
 from tracker.detectors.inexact_resume.difference import Difference
+from tracker.detectors.repeated_data.epoch import Epoch, is_same
 from tracker.runners.probe.events import EpochEvent, ResumedEvent, TrainingStateEvent
 
 _MIN_EQUAL = 3  # batches in a row; with few distinct samples, one or two are equal by chance
@@ -24,6 +25,10 @@ class DataPosition:
 
     def difference(self) -> Difference | None:
         before, after = self.before, self.after
+        if self._has_text_begun_again():
+            step = phrases.step(self.resumed.step)
+            clause = f"batches were trained on again: step {step} went back to its epoch's first"
+            return Difference("data", clause)
         if len(before.steps) < 2 or len(after.steps) < 2 or after.digests[0] == after.digests[1]:
             return None
         if self._is_reshuffled():
@@ -68,6 +73,17 @@ class DataPosition:
         if number and (length := (at_save and at_save.epoch_length) or self.resumed.epoch_length):
             return number + (self._stride or 1) > length
         return at_save.exhausted if number and at_save and self.resumed.iterable else None
+
+    def _has_text_begun_again(self) -> bool:
+        """Batches with no tensor, as GRPO's prompts, are known only by their shuffled indices."""
+        then, now = self.epochs
+        if not (then and now and now.shuffle and now.steps[0] == self.resumed.step):
+            return False
+        old, new = Epoch(then), Epoch(now)
+        # A script that draws batches to skip them has more in its first step.
+        is_same_pace = then.steps.count(old.step) == now.steps.count(new.step)
+        is_shuffled_text = not new.samples.any() and bool((np.diff(new.indices) < 0).any())
+        return is_shuffled_text and is_same_pace and is_same(old.indices, new.indices, _MIN_EQUAL)
 
     def _is_reshuffled(self) -> bool:
         """Whether it drew its way to the right place in an epoch that begins with other samples."""
