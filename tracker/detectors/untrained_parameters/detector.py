@@ -85,9 +85,7 @@ class _Suspect:
     def reason(self) -> str:
         ran = self.module.ran
         if ran == "grad":
-            if self.module.ignored:
-                return "ignored"
-            return "zeros" if self.is_zero else "cut"
+            return "zeros" if self.is_zero else "ignored" if self.module.ignored else "cut"
         return ran or "compiled"
 
 

@@ -85,7 +85,7 @@ def _step_count(optimizer: Any) -> Any:
 
 
 class IntendedDivergence(Instrument):
-    """The use of torch's algorithms under which replicas are meant to diverge."""
+    """The use of algorithms under which replicas are meant to diverge."""
 
     name = "intentions"
 
@@ -99,12 +99,18 @@ class IntendedDivergence(Instrument):
             when_imported(
                 self, module, lambda m, n=name: wrap(self, getattr(m, n), "__init__", self._local)
             )
+        when_imported(
+            self, "accelerate.local_sgd", lambda m: wrap(self, m.LocalSGD, "__enter__", self._enter)
+        )
 
     def _joined(self, *args: Any, **kwargs: Any) -> None:
         self._joins += 1
 
     def _local(self, *args: Any, **kwargs: Any) -> None:
         self._local_sgd = True
+
+    def _enter(self, local_sgd: Any) -> None:
+        self._local_sgd |= bool(local_sgd.enabled)
 
     def after_update(self, step: Step) -> None:
         if self._joins or self._local_sgd:

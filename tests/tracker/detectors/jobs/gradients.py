@@ -171,8 +171,11 @@ def _with_spare_head(model, inputs):
 
 
 def spare_head_runs():
-    model = Model(_with_spare_head, second=nn.Linear(CLASSES, 1))
-    _fit(ddp(model, find_unused_parameters=True))
+    def through(model, inputs):
+        return _with_spare_head(model, inputs), model.value
+
+    model = ddp(Model(through, second=nn.Linear(CLASSES, 1)), find_unused_parameters=True)
+    _fit(model, loss=lambda _, step: loss_of(lambda inputs: model(inputs)[0], step))
 
 
 def sharded_spare_head_runs():
