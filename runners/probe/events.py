@@ -339,7 +339,7 @@ class StepEvent(Event):
     state_sample: int | None = None
     state_digests: dict[int, list[StateDigests]] | None = None
     joins: int | None = None  # How many `Join` blocks the rank has left.
-    local_sgd: bool = False  # torch's local SGD is in use.
+    local_sgd: bool = False  # The local SGD of torch or Accelerate is in use.
     unsettled: str | None = None  # Why a framework's ranks need not agree at the end of a step.
     autocast: str | None = None  # On the first 8 steps: `bfloat16` or `float16`, if either is used.
     # Packed float32, 39 values a tensor: its position, L2 norm and sum, then 18 complex components,
