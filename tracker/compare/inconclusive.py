@@ -120,6 +120,22 @@ def _missing_ranks(side: str, run: Recording) -> Iterator[Inconclusive]:
         )
 
 
+def unplaced_resume(runs: Measurements) -> Inconclusive | None:
+    """For a candidate that starts from other weights than the reference has at any known step."""
+    ours, theirs = (
+        any(log.loads_state for log in run.ranks.values()) for run in runs.sides.values()
+    )
+    if ours or not theirs or runs.reference.is_fingerprint:
+        return None
+    return Inconclusive(
+        "resume_not_sketched",
+        "The candidate resumes from a checkpoint, and no recorded step of the reference has those "
+        "weights.",
+        "Record both again with TRACKER_SKETCH_STEPS set to the step of the stop plus "
+        f"{MIN_STEPS}. If the candidate should start afresh, remove the checkpoint.",
+    )
+
+
 def unchecked_resume(runs: Measurements) -> Iterator[Inconclusive]:
     """For a resume after which the weights are not equal to the bit."""
     start = runs.start

@@ -1,7 +1,7 @@
 """Everything that is measured about two runs, before anything is concluded."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import astuple, replace
 from functools import cached_property
 from itertools import product
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tracker.compare.distances import ComparedParam, Losses, compare_parameters
-from tracker.compare.layouts import groupings
 from tracker.compare.matching import Matching, NameMapping, match
 from tracker.compare.outputs import OutputDistances, compare_outputs
 from tracker.compare.parameters import FullParam
-from tracker.compare.recording import Precision, RankLog, Recording
+from tracker.compare.recording import Precision, Recording
 from tracker.compare.result import Distance, Quantity
+from tracker.compare.samples import same_samples
 from tracker.compare.shards import shards_of
 from tracker.compare.sketch import Flags, Floats
 from tracker.compare.tolerances import (
@@ -27,7 +27,6 @@ from tracker.compare.tolerances import (
     update_tolerances,
 )
 from tracker.errors import UsageError
-from tracker.runners.probe.sketches.definition import SAMPLE_MODULUS
 
 # Others, such as `foreach` and `fused`, choose an implementation and not a result.
 _SETTINGS = (
@@ -79,12 +78,7 @@ class Measurements:
         return [param for param in self.params if param.pair.reference.has_grad]
 
     def same_data(self, step: int) -> bool | None:
-        """Whether the ranks' samples add up to the same; None where that was not seen."""
-        for totals in (_sample_totals, _label_totals):
-            ours, theirs = set(totals(self.reference, step)), set(totals(self.candidate, step))
-            if ours and theirs:
-                return not ours.isdisjoint(theirs)
-        return None
+        return same_samples(self.reference, self.candidate, step)
 
     @cached_property
     def tolerances(self) -> Tolerances:
@@ -264,38 +258,3 @@ def _lr_ratio(reference: Recording, candidate: Recording) -> float:
             if ours and theirs and ours[0] and theirs[0]:
                 return theirs[0] / ours[0]
     return 1.0
-
-
-def _sample_totals(run: Recording, step: int) -> Iterator[int]:
-    readings = [found for rank in run.ranks.values() if (found := _possible_sums(rank, step))]
-    for sums in zip(*readings, strict=True):
-        yield from _totals(sums)
-
-
-def _possible_sums(rank: RankLog, step: int) -> list[int]:
-    """A rank's sum if it trained on all that it drew, on the last of it, or one batch behind."""
-    drawn = {n: record.event.samples or [] for n, record in rank.sketched.items()}
-    sizes = [len(found) for found in drawn.values() if found]
-    # A script that reads all its batches beforehand does not show which it uses when.
-    if not (batches := drawn.get(step)) or (len(sizes) == 1 and len(batches) > 1 and 2 in drawn):
-        return []
-    usual = min(sizes)
-    behind = batches
-    if len(drawn.get(1, ())) == usual + 1:
-        if step > 1 and step - 1 not in drawn:
-            return []
-        behind = [*drawn[step - 1][-1:], *batches[:-1]]
-    return [sum(batches), sum(batches[-usual:]), sum(behind)]
-
-
-def _label_totals(run: Recording, step: int) -> Iterator[int]:
-    yield from _totals([s.event.labels for s in run.at(step) if s.event.labels is not None])
-
-
-def _totals(sums: Sequence[int]) -> Iterator[int]:
-    """Ranks that share a batch count once."""
-    if sums:
-        yield sum(set(sums)) % SAMPLE_MODULUS
-        for groups in groupings(len(sums)):
-            totals = {sum(sums[index] for index in group) % SAMPLE_MODULUS for group in groups}
-            yield from totals if len(totals) == 1 else ()

@@ -20,7 +20,8 @@ def parts_of(reference: Recording, candidate: Recording) -> list[Recording]:
 
     A reference that loads a checkpoint too has stages, and is no run without a stop.
     """
-    if reference.parts:
+    reloads = len(candidate.parts) > len({part.attempt for part in candidate.parts})
+    if reference.parts or (reloads and reference.is_fingerprint):  # which does not show its loads
         return [candidate]
     offset = _first_step(reference, (candidate.parts or [candidate])[0])
     parts: list[Recording] = []

@@ -50,6 +50,7 @@ class RankLog:
     buffers: dict[int, tuple[list[events.SketchedBuffer], str]] = field(default_factory=dict)
     resumed: events.ResumedEvent | None = None  # if it loaded a checkpoint before its first step
     counted_before: int | None = None  # the steps that the job itself had counted by then
+    loads_state: bool = False  # that checkpoint holds an optimizer's state
     loads_later: bool = False
     # The curve is not thinned after a step with one of these numbers, or weights of such a digest.
     resumes: frozenset[int | str | None] = frozenset()
@@ -69,6 +70,8 @@ class RankLog:
                 self.optimizers[event.optimizer] = event.kind
             case events.OutputsEvent():
                 self.outputs.append(event)
+            case events.LoadedEvent(step=0):
+                self.loads_state |= any(one.states for one in event.optimizers)
             case events.ResumedEvent() if event.step > 1:
                 self.loads_later = True
             case events.ResumedEvent() if not event.elsewhere:

@@ -19,6 +19,7 @@ from tracker.compare.inconclusive import (
     too_little_evidence,
     unchecked_resume,
     unfinished_runs,
+    unplaced_resume,
     unusable_runs,
 )
 from tracker.compare.measurements import Measurements
@@ -48,7 +49,7 @@ def judge(runs: Measurements, is_last: bool = True) -> Judgement:
     if why := next(unusable_runs(runs), None):
         return _inconclusive(why)
     if findings := tuple(initial_weight_findings(runs.matching)):
-        return _diverged(*findings)
+        return _inconclusive(why) if (why := unplaced_resume(runs)) else _diverged(*findings)
     start = f"The runs match: {phrases.count(len(runs.params), 'parameter')} start equal, and their"
     return _judge_steps(runs, _first_difference(runs), start, is_last)
 

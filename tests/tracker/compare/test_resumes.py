@@ -68,7 +68,9 @@ def test_an_exact_resume_matches_by_the_jobs_own_steps(resumed, how):
 
 
 @pytest.mark.parametrize("lost", LOST)
-@pytest.mark.parametrize("how", ["attempts", "one process", "second run"])
+@pytest.mark.parametrize(
+    "how", [pytest.param("attempts", marks=pytest.mark.heavy), "one process", "second run"]
+)
 def test_what_a_resume_lost_is_named_at_its_first_step_without_sketches(resumed, how, lost):
     assert_lost(resumed(how, lost, env=UNSKETCHED), LOST[lost])
 
@@ -87,6 +89,7 @@ def test_state_that_was_only_rounded_is_found(resumed):
 
 
 @pytest.mark.parametrize("lost", ["no_optimizer", "no_rng"])
+@pytest.mark.heavy
 def test_sgd_in_bfloat16_is_placed_by_its_weights(resumed, lost):
     assert_lost(resumed("second run", lost, both="sgd bf16"), LOST[lost])
 
@@ -108,11 +111,13 @@ def test_lost_batchnorm_statistics_are_found_though_the_weights_are_equal(resume
     assert finding.parameters == ("1.running_mean", "1.running_var")
 
 
+@pytest.mark.heavy
 def test_fsdp_resumes_from_a_distributed_checkpoint(resumed):
     assert resumed("attempts", both="fsdp", ranks=2).verdict is Verdict.MATCH
     assert_lost(resumed("second run", "no_rng", both="fsdp", ranks=2), "rng_state")
 
 
+@pytest.mark.heavy
 def test_a_resume_on_more_ranks_is_judged_by_sketches(resumed):
     both = "--dropout 0"
     comparison = resumed("attempts", both=both, then=2)
@@ -127,3 +132,9 @@ def test_a_second_run_that_agrees_only_up_to_rounding_is_placed_by_sketches(resu
     comparison = resumed("second run", **options)
     assert comparison.verdict is Verdict.MATCH, report_text(comparison)
     assert_lost(resumed("second run", "no_optimizer", **options), "optimizer_state")
+
+
+def test_a_second_run_that_cannot_be_placed_has_not_diverged(resumed):
+    both = "sgd bf16 --dropout 0"
+    comparison = resumed("second run", both=both, ranks=2, reference=0, env=UNSKETCHED)
+    assert comparison.reason == "resume_not_sketched", report_text(comparison)

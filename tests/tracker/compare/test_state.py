@@ -51,6 +51,7 @@ def test_a_muon_must_orthogonalise_whole_matrices(compare, snapshot):
     assert f"{finding.summary} {finding.advice}" == snapshot
 
 
+@pytest.mark.heavy
 def test_in_bfloat16_a_muon_of_shards_is_no_match(compare):
     assert compare("fsdp", 2, "muon bf16").verdict is Verdict.MATCH
     assert compare("fsdp per_shard", 2, "muon bf16").reason == "amplified_rounding"

@@ -11,6 +11,7 @@ from tracker.compare.alignment import Transform
 from tracker.compare.causes import clipping
 from tracker.compare.causes.divergence import Cause, Mismatch, divergence, factor_text, named
 from tracker.compare.causes.initial_weights import misplaced_shards
+from tracker.compare.experts import is_expert
 from tracker.compare.measurements import Measurements
 from tracker.compare.outputs import module_name
 from tracker.compare.recording import Recording
@@ -53,6 +54,11 @@ def scaled_gradients(mismatch: Mismatch) -> Finding | None:
         advice = of_clipping
     elif not mismatch.is_everywhere and _is_single(mismatch.runs):
         advice = "Look for a hook, a custom backward or a line that scales these gradients."
+    elif all(is_expert(param.pair.candidate) for param in mismatch.params):
+        advice = (
+            "An expert's gradient is a sum over the ranks whose tokens it saw. Divide it once by "
+            "the number of data-parallel ranks, as DDP does for the rest."
+        )
     elif not mismatch.is_everywhere:
         advice = (
             "Look for an all-reduce that these gradients pass once too often, or a division that "

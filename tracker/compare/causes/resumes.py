@@ -66,7 +66,9 @@ class Resume:
     def exact_steps(self) -> list[int]:
         """The steps that have digests, if the weights are equal to the bit at all of them."""
         known = {step: same for step in self.steps if (same := self._equal_at(step)) is not None}
-        return list(known) if all(known.values()) else []
+        # Digests that never change are not of the weights, as when a framework keeps those apart.
+        changes = {tuple(self.reference.weight_digests(step)) for step in (self.start, *known)}
+        return list(known) if all(known.values()) and len(changes) > 1 else []
 
     def _equal_at(self, step: int, run: Recording | None = None) -> bool | None:
         ours, theirs = (
@@ -141,6 +143,12 @@ class Resume:
     def _starts_without_state(self) -> bool:
         resumed = self.runs.candidate.resumed
         is_empty = bool(resumed) and all(one.state and not one.state.states for one in resumed)
+        ours, theirs = (
+            max(len(log.optimizers) for log in run.ranks.values())
+            for run in self.runs.sides.values()
+        )
+        if ours > theirs:  # the reference too may begin a stage here, with a new optimizer
+            return False
         steps = (step for log in self.reference.ranks.values() for step in log.sketched.values())
         return is_empty and any(s.event.state_sketches for s in steps if s.number <= self.start)
 

@@ -9,8 +9,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.checkpoint import load, save
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -22,6 +20,9 @@ for name, default in defaults.items():
 parser.add_argument("traits", nargs="*")
 args = parser.parse_intermixed_args()
 traits, EPOCH = set(args.traits), 5
+if "fsdp" in traits:  # slow to import
+    from torch.distributed.checkpoint import load, save
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 rank, world = 0, 1
 if "WORLD_SIZE" in os.environ:
