@@ -38,7 +38,9 @@ def conclusion(comparison):
     return comparison.verdict, found
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("single", 0), ("ddp", 2), ("fsdp", 3)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), [("single", 0), ("ddp", 2), ("fsdp", 3), ("flat", 3)]
+)
 def test_it_gives_the_verdicts_of_its_run(recorded, written, strategy, ranks):
     run, file = recorded("layers", strategy, ranks=ranks), written(strategy, ranks=ranks)
     sound, scaled = (recorded("layers", job, ranks=2) for job in ("fsdp", "fsdp --summed"))

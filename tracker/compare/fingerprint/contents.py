@@ -65,7 +65,7 @@ def map_sketches(event: Event, change: Callable[[str, str], str]) -> None:
 def kept_events(folder: RunFolder, run: Recording) -> list[Event]:
     """Rank after rank, with as many sketched steps as are small enough."""
     ranks = sorted(filter(None, (_of_rank(log, run) for log in folder.logs())), key=_rank)
-    _join_dtensors(ranks, run)
+    _join_shards(ranks, run)
     everything = [event for rank in ranks for event in rank]
     for last in _LAST_SKETCHED:
         kept = list(_thinned(everything, last, _SKETCHED_FIELDS | _STATE_FIELDS))
@@ -132,8 +132,8 @@ def _records(packed: str) -> Records:
     return unpack(packed, "<f4").reshape(-1, RECORD)
 
 
-def _join_dtensors(ranks: list[list[Event]], run: Recording) -> None:
-    """Move each DTensor's sketch to its first shard, and leave zeros in the others.
+def _join_shards(ranks: list[list[Event]], run: Recording) -> None:
+    """Move the sketch of each DTensor or flat partition to its first shard, and zero the others.
 
     Sketches are linear, so a comparison gets the same whole, and the size does not grow with ranks.
     """
@@ -150,9 +150,7 @@ def _join_dtensors(ranks: list[list[Event]], run: Recording) -> None:
         return packed
 
     each_field(take)
-    wholes = [
-        one for one in shards_of(run, [0]) if len(one.ranks) > 1 and one.row.offset is not None
-    ]
+    wholes = [one for one in shards_of(run, [0]) if len(one.ranks) > 1]
     for (step, name), by_rank in arrays.items():
         if name == "buffers" or step > _LAST_SKETCHED[0]:  # buffers have positions of their own
             continue
@@ -163,23 +161,23 @@ def _join_dtensors(ranks: list[list[Event]], run: Recording) -> None:
                 found[rank, row.model, row.name] = row, record
         for whole in wholes:
             keys = [(rank, whole.row.model, whole.row.name) for rank in whole.ranks]
-            _join([found[key] for key in keys if key in found], whole.row.shape)
+            if shards := [found[key] for key in keys if key in found]:
+                _join(shards, whole.row.shape)
     each_field(lambda rank, step, name, _: base64.b64encode(arrays[step, name][rank].data).decode())
 
 
 def _join(shards: list[tuple[Parameter, Records]], shape: tuple[int, ...]) -> None:
-    shards = [(row, record) for row, record in shards if 0 not in row.shape]
-    corners = [tuple(corner(row, shape)) for row, _ in shards]
-    if corners[:1] != [(0, 0)] or any(None in one for one in corners):
-        return
-    parts = (
-        Sketch.from_records(matrix_shape(row.shape), record[1:], np.array(True))
-        for row, record in shards
-    )
-    placed = [
-        part.placed(matrix_shape(shape), *at) for part, at in zip(parts, corners, strict=True)
-    ]
-    whole = joined(placed)
+    parts = []
+    for row, record in shards:
+        own = matrix_shape(row.shape if row.whole_shape is None else shape)
+        part = Sketch.from_records(own, record[1:], np.array(True))
+        if row.whole_shape is None:  # a flat range is sketched in its place
+            place = tuple(corner(row, shape))
+            if None in place or (not parts and place != (0, 0)):
+                return
+            part = part.placed(matrix_shape(shape), *place)
+        parts.append(part)
+    whole = joined(parts)
     for _, record in shards:
         record[1:] = 0
     first = shards[0][1]
