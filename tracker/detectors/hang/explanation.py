@@ -154,9 +154,10 @@ def _blame(graph: WaitGraph, edges: list[_Edge]) -> tuple[list[int], dict[int, R
     # A cycle. Ranks that only wait for it are not part of it.
     cycle = [edge for edge in edges if not awaited.isdisjoint(edge.waiting)] or edges
     ahead = {r for edge in cycle if edge.call.step != cycle[0].call.step for r in edge.waiting}
-    if cycle[0].absent and ahead.issuperset(cycle[0].absent):
-        return cycle[0].absent, {}
     members = {rank for edge in cycle for rank in edge.waiting}
+    all_count = not any(states[rank].process.is_inference for rank in members)
+    if all_count and cycle[0].absent and ahead.issuperset(cycle[0].absent):
+        return cycle[0].absent, {}
     return sorted(members.difference(majority(edge.waiting for edge in cycle)) or members), {}
 
 
