@@ -89,12 +89,14 @@ class FrozenParameters(TopologyDetector):
         self._optimizers = np.zeros(0, np.int64)  # by tensor; -1 for none
         self._judged: tuple[object, list[Finding]] = (None, [])
         self._snapshots = 0
+        self._has_loaded = False
 
     def see_step(self, step: AlignedStep) -> None:
         snapshot = self.topology.snapshot
         if self.topology.old_numbers is not None:
             self._renumber(self.topology.old_numbers)
         for rank, own in step.ranks.items() if step.number else ():
+            self._has_loaded |= own.event.restored
             for optimizer in own.optimizers:
                 if optimizer not in self._stepped[rank]:
                     self._see_first_step(rank, optimizer)
@@ -190,6 +192,10 @@ class FrozenParameters(TopologyDetector):
         verb = "has" if len(parameter_names(stuck)) == 1 else "have"
         # In bfloat16, norms' weights near 1 seldom move; that is the price of the dtype.
         if reason == "lost" and all(len(p.shape) < 2 for p in stuck) and self._moved.any():
+            severity = Severity.INFO
+        # Fine-tuning often keeps BatchNorm as it is, and Lightning's `train_bn=False` does it so.
+        is_fine_tuning = self._has_loaded or step > 1
+        if reason == "unheld" and is_fine_tuning and all("BatchNorm" in p.module for p in stuck):
             severity = Severity.INFO
         if reason == "lost" and (coarse := {p.dtype for p in stuck} & {"bfloat16", "float16"}):
             advice = (

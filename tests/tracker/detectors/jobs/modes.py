@@ -76,6 +76,23 @@ def batch_norm_frozen_late():
     _every(10, _model(), _validate, _back, lambda model: model.body[1].eval())
 
 
+def batch_norm_left_out():
+    model = _model()
+    matrices = [*model.body[0].parameters(), *model.head.parameters()]
+    train(model, torch.optim.Adam(matrices), STEPS)
+
+
+def body_unfrozen_without_batch_norm():
+    def unfreeze(model):
+        model.body.requires_grad_()
+        optimizer.add_param_group({"params": model.body[0].parameters()})
+
+    model = _model()
+    model.body.requires_grad_(False)
+    optimizer = torch.optim.Adam(model.head.parameters())
+    _every(20, model, unfreeze, optimizer=optimizer)
+
+
 def body_put_in_eval_mode_late():
     _every(10, _model(), _validate, _back, lambda model: model.body.eval())
 
