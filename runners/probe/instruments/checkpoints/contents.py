@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from itertools import islice
 from typing import Any
@@ -37,11 +37,10 @@ class Contents:
     @property
     def has_weights(self) -> bool:
         """Whether it is a model's, or its keys look so, as those of a file of data do not."""
-        return self._has_model or any("weight" in key or "bias" in key for key, _ in self._tensors)
+        return self._has_model or name_weights(key for key, _ in self._tensors)
 
-    def names_and_shapes(self) -> set[tuple[str, tuple[int, ...]]]:
-        """The last part of each key, with its tensor's shape."""
-        return {(key.rpartition(".")[2], tuple(tensor.shape)) for key, tensor in self._tensors}
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(tensor.shape) for key, tensor in self._tensors}
 
     def __len__(self) -> int:
         return len(self._tensors)
@@ -98,6 +97,10 @@ class Contents:
         else:
             return False
         return True
+
+
+def name_weights(keys: Iterable[str]) -> bool:
+    return any("weight" in key or "bias" in key for key in keys)
 
 
 def describe_tensors(tensors: list[tuple[str, Any]]) -> Any:

@@ -17,13 +17,13 @@ from ...device.tensors import local
 from ...events import Event, LoadedEvent, SavedEvent
 from ...models.registry import ModuleRegistry
 from ..timing.phases import Phases
-from .contents import MAX_ITEMS, Contents
+from .contents import MAX_ITEMS, Contents, name_weights
 from .distributed import DistributedCheckpoints
 from .driver import Driver
 from .optimizer_state import describe_saved, outline
 from .renames import Renames
 from .resuming import Resuming
-from .safe_open import MAX_BYTES, smallest_tensors
+from .safe_open import OpenedFiles
 
 _MODEL_KEY = re.compile(r"(model|net|adapter|lora)?_?(state_dict|weights|params)?")
 
@@ -36,10 +36,10 @@ class CheckpointFiles(Instrument):
         self._early: deque[Event] = deque(maxlen=16)
         # The names and shapes of all modules' own parameters, as of a count of registrations.
         self._parameters: tuple[int, set[tuple[str, tuple[int, ...]]]] = (-1, set())
+        self._opened = OpenedFiles(self._are_weights)
         self.probe.when_imported(self, "torch", self._hook_torch)
         self.probe.when_imported(self, "safetensors.torch", self._hook_safetensors)
         self.probe.when_imported(self, "safetensors", self._hook_safe_open)
-        self._opened: dict[str, tuple[int, int]] = {}  # by path: at which step, and its mtime
         DistributedCheckpoints(self, self.saved, self.loaded)
 
     def _hook_torch(self, torch: Any) -> None:
@@ -66,15 +66,8 @@ class CheckpointFiles(Instrument):
         if not path or framework not in ("pt", "torch", "pytorch") or is_called_from("load_file"):
             return
         with contextlib.suppress(Exception):  # the job may not need what cannot be read
-            # Loaders open a file once for each tensor, and so does the probe itself.
-            version = self.probe.completed, os.stat(path).st_mtime_ns
-            if self._opened.get(path) == version:
-                return
-            self._opened = {p: v for p, v in self._opened.items() if v[0] == version[0]}
-            self._opened[path] = version
-            # A model of many files gets little more than one of a single file.
-            tensors, has_more = smallest_tensors(path, MAX_BYTES // len(self._opened) ** 2)
-            if len(contents := Contents(tensors)) and self._is_checkpoint(contents):
+            tensors, has_more = self._opened.read(path, self.probe.completed)
+            if len(contents := Contents(tensors)):
                 event = LoadedEvent(path=path, step=self.probe.completed, opened=True)
                 contents.describe(event)
                 event.unread = has_more
@@ -124,14 +117,18 @@ class CheckpointFiles(Instrument):
 
     def _is_checkpoint(self, contents: Contents) -> bool:
         """As opposed to a file of data."""
-        if contents.has_weights or not len(contents):
-            return contents.has_weights
+        return contents.has_weights or self._are_weights(contents.shapes())
+
+    def _are_weights(self, shapes: dict[str, tuple[int, ...]]) -> bool:
+        if name_weights(shapes) or not shapes:
+            return bool(shapes)
         registry = self.probe.instrument(ModuleRegistry)
         if self._parameters[0] != registry.registrations:
             own = (item for module in registry.modules() for item in module._parameters.items())
             found = {(name, tuple(one.shape)) for name, p in own if (one := local(p)) is not None}
             self._parameters = registry.registrations, found
-        return not self._parameters[1].isdisjoint(contents.names_and_shapes())
+        last_parts = ((key.rpartition(".")[2], shape) for key, shape in shapes.items())
+        return not self._parameters[1].isdisjoint(last_parts)
 
     def _loaded(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         self.loaded(obj, f)

@@ -108,3 +108,22 @@ def test_a_safetensors_file_has_the_same_digests_however_it_is_read(scripts, rec
     (saved,), loads = recorded.events("saved"), recorded.events("loaded")
     assert [(load.opened, load.unread) for load in loads] == [(False, False), (True, False)]
     assert all(sorted(load.tensors) == sorted(saved.tensors) for load in loads)
+
+
+OPENED_AT_EVERY_STEP = """
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+save_file({"latents": torch.ones(64)}, "data.safetensors")
+save_file({"weight": torch.ones(1 << 22), "bias": torch.ones(4)}, "model.safetensors")
+for _ in range(6):
+    safe_open("data.safetensors", framework="pt"), safe_open("model.safetensors", framework="pt")
+    train_step()
+"""
+
+
+def test_ever_less_is_read_of_opened_weights_and_nothing_of_data(scripts, record):
+    loads = record(scripts.write(TRAINING, OPENED_AT_EVERY_STEP)).events("loaded")
+
+    assert {Path(load.path).name for load in loads} == {"model.safetensors"}
+    assert [len(load.tensors) for load in loads] == [2, 2, 2, 1, 1, 1]
