@@ -14,6 +14,8 @@ ADVICE = {
     "weights rounded": "Save and load the float32 weights, master weights included, with no cast "
     "to 16 bits on the way.",
     "weights foreign": "Have each rank load the file that it saved itself.",
+    "weights mixed": "Resume from the trained weights of the same save, and not from an average "
+    "or from the best ones.",
     "buffers": "Save and load the model's whole state dict, which has its buffers too.",
     "optimizer": "Pass the saved state to optimizer.load_state_dict.",
     "optimizer changed": "Load the optimizer's state last, into the optimizer that steps, and "

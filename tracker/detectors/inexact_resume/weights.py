@@ -136,8 +136,8 @@ def changed_since(
             reasons[name] = "weights rounded"
         elif name in names and new.digest not in values:
             reasons[name] = "weights changed"
-        elif is_foreign and new.digest in values:
-            reasons[name] = "weights foreign"
+        elif new.digest in values:
+            reasons[name] = "weights foreign" if is_foreign else "weights mixed"
     return reasons
 
 
@@ -150,6 +150,7 @@ def weight_differences(reasons: dict[str, str], is_certain: bool) -> Iterator[Di
         how = {
             "weights rounded": "came back rounded to 16 bits",
             "weights foreign": "got the values that another rank saved",
+            "weights mixed": "got other values than the optimizer's state was saved with",
         }.get(reason, "did not get the saved values")
         yield Difference(reason, f"{words} {how}", names, is_certain)
 

@@ -23,6 +23,7 @@ FAULTS = [  # a job and its ranks; the reason and the parameters
     ("saved_in_half", 0, "weights rounded", of(*LAYERS)),
     ("renamed_layer_dropped", 0, "weights changed", of("classifier")),
     ("masters_rebuilt", 0, "weights rounded", of(*LAYERS)),
+    ("average_loaded_as_the_model", 0, "weights mixed", of(*LAYERS)),
     ("buffers_left_out", 0, "buffers", ("norm.running_mean", "norm.running_var")),
     ("moments_cast", 0, "optimizer rounded", of(*LAYERS)),
     ("count_lost", 0, "optimizer count", of(*LAYERS)),
@@ -46,7 +47,23 @@ HEALTHY = [
     *(("batches_skipped_by_drawing", 0), ("batches_skipped_by_the_sampler", 0)),
     *(("at_the_end_of_an_unshuffled_epoch", 0), ("rolled_back_past_bad_batches", 0)),
     *(("skipped_in_the_same_order", 0), ("each_rank_loads_its_shard", 2)),
+    ("new_stage_on_other_data", 0),
 ]
+# Each is close to another job, and the default suite is long.
+HEAVY = {"saved_in_half", "renamed_layer_dropped", "second_optimizer_forgotten", "two_files"}
+HEAVY |= {
+    "sharded_state_cleared",
+    "too_many_batches_skipped",
+    "stream_begun_again",
+    "masters_saved",
+}
+HEAVY |= {"epochs_counted_from_zero_again", "epochs_counted_on", "both_optimizers_restored"}
+HEAVY |= {"new_stage_from_an_export", "batches_skipped_by_the_sampler", "each_rank_loads_its_shard"}
+
+
+def cases(rows):
+    marks = ([pytest.mark.heavy] * (row[0] in HEAVY) for row in rows)
+    return [pytest.param(*row, id=row[0], marks=own) for row, own in zip(rows, marks, strict=True)]
 
 
 def alarms(assessment):
@@ -54,7 +71,7 @@ def alarms(assessment):
     return [one for one in assessment.findings if one.is_alarm and one.kind != "straggler"]
 
 
-@pytest.mark.parametrize(("job", "ranks", "reason", "names"), FAULTS, ids=[f[0] for f in FAULTS])
+@pytest.mark.parametrize(("job", "ranks", "reason", "names"), cases(FAULTS))
 def test_what_a_resume_lost_is_named(record, snapshot, job, ranks, reason, names):
     (found,) = alarms(record(JOB, job, ranks=ranks).assessment)
 
@@ -65,7 +82,7 @@ def test_what_a_resume_lost_is_named(record, snapshot, job, ranks, reason, names
     assert re.sub(r"\S*/", "", f"{found.summary}\n{found.advice}") == snapshot
 
 
-@pytest.mark.parametrize(("job", "ranks"), HEALTHY, ids=[job for job, _ in HEALTHY])
+@pytest.mark.parametrize(("job", "ranks"), cases(HEALTHY))
 def test_a_sound_resume_raises_no_alarm(record, job, ranks):
     recorded = record(JOB, job, ranks=ranks)
 

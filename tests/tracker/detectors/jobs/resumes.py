@@ -88,6 +88,15 @@ def renamed_layer_dropped():
     _resume(load=lenient, second=lambda: model_of(last="classifier"))
 
 
+def average_loaded_as_the_model():
+    def with_average(model, optimizer):
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        average = {name: value.detach() * 0.9 for name, value in model.named_parameters()}
+        torch.save(state | {"ema": model.state_dict() | average}, "last.pt")
+
+    _resume(with_average, then=lambda model, _: model.load_state_dict(torch.load("last.pt")["ema"]))
+
+
 def buffers_left_out():
     def parameters_only(model, optimizer):
         state = {"model": dict(model.named_parameters()), "optimizer": optimizer.state_dict()}
@@ -413,6 +422,21 @@ def rolled_back_past_bad_batches():
             save(model, optimizer)
         if step == 10:
             load(model, optimizer)
+
+
+def new_stage_on_other_data():
+    torch.manual_seed(0)
+    for size in (24, 32):
+        model = model_of()
+        optimizer = adam(model)
+        if size == 32:
+            model.load_state_dict(torch.load("last.pt")["model"])
+        samples = data.TensorDataset(torch.randn(size, FEATURES), torch.randint(CLASSES, (size,)))
+        for x, y in data.DataLoader(samples, batch_size=4):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        save(model, optimizer)
 
 
 main(globals())
