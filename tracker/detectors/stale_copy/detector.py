@@ -3,23 +3,26 @@
 So it makes no difference whose log is read first.
 """
 
+import math
 from collections.abc import Iterator
 
+from tracker.analysis.checkpoints import PendingSaves
 from tracker.analysis.findings import Finding
 from tracker.analysis.majority import group_by
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.detectors.base import Detector
-from tracker.detectors.stale_copy.explanation import STALE_COPY, explain, holder
+from tracker.detectors.stale_copy.explanation import STALE_COPY, explain, explain_saved, holder
 from tracker.detectors.stale_copy.history import CopyHistory
 from tracker.detectors.stale_copy.matching import Matchings
+from tracker.detectors.stale_copy.saved_averages import stale_averages
 from tracker.detectors.stale_copy.trained import TrainedWeights
 from tracker.detectors.stale_copy.verdicts import Judge, Verdict
-from tracker.runners.probe.events import CopyEvent, CopyReadEvent, Event
+from tracker.runners.probe.events import CopyEvent, CopyReadEvent, Event, RenamedEvent, SavedEvent
 
 
 class StaleCopy(Detector):
     KINDS = (STALE_COPY,)
-    EVENTS = (CopyEvent, CopyReadEvent)
+    EVENTS = (CopyEvent, CopyReadEvent, SavedEvent, RenamedEvent)
     WHOLE_ATTEMPT = True
 
     def __init__(self, attempt: Attempt) -> None:
@@ -28,6 +31,8 @@ class StaleCopy(Detector):
         self._copies: dict[tuple[str, int], CopyHistory] = {}
         self._judged: dict[tuple[object, ...], tuple[Judge, Verdict | None]] = {}
         self._matchings = Matchings(self._trained)
+        self._saves = PendingSaves()
+        self._saved: Finding | None = None  # about the first save of a stale average
         self._step, self._was_over = 0, False
 
     def see_event(self, process: Process, event: Event) -> None:
@@ -35,17 +40,35 @@ class StaleCopy(Detector):
             self._copies[process.log, event.number] = CopyHistory(process, event)
         elif isinstance(event, CopyReadEvent) and (process.log, event.number) in self._copies:
             self._copies[process.log, event.number].see(event)
+        elif process.rank == 0:  # whose shards the trained digests are of
+            self._saves.see(process, event)
 
     def see_step(self, step: AlignedStep) -> None:
         if not self.attempt.ranks[next(iter(step.ranks))].group:  # Hogwild's workers count apart
             self._trained.see(step)
             self._step = step.number
+            self._judge_saves(step.number)
+
+    def _judge_saves(self, before: float) -> None:
+        for _, saves in self._saves.take_before(before):
+            found = (one for save in saves for one in stale_averages(save, self._trained))
+            if self._saved is None and (average := next(found, None)):
+                self._saved = explain_saved(average, self._trained.parameters)
 
     def _in_use(self) -> list[CopyHistory]:
         copies = (one for one in self._copies.values() if one.start and one.uses)
         return sorted(copies, key=lambda one: (one.process.rank or 0, one.process.log))
 
     def findings(self, now: float) -> Iterator[Finding]:
+        if self.attempt.over:
+            self._judge_saves(math.inf)
+        in_use = list(self._of_copies())
+        yield from in_use
+        told = {name for one in in_use if one.is_alarm for name in one.parameters}
+        if self._saved and told.isdisjoint(self._saved.parameters):
+            yield self._saved
+
+    def _of_copies(self) -> Iterator[Finding]:
         if not self._copies or not self._trained.snapshots():
             return
         copies, is_over = self._in_use(), self.attempt.over

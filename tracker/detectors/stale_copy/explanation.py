@@ -5,6 +5,7 @@ from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.steps import Parameter
 from tracker.detectors.base import FindingKind
 from tracker.detectors.stale_copy.history import CopyHistory
+from tracker.detectors.stale_copy.saved_averages import StaleAverage
 from tracker.detectors.stale_copy.verdicts import Fault, Judge, Verdict
 
 STALE_COPY = FindingKind(
@@ -59,6 +60,24 @@ def explain(
             "details": details,
         },
         key=f"{description.model}/{description.within}/{site}/{verdict.fault}",
+    )
+
+
+def explain_saved(average: StaleAverage, trained: list[Parameter]) -> Finding:
+    save, names = average.save, [trained[n].name for n in average.stale]
+    where = f"`{average.prefix}` in {save.path}" if average.prefix else f"in {save.path}"
+    return Finding(
+        kind=STALE_COPY.name,
+        severity=Severity.WARNING,
+        summary=f"The average {where}, saved after step {phrases.step(save.event.step)}, follows "
+        f"the trained {trained[average.stale[0]].model} only in part. It still has the initial "
+        f"values of {phrases.listed(names)}.",
+        advice=_ADVICE[Fault.PARTIAL],
+        step=save.event.step,
+        ranks=(save.rank,),
+        parameters=tuple(names),
+        evidence={"fault": Fault.PARTIAL.value, "path": save.path},
+        key="saved",
     )
 
 

@@ -101,8 +101,11 @@ class CopyHistory:
         names = [description.model, description.within, *_CALLED.findall(line)]
         if outer and _CALLS_ANY_MODEL.search(line):  # so the name is in its caller's arguments
             names.append(_ASSIGNED.sub("", outer[-1]))
-        text = " ".join(names)
-        return frozenset(map(str.lower, _WORD.findall(text)))
+        return words_in(" ".join(names))
+
+
+def words_in(text: str) -> frozenset[str]:
+    return frozenset(map(str.lower, _WORD.findall(text)))
 
 
 def _add(moments: list[Moment], new: list[Moment]) -> None:

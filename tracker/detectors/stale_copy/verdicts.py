@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -11,7 +11,7 @@ from statistics import median
 
 import numpy as np
 
-from tracker.detectors.stale_copy.history import RECENT, CopyHistory, Moment
+from tracker.detectors.stale_copy.history import RECENT, CopyHistory, Moment, words_in
 from tracker.detectors.stale_copy.matching import Matching, Matchings
 from tracker.detectors.stale_copy.trained import TrainedWeights, drifts, first_changes
 
@@ -25,19 +25,12 @@ _SPACINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # between values, relati
 _HIDDEN = dict.fromkeys(("float64", "float32", "float16"), 2e-3) | {"bfloat16": 2.0**-8}
 _HIDDEN_IF_QUANTISED = 0.1
 
-_FROZEN_WORDS = {"ref", "reference", "frozen", "pretrained", "sft", "anchor", "initial", "prior"}
-_FROZEN_WORDS |= {
-    "best",
-    "champion",
-    "incumbent",
-    "baseline",
-    "opponent",
-    "opponents",
-    "league",
-    "past",
-}
-_AVERAGE_WORDS = {"ema", "averaged", "polyak", "momentum"}
+FROZEN_WORDS = {"ref", "reference", "frozen", "pretrained", "sft", "anchor", "initial", "prior"}
+FROZEN_WORDS |= {"best", "champion", "incumbent", "baseline", "opponent", "opponents"}
+FROZEN_WORDS |= {"league", "past"}
+AVERAGE_WORDS = {"ema", "averaged", "polyak", "momentum", "shadow"}
 _FOLLOWER_WORDS = {"target", "rollout", "engine"}
+_ACTING_WORDS = {"act", "actor", "policy", "generate", "generator", "sample", "sampler", "rollouts"}
 
 
 class Fault(StrEnum):
@@ -59,6 +52,12 @@ class Verdict:
     period: int | None = None
 
 
+def hidden_by_rounding(dtype: str, shape: Sequence[int]) -> float:
+    """A matrix has values near zero, which show the least change. A norm's gains do not."""
+    size = math.prod(shape) if len(shape) > 1 else 1
+    return _HIDDEN.get(dtype, _HIDDEN_IF_QUANTISED) * 4 / math.sqrt(max(size, 16))
+
+
 class Judge:
     """Of one copy, as things stand."""
 
@@ -70,7 +69,7 @@ class Judge:
         self._step = trained.step_of
         self._start, self._now = self._step(copy.start), self._step(copy.uses[-1])
         self._is_remote = not copy.uses[-1].step
-        self._is_called_frozen = not _FROZEN_WORDS.isdisjoint(copy.words)
+        self._is_called_frozen = not FROZEN_WORDS.isdisjoint(copy.words)
 
     def _steps(self, moments: Iterable[Moment]) -> list[int]:
         return sorted(set(map(self._step, moments)))
@@ -125,14 +124,11 @@ class Judge:
         return stale, min((changes[own].min() for own in stale.values()), default=math.inf)
 
     def _hidden_drift(self, position: int) -> float:
-        """A matrix has values near zero, which show the least change. A norm's gains do not."""
         row = self.copy.description.rows[position]
         source = self._trained.parameters[self.matching.sources[position][0]]
         if self.matching.is_exact and row.dtype == source.dtype:
             return 0.0
-        spacing = _HIDDEN.get(row.dtype, _HIDDEN_IF_QUANTISED)
-        size = math.prod(row.shape) if len(row.shape) > 1 else 1
-        return spacing * 4 / math.sqrt(max(size, 16))
+        return hidden_by_rounding(row.dtype, row.shape)
 
     def _partial(self) -> Verdict | None:
         copy, updates = self.copy, self.updates
@@ -188,7 +184,7 @@ class Judge:
 
     def _never(self, sibling: "Judge | None") -> Verdict | None:
         words = self.copy.words
-        is_average = not _AVERAGE_WORDS.isdisjoint(words)
+        is_average = not AVERAGE_WORDS.isdisjoint(words)
         is_follower = self.copy.description.engine or not _FOLLOWER_WORDS.isdisjoint(words)
         is_left_out = sibling is not None and len(sibling.updates) > 1
         if self._is_called_frozen or not (is_left_out or is_average or is_follower):
@@ -197,7 +193,11 @@ class Judge:
         if not stale:
             return None
         if sibling and is_left_out and self._has_lasted(due := max(sibling.updates[0], int(newer))):
-            return Verdict(Fault.LEFT_OUT, self._first_use(due), stale)
+            # One worker's code may also serve a frozen reference.
+            callers = words_in(" ".join(one.function for one in self.copy.description.stack))
+            is_acting = bool((words | callers) & (_ACTING_WORDS | _FOLLOWER_WORDS))
+            is_certain = bool(is_average or is_follower or is_acting)
+            return Verdict(Fault.LEFT_OUT, self._first_use(due), stale, is_certain)
         if self.matching.began_equal and self._has_lasted(int(newer), LIVE_STEPS_IF_UNSURE):
             return Verdict(Fault.NEVER, self._first_use(int(newer)), stale, is_average)
         return None

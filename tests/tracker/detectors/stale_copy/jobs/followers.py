@@ -148,6 +148,14 @@ def one_left_out():
             engine(X)
 
 
+def one_line_for_two_roles():
+    workers = [copy.deepcopy(model) for _ in range(2)]  # the first is a reference
+    for _ in train(model):
+        workers[1].load_state_dict(model.state_dict())
+        for worker in workers:
+            worker(X)
+
+
 def inside_the_model():
     class Pair(nn.Module):
         def __init__(self):
@@ -294,6 +302,38 @@ def large_reference():
     large = nn.Sequential(nn.Embedding(17 << 16, 16, _weight=torch.empty(17 << 16, 16).fill_(0.5)))
     for _ in train(model):
         large(torch.tensor([0]))
+
+
+def _saves_an_average(averaged, key="ema", after=0):
+    """It is a dict of tensors, and never called. The stem is frozen until step 10."""
+    average = copy.deepcopy(model.state_dict())
+    for step in train(model):
+        model.stem.requires_grad_(step > 10)
+        for name, value in model.state_dict().items():
+            if name.startswith(averaged) and step > after:
+                average[name].lerp_(value, 0.001)
+        if step % 15 == 1:
+            torch.save({"model": model.state_dict(), key: average}, "last.pt")
+
+
+def saved_without_unfrozen():
+    _saves_an_average(("norm", "left", "right", "head"))
+
+
+def saved_slow_average():
+    _saves_an_average("")
+
+
+def saved_before_it_begins():
+    _saves_an_average("", after=35)
+
+
+def saved_best_from_before_unfreezing():
+    for step in train(model):
+        model.stem.requires_grad_(step > 10)
+        if step < 8:
+            blend(second.parameters(), model.parameters(), 0.1)
+    torch.save({"model": model.state_dict(), "best_ema": second.state_dict()}, "last.pt")
 
 
 globals()[sys.argv[1]]()

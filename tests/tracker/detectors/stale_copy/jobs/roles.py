@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -96,6 +97,31 @@ def actors():
     for queue, child in zip(queues, children, strict=True):
         queue.put(None)
         child.join()
+
+
+def takes_turns():
+    """Rank 0 trains on what rank 1 generates. The fault comes in step 7."""
+    dist.init_process_group("gloo")
+    model, x = build(), torch.randn(4, 8)
+    optimizer = None if dist.get_rank() else torch.optim.Adam(model.parameters(), lr=1e-2)
+    for step in range(1, 9):
+        dist.barrier()
+        if optimizer:
+            dist.recv(x, 1)
+            update(model, optimizer)
+            continue
+        fault = FAULT if step == 7 else None
+        end = time.monotonic() + (12 if fault == "long" else 0)
+        with torch.no_grad():
+            model(x)
+            while time.monotonic() < end:
+                time.sleep(0.05)
+                model(x)
+        if fault == "raises":
+            raise MemoryError("no room for the cache")
+        (dist.recv if fault == "receives" else dist.send)(x, 0)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 globals()[WAY]()
