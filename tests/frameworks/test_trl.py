@@ -145,15 +145,15 @@ OWN_FAULTS = {
 }
 
 
-def test_seven_faults_of_one_job_are_each_found(train, trainer, strategy):
+def test_the_faults_of_one_job_are_each_found(train, trainer, strategy):
     own, untrained, second_epoch, stale = OWN_FAULTS[trainer]
 
     run = train(f"--steps 62 --save 32 --fault ShortSchedule,OwnStep,Snapshots,UnsavedNorm,{own}")
 
-    # Under FSDP2 the Trainer's checkpoints have a file with all that is trained. Its export has not.
-    lacking_save = {"ddp": 32, "fsdp2": 62}[strategy]
+    # Under FSDP2 each of the Trainer's checkpoints has one more file, with all that is trained.
+    incomplete = [("incomplete_checkpoint", 32, NORM)] if strategy == "ddp" else []
     assert found(run.assessment.findings) == [
-        ("incomplete_checkpoint", lacking_save, NORM),
+        *incomplete,
         ("memory_growth", 1, []),
         ("repeated_data", second_epoch, []),
         ("stale_copy", *stale),
@@ -161,6 +161,13 @@ def test_seven_faults_of_one_job_are_each_found(train, trainer, strategy):
         ("wrong_mode", 33, []),
         ("zero_learning_rate", 49, []),
     ]
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2"])
+def test_a_last_save_of_the_adapter_alone_lacks_what_else_was_trained(train):
+    run = train("--steps 4 --fault UnsavedNorm")
+
+    assert found(run.assessment.findings) == [("incomplete_checkpoint", 4, NORM)]
 
 
 def test_a_loss_with_nothing_to_learn_from_is_found(train, trainer):
