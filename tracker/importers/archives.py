@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from tracker.analysis import phrases
+from tracker.analysis.phrases import size
 from tracker.errors import UsageError
 from tracker.exporters.archive import FORMAT, IMAGE, MANIFEST, MEMBER, chunks, over_limit
 from tracker.importers import limits
-from tracker.importers.limits import size
 from tracker.importers.source_run import MAX_TIME, ImportContext
 from tracker.importers.transaction import ImportedRun, Transaction
 from tracker.logs.decoder import InvalidEvent, decode, is_whole, logged_fields, salvaged

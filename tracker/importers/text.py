@@ -10,6 +10,7 @@ from typing import Any
 import charset_normalizer
 import yaml
 
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import limits
 
@@ -21,7 +22,7 @@ _LINE = re.compile(r"\ufeff?([^\r\n]*(?:\r\n?|\n)|[^\r\n]+)")  # joined files ha
 def read_text(path: Path, encoding: str | None = None) -> str:
     data = path.read_bytes()
     if _has_long_line(data):
-        raise UsageError(f"{path} has a line of over {limits.size(limits.RECORD_BYTES)}.")
+        raise UsageError(f"{path} has a line of over {phrases.size(limits.RECORD_BYTES)}.")
     try:
         if encoding:
             return data.decode(encoding).removeprefix("\ufeff")
@@ -78,7 +79,7 @@ _DataLoader.add_multi_constructor("", _DataLoader.untagged)
 
 def read_yaml(path: Path, encoding: str | None = None) -> dict[str, Any]:
     if path.stat().st_size > limits.RECORD_BYTES:
-        raise UsageError(f"{path} is over {limits.size(limits.RECORD_BYTES)}.")
+        raise UsageError(f"{path} is over {phrases.size(limits.RECORD_BYTES)}.")
     try:
         loaded = as_json(yaml.load(read_text(path, encoding), _DataLoader) or {})
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:

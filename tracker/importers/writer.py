@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tracker.analysis import phrases
 from tracker.analysis.description import describe
 from tracker.errors import TrackerError, UsageError
 from tracker.importers import limits
@@ -56,7 +57,9 @@ def _write_log(draft: RunFolder, new: Iterable[events.Event], path: Path) -> Non
             raise TrackerError(f"cannot write in {draft.path.parents[2]}.")
         for line in map(encode, new):
             if len(line) > limits.RECORD_BYTES:
-                raise UsageError(f"{path} has a record of over {limits.size(limits.RECORD_BYTES)}.")
+                raise UsageError(
+                    f"{path} has a record of over {phrases.size(limits.RECORD_BYTES)}."
+                )
             file.write(line)
 
 

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import limits
 from tracker.importers.source_run import ImportContext
@@ -19,7 +20,7 @@ _SAMPLE_BYTES = 1 << 20
 
 def read_table(path: Path, context: ImportContext) -> Table:
     if path.stat().st_size > limits.TABLE_BYTES:
-        raise UsageError(f"{path} is over {limits.size(limits.TABLE_BYTES)}. Split it.")
+        raise UsageError(f"{path} is over {phrases.size(limits.TABLE_BYTES)}. Split it.")
     if first_bytes(path, len(_PARQUET)) == _PARQUET:
         from tracker.importers.tables import parquet_files  # pyarrow is slow to import
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
+from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import limits
 from tracker.importers.tables.json_files import cells_of
@@ -20,7 +21,9 @@ def read(path: Path) -> Table:
     with _opened(path) as file:
         check_row_count(path, file.metadata.num_rows)
         if _is_too_large(file):
-            raise UsageError(f"{path} unpacks to over {limits.size(limits.TABLE_BYTES)}. Split it.")
+            raise UsageError(
+                f"{path} unpacks to over {phrases.size(limits.TABLE_BYTES)}. Split it."
+            )
         rows = (row for batch in file.iter_batches(_BATCH_ROWS) for row in batch.to_pylist())
         return tabulate(path, "parquet", enumerate(map(cells_of, rows), 1), line_noun="row")
 
