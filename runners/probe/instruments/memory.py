@@ -14,10 +14,14 @@ from typing import Any
 from ..core import Instrument, Probe, Step
 from ..device.tensors import tensors_in
 from ..events import MemoryEvent
+from .script.containers import largest_containers
+from .training.epochs import Epochs
 
 MIN_STRIDE, STRIDE_SHARE, MAX_INTERVAL_S = 4, 1 / 32, 30.0  # the share is of the steps so far
 GROWTH_BYTES = 16 << 20  # after which what is left is read again
 WATCHED_LOSSES = 8
+# The script's containers are looked at only if memory grows after the start, ever less often.
+WARM_UP_STEPS, SEARCH_SPACING = 16, 1.125
 # By version: where the hierarchy is, its files of limit and use, and its name for the page cache
 # that the kernel would take back first.
 _CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"
@@ -43,12 +47,18 @@ class Memory(Instrument):
         self._loss: weakref.ref[Any] | None = None
         self._workers: list[int] = []
         self._batch_values: int | None = None
+        self._batch_number: int | None = None
         self._host_when_read = 0
+        self._searched: tuple[int, int] | None = None  # the step, and the bytes then in use
 
     def on_batch(self, batch: Any, iterator: Any) -> None:
         if self.probe.completed + 1 >= self._due:
             self._workers = [worker.pid for worker in getattr(iterator, "_workers", ())]
             self._batch_values = next((one.numel() for one in tensors_in(batch)), None)
+            is_stream = (
+                iterator._dataset_kind == sys.modules["torch"].utils.data._DatasetKind.Iterable
+            )
+            self._batch_number = None if is_stream else iterator._num_yielded
 
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
         if self.probe.completed + 1 >= self._due and roots and getattr(roots[0], "grad_fn", None):
@@ -62,9 +72,10 @@ class Memory(Instrument):
         self._due = step.number + max(MIN_STRIDE, int(min(step.number * STRIDE_SHARE, in_interval)))
         self._last = step.number, now
 
-        event = MemoryEvent(step=step.number, host=_private_bytes("self"))
-        event.workers = sum(_private_bytes(pid) or 0 for pid in self._workers) or None
-        event.batch_values = self._batch_values
+        event = MemoryEvent(step=step.number)
+        event.host, event.allocated = _private_bytes("self")
+        event.workers = sum(_private_bytes(pid)[0] or 0 for pid in self._workers) or None
+        event.batch_values, event.batch_number = self._batch_values, self._batch_number
         event.kept_losses = sum(loss() is not None for loss in self._losses)
         if self._loss is not None:
             self._losses.append(self._loss)
@@ -74,16 +85,27 @@ class Memory(Instrument):
             self._host_when_read, event.host_free = used, free_host_bytes()
         if step.parameters and getattr(step.parameters[-1], "is_cuda", False):
             event.device, event.device_free = _device_bytes(step.parameters[-1].device)
+        if self._is_search_due(step.number, (event.host or 0) + (event.device or 0)):
+            event.containers = largest_containers(self.probe.instrument(Epochs).samples)
         self.probe.emit(event)
 
+    def _is_search_due(self, step: int, used: int) -> bool:
+        if self._searched is None or step <= WARM_UP_STEPS:
+            self._searched = step, used
+        last, before = self._searched
+        if is_due := used >= before + GROWTH_BYTES and step >= SEARCH_SPACING * last:
+            self._searched = step, used
+        return is_due
 
-def _private_bytes(process: int | str) -> int | None:
-    """Without mapped files, which the kernel can drop: a dataset is often read that way."""
+
+def _private_bytes(process: int | str) -> tuple[int | None, int | None]:
+    """Resident and allocated. Without mapped files, which the kernel can drop."""
     try:
-        _, resident, shared = map(int, _text(f"/proc/{process}/statm").split()[:3])
+        _, resident, shared, _, _, allocated = map(int, _text(f"/proc/{process}/statm").split()[:6])
     except (OSError, ValueError):
-        return None
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+        return None, None
+    page = os.sysconf("SC_PAGE_SIZE")
+    return (resident - shared) * page, allocated * page or None
 
 
 def _device_bytes(device: Any) -> tuple[int | None, int | None]:

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.ranks import of_kind
 from tests.support.waiting import Scene, message
-from tracker.runners.probe.events import ExitEvent, MemoryEvent
+from tracker.runners.probe.events import Container, ExitEvent, MemoryEvent
 from tracker.runners.probe.instruments.memory import free_host_bytes
 
 JOBS = Path(__file__).with_name("jobs") / "leaks.py"
@@ -17,8 +17,8 @@ MIB = 1 << 20
     ("job", "memory", "step", "details"),
     [
         ("hooks_pile_up", "host", 61, 0),
-        ("losses_are_kept", "host", 1, 1),
-        ("workers_cache_every_sample", "workers", 1, 0),
+        ("losses_are_kept", "host", 1, 2),
+        ("workers_keep_every_sample", "workers", 1, 0),
     ],
 )
 def test_a_leak_is_dated_and_measured(record, job, memory, step, details):
@@ -32,6 +32,27 @@ def test_a_leak_is_dated_and_measured(record, job, memory, step, details):
 @pytest.mark.parametrize("job", ["cache_fills_and_file_is_mapped", "keeps_four_checkpoints"])
 def test_what_levels_off_is_no_finding(record, job):
     assert of_kind(record(JOBS, job).assessment, KIND) == []
+
+
+def test_the_list_that_grows_is_named(record):
+    (found,) = record(JOBS, "outputs_are_kept").alarms
+    assert (found.kind, found.evidence["details"]) == (KIND, ["`log.outputs` grows with it."])
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "deque_still_fills",
+        "lists_with_a_capacity_still_fill",
+        "array_still_fills",
+        "dataset_still_caches",
+    ],
+)
+def test_a_buffer_with_a_bound_is_no_leak_though_it_never_gets_full(record, job):
+    run = record(JOBS, job)
+    first, *_, last = run.events("memory")
+    assert last.host - first.host > 80 * MIB
+    assert [one for one in run.alarms if one.kind == KIND] == []
 
 
 def test_checkpoints_that_are_all_kept_fill_the_disk(record, snapshot):
@@ -109,6 +130,26 @@ def test_uneven_growth_is_found(mib, step):
 )
 def test_other_shapes_are_no_growth(mib):
     assert play(mib, ends=True) == []
+
+
+@pytest.mark.parametrize(
+    ("capacity", "on_gpu", "alarms"),
+    [(5000, False, []), (50_000, False, [False]), (100, False, [True]), (5000, True, [True])],
+    ids=["fits", "too large", "outgrown", "elsewhere"],
+)
+def test_a_bound_counts_if_it_holds_and_fits(capacity, on_gpu, alarms):
+    def more(step):
+        return {"containers": [Container("replay", step, step * MIB, capacity, on_gpu)]}
+
+    assert [one.is_alarm for one in play(leak, ends=True, more=more)] == alarms
+
+
+def test_workers_that_grow_within_one_epoch_may_cache_the_dataset():
+    def more(step):
+        return {"workers": leak(step) * MIB, "batch_number": step, "host": MIB}
+
+    (found,) = play(leak, ends=True, more=more)
+    assert (found.evidence["memory"], found.is_alarm) == ("workers", False)
 
 
 def test_a_leak_that_would_take_weeks_is_too_slow_to_matter():

@@ -1,7 +1,7 @@
 """Memory that grows with the steps.
 
-While it grows, a buffer that will level off looks like a leak. So it is an alarm only once little
-is left, once a cause is seen, or once the job has ended with it still growing.
+While it grows, a buffer that will level off looks like a leak, unless it shows a bound. So it is an
+alarm only once little is left, once a cause is seen, or if it still grows at the job's end.
 """
 
 from collections import defaultdict, deque
@@ -12,6 +12,7 @@ from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.state import Attempt, Process
 from tracker.detectors.base import Detector
+from tracker.detectors.memory_growth.holders import Holder, Holders
 from tracker.detectors.memory_growth.kind import MEMORY_GROWTH
 from tracker.detectors.memory_growth.trend import MAX_SAMPLES, Growth, Series
 from tracker.runners.probe.events import Event, MemoryEvent
@@ -42,6 +43,7 @@ _PLACES = {  # by the event's field: what grows, and the advice
 @dataclass
 class _Rank:
     series: dict[str, Series] = field(default_factory=lambda: defaultdict(Series))
+    holders: Holders = field(default_factory=Holders)
     last: MemoryEvent | None = None
     host_free: tuple[int, int] | None = None  # the step at which it was read, and the bytes
     step_seconds: float = 0.0
@@ -57,6 +59,7 @@ class _Rank:
             self.host_free = event.step, event.host_free
         if event.batch_values:
             self.batches.append(event.batch_values)
+        self.holders.add(event)
         self.last = event
 
     def growth(self, place: str) -> Growth | None:
@@ -73,7 +76,12 @@ class _Forecast:
     rank: int
     growth: Growth
     steps_left: float  # infinite where the limit is not known
-    per_step: float  # of all that share the limit
+    holder: Holder | None
+
+    @property
+    def steps_to_fill(self) -> float | None:
+        """Of a buffer that has a bound."""
+        return self.holder.steps_to_fill if self.holder else None
 
 
 class MemoryGrowth(Detector):
@@ -116,9 +124,11 @@ class MemoryGrowth(Detector):
                 left = own.last.device_free / per_step
             elif place != "device" and own.host_free:
                 left = own.host_free[1] / per_step - (growth.last_step - own.host_free[0])
-            yield _Forecast(rank, growth, max(0, left), per_step)
+            yield _Forecast(rank, growth, max(0, left), own.holders.of(place, growth))
 
     def _matters(self, forecast: _Forecast) -> bool:
+        if forecast.steps_to_fill is not None and forecast.steps_to_fill < forecast.steps_left:
+            return False
         growth, seconds = forecast.growth, self._ranks[forecast.rank].step_seconds
         is_fast = growth.per_step >= MIN_BYTES_PER_STEP
         is_today = is_fast and forecast.steps_left * seconds <= HORIZON_S
@@ -133,14 +143,15 @@ class MemoryGrowth(Detector):
         end = growth.last_step + int(float(f"{worst.steps_left:.2g}"))
         keeps_losses = place != "workers" and own.last and own.last.kept_losses == WATCHED_LOSSES
         is_close = worst.steps_left <= LITTLE_LEFT * (growth.last_step - growth.first_step)
-        is_alarm = is_close or ((keeps_losses or self.attempt.over) and not own.has_larger_batches)
+        doubt = _doubt(place, own, worst)
+        is_alarm = is_close or ((keeps_losses or self.attempt.over) and not doubt)
         details = []
+        if worst.holder and worst.holder.name:
+            details.append(f"`{worst.holder.name}` grows with it.")
         if keeps_losses:
             details.append("The script still holds the loss tensors of earlier steps.")
-        if own.has_larger_batches:
-            details.append("Its batches have grown too, which may explain it.")
-        elif not (keeps_losses or self.attempt.over):
-            details.append("If a buffer is filling, this is withdrawn once it levels off.")
+        if doubt or not (keeps_losses or self.attempt.over):
+            details.append(doubt or "If a buffer is filling, this is withdrawn once it levels off.")
         where = f" on {phrases.ranks(ranks)}" if self.attempt.world_size > 1 else ""
         return Finding(
             MEMORY_GROWTH.name,
@@ -160,3 +171,15 @@ class MemoryGrowth(Detector):
             },
             key=place,
         )
+
+
+def _doubt(place: str, own: _Rank, forecast: _Forecast) -> str | None:
+    """Why it may be no leak."""
+    growth, batches = forecast.growth, own.last.batch_number if own.last else None
+    if forecast.steps_to_fill is not None:
+        return "It is a buffer with a bound, which may be too large to fit."
+    if own.has_larger_batches:
+        return "Its batches have grown too, which may explain it."
+    if place == "workers" and (batches or 0) > growth.last_step - growth.first_step:
+        return "That is within one epoch, so it may be a cache of the dataset."
+    return None

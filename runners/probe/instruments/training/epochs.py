@@ -90,6 +90,11 @@ class Epochs(Instrument):
         self.probe.wrap(self, base, "_reset", after=self._reset)
         self.probe.wrap(self, base, "_next_index", after=self._sampled)
 
+    @property
+    def samples(self) -> int | None:
+        """In the largest dataset that a loader has read."""
+        return max((length or 0 for *_, length in list(self._begun)), default=0) or None
+
     def _created(self, _: None, iterator: Any, loader: Any) -> None:
         self._begin(iterator, loader)
         own = self._open.get(id(iterator))

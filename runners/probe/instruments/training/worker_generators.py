@@ -5,14 +5,13 @@ from __future__ import annotations
 import pickle
 import sys
 import zlib
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
+
+from ..script.reachable import reachable
 
 SLOT_BYTES = 1024  # for each worker
 MAX_GENERATORS, MAX_NAME = 8, 80
-MAX_OBJECTS, MAX_ITEMS, MAX_DEPTH = 400, 32, 4  # of the search through a dataset's attributes
+MAX_OBJECTS = 400  # of the search through a dataset's attributes
 # By the first, a generator may have been seeded anew, which looks like a draw.
 WATCHED_BATCH = 2
 
@@ -58,7 +57,8 @@ def _states(fetcher: Any) -> dict[str, int]:
     states = {"torch": torch.get_rng_state().tolist(), "random": sys.modules["random"].getstate()}
     if numpy is not None:
         states["numpy.random"] = numpy.get_state(legacy=False)
-    for name, one in _reachable({"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}):
+    roots = [("dataset", fetcher.dataset), ("collate_fn", fetcher.collate_fn)]
+    for name, one, _ in reachable(roots, MAX_OBJECTS):
         if type(one) is sys.modules["random"].Random:
             states[name] = one.getstate()
         elif type(one) is torch.Generator and one.device.type == "cpu":
@@ -68,22 +68,3 @@ def _states(fetcher: Any) -> dict[str, int]:
         elif numpy is not None and type(one) is numpy.Generator:
             states[name] = one.bit_generator.state
     return {name[-MAX_NAME:]: zlib.crc32(pickle.dumps(one)) for name, one in states.items()}
-
-
-def _reachable(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Attributes and their items, the nearest first. No property of the script's is run."""
-    waiting = deque((name, root, 0) for name, root in roots.items())
-    for _ in range(MAX_OBJECTS):
-        if not waiting:
-            return
-        name, one, depth = waiting.popleft()
-        yield name, one
-        inner: Any
-        if type(one) in (list, tuple):
-            inner = ((f"{name}[{place}]", item) for place, item in enumerate(one))
-        elif type(one).__dictoffset__ and not isinstance(one, (type, type(sys))):
-            inner = ((f"{name}.{key}", item) for key, item in vars(one).copy().items())
-        else:
-            continue
-        if depth < MAX_DEPTH:
-            waiting.extend((path, item, depth + 1) for path, item in islice(inner, MAX_ITEMS))

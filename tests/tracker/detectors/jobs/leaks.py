@@ -1,10 +1,13 @@
 """Loops that hold on to memory or to checkpoints, for good or for a while. Also see `loop.py`."""
 
+import collections
 import functools
 import os
 import shutil
+import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from loop import BATCH, batch, loss_of, main, network, train
 from torch import nn
@@ -32,20 +35,69 @@ def losses_are_kept():
     train(network(), steps=100, loss=loss)
 
 
-def workers_cache_every_sample():
-    class Cached:
+def outputs_are_kept():
+    """Beside a buffer that is full. No variable of the script's may outlive its use."""
+    log = SimpleNamespace(outputs=[], capacity=10)
+    replay = collections.deque((torch.ones(MIB) for _ in range(10)), maxlen=10)
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(1, 101):
+        loss = loss_of(model, step)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        freed = weakref.ref(loss)
+        del loss
+        assert freed() is None
+        replay.append(torch.ones(MIB))
+        log.outputs.append({"step": step, "values": torch.ones(MIB)})
+
+
+def deque_still_fills():
+    replay = collections.deque(maxlen=200)
+    train(network(), steps=100, after=lambda step: replay.append((step, torch.ones(MIB))))
+
+
+def lists_with_a_capacity_still_fill():
+    replay = SimpleNamespace(capacity=200, states=[], actions=[], rewards=[])
+
+    def add(step):
+        for field in (replay.states, replay.actions, replay.rewards):
+            field.append(np.ones(MIB // 3, np.float32))
+
+    train(network(), steps=100, after=add)
+
+
+def array_still_fills():
+    replay = np.zeros((200, MIB), np.float32)
+    train(network(), steps=100, after=lambda step: replay[step].fill(1))
+
+
+def dataset_still_caches():
+    class Cached(torch.utils.data.Dataset):
         def __len__(self):
-            return 100 * BATCH
+            return 200 * BATCH
 
         @functools.cache  # noqa: B019
-        def read(self, index):
+        def __getitem__(self, index):
             return torch.full((MIB // BATCH,), index / len(self))
 
-        def __getitem__(self, index):
-            return self.read(index)[:10].clone()
+    batches = iter(torch.utils.data.DataLoader(Cached(), BATCH))
+    train(network(), steps=100, loss=lambda model, step: model(next(batches)[:, :10]).mean())
 
-    batches = iter(torch.utils.data.DataLoader(Cached(), BATCH, num_workers=1))
-    train(network(), steps=96, loss=lambda model, step: model(next(batches)).square().mean())
+
+def workers_keep_every_sample():
+    class Leaking(list):
+        kept = ()
+
+        def __getitem__(self, index):
+            self.kept += (torch.ones(MIB // BATCH),)
+            return super().__getitem__(index)
+
+    samples = Leaking(torch.randn(48 * BATCH, 10))
+    loader = torch.utils.data.DataLoader(samples, BATCH, num_workers=1, persistent_workers=True)
+    batches = (inputs for _ in range(2) for inputs in loader)
+    train(network(), steps=94, loss=lambda model, step: model(next(batches)).square().mean())
 
 
 def cache_fills_and_file_is_mapped():
