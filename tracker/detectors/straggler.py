@@ -27,6 +27,7 @@ WINDOW, LATE_IN_WINDOW = 10, 8
 LONG_DELAY_S, LONG_SHARE = 0.05, 0.3
 # A short one needs many. A rank that takes 10% longer makes the others wait for 9% of the step.
 SHORT_DELAY_S, SHORT_SHARE, MEAN_SHARE = 0.003, 0.05, 0.08
+LONG_WORK_S = 0.1
 # The log of how much likelier such a step is, or one on time, for a straggler that is late in 85%
 # of its steps than for a rank that is slower than the median by chance.
 FOR, AGAINST = math.log(0.85 / 0.5), math.log(0.15 / 0.5)
@@ -243,5 +244,10 @@ def _short_delay(step: int, spent: list[float], usual: list[float]) -> _Delay | 
     # Where it is known, both ranks are taken as they would have been with a core of their own.
     queued = excess[_QUEUED_AT_WORK] if len(excess) > _QUEUED_AT_WORK else spent[_QUEUED]
     late, whole = max(excess[DATA] - spent[_QUEUED], late - queued), sum(spent[:_CPU])
+    # So are the step and the other's wait, where there is work enough for that to be exact.
+    if len(excess) > _QUEUED_AT_WORK and _work(spent) >= LONG_WORK_S:
+        both = spent[_QUEUED] + usual[_QUEUED]
+        late = min(_work(spent) - _work(usual), usual[WAITING], both - excess[WAITING])
+        late, whole = max(excess[DATA] - spent[_QUEUED], late), max(_work(spent), whole - both)
     is_late = late >= max(SHORT_DELAY_S, SHORT_SHARE * whole)
     return _Delay(step, late, phase, whole) if is_late else None

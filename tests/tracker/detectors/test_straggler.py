@@ -120,6 +120,22 @@ def test_on_a_busy_machine_ranks_are_compared_without_their_waits_for_a_core(slo
     assert [one.ranks for one in scene.found("straggler")] == expected
 
 
+@pytest.mark.parametrize(
+    ("slower", "waits", "expected"), [(50, 1, [(1,)]), (0, 1, []), (50, 0, [])]
+)
+def test_a_crowded_machine_hides_no_delay_that_the_others_wait_for(slower, waits, expected):
+    scene, chance = play([spent()] * 2, steps=0), random.Random(0)
+
+    def crowded(forward):
+        queued, waiting = chance.randrange(100, 250), waits * chance.randrange(60, 400)
+        own = spent(1, forward + queued, 1, waiting, queued=queued)
+        return {"spent": [*own["spent"], queued]}
+
+    for _ in range(60):
+        scene.step(each={0: crowded(300), 1: crowded(300 + slower)})
+    assert [one.ranks for one in scene.found("straggler")] == expected
+
+
 def test_stages_whose_parameters_have_the_same_names_may_be_uneven():
     scene = play([spent(), spent()], steps=0)
     scene.tell(0, CollectivesEvent(entries=[call("send", step=1, peer=1)]))
