@@ -49,7 +49,7 @@ class Epoch:
 
     @property
     def _enough_indices(self) -> int:
-        """GRPO's first batches hold a few prompts many times. Of a large set, a few are as telling."""
+        """GRPO's first batches hold a few prompts many times. Of a large set, those tell enough."""
         length = (self.event.length or 0) if self.event.repeats else 0
         counts = range(MIN_DISTINCT_IF_REPEATING, MIN_DISTINCT)
         enough = (n for n in counts if math.perm(length, n) >= math.factorial(MIN_DISTINCT))

@@ -11,7 +11,7 @@ import numpy as np
 from tracker.analysis import phrases
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.majority import group_by, group_ranks
-from tracker.detectors.repeated_data.epoch import MIN_DISTINCT, Epoch, overlap_of_ranks
+from tracker.detectors.repeated_data.epoch import MIN_DISTINCT, Epoch, Numbers, overlap_of_ranks
 from tracker.detectors.repeated_data.kind import REPEATED_DATA
 
 Epochs = dict[int, Epoch]  # of one data-parallel group, by rank
@@ -67,7 +67,8 @@ def _different_seeds(epochs: Epochs) -> Finding | None:
 
 def _same_samples(epochs: Epochs) -> Finding | None:
     ranks, own = list(epochs), list(epochs.values())
-    has_one_dataset = _has_one_dataset(own)
+    hashes = [one.samples for one in own], [one.labels for one in own]
+    has_one_dataset = any(_has_one_dataset(own, one) for one in hashes)
     keys = [one.indices if has_one_dataset else one.samples for one in own]
     if not (found := overlap_of_ranks(ranks, own, keys)):
         return None
@@ -99,22 +100,27 @@ def _same_samples(epochs: Epochs) -> Finding | None:
     return _finding(epochs, found.readers, severity, summary, advice)
 
 
-def _has_one_dataset(epochs: list[Epoch]) -> bool:
+def _has_one_dataset(epochs: list[Epoch], hashes: list[Numbers]) -> bool:
     """Whether an index stands for the same sample on every rank, however it is then augmented."""
     if len({one.event.length for one in epochs}) > 1:
         return False
-    indices = np.concatenate([one.indices for one in epochs])
-    for hashes in ([one.samples for one in epochs], [one.labels for one in epochs]):
-        values = np.concatenate(hashes)
-        known = np.flatnonzero((indices != 0) & (values != 0))
-        order = known[np.argsort(indices[known])]
-        is_repeat = indices[order[1:]] == indices[order[:-1]]
-        earlier, later = values[order[:-1][is_repeat]], values[order[1:][is_repeat]]
-        # Labels that are nearly all the same would agree in any two datasets.
-        is_varied = np.count_nonzero(earlier != np.roll(earlier, 1)) >= MIN_DISTINCT
-        if is_varied and np.array_equal(earlier, later):
-            return True
-    return False
+    indices, values = np.concatenate([one.indices for one in epochs]), np.concatenate(hashes)
+    known = np.flatnonzero((indices != 0) & (values != 0))
+    order = known[np.argsort(indices[known])]
+    is_repeat = indices[order[1:]] == indices[order[:-1]]
+    earlier, later = order[:-1][is_repeat], order[1:][is_repeat]
+    if not np.array_equal(values[earlier], values[later]):
+        return False
+    return _is_irregular(indices[earlier], values[earlier])
+
+
+def _is_irregular(indices: Numbers, values: Numbers) -> bool:
+    """Labels that are nearly all the same, or taken in turns, agree in different datasets."""
+    if np.count_nonzero(values != np.roll(values, 1)) < MIN_DISTINCT:
+        return False
+    classes = len(np.unique(values))
+    is_few = 2 * classes <= len(np.unique(indices))
+    return not (is_few and len(np.unique(values << 24 | indices % classes)) == classes)
 
 
 def _finding(

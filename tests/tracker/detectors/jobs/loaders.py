@@ -221,6 +221,8 @@ def shards_that_rightly_share():
     epoch(DataLoader(padded, BATCH, sampler=DistributedSampler(padded)))
     epoch(DataLoader(own, BATCH, sampler=DistributedSampler(own, 2, 0)))  # as one node of each
     epoch(DataLoader(own, BATCH, shuffle=True, generator=generator))
+    in_turns = TensorDataset(own.tensors[0], torch.arange(SIZE) % CLASSES)
+    epoch(DataLoader(in_turns, BATCH, sampler=random.sample(range(SIZE), SIZE)))
     drawn = RandomSampler(range(SIZE), replacement=True, generator=generator)
     epoch(DataLoader(_data(), BATCH, sampler=drawn))
     thrice = [index for index in range(SIZE) for _ in range(3)][rank() :: 2]
