@@ -60,7 +60,8 @@ class Drift:
         self.basis = splits[0].basis
         self._last_equal = min(split.last_equal_step for split in splits)
         replicas = [replica for split in splits for replica in split.replicas]
-        self.parameters = tuple(dict.fromkeys(replica.name for replica in replicas))
+        names = (name for one in replicas for name in one.parameter.flattens or [one.name])
+        self.parameters = tuple(dict.fromkeys(names))
         self.is_of_masters = all(replica.parameter.master for replica in replicas)
         self.later_parameters: dict[str, None] = {}
         self.involved = {replica.rank for replica in replicas}
@@ -94,8 +95,8 @@ class Drift:
 
     def add(self, split: Split) -> None:
         """A later split that is part of the same fault."""
-        names = (replica.name for replica in split.replicas if replica.name not in self.parameters)
-        self.later_parameters.update(dict.fromkeys(names))
+        names = (name for one in split.replicas for name in one.parameter.flattens or [one.name])
+        self.later_parameters.update(dict.fromkeys(n for n in names if n not in self.parameters))
         if split.ranks.isdisjoint(self.ranks):
             self.ranks = tuple(sorted({*self.ranks, *split.ranks}))
         self._open.append(split)

@@ -5,7 +5,7 @@ the weights have diverged is part of `replica_desync`.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,7 +64,7 @@ class _Track:
 
 @dataclass(eq=False)
 class _Fault:
-    name: str
+    names: Sequence[str]  # of the parameter, or of those in a flat master
     key: str
     onset: Onset
     sides: list[Ranks]  # the largest first
@@ -95,19 +95,22 @@ class OptimizerDesync(TopologyDetector):
             if track.fault:
                 track.fault.resolved = True
             return
+        if track.fault:
+            track.fault.resolved = False
+            return
         evidence, group = self._evidence, reading.group
         if track.onset is None:
             track.onset = evidence.onset(group, reading.key, track.last_equal)
             track.sides = self._sides(group, reading.digests)
             track.despite_equal_weights = track.onset.had_equal_weights
-        track.despite_equal_weights |= evidence.has_equal_weights(group)
+        if not track.despite_equal_weights:
+            track.despite_equal_weights = evidence.has_equal_weights(group)
         # An optimizer that shards its work leaves the other ranks' part absent, idle or smaller.
         is_replica = track.changed_alike or (reading.is_whole and reading.has_moved)
-        if track.fault:
-            track.fault.resolved = False
-        elif is_replica and track.despite_equal_weights and evidence.is_updated_alike(group):
-            name = self.topology.tensors[group.tensors[0]].name
-            fault = _Fault(name, reading.key, track.onset, track.sides, track.changed_alike)
+        if is_replica and track.despite_equal_weights and evidence.is_updated_alike(group):
+            parameter = self.topology.tensors[group.tensors[0]]
+            names = parameter.flattens or [parameter.name]
+            fault = _Fault(names, reading.key, track.onset, track.sides, track.changed_alike)
             track.fault = self._faults[place] = fault
 
     def _sides(self, group: ReplicaGroup, digests: NDArray[np.uint32]) -> list[Ranks]:
@@ -116,7 +119,11 @@ class OptimizerDesync(TopologyDetector):
 
     def findings(self, now: float) -> Iterator[Finding]:
         run, kind = self.attempt.run, OPTIMIZER_DESYNC.name
-        faults = [one for one in self._faults.values() if not is_silenced(run, kind, one.name)]
+        faults = [
+            one
+            for one in self._faults.values()
+            if not all(is_silenced(run, kind, name) for name in one.names)
+        ]
         if faults:
             yield _finding(sorted(faults, key=lambda fault: fault.onset.step))
 
@@ -124,7 +131,7 @@ class OptimizerDesync(TopologyDetector):
 def _finding(faults: list[_Fault]) -> Finding:
     onset = faults[0].onset
     ranks, who = who_diverged(fault.sides for fault in faults if fault.onset.step == onset.step)
-    names = tuple(dict.fromkeys(fault.name for fault in faults))
+    names = tuple(dict.fromkeys(name for fault in faults for name in fault.names))
     keys = list(dict.fromkeys(fault.key for fault in faults))
     cause, advice = _REASONS[onset.reason]
     resolved = all(fault.resolved for fault in faults)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..events import BufferRow
 from .buffer_use import Use, getters_of, use_of
-from .naming import class_name, named_modules
+from .naming import class_name, member, named_modules
 from .state import Buffer, buffers_of
 
 
@@ -21,7 +21,7 @@ class BufferSlot(NamedTuple):
     def tensor(self) -> Any:
         """A script may put a new tensor in the old one's place."""
         module = self.module()
-        return None if module is None else module._buffers.get(self.attribute)
+        return None if module is None else member(module._buffers, self.attribute)
 
 
 def has_own_statistics(module: Any) -> bool:
@@ -43,7 +43,9 @@ def with_weightless(models: dict[str, Any], modules: list[Any]) -> dict[str, Any
 
 def slots_of(name: str, model: Any) -> Iterator[BufferSlot]:
     """Without those that each rank has for itself, or that the model only writes to."""
-    buffers = [one for one in buffers_of(model) if not has_own_statistics(one.module)]
+    buffers = [
+        one for one in buffers_of(model) if not has_own_statistics(one.module) or _is_frozen(one)
+    ]
     if not buffers:
         return
     modules = list(named_modules(model))
@@ -63,6 +65,11 @@ def slots_of(name: str, model: Any) -> Iterator[BufferSlot]:
             yield BufferSlot(weakref.ref(buffer.module), buffer.attribute, row)
 
 
+def _is_frozen(buffer: Buffer) -> bool:
+    """Whether it is a statistic that a norm in eval mode applies."""
+    return not buffer.module.training and buffer.attribute in ("running_mean", "running_var")
+
+
 def _prefixes(name: str) -> list[str]:
     """Of the modules that a name lies in, the innermost first."""
     parts = name.split(".")[:-1]
@@ -80,6 +87,8 @@ def _nearest_parameters(modules: list[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _use(buffer: Buffer, above: list[Any]) -> Use:
+    if has_own_statistics(buffer.module):
+        return Use.OUTPUT
     kind: type = type(buffer.module)
     training = buffer.module.training
     own = use_of(kind, buffer.attribute, training)

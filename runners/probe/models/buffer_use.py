@@ -32,6 +32,8 @@ class Use(IntEnum):
 def use_of(kind: type, attribute: str, training: bool, owner: str = "self") -> Use:
     """By a module of this class, of its own buffer, or of that of a module called `owner` in it."""
     flow = _Flow(kind, attribute, training, owner)
+    if owner == "self" and _Flow(kind, attribute, training).is_overwritten_first():
+        return Use.WRITTEN
     use = flow.of_method("forward")
     # As a codebook is computed from moving counts and sums.
     others = (_Flow(kind, name, training) for name in flow.written - {attribute})
@@ -66,6 +68,19 @@ class _Flow:
                     self._follow(_body(_function(vars(base).get(name))), set(), returned)
             self._methods[name] = max([*returned, Use.WRITTEN if self._is_named else Use.UNKNOWN])
         return self._methods[name]
+
+    def is_overwritten_first(self) -> bool:
+        """Whether each pass replaces it before using it, as with a scale taken from the batch."""
+        name = ".".join(self._buffer)
+        for statement in _body(_function(inspect.getattr_static(self._kind, "forward", None))):
+            value: Any = getattr(statement, "value", None)
+            if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name:
+                return not self._reads(value, set())
+            if isinstance(value, ast.Call) and ast.unparse(value.func) == f"{name}.copy_":
+                return not any(self._reads(part, set()) for part in value.args)
+            if self._reads(statement, set()) or self._is_named:
+                break
+        return False
 
     def _follow(self, body: list[ast.stmt], names: set[str], returned: list[Use]) -> bool:
         """`names` are the variables that depend on the buffer. Returns whether the body returns."""

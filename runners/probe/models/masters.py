@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ..device.tensors import local
@@ -15,6 +15,7 @@ HEAD = 8  # values that are compared
 class Original(NamedTuple):
     model: str
     name: str
+    flattens: Sequence[str] = ()  # as in `ParameterRow`
 
 
 Masters = dict[int, Original]
@@ -31,16 +32,42 @@ def find_masters(loose: list[Any], models: list[Model], held: set[int]) -> Maste
     for skipped in (held, set()):
         for model in models:
             left = [tensor for tensor in loose if id(tensor) not in found]
-            slots = {id(slot.parameter): slot for slot in reversed(model.slots)}
-            own = [slot for key, slot in reversed(slots.items()) if key not in skipped]
-            own = [slot for slot in own if slot.parameter.requires_grad]
+            own = _trainable(model, skipped)
             pairs = _pairs(left, own) if left else []
             needed = len(own) // 2 + 1 if skipped else max(len(own), 2)
             if len(pairs) >= needed and any(_is_in_use(*pair) for pair in pairs):
                 name = f"{class_name(model.root)} masters"
                 name += f"#{len(found)}" if any(one.model == name for one in found.values()) else ""
                 found.update({id(tensor): Original(name, slot.name) for tensor, slot in pairs})
+    for model in models:
+        found.update(_flat_masters([one for one in loose if id(one) not in found], model, held))
     return found
+
+
+def _flat_masters(loose: list[Any], model: Model, held: set[int]) -> Masters:
+    """One for the whole model, or one for its matrices and one for the rest."""
+    own = _trainable(model, held)
+    matrices = [slot for slot in own if slot.parameter.dim() > 1]
+    for groups in [own], [matrices, [slot for slot in own if slot.parameter.dim() <= 1]]:
+        flat = {tensor.numel(): tensor for tensor in loose if tensor.dim() == 1}
+        tensors = [flat.pop(sum(slot.parameter.numel() for slot in one), None) for one in groups]
+        if len(own) > 1 and all(groups) and all(tensor is not None for tensor in tensors):
+            name = f"{class_name(model.root)} masters"
+            names = ([slot.name for slot in group] for group in groups)
+            return {
+                id(tensor): Original(name, f"{flattens[0]} to {flattens[-1]}", flattens)
+                for tensor, flattens in zip(tensors, names)
+            }
+    return {}
+
+
+def _trainable(model: Model, skipped: set[int]) -> list[Slot]:
+    """A tied parameter comes once, under its first name."""
+    slots: dict[int, Slot] = {}
+    for slot in model.slots:
+        if id(slot.parameter) not in skipped and slot.parameter.requires_grad:
+            slots.setdefault(id(slot.parameter), slot)
+    return list(slots.values())
 
 
 def _is_in_use(tensor: Any, slot: Slot) -> bool:

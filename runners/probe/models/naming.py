@@ -25,6 +25,14 @@ def class_name(module: Any) -> str:
     return name.removeprefix("FSDP") if is_fsdp2(module) else name
 
 
+def member(members: Any, name: str) -> Any:
+    """One of a module's `_parameters` or `_buffers`, which under TorchScript have no `get`."""
+    try:
+        return members[name]
+    except KeyError:
+        return None
+
+
 def all_models(modules: list[Any]) -> list[Model]:
     """Each outermost module: those that DDP or FSDP manage first, and then the smallest."""
     children = {id(child) for module in modules for child in module._modules.values()}

@@ -10,7 +10,7 @@ from ..backends.backend import Backend
 from ..core import Probe
 from ..events import ParameterRow, ParametersEvent
 from .masters import Masters, find_masters
-from .naming import Model, all_models, class_name, find_models
+from .naming import Model, all_models, class_name, find_models, member
 from .optimizers import Engine, Optimizers, parameters_of
 from .placement import FlatSlices, Placements
 from .registry import ModuleRegistry
@@ -74,7 +74,7 @@ class ParameterTable:
             found += parameters_of(optimizer)
         for reference, attribute in self._unheld:
             module = reference()
-            if module is None or (parameter := module._parameters.get(attribute)) is None:
+            if module is None or (parameter := member(module._parameters, attribute)) is None:
                 return None
             found.append(parameter)
         return found
@@ -172,10 +172,10 @@ class ParameterTable:
                 if not self._backend.is_here(parameter):
                     continue
                 if (row := rows.get(id(parameter))) is None:
-                    unnamed = f"optimizer{number}", f"group{group_number}.param{place}"
-                    model, name = masters.get(id(parameter), unnamed)
+                    unnamed = f"optimizer{number}", f"group{group_number}.param{place}", ()
+                    model, name, flattens = masters.get(id(parameter), unnamed)
                     row = rows[id(parameter)] = self._backend.row(model, name, parameter)
-                    row.master = id(parameter) in masters
+                    row.master, row.flattens = id(parameter) in masters, flattens
                 if not is_loose or row.optimizer is None:
                     row.optimizer, row.group = number, group_number
 

@@ -1,6 +1,11 @@
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
+
+from tests.support.ranks import of_kind
+from tracker.logs.reader import all_events
+from tracker.monitor.run_analysis import RunAnalysis
 
 JOB = Path(__file__).with_name("jobs") / "buffers.py"
 
@@ -34,6 +39,7 @@ def test_a_constant_that_one_rank_drew_itself_differs_before_the_first_update(fi
     [
         ("router_balanced_per_rank_under_fsdp", 1, {"act.moe.expert_bias"}),
         ("centre_in_the_loss", 1, {"center"}),
+        ("constants_loaded_on_rank_zero", 0, {"act.frozen.running_var", "act.rope.inv_freq"}),
         (
             "torchs_own_layers",
             1,
@@ -72,10 +78,23 @@ def test_what_may_be_a_choice_is_no_alarm(findings, snapshot, job, doubt):
 
 
 @pytest.mark.parametrize(
-    "job", ["each_ranks_own", "averaged_now_and_then", "sharded_with_the_layer"]
+    "job",
+    ["each_ranks_own", "averaged_now_and_then", "sharded_with_the_layer", "scripted_and_frozen"],
 )
 def test_buffers_that_rightly_differ_are_not_mentioned(findings, job):
     assert findings(job) == []
+
+
+def test_a_script_that_averages_rarely_gets_no_alarm_before_it_first_does(record):
+    run, replay = record(JOB, "averaged_rarely", ranks=2), RunAnalysis("replay")
+    for log in run.folder.logs():
+        events = takewhile(
+            lambda one: (one.TYPE, getattr(one, "step", 0)) != ("step", 265), all_events(log)
+        )
+        replay.see(str(log), [one for one in events if one.TYPE not in ("ended", "reaped")], 0)
+    (found,) = of_kind(replay.assess(0), "buffer_desync")
+    assert (found.severity, found.evidence["doubt"]) == ("info", "periodic")
+    assert of_kind(run.assessment, "buffer_desync") == []
 
 
 def test_buffers_that_follow_diverged_weights_are_no_second_finding(findings):

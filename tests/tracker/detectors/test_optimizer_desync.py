@@ -54,7 +54,9 @@ def test_state_that_follows_diverged_weights_is_no_second_alarm(alarms):
     assert [one.kind for one in alarms("weights_drift_and_state_follows")] == ["replica_desync"]
 
 
-@pytest.mark.parametrize("job", ["local_steps", "zero_redundancy", "sharded_by_hand"])
+@pytest.mark.parametrize(
+    "job", ["local_steps", "zero_redundancy", "sharded_by_hand", "each_updates_its_own_parameters"]
+)
 def test_state_that_rightly_differs_is_no_alarm(alarms, job):
     assert alarms(job) == []
 
@@ -70,3 +72,20 @@ def test_master_weights_are_named_after_their_parameters(record, snapshot):
         for own in ("bias", "weight")
         for layer in ("stem", "norm", "head")
     ]
+
+
+def test_a_flat_master_is_named_after_the_parameters_in_it(alarms):
+    (found,) = alarms("flat_master_copied_early")
+    assert (found.kind, found.step, set(found.parameters)) == ("replica_desync", 0, NAMES)
+    assert found.summary.startswith("The master weights")
+
+
+def test_ranks_that_split_the_updates_must_broadcast_them(alarms):
+    found = next(one for one in alarms("own_parameters_never_broadcast") if "desync" in one.kind)
+    assert (found.kind, found.step, set(found.parameters)) == ("replica_desync", 1, NAMES)
+
+
+@pytest.mark.heavy
+def test_the_drift_dates_a_reset_once_the_sample_is_no_longer_read(alarms):
+    cause, drift = alarms("reset_late")
+    assert (cause.kind, cause.step, drift.caused_by) == ("optimizer_desync", 1030, cause.id)

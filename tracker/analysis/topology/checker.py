@@ -289,6 +289,8 @@ class ReplicaChecker:
     def _lags(self, group: ReplicaGroup, present: list[int], snapshot: Snapshot) -> bool:
         """Where one rank updates a parameter and then broadcasts it, the rest are a step behind."""
         held = [tensor for tensor in present if self.tensors[tensor].optimizer is not None]
+        if self.intended.splits_updates:
+            held = [tensor for tensor in held if snapshot.marks[tensor]]
         if group.tie or not 0 < len(held) < len(present):
             return False
         updated, waiting = snapshot.digests[held], snapshot.digests[sorted({*present} - {*held})]

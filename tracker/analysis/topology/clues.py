@@ -5,6 +5,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Set
 
+import numpy as np
+
 from tracker.analysis.state import AlignedStep
 from tracker.runners.probe import events
 
@@ -105,9 +107,13 @@ class IntendedDivergence:
         self.since = 0
         # Ranks whose weights the script has set to the same values between two steps.
         self.averaged_ranks: set[int] = set()
+        # Each rank keeps the gradients of its own part of the parameters, as in ZeRO by hand.
+        self.splits_updates = False
 
     def see(self, step: AlignedStep) -> None:
         steps = {rank: own.event for rank, own in step.ranks.items()}
+        if step.number == 1:
+            self.splits_updates = _have_disjoint_gradients(step)
         if self.reason is None:
             self.since = step.number
             if any(event.local_sgd for event in steps.values()):
@@ -121,3 +127,11 @@ class IntendedDivergence:
         # Replicas that clamp their weights also edit them alike, but share their gradients.
         if edited_alike and len({event.gradients for event in steps.values()}) > 1:
             self.averaged_ranks.update(steps)
+
+
+def _have_disjoint_gradients(step: AlignedStep) -> bool:
+    marks = [one for own in step.ranks.values() if (one := own.gradients) is not None]
+    if len(marks) < 2 or len(set(map(len, marks))) > 1:
+        return False
+    has_gradient = np.array(marks) != 0
+    return bool(has_gradient.any(1).all() and has_gradient.sum(0).max() == 1)

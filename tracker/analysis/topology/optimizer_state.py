@@ -6,7 +6,7 @@ parameters' state show the step at which it can have diverged.
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from tracker.analysis.topology.checker import ReplicaChecker
 from tracker.analysis.topology.replicas import ReplicaGroup, Split
 from tracker.analysis.topology.tensors import Snapshot, renumbered
 from tracker.runners.probe.checksums.gradient_marks import REAL
-from tracker.runners.probe.instruments.replicas.readings import FINITE, NON_FINITE
+from tracker.runners.probe.instruments.replicas.readings import FINITE, NON_FINITE, SAMPLED_STEPS
 
 EQUAL_GRADIENT_STEPS = 3  # in a row. Under local SGD there are none.
 # State that follows from the gradients alone, unless weight decay is added to those.
@@ -135,6 +135,7 @@ class StateEvidence:
         was_read = np.zeros(len(index), bool)
         digests: dict[str, NDArray[np.uint32]] = {}
         whole: dict[str, NDArray[np.bool_]] = {}
+        decoded = cache(unpack)  # replicas log the same text
         for rank, own in self._step.ranks.items():
             span = index.span(rank)
             for optimizer, columns in (own.event.state_digests or {}).items():
@@ -143,7 +144,7 @@ class StateEvidence:
                     if key not in digests:
                         digests[key] = np.zeros(len(index), np.uint32)
                         whole[key] = np.zeros(len(index), bool)
-                    if len(values := unpack(packed, "<u4")) != len(own.table.parameters):
+                    if len(values := decoded(packed, "<u4")) != len(own.table.parameters):
                         was_read[span] = False  # the table has changed within the step
                         continue
                     digests[key][span] |= values
@@ -158,7 +159,8 @@ class StateEvidence:
         number, sample = self._step.number, self._samples.get(self._ranks(group))
         if number == 1:
             return Onset(0, -1, "start")
-        if sample is None or sample.step <= last_equal:
+        # Once the sample is taken at full readings alone, it adds nothing to them.
+        if sample is None or sample.step <= last_equal or sample.last_equal >= SAMPLED_STEPS:
             sample, found = None, Onset(number, last_equal, "outside")
         else:
             found = Onset(sample.step, max(sample.last_equal, last_equal), "outside")

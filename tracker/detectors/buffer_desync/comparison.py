@@ -1,5 +1,6 @@
 """Compares the buffers of one data-parallel group, step by step."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,12 +64,18 @@ class BufferComparison:
         self.ranks = ranks
         self.tracks: dict[Key, Track] = {}
         self.batch_sizes: set[int] = set()  # of one forward pass
+        self.epoch_began = 0  # the step; 0 without a DataLoader
+        self._batch_number = math.inf
 
     def see(self, number: int, steps: list[tuple[Step, BufferTable]]) -> Iterator[Track]:
         """Yields those that have just begun to differ."""
         first, table = steps[0][0].event, steps[0][1]
         if first.batch_size and len(self.batch_sizes) < 8:
             self.batch_sizes.add(first.batch_size // (first.backwards or 1))
+        if first.batch_number is not None:
+            if first.batch_number < self._batch_number:
+                self.epoch_began = number
+            self._batch_number = first.batch_number
         for row in (table.rows[at] for at in first.reduced_buffers if at < len(table.rows)):
             if track := self.tracks.get((row.model, row.name)):
                 track.note_equal(number - 1)

@@ -25,7 +25,8 @@ BUFFER_DESYNC = FindingKind(
     needs_all="steps",
 )
 MIN_STEPS = 3
-GRACE_STEPS = 256  # for a script that makes them equal every so many steps
+# A script may make them equal every so many steps, or after each epoch.
+GRACE_STEPS, LONG_PERIOD, LONG_EPOCH = 256, 2048, 16_384
 _MAX_SIZES = 1024
 
 _IF_INTENDED = "If they are meant to differ, pass --shards."
@@ -42,6 +43,7 @@ _DOUBTS = {
     "unused": "Nothing shows that training depends on them.",
     "experts": "They may belong to each rank's own experts.",
     "exchanged": "The ranks exchange a tensor of their size, which may make them equal in between.",
+    "periodic": "The script may yet make them equal, as after an epoch.",
 }
 
 
@@ -63,9 +65,12 @@ class BufferDesync(TopologyDetector):
                 self._exchanged.add(math.prod(call.shape))
 
     def see_step(self, step: AlignedStep) -> None:
+        table = None
         for rank, own in step.ranks.items():
             if (rows := own.event.buffer_rows) is not None:
-                self._tables[rank] = self._distinct.setdefault(repr(rows), BufferTable(rows))
+                if table is None or table.rows != rows:  # far quicker than `repr`
+                    table = self._distinct.setdefault(repr(rows), BufferTable(rows))
+                self._tables[rank] = table
         if not self._tables or not self.topology.replicas_should_match:
             return
         for ranks in self.topology.data_parallel_groups():
@@ -126,8 +131,9 @@ class BufferDesync(TopologyDetector):
         is_hidden = is_silenced(run, BUFFER_DESYNC.name, name)
         if is_hidden or matches(name, run.settings.shards or ()):
             return True
-        is_own = track.is_resized or role_of(track.row) is Role.PER_RANK
-        return is_own and not matches(name, run.settings.copies or ())
+        role = role_of(track.row)
+        is_own = track.is_resized or role is Role.PER_RANK or (role is Role.FIXED and track.changes)
+        return bool(is_own) and not matches(name, run.settings.copies or ())
 
     def _doubt(self, track: Track, group: BufferComparison) -> str:
         row, role = track.row, role_of(track.row)
@@ -146,7 +152,11 @@ class BufferDesync(TopologyDetector):
         # A script may pack several into one tensor.
         apart = (one for one in group.tracks.values() if one.steps_apart)
         sizes = _size(track), sum(map(_size, apart)), sum(map(_size, group.tracks.values()))
-        return "" if track.has_prior or self._exchanged.isdisjoint(sizes) else "exchanged"
+        if not track.has_prior and not self._exchanged.isdisjoint(sizes):
+            return "exchanged"
+        is_first_epoch = 0 < group.epoch_began <= (track.since or 0)
+        is_early = track.steps_apart <= (LONG_EPOCH if is_first_epoch else LONG_PERIOD)
+        return "periodic" if is_early and track.changes > 1 and not self.attempt.over else ""
 
 
 def _may_follow_batch(track: Track, role: Role, group: BufferComparison) -> bool:

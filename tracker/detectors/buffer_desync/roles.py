@@ -10,6 +10,7 @@ class Role(Enum):
     PER_RANK = auto()  # a cache, a recurrent state, a metric, or a batch norm's statistics
     SHARED = auto()  # a codebook, a queue, a router's bias, or a normaliser's statistics
     MASK = auto()  # shared as in pruning, or per rank as in dropout
+    FIXED = auto()  # a frozen norm's statistics or rotary frequencies: per rank only if updated
     UNKNOWN = auto()
 
 
@@ -17,10 +18,10 @@ def _any_of(words: str) -> re.Pattern[str]:
     return re.compile(rf"\b({words.replace(' ', '|')})(e?s)?\b")
 
 
-_OWN_MODULE = _any_of(
-    r"batch\s?(re)?norm instance\s?norm a?bn metric meter accuracy monitor rope rotary cache replay"
-)
-_OWN = _any_of(r"cached? rank local shard kv rope rotary cos sin inv\sfreq noise epsilon seed rng")
+_NORM = _any_of(r"batch\s?(re)?norm instance\s?norm a?bn")
+_FREQUENCIES = _any_of(r"inv\sfreq")
+_OWN_MODULE = _any_of("metric meter accuracy monitor rope rotary cache replay")
+_OWN = _any_of("cached? rank local shard kv rope rotary cos sin noise epsilon seed rng")
 _OF_THE_BATCH = _any_of(
     "state hidden cell carry carried prev previous last past context history trace mem membrane "
     "potential h c hx cx position"
@@ -40,6 +41,8 @@ _NORMALISER = re.compile("norm|scal|standard|whiten|observer|quant")
 def role_of(row: BufferRow) -> Role:
     path, _, attribute = row.name.rpartition(".")
     own, module = _words(attribute), _words(f"{row.module} {path.rpartition('.')[2]}")
+    if _NORM.search(module) or _FREQUENCIES.search(own):
+        return Role.FIXED if row.feeds_output else Role.PER_RANK
     if _OWN_MODULE.search(module) or _OWN.search(own):
         return Role.PER_RANK
     if _COUNTER.search(own) and not row.feeds_output:

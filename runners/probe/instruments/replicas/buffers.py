@@ -20,7 +20,7 @@ from ...models.buffer_table import BufferSlot, has_own_statistics, slots_of, wit
 from ...models.registry import ModuleRegistry
 from ..budget.thinning import Budget
 from ..collectives.calls import Calls
-from .readings import last_full_reading, short_digests, within
+from .readings import SAMPLED_STEPS, last_full_reading, short_digests, within
 
 SAMPLE_BUFFERS, SAMPLE_VALUES = 8, 1 << 18
 
@@ -98,7 +98,7 @@ class Buffers(Instrument):
         prior, self._prior, self._is_between_steps = self._prior, None, False
         if is_due and self._describe(step):
             event.buffer_rows, prior = self._rows, None
-        if not self._slots:
+        if not self._slots or not (is_due or self._changes or step.number <= SAMPLED_STEPS):
             return
         if self._reduced:
             event.reduced_buffers, self._reduced = sorted(self._reduced), set()

@@ -22,7 +22,15 @@ from ...models.pieces import Piece
 from ...models.state import state_holders, state_tensors, states_by_id
 from ..budget.thinning import Budget
 from ..training.pieces import Pieces
-from .readings import PRIME, last_full_reading, measure_state, short_digest, short_digests, within
+from .readings import (
+    PRIME,
+    SAMPLED_STEPS,
+    last_full_reading,
+    measure_state,
+    short_digest,
+    short_digests,
+    within,
+)
 
 MASTER = "master weights"  # the key under which an engine's count as state
 SAMPLE_PARAMETERS, SAMPLE_VALUES = 2, 1 << 16
@@ -53,6 +61,8 @@ class OptimizerStates(Instrument):
     def before_update(self, step: Step) -> None:
         number, due = step.optimizer_number, last_full_reading(step.number)
         is_due, self._read_at[number] = self._read_at.get(number) != due, due
+        if not is_due and step.number > SAMPLED_STEPS:
+            return
         if step.is_written or not self._budget.measures(step):
             return
         if is_due:

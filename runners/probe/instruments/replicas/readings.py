@@ -1,8 +1,8 @@
 """When buffers and optimizer state are read, and in what form.
 
-A few small tensors are read at every step, which dates a fault. All are read now and then, which
-tells what it has reached. Ranks can be compared only if they read at the same steps, so those
-depend on the step's number alone.
+A few small tensors are read at every step, at first, which dates a fault. All are read now and
+then, which tells what it has reached. Ranks can be compared only if they read at the same steps, so
+those depend on the step's number alone.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ...checksums.dispatch import measure, measure_any
 from ...device.readback import then
 
 MAX_STRIDE = 64
+SAMPLED_STEPS = 1024  # after which only buffers that change are read between the full readings
 NONE, NON_FINITE, FINITE = 0, 1, 2  # a short digest from FINITE up is part of the whole one
 PRIME = 4294967291
 

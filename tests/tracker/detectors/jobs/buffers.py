@@ -198,8 +198,52 @@ class Norm(nn.BatchNorm1d):
         return super().forward(x) + 0 * self.running_mean.clone()
 
 
+class Rescale(nn.Module):
+    """Keeps the scale that it takes from each batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        self.scale = x.detach().abs().max()
+        return x / self.scale
+
+
+class RotaryEmbedding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("inv_freq", torch.rand(WIDTH), persistent=False)
+
+    def forward(self, x):
+        return x * self.inv_freq.cos()
+
+
+def constants_loaded_on_rank_zero():
+    model = with_layers(frozen=nn.BatchNorm1d(WIDTH).eval(), rope=RotaryEmbedding())
+    if rank() == 0:
+        model.act.frozen.running_var.fill_(2)
+        model.act.rope.inv_freq.fill_(0.5)
+    train(fully_shard(model, mesh=init_device_mesh("cpu", (2,))))
+
+
+def scripted_and_frozen():
+    frozen = nn.Sequential(nn.Linear(WIDTH, WIDTH).requires_grad_(False), Features(seed=0))
+    train(ddp(with_layers(scripted=torch.jit.script(frozen))))
+
+
+def averaged_rarely():
+    model = with_layers(whiten=Whiten())
+
+    def after(step):
+        if step == 270:
+            average([model.act.whiten.running_mean])
+
+    train(ddp(model, broadcast_buffers=False), steps=272, after=after)
+
+
 def each_ranks_own():
-    layers = {kind.__name__: kind() for kind in (Standardise, Recurrent, Table, Watch)}
+    layers = {kind.__name__: kind() for kind in (Standardise, Recurrent, Table, Watch, Rescale)}
     model = with_layers(**layers, norm=Norm(WIDTH), ignored=Features(seed=rank()))
     model._ddp_params_and_buffers_to_ignore = ["act.ignored.omega"]
     watch = layers["Watch"].best_loss
@@ -212,8 +256,8 @@ class Masked(nn.Module):
         self.register_buffer("mask", torch.ones(WIDTH))
 
     def forward(self, x):
-        self.mask = (x.detach()[0] > 0).float()
-        return x * self.mask
+        x, self.mask = x * self.mask, (x.detach()[0] > 0).float()
+        return x
 
 
 def mask_for_each_pass():

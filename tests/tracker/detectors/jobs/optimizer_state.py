@@ -5,6 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 from loop import average, ddp, loss_of, main, network, rank, train
+from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 
@@ -154,6 +155,48 @@ def with_masters(seed):
         optimizer.step()
         for name, parameter in model.named_parameters():
             parameter.data.copy_(masters[name])
+
+
+def flat_master_copied_early():
+    model = network(seed=rank()).bfloat16()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    flat = nn.utils.parameters_to_vector(model.parameters()).detach().float().requires_grad_()
+
+    def before(step):
+        flat.grad = torch.cat([one.grad.float().flatten() for one in model.parameters()])
+        model.zero_grad()
+
+    train(ddp(model), torch.optim.Adam([flat]), before=before)
+
+
+def each_updates_its_own_parameters(broadcasts=True):
+    model = network()
+    owners = {parameter: place % 2 for place, parameter in enumerate(model.parameters())}
+
+    def before(step):
+        for parameter, owner in owners.items():
+            parameter.grad = parameter.grad if owner == rank() else None
+
+    def after(step):
+        for parameter, owner in owners.items() if broadcasts else ():
+            dist.broadcast(parameter.detach(), owner)
+
+    train(ddp(model), before=before, after=after)
+
+
+def own_parameters_never_broadcast():
+    each_updates_its_own_parameters(broadcasts=False)
+
+
+def reset_late():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+    def before(step):
+        if step == 1030 and rank():
+            optimizer.state.clear()
+
+    train(ddp(model), optimizer, steps=1090, before=before)
 
 
 def masters_differ():
