@@ -5,6 +5,9 @@ So it makes no difference whose log is read first.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from tracker.analysis.checkpoints import PendingSaves
 from tracker.analysis.findings import Finding
@@ -16,7 +19,7 @@ from tracker.detectors.stale_copy.history import CopyHistory
 from tracker.detectors.stale_copy.matching import Matchings
 from tracker.detectors.stale_copy.saved_averages import stale_averages
 from tracker.detectors.stale_copy.trained import TrainedWeights
-from tracker.detectors.stale_copy.verdicts import Judge, Verdict
+from tracker.detectors.stale_copy.verdicts import Fault, Judge, Verdict
 from tracker.runners.probe.events import CopyEvent, CopyReadEvent, Event, RenamedEvent, SavedEvent
 
 
@@ -88,7 +91,7 @@ class StaleCopy(Detector):
             judge, verdict = self._judged[key]
             if verdict is not None:
                 stale.append((copy, judge, verdict))
-        for group in group_by(stale, _identity).values():
+        for group in group_by(_without_resting_shards(stale, copies), _identity).values():
             judged = [(judge, verdict) for _, judge, verdict in group]
             yield explain([copy for copy, _, _ in group], judged, self._trained.parameters)
 
@@ -114,6 +117,24 @@ class StaleCopy(Detector):
             yield f"whether {holder(strange)} is up to date: it matches no trained parameter."
         if given := [copy for copy in copies if copy.has_adapters]:
             yield f"whether {holder(given)} is up to date: it keeps LoRA adapters apart."
+
+
+def _without_resting_shards(
+    stale: list[tuple[CopyHistory, Judge, Verdict]], copies: list[CopyHistory]
+) -> Iterator[tuple[CopyHistory, Judge, Verdict]]:
+    """One rank's shard rightly rests while another's follows, as unused tokens' embeddings do."""
+    if not stale:
+        return
+    followed = {}
+    for key, own in group_by(copies, lambda one: (one.kind, one.description.number)).items():
+        is_sharded = np.any([one.first_digests != own[0].first_digests for one in own], axis=0)
+        follows = np.any([one.changed_in == max(one.changes, 1) for one in own], axis=0)
+        followed[key] = np.flatnonzero(is_sharded & follows).tolist()
+    for copy, judge, verdict in stale:
+        if verdict.fault is not Fault.PARTIAL or not copy.uses[-1].step:
+            yield copy, judge, verdict
+        elif left := sorted(verdict.stale.keys() - followed[copy.kind, copy.description.number]):
+            yield copy, judge, replace(verdict, stale={at: verdict.stale[at] for at in left})
 
 
 def _identity(stale: tuple[CopyHistory, Judge, Verdict]) -> tuple[object, ...]:
