@@ -569,7 +569,7 @@ class Refresh(NamedTuple):
 
     step: int  # The one under way; 0 in a process that takes none.
     time: float
-    # `load`, `partial_load` (keys were missing), `write`, `received` or `replaced`; or `cast`, which
+    # `load`, `partial_load` (keys were missing), `write`, `received` or `replaced`. `cast` has
     # changed only its dtype.
     how: str
 

@@ -167,7 +167,7 @@ def _join_shards(ranks: list[list[Event]], run: Recording) -> None:
 
 
 def _join(shards: list[tuple[Parameter, Records]], shape: tuple[int, ...]) -> None:
-    parts = []
+    parts: list[Sketch] = []
     for row, record in shards:
         own = matrix_shape(row.shape if row.whole_shape is None else shape)
         part = Sketch.from_records(own, record[1:], np.array(True))
