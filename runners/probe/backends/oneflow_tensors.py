@@ -28,7 +28,13 @@ class OneFlowBackend(Backend):
     name = "oneflow"
 
     def local(self, tensor: Any) -> Any:
-        return tensor.detach() if tensor.is_local else tensor.detach().to_local()
+        if tensor.is_global:
+            return tensor.detach().to_local()
+        # `detach` forgets a view's offset, so that a view of the result has other values. DDP's
+        # gradients are views of its buckets.
+        if not tensor.requires_grad:
+            return tensor
+        return tensor.detach().clone() if tensor.storage_offset() else tensor.detach()
 
     def first_value(self, values: Any) -> float:
         return float(_read([values.flatten()[:1]])[1][0])
