@@ -47,18 +47,15 @@ def origins(store: Store, path: Path) -> list[Origin]:
     saves = {
         file.path: lineage.closest_saves(store, file.digests, str(file.path)) for file in files
     }
-    writers = {file.path: _writer(file, saves[file.path]) for file in files}
+    writers = _writers(store, files, saves)
 
     def step_of(file: CheckpointFile) -> tuple[str, int, int] | None:
-        save = writers[file.path]
+        save = writers.get(file.path)
         return (save.run_id, save.attempt, save.train_step) if save else None
 
     steps = group_by(files, step_of)
     strangers = steps.pop(None, [])
-    found = [
-        _of_step(store, own, [save for file in own if (save := writers[file.path])])
-        for own in steps.values()
-    ]
+    found = [_of_step(store, own, [writers[file.path] for file in own]) for own in steps.values()]
     for origin in found if path.is_dir() else ():
         folder = Path(os.path.commonpath([file.parent for file in origin.files]))
         if sum(folder in one.files[0].parents for one in found) == 1:
@@ -67,13 +64,26 @@ def origins(store: Store, path: Path) -> list[Origin]:
     return found + [_of_stranger(store, file, saves[file.path]) for file in strangers]
 
 
-def _writer(file: CheckpointFile, saves: list[Save]) -> Save | None:
+def _writers(
+    store: Store, files: list[CheckpointFile], saves: dict[Path, list[Save]]
+) -> dict[Path, Save]:
+    """A file of frozen weights is the same at every step, so its neighbours decide."""
+    possible = {file.path: _exact(file, saves[file.path]) for file in files}
+    writers: dict[Path, Save] = {}
+    neighbours: dict[Path, Save] = {}  # by folder
+    for file in sorted(files, key=lambda file: len(possible[file.path])):
+        if own := possible[file.path]:
+            neighbour = neighbours.setdefault(file.path.parent, own[0])
+            if len(own) > 1 and own[0].path != str(file.path) and neighbour is not own[0]:
+                own = _exact(file, lineage.saves_beside(store, neighbour, file.digests)) or own
+            writers[file.path] = own[0]
+    return writers
+
+
+def _exact(file: CheckpointFile, saves: list[Save]) -> list[Save]:
     """A save that the file merely contains, such as of a frozen base, did not write it."""
-    for save in saves:
-        is_same = save.bytes == file.bytes or save.digest == digest_of_all(file.digests)
-        if is_same and not save.missing:
-            return save
-    return None
+    digest = digest_of_all(file.digests)
+    return [s for s in saves if not s.missing and (s.bytes == file.bytes or s.digest == digest)]
 
 
 def _of_step(store: Store, files: list[CheckpointFile], saves: list[Save]) -> Origin:
