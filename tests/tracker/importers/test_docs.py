@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 from tests.support.command_line import ROOT
+from tracker.analysis import phrases
 from tracker.exporters import archive
 from tracker.importers import limits
 from tracker.importers.tables import column_names as names
@@ -46,4 +47,4 @@ def test_the_limits_are_those_of_the_code():
     stated = re.findall(r"\d[\d,]*(?: [MG]iB)?", PAGE.partition("## Limits")[2])
     sizes = limits.TABLE_BYTES, limits.RECORD_BYTES, archive.MAX_BYTES
     counts = limits.TABLE_ROWS, limits.KEYS, limits.NESTING, limits.RANKS, archive.MAX_FILES
-    assert sorted(stated) == sorted([*map(limits.size, sizes), *(f"{n:,}" for n in counts)])
+    assert sorted(stated) == sorted([*map(phrases.size, sizes), *(f"{n:,}" for n in counts)])
