@@ -500,7 +500,7 @@ class UnreachedEvent(Event):
 
 
 class UnsteppedEvent(Event):
-    """A rank has an optimizer and has run 4, 8, 16, ... backward passes, but taken no step."""
+    """One of several ranks has an optimizer and has run 4, 8, 16, ... passes, but taken no step."""
 
     TYPE = "unstepped"
     passes: int

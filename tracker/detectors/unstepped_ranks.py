@@ -9,11 +9,9 @@ from tracker.detectors.base import Detector
 from tracker.detectors.frozen_parameters import FROZEN_PARAMETERS, GRACE_STEPS, HELD_STEPS
 from tracker.runners.probe.events import Event, UnsteppedEvent
 
-MIN_PASSES = 32  # of a job in which no rank has stepped: a trial may end within one accumulation
-
 
 class UnsteppedRanks(Detector):
-    """It waits for others' steps or the job's end, since any number of passes may accumulate."""
+    """It goes by the other ranks' steps, since any number of passes may be accumulated."""
 
     KINDS = (FROZEN_PARAMETERS,)
     EVENTS = (UnsteppedEvent,)
@@ -34,38 +32,21 @@ class UnsteppedRanks(Detector):
             for rank, (first, last) in sorted(self._events.items())
             if last is not first and last.digest == first.digest and last.parameters
         }
-        if not stuck:
-            return
-        if stepping := [rank for rank, process in ranks.items() if process.steps]:
-            steps = max(ranks[rank].steps for rank in stepping)
-            is_due = steps >= (HELD_STEPS if self.attempt.over else GRACE_STEPS)
-            what = (
-                f"The optimizer of {phrases.ranks(stuck)} has never stepped, while that of "
-                f"{phrases.ranks(stepping)} has."
-            )
-            advice = "Call the optimizer's step on every rank, not only where the loss is computed."
-        else:
-            passes = max(last.passes for last in stuck.values())
-            is_due = passes >= MIN_PASSES and self._has_finished()
-            what = (
-                f"The job ran at least {passes:,} backward passes, and no optimizer ever stepped."
-            )
-            advice = "Call the optimizer's step, and check the condition that it stands under."
-        if not is_due:
+        steps = max(process.steps for process in ranks.values()) if stuck else 0
+        if steps < (HELD_STEPS if self.attempt.over else GRACE_STEPS):
             return
         names = tuple(dict.fromkeys(name for last in stuck.values() for name in last.parameters))
+        stepping = [rank for rank, process in ranks.items() if process.steps]
         yield Finding(
             kind=FROZEN_PARAMETERS.name,
-            severity=Severity.ERROR if stepping else Severity.WARNING,
-            summary=f"{what} So {phrases.listed(names)} {'gets' if len(names) == 1 else 'get'} "
-            f"gradients{' there' if stepping else ''}, to no effect.",
-            advice=advice,
+            severity=Severity.ERROR,
+            summary=f"The optimizer of {phrases.ranks(stuck)} has never stepped, while that of "
+            f"{phrases.ranks(stepping)} has. So {phrases.listed(names)} "
+            f"{'gets' if len(names) == 1 else 'get'} gradients there, to no effect.",
+            advice="Call the optimizer's step on every rank, not only where the loss is computed.",
             step=1,
             ranks=tuple(stuck),
             parameters=names,
             evidence={"reason": "rank_unstepped"},
             key="rank_unstepped",
         )
-
-    def _has_finished(self) -> bool:
-        return self.attempt.over and not any(one.exit_code for one in self.attempt.ranks.values())

@@ -15,8 +15,6 @@ from ...models.optimizers import parameters_of
 from ...models.registry import ModuleRegistry
 
 FIRST_PASS = 4
-# A process with no process group becomes a rank at its first step, or else at this pass.
-RANK_PASS = 32
 MAX_MEASURED = 4
 
 
@@ -28,7 +26,6 @@ class Unstepped(Instrument):
 
     def on_rank(self) -> None:
         self._passes, self._due = 0, FIRST_PASS
-        self._unwritten: list[UnsteppedEvent] = []
         self.probe.set_idle(self, False)
 
     def before_step(self, optimizer: Any) -> None:
@@ -36,7 +33,7 @@ class Unstepped(Instrument):
 
     def after_backward(self) -> None:
         self._passes += 1
-        if self._passes < self._due or self.probe.completed:
+        if self._passes < self._due or self.probe.log.world_size < 2 or self.probe.completed:
             return
         optimizers = self.probe.instrument(TorchSteps).optimizers.live()
         held = {id(p): p for one in optimizers for p in parameters_of(one) if p.grad is not None}
@@ -49,13 +46,4 @@ class Unstepped(Instrument):
         ]
         measures = measure_any(list(held.values())[:MAX_MEASURED])
         digest = then(lambda now: whole_digest(now.digests), measures)
-        self._write(UnsteppedEvent(passes=self._passes, parameters=names, digest=digest))
-
-    def _write(self, event: UnsteppedEvent) -> None:
-        events = [*self._unwritten[:1], event]
-        if self.probe.log.rank is None and event.passes >= RANK_PASS:
-            self.probe.take_rank()
-            self._passes, self._due = event.passes, 2 * event.passes
-        self._unwritten = events if self.probe.log.rank is None else []
-        for one in () if self._unwritten else events:
-            self.probe.emit_late(one)
+        self.probe.emit_late(UnsteppedEvent(passes=self._passes, parameters=names, digest=digest))

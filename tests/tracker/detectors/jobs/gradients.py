@@ -280,7 +280,7 @@ def _accumulate(passes, per_step):
             optimizer.step()
 
 
-def condition_of_the_step_never_holds():
+def only_measured_beside_an_optimizer():
     _accumulate(STEPS, 4)
 
 
