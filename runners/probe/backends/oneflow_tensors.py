@@ -28,13 +28,7 @@ class OneFlowBackend(Backend):
     name = "oneflow"
 
     def local(self, tensor: Any) -> Any:
-        if tensor.is_global:
-            return tensor.detach().to_local()
-        # `detach` forgets a view's offset, so that a view of the result has other values. DDP's
-        # gradients are views of its buckets.
-        if not tensor.requires_grad:
-            return tensor
-        return tensor.detach().clone() if tensor.storage_offset() else tensor.detach()
+        return tensor.detach() if tensor.is_local else tensor.detach().to_local()
 
     def first_value(self, values: Any) -> float:
         return float(_read([values.flatten()[:1]])[1][0])
@@ -183,7 +177,9 @@ def _batches(tensors: Sequence[Any]) -> Iterator[tuple[list[int], Any]]:
         if batch and (size + tensor.numel() > BATCH or tensor.device != batch[0].device):
             yield _read(batch)
             batch, size = [], 0
-        batch.append(tensor.flatten())
+        # A detached view has lost its offset, so that a view of it would show other values. DDP's
+        # gradients are such views of its buckets.
+        batch.append(tensor.clone().flatten() if tensor.dim() > 1 else tensor.flatten())
         size += tensor.numel()
     if batch:
         yield _read(batch)
