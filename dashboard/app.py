@@ -1,39 +1,29 @@
 """The dashboard's entry: `tracker dashboard`, or `streamlit run` on this file."""
 
+from pathlib import Path
+
 import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import auth, components, live, url
+from tracker.dashboard import auth, components, live, menu, url
 from tracker.errors import TrackerError
 from tracker.render.figures import style
 from tracker.render.figures.panels import banner
-
-# By URL path, which is also the script in `screens`.
-PAGES = {
-    "runs": "Runs",
-    "run": "Overview",
-    "metrics": "Metrics",
-    "ranks": "Ranks",
-    "hang": "Hang",
-    "logs": "Logs",
-    "system": "System",
-    "compare": "Compare",
-    "sql": "SQL",
-}
 
 
 def main() -> None:
     url.begin()
     icon = components.asset("icon.svg")
     st.set_page_config(page_icon=icon, layout="wide")
-    st.logo(icon)
     pages = [
-        st.Page(f"screens/{name}.py", title=title, url_path=name, default=name == "runs")
-        for name, title in PAGES.items()
+        st.Page(f"screens/{p.path}.py", title=p.title, url_path=p.path, default=p is menu.HOME)
+        for p in menu.PAGES
+        if Path(__file__).with_name("screens").joinpath(f"{p.path}.py").exists()
     ]
-    page = st.navigation(pages, position="top")
+    page = st.navigation(pages, position="hidden")
     st.html(f"<style>{style.stylesheet()}{components.asset('frame.css')}</style>")
+    components.panel("menu", menu.bar(page.title, icon))
     try:
         live.begin(page.title)
         page.run()

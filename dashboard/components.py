@@ -15,8 +15,7 @@ import streamlit as st
 
 from tracker.dashboard import url
 from tracker.render.figures import style
-from tracker.render.figures.markup import join, muted, tag
-from tracker.render.figures.panels import banner
+from tracker.render.figures.markup import join, muted, prose, tag
 
 Item = TypeVar("Item")
 
@@ -48,9 +47,10 @@ def caption(title: str, note: str = "") -> None:
     panel(f"caption {title}", tag("h3", title), muted(note))
 
 
-def placeholder(title: str, text: str) -> None:
-    """Stands where a page has nothing to show."""
-    panel("placeholder", banner("quiet", title, text))
+def placeholder(title: str, text: str, example: str = "") -> None:
+    """Stands where a page has nothing to show: what is missing, and how to record it."""
+    parts = tag("div.title", prose(title)), tag("p", prose(text)), example and tag("pre", example)
+    panel(f"placeholder {title}", tag("div.empty", *parts))
 
 
 def chart(

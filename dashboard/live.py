@@ -8,6 +8,7 @@ import streamlit as st
 
 from tracker.dashboard import components, url
 from tracker.logs.folder import DataFolder
+from tracker.render.figures.run_colours import RunColours
 from tracker.store import RunRow, Store
 
 _REFRESH_S = 3
@@ -22,6 +23,7 @@ class Feed:
 
     def __init__(self, data: DataFolder) -> None:
         self.store = Store(data)
+        self.colours = RunColours(data)
         self._lock = threading.Lock()
         self._runs: list[RunRow] = []
         self._read_at = float("-inf")
@@ -32,6 +34,7 @@ class Feed:
             if changed or time.monotonic() - self._read_at > _FRESH_S:
                 self.store.sync(wait=changed)
                 self._runs = self.store.runs()
+                self.colours.assign(self._runs)
                 self._read_at = time.monotonic()
             return self._runs
 
@@ -43,6 +46,11 @@ def _feed(path: str) -> Feed:
 
 def feed() -> Feed:
     return _feed(str(DataFolder.from_environment().path))
+
+
+def colour(run_id: str) -> str:
+    """The run's colour, on every page."""
+    return feed().colours[run_id]
 
 
 def begin(page: str) -> None:

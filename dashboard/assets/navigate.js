@@ -12,15 +12,3 @@ function go(href, changes = {}) {
   dispatchEvent(new PopStateEvent("popstate"));
 }
 
-// The menu goes the same way. Streamlit's own would first empty the URL that Back returns to.
-if (!window.trackerMenu) {
-  window.trackerMenu = (event) => {
-    const link = event.target.closest?.('a[data-testid*="Nav"][data-testid$="Link"]');
-    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    event.stopPropagation();
-    go(link.href);
-  };
-  addEventListener("click", window.trackerMenu, true);
-}
-

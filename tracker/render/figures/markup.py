@@ -66,6 +66,11 @@ def muted(*texts: object) -> Markup | None:
     return tag("p.muted", map(prose, texts)) if any(texts) else None
 
 
+def swatch(colour: str) -> Markup:
+    """The dot of a run's colour, which stands before its name."""
+    return tag("span.swatch", style=f"background: {colour}")
+
+
 def section(title: object, *children: object) -> Markup:
     return tag("section", tag("h3", title), *children)
 

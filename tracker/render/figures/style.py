@@ -1,6 +1,8 @@
-"""One look for every chart. Colours are Okabe and Ito's, and hold on light and dark pages."""
+"""One look for every chart. Its colours hold on light and dark pages."""
 
 import html
+from collections import Counter
+from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -9,9 +11,14 @@ import plotly.graph_objects as go
 from tracker.analysis import phrases
 from tracker.analysis.findings import Severity
 
+# For meanings, such as a fault: Okabe and Ito's colours.
 BLUE, SKY, GREEN, GREY = "#2b83c6", "#56b4e9", "#009e73", "#8a919c"
 ORANGE, RED, PINK = "#e69f00", "#d55e00", "#cc79a7"
-PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, "#8d7be0", GREY)
+# For runs and ranks: far apart also with each of the three kinds of colour blindness.
+PALETTE = (
+    *(BLUE, "#b97400", "#1cb377", "#ba2483", "#3ab9ff"),
+    *("#caae0a", "#7033f3", "#ff85c4", "#89582b", "#8a8695"),
+)
 SEVERITY_COLOURS = {Severity.ERROR: RED, Severity.WARNING: ORANGE, Severity.INFO: GREY}
 CONFIG = {
     "displayModeBar": False,
@@ -29,7 +36,7 @@ ONSET = {
         "line": {"color": "#1b1f26", "width": 1.5},
     },
 }
-_DASHES = ("solid", "dot", "dash")
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 
 
 def stylesheet() -> str:
@@ -53,6 +60,16 @@ def line_style(index: int) -> tuple[str, str]:
     """The colour and dash of a chart's nth line."""
     turn, position = divmod(index, len(PALETTE))
     return PALETTE[position], _DASHES[turn % len(_DASHES)]
+
+
+def line_styles(colours: Iterable[str]) -> list[tuple[str, str]]:
+    """The colour and dash of lines that are shown together. Dashes tell equal colours apart."""
+    uses: Counter[str] = Counter()
+    styles = []
+    for colour in colours:
+        styles.append((colour, _DASHES[uses[colour] % len(_DASHES)]))
+        uses[colour] += 1
+    return styles
 
 
 def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
