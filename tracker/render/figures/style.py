@@ -1,5 +1,6 @@
 """One look for every chart. Its colours hold on light and dark pages."""
 
+import functools
 import html
 from collections import Counter
 from collections.abc import Iterable
@@ -39,8 +40,12 @@ ONSET = {
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 
 
+@functools.cache
 def stylesheet() -> str:
-    return resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    """`style.css`, then the sheets of single figures."""
+    sheets = [file for file in resources.files(__package__).iterdir() if file.name.endswith(".css")]
+    sheets.sort(key=lambda file: (file.name != "style.css", file.name))
+    return "".join(file.read_text(encoding="utf-8") for file in sheets)
 
 
 def plain(text: object, limit: int = 60) -> str:
