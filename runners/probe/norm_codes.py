@@ -1,0 +1,45 @@
+"""A norm in 16 bits, on a logarithmic scale. Codes are stored, so this definition never changes.
+
+Rounding is at most 0.07%. The scale ends at 5e-20 and 1.8e19, about where a norm's square leaves
+float32, and a norm beyond an end is stored as that end.
+"""
+
+from __future__ import annotations
+
+import binascii
+import math
+import struct
+from array import array
+from collections.abc import Sequence
+
+from .log import pack
+
+ABSENT, ZERO, NON_FINITE, LOWEST, HIGHEST = 0, 1, 2, 3, 65535
+ONE, PER_DOUBLING = 32768, 512
+
+
+def pack_norms(norms: Sequence[float | None]) -> str:
+    log2 = math.log2
+    codes = [
+        # The usual case has no call of ours, since this runs for every parameter at every step.
+        int(log2(norm) * PER_DOUBLING + (ONE + 0.5))
+        if norm and 1e-19 < norm < 1e19
+        else _unusual(norm)
+        for norm in norms
+    ]
+    return pack(array("H", codes))
+
+
+def unpack_norms(packed: str) -> list[float | None]:
+    """NaN stands for any norm that is not finite."""
+    special = {ABSENT: None, ZERO: 0.0, NON_FINITE: math.nan}
+    codes = struct.iter_unpack("<H", binascii.a2b_base64(packed))
+    return [special.get(code, 2 ** ((code - ONE) / PER_DOUBLING)) for (code,) in codes]
+
+
+def _unusual(norm: float | None) -> int:
+    if not norm:
+        return ABSENT if norm is None else ZERO
+    if not math.isfinite(norm):
+        return NON_FINITE
+    return min(max(round(math.log2(norm) * PER_DOUBLING) + ONE, LOWEST), HIGHEST)
