@@ -1,25 +1,13 @@
 import json
-import select
-import socket
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.scripts import Logged
+from tests.support.wandb_client import QUIET, offline_environment
 from tracker.runners.probe.events import MetricsEvent
 
-QUIET = """
-import os
-import wandb
-
-quiet = wandb.Settings(
-    x_disable_stats=True,
-    x_disable_meta=True,
-    x_disable_machine_info=True,
-    x_stats_coreweave_metadata_base_url=os.environ["WANDB_BASE_URL"],
-)
-"""
 WANDB_SCRIPT = """
 config = {"lr": 0.1, "api_key": "x"}
 run = wandb.init(project="p", name="n", tags=["t"], config=config, settings=quiet)
@@ -37,21 +25,8 @@ wandb.finish()
 
 @pytest.fixture
 def offline(tmp_path):
-    """Keeps the W&B client to itself. Its addresses lead to a socket that nobody may call."""
-    with socket.create_server(("127.0.0.1", 0)) as nobody:
-        folders = ("DIR", "CONFIG_DIR", "DATA_DIR", "CACHE_DIR", "ARTIFACT_DIR")
-        address = f"http://127.0.0.1:{nobody.getsockname()[1]}"
-        yield {f"WANDB_{name}": str(tmp_path) for name in folders} | {
-            "WANDB_ERROR_REPORTING": "false",
-            "WANDB_BASE_URL": address,
-            "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": address,
-            "WANDB__DISABLE_STATS": "true",
-            "WANDB__SERVICE_WAIT": "500",
-            "WANDB_INIT_TIMEOUT": "500",
-            "WANDB_DISABLE_GIT": "true",
-            "HOME": str(tmp_path),
-        }
-        assert not select.select([nobody], [], [], 0)[0]
+    with offline_environment(tmp_path) as environment:
+        yield environment
 
 
 @pytest.mark.parametrize("mode", ["offline", "disabled"])
