@@ -1,6 +1,6 @@
 """Figures for each parameter and phase, logged tables and files, and a run's code."""
 
-from alembic import op  # noqa: F401
+from alembic import op
 
 from tracker.migrations.rederive import derive_again
 
@@ -9,5 +9,10 @@ down_revision = "0003"
 
 
 def upgrade() -> None:
+    op.execute(
+        """CREATE TABLE internal.alerts (
+            run_id VARCHAR, attempt INTEGER, rank INTEGER, time TIMESTAMP, step BIGINT,
+            source VARCHAR, severity VARCHAR, title VARCHAR, text VARCHAR)"""
+    )
     # more
     derive_again()

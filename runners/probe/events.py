@@ -82,6 +82,7 @@ class RunSettings(Record):
     silence: list[str] | None = None
     copies: list[str] | None = None
     shards: list[str] | None = None
+    alerts: list[str] | None = None  # Thresholds, such as `eval/loss>2.5`.
 
 
 class UpdateEvent(Event):
@@ -802,6 +803,17 @@ class MediaEvent(Event):
     text: str | None = None
     file: str | None = None  # A PNG, relative to the run's folder.
     caption: str | None = None
+
+
+class AlertEvent(Event):
+    """The script called `alert`."""
+
+    TYPE = "alert"
+    step: int | None = None  # The step that it was logging.
+    title: str
+    text: str = ""
+    severity: str = "info"  # `info`, `warning` or `error`.
+    wait: float = 0.0  # Seconds in which no rank's alert of the same title counts.
 
 
 class ConsoleEvent(Event):

@@ -7,6 +7,8 @@ OFF = "TRACKER_OFF"  # instruments to switch off, separated by commas
 KERNEL = "TRACKER_KERNEL"  # "torch" for no kernel at all; "triton" for that one, with no self-test
 MODULE_OUTPUTS = "TRACKER_MODULE_OUTPUTS"
 RECORD = "TRACKER_RECORD"  # where `tracker hook` has run: 1, or options of `tracker run`
+NOTIFY = "TRACKER_NOTIFY"  # addresses to notify, separated by spaces
+NOTIFY_ON = "TRACKER_NOTIFY_ON"
 
 # From the supervisor, or `tracker.init`, to the job.
 RUN_FOLDER = "TRACKER_RUN_FOLDER"  # where the logs go; recording is on where this is set

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
+from tracker.analysis.alerts import Alert
 from tracker.analysis.description import Description
 from tracker.analysis.findings import Finding
 from tracker.runners.probe.log import spell_non_finite
@@ -90,6 +91,7 @@ class Assessment:
     loss_key: str | None = None  # the metric that is the loss of a run that only logs
     updates: int = 0  # those that the probe saw in the last attempt
     starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
+    alerts: tuple[Alert, ...] = ()  # oldest first
 
     def to_json(self) -> dict[str, Any]:
         import msgspec  # not at the top: `tracker runs` would load it for nothing

@@ -27,6 +27,8 @@ COMMANDS = {
     "sql": "sql:command",
     "dashboard": "dashboard:dashboard",
     "report": "dashboard:write_report",
+    "notify": "monitoring:notify",
+    "prometheus": "monitoring:prometheus",
     "tag": "runs:tag",
     "delete": "cleanup:delete",
     "prune": "cleanup:prune",

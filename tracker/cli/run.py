@@ -6,6 +6,7 @@ import click
 
 from tracker.launch.options import STORAGE_VARIABLE, Options
 from tracker.launch.supervisor import supervise
+from tracker.runners.probe import variables
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -60,7 +61,30 @@ from tracker.launch.supervisor import supervise
     metavar="URL",
     envvar="TRACKER_WEBHOOK",
     show_envvar=True,
-    help="Post each error and warning there, in Slack's format.",
+    help="Post each finding that is an error or a warning there, as JSON.",
+)
+@click.option(
+    "--notify",
+    multiple=True,
+    metavar="URL",
+    envvar=variables.NOTIFY,
+    show_envvar=True,
+    help="Send findings, alerts and the run's end to Slack, Discord, Teams, mail or any other "
+    "service of Apprise. Repeatable.",
+)
+@click.option(
+    "--notify-on",
+    metavar="TOPICS",
+    envvar=variables.NOTIFY_ON,
+    show_envvar=True,
+    help="Only these, separated by commas: findings, alerts, failure, success.",
+)
+@click.option(
+    "--alert",
+    "alerts",
+    multiple=True,
+    metavar="'METRIC>NUMBER'",
+    help="Raise an alert when a metric first crosses a threshold: <, <=, > or >=. Repeatable.",
 )
 @click.option(
     "--silence",

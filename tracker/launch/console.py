@@ -1,6 +1,7 @@
 """What `tracker run` says on stderr, between the job's own lines."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 
 import click
@@ -8,14 +9,23 @@ import click
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding, Severity
+from tracker.launch.notifications import AlertNews
 from tracker.render import terminal
 
 _PREFIX = "tracker: "
 
 
 class Console:
-    def __init__(self, quiet: bool = False, write: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        quiet: bool = False,
+        write: Callable[[str], None] | None = None,
+        since: float | None = None,
+    ) -> None:
+        """`since` is when this launch of the job began, by default now."""
         self._quiet, self._write = quiet, write or _write
+        self.since = since or time.time()
+        self._alerts = AlertNews(self.since)
         self._states: dict[tuple[str, str], tuple[Severity, bool]] = {}
         self._shown: dict[tuple[str, str], str] = {}
         self._last_shown: list[tuple[str, str]] = []
@@ -25,6 +35,7 @@ class Console:
 
     def show_news(self, run: Assessment, is_one_of_several: bool = False) -> None:
         """Each finding once, and again if its severity changes or it resolves."""
+        self._show_alerts(run, is_one_of_several)
         for finding in () if self._quiet else run.findings:
             key, state = (run.run_id, finding.id), (finding.severity, finding.resolved)
             if self._states.get(key) != state and not (finding.superseded and key in self._states):
@@ -49,6 +60,7 @@ class Console:
         """The findings, cause first, and the summary. One still on screen is only named."""
         if self._quiet:
             return
+        self._show_alerts(run, is_one_of_several)
         keys = [(run.run_id, finding.id) for finding in findings]
         is_on_screen = is_one_of_several or (keys == self._last_shown and not is_buried)
         for key, finding in zip(keys, findings, strict=True):
@@ -57,6 +69,11 @@ class Console:
                 text = text.partition("\n")[0] + " (shown above)"
             self._write(_run_prefix(run) * is_one_of_several + text)
         self._write(terminal.summary_text(run))
+
+    def _show_alerts(self, run: Assessment, is_one_of_several: bool) -> None:
+        for alert in () if self._quiet else self._alerts.of(run):
+            self._last_shown = []
+            self._write(_run_prefix(run) * is_one_of_several + terminal.alert_text(alert))
 
 
 def _run_prefix(run: Assessment) -> str:

@@ -39,7 +39,7 @@ class Detection:
         cluster: Coordinator | None,
     ) -> None:
         self._job, self._log, self._options, self._console = job, log, options, console
-        self._cluster, self.actions = cluster, Actions(job, options, console.warn)
+        self._cluster, self.actions = cluster, Actions(job, options, console.since, console.warn)
         expected = obstacle(job.command, job.environment, ".")
         self._unrecorded = UnrecordedRanks(expected, is_shipped=cluster is not None)
         self._vanished: dict[tuple[str, str], float] = {}  # by trial and node: its last event

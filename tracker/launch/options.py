@@ -6,10 +6,11 @@ import signal
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
-from urllib.parse import urlsplit
 
+from tracker.analysis.alerts import Threshold
 from tracker.analysis.findings import Finding, Severity
 from tracker.errors import UsageError
+from tracker.launch.notifications import TOPICS, parse_topics
 from tracker.logs.folder import check_run_id
 from tracker.runners.probe import variables
 from tracker.runners.probe.events import RunSettings
@@ -68,6 +69,9 @@ class Options:
     fail_on: Severity | None = None
     on_finding: tuple[Rule, ...] = ()
     webhook: str | None = None
+    notify: tuple[str, ...] = ()
+    notify_on: frozenset[str] = frozenset(TOPICS)
+    alerts: tuple[str, ...] = ()
     silence: tuple[str, ...] = ()
     copies: tuple[str, ...] = ()
     shards: tuple[str, ...] = ()
@@ -82,12 +86,18 @@ class Options:
 
     @classmethod
     def parse(
-        cls, fail_on: str | None, on_finding: tuple[str, ...], off: tuple[str, ...], **plain: Any
+        cls,
+        fail_on: str | None,
+        on_finding: tuple[str, ...],
+        notify_on: str | None,
+        off: tuple[str, ...],
+        **plain: Any,
     ) -> Self:
         """From the command line's values, which it checks."""
         options = cls(
             fail_on=Severity(fail_on) if fail_on else None,
             on_finding=tuple(map(Rule.parse, on_finding)),
+            notify_on=parse_topics(notify_on),
             off=tuple(_names(",".join(off))),
             **plain,
         )
@@ -95,8 +105,12 @@ class Options:
             check_run_id(options.run_id)
         if options.hang_timeout is not None and not 0 < options.hang_timeout < math.inf:
             raise UsageError("--hang-timeout takes a number of seconds above 0.")
-        if options.webhook and not _is_web_address(options.webhook):
-            raise UsageError("the webhook must be an http:// or https:// URL.")
+        for text in options.alerts:
+            Threshold.parse(text)
+        for url in options.destinations():
+            from tracker.launch.destinations import destination  # slow to import
+
+            destination(url)
         check_budgets()
         if options.off:
             from tracker.runners.probe.startup import INSTRUMENTS
@@ -104,6 +118,11 @@ class Options:
             known = sorted({SYSTEM, *(instrument.name for instrument in INSTRUMENTS)})
             _check_names("--off", options.off, "an instrument", known)
         return options
+
+    def destinations(self) -> dict[str, frozenset[str]]:
+        """Each URL, with what it is told of."""
+        webhook = {self.webhook: frozenset({"findings"})} if self.webhook else {}
+        return webhook | dict.fromkeys(self.notify, self.notify_on)
 
     def settings(self) -> RunSettings:
         """What the detectors need to know, now and in a rebuild."""
@@ -113,6 +132,7 @@ class Options:
             silence=list(self.silence),
             copies=list(self.copies),
             shards=list(self.shards),
+            alerts=list(self.alerts),
         )
 
     def switched_off(self) -> set[str]:
@@ -143,11 +163,3 @@ def _check_names(option: str, given: Iterable[str], what: str, known: list[str])
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

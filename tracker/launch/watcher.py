@@ -21,6 +21,7 @@ from tracker.launch.cluster.membership import Heartbeat, new_node_key
 from tracker.launch.cluster.segments import SpoolCopier
 from tracker.launch.cluster.shipping import Spool
 from tracker.launch.console import Console
+from tracker.launch.notifications import Notifier
 from tracker.launch.tasks import Task
 from tracker.logs.compression import writer_is_gone
 from tracker.logs.folder import DataFolder
@@ -38,8 +39,9 @@ _STALLED_S = 3.0
 
 
 class WatchedRun:
-    def __init__(self, request: dict[str, Any], console: Console) -> None:
+    def __init__(self, request: dict[str, Any], answer: Callable[[str], None]) -> None:
         data = DataFolder(Path(request["data"]))
+        console = Console(write=answer, since=request["time"])
         self.folder, self._console = data.run(request["watch"]), console
         self._pid, self._leads, self._since = request["pid"], request["leads"], request["time"]
         self._spool: Spool | None = None  # in which the script and its children write
@@ -50,6 +52,10 @@ class WatchedRun:
         self._monitor: Monitor | None = None
         self._copying = Task("copying the logs", console.warn)
         self._detection = Task("detection", console.warn)
+        urls = request.get("notify", "").split() if self._leads else []
+        self._notifier = Notifier.of_script(
+            urls, request.get("notify_on"), self._since, console.warn
+        )
         self.has_ended = False
 
     @property
@@ -62,6 +68,8 @@ class WatchedRun:
         self._copying.run(self._copy)
         if is_shown:
             self._detection.run(self._show)
+            if self.has_ended:
+                self._notifier.finish()
 
     def _copy(self) -> None:
         """At the end the spool is removed, unless a child of the script still writes in it."""
@@ -95,10 +103,13 @@ class WatchedRun:
         is_resumed = any(p.rank is not None and p.started < self._since for p in processes)
         first = min(own, default=run.attempts if is_resumed else 0)
         news = tuple(finding for finding in run.findings if finding.attempt >= first)
-        if not self.has_ended or not run.ended_at:
-            self._console.show_news(replace(run, findings=news))
-        elif run.updates or news:
+        run_now = replace(run, findings=news)
+        # A run that is being resumed seems ended until its new log has been read.
+        self._notifier.see(run_now if self.has_ended else replace(run_now, ended_at=None))
+        if self.has_ended and run.ended_at and (run.updates or news):
             self._console.show_ending(run, news)
+        else:
+            self._console.show_news(run_now)
 
 
 class Watcher:
@@ -139,7 +150,7 @@ class Watcher:
                 request, done = {}, threading.Event()
             is_last |= "last" in request
             if "watch" in request:
-                runs.append(WatchedRun(request, self._console))
+                runs.append(WatchedRun(request, self._answer))
             for run in runs:
                 if not run.has_ended and (run.folder.id == request.get("end")):
                     run.update(ends_now=True)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from tracker.analysis import phrases
+from tracker.analysis.alerts import Alerts
 from tracker.analysis.assessment import Assessment, Member, Status
 from tracker.analysis.description import Description, DescriptionBuilder
 from tracker.analysis.final_loss import final_loss, final_losses
@@ -48,6 +49,7 @@ class RunAnalysis:
         )
         self._order = itertools.count()
         self._endings: list[tuple[Process, Event]] = []
+        self._alerts = Alerts()
         self._logged: LoggedMetrics | None = LoggedMetrics()  # until the probe has seen a step
 
     def see(self, log: str, new: Iterable[Event], heard_at: float) -> None:
@@ -93,13 +95,19 @@ class RunAnalysis:
             self._attempts[process.attempt].see_step(process, step)
             if step.number:
                 self._logged = None
-        elif isinstance(event, events.MetricsEvent) and self._logged:
-            self._logged.see(process, event)
+                self._alerts.see_step(process, step.event, self._job_step(process))
+        elif isinstance(event, events.MetricsEvent):
+            self._alerts.see_metrics(process, event)
+            if self._logged:
+                self._logged.see(process, event)
+        elif isinstance(event, events.AlertEvent):
+            self._alerts.see_alert(process, event)
         elif isinstance(event, events.UpdateEvent):
             # An import's events carry the times of their source.
             self._description.add(event, max(event.time, process.started), process.log)
             if event.settings is not None:
                 self.state.settings = self._description.description.settings
+                self._alerts.watch(self.state.settings.alerts or ())
         if type(event) not in WANTED_EVENTS:
             return
         if process.rank is not None:
@@ -158,6 +166,8 @@ class RunAnalysis:
         coverage = last.coverage()
         # Until the run is over, a torn line may be one that is being written.
         gaps = self._log_gaps(damaged_lines + (len(torn) if self.state.over else 0), cut)
+        if self.state.over:
+            gaps = itertools.chain(gaps, self._alerts.not_checked())
         description = self._description.description
         if description.started_at is None and self.processes:
             started_at = min(process.started for process in self.processes.values())
@@ -185,6 +195,7 @@ class RunAnalysis:
             layout=last.layout_name(),
             coverage=replace(coverage, not_checked=[*coverage.not_checked, *gaps]),
             findings=findings,
+            alerts=tuple(self._alerts.raised),
             placements=tuple(row for layout in layouts for row in layout.placements()),
             compared=tuple(row for layout in layouts for row in layout.compared()),
             members=tuple(self._member(p, p in inference) for p in members if p.role != "import"),

@@ -73,6 +73,7 @@ def show_text(row: RunRow, run: Assessment, metrics: dict[str, float], lineage: 
             terminal.summary_text(run),
             *(_section(title, values) for title, values in sections.items() if values),
             *(terminal.finding_text(finding, run.members) for finding in run.findings),
+            *map(terminal.alert_text, run.alerts),
         ]
     )
 
@@ -89,6 +90,7 @@ def show_json(row: RunRow, run: Assessment, metrics: dict[str, float], lineage: 
         "coverage": vars(run.coverage),
         "ranks": [vars(member) for member in run.members],
         "findings": [finding.to_json() for finding in run.findings],
+        "alerts": list(map(vars, run.alerts)),
     }
     return terminal.json_text(plain(document))
 

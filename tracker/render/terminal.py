@@ -8,6 +8,7 @@ import click
 from rich.cells import cell_len, set_cell_size
 
 from tracker.analysis import phrases
+from tracker.analysis.alerts import Alert
 from tracker.analysis.assessment import Assessment, Member
 from tracker.analysis.findings import Finding, Severity
 from tracker.runners.probe.log import spell_non_finite
@@ -56,6 +57,15 @@ def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:
     body.append(f"Advice: {finding.advice}")
     lines = phrases.printable("\n".join(body)).split("\n")
     return "\n  ".join([" ".join(head), *lines])
+
+
+def alert_text(alert: Alert) -> str:
+    """Styled like a finding."""
+    severity = click.style(alert.severity.upper(), fg=_COLOURS[alert.severity], bold=True)
+    when = "" if alert.step is None else f" at step {alert.step}"
+    title = phrases.printable(" ".join(alert.title.split()))
+    lines = phrases.printable(alert.text).splitlines()
+    return "\n  ".join([f"{severity} alert{when}: {title}", *lines])
 
 
 def step_text(finding: Finding) -> str:

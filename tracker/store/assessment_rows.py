@@ -36,6 +36,8 @@ class AssessmentRows:
             yield schema.RANKS, run | member
         for position, finding in enumerate(plain["findings"], 1):
             yield schema.FINDINGS, run | finding | {"position": position}
+        for alert in plain["alerts"]:
+            yield schema.ALERTS, run | alert
 
     def layout_rows(self) -> Iterator[tuple[schema.Table, Row]]:
         for at, placement in enumerate(self._plain["placements"]):

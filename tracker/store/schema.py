@@ -193,6 +193,16 @@ FINDINGS = Table(
     Column("caused_by", "VARCHAR", "The id of the finding that it follows from."),
     Column("superseded", "BOOLEAN", "Whether the job has been started again since."),
 )
+ALERTS = Table(
+    "alerts",
+    *PROCESS,
+    TIME,
+    Column("step", "BIGINT", "The step that was being logged, or the job's."),
+    Column("source", "VARCHAR", "script, for a call of `alert`, or threshold."),
+    Column("severity", "VARCHAR", "error, warning or info."),
+    Column("title", "VARCHAR", "The script's, or the threshold."),
+    Column("text", "VARCHAR", "What happened."),
+)
 COVERAGE = Table(
     "coverage",
     RUN,
@@ -362,7 +372,7 @@ EVENTS = Table(
     weight="1 + coalesce(strlen(data), 0) // 20",
 )
 
-ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, COVERAGE)
+ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, ALERTS, COVERAGE)
 EVENT_TABLES = (
     *(STEPS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
     *(METRICS, MEDIA, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),

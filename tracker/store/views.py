@@ -203,6 +203,7 @@ VIEWS = (
         "A row per recorded collective: of the first steps, and before a stall, error or exit.",
     ),
     _view_of(schema.FINDINGS, "A row per finding."),
+    _view_of(schema.ALERTS, "A row per alert: the latest 200 of each run."),
     _view_of(
         schema.LAYOUT,
         "A row per parameter and role: which ranks hold replicas of it, and how tracker knows.",

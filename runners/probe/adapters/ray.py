@@ -15,7 +15,7 @@ from .adapter import TrainerAdapter
 _DRIVER_MODE = 0
 _CLUSTERS_PATH = "${PYTHONPATH}"  # Ray fills it in on the worker's node
 # A job's variables show in Ray's dashboard and logs, and a webhook's address is a secret.
-_NOT_PASSED_ON = (variables.RANK_TAKEN, "TRACKER_WEBHOOK")
+_NOT_PASSED_ON = (variables.RANK_TAKEN, variables.NOTIFY, "TRACKER_WEBHOOK")
 
 
 class Ray(TrainerAdapter):
