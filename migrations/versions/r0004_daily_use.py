@@ -14,5 +14,10 @@ def upgrade() -> None:
             run_id VARCHAR, attempt INTEGER, rank INTEGER, time TIMESTAMP, step BIGINT,
             source VARCHAR, severity VARCHAR, title VARCHAR, text VARCHAR)"""
     )
+    op.execute(
+        """CREATE TABLE internal.table_rows (
+            run_id VARCHAR, attempt INTEGER, rank INTEGER, step BIGINT, train_step BIGINT,
+            time TIMESTAMP, key VARCHAR, number BIGINT, cells JSON, attempt_step BIGINT)"""
+    )
     # more
     derive_again()

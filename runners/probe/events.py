@@ -791,18 +791,33 @@ class MetricsEvent(Event):
 
 
 class MediaEvent(Event):
-    """A histogram, text or image that the script logged."""
+    """A histogram, text, image, sound, video, figure or table that the script logged."""
 
     TYPE = "media"
     step: int | None = None
     train_step: int | None = None
     key: str
-    kind: str  # `histogram`, `text` or `image`.
+    kind: str  # `histogram`, `text`, `image`, `audio`, `video`, `figure` or `table`.
     edges: list[float] | None = None
     counts: list[int | float] | None = None
     text: str | None = None
-    file: str | None = None  # A PNG, relative to the run's folder.
+    file: str | None = None  # In `media/`, relative to the run's folder. A figure is Plotly's JSON.
     caption: str | None = None
+    columns: list[str] | None = None  # A table's, all different.
+    # A cell is any JSON. Media is an object with `_type`, which is a `kind`, `file` and `caption`.
+    rows: list[list[Any]] | None = None
+    first_row: int = 0  # The number of the first of `rows`: a long table takes several events.
+    incremental: bool = False  # The rows add to those that were logged under this key before.
+
+
+class FileEvent(Event):
+    """A file that the script saved. It takes the place of any earlier one of that name."""
+
+    TYPE = "file"
+    name: str  # Its path, relative to `run.dir`.
+    file: str  # Its copy in `media/`, relative to the run's folder.
+    bytes: int
+    masked: bool = False  # The copy differs from the file, which held a secret.
 
 
 class AlertEvent(Event):

@@ -97,8 +97,12 @@ class EventRows:
                     self._add(schema.CONSOLE, event, number=cursor.lines, line=line, **common)
             case events.MediaEvent():
                 row = self._when(event.train_step)
-                row.update(step=event.step, key=event.key, kind=event.kind)
-                self._add(schema.MEDIA, event, data=_json_without(event, *row), **row)
+                row.update(step=event.step, key=event.key)
+                for number, values in enumerate(event.rows or (), event.first_row):
+                    cells = dict(zip(event.columns or (), values, strict=False))
+                    self._add(schema.TABLE_ROWS, event, number=number, cells=cells, **row)
+                row["kind"] = event.kind
+                self._add(schema.MEDIA, event, data=_json_without(event, "rows", *row), **row)
             case events.CollectivesEvent():
                 for call in event.entries:
                     row = {"step": call.step, "attempt_step": cursor.count.at(call.step)}

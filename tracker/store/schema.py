@@ -312,11 +312,24 @@ MEDIA = Table(
     TRAIN_STEP,
     TIME,
     _KEY,
-    Column("kind", "VARCHAR", "histogram, image or text."),
-    Column("data", "JSON", "`edges` and `counts`; `file` and `caption`; or `text`."),
+    Column("kind", "VARCHAR", "histogram, text, image, audio, video, figure or table."),
+    Column("data", "JSON", "`edges` and `counts`; `text`; `file` and `caption`; or `columns`."),
     _LOGGED_JOB_STEP,
     order="key, step",
     weight="1 + strlen(data) // 20",
+)
+TABLE_ROWS = Table(
+    "table_rows",
+    *PROCESS,
+    _LOGGED_STEP,
+    TRAIN_STEP,
+    TIME,
+    _KEY,
+    Column("number", "BIGINT", "Its place in the table, from 0."),
+    Column("cells", "JSON", "By column, as in `cells->>'prompt'` or `cells.reward::DOUBLE`."),
+    _LOGGED_JOB_STEP,
+    order="key, step, number",
+    weight="1 + strlen(cells) // 20",
 )
 CONSOLE = Table(
     "console",
@@ -375,7 +388,7 @@ EVENTS = Table(
 ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, ALERTS, COVERAGE)
 EVENT_TABLES = (
     *(STEPS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
-    *(METRICS, MEDIA, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),
+    *(METRICS, MEDIA, TABLE_ROWS, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),
 )
 RUN_TABLES = (IMPORTS, LOGS, SHARED, LAYOUT, *ASSESSMENT_TABLES, *EVENT_TABLES)
 TABLES = (STORE, SEGMENTS, *RUN_TABLES)

@@ -187,6 +187,21 @@ _LINEAGE = View(
     ),
 )
 
+_FILES = View(
+    "files",
+    "A row per file that the script saved, as it was last copied.",
+    """internal.all_events WHERE type = 'file'
+    QUALIFY 1 = row_number() OVER (PARTITION BY run_id, data->>'name' ORDER BY time DESC)""",
+    (
+        *PROCESS,
+        schema.TIME,
+        Column("name", "VARCHAR", "Its path, relative to `run.dir`.", "data->>'name'"),
+        Column("bytes", "BIGINT", "Its size.", "try_cast(data->>'bytes' AS BIGINT)"),
+        Column("file", "VARCHAR", "Its copy, relative to the run's folder.", "data->>'file'"),
+        Column("masked", "BOOLEAN", "Whether it lost a secret.", "json_exists(data, 'masked')"),
+    ),
+)
+
 VIEWS = (
     _view_of(schema.RUNS, "A row per run."),
     _view_of(schema.RANKS, "A row per process of the job."),
@@ -210,7 +225,9 @@ VIEWS = (
     ),
     _view_of(schema.COVERAGE, "A row per run: what was checked in its last attempt."),
     _view_of(schema.METRICS, "A row per logged value."),
-    _view_of(schema.MEDIA, "A row per logged histogram, image or text."),
+    _view_of(schema.MEDIA, "A row per logged histogram, text, image, sound, video or figure."),
+    _view_of(schema.TABLE_ROWS, "A row per row of a logged table."),
+    _FILES,
     _view_of(schema.CONSOLE, "A row per line that a process printed."),
     _SYSTEM,
     _CHECKPOINTS,
