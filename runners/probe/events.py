@@ -310,6 +310,18 @@ class StepEvent(Event):
     # Packed uint16: a mark of each gradient. 0 is none, 1 zero, 2 not finite, and any other value
     # part of its digest. Steps that a budget thins lack all three arrays.
     gradients: str | None = None
+    # Packed uint16, by position: the norm of the rank's shard of each gradient that was applied,
+    # unscaled and before clipping. 0 is not measured, 1 zero, 2 not finite, and any other value v
+    # is 2^((v - 32768) / 512). Where a row has a `partition`, the shard is what the rank updates.
+    # A rank that only replicates lower ranks leaves out this field and the next four.
+    grad_norms: str | None = None
+    after_clipping: bool = False  # They are after a framework's clipping, whose factor is unknown.
+    # Packed likewise, at some steps: the norm of the change that the optimizers made to the same
+    # shards, or to their master weights, and the norm of those weights before it.
+    update_norms: str | None = None
+    weight_norms: str | None = None
+    # `update_norms` are estimates, within this share of the truth 999 times in 1,000.
+    update_error: float | None = None
     edited: str | None = None  # One small parameter's digest, if the script changed it in between.
     changed: Sequence[FrozenChange] = ()  # Frozen parameters that this step found changed.
     own_gradient: int | None = None  # The mark of one small gradient, before any all-reduce.
