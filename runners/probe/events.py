@@ -802,6 +802,17 @@ class MetricsEvent(Event):
     values: dict[str, int | float]
 
 
+class DefineMetricEvent(Event):
+    """How the script wants a metric charted. What it leaves out stays as an earlier one set it."""
+
+    TYPE = "define_metric"
+    name: str  # A key, or the start of keys followed by `*`.
+    step_metric: str | None = None  # The key of the metric on its x axis.
+    step_sync: bool | None = None  # Unless false, a step without that metric takes its last value.
+    hidden: bool | None = None  # Its chart is drawn only when asked for.
+    overwrite: bool = False  # Earlier events of this name no longer count.
+
+
 class MediaEvent(Event):
     """A histogram, text, image, sound, video, figure or table that the script logged."""
 
