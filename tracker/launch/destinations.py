@@ -1,4 +1,4 @@
-"""Delivers a message to a chat, a mailbox or a web server. No error quotes a URL: it is a secret."""
+"""Delivers a message to a chat, a mailbox or a web server. No error quotes the URL, a secret."""
 
 import html
 import re
