@@ -8,8 +8,20 @@ from streamlit import net_util
 
 from tracker.dashboard import auth, components, live, menu, url
 from tracker.errors import TrackerError
+from tracker.logs.folder import is_run_id
 from tracker.render.figures import style
 from tracker.render.figures.panels import banner
+
+
+def _colour_chips() -> None:
+    """Gives the runs in a picker their dots. A label ends in the run's id, which is safe in CSS."""
+    rules = [
+        f'[data-tag][aria-label$=" · {run_id}"]::before '
+        f'{{ content: ""; background: {live.colour(run_id)}; }}'
+        for run_id in filter(is_run_id, url.texts("run"))
+    ]
+    if rules:
+        st.html(f"<style>{''.join(rules)}</style>")
 
 
 def main() -> None:
@@ -27,6 +39,7 @@ def main() -> None:
     try:
         live.begin(page.title)
         page.run()
+        _colour_chips()
     except TrackerError as error:
         components.panel("failure", banner("error", "This page cannot be shown", str(error)))
 

@@ -25,10 +25,13 @@ def asset(name: str) -> str:
     return resources.files("tracker.dashboard").joinpath("assets", name).read_text(encoding="utf-8")
 
 
+def _key(kind: str, name: str) -> str:
+    """Names may hold recorded text, and an element's key may not hold every character."""
+    return f"{kind}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
+
+
 def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
-    # Names may hold recorded text, and a component's key may not hold every character.
-    key = f"{kind}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
-    script = asset("navigate.js") + asset(f"{kind}.js")
+    key, script = _key(kind, name), asset("navigate.js") + asset(f"{kind}.js")
     st.components.v2.component(kind, js=script, isolate_styles=False)(key=key, data=data)
 
 
@@ -67,7 +70,7 @@ def chart(
         "hidden": url.texts("hide"),
         "library": f"./component/{library.name}/plotly.min.js",
     }
-    with st.container(gap=None):
+    with st.container(gap=None, key=_key("card", name or title)):
         if title:
             panel(f"title {name or title}", tag("h3", title))
         _mount("chart", name or title, data | {"zoom": zoom, "click": click})
@@ -76,7 +79,7 @@ def chart(
 def grid(items: Sequence[Item], columns: int = 2) -> Iterator[Item]:
     """Yields each item while its cell is the place where elements go."""
     for start in range(0, len(items), columns):
-        cells = st.columns(min(columns, len(items)), gap="medium")
+        cells = st.columns(min(columns, len(items)), gap="small")
         for cell, item in zip(cells, items[start : start + columns], strict=False):
             with cell:
                 yield item

@@ -28,6 +28,7 @@ export default function ({ parentElement, data, setTriggerValue }) {
       resetIdle();
     } else if (Date.now() - refreshed >= data.seconds * 1000) {
       refreshed = Date.now();
+      document.body.classList.add("unasked");
       setTriggerValue("due", true);
     }
     parentElement.mismatch = mismatch;
@@ -37,4 +38,10 @@ export default function ({ parentElement, data, setTriggerValue }) {
     clearInterval(timer);
     for (const kind of INPUT) removeEventListener(kind, resetIdle, true);
   });
+}
+
+// The bar that shows a slow answer is for what the visitor asked, and not for a refresh.
+if (!window.trackerAsked) {
+  window.trackerAsked = () => document.body.classList.remove("unasked");
+  for (const kind of [...INPUT, "popstate"]) addEventListener(kind, window.trackerAsked, true);
 }

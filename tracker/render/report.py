@@ -11,6 +11,7 @@ from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding
 from tracker.render.figures import agreement, hang, mesh, panels, run_charts, style
 from tracker.render.figures.drift import drift_figures, furthest
+from tracker.render.figures.heading import heading
 from tracker.render.figures.markup import folded, join, muted, section, tag
 from tracker.store import Store, replica_agreement
 from tracker.store.script_output import console_lines
@@ -25,7 +26,7 @@ _PAGE = Markup("""<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 {title}<style>
 :root {{ color-scheme: light dark; }}
-body {{ max-width: 1200px; margin: 32px auto; padding: 0 24px; font-family: sans-serif; }}
+body {{ max-width: 1200px; margin: 32px auto; padding: 0 16px; font-family: system-ui, sans-serif; }}
 {styles}</style></head>
 {body}
 <script>{plotly}</script>
@@ -42,7 +43,7 @@ def report(store: Store, run_id: str, console: bool = True) -> str:
     lines = console_lines(store, run_id, limit=_MAX_LINES)[0] if console else []
     body = tag(
         "body.tracker",
-        panels.heading(run),
+        heading(store, run),
         panels.findings_panel(run),
         map(_hang, hang.stalls(run.findings)[:1]),
         _curves(store, run),

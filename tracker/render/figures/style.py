@@ -77,7 +77,7 @@ def line_styles(colours: Iterable[str]) -> list[tuple[str, str]]:
     return styles
 
 
-def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
+def blank(height: int = 270, x_title: str = "", **layout: Any) -> go.Figure:
     """An empty chart. The style sheet gives its text the colour of the page's."""
     axis = {
         "gridcolor": faded(GREY, 0.18),
@@ -85,12 +85,13 @@ def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
         "automargin": True,
         "exponentformat": "e",
         "ticks": "",
+        "ticklabelstandoff": 4,
     }
     figure = go.Figure(
         layout={
             "template": "none",
             "height": height,
-            "margin": {"l": 8, "r": 12, "t": 30, "b": 8},
+            "margin": {"l": 8, "r": 14, "t": 12, "b": 8},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
             "font": {"size": 12, "color": GREY, "family": "Source Sans, system-ui, sans-serif"},
@@ -98,7 +99,7 @@ def blank(height: int = 290, x_title: str = "", **layout: Any) -> go.Figure:
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
             "xaxis": axis
-            | {"title": {"text": x_title, "standoff": 6}, "exponentformat": "SI", "minexponent": 4},
+            | {"title": {"text": x_title, "standoff": 4, "font": {"size": 12}}, "exponentformat": "SI", "minexponent": 4},
             "yaxis": axis | {"fixedrange": True},
             # What the reader has set stays when a live chart is redrawn.
             "uirevision": "kept",
