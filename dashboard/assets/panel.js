@@ -14,8 +14,10 @@ function update(shown, wanted) {
         if (name !== "open" && !node.hasAttribute(name)) old.removeAttribute(name);
       }
       for (const { name, value } of node.attributes) {
-        if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+        if (name !== "open" && old.getAttribute(name) !== value) old.setAttribute(name, value);
       }
+      // A section stays as the reader left it, until the page asks for something else.
+      if (old.sentOpen !== node.sentOpen) old.open = old.sentOpen = node.sentOpen;
       update(old, node);
     }
   });
@@ -36,6 +38,7 @@ function show(root) {
   const isSameView = before && before.dataset.view === after?.dataset.view;
   if (isSameView && isBeingRead(before)) return;
   root.source = root.wanted;
+  for (const section of wanted.content.querySelectorAll("details")) section.sentOpen = section.open;
   update(root, wanted.content);
   // The URL is ahead of an answer that was on its way while a box was ticked.
   const params = new URLSearchParams(location.search);

@@ -17,4 +17,4 @@ with selection.run_page() as page:
         components.panel("evidence", hang.evidence_panel(finding))
     else:
         what = "When progress stops, this page shows who waits for whom, and at which line."
-        components.panel("none", panels.banner("good", "No hang was seen in this run", what))
+        components.placeholder("No hang was seen in this run", what)

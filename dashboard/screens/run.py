@@ -1,4 +1,4 @@
-"""The Overview page: one run's findings, its curves by rank, and the agreement map."""
+"""The Overview page: one run's findings, alerts and latest values, curves and agreement map."""
 
 import streamlit as st
 
@@ -34,6 +34,8 @@ def _charts(page: selection.RunPage) -> None:
         link = tag("a", "Ranks", href=page_url("ranks", run=run.run_id))
         components.panel("unmapped", tag("p.muted", note, " ", link, " has the map of each."))
     if not recorded and not first:
+        how = "Curves appear once the job takes a step, or passes a number to `tracker.log`."
+        components.placeholder("Nothing to draw yet", how)
         return
     with st.container(horizontal=True, vertical_alignment="center"):
         rest = [quantity for quantity in recorded if quantity not in first]
@@ -45,7 +47,8 @@ def _charts(page: selection.RunPage) -> None:
 
 with selection.run_page() as page:
     run = page.run
-    components.panel("findings", panels.findings_panel(run, linked=True))
+    findings = panels.findings_panel(run, linked=True)
+    components.panel("findings", findings, panels.alerts_panel(run), panels.latest_panel(run))
     _charts(page)
     metrics = tag("a", "All metrics of this run →", href=page_url("metrics", run=run.run_id))
     saved = [list(row.values()) for row in checkpoints(page.store, run.run_id)]

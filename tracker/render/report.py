@@ -45,6 +45,7 @@ def report(store: Store, run_id: str, console: bool = True) -> str:
         "body.tracker",
         heading(store, run),
         panels.findings_panel(run),
+        panels.alerts_panel(run),
         map(_hang, hang.stalls(run.findings)[:1]),
         _curves(store, run),
         [_ranks(store, run, attempt) for attempt in agreement.mapped_attempts(run)],

@@ -75,8 +75,8 @@ def section(title: object, *children: object) -> Markup:
     return tag("section", tag("h3", title), *children)
 
 
-def folded(title: object, *children: object) -> Markup:
-    return tag("details", tag("summary", title), *children)
+def folded(title: object, *children: object, is_open: bool = False) -> Markup:
+    return tag("details", tag("summary", title), *children, open=is_open and "")
 
 
 def value_text(value: Any) -> str:

@@ -27,6 +27,8 @@ from tracker.store.script_output import Line
 
 _MAX_PARAMETERS = 8
 _MAX_FINDINGS = 30
+_MAX_ALERTS = 2
+_MAX_LATEST = 9
 _STATUS_TONES = {
     Status.RUNNING: "live",
     Status.FINISHED: "quiet",
@@ -106,8 +108,7 @@ def finding_body(
     return join(
         tag("p.summary", prose(finding.summary)),
         bool(details) and tag("pre", prose("\n".join(details))),
-        bool(traceback)
-        and tag("details", tag("summary", "Traceback"), tag("pre", traceback), open=""),
+        bool(traceback) and folded("Traceback", tag("pre", traceback), is_open=True),
         _parameter_chips(finding, run_id),
         labelled("Where", terminal.hosts_text(finding, members)),
         labelled("Advice", prose(finding.advice)),
@@ -179,6 +180,43 @@ def findings_panel(run: Assessment, linked: bool = False) -> Markup:
         unlisted > 0 and muted(f"`tracker findings` lists {unlisted:,} more."),
     )
     return join([cards[:shown], more, verdict] if alarms else [verdict, more])
+
+
+def alerts_panel(run: Assessment) -> Markup | None:
+    """What the script raised, and the thresholds that were crossed. Newest first."""
+    cards = [
+        tag(
+            f"div.card.alert.{alert.severity}",
+            tag(
+                "div.head",
+                tag(f"span.pill.{alert.severity}", f"{alert.severity} alert"),
+                tag("b", alert.title),
+                alert.step is not None and tag("span", f"at step {alert.step:,}"),
+                run.world_size > 1 and alert.rank is not None and tag("span", f"rank {alert.rank}"),
+                tag("span.muted", f"{time_text(alert.time)} UTC"),
+            ),
+            alert.text and tag("p.notes", alert.text),
+        )
+        for alert in reversed(run.alerts)
+    ]
+    rest = cards[_MAX_ALERTS:]
+    more = bool(rest) and folded(phrases.count(len(rest), "earlier alert"), rest)
+    return join(cards[:_MAX_ALERTS], more) or None
+
+
+def latest_panel(run: Assessment) -> Markup | None:
+    """The first numbers of the summary, those of evaluation first."""
+    numbers = [
+        (key, value)
+        for key, value in flatten(run.description.summary)
+        if type(value) in (int, float) and not key.startswith("_")
+    ]
+    numbers.sort(key=lambda pair: not pair[0].lower().startswith(("eval", "val", "test")))
+    tiles = [
+        tag("div", tag("dt", key, title=key), tag("dd", value_text(value)))
+        for key, value in numbers[:_MAX_LATEST]
+    ]
+    return tag("dl.latest", tiles) if tiles else None
 
 
 def about_panel(run: Assessment) -> Markup:
