@@ -32,6 +32,20 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Whole:
+    """A parameter of the whole model, and the ranks whose shards make it up."""
+
+    attempt: int
+    model: str
+    parameter: str
+    stage: int | None  # only where several pipeline stages use this name
+    ranks: list[int]  # one for each shard of its weights
+    updating_ranks: list[int]  # one for each shard of its gradient and its update
+    trainable: bool
+    note: str | None
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What was checked in the last attempt, and what was not."""
 
@@ -92,16 +106,19 @@ class Assessment:
     updates: int = 0  # those that the probe saw in the last attempt
     starts: tuple[tuple[int, int], ...] = ()  # each attempt, and the job's steps before it
     alerts: tuple[Alert, ...] = ()  # oldest first
+    wholes: tuple[Whole, ...] = ()
+    # Each attempt, and one rank for each part of its steps' data.
+    data_ranks: tuple[tuple[int, list[int]], ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         import msgspec  # not at the top: `tracker runs` would load it for nothing
 
-        rest = replace(self, description=Description(), findings=(), placements=())
+        rest = replace(self, description=Description(), findings=(), placements=(), wholes=())
         data = msgspec.to_builtins(rest) | {"description": self.description.to_json()}
         # Placements list every rank for every parameter, and hold no float that needs spelling.
-        placements = msgspec.to_builtins(self.placements)
+        by_parameter = msgspec.to_builtins({"placements": self.placements, "wholes": self.wholes})
         findings = [finding.to_json() for finding in self.findings]
-        return spell_non_finite(data) | {"findings": findings, "placements": placements}
+        return spell_non_finite(data) | {"findings": findings} | by_parameter
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

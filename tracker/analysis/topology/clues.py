@@ -13,6 +13,7 @@ from tracker.runners.probe import events
 _FULLY_LOGGED_STEPS = (2, 3)  # all their calls are logged, and none of them is the job's setup
 _MAX_METRIC_VALUES = 8  # a loss or a few metrics, reduced for a log
 _MAX_SIZES = 1024
+_FIRST_BATCHES = 8
 _INSTRUMENTS = frozenset({"collectives", "calls", "groups"})
 
 
@@ -86,6 +87,7 @@ class FirstSteps:
         self.losses: dict[int, float] = {}
         self.hyperparameters: dict[int, str] = {}  # at its first update
         self.data_shards: dict[int, int] = {}  # the part of the data set that a sampler gives it
+        self.batches: dict[int, list[str]] = {}  # digests of its first ones
 
     def see(self, step: AlignedStep) -> None:
         for rank, own in step.ranks.items():
@@ -95,6 +97,8 @@ class FirstSteps:
                 self.losses.setdefault(rank, own.loss)
             if own.event.data_part is not None:
                 self.data_shards.setdefault(rank, own.event.data_part.rank)
+            if (batch := own.event.batch) and len(self.batches.get(rank, ())) < _FIRST_BATCHES:
+                self.batches.setdefault(rank, []).append(batch)
             if step.number and rank not in self.hyperparameters:
                 self.hyperparameters[rank] = json.dumps([own.event.lr, own.settings])
 

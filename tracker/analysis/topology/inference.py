@@ -32,7 +32,7 @@ class Topology(ReplicaChecker):
         """Ranks that hold the same part of the model, and split the data."""
         version = self.version, self.traffic.version, len(self.first.digests)
         if self._data_parallel[0] != version:
-            declared = _merged(self.declared_data_parallel())
+            declared = merged(self.declared_data_parallel())
             self._data_parallel = version, declared or self._with_same_start()
         return self._data_parallel[1]
 
@@ -50,7 +50,7 @@ class Topology(ReplicaChecker):
         return [ranks for ranks in groups if ranks[1] not in self.traffic.pipeline(ranks[0])]
 
 
-def _merged(groups: Iterable[Ranks]) -> list[Ranks]:
+def merged(groups: Iterable[Ranks]) -> list[Ranks]:
     """Groups that overlap, as the two axes of HSDP do, become one."""
     of_rank: dict[int, frozenset[int]] = {}
     for ranks in groups:

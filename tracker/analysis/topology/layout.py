@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tracker.analysis import phrases
-from tracker.analysis.assessment import Compared, Placement
+from tracker.analysis.assessment import Compared, Placement, Whole
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.steps import Parameter
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.replicas import Basis, ReplicaGroup
+from tracker.analysis.topology.wholes import data_ranks, wholes
 
 _ISOLATED = "on ranks that exchange no weights or gradients"
 _AVERAGED = "made equal between steps, as under local SGD"
@@ -19,6 +20,8 @@ class Layout:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._placements: tuple[object, list[Placement]] = (None, [])
+        self._wholes: tuple[object, list[Whole]] = (None, [])
+        self._data_ranks: tuple[object, list[int]] = (None, [])
         self._name: tuple[object, str] = (None, "")
 
     def name(self) -> str:
@@ -75,6 +78,21 @@ class Layout:
         if self._placements[0] != version:
             self._placements = version, list(self._place())
         return self._placements[1]
+
+    def wholes(self) -> list[Whole]:
+        topology, placements = self._topology, self.placements()
+        version = self._placements[0], topology.traffic.version, [*topology.tensors.tables.values()]
+        if self._wholes[0] != version:
+            self._wholes = version, list(wholes(topology, placements))
+        return self._wholes[1]
+
+    def data_ranks(self) -> list[int]:
+        topology = self._topology
+        batches = sum(map(len, topology.first.batches.values()))
+        version = topology.version, topology.traffic.version, batches
+        if self._data_ranks[0] != version:
+            self._data_ranks = version, data_ranks(topology)
+        return self._data_ranks[1]
 
     def compared(self) -> Iterator[Compared]:
         """Without ranks that only seemed to have replicas, or whose findings are silenced."""
