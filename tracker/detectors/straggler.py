@@ -13,7 +13,7 @@ from tracker.analysis.state import AlignedStep, Attempt
 from tracker.analysis.steps import Step
 from tracker.analysis.topology.inference import Topology
 from tracker.detectors.base import FindingKind, TopologyDetector
-from tracker.runners.probe.instruments.timing.gpu_timeline import DATA, WAITING
+from tracker.runners.probe.instruments.timing.spent import DATA, WAITING
 
 STRAGGLER = FindingKind(
     "straggler",

@@ -198,7 +198,9 @@ class RunAnalysis:
             alerts=tuple(self._alerts.raised),
             placements=tuple(row for layout in layouts for row in layout.placements()),
             wholes=tuple(row for layout in layouts for row in layout.wholes()),
-            data_ranks=tuple((n, one.data_ranks()) for n, one in zip(self._attempts, layouts, strict=True)),
+            data_ranks=tuple(
+                (n, one.data_ranks()) for n, one in zip(self._attempts, layouts, strict=True)
+            ),
             compared=tuple(row for layout in layouts for row in layout.compared()),
             members=tuple(self._member(p, p in inference) for p in members if p.role != "import"),
         )

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 VARIANTS = Path(__file__).with_name("jobs") / "variants.py"
-UNCOMPARED = ("time", "seconds", "spent")
+UNCOMPARED = ("time", "seconds", "spent", "phases")
 
 
 @pytest.mark.parametrize(
