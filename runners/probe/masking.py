@@ -103,6 +103,9 @@ def _mask_media(event: events.MediaEvent) -> None:
     is_named_secret = is_secret(event.key, event.text, printed=True)
     event.text = MASK if is_named_secret else mask_printed(event.text)
     event.caption = mask_printed(event.caption)
+    if event.rows:  # by column, since its name may tell that it holds secrets
+        named = (dict(zip(event.columns or (), row)) for row in event.rows)
+        event.rows = [list(mask_printed(cells).values()) for cells in named]
 
 
 def _mask_exception(event: events.ExceptionEvent) -> None:
