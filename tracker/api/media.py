@@ -1,31 +1,34 @@
 """Histograms, images and text. A value that cannot be converted is reported when it is logged."""
 
+from __future__ import annotations
+
+import bisect
 import contextlib
-import hashlib
 import io
+import math
 import os
-import secrets
-import struct
-import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tracker.api import png
 from tracker.runners.probe.device import tensors
 from tracker.runners.probe.events import MediaEvent
+from tracker.runners.probe.instruments.script import media_files
+from tracker.runners.probe.instruments.script.tables import media_cell
 from tracker.runners.probe.instruments.script.values import is_tensor
 from tracker.runners.probe.masking import mask_printed
 
 MAX_BINS = 512
 MAX_TEXT = 100_000  # characters
-_PNG = b"\x89PNG\r\n\x1a\n"
-_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}  # by channels: PNG's numbers for grey, RGB and RGBA
 
 
 class Media:
     """Converts its source at once, since the job goes on to change it."""
 
     problem: str | None = None
+    ignored: Sequence[str] = ()  # the arguments that were given and have no effect
 
     @contextlib.contextmanager
     def _converting(self) -> Iterator[None]:
@@ -34,8 +37,36 @@ class Media:
         except Exception as error:  # the job's own object, which may raise anything
             self.problem = str(error) or type(error).__name__
 
-    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
+    def events(self, key: str, step: int, run_folder: Path) -> Iterator[MediaEvent]:
         raise NotImplementedError
+
+    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
+        return next(self.events(key, step, run_folder))
+
+    def cell(self, run_folder: Path) -> Any:
+        """As a table holds it."""
+        raise ValueError("a table cannot hold one")
+
+
+class FileMedia(Media):
+    """What is kept as a file beside the logs."""
+
+    kind: str
+    content: bytes
+    caption: str | None
+
+    def __init__(self, caption: Any = None) -> None:
+        self.caption = None if caption is None else str(caption)
+
+    def _store(self, run_folder: Path) -> str:
+        return media_files.store(run_folder, self.content, media_files.suffix_of(self.content))
+
+    def events(self, key: str, step: int, run_folder: Path) -> Iterator[MediaEvent]:
+        file = self._store(run_folder)
+        yield MediaEvent(step=step, key=key, kind=self.kind, file=file, caption=self.caption)
+
+    def cell(self, run_folder: Path) -> Any:
+        return media_cell(self.kind, self._store(run_folder), self.caption)
 
 
 class Text(Media):
@@ -45,35 +76,47 @@ class Text(Media):
                 text = mask_printed(text[: 2 * MAX_TEXT])[:MAX_TEXT]
             self.text: str = text.encode(errors="replace").decode()
 
-    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
-        return MediaEvent(step=step, key=key, kind="text", text=self.text)
+    def events(self, key: str, step: int, run_folder: Path) -> Iterator[MediaEvent]:
+        yield MediaEvent(step=step, key=key, kind="text", text=self.text)
+
+    def cell(self, run_folder: Path) -> Any:
+        return self.text
+
+
+class Html(Text):
+    """Kept and shown as its source, since a page of the dashboard runs nothing that was logged."""
+
+    def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
+        with self._converting():
+            is_path = not data_is_not_path and str(data).endswith(".html") and os.path.isfile(data)
+            if is_path or hasattr(data, "read"):
+                data = content_of(data)
+            super().__init__(data.decode(errors="replace") if isinstance(data, bytes) else data)
 
 
 class Histogram(Media):
     """Of the finite values in a sequence, array or tensor; or the result of `numpy.histogram`."""
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
-        import numpy as np
-
         with self._converting():
             if np_histogram is None:
-                values = _array(sequence).astype(np.float64).ravel()
-                if not (values := values[np.isfinite(values)]).size:
-                    raise ValueError("it has no finite value")
-                np_histogram = np.histogram(values, min(num_bins, MAX_BINS))
-            # Times 1, since a log holds no booleans here.
-            self.histogram, self.bins = ((1 * _array(a)).ravel().tolist() for a in np_histogram)
+                np_histogram = _counted(sequence, min(num_bins, MAX_BINS))
+            self.histogram, self.bins = map(_numbers, np_histogram)
             if len(self.bins) != len(self.histogram) + 1:
                 raise ValueError("a histogram needs one edge more than it has counts")
 
-    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
-        return MediaEvent(
-            step=step, key=key, kind="histogram", edges=self.bins, counts=self.histogram
-        )
+    def events(self, key: str, step: int, run_folder: Path) -> Iterator[MediaEvent]:
+        edges, counts = self.bins, self.histogram
+        yield MediaEvent(step=step, key=key, kind="histogram", edges=edges, counts=counts)
+
+    def cell(self, run_folder: Path) -> Any:
+        return {"edges": self.bins, "counts": self.histogram}
 
 
-class Image(Media):
+class Image(FileMedia):
     """From an array or tensor, a PIL image, a matplotlib figure or the path of an image file."""
+
+    kind = "image"
 
     def __init__(
         self,
@@ -83,20 +126,11 @@ class Image(Media):
         *more: Any,
         **ignored: Any,
     ) -> None:
-        self.caption = None if caption is None else str(caption)
-        ignored.update(zip(("grouping", "classes", "boxes", "masks"), more, strict=False))
+        super().__init__(caption)
+        ignored.update(zip(("grouping", "classes", "boxes", "masks"), more))
         self.ignored = [name for name in ("boxes", "masks") if ignored.get(name)]
         with self._converting():
-            self.png = _png(data_or_path)
-
-    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
-        # Named for its content: a key never becomes a path, and equal images share one file.
-        name = f"media/{hashlib.sha256(self.png).hexdigest()[:24]}.png"
-        draft = run_folder / "media" / f".{secrets.token_hex(8)}"
-        draft.parent.mkdir(exist_ok=True)
-        draft.write_bytes(self.png)
-        draft.replace(run_folder / name)
-        return MediaEvent(step=step, key=key, kind="image", file=name, caption=self.caption)
+            self.content = _png(data_or_path)
 
 
 def as_media(value: Any) -> Media | None:
@@ -105,14 +139,66 @@ def as_media(value: Any) -> Media | None:
         return value
     if isinstance(value, str):
         return Text(value)
-    if hasattr(value, "savefig") or hasattr(value, "getbands"):
+    if is_picture(value):
         return Image(value)
-    if isinstance(value, list | tuple) or hasattr(value, "__array__"):
+    if isinstance(value, (list, tuple)) or hasattr(value, "__array__"):
         return Histogram(value)
     return None
 
 
-def _array(source: Any) -> Any:
+def is_picture(value: Any) -> bool:
+    """A PIL image, or matplotlib's figure or `pyplot` itself."""
+    return hasattr(value, "savefig") or hasattr(value, "getbands")
+
+
+def content_of(source: Any) -> Any:
+    """Of a path, an open file or bytes. None for anything else."""
+    if isinstance(source, (str, os.PathLike)):
+        return media_files.read(source)
+    if hasattr(source, "getvalue"):  # its position is at the end, where it was just written
+        return source.getvalue()
+    if hasattr(source, "read"):
+        if source.seekable():
+            source.seek(0)
+        return source.read()
+    return bytes(source) if isinstance(source, (bytes, bytearray)) else None
+
+
+def _counted(sequence: Any, bins: int) -> Any:
+    """The counts and the edges of a histogram."""
+    try:
+        import numpy as np
+    except ImportError:
+        finite = [value for value in _numbers(sequence) if math.isfinite(value)]
+        if finite:
+            return _counted_by_hand(finite, bins)
+    else:
+        values = as_array(sequence).astype(np.float64).ravel()
+        if (values := values[np.isfinite(values)]).size:
+            return np.histogram(values, bins)
+    raise ValueError("it has no finite value")
+
+
+def _counted_by_hand(values: list[float], bins: int) -> Any:
+    low, high = min(values), max(values)
+    if low == high:
+        low, high = low - 0.5, high + 0.5
+    edges = [low + (high - low) * index / bins for index in range(bins)]
+    found = Counter(bisect.bisect(edges, value) - 1 for value in values)
+    return [found[index] for index in range(bins)], [*edges, high]
+
+
+def _numbers(source: Any) -> list[Any]:
+    """All that a list, an array or a tensor holds, at any depth."""
+    source = source.tolist() if hasattr(source, "tolist") else source
+    if isinstance(source, (list, tuple, range)):
+        return [value for item in source for value in _numbers(item)]
+    if not isinstance(source, (int, float)):
+        raise ValueError("it does not hold real numbers")
+    return [1 * source]  # a log holds no booleans here
+
+
+def as_array(source: Any) -> Any:
     import numpy as np
 
     if is_tensor(source):
@@ -129,11 +215,11 @@ def _array(source: Any) -> Any:
 
 def _png(source: Any) -> bytes:
     if isinstance(source, Image):
-        return source.png
+        return source.content
     buffer = io.BytesIO()
-    if isinstance(source, str | os.PathLike):
-        content = Path(source).read_bytes()
-        if content.startswith(_PNG):
+    if isinstance(source, (str, os.PathLike)):
+        content = media_files.read(source)
+        if content.startswith(png.SIGNATURE):
             return content
         import PIL.Image
 
@@ -144,7 +230,7 @@ def _png(source: Any) -> bytes:
         kept = source.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
         (source if kept else source.convert("RGB")).save(buffer, format="PNG")
     else:
-        return _encode(_pixels(_array(source), channels_first=is_tensor(source)))
+        return png.still(_pixels(as_array(source), channels_first=is_tensor(source)))
     return buffer.getvalue()
 
 
@@ -157,11 +243,18 @@ def _pixels(array: Any, channels_first: bool) -> Any:
     if array.ndim == 2:
         array = array[:, :, None]
     elif array.ndim == 3:
-        fits_first, fits_last = (array.shape[axis] in _COLOUR_TYPES for axis in (0, 2))
+        fits_first, fits_last = (array.shape[axis] in png.COLOUR_TYPES for axis in (0, 2))
         if fits_first and (channels_first or not fits_last):
             array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[2] not in _COLOUR_TYPES or not array.size:
+    if array.ndim != 3 or array.shape[2] not in png.COLOUR_TYPES or not array.size:
         raise ValueError(f"an array of shape {array.shape} is no image")
+    return as_bytes(array)
+
+
+def as_bytes(array: Any) -> Any:
+    """Colour values from 0 to 1, or from 0 to 255; any other range is stretched to fit."""
+    import numpy as np
+
     if array.dtype == np.uint8:
         return array
     values = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
@@ -171,17 +264,3 @@ def _pixels(array: Any, channels_first: bool) -> Any:
     elif high <= 1:
         values = 255 * values
     return values.round().astype(np.uint8)
-
-
-def _encode(pixels: Any) -> bytes:
-    """Pillow's encoder takes 2 to 5 times as long, and this runs in the training loop."""
-    height, width, channels = pixels.shape
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0),
-        b"IDAT": zlib.compress(b"".join(b"\0" + row.tobytes() for row in pixels)),
-        b"IEND": b"",
-    }
-    return _PNG + b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks.items()
-    )

@@ -13,7 +13,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 
 
 def decoded(image):
-    return np.asarray(PIL.Image.open(io.BytesIO(image.png)))
+    return np.asarray(PIL.Image.open(io.BytesIO(image.content)))
 
 
 @pytest.mark.parametrize(

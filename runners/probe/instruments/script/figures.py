@@ -1,0 +1,24 @@
+"""A Plotly figure as a run keeps it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ...log import spell_non_finite
+from ...masking import mask_printed
+
+
+def figure_file(figure: dict[str, Any]) -> bytes:
+    """Of Plotly's JSON data, with the secrets in its text masked."""
+    return json.dumps(spell_non_finite(_masked(figure)), separators=(",", ":")).encode()
+
+
+def _masked(value: Any) -> Any:
+    # Packed numbers and pixels are base64, in which anything may look like a token.
+    if isinstance(value, dict):
+        return value if "bdata" in value else {key: _masked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item) for item in value]
+    is_text = isinstance(value, str) and not value.startswith("data:image/")
+    return mask_printed(value) if is_text else value

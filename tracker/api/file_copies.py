@@ -1,0 +1,79 @@
+"""The copy that a run keeps of a saved file, and how it is found again."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from tracker.runners.probe.events import FileEvent
+from tracker.runners.probe.instruments.script import media_files
+from tracker.runners.probe.masking import mask_printed
+
+# Masking holds the GIL, so a block of text is small.
+_TEXT_BLOCK, _BLOCK, _MAX_LINE = 1 << 15, 1 << 20, 1 << 22
+_SPARE_DISK = 4  # times a file's size: its copy must not take the room of the job's next one
+
+
+class Changed(Exception):
+    """The file was written to while it was copied."""
+
+
+def version_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def is_text(file: BinaryIO) -> bool:
+    start = file.read(8192)
+    file.seek(0)
+    try:
+        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeError:
+        return False
+
+
+def masked_blocks(file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
+    """Its content with secrets masked if it is text, and whether each block held one."""
+    if not is_text(file):
+        yield from ((block, False) for block in iter(lambda: file.read(_BLOCK), b""))
+        return
+    while block := file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE):
+        if block.count(b"-----BEGIN") > block.count(b"-----END"):  # a private key has many lines
+            block += file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE)
+        masked = mask_printed(block.decode(errors="surrogateescape"))
+        kept = masked.encode(errors="surrogateescape")
+        yield kept, kept != block
+
+
+def copy(file: BinaryIO, name: str, run_folder: Path) -> FileEvent:
+    """Named for the file's version, so that ranks which see the same file make one copy."""
+    status = os.fstat(file.fileno())
+    media_files.check_size(status.st_size)
+    # A small file can be rewritten within one tick of the clock.
+    identity = repr((name, version_of(status))).encode() + file.read(_BLOCK)
+    file.seek(0)
+    event = FileEvent(
+        name=mask_printed(name), file=media_files.name_for(identity, media_files.SAVED), bytes=0
+    )
+
+    def blocks() -> Iterator[bytes]:
+        for block, held_secret in masked_blocks(file):
+            event.masked |= held_secret
+            media_files.check_size(file.tell())
+            yield block
+        # What was read of a text that only grew is as good as any later version.
+        size, _ = now = version_of(os.fstat(file.fileno()))
+        file.seek(0)
+        if now != version_of(status) and not (size > status.st_size and is_text(file)):
+            raise Changed
+
+    target = run_folder / event.file
+    if not target.exists() or is_text(file):
+        if shutil.disk_usage(run_folder).free < _SPARE_DISK * status.st_size:
+            raise ValueError(f"the disk of {run_folder} is nearly full")
+        media_files.write(target, blocks())
+    event.bytes = target.stat().st_size
+    return event
