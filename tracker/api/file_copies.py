@@ -1,4 +1,4 @@
-"""The copy that a run keeps of a saved file, and how it is found again."""
+"""The copy that a run keeps of a saved file: as it is, but for the secrets in a text."""
 
 from __future__ import annotations
 
@@ -48,16 +48,18 @@ def masked_blocks(file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
         yield kept, kept != block
 
 
+def name_of_copy(file: BinaryIO, name: str) -> str:
+    """It follows from the file's version, so that ranks which see one file make one copy."""
+    version = version_of(os.fstat(file.fileno()))
+    start = file.read(_BLOCK)  # a small file can be rewritten within one tick of the clock
+    file.seek(0)
+    return media_files.name_for(repr((name, version)).encode() + start, media_files.SAVED)
+
+
 def copy(file: BinaryIO, name: str, run_folder: Path) -> FileEvent:
-    """Named for the file's version, so that ranks which see the same file make one copy."""
     status = os.fstat(file.fileno())
     media_files.check_size(status.st_size)
-    # A small file can be rewritten within one tick of the clock.
-    identity = repr((name, version_of(status))).encode() + file.read(_BLOCK)
-    file.seek(0)
-    event = FileEvent(
-        name=mask_printed(name), file=media_files.name_for(identity, media_files.SAVED), bytes=0
-    )
+    event = FileEvent(name=mask_printed(name), file=name_of_copy(file, name), bytes=0)
 
     def blocks() -> Iterator[bytes]:
         for block, held_secret in masked_blocks(file):

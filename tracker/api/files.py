@@ -59,7 +59,6 @@ class SavedFiles:
         for name, source in found.items():
             if (saved := self._track(name, source, policy)) is None or policy == "end":
                 continue
-            saved.is_due = True
             with contextlib.suppress(OSError):  # the thread will say why
                 size = max(source.stat().st_size, 4096)
                 if size <= room and self._copying.acquire(blocking=False):
@@ -68,8 +67,10 @@ class SavedFiles:
                         self._copy(name, saved)
                     finally:
                         self._copying.release()
-                elif may_hold > 0:
+                    continue
+                if may_hold > 0:
                     may_hold, saved.held = may_hold - 1, source.open("rb")
+            saved.is_due = True
         if self._thread is None and policy != "end":
             self._thread = threading.Thread(target=self._follow, name="tracker-files", daemon=True)
             self._thread.start()
@@ -118,7 +119,10 @@ class SavedFiles:
             with held or saved.source.open("rb") as file:
                 size, _ = saved.version = file_copies.version_of(os.fstat(file.fileno()))
                 saved.next_look = time.monotonic() + size / _LIVE_BYTES_A_SECOND
-                if size <= limits.FILE_BYTES and self._bytes - saved.size + size > limits.SAVED_BYTES:
+                if (
+                    size <= limits.FILE_BYTES
+                    and self._bytes - saved.size + size > limits.SAVED_BYTES
+                ):
                     raise ValueError(f"the run's files are over {limits.SAVED_BYTES >> 30} GiB")
                 folder = self._recording.folder
                 event = file_copies.copy(file, name, folder)

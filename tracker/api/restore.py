@@ -6,9 +6,11 @@ import contextlib
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from tracker.api.file_copies import name_of_copy
 from tracker.logs.folder import DataFolder, RunFolder, is_run_id
 from tracker.runners.probe.events import FileEvent
 from tracker.runners.probe.instruments.script.media_files import NAME
@@ -16,28 +18,35 @@ from tracker.runners.probe.instruments.script.media_files import NAME
 
 def restore(name: str, run_path: str, replace: bool, root: Any) -> TextIO:
     """`run_path` ends in a run's id. Returns the file, opened for reading."""
-    target = Path(os.path.abspath(root), name)
-    if replace or not target.exists():
-        run_id = run_path.rpartition("/")[2]
-        source = is_run_id(run_id) and _find(DataFolder.from_environment().run(run_id), name)
-        if not source:
+    target, run_id = Path(os.path.abspath(root), name), run_path.rpartition("/")[2]
+    run = DataFolder.from_environment().run(run_id)
+    # A resumed run keeps its `run.dir`, where an earlier attempt may have restored an older file.
+    if replace or not target.exists() or target == run.files / name:
+        if source := is_run_id(run_id) and _newest(run, name):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not (target.exists() and target.samefile(source)):
+                shutil.copyfile(source, target)
+        else:
             raise ValueError(f"run {run_path} has saved no file {name}")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if not (target.exists() and target.samefile(source)):
-            shutil.copyfile(source, target)
     return target.open()
 
 
-def _find(run: RunFolder, name: str) -> Path | None:
-    """The script's own file comes first: it is the newest, and has its secrets."""
-    if (run.files / name).is_file():
-        return run.files / name
-    mark, copies = f'"type":"{FileEvent.TYPE}"'.encode(), []
+def _newest(run: RunFolder, name: str) -> Path | None:
+    """A file in `run.dir` comes before its own copy, which lacks its secrets."""
+    own, (time, copy) = run.files / name, max(_copies(run, name), default=(0, ""))
+    if own.is_file():
+        with own.open("rb") as file:
+            if own.stat().st_mtime > time or name_of_copy(file, name) == copy:
+                return own
+    kept = [run.path / copy, own] if NAME.fullmatch(copy) else [own]
+    return next(filter(Path.is_file, kept), None)
+
+
+def _copies(run: RunFolder, name: str) -> Iterator[tuple[float, str]]:
+    mark = f'"type":"{FileEvent.TYPE}"'.encode()
     for log in run.logs():
         with log.open() as lines:
             for line in (line for line in lines if mark in line[:40]):
                 with contextlib.suppress(ValueError, KeyError):  # a damaged line
                     if (event := json.loads(line))["name"] == name:
-                        copies.append((event["time"], event["file"]))
-    file = max(copies)[1] if copies else ""
-    return run.path / file if NAME.fullmatch(file) and (run.path / file).is_file() else None
+                        yield event["time"], event["file"]

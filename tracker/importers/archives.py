@@ -12,7 +12,7 @@ from typing import IO
 from tracker.analysis import phrases
 from tracker.analysis.phrases import size
 from tracker.errors import UsageError
-from tracker.exporters.archive import FORMAT, IMAGE, MANIFEST, MEMBER, chunks, over_limit
+from tracker.exporters.archive import FORMAT, MANIFEST, MEMBER, chunks, over_limit
 from tracker.importers import limits
 from tracker.importers.source_run import MAX_TIME, ImportContext
 from tracker.importers.transaction import ImportedRun, Transaction
@@ -20,6 +20,7 @@ from tracker.logs.decoder import InvalidEvent, decode, is_whole, logged_fields, 
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import NewerFormat, writer_of
 from tracker.runners.probe import events
+from tracker.runners.probe.instruments.script import media_files
 
 _MAX_DEPTH = limits.NESTING + 4  # an event may put a few levels of its own around a config
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeError)
@@ -116,7 +117,7 @@ def _members(archive: zipfile.ZipFile, context: ImportContext) -> list[zipfile.Z
         elif name != MANIFEST and not member.is_dir():
             others.append(name)
     if others:
-        context.note(f"left out {phrases.listed(others)}; only logs and images are imported.")
+        context.note(f"left out {phrases.listed(others)}; only logs and media are imported.")
     return members
 
 
@@ -184,8 +185,9 @@ def _check_fields(event: events.Event, run: RunFolder) -> None:
             _check_range(event, "step", event.step, 0, 2**63 - 1)
         case events.EndedEvent() | events.ExitEvent() | events.ReapedEvent():
             _check_range(event, "code", event.code, -(2**63), 2**63)
-        case events.MediaEvent(file=str(file)) if not IMAGE.fullmatch(file):
-            raise _Refusal(f"names an image outside run {run.id}: {file}.")
+        case events.MediaEvent(file=str(file)) | events.FileEvent(file=file):
+            if not media_files.NAME.fullmatch(file):
+                raise _Refusal(f"names a file outside the media of run {run.id}: {file}.")
 
 
 def _check_range(event: events.Event, field: str, value: float | None, low: int, high: int) -> None:
@@ -217,6 +219,7 @@ def _keep_what_is_new(draft: RunFolder, run: RunFolder) -> None:
                 raise _Refusal(f"holds another version of run {run.id}. {advice}.")
         if log.size <= old.size:
             log.path.unlink()
-    for image in list(draft.path.glob("media/*.png")):
-        if (run.path / "media" / image.name).exists():
-            image.unlink()
+    for file in list(draft.path.glob("media/*")):
+        there = run.path / "media" / file.name  # shorter, if it was exported while it was shipped
+        if there.exists() and there.stat().st_size >= file.stat().st_size:
+            file.unlink()

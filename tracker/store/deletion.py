@@ -24,7 +24,7 @@ class RunFiles(NamedTuple):
 
     folder: RunFolder
     bytes: int  # with its Parquet files in the store
-    saved: list[str]  # what the script itself has put in `run.dir`, such as checkpoints
+    saved: list[str]  # what the script itself has saved or put in `run.dir`, such as checkpoints
 
 
 def list_files(store: Store, folder: RunFolder) -> RunFiles:
@@ -32,7 +32,9 @@ def list_files(store: Store, folder: RunFolder) -> RunFiles:
     sizes = _sizes(folder.path, *(segments / folder_of(table, folder.id) for table in LARGE_TABLES))
     paths = _sizes(run_dir) if run_dir.is_symlink() else sizes
     saved = (str(path.relative_to(run_dir)) for path in paths if path.is_relative_to(run_dir))
-    return RunFiles(folder, sum(sizes.values()), sorted(saved))
+    copied = store.rows("SELECT name FROM files WHERE run_id = ?", [folder.id])
+    names = {*saved, *(row["name"] for row in copied)}
+    return RunFiles(folder, sum(sizes.values()), sorted(names))
 
 
 def _sizes(*folders: Path) -> dict[Path, int]:

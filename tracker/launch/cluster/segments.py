@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import math
 import os
 import secrets
 import shutil
@@ -15,6 +16,7 @@ from pathlib import Path
 from tracker.exporters.archive import MEMBER
 from tracker.logs.folder import RunFolder
 from tracker.logs.trials import later_trials, open_trial, trial_of
+from tracker.runners.probe.instruments.script import media_files
 from tracker.runners.probe.log import SUFFIX
 from tracker.runners.probe.trials.sweep import LABEL
 
@@ -84,8 +86,12 @@ class SpoolReader:
         self._spool = spool
         self._taken: dict[str, int] = {}
         self._due: dict[str, tuple[Path, int]] = {}
+        self._whole: set[str] = set()  # the media that is due to its end
+        self._room = math.inf
 
-    def scan(self) -> None:
+    def scan(self, media_bytes: float = math.inf) -> None:
+        """Media past `media_bytes` waits for a later scan, so that it holds back no heartbeat."""
+        self._room = media_bytes
         self._scan_folder(self._spool, "")
         for label, folder in later_trials(self._spool).items():
             self._scan_folder(folder, f"{_TRIALS}/{label}/")
@@ -94,24 +100,34 @@ class SpoolReader:
         """The supervisor's log is measured first and taken last: its heartbeats cover the rest."""
         first = [log for log in folder.logs() if log.name.startswith("supervisor-")]
         logs = [log for log in folder.logs() if not log.name.startswith("supervisor-")]
-        for image in folder.path.glob("media/*.png"):
-            if (name := f"{prefix}media/{image.name}") not in self._due:
-                self._due[name] = image, image.stat().st_size
+        for file in folder.path.glob("media/*"):
+            name = f"media/{file.name}"
+            if self._room and prefix + name not in self._whole and media_files.NAME.fullmatch(name):
+                with suppress(FileNotFoundError):  # a saved file's later copy has replaced it
+                    self._add_media(prefix + name, file, file.stat().st_size)
         for log in (*logs, *first):
             self._due.pop(prefix + log.name + SUFFIX, None)
             self._due[prefix + log.name + SUFFIX] = log.path, log.size
+
+    def _add_media(self, name: str, file: Path, size: int) -> None:
+        _, start = self._due.get(name, (file, 0))
+        end = int(min(size, start + self._room))
+        self._due[name], self._room = (file, end), self._room - (end - start)
+        if end == size:
+            self._whole.add(name)
 
     def take(self) -> list[Chunk]:
         """The next chunks, up to the last `scan`. Empty once there are no more."""
         chunks, room = [], MAX_BYTES
         for name, (path, size) in self._due.items():
             offset = self._taken.get(name, 0)
-            if room and offset < size:
+            is_empty_media = not size and name in self._whole and name not in self._taken
+            if room and (offset < size or is_empty_media):
                 content = b""  # if it has been deleted, its writer begins another
                 with suppress(FileNotFoundError), path.open("rb") as file:
                     file.seek(offset)
                     content = file.read(min(room, size - offset))
-                chunks += [Chunk(name, offset, content)] if content else []
+                chunks += [Chunk(name, offset, content)] if content or is_empty_media else []
                 room -= len(content)
         return chunks
 

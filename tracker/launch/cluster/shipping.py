@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -25,6 +26,7 @@ _LABEL = "label.json"  # beside a spool: where it is to be shipped
 _FETCHED = "fetched.json"  # in a run's folder: how many segments of each node it holds
 _MAX_FETCHES = 16  # at once
 _MAX_REMOVALS = 4  # in a round
+_MEDIA_A_ROUND = 32 << 20  # bytes, while the job runs
 
 
 class Spool:
@@ -104,7 +106,8 @@ class Shipper:
     def ship(self, **news: Any) -> None:
         """Send all that has been written, then a heartbeat with these changes."""
         self._send_unsent()
-        self._reader.scan()
+        is_running = news.get("stage", self.heartbeat.stage) is Stage.RUNNING
+        self._reader.scan(_MEDIA_A_ROUND if is_running else math.inf)
         while chunks := self._reader.take():
             self._unsent = segments.pack(chunks)
             self._reader.confirm(chunks)
