@@ -16,6 +16,7 @@ from tracker.dashboard import components, live, url, widgets
 from tracker.errors import TrackerError
 from tracker.render.figures import panels
 from tracker.render.figures.agreement import agreement_figure, map_title
+from tracker.render.figures.heading import heading
 from tracker.render.figures.markup import muted, prose, tag
 from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow, Store
@@ -135,7 +136,7 @@ def run_page(by_attempt: bool = False) -> Iterator[RunPage]:
     attempt = next((f.attempt for f in run.findings if f.is_alarm), max(run.attempts - 1, 0))
     left, right = st.columns([5, 2])
     with left:
-        components.panel("heading", panels.heading(run))
+        components.panel("heading", heading(store, run, live.colour(run_id)))
     with right, st.container(horizontal=True, horizontal_alignment="right"):
         widgets.choice("Run", "run", labels(runs), resets=_RUN_PARAMS, **widgets.NO_LABEL)
         edit_button(run_id)
