@@ -1,0 +1,249 @@
+"""Findings, alerts and a run's end reach people. Every service is a server on this machine."""
+
+import email
+import email.policy
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+import requests
+from aiosmtpd.controller import Controller
+
+from tests.support.supervised import Supervised, eventually, python_job
+from tracker.errors import TrackerError
+from tracker.launch import destinations
+from tracker.launch.destinations import Message, destination
+
+SLACK = "https://hooks.slack.com/services/T0000AAAA/B0000BBBB/cccccccccccccccccccccccc"
+DISCORD = "https://discord.com/api/webhooks/123456789012345678/" + "d" * 64
+TEAMS = (
+    "https://prod-1.westus.logic.azure.com:443/workflows/abc123/triggers/manual/paths/invoke"
+    "?api-version=2016-06-01&sp=%2Ftriggers%2Fmanual%2Frun&sv=1.0&sig=eeeeeeeeeeee"
+)
+HOSTILE = "<!channel> @everyone <@123> <at>boss</at> [click](http://x.example) *bold*"
+NO_PROXY = {"no_proxy": "*"}
+
+
+class Server(ThreadingHTTPServer):
+    """Refuses with each of `statuses`, and then takes every post."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url, self.statuses, self.posts = f"http://127.0.0.1:{self.server_port}/hook", [], []
+
+    def texts(self):
+        return [post["text"] for post in self.posts]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        post = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status = self.server.statuses.pop(0) if self.server.statuses else 200
+        self.server.posts += [post] * (status == 200)
+        self.send_response(status)
+        self.send_header("Content-Length", "2")
+        self.end_headers()
+        self.wfile.write(b"ok")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server():
+    with Server() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def services(server, monkeypatch):
+    """Whatever this process sends, to any host, goes to the server."""
+    send = requests.Session.send
+
+    def redirected(session, request, **options):
+        request.url = server.url + urlsplit(request.url).path
+        return send(session, request, **options | {"proxies": {}})
+
+    monkeypatch.setattr(requests.Session, "send", redirected)
+    monkeypatch.setattr(destinations, "_RETRY_PAUSE_S", 0.01)
+    return server
+
+
+def shown(url, post):
+    if url == SLACK:
+        return post["attachments"][0]["text"]
+    if url == DISCORD:
+        return post["embeds"][0]["description"]
+    (block,) = post["attachments"][0]["content"]["body"]
+    return block["text"]
+
+
+@pytest.mark.parametrize(
+    ("url", "longest"), [(SLACK, 40_000), (DISCORD, 2000), (TEAMS, 28_000)], ids="SDT"
+)
+def test_a_chat_takes_a_long_message_after_it_was_busy(services, url, longest):
+    services.statuses = [429, 503]
+    destination(url)[1](Message("Run first", "word " * 20_000, "error"))
+    (post,) = services.posts
+    assert shown(url, post).startswith("Run first\nword word")
+    assert len(shown(url, post)) <= longest
+    assert "github" not in json.dumps(post)
+
+
+@pytest.mark.parametrize("url", [SLACK, DISCORD, TEAMS], ids="SDT")
+def test_a_name_calls_no_one_and_makes_no_link(services, url):
+    destination(url)[1](Message(HOSTILE, HOSTILE, "warning"))
+    (post,) = services.posts
+    text = shown(url, post)
+    assert text.count("boss") == 2
+    assert not re.search(r"(?<!\\)<[!@]|@everyone|<at>", text)
+    assert post["mrkdwn"] is False if url == SLACK else not re.search(r"(?<!\\)[\[*]", text)
+    assert "content" not in post
+    assert "entities" not in json.dumps(post)
+
+
+@pytest.mark.parametrize("url", [SLACK, DISCORD, TEAMS, "https://own.example/s3cret"], ids="SDTW")
+def test_a_refusal_is_named_without_the_address(services, url):
+    services.statuses = [404]
+    with pytest.raises(TrackerError, match="404") as raised:
+        destination(url, retries=0)[1](Message("title", "text", "info"))
+    assert not re.search("cccc|dddd|eeee|s3cret", str(raised.value))
+
+
+def test_mail_has_a_subject_and_keeps_text_as_text(cli):
+    mails = []
+
+    class Mailbox:
+        async def handle_DATA(self, server, session, envelope):
+            mails.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
+            return "250 OK"
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    controller = Controller(Mailbox(), hostname="127.0.0.1", port=port)
+    controller.start()
+    try:
+        url = f"mailto://127.0.0.1:{port}?from=job@example.org&to=me@example.org"
+        destination(url)[1](Message("Run ü\nBcc: x@example.org", "<b>loss</b> @here", "error"))
+        assert cli("notify", url).stdout == "Sent to E-Mail.\n"
+    finally:
+        controller.stop()
+    mail = mails[0]
+    assert (mail["Subject"], mail["To"]) == ("Run ü Bcc: x@example.org", "me@example.org")
+    assert mail["Bcc"] is None
+    assert mail.get_body().get_content_type() == "text/plain"
+    assert mail.get_body().get_content().strip() == "<b>loss</b> @here"
+    assert mails[1]["Subject"] == "A test from tracker"
+
+
+def test_thresholds_findings_and_a_failure_are_sent_once_and_in_order(cli, data, tmp_path, server):
+    job = """
+        probe = become_rank()
+        row = events.ParameterRow(model="Net", name="w", shape=[2], dtype="float32")
+        probe.emit(events.ParametersEvent(rows=[row]))
+        probe.emit(events.BaselineEvent(step=0))
+        for step, value in enumerate([0.5, 2.5, 3.25, 4.0], 1):
+            probe.emit(events.StepEvent(step=step, loss=1.0))
+            probe.emit(events.MetricsEvent(step=10 * step, values={"eval/loss": value}))
+        announce("rank")
+        wait_for("go")
+        probe.emit(events.StepEvent(step=5, loss=float("nan"), non_finite=[0]))
+        sys.exit(3)
+    """
+    server.statuses = [429]
+    options = ["--name", "ft", "--alert", "eval/loss > 2.5", "--alert", "typo<1"]
+    environment = {"TRACKER_NOTIFY": server.url + "/s3cret", **NO_PROXY}
+    with Supervised(cli, data, *options, "--", *python_job(tmp_path, job), env=environment) as run:
+        eventually(lambda: server.posts)
+        run.release()
+        assert run.wait() == 3
+    alert, *findings, end = server.posts
+    head = f"Run ft ({alert['run_id']})"
+    assert alert["text"] == (
+        f"{head}: WARNING alert at step 30: eval/loss &gt; 2.5\n  eval/loss was 3.25 on rank 0."
+    )
+    assert [post["finding"]["kind"] for post in findings].count("non_finite") == 1
+    assert end["end"] == {"status": "failed", "exit_code": 3, "steps": 5}
+    assert end["text"].startswith(f"{head} failed: 5 steps")
+    assert "non_finite: The loss was NaN" in end["text"]
+    assert "Not checked: the alert typo < 1: no metric of that name was logged." in run.output
+    assert run.output.count("WARNING alert at step 30") == 1
+    assert cli.json("sql", "SELECT step, source, title FROM alerts") == [
+        {"step": 30, "source": "threshold", "title": "eval/loss > 2.5"}
+    ]
+    assert not any(b"s3cret" in f.read_bytes() for f in data.path.rglob("*") if f.is_file())
+
+
+def test_only_the_chosen_ends_are_sent(cli, server):
+    for command, code in (("true", 0), ("false", 1)):
+        options = ["--notify", server.url, "--notify-on", "failure", "--webhook", server.url + "2"]
+        cli("run", *options, "--", command, code=code, env=NO_PROXY)
+    assert [post["end"]["status"] for post in server.posts if "end" in post] == ["failed"]
+
+
+ALERTING = """
+import tracker as wandb
+
+wandb.init(id="kept", resume="allow")
+for step in range(3):
+    wandb.log({"accuracy": 0.1})
+    wandb.alert("Low accuracy", "with hf_" + "a1" * 15, level=wandb.AlertLevel.WARN)
+"""
+
+
+@pytest.mark.parametrize("is_supervised", [True, False])
+def test_a_script_alerts_once_in_each_launch(cli, data, tmp_path, server, is_supervised):
+    (tmp_path / "job.py").write_text(ALERTING)
+    environment = {"TRACKER_NOTIFY": server.url, "TRACKER_DIR": str(data.path), **NO_PROXY}
+    command = [sys.executable, str(tmp_path / "job.py")]
+    for launch in range(2):
+        (tmp_path / "job.py").write_text(ALERTING.replace("Low", f"Low {launch}"))
+        if is_supervised:
+            cli("run", "--id", "kept", "--", *command, env=environment)
+        else:
+            subprocess.run(command, env=os.environ | environment, check=True)
+    assert ["end" in post for post in server.posts] == [False, True, False, True]
+    alerts = [alert for post in server.posts for alert in post.get("alerts", ())]
+    assert [(one["title"], one["text"], one["severity"]) for one in alerts] == [
+        (f"Low {launch} accuracy", "with ***", "warning") for launch in range(2)
+    ]
+    assert [one["title"] for one in cli.json("show", "kept")["alerts"]] == [
+        one["title"] for one in alerts
+    ]
+
+
+def test_a_flood_of_alerts_is_gathered(cli, tmp_path, server):
+    job = """
+        probe = become_rank()
+        for step in range(100):
+            probe.emit(events.AlertEvent(title=f"step {step}"))
+    """
+    cli("run", "--notify", server.url, "--", *python_job(tmp_path, job), env=NO_PROXY)
+    titles = [alert["title"] for post in server.posts for alert in post.get("alerts", ())]
+    assert titles == [f"step {step}" for step in range(100)]
+    assert len(server.posts) < 20
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "said"),
+    [
+        ("--alert", "loss=3", "one of < <= > >="),
+        ("--alert", "loss>nan", "a number"),
+        ("--notify-on", "sunset", "choose from findings, alerts, failure, success"),
+        ("--notify", "slak://s3cret", "an address to notify must be"),
+    ],
+)
+def test_a_wrong_option_starts_no_job(cli, data, option, value, said):
+    error = cli("run", option, value, "--", "true", code=2).stderr
+    assert said in error
+    assert "s3cret" not in error
+    assert not data.runs()
