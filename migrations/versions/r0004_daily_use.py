@@ -19,5 +19,13 @@ def upgrade() -> None:
             run_id VARCHAR, attempt INTEGER, rank INTEGER, step BIGINT, train_step BIGINT,
             time TIMESTAMP, key VARCHAR, number BIGINT, cells JSON, attempt_step BIGINT)"""
     )
+    for table, columns in {
+        "sources": "path VARCHAR, role VARCHAR, digest VARCHAR, text VARCHAR, note VARCHAR",
+        "diffs": "git_commit VARCHAR, path VARCHAR, diff VARCHAR, note VARCHAR",
+        "packages": "name VARCHAR, version VARCHAR, source VARCHAR",
+        "environment": "key VARCHAR, value VARCHAR",
+    }.items():
+        recorded = "run_id VARCHAR, attempt INTEGER, time TIMESTAMP"
+        op.execute(f"CREATE TABLE internal.{table} ({recorded}, {columns})")
     # more
     derive_again()

@@ -872,6 +872,56 @@ class SystemEvent(Event):
     values: dict[str, float]
 
 
+## Code and environment
+
+
+class SourceFile(Record):
+    """One file of the job, or its uncommitted change. Secrets are masked."""
+
+    path: str  # Within the project.
+    role: str = ""  # `script`, `config`, `module`, `notebook`, or `logged` by `log_code`.
+    digest: str | None = None  # The SHA-256 of its text.
+    text: str | None = None  # Left out if another event of the run has it, by its digest.
+    note: str | None = None  # Why its text is not recorded, or why that may not be what ran.
+
+
+class Package(NamedTuple):
+    """An installed distribution."""
+
+    name: str
+    version: str
+    source: str | None  # The URL or folder that it was installed from, unless an index.
+
+
+class CodeEvent(Event):
+    """The fields that `sources`, `diff` and `environment` share."""
+
+    attempt: int = 0  # Of a driver: the attempt that it belongs to.
+
+
+class SourcesEvent(CodeEvent):
+    """More of [the job's own files](changes.md). It has the fields of a `CodeEvent`."""
+
+    TYPE = "sources"
+    files: Sequence[SourceFile] = ()
+
+
+class DiffEvent(CodeEvent):
+    """What was not committed when the job was launched. It has the fields of a `CodeEvent`."""
+
+    TYPE = "diff"
+    commit: str = ""
+    files: Sequence[SourceFile] = ()  # The text of each is a unified diff against the commit.
+
+
+class EnvironmentEvent(CodeEvent):
+    """What the job's interpreter runs with. It has the fields of a `CodeEvent`."""
+
+    TYPE = "environment"
+    values: dict[str, str]  # Such as `python`, `cuda`, `gpu` and `$NCCL_ALGO`.
+    packages: Sequence[Package] = ()
+
+
 ## Checkpoints
 
 

@@ -11,6 +11,7 @@ from tracker.logs.decoder import UnknownEvent, logged_fields
 from tracker.runners.probe import events
 from tracker.runners.probe.log import spell_non_finite
 from tracker.store import schema
+from tracker.store.code_rows import code_rows
 from tracker.store.connection import Row, utf8
 from tracker.store.files import digest_of_all, short_hash
 from tracker.store.loader import Loader
@@ -26,6 +27,7 @@ _FREQUENT = (
     events.OverflowEvent,
     events.ParametersEvent,
     events.SystemEvent,
+    events.CodeEvent,
 )
 _MAX_REMEMBERED_LISTS = 500_000
 
@@ -115,6 +117,11 @@ class EventRows:
                 row = {"step": event.step, "attempt_step": cursor.count.at(event.step)}
                 row.update(_digests(event), path=event.path, distributed=event.distributed)
                 self._add(schema.LOADS, event, **row)
+            case events.CodeEvent():
+                attempt = event.attempt if cursor.rank is None else cursor.attempt
+                recorded = {"run_id": cursor.run_id, "attempt": attempt, "time": event.time}
+                for table, fields in code_rows(event):
+                    self._loader.add(table, fields | recorded)
             case events.RenamedEvent():
                 self._checkpoint(event, renamed_to=event.to)
             case events.ParametersEvent():

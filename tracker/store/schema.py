@@ -375,6 +375,48 @@ LOADS = Table(
     order="time",
     weight="1 + len(digests) // 2",
 )
+_PATH = Column("path", "VARCHAR", "Within the project.")
+_RECORDED = (RUN, ATTEMPT, Column("time", "TIMESTAMP"))
+# `text` is stored once for each run and digest.
+SOURCES = Table(
+    "sources",
+    *_RECORDED,
+    _PATH,
+    Column("role", "VARCHAR", "script, config, module, notebook, or logged by `log_code`."),
+    Column("digest", "VARCHAR", "The SHA-256 of its text. Equal files have equal digests."),
+    Column("text", "VARCHAR", "With secrets masked; null if it was left out."),
+    Column("note", "VARCHAR", "Why it was left out, or may not be what ran."),
+    order="path",
+    weight="5 + coalesce(strlen(text), 0) // 20",
+)
+# A row with no path stands for the event, so that a clean working tree shows.
+DIFFS = Table(
+    "diffs",
+    *_RECORDED,
+    Column("git_commit", "VARCHAR", "The commit that it differs from."),
+    _PATH,
+    Column("diff", "VARCHAR", "A unified diff, with secrets masked; null if it was left out."),
+    Column("note", "VARCHAR", "Why it was left out."),
+    order="path",
+    weight="5 + coalesce(strlen(diff), 0) // 20",
+)
+PACKAGES = Table(
+    "packages",
+    *_RECORDED,
+    Column("name", "VARCHAR", "In lower case, with hyphens."),
+    Column("version", "VARCHAR", "As installed."),
+    Column("source", "VARCHAR", "The URL or folder that it came from; null for an index."),
+    order="name",
+    weight="2",
+)
+ENVIRONMENT = Table(
+    "environment",
+    *_RECORDED,
+    Column("key", "VARCHAR", "Such as python, cuda or gpu. A variable's name starts with `$`."),
+    Column("value", "VARCHAR", "With secrets masked."),
+    order="key",
+    weight="2",
+)
 EVENTS = Table(
     "events",
     *PROCESS,
@@ -387,6 +429,7 @@ EVENTS = Table(
 
 ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, ALERTS, COVERAGE)
 EVENT_TABLES = (
+    *(SOURCES, DIFFS, PACKAGES, ENVIRONMENT),
     *(STEPS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
     *(METRICS, MEDIA, TABLE_ROWS, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),
 )

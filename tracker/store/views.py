@@ -202,6 +202,27 @@ _FILES = View(
     ),
 )
 
+
+def _latest(table: Table, description: str, key: str, source: str = "") -> View:
+    """Of what several processes of an attempt have recorded under one key."""
+    last = f"row_number() OVER (PARTITION BY run_id, attempt, {key} ORDER BY time DESC) = 1"
+    rows = f"{source or table.all_rows} WHERE {key} IS NOT NULL QUALIFY {last}"
+    return View(table.name, description, rows, table.public)
+
+
+_CODE = (
+    _latest(
+        schema.SOURCES,
+        "A row per attempt and file of the job's own code.",
+        "path",
+        """(SELECT * REPLACE (max(text) OVER (PARTITION BY run_id, digest) AS text)
+        FROM internal.all_sources)""",
+    ),
+    _latest(schema.DIFFS, "A row per attempt and file with uncommitted changes.", "path"),
+    _latest(schema.PACKAGES, "A row per attempt and package of the job's Python.", "name"),
+    _latest(schema.ENVIRONMENT, "A row per attempt and version, device or variable.", "key"),
+)
+
 VIEWS = (
     _view_of(schema.RUNS, "A row per run."),
     _view_of(schema.RANKS, "A row per process of the job."),
@@ -232,6 +253,7 @@ VIEWS = (
     _SYSTEM,
     _CHECKPOINTS,
     _LINEAGE,
+    *_CODE,
     _view_of(schema.EVENTS, "A row per event in the logs."),
 )
 DEFINITIONS = "".join(view.definition() for view in VIEWS)
