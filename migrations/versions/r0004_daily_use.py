@@ -27,5 +27,24 @@ def upgrade() -> None:
     }.items():
         recorded = "run_id VARCHAR, attempt INTEGER, time TIMESTAMP"
         op.execute(f"CREATE TABLE internal.{table} ({recorded}, {columns})")
+    op.execute("ALTER TABLE internal.attempts ADD COLUMN data_ranks INTEGER[]")
+    op.execute("ALTER TABLE internal.steps ADD COLUMN samples BIGINT")
+    op.execute("ALTER TABLE internal.steps ADD COLUMN tokens BIGINT")
+    op.execute(
+        """CREATE TABLE internal.wholes (run_id VARCHAR, attempt INTEGER, model VARCHAR,
+        parameter VARCHAR, stage INTEGER, position INTEGER, note VARCHAR, ranks INTEGER[],
+        updating_ranks INTEGER[])"""
+    )
+    op.execute(
+        """CREATE TABLE internal.phases (run_id VARCHAR, attempt INTEGER, rank INTEGER, step BIGINT,
+        on_gpu BOOLEAN, data BIGINT, forward BIGINT, backward BIGINT, optimizer BIGINT,
+        waiting BIGINT, other BIGINT)"""
+    )
+    op.execute(
+        """CREATE TABLE internal.norm_lists (run_id VARCHAR, attempt INTEGER, rank INTEGER,
+        step BIGINT, attempt_step BIGINT, names VARCHAR, update_error DOUBLE,
+        after_clipping BOOLEAN, grad_norms USMALLINT[], update_norms USMALLINT[],
+        weight_norms USMALLINT[])"""
+    )
     # more
     derive_again()

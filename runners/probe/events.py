@@ -341,6 +341,13 @@ class StepEvent(Event):
     # In its place on CUDA, for each step that the GPU has finished since: that step's number, and
     # the first five of those times, measured on the device.
     device_spent: Sequence[Sequence[int]] = ()
+    # With no GPU, from step 2: microseconds in data loading, the forward pass, the backward pass,
+    # the optimizer, waiting for other ranks, and all the rest.
+    phases: list[int] | None = None
+    # In its place on CUDA, as in `device_spent`: a step's number, and those six times.
+    device_phases: Sequence[Sequence[int]] = ()
+    sample_count: int | None = None  # The samples that it trained on, where that is certain.
+    token_count: int | None = None  # The tokens in those, padding included.
     # With several ranks: their buffers, on the steps at which this list changes.
     buffer_rows: list[BufferRow] | None = None
     # Packed as in `StateDigests`, after the step: of the `sampled` buffers, and at times of all.

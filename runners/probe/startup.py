@@ -33,6 +33,7 @@ from .instruments.script.metrics import Metrics
 from .instruments.script.system import System
 from .instruments.timing.cuda_graphs import CudaGraphs
 from .instruments.timing.phases import Phases
+from .instruments.timing.throughput import Throughput
 from .instruments.training.data import Batches, Samples
 from .instruments.training.engines import Engines
 from .instruments.training.epochs import Epochs
@@ -79,6 +80,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     OptimizerStates,
     Settings,
     Batches,
+    Throughput,
     Epochs,
     IntendedDivergence,
     Unreached,

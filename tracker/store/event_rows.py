@@ -15,6 +15,7 @@ from tracker.store.code_rows import code_rows
 from tracker.store.connection import Row, utf8
 from tracker.store.files import digest_of_all, short_hash
 from tracker.store.loader import Loader
+from tracker.store.phase_rows import phase_rows
 
 # These are most of a log, so `events.data` is left null for them.
 _FREQUENT = (
@@ -154,6 +155,8 @@ class EventRows:
             "overflow": event.overflow,
             "scale": event.scale,
             "lr": event.lr,
+            "samples": event.sample_count,
+            "tokens": event.token_count,
             "digest": event.digest,
             "list": self._checksum_list(event),
         }
@@ -165,6 +168,24 @@ class EventRows:
                 row["losses"] = spell_non_finite(losses)
         row["attempt_step"] = count.steps
         self._add(schema.STEPS, event, **row)
+        for row in phase_rows(event):
+            self._add(schema.PHASES, event, **row)
+        self._norm_list(event)
+
+    def _norm_list(self, event: events.StepEvent) -> None:
+        cursor = self._cursor
+        try:
+            row: Row = {
+                name: _unpack(packed, "USMALLINT", cursor.width)
+                for name in schema.NORM_ARRAYS
+                if (packed := getattr(event, name))
+            }
+        except (ValueError, struct.error):  # as in `_checksum_list`
+            return
+        if row:
+            row.update(step=event.step, attempt_step=cursor.count.steps, names=cursor.names)
+            row.update(update_error=event.update_error, after_clipping=event.after_clipping)
+            self._add(schema.NORM_LISTS, event, **row)
 
     def _checksum_list(self, event: events.StepEvent) -> int | None:
         """Stores the step's packed arrays unless a replica has, and returns their row's number."""

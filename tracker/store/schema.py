@@ -138,7 +138,19 @@ SEGMENTS = Table(
 # The whole of it, compressed.
 ASSESSMENTS = Table("assessments", *_private(run_id="VARCHAR", json="BLOB"))
 # `start` is the job's steps before the attempt.
-ATTEMPTS = Table("attempts", *_private(run_id="VARCHAR", attempt="INTEGER", start="BIGINT"))
+ATTEMPTS = Table(
+    "attempts",
+    *_private(run_id="VARCHAR", attempt="INTEGER", start="BIGINT", data_ranks="INTEGER[]"),
+)
+# See `assessment.Whole`.
+WHOLES = Table(
+    "wholes",
+    *(RUN, ATTEMPT, MODEL, PARAMETER),
+    *_private(stage="INTEGER", position="INTEGER", note="VARCHAR"),
+    *_private(ranks="INTEGER[]", updating_ranks="INTEGER[]"),
+    order="position",
+    weight="1 + len(updating_ranks) // 10",
+)
 RUNS = Table(
     "runs",
     RUN,
@@ -246,7 +258,27 @@ STEPS = Table(
     Column("losses", "JSON", "By model, where it updated several with a loss each."),
     Column("digest", "VARCHAR"),
     Column("list", "BIGINT"),  # its row in `checksum_lists`
+    *_private(samples="BIGINT", tokens="BIGINT"),
     order="attempt, step, rank",
+)
+# In microseconds. They are no columns of `steps`, since a GPU's come with a later step.
+PHASE_COLUMNS = ("data", "forward", "backward", "optimizer", "waiting", "other")
+PHASES = Table(
+    "phases",
+    *PROCESS,
+    *_private(step="BIGINT", on_gpu="BOOLEAN", **dict.fromkeys(PHASE_COLUMNS, "BIGINT")),
+    order="attempt, step, rank",
+)
+# The lists hold the probe's `norm_codes`, for the rows of `parameters` that `names` picks.
+NORM_ARRAYS = ("grad_norms", "update_norms", "weight_norms")
+NORM_LISTS = Table(
+    "norm_lists",
+    *PROCESS,
+    *_private(step="BIGINT", attempt_step="BIGINT", names="VARCHAR"),
+    *_private(update_error="DOUBLE", after_clipping="BOOLEAN"),
+    *_private(**dict.fromkeys(NORM_ARRAYS, "USMALLINT[]")),
+    order="attempt, step, rank",
+    weight="1 + coalesce(len(grad_norms), len(update_norms), 0) // 8",
 )
 # A step's per-parameter values, stored once for all the ranks that agree on them. `names` picks
 # the rows of `parameters` that name them, and `content` is a hash of the row.
@@ -430,9 +462,9 @@ EVENTS = Table(
 ASSESSMENT_TABLES = (ASSESSMENTS, ATTEMPTS, RUNS, RANKS, FINDINGS, ALERTS, COVERAGE)
 EVENT_TABLES = (
     *(SOURCES, DIFFS, PACKAGES, ENVIRONMENT),
-    *(STEPS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
+    *(STEPS, PHASES, NORM_LISTS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
     *(METRICS, MEDIA, TABLE_ROWS, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),
 )
-RUN_TABLES = (IMPORTS, LOGS, SHARED, LAYOUT, *ASSESSMENT_TABLES, *EVENT_TABLES)
+RUN_TABLES = (IMPORTS, LOGS, SHARED, LAYOUT, WHOLES, *ASSESSMENT_TABLES, *EVENT_TABLES)
 TABLES = (STORE, SEGMENTS, *RUN_TABLES)
 LARGE_TABLES = frozenset(table for table in TABLES if table.order)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from tracker.store import schema
+from tracker.store import model_views, schema
 from tracker.store.connection import literal
 from tracker.store.files import short_hash
 from tracker.store.schema import JOB_STEP, PER_PARAMETER, PROCESS, Column, Table
@@ -234,6 +234,24 @@ VIEWS = (
     _CHECKSUMS,
     _MODEL_CHECKSUMS,
     _PARAMETERS,
+    View(
+        "parameter_norms",
+        "A row per step and whole parameter: shards are summed, and replicas count once.",
+        model_views.NORMS_SOURCE,
+        model_views.NORMS_COLUMNS,
+    ),
+    View(
+        "step_times",
+        "A row per rank and step, with its time by phase.",
+        model_views.STEP_TIMES_SOURCE,
+        model_views.STEP_TIMES_COLUMNS,
+    ),
+    View(
+        "throughput",
+        "A row per step whose samples could be counted, over the whole job.",
+        model_views.THROUGHPUT_SOURCE,
+        model_views.THROUGHPUT_COLUMNS,
+    ),
     _view_of(
         schema.COLLECTIVES,
         "A row per recorded collective: of the first steps, and before a stall, error or exit.",
