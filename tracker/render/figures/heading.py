@@ -61,7 +61,7 @@ def _progress(run: Assessment, lately: Pace | None) -> dict[str, str]:
     loss = "Final loss" if run.ended_at else "Loss"
     facts = {"Steps": f"{run.steps:,}"}
     if planned := _planned(run):
-        facts[f"Of {planned[0]}"] = f"{100 * run.steps // planned[1]}% of {planned[1]:,}"
+        facts[f"Towards {planned[0]}"] = f"{100 * run.steps // planned[1]}% of {planned[1]:,}"
     facts |= {f"{loss} ({model})": value_text(one) for model, one in run.final_losses.items()}
     facts[loss] = "" if run.final_losses else value_text(run.final_loss)
     if started:

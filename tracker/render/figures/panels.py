@@ -59,31 +59,6 @@ def banner(tone: str, title: object, *lines: object) -> Markup:
     return tag(f"div.card.{tone}", tag("div.title", prose(title)), paragraphs)
 
 
-def heading(run: Assessment) -> Markup:
-    about = run.description
-    facts = {
-        "Steps": f"{run.steps:,}",
-        **{f"Final loss ({model})": value_text(one) for model, one in run.final_losses.items()},
-        "Final loss": "" if run.final_losses else value_text(run.final_loss),
-        "Ranks": f"{run.world_size:,}" if run.world_size else "",
-        "Layout": run.layout if run.world_size > 1 else "",
-        "Started (UTC)": time_text(about.started_at),
-        "Took": phrases.duration(max(0, run.ended_at - about.started_at))
-        if run.ended_at and about.started_at
-        else "",
-        "Attempts": run.attempts if run.attempts > 1 else "",
-        "Project": about.project,
-        "Id": run.run_id,
-    }
-    tags = [tag("span.pill.quiet", name) for name in [*about.tags, *["archived"] * about.archived]]
-    shown = [tag("div", tag("dt", k), tag("dd", v, data_fact=k)) for k, v in facts.items() if v]
-    return join(
-        tag("div.heading", tag("h1", about.name or run.run_id), status_pill(run.status), tags),
-        tag("dl.facts", shown),
-        about.notes and tag("p.notes", about.notes),
-    )
-
-
 def finding_card(
     finding: Finding, members: Sequence[Member] = (), run_id: str | None = None
 ) -> Markup:
@@ -227,11 +202,13 @@ def about_panel(run: Assessment) -> Markup:
         "Summary": about.summary,
         "Command and environment": started | about.provenance,
     }
-    return join(
-        folded(title, table((), ((k, value_text(v)) for k, v in flatten(values)), ".pairs"))
-        for title, values in parts.items()
-        if values
-    )
+    rows = {title: [(k, value_text(v)) for k, v in flatten(own)] for title, own in parts.items()}
+    sections = [
+        folded(title, table((), own, ".pairs"), is_open=title == "Config")
+        for title, own in rows.items()
+        if own
+    ]
+    return tag("div.columns.about", sections[:1], tag("div", sections[1:]))
 
 
 def console_panel(lines: Sequence[Line], url: str | None = None, marked: str = "") -> Markup:

@@ -99,7 +99,11 @@ def blank(height: int = 270, x_title: str = "", **layout: Any) -> go.Figure:
             "showlegend": True,
             "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
             "xaxis": axis
-            | {"title": {"text": x_title, "standoff": 4, "font": {"size": 12}}, "exponentformat": "SI", "minexponent": 4},
+            | {
+                "title": {"text": x_title, "standoff": 4, "font": {"size": 12}},
+                "exponentformat": "SI",
+                "minexponent": 4,
+            },
             "yaxis": axis | {"fixedrange": True},
             # What the reader has set stays when a live chart is redrawn.
             "uirevision": "kept",
