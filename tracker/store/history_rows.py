@@ -1,0 +1,165 @@
+"""What runs recorded, as rows of values that share a step: the queries behind `history()`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import pandas as pd
+
+from tracker.store.connection import Row, literal
+from tracker.store.run_list import NEWEST_FIRST
+from tracker.store.series import STEP_COLUMNS
+from tracker.store.store import Store
+
+PAGE_VALUES = 1_000_000
+
+
+class Stream(Enum):
+    """Each is a query for single values. Those with the same `part` and `step` make a row."""
+
+    # A job may go on from a checkpoint while its script counts steps from the start again. Those
+    # are other steps than the earlier ones of the same number, so they get a `part` of their own.
+    LOGGED = """WITH logged AS NOT MATERIALIZED (
+            SELECT run_id, attempt, rank, step, time, key, value, NULL AS media
+            FROM internal.all_metrics WHERE {runs}
+            UNION ALL SELECT run_id, attempt, rank, step, time, key, NULL, [kind, data::VARCHAR]
+            FROM internal.all_media WHERE {runs}
+        ), firsts AS (
+            SELECT run_id, attempt, min(step) AS step FROM logged
+            WHERE run_id IN (SELECT run_id FROM internal.attempts WHERE start > 0) GROUP BY ALL
+        ), restarts AS (
+            SELECT *, start > 0 AND step <= first(step) OVER earlier AND count(*) OVER earlier > 1
+                AS counts_anew
+            FROM firsts JOIN internal.attempts USING (run_id, attempt)
+            WINDOW earlier AS (PARTITION BY run_id ORDER BY attempt)
+        ), parts AS (
+            SELECT run_id, attempt,
+                count(*) FILTER (counts_anew) OVER (PARTITION BY run_id ORDER BY attempt) AS part
+            FROM restarts)
+        SELECT logged.* REPLACE (coalesce(step, 0) AS step), coalesce(part, 0) AS part
+        FROM logged LEFT JOIN parts USING (run_id, attempt) WHERE {rank}"""
+    # Models that take turns share a step, and a mean of their losses would mean nothing.
+    STEPS = f"""WITH own AS NOT MATERIALIZED (FROM steps WHERE {{runs}} AND {{rank}}), turns AS (
+            SELECT DISTINCT run_id, true AS takes_turns FROM own
+            GROUP BY run_id, attempt, rank HAVING min(model) != max(model)
+        ), means AS (
+            SELECT run_id, attempt, job_step AS step, if(takes_turns, model, NULL) AS which,
+                max(time) AS time, {", ".join(f"avg({c}) AS {c}" for c in STEP_COLUMNS)}
+            FROM own LEFT JOIN turns USING (run_id) GROUP BY ALL)
+        SELECT run_id, attempt, NULL::INT AS rank, step, time, concat_ws('.', name, which) AS key,
+            value, NULL::VARCHAR[] AS media, 0 AS part
+        FROM means UNPIVOT (value FOR name IN ({", ".join(STEP_COLUMNS)}))"""
+    SYSTEM = """SELECT run_id, attempt, rank, epoch_us(time) AS step, time, 'system.' || key AS key,
+            value, NULL::VARCHAR[] AS media,
+            dense_rank() OVER (PARTITION BY run_id ORDER BY rank, attempt, host, pid) AS part
+        FROM system WHERE {runs} AND {rank}"""
+
+
+@dataclass(frozen=True)
+class Selection:
+    run_ids: Sequence[str]
+    stream: Stream
+    keys: Sequence[str] = ()  # only the rows that have all of these, and only these values
+    rank: int | None = None
+    attempt: int | None = None
+    min_step: int | None = None
+    max_step: int | None = None  # excluded
+    part: int | None = None
+
+    @property
+    def sql(self) -> str:
+        rank = "true" if self.rank is None else f"rank = {self.rank:d}"
+        source = self.stream.value.format(runs=_among("run_id", self.run_ids), rank=rank)
+        limits = {
+            "attempt =": self.attempt,
+            "step >=": self.min_step,
+            "step <": self.max_step,
+            "part =": self.part,
+        }
+        tests = [f"{test} {limit:d}" for test, limit in limits.items() if limit is not None]
+        tests.append(_among("key", self.keys) if self.keys else "true")
+        return f"FROM ({source}) WHERE {' AND '.join(tests)}"
+
+
+def _among(column: str, texts: Sequence[str]) -> str:
+    return f"{column} IN ({', '.join(map(literal, texts)) or 'NULL'})"
+
+
+def values(store: Store, selection: Selection, samples: int | None = None) -> pd.DataFrame:
+    """A row per value, ordered by `row`, which counts the history's rows from 0.
+
+    With `samples`, that many rows of each run, evenly spaced from its first to its last. Of several
+    values for one key and step, the latest attempt's wins, then the lowest rank's, then the last.
+    """
+    has_all = f"count(DISTINCT key) = {len(selection.keys)}" if len(selection.keys) > 1 else "true"
+    is_sampled = "true"
+    if samples is not None:
+        share = f"* {samples - 1:d} // greatest(total - 1, 1)"
+        is_sampled = f"later = 0 OR later {share} > (later - 1) {share}"
+    return store.frame(
+        f"""WITH points AS NOT MATERIALIZED ({selection.sql}), steps AS (
+            SELECT run_id, part, step, max(attempt) AS attempt, min(rank) AS rank,
+                epoch(max(time)) AS time, count(*) OVER (PARTITION BY run_id) AS total,
+                row_number() OVER (PARTITION BY run_id ORDER BY part DESC, step DESC) - 1 AS later
+            FROM points GROUP BY run_id, part, step HAVING {has_all}
+        ), chosen AS (
+            SELECT *, row_number() OVER (ORDER BY run_id, part, step) - 1 AS row
+            FROM steps WHERE {is_sampled}
+        ), winners AS (
+            SELECT row, key, arg_max({{'value': value, 'media': media}},
+                (points.attempt, -coalesce(points.rank, 2147483647), points.time, value)) AS winner
+            FROM points JOIN chosen USING (run_id, part, step) GROUP BY row, key)
+        SELECT row, run_id, step, attempt, rank, time, key, winner.value AS value,
+            winner.media[1] AS kind, winner.media[2] AS data
+        FROM winners JOIN chosen USING (row) ORDER BY row, key"""
+    )
+
+
+def pages(store: Store, selection: Selection) -> list[Selection]:
+    """One run's rows in order, in pieces that fit in memory."""
+    bounds = store.rows(
+        f"""SELECT part, min(step) AS min_step, max(step) + 1 AS max_step FROM (
+            SELECT part, step, sum(count(*)) OVER (ORDER BY part, step) // {PAGE_VALUES} AS page
+            FROM ({selection.sql}) GROUP BY part, step
+        ) GROUP BY part, page ORDER BY part, page"""
+    )
+    return [replace(selection, **one) for one in bounds]
+
+
+def having_values(store: Store, selection: Selection) -> set[str]:
+    return {row["run_id"] for row in store.rows(f"SELECT DISTINCT run_id FROM ({selection.sql})")}
+
+
+def last_rows(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
+    """The `step` and `time` at which each run's history ends, and whether it `is_logged`."""
+    ends = (
+        f"""SELECT run_id, attempt, {is_logged} AS is_logged, max({step}) AS step, max(time) AS time
+        FROM {view} WHERE {_among("run_id", run_ids)} GROUP BY ALL"""
+        for view, step, is_logged in (
+            ("metrics", "coalesce(step, 0)", True),
+            ("media", "coalesce(step, 0)", True),
+            ("steps", "job_step", False),
+        )
+    )
+    rows = store.rows(
+        f"""SELECT run_id, arg_max(step, (is_logged, attempt, step)) AS step,
+            epoch(arg_max(time, (is_logged, time))) AS time, bool_or(is_logged) AS is_logged
+        FROM ({" UNION ALL ".join(ends)}) GROUP BY run_id"""
+    )
+    return {row["run_id"]: row for row in rows}
+
+
+def origins(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
+    """Each run's `attempts`, `command` and `provenance`, which a list of runs leaves out."""
+    query = (
+        f"SELECT run_id, attempts, command, provenance FROM runs WHERE {_among('run_id', run_ids)}"
+    )
+    return {row["run_id"]: row for row in store.rows(query)}
+
+
+def references(store: Store) -> list[Row]:
+    """All that a run can be called by, newest run first."""
+    return store.rows(
+        f"""SELECT run_id, name, project, provenance->>'$.wandb.id' AS wandb_id
+        FROM runs {NEWEST_FIRST}"""
+    )
