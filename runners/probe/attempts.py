@@ -35,9 +35,7 @@ def claim(folder: str, rank: int, world_size: int, born: float | None = None) ->
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     launch, least = f"{world_size}-{restarts}", 0
     if variables.FIRST_ATTEMPT in os.environ:
-        if os.environ.get(variables.TRIAL, ".1").endswith(".1"):  # where earlier launches wrote
-            least = int(os.environ[variables.FIRST_ATTEMPT])
-        least += int(os.environ.get(variables.ROUND, restarts))
+        least = _first_attempt() + int(os.environ.get(variables.ROUND, restarts))
         launch += f"-{least}"
     try:
         with contextlib.suppress(FileExistsError):
@@ -48,6 +46,20 @@ def claim(folder: str, rank: int, world_size: int, born: float | None = None) ->
     except OSError:  # a file system without links
         return max(least, int(restarts)), rank
     return attempt, taken
+
+
+def attempt_of_driver(folder: str, born: float) -> int:
+    """That of the ranks which have started in its lifetime, or else of the next that will."""
+    claims, least = os.path.join(folder, "claims"), _first_attempt()
+    with contextlib.suppress(OSError, ValueError):
+        last = max(int(name) for name in os.listdir(claims) if name.isdigit())
+        return max(least, last + (os.lstat(f"{claims}/{last}").st_mtime < born))
+    return least
+
+
+def _first_attempt() -> int:
+    is_continued = os.environ.get(variables.TRIAL, ".1").endswith(".1")  # earlier launches wrote it
+    return int(os.environ.get(variables.FIRST_ATTEMPT, 0)) if is_continued else 0
 
 
 def _claim_rank(

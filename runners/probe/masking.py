@@ -30,7 +30,7 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 T = TypeVar("T")
 
 # A job may print at every step, so each slow pattern runs only on text that a quick test lets by.
-_LONG_WORD = re.compile(r"[\w-]{15}|-----")
+_LONG_WORD = re.compile(r"[\w-]{15}")
 _BEFORE_A_PREFIX = ("bearer", "authorization", "hooks", "telegram", "sig", "wandb login")
 _TOKEN_FORMATS = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -39,10 +39,10 @@ _TOKEN_FORMATS = re.compile(
       | xox[abeprs]-[\w-]{10,} | (?:nvapi|pypi|xai)-(?=[\w-]{0,40}[A-Z])[\w-]{40,}
       | (?:AKIA|ASIA)[A-Z0-9]{16} | (?:AIza|ya29\.)[\w-]{30,} | wandb_v1_\w{20,} | dapi[0-9a-f]{32}
       | (?<!-)eyJ[\w-]{8,2000}\.eyJ[\w-]{8,}\.[\w-]{8,}
-      | -----BEGIN[A-Z ]{1,20}PRIVATE\ KEY-----[^-]*(?:-[^-]+)*
     )""",
     re.VERBOSE,
 )
+_PRIVATE_KEY = re.compile(r"-----BEGIN[A-Z ]{1,20}PRIVATE KEY-----[^-]*(?:-[^-]+)*")
 _AFTER_PREFIX = re.compile(
     r"""(\bBearer\ +(?![a-z]{1,15}\b(?![\w./+=~%-]))
       | (?i:authorization)["']?:\ *["']?(?:Basic|Bearer|[Tt]oken)\ + | hooks\.slack\.com/
@@ -53,6 +53,7 @@ _AFTER_PREFIX = re.compile(
 )
 # A password may hold a slash, as one of AWS does; a port followed by a path is none.
 _URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?![0-9]*/)[^\s,\"']{1,256}|[^/\s,\"']+)(?=@)")
+_VARIABLE_LOGIN = re.compile(r"(?:(?:[a-z0-9-]{0,15}|\$?\{[\w.]+}|\$[A-Z_]+):)?(?:\$?\{[\w.]+}|\$[A-Z_]+)")
 _BARE_KEY = re.compile(r"[0-9a-f]{40}")  # W&B's, which only its place tells from a commit
 _BEFORE_A_BARE_KEY = ("login", "--relogin")
 _MIN_KNOWN_LENGTH = 8  # a shorter secret could be any word or number
@@ -284,14 +285,23 @@ def _masked_argument(previous: Any, argument: Any) -> Any:
     return _masked_text(argument, printed=False)
 
 
-def _masked_text(text: str, printed: bool) -> str:
+def mask_unnamed(text: str) -> str:
+    """Takes out the secrets that need no name beside them, except for private keys."""
+    return _masked_by_form(_known.hidden(text, printed=False))
+
+
+def _masked_by_form(text: str) -> str:
     if _LONG_WORD.search(text):
         text = _TOKEN_FORMATS.sub(MASK, text)
     lowered = text.lower()
     if any(mark in lowered for mark in _BEFORE_A_PREFIX):
         text = _AFTER_PREFIX.sub(rf"\1{MASK}", text)
-    if "@" in text:
-        text = _URL_LOGIN.sub(_masked_login, text)
+    return _URL_LOGIN.sub(_masked_login, text) if "@" in text and "://" in text else text
+
+
+def _masked_text(text: str, printed: bool) -> str:
+    text = _masked_by_form(_PRIVATE_KEY.sub(MASK, text) if "-----" in text else text)
+    lowered = text.lower()
     if not any(mark in lowered for mark in STEMS):
         return text
     pieces, done = [], 0
@@ -306,7 +316,7 @@ def _masked_login(login: re.Match[str]) -> str:
     """With no password it is a token over HTTP, and elsewhere a user or Azure's container."""
     over_http = login.string.endswith(("http://", "https://"), 0, login.start())
     is_kept = login[0] == "git" or not (":" in login[0] or over_http or is_generated(login[0]))
-    return login[0] if is_kept else MASK
+    return login[0] if is_kept or _VARIABLE_LOGIN.fullmatch(login[0]) else MASK
 
 
 def _end_of_secret(found: re.Match[str], printed: bool) -> int | None:

@@ -140,7 +140,7 @@ class Arguments(Instrument):
         if log.rank is not None and writer.expects_init and not writer.has_arguments():
             writer.write_arguments()
         elif self._is_users and log.rank is None and log.folder is not None:
-            is_the_script = log.is_open or _is_the_command(log.folder)
+            is_the_script = log.is_open or is_the_command(log.folder)
             if is_the_script and not writer.has_arguments():
                 writer.write_arguments()
 
@@ -157,7 +157,7 @@ def _is_launcher(home: dict[str, Any]) -> bool:
     return f"{name}.".startswith(_LAUNCHERS)
 
 
-def _is_the_command(folder: str) -> bool:
+def is_the_command(folder: str) -> bool:
     """Whether the supervisor itself started this process."""
     supervisor = f"supervisor-{host_in_name(socket.gethostname())}-{os.getppid()}-"
     try:

@@ -1,0 +1,1 @@
+"""The job's own files, and what its interpreter runs with."""

@@ -1,0 +1,138 @@
+"""Records the job's own files and its uncommitted diff, from rank 0 or the script's driver."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from ...attempts import attempt_of_driver
+from ...core import Instrument, Probe, Step
+from ...events import DiffEvent, SourceFile, SourcesEvent
+from ...process_log import launcher_rank
+from ..script.arguments import is_the_command
+from ..script.description import DescriptionWriter
+from .launch import Launch, handed_over
+from .project import Project
+
+_STORED = "code-stored"  # in a run's folder: the digests of the texts that its logs hold
+
+
+class Sources(Instrument):
+    name = "code"
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self.project, self._born = Project(), time.time()
+        self._launch: Launch | None = None
+        self._is_wanted = True
+        self._lock = threading.Lock()  # never waited for: any thread may import
+        self._log: str | None = None  # the one that has the following
+        self._written: dict[str, SourceFile] = {}
+        self._has_diff = False
+
+    def attach(self) -> None:
+        if not (launcher_rank() or (0,))[0]:
+            # Called before each source file is loaded, and gone from the stack when that runs.
+            self.probe.wrap_plain(self, SourceFileLoader, "path_stats", before=self._importing)
+            self.project.catch_up()
+
+    def on_init(self, is_wanted: bool, diff: DiffEvent | None) -> None:
+        """`init` has been called. With no supervisor, it brings the `diff`."""
+        self._is_wanted = is_wanted
+        if diff is not None:
+            self._launch, self._has_diff = Launch(diff), False
+        self.record()
+
+    def add(self, paths: Iterable[str]) -> None:
+        """`log_code` names files that the job need not have imported."""
+        self._is_wanted = True
+        for path in paths:
+            self.project.add_logged(path)
+        self.record()
+
+    def on_rank(self) -> None:
+        if not self.probe.instrument(DescriptionWriter).expects_init:  # which may decline
+            self.record()
+
+    def on_baseline(self, step: Step) -> None:
+        self.record()
+
+    def on_run(self) -> None:
+        self._launch = None
+
+    def on_exit(self) -> None:
+        log = self.probe.log
+        if log.rank is not None or self._log is not None:
+            self.record(is_last=True)
+        elif self._is_wanted and log.folder is not None and self._is_unrecorded_script(log.folder):
+            self._write(is_last=True)
+
+    def on_fork(self) -> None:
+        self._lock, self._log = threading.Lock(), None
+
+    def record(self, is_last: bool = False) -> None:
+        """What this process's log lacks. Without a log, its trial is not known yet."""
+        is_leader = self.probe.instrument(DescriptionWriter).is_leader
+        if self._is_wanted and is_leader and self.probe.log.path is not None:
+            self.project.catch_up()
+            self.project.read_notebook()
+            self._write(is_last)
+
+    def _importing(self, loader: Any, path: str) -> None:
+        is_the_jobs = self.project.importing(str(getattr(loader, "name", "")), os.fspath(path))
+        if is_the_jobs and self._is_wanted and self._log and self._log == self.probe.log.path:
+            self._write()
+
+    def _is_unrecorded_script(self, folder: str) -> bool:
+        """One that never came to train, or whose ranks run elsewhere, as under Ray."""
+        log = self.probe.log
+        is_the_job = log.is_open or ("torch" in sys.modules and is_the_command(folder))
+        if not (is_the_job and log.may_train() and self.probe.instrument(DescriptionWriter).is_leader):
+            return False
+        self.project.catch_up()
+        self.project.read_notebook()
+        main = [one for one in self.project.sources() if one.role in ("script", "notebook")]
+        return bool(main) and (log.is_open or main[0].digest not in _stored(folder))
+
+    def _write(self, is_last: bool = False) -> None:
+        log, lock = self.probe.log, self._lock
+        if log.folder is None or not lock.acquire(blocking=False):
+            return
+        try:
+            if self._log != log.path:
+                self._written, self._has_diff = {}, False
+            launch = self._launch = self._launch or handed_over(wait=is_last)
+            attempt = attempt_of_driver(log.folder, self._born) if log.rank is None else 0
+            for file in launch.files if launch else ():
+                self.project.add_launched(file)
+            if new := [one for one in self.project.sources() if self._written.get(one.path) is not one]:
+                self._written.update((file.path, file) for file in new)
+                self._emit(new, attempt, log.folder)
+            if launch and launch.diff and not self._has_diff:
+                diff, self._has_diff = launch.diff, True
+                self.probe.emit(DiffEvent(attempt=attempt, commit=diff.commit, files=diff.files))
+            self._log = log.path
+        finally:
+            lock.release()
+
+    def _emit(self, new: list[SourceFile], attempt: int, folder: str) -> None:
+        """A restart, or a rank after its driver, repeats only the names."""
+        stored = _stored(folder)
+        listed = [SourceFile(**vars(file)) for file in new]
+        for file in listed:
+            file.text = None if file.digest in stored else file.text
+        self.probe.emit(SourcesEvent(attempt=attempt, files=listed))
+        with contextlib.suppress(OSError), open(os.path.join(folder, _STORED), "a") as digests:
+            digests.write("".join(f"{file.digest}\n" for file in listed if file.text is not None))
+
+
+def _stored(folder: str) -> set[str]:
+    with contextlib.suppress(OSError), open(os.path.join(folder, _STORED), errors="replace") as file:
+        return set(file.read().split())
+    return set()
