@@ -2,18 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tracker.launch.options import Options
 from tracker.launch.supervisor_log import SupervisorLog
 from tracker.launch.tasks import Task, Warn
 from tracker.logs.compression import compress_logs
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe.events import SystemEvent, UpdateEvent
+from tracker.runners.probe.instruments.code import files
+from tracker.runners.probe.instruments.code.launch import Launch
 from tracker.runners.probe.variables import WARNED
 from tracker.runners.process.job import Job
 from tracker.runners.process.provenance import git_provenance
+from tracker.runners.process.repository import Repository
 from tracker.runners.process.resources import Resources
 
 if TYPE_CHECKING:
@@ -31,6 +35,25 @@ def record_git(log: SupervisorLog, warn: Warn) -> Task:
             log.write(UpdateEvent(provenance=facts))
 
     return Task("reading git", warn).start(record)
+
+
+def record_repository(
+    log: SupervisorLog, command: Sequence[str], options: Options, warn: Warn
+) -> Task:
+    """Writes the commit, and hands the diff and the files that the command names to the job."""
+
+    def record(path: str) -> None:
+        launch, is_wanted = Launch(), "code" not in options.switched_off()
+        try:
+            named = tuple(files.of_command(command)) if is_wanted else ()
+            repository = Repository.of(command)
+            launch = Launch(repository.diff() if repository and is_wanted else None, named)
+        finally:  # the job waits for it at its end
+            launch.write(path)
+        if repository and options.within is None:
+            log.write(UpdateEvent(provenance=repository.provenance()))
+
+    return Task("reading git", warn).start(lambda: log.launch_file and record(log.launch_file))
 
 
 def sample_resources(job: Job, log: SupervisorLog, warn: Warn) -> Task:

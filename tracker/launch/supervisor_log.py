@@ -23,6 +23,7 @@ from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe import events
 from tracker.runners.probe.attempts import claim_attempt
 from tracker.runners.probe.events import Event, KillEvent, ProcessEvent, ReapedEvent, RunEvent
+from tracker.runners.probe.instruments.code.launch import launch_path
 from tracker.runners.probe.log import Log, stamp
 from tracker.runners.probe.trials import buffer
 from tracker.runners.probe.trials.sweep import Sweep, SweepSettings, marks_of, name_of
@@ -41,6 +42,7 @@ class SupervisorLog:
         self.rank_pids: set[int] = set()  # on this host
         self.node, self.cache = node, DecodeCache()
         self.trials: list[Trial] = []
+        self.launch_file: str | None = None  # for a `Launch`, if rank 0 may be of this supervisor
         self._writer = node.writer if node else ProcessEvent(role="supervisor")
         self._launch = node.launch if node else 0
         self._lock = threading.RLock()
@@ -58,6 +60,9 @@ class SupervisorLog:
         firsts = [str(one.path) for one in dict.fromkeys([self.first.local, self.first.folder])]
         for first in firsts:
             os.makedirs(marks_of(first), exist_ok=True)
+        if not (self._writer.within and launcher.slurm and launcher.slurm.task):
+            self.launch_file = launch_path(firsts[0], self._launch)
+            Path(self.launch_file).touch()
         settings = SweepSettings(firsts, self._launch, name)
         if launcher.slurm and (launcher.is_one_of_tasks or self._writer.within):
             return settings._replace(task=launcher.slurm.task, apart=launcher.is_single_node)

@@ -41,6 +41,9 @@ class Environment(Instrument):
         self._log: str | None = None  # the one that has the following
         self._values: dict[str, str] = {}
 
+    def on_run(self) -> None:
+        self._born = time.time()
+
     def on_rank(self) -> None:
         self.record()
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ...events import SourceFile
 from ...secret_names import is_secret
+from ...stacks import is_own
 from .source_masking import mask_source
 
 MAX_FILE_BYTES = 1 << 20
@@ -124,6 +125,15 @@ def named_files(command: Sequence[str]) -> Iterator[str]:
         if is_code and not is_data and not (is_given_as_secret and not value.endswith(SCRIPTS)):
             yield os.path.abspath(os.path.expanduser(value.lstrip("@")))
         flag = "" if equals else flag
+
+
+def of_command(command: Sequence[str]) -> Iterator[SourceFile]:
+    """Those that it names, by their absolute paths."""
+    room = MAX_TOTAL_BYTES
+    for path in dict.fromkeys(filter(is_own, named_files(command))):
+        if room > 0 and (content := read(path)) is not None:
+            room -= len(content.data)
+            yield source_file(path, "config", content)
 
 
 def repository_of(folder: str) -> str | None:

@@ -126,8 +126,7 @@ class Project:
             self._bytes -= len(before.content.data)
         elif len(self._read) >= files.MAX_FILES:
             path, read = os.path.abspath("…"), _Read(read.role, "", Content(refusal=files.TOO_MANY))
-        is_over = self._bytes + len(read.content.data) > files.MAX_TOTAL_BYTES
-        if is_over and read.role != "config":
+        if self._bytes + len(read.content.data) > files.MAX_TOTAL_BYTES:
             read = read._replace(content=Content(refusal=files.NO_ROOM))
         self._bytes += len(read.content.data)
         self._read[path] = read

@@ -64,7 +64,7 @@ class Sources(Instrument):
         self.record()
 
     def on_run(self) -> None:
-        self._launch = None
+        self._launch, self._born = None, time.time()
 
     def on_exit(self) -> None:
         log = self.probe.log
