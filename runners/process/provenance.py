@@ -1,5 +1,7 @@
 """What it takes to tell later which code ran, and where. Nothing in it is a secret."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import os
@@ -27,7 +29,8 @@ _TOOL_LIMIT_S = 5
 def default_name(command: Sequence[str]) -> str:
     """The script or module that the command runs, or else the program."""
     words = [word for argument in mask(command) for word in argument.split()]
-    for previous, word in zip(["", *words], words, strict=False):
+    for index, word in enumerate(words):
+        previous = words[index - 1] if index else ""
         if word.endswith(_SCRIPT_SUFFIXES):
             return Path(word).stem
         is_module = previous in ("-m", "--module") and re.fullmatch(r"[A-Za-z_][\w.]*", word)

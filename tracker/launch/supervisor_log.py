@@ -143,7 +143,7 @@ class SupervisorLog:
 
     def _add(self, label: str, local: RunFolder, folder: RunFolder) -> Trial:
         writer = copy.copy(self._writer)
-        if "task" in label:
+        if label.count(".") == 2:  # a task's or a side run, which not every node takes part in
             writer.nodes = None
         trial = Trial(label, local, folder, writer, self.cache)
         with self._lock:
@@ -168,6 +168,8 @@ class SupervisorLog:
     def _is_overtaken(self, trial: Trial) -> bool:
         """A process that starts later may still restart or resume the latest of a series."""
         _, *task, number = trial.label.split(".")
+        if task and task[0].startswith("side"):  # it has no later one, and ends with `finish`
+            return all(one and one.dismissed for one in trial.exits(self._reaped))
         others = (other.label.split(".") for other in self.trials)
         return any(theirs == task and int(n) > int(number) for _, *theirs, n in others)
 
