@@ -18,7 +18,7 @@ _BUSY = (429, 502, 503)  # only these say that the server did not take the post
 _MAX_CHARACTERS = 3000
 _TYPES = {"error": "failure", "warning": "warning", "info": "info", "success": "success"}
 # What Discord, Teams and Mattermost take for a call to people, even in plain text.
-_MENTION = re.compile(r"@(?=everyone|here|channel|all)|<(?=@|at\b)", re.IGNORECASE)
+_MENTION = re.compile(r"@|<(?=at\b)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,13 @@ def destination(url: str, retries: int = _RETRIES) -> tuple[str, Send]:
         default_service_retry=retries,
         default_service_wait=_RETRY_PAUSE_S,
     )
-    if service := apprise.Apprise.instantiate(url, asset=asset):
+    settings = apprise.plugins.url_to_dict(url)
+    if settings and settings["schema"] == "discord":
+        # Discord reads even plain text as Markdown, and only under this format is it escaped.
+        settings.setdefault("format", "markdown")
+    if settings and (
+        service := apprise.Apprise.instantiate({"overflow": "truncate"} | settings, asset=asset)
+    ):
         return str(service.service_name), lambda message: _notify(service, message)
     try:
         address = urllib3.util.parse_url(url)
@@ -61,8 +67,6 @@ def _notify(service: apprise.NotifyBase, message: Message) -> None:
     # Apprise escapes a body for each service, but hands a title to Teams as Markdown.
     has_subject = isinstance(service, apprise.plugins.email.NotifyEmail)
     text = message.text if has_subject else f"{message.title}\n{message.text}"
-    if service.overflow_mode == apprise.OverflowMode.UPSTREAM:  # the service would refuse it
-        service.overflow_mode = apprise.OverflowMode.TRUNCATE
     result = apprise.Apprise(service).notify(
         text if has_subject else _MENTION.sub("\\g<0>\N{ZERO WIDTH SPACE}", text),
         " ".join(message.title.split()) if has_subject else "",
@@ -90,7 +94,8 @@ def _post(url: str, message: Message, retries: int) -> None:
         raise_on_status=False,
     )
     with requests.Session() as session:
-        session.mount(url.partition(":")[0], requests.adapters.HTTPAdapter(max_retries=retry))
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
         try:
             answer = session.post(url, json=payload, timeout=_TIMEOUT_S)
         except requests.RequestException as error:

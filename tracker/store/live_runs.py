@@ -7,7 +7,7 @@ from tracker.store.connection import literal
 from tracker.store.store import Store
 
 ENDED_WITHIN_S = 15 * 60  # long enough for a scrape, and a rule, to notice how a run ended
-_RECENT_STEPS = 1000  # in which a loss is looked for; a rank that has stopped holds `reached` back
+_RECENT_STEPS = 1000  # in which a loss is looked for
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class LiveRun:
     steps: int
     started: float | None  # Unix time
     last_step: float | None  # Unix time; of a run that only logs, that of its last value
-    loss: float | None  # the mean over the ranks at the last step that all of them reported
+    loss: float | None  # at the last step, as the mean over the ranks that have reported it
     findings: list[tuple[str, str, int]]  # kind, severity, and how many are unresolved
 
 
@@ -34,18 +34,11 @@ def live_runs(store: Store) -> list[LiveRun]:
         return []
     chosen = f"run_id IN ({', '.join(literal(run['run_id']) for run in runs)})"
     latest = store.rows(
-        f"""WITH recent AS (
-            SELECT run_id, step, time, loss FROM steps JOIN (
-                SELECT run_id, attempt, min(steps) FILTER (steps > 0) AS reached FROM ranks
-                WHERE {chosen} GROUP BY ALL HAVING reached IS NOT NULL
-                QUALIFY attempt = max(attempt) OVER (PARTITION BY run_id)
-            ) USING (run_id, attempt)
-            WHERE {chosen} AND step BETWEEN reached - {_RECENT_STEPS} AND reached
-        ), by_step AS (
-            SELECT run_id, step, avg(loss) AS loss, max(time) AS time FROM recent GROUP BY ALL
-        )
-        SELECT run_id, arg_max(loss, step) AS loss, epoch(max(time)) AS time
-        FROM by_step GROUP BY run_id"""
+        f"""SELECT run_id, arg_max(loss, (attempt, step)) AS loss, epoch(max(time)) AS time FROM (
+            SELECT run_id, attempt, step, avg(loss) AS loss, max(time) AS time FROM steps
+            JOIN (SELECT run_id, steps AS reached FROM runs) USING (run_id)
+            WHERE {chosen} AND job_step > reached - {_RECENT_STEPS} GROUP BY ALL
+        ) GROUP BY run_id"""
     )
     last = {row["run_id"]: (row["time"], row["loss"]) for row in latest}
     if only_log := [literal(run["run_id"]) for run in runs if run["run_id"] not in last]:

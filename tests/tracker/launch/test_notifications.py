@@ -177,7 +177,7 @@ def test_thresholds_findings_and_a_failure_are_sent_once_and_in_order(cli, data,
     assert "non_finite: The loss was NaN" in end["text"]
     assert "Not checked: the alert typo < 1: no metric of that name was logged." in run.output
     assert run.output.count("WARNING alert at step 30") == 1
-    assert cli.json("sql", "SELECT step, source, title FROM alerts") == [
+    assert cli.sql("SELECT step, source, title FROM alerts") == [
         {"step": 30, "source": "threshold", "title": "eval/loss > 2.5"}
     ]
     assert not any(b"s3cret" in f.read_bytes() for f in data.path.rglob("*") if f.is_file())
