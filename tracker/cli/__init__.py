@@ -24,6 +24,7 @@ COMMANDS = {
     "compare": "compare:compare",
     "fingerprint": "compare:fingerprint",
     "checkpoint": "checkpoint:command",
+    "files": "files:command",
     "sql": "sql:command",
     "dashboard": "dashboard:dashboard",
     "report": "dashboard:write_report",
