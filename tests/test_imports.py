@@ -18,7 +18,7 @@ LAYERS = """
     api detectors
     integrations monitor
     store
-    compare exporters lineage
+    compare exporters lineage reading
     importers render
     dashboard history launch testing
     demo pytest_plugin

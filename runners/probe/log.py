@@ -77,7 +77,8 @@ def warn(message: str) -> None:
 
 
 def stamp() -> float:
-    return time.time_ns() // 100_000 / 10_000
+    # Fine enough to order two values that are logged under one key and step.
+    return time.time_ns() // 1000 / 1_000_000
 
 
 def host_in_name(host: str) -> str:
