@@ -7,15 +7,25 @@ first use.
 import importlib
 from typing import Any
 
+from tracker.runners.probe.hooks import report_to as _report_to
+
 __version__ = "0.1.0"
 
 _NAMES = {
+    "tracker.api.alerts": ("AlertLevel",),
+    "tracker.api.clips": ("Audio", "Video"),
     "tracker.api.config": ("Config",),
-    "tracker.api.media": ("Histogram", "Image", "Text"),
+    "tracker.api.figures": ("Plotly",),
+    "tracker.api.media": ("Histogram", "Html", "Image", "Text"),
     "tracker.api.run": ("Run",),
-    "tracker.api.session": ("init", "log", "finish", "define_metric", "run", "config", "summary"),
+    "tracker.api.session": (
+        *("init", "log", "finish", "define_metric", "alert", "save", "restore"),
+        *("run", "config", "summary"),
+    ),
+    "tracker.api.settings": ("Settings", "setup"),
+    "tracker.api.table": ("Table",),
     "tracker.api.wandb_aliases": (
-        *("Error", "errors", "data_types", "sdk", "wandb_sdk", "wandb_run"),
+        *("Error", "errors", "data_types", "plot", "sdk", "wandb_sdk", "wandb_run"),
         *("join", "login", "unwatch", "util", "termlog", "termwarn", "termerror"),
     ),
     "tracker.api.watch": ("watch",),
@@ -23,6 +33,8 @@ _NAMES = {
     "tracker.store": ("sql",),
 }
 _CHANGING = ("run", "config", "summary")  # with each `init` and `finish`
+
+_report_to.offer()
 
 
 def __getattr__(name: str) -> Any:

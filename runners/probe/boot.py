@@ -17,6 +17,10 @@ if __name__ == "sitecustomize" and sys.version_info[0] >= 3:
             elif "TRACKER_SHARED_FOLDER" in os.environ and not os.path.isdir(_folder):
                 _folder = os.environ["TRACKER_RUN_FOLDER"] = os.environ["TRACKER_SHARED_FOLDER"]
             __import__(_PACKAGE + ".startup").startup.install(_folder)
+            sys.meta_path.insert(
+                0, __import__(_PACKAGE + ".hooks.api_finder").hooks.api_finder.ApiFinder()
+            )
+            __import__(_PACKAGE + ".hooks.report_to").hooks.report_to.offer()
             _home = os.path.dirname(__file__)
             sys.path_importer_cache[_home] = __import__(_PACKAGE).hooks.imports.NothingElse()
         except Exception as _error:

@@ -36,13 +36,13 @@ def relay(spool: str) -> str:
 
 def _exec_under(supervisor: list[str]) -> None:
     with contextlib.suppress(OSError):
-        arguments = _arguments()
+        arguments = own_arguments()
         flags, program = python_options(arguments)
         if program and "i" not in flags and not _NOT_A_JOB.fullmatch(os.path.basename(program)):
             os.execv(supervisor[0], [*supervisor, sys.executable, *arguments])
 
 
-def _arguments() -> list[str]:
+def own_arguments() -> list[str]:
     if hasattr(sys, "orig_argv"):
         return sys.orig_argv[1:]
     with open("/proc/self/cmdline", "rb") as file:

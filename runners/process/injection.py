@@ -10,8 +10,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..probe import variables
+from ..probe.hooks.api_finder import API
 
 _SOURCE = Path(__file__).resolve().parents[1] / "probe"
+_PACKAGE = Path(__file__).absolute().parents[2]
+# What `import tracker` needs in a job, besides the probe. All of it keeps to Python 3.9.
+API_FILES = (
+    *("__init__.py", "errors.py", "pytest_plugin.py", "api/*.py", "integrations/*.py"),
+    *("analysis/__init__.py", "analysis/description.py", "analysis/phrases.py"),
+    *("logs/__init__.py", "logs/chunks.py", "logs/folder.py"),
+    *("runners/__init__.py", "runners/process/__init__.py", "runners/process/provenance.py"),
+)
 _OF_ANOTHER_RUN = {
     *(variables.RANK_TAKEN, variables.NODE, variables.FIRST_ATTEMPT),
     *(variables.ROUND, variables.RELAY, variables.SHARED_FOLDER),
@@ -105,4 +114,7 @@ def _probe_files() -> dict[str, bytes]:
         name = path.relative_to(_SOURCE)
         if "__pycache__" not in name.parts and path.is_file():
             files[f"{variables.PACKAGE}/{name}"] = path.read_bytes()
+    for pattern in API_FILES:
+        for path in sorted(_PACKAGE.glob(pattern)):
+            files[f"{API}/{path.relative_to(_PACKAGE)}"] = path.read_bytes()
     return files

@@ -1,5 +1,7 @@
 """A run's name, tags, config and the like, folded from its `run` and `update` events."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -28,7 +30,7 @@ class Description:
     # When the job last set each editable field, and each tag as `tags/<tag>`.
     said_at: dict[str, float] = field(default_factory=dict, compare=False)
 
-    def edited(self, edit: UpdateEvent) -> "Description":
+    def edited(self, edit: UpdateEvent) -> Description:
         """With a person's edit, except for what the job has set since."""
         newer = {key for key, time in self.said_at.items() if time > edit.time}
         after = describe([edit], self)
@@ -44,7 +46,7 @@ class Description:
         return asdict(self) | {"settings": self.settings.as_dict()}
 
     @staticmethod
-    def from_json(data: dict[str, Any]) -> "Description":
+    def from_json(data: dict[str, Any]) -> Description:
         return replace(Description(**data), settings=RunSettings(**data["settings"]))
 
 

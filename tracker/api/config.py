@@ -1,8 +1,9 @@
 """A run's config and summary: dicts that record what is put into them."""
 
+from __future__ import annotations
+
 import json
 import os
-import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ def settings_in(source: Any) -> dict[str, Any]:
     if source is None:
         return {}
     try:
-        if isinstance(source, str | os.PathLike):
+        if isinstance(source, (str, os.PathLike)):
             source = _parse(Path(source))
         found = dict(source) if type(source) in (list, tuple) else entries(source)
         if found is None:
@@ -38,8 +39,12 @@ def default_settings() -> dict[str, Any]:
 
 def _parse(path: Path) -> Any:
     text = path.read_text(encoding="utf-8-sig")
-    if path.suffix in (".json", ".toml"):
-        return json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
+    if path.suffix == ".json":
+        return json.loads(text)
+    if path.suffix == ".toml":
+        import tomllib
+
+        return tomllib.loads(text)
     import yaml
 
     settings = {**(yaml.safe_load(text) or {})}
@@ -84,7 +89,7 @@ class Config(dict[str, Any]):
 
     def update(self, /, *given: Any, allow_val_change: bool | None = None, **named: Any) -> None:
         """As a dict's, or as W&B's `update(d, allow_val_change)`. A value may always change."""
-        if not given and named.keys() == {"d"} and not isinstance(named["d"], int | float | list):
+        if not given and named.keys() == {"d"} and not isinstance(named["d"], (int, float, list)):
             given, named = (named["d"],), {}
         changes = settings_in(given[0] if given else None) | named
         super().update(changes)

@@ -1,4 +1,6 @@
-"""Finds the rank and the run of a process that calls `init` with no supervisor."""
+"""Finds the run of a process that calls `init` with no supervisor."""
+
+from __future__ import annotations
 
 import os
 import secrets
@@ -6,27 +8,17 @@ import socket
 import time
 from pathlib import Path
 
+from tracker.api.recording import own_rank
 from tracker.logs.run_ids import digest, launches_folder, run_id_at
 from tracker.runners.probe.attempts import agree
-from tracker.runners.probe.process_log import group_rank, launcher_rank, spawn_frame
 from tracker.storage import Folder
 
 _AGENT_SPREAD_S = 2  # by which a turn may seem older than the torchrun that took it
 _START_SPREAD_S = 300  # between ranks that no agent starts together
 
 
-def own_rank() -> int | None:
-    """This process's rank, as far as it can be known before it trains. None: it is on its own."""
-    if place := group_rank() or launcher_rank():
-        return place[0]
-    # `mp.spawn` also runs jobs that have nothing in common.
-    frame = spawn_frame() if "MASTER_PORT" in os.environ else None
-    index = frame.f_locals.get("i") if frame else None
-    return index if isinstance(index, int) else None
-
-
-def shared_run_id(data: Path, nth: int) -> str | None:
-    """The id of the `nth` run that this launch starts, or None for a process on its own."""
+def shared_run_id(data: Path, nth: str) -> str | None:
+    """The id of the run that this launch calls `nth`, or None for a process on its own."""
     rank, environ = own_rank(), os.environ
     if rank is None:
         return None

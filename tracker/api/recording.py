@@ -1,32 +1,40 @@
-"""Connects `init` to the probe: the one that `tracker run` loaded, or one that it starts itself."""
+"""Connects a `Run` to the probe: the one that `tracker run` loaded, or this package's own."""
 
-import functools
+from __future__ import annotations
+
 import os
-import secrets
 import sys
+import threading
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Optional, TypeVar
 
-from tracker import __version__
 from tracker.analysis.description import Description, describe
-from tracker.api.watcher_process import end_runs, watcher_process
-from tracker.logs.folder import DataFolder, RunFolder
+from tracker.logs.folder import RunFolder
 from tracker.runners.probe import variables
 from tracker.runners.probe.core import Instrument, Probe
-from tracker.runners.probe.events import ExitEvent, RunEvent, UpdateEvent
-from tracker.runners.probe.instruments.script.console import Console
+from tracker.runners.probe.events import RunEvent, UpdateEvent
 from tracker.runners.probe.instruments.script.description import DescriptionWriter
 from tracker.runners.probe.instruments.script.metrics import Metrics
-from tracker.runners.probe.instruments.script.system import System
-from tracker.runners.probe.log import stamp
-from tracker.runners.probe.process_log import group_rank, launcher_rank
+from tracker.runners.probe.process_log import group_rank, launcher_rank, spawn_frame
 from tracker.runners.probe.trials.instrument import Trials
-from tracker.runners.process.injection import path_with_probe, recording_environment
-from tracker.runners.process.provenance import git_provenance, provenance
 
-Keys = Collection[str] | None
+Keys = Optional[Collection[str]]  # noqa: UP045 (Python 3.9)
 T = TypeVar("T", bound=Instrument)
+
+# Held while a run is opened or finished, which threads may do at the same time.
+lock = threading.RLock()
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def own_rank() -> int | None:
+    """This process's rank, as far as it can be known before it trains. None: it is on its own."""
+    if place := group_rank() or launcher_rank():
+        return place[0]
+    # `mp.spawn` also runs jobs that have nothing in common.
+    frame = spawn_frame() if "MASTER_PORT" in os.environ else None
+    index = frame.f_locals.get("i") if frame else None
+    return index if isinstance(index, int) else None
 
 
 def enclosing_run() -> Path | None:
@@ -45,9 +53,24 @@ def installed_probe(folder: Path) -> Probe:
     return probe
 
 
+def main_probe() -> Probe:
+    """The process's own. Between runs it records nothing."""
+    probe = installed_probe(enclosing_run() or Path(os.devnull))
+    if probe.log.folder == os.devnull:
+        probe.move_to(None)
+    return probe
+
+
+def trials_of(probe: Probe) -> Trials:
+    return instrument_of(probe, Trials)
+
+
 def instrument_of(probe: Probe, kind: type[T]) -> T:
     """`probe.instrument`, whichever of its two names the probe was loaded under."""
-    module = type(probe).__module__.removesuffix("core") + kind.__module__.partition("probe.")[2]
+    module = (
+        type(probe.log).__module__.removesuffix("process_log")
+        + kind.__module__.partition("probe.")[2]
+    )
     found: T = probe.instrument(getattr(sys.modules[module], kind.__name__))
     return found
 
@@ -56,12 +79,14 @@ class Recording:
     """This process's part in a run that someone else started, and will end."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._connect(installed_probe(folder), folder)
+        self._trials = trials_of(self.probe)
+
+    def _connect(self, probe: Probe, folder: Path) -> None:
+        self.probe, self._folder = probe, folder
         self._described = Description()
-        self.probe = installed_probe(folder)
         self.metrics = instrument_of(self.probe, Metrics)
         self.writer = instrument_of(self.probe, DescriptionWriter)
-        self._trials = instrument_of(self.probe, Trials)
 
     @property
     def folder(self) -> Path:
@@ -73,6 +98,21 @@ class Recording:
         """The folder for the script's own files."""
         shared = variables.UNSUPERVISED in os.environ and os.environ.get(variables.SHARED_FOLDER)
         return RunFolder(Path(shared or self.folder)).files
+
+    def begin(self, name: str) -> None:
+        """Write the `run` event of a run that `init` starts."""
+        if self.writer.is_leader:
+            event = self.launch()
+            event.name = name
+            self.probe.emit(event)
+            self.writer.claim("name")
+        else:
+            self.probe.emit(RunEvent())
+            self.describe(UpdateEvent(name=name))
+
+    def launch(self) -> RunEvent:
+        """How the run was started, where no supervisor says so."""
+        return RunEvent()
 
     def declare(self, run_id: str | None) -> None:
         """`init` has been called, which after a `finish` begins the next trial."""
@@ -100,85 +140,22 @@ class Recording:
         self.probe.guard.run(self._trials.name, self._trials.finish, code)
 
 
-class StandaloneRecording(Recording):
-    """A run that `init` starts, with no supervisor."""
+class SideRecording(Recording):
+    """A run that is open beside the one that gets the process's steps."""
 
-    def __init__(self, data: DataFolder, run_id: str | None, rank: int | None) -> None:
-        is_shared = run_id is not None  # with other ranks, or with earlier attempts
-        began, is_leader, run_id = stamp(), not rank, run_id or secrets.token_hex(5)
-        search_path = _search_path_if_remote(data.path, os.environ.get("PYTHONPATH", ""))
-        watcher = watcher_process() if search_path else None
-        facts: dict[str, Any] = {"data": str(data.path), "pid": os.getpid(), "time": began}
-        if watcher is None:
-            folder = data.new_run(run_id).path
-            watcher = watcher_process() if is_leader and not search_path else None
-        else:
-            folder = _spool(data, run_id, is_shared)
-            facts["spool"] = str(folder.parent)
-        wanted = recording_environment(data.path, folder, os.environ, search_path)
-        wanted[variables.UNSUPERVISED] = "1"
-        if "spool" in facts:
-            wanted[variables.SHARED_FOLDER] = str(data.run(run_id).path)
-        if watcher is not None:
-            watcher.watch(run_id, leads=is_leader, **facts)
-        changed = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
-        self._before = {name: os.environ.get(name) for name in changed}
-        self._pid = os.getpid()
-        os.environ.update(changed)
+    def __init__(self, main: Probe, folder: Path, is_own: bool = True) -> None:
+        self._side_runs = trials_of(main).side_runs
+        self._side_run = self._side_runs.open(str(folder), is_own)
+        self._connect(self._side_run, folder)
 
-        super().__init__(folder)
-        self._console = instrument_of(self.probe, Console)
-        self._system = instrument_of(self.probe, System)
-        if self.probe.log.folder != str(folder):
-            self.probe.move_to(str(folder))
-            self._console.reset()
-            self.probe.tell("on_run")
-        self.metrics.reset(alone=rank is None)
-        self.writer.reset()
-        if group_rank() or launcher_rank():
-            self.probe.take_rank()
-        self.probe.guard.run(self._system.name, self._system.on_rank)
+    @property
+    def files(self) -> Path:
+        return RunFolder(self.folder).files
 
     def begin(self, name: str) -> None:
-        """Write the `run` event. Rank 0 says how the run was started."""
-        if not self.writer.is_leader:
-            self.probe.emit(RunEvent())
-            self.describe(UpdateEvent(name=name))
-            return
-        facts = provenance(sys.orig_argv, os.environ) | git_provenance() | {"tracker": __version__}
-        self.probe.emit(RunEvent(name=name, command=sys.orig_argv, provenance=facts))
-        self.writer.claim("name")
+        if group_rank() or launcher_rank():
+            self.probe.take_rank()
+        super().begin(name)
 
     def end(self, code: int) -> None:
-        super().end(code)
-        if os.getpid() != self._pid:  # a forked child, which ends no more than its own part
-            return
-        for instrument in (self._system, self._console):
-            self.probe.guard.run(instrument.name, instrument.on_exit)
-        self.probe.emit(ExitEvent(code=code))
-        self.probe.move_to(None)
-        for name, value in self._before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-        end_runs()
-
-
-@functools.cache
-def _search_path_if_remote(data: Path, search_path: str) -> str | None:
-    """PYTHONPATH with the probe, if the data folder may stall. Only a first `init` waits for it."""
-    from tracker.logs.mounts import spool_is_nearer
-
-    return path_with_probe(data, search_path) if spool_is_nearer(data) else None
-
-
-def _spool(data: DataFolder, run_id: str, is_shared: bool) -> Path:
-    from tracker.logs.mounts import new_spool
-
-    spool = new_spool(run_id).path
-    if is_shared:  # attempts are numbered where all can see
-        claims = data.new_run(run_id).path / "claims"
-        claims.mkdir(exist_ok=True)
-        (spool / claims.name).symlink_to(claims)
-    return spool
+        self._side_runs.finish(self._side_run, code)

@@ -1,16 +1,31 @@
-"""Reads where a run that is being resumed had got to."""
+"""Reads where a run that is being resumed had got to.
 
+It reads the few lines that it needs by itself, since a job may lack the decoder's library.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tracker.analysis.description import Description, describe
-from tracker.errors import UsageError
-from tracker.logs.folder import DataFolder, RunFolder, check_run_id
-from tracker.logs.reader import all_events, writer_of
-from tracker.runners.probe.events import MediaEvent, MetricsEvent, UpdateEvent
+from tracker.errors import TrackerError, UsageError
+from tracker.logs.folder import DataFolder, LogFile, RunFolder, check_run_id
+from tracker.runners.probe.events import FORMAT, MediaEvent, MetricsEvent, RunEvent, UpdateEvent
 from tracker.runners.probe.masking import is_masked
+
+_START = re.compile(rb'\{"crc":"([0-9a-f]{8})",("type":"(\w+)")')
+_STEP = re.compile(rb',"time":[^,]*,"step":(-?[0-9]+),')  # saves parsing a million lines
+_UPDATES, _LOGGED = (RunEvent.TYPE, UpdateEvent.TYPE), (MetricsEvent.TYPE, MediaEvent.TYPE)
+
+
+class Unreadable(TrackerError):
+    """A later version of tracker wrote the run."""
 
 
 def find_resumed(
@@ -22,19 +37,20 @@ def find_resumed(
     updates: list[UpdateEvent] = []
     next_step, exists = 0, False
     for log in logs:
-        writer = (first := writer_of(log)) and first.rank
+        writer = _writer(log).get("rank")
         if writer not in (None, 0, rank):
             continue
         # The logs of other ranks do not show an earlier attempt: they may have just started.
         exists |= writer == (rank or 0) or rank is None
-        for event in all_events(log):
-            if isinstance(event, UpdateEvent):
-                # `run.config` did not hold arguments and a framework's settings then either.
-                unasked = set(event.unasked)
-                event.config = {k: v for k, v in (event.config or {}).items() if k not in unasked}
-                updates.append(event)
-            elif isinstance(event, MetricsEvent | MediaEvent) and writer in (None, rank or 0):
-                next_step = max(next_step, (event.step or 0) + 1)
+        wanted = _UPDATES + _LOGGED if writer in (None, rank or 0) else _UPDATES
+        for kind, line, end in _lines(log, wanted):
+            if kind in _UPDATES:
+                updates.append(_update(json.loads(line)))
+            else:
+                step = (
+                    found[1] if (found := _STEP.match(line, end)) else json.loads(line).get("step")
+                )
+                next_step = max(next_step, int(step or 0) + 1)
     if resume == "must" and not exists and not (rank and logs):
         raise UsageError(f"resume='must', but {data.path} holds no run with the id {run_id!r}.")
     if resume == "never" and exists:
@@ -44,6 +60,49 @@ def find_resumed(
     return (readable, next_step) if exists else (None, 0)
 
 
+def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[dict[str, float]]:
+    """The values of a rank's earlier attempts, oldest first."""
+    # The job may write in a spool, which holds this launch alone.
+    homes = DataFolder.from_environment().run(folder.name), RunFolder(folder)
+    named = {log.name: log for home in homes for log in home.logs()}
+    named.pop(Path(own_log or "").stem, None)
+    writers = ((_writer(log), log) for log in named.values())
+    own = [(w["time"], log) for w, log in writers if w and (w.get("rank") or 0) == rank]
+    for _, log in sorted(own, key=lambda entry: entry[0]):
+        for _, line, _ in _lines(log, (MetricsEvent.TYPE,)):
+            values = json.loads(line).get("values") or {}
+            yield {key: float(v) if isinstance(v, str) else v for key, v in values.items()}
+
+
+def _lines(log: LogFile, kinds: tuple[str, ...]) -> Iterator[tuple[str, bytes, int]]:
+    """The intact events of these types: the type, the line, and where the type ends in it."""
+    with log.open() as file:
+        for line in file:
+            start = _START.match(line)
+            if start is None or (kind := start[3].decode()) not in kinds:
+                continue
+            if zlib.crc32(line[start.start(2) : -1]) == int(start[1], 16):
+                yield kind, line, start.end()
+
+
+def _writer(log: LogFile) -> dict[str, Any]:
+    """The fields of its `process` event. Empty if that is not there yet, or is damaged."""
+    first: dict[str, Any] = next((json.loads(line) for _, line, _ in _lines(log, ("process",))), {})
+    format = first.get("format", FORMAT)
+    if not isinstance(format, int) or format > FORMAT:
+        raise Unreadable(f"{log.path} has a later log format, {format}. Upgrade tracker.")
+    return first
+
+
+def _update(fields: dict[str, Any]) -> UpdateEvent:
+    event = UpdateEvent(**fields)
+    # `run.config` did not hold arguments and a framework's settings then either.
+    unasked = set(event.unasked)
+    event.config = {k: v for k, v in (event.config or {}).items() if k not in unasked}
+    event.settings = None
+    return event
+
+
 def _unmasked(config: dict[str, Any]) -> dict[str, Any]:
     """A secret was never stored, and the script must not take `***` for it."""
     return {
@@ -51,16 +110,3 @@ def _unmasked(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if isinstance(value, dict) or not is_masked(value)
     }
-
-
-def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[dict[str, float]]:
-    """The values of a rank's earlier attempts, oldest first."""
-    # The job may write in a spool, which holds this launch alone.
-    homes = DataFolder.from_environment().run(folder.name), RunFolder(folder)
-    named = {log.name: log for home in homes for log in home.logs()}
-    named.pop(Path(own_log or "").stem, None)
-    own = [
-        (w.time, log) for log in named.values() if (w := writer_of(log)) and (w.rank or 0) == rank
-    ]
-    for _, log in sorted(own, key=lambda entry: entry[0]):
-        yield from (event.values for event in all_events(log) if isinstance(event, MetricsEvent))

@@ -1,29 +1,32 @@
 """The run as a script sees it."""
 
-import itertools
+from __future__ import annotations
+
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TextIO
 
 from tracker.analysis.description import Description
+from tracker.api.alerts import AlertLimiter
 from tracker.api.config import Config, Summary, default_settings
-from tracker.api.launch import own_rank
-from tracker.api.media import Image, Media, Text, as_media
-from tracker.api.recording import Keys, Recording
+from tracker.api.files import SavedFiles
+from tracker.api.opening import stored_id
+from tracker.api.recording import Keys, Recording, lock, own_rank
+from tracker.api.restore import restore
+from tracker.api.resume import logged_before
+from tracker.api.run_media import holds_media, log_media
 from tracker.api.unsupported import ON_RUN, Unsupported, warn_unsupported
 from tracker.api.warning import warn_once
 from tracker.api.watch import watch
 from tracker.errors import TrackerError
-from tracker.runners.probe import limits
 from tracker.runners.probe.events import UpdateEvent
 from tracker.runners.probe.instruments.script.loggers import StepCounter
 from tracker.runners.probe.instruments.script.summary import statistics_in
 from tracker.runners.probe.instruments.script.values import MAX_INTEGER, plain, whole_number
 
 SOURCE = "tracker"
-_MAX_SUMMARY_TEXT = 200  # characters of logged text
 
 
 class Run:
@@ -38,7 +41,7 @@ class Run:
         run_id: str,
         description: Description,
         recording: Recording | None,
-        on_finish: Callable[["Run"], None],
+        on_finish: Callable[[Run], None],
         step: int = 0,
         resumed: bool = False,
     ) -> None:
@@ -55,7 +58,12 @@ class Run:
         self._config = Config(description.config.items(), self._set_config)
         self._summary = Summary(description.summary.items(), self._set_summary)
         self._last_logged = (step - 1, self.start_time) if step else None
-        self._has_defined = False
+        self._has_defined, self._alerts = False, AlertLimiter()
+        self._saved: SavedFiles | None = None
+
+    @property
+    def recording(self) -> Recording | None:
+        return self._recording
 
     def declare(self, given: UpdateEvent, job_type: Any, include: Keys, exclude: Keys) -> None:
         """Take what `init` was told."""
@@ -88,30 +96,11 @@ class Run:
             metrics = recording.metrics
             others = recording.probe.guard.run(metrics.name, metrics.record, data, step, SOURCE)
             if others:
-                for key, value in itertools.islice(_expand_lists(others), limits.KEYS + 1):
-                    self._log_media(recording, key, value, step)
+                log_media(recording, others, step)
         elif self.disabled:
             self._summary.update(data)
         else:
             warn_once("finished", f"run {self.id} has finished; what is logged to it is dropped.")
-
-    def _log_media(self, recording: Recording, key: str, value: Any, step: int) -> None:
-        if isinstance(value, Unsupported):  # it has said so itself
-            return
-        try:
-            media = as_media(value)
-            if media is None or media.problem is not None:
-                raise ValueError(media.problem if media else f"its type is {type(value).__name__}")
-            if not recording.metrics.keys.admits(key):
-                return
-            recording.metrics.record_media(media.event(key, step, recording.folder))
-        except (OSError, TypeError, ValueError) as error:
-            warn_once(f"key {key}", f"{key!r} cannot be logged: {error}. The job goes on.")
-            return
-        if isinstance(media, Text) and len(media.text) <= _MAX_SUMMARY_TEXT:
-            recording.metrics.summary.set({key: media.text})
-        for name in media.ignored if isinstance(media, Image) else ():
-            warn_unsupported(f"Image({name}=...)")
 
     def define_metric(
         self,
@@ -138,14 +127,39 @@ class Run:
 
     def _resume_statistics(self, recording: Recording) -> None:
         """The best value of a resumed or restarted run may lie in an earlier attempt."""
-        from tracker.api.resume import logged_before
-
         log = recording.probe.log
         rank = log.rank or own_rank() or 0
         try:
             recording.metrics.summary.resume(logged_before(recording.folder, rank, log.path))
         except (OSError, TrackerError) as error:
             warn_once("resume", f"the summary leaves out earlier attempts ({error}).")
+
+    def alert(self, title: Any, text: Any, level: Any = None, wait_duration: Any = None) -> None:
+        try:
+            event = self._alerts.event(title, text, level, wait_duration)
+        except (TypeError, ValueError) as error:
+            warn_once("alert", f"an alert is not sent: {error}. The job goes on.")
+            return
+        if event is not None and (recording := self._recording) is not None:
+            event.step = self.step
+            recording.probe.guard.run(recording.metrics.name, recording.metrics.emit, event)
+
+    def save(
+        self, glob_str: Any = None, base_path: Any = None, policy: str = "live", glob: bool = True
+    ) -> list[str]:
+        """Keep a copy of the files that match."""
+        if self._recording is None or glob_str is None:
+            return []
+        self._saved = self._saved or SavedFiles(self._recording)
+        return self._saved.save(glob_str, base_path, policy, glob)
+
+    def restore(
+        self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None
+    ) -> TextIO | None:
+        """A file that this run, or another, has saved."""
+        if self.disabled:
+            return None
+        return restore(name, run_path or stored_id(self.id), replace, root or self.dir)
 
     watch = staticmethod(watch)
 
@@ -154,18 +168,21 @@ class Run:
         """Every parameter is recorded without being asked for."""
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
-        if self._finished:
-            return
-        self._finished = True
-        if self._recording is not None:
-            recording, self._recording = self._recording, None
-            recording.end(whole_number(exit_code) or 0)
-            self._refresh_summary(recording)
-        self._on_finish(self)
+        with lock:
+            if self._finished:
+                return
+            self._finished = True
+            if self._recording is not None:
+                recording, self._recording = self._recording, None
+                if self._saved is not None:
+                    self._saved.close()
+                recording.end(whole_number(exit_code) or 0)
+                self._refresh_summary(recording)
+            self._on_finish(self)
 
     join = finish
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -233,6 +250,7 @@ class Run:
         """A folder for the script's own files."""
         if self._recording is not None:
             self._folder = self._recording.files
+            self._saved = self._saved or SavedFiles(self._recording)
         elif self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="tracker-"))
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -266,7 +284,10 @@ class Run:
     def _set_summary(self, values: dict[str, Any]) -> None:
         if self._recording is not None:
             metrics = self._recording.metrics
-            self._recording.probe.guard.run(metrics.name, metrics.set_summary, plain(values))
+            media = {key: value for key, value in values.items() if holds_media(value)}
+            log_media(self._recording, media.items(), self.step)
+            rest = plain({key: value for key, value in values.items() if key not in media})
+            self._recording.probe.guard.run(metrics.name, metrics.set_summary, rest)
 
     def __getattr__(self, name: str) -> Unsupported:
         if name not in ON_RUN:
@@ -275,20 +296,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name} ({self.id})>"
-
-
-def _expand_lists(
-    items: Iterable[tuple[str, Any]], within: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """A list of images or strings stands for each of them."""
-    for key, value in items:
-        if not (isinstance(value, list | tuple) and any(isinstance(v, Media | str) for v in value)):
-            yield key, value
-        elif len(within) < limits.NESTING and id(value) not in within:
-            numbered = ((f"{key}.{index}", item) for index, item in enumerate(value))
-            yield from _expand_lists(numbered, (*within, id(value)))
-        else:
-            warn_once("nesting", f"lists nested over {limits.NESTING} levels are not logged.")
 
 
 def tag_tuple(tags: Any) -> tuple[str, ...]:

@@ -1,38 +1,44 @@
-"""The process's current run, and the functions that `import tracker as wandb` expects."""
+"""The process's open runs, and the functions that `import tracker as wandb` expects."""
+
+from __future__ import annotations
 
 import copyreg
 import functools
-import hashlib
-import itertools
 import os
-import re
-import secrets
+import socket
 import sys
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tracker.analysis.description import Description
 from tracker.api.config import Config, settings_in
-from tracker.api.launch import own_rank, shared_run_id
-from tracker.api.recording import Keys, Recording, StandaloneRecording, enclosing_run
+from tracker.api.opening import (
+    Opened,
+    enclosing_run_is_taken,
+    join,
+    open_run,
+    stored_id,
+    unrecorded,
+)
+from tracker.api.recording import Keys, Recording, SideRecording, enclosing_run, lock, main_probe
+from tracker.api.restore import restore as restore_file
 from tracker.api.run import Run, tag_tuple
+from tracker.api.settings import setting
 from tracker.api.unsupported import warn_unsupported
-from tracker.api.warning import warn, warn_once
-from tracker.errors import TrackerError
-from tracker.logs.folder import DataFolder, is_run_id
+from tracker.api.warning import warn_once
+from tracker.errors import UsageError
+from tracker.runners.probe.attempts import is_alive
 from tracker.runners.probe.events import UpdateEvent
-from tracker.runners.process.provenance import default_name
 
 _RESUME_MODES = ("allow", "must", "never", "auto")
+_REINIT_MODES = ("default", "return_previous", "finish_previous", "create_new")
 # Options of W&B's `init` that concern its server and its own files.
 _IGNORED_OPTIONS = {"settings", "anonymous", "save_code", "sync_tensorboard", "tensorboard"}
 
-run: Run | None = None
-_declared_by: int | None = None  # the process that called `init` for `run`
+run: Run | None = None  # where the module's own calls go
+_open: dict[Run, int | None] = {}  # oldest first, each with the process that called its `init`
 _early_config = Config()
 _has_finished = False
-_started = itertools.count()
 
 
 def __getattr__(name: str) -> Config:
@@ -64,62 +70,76 @@ def init(
     **options: Any,
 ) -> Run:
     """Start a run, or join the one that `tracker run` or a parent process has started."""
-    global run, _declared_by
+    global run
     for option in sorted(options.keys() - _IGNORED_OPTIONS):
         if options[option]:
             warn_unsupported(f"init({option}=...)")
-    if run is not None and _declared_by == os.getpid():
-        if reinit == "create_new":
-            warn_unsupported("keeping two runs open at once")
-        in_notebook = reinit in (None, "default") and "ipykernel" in sys.modules
-        if not (in_notebook or reinit in (True, "finish_previous", "create_new")):
-            if reinit != "return_previous":
-                warn_once("init", f"run {run.id} goes on; call finish before the next init.")
-            return run
-        run.finish()
+    reinit = _reinit_mode(setting("reinit", reinit, options.get("settings")))
+    is_disabled = setting("mode", mode, options.get("settings")) == "disabled"
+    is_apart = reinit == "create_new"
     if isinstance(resume, str) and resume not in _RESUME_MODES:
         id = id or resume
+    run_id = None if id is None else stored_id(str(id))
+    with lock:
+        if not is_apart and (previous := _declared_here()):
+            if reinit != "finish_previous":
+                if reinit == "default":
+                    advice = "call finish before the next init, or pass reinit='create_new'"
+                    warn_once("init", f"run {previous[-1].id} goes on; {advice}.")
+                return previous[-1]
+            for one in previous:
+                one.finish()
+        if run_id is not None and any(stored_id(one.id) == run_id for one in _declared_here()):
+            raise UsageError(f"the run with the id {id!r} is open already.")
+        _take_assigned_config()
+        given = _given(name, project, group, notes, tags)
+        given.config = {
+            key: value
+            for key, value in (_early_config | settings_in(config)).items()
+            if key in (config_include_keys or [key]) and key not in (config_exclude_keys or ())
+        }
+        _early_config.clear()
+        if run is None or is_apart or is_disabled:
+            if is_disabled:
+                new = _add(unrecorded(run_id, given.name))
+            else:
+                beside = _steps_are_taken() or (is_apart and enclosing_run_is_taken())
+                new = _add(open_run(run_id, resume, given.name, declares=True, beside=beside))
+            new.id = str(id) if new.id == run_id else new.id
+        else:  # it was begun by `log`, or by the parent
+            new = run
+            if not isinstance(new.recording, SideRecording) and (enclosing := enclosing_run()):
+                join(enclosing, None, declares=True)
+        new.declare(given, job_type, config_include_keys, config_exclude_keys)
+        new.entity, _open[new] = entity, os.getpid()
+        run = run if is_apart else new
+        return new
 
-    _take_assigned_config()
-    settings = {
-        key: value
-        for key, value in (_early_config | settings_in(config)).items()
-        if key in (config_include_keys or [key]) and key not in (config_exclude_keys or ())
-    }
-    _early_config.clear()
+
+def _reinit_mode(given: object) -> str:
+    if given in (None, "default"):
+        return "finish_previous" if "ipykernel" in sys.modules else "default"
+    if not isinstance(given, str):
+        return "finish_previous" if given else "return_previous"
+    if given not in _REINIT_MODES:
+        raise UsageError(f"reinit={given!r} is none of {', '.join(_REINIT_MODES)}.")
+    return given
+
+
+def _given(name: Any, project: Any, group: Any, notes: Any, tags: Any) -> UpdateEvent:
     if tags is None:
         tags = filter(None, map(str.strip, os.environ.get("WANDB_TAGS", "").split(",")))
-    given = UpdateEvent(
+    return UpdateEvent(
         name=_text(name, "WANDB_NAME"),
         project=_text(project, "WANDB_PROJECT"),
         group=_text(group, "WANDB_RUN_GROUP"),
         notes=_text(notes, "WANDB_NOTES"),
         add_tags=tag_tuple(tags),
-        config=settings,
     )
-    if run is None or mode == "disabled":
-        run_id = None if id is None else _stored_id(str(id))
-        run = _open(run_id, resume, given.name, disabled=mode == "disabled", declares=True)
-        run.id = str(id) if run.id == run_id else run.id
-    elif (enclosing := enclosing_run()) is not None:
-        _join(enclosing, None, declares=True)
-    run.declare(given, job_type, config_include_keys, config_exclude_keys)
-    run.entity = entity
-    _declared_by = os.getpid()
-    return run
 
 
 def _text(given: object, variable: str) -> str | None:
     return os.environ.get(variable) or None if given in (None, "") else str(given)
-
-
-def _stored_id(given: str) -> str:
-    """The id in the data folder. W&B takes ids such as `exp 1`, which are made fit for a path."""
-    if is_run_id(given) or not re.fullmatch(r"[^:;,#?/']+", given):
-        return given
-    readable = "-".join(re.findall(r"[A-Za-z0-9_]+", given))[:100]
-    digest = hashlib.sha256(given.encode(errors="replace")).hexdigest()[:8]
-    return f"{readable}-{digest}".lstrip("-")
 
 
 def _take_assigned_config() -> None:
@@ -128,39 +148,23 @@ def _take_assigned_config() -> None:
         __getattr__("config").update(assigned)
 
 
-def _open(
-    run_id: str | None, resume: object, name: str | None, disabled: bool, declares: bool
-) -> Run:
-    known = Description(name=name or default_name(sys.orig_argv or ["python"]))
-    if disabled:
-        return Run(run_id or generate_id(), known, None, _forget)
-    data, rank, enclosing = DataFolder.from_environment(), own_rank(), enclosing_run()
-    earlier, step = None, 0
-    if run_id is not None:
-        from tracker.api.resume import find_resumed
-        from tracker.logs.reader import NewerFormat
+def _declared_here() -> list[Run]:
+    return [one for one, pid in _open.items() if pid == os.getpid()]
 
-        try:
-            earlier, step = find_resumed(data, run_id, resume, rank)
-        except NewerFormat as error:
-            warn(f"{error} The job goes on unrecorded.")
-            return Run(run_id, known, None, _forget)
-    if earlier is not None:
-        known = replace(earlier, name=earlier.name or known.name)
-    if enclosing is not None:
-        recording = _join(enclosing, run_id, declares)
-    else:
-        try:
-            run_id = run_id or shared_run_id(data.path, next(_started))
-            recording = StandaloneRecording(data, run_id, rank)
-        except (TrackerError, OSError) as error:
-            warn(f"{str(error).rstrip('.')}. The job goes on unrecorded.")
-            return Run(run_id or generate_id(), known, None, _forget)
-        recording.probe.guard.run(recording.writer.name, recording.begin, known.name)
-        if not rank:
-            warn(f"recording run {name or known.name} ({recording.folder.name}) in {data.path}")
-    recording.probe.when_imported(recording.metrics, "torch._dynamo", _hide_from_dynamo)
-    return Run(recording.folder.name, known, recording, _forget, step, resumed=earlier is not None)
+
+def _steps_are_taken() -> bool:
+    """Whether an open run gets this process's steps."""
+    own = (one.recording for one, pid in _open.items() if one is run or pid == os.getpid())
+    return any(one is not None and not isinstance(one, SideRecording) for one in own)
+
+
+def _add(opened: Opened) -> Run:
+    run_id, description, recording, step, resumed = opened
+    new = Run(run_id, description, recording, _forget, step, resumed)
+    _open[new] = None
+    if recording is not None:
+        recording.probe.when_imported(recording.metrics, "torch._dynamo", _hide_from_dynamo)
+    return new
 
 
 @functools.cache
@@ -170,58 +174,94 @@ def _hide_from_dynamo(dynamo: Any) -> None:
     dynamo.eval_frame.skip_code(log.__code__)
 
 
-def _join(folder: Path, asked_id: str | None, declares: bool) -> Recording:
-    recording = Recording(folder)
-    if declares:
-        recording.declare(asked_id)
-    if asked_id not in (None, (own := recording.folder.name)) and not own_rank():
-        warn_once("join", f"this process is part of run {own}, and not of {asked_id}.")
-    return recording
-
-
 def _forget(finished: Run) -> None:
-    global run, _declared_by, _has_finished
-    if run is finished:
-        run, _declared_by, _has_finished = None, None, True
+    global run, _has_finished
+    _open.pop(finished, None)
+    _has_finished = True
+    run = None if run is finished else run
 
 
-def rejoin(run_id: str, name: str, config: Config) -> Run:
+def rejoin(run_id: str, name: str, config: Config, side: tuple[Any, ...] = ()) -> Run:
     """A run that was pickled, to be handed to a child process or kept in a checkpoint."""
     global run
-    if run is not None and run.id == run_id:
-        return run
-    known, enclosing = Description(name=name, config=config), enclosing_run()
-    if enclosing is None or enclosing.name != _stored_id(run_id):
-        return Run(run_id, known, None, _forget)
-    run = Run(run_id, known, Recording(enclosing), _forget)
-    return run
+    with lock:
+        if same := next((one for one in _open if one.id == run_id), None):
+            return same
+        known, enclosing = Description(name=name, config=config), enclosing_run()
+        if side:
+            folder, enclosed_by, host, pid = side
+            is_same_job = (enclosing and enclosing.name == enclosed_by) or is_alive(host, pid)
+            if is_same_job and os.path.isdir(folder):
+                recording = SideRecording(main_probe(), Path(folder), is_own=False)
+                return _add(Opened(run_id, known, recording))
+        if enclosing is None or enclosing.name != stored_id(run_id):
+            return Run(run_id, known, None, lambda _: None)
+        joined = _add(Opened(run_id, known, Recording(enclosing)))
+        run = run or joined
+        return joined
+
+
+def _pickled(one: Run) -> tuple[Any, ...]:
+    if not isinstance(one.recording, SideRecording):
+        return rejoin, (one.id, one.name, one.config)
+    enclosed_by = (enclosing_run() or Path()).name
+    side = str(one.recording.folder), enclosed_by, socket.gethostname(), os.getpid()
+    return rejoin, (one.id, one.name, one.config, side)
 
 
 # Checkpoints that hold a run refer to `rejoin`, so its name and module must stay.
-copyreg.pickle(Run, lambda run: (rejoin, (run.id, run.name, run.config)))
+copyreg.pickle(Run, _pickled)
 
 
-def _current() -> Run | None:
-    """Logging with no `init` starts a run, so that nothing is lost."""
+def current() -> Run | None:
+    """The module's run. Logging with no `init` starts one, so that nothing is lost."""
     global run
-    if _has_finished and enclosing_run() is None:
-        warn_once("finished", "the run has finished; nothing is logged until the next init.")
-    else:
-        run = _open(None, None, None, disabled=False, declares=False)
-    return run
+    with lock:
+        if run is not None:
+            return run
+        if _declared_here():
+            reason = "runs made with reinit='create_new' take only their own calls, as `run.log`"
+            warn_once("apart", f"this goes to a run of its own: {reason}.")
+        elif _has_finished and enclosing_run() is None:
+            warn_once("finished", "the run has finished; nothing is logged until the next init.")
+            return None
+        run = _add(open_run(None, None, None, declares=False, beside=_steps_are_taken()))
+        return run
 
 
 def log(data: Any, step: Any = None, commit: bool | None = None, sync: Any = None) -> None:
     """Record a dict of numbers, tensors, text, histograms and images."""
-    current = run or _current()
-    if current is not None:
-        current.log(data, step, commit)
+    own = run or current()
+    if own is not None:
+        own.log(data, step, commit)
 
 
 def define_metric(name: str, *args: Any, **options: Any) -> None:
     """Choose what the summary keeps of a key: `summary="min"`, `"max"`, `"mean"` and so on."""
-    if (current := run or _current()) is not None:
-        current.define_metric(name, *args, **options)
+    if (own := current()) is not None:
+        own.define_metric(name, *args, **options)
+
+
+def alert(title: Any, text: Any, level: Any = None, wait_duration: Any = None) -> None:
+    """Tell the run's owner now. The same title then waits `wait_duration`, or a minute."""
+    if (own := current()) is not None:
+        own.alert(title, text, level, wait_duration)
+
+
+def save(*args: Any, **options: Any) -> list[str]:
+    """Keep a copy of the files that match a pattern."""
+    return [] if (own := current()) is None else own.save(*args, **options)
+
+
+def restore(
+    name: str, run_path: str | None = None, replace: bool = False, root: Any = None
+) -> TextIO | None:
+    """A file that the current run, or the one at `run_path`, has saved."""
+    if run is not None:
+        return run.restore(name, run_path, replace, root)
+    if run_path is None:
+        raise ValueError("with no open run, restore needs a run_path")
+    return restore_file(name, run_path, replace, root or os.getcwd())
 
 
 def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
@@ -232,9 +272,14 @@ def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
 
 
 def init_for_logger(options: dict[str, Any]) -> Run:
-    """For a framework's logger. With no options, a run that the script has started is taken."""
-    return init(**options) if options else init(reinit="return_previous")
-
-
-def generate_id(length: int = 10) -> str:
-    return secrets.token_hex(length)[:length]
+    """For a framework's logger. With no options, it takes the run that there is."""
+    global run
+    if options:
+        return init(**options)
+    with lock:
+        if enclosing_run() is None or _declared_here():
+            return run or init(reinit="return_previous")
+        # No `init`, which would keep the trials of a sweep in one run.
+        run = run or _add(open_run(None, None, None, declares=False, beside=False))
+        run.declare(_given(None, None, None, None, None), run.job_type, None, None)
+        return run

@@ -1,25 +1,27 @@
 """The parts of W&B that tracker lacks. Each says so once, and then does nothing."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 from tracker.api.warning import warn_once
 
+_ON_BOTH = {
+    *("mark_preempting", "log_artifact", "use_artifact", "log_model", "use_model", "link_model"),
+}
 ON_MODULE = frozenset(
     {
-        *("Api", "Artifact", "Audio", "Graph", "Html", "Molecule", "Object3D", "Plotly"),
-        *("Table", "Video", "AlertLevel", "Settings", "plot", "plot_table", "sklearn"),
-        *("tensorboard", "agent", "sweep", "controller", "setup", "teardown", "require"),
-        *("alert", "save", "restore", "mark_preempting", "ensure_configured"),
-        *("ArtifactTTL", "EvalTable", "box3d"),
-        *("log_artifact", "use_artifact", "log_model", "use_model", "link_model"),
+        *_ON_BOTH,
+        *("Api", "Artifact", "ArtifactTTL", "Graph", "Molecule", "Object3D", "EvalTable", "box3d"),
+        *("plot_table", "sklearn", "tensorboard", "agent", "sweep", "controller"),
+        *("teardown", "require", "ensure_configured"),
     }
 )
 ON_RUN = frozenset(
     {
-        *("alert", "save", "restore", "mark_preempting", "log_code", "settings"),
-        *("log_artifact", "use_artifact", "link_artifact", "upsert_artifact", "finish_artifact"),
-        *("log_model", "use_model", "link_model"),
+        *_ON_BOTH,
+        *("log_code", "settings", "link_artifact", "upsert_artifact", "finish_artifact"),
         *("status", "display", "to_html", "pin_config_keys", "write_logs"),
     }
 )
@@ -35,16 +37,16 @@ class Unsupported:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __call__(self, *args: Any, **options: Any) -> Self:
+    def __call__(self, *args: Any, **options: Any) -> Unsupported:
         warn_unsupported(self._name)
         return self
 
-    def __getattr__(self, attribute: str) -> Self:
+    def __getattr__(self, attribute: str) -> Unsupported:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
         return self
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: Any) -> Unsupported:
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -56,7 +58,7 @@ class Unsupported:
     def __len__(self) -> int:
         return 0
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> Unsupported:
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -3,13 +3,21 @@
 from types import SimpleNamespace
 
 from tracker import errors
-from tracker.api import media
+from tracker.api import clips, figures, media, table
+from tracker.api import plot as plot
+from tracker.api.opening import generate_id
 from tracker.api.run import Run
-from tracker.api.session import finish, generate_id
+from tracker.api.session import finish
 from tracker.api.warning import warn
 
 Error = errors.Error
-data_types = media
+data_types = SimpleNamespace(
+    **{name: getattr(media, name) for name in ("Histogram", "Html", "Image", "Media")},
+    Audio=clips.Audio,
+    Video=clips.Video,
+    Plotly=figures.Plotly,
+    Table=table.Table,
+)
 join = finish
 unwatch = Run.unwatch
 util = SimpleNamespace(generate_id=generate_id)

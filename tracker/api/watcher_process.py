@@ -4,6 +4,8 @@ Detection is kept out of the job's own process, where it would compete for the i
 is every write to a data folder that may stall.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import json
@@ -50,12 +52,14 @@ class WatcherProcess:
 
     def watch(self, run_id: str, **facts: Any) -> None:
         self._open.append(run_id)
-        self._ask(watch=run_id, **facts)
+        notify, on = os.environ.get(variables.NOTIFY, ""), os.environ.get(variables.NOTIFY_ON)
+        self._ask(watch=run_id, notify=notify, notify_on=on, **facts)
 
-    def end(self) -> None:
+    def end(self, only: str | None) -> None:
         """Returns once the runs' logs are in the data folder and their findings have been shown."""
-        while self._open:
-            self._ask(end=self._open.pop())
+        for run_id in [one for one in self._open if only in (None, one)]:
+            self._open.remove(run_id)
+            self._ask(end=run_id)
             if self.is_alive:
                 self._answered.acquire(timeout=_WAIT_S)
 
@@ -116,10 +120,10 @@ def watcher_process() -> WatcherProcess | None:
     return _process
 
 
-def end_runs() -> None:
+def end_runs(only: str | None = None) -> None:
     if _process is not None:
         with contextlib.suppress(KeyboardInterrupt):  # the record is complete
-            _process.end()
+            _process.end(only)
 
 
 def _forked() -> None:

@@ -1,1 +1,1 @@
-"""Loggers in the convention of each training framework, for use without `tracker run`."""
+"""Loggers in the convention of each training framework."""

@@ -10,6 +10,15 @@ from typing import Any, Callable, cast
 from .like_importlib_bootstrap import surrounded
 
 
+def found_after(own: Any, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """Only by the finders after `own`: another hook ahead of it may be the caller."""
+    for finder in sys.meta_path[sys.meta_path.index(own) + 1 :]:
+        spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+        if spec is not None:
+            return spec
+    return None
+
+
 class ImportWatcher:
     """A finder that finds nothing itself, and only follows the real loader."""
 
@@ -27,14 +36,10 @@ class ImportWatcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._waiting:
             return None
-        # Only finders after this one: another hook ahead of it may be the caller.
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Follower(spec, self._imported)  # type: ignore[assignment]
-                return spec
-        return None
+        spec = found_after(self, name, path, target)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Follower(spec, self._imported)  # type: ignore[assignment]
+        return spec
 
     def _imported(self, name: str) -> None:
         package = name.partition(".")[0]

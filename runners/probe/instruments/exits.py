@@ -32,6 +32,7 @@ class Exits(Instrument):
 
     def attach(self) -> None:
         self.on_fork()
+        self._side_runs = self.probe.instrument(Trials).side_runs
         self._hook_interpreter()
         self.probe.when_imported(self, "multiprocessing.process", self._hook_children)
         self.probe.when_imported(self, "torch", self._hook_torch)
@@ -68,6 +69,8 @@ class Exits(Instrument):
     def _before_os_exit(self, code: Any) -> None:
         """A watchdog may call `os._exit` in a job that is stuck, so nothing here may wait."""
         self.probe.tell("catch_up")
+        if isinstance(code, int):
+            self._side_runs.end(code & 0xFF, wait=False)
         if self.probe.log.is_open and not self._has_ended and isinstance(code, int):
             self.probe.flush()
             for kind in (Trials, Metrics, Console):
@@ -99,7 +102,7 @@ class Exits(Instrument):
         def watched(process: Any, *args: Any, **kwargs: Any) -> Any:
             process.run = surrounded(process.run, failed=failed)
             code = bootstrap(process, *args, **kwargs)
-            if self.probe.log.is_open:
+            if self.probe.log.is_open or self._side_runs:
                 self._code = _exit_status(code)
                 self._close()
             return code
@@ -134,6 +137,9 @@ class Exits(Instrument):
     def fail(self, error: BaseException) -> None:
         self._code = -2 if isinstance(error, KeyboardInterrupt) else 1
         log = self.probe.log
+        if self._side_runs and not self._failed:
+            self._side_runs.emit(exceptions.exception_event(error, None, False))
+            self._failed = log.folder is None
         if self._failed or log.folder is None:
             return
         self._failed = True
@@ -164,6 +170,7 @@ class Exits(Instrument):
         if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
             self.fail(error)
         self._log_counts()
+        self._side_runs.end(self._code, self._dismissed)
         if not self._code and (finished := self.probe.instrument(Trials).finished):
             self._code, self._dismissed = finished, True
         if self.probe.log.is_open:

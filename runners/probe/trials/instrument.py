@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import Counter
 from typing import Any, Callable
 
 from .. import variables
@@ -17,7 +18,8 @@ from ..process_log import group_rank, launcher_rank, spawn_frame
 from .assignment import has_declared_parent
 from .new_models import ModelHistory
 from .router import Router
-from .sweep import Sweep, SweepSettings
+from .side_runs import SideRuns
+from .sweep import Sweep, SweepSettings, folder_of
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -30,6 +32,8 @@ class Trials(Instrument):
         self._is_on = False
         self.finished: int | None = None  # the code that `finish` has given this trial
         self.on_trial: Callable[[], None] | None = None  # repeats what an open `init` has said
+        self.side_runs = SideRuns(probe)
+        self._side_counts: Counter[tuple[str, str | None]] = Counter()
 
     def attach(self) -> None:
         if variables.SWEEP not in os.environ or self.probe.log.folder is None:
@@ -42,6 +46,7 @@ class Trials(Instrument):
             self.probe.when_imported(self, "torch", self._hook)
 
     def on_fork(self) -> None:
+        self.side_runs.forked()
         if self._is_on:
             self._is_announced = False
             self.finished = self.on_trial = None
@@ -79,6 +84,28 @@ class Trials(Instrument):
             self._router.flush()
             self._router.is_declared, self.finished, self.on_trial = False, code, None
             os.environ.pop(variables.DECLARED, None)
+
+    def side_label(self, run_id: str | None, name: str | None) -> str | None:
+        """By which the supervisor finds a run that is opened beside this trial. None without one.
+
+        Ranks get the same run if they give the same id, or else for their nth of the same name.
+        """
+        if not self._is_on:
+            return None
+        trial = os.path.basename(self.probe.log.folder or "")
+        self._side_counts[trial, name] += 1
+        is_rank = group_rank() or launcher_rank()
+        nth = self._side_counts[trial, name] if is_rank else os.urandom(8).hex()
+        key = str(run_id or f"{trial} {name} {nth}")
+        with contextlib.suppress(OSError):
+            return self._sweep.side_label(self._settings.launch, key)
+        return None
+
+    def id_of(self, label: str) -> str:
+        return os.path.basename(folder_of(self._sweep.first, label))
+
+    def open_label(self, label: str) -> str:
+        return self._sweep.open(label)
 
     def announce(self) -> None:
         """A framework begins a job, as Hydra does for each of a multirun."""

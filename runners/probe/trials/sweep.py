@@ -2,7 +2,7 @@
 
 They lie in a hidden folder beside the command's first run, so deleting a run disturbs none of them.
 A trial's label is its series and its number in it. Each launch of a run has a series, and so has
-each task of an `srun` that trains by itself.
+each task of an `srun` that trains by itself, and each run that a script opens beside another.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ..attempts import agree
 from ..events import ExitEvent, HandoverEvent
 from ..process_log import parse
 
-LABEL = re.compile(r"[0-9]{1,9}(\.task[0-9]{1,9})?\.[0-9]{1,9}")
+LABEL = re.compile(r"[0-9]{1,9}(\.task[0-9]{1,9}|\.side[0-9a-f]{16})?\.[0-9]{1,9}")
 _ENDING = re.compile(rb'^(\{"crc":"\w{8}","type":"(exit|handover)".*\})$', re.MULTILINE)
 _LAST_BYTES = 16 << 10
 
@@ -71,6 +71,10 @@ def folder_of(first: str, label: str) -> str:
     return os.path.join(home, hashlib.sha256(f"{run_id}/{label}".encode()).hexdigest()[:10])
 
 
+def is_side(label: str) -> bool:
+    return ".side" in label
+
+
 def name_of(first: str, label: str) -> str:
     _, *task, number = label.split(".")
     return "-".join([first, *task, *[number] * (number != "1")])
@@ -96,6 +100,14 @@ class Sweep:
         ends = (name[len(start) :] for name in os.listdir(self.marks) if name.startswith(start))
         numbers = [int(end) for end in ends if end.isdigit()]
         return f"{series}.{max(numbers)}" if numbers else None
+
+    def side_label(self, launch: int, key: str) -> str:
+        """The same for the same key. The id of a run that it has given stands for that run."""
+        opened = filter(is_side, filter(LABEL.fullmatch, os.listdir(self.marks)))
+        for label in opened:
+            if os.path.basename(folder_of(self.first, label)) == key:
+                return label
+        return f"{launch}.side{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.1"
 
     def claim(self, series: str, key: str, number: int) -> str | None:
         """That trial's label, unless it belongs to another key."""

@@ -237,17 +237,15 @@ def test_unsupported_calls_say_so_once(scripts, snapshot):
     done = scripts.python("""
         import tracker as wandb
         run = wandb.init(entity="team", settings=wandb.Settings(quiet=True), monitor_gym=True)
-        def show(table: wandb.Table | None): ...
+        def show(cloud: wandb.Object3D | None): ...
         for _ in range(2):
             artifact = wandb.Artifact("model", type="model")
             artifact.add_file("model.pt")
             run.log_artifact(artifact).wait()
-            table = wandb.Table(columns=["a"])
-            table.add_data(1)
-            wandb.log({"table": table, "plot": wandb.plot.line(table, "a", "b"), "loss": 1})
-            wandb.save("*.pt")
+            cloud = wandb.Object3D([[0, 0, 0]])
+            wandb.log({"cloud": cloud, "loss": 1})
             wandb.agent(wandb.sweep({}), print)
-        assert isinstance(table, wandb.Table) and not hasattr(wandb, "nonsense")
+        assert isinstance(cloud, wandb.Object3D) and not hasattr(wandb, "nonsense")
     """)
     assert warnings(done) == snapshot
     assert scripts.run.metrics == [(0, {"loss": 1}), (1, {"loss": 1})]

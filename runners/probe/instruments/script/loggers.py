@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
-from ...core import Instrument
-from ...events import UpdateEvent
+from ...core import Instrument, Probe
+from ...events import RunEvent, UpdateEvent
 from ...trials.instrument import Trials
+from ...trials.side_runs import SideRun
 from .description import DescriptionWriter
 from .metrics import Metrics
 from .summary import statistics_in
 from .values import entries, plain, whole_number
+from .wandb_media import WandbMedia
 
 
 class StepCounter:
@@ -70,11 +72,21 @@ class TensorBoardHook(_LoggerHook):
         self.describe(UpdateEvent(config=hparam_dict))
 
 
+class _ClientRun:
+    """One run of the W&B client, and where its values go."""
+
+    def __init__(self, run: Any, probe: Probe) -> None:
+        self.run, self.probe = run, probe
+        self.metrics, self.writer = probe.instrument(Metrics), probe.instrument(DescriptionWriter)
+        self.counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
+        self.media = WandbMedia(self.metrics)
+
+
 class WandbHook(_LoggerHook):
     name = "wandb"
-    _run: Any = None  # the client's latest
 
     def attach(self) -> None:
+        self._open: list[_ClientRun] = []
         self.probe.when_imported(self, "wandb", self._hook_client)
 
     def _hook_client(self, wandb: Any) -> None:
@@ -89,21 +101,19 @@ class WandbHook(_LoggerHook):
             self._started(wandb, wandb.run)
 
     def _started(self, wandb: Any, run: Any, /, *args: Any, **options: Any) -> None:
-        if run is None or run is self._run:
+        if run is None or any(own.run is run for own in self._open):
             return
-        self._run, trials = run, self.probe.instrument(Trials)
-        self.probe.guard.run(trials.name, trials.declare, options.get("id"))
+        own = _ClientRun(run, self._probe_for(wandb, run, options))
+        self._open.append(own)
         for method in ("finish", "_finish"):  # the end of a `with` block calls only the second
             if hasattr(run, method):
-                self.after(run, method, self._finished)
-        counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
+                self.after(run, method, functools.partial(self._finished, own))
         # On the run itself: a disabled one has a `log` of its own.
-        self.after(run, "log", functools.partial(self._logged, counter))
-        self.after(run, "define_metric", self._defined)
+        self.after(run, "log", functools.partial(self._logged, own))
+        self.after(run, "define_metric", functools.partial(self._defined, own))
         if wandb.run is run:
             wandb.log, wandb.define_metric = run.log, run.define_metric
-        keys = options.get("config_include_keys"), options.get("config_exclude_keys")
-        self.probe.instrument(DescriptionWriter).on_init(*keys)
+        own.writer.on_init(options.get("config_include_keys"), options.get("config_exclude_keys"))
         update = UpdateEvent(
             name=options.get("name"),
             project=options.get("project"),
@@ -112,33 +122,60 @@ class WandbHook(_LoggerHook):
             add_tags=options.get("tags") or (),
             config=entries(run.config),
         )
-        self.describe(update)
+        own.writer.describe(update)
+
+    def _probe_for(self, wandb: Any, run: Any, options: dict[str, Any]) -> Probe:
+        """The process's own, unless the client keeps the run that has it open."""
+        trials, name = self.probe.instrument(Trials), options.get("name")
+        holders = [own for own in self._open if own.probe is self.probe]
+        is_beside = holders and (wandb.run is not run or _is_apart(holders[0]))
+        if is_beside and (label := trials.side_label(options.get("id"), name)):
+            side = trials.side_runs.open(trials.open_label(label))
+            side.emit(RunEvent(name=str(name or run.name or run.id)))
+            return side
+        self._open = [own for own in self._open if own not in holders]
+        self.probe.guard.run(trials.name, trials.declare, options.get("id"))
+        return self.probe
 
     def _logged(
-        self, counter: StepCounter, _: None, data: Any, step: Any = None, commit: Any = None,
+        self, own: _ClientRun, _: None, data: Any, step: Any = None, commit: Any = None,
         *more: Any, **options: Any,
     ) -> None:  # fmt: skip
-        self.record(data, counter.advance(whole_number(step), commit))
+        step = own.counter.advance(whole_number(step), commit)
+        own.media.record(own.metrics.record(data, step, self.name), step)
 
-    def _finished(self, _: None, exit_code: Any = None, *more: Any, **options: Any) -> None:
-        trials = self.probe.instrument(Trials)
-        self.probe.instrument(Metrics).write_summary()
-        self.probe.guard.run(trials.name, trials.finish, whole_number(exit_code) or 0)
+    def _finished(
+        self, own: _ClientRun, _: None, exit_code: Any = None, *more: Any, **options: Any
+    ) -> None:
+        if own not in self._open:
+            return
+        self._open.remove(own)
+        trials, code = self.probe.instrument(Trials), whole_number(exit_code) or 0
+        own.metrics.write_summary()
+        if isinstance(own.probe, SideRun):
+            trials.side_runs.finish(own.probe, code)
+        else:
+            self.probe.guard.run(trials.name, trials.finish, code)
 
-    def _defined(self, _: Any, name: str, *more: Any, **options: Any) -> None:
+    def _defined(self, own: _ClientRun, _: Any, name: str, *more: Any, **options: Any) -> None:
         options.update(zip(("step_metric", "step_sync", "hidden", "summary"), more))
         if options.get("summary"):
             statistics = statistics_in(options["summary"], options.get("goal"))
             if statistics is not None:
-                self.probe.instrument(Metrics).summary.define(name, statistics)
+                own.metrics.summary.define(name, statistics)
 
     def _configured(self, _: None, config: Any, /, *args: Any, **options: Any) -> None:
-        if self._run is not None and config is self._run.config:
+        if own := next((own for own in self._open if own.run.config is config), None):
             changed = entries(config) or {}
             if args and isinstance(args[0], str) and args[0] in changed:
                 changed = {args[0]: changed[args[0]]}
-            self.describe(UpdateEvent(config=changed))
+            own.writer.describe(UpdateEvent(config=changed))
 
     def _summarised(self, _: None, summary: Any, /, *args: Any, **options: Any) -> None:
-        if self._run is not None and (values := args[0] if args else options.get("d")):
-            self.probe.instrument(Metrics).set_summary(plain(values))
+        own = next((own for own in self._open if own.run.summary is summary), None)
+        if own is not None and (values := args[0] if args else options.get("d")):
+            own.metrics.set_summary(plain(values))
+
+
+def _is_apart(own: _ClientRun) -> bool:
+    return getattr(getattr(own.run, "settings", None), "reinit", None) == "create_new"

@@ -16,7 +16,7 @@ from ... import limits
 from ...core import Instrument, Probe
 from ...device import readback, tensors
 from ...device.cuda import capturing
-from ...events import MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
+from ...events import Event, MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
 from ...log import SUFFIX
 from ...process_log import group_rank, launcher_rank
@@ -100,6 +100,12 @@ class Metrics(Instrument):
             self._take_rank()
         self.probe.tell("catch_up")
         event.train_step = self.probe.completed
+        self.probe.emit(event)
+
+    def emit(self, event: Event) -> None:
+        """Something else that the script logs, in the log that its values go to."""
+        if not self._has_logged:
+            self._take_rank()
         self.probe.emit(event)
 
     def set_summary(self, values: dict[str, Any]) -> None:
