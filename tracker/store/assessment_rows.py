@@ -19,7 +19,9 @@ class AssessmentRows:
         self._plain = assessment.to_json()
         self._json = json.dumps(self._plain).encode()
         self.hash = short_hash(self._json)
-        self.layout_hash = short_hash(json.dumps(self._plain["placements"]).encode())
+        self.layout_hash = short_hash(
+            json.dumps([self._plain["placements"], self._plain["wholes"]]).encode()
+        )
 
     def rows(self) -> Iterator[tuple[schema.Table, Row]]:
         plain, run = self._plain, {"run_id": self.assessment.run_id}
@@ -30,8 +32,10 @@ class AssessmentRows:
         yield schema.COVERAGE, run | plain["coverage"]
         packed = base64.b64encode(zlib.compress(self._json)).decode()
         yield schema.ASSESSMENTS, run | {"json": packed}
+        data_ranks = dict(self.assessment.data_ranks)
         for attempt, start in self.assessment.starts:
-            yield schema.ATTEMPTS, run | {"attempt": attempt, "start": start}
+            row = {"attempt": attempt, "start": start, "data_ranks": data_ranks.get(attempt)}
+            yield schema.ATTEMPTS, run | row
         for member in plain["members"]:
             yield schema.RANKS, run | member
         for position, finding in enumerate(plain["findings"], 1):
@@ -40,8 +44,9 @@ class AssessmentRows:
             yield schema.ALERTS, run | alert
 
     def layout_rows(self) -> Iterator[tuple[schema.Table, Row]]:
-        for at, placement in enumerate(self._plain["placements"]):
-            yield schema.LAYOUT, placement | {"run_id": self.assessment.run_id, "position": at}
+        for table, key in (schema.LAYOUT, "placements"), (schema.WHOLES, "wholes"):
+            for at, row in enumerate(self._plain[key]):
+                yield table, row | {"run_id": self.assessment.run_id, "position": at}
 
 
 def unpack(stored: bytes) -> Assessment:

@@ -17,7 +17,7 @@ import duckdb
 
 from tracker.store.connection import Connection, literal, literals
 from tracker.store.files import fsync
-from tracker.store.schema import CHECKSUM_LISTS, LARGE_TABLES, Table
+from tracker.store.schema import CHECKSUM_LISTS, LARGE_TABLES, NORM_LISTS, Table
 
 # In rows of about 20 bytes: when a table is sealed, and when an ended run's share of it is.
 TABLE_LIMIT = 200_000
@@ -53,7 +53,7 @@ class Segments:
         name = f"{folder_of(table, run_id)}/{secrets.token_hex(8)}.parquet"
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        rows = 2048 if table is CHECKSUM_LISTS else 122_880
+        rows = 2048 if table in (CHECKSUM_LISTS, NORM_LISTS) else 122_880
         self._connection.execute(
             f"""COPY (FROM internal.{table.name} WHERE run_id = {literal(run_id)}
                 ORDER BY {table.order})

@@ -59,7 +59,7 @@ class Transaction:
         if rows.hash != stored.assessment:
             self._replace(stored.run_id, schema.ASSESSMENT_TABLES, rows.rows())
         if rows.layout_hash != stored.layout:
-            self._replace(stored.run_id, [schema.LAYOUT], rows.layout_rows())
+            self._replace(stored.run_id, [schema.LAYOUT, schema.WHOLES], rows.layout_rows())
         if rows.assessment.ended_at is not None:
             self._ended.add(stored.run_id)
 

@@ -14,10 +14,7 @@ from typing import Any, NamedTuple
 
 from ...device.cuda import capturing, record_event, recycle_event, stream_of
 from ..budget.strides import stride_for
-
-DATA, FORWARD, BACKWARD, OPTIMIZER, WAITING = range(5)
-PHASE_NAMES = ("data", "forward", "backward", "optimizer", "waiting")
-SHORTEST_S = 0.02  # in a shorter step, no one waits long
+from .spent import FORWARD, PHASE_NAMES, WAITING, Spent
 
 MAX_MARKS = 256  # before those that the device has passed are added up
 # A step with more waits than these, or than one each few milliseconds, is not always timed.
@@ -29,6 +26,7 @@ class Mark(NamedTuple):
     step: int
     phase: int  # the one that begins here
     event: Any
+    was_forward: bool | None  # for `Spent.settle`; None at either end of a wait
 
 
 class GpuPosition(NamedTuple):
@@ -42,8 +40,8 @@ class GpuPosition(NamedTuple):
 class GpuTimeline:
     """`position` is for the heartbeat's thread; the rest, for those that train."""
 
-    def __init__(self, device: Any, is_timed: bool) -> None:
-        self.device, self._is_timed = device, is_timed
+    def __init__(self, device: Any) -> None:
+        self.device = device
         self._marks: deque[Mark] = deque()
         self.follow_current_stream()
 
@@ -56,8 +54,8 @@ class GpuTimeline:
         self._phase = self._before_wait = FORWARD
         self._waits, self._stride, self._began = 0, 1, time.monotonic()
         self._whole: set[int] = set()  # steps with all of their waits marked, not yet added up
-        self._spent = [0.0] * 5
-        self._timed: list[list[int]] = []
+        self._spent = Spent()
+        self._timed: list[tuple[int, Spent]] = []
 
     def is_current(self) -> bool:
         return stream_of(self.device) == self._raw
@@ -65,11 +63,13 @@ class GpuTimeline:
     def is_on(self, stream: Any) -> bool:
         return bool(stream.cuda_stream == self._raw and stream.device == self.device)
 
-    def enter(self, phase: int) -> None:
-        if not self._is_timed or not self.is_current() or capturing():
+    def enter(self, phase: int, was_forward: bool | None = None) -> None:
+        if not self.is_current() or capturing():
             return
         self._phase = phase
-        self._marks.append(Mark(time.time_ns(), self._step, phase, record_event(self._stream)))
+        self._marks.append(
+            Mark(time.time_ns(), self._step, phase, record_event(self._stream), was_forward)
+        )
         if len(self._marks) % MAX_MARKS == 0:
             self._add_up()
 
@@ -83,15 +83,15 @@ class GpuTimeline:
         if self._phase == WAITING and self._step % self._stride == 0:
             self.enter(self._before_wait)
 
-    def end_step(self, number: int) -> list[list[int]]:
+    def end_step(self, number: int, was_forward: bool) -> list[tuple[int, Spent]]:
         """Each step that the device has now finished: its number, and its milliseconds by phase."""
         now = time.monotonic()
         allowed = max(FEW_WAITS, (now - self._began) / S_PER_WAIT)
         self._stride = stride_for(self._waits / allowed, self._stride)
         self._step, self._waits, self._began = number + 1, 0, now
-        if self._is_timed and self._step % self._stride == 0:
+        if self._step % self._stride == 0:
             self._whole.add(self._step)
-        self.enter(FORWARD)
+        self.enter(FORWARD, was_forward)
         self._add_up()
         timed, self._timed = self._timed, []
         return timed
@@ -100,12 +100,14 @@ class GpuTimeline:
         marks = self._marks
         while len(marks) > 1 and marks[1].event.query():
             first, second = marks.popleft(), marks[0]
-            self._spent[first.phase] += first.event.elapsed_time(second.event)
+            self._spent.times[first.phase] += first.event.elapsed_time(second.event)
+            if second.was_forward is not None:
+                self._spent.settle(second.was_forward)
             recycle_event(first.event, self._stream)
             if second.step != first.step:
-                spent, self._spent = self._spent, [0.0] * 5
-                if first.step in self._whole and sum(spent) >= 1000 * SHORTEST_S:
-                    self._timed.append([first.step, *map(round, spent)])
+                spent, self._spent = self._spent, Spent()
+                if first.step in self._whole:
+                    self._timed.append((first.step, spent))
                 self._whole.discard(first.step)
 
     def position(self) -> GpuPosition:

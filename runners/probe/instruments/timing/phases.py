@@ -10,8 +10,10 @@ from typing import Any
 from ... import stacks
 from ...core import Instrument, Probe, Step
 from ..training.samplers import batch_count
-from .gpu_timeline import BACKWARD, DATA, FORWARD, OPTIMIZER, SHORTEST_S, WAITING, GpuTimeline
+from .gpu_timeline import GpuTimeline
+from .spent import BACKWARD, DATA, FORWARD, OPTIMIZER, WAITING, Spent
 
+SHORTEST_S = 0.02  # in a shorter step, no one waits long
 GPU_SEARCH_STEPS = 8
 # Where this share of a step went to waiting for a core, the next one's waits are timed apart.
 BUSY_SHARE, MAX_TIMED_WAITS = 0.01, 16
@@ -31,6 +33,7 @@ class Phases(Instrument):
         self.began = False  # the step in progress has had a batch or a backward pass
         self._length: int | None = None
         self._hook_handle: Any = None
+        self._nodes = 0  # that autograd had made when the phase began
         self._watch_backward = self._in_closure = False
         self.on_rank()
 
@@ -42,7 +45,7 @@ class Phases(Instrument):
         self.thread = threading.get_ident()  # the one that trains
         self._phase = self._before_wait = FORWARD
         self._since = time.perf_counter()
-        self._spent = [0.0] * 5
+        self._spent = Spent()
         self._cpu_times = _cpu_times()
         self._queued_in_waits: float | None = None  # unless they are not being timed
         self._waits = 0
@@ -53,6 +56,7 @@ class Phases(Instrument):
 
     def _hook(self, torch: Any) -> None:
         self._task_id = torch._C._current_graph_task_id
+        self._count_nodes = torch._C._autograd._get_sequence_nr
         # FSDP and others run their collectives on side streams, and wait for them like this.
         stream = torch.cuda.Stream
         self.probe.wrap(self, stream, "wait_event", self._stream_waits, self._stream_waited)
@@ -71,13 +75,21 @@ class Phases(Instrument):
 
     def _enter(self, phase: int) -> None:
         if threading.get_ident() == self.thread:
-            self._enter_on_host(phase)
+            was_forward = self._end_phase(phase)
             if self.timeline is not None:
-                self.timeline.enter(phase)
+                self.timeline.enter(phase, was_forward)
+
+    def _end_phase(self, following: int) -> bool:
+        """Whether it held a forward pass: evaluation and logging add no node to a graph."""
+        self._enter_on_host(following)
+        before, self._nodes = self._nodes, self._count_nodes()
+        was_forward = following == BACKWARD or self._nodes != before
+        self._spent.settle(was_forward)
+        return was_forward
 
     def _enter_on_host(self, phase: int) -> None:
         now = time.perf_counter()
-        self._spent[self._phase] += now - self._since
+        self._spent.times[self._phase] += now - self._since
         if self._queued_in_waits is not None and WAITING in (phase, self._phase):
             self._waits += phase == WAITING
             self._queued_in_waits += _cpu_times()[1] * (-1 if phase == WAITING else 1)
@@ -162,19 +174,25 @@ class Phases(Instrument):
         if step.updates:
             self._enter(FORWARD)
             return
-        self._enter_on_host(FORWARD)
+        was_forward = self._end_phase(FORWARD)
         self._follow_gpu(step)
-        if self.probe.log.world_size == 1:
-            return
+        self._watch_backward = has_peers = self.probe.log.world_size > 1
+        spent, self._spent = self._spent, Spent()
         if self.timeline is not None:
-            self._watch_backward = True
-            step.event.device_spent = self.timeline.end_step(step.number) or ()
+            timed = self.timeline.end_step(step.number, was_forward)
+            step.event.device_phases = [[n, *own.microseconds(1e3)] for n, own in timed] or ()
+            long = ((n, own.times) for n, own in timed if sum(own.times) >= 1000 * SHORTEST_S)
+            step.event.device_spent = [[n, *map(round, own)] for n, own in long if has_peers] or ()
             return
-        spent, self._spent = self._spent, [0.0] * 5
-        self._watch_backward = sum(spent) >= SHORTEST_S
+        if step.number > 1:  # nothing marks where the first begins
+            step.event.phases = spent.microseconds(1e6)
+        if has_peers:
+            self._add_cpu_times(step, spent.times)
+
+    def _add_cpu_times(self, step: Step, spent: list[float]) -> None:
         in_waits, self._queued_in_waits = self._queued_in_waits, None
         self._waits = 0
-        if self._watch_backward:
+        if sum(spent) >= SHORTEST_S:
             before, self._cpu_times = self._cpu_times, _cpu_times()
             running, queued = (new - old for new, old in zip(self._cpu_times, before))
             parts = [*spent, running, queued]
@@ -188,7 +206,7 @@ class Phases(Instrument):
         if self.timeline is None and step.number <= GPU_SEARCH_STEPS:
             on_gpu = (one.device for one in step.parameters if getattr(one, "is_cuda", False))
             if (device := next(on_gpu, None)) is not None:
-                self.timeline = GpuTimeline(device, is_timed=self.probe.log.world_size > 1)
+                self.timeline = GpuTimeline(device)
         self.follow_stream()
 
     on_baseline = _follow_gpu
