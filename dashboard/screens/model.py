@@ -64,7 +64,9 @@ def _path(name: str, is_open: bool) -> None:
 
 
 def _remarks(tree: ModelTree, keys: set[Key], found: Sequence[Cells]) -> None:
-    noted = [(name, one.note) for name, one in tree.names.items() if one.note and key_of(one) in keys]
+    noted = [
+        (name, one.note) for name, one in tree.names.items() if one.note and key_of(one) in keys
+    ]
     margin = max(map(margin_of, found))
     components.panel(
         "remarks",
@@ -138,8 +140,12 @@ def _model(page: selection.RunPage) -> None:
                 page = replace(page, scope=replace(page.scope, attempt=int(picked)))
         tree = ModelTree(one for one in run.wholes if page.scope.attempt in (None, one.attempt))
         if not (name := tree.find(url.text("parameter"))):
-            usual = Measure.GRADIENT if layer_norms.has_gradients(page.store, run) else Measure.WEIGHT
-            measure = widgets.choice("Value", "value", _MAPPED, usual, width=165, **widgets.NO_LABEL)
+            usual = (
+                Measure.GRADIENT if layer_norms.has_gradients(page.store, run) else Measure.WEIGHT
+            )
+            measure = widgets.choice(
+                "Value", "value", _MAPPED, usual, width=165, **widgets.NO_LABEL
+            )
             scale = widgets.choice("Scale", "scale", _SCALES, width=165, **widgets.NO_LABEL)
             widgets.switch("Each parameter", "unfold", resets=("part",))
         options = {"": "Find a parameter"} | {one: one for one in tree.names}

@@ -108,10 +108,14 @@ def _folded(paths: list[Path], depth: int) -> dict[Path, list[Path]]:
     owners = group_by(paths, lambda p: p if len(p) == depth + 1 or p[:-1] in parents else p[:-1])
     if len(owners) <= _MAX_UNFOLDED:
         return owners
-    numbered = ((p, next((at for at in range(depth, len(p)) if _is_number(p[at])), 0)) for p in paths)
+    numbered = (
+        (p, next((at for at in range(depth, len(p)) if _is_number(p[at])), 0)) for p in paths
+    )
     lists = {path[:at] for path, number in numbered for at in range(depth + 1, number + 1)}
 
     def row(path: Path) -> Path:
-        return next((path[:at] for at in range(depth + 1, len(path)) if path[:at] not in lists), path)
+        return next(
+            (path[:at] for at in range(depth + 1, len(path)) if path[:at] not in lists), path
+        )
 
     return group_by(paths, row)
