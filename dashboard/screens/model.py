@@ -58,7 +58,7 @@ def _path(name: str, is_open: bool) -> None:
     for count, part in enumerate(parts, 1):
         target = url.here("model", **_TOP | {"module": ".".join(parts[:count])})
         is_last = is_open and count == len(parts)
-        links.append(join(" › ", tag("b", part) if is_last else tag("a", part, href=target)))
+        links.append(join(" / ", tag("b", part) if is_last else tag("a", part, href=target)))
     if parts or url.text("part"):
         components.panel("path", tag("nav", links, aria_label="Modules"))
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -233,7 +233,7 @@ class _Reader:
         sums = np.zeros((len(columns), len(steps), len(self._wholes)))
         reports = np.zeros(sums.shape[1:], np.int32)
         for (rank, names), own in lists.groupby(["rank", "names"]):
-            places, positions = self._plan(rank, names)
+            places, positions = self._plan(cast(int, rank), str(names))
             rows = _sliced(steps.searchsorted((own := own.sort_values("step"))["step"]))
             is_block = isinstance(rows, slice) or isinstance(places, slice)
             block = (rows, places) if is_block else np.ix_(rows, places)
@@ -262,7 +262,7 @@ def _squares(stored: Array) -> Array:
     return np.nan_to_num(np.square(stored, dtype=float), copy=False, nan=np.inf, posinf=np.inf)
 
 
-def _sliced(indices: Array) -> slice | Array:
+def _sliced(indices: Array) -> Any:
     """A slice where one does the same, since that copies nothing."""
     is_run = len(indices) and (np.diff(indices) == 1).all()
     return slice(indices[0], indices[-1] + 1) if is_run else indices

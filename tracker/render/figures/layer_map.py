@@ -116,7 +116,8 @@ def _columns(cells: Cells) -> tuple[Array, Array]:
     measured, starts = np.flatnonzero(cells.is_measured.any(0)), cells.starts
     gaps = np.diff(starts[measured])
     longest = max(_MIN_HELD_STEPS, 4 * np.median(gaps)) if len(gaps) else 0
-    columns, edges = [], []
+    columns: list[int] = []
+    edges: list[int] = []
     for column, gap in zip(measured, [*gaps, 0], strict=True):
         columns += [column, -1] if gap > longest else [column]
         edges += [starts[column], starts[column] + cells.width][: 1 + int(gap > longest)]
@@ -175,8 +176,8 @@ def _lay_out(figure: go.Figure, layers: Sequence[Layer], steps: Window) -> go.Fi
 
 def parameter_figure(cells: Cells, measure: Measure, window: Window | None) -> go.Figure:
     """The first row's lowest and highest value in each column, so that a spike survives."""
-    x = np.concatenate([cells.low_step[0], cells.high_step[0]])
-    points = pd.DataFrame({"x": x, "y": np.concatenate([cells.low[0], cells.high[0]])})
+    steps = np.concatenate([cells.low_step[0], cells.high_step[0]])
+    points = pd.DataFrame({"x": steps, "y": np.concatenate([cells.low[0], cells.high[0]])})
     points = points.dropna().drop_duplicates().sort_values("x")
     x, y = points["x"].tolist(), points["y"].to_numpy()
     is_wide = len(y) and y.min() > 0 and y.max() > 30 * y.min()

@@ -33,7 +33,7 @@ def _onset(layers: Sequence[Layer], cells: Cells, measure: Measure, link: Link) 
     rows = np.flatnonzero(lengths == longest)
     # A NaN flows back from where it arose, through every layer before that one.
     row = rows[::-1][factors[rows, -longest][::-1].argmax()]
-    factor, others = factors[row, -longest], np.count_nonzero(lengths) - 1
+    factor, others = factors[row, -longest], int(np.count_nonzero(lengths)) - 1
     change = "was NaN or infinite" if np.isinf(factor) else f"was {factor:.3g}× its past"
     how = "first" if len(rows) == 1 else "last in the model" if np.isinf(factor) else "most"
     yield join(

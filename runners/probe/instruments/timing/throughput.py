@@ -118,7 +118,7 @@ def _samples(batch: Any, iterator: Any, asked: int | None) -> int | None:
 def _tokens(batch: Any) -> int | None:
     """Of `input_ids`, or of a pair of integer matrices that are inputs and their targets."""
     if isinstance(batch, (dict, UserDict)):
-        return int(ids.numel()) if _are_ids(ids := batch.get("input_ids")) else None
+        return int(batch["input_ids"].numel()) if _are_ids(batch.get("input_ids")) else None
     if isinstance(batch, (list, tuple)) and len(batch) == 2 and all(map(_are_ids, batch)):
         inputs, targets = batch
         return int(inputs.numel()) if inputs.dim() == 2 and inputs.shape == targets.shape else None
