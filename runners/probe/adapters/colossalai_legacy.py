@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from ..instruments.training.gradients import Clipping
+from ..instruments.training.clipping import Clipping
 from ..models.placement import Axis, Placements
 from ..models.registry import WRAPPED_AS, WRAPPERS
 from .adapter import Adapter, ranks_of

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -141,6 +142,9 @@ class _Engine(Engine):
         muon = (group["params"] for group in self.settings() if group.get("use_muon"))
         is_update = self.owner.zero_optimization() and any(p is held for ps in muon for p in ps)
         return None if is_update else held.grad
+
+    def max_norm(self) -> float:
+        return float(self.owner.gradient_clipping() or math.inf)
 
     def gradient_scale(self, options: dict[str, Any]) -> Any:
         return 1 / (options.get("grad_scale") or 1)  # DeepSpeedCPUAdam multiplies by it

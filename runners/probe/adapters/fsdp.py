@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..instruments.training.gradients import Clipping
+from ..instruments.training.clipping import Clipping
 from ..instruments.training.pieces import Pieces
 from ..models.pieces import Piece
 from ..models.placement import Axis, FlatSlices, Placements
@@ -26,8 +26,12 @@ class Fsdp(Adapter):
         self.probe.wrap(self, self._kind, "clip_grad_norm_", after=self._clipped)
 
     def _clipped(self, norm: Any, unit: Any, max_norm: Any, norm_type: Any = 2) -> None:
+        clipping = self.probe.instrument(Clipping)
+        # Where nothing is sharded, it hands over to torch's own function.
+        if any(handle.uses_sharded_strategy for handle in unit._all_handles):
+            clipping.note(unit.parameters(), max_norm, norm)
         if norm_type == 2:
-            self.probe.instrument(Clipping).take(norm)
+            clipping.take(norm)
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         for unit in modules:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -204,3 +205,7 @@ class _Engine(Engine):
 
     def gradient_of(self, held: Any) -> Any:
         return getattr(held, "decoupled_grad", held.grad)
+
+    def max_norm(self) -> float | None:
+        limits = {part.config.clip_grad for part in _parts(self.owner)}
+        return max(limits.pop(), 0.0) or math.inf if len(limits) == 1 else None

@@ -30,8 +30,8 @@ class Backend:
         """Packed sketches of this rank's part of each, by position, or a `Late` of them."""
         raise NotImplementedError
 
-    def quick_norm(self, tensors: list[Any]) -> Any:
-        """Their joint norm, where that costs far less than `measure`; otherwise None."""
+    def quick_norms(self, tensors: list[Any]) -> Any:
+        """The norm of each, where that costs far less than `measure`; otherwise None."""
         return None
 
     def min_stride(self, parameters: list[Any]) -> int:

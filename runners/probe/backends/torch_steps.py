@@ -12,7 +12,7 @@ from ..core import Instrument
 from ..device.cuda import capturing
 from ..device.tensors import in_backward
 from ..events import CapturedEvent
-from ..hooks.like_importlib_bootstrap import with_inputs_listed
+from ..hooks.like_importlib_bootstrap import with_argument_listed
 from ..models.registry import ModuleRegistry
 from .step_machine import StepMachine, callers, is_called_from
 from .torch_tensors import TorchBackend
@@ -142,8 +142,8 @@ class AutogradGrad(Instrument):
 
     def _hook(self, torch: Any) -> None:
         self._torch = torch
-        grad = with_inputs_listed(
-            self.probe.wrap(self, torch.autograd, "grad", self._before, self._after)
+        grad = with_argument_listed(
+            self.probe.wrap(self, torch.autograd, "grad", self._before, self._after), 1, "inputs"
         )
         self.probe.never_compile(grad)
         keep_scriptable(grad, "aten::grad")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -39,10 +39,12 @@ class TorchBackend(Backend):
     def sketch(self, tensors: dict[int, Any], divisor: Any = None) -> Any:
         return sketch({position: local(tensor) for position, tensor in tensors.items()}, divisor)
 
-    def quick_norm(self, tensors: list[Any]) -> Any:
+    def quick_norms(self, tensors: list[Any]) -> Any:
         """On a GPU that takes a few launches, so a step without checksums still has its norm."""
         torch = sys.modules["torch"]
-        present = [one for one in map(local, tensors) if one is not None and one.numel()]
+        own = list(map(local, tensors))
+        places = [place for place, one in enumerate(own) if one is not None and one.numel()]
+        present = [own[place] for place in places]
         if len({(one.device, one.dtype, one.layout) for one in present}) != 1:
             return None
         first = present[0]
@@ -51,7 +53,7 @@ class TorchBackend(Backend):
         if not (first.is_cuda and is_dense and is_narrow_float and torch_version() >= (2, 4)):
             return None
         norms = torch.stack(torch._foreach_norm(present, 2, dtype=torch.float32))
-        return fetch(lambda own: math.hypot(*own.tolist()), norms)
+        return fetch(partial(_spread, places, len(own)), norms)
 
     def are_plain(self, parameters: list[Any]) -> bool:
         torch = sys.modules["torch"]
@@ -97,6 +99,11 @@ class TorchBackend(Backend):
 
     def devices(self, parameters: list[Any]) -> tuple[str | None, list[str]]:
         return str(parameters[0].device) if parameters else None, uuids(parameters)
+
+
+def _spread(places: list[int], count: int, norms: Any) -> list[float]:
+    found = dict(zip(places, norms.tolist()))
+    return [found.get(place, 0.0) for place in range(count)]
 
 
 def _place_ddp(ddp: Any, placements: Placements) -> list[ParameterRow]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..device.tensors import is_freed
 from ..log import warn
+from ..projections.portable import agrees
 from ..variables import KERNEL
 from . import library
 from .definition import BLOCK, Measures, zeros
@@ -31,6 +32,21 @@ class CKernel:
 
     def measure(self, tensors: Sequence[Any]) -> tuple[Measures, list[int]]:
         """What the kernel can read, with zeros at the positions that it cannot, and those."""
+        table, left = self._table(tensors)
+        return measure_table(self._library, table, len(tensors)), left
+
+    def project(
+        self, tensors: Sequence[Any], seed: int, sign: int, totals: Any
+    ) -> list[int]:
+        """As `projections.portable.project`, into a row each. Returns those that it cannot read."""
+        table, left = self._table(tensors)
+        packed = array("q", table)
+        self._library.tracker_project_1(
+            packed.buffer_info()[0], len(tensors), seed, sign, totals.data_ptr()
+        )
+        return left
+
+    def _table(self, tensors: Sequence[Any]) -> tuple[list[int], list[int]]:
         kind_of, strided = self._kinds.get, self._strided
         table: list[int] = []
         left = []
@@ -52,7 +68,7 @@ class CKernel:
             else:
                 table += (tensor.data_ptr(), tensor.numel(), ~kind, tensor.dim())
                 table += (*tensor.shape, *tensor.stride())
-        return measure_table(self._library, table, len(tensors)), left
+        return table, left
 
 
 def measure_table(library: Any, table: list[int], count: int) -> Measures:
@@ -95,7 +111,8 @@ class CKernelLoader:
     def _checked(self, loaded: Any) -> Any:
         kernel = CKernel(loaded)
         groups = [samples(getattr(sys.modules["torch"], name)) for name in KINDS]
-        if all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups):
+        measures = all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups)
+        if measures and all(agrees(kernel.project, group, group) for group in groups[:4]):
             return kernel
         warn("the C checksum kernel disagrees with torch, so the slower torch path is used.")
         return None

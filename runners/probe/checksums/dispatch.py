@@ -20,7 +20,7 @@ def measure(tensors: Sequence[Any]) -> Any:
     A norm is finite exactly when every value is, and 0 only when every value is.
     """
     on_host = any(tensor is not None and tensor.is_cpu for tensor in tensors)
-    kernel = _host_kernel().get() if on_host else None
+    kernel = host_kernel().get() if on_host else None
     found, left = kernel.measure(tensors) if kernel else (zeros(len(tensors)), range(len(tensors)))
     return _measure_rest(tensors, left, found) if left else found
 
@@ -37,7 +37,7 @@ def measure_any(tensors: Sequence[Any]) -> Any:
 def kernel_for(tensor: Any) -> str:
     """What measures ordinary tensors on this one's device: c, triton or torch."""
     if tensor.is_cpu:
-        return "c" if _host_kernel().get() else "torch"
+        return "c" if host_kernel().get() else "torch"
     return "torch" if missing_kernel(tensor.device, tensor.dtype) else "triton"
 
 
@@ -51,7 +51,7 @@ def missing_kernel(device: Any, dtype: Any) -> str | None:
 
 
 @functools.cache
-def _host_kernel() -> Any:
+def host_kernel() -> Any:
     # Imported late: every Python process of a job loads the probe, and few of them train.
     from .c_kernel import CKernelLoader
 

@@ -1,4 +1,5 @@
 /* Digests and norms of tensors in host memory, in one pass. definition.py defines both.
+ * Also their projections, which ../projections/definition.py defines.
  *
  * It uses nothing of Python or torch, so one build serves every interpreter, through ctypes.
  */
@@ -23,6 +24,7 @@ static const int BYTES[] = {4, 2, 2, 8, 1, 1, 2, 4, 8};
 
 typedef struct { uint64_t digest; double squares; } sums;
 typedef sums block_function(const char *data, int count, int kind, double scale);
+typedef void projection_function(const char *data, int count, int kind, uint32_t key, double *into);
 
 /* The second table holds each key in a 64-bit lane: the even columns, then the odd ones. */
 static int32_t column_keys[BLOCK] __attribute__((aligned(64)));
@@ -86,6 +88,35 @@ INLINE sums any_block(const char *data, int count, int kind, double scale) {
     }
     for (int lane = 0; lane < LANES; lane++) found.squares += lanes[lane];
     return found;
+}
+
+#define PROJECT_BLOCK(word_type, BITS)                                                   \
+    for (int i = 0; i < count; i++) {                                                    \
+        word_type x = ((const word_type *)data)[i];                                      \
+        into[i] += from_bits((BITS) ^ (key * (uint32_t)column_keys[i] & 0x80000000u));   \
+    }
+
+INLINE uint32_t half_bits(uint16_t half) {
+    float magnitude = half_magnitude(half);
+    uint32_t bits;
+    memcpy(&bits, &magnitude, sizeof bits);
+    return bits | (uint32_t)(half & 0x8000u) << 16;
+}
+
+INLINE void any_projection(const char *restrict data, int count, int kind, uint32_t key,
+                           double *restrict into) {
+    switch (kind) {
+    case F32: PROJECT_BLOCK(uint32_t, x); break;
+    case BF16: PROJECT_BLOCK(uint16_t, (uint32_t)x << 16); break;
+    case F16: PROJECT_BLOCK(uint16_t, half_bits(x)); break;
+    case F64:
+        for (int i = 0; i < count; i++)
+            into[i] += ((const double *)data)[i] * (key * (uint32_t)column_keys[i] >> 31 ? -1 : 1);
+    }
+}
+
+static void plain_projection(const char *data, int count, int kind, uint32_t key, double *into) {
+    any_projection(data, count, kind, key, into);
 }
 
 static sums plain_block(const char *data, int count, int kind, double scale) {
@@ -186,9 +217,14 @@ AVX512 static sums avx512_block(const char *data, int count, int kind, double sc
     }
     return avx2_block(data, count, kind, scale);
 }
+
+AVX2 static void avx2_projection(const char *data, int count, int kind, uint32_t key, double *into) {
+    any_projection(data, count, kind, key, into);
+}
 #endif
 
 static block_function *sum_block = plain_block;
+static projection_function *project_block = plain_projection;
 
 /* A position in a tensor that is not contiguous. Dimension 0 is the innermost. */
 typedef struct {
@@ -233,6 +269,17 @@ INLINE void gather(cursor *restrict c, char *restrict into, int64_t count, int b
     }
 }
 
+/* A constant width makes each copy one instruction. */
+INLINE const char *gather_block(cursor *c, char *into, int count, int bytes) {
+    switch (bytes) {
+    case 1: gather(c, into, count, 1); break;
+    case 2: gather(c, into, count, 2); break;
+    case 4: gather(c, into, count, 4); break;
+    default: gather(c, into, count, 8);
+    }
+    return into;
+}
+
 static sums sum_tensor(const char *data, int64_t count, int kind, const int64_t *layout,
                        double scale) {
     const int bytes = BYTES[kind], per_block = bytes == 8 ? BLOCK / 2 : BLOCK;
@@ -243,17 +290,35 @@ static sums sum_tensor(const char *data, int64_t count, int kind, const int64_t 
     if (layout) start(&c, layout, bytes);
     for (int64_t block = 0, done = 0; done < count; block++, done += per_block) {
         int length = count - done < per_block ? (int)(count - done) : per_block;
-        if (layout) switch (bytes) { /* a constant width makes each copy one instruction */
-            case 1: gather(&c, gathered, length, 1); break;
-            case 2: gather(&c, gathered, length, 2); break;
-            case 4: gather(&c, gathered, length, 4); break;
-            default: gather(&c, gathered, length, 8);
-        }
-        sums found = sum_block(layout ? gathered : data + done * bytes, length, kind, scale);
+        const char *values = layout ? gather_block(&c, gathered, length, bytes) : data + done * bytes;
+        sums found = sum_block(values, length, kind, scale);
         total.digest += found.digest * block_key(block);
         total.squares += found.squares;
     }
     return total;
+}
+
+/* `totals` has BLOCK sums, and then the squares. */
+static void project_tensor(const char *data, int64_t count, int kind, const int64_t *layout,
+                           int64_t block, int sign, double *totals) {
+    const int bytes = BYTES[kind];
+    char gathered[8 * BLOCK] __attribute__((aligned(64)));
+    double turned[2 * BLOCK] = {0}; /* a block goes in at an offset; the halves are added last */
+    cursor c;
+    c.at = data;
+    if (layout) start(&c, layout, bytes);
+    for (int64_t done = 0; done < count; block++, done += BLOCK) {
+        int length = count - done < BLOCK ? (int)(count - done) : BLOCK;
+        const char *values = layout ? gather_block(&c, gathered, length, bytes) : data + done * bytes;
+        /* A digest's block has half as many values of eight bytes. */
+        for (int at = 0, most = bytes == 8 ? BLOCK / 2 : BLOCK; sign > 0 && at < length; at += most) {
+            int part = length - at < most ? length - at : most;
+            totals[BLOCK] += sum_block(values + at * bytes, part, kind, 1).squares;
+        }
+        uint64_t key = block_key(block);
+        project_block(values, length, kind, (uint32_t)key, turned + (key >> 32) % BLOCK);
+    }
+    for (int i = 0; i < BLOCK; i++) totals[i] += sign * (turned[i] + turned[BLOCK + i]);
 }
 
 /* Call once before measuring. `widest` allows no extension (0), AVX2 (1) or AVX-512 (2). */
@@ -262,31 +327,46 @@ EXPORT void tracker_prepare_1(int widest) {
         column_keys[column] = (int32_t)(block_key(column - BLOCK) >> 32) | 1;
         lane_keys[column % 2][column / 2] = column_keys[column];
     }
-    sum_block = plain_block;
+    sum_block = plain_block, project_block = plain_projection;
     (void)widest;
 #if defined(__x86_64__)
     /* Every processor with these two has F16C, which older compilers cannot ask about. */
-    if (widest > 0 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (widest > 0 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         sum_block = widest > 1 && __builtin_cpu_supports("avx512f") ? avx512_block : avx2_block;
+        project_block = avx2_projection;
+    }
 #endif
 }
 
-/* Per tensor, `table` holds an address, a number of elements and a kind. A negative kind is the
+typedef struct { const char *data; int64_t count; int kind; const int64_t *layout; } tensor;
+
+/* Per tensor, a table holds an address, a number of elements and a kind. A negative kind is the
  * complement of the real one, and a layout follows it. */
+INLINE tensor next_tensor(const int64_t **table) {
+    const int64_t *row = *table;
+    tensor t = {(const char *)(intptr_t)row[0], row[0] ? row[1] : 0,
+                (int)(row[2] < 0 ? ~row[2] : row[2]), row[2] < 0 ? row + 3 : NULL};
+    *table += t.layout ? 4 + 2 * t.layout[0] : 3;
+    return t;
+}
+
+EXPORT void tracker_project_1(const int64_t *table, int64_t tensors, int64_t seed,
+                              int64_t sign, double *totals) {
+    for (int64_t t = 0; t < tensors; t++, totals += BLOCK + 1) {
+        tensor own = next_tensor(&table);
+        project_tensor(own.data, own.count, own.kind, own.layout, seed << 32, (int)sign, totals);
+    }
+}
+
 EXPORT void tracker_measure_1(const int64_t *table, int64_t tensors, uint64_t *digests,
                               double *norms) {
     for (int64_t t = 0; t < tensors; t++) {
-        const char *data = (const char *)(intptr_t)table[0];
-        int64_t count = data ? table[1] : 0;
-        int kind = (int)(table[2] < 0 ? ~table[2] : table[2]);
-        const int64_t *layout = table[2] < 0 ? table + 3 : NULL;
-        table += layout ? 4 + 2 * layout[0] : 3;
-
+        tensor own = next_tensor(&table);
         double scale = 1;
-        sums found = sum_tensor(data, count, kind, layout, scale);
-        if (kind == F64 && (found.squares > DBL_MAX || found.squares < 1e-280)) {
+        sums found = sum_tensor(own.data, own.count, own.kind, own.layout, scale);
+        if (own.kind == F64 && (found.squares > DBL_MAX || found.squares < 1e-280)) {
             scale = found.squares > 1 ? 0x1p-600 : 0x1p600;
-            found = sum_tensor(data, count, kind, layout, scale);
+            found = sum_tensor(own.data, own.count, own.kind, own.layout, scale);
         }
         double root = sqrt(found.squares), norm = root / scale;
         digests[t] = found.digest;

@@ -35,6 +35,8 @@ def open_library(path: str, widest: int = 2) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     pointer = ctypes.c_void_p
     library.tracker_measure_1.argtypes = (pointer, ctypes.c_int64, pointer, pointer)
+    library.tracker_project_1.argtypes = (pointer, *[ctypes.c_int64] * 3, pointer)
+    library.tracker_project_1.restype = None
     library.tracker_measure_1.restype = library.tracker_prepare_1.restype = None
     library.tracker_prepare_1(widest)
     return library

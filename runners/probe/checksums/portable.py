@@ -73,7 +73,7 @@ class _Sums:
 
     def add_dense(self, owner: int, tensor: Any) -> None:
         start = 0
-        for piece in _cut(tensor, self._batch * self._words.itemsize // tensor.element_size()):
+        for piece in cut(tensor, self._batch * self._words.itemsize // tensor.element_size()):
             words = self._words_of(piece)
             end = start + words.numel()
             before, after = start % BLOCK, -end % BLOCK
@@ -153,7 +153,7 @@ class _Sums:
         self._block_digests, self._block_squares = [], []
 
 
-def _cut(tensor: Any, limit: int) -> Iterator[Any]:
+def cut(tensor: Any, limit: int) -> Iterator[Any]:
     """Views of at most `limit` elements each, which follow one another in logical order."""
     if tensor.numel() <= limit:
         yield tensor
@@ -163,7 +163,7 @@ def _cut(tensor: Any, limit: int) -> Iterator[Any]:
         yield from tensor.split(limit // tensor[0].numel())
     else:
         for row in tensor.unbind():
-            yield from _cut(row, limit)
+            yield from cut(row, limit)
 
 
 def _padding(count: int, dtype: Any, device: Any) -> Any:

@@ -3,6 +3,8 @@
 Programs write partial sums, which a second launch adds in a fixed order. Atomics would let the
 norms of replicas differ. Nothing is specialised by a tensor's size or address, so a job runs the
 very binaries that the self-test ran.
+
+Projections do use atomics: they are estimates, and partial sums would take too much memory.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -25,6 +27,7 @@ FLOAT32, BFLOAT16, FLOAT16, INT16, INT32, INT64, BYTE = map(tl.constexpr, range(
 BLOCK = tl.constexpr(checksum.BLOCK)
 SPAN = tl.constexpr(16 * checksum.BLOCK)  # words for a program of one warp
 PIECE = tl.constexpr(256)
+PROJECTED = tl.constexpr(64 * checksum.BLOCK)  # values for a program
 
 HEIGHT, WIDTH, STRIP = tl.constexpr(64), tl.constexpr(1024), tl.constexpr(32)  # of a sketch's tile
 KEYS = tl.constexpr(len(sketch.FREQUENCIES))
@@ -184,6 +187,29 @@ def add_checksums(table, tensors, sums, totals):
         at += BLOCK
     tl.store(totals + tl.program_id(0), tl.sum(digests, 0))
     tl.store(totals + tensors + tl.program_id(0), tl.sum(squares, 0).to(tl.int64, bitcast=True))
+
+
+@triton.jit(do_not_specialize=["tensors", "seed", "sign"])
+def project_spans(table, tensors, column_keys, seed, sign, totals):
+    """As `projections.portable.project`. A row's COLUMNS holds its row of `totals`."""
+    row = _own_row(table, tensors)
+    address, kind, count = tl.load(row + ADDRESS), tl.load(row + KIND), tl.load(row + COUNT)
+    at = (tl.program_id(0) - tl.load(row + FIRST)) * PROJECTED
+    end = tl.minimum(at + PROJECTED, count)
+    lanes = tl.arange(0, BLOCK)
+    sums, squares = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
+    while at < end:
+        key = _block_key((seed.to(tl.int64) << 32) + at // BLOCK)
+        columns = (lanes - (key >> 32).to(tl.int32)) & (BLOCK - 1)
+        words = _load_words(address, _offsets(row, at + columns), at + columns < end, kind)
+        values = _floats(words, kind).to(tl.float64)
+        sums += tl.where(key.to(tl.int32) * tl.load(column_keys + columns) < 0, -values, values)
+        squares += values * values
+        at += BLOCK
+    out = totals + tl.load(row + COLUMNS) * (BLOCK + 1)
+    tl.atomic_add(out + lanes, sums * sign.to(tl.float64), sem="relaxed")
+    if sign > 0:
+        tl.atomic_add(out + BLOCK, tl.sum(squares, 0), sem="relaxed")
 
 
 @triton.jit

@@ -80,6 +80,23 @@ def sketches(device: Any, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
     return list(rows), records
 
 
+def projections(
+    device: Any, tensors: Mapping[int, Any], seed: int, sign: int, totals: Any
+) -> tuple[list[int], None]:
+    """The positions that the kernel can read. It adds to those rows of `totals`."""
+    rows = {
+        position: row
+        for position, tensor in tensors.items()
+        if tensor.dtype in FLOATS and (row := _row(tensor, position)) is not None
+    }
+    stream = stream_of(device)
+    if rows and (table := _table(device, stream, tuple(rows.values()), _projected)).programs:
+        arguments = len(rows), _checksum_constants(device, stream)[0], seed, sign, totals
+        with _current(device):
+            _launch(kernels.project_spans, table.programs, 4, table, *arguments)
+    return list(rows), None
+
+
 def _launch(kernel: Any, programs: int, warps: int, table: Table, *arguments: Any) -> None:
     # Said outright, since Triton's default is changing and it warns of that.
     kernel[(programs,)](table.on_device, *arguments, num_warps=warps, enable_fp_fusion=True)
@@ -114,6 +131,10 @@ def _three_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, 
 
 def _spans(count: int, kind: int, columns: int) -> int:
     return -(-(count << (DTYPES[kind] is torch.int64)) // _SPAN)
+
+
+def _projected(count: int, kind: int, columns: int) -> int:
+    return -(-count // int(kernels.PROJECTED.value))
 
 
 def _tiles(count: int, kind: int, columns: int) -> int:

@@ -79,13 +79,14 @@ class DeviceKernels:
     def _give_up(self, why: str) -> None:
         self._self_test, self.missing = None, why
 
-    def run(self, function: str, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
+    def run(self, function: str, tensors: Mapping[int, Any], *more: Any) -> tuple[list[int], Any]:
         """The positions that a function of `launches` has taken, and its result for them."""
         if self.missing is None:
             try:
                 from . import launches
 
-                found: tuple[list[int], Any] = getattr(launches, function)(self._device, tensors)
+                launch = getattr(launches, function)
+                found: tuple[list[int], Any] = launch(self._device, tensors, *more)
                 return found
             except Exception as error:  # Triton's errors share no base class
                 if is_from_signal_handler(error):

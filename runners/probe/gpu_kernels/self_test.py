@@ -16,6 +16,7 @@ from ..checksums import portable
 from ..checksums.c_kernel import agree
 from ..checksums.definition import BLOCK
 from ..device.readback import resolve
+from ..projections.portable import agrees
 from ..sketches.definition import RECORD
 from ..sketches.kernel import sketch
 from . import selection
@@ -56,6 +57,9 @@ def disagreement(device: Any, large: bool = True) -> str | None:
     """What the kernels get wrong on a device, if anything."""
     from . import launches
 
+    def project(tensors: Any, *arguments: Any) -> None:
+        launches.projections(device, dict(enumerate(tensors)), *arguments)
+
     host = torch.device("cpu")
     for dtype in launches.DTYPES:
         on_host, tensors = list(cases(dtype, host, large)), list(cases(dtype, device, large))
@@ -63,6 +67,8 @@ def disagreement(device: Any, large: bool = True) -> str | None:
             taken, records = launches.sketches(device, dict(enumerate(tensors)))
             if len(taken) < len(tensors) or not all(map(_is_sketch_of, on_host, records.cpu())):
                 return f"its sketches of {dtype} are wrong"
+            if not agrees(project, tensors, on_host):
+                return f"its projections of {dtype} are wrong"
             on_host += extremes(dtype, host)
             tensors += extremes(dtype, device)
         _, found = launches.checksums(device, dict(enumerate(tensors)))

@@ -66,17 +66,17 @@ def surrounded_method(original: Function, before: Function, after: Function) -> 
     return method
 
 
-def with_inputs_listed(grad: Function) -> Function:
-    """`torch.autograd.grad`, which would use up a generator such as `model.parameters()`."""
+def with_argument_listed(function: Function, place: int, name: str) -> Function:
+    """For a function that would use up a generator such as `model.parameters()`."""
 
-    @functools.wraps(grad)
+    @functools.wraps(function)
     def listing(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and isinstance(args[1], Iterator):
-            args = (args[0], tuple(args[1]), *args[2:])
-        elif isinstance(kwargs.get("inputs"), Iterator):
-            kwargs["inputs"] = tuple(kwargs["inputs"])
+        if len(args) > place and isinstance(args[place], Iterator):
+            args = (*args[:place], tuple(args[place]), *args[place + 1 :])
+        elif isinstance(kwargs.get(name), Iterator):
+            kwargs[name] = tuple(kwargs[name])
         try:
-            return grad(*args, **kwargs)
+            return function(*args, **kwargs)
         except BaseException as error:
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise

@@ -166,6 +166,10 @@ class Engine:
         """What an optimizer that steps with these keyword arguments divides gradients by."""
         return None
 
+    def max_norm(self) -> float | None:
+        """The norm to which its step clips the gradients: inf for none, None if that is unknown."""
+        return None
+
     def settings(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers() for group in optimizer.param_groups]
 

@@ -24,6 +24,7 @@ from .strides import DiskStride, DiskUsage, TimeStride, cap_stride
 
 FULL_STEPS = 8  # the first ones are never thinned
 REVIEW_S = 5
+NORMS_PER_DETAIL = 8
 # After an alarm. Ranks notice it up to a second apart, and their whole steps must overlap.
 ALARM_STEPS, ALARM_S = 16, 5
 
@@ -80,6 +81,11 @@ class Budget(Instrument):
     def details(self, step: Step) -> bool:
         """Whether a measured step also logs each parameter's values."""
         return self.measures(step) and self._detailed
+
+    @property
+    def norms_stride(self) -> int:
+        """For gradient and update norms, which take a fraction of the bytes of the detail."""
+        return max(1, self._logged["detail"][0] // NORMS_PER_DETAIL)
 
     def timing(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the work that a time budget thins."""

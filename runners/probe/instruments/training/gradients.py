@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from ...checksums.definition import Measures
 from ...checksums.dispatch import measure
 from ...checksums.gradient_marks import NONE, mark_all
 from ...core import Instrument, Step
-from ...device.readback import fetch, fetch_number, then
+from ...device.readback import fetch, then
 from ...log import pack
 from ...models.optimizers import Engine
 from ..budget.thinning import Budget
+from .clipping import Clipping  # noqa: F401
 from .weights import StepMeasures
 
 # The local gradient is that of one of the first parameters that learn, up to this size.
 CANDIDATES, MAX_VALUES = 4, 1 << 20
+
+_norms = attrgetter("norms")
 
 
 class Gradients(Instrument):
@@ -27,6 +32,8 @@ class Gradients(Instrument):
 
     name = "gradients"
     backends = ("torch", "oneflow")
+
+    _read: tuple[Any, int, Any] = (None, 0, None)  # an event, its step's `updates`, and the norms
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
@@ -38,19 +45,28 @@ class Gradients(Instrument):
             return
         if self._budget.measures(step):
             with self._budget.timing():
-                self._measure(step, gradients)
-        elif (norm := step.backend.quick_norm([gradients[at] for at in step.held])) is not None:
-            _add_norm(step, norm)
+                norms = self._measure(step, gradients)
+        elif (norms := step.backend.quick_norms([gradients[at] for at in step.held])) is not None:
+            norms = then(partial(_by_position, step.held, len(gradients)), norms)
+        else:
+            return
+        _add_norm(step, then(partial(_norm, step.held), norms))
+        self._read = step.event, step.updates, norms
 
-    def _measure(self, step: Step, gradients: list[Any]) -> None:
+    def norms_of(self, step: Step) -> Any:
+        """By position, of the gradients that have just been read, as they are; or None."""
+        event, updates, norms = self._read
+        return norms if event is step.event and updates == step.updates else None
+
+    def _measure(self, step: Step, gradients: list[Any]) -> Any:
         measures = self._measures.update(step, gradients)
         absent = {position for position, gradient in enumerate(gradients) if gradient is None}
         if step.updates:  # the earlier optimizers' gradients may have been cleared since
             absent = self._absent.difference(step.held) | absent.intersection(step.held)
         self._absent = absent
-        _add_norm(step, then(partial(_norm, step.held), measures))
         if self._budget.details(step):
             step.event.gradients = then(partial(_marks, absent), measures)
+        return then(_norms, measures)
 
 
 def _add_norm(step: Step, norm: Any) -> None:
@@ -62,8 +78,12 @@ def _joined(norm: float, scale: float, earlier: float) -> float:
     return math.hypot(norm / (scale or 1.0), earlier)
 
 
-def _norm(held: list[int], measures: Measures) -> float:
-    norms: Any = measures.norms
+def _by_position(held: list[int], count: int, norms: list[float]) -> list[float]:
+    found = dict(zip(held, norms))
+    return [found.get(position, math.nan) for position in range(count)]
+
+
+def _norm(held: list[int], norms: Sequence[float]) -> float:
     return math.hypot(*(norms if len(held) == len(norms) else (norms[place] for place in held)))
 
 
@@ -73,59 +93,6 @@ def _marks(absent: set[int], measures: Measures) -> str:
         if position < len(packed):
             packed[position] = NONE
     return pack(packed)
-
-
-class Clipping(Instrument):
-    """Takes the norm from torch's clipping, which sees it before the gradients shrink."""
-
-    name = "clipping"
-
-    def attach(self) -> None:
-        self.before_backward()
-        self.probe.when_imported(self, "torch", self._hook)
-
-    def before_backward(self) -> None:
-        self._norms: list[Any] = []
-        self._counted: set[int] = set()
-        self._partial = False
-
-    def _hook(self, torch: Any) -> None:
-        utils, wrap = torch.nn.utils, self.probe.wrap
-        # One wrapper under both names, or the function could not be pickled.
-        if hasattr(utils.clip_grad, "_get_total_norm"):
-            utils.get_total_norm = wrap(self, utils.clip_grad, "_get_total_norm", after=self._total)
-        else:
-            utils.clip_grad_norm_ = wrap(self, utils.clip_grad, "clip_grad_norm_", after=self._clip)
-
-    def _clip(
-        self, norm: Any, parameters: Any, max_norm: Any, norm_type: Any = 2, *a: Any, **k: Any
-    ) -> None:
-        self._count(norm, parameters, norm_type)
-
-    def _total(self, norm: Any, tensors: Any, norm_type: Any = 2, *a: Any, **k: Any) -> None:
-        # A script may also use this function on its weights.
-        if isinstance(tensors, (list, tuple)) and tensors and not tensors[0].requires_grad:
-            self._count(norm, tensors, norm_type)
-
-    def take(self, norm: Any) -> None:
-        """The norm over all ranks, from a framework's own clipping."""
-        self._norms = [fetch_number(norm)]
-
-    def _count(self, norm: Any, tensors: Any, norm_type: Any) -> None:
-        """Norms of separate tensors add up; a second norm of the same ones is passed over."""
-        counted = set(map(id, tensors if isinstance(tensors, (list, tuple)) else [None]))
-        if norm_type != 2 or not counted.isdisjoint(self._counted):
-            return
-        self._counted |= counted
-        self._norms.append(fetch_number(norm))
-        self._partial |= any(not how.is_replicate() for how in getattr(norm, "placements", ()))
-
-    def after_update(self, step: Step) -> None:
-        if self._norms:
-            step.event.grad_norm = then(math.hypot, *self._norms)
-            step.event.clipped = True
-            step.event.partial_norm = self._partial
-        self.before_backward()
 
 
 class LocalGradient(Instrument):

@@ -1,0 +1,58 @@
+"""Tells which parameters this rank records norms of, so that they sum rightly over the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from ...core import Instrument, Step
+from ...events import ParameterRow
+from ...models.placement import Placements
+from .pieces import Pieces
+
+
+class OwnShards(Instrument):
+    """It records nothing itself."""
+
+    name = "own_shards"
+
+    _placements: Placements | None = None
+    _rows: Sequence[ParameterRow] | None = None  # that the rest is for
+    _is_replica = False
+    _in_flat: dict[int, list[int]]
+
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        self._placements, self._rows = placements, None
+
+    def trained(self, step: Step) -> list[int]:
+        """The positions that the optimizer trains; none if lower ranks have all the same."""
+        rows = step.rows
+        if rows is not self._rows:
+            self._rows, self._in_flat = rows, {}
+            groups = self._placements.groups if self._placements else []
+            self._is_replica = bool(groups) and all(
+                _is_replica(row, groups, self.probe.log.rank or 0) for row in rows if row.trainable
+            )
+            # A flat parameter stands for several rows.
+            for at, pieces in self.probe.instrument(Pieces).of(step).items() if step.flat else ():
+                self._in_flat.setdefault(id(pieces[0].parameter), []).append(at)
+        return [] if self._is_replica else [at for at in step.held if rows[at].trainable]
+
+    def empty(self, step: Step, in_pieces: Container[int] | None = None) -> list[int]:
+        """Those of which it has no values, or no piece. Their norms are 0, whatever the rest's."""
+        rows = ((at, step.rows[at]) for at in self.trained(step))
+        if in_pieces is not None:
+            return [at for at, row in rows if row.partition is not None and at not in in_pieces]
+        return [at for at, row in rows if row.mesh and 0 in row.shape and not row.unreadable]
+
+    def positions_by_id(self, step: Step) -> dict[int, list[int]]:
+        """Of the parameters as the script knows them. Ask after `trained`."""
+        return {id(one): [at] for at, one in enumerate(step.parameters)} | self._in_flat
+
+
+def _is_replica(row: ParameterRow, groups: list[list[int]], rank: int) -> bool:
+    # With no optimizer here, the ranks may each update a share and then exchange them.
+    if row.optimizer is None or row.partition is not None:
+        return False
+    replicas = [row.ddp, *(axis.ranks for axis in row.mesh if axis.placement == "replicate")]
+    return any(group is not None and groups[group][0] < rank for group in replicas)

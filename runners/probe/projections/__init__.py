@@ -1,0 +1,1 @@
+"""Estimates how far tensors have moved, with no copy of them."""
