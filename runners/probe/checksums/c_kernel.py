@@ -35,9 +35,7 @@ class CKernel:
         table, left = self._table(tensors)
         return measure_table(self._library, table, len(tensors)), left
 
-    def project(
-        self, tensors: Sequence[Any], seed: int, sign: int, totals: Any
-    ) -> list[int]:
+    def project(self, tensors: Sequence[Any], seed: int, sign: int, totals: Any) -> list[int]:
         """As `projections.portable.project`, into a row each. Returns those that it cannot read."""
         table, left = self._table(tensors)
         packed = array("q", table)

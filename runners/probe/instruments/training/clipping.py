@@ -63,7 +63,9 @@ class Clipping(Instrument):
 
     def _wrap(self, name: str, after: Any) -> Any:
         home = sys.modules["torch"].nn.utils.clip_grad
-        listing = with_argument_listed(self.probe.wrap(self, home, name, after=after), 0, "parameters")
+        listing = with_argument_listed(
+            self.probe.wrap(self, home, name, after=after), 0, "parameters"
+        )
         self.probe.never_compile(listing)
         setattr(home, name, listing)
         return listing
@@ -92,7 +94,7 @@ class Clipping(Instrument):
         """The gradients of these have been scaled by the `clip_factor`."""
         clipped = [parameter for parameter in parameters if parameter.grad is not None]
         # Reading a limit that is on a GPU would wait for it.
-        if not clipped or not getattr(max_norm, "is_cpu", True) or max_norm == math.inf:
+        if not clipped or not getattr(max_norm, "is_cpu", True):
             return
         if (is_partial := _is_partial(norm)) and not _is_of_own_shards(norm, clipped):
             return

@@ -33,14 +33,14 @@ class GradientNorms(Instrument):
         instrument = self.probe.instrument
         self._budget, self._shards = instrument(Budget), instrument(OwnShards)
         self._gradients, self._clipping = instrument(Gradients), instrument(Clipping)
-        self.on_rank()
-
-    def on_rank(self) -> None:
         self._event: StepEvent | None = None  # that `_read` is for
         self._read: list[Any] = []  # `Norms` of the optimizer that is stepping, or `Late`s of them
         self._earlier: Any = {}  # of those before it in the step
         self._is_unclipped = False  # the read norms have had a clipping undone, or preceded any
         self._pieces: dict[int, Any] | None = None  # for the length of an engine's step
+        self._usual = 0.0
+
+    def on_rank(self) -> None:
         self._usual = 0.0
 
     def read_gradients(self, step: Step) -> None:
@@ -110,7 +110,9 @@ class GradientNorms(Instrument):
             event.after_clipping = True
         self._earlier = found = then(_merged, self._earlier, found) if step.updates else found
         is_due = step.number % self._budget.norms_stride == 0
-        event.grad_norms = then(partial(self._packed, len(step.rows), is_due), found, event.grad_norm)
+        event.grad_norms = then(
+            partial(self._packed, len(step.rows), is_due), found, event.grad_norm
+        )
 
     def _packed(self, count: int, is_due: bool, norms: Norms, total: float | None) -> str | None:
         """A budget leaves out no spike. After clipping, all ranks have the same `total`."""
@@ -153,18 +155,25 @@ def _merged(*parts: Norms) -> Norms:
 
 
 def _before_clips(
-    clips: list[Clip], covered: list[list[int]], found: Norms, all: Sequence[float], *totals: float
+    clips: list[Clip], covered: list[list[int]], found: Norms, now: Sequence[float], *totals: float
 ) -> Norms:
-    found = dict(found)
+    found, measured = dict(found), []
     for clip, positions, total in zip(clips, covered, totals):
+        if positions in measured:  # that factor includes this one
+            continue
+        if any(set(positions).intersection(earlier) for earlier in measured):
+            found = {}
         if not clip.is_partial:
             factor = clip_factor(total, clip.max_norm)
         elif len(positions) < len(clip.parameters):
             factor = math.nan
         else:  # only the other ranks know the whole norm, but this one's share shrank as much
-            factor = math.hypot(*(all[at] for at in positions)) / total if total else 1.0
+            factor = math.hypot(*(now[at] for at in positions)) / total if total else 1.0
+            measured.append(positions)
         if factor != 1:
-            found.update(_before_clip({at: found.pop(at) for at in positions if at in found}, factor))
+            found.update(
+                _before_clip({at: found.pop(at) for at in positions if at in found}, factor)
+            )
     return found
 
 

@@ -42,15 +42,12 @@ class UpdateNorms(Instrument):
     def attach(self) -> None:
         self._budget, self._shards = self.probe.instrument(Budget), self.probe.instrument(OwnShards)
         self._every = DEFAULT_EVERY
-        self.on_fork()
-
-    def on_fork(self) -> None:
         self._before: _Before | None = None
         self._found: tuple[StepEvent | None, Any] = None, {}
         self._measured_at: dict[int, int] = {}  # by an optimizer's first position
 
     def on_rank(self) -> None:
-        self.on_fork()
+        self._measured_at = {}
         text = os.environ.get(EVERY, "").strip()
         if text.isdecimal() and int(text):
             self._every = int(text)
@@ -79,7 +76,10 @@ class UpdateNorms(Instrument):
 
     def _is_due(self, step: Step) -> bool:
         """Counted for each optimizer, or one that takes every other step might never be."""
-        every, last = self._every * self._budget.norms_stride, self._measured_at.get(step.held[0], 0)
+        every, last = (
+            self._every * self._budget.norms_stride,
+            self._measured_at.get(step.held[0], 0),
+        )
         is_due = not last or step.number // every != last // every or last == step.number
         is_due = is_due or self.probe.instrument(Sketches).is_due(step.number)
         return is_due and not step.is_written and self._budget.measures(step)
@@ -105,7 +105,7 @@ class UpdateNorms(Instrument):
 
     def after_update(self, step: Step) -> None:
         before, self._before, event = self._before, None, step.event
-        if before is None or before.event is not event or before.rows is not step.rows:
+        if before is None or before.event is not event or before.rows != step.rows:
             return
         self._measured_at[step.held[0]] = step.number
         with self._budget.timing():
