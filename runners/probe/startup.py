@@ -34,16 +34,19 @@ from .instruments.script.system import System
 from .instruments.timing.cuda_graphs import CudaGraphs
 from .instruments.timing.phases import Phases
 from .instruments.timing.throughput import Throughput
+from .instruments.training.clipping import Clipping
 from .instruments.training.data import Batches, Samples
 from .instruments.training.engines import Engines
 from .instruments.training.epochs import Epochs
 from .instruments.training.extra_forwards import ExtraForwards
 from .instruments.training.grad_scaler import GradScalers
-from .instruments.training.gradients import Clipping, Gradients, LocalGradient
+from .instruments.training.gradient_norms import GradientNorms
+from .instruments.training.gradients import Gradients, LocalGradient
 from .instruments.training.losses import Losses
 from .instruments.training.manual_updates import ManualUpdates
 from .instruments.training.modes import Modes
 from .instruments.training.module_outputs import ModuleOutputs
+from .instruments.training.own_shards import OwnShards
 from .instruments.training.pieces import Pieces
 from .instruments.training.precision import Precision, Rounding
 from .instruments.training.settings import IntendedDivergence, Settings
@@ -52,6 +55,7 @@ from .instruments.training.stale_gradients import StaleGradients
 from .instruments.training.state_sketches import StateSketches
 from .instruments.training.unreached import Unreached
 from .instruments.training.unstepped import Unstepped
+from .instruments.training.update_norms import UpdateNorms
 from .instruments.training.weights import Weights
 from .instruments.versions import Versions
 from .models.calls import ModuleCalls
@@ -89,6 +93,9 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     ExtraForwards,
     Engines,
     Pieces,
+    OwnShards,
+    GradientNorms,
+    UpdateNorms,
     OneFlowSteps,
     Driver,
     Resuming,
