@@ -26,7 +26,7 @@ _PAGE = Markup("""<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 {title}<style>
 :root {{ color-scheme: light dark; }}
-body {{ max-width: 1200px; margin: 32px auto; padding: 0 16px; font-family: system-ui, sans-serif; }}
+body {{ max-width: 1200px; margin: 32px auto; padding: 0 16px; font-family: sans-serif; }}
 {styles}</style></head>
 {body}
 <script>{plotly}</script>
