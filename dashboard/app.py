@@ -6,7 +6,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import auth, components, live, menu, url
+from tracker.dashboard import auth, components, downloads, live, menu, url
 from tracker.errors import TrackerError
 from tracker.logs.folder import is_run_id
 from tracker.render.figures import style
@@ -46,7 +46,7 @@ def main() -> None:
 
 # Streamlit would ask a public service for this host's address when a foreign page connects.
 vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
-app = st.App(main, middleware=[Middleware(auth.middleware)])
+app = st.App(main, routes=downloads.ROUTES, middleware=[Middleware(auth.middleware)])
 
 if __name__ == "__main__":  # under Streamlit's AppTest, which has no server
     main()

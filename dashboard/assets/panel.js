@@ -69,7 +69,7 @@ export default function ({ parentElement, data }) {
   root.addEventListener("scroll", catchUp, true);
   document.addEventListener("selectionchange", catchUp);
   root.onclick = (event) => {
-    const link = event.target.closest("a[href]");
+    const link = event.target.closest("a[href]:not([download])");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     go(link.href);
