@@ -14,6 +14,8 @@ from .instruments.checkpoints.driver import Driver
 from .instruments.checkpoints.files import CheckpointFiles
 from .instruments.checkpoints.renames import Renames
 from .instruments.checkpoints.resuming import Resuming
+from .instruments.code.environment import Environment
+from .instruments.code.sources import Sources
 from .instruments.collectives.calls import Calls
 from .instruments.collectives.groups import Groups
 from .instruments.collectives.history import CollectiveHistory
@@ -112,6 +114,8 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     Metrics,
     DescriptionWriter,
     Arguments,
+    Sources,
+    Environment,
     PeftConfig,
     TensorBoardHook,
     WandbHook,

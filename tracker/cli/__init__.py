@@ -21,6 +21,8 @@ COMMANDS = {
     "findings": "show:findings",
     "status": "show:status",
     "layout": "show:layout",
+    "code": "changes:code",
+    "diff": "changes:diff",
     "compare": "compare:compare",
     "fingerprint": "compare:fingerprint",
     "checkpoint": "checkpoint:command",

@@ -14,7 +14,7 @@ from tracker import __version__
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding
 from tracker.errors import TrackerError, UsageError
-from tracker.launch.background import StoreUpdater, record_git, sample_resources
+from tracker.launch.background import StoreUpdater, record_repository, sample_resources
 from tracker.launch.cluster.launchers import Launcher
 from tracker.launch.console import Console
 from tracker.launch.detection import Detection
@@ -88,7 +88,7 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
 
             cluster = Coordinator(job, log, options, console.warn)
         detection = Detection(job, log, options, console, cluster)
-        git = record_git(log, console.warn) if options.within is None else None
+        git = record_repository(log, command, options, console.warn)
         store = StoreUpdater(data, log, detection.leads, console.warn)
         is_sampled = SYSTEM not in options.switched_off()
         sampler = sample_resources(job, log, console.warn) if is_sampled else None
@@ -98,8 +98,7 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
         store.stop()
         if sampler:
             sampler.stop()
-        if git:
-            git.join()
+        git.join()
         reserve.close()
         run = detection.conclude(code)
         if cluster:
