@@ -8,11 +8,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from tracker.render.figures.markup import time_text, value_text
 from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow
+
+Row = TypeVar("Row")  # a run, or a group of runs
 
 _WORD = re.compile(r'(?:"[^"]*"|\S)+')
 _SPACED_SIGN = re.compile(r'("[^"]*")|\s*([<>=!]+)\s*')
@@ -27,12 +30,33 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
     "==": operator.eq,
 }
+_RESULTS_LOOKED_AT = 100  # of each run, to choose the usual columns
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}  # as JSON holds them
 
 
 def values(run: RunRow) -> dict[str, Any]:
     """Every column of a run, by the name that a search or a sort uses."""
-    own = {
+    return _own(run) | dict(flatten(run.config, "config.")) | dict(flatten(run.summary, "summary."))
+
+
+def value(run: RunRow, column: str, missing: Any = None) -> Any:
+    """One of `values`, without a look at the thousands of others that a summary may have."""
+    part, dot, key = column.partition(".")
+    if not dot:
+        return _own(run).get(column, missing)
+    held = {"config": run.config, "summary": run.summary}.get(part, {})
+    starts = [key[:end] for end, letter in enumerate(f"{key}.") if letter == "."]
+    found = dict(flatten({start: held[start] for start in starts if start in held}))
+    return found.get(key, missing)
+
+
+def as_number(held: Any) -> Any:
+    """NaN and the infinities, which JSON holds as text, as floats. Anything else as it is."""
+    return _NOT_FINITE.get(held, held) if isinstance(held, str) else held
+
+
+def _own(run: RunRow) -> dict[str, Any]:
+    return {
         "name": run.name,
         "status": str(run.status),
         "health": run.errors * 1_000_000 + run.warnings,
@@ -43,19 +67,21 @@ def values(run: RunRow) -> dict[str, Any]:
         "project": run.project,
         "group": run.group,
     }
-    return own | dict(flatten(run.config, "config.")) | dict(flatten(run.summary, "summary."))
 
 
 def extra_columns(runs: Sequence[RunRow]) -> list[str]:
     """Config and summary keys, those that most runs have first."""
-    keys = Counter(key for run in runs for key in values(run) if "." in key)
-    return [key for key, _ in keys.most_common()]
+    keys = Counter(
+        key for run in runs for key, _ in flatten({"config": run.config, "summary": run.summary})
+    )
+    return [key for key, _ in keys.most_common() if "." in key]
 
 
 def usual_columns(runs: Sequence[RunRow]) -> list[str]:
     """The first settings in which these runs differ, and their first results."""
-    results = [column for column in extra_columns(runs) if column.startswith("summary.")]
-    return varying(runs)[:3] + results[:2]
+    first = (islice(flatten(run.summary, "summary."), _RESULTS_LOOKED_AT) for run in runs)
+    results = Counter(key for own in first for key, _ in own)
+    return varying(runs)[:3] + [key for key, _ in results.most_common(2)]
 
 
 def varying(runs: Sequence[RunRow]) -> list[str]:
@@ -67,28 +93,30 @@ def varying(runs: Sequence[RunRow]) -> list[str]:
     return [key for key, texts in seen.items() if len(texts) > 1]
 
 
-def ordered(runs: Sequence[RunRow], sort: str) -> list[RunRow]:
+def ordered(
+    rows: Sequence[Row], sort: str, value_of: Callable[[Any, str], Any] = value
+) -> list[Row]:
     """By a column, descending after a `-`. Either way numbers come first, then texts, then NaN."""
     column, descending = sort.removeprefix("-"), sort.startswith("-")
-    numbers: list[tuple[Any, RunRow]] = []
+    numbers: list[tuple[Any, Row]] = []
     texts, unknown = numbers.copy(), []
-    for run in runs:
-        value = values(run).get(column)
-        if isinstance(value, str) and "." in column:
-            value = _NOT_FINITE.get(value, value)
-        if value is None or (isinstance(value, float) and math.isnan(value)):
-            unknown.append(run)
-        elif isinstance(value, int | float):
-            numbers.append((value, run))
+    for row in rows:
+        held = as_number(value_of(row, column)) if "." in column else value_of(row, column)
+        if held is None or (isinstance(held, float) and math.isnan(held)):
+            unknown.append(row)
+        elif isinstance(held, int | float):
+            numbers.append((held, row))
         else:
-            texts.append((value_text(value).casefold(), run))
+            texts.append((value_text(held).casefold(), row))
     for pairs in (numbers, texts):
         pairs.sort(key=lambda pair: pair[0], reverse=descending)
-    return [run for _, run in numbers + texts] + unknown
+    return [row for _, row in numbers + texts] + unknown
 
 
 def matches(run: RunRow, search: str) -> bool:
     """Each word must occur in the run's texts, or be a comparison that holds."""
+    if not search:
+        return True
     columns = values(run)
     texts = [run.id, run.notes, run.layout, *run.tags]
     texts += [value for value in columns.values() if isinstance(value, str)]

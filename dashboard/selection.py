@@ -113,13 +113,13 @@ def _resolved(reference: str) -> RunRow:
     return feed.store.run(run_id)
 
 
-def chosen() -> list[RunRow]:
+def chosen(strict: bool = True) -> list[RunRow]:
     """The runs in the URL. A page opened from the menu carries on with the last one."""
     runs = runs_or_stop()
     if not url.text("run"):
         last = [run.id for run in runs if run.id == st.session_state.get(_LAST_RUN)]
         url.change({"run": last or runs[0].id})
-    found = named("run", strict=True)
+    found = named("run", strict)
     if found:
         st.session_state[_LAST_RUN] = found[0].id
     return found

@@ -41,13 +41,13 @@ def _merged(params: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
     return {k: v for k, v in {**params, **changes}.items() if v not in (None, "", [])}
 
 
-def _params() -> dict[str, list[str]]:
+def parameters() -> dict[str, list[str]]:
     return {name: texts(name) for name in st.query_params}
 
 
 def change(changes: Mapping[str, Any]) -> None:
     """None, or an empty value, takes a parameter away."""
-    st.query_params.from_dict(_merged(_params(), changes))
+    st.query_params.from_dict(_merged(parameters(), changes))
 
 
 def choose(changes: Mapping[str, Any]) -> None:
@@ -56,11 +56,11 @@ def choose(changes: Mapping[str, Any]) -> None:
     A browser that has not yet heard of the choice before this one sends the URL from before
     both, so that choice is carried over.
     """
-    sent = _params()
+    sent = parameters()
     outdated, latest = st.session_state.get(_UNSEEN, ([], sent))
     outdated, base = (outdated, latest) if sent in outdated else ([], sent)
     st.query_params.from_dict(_merged(base, changes))
-    st.session_state[_UNSEEN] = [*outdated, base], _params()
+    st.session_state[_UNSEEN] = [*outdated, base], parameters()
     st.session_state[_JUST_CHOSEN] = True
 
 
@@ -72,4 +72,9 @@ def begin() -> None:
 
 def here(page: str, **changes: Any) -> str:
     """A link to a page, with the current parameters and some changes."""
-    return page_url(page, **_merged(_params(), changes))
+    return page_url(page, **_merged(parameters(), changes))
+
+
+def toggled(values: list[str], value: str) -> list[str]:
+    """With the value if it was not among them, and otherwise without."""
+    return [one for one in values if one != value] if value in values else [*values, value]

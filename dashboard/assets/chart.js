@@ -13,14 +13,35 @@ function plotly(source) {
   return window.trackerPlotly;
 }
 
+// To a thousandth of the range, which may be of tokens or of learning rates.
+function rounded([from, to]) {
+  const digits = 3 - Math.floor(Math.log10(Math.abs(to - from)));
+  return [from, to].map((edge) => Number(edge.toFixed(Math.min(Math.max(digits, 0), 100))));
+}
+
+// With its title, and in the page's colours, which the chart itself takes from the style sheet.
+function saveImage(plot) {
+  const { title = "", file = "chart" } = plot.options;
+  const { color } = getComputedStyle(plot);
+  const background = getComputedStyle(document.querySelector(".stApp")).backgroundColor;
+  const layout = structuredClone(plot.layout);
+  layout.paper_bgcolor = background;
+  layout.font = { ...layout.font, color, family: "sans-serif" };
+  layout.title = { text: title, x: 0.01, y: 1, yanchor: "top", pad: { t: 10 }, font: { size: 16 } };
+  layout.margin = { ...layout.margin, t: (layout.margin?.t ?? 0) + 20 };
+  if (layout.showlegend) layout.legend = { orientation: "v", x: 1.01, y: 1, yanchor: "top" };
+  const size = { width: 1000, height: Math.max(plot.options.height, 480), scale: 2 };
+  Plotly.downloadImage({ data: plot.data, layout }, { format: "png", filename: file, ...size });
+}
+
 function listen(plot) {
   plot.on("plotly_relayout", (change) => {
     if (!plot.options.zoom) return;
     const edges = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-    if (change["xaxis.autorange"]) go(location.href, { from: null, to: null });
+    if (change["xaxis.autorange"]) go(location.href, { from: null, to: null, along: null });
     else if (edges.some((edge) => edge !== undefined)) {
-      const [from, to] = plot.layout.xaxis.range.map((edge) => Math.round(edge * 100) / 100);
-      go(location.href, { from, to });
+      const [from, to] = rounded(plot.layout.xaxis.range);
+      go(location.href, { from, to, along: plot.layout.meta?.axis });
     }
   });
   plot.on("plotly_click", ({ points }) => {
@@ -44,6 +65,9 @@ export default function ({ parentElement, data }) {
     parentElement.classList.add("tracker");
     plot = parentElement.appendChild(document.createElement("div"));
     plot.className = "chart";
+    const save = parentElement.appendChild(document.createElement("button"));
+    Object.assign(save, { className: "save-image", textContent: "PNG" });
+    Object.assign(save, { title: "Download as an image", onclick: () => saveImage(plot) });
   }
   plot.style.height = `${data.height}px`;
   plot.options = data;
@@ -56,6 +80,8 @@ export default function ({ parentElement, data }) {
     const { data, layout } = JSON.parse(figure);
     for (const trace of data) if (hidden.includes(trace.name)) trace.visible = "legendonly";
     layout.legend = { ...layout.legend, uirevision: JSON.stringify(hidden) };
+    // A finger scrolls the page.
+    if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
     Plotly.react(plot, { data, layout, config });
     if (first) listen(plot);
   });

@@ -7,9 +7,19 @@ from markupsafe import Markup
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
-from tracker.dashboard import components, live, search, selection, url, widgets
+from tracker.dashboard import (
+    components,
+    groups,
+    live,
+    run_table,
+    search,
+    selection,
+    url,
+    view_menu,
+    widgets,
+)
 from tracker.render.figures import panels
-from tracker.render.figures.markup import page_url, prose, table, tag, time_text, value_text
+from tracker.render.figures.markup import muted, page_url, prose, swatch, tag
 from tracker.runners.probe.events import UpdateEvent
 from tracker.store import RunRow
 
@@ -21,15 +31,6 @@ _SHOW = {
     **{str(status): phrases.sentence(status) for status in Status},
     "archived": "Archived",
     "all": "All",
-}
-_HEADERS = {
-    "name": "Run",
-    "status": "Status",
-    "health": "Health",
-    "steps": "Steps",
-    "loss": "Loss",
-    "ranks": "Ranks",
-    "started": "Started (UTC)",
 }
 
 
@@ -48,15 +49,18 @@ def _headline(runs: Sequence[RunRow]) -> list[Markup]:
         return [tag("h1", "Nothing is wrong"), tag("p.muted", f"{counts} None has a finding.")]
     title = f"{phrases.count(len(wrong), 'run')} {'needs' if len(wrong) == 1 else 'need'} attention"
     show_all = tag("a", f" Show all {len(wrong):,}.", href=page_url("", show="attention"))
+    cards = tag("div.attention", map(_card, wrong[:_MAX_CARDS]))
     hint = [" Archive a run once it is dealt with.", len(wrong) > _MAX_CARDS and show_all]
-    return [tag("h1", title), tag("p.muted", counts, hint), *map(_card, wrong[:_MAX_CARDS])]
+    return [tag("h1", title), tag("p.muted", counts, hint), cards]
 
 
 def _card(run: RunRow) -> Markup:
     findings = live.feed().store.assessment(run.id).findings
     cause = next((f for f in findings if f.is_alarm and not f.resolved), None)
     kind = cause and tag("span.muted", cause.kind)
-    name = tag("a", tag("b", run.name), href=page_url("run", run=run.id))
+    name = tag(
+        "a", swatch(live.colour(run.id)), tag("b", run.name), href=page_url("run", run=run.id)
+    )
     return tag(
         f"div.card.{cause.severity if cause else 'warning'}",
         tag("div.head", name, panels.status_pill(run.status), kind),
@@ -72,7 +76,8 @@ def _shown(run: RunRow, show: str) -> bool:
     return not run.archived and show in ("active", run.status)
 
 
-def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
+def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str], list[str]]:
+    """The runs, the columns to show and those to group by."""
     projects = sorted({run.project for run in runs if run.project})
     tags = sorted({name for run in runs for name in run.tags})
     columns = search.extra_columns(runs)
@@ -93,48 +98,20 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str]]:
             if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
         ]
         kept = [run for run in kept if search.matches(run, query)]
+        look = {"placeholder": "Group by", "width": 200} | widgets.NO_LABEL
+        by = widgets.choices("Group by", "group", groups.columns(kept or runs), **look)
         with st.popover("Columns", disabled=not columns):
             usual = search.usual_columns(kept)
-            chosen = widgets.choices("Config and summary", "column", columns, usual, width=420)
+            chosen = widgets.choices("Config and summary", "column", columns, usual, width=330)
+        view_menu.button("runs")
     components.notes("search", *search.hints(runs, query))
-    return kept, chosen
+    return kept, chosen, by
 
 
-def _table(
-    runs: Sequence[RunRow], columns: Sequence[str], picked: Sequence[str], sort: str
-) -> Markup:
-    def header(column: str, title: str) -> Markup:
-        arrow = {column: " ↑", f"-{column}": " ↓"}.get(sort, "")
-        target = url.here("", sort=f"-{column}" if sort == column else column)
-        return tag("a", title + arrow, href=target, title=column)
-
-    def row(run: RunRow) -> list[object]:
-        values = search.values(run)
-        box = {"type": "checkbox", "name": "pick", "value": run.id, "checked": run.id in picked}
-        name = tag("a", run.name, href=page_url("run", run=run.id), title=run.notes or run.id)
-        return [
-            tag("input", **box, aria_label=f"Select {run.name}"),
-            [name, [[" ", tag("span.pill.quiet", label)] for label in run.tags]],
-            panels.status_pill(run.status),
-            panels.health(run.errors, run.warnings),
-            f"{run.steps:,}",
-            value_text(run.final_loss),
-            tag("span", f"{run.world_size:,}" if run.world_size else "", title=run.layout),
-            time_text(run.started_at),
-            *(value_text(values.get(column)) for column in columns),
-        ]
-
-    titles = _HEADERS | {column: column.partition(".")[2] for column in columns}
-    more = [run.id for run in runs if run.id not in picked]
-    target = url.here("", pick=[*picked, *more] if more else None)
-    every = tag("a", "all" if more else "none", href=target, title="The rows below")
-    return table([every, *(header(*item) for item in titles.items())], map(row, runs))
-
-
-def _actions(picked: Sequence[RunRow], listed: Sequence[RunRow]) -> None:
+def _actions(picked: Sequence[RunRow], listed: Sequence[RunRow], by: Sequence[str]) -> None:
     ids = [run.id for run in picked]
     with st.container(horizontal=True, vertical_alignment="center"):
-        overlay = page_url("metrics", run=ids) if ids else None
+        overlay = page_url("metrics", run=ids, group=by) if ids else None
         pair = page_url("compare", reference=ids[1], candidate=ids[0]) if len(ids) == 2 else None
         with st.container(width=190):
             links = [
@@ -171,13 +148,21 @@ def _selected(ids: Sequence[str], listed: Sequence[RunRow]) -> list[object]:
 
 runs = selection.runs_or_stop()
 components.panel("headline", _headline(runs), selection.unreadable())
-kept, columns = _filtered(runs)
-sort, picked = url.text("sort", "-started"), url.texts("pick")
+kept, columns, by = _filtered(runs)
+sort, picked = url.text("sort", "" if by else "-started"), set(url.texts("pick"))
 most = url.integer("most") or _PAGE
-listed = search.ordered(kept, sort)[:most]
-_actions([run for run in runs if run.id in picked], listed)
-more = tag("a", f"Show more of {len(kept):,}", href=url.here("", most=most + _PAGE))
+if by:
+    found = groups.grouped(kept, by)
+    shown = search.ordered(found, sort, groups.Group.value)[:most]
+    listed, total = [run for group in shown for run in group.runs], len(found)
+    body = run_table.of_groups(shown, columns, sort)
+else:
+    listed, total = search.ordered(kept, sort)[:most], len(kept)
+    body = run_table.of_runs(listed, columns, sort)
+_actions([run for run in runs if run.id in picked], listed, by)
+more = tag("a", f"Show more of {total:,}", href=url.here("", most=most + _PAGE))
 every = tag("a", "Show every run.", href=page_url("", show="all"))
-body = _table(listed, columns, picked, sort) if kept else tag("p", "No run matches. ", every)
-components.panel("runs", body, len(kept) > most and tag("p", more))
+body = body if kept else tag("p", "No run matches. ", every)
+legend = muted(bool(by and kept) and "Figures are the mean ± the standard deviation over n runs.")
+components.panel("runs", body, total > most and tag("p", more), legend)
 live.watch(runs)

@@ -123,18 +123,13 @@ def test_recorded_text_stays_text_on_every_page(tab, served):
     assert page.evaluate("window.hit") is None
 
 
-def test_output_is_filtered_by_rank_and_a_logged_image_is_shown(tab, served):
+def test_output_is_filtered_by_rank(tab, served):
     run = WrittenRun(served, "talkative").step(2)
     for rank, log in enumerate(run.ranks):
         log.write(ConsoleEvent(stream="stdout", lines=[f"\x1b[1mhello {rank}", "bye"]))
-    (run.folder.path / "digit.png").write_bytes(PIXEL)
-    image = MediaEvent(step=2, key="digit", kind="image", file="digit.png", caption="a seven")
-    run.ranks[0].write(image)
     run.end()
     page = tab.open("logs", run=run.id, rank=1, q="HELLO")
     expect(page.locator(".console .line span:last-child")).to_have_text(["hello 1"])
-    page.get_by_role("link", name="Metrics").click()
-    expect(page.get_by_alt_text("a seven")).to_have_js_property("naturalWidth", 1)
 
 
 def test_a_link_to_an_unknown_run_says_so(tab, served):

@@ -4,10 +4,10 @@ import math
 
 from playwright.sync_api import expect
 
-from tests.dashboard.test_daily_use import PIXEL, listed, log_metrics
+from tests.dashboard.test_daily_use import listed, log_metrics
 from tests.dashboard.test_navigation import pick
 from tests.support.writing import WrittenRun
-from tracker.runners.probe.events import MediaEvent, MetricsEvent, RunEvent
+from tracker.runners.probe.events import MetricsEvent, RunEvent
 
 _PLACE = """(chart, [x, y]) => {
     const {xaxis, yaxis} = chart._fullLayout;
@@ -36,11 +36,6 @@ def hovered(chart, x, y):
     return chart.locator(".hovertext")
 
 
-def log_image(run, key, step):
-    (run.folder.path / "dot.png").write_bytes(PIXEL)
-    run.ranks[0].write(MediaEvent(step=step, key=key, kind="image", file="dot.png"))
-
-
 def test_a_spike_is_hovered_at_its_step_and_a_zoom_between_points_has_a_line(tab, served):
     run = WrittenRun(served)
     for step in sorted({*range(0, 50_000, 20), 31_337}):
@@ -56,38 +51,11 @@ def test_a_spike_is_hovered_at_its_step_and_a_zoom_between_points_has_a_line(tab
     tab.wait_for_chart("v", "data[0].x.join() == '100,120' && layout.xaxis.range == '103,112'")
 
 
-def test_media_follow_the_rank_and_keep_their_step(tab, served):
-    run = WrittenRun(served, "ranked", ranks=3).step()
-    for step in (1, 2):
-        for rank, log in enumerate(run.ranks):
-            counts, text = [10 * step + rank], f"said by {rank} at {step}"
-            log.write(
-                MediaEvent(step=step, key="bins", kind="histogram", edges=[0, 1], counts=counts)
-            )
-            log.write(MediaEvent(step=step, key="said", kind="text", text=text))
-        for index in range(12):
-            log_image(run, f"samples.{index}", step)
-    run.end()
-    page = tab.open("metrics", run=run.id, metric="-", at=1)
-    bars = "(chart) => chart.data.map((bars) => [bars.name, bars.y[0]])"
-    assert page.locator(".chart").evaluate(bars) == [[f"rank {n}", 10 + n] for n in range(3)]
-    pick(page, "Key", "samples")
-    expect(page.locator("figcaption")).to_have_text([f"rank 0, samples.{n}" for n in range(12)])
-    pick(page, "Ranks", "rank 2")
-    page.keyboard.press("Escape")
-    expect(page.get_by_text("ranked: none logged")).to_be_visible()
-    pick(page, "Key", "said")
-    expect(page.locator(".tracker pre")).to_have_text(["said by 2 at 1"])
-    pick(page, "Key", "bins")
-    expect(page.locator(".chart .legendtext")).to_have_text(["rank 2"])
-    assert page.locator(".chart").evaluate(bars) == [["rank 2", 12]]
-
-
 def test_a_sweep_is_searched_sorted_ticked_and_charted_whole(tab, served):
     for seed in range(36):
         run = WrittenRun(served, f"seed={seed}", ranks=1, project="seeds")
         run.supervisor.write(RunEvent(summary={"accuracy": math.nan if seed == 5 else seed / 40}))
-        log_image(run, "sample", 1)
+        log_metrics(run, 1, accuracy=seed / 40)
         run.end()
     page = tab.open(project="seeds", q="seed=1")
     expect(listed(page)).to_have_text(["seed=1"])
@@ -98,7 +66,7 @@ def test_a_sweep_is_searched_sorted_ticked_and_charted_whole(tab, served):
     page.get_by_role("link", name="all", exact=True).click()
     expect(page.get_by_text("36 selected")).to_be_visible()
     page.get_by_role("link", name="Overlay").click()
-    expect(page.get_by_text("The first 12 of 36 runs are shown")).to_be_visible()
+    tab.wait_for_chart("accuracy", "data.length == 36")
 
     tab.open(
         "sql",

@@ -78,8 +78,13 @@ def write_csv(
     csv.writer(lines).writerows(map(_cell, row) for row in chain([columns], rows))
 
 
+def as_text(text: str) -> str:
+    """So that a spreadsheet does not run it."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) else value
+        return as_text(value)
     value = plain(value)
     return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value

@@ -1,25 +1,14 @@
-"""Curves over steps or time, reduced in SQL to a size that can be drawn."""
+"""What a run has values of, and which part of them to draw against what."""
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
-import pandas as pd
-
-from tracker.store.connection import literal, numbers
+from tracker.analysis.assessment import Assessment
+from tracker.store import assessment_rows
+from tracker.store.connection import literal
 from tracker.store.store import Store
 
-BUCKETS = 600
 STEP_COLUMNS = ("loss", "grad_norm", "lr", "loss_scale", "step_time")
-
-# With the nearest point beyond each edge that a line crosses, so that the line reaches the edge.
-_IN_WINDOW = """WITH points AS ({values}), edges AS (
-        SELECT rank AS own,
-            coalesce(if(max(x) > $start, max(x) FILTER (x <= $start), NULL), $start) AS since,
-            coalesce(if(min(x) < $end, min(x) FILTER (x >= $end), NULL), $end) AS until
-        FROM points GROUP BY rank)
-    SELECT points.* FROM points JOIN edges ON rank IS NOT DISTINCT FROM own
-    WHERE x BETWEEN since AND until"""
 
 Window = tuple[float, float]
 
@@ -50,21 +39,20 @@ class Scope:
     window: Window | None = None
     by_time: bool = False
     by_model: bool = False  # where models take turns, each has a loss of its own
+    x_key: str | None = None  # the logged metric that is the x axis, in place of the step
+    x_sync: bool = True  # a step without that metric takes its last value
 
 
-@dataclass(frozen=True, eq=False)
-class Curve:
-    """One rank's values, or those of several together.
+@dataclass(frozen=True)
+class Series:
+    """One quantity of one run."""
 
-    `buckets` has a row per attempt and stretch of x, from `first_x` to `last_x`: `x` and `mean`,
-    the extremes `low` and `high` at `low_x` and `high_x` on `low_rank` and `high_rank`, `broken_x`
-    where a value is not finite, and `first_step` and `last_step`, the job's steps that it covers.
-    """
+    scope: Scope
+    quantity: Quantity
 
-    rank: int | None
-    ranks: int
-    buckets: pd.DataFrame
-    model: str = ""
+    @property
+    def by_time(self) -> bool:
+        return self.scope.by_time or self.quantity.source is Source.SYSTEM
 
 
 def quantities(store: Store, run_ids: list[str], source: Source) -> list[Quantity]:
@@ -89,66 +77,19 @@ def quantities_by_run(
     }
 
 
-def curves(
-    store: Store, scope: Scope, quantity: Quantity, ranks: list[int] | None = None
-) -> list[Curve]:
-    """A curve for each of `ranks`; without them, one over all ranks. See `Scope.by_model`."""
-    values, params = _values(scope, quantity, ranks)
-    if scope.window:
-        values = _IN_WINDOW.format(values=values)
-        params |= {"start": scope.window[0], "end": scope.window[1]}
-    [extent] = store.rows(f"SELECT min(x), max(x), count(DISTINCT rank) FROM ({values})", params)
-    first, last, rank_count = extent.values()
-    if first is None:
-        return []
-    if scope.window:  # the neighbours outside it may be far away
-        first, last = max(first, scope.window[0]), min(last, scope.window[1])
-    finite = "FILTER (isfinite(value))"
-    buckets = store.frame(
-        f"""SELECT {"0" if ranks is None else "rank"} AS line, model, attempt, avg(x) AS x,
-            min(x) AS first_x, max(x) AS last_x,
-            avg(value) {finite} AS mean, min(value) {finite} AS low, max(value) {finite} AS high,
-            arg_min(x, value) {finite} AS low_x, arg_max(x, value) {finite} AS high_x,
-            arg_min(rank::DOUBLE, value) {finite} AS low_rank,
-            arg_max(rank::DOUBLE, value) {finite} AS high_rank,
-            min(x) FILTER (NOT isfinite(value)) AS broken_x,
-            min(job_step)::DOUBLE AS first_step, max(job_step)::DOUBLE AS last_step
-        FROM ({values}) GROUP BY line, model, attempt, floor((x - $first) / $width)
-        ORDER BY 1, 2, 3, 4""",
-        params | {"first": first, "width": (last - first) / BUCKETS or 1.0},
+def assessments(store: Store, run_ids: list[str]) -> list[Assessment]:
+    """In the order given, from one query."""
+    ids = ", ".join(map(literal, run_ids))
+    rows = store.rows(f"SELECT run_id, json FROM internal.assessments WHERE run_id IN ({ids})")
+    stored = {row["run_id"]: row["json"] for row in rows}
+    return [assessment_rows.unpack(stored[run_id]) for run_id in run_ids if run_id in stored]
+
+
+def last_values(store: Store, run_ids: list[str], key: str) -> dict[str, float]:
+    """By run, what `Store.last_metrics` has for one key."""
+    rows = store.rows(
+        "SELECT run_id, arg_max(value, (attempt, step, -rank, time)) AS value FROM metrics "
+        f"WHERE run_id IN ({', '.join(map(literal, run_ids))}) AND key = ? GROUP BY run_id",
+        [key],
     )
-    lines = [(None, rank_count)] if ranks is None else [(rank, 1) for rank in ranks]
-    return [
-        Curve(rank, count, own, str(model))
-        for rank, count in lines
-        for model, own in buckets[buckets.line == (rank or 0)].groupby("model")
-    ]
-
-
-def _values(
-    scope: Scope, quantity: Quantity, ranks: list[int] | None
-) -> tuple[str, dict[str, Any]]:
-    params: dict[str, Any] = {"run": scope.run_id}
-    filters = ["run_id = $run"]
-    if quantity.source is Source.STEPS:
-        if quantity.key not in STEP_COLUMNS:
-            raise ValueError(f"steps has no curve {quantity.key}")
-        value, x, job_step = quantity.key, "job_step", "job_step"
-        model = "coalesce(model, '')" if scope.by_model else "''"
-    else:
-        value, x, model = "value", "step", "''"
-        # An import has no steps but those that it logged at.
-        job_step = "coalesce(job_step, step)" if quantity.source is Source.METRICS else "NULL::INT"
-        filters.append("key = $key")
-        params["key"] = quantity.key
-    if scope.by_time or quantity.source is Source.SYSTEM:
-        x = "epoch(time) - (SELECT epoch(started_at) FROM runs WHERE run_id = $run)"
-    filters += [f"{value} IS NOT NULL", f"{x} IS NOT NULL"]
-    if scope.attempt is not None:
-        filters.append(f"coalesce(attempt, 0) = {scope.attempt:d}")
-    if ranks is not None:
-        filters.append(f"rank IN {numbers(ranks)}")
-    query = f"""SELECT coalesce(attempt, 0) AS attempt, rank, ({x})::DOUBLE AS x,
-        {value}::DOUBLE AS value, {job_step} AS job_step, {model} AS model
-        FROM {quantity.source} WHERE {" AND ".join(filters)}"""
-    return query, params
+    return {row["run_id"]: row["value"] for row in rows}

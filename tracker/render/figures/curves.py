@@ -1,7 +1,8 @@
-"""Lines over steps or time: a rank each, or a band from the lowest rank to the highest."""
+"""Lines over an x axis: a rank each, or a band from the lowest rank to the highest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,13 +10,19 @@ import plotly.graph_objects as go
 
 from tracker.analysis.findings import Finding
 from tracker.render.figures import style
-from tracker.store.series import Curve, Window
+from tracker.store.buckets import Curve
+from tracker.store.series import Window
 
+STEP, SECONDS = "step", "seconds since the start"
 _MAX_MARKS = 4
 _FLAT = 1e-9
 _REDONE_OPACITY = 0.45
-_VALUE = "%{y:.6~g}"
-_HOVER = _VALUE + " at %{x:,.6~f}"
+VALUE = "%{y:.6~g}"
+_AT = " at %{x:,.12~g}"
+
+# Plain dicts and arrays: Plotly's classes and pandas would take longer than the query.
+Trace = dict[str, Any]
+Columns = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -24,118 +31,169 @@ class Line:
     curve: Curve
     style_index: int
     findings: Sequence[Finding] = ()
+    colour: str | None = None  # in place of the one that `style_index` gives
 
 
 def curve_figure(
     lines: Sequence[Line],
-    x_title: str = "step",
+    x_title: str = STEP,
     window: Window | None = None,
     smoothing: float = 0.0,
     log: bool = False,
 ) -> go.Figure:
-    scale = "log" if log else "linear"
-    figure = style.zoomed(window, x_title, hovermode="closest", yaxis_type=scale)
     models = sorted({line.curve.model for line in lines})
+    own_styles = iter(style.line_styles(line.colour for line in lines if line.colour))
+    drawn, tables = [], []
     for index, line in enumerate(lines):
-        colour, dash = style.line_style(
-            line.style_index * len(models) + models.index(line.curve.model)
-        )
+        place = line.style_index * len(models) + models.index(line.curve.model)
+        colour, dash = next(own_styles) if line.colour else style.line_style(place)
         name = f"{line.curve.model}, {line.name}" if line.curve.model else line.name
-        for position, rows in enumerate(_split_at_restarts(line.curve.buckets)):
-            traces = _traces(rows, line.curve.ranks > 1, colour, dash, smoothing)
-            for order, trace in enumerate(traces):
-                trace.update(name=style.plain(name), legendgroup=str(index))
-                trace.update(showlegend=not (position or order))
-                trace.update(uid=f"line-{line.style_index}-{index}-{position}-{order}")
-                trace.update(opacity=_REDONE_OPACITY if position else None)
-            figure.add_traces(traces)
+        tables.append(buckets := columns_of(line.curve.buckets))
+        traces = []
+        for rows in _split_at_restarts(buckets):
+            faint = {"opacity": _REDONE_OPACITY} if rows["redone"][0] else {}
+            own = _traces(rows, line.curve.ranks > 1, colour, dash, smoothing)
+            traces += [trace | faint for trace in own]
+        drawn += named(traces, name, index)
+    figure = figure_of(drawn, tables, x_title, window, log)
     _mark_findings(figure, lines)
-    _widen_flat_axes(figure, lines)
     return figure
 
 
-def _split_at_restarts(buckets: pd.DataFrame) -> list[pd.DataFrame]:
-    """One curve through all attempts; then, for each, the steps that a later one took again."""
-    kept, redone, resumed_at = [], [], np.inf
-    for _, rows in reversed(list(buckets.groupby("attempt"))):
-        kept.append(rows[rows["x"] < resumed_at])
-        redone.append(rows[rows["x"] >= resumed_at])
-        resumed_at = min(resumed_at, rows["x"].min())
-    return [pd.concat(kept[::-1]), *filter(len, redone[::-1])] if kept else []
+def columns_of(frame: pd.DataFrame) -> Columns:
+    records = frame.to_numpy(float)
+    return {name: records[:, place] for place, name in enumerate(frame.columns)}
 
 
-def _widen_flat_axes(figure: go.Figure, lines: Sequence[Line]) -> None:
-    """Plotly would stretch the rounding of a constant's mean, or of one moment, over an axis."""
-    buckets = [line.curve.buckets for line in lines if len(line.curve.buckets)]
-    if not buckets:
-        return
-    rows = pd.concat(buckets)
-    low, high = rows["low"].min(), rows["high"].max()
+def named(traces: list[Trace], name: str, index: int) -> list[Trace]:
+    """The traces of one line, which share an entry in the legend."""
+    shared = {"type": "scatter", "name": style.plain(name), "legendgroup": str(index)}
+    return [
+        shared | {"showlegend": not order, "uid": f"line-{index}-{order}"} | trace
+        for order, trace in enumerate(traces)
+    ]
+
+
+def figure_of(
+    traces: list[Trace], tables: Sequence[Columns], x_title: str, window: Window | None, log: bool
+) -> go.Figure:
+    """`tables` have the lines' `x`, `low` and `high`."""
+    scale = "log" if log else "linear"
+    empty = style.zoomed(window, style.plain(x_title), hovermode="closest", yaxis_type=scale)
+    if traces:
+        x, low, high = (
+            pd.Series(np.concatenate([t[c] for t in tables])) for c in ("x", "low", "high")
+        )
+        _widen_flat_y(empty, low.min(), high.max())
+        if x.max() - x.min() <= (0.999 if x_title in (STEP, SECONDS) else 0):  # one moment
+            empty.update_xaxes(autorangeoptions_include=[x.min() - 1, x.max() + 1])
+    figure = go.Figure(traces, empty.layout.to_plotly_json(), _validate=False)
+    figure._validate = figure.layout._validate = True  # for what callers add
+    return figure
+
+
+def _widen_flat_y(figure: go.Figure, low: float, high: float) -> None:
+    """Plotly would stretch the rounding of a constant's mean over the axis."""
     if high and high - low <= _FLAT * abs(high):
         edges = sorted([high / 2, high * 1.5])
         if figure.layout.yaxis.type == "log":
             figure.update_yaxes(autorangeoptions_include=edges)
         else:  # `include` only widens, and Plotly has already put ±1 around a constant
             figure.update_yaxes(autorangeoptions={"minallowed": edges[0], "maxallowed": edges[1]})
-    first, last = rows["x"].min(), rows["x"].max()
-    if last - first < 1:
-        figure.update_xaxes(autorangeoptions_include=[first - 1, last + 1])
+
+
+def _split_at_restarts(buckets: Columns) -> Iterator[Columns]:
+    """One curve through all attempts, broken where x goes back; then the steps taken again."""
+    kept, redone = np.flatnonzero(buckets["redone"] == 0), np.flatnonzero(buckets["redone"])
+    parts = np.split(kept, 1 + np.flatnonzero(np.diff(buckets["x"][kept]) < 0))
+    parts += np.split(redone, 1 + np.flatnonzero(np.diff(buckets["attempt"][redone])))
+    return (_taken(buckets, part) for part in parts if len(part))
+
+
+def _taken(rows: Columns, which: np.ndarray) -> Columns:
+    return {name: column[which] for name, column in rows.items()}
+
+
+def smoothed(values: np.ndarray, smoothing: float) -> np.ndarray:
+    if not smoothing:
+        return values
+    means = pd.Series(values).ewm(alpha=1 - smoothing, ignore_na=True).mean()
+    return np.where(np.isnan(values), np.nan, means)
+
+
+def line_mode(values: np.ndarray) -> str:
+    return "lines" if np.isfinite(values).sum() > 3 else "lines+markers"
 
 
 def _traces(
-    rows: pd.DataFrame, band: bool, colour: str, dash: str, smoothing: float
-) -> list[go.Scatter]:
+    rows: Columns, has_ranks: bool, colour: str, dash: str, smoothing: float
+) -> list[Trace]:
     """The line itself first, then what lies around it."""
-    stroke = {"color": colour, "width": 1.7, "dash": dash}
-    faint = {"color": style.faded(colour, 0.4), "width": 1}
-    mode = "lines" if rows["mean"].count() > 3 else "lines+markers"
-    mean = rows["mean"].ewm(alpha=1 - smoothing, ignore_na=True).mean().where(rows["mean"].notna())
+    # Several values at one x, as over an epoch, are drawn like those of several ranks.
+    band = has_ranks or ((rows["first_x"] == rows["last_x"]) & (rows["low"] < rows["high"])).any()
+    stroke = {
+        "mode": line_mode(rows["mean"]),
+        "line": {"color": colour, "width": 1.7, "dash": dash},
+    }
+    faint = {"mode": "lines", "line": {"color": style.faded(colour, 0.4), "width": 1}}
     if band or smoothing:
         what = "smoothed" if smoothing else "mean"
-        hover = {"text": _spans(rows), "hovertemplate": f"{what} {_VALUE} %{{text}}"}
-        traces = [go.Scatter(x=rows["x"], y=mean, mode=mode, line=stroke, **hover)]
+        hover = {"text": spans(rows), "hovertemplate": f"{what} {VALUE} %{{text}}"}
+        traces = [{"x": rows["x"], "y": smoothed(rows["mean"], smoothing)} | stroke | hover]
     else:
-        traces = [_extremes(rows, mode, stroke)]
+        traces = [_extremes(rows) | stroke]
     if band:
-        finite = rows.dropna(subset="mean")
+        finite = _taken(rows, np.isfinite(rows["mean"]))
         fill = {"fill": "tonexty", "fillcolor": style.faded(colour, 0.16)}
-        traces.append(_edge(finite, "low", "min").update(line=faint))
-        traces.append(_edge(finite, "high", "max").update(line=faint, **fill))
+        traces.append(_edge(finite, "low", "min", has_ranks) | faint)
+        traces.append(_edge(finite, "high", "max", has_ranks) | faint | fill)
     elif smoothing:
-        traces.append(_extremes(rows, "lines", faint))
-    if len(broken := rows["broken_x"].dropna()):
-        level = rows["high"].max() if rows["high"].count() else 1.0
-        cross = {"symbol": "x", "color": colour, "size": 8}
-        marks = go.Scatter(x=broken, y=np.full(len(broken), level), mode="markers", marker=cross)
-        traces.append(marks.update(hovertemplate="NaN or infinite at %{x:,.6~f}"))
-    return traces
+        traces.append(_extremes(rows) | faint)
+    return traces + crosses(rows, colour)
 
 
-def _spans(rows: pd.DataFrame) -> list[str]:
+def crosses(rows: Columns, colour: str) -> list[Trace]:
+    """Above the line, where a value was not finite."""
+    broken, highs = (rows[name][np.isfinite(rows[name])] for name in ("broken_x", "high"))
+    if not len(broken):
+        return []
+    marks = {"x": broken, "y": np.full(len(broken), highs.max() if len(highs) else 1.0)}
+    look = {"mode": "markers", "marker": {"symbol": "x", "color": colour, "size": 8}}
+    return [marks | look | {"hovertemplate": f"NaN or infinite{_AT}"}]
+
+
+def spans(rows: Columns) -> list[str]:
     """A mean belongs to its whole bucket, and to no step in the middle of it."""
     return [
-        f"at {first:,.12g}" if first == last else f"over {first:,.12g} to {last:,.12g}"
-        for first, last in rows[["first_x", "last_x"]].round(3).to_numpy()
+        f"at {_number(first)}" if first == last else f"over {_number(first)} to {_number(last)}"
+        for first, last in zip(rows["first_x"].tolist(), rows["last_x"].tolist(), strict=True)
     ]
 
 
-def _edge(rows: pd.DataFrame, column: str, name: str) -> go.Scatter:
+def _number(x: float) -> str:
+    return f"{round(x, 3):,.15g}" if abs(x) >= 1 else f"{x:.6g}"
+
+
+def _edge(rows: Columns, column: str, name: str, has_ranks: bool) -> Trace:
     """One side of a band: each extreme where it occurred, and whose it was if that is clear."""
-    differ = (rows["low"] < rows["high"]) & rows[f"{column}_rank"].notna()
+    owners = rows[f"{column}_rank"]
+    known = (rows["low"] < rows["high"]) & np.isfinite(owners) & has_ranks
     ranks = [
         f", rank {rank:.0f}" if is_known else ""
-        for rank, is_known in zip(rows[f"{column}_rank"], differ, strict=True)
+        for rank, is_known in zip(owners.tolist(), known.tolist(), strict=True)
     ]
-    hover = {"text": ranks, "hovertemplate": f"{name} {_HOVER}%{{text}}"}
-    return go.Scatter(x=rows[f"{column}_x"], y=rows[column], mode="lines", **hover)
+    hover = {"text": ranks, "hovertemplate": f"{name} {VALUE}{_AT}%{{text}}"}
+    return {"x": rows[f"{column}_x"], "y": rows[column]} | hover
 
 
-def _extremes(rows: pd.DataFrame, mode: str, line: dict[str, object]) -> go.Scatter:
+def _extremes(rows: Columns) -> Trace:
     """Each bucket's lowest and highest value where they occurred, so that a spike survives."""
-    x = np.concatenate([rows["low_x"].fillna(rows["x"]), rows["high_x"].fillna(rows["x"])])
-    points = pd.DataFrame({"x": x, "y": np.concatenate([rows["low"], rows["high"]])})
-    points = points.drop_duplicates().sort_values("x", kind="stable")
-    return go.Scatter(x=points["x"], y=points["y"], mode=mode, line=line, hovertemplate=_HOVER)
+    differ = rows["low"] < rows["high"]
+    lows_at = np.where(np.isnan(rows["low_x"]), rows["x"], rows["low_x"])
+    x = np.concatenate([lows_at, rows["high_x"][differ]])
+    y = np.concatenate([rows["low"], rows["high"][differ]])
+    order = np.argsort(x, kind="stable")
+    return {"x": x[order], "y": y[order], "hovertemplate": VALUE + _AT}
 
 
 def _mark_findings(figure: go.Figure, lines: Sequence[Line]) -> None:

@@ -4,7 +4,8 @@ from tests.support.writing import WrittenRun
 from tracker.analysis.findings import Finding, Severity
 from tracker.render.figures.curves import Line, curve_figure
 from tracker.store import Store
-from tracker.store.series import Quantity, Scope, Source, curves
+from tracker.store.buckets import curves
+from tracker.store.series import Quantity, Scope, Source
 
 TURNS = """
 import torch

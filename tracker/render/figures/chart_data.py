@@ -1,0 +1,138 @@
+"""The table behind a chart, as a CSV file."""
+
+import html
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import pyarrow as pa
+import pyarrow.csv
+
+from tracker.analysis import phrases
+from tracker.render.figures.curves import STEP, Line
+from tracker.store import Store
+from tracker.store.connection import utf8
+from tracker.store.formats import as_text, write_csv
+from tracker.store.points import points
+from tracker.store.series import Series
+
+MAX_POINTS = 5_000_000
+_MAX_FILE_NAME = 60
+_FETCH = "_fetch_table"  # a Plotly figure takes attributes that start with `_`
+
+Table = Sequence[tuple[str, pd.Series]]  # its columns, whose titles may repeat
+
+
+def attach(figure: go.Figure, fetch: Callable[[], Table]) -> None:
+    """For a figure that draws less than it is of. `fetch` is called only for a download."""
+    setattr(figure, _FETCH, fetch)
+
+
+def is_complete(figure: go.Figure) -> bool:
+    """Whether the file has more than what is drawn."""
+    return hasattr(figure, _FETCH)
+
+
+def file_stem(title: str) -> str:
+    return re.sub(r"[^\w@-]+", "_", title)[:_MAX_FILE_NAME].strip("_-") or "chart"
+
+
+def csv_name(title: str, figure: go.Figure) -> str:
+    return f"{file_stem(title)}{'' if is_complete(figure) else '-as-drawn'}.csv"
+
+
+def attach_points(
+    figure: go.Figure,
+    store: Store,
+    series: Sequence[Series],
+    ranks: list[int] | None,
+    names: Mapping[str, str],
+    x_title: str,
+    lines: Sequence[Line],
+) -> None:
+    """Every value of these `lines`, unless they have too many. `names` are by run id."""
+
+    def fetch() -> Table:
+        rows = points(store, series, ranks)
+
+        def each(text_of: Callable[[Series], str]) -> pd.Series:
+            return rows["series"].map(dict(enumerate(map(text_of, series))))
+
+        table = [
+            ("run", each(lambda one: names[one.scope.run_id])),
+            ("run_id", each(lambda one: one.scope.run_id)),
+            ("key", each(lambda one: one.quantity.key)),
+            *((name, rows[name]) for name in ("model", "attempt", "redone", "rank", "step")),
+        ]
+        if x_title != STEP or series[0].scope.x_key:
+            x_column = f"{x_title} (x)" if x_title in [*dict(table), "value"] else x_title
+            table.append((x_column, rows["x"].astype("Float64")))
+        return [*table, ("value", rows["value"])]
+
+    if series and sum(line.curve.buckets["count"].sum() for line in lines) <= MAX_POINTS:
+        attach(figure, fetch)
+
+
+def csv_of(figure: go.Figure) -> bytes:
+    """With the mark that tells a spreadsheet that it is UTF-8."""
+    text = io.StringIO()
+    if not is_complete(figure):
+        write_csv(("line", "x", "y", "z"), _drawn(figure), text)
+        return text.getvalue().encode("utf-8-sig")
+    titles, columns = zip(*getattr(figure, _FETCH)(), strict=True)
+    write_csv([phrases.printable(title) for title in titles], (), text, ending="\n")
+    file = io.BytesIO()
+    file.write(text.getvalue().encode("utf-8-sig"))
+    table = pa.table(list(map(_column, columns)), names=list(map(str, range(len(columns)))))
+    pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False))
+    return file.getvalue()
+
+
+def _column(values: pd.Series) -> pa.Array:
+    if values.dtype == np.float64:
+        return pa.array(values.to_numpy())  # from a Series, NaN would become an empty cell
+    if pd.api.types.is_numeric_dtype(values):
+        return pa.array(values)
+    codes, distinct = pd.factorize(values)
+    texts = [as_text(one) if isinstance(one, str) else str(one) for one in distinct]
+    return pa.array([*map(utf8, texts), b""], pa.string()).take(
+        np.where(codes < 0, len(texts), codes)
+    )
+
+
+def _drawn(figure: go.Figure) -> Iterator[list[Any]]:
+    """The points of lines and bars, and the cells of maps, under the labels of the axes."""
+    across, up = (_labeller(axis) for axis in (figure.layout.xaxis, figure.layout.yaxis))
+    for trace in figure.data:
+        fields = trace.to_plotly_json()
+        name = html.unescape(fields.get("name") or "")
+        xs, ys, zs = (_listed(trace[key]) if key in fields else [] for key in "xyz")
+        if zs and isinstance(zs[0], list):
+            for y, row in zip(ys or range(len(zs)), zs, strict=False):
+                cells = zip(xs or range(len(row)), row, strict=False)
+                yield from ([name, across(x), up(y), z] for x, z in cells)
+        else:
+            found = zip(
+                xs or range(len(ys)), ys or [None] * len(xs), zs or repeat(None), strict=False
+            )
+            yield from ([name, across(x), up(y), z] for x, y, z in found if x is not None)
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(np.asarray(values, dtype=object).tolist())
+
+
+def _labeller(axis: Any) -> Callable[[Any], Any]:
+    given = axis.tickvals is not None and axis.ticktext is not None
+    labels = dict(zip(axis.tickvals, axis.ticktext, strict=False)) if given else {}
+
+    def label(value: Any) -> Any:
+        shown = labels.get(value, value)
+        return html.unescape(shown) if isinstance(shown, str) else shown
+
+    return label
