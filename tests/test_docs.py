@@ -35,7 +35,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         assert target.exists() and (not heading or heading in headings(target)), (path, heading)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/running.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/running.md", "docs/alerts.md"])
 def test_the_examples_of_running_a_job_run(cli, page):
     examples = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (cli.cwd / "train.py").write_text("")

@@ -854,7 +854,7 @@ class AlertEvent(Event):
     """The script called `alert`."""
 
     TYPE = "alert"
-    step: int | None = None  # The step that it was logging.
+    step: int | None = None  # The step that it had last logged.
     title: str
     text: str = ""
     severity: str = "info"  # `info`, `warning` or `error`.

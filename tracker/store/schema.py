@@ -209,7 +209,7 @@ ALERTS = Table(
     "alerts",
     *PROCESS,
     TIME,
-    Column("step", "BIGINT", "The step that was being logged, or the job's."),
+    Column("step", "BIGINT", "The step that was last logged, or the job's."),
     Column("source", "VARCHAR", "script, for a call of `alert`, or threshold."),
     Column("severity", "VARCHAR", "error, warning or info."),
     Column("title", "VARCHAR", "The script's, or the threshold."),

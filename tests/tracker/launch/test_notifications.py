@@ -5,6 +5,7 @@ import email.policy
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import pytest
 import requests
 from aiosmtpd.controller import Controller
 
+from tests.support.command_line import ROOT
 from tests.support.supervised import Supervised, eventually, python_job
 from tracker.errors import TrackerError
 from tracker.launch import destinations
@@ -247,3 +249,10 @@ def test_a_wrong_option_starts_no_job(cli, data, option, value, said):
     assert said in error
     assert "s3cret" not in error
     assert not data.runs()
+
+
+def test_the_manual_s_example_prints_what_it_shows(cli, scripts):
+    page = (ROOT / "docs" / "alerts.md").read_text()
+    scripts.python(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    command, shown = re.search(r"```console\n\$ tracker (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert cli.here(*shlex.split(command)).stdout == shown
