@@ -46,7 +46,9 @@ function listen(plot) {
   });
   plot.on("plotly_click", ({ points }) => {
     const { click } = plot.options;
-    if (click) go(click, { step: points[0].customdata ?? Math.round(points[0].x) });
+    const [{ x, y, customdata, data }] = points;
+    // A map's trace may name, for each of its rows, more parameters to set.
+    if (click) go(click, { step: customdata ?? Math.round(x), ...data.meta?.rows?.[y] });
   });
   plot.on("plotly_restyle", ([change]) => {
     if (!("visible" in change)) return;
