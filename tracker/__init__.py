@@ -29,6 +29,7 @@ _NAMES = {
         *("join", "login", "unwatch", "util", "termlog", "termwarn", "termerror"),
     ),
     "tracker.api.watch": ("watch",),
+    "tracker.reading": ("Api",),
     "tracker.testing": ("assert_equivalent",),
     "tracker.store": ("sql",),
 }

@@ -21,7 +21,8 @@ from tracker.api.unsupported import ON_RUN, Unsupported, warn_unsupported
 from tracker.api.warning import warn_once
 from tracker.api.watch import watch
 from tracker.errors import TrackerError
-from tracker.runners.probe.events import UpdateEvent
+from tracker.runners.probe.events import DefineMetricEvent, UpdateEvent
+from tracker.runners.probe.instruments.script.definitions import define_chart
 from tracker.runners.probe.instruments.script.loggers import StepCounter
 from tracker.runners.probe.instruments.script.summary import statistics_in
 from tracker.runners.probe.instruments.script.values import MAX_INTEGER, plain, whole_number
@@ -111,11 +112,15 @@ class Run:
         summary: str | None = None,
         goal: str | None = None,
         overwrite: bool | None = None,
-    ) -> None:
-        """Choose what the summary keeps of a key, or of the keys that start like `val/*`."""
-        if step_metric is not None:
-            warn_unsupported("define_metric(step_metric=...)")
-        if summary is None or self._recording is None:
+    ) -> DefineMetricEvent:
+        """Choose the x axis and the summary of a key, or of the keys that start like `val/*`."""
+        if summary is not None:
+            self._define_summary(str(name), summary, goal)
+        probe = self._recording.probe if self._recording else None
+        return define_chart(probe, name, step_metric, step_sync, hidden, overwrite)
+
+    def _define_summary(self, name: str, summary: str, goal: str | None) -> None:
+        if self._recording is None:
             return
         if (statistics := statistics_in(summary, goal)) is None:
             warn_unsupported(f"define_metric(summary={summary!r})")
@@ -123,7 +128,7 @@ class Run:
         if not self._has_defined:
             self._has_defined = True
             self._resume_statistics(self._recording)
-        self._recording.metrics.summary.define(str(name), statistics)
+        self._recording.metrics.summary.define(name, statistics)
 
     def _resume_statistics(self, recording: Recording) -> None:
         """The best value of a resumed or restarted run may lie in an earlier attempt."""

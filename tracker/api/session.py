@@ -236,10 +236,10 @@ def log(data: Any, step: Any = None, commit: bool | None = None, sync: Any = Non
         own.log(data, step, commit)
 
 
-def define_metric(name: str, *args: Any, **options: Any) -> None:
-    """Choose what the summary keeps of a key: `summary="min"`, `"max"`, `"mean"` and so on."""
-    if (own := current()) is not None:
-        own.define_metric(name, *args, **options)
+def define_metric(name: str, *args: Any, **options: Any) -> Any:
+    """Choose a key's x axis, as `step_metric="tokens"`, or its summary, as `summary="min"`."""
+    own = current()
+    return None if own is None else own.define_metric(name, *args, **options)
 
 
 def alert(title: Any, text: Any, level: Any = None, wait_duration: Any = None) -> None:

@@ -13,7 +13,7 @@ _ON_BOTH = {
 ON_MODULE = frozenset(
     {
         *_ON_BOTH,
-        *("Api", "Artifact", "ArtifactTTL", "Graph", "Molecule", "Object3D", "EvalTable", "box3d"),
+        *("Artifact", "ArtifactTTL", "Graph", "Molecule", "Object3D", "EvalTable", "box3d"),
         *("plot_table", "sklearn", "tensorboard", "agent", "sweep", "controller"),
         *("teardown", "require", "ensure_configured"),
     }

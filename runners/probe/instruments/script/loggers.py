@@ -9,6 +9,7 @@ from ...core import Instrument, Probe
 from ...events import RunEvent, UpdateEvent
 from ...trials.instrument import Trials
 from ...trials.side_runs import SideRun
+from .definitions import define_chart
 from .description import DescriptionWriter
 from .metrics import Metrics
 from .summary import statistics_in
@@ -114,13 +115,14 @@ class WandbHook(_LoggerHook):
         if wandb.run is run:
             wandb.log, wandb.define_metric = run.log, run.define_metric
         own.writer.on_init(options.get("config_include_keys"), options.get("config_exclude_keys"))
+        job_type = {"job_type": options["job_type"]} if options.get("job_type") else {}
         update = UpdateEvent(
             name=options.get("name"),
             project=options.get("project"),
             group=options.get("group"),
             notes=options.get("notes"),
             add_tags=options.get("tags") or (),
-            config=entries(run.config),
+            config=job_type | (entries(run.config) or {}),
         )
         own.writer.describe(update)
 
@@ -158,7 +160,11 @@ class WandbHook(_LoggerHook):
             self.probe.guard.run(trials.name, trials.finish, code)
 
     def _defined(self, own: _ClientRun, _: Any, name: str, *more: Any, **options: Any) -> None:
-        options.update(zip(("step_metric", "step_sync", "hidden", "summary"), more))
+        of_chart = ("step_metric", "step_sync", "hidden")
+        options.update(zip((*of_chart, "summary", "overwrite"), more))
+        overwrite = options.get("overwrite") is True  # older clients have `goal` in its place
+        step_metric, step_sync, hidden = map(options.get, of_chart)
+        define_chart(own.probe, name, step_metric, step_sync, hidden, overwrite)
         if options.get("summary"):
             statistics = statistics_in(options["summary"], options.get("goal"))
             if statistics is not None:
