@@ -57,9 +57,17 @@ def placeholder(title: str, text: str, example: str = "") -> None:
 
 
 def chart(
-    title: str, figure: go.Figure, name: str = "", zoom: bool = False, click: str | None = None
+    title: str,
+    figure: go.Figure,
+    name: str = "",
+    zoom: bool = False,
+    click: str | None = None,
+    wide: bool = False,
 ) -> None:
-    """With `zoom`, the x range goes into the URL. A click opens `click` at that step."""
+    """With `zoom`, the x range goes into the URL. A click opens `click` at that step.
+
+    On a phone, a `wide` chart scrolls sideways in its frame.
+    """
     # Declaring a component is how Streamlit serves a folder: here, Plotly's own copy of plotly.js.
     folder = resources.files("plotly") / "package_data"
     library = st.components.v1.declare_component("plotly", path=str(folder))
@@ -70,7 +78,7 @@ def chart(
         "hidden": url.texts("hide"),
         "library": f"./component/{library.name}/plotly.min.js",
     }
-    with st.container(gap=None, key=_key("card", name or title)):
+    with st.container(gap=None, key=_key("card-wide" if wide else "card", name or title)):
         if title:
             panel(f"title {name or title}", tag("h3", title))
         _mount("chart", name or title, data | {"zoom": zoom, "click": click})

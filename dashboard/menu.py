@@ -32,6 +32,7 @@ GROUPS = {
         Page("ranks", "Ranks"),
         Page("hang", "Hang"),
         Page("logs", "Logs"),
+        Page("timing", "Step time"),
         Page("system", "System"),
     ),
 }

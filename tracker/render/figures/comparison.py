@@ -61,11 +61,14 @@ def _table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) 
     return folded(f"{title} ({len(rows):,})", shown, rest) if rows else None
 
 
-def losses_figure(comparison: Comparison) -> go.Figure:
+def losses_figure(
+    comparison: Comparison, colours: Sequence[str] = (style.BLUE, style.ORANGE)
+) -> go.Figure:
+    """`colours` are the reference's and the candidate's."""
     figure = style.blank(x_title="step", hovermode="x")
     runs = (
-        ("reference", comparison.reference, {"color": style.BLUE, "width": 3}),
-        ("candidate", comparison.candidate, {"color": style.ORANGE, "width": 2, "dash": "dash"}),
+        ("reference", comparison.reference, {"color": colours[0], "width": 3}),
+        ("candidate", comparison.candidate, {"color": colours[1], "width": 2, "dash": "dash"}),
     )
     for role, run, line in runs:
         figure.add_scatter(

@@ -38,6 +38,10 @@ _STATUS_TONES = {
     Status.LOST: "warning",
 }
 _DESYNC_KINDS = ("replica_desync", "tied_weight_desync", "overflow_disagreement")
+_LAYER_KINDS = (
+    *("loss_spike", "non_finite", "untrained_parameters", "frozen_parameters"),
+    *("stale_gradients", "zero_learning_rate"),
+)
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -110,8 +114,9 @@ def _parameter_chips(finding: Finding, run_id: str | None) -> Markup | None:
     names = [tag("code", name) for name in finding.parameters[:_MAX_PARAMETERS]]
     if run_id:
         at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
+        page = "model" if finding.kind in _LAYER_KINDS else "ranks"
         names = [
-            tag("a", shown, href=page_url("ranks", **at, parameter=name))
+            tag("a", shown, href=page_url(page, **at, parameter=name))
             for shown, name in zip(names, finding.parameters, strict=False)
         ]
     rest = len(finding.parameters) - len(names)
@@ -127,6 +132,12 @@ def _next_page(finding: Finding, run_id: str) -> Markup | None:
     elif finding.kind in _DESYNC_KINDS:
         at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
         label, target = "Ranks at this step", page_url("ranks", **at)
+    elif finding.kind in _LAYER_KINDS:
+        at = {"run": run_id, "attempt": finding.attempt, "step": finding.job_step}
+        scale = "past" if finding.kind == "loss_spike" else None
+        label, target = "Layers at this step", page_url("model", **at, scale=scale)
+    elif finding.kind == "straggler":
+        label, target = "Step time by rank", page_url("timing", run=run_id)
     else:
         return None
     return tag("p", tag("a", f"{label} →", href=target))
