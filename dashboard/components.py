@@ -14,7 +14,7 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from tracker.dashboard import url
-from tracker.render.figures import style
+from tracker.render.figures import chart_data, style
 from tracker.render.figures.markup import join, muted, prose, tag
 
 Item = TypeVar("Item")
@@ -63,6 +63,8 @@ def chart(
     zoom: bool = False,
     click: str | None = None,
     wide: bool = False,
+    beside: object = None,
+    remarks: Sequence[str] = (),
 ) -> None:
     """With `zoom`, the x range goes into the URL. A click opens `click` at that step.
 
@@ -76,12 +78,24 @@ def chart(
         "height": figure.layout.height,
         "config": style.CONFIG,
         "hidden": url.texts("hide"),
+        "title": style.plain(title, 100),
+        "file": chart_data.file_stem(title),
         "library": f"./component/{library.name}/plotly.min.js",
     }
     with st.container(gap=None, key=_key("card-wide" if wide else "card", name or title)):
         if title:
-            panel(f"title {name or title}", tag("h3", title))
+            panel(f"title {name or title}", tag("div.chart-title", tag("h3", title), beside))
         _mount("chart", name or title, data | {"zoom": zoom, "click": click})
+        st.download_button(
+            "CSV",
+            functools.partial(chart_data.csv_of, figure),
+            chart_data.csv_name(title, figure),
+            "text/csv",
+            key=_key("csv", name or title),
+            on_click="ignore",
+            type="tertiary",
+        )
+        notes(f"under {name or title}", *remarks)
 
 
 def grid(items: Sequence[Item], columns: int = 2) -> Iterator[Item]:

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from tracker.analysis import phrases
-from tracker.dashboard import components, selection, widgets
+from tracker.dashboard import components, live, selection, widgets
 from tracker.render.figures import panels, run_charts
 from tracker.render.figures.agreement import mapped_attempts, unmapped_note
 from tracker.render.figures.lineage import lineage_panel
@@ -20,7 +20,7 @@ def _charts(page: selection.RunPage) -> None:
 
     def draw(shown: list[Quantity], columns: int) -> None:
         for quantity in components.grid(shown, columns):
-            figure = run_charts.run_figure(store, run, scope, quantity)
+            figure = run_charts.run_figure(store, run, scope, quantity, live.colour(run.run_id))
             components.chart(run_charts.title(quantity), figure, zoom=True)
 
     recorded = quantities(store, [run.run_id], Source.STEPS)

@@ -166,16 +166,17 @@ def test_back_holds_if_the_page_refreshes_before_the_answer_arrives(tab, served)
 
 def test_two_choices_made_before_the_first_is_answered_both_hold(tab, served):
     run = WrittenRun(served).step(3).end()
-    page = tab.open("metrics", run=run.id, metric="steps:loss")
-    switches = page.get_by_test_id("stCheckbox").locator("input")
+    page = tab.open("metrics", run=run.id, metric="steps:loss", **{"from": 1, "to": 2})
+    reset = page.get_by_role("button", name="Reset zoom")
+    switches = page.get_by_test_id("stCheckbox").locator("input").or_(reset)
     switches.evaluate_all("""async (all) => {
         for (const one of all) {
             one.click();
             await new Promise((done) => setTimeout(done, 5));
         }
     }""")
-    tab.wait_for_chart("Loss", "layout.yaxis.type == 'log' && layout.xaxis.title.text != 'step'")
-    assert params(page).keys() >= {"log", "time"}
+    tab.wait_for_chart("Loss", "layout.yaxis.type == 'log' && data[0].x.length == 3")
+    assert params(page).keys() == {"run", "metric", "log"}
 
 
 def test_a_live_log_holds_still_while_it_is_read_and_a_found_line_has_neighbours(tab, served):
