@@ -113,8 +113,8 @@ class File:
     @property
     def note(self) -> str:
         notes = {"A": self.a and self.a.note, "B": self.b and self.b.note}
-        if notes["A"] == notes["B"]:
-            return notes["A"] or ""
+        if len({side.note for side in self.sides}) == 1:
+            return self.sides[0].note or ""
         return "; ".join(f"in {side} {note}" for side, note in notes.items() if note)
 
     @property

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from tracker.api.recording import Recording, instrument_of
+from tracker.api.settings import setting
 from tracker.api.warning import warn
-from tracker.runners.probe.events import UpdateEvent
 from tracker.runners.probe.instruments.code.environment import Environment
 from tracker.runners.probe.instruments.code.sources import Sources
-from tracker.runners.process.repository import Repository
 
 Choice = Callable[..., bool]  # of a path, and perhaps of the root too
 
@@ -21,30 +20,25 @@ _NOT_CODE = {".git", "wandb", ".wandb", "node_modules", "__pycache__", ".ipynb_c
 _OF_PACKAGES = ("pyvenv.cfg", "conda-meta", "_tracker_probe")
 
 
-def record_code(
-    recording: Recording, command: list[str] | None, save_code: Any = None, settings: Any = None
-) -> None:
-    """At `init`. A `command` is given where no supervisor has looked at the repository."""
-    given = settings if isinstance(settings, Mapping) else getattr(settings, "__dict__", {})
-    is_wanted = given.get("save_code") if save_code is None else save_code
-    is_wanted = (is_wanted is None or bool(is_wanted)) and not given.get("disable_code")
-    probe, repository = recording.probe, None
-    sources, environment = instrument_of(probe, Sources), instrument_of(probe, Environment)
-    if command is not None and recording.writer.is_leader:
-        repository = probe.guard.run(recording.writer.name, Repository.of, command)
-    if repository is not None:
-        probe.emit(UpdateEvent(provenance=repository.provenance()))
-    diff = probe.guard.run(sources.name, repository.diff) if repository and is_wanted else None
-    probe.guard.run(sources.name, sources.on_init, is_wanted, diff)
-    if is_wanted and given.get("code_dir") is not None:
-        log_code(recording, given["code_dir"])
-    probe.guard.run(environment.name, environment.record)
+def record_code(recording: Recording | None, save_code: Any = None, settings: Any = None) -> None:
+    """At `init`."""
+    if recording is None:
+        return
+    is_wanted = setting("save_code", save_code, settings) not in (False, 0)
+    is_wanted = is_wanted and not setting("disable_code", None, settings)
+    sources, run = instrument_of(recording.probe, Sources), recording.probe.guard.run
+    diff = run(sources.name, recording.diff) if is_wanted else None
+    run(sources.name, sources.on_init, is_wanted, diff)
+    if is_wanted:
+        log_code(recording, setting("code_dir", None, settings))
+    run(Environment.name, instrument_of(recording.probe, Environment).record)
 
 
 def finish_code(recording: Recording) -> None:
     """At `finish`, for the cells that a notebook has run since."""
-    sources = instrument_of(recording.probe, Sources)
-    recording.probe.guard.run(sources.name, sources.record, True)
+    run = recording.probe.guard.run
+    run(Sources.name, instrument_of(recording.probe, Sources).record, True)
+    run(Environment.name, instrument_of(recording.probe, Environment).record)
 
 
 def log_code(

@@ -9,7 +9,7 @@ from tracker.analysis import phrases
 from tracker.analysis.changes import Changes, File, Section, Setup, State, Value
 from tracker.render import terminal
 
-NOT_SET = "(not set)"
+ABSENT = "(absent)"
 _FILE_STATES = {
     State.CHANGED: "changed",
     State.ONLY_A: "only in A",
@@ -18,11 +18,18 @@ _FILE_STATES = {
     State.SAME: "the same",
 }
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+_MAX_NEW_LINES = 100
 _MAX_COLUMN = 60  # a longer value would push the other run's off the screen
 
 
 def file_state(file: File) -> str:
-    return _FILE_STATES[file.state] + (f": {file.note}" if file.note else "")
+    why = f"{'' if file.has_text else 'left out: '}{file.note}"
+    return _FILE_STATES[file.state] + (f" ({why})" if file.note else "")
+
+
+def is_worth_showing(file: File) -> bool:
+    """A long file that only one run has would bury the changes."""
+    return file.state is State.CHANGED or (file.sides[0].text or "").count("\n") <= _MAX_NEW_LINES
 
 
 def changes_text(changes: Changes, everything: bool) -> str:
@@ -46,7 +53,7 @@ def _line(text: str) -> str:
 
 
 def _values(values: list[Value]) -> Iterator[str]:
-    rows = [(one.key, *(NOT_SET if t is None else t for t in one.texts)) for one in values]
+    rows = [(one.key, *(ABSENT if t is None else t for t in one.texts)) for one in values]
     if short := [row for row in rows if max(map(len, row[:2])) <= _MAX_COLUMN]:
         yield from terminal.aligned([("", "A", "B"), *short])
     for key, a, b in rows:
@@ -62,8 +69,10 @@ def _files(files: list[File], are_patches: bool, whole: bool) -> Iterator[str]:
                 if side and side.text:
                     yield f"  {name}, against its commit:"
                     yield from _hunks(side.text)
-        elif file.state is State.CHANGED or whole:
+        elif whole or is_worth_showing(file):
             yield from _hunks(file.patch())
+        elif file.has_text and not (file.a and file.b):
+            yield "  It is long; --all shows it."
 
 
 def hunk_lines(patch: str) -> list[str]:

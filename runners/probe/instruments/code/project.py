@@ -60,8 +60,8 @@ class Project:
         self._read_arguments()
         for name, module in sys.modules.copy().items():
             path = _variables(module).get("__file__")
-            is_new = isinstance(path, str) and os.path.abspath(path) not in self._read
-            if is_new and _is_the_jobs(name, str(path)):
+            is_the_jobs = isinstance(path, str) and _is_the_jobs(name, path)
+            if is_the_jobs and os.path.abspath(str(path)) not in self._read:
                 self._add(str(path), "module", name)
         since = _process_start() + _CLOCK_SLACK_S
         for path in self._read.keys() - known:

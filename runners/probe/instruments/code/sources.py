@@ -30,7 +30,7 @@ class Sources(Instrument):
         super().__init__(probe)
         self.project, self._born = Project(), time.time()
         self._launch: Launch | None = None
-        self._is_wanted = True
+        self._is_wanted, self._has_init = True, False
         self._lock = threading.Lock()  # never waited for: any thread may import
         self._log: str | None = None  # the one that has the following
         self._written: dict[str, SourceFile] = {}
@@ -44,7 +44,7 @@ class Sources(Instrument):
 
     def on_init(self, is_wanted: bool, diff: DiffEvent | None) -> None:
         """`init` has been called. With no supervisor, it brings the `diff`."""
-        self._is_wanted = is_wanted
+        self._is_wanted, self._has_init = is_wanted, True
         if diff is not None:
             self._launch, self._has_diff = Launch(diff), False
         self.record()
@@ -57,29 +57,31 @@ class Sources(Instrument):
         self.record()
 
     def on_rank(self) -> None:
-        if not self.probe.instrument(DescriptionWriter).expects_init:  # which may decline
+        # An `init` may yet decline.
+        if self._has_init or not self.probe.instrument(DescriptionWriter).expects_init:
             self.record()
 
     def on_baseline(self, step: Step) -> None:
         self.record()
 
     def on_run(self) -> None:
-        self._launch, self._born = None, time.time()
+        self._launch, self._born, self._has_init = None, time.time(), False
 
     def on_exit(self) -> None:
         log = self.probe.log
-        if log.rank is not None or self._log is not None:
+        if log.rank is not None or self._log is not None or self._has_init:
             self.record(is_last=True)
         elif self._is_wanted and log.folder is not None and self._is_unrecorded_script(log.folder):
             self._write(is_last=True)
 
     def on_fork(self) -> None:
-        self._lock, self._log = threading.Lock(), None
+        self._lock, self._log, self._has_init = threading.Lock(), None, False
 
     def record(self, is_last: bool = False) -> None:
         """What this process's log lacks. Without a log, its trial is not known yet."""
         is_leader = self.probe.instrument(DescriptionWriter).is_leader
-        if self._is_wanted and is_leader and self.probe.log.path is not None:
+        has_trial = self.probe.log.path is not None or (is_last and self._has_init)
+        if self._is_wanted and is_leader and has_trial:
             self.project.catch_up()
             self.project.read_notebook()
             self._write(is_last)
