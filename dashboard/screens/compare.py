@@ -9,7 +9,7 @@ from tracker.render.figures import comparison as figures
 _ROLES = {
     "reference": "Reference",
     "candidate": "Candidate",
-    "calibration": "Second reference, to calibrate (optional)",
+    "calibration": "Second reference (optional)",
 }
 _PAIR_PARAMS = ("quantity", "parameter")
 
@@ -28,7 +28,8 @@ def _charts(comparison: Comparison) -> None:
     left, right = st.columns(2, gap="medium") if recorded else (st.container(), st.container())
     if comparison.reference.losses or comparison.candidate.losses:
         with left:
-            components.chart("Loss", figures.losses_figure(comparison))
+            colours = [live.colour(run.id) for run in (comparison.reference, comparison.candidate)]
+            components.chart("Loss", figures.losses_figure(comparison, colours))
     if not recorded:
         return
     options = {str(q): f"Initial weights and {q}" for q in Quantity if q is not Quantity.WEIGHTS}
@@ -47,7 +48,7 @@ def _charts(comparison: Comparison) -> None:
     title = "Differences, against what rounding explains"
     if len(names) > figures.MAX_ROWS:
         title += f": the {figures.MAX_ROWS} farthest of {len(names):,} parameters"
-    components.chart(title, figures.distance_map(comparison, quantity), name="map")
+    components.chart(title, figures.distance_map(comparison, quantity), name="map", wide=True)
 
 
 selection.runs_or_stop()
