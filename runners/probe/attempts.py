@@ -91,6 +91,15 @@ def _is_sibling(folder: str, holder: str, born: float) -> bool:
     return is_alive(host, int(pid)) or any(os.stat(log).st_mtime > born for log in logs)
 
 
+def is_the_command(folder: str) -> bool:
+    """Whether the supervisor itself started this process."""
+    supervisor = f"supervisor-{host_in_name(socket.gethostname())}-{os.getppid()}-"
+    try:
+        return any(name.startswith(supervisor) for name in os.listdir(folder))
+    except OSError:
+        return False
+
+
 def is_alive(host: str, pid: int) -> bool:
     """False for a process of another host, of which nothing is known."""
     with contextlib.suppress(OSError):

@@ -127,7 +127,9 @@ class Repository:
             if refusal := (new and new.refusal) or (old and old.refusal):
                 yield SourceFile(path=name, note=refusal)
             elif (old and old.data) != (new and new.data):
-                text = unified(name, *(one and files.masked_text(name, one.data) for one in (old, new)))
+                text = unified(
+                    name, *(one and files.masked_text(name, one.data) for one in (old, new))
+                )
                 note = None if text else "only a secret in it has changed"
                 yield SourceFile(path=name, text=text or None, note=note)
 
@@ -137,7 +139,9 @@ class Repository:
         if int(self._text("cat-file", "-s", change.blob) or 0) > files.MAX_FILE_BYTES:
             return files.Content(refusal=files.TOO_LARGE)
         data = self._output("cat-file", "blob", change.blob)
-        return files.Content(refusal=files.UNREAD) if data is None else files.judged(change.path, data)
+        return (
+            files.Content(refusal=files.UNREAD) if data is None else files.judged(change.path, data)
+        )
 
     def _filtered(self, paths: list[str]) -> set[str]:
         asked = os.fsencode("".join(f"{path}\0" for path in paths))
@@ -169,7 +173,10 @@ class Repository:
 def unified(path: str, old: str | None, new: str | None) -> str:
     """A patch that `git apply` takes. None is a file that does not exist. Empty if they are equal."""
     end = "\t" if " " in path else ""
-    names = ["/dev/null" if text is None else f"{side}/{path}{end}" for side, text in (("a", old), ("b", new))]
+    names = [
+        "/dev/null" if text is None else f"{side}/{path}{end}"
+        for side, text in (("a", old), ("b", new))
+    ]
     lines = difflib.unified_diff(lines_of(old), lines_of(new), *names)
     patch = "".join(
         line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines

@@ -92,7 +92,9 @@ def _values(read: set[str]) -> Iterator[tuple[str, str]]:
 
 
 def _variables(read: set[str]) -> dict[str, str]:
-    own = {name for name in read if not (re.fullmatch(_OF_THE_LAUNCH, name) or may_hold_secret(name))}
+    own = {
+        name for name in read if not (re.fullmatch(_OF_THE_LAUNCH, name) or may_hold_secret(name))
+    }
     return {
         name: value
         for name, value in sorted(os.environ.copy().items())

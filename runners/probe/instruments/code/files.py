@@ -115,7 +115,9 @@ def named_files(command: Sequence[str]) -> Iterator[str]:
     """The words of a command that may be scripts or config files, as absolute paths."""
     flag = ""
     # `bash -c` gets a whole command as one argument.
-    for word in (one for argument in command for one in dict.fromkeys([argument, *argument.split()])):
+    for word in (
+        one for argument in command for one in dict.fromkeys([argument, *argument.split()])
+    ):
         name, equals, value = word.rpartition("=")
         flag = name if equals else word if word.startswith("-") else flag
         about = re.sub(r"[_-](?:file|path|json)$", "", flag)
@@ -141,7 +143,9 @@ def repository_of(folder: str) -> str | None:
     while True:
         marker = os.path.join(folder, ".git")
         link = read(marker)
-        if os.path.isdir(marker) or (link and not re.search(rb"/modules/(?!.*/worktrees/)", link.data)):
+        if os.path.isdir(marker) or (
+            link and not re.search(rb"/modules/(?!.*/worktrees/)", link.data)
+        ):
             return folder
         if folder == os.path.dirname(folder):
             return None

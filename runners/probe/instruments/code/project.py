@@ -105,7 +105,9 @@ class Project:
         self._arguments = list(getattr(sys, "argv", []))
         words = [word for word in self._arguments if isinstance(word, str)]
         script = os.path.abspath(words[0]) if words else ""
-        is_program = not script.endswith(".py") and os.path.basename(os.path.dirname(script)) == "bin"
+        is_program = (
+            not script.endswith(".py") and os.path.basename(os.path.dirname(script)) == "bin"
+        )
         if not is_program and _is_the_jobs("", script, "") and os.path.isfile(script):
             self.script = self.script or script
             if script not in self._read:

@@ -210,7 +210,9 @@ class _Source:
         self, name: str, span: Span, is_given: bool = True, is_prose: bool = False
     ) -> bool:
         value = self._text[span[0] : span[1]].strip()
-        if _COMPUTED.fullmatch(value) and not (is_password(name) and re.match(r"[*&!$]\w*\d", value)):
+        if _COMPUTED.fullmatch(value) and not (
+            is_password(name) and re.match(r"[*&!$]\w*\d", value)
+        ):
             return False
         # To a program, `token = "the"` is a piece of text.
         is_text = self._is_program and not (len(value) >= _MIN_REPEATED and re.search(r"\d", value))

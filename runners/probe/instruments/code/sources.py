@@ -11,11 +11,10 @@ from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from ...attempts import attempt_of_driver
+from ...attempts import attempt_of_driver, is_the_command
 from ...core import Instrument, Probe, Step
 from ...events import DiffEvent, SourceFile, SourcesEvent
 from ...process_log import launcher_rank
-from ..script.arguments import is_the_command
 from ..script.description import DescriptionWriter
 from .launch import Launch, handed_over
 from .project import Project
@@ -95,7 +94,9 @@ class Sources(Instrument):
         """One that never came to train, or whose ranks run elsewhere, as under Ray."""
         log = self.probe.log
         is_the_job = log.is_open or ("torch" in sys.modules and is_the_command(folder))
-        if not (is_the_job and log.may_train() and self.probe.instrument(DescriptionWriter).is_leader):
+        if not (
+            is_the_job and log.may_train() and self.probe.instrument(DescriptionWriter).is_leader
+        ):
             return False
         self.project.catch_up()
         self.project.read_notebook()
@@ -113,7 +114,9 @@ class Sources(Instrument):
             attempt = attempt_of_driver(log.folder, self._born) if log.rank is None else 0
             for file in launch.files if launch else ():
                 self.project.add_launched(file)
-            if new := [one for one in self.project.sources() if self._written.get(one.path) is not one]:
+            if new := [
+                one for one in self.project.sources() if self._written.get(one.path) is not one
+            ]:
                 self._written.update((file.path, file) for file in new)
                 self._emit(new, attempt, log.folder)
             if launch and launch.diff and not self._has_diff:
@@ -135,6 +138,9 @@ class Sources(Instrument):
 
 
 def _stored(folder: str) -> set[str]:
-    with contextlib.suppress(OSError), open(os.path.join(folder, _STORED), errors="replace") as file:
+    with (
+        contextlib.suppress(OSError),
+        open(os.path.join(folder, _STORED), errors="replace") as file,
+    ):
         return set(file.read().split())
     return set()

@@ -12,13 +12,12 @@ import inspect
 import io
 import os
 import re
-import socket
 import sys
 import weakref
 from typing import Any, Callable
 
+from ...attempts import is_the_command
 from ...core import Instrument, Probe, Step
-from ...log import host_in_name
 from ...masking import remember
 from ...stacks import is_own, is_probe
 from ...trials.instrument import Trials
@@ -155,15 +154,6 @@ def _is_launcher(home: dict[str, Any]) -> bool:
     installed = (home.get("__file__") or "").partition(f"-packages{os.sep}")[2]
     name = getattr(home.get("__spec__"), "name", None) or installed.replace(os.sep, ".")
     return f"{name}.".startswith(_LAUNCHERS)
-
-
-def is_the_command(folder: str) -> bool:
-    """Whether the supervisor itself started this process."""
-    supervisor = f"supervisor-{host_in_name(socket.gethostname())}-{os.getppid()}-"
-    try:
-        return any(name.startswith(supervisor) for name in os.listdir(folder))
-    except OSError:
-        return False
 
 
 def _setting(value: Any) -> Any:
