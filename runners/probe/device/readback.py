@@ -29,6 +29,8 @@ ALIGNMENT = 16  # the flag takes the first such piece of a buffer
 MIN_BUFFER_BYTES = 64
 BLOCK_BYTES = 1 << 16  # allocated at a time, for small buffers
 
+OMITTED: Any = object()  # as the value of a field: the event has turned out to say nothing
+
 _spare: dict[int, deque[_Buffer]] = defaultdict(deque)  # by size, the longest unused first
 
 
@@ -124,6 +126,10 @@ class Outbox:
         if self._events or any(map(isinstance, vars(event).values(), repeat(Late))):
             self._events.append(event)
         else:
+            self._write_unless_omitted(event)
+
+    def _write_unless_omitted(self, event: Event) -> None:
+        if OMITTED not in vars(event).values():
             self._write(event)
 
     def send(self) -> None:
@@ -160,7 +166,7 @@ class Outbox:
                     break
                 try:
                     if has_arrived:
-                        self._write(_resolved(event))
+                        self._write_unless_omitted(_resolved(event))
                     else:
                         give_up(event)
                 finally:

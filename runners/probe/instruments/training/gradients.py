@@ -18,7 +18,6 @@ from ...device.readback import fetch, then
 from ...log import pack
 from ...models.optimizers import Engine
 from ..budget.thinning import Budget
-from .clipping import Clipping  # noqa: F401
 from .weights import StepMeasures
 
 # The local gradient is that of one of the first parameters that learn, up to this size.
