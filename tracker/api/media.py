@@ -40,9 +40,6 @@ class Media:
     def events(self, key: str, step: int, run_folder: Path) -> Iterator[MediaEvent]:
         raise NotImplementedError
 
-    def event(self, key: str, step: int, run_folder: Path) -> MediaEvent:
-        return next(self.events(key, step, run_folder))
-
     def cell(self, run_folder: Path) -> Any:
         """As a table holds it."""
         raise ValueError("a table cannot hold one")
@@ -131,19 +128,6 @@ class Image(FileMedia):
         self.ignored = [name for name in ("boxes", "masks") if ignored.get(name)]
         with self._converting():
             self.content = _png(data_or_path)
-
-
-def as_media(value: Any) -> Media | None:
-    """What a logged value that is no number stands for."""
-    if isinstance(value, Media):
-        return value
-    if isinstance(value, str):
-        return Text(value)
-    if is_picture(value):
-        return Image(value)
-    if isinstance(value, (list, tuple)) or hasattr(value, "__array__"):
-        return Histogram(value)
-    return None
 
 
 def is_picture(value: Any) -> bool:

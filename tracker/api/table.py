@@ -32,7 +32,7 @@ class Table(Media):
         """A column may hold values of any types, so the three arguments about those do nothing."""
         if log_mode is not None and log_mode not in _LOG_MODES:
             raise ValueError(f"log_mode must be one of {', '.join(_LOG_MODES)}, not {log_mode!r}")
-        source = next((given for given in (dataframe, data, rows) if given is not None), ())
+        source: Any = next((given for given in (dataframe, data, rows) if given is not None), ())
         if is_dataframe(source):
             columns, source = source.columns, rows_of(source)
         self.log_mode = log_mode

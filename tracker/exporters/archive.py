@@ -53,9 +53,12 @@ def write_archive(
 
 def _add_unpacked(archive: zipfile.ZipFile, file: Path, name: str) -> None:
     """A running job may have just replaced it, with a later copy of the file that it saved."""
-    with suppress(FileNotFoundError), file.open("rb") as source:
-        with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as target:
-            shutil.copyfileobj(source, target)
+    with (
+        suppress(FileNotFoundError),
+        file.open("rb") as source,
+        archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as target,
+    ):
+        shutil.copyfileobj(source, target)
 
 
 def over_limit(members: Sequence[zipfile.ZipInfo]) -> str | None:

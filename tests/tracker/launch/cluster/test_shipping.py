@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tracker.launch.cluster import segments
+from tracker.launch.cluster import segments, shipping
 from tracker.launch.cluster.membership import Heartbeat, Stage, new_node_key, read_heartbeats
 from tracker.launch.cluster.segments import BUNDLE, Chunk, pack, unpack
 from tracker.launch.cluster.shipping import Shipper, fetch
@@ -123,3 +123,21 @@ def test_a_segment_that_shows_later_than_its_heartbeat_is_waited_for(tmp_path):
 def test_a_segment_can_write_nothing_but_the_logs_and_images_of_its_run(segment):
     with pytest.raises(OSError, match="damaged"):
         unpack(segment)
+
+
+def test_large_media_is_shipped_in_parts_between_heartbeats(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "_MEDIA_A_ROUND", 100)
+    route, media = Route(tmp_path), {"a.bin": bytes(range(250)), "b.wav": b"RIFF", "c.bin": b""}
+    (route.spool.path / "media").mkdir()
+    for name, content in (media | {"d.py": b"code", ".draft": b"half"}).items():
+        route.write(f"media/{name}", content)
+    route.write(LOGS[0], b"all of it")
+
+    def arrived(**news):
+        route.shipper.ship(**news)
+        route.fetch()
+        return {path.name: path.read_bytes() for path in route.target.path.glob("media/*")}
+
+    assert sum(map(len, arrived().values())) == 100
+    assert contents(route.target) == contents(route.spool)
+    assert arrived(stage=Stage.ENDED) == media

@@ -1,0 +1,112 @@
+import os
+import zipfile
+
+import pytest
+
+from tests.support.scripts import warnings
+from tests.support.writing import WrittenRun
+from tracker.runners.probe.events import FileEvent
+from tracker.runners.probe.instruments.script import media_files
+
+TOKEN = "hf_" + "aB3" * 12
+START = """
+    import os, pathlib, time
+    import tracker as wandb
+    from tracker.runners.probe import limits
+
+    def write(name, content):
+        path = pathlib.Path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+    run = wandb.init(id="saver", resume="allow")
+"""
+
+
+def contents(cli, tmp_path):
+    cli.here("files", "saver", "-o", str(out := tmp_path / f"out-{os.urandom(4).hex()}"))
+    return {str(p.relative_to(out)): p.read_bytes() for p in out.rglob("*") if p.is_file()}
+
+
+def test_saved_files_are_kept_as_their_policy_says_and_travel(scripts, cli, tmp_path, monkeypatch):
+    done = scripts.python(
+        START,
+        f"""
+        limits.FILE_BYTES = 4 << 20
+        for policy in ("now", "live", "end"):
+            write(f"{{policy}}.txt", "first")
+            assert wandb.save(f"{{policy}}.txt", policy=policy) == [os.path.abspath(f"{{policy}}.txt")]
+            write(f"{{policy}}.txt", "later")
+        write("conf/a/x[1].yaml", "lr: 1\\nhub: {TOKEN}\\n")
+        write("conf/a/setup.py", "")
+        os.symlink("setup.py", "conf/a/link.py")
+        os.mkfifo("conf/a/pipe")
+        wandb.save("conf/*/*", base_path="conf")
+        write("large.pt", b"\\0{TOKEN}" * 50_000)
+        wandb.save(os.path.abspath("large.pt"), base_path=".", policy="now")
+        os.unlink("large.pt")
+        write("huge.pt", bytes(5 << 20))
+        wandb.save("huge.pt")
+        wandb.save("none/*")
+        write(os.path.join(run.dir, "eval/ünï.json"), "{{}}")
+        """,
+    )
+    assert sorted(warnings(done)) == [
+        "tracker: huge.pt cannot be saved: it is over the limit of 4 MiB. The job goes on.",
+        "tracker: no file matches none/*; none is saved.",
+        "tracker: the saved copy of a/x[1].yaml has *** in place of a secret.",
+    ]
+    expected = {
+        **{"now.txt": b"first", "live.txt": b"later", "end.txt": b"later"},
+        **{"a/x[1].yaml": b"lr: 1\nhub: ***\n", "a/setup.py": b"", "a/link.py": b""},
+        **{"large.pt": f"\0{TOKEN}".encode() * 50_000, "eval/ünï.json": b"{}"},
+    }
+    assert contents(cli, tmp_path) == expected
+    assert len(list(scripts.run.folder.path.glob("media/*"))) == len(expected)
+    assert "secrets masked" in cli.here("files", "saver", "a/x[1].yaml").output
+    assert cli.here("files", "saver", "no*.txt", "-o", "-").output == "first"
+
+    cli.here("export", "saver", "-o", str(archive := tmp_path / "run.zip"))
+    suffixes = {name.rpartition(".")[2] for name in zipfile.ZipFile(archive).namelist()}
+    assert suffixes == {"jsonl", "bin", "json"}
+    monkeypatch.setenv("TRACKER_DIR", str(tmp_path / "elsewhere"))
+    cli.here("import", str(archive))
+    assert contents(cli, tmp_path) == expected
+    assert "with saved files" in cli.here("prune", "--older-than", "0s", "--yes").output
+
+
+def test_a_live_file_outlasts_a_kill_and_each_resume_restores_the_newest(scripts):
+    attempt = """
+        from tracker.api import files
+        files._POLL_S = 0.01
+        count = int(wandb.restore("count.txt").read()) if run.resumed else 0
+        write("count.txt", "unfinished")
+        wandb.save("count.txt")
+        write("count.txt", str(count + 1))
+        logs = pathlib.Path(run.dir).parent.glob
+        while sum(log.read_text().count('"bytes":1}') for log in logs("*.jsonl")) <= count:
+            time.sleep(0.01)
+        print(count, flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    assert [scripts.python(START, attempt, code=-9).stdout for _ in range(3)] == ["0\n", "1\n", "2\n"]
+
+
+def test_what_lies_only_in_run_dir_is_masked_and_no_link_is_followed(data, cli, tmp_path):
+    run = WrittenRun(data, run_id="saver").end()
+    run.folder.files.mkdir()
+    (run.folder.files / "notes.txt").write_text(f"see {TOKEN}")
+    (tmp_path / "private").write_text("private")
+    (run.folder.files / "link").symlink_to(tmp_path / "private")
+    assert contents(cli, tmp_path) == {"notes.txt": b"see ***"}
+    assert "only in run.dir" in cli.here("files", "saver").output
+
+
+@pytest.mark.parametrize("name", ["../outside", "{}/outside"])
+def test_a_name_from_an_archive_leads_out_of_no_folder(data, cli, tmp_path, name):
+    run = WrittenRun(data, run_id="saver")
+    file = media_files.store(run.folder.path, b"x", media_files.SAVED)
+    run.ranks[0].write(FileEvent(name=name.format(tmp_path), file=file, bytes=1))
+    run.end()
+    assert "outside" in cli("files", "saver", "-o", tmp_path / "out", code=2).stderr
+    assert not (tmp_path / "outside").exists()
