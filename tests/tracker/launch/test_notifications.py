@@ -18,6 +18,7 @@ import requests
 from aiosmtpd.controller import Controller
 
 from tests.support.command_line import ROOT
+from tests.support.nodes import Machine
 from tests.support.supervised import Supervised, eventually, python_job
 from tracker.errors import TrackerError
 from tracker.launch import destinations
@@ -256,3 +257,30 @@ def test_the_manual_s_example_prints_what_it_shows(cli, scripts):
     scripts.python(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     command, shown = re.search(r"```console\n\$ tracker (.*?)\n(.*?)```", page, re.DOTALL).groups()
     assert cli.here(*shlex.split(command)).stdout == shown
+
+
+@pytest.mark.parametrize("shares_folder", [True, False])
+@pytest.mark.parametrize("last", [0, 1])
+def test_one_of_two_nodes_tells_of_the_end(tmp_path, server, shares_folder, last):
+    job = python_job(tmp_path, """
+        rank = int(os.environ["NODE_RANK"])
+        become_rank(rank, 2)
+        announce(f"rank{rank}")
+        wait_for(f"rank{1 - rank}.pid")
+        sys.exit(3 if rank == int(sys.argv[1]) and not time.sleep(1.5) else 0)
+    """)  # fmt: skip
+    options = ["--id", "both", "--notify", server.url, "--notify-on", "failure,success"]
+    options += [] if shares_folder else ["--storage", tmp_path / "storage"]
+    data = tmp_path / "data" if shares_folder else None
+    with Machine(tmp_path, "a", data) as first, Machine(tmp_path, "b", data) as second:
+        for rank, node in enumerate((first, second)):
+            node.start(*options, "--", *job, last, NODE_RANK=str(rank), **NO_PROXY)
+        assert sorted([first.wait(), second.wait()]) == [0, 3]
+    assert [post["end"]["status"] for post in server.posts] == ["failed"]
+
+
+def test_a_script_that_is_killed_is_told_of(data, tmp_path, server):
+    script = "import os, tracker; tracker.init(); tracker.log({'a': 1}); os.kill(os.getpid(), 9)"
+    environment = {"TRACKER_NOTIFY": server.url, "TRACKER_DIR": str(data.path), **NO_PROXY}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | environment, check=False)
+    assert eventually(lambda: server.posts)[0]["end"]["status"] == "lost"
