@@ -30,6 +30,7 @@ from .instruments.replicas.optimizer_state import OptimizerStates
 from .instruments.script.arguments import Arguments
 from .instruments.script.console import Console
 from .instruments.script.description import DescriptionWriter, PeftConfig
+from .instruments.script.histograms import Histograms
 from .instruments.script.loggers import TensorBoardHook, WandbHook
 from .instruments.script.metrics import Metrics
 from .instruments.script.system import System
@@ -122,6 +123,7 @@ INSTRUMENTS: tuple[type[Instrument], ...] = (
     System,
     Memory,
     Disk,
+    Histograms,
     Console,
     *ADAPTERS,
     Groups,
