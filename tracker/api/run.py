@@ -146,7 +146,7 @@ class Run:
             warn_once("alert", f"an alert is not sent: {error}. The job goes on.")
             return
         if event is not None and (recording := self._recording) is not None:
-            event.step = self.step
+            event.step = self._last_logged[0] if self._last_logged else None
             recording.probe.guard.run(recording.metrics.name, recording.metrics.emit, event)
 
     def save(
