@@ -13,7 +13,7 @@ from tracker.analysis.description import Description, describe
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe import variables
 from tracker.runners.probe.core import Instrument, Probe
-from tracker.runners.probe.events import RunEvent, UpdateEvent
+from tracker.runners.probe.events import DiffEvent, RunEvent, UpdateEvent
 from tracker.runners.probe.instruments.script.description import DescriptionWriter
 from tracker.runners.probe.instruments.script.metrics import Metrics
 from tracker.runners.probe.process_log import group_rank, launcher_rank, spawn_frame
@@ -113,6 +113,10 @@ class Recording:
     def launch(self) -> RunEvent:
         """How the run was started, where no supervisor says so."""
         return RunEvent()
+
+    def diff(self) -> DiffEvent | None:
+        """What is not committed, where no supervisor says so."""
+        return None
 
     def declare(self, run_id: str | None) -> None:
         """`init` has been called, which after a `finish` begins the next trial."""

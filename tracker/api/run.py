@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from tracker.analysis.description import Description
 from tracker.api.alerts import AlertLimiter
+from tracker.api.code import finish_code, log_code
 from tracker.api.config import Config, Summary, default_settings
 from tracker.api.files import SavedFiles
 from tracker.api.opening import stored_id
@@ -158,6 +159,13 @@ class Run:
         self._saved = self._saved or SavedFiles(self._recording)
         return self._saved.save(glob_str, base_path, policy, glob)
 
+    def log_code(
+        self, root: Any = ".", name: Any = None, include_fn: Any = None, exclude_fn: Any = None
+    ) -> None:
+        """Record the code under `root` too, whether or not the job has imported it."""
+        if self._recording is not None:
+            log_code(self._recording, root, include_fn, exclude_fn)
+
     def restore(
         self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None
     ) -> TextIO | None:
@@ -181,6 +189,7 @@ class Run:
                 recording, self._recording = self._recording, None
                 if self._saved is not None:
                     self._saved.close()
+                finish_code(recording)
                 recording.end(whole_number(exit_code) or 0)
                 self._refresh_summary(recording)
             self._on_finish(self)

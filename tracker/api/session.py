@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tracker.analysis.description import Description
+from tracker.api.code import record_code
 from tracker.api.config import Config, settings_in
 from tracker.api.opening import (
     Opened,
@@ -111,6 +112,7 @@ def init(
             if not isinstance(new.recording, SideRecording) and (enclosing := enclosing_run()):
                 join(enclosing, None, declares=True)
         new.declare(given, job_type, config_include_keys, config_exclude_keys)
+        record_code(new.recording, options.get("save_code"), options.get("settings"))
         new.entity, _open[new] = entity, os.getpid()
         run = run if is_apart else new
         return new
@@ -226,6 +228,7 @@ def current() -> Run | None:
             warn_once("finished", "the run has finished; nothing is logged until the next init.")
             return None
         run = _add(open_run(None, None, None, declares=False, beside=_steps_are_taken()))
+        record_code(run.recording)
         return run
 
 

@@ -16,16 +16,32 @@ from tracker.logs.folder import DataFolder
 from tracker.logs.mounts import new_spool, spool_is_nearer
 from tracker.runners.probe import variables
 from tracker.runners.probe.core import Probe
-from tracker.runners.probe.events import ExitEvent, RunEvent
+from tracker.runners.probe.events import DiffEvent, ExitEvent, RunEvent
 from tracker.runners.probe.instruments.script.console import Console
 from tracker.runners.probe.instruments.script.system import System
 from tracker.runners.probe.log import stamp
 from tracker.runners.probe.process_log import group_rank, launcher_rank
 from tracker.runners.process.injection import path_with_probe, recording_environment
-from tracker.runners.process.provenance import git_provenance, provenance
+from tracker.runners.process.provenance import provenance
+from tracker.runners.process.repository import Repository
 
 
-class StandaloneRecording(Recording):
+class _Unsupervised(Recording):
+    """Says how the run was started."""
+
+    _repository: Repository | None = None
+
+    def launch(self) -> RunEvent:
+        self._repository = Repository.of(sys.orig_argv)
+        facts = provenance(sys.orig_argv, os.environ) | {"tracker": __version__}
+        facts |= self._repository.provenance() if self._repository else {}
+        return RunEvent(command=sys.orig_argv, provenance=facts)
+
+    def diff(self) -> DiffEvent | None:
+        return self._repository.diff() if self._repository else None
+
+
+class StandaloneRecording(_Unsupervised):
     """The run that gets this process's steps, and its children's."""
 
     def __init__(self, data: DataFolder, run_id: str | None, rank: int | None) -> None:
@@ -53,9 +69,6 @@ class StandaloneRecording(Recording):
             self.probe.take_rank()
         self.probe.guard.run(self._system.name, self._system.on_rank)
 
-    def launch(self) -> RunEvent:
-        return _launch()
-
     def end(self, code: int) -> None:
         super().end(code)
         if os.getpid() != self._pid:  # a forked child, which ends no more than its own part
@@ -72,7 +85,7 @@ class StandaloneRecording(Recording):
         end_runs(self._folder.name)
 
 
-class StandaloneSideRecording(SideRecording):
+class StandaloneSideRecording(_Unsupervised, SideRecording):
     def __init__(self, main: Probe, data: DataFolder, run_id: str | None, rank: int | None) -> None:
         super().__init__(main, _watched_folder(data, run_id, rank, _is_remote(data.path)))
         self._home = data.run(self._folder.name)
@@ -81,17 +94,9 @@ class StandaloneSideRecording(SideRecording):
     def files(self) -> Path:
         return self._home.files
 
-    def launch(self) -> RunEvent:
-        return _launch()
-
     def end(self, code: int) -> None:
         super().end(code)
         end_runs(self._folder.name)
-
-
-def _launch() -> RunEvent:
-    facts = provenance(sys.orig_argv, os.environ) | git_provenance() | {"tracker": __version__}
-    return RunEvent(command=sys.orig_argv, provenance=facts)
 
 
 def _watched_folder(

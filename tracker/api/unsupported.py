@@ -21,7 +21,7 @@ ON_MODULE = frozenset(
 ON_RUN = frozenset(
     {
         *_ON_BOTH,
-        *("log_code", "settings", "link_artifact", "upsert_artifact", "finish_artifact"),
+        *("settings", "link_artifact", "upsert_artifact", "finish_artifact"),
         *("status", "display", "to_html", "pin_config_keys", "write_logs"),
     }
 )

@@ -10,6 +10,8 @@ from typing import Any
 
 from ..core import Instrument, Probe
 from ..events import Event, ExitEvent, HeartbeatEvent
+from ..instruments.code.environment import Environment
+from ..instruments.code.sources import Sources
 from ..instruments.script.description import DescriptionWriter
 from ..instruments.script.metrics import Metrics
 
@@ -53,7 +55,8 @@ class SideRun(Probe):
     def __init__(self, folder: str, main: Probe, is_own: bool) -> None:
         """`is_own`: this process has opened the run, and was not handed it by its parent."""
         self._main = main
-        super().__init__(folder, (Metrics, DescriptionWriter, _Alive))
+        super().__init__(folder, (Metrics, DescriptionWriter, Sources, Environment, _Alive))
+        self.instrument(Sources).project = main.instrument(Sources).project
         self._imports = main._imports
         metrics = self.instrument(Metrics)
         metrics.reset(alone=is_own)
