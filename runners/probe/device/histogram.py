@@ -40,10 +40,12 @@ def _pieces(tensor: Any) -> Iterator[Any]:
 
 
 def _count(bins: Any) -> Any:
+    return bins.bincount(minlength=BINS)[:BINS] if bins.is_cpu else _count_by_sorting(bins)
+
+
+def _count_by_sorting(bins: Any) -> Any:
+    """On a GPU `bincount` waits, and `histc` is refused where the job asks for determinism."""
     torch = sys.modules["torch"]
-    if bins.is_cpu:
-        return bins.bincount(minlength=BINS)[:BINS]
-    # On a GPU `bincount` waits, and `histc` is refused where the job asks for determinism.
     edges = torch.arange(BINS + 1, dtype=torch.uint8, device=bins.device)
     return torch.searchsorted(bins.sort().values, edges).diff()
 
