@@ -14,6 +14,7 @@ from tracker.api.media import Image
 from tracker.api.run import Run
 from tracker.api.session import init_for_logger
 from tracker.api.table import Table
+from tracker.api.unsupported import Unsupported
 
 
 def _package() -> str:
@@ -121,8 +122,7 @@ class TrackerLogger(Logger):
     ) -> None:
         self.experiment.watch(model, log=log, log_freq=log_freq)
 
-    def use_artifact(self, *args: Any, **options: Any) -> Any:
-        return self.experiment.use_artifact(*args, **options)
+    use_artifact, download_artifact = Unsupported("use_artifact"), Unsupported("download_artifact")
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
         kept = checkpoint_callback

@@ -9,12 +9,10 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from tracker.api import session
-from tracker.api.media import Image
-from tracker.api.table import Table
 from tracker.runners.probe.hooks.report_to import NAME
 
 _state: Any = None  # of the Trainer that is at work; it holds no tensor
@@ -35,8 +33,13 @@ def redirect_trl(state: Any) -> None:
 def _redirect_class(kind: type, module: ModuleType) -> None:
     for name, method in list(vars(kind).items()):
         is_own = isinstance(method, FunctionType) and method.__globals__ is vars(module)
-        if is_own and {"wandb", "report_to", "log"} <= set(method.__code__.co_names):
+        if is_own and _logs_to_wandb(method.__code__):
             setattr(kind, name, _redirected(method))
+
+
+def _logs_to_wandb(code: CodeType) -> bool:
+    """One that imports the client for itself would not get ours."""
+    return {"wandb", "report_to", "log"} <= {*code.co_names} - {*code.co_varnames}
 
 
 def _redirected(method: FunctionType) -> Callable[..., Any]:
@@ -59,8 +62,6 @@ def _redirected(method: FunctionType) -> Callable[..., Any]:
             return method(self, *args, **kwargs)
         finally:
             holder.report_to = asked
-            for name in ours:
-                names.pop(name, None)
             names.update(theirs)
 
     return redirected
@@ -75,8 +76,9 @@ class _Wandb:
         self.run = session.current()
         # The probe records what the client takes.
         self._client = client if getattr(client, "run", None) else None
-        self.Table = self._client.Table if self._client else Table
-        self.Image = self._client.Image if self._client else Image
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client or sys.modules["tracker"], name)
 
     def log(self, values: dict[str, Any]) -> None:
         if self._client is not None:

@@ -63,10 +63,13 @@ class Accelerate(TrainerAdapter):
         self.probe.wrap_plain(self, module.Accelerator, "log", self._logging)
 
     def _configured(
-        self, accelerator: Any, project_name: str, config: Any = None, *_: Any, **__: Any
-    ) -> None:
+        self, accelerator: Any, project_name: str, config: Any = None, init_kwargs: Any = None,
+        **_: Any,
+    ) -> None:  # fmt: skip
         if accelerator.is_main_process:
-            self.describe(config, project=project_name)
+            options = init_kwargs or {}
+            name = (options.get("tracker") or options.get("wandb") or {}).get("name")
+            self.describe(config, name=name, project=project_name)
 
     def _logging(self, accelerator: Any, values: Any, step: Any = None, *_: Any, **__: Any) -> None:
         if accelerator.is_main_process:

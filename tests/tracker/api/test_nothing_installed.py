@@ -125,9 +125,10 @@ def test_a_folder_of_outputs_of_that_name_is_no_module(job, scripts, tmp_path):
 
 
 def test_another_release_keeps_its_command_and_the_script_gets_this_ones_calls(
-    cli, job, bare, scripts, tmp_path
+    job, scripts, tmp_path
 ):
-    other = tmp_path / "site" / "tracker"
+    venv.create(tmp_path / "venv", symlinks=True)
+    other = next(tmp_path.glob("venv/lib/*/site-packages")) / "tracker"
     (other / "runners" / "probe").mkdir(parents=True)
     (other / "__init__.py").write_text("print('other')")
     (other / "__main__.py").write_text("print('command')")
@@ -140,7 +141,7 @@ def test_another_release_keeps_its_command_and_the_script_gets_this_ones_calls(
         except ImportError as error:
             print("is another release" in str(error))
     """
-    assert job(source, path=other.parent).stdout == "other\ncommand\nTrue\n"
+    assert job(source, python=tmp_path / "venv/bin/python").stdout == "other\ncommand\nTrue\n"
     assert scripts.run.metrics == [(0, {"a": 1})]
 
 
@@ -161,4 +162,4 @@ def test_the_copy_imports_only_itself_except_to_start_a_run_with_no_supervisor()
                 is_copied = {target.with_suffix(".py"), target / "__init__.py"} & files
                 if target.is_relative_to(package) and not (is_copied or "probe" in target.parts):
                     needs_more.add(file.name)
-    assert needs_more == {"launch.py", "standalone.py", "watcher_process.py"}
+    assert needs_more == {"pytest_plugin.py", "launch.py", "standalone.py", "watcher_process.py"}

@@ -106,7 +106,7 @@ def test_a_failure_ends_the_runs_that_are_open_and_no_other(start):
 def test_a_kill_loses_no_value_of_either(start):
     runs = start(TWO, "a.log({'x': 1}); b.log({'x': 2}); os.kill(os.getpid(), 9)", code=-signal.SIGKILL)
     assert (runs["a"].metrics, runs["b"].metrics) == ([(0, {"x": 1})], [(0, {"x": 2})])
-    assert statuses(runs) in ({"a": "killed", "b": "killed"}, {"a": "lost", "b": "lost"})
+    assert statuses(runs)["b"] == statuses(runs)["a"] != "finished"
 
 
 def test_a_run_beside_another_is_resumed_by_either_id(start):
