@@ -26,9 +26,9 @@ _NAMES = {
     "tracker.api.table": ("Table",),
     "tracker.api.wandb_aliases": (
         *("Error", "errors", "data_types", "plot", "sdk", "wandb_sdk", "wandb_run"),
-        *("join", "login", "unwatch", "util", "termlog", "termwarn", "termerror"),
+        *("join", "login", "util", "termlog", "termwarn", "termerror"),
     ),
-    "tracker.api.watch": ("watch",),
+    "tracker.api.watch": ("watch", "unwatch"),
     "tracker.reading": ("Api",),
     "tracker.testing": ("assert_equivalent",),
     "tracker.store": ("sql",),

@@ -20,7 +20,7 @@ from tracker.api.resume import logged_before
 from tracker.api.run_media import holds_media, log_media
 from tracker.api.unsupported import ON_RUN, Unsupported, warn_unsupported
 from tracker.api.warning import warn_once
-from tracker.api.watch import watch
+from tracker.api.watch import unwatch, watch
 from tracker.errors import TrackerError
 from tracker.runners.probe.events import DefineMetricEvent, UpdateEvent
 from tracker.runners.probe.instruments.script.definitions import define_chart
@@ -174,11 +174,18 @@ class Run:
             return None
         return restore(name, run_path or stored_id(self.id), replace, root or self.dir)
 
-    watch = staticmethod(watch)
+    def watch(self, models: Any = None, optimizer: Any = None, *args: Any, **options: Any) -> Any:
+        """As `tracker.watch`, until this run finishes."""
+        return watch(models, optimizer, *args, **options, run=self)
 
-    @staticmethod
-    def unwatch(models: Any = None, *args: Any, **options: Any) -> None:
-        """Every parameter is recorded without being asked for."""
+    def unwatch(self, models: Any = None, *args: Any, **options: Any) -> None:
+        """Stop this run's histograms of these models, or of all."""
+        if self._recording is not None:
+            unwatch(models, run=self)
+
+    def _destination(self) -> tuple[Any, int] | None:
+        """Of its histograms."""
+        return None if self._recording is None else (self._recording.metrics, self.step)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         with lock:

@@ -19,7 +19,6 @@ data_types = SimpleNamespace(
     Table=table.Table,
 )
 join = finish
-unwatch = Run.unwatch
 util = SimpleNamespace(generate_id=generate_id)
 wandb_run = SimpleNamespace(Run=Run)
 sdk = wandb_sdk = SimpleNamespace(wandb_run=wandb_run, lib=SimpleNamespace(runid=util))

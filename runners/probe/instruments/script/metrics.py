@@ -108,6 +108,12 @@ class Metrics(Instrument):
             self._take_rank()
         self.probe.emit(event)
 
+    def emit_late(self, event: Event) -> None:
+        """As `emit`, with fields that may have yet to come from a device."""
+        if not self._has_logged:
+            self._take_rank()
+        self.probe.emit_late(event)
+
     def set_summary(self, values: dict[str, Any]) -> None:
         self.summary.set(values)
         self.write_summary()
