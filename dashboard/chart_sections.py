@@ -36,9 +36,9 @@ def draw(overlays: Overlays, search: str, figures: Callable[[list[str]], Iterato
 
     def grid(names: Sequence[str]) -> None:
         for name in components.grid(names, 2 if len(names) in (2, 4) else _COLUMNS):
-            chart = drawn[name]
-            components.chart(chart.plan.title, chart.figure, name, zoom=True)
-            components.notes(name, *chart.notes)
+            chart, pin = drawn[name], _pin(name, opened)
+            title, notes = chart.plan.title, chart.notes
+            components.chart(title, chart.figure, name, zoom=True, beside=pin, remarks=notes)
 
     if pinned:
         components.panel("pinned", tag("div.section-bar", tag("b", "Pinned")))

@@ -19,6 +19,7 @@ class GroupLine:
     name: str
     colour: str
     runs: int  # those that have this chart's values
+    values: int  # those that they logged
     rows: Columns  # see `over_runs`
 
 

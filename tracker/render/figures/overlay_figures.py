@@ -71,11 +71,13 @@ class OverlayFigures:
 
     def of_groups(self, plans: Sequence[Plan], spread: str) -> Iterator[Drawn]:
         """The runs of one name make a line."""
+        # Each run is read, but only a line for each group is sent to the browser.
         lines, unplaced = self._group_lines(plans, self._buckets(len(self.members) // 5))
         for at, plan in enumerate(plans):
             own, notes = lines[at], []
             figure = group_figure(own, plan.x_title, plan.window, self.smoothing, self.log, spread)
-            chart_data.attach(figure, partial(self._group_table, plan))
+            if sum(line.values for line in own) <= chart_data.MAX_POINTS:
+                chart_data.attach(figure, partial(self._group_table, plan))
             if any((line.rows["runs"] < line.runs).any() for line in own):
                 notes.append("A line is thin where some of its runs have no finite value.")
             yield _drawn(plan, figure, unplaced[at], *notes)
@@ -111,7 +113,7 @@ class OverlayFigures:
                 # Where models take turns, not every run need have each.
                 runs = placed["series"].nunique() if model else sizes[at * len(groups) + place]
                 found = over_runs(columns_of(placed), plans[at].window)
-                lines[at].append(GroupLine(name, group.colour, runs, found))
+                lines[at].append(GroupLine(name, group.colour, runs, placed["count"].sum(), found))
         return lines, unplaced
 
     def _group_table(self, plan: Plan) -> chart_data.Table:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from ...core import Probe
@@ -14,7 +13,6 @@ def define_chart(
 ) -> DefineMetricEvent:
     """Records it, given a probe. As in W&B, the result can be another call's `step_metric`."""
     event = DefineMetricEvent(
-        time=time.time(),  # finer than a log's own times, so that calls in a row keep their order
         name=str(name),
         step_metric=str(getattr(step_metric, "name", step_metric)) if step_metric else None,
         step_sync=None if step_sync is None else bool(step_sync),
