@@ -28,7 +28,8 @@ READ_ONLY = "You may only read this data folder."
 _LAST_RUN = "last-run"
 # URL parameters that lose their meaning when another attempt, or another run, is chosen.
 _ATTEMPT_PARAMS = ("from", "to", "step")
-_RUN_PARAMS = (*_ATTEMPT_PARAMS, "attempt", "parameter", "model", "finding", "rank", "line")
+_MODEL_PARAMS = ("model", "module", "part", "parameter")
+_RUN_PARAMS = (*_ATTEMPT_PARAMS, "attempt", "finding", "rank", "line", *_MODEL_PARAMS)
 
 
 @dataclass(frozen=True)
