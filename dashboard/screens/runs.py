@@ -113,9 +113,10 @@ def _actions(picked: Sequence[RunRow], listed: Sequence[RunRow], by: Sequence[st
     with st.container(horizontal=True, vertical_alignment="center"):
         overlay = page_url("metrics", run=ids, group=by) if ids else None
         pair = page_url("compare", reference=ids[1], candidate=ids[0]) if len(ids) == 2 else None
-        with st.container(width=190):
+        with st.container(width=280):
             links = [
                 tag("a.button.primary", "Overlay", href=overlay),
+                tag("a.button", "Changes", href=pair and pair.replace("compare", "changes", 1)),
                 tag("a.button", "Compare", href=pair),
             ]
             components.panel("actions", tag("div.buttons", links))
