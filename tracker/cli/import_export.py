@@ -63,16 +63,16 @@ def _path(text: str) -> Path:
 @click.option("--encoding", callback=_encoding, help="Of a table that is not UTF-8 or UTF-16.")
 @click.option("--json", "as_json", is_flag=True, help="Print the runs as JSON.")
 def import_command(paths: tuple[Path, ...], as_json: bool, **options: Any) -> None:
-    """Import runs from TensorBoard, MLflow, CSV, JSON lines or an archive.
+    """Import runs from W&B, TensorBoard, MLflow, CSV, JSON lines or an archive.
 
     PATH is a file, or a folder to search. Importing it again adds only what is new. The options
     for tables are needed only where a file can be read in two ways.
     """
-    from tracker.importers.discovery import find
+    from tracker.importers.discovery import find, joined
     from tracker.importers.importer import import_sources
 
     data = DataFolder.from_environment()
-    sources = [source for path in paths for source in find(path, data.path)]
+    sources = joined([source for path in paths for source in find(path, data.path)])
     with _progress_bar("Importing", sum(source.size for source in sources)) as advance:
         outcome = import_sources(sources, data, Options(**options), advance)
     if as_json:

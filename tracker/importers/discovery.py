@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +14,7 @@ from tracker.importers.source_run import ImportContext, SourceRun
 from tracker.importers.tables import runs as tables
 from tracker.importers.tables.formats import SUFFIXES
 from tracker.importers.text import first_bytes, readable
+from tracker.importers.wandb import runs as wandb
 
 _ZIP = b"PK\x03\x04"
 _JSON_LOGS = (".log.json", "history.json", "scalars.json", "metrics.json")
@@ -25,6 +27,7 @@ class Source:
     path: Path
     size: int  # bytes, for the progress bar
     runs: Callable[[ImportContext], Iterable[SourceRun]] | None  # None for an archive
+    wandb_files: Sequence[Path] = ()
 
 
 def find(path: Path, data_folder: Path) -> list[Source]:
@@ -35,11 +38,25 @@ def find(path: Path, data_folder: Path) -> list[Source]:
     if not path.is_dir():
         raise UsageError(f"{path} is not a file or a folder. Save what it gives to a file first.")
     if sources := list(_walk(path, data_folder.resolve())):
-        return sources
+        return joined(sources)
     raise UsageError(
-        f"{path} holds nothing to import: no TensorBoard event file, no MLflow store, and no CSV, "
-        "JSON-lines or Parquet file."
+        f"{path} holds nothing to import: no TensorBoard event file, no .wandb file, no MLflow "
+        "store, and no CSV, JSON-lines or Parquet file."
     )
+
+
+def joined(sources: Sequence[Source]) -> list[Source]:
+    """With one source for all the files of a W&B run, which has one for each time it resumed."""
+    by_name: dict[str, list[Path]] = defaultdict(list)
+    for path in (path for source in sources for path in source.wandb_files):
+        by_name[path.name].append(path)
+    others = [source for source in sources if not source.wandb_files]
+    return [*others, *map(_wandb, by_name.values())]
+
+
+def _wandb(files: Iterable[Path]) -> Source:
+    files = list({path.resolve(): path for path in files}.values())
+    return Source(files[0], _size(files), functools.partial(wandb.runs, files), files)
 
 
 def _file(path: Path) -> Source:
@@ -47,6 +64,8 @@ def _file(path: Path) -> Source:
         start = first_bytes(path, len(mlflow.SQLITE))
     except PermissionError as error:
         _refuse(error)
+    if wandb.is_run_file(path, start):
+        return _wandb(wandb.with_siblings(path))
     if start.startswith(_ZIP):
         return Source(path, _size([path]), None)
     if start.startswith(_COMPRESSED):
@@ -74,6 +93,12 @@ def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
             folders.clear()
             continue
         visited.add(real)
+        files = [p for name in sorted(names) if name[0] != "." and (p := folder / name).is_file()]
+        runs = list(filter(wandb.is_run_file, files))
+        yield from (_wandb(wandb.with_siblings(path)) for path in runs)
+        if runs and wandb.is_run_folder(real):
+            folders.clear()  # what it saved, TensorBoard's files too, is the same run
+            continue
         if mlflow.is_run_folder(folder):
             folders.clear()  # its artifacts are not runs
             size = _size((folder / "metrics").rglob("*"))
@@ -90,7 +115,6 @@ def _walk(root: Path, data_folder: Path) -> Iterator[Source]:
             if has_copy := "runs" in folders and any(folder.glob("runs/*/*tfevents*")):
                 folders.remove("runs")
             yield _trainer(state, root, folder / "runs" if has_copy else None)
-        files = [p for name in sorted(names) if name[0] != "." and (p := folder / name).is_file()]
         if found := [path for path in files if tensorboard.is_event_file(path.name)]:
             events[folder] = found
         yield from _tables(files, root)

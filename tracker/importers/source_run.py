@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracker.runners.probe.events import MediaEvent, MetricsEvent, UpdateEvent
+from tracker.runners.probe.events import Event, MediaEvent, UpdateEvent
 
 MAX_TIME = 253_402_214_400  # the end of the year 9999, past which no date can be shown
 EXIT_CODES = {"FAILED": 1, "CRASHED": 1, "KILLED": -15}  # by a run's state in MLflow or W&B
@@ -15,8 +15,18 @@ class Media(MediaEvent):
     png: bytes | None = None  # an image's content, until the writer has made it a file
 
 
+@dataclass(frozen=True)
+class MediaFile:
+    """Comes before the event that names it."""
+
+    name: str
+    content: bytes
+
+
 Config = dict[str, Any]  # hyperparameters, which may turn up anywhere in a source
-Record = MetricsEvent | Media | Config  # an event's time is 0 where the source has none
+# An event's time is 0 where the source has none. An `UpdateEvent` gives the summary, which is
+# otherwise each key's last value.
+Record = Event | MediaFile | Config
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class SourceRun:
     modified: float  # when the source was last written, for records that have no time
     started_at: float = 0
     ended_at: float = 0
-    exit_code: int = 0
+    exit_code: int | None = 0  # None if it was cut off
     description: UpdateEvent = field(default_factory=UpdateEvent)  # its project, tags and the like
 
 

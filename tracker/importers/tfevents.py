@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import google_crc32c
-from google.protobuf import descriptor_pb2, message_factory, struct_pb2
 from google.protobuf.message import DecodeError
 
 from tracker.analysis import phrases
 from tracker.importers import limits
+from tracker.importers.protobuf_schema import message_classes
 from tracker.importers.source_run import ImportContext
 
-# Each field's number and type, with * where it repeats. Tags are bytes: one that is not UTF-8
-# would otherwise cost its whole event.
+# Tags are bytes: one that is not UTF-8 would otherwise cost its whole event.
 _MESSAGES = {
     "Event": {
         "wall_time": (1, "double"),
@@ -67,22 +66,7 @@ _HEADER = struct.Struct("<QI")  # the record's length, and the checksum of those
 
 @functools.cache
 def _message_classes() -> dict[str, Any]:
-    kinds = descriptor_pb2.FieldDescriptorProto
-    schema = descriptor_pb2.FileDescriptorProto(
-        name="events.proto", dependency=[struct_pb2.DESCRIPTOR.name]
-    )
-    for name, fields in _MESSAGES.items():
-        message = schema.message_type.add(name=name)
-        for field_name, (number, spelled) in fields.items():
-            kind = spelled.removeprefix("*")
-            label = kinds.LABEL_OPTIONAL if kind == spelled else kinds.LABEL_REPEATED
-            field = message.field.add(name=field_name, number=number, label=label)
-            if kind.islower():
-                field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
-            else:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, kind
-    imported = descriptor_pb2.FileDescriptorProto.FromString(struct_pb2.DESCRIPTOR.serialized_pb)
-    return message_factory.GetMessages([imported, schema])
+    return message_classes(_MESSAGES)
 
 
 def parse(name: str, data: bytes) -> Any:

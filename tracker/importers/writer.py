@@ -13,12 +13,21 @@ from tracker.analysis import phrases
 from tracker.analysis.description import describe
 from tracker.errors import TrackerError, UsageError
 from tracker.importers import limits
-from tracker.importers.source_run import MAX_TIME, Config, ImportContext, Media, Options, SourceRun
+from tracker.importers.source_run import (
+    MAX_TIME,
+    Config,
+    ImportContext,
+    Media,
+    MediaFile,
+    Options,
+    SourceRun,
+)
 from tracker.importers.text import readable
 from tracker.importers.transaction import ImportedRun, Transaction
 from tracker.logs.folder import RunFolder
 from tracker.logs.reader import all_events, writer_of
 from tracker.runners.probe import events
+from tracker.runners.probe.instruments.script import media_files
 from tracker.runners.probe.log import Log, encode, spell_non_finite
 from tracker.runners.probe.masking import masked
 
@@ -72,6 +81,8 @@ class _OldEvents:
         self.exists = bool(logs)
         self.exit_code: int | None = None
         self.unmatched: Counter[int] = Counter()  # a source may hold the same value twice
+        self.others: Counter[int] = Counter()  # console lines, system samples and definitions
+        self.folder = run
         updates = []
         for event in itertools.chain.from_iterable(map(all_events, logs)):
             match event:
@@ -83,18 +94,30 @@ class _OldEvents:
                     updates.append(event)
                 case events.ExitEvent():
                     self.exit_code = event.code
+                case _:
+                    self.others[_hash_of_other(event)] += 1
         self.description = describe(updates)
 
     def match(self, step: int | None, key: str, value: object) -> bool:
         """Whether the run already has this value. Each stored value matches once."""
-        if not self.unmatched[found := _hash(step, key, value)]:
-            return False
-        self.unmatched[found] -= 1
-        return True
+        return _take(self.unmatched, _hash(step, key, value))
+
+
+def _take(stored: Counter[int], found: int) -> bool:
+    if not stored[found]:
+        return False
+    stored[found] -= 1
+    return True
+
+
+def _hash_of_other(event: events.Event) -> int:
+    # Not of a line's text, whose masking depends on the secrets that were seen before it.
+    return hash((event.TYPE, event.time, getattr(event, "name", None)))
 
 
 def _content(media: events.MediaEvent) -> object:
-    return media.text, media.edges, media.counts, media.file
+    rows = spell_non_finite(media.rows)  # as a log gives them back
+    return media.text, media.edges, media.counts, media.file, media.first_row, rows
 
 
 def _hash(step: int | None, key: str, value: object) -> int:
@@ -112,6 +135,7 @@ class _NewEvents:
         self._old, self._draft = old, draft
         self._config: Config = {}
         self._latest: dict[str, tuple[int, float]] = {}  # each key's last step and value
+        self._summary: dict[str, Any] | None = None
         name = options.name or old.description.name or source.name
         self.name = masked(events.RunEvent(name=name)).name or ""
         self.added = 0
@@ -119,9 +143,10 @@ class _NewEvents:
 
     def __iter__(self) -> Iterator[events.Event]:
         source = self._source
+        masked(source.description)  # its secrets are then known wherever else they turn up
         records = iter(source.records())
         ahead = list(itertools.islice(records, 1000))
-        times = [_valid(record.time) for record in ahead if not isinstance(record, dict)]
+        times = [_valid(record.time) for record in ahead if isinstance(record, events.Event)]
         end = _valid(source.started_at) or min(filter(None, times), default=source.modified)
         if not self._old.exists:
             origin = {"from": source.tool, "path": readable(self._path.resolve())}
@@ -129,18 +154,32 @@ class _NewEvents:
         for record in itertools.chain(ahead, records):
             if isinstance(record, dict):
                 self._config |= record
-                continue
-            record.time = _valid(record.time) or end
-            end = max(end, record.time)
-            if record.step is not None and abs(record.step) >= 2**63:
-                raise UsageError(f"{self._path} has a step beyond 2^63.")
-            yield from self._media(record) if isinstance(record, Media) else self._metrics(record)
+            elif isinstance(record, MediaFile):
+                self._store(record)
+            elif isinstance(record, events.UpdateEvent):
+                self._summary = masked(record).summary
+            else:
+                record.time = _valid(record.time) or end
+                end = max(end, record.time)
+                yield from self._new(record)
         end = _valid(source.ended_at) or end
         if (update := self._update(end)) != events.UpdateEvent(time=end):
             self.changed = True
             yield update
         self.changed |= bool(self.added) or source.exit_code != self._old.exit_code
         yield events.ExitEvent(time=end, code=source.exit_code)
+
+    def _new(self, event: events.Event) -> Iterable[events.Event]:
+        if isinstance(event, events.MetricsEvent | events.MediaEvent):
+            if event.step is not None and abs(event.step) >= 2**63:
+                raise UsageError(f"{self._path} has a step beyond 2^63.")
+            if isinstance(event, events.MediaEvent):
+                return self._media(event)
+            return self._metrics(event)
+        if _take(self._old.others, _hash_of_other(event)):
+            return ()
+        self.changed = True
+        return (masked(event),)
 
     def _metrics(self, event: events.MetricsEvent) -> Iterator[events.MetricsEvent]:
         new, step, latest = event.values, event.step or 0, self._latest
@@ -156,35 +195,41 @@ class _NewEvents:
             event.source, event.values = "import", new
             yield event
 
-    def _media(self, event: Media) -> Iterator[Media]:
-        png, event.png = event.png, None
-        event.file = f"media/{hashlib.sha256(png).hexdigest()[:32]}.png" if png else None
+    def _media(self, event: events.MediaEvent) -> Iterator[events.MediaEvent]:
+        if isinstance(event, Media) and event.png:
+            event.file = f"media/{hashlib.sha256(event.png).hexdigest()[:32]}.png"
+            self._store(MediaFile(event.file, event.png))
+            event.png = None
         event = masked(event)
-        if self._old.match(event.step, event.key, _content(event)):
-            return
-        if event.file and png:
-            (self._draft.path / "media").mkdir(exist_ok=True)
-            (self._draft.path / event.file).write_bytes(png)
-        self.added += 1
-        yield event
+        if not self._old.match(event.step, event.key, _content(event)):
+            self.added += 1
+            yield event
+
+    def _store(self, file: MediaFile) -> None:
+        if not (self._old.folder.path / file.name).exists():
+            media_files.write(self._draft.path / file.name, [file.content])
 
     def _update(self, time: float) -> events.UpdateEvent:
         """Only what differs from the last import, so that the user's own edits stand."""
         old = self._old.description
-        given = describe([masked(replace(self._source.description, config=self._config))])
+        config = (self._source.description.config or {}) | self._config
+        given = describe([masked(replace(self._source.description, config=config))])
         update = events.UpdateEvent(time=time)
         if self._old.exists and self.name != old.name:
             update.name = self.name
         project = self._options.project or old.project or given.project
         if project and project != old.project:
             update.project = project
-        if given.notes and given.notes != old.notes:
-            update.notes = given.notes
+        for name in ("notes", "group", "command"):
+            if (value := getattr(given, name)) and value != getattr(old, name):
+                setattr(update, name, value)
         if tags := [tag for tag in (*given.tags, *self._options.tags) if tag not in old.tags]:
             update.add_tags = tags
         update.config = _changes(old.config, given.config)
         update.provenance = _changes(old.provenance, given.provenance)
-        if self.added:
+        if self._summary is not None:
+            update.summary = _changes(old.summary, self._summary)
+        elif self.added:
             update.summary = _changes(old.summary, {k: v for k, (_, v) in self._latest.items()})
         return update
 
