@@ -1,67 +1,101 @@
-"""Logged images, texts and histograms."""
+"""Logged images, sound, video, texts and histograms, and saved files."""
 
-import base64
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 from markupsafe import Markup
 
+from tracker.analysis import phrases
 from tracker.render.figures import style
-from tracker.render.figures.markup import join, tag
-from tracker.store import RunRow
-from tracker.store.script_output import Media
+from tracker.render.figures.markup import join, table, tag, time_text
+from tracker.store.logged_media import Media
+from tracker.store.saved_files import SavedFile
+
+Source = Callable[[object], str | None]  # the URL of a file in a run's `media/`, if it is there
+
+PLAYED = ("image", "audio", "video")
+_PICTURES = (".png", ".gif", ".jpg")  # a video may be an animated one
+_BANDS = 60
 
 
-def media_panel(run: RunRow, folder: Path, key: str, items: Sequence[Media], total: int) -> Markup:
-    """The images and texts among `items`, which are the first of `total`."""
-    title = f"{run.name}, step {items[0].step:,}" if items else f"{run.name}: none logged"
-    if total > len(items):
-        title += f". The first {len(items):,} of {total:,} are shown."
-    images, texts = [], []
-    for item in items:
-        label = _label(run, key, item)
-        if item.kind == "image":
-            images.append(_image(item, label, folder))
-        elif item.kind == "text":
-            texts.append([label and tag("small", label), tag("pre", item.data["text"])])
-    return join(tag("p.muted", title), tag("div.images", images), texts)
+def player(kind: str, data: dict[str, Any], source: Source, label: str = "") -> Markup:
+    if (link := source(data.get("file"))) is None:
+        return tag("p.muted", "Its file is missing.")
+    caption = data.get("caption")
+    if link.endswith(_PICTURES):
+        shown = tag("img", src=link, alt=caption or kind, loading="lazy")
+    else:
+        shown = tag("audio" if kind == "audio" else "video", src=link, controls="", preload="metadata")
+    notes = tag("figcaption", caption and tag("p", caption), label and tag("small", label))
+    return tag(f"figure.{kind}", shown, notes)
 
 
-def histogram_figure(run: RunRow, key: str, items: Sequence[Media]) -> go.Figure | None:
-    histograms = [(_label(run, key, item), item.data) for item in items if item.kind == "histogram"]
-    if not histograms:
-        return None
-    figure = style.blank(barmode="overlay", showlegend=any(label for label, _ in histograms))
-    for index, (label, data) in enumerate(histograms):
-        bounds = np.array(data["edges"], float)
+def media_panel(labelled: Sequence[tuple[str, Media]], source: Source) -> Markup:
+    players = [player(it.kind, it.data, source, label) for label, it in labelled if it.kind in PLAYED]
+    texts = [
+        [label and tag("small", label), tag("pre", item.data.get("text"))]
+        for label, item in labelled
+        if item.kind == "text"
+    ]
+    return join(tag("div.images", players), texts)
+
+
+def histogram_figure(labelled: Sequence[tuple[str, Media]], colour: str) -> go.Figure:
+    """One histogram has the run's `colour`."""
+    is_alone = len(labelled) == 1
+    figure = style.blank(220, barmode="overlay", showlegend=any(label for label, _ in labelled))
+    for index, (label, item) in enumerate(labelled):
+        edges, counts = _bins(item)
         figure.add_bar(
-            x=((bounds[1:] + bounds[:-1]) / 2).tolist(),
-            y=np.array(data["counts"], float).tolist(),
-            width=np.diff(bounds).tolist(),
+            x=((edges[1:] + edges[:-1]) / 2).tolist(),
+            y=counts.tolist(),
+            width=np.diff(edges).tolist(),
             name=style.plain(label),
-            marker_color=style.line_style(index)[0],
-            opacity=0.55 if len(histograms) > 1 else 1,
+            marker_color=colour if is_alone else style.line_style(index)[0],
+            opacity=1 if is_alone else 0.55,
         )
     return figure
 
 
-def _label(run: RunRow, key: str, item: Media) -> str:
-    by_rank = item.rank is not None and run.world_size > 1
-    parts = (by_rank and f"rank {item.rank}", item.key != key and item.key)
-    return ", ".join(part for part in parts if part)
-
-
-def _image(item: Media, label: str, folder: Path) -> Markup:
-    # A log can come from someone else's archive, so its paths are not followed out of the run.
-    path = (folder / item.data["file"]).resolve()
-    if not path.is_relative_to(folder.resolve()) or not path.is_file():
-        return tag("p.muted", "The image's file is missing.")
-    source = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
-    caption = item.data.get("caption")
-    return tag(
-        "figure",
-        tag("img", src=source, alt=caption or item.key),
-        tag("figcaption", caption and tag("p", caption), label and tag("small", label)),
+def histogram_map(items: Sequence[Media], colour: str) -> go.Figure | None:
+    """Steps across, values up, and the share of each step's values as the shade."""
+    histograms = {item.step: bins for item in items if (bins := _bins(item))[1].sum() > 0}
+    histograms = {step: bins for step, bins in histograms.items() if np.isfinite(bins[0]).all()}
+    if len(histograms) < 2:
+        return None
+    ends = [end for edges, _ in histograms.values() for end in (edges[0], edges[-1])]
+    bands = np.linspace(min(ends), max(ends), _BANDS + 1)
+    shares = [
+        np.diff(np.interp(bands, edges, np.append(0, counts.cumsum()))) / counts.sum()
+        for edges, counts in histograms.values()
+    ]
+    return style.blank(220, x_title="step").add_heatmap(
+        x=list(histograms),
+        y=((bands[1:] + bands[:-1]) / 2).tolist(),
+        z=np.transpose(shares).round(5).tolist(),
+        zmin=0,
+        colorscale=[(0, style.faded(colour, 0)), (0.1, style.faded(colour, 0.3)), (1, colour)],
+        showscale=False,
+        hovertemplate="step %{x}: about %{z:.1%} near %{y:.3g}<extra></extra>",
     )
+
+
+def _bins(item: Media) -> tuple[Any, Any]:
+    """Its edges and counts; none if they do not fit each other."""
+    edges, counts = (np.array(item.data.get(name) or (), float) for name in ("edges", "counts"))
+    return (edges, counts) if len(edges) == len(counts) + 1 else (np.zeros(1), np.zeros(0))
+
+
+def files_panel(files: Sequence[SavedFile], link: Callable[[str], str]) -> Markup:
+    rows = [
+        (
+            tag("a", file.name, href=link(file.name), download="") if file.path else file.name,
+            phrases.size(file.size),
+            time_text(file.time),
+            tag("small", file.remark),
+        )
+        for file in files
+    ]
+    return table(("File", "Size", "Saved (UTC)", ""), rows, ".wrap")
