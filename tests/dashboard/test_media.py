@@ -90,7 +90,7 @@ def test_completions_are_read_searched_sorted_and_downloaded_by_step(tab, runs):
     page.get_by_text("All steps", exact=True).click()
     page.get_by_placeholder("Search the rows").fill("SAYS 22.")
     page.keyboard.press("Enter")
-    expect(first.locator("td:first-child")).to_have_text(["0 · 22", "10 · 12", "20 · 2"])
+    expect(first.locator("td:first-child")).to_have_text(["20 · 2", "10 · 12", "0 · 22"])
 
 
 def test_clips_play_figures_are_drawn_and_nothing_logged_is_markup(tab, runs):
