@@ -2,6 +2,7 @@
 
 import json
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,6 +14,7 @@ from tracker.reading.errors import ApiError
 from tracker.reading.listing import Listing
 from tracker.store import RunRow, history_rows
 from tracker.store.history_rows import Selection, Stream
+from tracker.store.metric_definitions import definitions
 
 _STREAMS = {
     "default": Stream.LOGGED,
@@ -55,16 +57,21 @@ class Request:
 
     def selections(self, listing: Listing, runs: Sequence[RunRow]) -> list[Selection]:
         """A run that logged none of the keys is answered from the steps that the probe saw."""
-        if any(run.ended_at is None for run in runs):
-            listing.store.sync()
+        listing.refresh(runs)
         wanted = replace(self.selection, run_ids=[run.id for run in runs])
         if wanted.stream is not Stream.LOGGED or not runs:
             return [wanted]
         whole = Selection(wanted.run_ids, Stream.LOGGED, wanted.keys)
         logging = history_rows.having_values(listing.store, whole)
-        logged = replace(wanted, run_ids=sorted(logging))
+        defined = definitions(listing.store, logging) if logging and len(wanted.keys) > 1 else {}
+        by_axes = defaultdict(list)
+        for run_id in sorted(logging):
+            own = [defined[run_id].of(key) for key in wanted.keys] if run_id in defined else []
+            axes = {one.step_metric for one in own if one.step_sync}
+            by_axes[tuple(key for key in wanted.keys if key in axes)].append(run_id)
+        logged = [replace(wanted, run_ids=ids, carried=axes) for axes, ids in by_axes.items()]
         probed = replace(wanted, run_ids=sorted({*wanted.run_ids} - logging), stream=Stream.STEPS)
-        return [one for one in (logged, probed) if one.run_ids]
+        return [one for one in (*logged, probed) if one.run_ids]
 
 
 def _whole(name: str, value: Any) -> int | None:

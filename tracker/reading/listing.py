@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tracker.store import Store, history_rows
+from tracker.store import RunRow, Store, history_rows
 from tracker.store.connection import Row
 
 
@@ -11,6 +11,11 @@ class Listing:
     def __init__(self, store: Store, run_ids: Sequence[str]) -> None:
         self.store = store
         self._run_ids = run_ids
+
+    def refresh(self, runs: Sequence[RunRow]) -> None:
+        """A sync looks at every run in the store, so it is spared where these had ended."""
+        if any(run.ended_at is None for run in runs):
+            self.store.sync()
 
     @cached_property
     def last_rows(self) -> dict[str, Row]:

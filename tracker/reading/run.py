@@ -7,20 +7,23 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
+
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.analysis.findings import Finding
 from tracker.reading.errors import ApiError
+from tracker.reading.files import File, find_file, list_files, read_table
 from tracker.reading.history import History, Request
 from tracker.reading.listing import Listing
 from tracker.reading.summary import Summary
+from tracker.reading.values import with_floats
 from tracker.runners.probe.events import UpdateEvent
 from tracker.runners.probe.instruments.script.values import plain
 from tracker.store import RunRow
 
 ENTITY = "local"  # W&B's paths begin with one; any is accepted
 NO_PROJECT = "uncategorized"  # as in W&B
-_NON_FINITE = ("NaN", "Infinity", "-Infinity")
 
 
 class Run:
@@ -38,7 +41,7 @@ class Run:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        config: dict[str, Any] = _with_floats(self.row.config)
+        config: dict[str, Any] = with_floats(self.row.config)
         return config
 
     @cached_property
@@ -50,7 +53,7 @@ class Run:
         return dict(self.summary)
 
     def _stored_summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = _with_floats(self.row.summary)
+        summary: dict[str, Any] = with_floats(self.row.summary)
         if last := self._listing.last_rows.get(self.id):
             if not last["is_logged"] and self.final_loss is not None:  # only the probe saw it
                 summary.setdefault("loss", self.final_loss)
@@ -144,6 +147,20 @@ class Run:
             self._listing, self.row, Request.checked(None, keys, "_step", "default", **limits)
         )
 
+    def table(self, key: str, step: int | None = None) -> pd.DataFrame:
+        """The rows of the tables logged under `key`: at one step, or at every step."""
+        self._listing.refresh([self.row])
+        return read_table(self._listing.store, self.id, key, step)
+
+    def file(self, name: str) -> File:
+        self._listing.refresh([self.row])
+        return find_file(self._listing.store, self.id, name)
+
+    def files(self, names: Sequence[str] | None = None, per_page: int = 50) -> list[File]:
+        """What the script saved, or put in `run.dir`."""
+        self._listing.refresh([self.row])
+        return list_files(self._listing.store, self.id, names)
+
     def update(self) -> None:
         """Store the changes to `name`, `notes`, `group`, `tags`, `config` and `summary`."""
         row, update = self.row, UpdateEvent()
@@ -156,7 +173,7 @@ class Run:
         tags = [self.tags] if isinstance(self.tags, str) else list(map(str, self.tags))
         update.add_tags = tuple(tag for tag in tags if tag not in row.tags)
         update.remove_tags = tuple(tag for tag in row.tags if tag not in tags)
-        update.config = _changes("config", _with_floats(row.config), self.config)
+        update.config = _changes("config", with_floats(row.config), self.config)
         update.summary = _changes("summary", self._stored_summary(), self.summary)
         if update != UpdateEvent():
             self._listing.store.data.run(self.id).edit(update)
@@ -181,15 +198,6 @@ class _Scan:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return History.scan(*self._arguments)
-
-
-def _with_floats(value: Any) -> Any:
-    """A copy, in which NaN and the infinities are numbers again. JSON holds them as text."""
-    if isinstance(value, dict):
-        return {key: _with_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_floats(item) for item in value]
-    return float(value) if isinstance(value, str) and value in _NON_FINITE else value
 
 
 def _changes(what: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any] | None:

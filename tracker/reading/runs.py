@@ -9,6 +9,7 @@ from tracker.reading.errors import ApiError
 from tracker.reading.history import History, Request
 from tracker.reading.listing import Listing
 from tracker.reading.run import Run
+from tracker.reading.values import column
 from tracker.runners.probe.flatten import flatten
 
 _COLUMNS = (
@@ -32,7 +33,7 @@ class Runs(list[Run]):
         ]
         others = sorted({key for row in rows for key in row}.difference(_COLUMNS))
         frame = pd.DataFrame(
-            {name: _column([row.get(name) for row in rows]) for name in (*_COLUMNS, *others)}
+            {name: column([row.get(name) for row in rows]) for name in (*_COLUMNS, *others)}
         )
         frame["created_at"] = pd.to_datetime(frame["created_at"], utc=True, format="ISO8601")
         return frame
@@ -54,14 +55,3 @@ class Runs(list[Run]):
         if format == "default":
             return history.records()
         return history.frame().sort_index(axis="columns")
-
-
-def _column(values: list[Any]) -> pd.Series:
-    """pandas would make floats of integers, and objects of booleans, where one run lacks them."""
-    kinds = {type(value) for value in values}
-    if kinds == {bool, type(None)}:
-        return pd.Series(values, dtype="boolean")
-    if kinds == {int, type(None)}:
-        fits = all(-(2**63) <= value < 2**63 for value in values if value is not None)
-        return pd.Series(values, dtype="Int64" if fits else object)
-    return pd.Series(values)

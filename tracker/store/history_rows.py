@@ -12,6 +12,14 @@ from tracker.store.series import STEP_COLUMNS
 from tracker.store.store import Store
 
 PAGE_VALUES = 1_000_000
+# Of several values for one key and step: the latest attempt's, the lowest rank's, the last.
+_PRECEDENCE = "(points.attempt, -coalesce(points.rank, 2147483647), points.time, value)"
+_CARRIED = f"""
+    UNION ALL BY NAME SELECT run_id, part, wanting.step, -1 AS attempt, time, key, value
+    FROM (SELECT DISTINCT run_id, part, step FROM given) AS wanting ASOF JOIN (
+        SELECT run_id, part, step, key, min(time) AS time, arg_max(value, {_PRECEDENCE}) AS value
+        FROM given AS points WHERE key = {{key}} GROUP BY run_id, part, step, key
+    ) USING (run_id, part, step)"""
 
 
 class Stream(Enum):
@@ -65,20 +73,19 @@ class Selection:
     min_step: int | None = None
     max_step: int | None = None  # excluded
     part: int | None = None
+    carried: Sequence[str] = ()  # of `keys`: a step without one of these takes its last value
 
     @property
     def sql(self) -> str:
         rank = "true" if self.rank is None else f"rank = {self.rank:d}"
         source = self.stream.value.format(runs=_among("run_id", self.run_ids), rank=rank)
-        limits = {
-            "attempt =": self.attempt,
-            "step >=": self.min_step,
-            "step <": self.max_step,
-            "part =": self.part,
-        }
+        source = f"""FROM ({source}) WHERE {_among("key", self.keys) if self.keys else "true"}
+            AND {"true" if self.attempt is None else f"attempt = {self.attempt:d}"}"""
+        fillers = "".join(_CARRIED.format(key=literal(key)) for key in self.carried)
+        limits = {"step >=": self.min_step, "step <": self.max_step, "part =": self.part}
         tests = [f"{test} {limit:d}" for test, limit in limits.items() if limit is not None]
-        tests.append(_among("key", self.keys) if self.keys else "true")
-        return f"FROM ({source}) WHERE {' AND '.join(tests)}"
+        return f"""FROM (WITH given AS NOT MATERIALIZED ({source}) FROM given {fillers})
+            WHERE {" AND ".join(tests) or "true"}"""
 
 
 def _among(column: str, texts: Sequence[str]) -> str:
@@ -88,8 +95,7 @@ def _among(column: str, texts: Sequence[str]) -> str:
 def values(store: Store, selection: Selection, samples: int | None = None) -> pd.DataFrame:
     """A row per value, ordered by `row`, which counts the history's rows from 0.
 
-    With `samples`, that many rows of each run, evenly spaced from its first to its last. Of several
-    values for one key and step, the latest attempt's wins, then the lowest rank's, then the last.
+    With `samples`, that many rows of each run, evenly spaced from its first to its last.
     """
     has_all = f"count(DISTINCT key) = {len(selection.keys)}" if len(selection.keys) > 1 else "true"
     is_sampled = "true"
@@ -107,7 +113,7 @@ def values(store: Store, selection: Selection, samples: int | None = None) -> pd
             FROM steps WHERE {is_sampled}
         ), winners AS (
             SELECT row, key, arg_max({{'value': value, 'media': media}},
-                (points.attempt, -coalesce(points.rank, 2147483647), points.time, value)) AS winner
+                {_PRECEDENCE}) AS winner
             FROM points JOIN chosen USING (run_id, part, step) GROUP BY row, key)
         SELECT row, run_id, step, attempt, rank, time, key, winner.value AS value,
             winner.media[1] AS kind, winner.media[2] AS data

@@ -5,7 +5,7 @@ import pytest
 from tests.support.writing import WrittenRun
 from tracker.logs.folder import DataFolder
 from tracker.reading import Api
-from tracker.runners.probe.events import MediaEvent, MetricsEvent, SystemEvent
+from tracker.runners.probe.events import DefineMetricEvent, MediaEvent, MetricsEvent, SystemEvent
 from tracker.store import history_rows
 
 ODD = ["Loss", "loss", "it's", '"q"', "a.b/c", "{runs}", "$x?", "损失", "row"]
@@ -54,6 +54,14 @@ def api(tmp_path_factory):
         run.end()
 
     WrittenRun(data, "silent", ranks=2, project="a").step(3, each={1: {"loss": 2.0}}).end()
+    run = WrittenRun(data, "axes", ranks=1)
+    run.ranks[0].write(DefineMetricEvent(name="val/*", step_metric="epoch"))
+    for step, values in enumerate(
+        [{"val/a": 9}, {"epoch": 1}, {"val/a": 8, "b": 0}, {"epoch": 2, "val/a": 7}]
+    ):
+        log(run, step, **values)
+    run.end()
+
     WrittenRun(data, "empty", ranks=1).end()
     return Api(dir=data.path)
 
@@ -81,6 +89,13 @@ def test_keys_choose_the_rows_that_have_them_all_before_sampling(api):
     assert run.history(2, ["loss"], "epoch").to_dict("list") == {"epoch": [0, 10], "loss": [0, 100]}
     assert list(run.history(keys=["_runtime"])) == ["_step", "_runtime"]
     assert run.history(keys=["nothing"]).to_dict("list") == {"_step": [], "nothing": []}
+
+
+def test_a_defined_x_axis_keeps_its_last_value(api):
+    run = api.run("axes")
+    assert run.history(keys=["val/a"], x_axis="epoch").values.tolist() == [[1, 8], [2, 7]]
+    assert next(iter(run.scan_history(["val/a", "epoch"], min_step=2)))["epoch"] == 1
+    assert run.history(keys=["b"], x_axis="epoch").empty
 
 
 def test_a_scan_gives_every_row_over_its_pages_and_can_be_repeated(api, monkeypatch):

@@ -48,7 +48,7 @@ def test_paths_name_projects_and_runs(api):
     assert names(api.runs("uncategorized")) == "drifts"
     for path in ("team/p/id3", "p/id3", "/team/p/runs/id3", "id3", "d/1"):
         assert api.run(path).path == ["local", "p", "id3"]
-    with pytest.raises(ValueError, match="no project 'q'.* has p and uncategorized"):
+    with pytest.raises(ValueError, match=r"no project 'q'.* has p and uncategorized"):
         api.runs("team/q")
     with pytest.raises(CommError, match="in project 'q', there is no run 'id0'"):
         api.run("team/q/id0")

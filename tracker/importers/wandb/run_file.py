@@ -40,7 +40,7 @@ def read(path: Path) -> RunFile:
     parse = messages.message_class("Outline").FromString
     first = last = None
     with messages.refusing(path):
-        for found.records, data in enumerate(records, 1):  # noqa: B020
+        for found.records, data in enumerate(records, 1):
             for kind, message in parse(data).ListFields():
                 if kind.name == "history":
                     first, last = first or message, message
