@@ -40,7 +40,7 @@ _INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandb
 def media_link(run_id: str, file: object) -> str | None:
     """None if the file is missing."""
     found = media_path(live.feed().store.data.run(run_id).path, file)
-    return found and _link(run_id, f"media/{found.name}")
+    return _link(run_id, f"media/{found.name}") if found else None
 
 
 def file_link(run_id: str, name: str) -> str:

@@ -19,7 +19,7 @@ def pager(name: str, offset: int, size: int, total: int) -> list[Markup]:
     """Links to the pages before and after, if there is more than one."""
     before = here(**{name: str(max(offset - size, 0))}) if offset else None
     after = here(**{name: str(offset + size)}) if offset + size < total else None
-    links = [tag("a", "‹ Previous", href=before), tag("a", "Next ›", href=after)]
+    links = [tag("a", "← Previous", href=before), tag("a", "Next →", href=after)]
     return links if total > size else []
 
 

@@ -84,8 +84,8 @@ def _step_links(steps: Sequence[int], wanted: int) -> None:
         tag("a", href=link(step), title=f"Step {step:,}", aria_current=step == current and "true")
         for step in ticks
     ]
-    earlier = tag("a", "‹ Earlier", href=place > 0 and link(steps[place - 1]))
-    later = tag("a", "Later ›", href=place + 1 < len(steps) and link(steps[place + 1]))
+    earlier = tag("a", "← Earlier", href=place > 0 and link(steps[place - 1]))
+    later = tag("a", "Later →", href=place + 1 < len(steps) and link(steps[place + 1]))
     components.panel("steps", tag("div.pager.steps", earlier, tag("div.ticks", marks), later))
 
 
@@ -95,8 +95,12 @@ def _page_of(names: list[str], size: int, noun: str) -> list[str]:
     offset = min(url.integer("offset") or 0, max(len(found) - 1, 0) // size * size)
     shown = found[offset : offset + size]
     if len(found) > size:
-        count = tag("span.muted", f"{noun} {offset + 1:,}-{offset + len(shown):,} of {len(found):,}")
-        components.panel("pages", tag("div.pager", count, pager("offset", offset, size, len(found))))
+        count = tag(
+            "span.muted", f"{noun} {offset + 1:,}-{offset + len(shown):,} of {len(found):,}"
+        )
+        components.panel(
+            "pages", tag("div.pager", count, pager("offset", offset, size, len(found)))
+        )
     return shown
 
 
@@ -118,7 +122,9 @@ def _media(store: Store, runs: Sequence[RunRow], keys: dict[str, Keys], kind: st
         with above:
             shown = [key] if key or not everything else _page_of(names, size, "Keys")
         world_size = max(run.world_size for run in runs)
-        ranks = widgets.ranks(range(world_size), placeholder="All", width=170) if world_size > 1 else []
+        ranks = (
+            widgets.ranks(range(world_size), placeholder="All", width=170) if world_size > 1 else []
+        )
         panels = {
             (name, run.id): (run, Selection(run.id, kind, own[run.id][name], ranks))
             for name in shown
@@ -128,7 +134,9 @@ def _media(store: Store, runs: Sequence[RunRow], keys: dict[str, Keys], kind: st
         steps = sorted({step for found in logged.values() for step in found})
         wanted = _step(steps) if steps else 0
         if is_table or (everything and not key):
-            widgets.search("Search the rows" if is_table else "Search the keys", "q", _OF_A_TABLE[2:])
+            widgets.search(
+                "Search the rows" if is_table else "Search the keys", "q", _OF_A_TABLE[2:]
+            )
         every_step = is_table and widgets.switch("All steps", "every", _OF_A_TABLE[2:])
     with above:
         if len(steps) > 1 and not every_step:
@@ -165,7 +173,9 @@ def _items(
         components.chart("", histogram_figure(labelled, colour), name=f"histogram {where}")
         over = media_over(store, chosen, _spread(steps, _MAPPED_STEPS))
         if figure := histogram_map(over, colour):
-            figure.update_xaxes(title_text=f"step, on rank {over[0].rank}" if run.world_size > 1 else "step")
+            figure.update_xaxes(
+                title_text=f"step, on rank {over[0].rank}" if run.world_size > 1 else "step"
+            )
             components.chart("", figure, name=f"histograms {where}")
     elif chosen.kind == "figure":
         for index, (label, item) in enumerate(labelled):

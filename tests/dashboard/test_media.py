@@ -142,7 +142,9 @@ def test_media_follow_the_rank_and_keep_their_step(tab, served):
     bars = "(chart) => chart.data.map((bars) => [bars.name, bars.y[0]])"
     now, over_steps = page.locator(".chart").all()
     assert now.evaluate(bars) == [[f"rank {n}", 10 + n] for n in range(3)]
-    lower_half = "({data: [{z}]}) => [0, 1].map((x) => z.slice(0, 30).reduce((s, y) => s + y[x], 0))"
+    lower_half = (
+        "({data: [{z}]}) => [0, 1].map((x) => z.slice(0, 30).reduce((s, y) => s + y[x], 0))"
+    )
     assert over_steps.evaluate(lower_half) == pytest.approx([1, 0], abs=1e-3)
     kind(page, "Images")
     expect(page.locator("figcaption")).to_have_text([f"rank 0, samples.{n}" for n in range(12)])

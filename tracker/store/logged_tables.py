@@ -69,7 +69,9 @@ def write_table(store: Store, query: TableQuery, file: TextIO) -> None:
 
 def _outline(store: Store, query: TableQuery) -> tuple[list[str], str, bool]:
     """The columns, SQL for which rows belong to the table, and whether they span several steps."""
-    scope = f"run_id = {_text(query.run_id)} AND key = {_text(query.key)} AND {of_ranks(query.ranks)}"
+    scope = (
+        f"run_id = {_text(query.run_id)} AND key = {_text(query.key)} AND {of_ranks(query.ranks)}"
+    )
     tables, spans_steps = "FROM media WHERE kind = 'table' AND", True
     if query.step is not None:
         (last,) = store.rows(

@@ -27,7 +27,9 @@ def log(name: str, film: Path | None) -> None:
             table.add_data(chat, f"{name} says {row + step}.", reward(step, row), None)
         table.data[0][1::2] = LONG, wandb.Image(np.eye(8), caption=HOSTILE)
         table.data[1][1::2] = f"={HOSTILE}", wandb.Audio([0.0] * 4000, 8000)
-        frames = np.arange(4, dtype=np.uint8).reshape(4, 1, 1, 1) * np.full((3, 16, 24), 80, np.uint8)
+        frames = np.arange(4, dtype=np.uint8).reshape(4, 1, 1, 1) * np.full(
+            (3, 16, 24), 80, np.uint8
+        )
         run.log(
             {
                 "completions": table,

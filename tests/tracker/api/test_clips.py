@@ -35,7 +35,9 @@ def frames_of(video):
     return [(np.array(one), one.info["duration"]) for one in PIL.ImageSequence.Iterator(image)]
 
 
-@pytest.mark.parametrize("source", [FRAMES, FRAMES.transpose(0, 2, 3, 1), torch.tensor(FRAMES) / 255])
+@pytest.mark.parametrize(
+    "source", [FRAMES, FRAMES.transpose(0, 2, 3, 1), torch.tensor(FRAMES) / 255]
+)
 def test_frames_become_an_animation(source):
     pixels, durations = zip(*frames_of(Video(source, fps=12.5)), strict=True)
     assert np.array_equal(pixels, FRAMES.transpose(0, 2, 3, 1))

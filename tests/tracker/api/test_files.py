@@ -35,7 +35,8 @@ def test_saved_files_are_kept_as_their_policy_says_and_travel(scripts, cli, tmp_
         limits.FILE_BYTES = 4 << 20
         for policy in ("now", "live", "end"):
             write(f"{{policy}}.txt", "first")
-            assert wandb.save(f"{{policy}}.txt", policy=policy) == [os.path.abspath(f"{{policy}}.txt")]
+            (path,) = wandb.save(f"{{policy}}.txt", policy=policy)
+            assert path == os.path.abspath(f"{{policy}}.txt")
             write(f"{{policy}}.txt", "later")
         write("conf/a/x[1].yaml", "lr: 1\\nhub: {TOKEN}\\n")
         write("conf/a/setup.py", "")
@@ -57,9 +58,14 @@ def test_saved_files_are_kept_as_their_policy_says_and_travel(scripts, cli, tmp_
         "tracker: the saved copy of a/x[1].yaml has *** in place of a secret.",
     ]
     expected = {
-        **{"now.txt": b"first", "live.txt": b"later", "end.txt": b"later"},
-        **{"a/x[1].yaml": b"lr: 1\nhub: ***\n", "a/setup.py": b"", "a/link.py": b""},
-        **{"large.pt": f"\0{TOKEN}".encode() * 50_000, "eval/ünï.json": b"{}"},
+        "now.txt": b"first",
+        "live.txt": b"later",
+        "end.txt": b"later",
+        "a/x[1].yaml": b"lr: 1\nhub: ***\n",
+        "a/setup.py": b"",
+        "a/link.py": b"",
+        "large.pt": f"\0{TOKEN}".encode() * 50_000,
+        "eval/ünï.json": b"{}",
     }
     assert contents(cli, tmp_path) == expected
     assert len(list(scripts.run.folder.path.glob("media/*"))) == len(expected)
@@ -89,7 +95,11 @@ def test_a_live_file_outlasts_a_kill_and_each_resume_restores_the_newest(scripts
         print(count, flush=True)
         os.kill(os.getpid(), 9)
     """
-    assert [scripts.python(START, attempt, code=-9).stdout for _ in range(3)] == ["0\n", "1\n", "2\n"]
+    assert [scripts.python(START, attempt, code=-9).stdout for _ in range(3)] == [
+        "0\n",
+        "1\n",
+        "2\n",
+    ]
 
 
 def test_what_lies_only_in_run_dir_is_masked_and_no_link_is_followed(data, cli, tmp_path):

@@ -11,7 +11,9 @@ PAGE = (ROOT / "docs" / "media.md").read_text()
 
 def test_the_examples_run_and_print_what_the_page_shows(scripts, cli):
     done = scripts.python(*re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
-    assert warnings(done) == ["tracker: the saved copy of config.yaml has *** in place of a secret."]
+    assert warnings(done) == [
+        "tracker: the saved copy of config.yaml has *** in place of a secret."
+    ]
     for command, output in re.findall(r"^\$ tracker (.*)\n((?:[^$`].*\n)*)", PAGE, re.MULTILINE):
         assert cli.here(*shlex.split(command)).output.split() == output.split()
     kinds = cli.sql("SELECT list(kind ORDER BY step, key) AS k FROM media WHERE run_id = 'samples'")

@@ -110,7 +110,9 @@ def test_an_incremental_table_logs_each_row_once_and_shows_all_so_far(data):
         table.add_data(step)
         log(run, table, step)
     store = synced(data)
-    assert store.rows("SELECT list(number ORDER BY step) AS n FROM table_rows") == [{"n": [0, 1, 2]}]
+    assert store.rows("SELECT list(number ORDER BY step) AS n FROM table_rows") == [
+        {"n": [0, 1, 2]}
+    ]
     assert column(store, run, "n", step=1) == [1, 0]
 
 

@@ -46,7 +46,7 @@ def row_panel(page: TablePage, by_rank: bool, source: Source) -> Markup:
 
 
 def _place_title(page: TablePage, by_rank: bool) -> str:
-    return " · ".join(filter(None, [page.spans_steps and "step", by_rank and "rank", "row"]))
+    return " · ".join(["step"] * page.spans_steps + ["rank"] * by_rank + ["row"])
 
 
 def _place(page: TablePage, row: TableRow, by_rank: bool) -> str:
@@ -83,4 +83,6 @@ def _message(message: dict[str, Any], limit: int) -> Markup:
 
 def _text(value: Any, limit: int) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
+    return (
+        text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
+    )

@@ -27,13 +27,17 @@ def player(kind: str, data: dict[str, Any], source: Source, label: str = "") -> 
     if link.endswith(_PICTURES):
         shown = tag("img", src=link, alt=caption or kind, loading="lazy")
     else:
-        shown = tag("audio" if kind == "audio" else "video", src=link, controls="", preload="metadata")
+        shown = tag(
+            "audio" if kind == "audio" else "video", src=link, controls="", preload="metadata"
+        )
     notes = tag("figcaption", caption and tag("p", caption), label and tag("small", label))
     return tag(f"figure.{kind}", shown, notes)
 
 
 def media_panel(labelled: Sequence[tuple[str, Media]], source: Source) -> Markup:
-    players = [player(it.kind, it.data, source, label) for label, it in labelled if it.kind in PLAYED]
+    players = [
+        player(it.kind, it.data, source, label) for label, it in labelled if it.kind in PLAYED
+    ]
     texts = [
         [label and tag("small", label), tag("pre", item.data.get("text"))]
         for label, item in labelled
