@@ -1,5 +1,7 @@
 """Where runs and their logs lie in the data folder."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import os
@@ -8,7 +10,7 @@ import secrets
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import BinaryIO, NamedTuple
 
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.chunks import ChunkReader
@@ -161,7 +163,7 @@ class DataFolder:
     path: Path
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls) -> DataFolder:
         return cls(Path(os.environ.get("TRACKER_DIR") or ".tracker").expanduser().absolute())
 
     def run(self, run_id: str) -> RunFolder:
