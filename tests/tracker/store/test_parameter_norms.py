@@ -33,7 +33,15 @@ def heavy(*values):
 
 @pytest.mark.parametrize(
     ("strategy", "ranks"),
-    [("ddp", 2), ("fsdp2", 2), ("tp", 4), ("pp", 2), heavy("hsdp", 4), heavy("fsdp1", 2), heavy("zero", 2)],
+    [
+        ("ddp", 2),
+        ("fsdp2", 2),
+        ("tp", 4),
+        ("pp", 2),
+        heavy("hsdp", 4),
+        heavy("fsdp1", 2),
+        heavy("zero", 2),
+    ],
 )
 def test_every_strategy_gives_the_figures_of_the_plain_model(record, store, strategy, ranks):
     run = record(strategies.__file__, strategy, ranks=ranks).assessment
@@ -46,7 +54,7 @@ def test_every_strategy_gives_the_figures_of_the_plain_model(record, store, stra
         assert (row["is_estimate"], row["update_error"]) in ((True, 0.09), (None, None))
         errors = 1e-4, 2e-3, row["update_error"], row["update_error"]
         for measure, value, error in zip(MEASURES, expected[name], errors, strict=True):
-            assert row[measure] == pytest.approx(value, rel=error), (name, measure)
+            assert row[measure] == (value and pytest.approx(value, rel=error)), (name, measure)
 
     for measure in MEASURES:
         groups = [[key_of(whole)] for whole in run.wholes]

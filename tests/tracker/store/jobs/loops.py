@@ -52,7 +52,10 @@ plain("tokens", DataLoader([{"input_ids": row} for row in ROWS], 4))
 plain("time first", DataLoader(ROWS, 4, collate_fn=pad_sequence))
 plain("packed", DataLoader(ROWS, 4, collate_fn=lambda rows: torch.cat(rows)[None]))
 workers = DataLoader(ROWS, 4, collate_fn=torch.cat, num_workers=1, persistent_workers=True)
-plain("workers", itertools.chain(itertools.islice(workers, 4), itertools.chain.from_iterable([workers])))
+plain(
+    "workers",
+    itertools.chain(itertools.islice(workers, 4), itertools.chain.from_iterable([workers])),
+)
 plain("stream", DataLoader(Stream(), 4))
 plain("packed stream", DataLoader(Stream(), 4, collate_fn=torch.cat))
 plain("one ahead", one_ahead(DataLoader(ROWS, 4)))
