@@ -122,7 +122,8 @@ def test_trls_completions_arrive_as_tables(cli, scripts, tmp_path):
     job = [peft.python, JOBS / "trl_completions.py", tmp_path / "dense"]
     cli("run", "--", *job, "--report_to", "tracker", env=peft.variables)
     tables = [e for e in scripts.run.events(MediaEvent) if e.key == "completions"]
-    assert [(table.step, len(table.columns)) for table in tables] == [(1, 5), (2, 3), (2, 5)]
+    shapes = [(table.step, len(table.columns)) for table in tables]
+    assert shapes == [(1, 5), (2, 3), (2, 5), (2, 5)]  # the Trainer logs once more as it ends
     for table in (tables[0], tables[2]):
         own = pd.read_parquet(tmp_path / f"out/completions/completions_{table.step:05}.parquet")
         assert (table.columns, table.rows) == (list(own.columns), own.to_numpy().tolist())
