@@ -153,7 +153,7 @@ class Detection:
 
     def _show_ending(self, run: Assessment, code: int, is_one_of_several: bool) -> None:
         news = self._of_this_launch(run)
-        if self.leads():
+        if self._cluster is None or self._cluster.acts_on_end:
             self.actions.act_on(news)
         # A launcher reports a failure at length, below whatever was shown before.
         is_buried = code != 0 and any(member.pid != self._job.pid for member in run.members)

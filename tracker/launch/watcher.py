@@ -62,12 +62,12 @@ class WatchedRun:
     def is_done(self) -> bool:
         return self.has_ended and (self._spool is None or self._copying.is_failing)
 
-    def update(self, ends_now: bool = False) -> None:
+    def update(self, ends_now: bool = False, was_killed: bool = False) -> None:
         is_shown = self._leads and not self.has_ended
         self.has_ended |= ends_now
         self._copying.run(self._copy)
         if is_shown:
-            self._detection.run(self._show)
+            self._detection.run(lambda: self._show(was_killed))
             if self.has_ended:
                 self._notifier.finish()
 
@@ -88,12 +88,13 @@ class WatchedRun:
             spool.remove()
             self._spool = None
 
-    def _show(self) -> None:
+    def _show(self, was_killed: bool) -> None:
         from tracker.monitor import Monitor  # slow to import, and only rank 0 needs it
 
         monitor = self._monitor = self._monitor or Monitor(self.folder)
         run, deadline = monitor.poll(), time.monotonic() + _RANKS_WAIT_S
-        awaits_ranks = self.has_ended and run.world_size > 1
+        # A process closes its pipes a moment before it is gone.
+        awaits_ranks = self.has_ended and (run.world_size > 1 or was_killed)
         while awaits_ranks and not run.ended_at and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
             run = monitor.poll()
@@ -153,7 +154,7 @@ class Watcher:
                 runs.append(WatchedRun(request, self._answer))
             for run in runs:
                 if not run.has_ended and (run.folder.id == request.get("end")):
-                    run.update(ends_now=True)
+                    run.update(ends_now=True, was_killed="killed" in request)
                 elif self._requests.empty():
                     run.update()
             done.set()
@@ -181,7 +182,7 @@ def main() -> None:
     for request in map(json.loads, sys.stdin):
         watcher.take(request)
     for run_id in list(watcher.open):  # the job was killed
-        watcher.take({"end": run_id})
+        watcher.take({"end": run_id, "killed": True})
     # Whoever reads the job's stderr to its end must not wait for a folder that stalls.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     watcher.take({"last": True})

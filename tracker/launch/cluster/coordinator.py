@@ -62,6 +62,7 @@ class Coordinator:
         self._failing_since: float | None = None
         self._busy_since: float | None = None
         self._has_joined = self._has_copied = self._has_warned = self._has_waited = False
+        self._outlasted_by: str | None = None  # the leader, if its job went on after this one
         self._tasks = [
             Task("shipping the logs", warn).start(self._ship_timed, every=_TICK_S),
             Task("timing the storage", warn).start(self._notice_stall, every=1.0),
@@ -71,6 +72,12 @@ class Coordinator:
     @property
     def leads(self) -> bool:
         return self._has_joined and self.membership.leader == self.node.key
+
+    @property
+    def acts_on_end(self) -> bool:
+        """A node that took over from a leader which had seen all of the run would do so twice."""
+        earlier = self.membership.heartbeats.get(self._outlasted_by or "")
+        return self.leads and not (earlier and earlier.stage is Stage.GONE)
 
     def silent_nodes(self) -> list[str]:
         # Once srun has ended, so have its tasks.
@@ -96,6 +103,8 @@ class Coordinator:
     def gather(self) -> bool:
         """Once the job has ended: whether this node brings the whole run into its data folder."""
         self._stage = Stage.ENDED
+        if self.membership.leader in self.membership.running():
+            self._outlasted_by = self.membership.leader
         is_shipped = self._await_shipment()
         if not self._wants_a_copy():
             return False
