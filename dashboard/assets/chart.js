@@ -21,7 +21,7 @@ function rounded([from, to]) {
 
 // With its title, and in the page's colours, which the chart itself takes from the style sheet.
 function saveImage(plot) {
-  const { title = "", file = "chart" } = plot.options;
+  const { title, file } = plot.options;
   const { color } = getComputedStyle(plot);
   const background = getComputedStyle(document.querySelector(".stApp")).backgroundColor;
   const layout = structuredClone(plot.layout);

@@ -112,12 +112,12 @@ def _actions(picked: Sequence[RunRow], listed: Sequence[RunRow], by: Sequence[st
     ids = [run.id for run in picked]
     with st.container(horizontal=True, vertical_alignment="center"):
         overlay = page_url("metrics", run=ids, group=by) if ids else None
-        pair = page_url("compare", reference=ids[1], candidate=ids[0]) if len(ids) == 2 else None
+        pair = {"reference": ids[1], "candidate": ids[0]} if len(ids) == 2 else None
         with st.container(width=280):
             links = [
                 tag("a.button.primary", "Overlay", href=overlay),
-                tag("a.button", "Changes", href=pair and pair.replace("compare", "changes", 1)),
-                tag("a.button", "Compare", href=pair),
+                tag("a.button", "Changes", href=pair and page_url("changes", **pair)),
+                tag("a.button", "Compare", href=pair and page_url("compare", **pair)),
             ]
             components.panel("actions", tag("div.buttons", links))
         restore = bool(ids) and all(run.archived for run in picked)
