@@ -19,7 +19,7 @@ from .assignment import has_declared_parent
 from .new_models import ModelHistory
 from .router import Router
 from .side_runs import SideRuns
-from .sweep import Sweep, SweepSettings, folder_of
+from .sweep import Sweep, SweepSettings, folder_of, side_label
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -98,7 +98,8 @@ class Trials(Instrument):
         nth = self._side_counts[trial, name] if is_rank else os.urandom(8).hex()
         key = str(run_id or f"{trial} {name} {nth}")
         with contextlib.suppress(OSError):
-            return self._sweep.side_label(self._settings.launch, key)
+            known = self._sweep.label_of(key) if run_id else None
+            return known or side_label(self._settings.launch, key)
         return None
 
     def id_of(self, label: str) -> str:

@@ -71,6 +71,10 @@ def folder_of(first: str, label: str) -> str:
     return os.path.join(home, hashlib.sha256(f"{run_id}/{label}".encode()).hexdigest()[:10])
 
 
+def side_label(launch: int, key: str) -> str:
+    return f"{launch}.side{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.1"
+
+
 def is_side(label: str) -> bool:
     return ".side" in label
 
@@ -101,13 +105,11 @@ class Sweep:
         numbers = [int(end) for end in ends if end.isdigit()]
         return f"{series}.{max(numbers)}" if numbers else None
 
-    def side_label(self, launch: int, key: str) -> str:
-        """The same for the same key. The id of a run that it has given stands for that run."""
+    def label_of(self, run_id: str) -> str | None:
+        """Of the side run that has this id."""
         opened = filter(is_side, filter(LABEL.fullmatch, os.listdir(self.marks)))
-        for label in opened:
-            if os.path.basename(folder_of(self.first, label)) == key:
-                return label
-        return f"{launch}.side{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}.1"
+        ids = {os.path.basename(folder_of(self.first, label)): label for label in opened}
+        return ids.get(run_id)
 
     def claim(self, series: str, key: str, number: int) -> str | None:
         """That trial's label, unless it belongs to another key."""

@@ -16,7 +16,9 @@ def test_the_examples_run_and_their_values_can_be_queried(scripts, cli):
     assert [tuple(row.values()) for row in rows] == [
         ("baseline", "finished", "eval.accuracy", 3),
         ("baseline", "finished", "loss", 3),
+        ("evaluation", "finished", "score", 1),
         ("sweep-1", "finished", "val/loss", 3),
+        ("training", "finished", "loss", 1),
     ]
 
 
