@@ -10,7 +10,7 @@ from tracker.render.figures.markup import tag
 from tracker.render.figures.overlay_figures import Drawn
 from tracker.render.figures.overlays import Overlays
 
-PARAMETERS = ("open", "page", "sections")  # those that lose their meaning with another search
+PARAMETERS = ("open", "pages", "sections")  # those that lose their meaning with another search
 _PATH = "metrics"
 _LISTED = 40  # sections, until more are asked for
 _COLUMNS = 3
@@ -61,8 +61,8 @@ def draw(overlays: Overlays, search: str, figures: Callable[[list[str]], Iterato
 
 
 def _pages() -> dict[str, int]:
-    """From parameters such as `page=2:train/`."""
-    given = (text.partition(":") for text in url.texts("page"))
+    """From parameters such as `pages=2:train/`."""
+    given = (text.partition(":") for text in url.texts("pages"))
     return {name: int(page) for page, _, name in given if page.isdecimal() and len(page) < 9}
 
 
@@ -90,7 +90,7 @@ def _pager(section: Section) -> list[Markup]:
 
     def link(text: str, start: int) -> Markup:
         pages = _pages() | {section.name: start // PAGE + 1}
-        target = url.here(_PATH, page=[f"{page}:{name}" for name, page in pages.items()])
+        target = url.here(_PATH, pages=[f"{page}:{name}" for name, page in pages.items()])
         return tag("a", text, href=target if 0 <= start < len(section.charts) else None)
 
     place = tag("span.muted", f"{shown.start + 1:,} to {shown.stop:,}")

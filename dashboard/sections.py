@@ -15,7 +15,7 @@ _DOT = re.compile(r"(?<!\d)\.|\.(?!\d)")
 _NUMBER = re.compile(r"(\d{1,18})")
 _RECORDED, _LOGGED, _HIDDEN = "training", "logged", "hidden"
 _TITLES = {_RECORDED: "Training", _LOGGED: "Logged", _HIDDEN: "Hidden by define_metric"}
-_ORDER = {_RECORDED: -2, _LOGGED: -1, _HIDDEN: 1}
+_ORDER = {_RECORDED: -1, _LOGGED: 1, _HIDDEN: 2}  # prefixes have 0
 
 
 @dataclass(frozen=True)

@@ -278,9 +278,9 @@ def test_keys_are_in_sections_by_prefix_and_one_query_draws_those_shown(data, mo
 
     assert found("") == [
         ("training", ["loss", "step_time"]),
-        ("logged", ["map@0.5", "odd[1]"]),
         ("a/", ["a/b/c", "a/x2", "a/x10"]),
         ("eval/", ["eval.top"]),
+        ("logged", ["map@0.5", "odd[1]"]),
         ("hidden", ["secret"]),
     ]
     assert (found("A/*1 x"), found("[1]")) == ([("a/", ["a/x10"])], [("logged", ["odd[1]"])])
