@@ -2,14 +2,21 @@
 
 from tests.support.writing import WrittenRun
 from tracker.runners.probe.events import (
+    AlertEvent,
     Collective,
     CollectivesEvent,
     ConsoleEvent,
+    DiffEvent,
+    EnvironmentEvent,
+    FileEvent,
     LoadedEvent,
     MediaEvent,
     MetricsEvent,
+    Package,
     SavedEvent,
     SavedTensor,
+    SourceFile,
+    SourcesEvent,
     SystemEvent,
 )
 
@@ -34,6 +41,17 @@ def log_of_every_kind(run):
     run.ranks[0].write(SavedEvent(path="/out/last.pt", step=step, bytes=4096))
     tensor = SavedTensor("weight", [1], "float32", "0a")
     run.ranks[0].write(LoadedEvent(path="/out/last.pt", step=step, tensors=[tensor]))
+    table = {"kind": "table", "columns": ["prompt", "reward"], "rows": [["2+2", 0.5]]}
+    source = SourceFile(path="train.py", role="script", digest="0a", text="print()\n")
+    for event in (
+        MediaEvent(step=10 * step + 1, train_step=step, key="answers", **table),
+        FileEvent(name="notes.txt", file="media/0a.txt", bytes=4),
+        AlertEvent(step=step, title=f"step {step}", text="reached"),
+        SourcesEvent(files=[source]),
+        DiffEvent(commit="0b", files=[SourceFile(path="train.py", text="+print()\n")]),
+        EnvironmentEvent(values={"python": "3.11"}, packages=[Package("torch", "2.6", None)]),
+    ):
+        run.ranks[0].write(event)
     return run
 
 

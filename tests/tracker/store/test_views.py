@@ -21,6 +21,7 @@ from tracker.runners.probe.events import (
     StepEvent,
 )
 from tracker.runners.probe.log import line_of, pack
+from tracker.runners.probe.norm_codes import pack_norms
 from tracker.store import Store, schema
 from tracker.store.loader import Loader
 from tracker.store.views import VIEWS
@@ -159,7 +160,8 @@ def test_every_value_that_an_event_gives_has_a_column(data, store, monkeypatch):
         add(loader, table, row)
 
     monkeypatch.setattr(Loader, "add", spy)
-    run = log_of_every_kind(WrittenRun(data).step(losses={0: 1.0}))
+    measured = {"phases": [1] * 6, "grad_norms": pack_norms([1.0] * 3)}
+    run = log_of_every_kind(WrittenRun(data).step(losses={0: 1.0}, **measured))
     run.ranks[0].write(RenamedEvent(path="/out/last.pt", step=1, to="/out/best.pt"))
     synced(store)
     declared = {(table.name, column) for table in schema.EVENT_TABLES for column in table.types}
