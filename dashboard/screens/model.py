@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import plotly.graph_objects as go
 import streamlit as st
+from markupsafe import Markup
 
 from tracker.dashboard import components, selection, url, widgets
 from tracker.render.figures import layer_table, run_charts, style
@@ -18,7 +19,7 @@ from tracker.store.series import Quantity, Scope, Source
 _MAPPED = {one.value: TITLES[one] for one in (Measure.GRADIENT, Measure.RATIO, Measure.WEIGHT)}
 _SCALES = {"log": "Log scale", "past": "Against its past"}
 _TOP = {"module": None, "part": None, "parameter": None}
-_MAX_NOTES = 3
+_MAX_NOTES, _MAX_SPIKES = 3, 20
 _WHY_NOT = (
     "Frozen parameters have none, updates are measured at some steps only, and runs of older "
     "versions of tracker have only weight norms."
@@ -93,17 +94,27 @@ def _parameter(page: selection.RunPage, tree: ModelTree, name: str) -> None:
     _remarks(tree, {key}, list(found.values()))
 
 
-def _at_step(page: selection.RunPage, layers: list[Layer], groups: Groups, step: int) -> None:
-    def link(layer: Layer) -> str:
-        return url.here("model", **layer.params)
+def _link(layer: Layer) -> str:
+    return url.here("model", **layer.params)
 
+
+def _at_step(page: selection.RunPage, layers: list[Layer], groups: Groups) -> Markup | None:
+    """Says which layer stands out at the chosen step, and returns the table of all."""
+    if (step := url.integer("step")) is None:
+        found = (one for one in page.run.findings if one.kind == "loss_spike")
+        steps = [one.job_step for one in found if page.scope.attempt in (None, one.attempt)]
+        links = [tag("a", f"{one:,}", href=url.here("model", step=one)) for one in steps if one]
+        if links:
+            shown = Markup(", ").join(links[:_MAX_SPIKES])
+            components.panel("onsets", tag("p", "The loss spiked at step ", shown))
+        return None
     near = replace(page, scope=replace(page.scope, window=(step - layer_table.LEAD_STEPS, step)))
-    found = {Measure(name): _read(near, groups, Measure(name)) for name in _MAPPED}
-    if step not in found[Measure.WEIGHT].starts:
-        components.notes("step", f"There is no step {step:,} here.")
-        return
-    parts = layer_table.onsets(layers, found, link), layer_table.values_table(layers, found, link)
-    components.panel("at step", section(f"At step {step:,}", *parts))
+    cells = {Measure(name): _read(near, groups, Measure(name)) for name in _MAPPED}
+    if step not in cells[Measure.WEIGHT].starts:
+        return muted(f"There is no step {step:,} here.")
+    if onsets := layer_table.onsets(layers, cells, _link):
+        components.panel("onsets", onsets)
+    return section(f"At step {step:,}", layer_table.values_table(layers, cells, _link))
 
 
 def _map(page: selection.RunPage, tree: ModelTree, measure: Measure, relative: bool) -> None:
@@ -117,7 +128,8 @@ def _map(page: selection.RunPage, tree: ModelTree, measure: Measure, relative: b
     if not cells.is_measured.any():
         components.placeholder(f"{TITLES[measure]}: not measured at these steps", _WHY_NOT)
         return
-    figure = _marked(layer_map(_loss(page), cells, layers, measure, relative, page.scope.window))
+    table = _at_step(page, layers, groups)
+    figure = layer_map(_marked(_loss(page)), cells, layers, measure, relative, page.scope.window)
     title = TITLES[measure] + (f" (estimate,{margin_of(cells)})" if cells.error else "")
     components.chart(title, figure, "layers", zoom=True, click=url.here("model"))
     components.notes(
@@ -126,8 +138,7 @@ def _map(page: selection.RunPage, tree: ModelTree, measure: Measure, relative: b
         "Click a row to open it, or the loss to list the layers at that step. Drag to zoom.",
     )
     _remarks(tree, {key for group in groups for key in group}, [cells])
-    if (step := url.integer("step")) is not None:
-        _at_step(page, layers, groups, step)
+    components.panel("at step", table)
 
 
 def _model(page: selection.RunPage) -> None:

@@ -243,23 +243,30 @@ class _Reader:
                 total[block] += _squares(np.asarray(stored))
         # Until each of its shards has been reported, a group's sum would be too small.
         is_whole = reports == self._shards
-        is_pending = np.logical_or.reduceat(~is_whole & self._is_expected, self._edges, axis=1)
+        is_pending = self._in_groups(~is_whole & self._is_expected)
         is_known = is_whole & (reports > 0) & ~np.isnan(sums[0])
-        has_zero = np.logical_or.reduceat(is_known & (sums[0] == 0), self._edges, axis=1)
+        has_zero = self._in_groups(is_known & (sums[0] == 0))
         np.copyto(sums, 0, where=~is_known)
         values, *below = np.sqrt(np.add.reduceat(sums, self._edges, axis=2))
         if below:
             with np.errstate(all="ignore"):
                 ratio = np.where(below[0] > 0, values / below[0], np.nan)
             values = np.where(np.isinf(values), np.inf, ratio)
-        values[is_pending | ~np.logical_or.reduceat(is_known, self._edges, axis=1)] = np.nan
+        values[is_pending | ~self._in_groups(is_known)] = np.nan
         return values, has_zero
+
+    def _in_groups(self, flags: Array) -> Array:
+        """Whether any of each group's is set. Mostly, every step has the same."""
+        rows = flags[:1] if (flags == flags[0]).all() else flags
+        return np.logical_or.reduceat(rows, self._edges, axis=1).repeat(len(flags) // len(rows), 0)
 
 
 def _squares(stored: Array) -> Array:
     if stored.dtype == np.uint16:
-        return _SQUARES[stored]
-    return np.nan_to_num(np.square(stored, dtype=float), copy=False, nan=np.inf, posinf=np.inf)
+        return _SQUARES.take(stored)
+    squares: Array = np.square(stored, dtype=float)
+    squares[np.isnan(stored)] = np.inf
+    return squares
 
 
 def _sliced(indices: Array) -> Any:

@@ -15,7 +15,7 @@ def _norm(codes: str) -> str:
 
 def _whole(norm: str) -> str:
     """Null until every shard has been reported."""
-    return f"if(count({norm}) = max(shards) FILTER ({norm} NOT NULL), sqrt(sum({norm} ** 2)), NULL)"
+    return f"if(count({norm}) = max(shards) FILTER ({norm} NOT NULL), sqrt(sum({norm} * {norm})), NULL)"
 
 
 def _shards(ranks: str) -> str:
@@ -23,35 +23,35 @@ def _shards(ranks: str) -> str:
         len({ranks}) AS shards, unnest({ranks}) AS rank FROM internal.all_wholes)"""
 
 
-# A value is picked from its list before the joins, which would otherwise copy the lists.
+# Steps are chosen before their lists are taken apart, and each value is picked from its list before
+# the later joins, which would copy the list.
 _PLACES = """(SELECT run_id, names, model, parameter, position + 1 AS place
     FROM internal.all_parameters)"""
-_KEYS = "run_id, attempt, step, model, parameter, stage, position, note"
-_WEIGHTS = f"""SELECT {_KEYS}, shards, {JOB_STEP.expression} AS job_step, weight
-    FROM (
-        SELECT run_id, step, list, model, parameter, norms[place]::DOUBLE AS weight
-        FROM internal.all_checksum_lists JOIN {_PLACES} USING (run_id, names)
-    ) JOIN (
-        SELECT run_id, attempt, rank, step, attempt_step, list FROM internal.all_steps
-        SEMI JOIN (SELECT run_id, attempt, unnest(ranks) AS rank FROM internal.all_wholes)
-        USING (run_id, attempt, rank)
-    ) USING (run_id, step, list)
-    JOIN {_shards("ranks")} USING (run_id, attempt, rank, model, parameter) {_STARTS}"""
-_CHANGES = f"""SELECT {_KEYS}, shards, {JOB_STEP.expression} AS job_step,
-        gradient, change, prior, update_error, after_clipping
-    FROM (
-        SELECT run_id, attempt, rank, step, attempt_step, model, parameter, update_error,
-            after_clipping, {_norm("grad_norms")} AS gradient, {_norm("update_norms")} AS change,
-            {_norm("weight_norms")} AS prior
-        FROM internal.all_norm_lists JOIN {_PLACES} USING (run_id, names)
-    ) JOIN {_shards("updating_ranks")} USING (run_id, attempt, rank, model, parameter) {_STARTS}
-    """
+_STEPS = "run_id, attempt, rank, step"
+_KEYS = "run_id, attempt, step, job_step, model, parameter, stage, position, note"
+_WEIGHTS = f"""SELECT {_KEYS}, shards, weight FROM (
+    SELECT {_STEPS}, job_step, model, parameter, norms[place]::DOUBLE AS weight FROM (
+        SELECT {_STEPS}, job_step, names, norms FROM internal.all_checksum_lists JOIN (
+            SELECT {_STEPS}, {JOB_STEP.expression} AS job_step, list
+            FROM internal.all_steps {_STARTS}
+            SEMI JOIN (SELECT run_id, attempt, unnest(ranks) AS rank FROM internal.all_wholes)
+            USING (run_id, attempt, rank)
+        ) USING (run_id, step, list)
+    ) JOIN {_PLACES} USING (run_id, names)
+) JOIN {_shards("ranks")} USING (run_id, attempt, rank, model, parameter)"""
+_CHANGES = f"""SELECT {_KEYS}, shards, gradient, change, prior, update_error, after_clipping FROM (
+    SELECT {_STEPS}, job_step, model, parameter, update_error, after_clipping,
+        {_norm("grad_norms")} AS gradient, {_norm("update_norms")} AS change,
+        {_norm("weight_norms")} AS prior
+    FROM (SELECT *, {JOB_STEP.expression} AS job_step FROM internal.all_norm_lists {_STARTS})
+    JOIN {_PLACES} USING (run_id, names)
+) JOIN {_shards("updating_ranks")} USING (run_id, attempt, rank, model, parameter)"""
 
 NORMS_SOURCE = f"""(
-    SELECT {_KEYS}, job_step, {_whole("weight")} AS weight_norm, {_whole("gradient")} AS grad_norm,
+    SELECT {_KEYS}, {_whole("weight")} AS weight_norm, {_whole("gradient")} AS grad_norm,
         {_whole("change")} AS update_norm, {_whole("prior")} AS prior,
         max(update_error) AS error, bool_or(after_clipping) AS clipped
-    FROM ({_WEIGHTS} UNION ALL BY NAME {_CHANGES}) GROUP BY {_KEYS}, job_step
+    FROM ({_WEIGHTS} UNION ALL BY NAME {_CHANGES}) GROUP BY {_KEYS}
 ) WHERE coalesce(weight_norm, grad_norm, update_norm) IS NOT NULL"""
 NORMS_COLUMNS = (
     RUN,

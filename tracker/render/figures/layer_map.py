@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from tracker.render.figures import style
+from tracker.render.figures import chart_data, style
 from tracker.render.figures.layers import Layer
 from tracker.store.layer_norms import PAST, Array, Cells, Measure
 from tracker.store.series import Window
@@ -32,6 +32,10 @@ def against_past(values: Array) -> Array:
     """Each value over the median of its row's in the columns before it."""
     positive = pd.DataFrame(np.where(values > 0, values, np.nan).T)
     return values / positive.rolling(PAST, min_periods=1).median().ffill().shift().to_numpy().T
+
+
+def times_past(factor: float) -> str:
+    return f"{factor:,.0f}× its past" if 100 <= factor < 1e6 else f"{factor:.3g}× its past"
 
 
 def margin_of(cells: Cells) -> str:
@@ -79,7 +83,7 @@ def layer_map(
         name=TITLES[measure],
         z=_plain(z.round(4)),
         text=_plain(high),
-        hovertext=[["" if np.isnan(f) else f"<br>{f:.3g}× its past" for f in r] for r in factors],
+        hovertext=[["" if np.isnan(f) else f"<br>{times_past(f)}" for f in r] for r in factors],
         hovertemplate=f"%{{y}}: {value} at step %{{customdata:,}}%{{hovertext}}<extra></extra>",
         **_colours(visible, measure, relative),
         **shared,
@@ -100,7 +104,23 @@ def layer_map(
     dotted = {"color": style.GREY, "width": 1, "dash": "dot"}
     _strike(loss, "not measured", is_absent & ~is_frozen, edges, dotted)
     _strike(loss, "partly zero", has_zero, edges, {"color": _ZERO, "width": 3})
+    chart_data.attach(loss, lambda: _table(cells, layers, measure))
     return _lay_out(loss, layers, window or (edges[0], edges[-1]))
+
+
+def _table(cells: Cells, layers: Sequence[Layer], measure: Measure) -> chart_data.Table:
+    """The values of the cells, where the figure holds their logarithms."""
+    rows, columns = np.nonzero(cells.is_measured)
+    broken = cells.broken_step[rows, columns]
+    values = {
+        "layer": [layers[row].label for row in rows],
+        "first_step": cells.starts[columns],
+        "last_step": cells.starts[columns] + cells.width - 1,
+        "step": np.where(broken < 0, cells.high_step[rows, columns], broken),
+        measure.value: np.where(broken < 0, cells.high[rows, columns], np.nan),
+        "relative_error": np.full(len(rows), cells.error),
+    }
+    return [(title, pd.Series(column)) for title, column in values.items()]
 
 
 def _plain(values: Array) -> list[list[float | None]]:
@@ -159,6 +179,7 @@ def _lay_out(figure: go.Figure, layers: Sequence[Layer], steps: Window) -> go.Fi
     rows = len(layers) * (26 if len(layers) <= 12 else 17 if len(layers) <= 44 else 13)
     inner = rows + _GAP_PX + _LOSS_PX
     labels = style.ticks([style.plain(layer.label, _LABEL_LENGTH) for layer in layers])
+    figure.update_shapes(yref="y domain")  # a line through the map would hide that step's cells
     return figure.update_layout(
         height=inner + _TOP_PX + _BOTTOM_PX,
         margin={"t": _TOP_PX, "b": _BOTTOM_PX},
@@ -182,7 +203,10 @@ def parameter_figure(cells: Cells, measure: Measure, window: Window | None) -> g
     x, y = points["x"].tolist(), points["y"].to_numpy()
     is_wide = len(y) and y.min() > 0 and y.max() > 30 * y.min()
     figure = style.zoomed(
-        window, hovermode="closest", showlegend=False, yaxis_type="log" if is_wide else "linear"
+        window,
+        hovermode="closest",
+        showlegend=False,
+        yaxis={"type": "log", "dtick": 1} if is_wide else {},
     )
     hover = f"{'≈ ' if cells.error else ''}%{{y:.4~g}}{margin_of(cells)} at %{{x:,}}<extra></extra>"
     line = {"color": style.BLUE, "width": 1.7}

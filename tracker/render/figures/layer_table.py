@@ -6,7 +6,7 @@ import numpy as np
 from markupsafe import Markup
 
 from tracker.analysis import phrases
-from tracker.render.figures.layer_map import TITLES, against_past, margin_of
+from tracker.render.figures.layer_map import TITLES, against_past, margin_of, times_past
 from tracker.render.figures.layers import Layer
 from tracker.render.figures.markup import join, table, tag
 from tracker.store.layer_norms import Cells, Measure
@@ -34,14 +34,14 @@ def _onset(layers: Sequence[Layer], cells: Cells, measure: Measure, link: Link) 
     # A NaN flows back from where it arose, through every layer before that one.
     row = rows[::-1][factors[rows, -longest][::-1].argmax()]
     factor, others = factors[row, -longest], int(np.count_nonzero(lengths)) - 1
-    change = "was NaN or infinite" if np.isinf(factor) else f"was {factor:.3g}× its past"
-    how = "first" if len(rows) == 1 else "last in the model" if np.isinf(factor) else "most"
+    change = "was NaN or infinite" if np.isinf(factor) else f"was {times_past(factor)}"
+    how = "last in the model" if np.isinf(factor) else "largest"
     yield join(
         f"The {TITLES[measure].lower()} of ",
         tag("a", tag("code", layers[row].label), href=link(layers[row])),
         f" {change} at step {cells.starts[-longest]:,}.",
         others > 0 and f" {phrases.count(others, 'other layer')} rose too; this one is the ",
-        others > 0 and {"first": "earliest.", "most": "largest."}.get(how, f"{how}."),
+        others > 0 and f"{how if len(rows) > 1 else 'earliest'}.",
     )
 
 
