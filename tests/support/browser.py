@@ -19,6 +19,10 @@ _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _ADDRESS = re.compile(r"http://127\.0\.0\.1:\d+(?=\s)")
 # Chromium's own background requests find no host.
 _OFFLINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+_GO = """(url) => {
+    history.pushState({}, "", url);
+    dispatchEvent(new PopStateEvent("popstate"));
+}"""
 _IS_DRAWN = """() =>
     document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
     !document.querySelector('[class*="st-key-chart-"]:not(:has(.main-svg))') &&
@@ -83,6 +87,10 @@ class Tab:
     def open(self, path="", **params):
         self.page.goto(f"{self.address}/{path}?{urlencode(params, doseq=True)}")
         return self.drawn()
+
+    def go(self, path, **params):
+        """As a link does: without loading the app again, and without waiting."""
+        self.page.evaluate(_GO, f"./{path}?{urlencode(params, doseq=True)}")
 
     def drawn(self):
         """The page, once its script has ended and its charts are there."""
