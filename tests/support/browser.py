@@ -25,6 +25,7 @@ _GO = """(url) => {
 }"""
 _IS_DRAWN = """() =>
     document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
+    !document.querySelector('[data-testid="stSkeleton"]') &&
     !document.querySelector('[class*="st-key-chart-"]:not(:has(.main-svg))') &&
     !document.querySelector('[class*="st-key-panel-"]:not(:has(.tracker))')"""
 

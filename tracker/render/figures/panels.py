@@ -51,11 +51,12 @@ def status_pill(status: Status) -> Markup:
 
 def health(errors: int, warnings: int) -> Markup:
     """In signs and words as well as in colour."""
-    pills = join(
-        errors > 0 and tag("span.pill.error", f"✕ {phrases.count(errors, 'error')}"),
-        warnings > 0 and tag("span.pill.warning", f"! {phrases.count(warnings, 'warning')}"),
-    )
-    return pills or tag("span.muted", "✓ no findings")
+    pills = []
+    for severity, sign, count in (("error", "✕", errors), ("warning", "!", warnings)):
+        number, noun = phrases.count(count, severity).split()
+        if count:
+            pills.append(tag(f"span.pill.{severity}", f"{sign} {number}", tag("span.noun", f" {noun}")))
+    return join(pills) or tag("span.muted", "✓", tag("span.noun", " no findings"))
 
 
 def banner(tone: str, title: object, *lines: object) -> Markup:

@@ -97,7 +97,8 @@ def blank(height: int = 270, x_title: str = "", **layout: Any) -> go.Figure:
             "font": {"size": 12, "color": GREY, "family": "Source Sans, system-ui, sans-serif"},
             "hoverlabel": {"bgcolor": "#262b33", "bordercolor": "#262b33", "namelength": -1},
             "showlegend": True,
-            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"}
+            | {"tracegroupgap": 0, "font": {"size": 11}},
             "xaxis": axis
             | {
                 "title": {"text": x_title, "standoff": 4, "font": {"size": 12}},
