@@ -1,6 +1,7 @@
 """What the head of a run's pages says of its progress, and Overview of its alerts and summary."""
 
 import html
+import itertools
 import re
 import time
 
@@ -26,7 +27,8 @@ def facts(data, run):
 def test_the_time_left_follows_from_the_latest_steps_of_the_last_attempt(data, monkeypatch):
     clock = [time.time() - 7_000]
     monkeypatch.setattr(time, "time", lambda: clock[0])
-    monkeypatch.setattr(time, "time_ns", lambda: int(clock[0] * 1e9))
+    ticks = itertools.count(step=1_000)  # the names of logs must differ
+    monkeypatch.setattr(time, "time_ns", lambda: int(clock[0] * 1e9) + next(ticks))
     run = WrittenRun(data, config={"max_steps": 520})
 
     def take(steps, seconds):
