@@ -1,4 +1,4 @@
-"""Makes the README's images from two of the demo's scenarios. Needs the dev extra and Chromium.
+"""Makes the images of the README and the docs, from real runs. Needs the dev extra and Chromium.
 
 python docs/screenshots.py
 """
@@ -9,21 +9,45 @@ import socket
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 TRACKER = [sys.executable, "-m", "tracker"]
-# By image: the scenario, the page and its run, the colour scheme, and the last thing shown.
+JOBS = (
+    [sys.executable, str(ROOT / "docs" / "screenshot_runs.py")],
+    [*TRACKER, "demo", "drift"],
+    [*TRACKER, "demo", "overflow-hang"],
+)
+
+
+@dataclass(frozen=True)
+class Shot:
+    page: str
+    params: dict[str, object]
+    scheme: str
+    last: str = '[class*="st-key-card-"]'  # selects what the image ends with
+    width: int = 1200
+
+
+_SWEEP: dict[str, object] = {"match": "name!=damaged project=digits", "group": "config.lr"}
 SHOTS = {
-    "drift": ("drift", "ranks", "drifting", "light", ".chart"),
-    "hang": ("overflow-hang", "hang", "overflow-hang", "dark", ".stack"),
+    "drift": Shot("ranks", {"run": "drifting"}, "light"),
+    "hang": Shot("hang", {"run": "overflow-hang"}, "dark", ".stack"),
+    "model": Shot("model", {"run": "damaged"}, "dark"),
+    "groups": Shot("metrics", _SWEEP | {"find": "eval"}, "light", '.chart:has(.scatterlayer *)'),
+    "phone": Shot("run", {"run": "drifting"}, "dark", ".finding", width=390),
 }
-_RENAME_HOST = r"""(host) => {
+# No image names the machine that made it.
+_ANONYMISE = r"""([host, root]) => {
     const texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
     const word = new RegExp(`\\b${host}\\b`, "g");
-    while (texts.nextNode()) texts.currentNode.data = texts.currentNode.data.replace(word, "host");
+    while (texts.nextNode()) {
+        const text = texts.currentNode;
+        text.data = text.data.replaceAll(`${root}/`, "").replace(word, "host");
+    }
 }"""
 _BOTTOM = "(all) => Math.max(...all.map((one) => one.getBoundingClientRect().bottom))"
 
@@ -32,27 +56,24 @@ def photograph(env: dict[str, str]) -> None:
     sys.path.insert(0, str(ROOT))
     from tests.support.browser import Tab, chromium, serving
 
-    folder = ROOT / "docs" / "images"
-    folder.mkdir(exist_ok=True)
-    size = {"width": 1200, "height": 1600}
     with serving([*TRACKER, "dashboard", "--port", "0"], env=env) as address, chromium() as browser:
-        for name, (_, path, run, scheme, last) in SHOTS.items():
-            with Tab(browser, address, viewport=size, color_scheme=scheme) as tab:
-                page = tab.open(path, run=run)
-                page.evaluate(_RENAME_HOST, socket.gethostname())
-                height = page.locator(last).evaluate_all(_BOTTOM) + 12
+        for name, shot in SHOTS.items():
+            size = {"width": shot.width, "height": 1600}
+            with Tab(browser, address, viewport=size, color_scheme=shot.scheme) as tab:
+                page = tab.open(shot.page, **shot.params)
+                page.evaluate(_ANONYMISE, [socket.gethostname(), str(ROOT)])
+                height = page.locator(shot.last).evaluate_all(_BOTTOM) + 12
                 png = page.screenshot(clip={"x": 0, "y": 0} | size | {"height": height})
-            image = (
-                Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE)
-            )
-            image.save(folder / f"{name}.png", optimize=True)
+            image = Image.open(io.BytesIO(png)).convert("RGB")
+            small = image.quantize(256, Image.Quantize.FASTOCTREE)
+            small.save(ROOT / "docs" / "images" / f"{name}.png", optimize=True)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as data:
         env = os.environ | {"TRACKER_DIR": data}
-        for scenario, *_ in SHOTS.values():
-            subprocess.run([*TRACKER, "demo", scenario], env=env, cwd=ROOT, check=True)
+        for job in JOBS:
+            subprocess.run(job, env=env, cwd=ROOT, check=True)
         photograph(env)
 
 
