@@ -37,7 +37,7 @@ SHOTS = {
     "drift": Shot("ranks", {"run": "drifting"}, "light"),
     "hang": Shot("hang", {"run": "overflow-hang"}, "dark", ".stack"),
     "model": Shot("model", {"run": "damaged"}, "dark"),
-    "groups": Shot("metrics", _SWEEP | {"find": "eval"}, "light", '.chart:has(.scatterlayer *)'),
+    "groups": Shot("metrics", _SWEEP | {"find": "eval"}, "light", ".chart:has(.scatterlayer *)"),
     "phone": Shot("run", {"run": "drifting"}, "dark", ".finding", width=390),
 }
 # No image names the machine that made it.

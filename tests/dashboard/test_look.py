@@ -1,5 +1,6 @@
 """Every page on a phone, in both themes and with nothing to show; a run's colour. In Chromium."""
 
+import contextlib
 import re
 import shutil
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.dashboard.test_numbers import _PLACE
 from tests.support.browser import Tab, serving
 from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
@@ -92,6 +94,9 @@ def test_a_phone_shows_how_a_live_run_is_doing_and_a_finger_scrolls_past_its_cha
         area = tab.chart("Loss").locator(".nsewdrag")
         tab.drawn()
         area.evaluate("(one) => one.scrollIntoView({block: 'center'})")
+        chart = tab.chart("Loss")
+        chart.tap(position=chart.evaluate(_PLACE, [10, 0.1]), force=True)
+        expect(chart.locator(".hovertext")).to_contain_text("0.1 at 10")
         box, main = area.bounding_box(), page.get_by_test_id("stMain")
         before = main.evaluate("(main) => main.scrollTop")
         touch = page.context.new_cdp_session(page)
@@ -130,11 +135,10 @@ def test_a_run_has_one_colour_on_every_page_whatever_is_beside_it(tab, served):
     assert list(dict.fromkeys(dots(".swatch"))) == colours
 
 
-def test_each_page_says_what_it_lacks_in_an_empty_folder_and_for_an_imported_run(
-    browser, cli, tmp_path
-):
+def test_pages_say_what_they_lack_with_no_run_an_imported_run_and_no_server(browser, cli, tmp_path):
     command = [sys.executable, "-m", "tracker", "dashboard", "--port", "0"]
-    with serving(command, env=cli.env) as address, Tab(browser, address) as tab:
+    server = contextlib.ExitStack()
+    with server, Tab(browser, server.enter_context(serving(command, env=cli.env))) as tab:
         page = tab.open("sql")
         expect(page.get_by_text("0 rows")).to_be_visible()
         for entry in menu.PAGES:
@@ -148,3 +152,8 @@ def test_each_page_says_what_it_lacks_in_an_empty_folder_and_for_an_imported_run
             expect(visit(tab, title).locator(".empty .title")).to_have_text(re.compile("^No"))
         visit(tab, "Overview")
         tab.wait_for_chart("loss", "data[0].y.join() == '0.9,0.4'")
+
+        notice = "(menu) => getComputedStyle(menu, '::before').content"
+        assert page.locator(".menu").evaluate(notice) == "none"
+        server.close()
+        eventually(lambda: "Not connected" in page.locator(".menu").evaluate(notice))

@@ -14,31 +14,36 @@ from tracker.analysis import phrases
 _CODE = re.compile(r"`([^`\n]+)`")
 
 
-def join(*children: object) -> Markup:
-    """Children in a row. None and False are left out, and lists and iterators are flattened."""
-    parts = []
+def _html(children: Iterable[object]) -> str:
+    """As plain strings, since each operation on `Markup` escapes its arguments again."""
+    parts: list[str] = []
     for child in children:
         if isinstance(child, Markup):
             parts.append(child)
         elif isinstance(child, list | Iterator):
-            parts.append(join(*child))
+            parts.append(_html(child))
         elif child is not None and child is not False:
             parts.append(escape(phrases.printable(str(child))))
-    return Markup().join(parts)
+    return "".join(parts)
+
+
+def join(*children: object) -> Markup:
+    """Children in a row. None and False are left out, and lists and iterators are flattened."""
+    return Markup(_html(children))
 
 
 def tag(selector: str, *children: object, **attributes: object) -> Markup:
     """`tag("p.note", "text", title="...")`. `_` in an attribute's name stands for `-`."""
     name, *classes = selector.split(".")
     given = {"class": " ".join(classes) or None} | attributes
-    written = Markup().join(
-        Markup(' {}="{}"').format(key.replace("_", "-"), phrases.printable(str(value)))
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape(phrases.printable(str(value)))}"'
         for key, value in given.items()
         if value is not None and value is not False
     )
     if name in ("input", "img"):
-        return Markup("<{}{}>").format(name, written)
-    return Markup("<{0}{1}>{2}</{0}>").format(name, written, join(*children))
+        return Markup(f"<{name}{written}>")
+    return Markup(f"<{name}{written}>{_html(children)}</{name}>")
 
 
 def prose(text: object) -> Markup:

@@ -55,7 +55,9 @@ def health(errors: int, warnings: int) -> Markup:
     for severity, sign, count in (("error", "✕", errors), ("warning", "!", warnings)):
         number, noun = phrases.count(count, severity).split()
         if count:
-            pills.append(tag(f"span.pill.{severity}", f"{sign} {number}", tag("span.noun", f" {noun}")))
+            pills.append(
+                tag(f"span.pill.{severity}", f"{sign} {number}", tag("span.noun", f" {noun}"))
+            )
     return join(pills) or tag("span.muted", "✓", tag("span.noun", " no findings"))
 
 
