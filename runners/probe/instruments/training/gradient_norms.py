@@ -108,6 +108,8 @@ class GradientNorms(Instrument):
             found = then(_before_clip, found, then(clip_factor, event.grad_norm, max_norm))
         elif event.clipped and not self._is_unclipped:
             event.after_clipping = True
+        if event.clipped and event.after_clipping is not True:
+            event.after_clipping = then(_is_spoiled, found, event.after_clipping)
         self._earlier = found = then(_merged, self._earlier, found) if step.updates else found
         is_due = step.number % self._budget.norms_stride == 0
         event.grad_norms = then(
@@ -126,6 +128,11 @@ class GradientNorms(Instrument):
             is_spike, self._usual = True, 0.0
         is_wanted = norms and (is_due or is_spike)
         return pack_norms(list(map(norms.get, range(count)))) if is_wanted else None
+
+
+def _is_spoiled(norms: Norms, earlier: bool) -> bool:
+    """A clipping by a norm that is not finite cannot be undone."""
+    return earlier or not math.isfinite(sum(norms.values()))
 
 
 def _is_laid_out_as(parameter: Any, gradient: Any) -> bool:
@@ -178,7 +185,7 @@ def _before_clips(
 
 
 def _before_clip(norms: Norms, factor: float) -> Norms:
-    """An infinite norm makes the factor 0, which leaves only the culprits; a NaN leaves none."""
+    """An infinite norm makes the factor 0, which leaves only the culprits. A NaN spreads."""
     if factor > 0:
         return {at: norm / factor for at, norm in norms.items()}
-    return {at: norm for at, norm in norms.items() if factor == 0 and not math.isfinite(norm)}
+    return {at: norm for at, norm in norms.items() if not math.isfinite(norm)}

@@ -153,6 +153,16 @@ def test_a_clipping_of_unknown_factor_is_marked(scripts, record):
     assert math.hypot(*unpack_norms(step.grad_norms)) == pytest.approx(1, rel=ROUNDING)
 
 
+def test_a_nan_that_clipping_spreads_is_marked_as_after_it(scripts, record):
+    script = """
+        (model(torch.ones(2, 4)).sum() + model.bias.sum() * float("nan")).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    """
+    (step,) = record(scripts.write(TRAINING, script)).events("step")
+    assert step.after_clipping and list(map(math.isnan, unpack_norms(step.grad_norms))) == [True] * 2
+
+
 def test_the_update_of_an_optimizer_with_a_closure_is_measured(scripts, record):
     script = """
         optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
