@@ -84,7 +84,7 @@ def watch(
     elif run is None and enclosing_run() is None:
         problem = "no run is open"
     else:
-        destination = getattr(run, "_destination", _of_job)
+        destination = _of_job if run is None else run._destination
         _histograms("watch", modules, destination, _KINDS[log], max(every, 1), whole_number(idx))
         return watcher
     warn_once(f"watch {problem}", f"watch logs no histograms: {problem}.")
@@ -94,7 +94,9 @@ def watch(
 def unwatch(models: Any = None, *args: Any, **options: Any) -> None:
     """Stop the histograms of these models, or of all."""
     if (run := options.get("run")) is not None or enclosing_run() is not None:
-        _histograms("unwatch", None if models is None else _listed(models), run and run._destination)
+        _histograms(
+            "unwatch", None if models is None else _listed(models), run and run._destination
+        )
 
 
 def _histograms(method: str, *args: Any) -> None:

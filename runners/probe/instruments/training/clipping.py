@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from ...core import Instrument, Step
 from ...device.readback import fetch_number, then
 from ...device.tensors import gradient_version
 from ...hooks.like_importlib_bootstrap import with_argument_listed
+
+MAX_REPEATS = 8  # of a clipping in one step
 
 
 @dataclass
@@ -35,8 +38,9 @@ class Clipping(Instrument):
     name = "clipping"
 
     def attach(self) -> None:
-        self._clips: list[Clip] = []
-        self._before_pass: dict[int, Clip] = {}  # by their first parameter
+        # By their first parameter: those since the last backward pass began, and earlier ones.
+        self._clips: dict[int, deque[Clip]] = {}
+        self._before_pass: dict[int, deque[Clip]] = {}
         self._forget_norms()
         self.probe.when_imported(self, "torch", self._hook)
 
@@ -47,10 +51,10 @@ class Clipping(Instrument):
 
     def before_backward(self) -> None:
         self._forget_norms()
-        if self._clips:  # the pass may be for another model
-            waiting = (clip for clip in self._clips if clip.step is None)
-            self._before_pass.update({clip.parameters[0]: clip for clip in waiting})
-            self._clips = []
+        while self._clips:
+            first, clips = self._clips.popitem()
+            if clips[-1].step is None:  # the pass may be for another model
+                self._before_pass[first] = clips
 
     def _hook(self, torch: Any) -> None:
         utils, wrap = torch.nn.utils, self.probe.wrap
@@ -100,15 +104,21 @@ class Clipping(Instrument):
             return
         ids, version = list(map(id, clipped)), gradient_version(clipped[0].grad)
         self._before_pass.pop(ids[0], None)
-        self._clips.append(Clip(ids, fetch_number(norm), float(max_norm), is_partial, version))
+        clip = Clip(ids, fetch_number(norm), float(max_norm), is_partial, version)
+        self._clips.setdefault(ids[0], deque(maxlen=MAX_REPEATS)).append(clip)
 
-    def clips(self, step: Step) -> Iterator[Clip]:
+    def clips(self, step: Step) -> list[Clip]:
         """Those that the step's gradients have been through."""
-        yield from (clip for clip in self._clips if clip.step in (None, step.number))
-        for parameter in step.parameters if self._before_pass else ():
-            clip = self._before_pass.get(id(parameter))
-            if clip is not None and clip.version == gradient_version(parameter.grad):
-                yield clip
+        if self._before_pass:
+            for parameter in step.parameters:
+                earlier = self._before_pass.get(id(parameter))
+                if earlier and earlier[-1].version == gradient_version(parameter.grad):
+                    self._clips[id(parameter)] = earlier
+            self._before_pass = {}
+        clips = [c for own in self._clips.values() for c in own if c.step in (None, step.number)]
+        for clip in clips:
+            clip.step = step.number
+        return clips
 
     def _count(self, norm: Any, tensors: Any, norm_type: Any) -> None:
         """Norms of separate tensors add up; a second norm of the same ones is passed over."""
@@ -125,10 +135,6 @@ class Clipping(Instrument):
             step.event.clipped = True
             step.event.partial_norm = self._partial
         self._forget_norms()
-        if self._clips or self._before_pass:
-            self._clips, self._before_pass = list(self.clips(step)), {}
-            for clip in self._clips:
-                clip.step = step.number
 
 
 def _is_partial(norm: Any) -> bool:

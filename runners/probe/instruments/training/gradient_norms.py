@@ -67,7 +67,7 @@ class GradientNorms(Instrument):
             present = [at for at in present if _is_laid_out_as(step.parameters[at], gradients[at])]
             self._read.append(dict.fromkeys(self._shards.empty(step), 0.0))
         found = then(partial(_unscaled, present), norms, _scale(step.gradient_scale))
-        clips = [] if by_hand else list(self._clipping.clips(step))
+        clips = [] if by_hand else self._clipping.clips(step)
         self._is_unclipped |= by_hand or bool(clips)
         if clips:
             places = self._shards.positions_by_id(step)
@@ -119,13 +119,12 @@ class GradientNorms(Instrument):
     def _packed(self, count: int, is_due: bool, norms: Norms, total: float | None) -> str | None:
         """A budget leaves out no spike. After clipping, all ranks have the same `total`."""
         total = math.hypot(*norms.values()) if total is None else total
-        is_spike = SPIKE * self._usual < total < math.inf
-        if math.isfinite(total):
-            self._usual += (min(total, SPIKE * self._usual or total) - self._usual) / (
-                MEMORY if self._usual else 1
-            )
-        elif self._usual:  # only the first of these
-            is_spike, self._usual = True, 0.0
+        usual = self._usual
+        is_spike = usual > 0 and not total <= SPIKE * usual
+        if not math.isfinite(total):  # only the first of these is news
+            self._usual = 0.0
+        else:
+            self._usual = usual + (min(total, SPIKE * usual) - usual) / MEMORY if usual else total
         is_wanted = norms and (is_due or is_spike)
         return pack_norms(list(map(norms.get, range(count)))) if is_wanted else None
 

@@ -20,6 +20,7 @@ class OwnShards(Instrument):
     _rows: Sequence[ParameterRow] | None = None  # that the rest is for
     _is_replica = False
     _in_flat: dict[int, list[int]]
+    _trained: dict[int, list[int]]  # by optimizer
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         self._placements, self._rows = placements, None
@@ -28,7 +29,7 @@ class OwnShards(Instrument):
         """The positions that the optimizer trains; none if lower ranks have all the same."""
         rows = step.rows
         if rows is not self._rows:
-            self._rows, self._in_flat = rows, {}
+            self._rows, self._in_flat, self._trained = rows, {}, {}
             groups = self._placements.groups if self._placements else []
             self._is_replica = bool(groups) and all(
                 _is_replica(row, groups, self.probe.log.rank or 0) for row in rows if row.trainable
@@ -36,7 +37,10 @@ class OwnShards(Instrument):
             # A flat parameter stands for several rows.
             for at, pieces in self.probe.instrument(Pieces).of(step).items() if step.flat else ():
                 self._in_flat.setdefault(id(pieces[0].parameter), []).append(at)
-        return [] if self._is_replica else [at for at in step.held if rows[at].trainable]
+        if (number := step.optimizer_number) not in self._trained:
+            held = () if self._is_replica else step.held
+            self._trained[number] = [at for at in held if rows[at].trainable]
+        return self._trained[number]
 
     def empty(self, step: Step, in_pieces: Container[int] | None = None) -> list[int]:
         """Those of which it has no values, or no piece. Their norms are 0, whatever the rest's."""

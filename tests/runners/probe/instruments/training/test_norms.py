@@ -160,7 +160,9 @@ def test_a_nan_that_clipping_spreads_is_marked_as_after_it(scripts, record):
         optimizer.step()
     """
     (step,) = record(scripts.write(TRAINING, script)).events("step")
-    assert step.after_clipping and list(map(math.isnan, unpack_norms(step.grad_norms))) == [True] * 2
+    assert (
+        step.after_clipping and list(map(math.isnan, unpack_norms(step.grad_norms))) == [True] * 2
+    )
 
 
 def test_the_update_of_an_optimizer_with_a_closure_is_measured(scripts, record):
