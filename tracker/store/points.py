@@ -56,7 +56,8 @@ _PAIRED = """ys AS ({ys}),
         ) ASOF LEFT JOIN marks USING (log, by_step, place)),"""
 
 # `since` and `until` take in the nearest point beyond each edge of the window that a line crosses,
-# so that the line reaches the edge.
+# so that the line reaches the edge. Through a list, DuckDB takes `limits` for the small side of its
+# join, which it is; that makes the query twice as fast.
 _PLACED = """spans AS (
         SELECT series, grid, model, attempt, rank, window_start, window_end,
             min(x) AS low, max(x) AS high, min(step) AS first_step,
@@ -78,7 +79,8 @@ _PLACED = """spans AS (
     placed AS (
         SELECT *, (x >= resumed_x AND coalesce(step >= resumed_step, true)) IS true AS redone
         FROM (SELECT *, coalesce(rank, -1) AS own_rank FROM points)
-        JOIN limits USING (series, model, attempt, own_rank)
+        JOIN (SELECT unnest(list(limits), recursive := true) FROM limits)
+            USING (series, model, attempt, own_rank)
         WHERE x IS NULL OR x BETWEEN since AND until)"""
 
 
