@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from tests.frameworks.case import JOBS
 from tests.support.command_line import ROOT
 from tests.support.environments import environment
 from tests.support.scripts import warnings
@@ -163,3 +164,24 @@ def test_the_copy_imports_only_itself_except_to_start_a_run_with_no_supervisor()
                 if target.is_relative_to(package) and not (is_copied or "probe" in target.parts):
                     needs_more.add(file.name)
     assert needs_more == {"pytest_plugin.py", "launch.py", "standalone.py", "watcher_process.py"}
+
+
+@pytest.mark.heavy
+def test_the_workers_of_a_running_ray_cluster_import_it_too(scripts):
+    source = """
+        import ray, tracker
+
+        @ray.remote
+        def task(beside):
+            tracker.log({"worker": 1}), beside.log({"apart": 2})
+            return tracker.__file__
+
+        tracker.init(name="main")
+        beside = tracker.init(name="beside", reinit="create_new")
+        ray.init()
+        assert ray.get(task.remote(beside)) == tracker.__file__ and "_tracker_api" in tracker.__file__
+    """
+    python = environment("trainers").python
+    command = [sys.executable, "-m", "tracker", "run", "--", python, scripts.write(source)]
+    scripts.start([python, JOBS / "on_loopback.py", "--cluster", *command], env={"PYTHONPATH": ""})
+    assert [run.metrics for run in scripts.runs] == [[(0, {"worker": 1})], [(0, {"apart": 2})]]
