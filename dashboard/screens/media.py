@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import re
 from collections.abc import Sequence
 
 import streamlit as st
@@ -34,7 +35,7 @@ _KINDS = {
     "file": "Files",
 }
 _OF_A_TABLE = ("sort", "order", "offset", "row")  # URL parameters
-_MAX_RUNS, _PANELS, _FILES = 12, 6, 200  # on a page
+_MAX_RUNS, _PANELS, _HISTOGRAMS, _FILES = 12, 6, 4, 200  # on a page
 _MAX_ITEMS = {"figure": 8, "histogram": 16, "audio": 32, "video": 32}  # in a panel; otherwise 128
 _LISTED_STEPS, _TICKS, _MAPPED_STEPS = 20_000, 40, 150
 _EXAMPLE = """table = tracker.Table(columns=["prompt", "completion"], data=rows)
@@ -59,6 +60,11 @@ def _kind(names: dict[str, list[str]]) -> str:
     ]
     components.panel("kinds", tag("nav.kinds", links, aria_label="Kinds of media"))
     return kind
+
+
+def _by_number(name: str) -> list[str]:
+    """`layers.2` comes before `layers.10`."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 
 
 def _spread(steps: Sequence[int], most: int) -> list[int]:
@@ -109,16 +115,17 @@ def _heading(run: RunRow, name: str, *parts: object) -> None:
     components.panel(f"heading {run.id} {name}", title)
 
 
-def _media(store: Store, runs: Sequence[RunRow], keys: dict[str, Keys], kind: str) -> None:
+def _media(
+    store: Store, runs: Sequence[RunRow], keys: dict[str, Keys], kind: str, names: list[str]
+) -> None:
     own = {run.id: keys[run.id].get(kind, {}) for run in runs}
-    names = sorted({name for stored in own.values() for name in stored})
     controls, is_table = st.container(horizontal=True, vertical_alignment="bottom"), kind == "table"
     above = st.container(gap=None)
     with controls:
         everything = {} if is_table or len(names) == 1 else {"": "All"}
         options = everything | {name: name for name in names}
         key = widgets.choice("Key", "media", options, resets=_OF_A_TABLE, width=260)
-        size = max(_PANELS // len(runs), 1)
+        size = max((_HISTOGRAMS if kind == "histogram" else _PANELS) // len(runs), 1)
         with above:
             shown = [key] if key or not everything else _page_of(names, size, "Keys")
         world_size = max(run.world_size for run in runs)
@@ -220,14 +227,14 @@ def _page(store: Store, runs: Sequence[RunRow]) -> None:
     files = {run.id: saved_files(store, run.id) for run in runs}
     found = {kind: {name for own in keys.values() for name in own.get(kind, ())} for kind in _KINDS}
     found["file"] = {file.name for own in files.values() for file in own}
-    names = {kind: sorted(own) for kind, own in found.items() if own}
+    names = {kind: sorted(own, key=_by_number) for kind, own in found.items() if own}
     if not names:
         text = "Tables, images, sound, video, figures, text, histograms and files appear here."
         components.placeholder("No media was logged", text, _EXAMPLE)
     elif (kind := _kind(names)) == "file":
         _files(runs, files, names[kind])
     else:
-        _media(store, runs, keys, kind)
+        _media(store, runs, keys, kind, names[kind])
 
 
 rows = selection.chosen()

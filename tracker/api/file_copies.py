@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tracker.runners.probe.events import FileEvent
+from tracker.runners.probe.instruments.code.source_masking import mask_source
 from tracker.runners.probe.instruments.script import media_files
-from tracker.runners.probe.masking import mask_printed
+from tracker.runners.probe.masking import mask_printed, mask_unnamed
 
 # Masking holds the GIL, so a block of text is small.
-_TEXT_BLOCK, _BLOCK, _MAX_LINE = 1 << 15, 1 << 20, 1 << 22
+_TEXT_BLOCK, _BLOCK, _MAX_LINE = 1 << 18, 1 << 20, 1 << 22
 _SPARE_DISK = 4  # times a file's size: its copy must not take the room of the job's next one
+_NUMBERED, _MIN_VOCABULARY = re.compile(r'"([^"\s]{1,40})": ?[0-9]+,'), 2_000
 
 
 class Changed(Exception):
@@ -35,16 +38,22 @@ def is_text(file: BinaryIO) -> bool:
         return False
 
 
-def masked_blocks(file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
+def masked_blocks(file: BinaryIO, name: str) -> Iterator[tuple[bytes, bool]]:
     """Its content with secrets masked if it is text, and whether each block held one."""
     if not is_text(file):
         yield from ((block, False) for block in iter(lambda: file.read(_BLOCK), b""))
         return
+    is_vocabulary = False
     while block := file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE):
         if block.count(b"-----BEGIN") > block.count(b"-----END"):  # a private key has many lines
             block += file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE)
-        masked = mask_printed(block.decode(errors="surrogateescape"))
-        kept = masked.encode(errors="surrogateescape")
+        try:
+            encoding, text = "utf-8", block.decode()
+        except UnicodeError:
+            encoding, text = "latin-1", block.decode("latin-1")
+        # To a tokenizer, `"password": 28712` is a word and its number.
+        is_vocabulary = is_vocabulary or len(set(_NUMBERED.findall(text))) >= _MIN_VOCABULARY
+        kept = (mask_unnamed(text) if is_vocabulary else mask_source(name, text)).encode(encoding)
         yield kept, kept != block
 
 
@@ -62,7 +71,7 @@ def copy(file: BinaryIO, name: str, run_folder: Path) -> FileEvent:
     event = FileEvent(name=mask_printed(name), file=name_of_copy(file, name), bytes=0)
 
     def blocks() -> Iterator[bytes]:
-        for block, held_secret in masked_blocks(file):
+        for block, held_secret in masked_blocks(file, name):
             event.masked |= held_secret
             media_files.check_size(file.tell())
             yield block

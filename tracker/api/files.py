@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import glob as globbing
+import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -24,7 +26,8 @@ _POLICIES = ("now", "live", "end")
 _AT_ONCE = 1 << 20  # bytes that a call copies itself. A thread takes the rest.
 _MAX_HELD = 32  # open files
 _POLL_S = 2.0
-_LIVE_BYTES_A_SECOND = 256 << 10  # so a large file that keeps changing is copied rarely
+# Each copy is shipped, and stays where it has arrived. So copies of a changing file grow rarer.
+_LIVE_BYTES_A_SECOND, _LIVE_SHARE_OF_AGE = 256 << 10, 0.05
 
 
 @dataclass
@@ -43,7 +46,8 @@ class SavedFiles:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._files: dict[str, _Saved] = {}
-        self._bytes = 0
+        self._bytes = self._replaced_bytes = 0
+        self._began = time.monotonic()
         self._pid = os.getpid()
         self._copying, self._closed = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -56,6 +60,8 @@ class SavedFiles:
         if not found:
             warn_once(f"save {pattern}", f"no file matches {os.fsdecode(pattern)}; none is saved.")
         room, may_hold = _AT_ONCE, _MAX_HELD - sum(bool(one.held) for one in self._files.values())
+        if os.getpid() != self._pid:  # a forked child, which ends without `close`
+            self._copying, policy, room = threading.Lock(), "now", sys.maxsize
         for name, source in found.items():
             if (saved := self._track(name, source, policy)) is None or policy == "end":
                 continue
@@ -113,12 +119,18 @@ class SavedFiles:
                         self._copy(name, saved)
             self._closed.wait(_POLL_S)
 
+    def _next_look(self, size: int) -> float:
+        if self._replaced_bytes + size > limits.SAVED_BYTES:
+            return math.inf
+        now = time.monotonic()
+        return now + max(size / _LIVE_BYTES_A_SECOND, (now - self._began) * _LIVE_SHARE_OF_AGE)
+
     def _copy(self, name: str, saved: _Saved) -> None:
         held, saved.held, saved.is_due = saved.held, None, False
         try:
             with held or saved.source.open("rb") as file:
                 size, _ = saved.version = file_copies.version_of(os.fstat(file.fileno()))
-                saved.next_look = time.monotonic() + size / _LIVE_BYTES_A_SECOND
+                saved.next_look = self._next_look(size)
                 if (
                     size <= limits.FILE_BYTES
                     and self._bytes - saved.size + size > limits.SAVED_BYTES
@@ -135,6 +147,7 @@ class SavedFiles:
         self._recording.probe.emit(event)
         if event.masked:
             warn_once(f"masked {name}", f"the saved copy of {name} has *** in place of a secret.")
+        self._replaced_bytes += saved.size
         earlier, saved.copy = saved.copy, folder / event.file
         self._bytes, saved.size = self._bytes - saved.size + size, size
         if earlier and earlier != saved.copy and earlier.parent == saved.copy.parent:

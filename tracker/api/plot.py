@@ -175,9 +175,11 @@ def _chart(
     x_type: str = "-",
     y_type: str = "-",
 ) -> Chart:
-    layout = {
+    layout: dict[str, dict[str, Any]] = {
         "title": {"text": str(title or "")},
         "xaxis": {"title": {"text": str(x)}, "type": x_type},
         "yaxis": {"title": {"text": str(y)}, "type": y_type},
     }
+    if y_type == "category":  # the first class at the top
+        layout["yaxis"]["autorange"] = "reversed"
     return Chart({"data": traces, "layout": layout}, table)

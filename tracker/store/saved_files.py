@@ -36,7 +36,7 @@ class SavedFile:
             if self.is_copy:
                 yield from iter(lambda: file.read(1 << 20), b"")
             else:
-                yield from (block for block, _ in masked_blocks(file))
+                yield from (block for block, _ in masked_blocks(file, self.name))
 
 
 def media_path(run_folder: Path, file: object) -> Path | None:
@@ -51,8 +51,8 @@ def saved_files(store: Store, run_id: str) -> list[SavedFile]:
     for row in store.rows("FROM files WHERE run_id = ?", [run_id]):
         path = media_path(folder.path, row["file"])
         whole = path if path and path.stat().st_size == row["bytes"] else None
-        time = row["time"].replace(tzinfo=UTC)
-        files[row["name"]] = SavedFile(row["name"], row["bytes"], time, whole, True, row["masked"])
+        time, size = row["time"].replace(tzinfo=UTC), row["bytes"] or 0
+        files[row["name"]] = SavedFile(row["name"], size, time, whole, True, row["masked"])
     for own in _in_run_dir(folder.files):
         copy = files.get(own.name)
         if copy is None or copy.path is None or copy.time.timestamp() + 1e-3 < own.time.timestamp():

@@ -1,3 +1,5 @@
+import io
+import json
 import os
 import zipfile
 
@@ -5,6 +7,7 @@ import pytest
 
 from tests.support.scripts import warnings
 from tests.support.writing import WrittenRun
+from tracker.api.file_copies import masked_blocks
 from tracker.runners.probe.events import FileEvent
 from tracker.runners.probe.instruments.script import media_files
 
@@ -78,6 +81,12 @@ def test_saved_files_are_kept_as_their_policy_says_and_travel(scripts, cli, tmp_
     monkeypatch.setenv("TRACKER_DIR", str(tmp_path / "elsewhere"))
     cli.here("import", str(archive))
     assert contents(cli, tmp_path) == expected
+
+    cli.here("publish", "--history", history := str(tmp_path / "history"))
+    monkeypatch.setenv("TRACKER_DIR", str(tmp_path / "pulled"))
+    assert "large.pt" in cli.here("sql", "--history", history, "SELECT name FROM files").output
+    cli.here("pull", "--history", history, "saver")
+    assert contents(cli, tmp_path) == expected
     assert "with saved files" in cli.here("prune", "--older-than", "0s", "--yes").output
 
 
@@ -120,3 +129,17 @@ def test_a_name_from_an_archive_leads_out_of_no_folder(data, cli, tmp_path, name
     run.end()
     assert "outside" in cli("files", "saver", "-o", tmp_path / "out", code=2).stderr
     assert not (tmp_path / "outside").exists()
+
+
+def masked(name, content):
+    return b"".join(block for block, _ in masked_blocks(io.BytesIO(content), name))
+
+
+def test_masking_leaves_a_file_readable():
+    config = b'{"api_key": "9fK2xQ71mZp4", "lr": 1}'
+    assert json.loads(masked("config.json", config)) == {"api_key": "***", "lr": 1}
+    words = json.dumps({f"word{n}": n for n in range(3000)} | {"password": 28712}).encode()
+    assert masked("vocab.json", words) == words
+    assert masked("train.py", b"secret = value\n") == b"secret = value\n"
+    not_utf8 = b"line\n" * 2000 + b"\xff "
+    assert masked("out.log", not_utf8 + TOKEN.encode()) == not_utf8 + b"***"

@@ -56,7 +56,8 @@ def _safe(logged: dict[str, Any]) -> tuple[go.Figure, str]:
     axis = {name: ours.xaxis[name] for name in ("gridcolor", "zeroline", "automargin")}
     clear = {"bgcolor": ours.paper_bgcolor}
     defaults = {"xaxis": axis, "yaxis": axis, "polar": clear, "colorway": style.PALETTE}
-    layout.template = {"layout": defaults}
+    cells = {"fill": {"color": ours.paper_bgcolor}, "line": {"color": axis["gridcolor"]}}
+    layout.template = {"layout": defaults, "data": {"table": [{"cells": cells, "header": cells}]}}
     layout.update({name: ours[name] for name in ("paper_bgcolor", "plot_bgcolor", "font")})
     layout.update(hoverlabel=ours.hoverlabel, uirevision="kept", margin=ours.margin, margin_t=44)
     height = given.get("height")

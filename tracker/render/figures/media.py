@@ -30,7 +30,7 @@ def player(kind: str, data: dict[str, Any], source: Source, label: str = "") -> 
         shown = tag(
             "audio" if kind == "audio" else "video", src=link, controls="", preload="metadata"
         )
-    notes = tag("figcaption", caption and tag("p", caption), label and tag("small", label))
+    notes = tag("figcaption", caption, caption and label and " ", label and tag("small", label))
     return tag(f"figure.{kind}", shown, notes)
 
 

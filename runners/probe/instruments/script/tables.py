@@ -8,6 +8,7 @@ from typing import Any, Callable
 from ... import limits
 from ...device import tensors
 from ...events import MediaEvent
+from ...masking import mask_printed
 from .values import MAX_INTEGER, is_tensor, plain, warn_of_limit
 
 # Stores a value that is an image, a sound or a video, and returns its cell; or returns None.
@@ -28,7 +29,7 @@ def table_events(
     incremental: bool = False,
 ) -> Iterator[MediaEvent]:
     """One event, or several for a long table."""
-    names, cells = _distinct(columns), _Cells(media_cell)
+    names, cells = _distinct(mask_printed(str(name)) for name in columns), _Cells(media_cell)
     if len(rows) > limits.TABLE_ROWS:
         warn_of_limit(f"only the first {limits.TABLE_ROWS:,} rows of table {key!r} are logged")
         rows = rows[: limits.TABLE_ROWS]

@@ -1,0 +1,35 @@
+import numpy as np
+import plotly.express as px
+import plotly.graph_objects as go
+import pytest
+from plotly.subplots import make_subplots
+
+from tracker.render.figures.logged_figure import Undrawable, logged_figure
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "figure.json"
+
+
+def test_ordinary_figures_keep_what_they_draw(path):
+    figure = make_subplots(1, 2).add_trace(px.imshow(np.zeros((2, 2, 3), np.uint8)).data[0], 1, 1)
+    figure.add_contour(contours={"type": "constraint", "operation": "<"}, row=1, col=2)
+    figure.add_trace(go.Sankey(link={"source": [0], "target": [1], "value": [2]}))
+    figure.add_scatter(name="a<br><b>", hovertemplate="%{y}<extra></extra>")
+    path.write_text(figure.to_json())
+    drawn, note = logged_figure(path)
+    image, contour, sankey, scatter = drawn.data
+    assert (image.source, note) == (figure.data[0].source, "")
+    assert (contour.contours.operation, contour.xaxis, sankey.link.source) == ("<", "x2", (0,))
+    assert drawn.layout.xaxis2.domain == figure.layout.xaxis2.domain
+    assert (scatter.name, scatter.hovertemplate) == ("a<br>&lt;b>", "%{y}<extra></extra>")
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"data": [1]}', '{"data": [], "layout": 1}', "[" * 9999]
+)
+def test_a_damaged_figure_is_refused(path, text):
+    path.write_text(text)
+    with pytest.raises(Undrawable, match="damaged"):
+        logged_figure(path)
