@@ -2,7 +2,9 @@
 
 from tracker.runners.probe import limits as log_limits
 
-RECORD_BYTES = log_limits.RECORD_BYTES  # a line of text, a TensorBoard event or a YAML file
+RECORD_BYTES = (
+    log_limits.RECORD_BYTES
+)  # a line of text, a TensorBoard or W&B record, or a YAML file
 TABLE_BYTES = 1 << 30  # a table is held in memory, since its runs may be interleaved
 TABLE_ROWS = 10_000_000
 KEYS = log_limits.KEYS  # in one run, and in one config

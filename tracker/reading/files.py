@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pandas as pd
 
@@ -69,5 +69,8 @@ def read_table(store: Store, run_id: str, key: str, step: int | None) -> pd.Data
     page = table_page(store, TableQuery(run_id, key, step), 0, sys.maxsize // 4)
     rows = sorted(page.rows, key=lambda row: row.step)
     cells = {name: with_floats([row.cells.get(name) for row in rows]) for name in page.columns}
-    places = {"_step": [row.step for row in rows], "_rank": [row.rank for row in rows]}
+    places: dict[str, Any] = {
+        "_step": [row.step for row in rows],
+        "_rank": [row.rank for row in rows],
+    }
     return pd.DataFrame({name: column(values) for name, values in (places | cells).items()})

@@ -1,5 +1,6 @@
 """Turns the store's single values into W&B's rows of history."""
 
+import functools
 import json
 import operator
 from collections import defaultdict
@@ -51,27 +52,31 @@ class Request:
             x_axis = "_runtime"
         named = list(dict.fromkeys([x_axis, *named])) if named else []
         logged = [key for key in named if key not in _OWN_KEYS]
-        whole = {name: _whole(name, limit) for name, limit in limits.items()}
+        whole: dict[str, Any] = {name: _whole(name, limit) for name, limit in limits.items()}
         own_keys = [key for key in named if key in _OWN_KEYS] if named else None
         return cls(Selection((), _STREAMS[stream], logged, **whole), samples, own_keys)
 
     def selections(self, listing: Listing, runs: Sequence[RunRow]) -> list[Selection]:
-        """A run that logged none of the keys is answered from the steps that the probe saw."""
+        """One for each set of x axes that the runs have defined for the keys."""
         listing.refresh(runs)
-        wanted = replace(self.selection, run_ids=[run.id for run in runs])
-        if wanted.stream is not Stream.LOGGED or not runs:
+        ids, keys = [run.id for run in runs], self.selection.keys
+        restarted = [run_id for run_id in ids if listing.origins[run_id]["attempts"] > 1]
+        wanted = replace(self.selection, run_ids=ids, restarted=restarted)
+        if len(keys) < 2 or not ids:
             return [wanted]
-        whole = Selection(wanted.run_ids, Stream.LOGGED, wanted.keys)
-        logging = history_rows.having_values(listing.store, whole)
-        defined = definitions(listing.store, logging) if logging and len(wanted.keys) > 1 else {}
-        by_axes = defaultdict(list)
-        for run_id in sorted(logging):
-            own = [defined[run_id].of(key) for key in wanted.keys] if run_id in defined else []
-            axes = {one.step_metric for one in own if one.step_sync}
-            by_axes[tuple(key for key in wanted.keys if key in axes)].append(run_id)
-        logged = [replace(wanted, run_ids=ids, carried=axes) for axes, ids in by_axes.items()]
-        probed = replace(wanted, run_ids=sorted({*wanted.run_ids} - logging), stream=Stream.STEPS)
-        return [one for one in (*logged, probed) if one.run_ids]
+        defined, by_axes = definitions(listing.store, ids), defaultdict(list)
+        for run_id in ids:
+            axes = {one.step_metric for one in map(defined[run_id].of, keys) if one.step_sync}
+            by_axes[tuple(key for key in keys if key in axes)].append(run_id)
+        return [replace(wanted, run_ids=own, carried=axes) for axes, own in by_axes.items()]
+
+    def fallback(self, listing: Listing, unanswered: set[str]) -> list[Selection]:
+        """A run that logged none of the keys is answered from the steps that the probe saw."""
+        if self.selection.stream is not Stream.LOGGED or not unanswered:
+            return []
+        whole = Selection(sorted(unanswered), Stream.LOGGED, self.selection.keys)
+        silent = sorted(unanswered - history_rows.having_values(listing.store, whole))
+        return [replace(self.selection, run_ids=silent, stream=Stream.STEPS)] if silent else []
 
 
 def _whole(name: str, value: Any) -> int | None:
@@ -113,10 +118,11 @@ class History:
 
     @classmethod
     def read(cls, listing: Listing, runs: Sequence[RunRow], request: Request) -> Self:
-        selections = request.selections(listing, runs)
-        values = pd.concat(
-            [history_rows.values(listing.store, one, request.samples) for one in selections]
-        )
+        fetch = functools.partial(history_rows.values, listing.store, samples=request.samples)
+        found = list(map(fetch, request.selections(listing, runs)))
+        answered = {run_id for frame in found for run_id in frame["run_id"].unique()}
+        found += map(fetch, request.fallback(listing, {run.id for run in runs} - answered))
+        values = pd.concat([frame for frame in found if len(frame)] or found[:1])
         if len(runs) > 1:
             place = {run.id: index for index, run in enumerate(runs)}
             values = values.sort_values("run_id", key=lambda ids: ids.map(place), kind="stable")
@@ -125,7 +131,10 @@ class History:
     @classmethod
     def scan(cls, listing: Listing, run: RunRow, request: Request) -> Iterator[dict[str, Any]]:
         [selection] = request.selections(listing, [run])
-        for page in history_rows.pages(listing.store, selection):
+        if not (pages := history_rows.pages(listing.store, selection)):
+            for probed in request.fallback(listing, {run.id}):
+                pages = history_rows.pages(listing.store, probed)
+        for page in pages:
             yield from cls(
                 listing, [run], request, history_rows.values(listing.store, page)
             ).records()
@@ -150,7 +159,7 @@ class History:
         if keys.empty or not self._has_values:
             return own
         cells = np.full((len(own), len(keys)), np.nan)
-        cells[self._row, keys.get_indexer(self._values["key"])] = self._values["value"]
+        cells[self._row, keys.get_indexer(pd.Index(self._values["key"]))] = self._values["value"]
         frame = pd.DataFrame(cells, columns=keys)
         objects: dict[str, Any] = {}
         for index, key, value in self._media():

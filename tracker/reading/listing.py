@@ -16,6 +16,7 @@ class Listing:
         """A sync looks at every run in the store, so it is spared where these had ended."""
         if any(run.ended_at is None for run in runs):
             self.store.sync()
+            vars(self).pop("origins", None)  # one may have restarted
 
     @cached_property
     def last_rows(self) -> dict[str, Row]:

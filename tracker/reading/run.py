@@ -83,7 +83,7 @@ class Run:
 
     @property
     def created_at(self) -> str | None:
-        return self.row.started_at and self.row.started_at.strftime("%Y-%m-%dT%H:%M:%SZ")
+        return f"{self.row.started_at:%Y-%m-%dT%H:%M:%SZ}" if self.row.started_at else None
 
     @property
     def last_heard(self) -> datetime:
@@ -92,7 +92,8 @@ class Run:
     @property
     def duration(self) -> float | None:
         """Seconds from its start to its end, or until now."""
-        return self.row.started_at and (self.last_heard - self.row.started_at).total_seconds()
+        started = self.row.started_at
+        return (self.last_heard - started).total_seconds() if started else None
 
     @property
     def lastHistoryStep(self) -> int:

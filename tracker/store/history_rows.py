@@ -34,7 +34,7 @@ class Stream(Enum):
             FROM internal.all_media WHERE {runs}
         ), firsts AS (
             SELECT run_id, attempt, min(step) AS step FROM logged
-            WHERE run_id IN (SELECT run_id FROM internal.attempts WHERE start > 0) GROUP BY ALL
+            WHERE {restarted} GROUP BY ALL
         ), restarts AS (
             SELECT *, start > 0 AND step <= first(step) OVER earlier AND count(*) OVER earlier > 1
                 AS counts_anew
@@ -73,12 +73,14 @@ class Selection:
     min_step: int | None = None
     max_step: int | None = None  # excluded
     part: int | None = None
+    restarted: Sequence[str] = ()  # of `run_ids`: those with several attempts
     carried: Sequence[str] = ()  # of `keys`: a step without one of these takes its last value
 
     @property
     def sql(self) -> str:
         rank = "true" if self.rank is None else f"rank = {self.rank:d}"
-        source = self.stream.value.format(runs=_among("run_id", self.run_ids), rank=rank)
+        runs, restarted = _among("run_id", self.run_ids), _among("run_id", self.restarted)
+        source = self.stream.value.format(runs=runs, restarted=restarted, rank=rank)
         source = f"""FROM ({source}) WHERE {_among("key", self.keys) if self.keys else "true"}
             AND {"true" if self.attempt is None else f"attempt = {self.attempt:d}"}"""
         fillers = "".join(_CARRIED.format(key=literal(key)) for key in self.carried)
@@ -89,7 +91,7 @@ class Selection:
 
 
 def _among(column: str, texts: Sequence[str]) -> str:
-    return f"{column} IN ({', '.join(map(literal, texts)) or 'NULL'})"
+    return f"{column} IN ({', '.join(map(literal, texts))})" if texts else "false"
 
 
 def values(store: Store, selection: Selection, samples: int | None = None) -> pd.DataFrame:
@@ -102,8 +104,10 @@ def values(store: Store, selection: Selection, samples: int | None = None) -> pd
     if samples is not None:
         share = f"* {samples - 1:d} // greatest(total - 1, 1)"
         is_sampled = f"later = 0 OR later {share} > (later - 1) {share}"
+    # Opening many runs' files twice costs more than holding a few of their keys.
+    held = "MATERIALIZED" if selection.keys and len(selection.run_ids) > 1 else "NOT MATERIALIZED"
     return store.frame(
-        f"""WITH points AS NOT MATERIALIZED ({selection.sql}), steps AS (
+        f"""WITH points AS {held} ({selection.sql}), steps AS (
             SELECT run_id, part, step, max(attempt) AS attempt, min(rank) AS rank,
                 epoch(max(time)) AS time, count(*) OVER (PARTITION BY run_id) AS total,
                 row_number() OVER (PARTITION BY run_id ORDER BY part DESC, step DESC) - 1 AS later

@@ -134,7 +134,12 @@ def test_a_run_of_the_real_client_comes_whole(tracker, folders):
     settings = {"lr": 0.1, "opt": {"name": "adam"}, "api_key": "***", "depth": 3}
     assert (run.config, run.job_type) == ({"job_type": "train", **settings}, "train")
     assert {key: value for key, value in run.summary.items() if key[0] != "_"} == {
-        "epoch": 1, "val/loss": 1.5, "eval.top.1": 0.5, "ok": 1, "loss": 0.25, "best.epoch": 1
+        "epoch": 1,
+        "val/loss": 1.5,
+        "eval.top.1": 0.5,
+        "ok": 1,
+        "loss": 0.25,
+        "best.epoch": 1,
     }
     first, _, media, resumed = run.scan_history()
     assert (first["eval.top.1"], first["ok"], math.isnan(media["loss"])) == (0.5, 1, True)

@@ -5,7 +5,15 @@ import pytest
 from tests.support.writing import WrittenRun
 from tracker.logs.folder import DataFolder
 from tracker.reading import Api
-from tracker.runners.probe.events import DefineMetricEvent, MediaEvent, MetricsEvent, SystemEvent
+from tracker.runners.probe.events import (
+    DefineMetricEvent,
+    MediaEvent,
+    MetricsEvent,
+    ParameterRow,
+    ParametersEvent,
+    StepEvent,
+    SystemEvent,
+)
 from tracker.store import history_rows
 
 ODD = ["Loss", "loss", "it's", '"q"', "a.b/c", "{runs}", "$x?", "损失", "row"]
@@ -37,7 +45,7 @@ def api(tmp_path_factory):
     run.end()
 
     run = WrittenRun(data, "ranks", ranks=2).step(each={1: {"loss": 3.0}})
-    run.ranks[0].write(MetricsEvent(time=1.7e9, step=0, values={"both": 5}))
+    log(run, 0, rank=0, both=5)
     log(run, 0, rank=0, both=1)
     log(run, 0, rank=1, both=2, last_stage=7)
     for rank, own in enumerate(run.ranks):
@@ -141,6 +149,19 @@ def test_a_restart_replaces_the_steps_that_it_takes_again(api):
     ]
 
 
+def test_models_that_take_turns_keep_their_own_losses(data):
+    run = WrittenRun(data, ranks=1)
+    rows = [
+        ParameterRow(model=model, name="w", shape=[1], dtype="float32", optimizer=index, group=0)
+        for index, model in enumerate("DG")
+    ]
+    run.ranks[0].write(ParametersEvent(rows=rows))
+    for update in range(4):
+        run.ranks[0].write(StepEvent(step=update + 1, optimizers=[update % 2], loss=update))
+    history = Api().run(run.end().id).history()
+    assert columns(history, "_step", "loss.D", "loss.G") == [[1, 2], [0, 2], [1, 3]]
+
+
 def test_a_counter_that_starts_again_after_a_checkpoint_hides_nothing(api):
     run = api.run("counts anew")
     assert columns(run.history(), "_step", "x") == [[0, 1, 2, 3, 0, 1, 2], [0, 1, 2, 3, 10, 11, 12]]
@@ -151,6 +172,7 @@ def test_a_run_that_logs_nothing_has_the_probes_loss_as_a_mean_over_ranks(api):
     run = api.run("silent")
     found = columns(run.history(), "_step", "loss", "lr")
     assert found == [[1, 2, 3], [1.5, 1.25, pytest.approx(7 / 6)], [0.1] * 3]
+    assert [row["loss"] for row in run.scan_history(min_step=2, max_step=3)] == [1.25]
     assert (run.summary["loss"], run.summary["_step"]) == (run.final_loss, 3)
     assert columns(api.run("ranks").history(keys=["loss"]), "loss") == [[2.0]]
     assert api.run("empty").history().empty and not list(api.run("empty").scan_history())

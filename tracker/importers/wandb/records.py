@@ -91,7 +91,7 @@ class RunRecords:
 
     def _row(self, items: Any, file: RunFile, steps: Steps) -> Iterator[Record]:
         row = _flat_row(items)
-        if not (is_numbers := all(type(value) in (float, int) for value in row.values())):
+        if not (is_numbers := {float, int}.issuperset(map(type, row.values()))):
             row = messages.apply(items, {})
         step, time, *_ = (row.pop(key, None) for key in _OWN_KEYS)
         step = self._next_step if (step := whole_number(step)) is None else step + steps.offset
@@ -102,8 +102,8 @@ class RunRecords:
         for key, value in row.items() if is_numbers else _leaves(row):
             if type(value) is float:
                 numbers[key] = value
-            elif isinstance(value, int):
-                numbers[key] = number(value)
+            elif isinstance(value, int) and (amount := number(value)) is not None:
+                numbers[key] = amount
             elif value is not None:
                 yield from self._media.records(key, value, step, self._time, file.files)
                 if isinstance(value, str) and len(value) <= _MAX_SUMMARY_TEXT:
@@ -118,8 +118,8 @@ class RunRecords:
             key = ".".join(messages.path_of(item))
             for name in [name for name in values if name == key or name.startswith(f"{key}.")]:
                 del values[name]
-        own = (item for item in changes.updates if messages.path_of(item)[0] not in _OWN_KEYS)
-        for key, value in _leaves(messages.apply(own, {})):
+        own = [item for item in changes.updates if messages.path_of(item)[0] not in _OWN_KEYS]
+        for key, value in _leaves(messages.apply(own, {})) if own else ():
             name, _, statistic = key.rpartition(".")
             is_statistic = statistic in (*STATISTICS, "best") and any(
                 fnmatchcase(name, pattern) for pattern in self._summarised
@@ -164,7 +164,7 @@ def _is_derived(changes: Any) -> bool:
 
 def _flat_row(items: Any) -> dict[str, Any]:
     """One call to the JSON parser for a whole row takes a third of the time of one for each."""
-    keys = [item.key or ".".join(item.path) for item in items]
+    keys = [item.key or ".".join(item.path[:]) for item in items]
     values = json.loads(f"[{','.join([item.json for item in items])}]")
     return dict(zip(keys, values, strict=True))
 
