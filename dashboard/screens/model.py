@@ -7,19 +7,21 @@ import plotly.graph_objects as go
 import streamlit as st
 from markupsafe import Markup
 
-from tracker.dashboard import components, selection, url, widgets
+from tracker.dashboard import components, live, selection, url, widgets
 from tracker.render.figures import layer_table, run_charts, style
 from tracker.render.figures.layer_map import TITLES, layer_map, margin_of, parameter_figure
 from tracker.render.figures.layers import Layer, ModelTree
 from tracker.render.figures.markup import join, muted, section, tag
 from tracker.store import layer_norms
-from tracker.store.layer_norms import Cells, Key, Measure, key_of
+from tracker.store.layer_norms import Cells
+from tracker.store.layer_reader import Key, Measure, key_of
 from tracker.store.series import Quantity, Scope, Source
 
 _MAPPED = {one.value: TITLES[one] for one in (Measure.GRADIENT, Measure.RATIO, Measure.WEIGHT)}
 _SCALES = {"log": "Log scale", "past": "Against its past"}
 _TOP = {"module": None, "part": None, "parameter": None}
 _MAX_NOTES, _MAX_SPIKES = 3, 20
+_SAMPLED = "only the one with the largest gradient norm was read. Zoom in to read them all."
 _WHY_NOT = (
     "Frozen parameters have none, updates are measured at some steps only, and runs of older "
     "versions of tracker have only weight norms."
@@ -42,7 +44,8 @@ def _read(page: selection.RunPage, groups: Groups, measure: Measure) -> Cells:
 
 
 def _loss(page: selection.RunPage) -> go.Figure:
-    return run_charts.run_figure(page.store, page.run, page.scope, Quantity(Source.STEPS, "loss"))
+    loss, colour = Quantity(Source.STEPS, "loss"), live.colour(page.run.run_id)
+    return run_charts.run_figure(page.store, page.run, page.scope, loss, colour)
 
 
 def _marked(figure: go.Figure) -> go.Figure:
@@ -72,7 +75,8 @@ def _remarks(tree: ModelTree, keys: set[Key], found: Sequence[Cells]) -> None:
     components.panel(
         "remarks",
         muted(margin and f"Updates are estimates,{margin} in 999 cases of 1,000. Zero is exact."),
-        any(one.after_clipping for one in found) and muted("Gradients are those after clipping."),
+        any(one.is_sampled for one in found) and muted(f"Of each {found[0].width:,} steps, {_SAMPLED}"),
+        any(one.after_clipping for one in found) and muted("Some gradients were read after clipping."),
         [tag("p.muted", tag("code", name), " ", note) for name, note in noted[:_MAX_NOTES]],
         len(noted) > _MAX_NOTES and muted(f"Likewise {len(noted) - _MAX_NOTES:,} more."),
     )
@@ -80,12 +84,12 @@ def _remarks(tree: ModelTree, keys: set[Key], found: Sequence[Cells]) -> None:
 
 def _parameter(page: selection.RunPage, tree: ModelTree, name: str) -> None:
     _path(name, is_open=True)
-    key = key_of(tree.names[name])
+    key, colour = key_of(tree.names[name]), live.colour(page.run.run_id)
     found = {measure: _read(page, ((key,),), measure) for measure in Measure}
     for measure in components.grid(list(found)):
         cells, title = found[measure], TITLES[measure]
         if cells.is_measured.any():
-            figure = _marked(parameter_figure(cells, measure, page.scope.window))
+            figure = _marked(parameter_figure(cells, measure, page.scope.window, colour))
             estimate = f" (estimate,{margin_of(cells)})" if cells.error else ""
             components.chart(title + estimate, figure, title, zoom=True)
         else:
@@ -131,12 +135,10 @@ def _map(page: selection.RunPage, tree: ModelTree, measure: Measure, relative: b
     table = _at_step(page, layers, groups)
     figure = layer_map(_marked(_loss(page)), cells, layers, measure, relative, page.scope.window)
     title = TITLES[measure] + (f" (estimate,{margin_of(cells)})" if cells.error else "")
-    components.chart(title, figure, "layers", zoom=True, click=url.here("model"))
-    components.notes(
-        "map",
-        cells.width > 1 and f"A cell shows the largest value in its {cells.width:,} steps.",
-        "Click a row to open it, or the loss to list the layers at that step. Drag to zoom.",
-    )
+    remarks = ["Click a row to open it, or the loss to list the layers at that step. Drag to zoom."]
+    if cells.width > 1 and not cells.is_sampled:
+        remarks.append(f"A cell shows the largest value in its {cells.width:,} steps.")
+    components.chart(title, figure, "layers", zoom=True, click=url.here("model"), remarks=remarks)
     _remarks(tree, {key for group in groups for key in group}, [cells])
     components.panel("at step", table)
 

@@ -1,8 +1,11 @@
 """The Step time page: phases over steps and by rank, and samples a second."""
 
-from tracker.dashboard import components, selection, widgets
+from tracker.dashboard import components, live, selection, widgets
 from tracker.render.figures.step_times import phases_figure, ranks_figure, rate_figure, shown_ranks
 from tracker.store import step_times
+
+_ON_GPU = "Timed on the GPU: data is the time for which it waited for the DataLoader."
+_WAITS = "The rank that waits least is the one that the others wait for."
 
 
 def _phases(page: selection.RunPage) -> None:
@@ -14,16 +17,12 @@ def _phases(page: selection.RunPage) -> None:
         )
         return
     figure = phases_figure(step_times.phases_by_step(page.store, page.scope), page.scope.window)
-    components.chart("Step time by phase", figure, zoom=True)
-    components.chart("Mean step by rank", ranks_figure(shown := shown_ranks(by_rank)))
-    components.notes(
-        "phases",
-        len(shown) < len(by_rank)
-        and f"Of {len(by_rank):,} ranks, these are the {len(shown)} that wait least and most.",
-        len(by_rank) > 1 and "The rank that waits least is the one that the others wait for.",
-        bool(by_rank["on_gpu"].any())
-        and "Timed on the GPU: data is the time for which it waited for the DataLoader.",
-    )
+    remarks = [_ON_GPU] if by_rank["on_gpu"].any() else []
+    components.chart("Step time by phase", figure, zoom=True, remarks=remarks)
+    remarks = [_WAITS] if len(by_rank) > 1 else []
+    if len(shown := shown_ranks(by_rank)) < len(by_rank):
+        remarks.append(f"These are the {len(shown)} of {len(by_rank):,} that wait least and most.")
+    components.chart("Mean step by rank", ranks_figure(shown), remarks=remarks)
 
 
 def _throughput(page: selection.RunPage) -> None:
@@ -35,7 +34,7 @@ def _throughput(page: selection.RunPage) -> None:
             "That takes a DataLoader that makes the batches, and a backward pass for each.",
         )
     for count in components.grid(counts):
-        figure = rate_figure(rates.dropna(subset=count), count, page.scope.window)
+        figure = rate_figure(rates.dropna(subset=count), count, page.scope.window, live.colour(page.run.run_id))
         components.chart(f"{count.capitalize()} a second", figure, zoom=True)
 
 

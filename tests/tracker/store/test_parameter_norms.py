@@ -12,8 +12,8 @@ from tests.tracker.store.jobs import strategies
 from tracker.runners.probe.events import MeshAxis, ParameterRow, ParametersEvent, StepEvent
 from tracker.runners.probe.log import pack
 from tracker.runners.probe.norm_codes import pack_norms
-from tracker.store import layer_norms
-from tracker.store.layer_norms import Measure, key_of
+from tracker.store import layer_norms, layer_reader
+from tracker.store.layer_reader import Measure, key_of
 from tracker.store.series import Scope
 
 STAGED = {
@@ -109,15 +109,19 @@ def test_diverged_replicas_count_once_with_a_note_and_an_old_run_has_weight_norm
     ]
 
 
+@pytest.mark.parametrize("most", [1000, 10_000])
 def test_a_spike_and_a_nan_survive_in_a_long_run_but_a_skipped_overflow_hides_nothing(
-    data, store, sealing, monkeypatch
+    data, store, sealing, monkeypatch, most
 ):
-    monkeypatch.setattr(layer_norms, "_VALUES_AT_ONCE", 500)
+    monkeypatch.setattr(layer_reader, "MAX_VALUES", most)
+    monkeypatch.setattr(layer_reader, "_VALUES_AT_ONCE", 500)
     run, odd = WrittenRun(data, ranks=1), {337: 64.0, 600: math.nan, 800: math.inf}
     for step in range(1, 1001):
-        run.step(grad_norms=pack_norms([odd.get(step, 2.0), 0.0, None]), overflow=step == 800)
+        norm = odd.get(step, 2.0)
+        run.step(grad_norm=norm, grad_norms=pack_norms([norm, 0.0, None]), overflow=step == 800)
     cells = drawn(store, run.end())
-    assert cells.width == 4 and set(cells.high[0]) == {2, 64}
+    assert cells.is_sampled == (most == 1000) and cells.width == 4
+    assert set(cells.high[cells.broken_step < 0]) == {2, 64}
     assert cells.high_step[cells.high == 64].tolist() == [337]
     assert cells.broken_step[cells.broken_step >= 0].tolist() == [600]
     assert drawn(store, run, window=(790, 810)).broken_step.max() == 800

@@ -10,7 +10,8 @@ import plotly.graph_objects as go
 
 from tracker.render.figures import chart_data, style
 from tracker.render.figures.layers import Layer
-from tracker.store.layer_norms import PAST, Array, Cells, Measure
+from tracker.store.layer_norms import PAST, Cells
+from tracker.store.layer_reader import Array, Measure
 from tracker.store.series import Window
 
 TITLES = {
@@ -22,7 +23,7 @@ TITLES = {
 _ZERO, _BROKEN, _FROZEN = "#ff85c4", "#e0182d", style.faded(style.GREY, 0.55)
 _CLEAR = "rgba(0,0,0,0)"
 _AGAINST_PAST = [[0, "#1668b8"], [0.5, style.faded(style.GREY, 0.14)], [1, "#f59e00"]]
-_LOSS_PX, _GAP_PX, _TOP_PX, _BOTTOM_PX = 120, 14, 34, 84
+_LOSS_PX, _GAP_PX, _TOP_PX, _BOTTOM_PX = 120, 14, 34, 90
 _MAX_DECADES = 8
 _MIN_HELD_STEPS = 16
 _LABEL_LENGTH = 24
@@ -157,7 +158,7 @@ def _colours(z: Array, measure: Measure, relative: bool) -> dict[str, Any]:
         low = max(min(math.floor(known.min()), high - 1), high - _MAX_DECADES)
         ticks = list(range(high, low - 1, -1 if high - low < 5 else -2))
         labels = [f"{10.0**tick:g}" if -3 < tick < 4 else f"1e{tick}" for tick in ticks]
-    bar = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "ypad": 2}
+    bar = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "ypad": 8}
     bar |= {"thickness": 9, "lenmode": "pixels", "len": 220, "x": 1, "xanchor": "right"}
     bar |= {"outlinewidth": 0, "tickvals": ticks, "ticktext": labels, "tickangle": 0}
     scale = _AGAINST_PAST if relative else "Viridis"
@@ -195,7 +196,7 @@ def _lay_out(figure: go.Figure, layers: Sequence[Layer], steps: Window) -> go.Fi
     )
 
 
-def parameter_figure(cells: Cells, measure: Measure, window: Window | None) -> go.Figure:
+def parameter_figure(cells: Cells, measure: Measure, window: Window | None, colour: str) -> go.Figure:
     """The first row's lowest and highest value in each column, so that a spike survives."""
     steps = np.concatenate([cells.low_step[0], cells.high_step[0]])
     points = pd.DataFrame({"x": steps, "y": np.concatenate([cells.low[0], cells.high[0]])})
@@ -209,14 +210,14 @@ def parameter_figure(cells: Cells, measure: Measure, window: Window | None) -> g
         yaxis={"type": "log", "dtick": 1} if is_wide else {},
     )
     hover = f"{'≈ ' if cells.error else ''}%{{y:.4~g}}{margin_of(cells)} at %{{x:,}}<extra></extra>"
-    line = {"color": style.BLUE, "width": 1.7}
+    line = {"color": colour, "width": 1.7}
     mode = "lines" if len(x) > 3 else "lines+markers"
     name = TITLES[measure]
     figure.add_scatter(name=name, x=x, y=y.tolist(), mode=mode, line=line, hovertemplate=hover)
     if cells.error:
         band = {"x": x, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip"}
         figure.add_scatter(y=(y / (1 + cells.error)).tolist(), **band)
-        fill = {"fill": "tonexty", "fillcolor": style.faded(style.BLUE, 0.2)}
+        fill = {"fill": "tonexty", "fillcolor": style.faded(colour, 0.2)}
         figure.add_scatter(y=(y / (1 - min(cells.error, 0.9))).tolist(), **band, **fill)
     if broken := [int(step) for step in cells.broken_step[0] if step >= 0]:
         figure.add_scatter(

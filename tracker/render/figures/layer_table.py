@@ -9,7 +9,8 @@ from tracker.analysis import phrases
 from tracker.render.figures.layer_map import TITLES, against_past, margin_of, times_past
 from tracker.render.figures.layers import Layer
 from tracker.render.figures.markup import join, table, tag
-from tracker.store.layer_norms import Cells, Measure
+from tracker.store.layer_norms import Cells
+from tracker.store.layer_reader import Measure
 
 LEAD_STEPS = 20  # how long before a spike its beginning is looked for
 # The factor against its past at which a value stands out.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracker.analysis.assessment import Whole
 from tracker.analysis.majority import group_by
-from tracker.store.layer_norms import Key, key_of
+from tracker.store.layer_reader import Key, key_of
 
 MAX_ROWS = 96
 _MAX_UNFOLDED = 40

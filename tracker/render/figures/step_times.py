@@ -70,13 +70,13 @@ def ranks_figure(rows: pd.DataFrame) -> go.Figure:
     return figure
 
 
-def rate_figure(rows: pd.DataFrame, count: str, window: Window | None) -> go.Figure:
+def rate_figure(rows: pd.DataFrame, count: str, window: Window | None, colour: str) -> go.Figure:
     figure = style.zoomed(window, showlegend=False, hovermode="closest")
     figure.add_scatter(
         name=count,
         y=rows[count].tolist(),
         mode="lines" if len(rows) > 3 else "lines+markers",
-        line={"color": style.BLUE, "width": 1.7},
+        line={"color": colour, "width": 1.7},
         hovertemplate="%{y:,.4~r}, %{text}<extra></extra>",
         **_steps(rows),
     )
