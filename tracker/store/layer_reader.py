@@ -114,7 +114,7 @@ class LayerReader:
         return self._store.frame(
             f"""SELECT step, min(attempt_step + coalesce(start, 0)) AS job_step,
                 coalesce(bool_or(overflow), false) AS overflow,
-                coalesce(least(max(grad_norm) FILTER (overflow IS NOT true), 1e300), 0) AS peak
+                max(if(overflow, 0, least(coalesce(grad_norm, 0), 1e300))) AS peak
             FROM internal.all_steps LEFT JOIN internal.attempts USING (run_id, attempt)
             WHERE {self._own} AND {has_it}
             GROUP BY step HAVING job_step BETWEEN {first:d} AND {last:d} ORDER BY step"""
