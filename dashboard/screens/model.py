@@ -75,8 +75,10 @@ def _remarks(tree: ModelTree, keys: set[Key], found: Sequence[Cells]) -> None:
     components.panel(
         "remarks",
         muted(margin and f"Updates are estimates,{margin} in 999 cases of 1,000. Zero is exact."),
-        any(one.is_sampled for one in found) and muted(f"Of each {found[0].width:,} steps, {_SAMPLED}"),
-        any(one.after_clipping for one in found) and muted("Some gradients were read after clipping."),
+        any(one.is_sampled for one in found)
+        and muted(f"Of each {found[0].width:,} steps, {_SAMPLED}"),
+        any(one.after_clipping for one in found)
+        and muted("Some gradients were read after clipping."),
         [tag("p.muted", tag("code", name), " ", note) for name, note in noted[:_MAX_NOTES]],
         len(noted) > _MAX_NOTES and muted(f"Likewise {len(noted) - _MAX_NOTES:,} more."),
     )

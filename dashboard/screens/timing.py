@@ -34,7 +34,9 @@ def _throughput(page: selection.RunPage) -> None:
             "That takes a DataLoader that makes the batches, and a backward pass for each.",
         )
     for count in components.grid(counts):
-        figure = rate_figure(rates.dropna(subset=count), count, page.scope.window, live.colour(page.run.run_id))
+        figure = rate_figure(
+            rates.dropna(subset=count), count, page.scope.window, live.colour(page.run.run_id)
+        )
         components.chart(f"{count.capitalize()} a second", figure, zoom=True)
 
 

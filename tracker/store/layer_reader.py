@@ -85,7 +85,9 @@ class LayerReader:
         self._span = range(min(used, default=0), max(used, default=-1) + 1)  # of each list
         self._plans: dict[tuple[int, str], tuple[Any, Any]] = {}
 
-    def chunks(self, first: int, last: int, width: int) -> Iterator[tuple[pd.DataFrame, Array, Array]]:
+    def chunks(
+        self, first: int, last: int, width: int
+    ) -> Iterator[tuple[pd.DataFrame, Array, Array]]:
         """Steps in order, each group's values at them, and whether a parameter's is zero.
 
         Where those are too many, of each `width` steps the one with the largest gradient norm.
@@ -110,7 +112,9 @@ class LayerReader:
         has_it = "list IS NOT NULL"
         if self._measure is not Measure.WEIGHT:
             kind = "true" if self._measure is Measure.GRADIENT else "update_error IS NOT NULL"
-            has_it = f"step IN (SELECT step FROM internal.all_norm_lists WHERE {self._own} AND {kind})"
+            has_it = (
+                f"step IN (SELECT step FROM internal.all_norm_lists WHERE {self._own} AND {kind})"
+            )
         return self._store.frame(
             f"""SELECT step, min(attempt_step + coalesce(start, 0)) AS job_step,
                 coalesce(bool_or(overflow), false) AS overflow,
@@ -174,7 +178,9 @@ class LayerReader:
             reports[block] += 1
             for total, column in zip(sums, columns, strict=True):
                 stored = np.asarray(np.concatenate(own[column].to_numpy()))
-                total[block] += _squares(stored.reshape(len(own), len(stored) // len(own))[:, positions])
+                total[block] += _squares(
+                    stored.reshape(len(own), len(stored) // len(own))[:, positions]
+                )
         # Until each of its shards has been reported, a group's sum would be too small.
         is_whole = reports == self._shards
         is_pending = self._in_groups(~is_whole & self._is_expected)

@@ -196,7 +196,9 @@ def _lay_out(figure: go.Figure, layers: Sequence[Layer], steps: Window) -> go.Fi
     )
 
 
-def parameter_figure(cells: Cells, measure: Measure, window: Window | None, colour: str) -> go.Figure:
+def parameter_figure(
+    cells: Cells, measure: Measure, window: Window | None, colour: str
+) -> go.Figure:
     """The first row's lowest and highest value in each column, so that a spike survives."""
     steps = np.concatenate([cells.low_step[0], cells.high_step[0]])
     points = pd.DataFrame({"x": steps, "y": np.concatenate([cells.low[0], cells.high[0]])})
