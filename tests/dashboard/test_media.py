@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from tests.dashboard.jobs import logs_media
 from tests.dashboard.jobs.logs_media import HOSTILE, LONG, reward
 from tests.support.scripts import Scripts, warnings
+from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
 from tracker import Image
 from tracker.runners.probe.events import MediaEvent
@@ -104,8 +105,12 @@ def test_clips_play_figures_are_drawn_and_nothing_logged_is_markup(tab, runs):
     expect(page.locator("video")).to_have_js_property("videoWidth", 48)
     animation, seen = page.locator("figure.video img"), set()
     expect(animation).to_have_js_property("naturalWidth", 24)
-    while len(seen) < 2:  # it moves
+
+    def has_moved():
         seen.add(PIL.Image.open(io.BytesIO(animation.screenshot())).getpixel((50, 50))[0])
+        return len(seen) > 1
+
+    eventually(has_moved)
     assert seen <= {0, 80, 160, 240}
 
     kind(page, "Figures")
