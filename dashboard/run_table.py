@@ -91,7 +91,10 @@ def _group_row(group: Group, columns: Sequence[str]) -> list[object]:
     return [
         _pick(runs, f"The runs of {group.name}"),
         name,
-        [tag("span.tally", f"{n:,} ", panels.status_pill(status)) for status, n in statuses.items()],
+        [
+            tag("span.tally", f"{n:,} ", panels.status_pill(status))
+            for status, n in statuses.items()
+        ],
         panels.health(sum(run.errors for run in runs), sum(run.warnings for run in runs)),
         _range([run.steps for run in runs]),
         _figure(group, "loss"),

@@ -88,8 +88,8 @@ def varying(runs: Sequence[RunRow]) -> list[str]:
     """The config columns in which these runs differ."""
     seen: dict[str, set[str]] = {}
     for run in runs:
-        for key, value in flatten(run.config, "config."):
-            seen.setdefault(key, set()).add(value_text(value))
+        for key, held in flatten(run.config, "config."):
+            seen.setdefault(key, set()).add(repr(held))
     return [key for key, texts in seen.items() if len(texts) > 1]
 
 

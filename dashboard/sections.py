@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from tracker.render.figures.overlays import Overlay, Overlays
 
 PAGE = 12
-_OPEN_AT_FIRST = 15  # charts
+_OPEN_AT_FIRST = 12  # charts
 # A dot joins the keys of a nested dict, unless it is a decimal point as in `map@0.5`.
 _DOT = re.compile(r"(?<!\d)\.|\.(?!\d)")
 _NUMBER = re.compile(r"(\d{1,18})")
@@ -33,7 +33,7 @@ def sections(overlays: Overlays, search: str, pinned: Collection[str]) -> list[S
     patterns = [f"*{word}*" for word in search.casefold().replace("[", "[[]").split()]
     found: dict[str, list[str]] = defaultdict(list)
     for name, chart in overlays.charts.items():
-        if name in pinned or overlays.repeats_loss(name):
+        if name in pinned or (overlays.repeats_loss(name) and not patterns):
             continue
         if all(fnmatchcase(chart.title.casefold(), pattern) for pattern in patterns):
             found[_HIDDEN if overlays.is_hidden(name) else _section_of(chart)].append(name)

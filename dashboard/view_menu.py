@@ -22,10 +22,9 @@ def button(page: str) -> None:
     data = live.feed().store.data
     saved = SavedViews(data)
     views, problems = saved.read()
-    views = [view for view in views if view.page in _PAGES]
     known = {run.id for run in live.feed().runs()}
     with st.popover("Views"):
-        listed = [_link(view, known) for view in views]
+        listed = [_link(view, known) for view in views if view.page in _PAGES]
         empty = not views and "No view is saved. A view keeps the runs, filters and charts you see."
         components.panel("views", listed, map(muted, [empty, *problems]))
         if not os.access(data.path, os.W_OK):
@@ -39,9 +38,9 @@ def button(page: str) -> None:
 
 
 def _link(view: View, known: set[str]) -> Markup:
-    page, runs = _PAGES[view.page], view.parameters.get("run", [])
+    page, runs = _PAGES[view.page], set(view.parameters.get("run", [])) - {"-"}
     target = f"{page_url('' if page is menu.HOME else page.path)}{urlencode(view.parameters, True)}"
-    gone = len(set(runs) - known)
+    gone = len(runs - known)
     about = [
         page.title,
         gone > 0 and f", {gone:,} of its {phrases.count(len(runs), 'run')} deleted",

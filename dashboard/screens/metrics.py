@@ -30,6 +30,7 @@ from tracker.store.series import assessments, last_values
 
 _MAX_AXES = 8
 _MAX_LINES = 50
+_MAX_NAMES = 30  # more would cover each other on an axis
 _FINAL_LOSS = "final loss"
 _AXIS_PARAMS = ("from", "to", "along", "time")
 
@@ -97,8 +98,9 @@ def _charts(store: Store, rows: Sequence[RunRow]) -> Overlays:
         f"Choose fewer, or group them{' by less' if by else ''}.",
         url.text("x") not in axes and f"None of these runs has `{url.text('x')}` for an x axis.",
     )
+    colours = live.feed().colours
     members = {
-        run.run_id: Member(line.name, live.colour(line.runs[-1].id), run)
+        run.run_id: Member(line.name, colours[line.runs[-1].id], run)
         for run in runs
         for line in [line_of[run.run_id]]
     }
@@ -138,8 +140,9 @@ def _config_against_result(store: Store, rows: Sequence[RunRow], logged: Sequenc
         for axis in ["name", *axes[:_MAX_AXES]]
     ] + [(key, [result for _, result in kept])]
     if kept:
-        figure = parallel_figure(columns)
-        chart_data.attach(figure, lambda: [(name, pd.Series(own)) for name, own in columns])
+        figure = parallel_figure(columns if len(kept) <= _MAX_NAMES else columns[1:])
+        table = [(name, pd.Series(own, dtype=object)) for name, own in columns]
+        chart_data.attach(figure, lambda: table)
         components.chart("", figure, name="parallel")
     without = len(rows) - len(kept)
     components.notes(

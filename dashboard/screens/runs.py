@@ -98,7 +98,7 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str], list[str
             if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
         ]
         kept = [run for run in kept if search.matches(run, query)]
-        look = {"placeholder": "Group by", "width": 200} | widgets.NO_LABEL
+        look = widgets.NO_LABEL | {"placeholder": "Group by", "width": 200}
         by = widgets.choices("Group by", "group", groups.columns(kept or runs), **look)
         with st.popover("Columns", disabled=not columns):
             usual = search.usual_columns(kept)

@@ -14,7 +14,7 @@ from tests.dashboard.test_navigation import params, pick
 from tests.dashboard.test_numbers import hovered
 from tests.support.writing import WrittenRun
 from tracker.dashboard.saved_views import SavedViews
-from tracker.runners.probe.events import DefineMetricEvent, RunEvent
+from tracker.runners.probe.events import DefineMetricEvent, MediaEvent, RunEvent
 from tracker.store import Store
 
 
@@ -64,7 +64,7 @@ def test_a_metric_is_the_x_axis_of_a_chart_its_zoom_and_its_downloads(tab, serve
 def test_seeds_are_grouped_in_the_table_and_in_the_charts(tab, served):
     results = [(0.1, [1, 2]), (0.1, [3, 4]), (0.1, [8, math.nan]), (0.5, [7]), (None, [9, 9])]
     for seed, (lr, values) in enumerate(results):
-        config = {"seed": seed} | ({"lr": lr} if lr else {})
+        config = {"seed": seed, "sizes": [seed]} | ({"lr": lr} if lr else {})
         run = WrittenRun(served, f"grouped-{seed}", ranks=1, project="grouped", config=config)
         for step, value in enumerate(values):
             log_metrics(run, step, score=value)
@@ -94,6 +94,10 @@ def test_seeds_are_grouped_in_the_table_and_in_the_charts(tab, served):
         ("lr=0.1", "2", "3"),
         ("lr=0.5", "1", "7"),
     ]
+    with page.expect_download() as started:
+        page.get_by_role("button", name="CSV").last.click()
+    rows = list(csv.DictReader(started.value.path().read_text("utf-8-sig").splitlines()))
+    assert rows[0] == {"name": "grouped-4", "seed": "4", "sizes": "[4]", "lr": "", "score": "9"}
 
 
 def test_one_of_5000_keys_is_found_and_pinned(tab, served):
@@ -119,6 +123,14 @@ def test_one_of_5000_keys_is_found_and_pinned(tab, served):
     find.press("Enter")
     expect(titles).to_have_text(["layer77/k49", "layer99/k7"])
     tab.wait_for_chart("layer77/k49", "data[0].y == '7749'")
+
+
+def test_a_link_to_logged_media_leads_to_their_page(tab, served):
+    run = WrittenRun(served, ranks=1)
+    for step in (1, 2):
+        run.ranks[0].write(MediaEvent(step=step, key="said", kind="text", text=f"at step {step}!"))
+    page = tab.open("metrics", run=run.end().id, media="said", at=1)
+    expect(page.get_by_text("at step 1!")).to_be_visible()
 
 
 def test_a_view_is_saved_opened_replaced_and_deleted(tab, served):

@@ -1,6 +1,8 @@
 import json
+import os
 
 import pytest
+from streamlit.testing.v1 import AppTest
 
 from tracker.dashboard.saved_views import SavedViews
 from tracker.errors import TrackerError
@@ -42,3 +44,17 @@ def test_a_failure_to_save_names_its_cause(data):
     (data.path / "views").touch()
     with pytest.raises(TrackerError, match="cannot use"):
         SavedViews(data).save("a", "runs", {})
+
+
+@pytest.mark.parametrize(("may_write", "buttons"), [(True, 3), (False, 0)])
+def test_a_reader_of_the_folder_sees_its_views_and_cannot_change_them(
+    data, monkeypatch, may_write, buttons
+):
+    SavedViews(data).save("for the paper", "runs", {"q": ["vit"]})
+    monkeypatch.setenv("TRACKER_DIR", str(data.path))
+    monkeypatch.setattr(os, "access", lambda path, mode: may_write)  # root may write anywhere
+    script = "from tracker.dashboard import view_menu; view_menu.button('runs')"
+    app = AppTest.from_string(script, default_timeout=300).run()
+    shown = "".join(one.proto.json for one in app.get("bidi_component"))
+    assert "./?q=vit" in shown and "for the paper" in shown
+    assert (len(app.button), "only read" in shown) == (buttons, not may_write)

@@ -133,12 +133,13 @@ class PointsQuery:
         """Of series that differ only in their run, key and scope."""
         own = [self._wanted[at] for at in positions]
         source, column = own[0].quantity.source, own[0].quantity.key
-        value, model, logger, shared = "value", "''", "''", "run_id, key"
+        value, model, logger, time, shared = "value", "''", "''", "time", "run_id, key"
         if source is Source.STEPS:
             if column not in STEP_COLUMNS:
                 raise ValueError(f"steps has no curve {column}")
             value, step, job_step, shared = column, "job_step", "job_step", "run_id"
             model, logger = "if(by_model, coalesce(model, ''), '')", "'probe'"
+            time = "make_timestamp(0)"  # an update comes before all that is logged at its count
         elif source is Source.METRICS:
             # An import has no steps but those that it logged at.
             step, job_step, logger = "step", "coalesce(job_step, step)", "coalesce(source, '')"
@@ -152,8 +153,9 @@ class PointsQuery:
         where = self._among((s.scope.run_id, s.quantity.key if is_keyed else None) for s in own)
         if self._ranks is not None:
             where += f" AND rank IN {numbers(self._ranks)}"
-        return f"""SELECT series, run_id, x_key, x_sync, time, coalesce(attempt, 0) AS attempt,
-                rank, coalesce(rank, -1) AS own_rank, {logger} AS logger, {model} AS model,
+        return f"""SELECT series, run_id, x_key, x_sync, {time} AS time, rank,
+                coalesce(attempt, 0) AS attempt,
+                coalesce(rank, -1) AS own_rank, {logger} AS logger, {model} AS model,
                 {step} AS step, {job_step} AS job_step, ({x})::DOUBLE AS x, {value}::DOUBLE AS value
             FROM (FROM {source} WHERE {where} AND {value} IS NOT NULL)
             JOIN (FROM wanted WHERE series IN {numbers(positions)}) USING ({shared}) {joined}

@@ -5,8 +5,8 @@ import pytest
 from tests.support.writing import WrittenRun
 from tracker.runners.probe.events import ConsoleEvent, MetricsEvent
 from tracker.store import Store
-from tracker.store.script_output import console_lines
 from tracker.store.buckets import BUCKETS, curves
+from tracker.store.script_output import console_lines
 from tracker.store.series import Quantity, Scope, Source, quantities
 
 LOSS = Quantity(Source.STEPS, "loss")

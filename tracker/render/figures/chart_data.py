@@ -2,6 +2,7 @@
 
 import html
 import io
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import repeat
@@ -61,13 +62,15 @@ def attach_points(
         rows = points(store, series, ranks)
 
         def each(text_of: Callable[[Series], str]) -> pd.Series:
-            return rows["series"].map(dict(enumerate(map(text_of, series))))
+            texts = pd.Categorical([utf8(text_of(one)).decode() for one in series])
+            return pd.Series(texts.take(rows["series"].to_numpy()))
 
         table = [
             ("run", each(lambda one: names[one.scope.run_id])),
             ("run_id", each(lambda one: one.scope.run_id)),
             ("key", each(lambda one: one.quantity.key)),
-            *((name, rows[name]) for name in ("model", "attempt", "redone", "rank", "step")),
+            ("model", rows["model"].astype("category")),
+            *((name, rows[name]) for name in ("attempt", "redone", "rank", "step")),
         ]
         if x_title != STEP or series[0].scope.x_key:
             x_column = f"{x_title} (x)" if x_title in [*dict(table), "value"] else x_title
@@ -98,11 +101,16 @@ def _column(values: pd.Series) -> pa.Array:
         return pa.array(values.to_numpy())  # from a Series, NaN would become an empty cell
     if pd.api.types.is_numeric_dtype(values):
         return pa.array(values)
-    codes, distinct = pd.factorize(values)
-    texts = [as_text(one) if isinstance(one, str) else str(one) for one in distinct]
-    return pa.array([*map(utf8, texts), b""], pa.string()).take(
-        np.where(codes < 0, len(texts), codes)
-    )
+    if not isinstance(values.dtype, pd.CategoricalDtype):
+        return pa.array(map(_cell, values), pa.string())
+    texts = pa.array(map(_cell, values.cat.categories), pa.string())
+    return texts.take(values.cat.codes.to_numpy())
+
+
+def _cell(value: Any) -> bytes | None:
+    if isinstance(value, str):
+        return utf8(as_text(value))
+    return None if value is None else utf8(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _drawn(figure: go.Figure) -> Iterator[list[Any]]:

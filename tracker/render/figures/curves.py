@@ -1,5 +1,7 @@
 """Lines over an x axis: a rank each, or a band from the lowest rank to the highest."""
 
+import copy
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,9 +67,9 @@ def columns_of(frame: pd.DataFrame) -> Columns:
     return {name: records[:, place] for place, name in enumerate(frame.columns)}
 
 
-def named(traces: list[Trace], name: str, index: int) -> list[Trace]:
+def named(traces: list[Trace], name: str, index: int, limit: int = 60) -> list[Trace]:
     """The traces of one line, which share an entry in the legend."""
-    shared = {"type": "scatter", "name": style.plain(name), "legendgroup": str(index)}
+    shared = {"type": "scatter", "name": style.plain(name, limit), "legendgroup": str(index)}
     return [
         shared | {"showlegend": not order, "uid": f"line-{index}-{order}"} | trace
         for order, trace in enumerate(traces)
@@ -78,28 +80,35 @@ def figure_of(
     traces: list[Trace], tables: Sequence[Columns], x_title: str, window: Window | None, log: bool
 ) -> go.Figure:
     """`tables` have the lines' `x`, `low` and `high`."""
-    scale = "log" if log else "linear"
-    empty = style.zoomed(window, style.plain(x_title), hovermode="closest", yaxis_type=scale)
+    layout = copy.deepcopy(_layout(x_title, window, log))
     if traces:
         x, low, high = (
             pd.Series(np.concatenate([t[c] for t in tables])) for c in ("x", "low", "high")
         )
-        _widen_flat_y(empty, low.min(), high.max())
+        layout["yaxis"] |= _around_a_constant(low.min(), high.max(), log)
         if x.max() - x.min() <= (0.999 if x_title in (STEP, SECONDS) else 0):  # one moment
-            empty.update_xaxes(autorangeoptions_include=[x.min() - 1, x.max() + 1])
-    figure = go.Figure(traces, empty.layout.to_plotly_json(), _validate=False)
+            layout["xaxis"]["autorangeoptions"] = {"include": [x.min() - 1, x.max() + 1]}
+    figure = go.Figure(traces, layout, _validate=False)
     figure._validate = figure.layout._validate = True  # for what callers add
     return figure
 
 
-def _widen_flat_y(figure: go.Figure, low: float, high: float) -> None:
+@functools.lru_cache
+def _layout(x_title: str, window: Window | None, log: bool) -> dict[str, Any]:
+    """Kept, since most charts of a page have the same, and Plotly takes 10 ms to check it."""
+    scale = "log" if log else "linear"
+    empty = style.zoomed(window, style.plain(x_title), hovermode="closest", yaxis_type=scale)
+    return dict(empty.layout.to_plotly_json())
+
+
+def _around_a_constant(low: float, high: float, log: bool) -> dict[str, Any]:
     """Plotly would stretch the rounding of a constant's mean over the axis."""
-    if high and high - low <= _FLAT * abs(high):
-        edges = sorted([high / 2, high * 1.5])
-        if figure.layout.yaxis.type == "log":
-            figure.update_yaxes(autorangeoptions_include=edges)
-        else:  # `include` only widens, and Plotly has already put ±1 around a constant
-            figure.update_yaxes(autorangeoptions={"minallowed": edges[0], "maxallowed": edges[1]})
+    if not (high and high - low <= _FLAT * abs(high)):
+        return {}
+    edges = sorted([high / 2, high * 1.5])
+    # `include` only widens, and on a linear axis Plotly has already put ±1 around a constant.
+    options = {"include": edges} if log else {"minallowed": edges[0], "maxallowed": edges[1]}
+    return {"autorangeoptions": options}
 
 
 def _split_at_restarts(buckets: Columns) -> Iterator[Columns]:

@@ -11,6 +11,7 @@ from tracker.render.figures import curves, style
 from tracker.render.figures.curves import VALUE, Columns, Trace
 from tracker.store.series import Window
 
+_MAX_NAME = 140  # groups may differ in any one of their settings
 SPREADS = {"std": "Standard deviation", "stderr": "Standard error", "range": "Min to max"}
 
 
@@ -85,7 +86,7 @@ def group_figure(
         traces = _mean(line, colour, dash, smoothing, spread)
         traces += _band(line.rows, colour, smoothing, log, spread)
         name = f"{line.name} ({phrases.count(line.runs, 'run')})"
-        drawn += curves.named(traces + curves.crosses(line.rows, colour), name, index)
+        drawn += curves.named(traces + curves.crosses(line.rows, colour), name, index, _MAX_NAME)
     return curves.figure_of(drawn, [line.rows for line in lines], x_title, window, log)
 
 

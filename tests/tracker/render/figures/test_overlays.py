@@ -97,6 +97,7 @@ def test_other_ranks_other_loggers_and_the_probe_are_paired_by_the_optimizers_st
         log(run, 100 * step, source="lightning", theirs=float(step))
         log(run, step - 1, source="wandb", tokens=10.0 * step)
         log(run, 7 * step, rank=1, source="wandb", far=float(step))
+    log(run, 3, source="wandb", tokens=35.0)  # after one more batch, but no more updates
     for drawn in draw(data, "theirs", "far", "steps:loss", x="tokens"):
         assert points(drawn) == [(10, 1), (20, 2), (30, 3)]
 
@@ -234,8 +235,8 @@ def test_a_group_counts_each_run_once_and_only_where_it_has_a_finite_value(data)
 
 
 def test_a_group_leaves_out_steps_that_were_taken_again_at_any_zoom(data):
-    curve(data, {step: 1.0 for step in range(1, 7)})
-    resumed = curve(data, {step: 3.0 for step in range(1, 7)}).start(1)
+    curve(data, dict.fromkeys(range(1, 7), 1.0))
+    resumed = curve(data, dict.fromkeys(range(1, 7), 3.0)).start(1)
     log(resumed, 3, y=5.0)
     assert points(draw(data, "y", spread="std")) == [(1, 2), (2, 2), (3, 3), (4, 1), (5, 1), (6, 1)]
     assert points(draw(data, "y", spread="std", window=(5, 6))) == [(5, 1), (6, 1)]
