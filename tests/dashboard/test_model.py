@@ -16,7 +16,8 @@ _CELLS = """(chart, name) => {
     const map = chart.data?.find((trace) => trace.type === "heatmap" && trace.name === name);
     const rows = chart.layout?.yaxis2?.ticktext;
     return map && Object.fromEntries(rows.map((row, y) => [row, Object.fromEntries(
-        map.z[y].flatMap((z, x) => z === null ? [] : [[map.customdata[y][x], map.text?.[y][x] ?? z]]))]));
+        map.z[y].flatMap((z, x) =>
+            z === null ? [] : [[map.customdata[y][x], map.text?.[y][x] ?? z]]))]));
 }"""
 _PLACE = """(chart, [x, row]) => {
     const {xaxis, yaxis2} = chart._fullLayout;

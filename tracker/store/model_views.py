@@ -15,7 +15,8 @@ def _norm(codes: str) -> str:
 
 def _whole(norm: str) -> str:
     """Null until every shard has been reported."""
-    return f"if(count({norm}) = max(shards) FILTER ({norm} NOT NULL), sqrt(sum({norm} * {norm})), NULL)"
+    is_complete = f"count({norm}) = max(shards) FILTER ({norm} NOT NULL)"
+    return f"if({is_complete}, sqrt(sum({norm} * {norm})), NULL)"
 
 
 def _shards(ranks: str) -> str:

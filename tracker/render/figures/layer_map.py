@@ -114,7 +114,7 @@ def _table(cells: Cells, layers: Sequence[Layer], measure: Measure) -> chart_dat
     rows, columns = np.nonzero(cells.is_measured)
     broken = cells.broken_step[rows, columns]
     values = {
-        "layer": [layers[row].label for row in rows],
+        "layer": [layers[row].label for row in rows.tolist()],
         "first_step": cells.starts[columns],
         "last_step": cells.starts[columns] + cells.width - 1,
         "step": np.where(broken < 0, cells.high_step[rows, columns], broken),
@@ -139,7 +139,7 @@ def _columns(cells: Cells) -> tuple[Array, Array]:
     longest = max(_MIN_HELD_STEPS, 4 * np.median(gaps)) if len(gaps) else 0
     columns: list[int] = []
     edges: list[int] = []
-    for column, gap in zip(measured, [*gaps, 0], strict=True):
+    for column, gap in zip(measured.tolist(), [*gaps, 0], strict=True):
         columns += [column, -1] if gap > longest else [column]
         edges += [starts[column], starts[column] + cells.width][: 1 + int(gap > longest)]
     return np.array(columns), np.array([*edges, starts[measured[-1]] + cells.width]) - 0.5
