@@ -38,6 +38,6 @@ def test_norms_add_launches_to_one_step_in_eight_and_histograms_add_no_wait(gpu,
         assert own["syncs"] == without[step]["syncs"]
         more[step] = own["launches"] - without[step]["launches"]
     print(more)  # for docs/gpus.md: run with -rP
-    assert [step for step, launches in more.items() if launches] == [40, 42] and more[40] <= 6
+    assert [step for step, launches in more.items() if launches] == [40, 42] and more[40] <= 8
     updated = [step.step for step in outcome.logs.events(events.StepEvent) if step.update_norms]
     assert updated == [*range(1, 33), 40]

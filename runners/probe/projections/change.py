@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ..checksums.definition import BLOCK
@@ -16,8 +16,13 @@ from .definition import DTYPES, RESOLUTION
 
 
 def is_projected(tensor: Any) -> bool:
-    is_dense = tensor is not None and tensor.layout is sys.modules["torch"].strided
-    return is_dense and not tensor.is_nested and str(tensor.dtype)[len("torch.") :] in DTYPES
+    return tensor is not None and (tensor.layout, tensor.dtype) in _kinds()
+
+
+@cache
+def _kinds() -> set[tuple[Any, Any]]:
+    torch = sys.modules["torch"]
+    return {(torch.strided, getattr(torch, dtype)) for dtype in DTYPES}
 
 
 class Change:
@@ -28,9 +33,10 @@ class Change:
         torch = sys.modules["torch"]
         self._seed, self._forms = seed % 2**31, _forms(tensors)
         self._places: dict[Any, list[int]] = {}
+        host = torch.device("cpu")
         for place, tensor in enumerate(tensors):
             # Other accelerators may lack float64, so their values come to the host.
-            device = tensor.device if tensor.is_cuda else torch.device("cpu")
+            device = tensor.device if tensor.is_cuda else host
             self._places.setdefault(device, []).append(place)
         self._totals = {
             device: torch.zeros(len(places), BLOCK + 1, dtype=torch.float64, device=device)

@@ -15,7 +15,7 @@ def project(tensor: Any, seed: int, sign: int, totals: Any) -> None:
     torch, device, start = sys.modules["torch"], totals.device, 0
     columns = torch.arange(BLOCK, device=device)
     # A value takes some 50 bytes here.
-    for piece in cut(tensor, BATCH[device.type] // 2):
+    for piece in cut(tensor.detach(), BATCH[device.type] // 2):
         end = start + piece.numel()
         values = piece.reshape(-1).to(device).double()
         values = torch.nn.functional.pad(values, (start % BLOCK, -end % BLOCK)).view(-1, BLOCK)

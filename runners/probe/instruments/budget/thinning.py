@@ -83,6 +83,10 @@ class Budget(Instrument):
         return self.measures(step) and self._detailed
 
     @property
+    def measures_stride(self) -> int:
+        return self._logged["measures"][0]
+
+    @property
     def norms_stride(self) -> int:
         """For gradient and update norms, which take a fraction of the bytes of the detail."""
         return max(1, self._logged["detail"][0] // NORMS_PER_DETAIL)

@@ -47,7 +47,7 @@ class OwnShards(Instrument):
         rows = ((at, step.rows[at]) for at in self.trained(step))
         if in_pieces is not None:
             return [at for at, row in rows if row.partition is not None and at not in in_pieces]
-        return [at for at, row in rows if row.mesh and 0 in row.shape and not row.unreadable]
+        return [at for at, row in rows if 0 in row.shape and _is_readable_shard(row)]
 
     def positions_by_id(self, step: Step) -> dict[int, list[int]]:
         """Of the parameters as the script knows them. Ask after `trained`."""
@@ -60,3 +60,7 @@ def _is_replica(row: ParameterRow, groups: list[list[int]], rank: int) -> bool:
         return False
     replicas = [row.ddp, *(axis.ranks for axis in row.mesh if axis.placement == "replicate")]
     return any(group is not None and groups[group][0] < rank for group in replicas)
+
+
+def _is_readable_shard(row: ParameterRow) -> bool:
+    return not row.unreadable and any(axis.placement.startswith("shard") for axis in row.mesh)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...core import Instrument, Step
 from ...device.readback import then
+from ...device.tensors import local
 from ...events import StepEvent
 from ...log import warn
 from ...norm_codes import pack_norms
@@ -20,7 +21,7 @@ from .own_shards import OwnShards
 from .pieces import Pieces
 from .sketches import Sketches
 
-EVERY, DEFAULT_EVERY = "TRACKER_UPDATE_EVERY", 8  # steps
+EVERY = "TRACKER_UPDATE_EVERY"
 MAX_PARAMETERS = 4096  # at one step, which bounds the memory; more take turns
 
 Pairs = dict[int, Any]  # by position: the norms of the update and of the weights, or None
@@ -41,7 +42,7 @@ class UpdateNorms(Instrument):
 
     def attach(self) -> None:
         self._budget, self._shards = self.probe.instrument(Budget), self.probe.instrument(OwnShards)
-        self._every = DEFAULT_EVERY
+        self._asked = 0  # by the user
         self._before: _Before | None = None
         self._found: tuple[StepEvent | None, Any] = None, {}
         self._measured_at: dict[int, int] = {}  # by an optimizer's first position
@@ -50,7 +51,7 @@ class UpdateNorms(Instrument):
         self._measured_at = {}
         text = os.environ.get(EVERY, "").strip()
         if text.isdecimal() and int(text):
-            self._every = int(text)
+            self._asked = int(text)
         elif text and self.probe.log.rank == 0:
             warn(f"{EVERY} is {text!r}, but must be a number of steps. The default is used.")
 
@@ -63,26 +64,30 @@ class UpdateNorms(Instrument):
             return
         if positions := self._shards.trained(step):
             turns = -(-len(positions) // MAX_PARAMETERS)
-            turn = step.number // (self._every * self._budget.norms_stride) % turns
+            turn = step.number // self._every(step) % turns
             positions = positions[turn * MAX_PARAMETERS : (turn + 1) * MAX_PARAMETERS]
-            with self._budget.timing():
-                owners, tensors, _ = self._weights(step, positions)
-                change = Change(tensors, step.number)
+            owners, tensors, _ = self._weights(step, positions)
+            change = Change(tensors, step.number)
             self._before = _Before(step.event, step.rows, positions, owners, change)
 
     def read_gradients(self, step: Step) -> None:
         if isinstance(step.optimizer, ManualOptimizer):  # nothing announces its update
             self.before_update(step)
 
+    def _every(self, step: Step) -> int:
+        """A long run can do with fewer: its map has no room for more."""
+        usual = 8 if step.number < 256 else 16 if step.number < 512 else 32
+        if (measured := self._budget.measures_stride) > 1:  # a time budget is for checksums first
+            usual = 32 * measured
+        return (self._asked or usual) * self._budget.norms_stride
+
     def _is_due(self, step: Step) -> bool:
         """Counted for each optimizer, or one that takes every other step might never be."""
-        every, last = (
-            self._every * self._budget.norms_stride,
-            self._measured_at.get(step.held[0], 0),
-        )
+        if step.is_written or not self._budget.measures(step):
+            return False
+        every, last = self._every(step), self._measured_at.get(step.held[0], 0)
         is_due = not last or step.number // every != last // every or last == step.number
-        is_due = is_due or self.probe.instrument(Sketches).is_due(step.number)
-        return is_due and not step.is_written and self._budget.measures(step)
+        return is_due or self.probe.instrument(Sketches).is_due(step.number)
 
     def _weights(self, step: Step, positions: list[int]) -> tuple[list[int], list[Any], list[int]]:
         """The position of each tensor, the tensors, and the positions that have no values here."""
@@ -93,10 +98,10 @@ class UpdateNorms(Instrument):
         for at in positions:
             row = rows[at]
             if row.whole_shape is None:
-                own = [step.backend.local(step.parameters[at])]
+                own = [step.parameters[at] if step.plain else local(step.parameters[at])]
             else:
                 own = [piece.within(piece.buffer()) for piece in pieces.get(at, ())]
-            is_partial = any(axis.placement == "partial" for axis in row.mesh)
+            is_partial = row.mesh and any(axis.placement == "partial" for axis in row.mesh)
             is_late = is_unsettled and row.master_dtype is None and row.partition is None
             if all(map(is_projected, own)) and not (is_partial or is_late):
                 owners += [at] * len(own)
@@ -108,9 +113,8 @@ class UpdateNorms(Instrument):
         if before is None or before.event is not event or before.rows != step.rows:
             return
         self._measured_at[step.held[0]] = step.number
-        with self._budget.timing():
-            owners, tensors, empty = self._weights(step, before.positions)
-            norms = before.change.norms(tensors) if owners == before.owners else {}
+        owners, tensors, empty = self._weights(step, before.positions)
+        norms = before.change.norms(tensors) if owners == before.owners else {}
         earlier = self._found[1] if self._found[0] is event else {}
         found = then(partial(_by_position, owners, empty), norms, earlier)
         self._found = event, found

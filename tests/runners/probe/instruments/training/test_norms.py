@@ -191,6 +191,14 @@ def test_they_can_be_switched_off_or_taken_at_every_step(scripts, record):
     assert steps_with(record(script, env={"TRACKER_OFF": "update_norms"}), "update_norms") == []
 
 
+def test_a_long_run_and_a_time_budget_have_fewer_updates_measured(scripts, record):
+    script = scripts.write(TRAINING, "for _ in range(580): train_step()")
+    found = [step for step in steps_with(record(script), "update_norms") if step >= 240]
+    assert found == [240, 248, *range(256, 512, 16), 512, 544, 576]
+    thinned = record(script, env={"TRACKER_TIME_BUDGET": "0.01%"})
+    assert {step for step in steps_with(thinned, "update_norms") if step > 32} <= {64, 128, 256, 512}
+
+
 def test_a_disk_budget_thins_gradient_norms_but_keeps_a_spike(scripts, record):
     loop = """
         for step in range(1, 128):
