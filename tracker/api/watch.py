@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -71,9 +72,7 @@ def watch(
     The result's `step` marks an update that tracker cannot see. W&B's `criterion`, which may stand
     in the place of `optimizer`, and its `log_graph` are ignored.
     """
-    from tracker.api import session  # which imports this module
-
-    watcher, run = Watcher(models, optimizer), options.get("run") or session.run
+    watcher, run = Watcher(models, optimizer), options.get("run") or _open_run()
     modules = [model for model in watcher.models if hasattr(model, "named_parameters")]
     if log is None or not modules or getattr(run, "disabled", False):
         return watcher
@@ -107,12 +106,16 @@ def _histograms(method: str, *args: Any) -> None:
 
 def _of_job() -> tuple[Metrics, int] | None:
     """For a script that has called no `init`, or calls it later."""
-    from tracker.api import session
-
-    if session.run is not None:
-        return session.run._destination()
+    if (run := _open_run()) is not None:
+        found: tuple[Metrics, int] | None = run._destination()
+        return found
     probe = main_probe()
     return instrument_of(probe, Metrics), probe.completed
+
+
+def _open_run() -> Any:
+    """There is none before its module is imported, which imports this one."""
+    return getattr(sys.modules.get("tracker.api.session"), "run", None)
 
 
 def _listed(models: Any) -> list[Any]:

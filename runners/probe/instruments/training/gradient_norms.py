@@ -163,7 +163,8 @@ def _merged(*parts: Norms) -> Norms:
 def _before_clips(
     clips: list[Clip], covered: list[list[int]], found: Norms, now: Sequence[float], *totals: float
 ) -> Norms:
-    found, measured = dict(found), []
+    found = dict(found)
+    measured: list[list[int]] = []
     for clip, positions, total in zip(clips, covered, totals):
         if positions in measured:  # that factor includes this one
             continue

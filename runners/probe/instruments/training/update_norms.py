@@ -124,7 +124,7 @@ class UpdateNorms(Instrument):
 
 
 def _by_position(owners: list[int], empty: list[int], norms: Pairs, earlier: Pairs) -> Pairs:
-    found = dict.fromkeys(empty, (0.0, 0.0))
+    found: Pairs = dict.fromkeys(empty, (0.0, 0.0))
     for place, pair in norms.items():
         at = owners[place]
         found[at] = tuple(map(math.hypot, found[at], pair)) if at in found else pair

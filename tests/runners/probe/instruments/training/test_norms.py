@@ -18,7 +18,12 @@ def named(run, field, rank=0):
     model = next(row.model for row in rows if row.optimizer is not None)
     packed = (getattr(step, field) for step in run.events("step", rank))
     return [
-        own and {row.name: norm for row, norm in zip(rows, unpack_norms(own)) if row.model == model}
+        own
+        and {
+            row.name: norm
+            for row, norm in zip(rows, unpack_norms(own), strict=True)
+            if row.model == model
+        }
         for own in packed
     ]
 
@@ -30,7 +35,7 @@ def whole(run, field, shards):
             name: None if None in (parts := [own[name] for own in ranks]) else math.hypot(*parts)
             for name in ranks[0]
         }
-        for ranks in zip(*(named(run, field, rank) for rank in range(shards)))
+        for ranks in zip(*(named(run, field, rank) for rank in range(shards)), strict=True)
     ]
 
 
@@ -196,7 +201,12 @@ def test_a_long_run_and_a_time_budget_have_fewer_updates_measured(scripts, recor
     found = [step for step in steps_with(record(script), "update_norms") if step >= 240]
     assert found == [240, 248, *range(256, 512, 16), 512, 544, 576]
     thinned = record(script, env={"TRACKER_TIME_BUDGET": "0.01%"})
-    assert {step for step in steps_with(thinned, "update_norms") if step > 32} <= {64, 128, 256, 512}
+    assert {step for step in steps_with(thinned, "update_norms") if step > 32} <= {
+        64,
+        128,
+        256,
+        512,
+    }
 
 
 def test_a_disk_budget_thins_gradient_norms_but_keeps_a_spike(scripts, record):
