@@ -12,6 +12,7 @@ import pandas as pd
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.analysis.findings import Finding
+from tracker.api.media import Histogram, Media
 from tracker.reading.errors import ApiError
 from tracker.reading.files import File, find_file, list_files, read_table
 from tracker.reading.history import History, Request
@@ -201,11 +202,19 @@ class _Scan:
         return History.scan(*self._arguments)
 
 
+def _storable(value: Any) -> Any:
+    if isinstance(value, Histogram) and value.problem is None:
+        return {"_type": "histogram", "bins": value.bins, "values": value.histogram}
+    if isinstance(value, Media):
+        raise ApiError(f"this {type(value).__name__} cannot be added to a stored run.")
+    return value
+
+
 def _changes(what: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any] | None:
     if removed := sorted(stored.keys() - now.keys()):
         raise ApiError(f"{phrases.listed(removed)} cannot leave a run's {what}; set None instead.")
     return {
         key: value
-        for key, value in plain(dict(now)).items()
+        for key, value in plain({key: _storable(value) for key, value in now.items()}).items()
         if key not in stored or json.dumps(stored[key]) != json.dumps(value)
     } or None

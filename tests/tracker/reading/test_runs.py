@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.support.writing import WrittenRun
+from tracker import Histogram
 from tracker.errors import CommError
 from tracker.logs.folder import DataFolder
 from tracker.reading import Api
@@ -161,6 +162,8 @@ def test_edits_are_stored_by_update_and_keep_what_the_job_sets_meanwhile(data):
     assert (stored.name, stored.tags, stored.notes) == ("new", ["best"], "why")
     assert stored.config == {"a": {"b": 2}, "api_key": "***"}
     assert stored.summary == {"e.x": 3, "late": 1, "test": 0.5}
+    stored.summary.update(spread=Histogram(np_histogram=([3], [0, 1])))
+    assert Api().run(run.id).summary["spread"]["values"] == [3]
     del stored.summary["late"]
     with pytest.raises(ValueError, match="late cannot leave a run's summary"):
         stored.update()
