@@ -5,6 +5,7 @@ import streamlit as st
 from tracker.compare import Comparison, Quantity, compare_runs
 from tracker.dashboard import components, live, selection, url, widgets
 from tracker.render.figures import comparison as figures
+from tracker.render.figures.markup import page_url, tag
 
 _ROLES = {
     "reference": "Reference",
@@ -63,7 +64,9 @@ with st.container(horizontal=True, vertical_alignment="bottom"):
     st.button("Swap", on_click=url.choose, args=(swapped,))
 if reference and candidate:
     comparison = _compared(reference, candidate, calibration, repr(rows))
-    components.panel("verdict", figures.verdict_panel(comparison))
+    target = page_url("changes", reference=reference, candidate=candidate)
+    changes = tag("p", tag("a", "What changed in config, code and packages →", href=target))
+    components.panel("verdict", figures.verdict_panel(comparison), changes)
     _charts(comparison)
     components.panel("tables", figures.tables_panel(comparison))
 else:

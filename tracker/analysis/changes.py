@@ -143,12 +143,21 @@ class Section(Generic[Item]):
         return self.having(State.CHANGED, State.ONLY_A, State.ONLY_B)
 
     @property
+    def is_telling(self) -> bool:
+        return bool(self.items or self.missing)
+
+    @property
+    def headline(self) -> str:
+        is_same = self.items and self.having(State.SAME) == self.items
+        return "the same" if is_same else self.summary.partition(", ")[0]
+
+    @property
     def summary(self) -> str:
         if self.missing:
             return "not compared"
         counts = {
             "differ" + "s" * (len(self.differences) == 1): self.differences,
-            "cannot be compared": self.having(State.UNKNOWN),
+            "unknown": self.having(State.UNKNOWN),
             "the same": self.having(State.SAME),
         }
         return ", ".join(f"{len(of):,} {word}" for word, of in counts.items() if of) or "none"

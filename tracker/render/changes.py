@@ -36,7 +36,7 @@ def changes_text(changes: Changes, everything: bool) -> str:
     head = [f"A  {changes.a.label}", f"B  {changes.b.label}", *changes.remarks()]
     blocks = ["\n".join(map(_line, head))]
     for section in changes.sections.values():
-        if section is changes.uncommitted and not (section.items or section.missing):
+        if not section.is_telling:
             continue
         shown = [item for item in section.items if everything or item.state is not State.SAME]
         if section is changes.code or section is changes.uncommitted:

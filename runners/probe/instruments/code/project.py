@@ -80,6 +80,11 @@ class Project:
         if path not in self._read or self._read[path].role == "logged":
             self._add(path, "logged")
 
+    def forget_logged(self) -> None:
+        for path in [path for path, read in self._read.items() if read.role == "logged"]:
+            self._bytes -= len(self._read.pop(path).content.data)
+            self._masked.pop(path, None)
+
     def add_launched(self, file: SourceFile) -> None:
         """One that only the supervisor's command names, as a shell script or a launcher's config."""
         if file.path not in self._read:

@@ -65,6 +65,7 @@ class Sources(Instrument):
 
     def on_run(self) -> None:
         self._launch, self._born, self._has_init = None, time.time(), False
+        self.project.forget_logged()
 
     def on_exit(self) -> None:
         log = self.probe.log
