@@ -31,7 +31,10 @@ T = TypeVar("T")
 
 # A job may print at every step, so each slow pattern runs only on text that a quick test lets by.
 _LONG_WORD = re.compile(r"[\w-]{15}")
-_BEFORE_A_PREFIX = ("bearer", "authorization", "hooks", "telegram", "sig", "wandb login")
+_BEFORE_A_PREFIX = (
+    *("bearer", "authorization", "hooks.slack", "webhooks/", "telegram", "sig=", "signature="),
+    "wandb login",
+)
 _TOKEN_FORMATS = re.compile(
     r"""(?<![A-Za-z0-9])(?:
         (?:hf|api_org|gh[pousr]|gsk|r8|npm|[sr]k_live)_[A-Za-z0-9]{20,} | github_pat_\w{20,}

@@ -10,7 +10,6 @@ import re
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,22 +49,6 @@ def provenance(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, 
         "code": {name: hashlib.sha256(Path(name).read_bytes()).hexdigest() for name in scripts},
         "environment": mask({name: environ[name] for name in recorded}),
     }
-
-
-def git_provenance() -> dict[str, Any]:
-    """The working folder's commit, if it has one. In a large repository this takes a while."""
-    git = partial(output_of, "git", "--no-optional-locks")
-    commit = git("rev-parse", "--verify", "HEAD")
-    if not commit:
-        return {}
-    changes = git("status", "--porcelain", "--untracked-files=no")
-    facts = {
-        "git_commit": commit,
-        "git_dirty": None if changes is None else bool(changes),
-        "git_branch": git("symbolic-ref", "--short", "HEAD"),
-        "git_remote": mask(git("config", "--get", "remote.origin.url")),
-    }
-    return {key: value for key, value in facts.items() if value is not None}
 
 
 def _is_readable(name: str) -> bool:

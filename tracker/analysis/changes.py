@@ -147,9 +147,12 @@ class Section(Generic[Item]):
         return bool(self.items or self.missing)
 
     @property
+    def is_same(self) -> bool:
+        return bool(self.items) and len(self.having(State.SAME)) == len(self.items)
+
+    @property
     def headline(self) -> str:
-        is_same = self.items and self.having(State.SAME) == self.items
-        return "the same" if is_same else self.summary.partition(", ")[0]
+        return "the same" if self.is_same else self.summary.partition(", ")[0]
 
     @property
     def summary(self) -> str:
@@ -200,7 +203,7 @@ class Changes:
 
     def _uncommitted(self) -> Section[File]:
         """Of the files whose whole text `code` does not compare."""
-        a, b, title = self.a.uncommitted, self.b.uncommitted, "Other uncommitted changes"
+        a, b, title = self.a.uncommitted, self.b.uncommitted, "Also uncommitted"
         if a is None or b is None:
             missing = f"{_who(a is None, b is None)} recorded no git diff."
             return Section(title, missing=missing if a or b else None)

@@ -16,7 +16,6 @@ from tracker.runners.probe.instruments.code import files
 from tracker.runners.probe.instruments.code.launch import Launch
 from tracker.runners.probe.variables import WARNED
 from tracker.runners.process.job import Job
-from tracker.runners.process.provenance import git_provenance
 from tracker.runners.process.repository import Repository
 from tracker.runners.process.resources import Resources
 
@@ -27,14 +26,6 @@ _SAMPLE_S = 10.0
 _FIRST_SYNC_S, _MIN_SYNC_S, _MAX_SYNC_S = 1.0, 5.0, 60.0
 # What a reader, or the end of the job, may be left to import: under a second's work.
 BACKLOG_BYTES = 2 << 20
-
-
-def record_git(log: SupervisorLog, warn: Warn) -> Task:
-    def record() -> None:
-        if facts := git_provenance():
-            log.write(UpdateEvent(provenance=facts))
-
-    return Task("reading git", warn).start(record)
 
 
 def record_repository(

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, zip_longest
 from os.path import commonprefix
+from string import ascii_letters, digits
 
 from markupsafe import Markup
 
@@ -46,7 +47,7 @@ class _ChangesPanel:
             )
             for one in sections.values()
         ]
-        ordered = sorted(sections.items(), key=lambda item: not item[1].differences)
+        ordered = sorted(sections.items(), key=lambda item: item[1].is_same)
         parts = [self._section(name, one) for name, one in ordered]
         return tag("div.changes", tag("dl.latest", tiles), muted(*changes.remarks()), parts)
 
@@ -127,13 +128,20 @@ def _marked_values(value: Value) -> list[object]:
 
 def _marked(old: str, new: str) -> Iterator[Markup]:
     """Each of the two, with what lies between their common start and end marked."""
-    start = len(commonprefix([old, new]))
-    end = len(commonprefix([old[start:][::-1], new[start:][::-1]]))
+    start = _shared_words(old, new)
+    end = _shared_words(old[start:][::-1], new[start:][::-1])
     for text in (old, new):
         stop = len(text) - end
         middle = text[start:stop]
         is_marked = middle and (start or end)
         yield join(text[:start], tag("mark", middle) if is_marked else middle, text[stop:])
+
+
+def _shared_words(a: str, b: str) -> int:
+    """The length of their common start, without the part of a word at its end."""
+    shared = commonprefix([a, b])
+    goes_on = any(text[len(shared) :][:1].isalnum() for text in (a, b))
+    return len(shared.rstrip(ascii_letters + digits) if goes_on else shared)
 
 
 def _short(line: str) -> str:

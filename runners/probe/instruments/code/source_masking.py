@@ -36,7 +36,7 @@ _STRING = (
 _PROSE = re.compile(rf"{_STRING}|#[^\n]*", re.DOTALL)
 _TOKEN = re.compile(rf"[rbuRBU]?({_STRING})|#[^\n]*|\\\n|\w+|\S|\n", re.DOTALL)
 # Sought from the telling word on, which is many times faster than trying each name.
-_NAME_END = re.compile(rf"""(?:{"|".join(STEMS)}|login)[\w.-]{{0,{_MAX_NAME}}}(?=[\s"'\\:=(>,])""")
+_NAME_END = re.compile(rf"""(?:{"|".join(STEMS)}|login)[\w.-]{{0,{_MAX_NAME}}}(?=[\s"'\\:=(>,\]])""")
 _NAME_START = re.compile(r"[\w.-]*")  # of the reversed text
 _SEPARATOR = re.compile(
     r"""(?P<quote>\\?["']\]?)?[ \t]*(?:
@@ -47,21 +47,32 @@ _SEPARATOR = re.compile(
 )
 _LOOKUP = re.compile(r"(?:get|getenv|putenv|setenv|setdefault|pop)\(\s*[\"']$")
 _DECLARATION = re.compile(r"(?:argument|option|Option|DEFINE_\w+)\(\s*(?:[\"']-\w[\"'],\s*)?[\"']$")
+_TARGETS = re.compile(r"(?:, [\w.]+)* = ")
 _NEXT_VALUE = re.compile(r"""["']?\s+value:[ \t]*""")  # as Kubernetes lists variables
 _WORD = re.compile(r"""(\\?["'])(.*?)\1|([^\s&;,"'\\<>(){}\[\]]+)""")
 _REST_OF_LINE = re.compile(r"""(?![{\["'$<])(.+?)(?=[ \t]+#|[ \t\r]*$)""", re.MULTILINE)
 _BLOCK = re.compile(r"([|>][-+0-9]*)?[ \t]*(?:#.*)?\r?\n")
 _ENTRY = re.compile(r"[ \t]*(?:- +)?(?P<key>[\w.-]+:(?: +|\r?$))?(?P<value>[^\r]*)")
 _COMPUTED = re.compile(r"\$[\w({].*|\{[\w.\[\]'\"!:]*}|\{\{.*|%\(?\w*\)?s|[*&!]\w+|`.*|\W*")
-_USER_AND_PASSWORD = re.compile(r"""((?: -u| --user)[ =]["']?[\w.@-]+:)(?![$\d])[^\s"']+""")
+_FALLBACK = re.compile(r"""["']?\$\{[\w.:]+(?::[-=]|,)([^}\n]+)}""")  # `${NAME:-value}`
+_PARAMETER = re.compile(r"[a-z_]+(?:\.(?:[a-z_]+\d?|\d+|\{\w*}))+")  # as in `hf_key = "h.0.attn"`
+_WRAPPERS = ("str(", "SecretStr(", "Secret(")
+_OTHER_ARGUMENT = rf"(?:{_STRING}|[\w.]+)\s*,\s*"
+# Commands that take a password under a short flag.
+_COMMANDS = {
+    "curl ": r""" (?:-u|--user)[ =]["']?[\w.@-]+:""",
+    "docker login": r""" -p ["']?""",
+    "sshpass": r""" -p ?["']?""",
+}
 
 
 def mask_source(path: str, text: str) -> str:
     if "PRIVATE KEY" in text:
         text = _KEY_BLOCK.sub(_masked_key, text)
     text = mask_unnamed(text)
-    if "curl " in text:
-        text = _USER_AND_PASSWORD.sub(rf"\1{MASK}", text)
+    for command, flag in _COMMANDS.items():
+        if command in text:
+            text = re.sub(rf"""({command.strip()}(?:.|\\\n){{0,500}}?{flag})[^\s"'${{]+""", rf"\1{MASK}", text)
     pieces, secrets, done = [], set(), 0
     for start, end in sorted(_Source(path, text).secrets()):
         if start >= done:
@@ -93,6 +104,7 @@ class _Source:
             name = text[start : found.end()]
             if name.endswith("login") and text.startswith("(", found.end()):
                 yield from self._literals("key", found.end(), is_given=False)
+                yield from self._later_literal("password", found.end() + 1, 1)
             elif may_hold_secret(name):
                 yield from self._value_of(name, start, found.end())
 
@@ -102,6 +114,12 @@ class _Source:
         line = before.rpartition("\n")[2]
         if "name:" in line and (listed := _NEXT_VALUE.match(text, end)):
             yield from self._word(name, listed.end(), is_line=True)
+        if line == "[" and text.startswith("]", end) and holds_only_secrets(name):
+            yield from self._table(name, end)
+        if re.fullmatch(r"\s*(?:[\w.]+, )*", line) and (rest := _TARGETS.match(text, end)):
+            if "," in line + rest[0]:  # `user, password = ...`
+                yield from self._later_literal(name, rest.end(), line.count(","))
+                return
         if not (after := _SEPARATOR.match(text, end)):
             return
         at, is_flag = after.end(), name.startswith("--")
@@ -126,6 +144,8 @@ class _Source:
                     yield from self._literals(name, at)
             elif after["colon"] and is_first and _BLOCK.match(text, at):
                 yield from self._block(name, at, len(line) - len(line.lstrip()))
+            if fallback := _FALLBACK.match(text, at):
+                yield from [fallback.span(1)] * self._is_secret(name, fallback.span(1))
             is_spaced = text[at - 1] in " \t"
             if not self._is_program:
                 is_prose = bool(after["colon"]) and is_spaced and not is_first
@@ -150,7 +170,7 @@ class _Source:
             depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
             if depth < 0 or (not depth and word in ("\n", ",", ";", ":") and not is_call):
                 return
-            is_default = last in (["default", "="], ["default_value", "="]) or last[1] == "or"
+            is_default = last in (["default", "="], ["default_value", "="]) or last[1] in ("or", "else")
             if token[1]:
                 quotes = 3 if token[1][:3] in ('"""', "'''") else 1
                 span = token.start(1) + quotes, token.end() - quotes
@@ -161,9 +181,21 @@ class _Source:
                 yield token.span()
             elif word == ",":
                 is_given = (is_given and not is_call) or last[0] in ("get(", "getenv(")
+            elif f"{word}(" in _WRAPPERS or last[1] + word in _WRAPPERS:
+                pass
             elif word not in ("(", "[", "]", ":", "+") or last[1].isidentifier():
                 is_given = is_given and word == "{" and holds_only_secrets(name)
             last = [last[1], last[1] + word if word == "(" else word]
+
+    def _later_literal(self, name: str, at: int, skipped: int) -> Iterator[Span]:
+        if others := re.compile(rf"\s*(?:{_OTHER_ARGUMENT}){{{skipped}}}").match(self._text, at):
+            yield from self._literals(name, others.end())
+
+    def _table(self, name: str, at: int) -> Iterator[Span]:
+        """The values of a TOML or INI section such as `[secrets]`."""
+        section = self._text[at : at + _MAX_STATEMENT].partition("\n[")[0]
+        for entry in re.finditer(r"\n[\w.-]+ *= *", section):
+            yield from self._word(name, at + entry.end(), is_line=True)
 
     def _word(
         self, name: str, at: int, is_line: bool = False, is_prose: bool = False
@@ -179,7 +211,7 @@ class _Source:
         """In a program's strings and comments, which may hold a command or a config file."""
         for start, end in self._word(name, at, is_prose=is_sentence):
             word, after = self._text[start:end], self._text[end : end + 1]
-            is_code = after in "([" or word == name or re.fullmatch(r"[a-z_]+(\.\w+)+", word)
+            is_code = after in ("(", "[") or word == name or re.fullmatch(r"[a-z_]+(\.\w+)+", word)
             if is_code or (is_sentence and after == " " and word.isalpha()):
                 continue
             index = bisect.bisect(self._prose, (start, start))
@@ -213,6 +245,8 @@ class _Source:
         if _COMPUTED.fullmatch(value) and not (
             is_password(name) and re.match(r"[*&!$]\w*\d", value)
         ):
+            return False
+        if name.lower().endswith(("hf_key", "hf_keys")) and _PARAMETER.fullmatch(value):
             return False
         # To a program, `token = "the"` is a piece of text.
         is_text = self._is_program and not (len(value) >= _MIN_REPEATED and re.search(r"\d", value))
