@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -28,7 +29,7 @@ def test_the_patch_turns_the_commit_into_the_working_tree(project, tmp_path):
     os.utime(project.path / "same.py", (1, 1))
     project.git("clone", "-q", ".", tmp_path / "copy")
     copy, patches = Project(tmp_path / "copy"), diff(project)
-    copy.git("apply", input="".join(patches.values()), stderr=-3)
+    copy.git("apply", input="".join(patches.values()), stderr=subprocess.DEVNULL)
     assert patches.keys() == {*changed, "gone.py"}
     assert {name: (copy.path / name).read_bytes().decode() for name in changed} == changed
     assert not (copy.path / "gone.py").exists()
@@ -75,7 +76,7 @@ def test_git_runs_none_of_the_repositorys_programs(project, tmp_path):
     assert not (tmp_path / "ran").exists()
     assert found["train.py"].endswith("+lr = 0.2\n")
     assert found["crypt.yaml"] == "only a git filter could tell how it changed"
-    project.git("diff", stdin=-3, stderr=-3)
+    project.git("-c", "core.fsmonitor=false", "status")
     assert (tmp_path / "ran").exists()
 
 

@@ -65,20 +65,21 @@ def test_many_ranks_store_one_copy_and_torch_is_no_part_of_it(record, data, proj
     start = "import torch.distributed as dist, marked\ndist.init_process_group('gloo')\n"
     project.write({"train.py": start + TRAINING + "train_step()\n", "marked.py": "# only once\n"})
     recorded = record(project.path / "train.py", ranks=2)
-    assert list(setup(data).files) == ["train.py", "marked.py"]
+    own = [path for path in setup(data).files if "tests/" not in path]  # not the launcher's
+    assert own == ["marked.py", "train.py"]
     assert logs_of(data).count("only once") == 1
     assert recorded.events("environment", rank=1) == []
     assert setup(data).environment["torch"] == sys.modules["torch"].__version__
 
 
-def test_each_trial_has_the_code_and_diff_and_a_restart_only_what_changed(cli, data, project):
+def test_each_trial_has_the_code_and_diff_and_so_has_each_restart(cli, data, project):
     sweep = "import tracker\nfor n in 'ab':\n    with tracker.init(name=n) as run:\n        run.log({'a': 1})\n"
     project.commit({"sweep.py": ""}).write({"sweep.py": sweep})
     cli("run", "--", sys.executable, "sweep.py")
     for trial in (setup(data, "a"), setup(data, "b")):
         assert (texts(trial), list(trial.uncommitted)) == ({"sweep.py": sweep}, ["sweep.py"])
 
-    script = "import tracker, part  # only once\ntracker.init(id='r', resume='allow').log({'a': 1})\n"
+    script = "import tracker, part\ntracker.init(id='r', resume='allow').log({'a': 1})\n"
     project.commit({"sweep.py": sweep, "train.py": script, "part.py": "v = 0\n"})
     for version in (1, 0):
         project.write({"part.py": f"v = {version}\n"})
@@ -87,7 +88,6 @@ def test_each_trial_has_the_code_and_diff_and_a_restart_only_what_changed(cli, d
     assert texts(first) == {"train.py": script, "part.py": "v = 1\n"}
     assert texts(last) == {"train.py": script, "part.py": "v = 0\n"}
     assert (list(first.uncommitted), last.uncommitted, last.other_code) == (["part.py"], {}, [0])
-    assert logs_of(data).count("only once") == 1
 
 
 def test_a_plain_init_records_resumes_log_code_and_a_notebooks_cells(scripts, data, project):
@@ -116,6 +116,8 @@ def test_a_plain_init_records_resumes_log_code_and_a_notebooks_cells(scripts, da
     assert list(first.uncommitted) == ["early.py", "train.py"]
     assert list(second.files) == ["train.py", "early.py"]
     assert (second.files["early.py"].text, second.files["early.py"].note) == ("a = 333\n", None)
+    assert logs_of(data).count("+import importlib") == 4  # the diff, once for each launch
+    assert logs_of(data).count("\\nimport importlib") == 3  # the text, once for each run
     assert (declined.files, declined.uncommitted) == ({}, None)
     for name in ("cells", "beside"):
         assert texts(setup(data, name))["notebook.py"] == "# %%\nlr = 1\n# %%\napi_key = '***'\n"
