@@ -56,7 +56,9 @@ _AFTER_PREFIX = re.compile(
 )
 # A password may hold a slash, as one of AWS does; a port followed by a path is none.
 _URL_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?![0-9]*/)[^\s,\"']{1,256}|[^/\s,\"']+)(?=@)")
-_VARIABLE_LOGIN = re.compile(r"(?:(?:[a-z0-9-]{0,15}|\$?\{[\w.]+}|\$[A-Z_]+):)?(?:\$?\{[\w.]+}|\$[A-Z_]+)")
+_VARIABLE_LOGIN = re.compile(
+    r"(?:(?:[a-z0-9-]{0,15}|\$?\{[\w.]+}|\$[A-Z_]+):)?(?:\$?\{[\w.]+}|\$[A-Z_]+)"
+)
 _BARE_KEY = re.compile(r"[0-9a-f]{40}")  # W&B's, which only its place tells from a commit
 _BEFORE_A_BARE_KEY = ("login", "--relogin")
 _MIN_KNOWN_LENGTH = 8  # a shorter secret could be any word or number

@@ -51,7 +51,8 @@ def test_compare_leads_to_the_changes_which_fit_a_phone(browser, address, pair):
         page = tab.open("compare", **pair)
         page.get_by_role("link", name="What changed").click()
         above, below = (
-            page.locator(f"section.code .{kind}").first.bounding_box() for kind in ("removed", "added")
+            page.locator(f"section.code .{kind}").first.bounding_box()
+            for kind in ("removed", "added")
         )
         assert above["y"] < below["y"] and above["x"] == below["x"]
         assert below["x"] + below["width"] <= 390

@@ -87,7 +87,9 @@ class Value:
             return a, b
         is_plain = self.state is not State.CHANGED
         first, second = (
-            one if is_plain and one and isinstance(one, str) else json.dumps(one, ensure_ascii=False)
+            one
+            if is_plain and one and isinstance(one, str)
+            else json.dumps(one, ensure_ascii=False)
             for one in (a, b)
         )
         return (
@@ -250,7 +252,11 @@ def _paired(a: Mapping[str, SourceFile], b: Mapping[str, SourceFile]) -> list[_P
         for shared in filter(None, ours.keys() & theirs.keys()):
             if len(ours[shared]) == len(theirs[shared]) == 1:
                 pairs.append((left.pop(ours[shared][0].path), right.pop(theirs[shared][0].path)))
-    return [*pairs, *((one, None) for one in left.values()), *((None, one) for one in right.values())]
+    return [
+        *pairs,
+        *((one, None) for one in left.values()),
+        *((None, one) for one in right.values()),
+    ]
 
 
 def _file_name(file: SourceFile) -> str:

@@ -70,7 +70,11 @@ def code(
         count = phrases.count(exporter.write_folder(setup, output), "file")
         click.echo(phrases.printable(f"Wrote {count} into {output}."))
     elif path or patch or requirements:
-        text = _file(setup, path) if path else (exporter.patch if patch else exporter.requirements)(setup)
+        text = (
+            _file(setup, path)
+            if path
+            else (exporter.patch if patch else exporter.requirements)(setup)
+        )
         click.echo(phrases.printable(text), nl=False)
     else:
         click.echo(render.setup_json(setup) if as_json else render.setup_text(setup))

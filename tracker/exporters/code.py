@@ -16,7 +16,9 @@ def patch(setup: Setup) -> str:
 
 def requirements(setup: Setup) -> str:
     """As `pip freeze` gives them."""
-    lines = (f"{n} @ {source}" if source else f"{n}=={version}" for n, version, source in setup.packages)
+    lines = (
+        f"{n} @ {source}" if source else f"{n}=={version}" for n, version, source in setup.packages
+    )
     return "".join(f"{' '.join(line.split())}\n" for line in lines)
 
 
@@ -53,4 +55,6 @@ def _contents(setup: Setup) -> dict[str, str]:
 def _inside(path: str) -> str:
     """A run may come from someone else's archive, so its paths must not lead out of the folder."""
     parts = re.split(r"[/\\]", path.replace("\0", "_"))
-    return "/".join(f"_{part}" if part.lower() in ("", ".", "..", ".git") else part for part in parts)
+    return "/".join(
+        f"_{part}" if part.lower() in ("", ".", "..", ".git") else part for part in parts
+    )

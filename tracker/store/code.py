@@ -72,7 +72,9 @@ def setup_of(store: Store, run_id: str, attempt: int | None = None) -> Setup:
         is_imported="imported" in provenance,
         config=dict(flatten(json.loads(run["config"] or "{}"))),
         launch=launch,
-        files={one.path: one for one in sorted((SourceFile(**row) for row in files), key=file_order)},
+        files={
+            one.path: one for one in sorted((SourceFile(**row) for row in files), key=file_order)
+        },
         uncommitted=changed if diffs else None,
         packages=[Package(**row) for row in packages],
         environment={row["key"]: row["value"] for row in values},

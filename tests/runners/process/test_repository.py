@@ -7,7 +7,9 @@ from tests.support.projects import Project
 from tracker.runners.probe.instruments.code import files
 from tracker.runners.process.repository import Repository
 
-KEY = ["MIIEvQIBADANBgkqhkiG9w0BAQEFAASC" + f"BKcwggSjAgEAAoIBAQC7VJTUt9Us8c{n:02}" for n in range(20)]
+KEY = [
+    "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC" + f"BKcwggSjAgEAAoIBAQC7VJTUt9Us8c{n:02}" for n in range(20)
+]
 PEM = "\n".join(["-----BEGIN PRIVATE " + "KEY-----", *KEY, "-----END PRIVATE KEY-----"])
 
 
@@ -48,7 +50,9 @@ def test_no_secret_gets_in_through_a_removed_line_a_hunk_or_a_file_of_secrets(pr
     project.commit(before).git("rm", "-q", "gone.pem")
     del before["gone.pem"]
     project.write({name: text.replace("-old", "-new") for name, text in before.items()})
-    project.write({"train.py": "lr = 0.2\n", "serve.py": before["serve.py"].replace(KEY[9], "AAAA")})
+    project.write(
+        {"train.py": "lr = 0.2\n", "serve.py": before["serve.py"].replace(KEY[9], "AAAA")}
+    )
     (project.path / "link.py").symlink_to(".env")
     project.git("add", "link.py")
     found = diff(project)

@@ -51,7 +51,9 @@ def test_a_diff_gives_each_kind_of_change_and_counts_the_rest(cli, pair):
     (file,) = found["code"]["items"]
     assert (file["b"], found["code"]["same"]) == ("lib/model.py", 3)
     assert '-ACTIVATION = "relu"\n+ACTIVATION = "gelu"\n' in file["diff"]
-    assert [(one["b"], one["diff_a"]) for one in found["uncommitted"]["items"]] == [("more.yaml", None)]
+    assert [(one["b"], one["diff_a"]) for one in found["uncommitted"]["items"]] == [
+        ("more.yaml", None)
+    ]
     for name, expected in {
         "packages": ("flash-attn", "changed", "2.5", "2.6"),
         "environment": ("$NCCL_ALGO", "changed", "before", "after"),
@@ -106,7 +108,12 @@ def test_a_run_with_no_code_is_not_called_equal(cli, data, pair):
 def test_renamed_scripts_are_paired_and_values_that_look_alike_are_told_apart(cli, data):
     a = sources(**{"a.py": ("script", "1\n"), "v1/m.py": ("module", "m\n"), "x.py": ("module", "")})
     b = sources(**{"b.py": ("script", "2\n"), "v2/m.py": ("module", "m\n")})
-    write_run(data, "a", a, config={"n": 1, "on": 1, "e": {"x": None}, "nan": float("nan"), "api_key": "a"})
+    write_run(
+        data,
+        "a",
+        a,
+        config={"n": 1, "on": 1, "e": {"x": None}, "nan": float("nan"), "api_key": "a"},
+    )
     write_run(data, "b", b, config={"n": "1", "on": True, "nan": float("nan"), "api_key": "b"})
     found = diff(cli, "a", "b", "--all")["code"]["items"]
     assert [(one["a"], one["b"], one["state"]) for one in found] == [
@@ -125,7 +132,11 @@ def test_renamed_scripts_are_paired_and_values_that_look_alike_are_told_apart(cl
 
 
 def test_recorded_paths_stay_inside_the_output_folder(cli, data):
-    write_run(data, "a", sources(**{path: ("module", "x") for path in ("../../up.py", "/top.py", ".git/config")}))
+    write_run(
+        data,
+        "a",
+        sources(**{path: ("module", "x") for path in ("../../up.py", "/top.py", ".git/config")}),
+    )
     cli.here("code", "a", "-o", str(back := cli.cwd / "deep" / "back"))
     written = {str(path.relative_to(back)) for path in back.parent.rglob("*") if path.is_file()}
     assert written == {"code/_../_../up.py", "code/_/top.py", "code/_.git/config"}

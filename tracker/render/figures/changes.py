@@ -68,14 +68,19 @@ class _ChangesPanel:
         same = [one for one in values if one.state is State.SAME]
         others = [one for one in values if one.state is not State.SAME]
         return join(
-            bool(others) and rows(others), bool(same) and folded(f"{len(same):,} the same", rows(same))
+            bool(others) and rows(others),
+            bool(same) and folded(f"{len(same):,} the same", rows(same)),
         )
 
     def _files(self, files: list[File], are_patches: bool) -> Markup:
         same = [file for file in files if file.state is State.SAME]
         others = [file for file in files if file.state is not State.SAME]
         names = (
-            [file.key if are_patches else tag("a", file.key, href=self._href(1, file.sides[-1].path))]
+            [
+                file.key
+                if are_patches
+                else tag("a", file.key, href=self._href(1, file.sides[-1].path))
+            ]
             for file in same[:MAX_ROWS]
         )
         listed = folded(f"{len(same):,} the same", table((), names), _more_rows(len(same)))
@@ -95,7 +100,11 @@ class _ChangesPanel:
         head = tag("div.head", tag("b.path", file.key), state, tag("span.links", links))
         if is_patch:
             patches = [
-                tag("div", tag("div.names", tag("span", name, ", against its commit")), self._cut(_patch_rows(side.text)))
+                tag(
+                    "div",
+                    tag("div.names", tag("span", name, ", against its commit")),
+                    self._cut(_patch_rows(side.text)),
+                )
                 for name, side in zip(self._names, (file.a, file.b), strict=True)
                 if side and side.text
             ]
@@ -152,7 +161,9 @@ def _short(line: str) -> str:
 
 def _cell(kind: str, number: object = None, text: object = None) -> Markup:
     """One format, since `tag` would take most of a long page's time."""
-    return Markup('<div class="{}"><i>{}</i><span>{}</span></div>').format(kind, join(number), join(text))
+    return Markup('<div class="{}"><i>{}</i><span>{}</span></div>').format(
+        kind, join(number), join(text)
+    )
 
 
 def _rows(old: list[str], new: list[str]) -> Iterator[Markup]:
@@ -197,15 +208,21 @@ def setup_panel(setup: Setup, link: FileLink) -> Markup:
         return tag("section", tag("h3", title), shown) if values else None
 
     files = [
-        [tag("a", path, href=link(setup, path)), *rest] for path, *rest in file_rows(setup)[:MAX_ROWS]
+        [tag("a", path, href=link(setup, path)), *rest]
+        for path, *rest in file_rows(setup)[:MAX_ROWS]
     ]
-    listed = table(("path", "role", "lines", ""), files, ".short.wrap"), _more_rows(len(setup.files))
+    listed = (
+        table(("path", "role", "lines", ""), files, ".short.wrap"),
+        _more_rows(len(setup.files)),
+    )
     changed, room = [], MAX_LINES
     for path, file in list((setup.uncommitted or {}).items())[:MAX_ROWS]:
         rows = list(islice(_patch_rows(file.text or ""), room))
         room -= len(rows)
         note = file.note and f"left out: {file.note}"
-        changed.append(tag("div.file", tag("div.head", tag("b.path", path), tag("span.muted", note)), rows))
+        changed.append(
+            tag("div.file", tag("div.head", tag("b.path", path), tag("span.muted", note)), rows)
+        )
     rest = not room and f"The first {MAX_LINES:,} lines. The download has them all."
     title = f"Uncommitted changes in {phrases.count(len(setup.uncommitted or ()), 'file')}"
     tables = [

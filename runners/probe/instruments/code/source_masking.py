@@ -36,7 +36,9 @@ _STRING = (
 _PROSE = re.compile(rf"{_STRING}|#[^\n]*", re.DOTALL)
 _TOKEN = re.compile(rf"[rbuRBU]?({_STRING})|#[^\n]*|\\\n|\w+|\S|\n", re.DOTALL)
 # Sought from the telling word on, which is many times faster than trying each name.
-_NAME_END = re.compile(rf"""(?:{"|".join(STEMS)}|login)[\w.-]{{0,{_MAX_NAME}}}(?=[\s"'\\:=(>,\]])""")
+_NAME_END = re.compile(
+    rf"""(?:{"|".join(STEMS)}|login)[\w.-]{{0,{_MAX_NAME}}}(?=[\s"'\\:=(>,\]])"""
+)
 _NAME_START = re.compile(r"[\w.-]*")  # of the reversed text
 _SEPARATOR = re.compile(
     r"""(?P<quote>\\?["']\]?)?[ \t]*(?:
@@ -72,7 +74,9 @@ def mask_source(path: str, text: str) -> str:
     text = mask_unnamed(text)
     for command, flag in _COMMANDS.items():
         if command in text:
-            text = re.sub(rf"""({command.strip()}(?:.|\\\n){{0,500}}?{flag})[^\s"'${{]+""", rf"\1{MASK}", text)
+            text = re.sub(
+                rf"""({command.strip()}(?:.|\\\n){{0,500}}?{flag})[^\s"'${{]+""", rf"\1{MASK}", text
+            )
     pieces, secrets, done = [], set(), 0
     for start, end in sorted(_Source(path, text).secrets()):
         if start >= done:
@@ -170,7 +174,10 @@ class _Source:
             depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
             if depth < 0 or (not depth and word in ("\n", ",", ";", ":") and not is_call):
                 return
-            is_default = last in (["default", "="], ["default_value", "="]) or last[1] in ("or", "else")
+            is_default = last in (["default", "="], ["default_value", "="]) or last[1] in (
+                "or",
+                "else",
+            )
             if token[1]:
                 quotes = 3 if token[1][:3] in ('"""', "'''") else 1
                 span = token.start(1) + quotes, token.end() - quotes

@@ -34,7 +34,10 @@ def test_a_job_records_its_own_files_as_they_were_and_its_own_packages(cli, data
     own["go.sh"] = f"cd repo\n{sys.executable} -m app.train --config conf/a.yaml --data rows.json\n"
     unrecorded = {"app/my_secrets.py": "a = 'hunter-3'", "app/unused.py": "", "rows.json": "{}"}
     repo = Project(project.path / "repo").commit(own | unrecorded)
-    origin = {"url": "https://me:hunter-4@example.com/a.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
+    origin = {
+        "url": "https://me:hunter-4@example.com/a.git",
+        "vcs_info": {"vcs": "git", "commit_id": "abc"},
+    }
     project.write(
         {
             "site-packages/installed.py": "",
@@ -43,7 +46,12 @@ def test_a_job_records_its_own_files_as_they_were_and_its_own_packages(cli, data
         }
     )
     expected = {name: (repo.path / name).read_text() for name in own}
-    variables = {"DEPTH": "3", "MINE": "hunter-5", "NCCL_ALGO": "Ring", "NCCL_TOKEN": "hunter-6hunter-6"}
+    variables = {
+        "DEPTH": "3",
+        "MINE": "hunter-5",
+        "NCCL_ALGO": "Ring",
+        "NCCL_TOKEN": "hunter-6hunter-6",
+    }
     variables["PYTHONPATH"] = f"{project.path}/site-packages:{project.path}/src"
     cli("run", "--", "bash", "repo/go.sh", env=variables, code=137)
 
@@ -91,7 +99,9 @@ def test_each_trial_has_the_code_and_diff_and_so_has_each_restart(cli, data, pro
 
 
 def test_a_plain_init_records_resumes_log_code_and_a_notebooks_cells(scripts, data, project):
-    project.commit({"train.py": "", "early.py": "a = 1\n", "extra/tool.py": "t\n", "extra/a.txt": "a\n"})
+    project.commit(
+        {"train.py": "", "early.py": "a = 1\n", "extra/tool.py": "t\n", "extra/a.txt": "a\n"}
+    )
     project.write({"extra/skipped.py": "", "extra/env/pyvenv.cfg": "", "extra/env/lib.py": ""})
     scripts.python("""
         import importlib, sys, time, types, early, tracker
