@@ -147,7 +147,7 @@ class Repository:
         asked = os.fsencode("".join(f"{path}\0" for path in paths))
         listed = paths and self._output("check-attr", "-z", "--stdin", "filter", given=asked)
         words = os.fsdecode(listed or b"").split("\0")
-        pairs = zip(words[::3], words[2::3])
+        pairs = zip(words[::3], words[2::3], strict=False)
         return {path for path, value in pairs if value not in ("unspecified", "unset")}
 
     def _text(self, *arguments: str) -> str:
@@ -171,19 +171,17 @@ class Repository:
 
 
 def unified(path: str, old: str | None, new: str | None) -> str:
-    """A patch that `git apply` takes. None is a file that does not exist. Empty if they are equal."""
+    """A patch that `git apply` takes, empty if they are equal. None stands for no file."""
     end = "\t" if " " in path else ""
-    names = [
-        "/dev/null" if text is None else f"{side}/{path}{end}"
-        for side, text in (("a", old), ("b", new))
-    ]
-    lines = difflib.unified_diff(lines_of(old), lines_of(new), *names)
+    before = os.devnull if old is None else f"a/{path}{end}"
+    after = os.devnull if new is None else f"b/{path}{end}"
+    lines = difflib.unified_diff(lines_of(old), lines_of(new), before, after)
     patch = "".join(
         line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
     )
-    if (old is None) == (new is None):
-        return patch and f"diff --git a/{path} b/{path}\n{patch}"
-    return f"diff --git a/{path} b/{path}\n{'new' if old is None else 'deleted'} file mode 100644\n{patch}"
+    if (old is None) != (new is None):
+        patch = f"{'new' if old is None else 'deleted'} file mode 100644\n{patch}"
+    return patch and f"diff --git a/{path} b/{path}\n{patch}"
 
 
 def lines_of(text: str | None) -> list[str]:

@@ -123,9 +123,12 @@ class File:
     def has_text(self) -> bool:
         return all(side.text is not None for side in self.sides)
 
+    @property
+    def texts(self) -> tuple[str | None, str | None]:
+        return self.a.text if self.a else None, self.b.text if self.b else None
+
     def patch(self) -> str:
-        old, new = (side and side.text for side in (self.a, self.b))
-        return unified(self.sides[-1].path, old, new) if self.has_text else ""
+        return unified(self.sides[-1].path, *self.texts) if self.has_text else ""
 
 
 Item = TypeVar("Item", Value, File)

@@ -33,7 +33,9 @@ def record_repository(
 ) -> Task:
     """Writes the commit, and hands the diff and the files that the command names to the job."""
 
-    def record(path: str) -> None:
+    def record() -> None:
+        if (path := log.launch_file) is None:
+            return
         launch, is_wanted = Launch(), "code" not in options.switched_off()
         try:
             named = tuple(files.of_command(command)) if is_wanted else ()
@@ -44,7 +46,7 @@ def record_repository(
         if repository and options.within is None:
             log.write(UpdateEvent(provenance=repository.provenance()))
 
-    return Task("reading git", warn).start(lambda: log.launch_file and record(log.launch_file))
+    return Task("reading git", warn).start(record)
 
 
 def sample_resources(job: Job, log: SupervisorLog, warn: Warn) -> Task:

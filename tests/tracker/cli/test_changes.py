@@ -135,7 +135,7 @@ def test_recorded_paths_stay_inside_the_output_folder(cli, data):
     write_run(
         data,
         "a",
-        sources(**{path: ("module", "x") for path in ("../../up.py", "/top.py", ".git/config")}),
+        sources(**dict.fromkeys(("../../up.py", "/top.py", ".git/config"), ("module", "x"))),
     )
     cli.here("code", "a", "-o", str(back := cli.cwd / "deep" / "back"))
     written = {str(path.relative_to(back)) for path in back.parent.rglob("*") if path.is_file()}

@@ -111,7 +111,7 @@ class _ChangesPanel:
             return tag("div.file", head, bool(patches) and tag("div.patches", patches))
         if not file.has_text or file.state is State.UNKNOWN or not is_worth_showing(file):
             return tag("div.file", head)
-        old, new = (lines_of(side and side.text) for side in (file.a, file.b))
+        old, new = map(lines_of, file.texts)
         names = tag("div.names", [tag("span", name) for name in self._names])
         return tag("div.file", head, names, self._cut(_rows(old, new)))
 
@@ -148,7 +148,7 @@ def _marked(old: str, new: str) -> Iterator[Markup]:
 
 def _shared_words(a: str, b: str) -> int:
     """The length of their common start, without the part of a word at its end."""
-    shared = commonprefix([a, b])
+    shared = commonprefix([a, b])  # noqa: RUF071 (they are no paths)
     goes_on = any(text[len(shared) :][:1].isalnum() for text in (a, b))
     return len(shared.rstrip(ascii_letters + digits) if goes_on else shared)
 

@@ -30,7 +30,8 @@ _DATA_FLAG = re.compile(
 )
 _SECRET_FILE = re.compile(
     r"""(?:^|/)(?:
-        \.env(?:rc|[._-][^/]*)? | [^/]*\.env | [._]netrc | \.(?:pypirc|npmrc|pgpass|htpasswd|s3cfg|boto)
+        \.env(?:rc|[._-][^/]*)? | [^/]*\.env | [._]netrc
+      | \.(?:pypirc|npmrc|pgpass|htpasswd|s3cfg|boto)
       | id_(?:rsa|dsa|ecdsa|ed25519)[^/]* | kubeconfig | rclone\.conf | kaggle\.json
       | [^/]*\.(?:pem|key|p8|p12|pfx|ppk|jks|keystore|keytab|kdbx|gpg|asc|tfvars|tfstate)
       | [^/]*(?:secrets?|credentials?|passwords?|api[_-]?keys?)(?:\.[^/]*)?
@@ -114,19 +115,21 @@ def as_script(cells: Sequence[str]) -> bytes:
 def named_files(command: Sequence[str]) -> Iterator[str]:
     """The words of a command that may be scripts or config files, as absolute paths."""
     flag = ""
-    # `bash -c` gets a whole command as one argument.
-    for word in (
-        one for argument in command for one in dict.fromkeys([argument, *argument.split()])
-    ):
-        name, equals, value = word.rpartition("=")
-        flag = name if equals else word if word.startswith("-") else flag
-        about = re.sub(r"[_-](?:file|path|json)$", "", flag)
-        is_data = value.endswith(".json") and _DATA_FLAG.fullmatch(flag.lower())
-        is_code = value.endswith((*SCRIPTS, *_CONFIGS)) or value.startswith("@")  # argparse's
-        is_given_as_secret = is_secret(about, "word") or about.endswith("key")
-        if is_code and not is_data and not (is_given_as_secret and not value.endswith(SCRIPTS)):
-            yield os.path.abspath(os.path.expanduser(value.lstrip("@")))
-        flag = "" if equals else flag
+    for argument in command:
+        for word in dict.fromkeys([argument, *argument.split()]):  # `bash -c` gets a whole command
+            name, equals, value = word.rpartition("=")
+            flag = name if equals else word if word.startswith("-") else flag
+            if value.endswith(SCRIPTS) or _is_config(flag, value):
+                yield os.path.abspath(os.path.expanduser(value.lstrip("@")))
+            flag = "" if equals else flag
+
+
+def _is_config(flag: str, value: str) -> bool:
+    if not (value.endswith(_CONFIGS) or value.startswith("@")):  # argparse's file of arguments
+        return False
+    about = re.sub(r"[_-](?:file|path|json)$", "", flag)
+    is_data = value.endswith(".json") and _DATA_FLAG.fullmatch(flag.lower())
+    return not (is_data or is_secret(about, "word") or about.endswith("key"))
 
 
 def of_command(command: Sequence[str]) -> Iterator[SourceFile]:

@@ -18,12 +18,13 @@ from .files import Content
 
 # What libraries generate or download, and the tools that run a job.
 _OTHERS = (
-    *("tracker.", "_tracker_probe.", "sitecustomize.", "usercustomize.", "torch.", "triton."),
+    *("_tracker_probe.", "sitecustomize.", "usercustomize.", "torch.", "triton."),
     *("_remote_module_", "transformers_modules.", "datasets_modules.", "evaluate_modules."),
     *("debugpy.", "pydev", "_pydev"),
 )
 _EDITED = "it was saved after the process had started, so it may not be what ran"
 _CLOCK_SLACK_S = 0.1
+_LIBRARIES_BYTES = files.MAX_TOTAL_BYTES * 3 // 4  # an editable install leaves room for the project
 _VARIABLE = re.compile(r"""env(?:iron\[|iron\.get\(|\()\s*["'](\w+)["']""")
 
 
@@ -42,14 +43,13 @@ class Project:
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
         self._folder = os.sep  # the working one as the job began
-        self._arguments: list[str] | None = None
+        self._arguments: object = None  # tells when they have changed
         self.variables: set[str] = set()  # of the environment, that its code names
         self._bytes = 0
 
     def importing(self, module: str, path: str) -> bool:
         """Just before Python reads a module. Whether it is the job's own."""
-        if getattr(sys, "argv", []) != self._arguments:  # `runpy` and `mp.spawn` set them later
-            self._read_arguments()
+        self._read_arguments()
         if is_the_jobs := _is_the_jobs(module, path):
             self._add(path, "module", module)
         return is_the_jobs
@@ -63,6 +63,8 @@ class Project:
             is_the_jobs = isinstance(path, str) and _is_the_jobs(name, path)
             if is_the_jobs and os.path.abspath(str(path)) not in self._read:
                 self._add(str(path), "module", name)
+            if is_the_jobs and name == "__main__":
+                self.script = self.script or os.path.abspath(str(path))
         since = _process_start() + _CLOCK_SLACK_S
         for path in self._read.keys() - known:
             is_later = since < self._read[path].content.modified <= time.time()
@@ -86,7 +88,7 @@ class Project:
             self._masked.pop(path, None)
 
     def add_launched(self, file: SourceFile) -> None:
-        """One that only the supervisor's command names, as a shell script or a launcher's config."""
+        """One that only the supervisor's command names, such as a shell script."""
         if file.path not in self._read:
             self._read[file.path] = _Read(file.role, "", Content())
             self._masked[file.path] = file
@@ -105,21 +107,23 @@ class Project:
         return found
 
     def _read_arguments(self) -> None:
-        if self._arguments is None:
-            self._folder = os.getcwd()
-        self._arguments = list(getattr(sys, "argv", []))
-        words = [word for word in self._arguments if isinstance(word, str)]
-        script = os.path.abspath(words[0]) if words else ""
-        is_program = (
-            not script.endswith(".py") and os.path.basename(os.path.dirname(script)) == "bin"
-        )
-        if not is_program and _is_the_jobs("", script, "") and os.path.isfile(script):
-            self.script = self.script or script
-            if script not in self._read:
-                self._add(script, "module")
-        for path in files.named_files(words[1:]):
-            if path not in self._read and is_own(path):
-                self._add(path, "config")
+        """Whenever they are new: `runpy` and `mp.spawn` set them after the probe has started."""
+        given = getattr(sys, "argv", None) or [""]
+        before, self._arguments = self._arguments, (given[0], len(given))
+        if before == self._arguments:
+            return
+        with contextlib.suppress(FileNotFoundError):  # the working folder has been deleted
+            self._folder = os.getcwd() if before is None else self._folder
+            script, *words = map(str, given)
+            script = os.path.abspath(script)
+            is_installed = os.path.dirname(script).endswith("/bin") and not script.endswith(".py")
+            if not is_installed and _is_the_jobs("", script, "") and os.path.isfile(script):
+                self.script = self.script or script
+                if script not in self._read:
+                    self._add(script, "module")
+            for path in files.named_files(words):
+                if path not in self._read and is_own(path):
+                    self._add(path, "config")
 
     def _add(self, path: str, role: str, module: str = "") -> None:
         if (content := files.read(path)) is not None:
@@ -133,7 +137,9 @@ class Project:
             self._bytes -= len(before.content.data)
         elif len(self._read) >= files.MAX_FILES:
             path, read = os.path.abspath("…"), _Read(read.role, "", Content(refusal=files.TOO_MANY))
-        if self._bytes + len(read.content.data) > files.MAX_TOTAL_BYTES:
+        total = self._bytes + len(read.content.data)
+        is_crowding = total > _LIBRARIES_BYTES and read.module and not path.startswith(self._root)
+        if total > files.MAX_TOTAL_BYTES or is_crowding:
             read = read._replace(content=Content(refusal=files.NO_ROOM))
         self._bytes += len(read.content.data)
         self._read[path] = read
@@ -163,8 +169,11 @@ class Project:
 
 
 def _is_the_jobs(module: str, path: str, suffix: str = ".py") -> bool:
-    if "-packages" in path or not path.endswith(suffix) or f"{module}.".startswith(_OTHERS):
+    if "site-packages" in path or not path.endswith(suffix) or f"{module}.".startswith(_OTHERS):
         return False
+    if module.partition(".")[0] == "tracker":  # ours, unless the project has one by that name
+        ours = f"{path.rpartition('/tracker/')[0]}/tracker/pytest_plugin.py"
+        return not ("/_tracker_api/" in path or os.path.isfile(ours)) and is_own(path)
     return is_own(path) and "/torchinductor_" not in path
 
 

@@ -50,6 +50,7 @@ _SEPARATOR = re.compile(
 _LOOKUP = re.compile(r"(?:get|getenv|putenv|setenv|setdefault|pop)\(\s*[\"']$")
 _DECLARATION = re.compile(r"(?:argument|option|Option|DEFINE_\w+)\(\s*(?:[\"']-\w[\"'],\s*)?[\"']$")
 _TARGETS = re.compile(r"(?:, [\w.]+)* = ")
+_NEXT_LINE = re.compile(r"""["']?[ \t]*(\\?)\r?\n[ \t]*(?:- )?""")
 _NEXT_VALUE = re.compile(r"""["']?\s+value:[ \t]*""")  # as Kubernetes lists variables
 _WORD = re.compile(r"""(\\?["'])(.*?)\1|([^\s&;,"'\\<>(){}\[\]]+)""")
 _REST_OF_LINE = re.compile(r"""(?![{\["'$<])(.+?)(?=[ \t]+#|[ \t\r]*$)""", re.MULTILINE)
@@ -120,10 +121,13 @@ class _Source:
             yield from self._word(name, listed.end(), is_line=True)
         if line == "[" and text.startswith("]", end) and holds_only_secrets(name):
             yield from self._table(name, end)
-        if re.fullmatch(r"\s*(?:[\w.]+, )*", line) and (rest := _TARGETS.match(text, end)):
-            if "," in line + rest[0]:  # `user, password = ...`
-                yield from self._later_literal(name, rest.end(), line.count(","))
-                return
+        rest = _TARGETS.match(text, end)  # as in `user, password = ...`
+        if rest and "," in line + rest[0] and re.fullmatch(r"\s*(?:[\w.]+, )*", line):
+            yield from self._later_literal(name, rest.end(), line.count(","))
+            return
+        below = name.startswith("--") and not self._is_program and _NEXT_LINE.match(text, end)
+        if below and (below[1] or not line.strip(" -\"'")):  # a flag whose value has its own line
+            yield from self._word(name, below.end())
         if not (after := _SEPARATOR.match(text, end)):
             return
         at, is_flag = after.end(), name.startswith("--")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import signal
 import sys
 import threading
 import time
@@ -19,6 +21,7 @@ from ..script.description import DescriptionWriter
 from .launch import Launch, handed_over
 from .project import Project
 
+_MAX_WAIT_S = 5.0
 _STORED = "code-stored"  # in a run's folder: the digests of the texts that its logs hold
 
 
@@ -27,13 +30,14 @@ class Sources(Instrument):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
+        self._writer = probe.instrument(DescriptionWriter)
         self.project, self._born = Project(), time.time()
         self._launch: Launch | None = None
         self._is_wanted, self._has_init = True, False
-        self._lock = threading.Lock()  # never waited for: any thread may import
+        self._lock = threading.Lock()  # an import, in any thread, never waits for it
         self._log: str | None = None  # the one that has the following
         self._written: dict[str, SourceFile] = {}
-        self._has_diff = False
+        self._has_diff = self._is_waiting = False
 
     def attach(self) -> None:
         if not (launcher_rank() or (0,))[0]:
@@ -57,7 +61,7 @@ class Sources(Instrument):
 
     def on_rank(self) -> None:
         # An `init` may yet decline.
-        if self._has_init or not self.probe.instrument(DescriptionWriter).expects_init:
+        if self._has_init or not self._writer.expects_init:
             self.record()
 
     def on_baseline(self, step: Step) -> None:
@@ -79,9 +83,8 @@ class Sources(Instrument):
 
     def record(self, is_last: bool = False) -> None:
         """What this process's log lacks. Without a log, its trial is not known yet."""
-        is_leader = self.probe.instrument(DescriptionWriter).is_leader
         has_trial = self.probe.log.path is not None or (is_last and self._has_init)
-        if self._is_wanted and is_leader and has_trial:
+        if self._is_wanted and self._writer.is_leader and has_trial:
             self.project.catch_up()
             self.project.read_notebook()
             self._write(is_last)
@@ -95,9 +98,7 @@ class Sources(Instrument):
         """One that never came to train, or whose ranks run elsewhere, as under Ray."""
         log = self.probe.log
         is_the_job = log.is_open or ("torch" in sys.modules and is_the_command(folder))
-        if not (
-            is_the_job and log.may_train() and self.probe.instrument(DescriptionWriter).is_leader
-        ):
+        if not (is_the_job and log.may_train() and self._writer.is_leader):
             return False
         self.project.catch_up()
         self.project.read_notebook()
@@ -106,18 +107,21 @@ class Sources(Instrument):
 
     def _write(self, is_last: bool = False) -> None:
         log, lock = self.probe.log, self._lock
-        if log.folder is None or not lock.acquire(blocking=False):
+        launch = self._launch = self._launch or handed_over(wait=is_last)
+        if launch is None and not (is_last or self._is_waiting):
+            self._is_waiting = True
+            run = functools.partial(self.probe.guard.run, self.name, self._wait_for_launch)
+            threading.Thread(target=run, name="tracker-code", daemon=True).start()
+        if log.folder is None or not lock.acquire(timeout=_MAX_WAIT_S if is_last else 0):
             return
         try:
             if self._log != log.path:
                 self._written, self._has_diff = {}, False
-            launch = self._launch = self._launch or handed_over(wait=is_last)
             attempt = attempt_of_driver(log.folder, self._born) if log.rank is None else 0
             for file in launch.files if launch else ():
                 self.project.add_launched(file)
-            if new := [
-                one for one in self.project.sources() if self._written.get(one.path) is not one
-            ]:
+            files = self.project.sources()
+            if new := [file for file in files if self._written.get(file.path) is not file]:
                 self._written.update((file.path, file) for file in new)
                 self._emit(new, attempt, log.folder)
             if launch and launch.diff and not self._has_diff:
@@ -126,6 +130,12 @@ class Sources(Instrument):
             self._log = log.path
         finally:
             lock.release()
+
+    def _wait_for_launch(self) -> None:
+        """git is slower than the job's start, and the job may be killed before it next records."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the job's
+        if handed_over(wait=True) is not None and self._log == self.probe.log.path:
+            self._write(is_last=True)
 
     def _emit(self, new: list[SourceFile], attempt: int, folder: str) -> None:
         """A restart, or a rank after its driver, repeats only the names."""
@@ -139,9 +149,7 @@ class Sources(Instrument):
 
 
 def _stored(folder: str) -> set[str]:
-    with (
-        contextlib.suppress(OSError),
-        open(os.path.join(folder, _STORED), errors="replace") as file,
-    ):
+    path = os.path.join(folder, _STORED)
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
         return set(file.read().split())
     return set()

@@ -25,7 +25,7 @@ PYTHON = [
     'settings = {"api_key": "«hunter»", "lr": 0.1}',
     'API_KEYS = {"openai": "«one»", "cohere": "«two»"}',
     'api_keys = [\n    "«one»",  # old\n    "«two»",\n]',
-    'parser.add_argument(\n    "--hf-token",\n    type=str,\n    default="«hunter»",\n    help="Yours",\n)',
+    'parser.add_argument(\n    "--hf-token",\n    default="«hunter»",\n    help="Yours",\n)',
     'run(["upload", "--password", "«hunter»", "model.pt"])',
     'if password == "«hunter»": pass',
     'get(url, auth=("«me»", "«hunter»"))',
@@ -94,7 +94,7 @@ SHELL = [
     "curl -u me:«hunter» https://example.com",
     "docker login -u me -p «hunter» example.com",
     "pip install git+https://«me:hunter»@example.com/a.git",
-    'export HF_TOKEN=$(cat ~/.token) API_KEY="$MINE"\npython train.py --token "$HF_TOKEN" --key loss',
+    'export HF_TOKEN=$(cat ~/.token) API_KEY="$MINE"\npython a.py --token "$HF_TOKEN" --key loss',
     "python train.py --use_auth_token --lr 0.1 --eos_token '</s>'",
 ]
 OTHERS = [
@@ -104,6 +104,8 @@ OTHERS = [
     ("a.toml", '[secrets]\nopenai = "«one»"\n\n[model]\nname = "gpt2"'),
     ("a.ini", "[db]\npassword = «two words»\nport = 1"),
     ("Dockerfile", "ENV HF_TOKEN «hunter»\nARG API_KEY=«other»"),
+    ("args.txt", "--lr\n0.1\n--hf_token\n«hunter»\n--max_tokens\n512\n"),
+    ("a.sh", "python a.py --password \\\n  «hunter» --no-auth\necho done"),
     ("a.xml", "<password>«hunter»</password>"),
     ("a.cu", "auto token = next_token; float secret = noise[0];"),
 ]

@@ -1,6 +1,8 @@
 import json
 import platform
+import shutil
 import sys
+import textwrap
 
 import pytest
 
@@ -25,6 +27,7 @@ def test_a_job_records_its_own_files_as_they_were_and_its_own_packages(cli, data
         HF_TOKEN = "hunter-1"
         tracker.init()
         tracker.log({"a": 1})
+        tracker.finish()
         import app.late, app.my_secrets, os
         os.getenv("DEPTH"), os.getenv("MINE")
         os.kill(os.getpid(), 9)
@@ -81,7 +84,7 @@ def test_many_ranks_store_one_copy_and_torch_is_no_part_of_it(record, data, proj
 
 
 def test_each_trial_has_the_code_and_diff_and_so_has_each_restart(cli, data, project):
-    sweep = "import tracker\nfor n in 'ab':\n    with tracker.init(name=n) as run:\n        run.log({'a': 1})\n"
+    sweep = "import tracker\nfor n in 'ab':\n  with tracker.init(name=n) as run: run.log({'a': 1})"
     project.commit({"sweep.py": ""}).write({"sweep.py": sweep})
     cli("run", "--", sys.executable, "sweep.py")
     for trial in (setup(data, "a"), setup(data, "b")):
@@ -139,6 +142,23 @@ def test_files_over_the_limits_are_listed_and_the_script_is_kept(scripts, data, 
     scripts.python("import vast, " + ", ".join(name[:-3] for name in parts), LOGS)
     left_out = {path: one.note for path, one in setup(data).files.items() if one.text is None}
     assert left_out == {"vast.py": files.TOO_LARGE, "part8.py": files.NO_ROOM}
+
+
+def test_a_diff_that_git_is_slow_to_give_is_recorded_without_holding_the_job_up(cli, data, project):
+    script = """
+        import glob, os, time
+        open("logged", "w").close()
+        while not any('"type":"diff"' in open(log).read() for log in glob.glob("data/runs/*/*.jsonl")):
+            time.sleep(0.05)
+        os.kill(os.getpid(), 9)
+    """
+    project.commit({"train.py": ""}).write({"train.py": LOGS + textwrap.dedent(script)})
+    slow = f'#!/bin/sh\nuntil [ -e logged ]; do sleep 0.05; done\nexec {shutil.which("git")} "$@"\n'
+    project.write({"bin/git": slow})
+    (project.path / "bin/git").chmod(0o755)
+    path = f"{project.path}/bin:{cli.env['PATH']}"
+    cli("run", "--", sys.executable, "train.py", env={"PATH": path}, code=137)
+    assert list(setup(data).uncommitted) == ["train.py"]
 
 
 def test_it_can_be_turned_off(cli, data, project):
