@@ -36,6 +36,7 @@ class Sources(Instrument):
         self._is_wanted, self._has_init = True, False
         self._lock = threading.Lock()  # an import, in any thread, never waits for it
         self._log: str | None = None  # the one that has the following
+        self._drivers_place: tuple[str, int] | None = None  # its run's folder and its attempt
         self._written: dict[str, SourceFile] = {}
         self._has_diff = self._is_waiting = False
 
@@ -69,6 +70,7 @@ class Sources(Instrument):
 
     def on_run(self) -> None:
         self._launch, self._born, self._has_init = None, time.time(), False
+        self._drivers_place = None
         self.project.forget_logged()
 
     def on_exit(self) -> None:
@@ -80,6 +82,7 @@ class Sources(Instrument):
 
     def on_fork(self) -> None:
         self._lock, self._log, self._has_init = threading.Lock(), None, False
+        self._drivers_place = None
 
     def record(self, is_last: bool = False) -> None:
         """What this process's log lacks. Without a log, its trial is not known yet."""
@@ -115,9 +118,13 @@ class Sources(Instrument):
         if log.folder is None or not lock.acquire(timeout=_MAX_WAIT_S if is_last else 0):
             return
         try:
-            if self._log != log.path:
-                self._written, self._has_diff = {}, False
-            attempt = attempt_of_driver(log.folder, self._born) if log.rank is None else 0
+            if self._log != log.path or log.rank is None:
+                place = log.folder, attempt_of_driver(log.folder, self._born)
+                # A driver that has become rank 0 of the same attempt need repeat nothing.
+                if place != self._drivers_place:
+                    self._written, self._has_diff = {}, False
+                self._drivers_place = place if log.rank is None else None
+            attempt = self._drivers_place[1] if self._drivers_place else 0
             for file in launch.files if launch else ():
                 self.project.add_launched(file)
             files = self.project.sources()

@@ -148,7 +148,7 @@ def test_a_diff_that_git_is_slow_to_give_is_recorded_without_holding_the_job_up(
     script = """
         import glob, os, time
         open("logged", "w").close()
-        while not any('"type":"diff"' in open(log).read() for log in glob.glob("data/runs/*/*.jsonl")):
+        while not any('"diff"' in open(log).read() for log in glob.glob("data/runs/*/*.jsonl")):
             time.sleep(0.05)
         os.kill(os.getpid(), 9)
     """
