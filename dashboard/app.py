@@ -1,7 +1,5 @@
 """The dashboard's entry: `tracker dashboard`, or `streamlit run` on this file."""
 
-from pathlib import Path
-
 import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
@@ -31,7 +29,6 @@ def main() -> None:
     pages = [
         st.Page(f"screens/{p.path}.py", title=p.title, url_path=p.path, default=p is menu.HOME)
         for p in menu.PAGES
-        if Path(__file__).with_name("screens").joinpath(f"{p.path}.py").exists()
     ]
     page = st.navigation(pages, position="hidden")
     st.html(f"<style>{style.stylesheet()}{components.asset('frame.css')}</style>")

@@ -21,6 +21,7 @@ JOBS = (
     [*TRACKER, "demo", "drift"],
     [*TRACKER, "demo", "overflow-hang"],
 )
+_CARD = '[class*="st-key-card-"]'
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Shot:
     page: str
     params: dict[str, object]
     scheme: str
-    last: str = '[class*="st-key-card-"]'  # selects what the image ends with
+    last: str = _CARD  # selects what the image ends with
     width: int = 1200
 
 
@@ -37,7 +38,7 @@ SHOTS = {
     "drift": Shot("ranks", {"run": "drifting"}, "light"),
     "hang": Shot("hang", {"run": "overflow-hang"}, "dark", ".stack"),
     "model": Shot("model", {"run": "damaged"}, "dark"),
-    "groups": Shot("metrics", _SWEEP | {"find": "eval"}, "light", ".chart:has(.scatterlayer *)"),
+    "groups": Shot("metrics", _SWEEP | {"find": "eval"}, "light", f"{_CARD}:has(.scatterlayer *)"),
     "phone": Shot("run", {"run": "drifting"}, "dark", ".finding", width=390),
 }
 # No image names the machine that made it.

@@ -50,9 +50,12 @@ with selection.run_page() as page:
     findings = panels.findings_panel(run, linked=True)
     components.panel("findings", findings, panels.alerts_panel(run), panels.latest_panel(run))
     _charts(page)
-    metrics = tag("a", "All metrics of this run →", href=page_url("metrics", run=run.run_id))
+    onward = [
+        tag("a", "All metrics of this run →", href=page_url("metrics", run=run.run_id)),
+        tag("a", "Its code and packages →", href=page_url("changes", reference=run.run_id)),
+    ]
     saved = [list(row.values()) for row in checkpoints(page.store, run.run_id)]
     title = f"The latest {phrases.count(len(saved), 'checkpoint')}"
     listed = bool(saved) and folded(title, table(("step", "rank", "path", "bytes"), saved, ".wrap"))
     links = lineage_panel(lineage.of_run(page.store, run.run_id))
-    components.panel("about", tag("p", metrics), links, panels.about_panel(run), listed)
+    components.panel("about", tag("p.onward", onward), links, panels.about_panel(run), listed)
