@@ -12,7 +12,7 @@ from tracker.runners.probe.hooks import report_to as _report_to
 __version__ = "0.1.0"
 
 _NAMES = {
-    "tracker.api.alerts": ("AlertLevel",),
+    "tracker.runners.probe.instruments.script.alerts": ("AlertLevel",),
     "tracker.api.clips": ("Audio", "Video"),
     "tracker.api.config": ("Config",),
     "tracker.api.figures": ("Plotly",),

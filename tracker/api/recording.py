@@ -19,7 +19,7 @@ from tracker.runners.probe.instruments.script.metrics import Metrics
 from tracker.runners.probe.process_log import group_rank, launcher_rank, spawn_frame
 from tracker.runners.probe.trials.instrument import Trials
 
-Keys = Optional[Collection[str]]  # noqa: UP045 (Python 3.9)
+Keys = Optional[Collection[str]]
 T = TypeVar("T", bound=Instrument)
 
 # Held while a run is opened or finished, which threads may do at the same time.

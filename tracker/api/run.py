@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tracker.analysis.description import Description
-from tracker.api.alerts import AlertLimiter
 from tracker.api.code import finish_code, log_code
 from tracker.api.config import Config, Summary, default_settings
 from tracker.api.files import SavedFiles
@@ -18,11 +17,13 @@ from tracker.api.recording import Keys, Recording, lock, own_rank
 from tracker.api.restore import restore
 from tracker.api.resume import logged_before
 from tracker.api.run_media import holds_media, log_media
+from tracker.api.settings import tag_tuple
 from tracker.api.unsupported import ON_RUN, Unsupported, warn_unsupported
 from tracker.api.warning import warn_once
 from tracker.api.watch import unwatch, watch
 from tracker.errors import TrackerError
 from tracker.runners.probe.events import DefineMetricEvent, UpdateEvent
+from tracker.runners.probe.instruments.script.alerts import AlertLimiter
 from tracker.runners.probe.instruments.script.definitions import define_chart
 from tracker.runners.probe.instruments.script.loggers import StepCounter
 from tracker.runners.probe.instruments.script.summary import statistics_in
@@ -317,8 +318,3 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name} ({self.id})>"
-
-
-def tag_tuple(tags: Any) -> tuple[str, ...]:
-    many = isinstance(tags, Iterable) and not isinstance(tags, str)
-    return () if tags is None else tuple(dict.fromkeys(map(str, tags if many else [tags])))

@@ -23,16 +23,14 @@ from tracker.api.opening import (
 )
 from tracker.api.recording import Keys, Recording, SideRecording, enclosing_run, lock, main_probe
 from tracker.api.restore import restore as restore_file
-from tracker.api.run import Run, tag_tuple
-from tracker.api.settings import setting
+from tracker.api.run import Run
+from tracker.api.settings import described, reinit_mode, setting
 from tracker.api.unsupported import warn_unsupported
 from tracker.api.warning import warn_once
 from tracker.errors import UsageError
 from tracker.runners.probe.attempts import is_alive
-from tracker.runners.probe.events import UpdateEvent
 
 _RESUME_MODES = ("allow", "must", "never", "auto")
-_REINIT_MODES = ("default", "return_previous", "finish_previous", "create_new")
 # Options of W&B's `init` that concern its server and its own files.
 _IGNORED_OPTIONS = {"settings", "anonymous", "save_code", "sync_tensorboard", "tensorboard"}
 
@@ -75,7 +73,7 @@ def init(
     for option in sorted(options.keys() - _IGNORED_OPTIONS):
         if options[option]:
             warn_unsupported(f"init({option}=...)")
-    reinit = _reinit_mode(setting("reinit", reinit, options.get("settings")))
+    reinit = reinit_mode(setting("reinit", reinit, options.get("settings")))
     is_disabled = setting("mode", mode, options.get("settings")) == "disabled"
     is_apart = reinit == "create_new"
     if isinstance(resume, str) and resume not in _RESUME_MODES:
@@ -93,7 +91,7 @@ def init(
         if run_id is not None and any(stored_id(one.id) == run_id for one in _declared_here()):
             raise UsageError(f"the run with the id {id!r} is open already.")
         _take_assigned_config()
-        given = _given(name, project, group, notes, tags)
+        given = described(name, project, group, notes, tags)
         given.config = {
             key: value
             for key, value in (_early_config | settings_in(config)).items()
@@ -116,32 +114,6 @@ def init(
         new.entity, _open[new] = entity, os.getpid()
         run = run if is_apart else new
         return new
-
-
-def _reinit_mode(given: object) -> str:
-    if given in (None, "default"):
-        return "finish_previous" if "ipykernel" in sys.modules else "default"
-    if not isinstance(given, str):
-        return "finish_previous" if given else "return_previous"
-    if given not in _REINIT_MODES:
-        raise UsageError(f"reinit={given!r} is none of {', '.join(_REINIT_MODES)}.")
-    return given
-
-
-def _given(name: Any, project: Any, group: Any, notes: Any, tags: Any) -> UpdateEvent:
-    if tags is None:
-        tags = filter(None, map(str.strip, os.environ.get("WANDB_TAGS", "").split(",")))
-    return UpdateEvent(
-        name=_text(name, "WANDB_NAME"),
-        project=_text(project, "WANDB_PROJECT"),
-        group=_text(group, "WANDB_RUN_GROUP"),
-        notes=_text(notes, "WANDB_NOTES"),
-        add_tags=tag_tuple(tags),
-    )
-
-
-def _text(given: object, variable: str) -> str | None:
-    return os.environ.get(variable) or None if given in (None, "") else str(given)
 
 
 def _take_assigned_config() -> None:
@@ -284,5 +256,5 @@ def init_for_logger(options: dict[str, Any]) -> Run:
             return run or init(reinit="return_previous")
         # No `init`, which would keep the trials of a sweep in one run.
         run = run or _add(open_run(None, None, None, declares=False, beside=False))
-        run.declare(_given(None, None, None, None, None), run.job_type, None, None)
+        run.declare(described(None, None, None, None, None), run.job_type, None, None)
         return run

@@ -9,7 +9,7 @@ from tests.support.command_line import torchrun
 from tests.support.scripts import TRAINING, warnings
 from tests.support.wandb_client import QUIET, offline_environment
 from tracker.monitor import Monitor
-from tracker.runners.probe.events import ExceptionEvent, MetricsEvent, StepEvent
+from tracker.runners.probe.events import AlertEvent, ExceptionEvent, MetricsEvent, StepEvent
 
 TWO = """
 import os, sys, tracker
@@ -104,7 +104,9 @@ def test_a_failure_ends_the_runs_that_are_open_and_no_other(start):
 
 
 def test_a_kill_loses_no_value_of_either(start):
-    runs = start(TWO, "a.log({'x': 1}); b.log({'x': 2}); os.kill(os.getpid(), 9)", code=-signal.SIGKILL)
+    runs = start(
+        TWO, "a.log({'x': 1}); b.log({'x': 2}); os.kill(os.getpid(), 9)", code=-signal.SIGKILL
+    )
     assert (runs["a"].metrics, runs["b"].metrics) == ([(0, {"x": 1})], [(0, {"x": 2})])
     assert statuses(runs)["b"] == statuses(runs)["a"] != "finished"
 
@@ -169,11 +171,13 @@ def test_the_open_runs_of_the_real_client_stay_apart(cli, scripts, tmp_path):
         b = wandb.init(name="b", mode="offline", settings=quiet, reinit="create_new")
         wandb.log({"x": 1}), b.log({"x": 2})
         b.config.depth, b.summary["best"] = 3, 4
+        wandb.alert("High", "It is.", wandb.AlertLevel.WARN)
         a.finish(), b.log({"x": 5}), b.finish()
     """
     with offline_environment(tmp_path) as env:
         cli("run", "--", sys.executable, scripts.write(QUIET, source), env=env)
     a, b = scripts.runs
+    assert [(e.title, e.severity, e.step) for e in a.events(AlertEvent)] == [("High", "warning", 0)]
     assert (a.metrics, b.metrics) == ([(0, {"x": 1})], [(0, {"x": 2}), (1, {"x": 5})])
     assert (a.description.config, a.description.summary) == ({}, {"x": 1})
     assert (b.description.config, b.description.summary) == ({"depth": 3}, {"x": 5, "best": 4})

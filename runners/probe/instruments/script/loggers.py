@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable
 
@@ -9,6 +10,7 @@ from ...core import Instrument, Probe
 from ...events import RunEvent, UpdateEvent
 from ...trials.instrument import Trials
 from ...trials.side_runs import SideRun
+from .alerts import AlertLimiter
 from .definitions import define_chart
 from .description import DescriptionWriter
 from .metrics import Metrics
@@ -80,7 +82,8 @@ class _ClientRun:
         self.run, self.probe = run, probe
         self.metrics, self.writer = probe.instrument(Metrics), probe.instrument(DescriptionWriter)
         self.counter = StepCounter((run.resumed and whole_number(run.step)) or 0)
-        self.media = WandbMedia(self.metrics)
+        self.media, self.alerts = WandbMedia(self.metrics), AlertLimiter()
+        self.last_step: int | None = None
 
 
 class WandbHook(_LoggerHook):
@@ -112,8 +115,9 @@ class WandbHook(_LoggerHook):
         # On the run itself: a disabled one has a `log` of its own.
         self.after(run, "log", functools.partial(self._logged, own))
         self.after(run, "define_metric", functools.partial(self._defined, own))
+        self.after(run, "alert", functools.partial(self._alerted, own))
         if wandb.run is run:
-            wandb.log, wandb.define_metric = run.log, run.define_metric
+            wandb.log, wandb.define_metric, wandb.alert = run.log, run.define_metric, run.alert
         own.writer.on_init(options.get("config_include_keys"), options.get("config_exclude_keys"))
         job_type = {"job_type": options["job_type"]} if options.get("job_type") else {}
         update = UpdateEvent(
@@ -143,8 +147,17 @@ class WandbHook(_LoggerHook):
         self, own: _ClientRun, _: None, data: Any, step: Any = None, commit: Any = None,
         *more: Any, **options: Any,
     ) -> None:  # fmt: skip
-        step = own.counter.advance(whole_number(step), commit)
+        step = own.last_step = own.counter.advance(whole_number(step), commit)
         own.media.record(own.metrics.record(data, step, self.name), step)
+
+    def _alerted(
+        self, own: _ClientRun, _: None, title: Any, text: Any, level: Any = None,
+        wait_duration: Any = None,
+    ) -> None:  # fmt: skip
+        with contextlib.suppress(TypeError, ValueError):  # a disabled run takes any arguments
+            if event := own.alerts.event(title, text, level, wait_duration):
+                event.step = own.last_step
+                own.metrics.emit(event)
 
     def _finished(
         self, own: _ClientRun, _: None, exit_code: Any = None, *more: Any, **options: Any

@@ -8,8 +8,8 @@ from datetime import timedelta
 from enum import Enum
 from typing import Any
 
-from tracker.runners.probe.events import AlertEvent
-from tracker.runners.probe.masking import mask_printed
+from ...events import AlertEvent
+from ...masking import mask_printed
 
 _SEVERITIES = {"INFO": "info", "WARN": "warning", "WARNING": "warning", "ERROR": "error"}
 _WAIT_S = 60.0
