@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
@@ -21,6 +22,7 @@ from tracker.runners.probe.trials.instrument import Trials
 
 Keys = Optional[Collection[str]]
 T = TypeVar("T", bound=Instrument)
+_STALLED_S = 3.0
 
 # Held while a run is opened or finished, which threads may do at the same time.
 lock = threading.RLock()
@@ -98,6 +100,21 @@ class Recording:
         """The folder for the script's own files."""
         shared = variables.UNSUPERVISED in os.environ and os.environ.get(variables.SHARED_FOLDER)
         return RunFolder(Path(shared or self.folder)).files
+
+    def files_answer(self) -> bool:
+        """Where the logs go to a spool, `files` is on a network that may stall, with no error."""
+        if self.folder in (files := self.files).parents:
+            return True
+
+        def ask() -> None:
+            with contextlib.suppress(OSError):
+                os.statvfs(files)
+
+        asking = threading.Thread(target=ask, name="tracker-files", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+            asking.start()
+            asking.join(_STALLED_S)
+        return not asking.is_alive()
 
     def begin(self, name: str) -> None:
         """Write the `run` event of a run that `init` starts."""
