@@ -89,12 +89,15 @@ class SavedFiles:
             return
         self._closed.set()
         own = self._recording.files
-        for path in _files_under(own):
+        if not (answers := self._recording.files_answer()):
+            warn_once("stalled", f"{own} does not answer. Its files stay there, with no copy.")
+        for path in _files_under(own) if answers else ():
             if (name := path.relative_to(own).as_posix()) not in self._files:
                 self._track(name, path, "end")
         with self._copying:
             for name, saved in list(self._files.items()):
-                is_own = own in saved.source.parents
+                if (is_own := own in saved.source.parents) and not answers:
+                    continue
                 if saved.is_due or ((saved.policy != "now" or is_own) and _has_changed(saved)):
                     self._copy(name, saved)
                 if saved.is_due:
