@@ -13,47 +13,51 @@ def _norm(codes: str) -> str:
         THEN 'NaN'::DOUBLE ELSE pow(2, ({codes}[place]::DOUBLE - {ONE}) / {PER_DOUBLING}) END"""
 
 
-def _whole(norm: str) -> str:
+def _by_shard(which: str) -> str:
+    """A row for each step and shard of the parameters that `which` picks from `wholes`.
+
+    Steps are chosen before their lists are taken apart, and each value is picked from its list
+    before the last join, which would copy the list.
+    """
+    shards = f"""(SELECT *, len(ranks) AS holders, len(updating_ranks) AS updaters,
+        unnest(updating_ranks) AS rank FROM internal.all_wholes WHERE {which})"""
+    return f"""SELECT {_KEYS}, stage, note, holders, updaters, gradient, change, prior,
+        if(holds, weight, NULL) AS weight, update_error AS error, after_clipping AS clipped
+    FROM (
+        SELECT run_id, attempt, rank, step, job_step, model, parameter, update_error,
+            after_clipping, norms[place]::DOUBLE AS weight, {_norm("grad_norms")} AS gradient,
+            {_norm("update_norms")} AS change, {_norm("weight_norms")} AS prior
+        FROM (
+            SELECT run_id, attempt, rank, step, job_step, coalesce(c.names, n.names) AS names,
+                norms, grad_norms, update_norms, weight_norms, update_error, after_clipping
+            FROM (
+                SELECT run_id, attempt, rank, step, {JOB_STEP.expression} AS job_step, list
+                FROM internal.all_steps SEMI JOIN {shards} USING (run_id, attempt, rank) {_STARTS}
+            ) LEFT JOIN internal.all_checksum_lists AS c USING (run_id, step, list)
+            LEFT JOIN internal.all_norm_lists AS n USING (run_id, attempt, rank, step)
+        ) JOIN (
+            SELECT run_id, names, model, parameter, position + 1 AS place
+            FROM internal.all_parameters
+        ) USING (run_id, names)
+    ) JOIN (
+        SELECT *, if(holders = updaters, true, list_contains(ranks, rank)) AS holds FROM {shards}
+    ) USING (run_id, attempt, rank, model, parameter)"""
+
+
+def _whole(norm: str, shards: str = "updaters") -> str:
     """Null until every shard has been reported."""
-    is_complete = f"count({norm}) = max(shards) FILTER ({norm} NOT NULL)"
-    return f"if({is_complete}, sqrt(sum({norm} * {norm})), NULL)"
+    return f"if(count({norm}) = max({shards}), sqrt(sum({norm} * {norm})), NULL) AS {norm}"
 
 
-def _shards(ranks: str) -> str:
-    return f"""(SELECT run_id, attempt, model, parameter, stage, position, note,
-        len({ranks}) AS shards, unnest({ranks}) AS rank FROM internal.all_wholes)"""
-
-
-# Steps are chosen before their lists are taken apart, and each value is picked from its list before
-# the later joins, which would copy the list.
-_PLACES = """(SELECT run_id, names, model, parameter, position + 1 AS place
-    FROM internal.all_parameters)"""
-_STEPS = "run_id, attempt, rank, step"
-_KEYS = "run_id, attempt, step, job_step, model, parameter, stage, position, note"
-_WEIGHTS = f"""SELECT {_KEYS}, shards, weight FROM (
-    SELECT {_STEPS}, job_step, model, parameter, norms[place]::DOUBLE AS weight FROM (
-        SELECT {_STEPS}, job_step, names, norms FROM internal.all_checksum_lists JOIN (
-            SELECT {_STEPS}, {JOB_STEP.expression} AS job_step, list
-            FROM internal.all_steps {_STARTS}
-            SEMI JOIN (SELECT run_id, attempt, unnest(ranks) AS rank FROM internal.all_wholes)
-            USING (run_id, attempt, rank)
-        ) USING (run_id, step, list)
-    ) JOIN {_PLACES} USING (run_id, names)
-) JOIN {_shards("ranks")} USING (run_id, attempt, rank, model, parameter)"""
-_CHANGES = f"""SELECT {_KEYS}, shards, gradient, change, prior, update_error, after_clipping FROM (
-    SELECT {_STEPS}, job_step, model, parameter, update_error, after_clipping,
-        {_norm("grad_norms")} AS gradient, {_norm("update_norms")} AS change,
-        {_norm("weight_norms")} AS prior
-    FROM (SELECT *, {JOB_STEP.expression} AS job_step FROM internal.all_norm_lists {_STARTS})
-    JOIN {_PLACES} USING (run_id, names)
-) JOIN {_shards("updating_ranks")} USING (run_id, attempt, rank, model, parameter)"""
-
+_KEYS = "run_id, attempt, step, job_step, model, parameter, position"
+# Grouping is most of the cost, and a parameter in one piece needs none.
 NORMS_SOURCE = f"""(
-    SELECT {_KEYS}, {_whole("weight")} AS weight_norm, {_whole("gradient")} AS grad_norm,
-        {_whole("change")} AS update_norm, {_whole("prior")} AS prior,
-        max(update_error) AS error, bool_or(after_clipping) AS clipped
-    FROM ({_WEIGHTS} UNION ALL BY NAME {_CHANGES}) GROUP BY {_KEYS}
-) WHERE coalesce(weight_norm, grad_norm, update_norm) IS NOT NULL"""
+    {_by_shard("len(updating_ranks) = 1")} UNION ALL BY NAME
+    SELECT {_KEYS}, any_value(stage) AS stage, any_value(note) AS note,
+        {_whole("weight", "holders")}, {_whole("gradient")}, {_whole("change")}, {_whole("prior")},
+        max(error) AS error, bool_or(clipped) AS clipped
+    FROM ({_by_shard("len(updating_ranks) > 1")}) GROUP BY {_KEYS}
+) WHERE coalesce(weight, gradient, change) IS NOT NULL"""
 NORMS_COLUMNS = (
     RUN,
     ATTEMPT,
@@ -61,32 +65,42 @@ NORMS_COLUMNS = (
     _JOB_STEP,
     MODEL,
     PARAMETER,
-    Column("weight_norm", "DOUBLE", "The L2 norm of its weights after the step."),
-    Column("grad_norm", "DOUBLE", "Of its gradient, unscaled and before clipping; null if none."),
-    Column("update_norm", "DOUBLE", "Of the step's change to its weights; at some steps only."),
+    Column("weight_norm", "DOUBLE", "The L2 norm of its weights after the step.", "weight"),
+    Column(
+        "grad_norm",
+        "DOUBLE",
+        "Of its gradient, unscaled and before clipping; null if none.",
+        "gradient",
+    ),
+    Column(
+        "update_norm",
+        "DOUBLE",
+        "Of the step's change to its weights; at some steps only.",
+        "change",
+    ),
     Column(
         "update_ratio",
         "DOUBLE",
         "`update_norm` over the weights' norm before the step; null where that was 0.",
-        "update_norm / nullif(prior, 0)",
+        "change / nullif(prior, 0)",
     ),
     Column(
         "is_estimate",
         "BOOLEAN",
         "Whether `update_norm` and `update_ratio` are estimates.",
-        "if(update_norm IS NULL, NULL, update_norm > 0 AND coalesce(error, 0) > 0)",
+        "if(change IS NULL, NULL, change > 0 AND coalesce(error, 0) > 0)",
     ),
     Column(
         "update_error",
         "DOUBLE",
         "A bound on their relative error, which 999 in 1,000 estimates keep.",
-        "CASE WHEN update_norm = 0 THEN 0 WHEN update_norm > 0 THEN coalesce(error, 0) END::DOUBLE",
+        "CASE WHEN change = 0 THEN 0 WHEN change > 0 THEN coalesce(error, 0) END::DOUBLE",
     ),
     Column(
         "after_clipping",
         "BOOLEAN",
         "Whether a framework had clipped the gradient before it could be read.",
-        "if(grad_norm IS NULL, NULL, coalesce(clipped, false))",
+        "if(gradient IS NULL, NULL, coalesce(clipped, false))",
     ),
     Column("stage", "INTEGER", "Its pipeline stage, only where several stages use its name."),
     Column("position", "INTEGER", "Orders the run's parameters as the model does."),

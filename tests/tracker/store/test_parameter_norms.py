@@ -1,11 +1,13 @@
 """Whole parameters' norms and a job's samples, against the tensors of a plain model."""
 
 import math
+import re
 from array import array
 
 import numpy as np
 import pytest
 
+from tests.support.command_line import ROOT
 from tests.support.history import synced
 from tests.support.writing import WrittenRun
 from tests.tracker.store.jobs import strategies
@@ -14,6 +16,7 @@ from tracker.runners.probe.log import pack
 from tracker.runners.probe.norm_codes import pack_norms
 from tracker.store import layer_norms, layer_reader
 from tracker.store.layer_reader import Measure, key_of
+from tracker.store.schema import NORM_ARRAYS
 from tracker.store.series import Scope
 
 STAGED = {
@@ -135,3 +138,12 @@ def test_steps_that_were_trained_again_are_the_later_attempts(data, store):
     assert drawn(store, run, attempt=0).high[0, 1:].tolist() == [1] * 6
     query = "SELECT attempt, step FROM parameter_norms WHERE job_step = 6 AND grad_norm > 0"
     assert sorted(store.ask(query).rows) == [(0, 6), (1, 2)]
+
+
+def test_the_queries_of_the_manual_have_answers(data, store):
+    norms = dict.fromkeys(NORM_ARRAYS, pack_norms([1.0, 2.0, 4.0]))
+    WrittenRun(data).step(3, phases=[1] * 6, sample_count=4, update_error=0.09, **norms).end()
+    page = (ROOT / "docs/model.md").read_text(encoding="utf-8")
+    answers = [synced(store).ask(sql).rows for sql in re.findall(r"```sql\n(.*?)```", page, re.S)]
+    assert [len(rows) for rows in answers] == [3, 2, 1]
+    assert all(None not in row for rows in answers for row in rows)
