@@ -165,7 +165,8 @@ def test_every_value_that_an_event_gives_has_a_column(data, store, monkeypatch):
     run.ranks[0].write(RenamedEvent(path="/out/last.pt", step=1, to="/out/best.pt"))
     synced(store)
     declared = {(table.name, column) for table in schema.EVENT_TABLES for column in table.types}
-    assert given - declared == {("collectives", "time"), ("parameter_tables", "time")}
+    timeless = ("collectives", "parameter_tables", "phases", "norm_lists")
+    assert given - declared == {(table, "time") for table in timeless}
     assert {table for table, _ in given} == {table.name for table in schema.EVENT_TABLES}
 
 
