@@ -31,7 +31,12 @@ def test_a_run_records_its_code_and_commit_and_no_secret(cli, data, tmp_path):
     assert (described.name, described.project, described.tags) == ("job", "p", ["a", "b"])
     assert described.command == [*job, "--api-key", "***"]
     assert described.settings == RunSettings(
-        hang_timeout=900, on_hang="report", silence=["straggler"], copies=["*.norm.*"], shards=[]
+        hang_timeout=900,
+        on_hang="report",
+        silence=["straggler"],
+        copies=["*.norm.*"],
+        shards=[],
+        alerts=[],
     )
     assert (facts["git_commit"], facts["git_dirty"]) == (git("rev-parse", "HEAD").strip(), False)
     assert facts["code"]["job.py"] == hashlib.sha256((tmp_path / "job.py").read_bytes()).hexdigest()
