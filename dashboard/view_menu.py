@@ -45,7 +45,7 @@ def _link(view: View, known: set[str]) -> Markup:
         page.title,
         gone > 0 and f", {gone:,} of its {phrases.count(len(runs), 'run')} deleted",
     ]
-    return tag("p", tag("a", view.name, href=target), " ", tag("span.muted", about))
+    return tag("p", tag("a", view.name, href=target), tag("span.muted", " · ", about))
 
 
 def _save_form(saved: SavedViews, page: str, names: list[str]) -> None:

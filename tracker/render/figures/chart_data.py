@@ -1,11 +1,12 @@
 """The table behind a chart, as a CSV file."""
 
+import base64
 import html
 import io
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from tracker.store.series import Series
 
 MAX_POINTS = 5_000_000
 _MAX_FILE_NAME = 60
+_BLANK = repeat(None)
 _FETCH = "_fetch_table"  # a Plotly figure takes attributes that start with `_`
 
 Table = Sequence[tuple[str, pd.Series]]  # its columns, whose titles may repeat
@@ -85,7 +87,7 @@ def csv_of(figure: go.Figure) -> bytes:
     """With the mark that tells a spreadsheet that it is UTF-8."""
     text = io.StringIO()
     if not is_complete(figure):
-        write_csv(("line", "x", "y", "z"), _drawn(figure), text)
+        write_csv(("line", "x", "y", "z", "text"), _drawn(figure), text)
         return text.getvalue().encode("utf-8-sig")
     titles, columns = zip(*getattr(figure, _FETCH)(), strict=True)
     write_csv([phrases.printable(title) for title in titles], (), text, ending="\n")
@@ -117,30 +119,36 @@ def _drawn(figure: go.Figure) -> Iterator[list[Any]]:
     """The points of lines and bars, and the cells of maps, under the labels of the axes."""
     across, up = (_labeller(axis) for axis in (figure.layout.xaxis, figure.layout.yaxis))
     for trace in figure.data:
-        fields = trace.to_plotly_json()
-        name = html.unescape(fields.get("name") or "")
-        xs, ys, zs = (_listed(trace[key]) if key in fields else [] for key in "xyz")
+        name = html.unescape(trace.name or "")
+        xs, ys = _listed(trace, "x", "labels"), _listed(trace, "y", "values")
+        zs, texts = _listed(trace, "z"), _listed(trace, "text")
         if zs and isinstance(zs[0], list):
-            for y, row in zip(ys or range(len(zs)), zs, strict=False):
-                cells = zip(xs or range(len(row)), row, strict=False)
-                yield from ([name, across(x), up(y), z] for x, z in cells)
-        else:
-            found = zip(
-                xs or range(len(ys)), ys or [None] * len(xs), zs or repeat(None), strict=False
-            )
-            yield from ([name, across(x), up(y), z] for x, y, z in found if x is not None)
+            said = texts if texts and isinstance(texts[0], list) else repeat(_BLANK)
+            for y, row, own in zip(ys or count(), zs, said, strict=False):
+                cells = zip(xs or count(), row, own, strict=False)
+                yield from ([name, across(x), up(y), z, _shown(text)] for x, z, text in cells)
+        elif xs or ys:
+            found = zip(xs or count(), ys or _BLANK, zs or _BLANK, texts or _BLANK, strict=False)
+            for x, y, z, text in found:
+                if x is not None:
+                    yield [name, across(x), up(y), z, _shown(text)]
 
 
-def _listed(values: Any) -> list[Any]:
-    return list(np.asarray(values, dtype=object).tolist())
+def _listed(trace: Any, *names: str) -> list[Any]:
+    """The first of these arrays that the trace has."""
+    values = next((trace[name] for name in names if name in trace), None)
+    if isinstance(values, dict):  # as a logged figure holds an array of numbers
+        shape = [int(size) for size in str(values.get("shape", -1)).split(",")]
+        values = np.frombuffer(base64.b64decode(values["bdata"]), values["dtype"]).reshape(shape)
+    listed = np.asarray(values, dtype=object).tolist()
+    return listed if isinstance(listed, list) else []
 
 
 def _labeller(axis: Any) -> Callable[[Any], Any]:
-    given = axis.tickvals is not None and axis.ticktext is not None
-    labels = dict(zip(axis.tickvals, axis.ticktext, strict=False)) if given else {}
+    labels = dict(zip(_listed(axis, "tickvals"), _listed(axis, "ticktext"), strict=False))
+    return lambda value: _shown(labels.get(value, value))
 
-    def label(value: Any) -> Any:
-        shown = labels.get(value, value)
-        return html.unescape(shown) if isinstance(shown, str) else shown
 
-    return label
+def _shown(value: Any) -> Any:
+    """Plotly reads text as HTML."""
+    return html.unescape(value.replace("<br>", " ")) if isinstance(value, str) else value

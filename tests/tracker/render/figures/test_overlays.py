@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 import re
 import statistics
@@ -306,8 +307,11 @@ def test_any_other_chart_gives_what_it_draws_under_its_labels():
     bars = go.Figure(go.Bar(x=[0], y=[0.5], name=style.plain("=a<b")))
     bars.update_xaxes(**style.ticks(["-1+1"]))
     assert downloaded(bars, "line", "x", "y") == [("'=a<b", "'-1+1", "0.5")]
-    cells = go.Figure(go.Heatmap(x=np.array([5, 6]), z=np.array([[1.0, 2.0]])))
-    assert downloaded(cells, "x", "y", "z") == [("5", "0", "1.0"), ("6", "0", "2.0")]
+    cells = go.Figure(go.Heatmap(x=np.array([5, 6]), z=np.array([[1.5, 2.5]]), text=[["a", "b"]]))
+    for figure in (cells, go.Figure(json.loads(cells.to_json()))):  # the second has packed arrays
+        found = downloaded(figure, "x", "y", "z", "text")
+        assert found == [("5", "0", "1.5", "a"), ("6", "0", "2.5", "b")]
+    assert downloaded(go.Figure(go.Pie(labels=["a"], values=[3])), "x", "y") == [("a", "3")]
 
 
 @pytest.mark.parametrize("spread", [None, "std"])
