@@ -240,6 +240,7 @@ def _removed(value: Any, stored: Any) -> Iterator[str]:
         for kept in [*filter(None, between), None]:
             secret, _, rest = rest.partition(kept) if kept else (rest, "", "")
             yield secret.strip("\"'")
+            yield from (url for url in secret.split() if "://" in url)  # one of several
             if f"://{secret}@" in value:  # the password may be printed without its user
                 yield secret.partition(":")[2]
 

@@ -15,6 +15,7 @@ from typing import Any
 class _Name(enum.IntEnum):
     """By how much it takes for a value under such a name to count as a secret."""
 
+    ADDRESS = -1  # `notify`: only a URL, which lets anyone post
     ORDINARY = 0
     RELATED = 1  # `label_key`, `token_mixer`: only a value that a generator has made
     KEY = 2  # `key`, `foo_key`: also one with letters and several digits
@@ -27,7 +28,7 @@ class _Name(enum.IntEnum):
 # Each name that may hold a secret has one of these in it.
 STEMS = (
     *("token", "key", "pass", "pw", "pat", "secret", "cred", "auth", "webhook", "dsn", "cookie"),
-    "sas",
+    *("sas", "notify"),
 )
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -98,6 +99,8 @@ def is_secret(name: str, value: Any, printed: bool = False) -> bool:
     text = str(value).strip()
     if text.lower() in _NOTHING or _PLACEHOLDER.fullmatch(text):
         return False
+    if kind is _Name.ADDRESS:
+        return "://" in text
     if _NUMBER.fullmatch(text):
         if kind is _Name.PASSWORD:
             return text.isdigit() and (len(text) > 3 or not printed)
@@ -133,8 +136,10 @@ def _kind(name: str) -> _Name:
     for word in map(str.lower, _WORDS.findall(name)):
         joined = _RUN_TOGETHER.fullmatch(word)
         words += joined.groups() if joined else [word]
-    if words[-2:] == ["webhook", "url"]:
+    if words[-2:] in (["webhook", "url"], ["notify", "url"]):
         words.pop()
+    if words[-1:] == ["notify"]:
+        return _Name.ADDRESS
     if not words or words[-1] in _ABOUT:
         return _Name.ORDINARY
     pairs = zip(["", *words], words, [*words[1:], ""])
