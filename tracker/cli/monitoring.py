@@ -21,12 +21,16 @@ def notify(urls: tuple[str, ...]) -> None:
     test = Message(
         "A test from tracker", "Findings, alerts and ends of runs will come here.", "info"
     )
-    for name, send in [destination(url, retries=0) for url in urls]:
+    failures = []
+    for place, (name, send) in enumerate([destination(url, retries=0) for url in urls], 1):
+        name += f" (URL {place})" * (len(urls) > 1)
         try:
             send(test)
+            click.echo(f"Sent to {name}.")
         except TrackerError as error:
-            raise TrackerError(f"sending to {name} failed: {error}") from None
-        click.echo(f"Sent to {name}.")
+            failures.append(f"sending to {name} failed: {error}")
+    if failures:
+        raise TrackerError("\n".join(failures))
 
 
 @click.command()

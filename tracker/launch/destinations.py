@@ -1,6 +1,7 @@
 """Delivers a message to a chat, a mailbox or a web server. No error quotes the URL, a secret."""
 
 import html
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ def destination(url: str, retries: int = _RETRIES) -> tuple[str, Send]:
         app_url="",
         image_url_mask="",  # or each reader's client would fetch an icon from the web
         image_url_logo="",
+        http_redirects=False,  # most turn a post into a GET, whose success would hide the loss
         default_service_retry=retries,
         default_service_wait=_RETRY_PAUSE_S,
     )
@@ -78,15 +80,23 @@ def _notify(service: apprise.NotifyBase, message: Message) -> None:
         raise TrackerError(next(reasons, "it gave no reason."))
 
 
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Servers also give fractions of a second, for which urllib3 would give up."""
+        if re.fullmatch(r"\d+\.\d+", retry_after):
+            retry_after = str(math.ceil(float(retry_after)))
+        return super().parse_retry_after(retry_after)
+
+
 def _post(url: str, message: Message, retries: int) -> None:
     """As JSON, of which Slack's likes show `text`."""
     text = f"{message.title}\n{message.text}"[:_MAX_CHARACTERS]
     # Unescaped, a run named `<!channel>` would call everyone.
     payload = {"text": html.escape(text, quote=False), "mrkdwn": False, **message.fields}
-    retry = urllib3.Retry(
+    retry = _Retry(
         retries,
-        connect=0,
         read=False,
+        other=0,
         allowed_methods=None,
         status_forcelist=_BUSY,
         backoff_factor=0.25,
@@ -98,9 +108,12 @@ def _post(url: str, message: Message, retries: int) -> None:
             session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
         try:
             answer = session.post(url, json=payload, timeout=_TIMEOUT_S)
-        except requests.RequestException as error:
+        except (requests.RequestException, ValueError) as error:
             raise TrackerError(
                 f"the server could not be reached ({type(error).__name__})."
             ) from None
     if not answer.ok:
         raise TrackerError(f"the server answered {answer.status_code}.")
+    if answer.request.method != "POST":
+        status = answer.history[-1].status_code
+        raise TrackerError(f"the server redirected the post ({status}), and may not have taken it.")

@@ -44,6 +44,7 @@ class Outbox:
         self.name, self._send = destination(url)
         self.topics = topics
         self.waiting: queue.Queue[Message] = queue.Queue()
+        self.failures = 0  # only the first is reported at once
         self._task = Task(f"sending to {self.name}", warn)
         self._task.start(self._send_next, every=0.01)
 
@@ -57,6 +58,7 @@ class Outbox:
             except queue.Empty:
                 return
             self._task.run(partial(self._send, message))
+            self.failures += self._task.is_failing
             self.waiting.task_done()
 
 
@@ -119,6 +121,8 @@ class Notifier:
             while (left := outbox.waiting.unfinished_tasks) and time.monotonic() < deadline:
                 time.sleep(0.02)
             outbox.close()
+            if outbox.failures > 1:
+                self._warn(f"sending to {outbox.name} failed for {outbox.failures} messages.")
             if left:
                 lost = phrases.count(left, "message")
                 self._warn(f"{outbox.name} did not take {lost} within {_WAIT_S:.0f} s of the end.")
@@ -153,7 +157,10 @@ def _of_alerts(run: Assessment, alerts: list[Alert]) -> Iterator[Message]:
     if len(alerts) > _MAX_WAITING_ALERTS:
         worst = next(level for level in Severity if any(a.severity is level for a in alerts))
         facts = list(map(vars, alerts))
-        yield _message(run, f": {len(alerts)} alerts", "\n".join(texts), worst, alerts=facts)
+        head = f": {'the latest ' * (len(alerts) == MAX_ALERTS)}{len(alerts)} alerts"
+        # A service cuts a long message, so the gravest come first.
+        ranked = sorted(zip(alerts, texts, strict=True), key=lambda one: one[0].severity != worst)
+        yield _message(run, head, "\n".join(text for _, text in ranked), worst, alerts=facts)
         return
     for alert, whole in zip(alerts, texts, strict=True):
         head, _, text = whole.partition("\n")

@@ -23,6 +23,7 @@ from tests.support.supervised import Supervised, eventually, python_job
 from tracker.errors import TrackerError
 from tracker.launch import destinations
 from tracker.launch.destinations import Message, destination
+from tracker.launch.notifications import TOPICS, Notifier, Outbox
 
 SLACK = "https://hooks.slack.com/services/T0000AAAA/B0000BBBB/cccccccccccccccccccccccc"
 DISCORD = "https://discord.com/api/webhooks/123456789012345678/" + "d" * 64
@@ -40,6 +41,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.statuses, self.posts = f"http://127.0.0.1:{self.server_port}/hook", [], []
+        self.headers = {}
 
     def texts(self):
         return [post["text"] for post in self.posts]
@@ -51,9 +53,15 @@ class Handler(BaseHTTPRequestHandler):
         status = self.server.statuses.pop(0) if self.server.statuses else 200
         self.server.posts += [post] * (status == 200)
         self.send_response(status)
+        for name, value in self.server.headers.items():
+            self.send_header(name, value)
         self.send_header("Content-Length", "2")
         self.end_headers()
         self.wfile.write(b"ok")
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
 
     def log_message(self, *args):
         pass
@@ -120,6 +128,50 @@ def test_a_refusal_is_named_without_the_address(services, url):
     with pytest.raises(TrackerError, match="404") as raised:
         destination(url, retries=0)[1](Message("title", "text", "info"))
     assert not re.search("cccc|dddd|eeee|s3cret", str(raised.value))
+
+
+@pytest.fixture
+def direct(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    return server
+
+
+@pytest.mark.parametrize("scheme", ["http", "json"])
+def test_a_post_that_a_redirect_drops_does_not_count_as_sent(direct, scheme):
+    direct.statuses, direct.headers = [301], {"Location": "/elsewhere"}
+    with pytest.raises(TrackerError, match="301"):
+        destination(direct.url.replace("http", scheme), retries=0)[1](Message("a", "b", "info"))
+
+
+def test_a_webhook_is_tried_again_if_it_is_down_or_asks_for_a_short_pause(direct, monkeypatch):
+    connect, refusals = socket.socket.connect, [ConnectionRefusedError()]
+
+    def after_a_refusal(own, address):
+        if refusals:
+            raise refusals.pop()
+        connect(own, address)
+
+    monkeypatch.setattr(socket.socket, "connect", after_a_refusal)
+    direct.statuses, direct.headers = [429], {"Retry-After": "0.0"}
+    destination(direct.url)[1](Message("title", "text", "info"))
+    assert (direct.texts(), refusals) == (["title\ntext"], [])
+
+
+def test_every_lost_message_is_counted_and_no_password_is_shown(direct):
+    said = []
+    outbox = Outbox(direct.url.replace("//", "//me:s3cret€@"), TOPICS, said.append)
+    for _ in range(3):
+        outbox.waiting.put(Message("title", "text", "info"))
+    Notifier([outbox], 0, said.append).finish()
+    assert said[1:] == ["sending to the webhook failed for 3 messages."]
+    assert "s3cret" not in said[0]
+
+
+def test_the_test_message_goes_to_every_address(cli, direct):
+    direct.statuses = [404]
+    done = cli("notify", direct.url, direct.url, code=125)
+    assert "the webhook (URL 1) failed: the server answered 404" in done.stderr
+    assert (done.stdout, len(direct.posts)) == ("Sent to the webhook (URL 2).\n", 1)
 
 
 def test_mail_has_a_subject_and_keeps_text_as_text(cli):
@@ -228,12 +280,13 @@ def test_a_flood_of_alerts_is_gathered(cli, tmp_path, server):
     job = """
         probe = become_rank()
         for step in range(100):
-            probe.emit(events.AlertEvent(title=f"step {step}"))
+            probe.emit(events.AlertEvent(title=f"step {step}", severity="error" * (step == 99)))
     """
     cli("run", "--notify", server.url, "--", *python_job(tmp_path, job), env=NO_PROXY)
     titles = [alert["title"] for post in server.posts for alert in post.get("alerts", ())]
     assert titles == [f"step {step}" for step in range(100)]
     assert len(server.posts) < 20
+    assert "ERROR alert: step 99" in server.texts()[-2]
 
 
 @pytest.mark.parametrize(
