@@ -55,10 +55,10 @@ class Video(FileMedia):
 def _wav(samples: Any, sample_rate: Any) -> bytes:
     if sample_rate is None:
         raise ValueError("samples need a `sample_rate`")
-    if isinstance(samples, (list, tuple, array)) and all(type(v) in (int, float) for v in samples):
-        channels, data = 1, _pcm_of_list(samples)  # with no NumPy, which the job may lack
-    else:
+    try:
         channels, data = _pcm_of_array(as_array(samples))
+    except ImportError:  # the job may lack NumPy
+        channels, data = _pcm_of_list(samples.tolist() if hasattr(samples, "tolist") else samples)
     if not data:
         raise ValueError("it has no samples")
     buffer = io.BytesIO()
@@ -74,10 +74,19 @@ def _gain(peak: float, is_integer: bool) -> float:
     return 1 if is_integer and peak <= full else _FULL_SCALE / max(full, peak)
 
 
-def _pcm_of_list(samples: Any) -> bytes:
+def _pcm_of_list(samples: Any) -> tuple[int, bytes]:
+    while len(samples) == 1 and isinstance(samples[0], (list, tuple)):
+        samples = samples[0]
+    channels = 1
+    if samples and isinstance(samples[0], (list, tuple)):
+        frames = list(zip(*samples)) if len(samples) < len(samples[0]) else samples
+        channels, samples = len(frames[0]), [value for frame in frames for value in frame]
+    if channels > _MAX_CHANNELS:
+        raise ValueError(f"an array of {channels} channels is no sound")
     finite = [value if math.isfinite(value) else 0.0 for value in samples]
     gain = _gain(max(map(abs, finite), default=0), all(type(value) is int for value in finite))
-    return array("h", (min(round(value * gain), _FULL_SCALE) for value in finite)).tobytes()
+    pcm = array("h", (min(round(value * gain), _FULL_SCALE) for value in finite))
+    return channels, pcm.tobytes()
 
 
 def _pcm_of_array(samples: Any) -> tuple[int, bytes]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -19,6 +20,8 @@ from tracker.runners.probe.masking import mask_printed, mask_unnamed
 _TEXT_BLOCK, _BLOCK, _MAX_LINE = 1 << 18, 1 << 20, 1 << 22
 _SPARE_DISK = 4  # times a file's size: its copy must not take the room of the job's next one
 _NUMBERED, _MIN_VOCABULARY = re.compile(r'"([^"\s]{1,40})": ?[0-9]+,'), 2_000
+_CONTROL = re.compile(rb"[\0-\x06\x0e-\x1a\x1c-\x1f]")  # but for those of a terminal
+_BARE_MASK = re.compile(r'(?<!\\)(":\s*)(\*\*\*)(?=\s*[,}])')
 
 
 class Changed(Exception):
@@ -30,12 +33,10 @@ def version_of(status: os.stat_result) -> tuple[int, int]:
 
 
 def is_text(file: BinaryIO) -> bool:
+    """In any encoding that extends ASCII."""
     start = file.read(8192)
     file.seek(0)
-    try:
-        return "\0" not in codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeError:
-        return False
+    return b"\0" not in start and len(_CONTROL.findall(start)) <= 4 + len(start) // 100
 
 
 def masked_blocks(file: BinaryIO, name: str) -> Iterator[tuple[bytes, bool]]:
@@ -53,8 +54,24 @@ def masked_blocks(file: BinaryIO, name: str) -> Iterator[tuple[bytes, bool]]:
             encoding, text = "latin-1", block.decode("latin-1")
         # To a tokenizer, `"password": 28712` is a word and its number.
         is_vocabulary = is_vocabulary or len(set(_NUMBERED.findall(text))) >= _MIN_VOCABULARY
-        kept = (mask_unnamed(text) if is_vocabulary else mask_source(name, text)).encode(encoding)
-        yield kept, kept != block
+        kept = mask_unnamed(text) if is_vocabulary else mask_source(name, text)
+        if kept != text and name.endswith((".json", ".jsonl")):  # a number may have been masked
+            kept = _BARE_MASK.sub(r'\1"\2"', kept)
+        yield kept.encode(encoding), kept != text
+
+
+def stem(name: str) -> str:
+    """How the name of each copy of this file begins."""
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+
+
+def copies_in(run_folder: Path) -> dict[str, set[Path]]:
+    """By their stem."""
+    copies: dict[str, set[Path]] = {}
+    with contextlib.suppress(OSError):
+        for path in run_folder.glob(f"media/*-*.{media_files.SAVED}"):
+            copies.setdefault(path.name.partition("-")[0], set()).add(path)
+    return copies
 
 
 def name_of_copy(file: BinaryIO, name: str) -> str:
@@ -62,7 +79,8 @@ def name_of_copy(file: BinaryIO, name: str) -> str:
     version = version_of(os.fstat(file.fileno()))
     start = file.read(_BLOCK)  # a small file can be rewritten within one tick of the clock
     file.seek(0)
-    return media_files.name_for(repr((name, version)).encode() + start, media_files.SAVED)
+    digest = hashlib.sha256(repr(version).encode() + start).hexdigest()[:16]
+    return f"media/{stem(name)}-{digest}.{media_files.SAVED}"
 
 
 def copy(file: BinaryIO, name: str, run_folder: Path) -> FileEvent:

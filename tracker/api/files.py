@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import glob as globbing
 import math
 import os
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 _POLICIES = ("now", "live", "end")
 _AT_ONCE = 1 << 20  # bytes that a call copies itself. A thread takes the rest.
 _MAX_HELD = 32  # open files
-_POLL_S = 2.0
+_POLL_S, _LOOKS_A_SECOND = 2.0, 100
+# Of `run.dir`, without `save`. Copies of its checkpoints would hold up the exit and fill the disk.
+_OWN_FILE_BYTES, _OWN_BYTES = 10 << 20, 100 << 20
 # Each copy is shipped, and stays where it has arrived. So copies of a changing file grow rarer.
 _LIVE_BYTES_A_SECOND, _LIVE_SHARE_OF_AGE = 256 << 10, 0.05
 
@@ -38,7 +41,6 @@ class _Saved:
     held: BinaryIO | None = None  # the script may delete the file before it has been copied
     version: tuple[int, int] | None = None  # that was last copied, or refused
     next_look: float = 0.0
-    copy: Path | None = None
     size: int = 0
 
 
@@ -79,11 +81,12 @@ class SavedFiles:
             saved.is_due = True
         if self._thread is None and policy != "end":
             self._thread = threading.Thread(target=self._follow, name="tracker-files", daemon=True)
-            self._thread.start()
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and `close` copies them
+                self._thread.start()
         return sorted(map(str, found.values()))
 
     def close(self) -> None:
-        """Copy what is still to be copied, with all of `run.dir`."""
+        """Copy what is still to be copied, with the small files of `run.dir`."""
         atexit.unregister(self.close)
         if self._closed.is_set() or os.getpid() != self._pid:
             return
@@ -91,10 +94,9 @@ class SavedFiles:
         own = self._recording.files
         if not (answers := self._recording.files_answer()):
             warn_once("stalled", f"{own} does not answer. Its files stay there, with no copy.")
-        for path in _files_under(own) if answers else ():
-            if (name := path.relative_to(own).as_posix()) not in self._files:
-                self._track(name, path, "end")
         with self._copying:
+            if answers:
+                self._track_small_files(own)
             for name, saved in list(self._files.items()):
                 if (is_own := own in saved.source.parents) and not answers:
                     continue
@@ -102,6 +104,23 @@ class SavedFiles:
                     self._copy(name, saved)
                 if saved.is_due:
                     _warn(name, "it is still being written")
+
+    def _track_small_files(self, folder: Path) -> None:
+        found, room = [], _OWN_BYTES
+        for path in _files_under(folder):
+            with contextlib.suppress(OSError):
+                found.append((path.stat().st_size, path.relative_to(folder).as_posix()))
+        for size, name in sorted(found):
+            # An earlier attempt's copy must not stand for a file that has grown since.
+            fits = size <= min(room, _OWN_FILE_BYTES) or file_copies.stem(name) in self._copies
+            if fits and name not in self._files:
+                room -= size
+                self._track(name, folder / name, "end")
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, set[Path]]:
+        """By their stem. At first those that earlier attempts have made."""
+        return file_copies.copies_in(self._recording.folder)
 
     def _track(self, name: str, source: Path, policy: str) -> _Saved | None:
         if name not in self._files and len(self._files) >= limits.SAVED_FILES:
@@ -120,6 +139,8 @@ class SavedFiles:
                         return
                     if saved.is_due or (is_watched and _has_changed(saved)):
                         self._copy(name, saved)
+                    elif is_watched:
+                        saved.next_look = time.monotonic() + len(self._files) / _LOOKS_A_SECOND
             self._closed.wait(_POLL_S)
 
     def _next_look(self, size: int) -> float:
@@ -139,7 +160,7 @@ class SavedFiles:
                     and self._bytes - saved.size + size > limits.SAVED_BYTES
                 ):
                     raise ValueError(f"the run's files are over {limits.SAVED_BYTES >> 30} GiB")
-                folder = self._recording.folder
+                folder, copies = self._recording.folder, self._copies
                 event = file_copies.copy(file, name, folder)
         except file_copies.Changed:
             saved.is_due = True
@@ -151,11 +172,13 @@ class SavedFiles:
         if event.masked:
             warn_once(f"masked {name}", f"the saved copy of {name} has *** in place of a secret.")
         self._replaced_bytes += saved.size
-        earlier, saved.copy = saved.copy, folder / event.file
         self._bytes, saved.size = self._bytes - saved.size + size, size
-        if earlier and earlier != saved.copy and earlier.parent == saved.copy.parent:
-            with contextlib.suppress(OSError):
-                earlier.unlink()
+        stem, copy = file_copies.stem(name), folder / event.file
+        for earlier in copies.get(stem, set()) - {copy}:
+            if earlier.parent == copy.parent:
+                with contextlib.suppress(OSError):
+                    earlier.unlink()
+        copies[stem] = {copy}
 
 
 def _warn(name: str, why: object) -> None:
@@ -165,8 +188,8 @@ def _warn(name: str, why: object) -> None:
 def _has_changed(saved: _Saved) -> bool:
     try:
         return file_copies.version_of(saved.source.stat()) != saved.version
-    except OSError:  # its last copy stays
-        return False
+    except OSError:  # its last copy stays; with none, the attempt to make one says why
+        return saved.version is None
 
 
 def _matches(pattern: str, base_path: Any, expand: bool, own: Path) -> Iterator[tuple[str, Path]]:

@@ -241,10 +241,12 @@ def as_bytes(array: Any) -> Any:
 
     if array.dtype == np.uint8:
         return array
-    values = np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0)
-    low, high = values.min(), values.max()
+    values = array.astype(np.result_type(array, np.float32))  # the one copy: a video can be large
+    values[~np.isfinite(values)] = 0
+    low, high = float(values.min()), float(values.max())
     if low < 0 or high > 255:
-        values = 255 * (values - low) / ((high - low) or 1)
+        values -= low
+        values *= 255 / ((high - low) or 1)
     elif high <= 1:
-        values = 255 * values
-    return values.round().astype(np.uint8)
+        values *= 255
+    return values.round(out=values).astype(np.uint8)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from tracker.api.file_copies import name_of_copy
+from tracker.api.warning import warn_once
 from tracker.logs.folder import DataFolder, RunFolder, is_run_id
 from tracker.runners.probe.events import FileEvent
 from tracker.runners.probe.instruments.script.media_files import NAME
@@ -33,20 +34,24 @@ def restore(name: str, run_path: str, replace: bool, root: Any) -> TextIO:
 
 def _newest(run: RunFolder, name: str) -> Path | None:
     """A file in `run.dir` comes before its own copy, which lacks its secrets."""
-    own, (time, copy) = run.files / name, max(_copies(run, name), default=(0, ""))
+    own = run.files / name
+    time, copy, is_masked = max(_copies(run, name), default=(0, "", False))
     if own.is_file():
         with own.open("rb") as file:
             if own.stat().st_mtime > time or name_of_copy(file, name) == copy:
                 return own
-    kept = [run.path / copy, own] if NAME.fullmatch(copy) else [own]
-    return next(filter(Path.is_file, kept), None)
+    if not (NAME.fullmatch(copy) and (run.path / copy).is_file()):
+        return own if own.is_file() else None
+    if is_masked:
+        warn_once(f"restored {name}", f"the restored {name} has *** in place of a secret.")
+    return run.path / copy
 
 
-def _copies(run: RunFolder, name: str) -> Iterator[tuple[float, str]]:
+def _copies(run: RunFolder, name: str) -> Iterator[tuple[float, str, bool]]:
     mark = f'"type":"{FileEvent.TYPE}"'.encode()
     for log in run.logs():
         with log.open() as lines:
             for line in (line for line in lines if mark in line[:40]):
                 with contextlib.suppress(ValueError, KeyError):  # a damaged line
                     if (event := json.loads(line))["name"] == name:
-                        yield event["time"], event["file"]
+                        yield event["time"], event["file"], event.get("masked", False)

@@ -129,7 +129,7 @@ def _show_and_delete(store: Store, runs: list[RunFiles], yes: bool, dry_run: boo
 def _list_saved_files(runs: list[RunFiles], fate: str) -> None:
     for run in runs:
         if run.saved:
-            line = f"What the script saved in run.dir of {run.folder.id} {fate}"
+            line = f"What the script of {run.folder.id} saved {fate}"
             click.echo(phrases.printable(f"{line}: {phrases.listed(run.saved)}."))
 
 

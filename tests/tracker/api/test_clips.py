@@ -1,4 +1,6 @@
 import io
+import sys
+import tracemalloc
 import wave
 
 import numpy as np
@@ -24,8 +26,12 @@ FRAMES = np.random.default_rng(0).integers(0, 256, (3, 3, 5, 7), np.uint8)
         (np.array([-32768, 7, 32767], np.int16), [[-32768], [7], [32767]]),
     ],
 )
-def test_samples_become_a_wav(source, samples):
-    with wave.open(io.BytesIO(Audio(source, sample_rate=8000).content)) as file:
+def test_samples_become_a_wav_with_or_without_numpy(source, samples, monkeypatch):
+    content = Audio(source, sample_rate=8000).content
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "numpy", None)
+        assert Audio(source, sample_rate=8000).content == content
+    with wave.open(io.BytesIO(content)) as file:
         found = np.frombuffer(file.readframes(99), "<i2").reshape(-1, file.getnchannels())
         assert (file.getframerate(), found.tolist()) == (8000, samples)
 
@@ -42,6 +48,16 @@ def test_frames_become_an_animation(source):
     pixels, durations = zip(*frames_of(Video(source, fps=12.5)), strict=True)
     assert np.array_equal(pixels, FRAMES.transpose(0, 2, 3, 1))
     assert durations == (80, 80, 80)
+
+
+def test_a_video_of_floats_is_converted_in_little_more_than_its_own_room():
+    frames = np.zeros((50, 3, 32, 32), np.float32)
+    tracemalloc.start()
+    try:
+        assert Video(frames).problem is None
+        assert tracemalloc.get_traced_memory()[1] < 2 * frames.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_batch_of_videos_is_a_grid():

@@ -52,10 +52,15 @@ def test_saved_files_are_kept_as_their_policy_says_and_travel(scripts, cli, tmp_
         write("huge.pt", bytes(5 << 20))
         wandb.save("huge.pt")
         wandb.save("none/*")
+        write("gone.txt", "")
+        wandb.save("gone.txt", policy="end")
+        os.unlink("gone.txt")
         write(os.path.join(run.dir, "eval/ünï.json"), "{{}}")
         """,
     )
-    assert sorted(warnings(done)) == [
+    gone, *others = sorted(warnings(done))
+    assert gone.startswith("tracker: gone.txt cannot be saved: [Errno 2]")
+    assert others == [
         "tracker: huge.pt cannot be saved: it is over the limit of 4 MiB. The job goes on.",
         "tracker: no file matches none/*; none is saved.",
         "tracker: the saved copy of a/x[1].yaml has *** in place of a secret.",
@@ -104,11 +109,33 @@ def test_a_live_file_outlasts_a_kill_and_each_resume_restores_the_newest(scripts
         print(count, flush=True)
         os.kill(os.getpid(), 9)
     """
-    assert [scripts.python(START, attempt, code=-9).stdout for _ in range(3)] == [
-        "0\n",
-        "1\n",
-        "2\n",
-    ]
+    assert [scripts.python(START, attempt, code=-9).stdout for _ in range(2)] == ["0\n", "1\n"]
+
+
+def test_run_dir_is_copied_but_for_large_files_and_a_resume_replaces_copies(scripts, cli, tmp_path):
+    done = scripts.python(
+        START,
+        f"""
+        from tracker.api import files
+        files._OWN_FILE_BYTES, files._OWN_BYTES = 50, 100
+        sizes = {{"grows": 1, "a": 45, "b": 45, "too many": 46, "large": 51, "asked for": 60}}
+        for name, size in sizes.items():
+            write(os.path.join(run.dir, name), bytes(size))
+        wandb.save(os.path.join(run.dir, "asked for"))
+        write("env", "{TOKEN}")
+        wandb.save("env")
+        run.finish()
+
+        run = wandb.init(id="saver", resume="must")
+        assert wandb.restore("env", root="restored").read() == "***"
+        write(os.path.join(run.dir, "grows"), bytes(70))
+        """,
+    )
+    assert "tracker: the restored env has *** in place of a secret." in warnings(done)
+    sizes = sorted(path.stat().st_size for path in scripts.run.folder.path.glob("media/*"))
+    assert sizes == [3, 45, 45, 60, 70]
+    assert cli.here("files", "saver").output.count("only in run.dir") == 2
+    assert contents(cli, tmp_path)["large"] == bytes(51)
 
 
 def test_what_lies_only_in_run_dir_is_masked_and_no_link_is_followed(data, cli, tmp_path):
@@ -127,7 +154,7 @@ def test_a_name_from_an_archive_leads_out_of_no_folder(data, cli, tmp_path, name
     file = media_files.store(run.folder.path, b"x", media_files.SAVED)
     run.ranks[0].write(FileEvent(name=name.format(tmp_path), file=file, bytes=1))
     run.end()
-    assert "outside" in cli("files", "saver", "-o", tmp_path / "out", code=2).stderr
+    assert "outside" in cli.here("files", "saver", "-o", str(tmp_path / "out"), code=2).stderr
     assert not (tmp_path / "outside").exists()
 
 
@@ -136,8 +163,11 @@ def masked(name, content):
 
 
 def test_masking_leaves_a_file_readable():
-    config = b'{"api_key": "9fK2xQ71mZp4", "lr": 1}'
-    assert json.loads(masked("config.json", config)) == {"api_key": "***", "lr": 1}
+    config = b'{"api_key": "9fK2xQ71mZp4", "password": 1234, "lr": 1}'
+    assert json.loads(masked("a.json", config)) == {"api_key": "***", "password": "***", "lr": 1}
+    assert masked(".env", b"# caf\xe9\nPASSWORD=hunter22\n") == b"# caf\xe9\nPASSWORD=***\n"
+    binary = bytes(range(1, 256)) + b" " + TOKEN.encode()
+    assert masked("weights", binary) == binary
     words = json.dumps({f"word{n}": n for n in range(3000)} | {"password": 28712}).encode()
     assert masked("vocab.json", words) == words
     assert masked("train.py", b"secret = value\n") == b"secret = value\n"

@@ -2,6 +2,8 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from tests.support.command_line import ROOT
 from tests.support.scripts import warnings
 from tests.support.wandb_client import QUIET, offline_environment
@@ -16,10 +18,11 @@ def test_the_examples_run_and_print_what_the_page_shows(scripts, cli):
     ]
     for command, output in re.findall(r"^\$ tracker (.*)\n((?:[^$`].*\n)*)", PAGE, re.MULTILINE):
         assert cli.here(*shlex.split(command)).output.split() == output.split()
-    kinds = cli.sql("SELECT list(kind ORDER BY step, key) AS k FROM media WHERE run_id = 'samples'")
-    assert kinds == [{"k": ["audio", "video", "figure", "figure", "table"]}]
+    kinds = cli.here("sql", "SELECT kind FROM media WHERE run_id = 'samples' ORDER BY step, key")
+    assert kinds.output.split() == ["kind", "audio", "video", "figure", "figure", "table"]
 
 
+@pytest.mark.heavy
 def test_the_tables_of_the_wandb_client_are_recorded(scripts, cli, tmp_path):
     script = """
         import PIL.Image

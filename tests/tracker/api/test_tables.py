@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from tests.support.scripts import warnings
 from tests.support.writing import WrittenRun
 from tracker import Histogram, Image, Table
 from tracker.runners.probe import limits
+from tracker.runners.probe.instruments.script.wandb_media import WandbMedia
 from tracker.store import Store
 from tracker.store.logged_tables import TableQuery, table_page, write_table
 
@@ -34,7 +36,7 @@ def column(store, run, name, step=0, **options):
     return [row.cells.get(name) for row in page.rows]
 
 
-def test_a_script_logs_tables_that_sql_reads_as_rows(scripts, cli):
+def test_a_script_logs_tables_that_sql_reads_as_rows(scripts):
     done = scripts.python(f"""
         import pandas as pd
         import tracker as wandb
@@ -46,14 +48,15 @@ def test_a_script_logs_tables_that_sql_reads_as_rows(scripts, cli):
         wandb.log({{"completions": frame.assign(password="hunter22", token="the")}})
     """)
     assert warnings(done) == []
-    rows = cli.sql("""SELECT step, number, cells.prompt[0]->>'content' AS said,
-        cells.reward::DOUBLE AS reward, cells->>'password' AS password, cells->>'token' AS token
+    rows = synced(scripts.data).rows("""SELECT step, number, cells.prompt[0]->>'content' AS said,
+        cells.reward::DOUBLE::TEXT AS reward,
+        cells->>'password' AS password, cells->>'token' AS token
         FROM table_rows WHERE key = 'completions' ORDER BY ALL""")
     assert [tuple(row.values()) for row in rows] == [
-        (0, 0, "my key is ***", 0.5, None, None),
-        (0, 1, None, "NaN", None, None),
-        (1, 0, "my key is ***", 0.5, "***", "the"),
-        (1, 1, None, "NaN", "***", "the"),
+        (0, 0, "my key is ***", "0.5", None, None),
+        (0, 1, None, "nan", None, None),
+        (1, 0, "my key is ***", "0.5", "***", "the"),
+        (1, 1, None, "nan", "***", "the"),
     ]
 
 
@@ -140,3 +143,21 @@ def test_rows_are_searched_sorted_and_downloaded_whatever_their_columns_are_call
         ["'=1+1 Ünï\nnext", "9", "1"],
         [json.dumps({"role": "100%"}), "9", "1"],
     ]
+
+
+def test_each_new_incremental_table_of_the_wandb_client_starts_at_its_first_row(tmp_path):
+    fields = {"__module__": "wandb.sdk", "log_mode": "INCREMENTAL", "columns": ["n"]}
+    kind, events = type("Table", (), fields), []
+    media = WandbMedia(
+        SimpleNamespace(
+            keys=SimpleNamespace(admits=bool),
+            probe=SimpleNamespace(log=SimpleNamespace(folder=tmp_path)),
+            record_media=events.append,
+        )
+    )
+    for step in range(5):
+        table = kind()  # most often at the address of the last
+        table.data = [[step]]
+        media.record([("t", table)], step)
+        del table
+    assert [event.rows for event in events] == [[[step]] for step in range(5)]

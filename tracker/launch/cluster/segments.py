@@ -34,6 +34,7 @@ class Chunk:
     file: str  # relative to the run's folder, or to `trials/<label>/` for a later trial's
     offset: int
     content: bytes
+    removed: bool = False  # a saved file's later copy has replaced it
 
 
 def _split(file: str) -> tuple[str | None, str]:
@@ -42,6 +43,11 @@ def _split(file: str) -> tuple[str | None, str]:
     if len(parts) == 3 and parts[0] == _TRIALS and LABEL.fullmatch(parts[1]):
         return parts[1], parts[2]
     return None, file
+
+
+def _is_copy(file: str) -> bool:
+    """Of a saved file."""
+    return file.endswith(f".{media_files.SAVED}") and "-" in file.rpartition("/")[2]
 
 
 def segment_name(run_id: str, node: str, number: int) -> str:
@@ -58,6 +64,7 @@ def pack(chunks: Iterable[Chunk]) -> bytes:
     parts = []
     for chunk in chunks:
         label = {"file": chunk.file, "offset": chunk.offset, "bytes": len(chunk.content)}
+        label |= {"removed": True} if chunk.removed else {}
         parts += [json.dumps(label).encode(), b"\n", chunk.content]
     return gzip.compress(b"".join(parts), 1, mtime=0)
 
@@ -71,7 +78,8 @@ def unpack(segment: bytes) -> list[Chunk]:
             label = json.loads(line)
             if not MEMBER.fullmatch(f"runs/id/{_split(label['file'])[1]}") or label["offset"] < 0:
                 raise ValueError(label["file"])
-            chunks.append(Chunk(label["file"], int(label["offset"]), stream.read(label["bytes"])))
+            content = stream.read(label["bytes"])
+            chunks.append(Chunk(label["file"], int(label["offset"]), content, "removed" in label))
     except (EOFError, zlib.error, gzip.BadGzipFile, ValueError, KeyError, TypeError):
         chunks = []
     if not chunks:
@@ -87,11 +95,12 @@ class SpoolReader:
         self._taken: dict[str, int] = {}
         self._due: dict[str, tuple[Path, int]] = {}
         self._whole: set[str] = set()  # the media that is due to its end
+        self._replaced: list[str] = []
         self._room = math.inf
 
     def scan(self, media_bytes: float = math.inf) -> None:
         """Media past `media_bytes` waits for a later scan, so that it holds back no heartbeat."""
-        self._room = media_bytes
+        self._room, self._replaced = media_bytes, []
         self._scan_folder(self._spool, "")
         for label, folder in later_trials(self._spool).items():
             self._scan_folder(folder, f"{_TRIALS}/{label}/")
@@ -100,11 +109,16 @@ class SpoolReader:
         """The supervisor's log is measured first and taken last: its heartbeats cover the rest."""
         first = [log for log in folder.logs() if log.name.startswith("supervisor-")]
         logs = [log for log in folder.logs() if not log.name.startswith("supervisor-")]
-        for file in folder.path.glob("media/*"):
-            name = f"media/{file.name}"
-            if self._room and prefix + name not in self._whole and media_files.NAME.fullmatch(name):
+        media = {f"{prefix}media/{file.name}": file for file in folder.path.glob("media/*")}
+        for name, file in media.items():
+            is_new = self._room and name not in self._whole
+            if is_new and media_files.NAME.fullmatch(name.removeprefix(prefix)):
                 with suppress(FileNotFoundError):  # a saved file's later copy has replaced it
-                    self._add_media(prefix + name, file, file.stat().st_size)
+                    self._add_media(name, file, file.stat().st_size)
+        # Such copies share all before the last dash. One goes only after its successor has come.
+        stems = {name.rpartition("-")[0] for name in self._whole & media.keys() if _is_copy(name)}
+        gone = filter(_is_copy, self._taken.keys() - media.keys())
+        self._replaced += [name for name in gone if name.rpartition("-")[0] in stems]
         for log in (*logs, *first):
             self._due.pop(prefix + log.name + SUFFIX, None)
             self._due[prefix + log.name + SUFFIX] = log.path, log.size
@@ -129,10 +143,15 @@ class SpoolReader:
                     content = file.read(min(room, size - offset))
                 chunks += [Chunk(name, offset, content)] if content or is_empty_media else []
                 room -= len(content)
-        return chunks
+        return chunks or [Chunk(name, 0, b"", removed=True) for name in self._replaced]
 
     def confirm(self, chunks: Iterable[Chunk]) -> None:
-        self._taken |= {chunk.file: chunk.offset + len(chunk.content) for chunk in chunks}
+        for chunk in chunks:
+            self._taken[chunk.file] = chunk.offset + len(chunk.content)
+            if chunk.removed:
+                del self._taken[chunk.file], self._due[chunk.file]
+                self._whole.discard(chunk.file)
+                self._replaced.remove(chunk.file)
 
 
 def write_chunk(chunk: Chunk, folder: RunFolder) -> None:
@@ -143,6 +162,10 @@ def write_chunk(chunk: Chunk, folder: RunFolder) -> None:
             return
         folder = open_trial(folder, label)
     path = folder.path / name
+    if chunk.removed:
+        if _is_copy(name):
+            path.unlink(missing_ok=True)
+        return
     end = chunk.offset + len(chunk.content)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,12 @@
 """A Plotly figure that a script logged, which is drawn with no link, markup or request."""
 
+import base64
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from tracker.analysis import phrases
@@ -69,6 +71,8 @@ def _as_text(value: Any, name: str = "") -> Any:
     """Plotly reads tags in nearly any string, and joins strings first. So no `<` is left."""
     if isinstance(value, list):
         return [_as_text(item, name) for item in value]
+    if isinstance(value, dict) and "bdata" in value:
+        return _unpacked(value)
     if isinstance(value, dict):
         return {
             _as_text(key): _as_text(item, key)
@@ -79,3 +83,12 @@ def _as_text(value: Any, name: str = "") -> Any:
         return value
     text = _LINE_BREAK.sub("<br>", value.replace("<", "&lt;"))
     return _HOVER_BOX.sub(r"<\1>", text) if name == "hovertemplate" else text
+
+
+def _unpacked(array: dict[str, Any]) -> Any:
+    """Plotly packs arrays of numbers, and does not unpack them. The chart's CSV needs them."""
+    kind, shape = array["dtype"].removesuffix("c"), str(array.get("shape", -1))
+    if not re.fullmatch(r"[iuf][1248]", kind):
+        raise ValueError(kind)
+    numbers = np.frombuffer(base64.b64decode(array["bdata"]), f"<{kind}")
+    return numbers.reshape([int(length) for length in shape.split(",")])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from ...events import MediaEvent
 from . import media_files
@@ -21,7 +22,8 @@ class WandbMedia:
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._logged: dict[str, tuple[int, int]] = {}  # an incremental table's id, and its rows
+        # A table, and how many rows it had. Not its id, which the next table may get.
+        self._logged: dict[str, tuple[Callable[[], Any], int]] = {}
 
     def record(self, values: Iterable[tuple[str, Any]], step: int) -> None:
         for key, value in values:
@@ -42,9 +44,9 @@ class WandbMedia:
             yield from table_events(key, step, value.columns, rows_of(value), cell)
         elif _kind(value) == "table":
             adds = getattr(value, "log_mode", None) == "INCREMENTAL"
-            table, rows = self._logged.get(key, (0, 0))
-            first = rows if adds and table == id(value) and rows <= len(value.data) else 0
-            self._logged[key] = id(value), len(value.data)
+            table, rows = self._logged.get(key, (lambda: None, 0))
+            first = rows if adds and table() is value and rows <= len(value.data) else 0
+            self._logged[key] = weakref.ref(value), len(value.data)
             yield from table_events(key, step, value.columns, value.data[first:], cell, first, adds)
         elif found := cell(value):
             yield MediaEvent(step=step, key=key, kind=found.pop("_type"), **found)

@@ -141,3 +141,23 @@ def test_large_media_is_shipped_in_parts_between_heartbeats(tmp_path, monkeypatc
     assert sum(map(len, arrived().values())) == 100
     assert contents(route.target) == contents(route.spool)
     assert arrived(stage=Stage.ENDED) == media
+
+
+def test_a_copy_of_a_saved_file_goes_once_its_successor_has_arrived(tmp_path, monkeypatch):
+    monkeypatch.setattr(shipping, "_MEDIA_A_ROUND", 100)
+    route = Route(tmp_path)
+    (media := route.spool.path / "media").mkdir()
+
+    def arrived():
+        route.shipper.ship()
+        route.fetch()
+        return {path.name: path.stat().st_size for path in route.target.path.glob("media/*")}
+
+    for name in ("a-1.bin", "b-1.bin"):
+        route.write(f"media/{name}", b"x")
+    assert arrived() == {"a-1.bin": 1, "b-1.bin": 1}
+    for name in ("a-1.bin", "b-1.bin"):
+        (media / name).unlink()
+    route.write("media/a-2.bin", bytes(150))
+    assert arrived() == {"a-1.bin": 1, "a-2.bin": 100, "b-1.bin": 1}
+    assert arrived() == arrived() == {"a-2.bin": 150, "b-1.bin": 1}

@@ -4,6 +4,7 @@ import plotly.graph_objects as go
 import pytest
 from plotly.subplots import make_subplots
 
+from tracker.render.figures.chart_data import csv_of
 from tracker.render.figures.logged_figure import Undrawable, logged_figure
 
 
@@ -24,6 +25,18 @@ def test_ordinary_figures_keep_what_they_draw(path):
     assert (contour.contours.operation, contour.xaxis, sankey.link.source) == ("<", "x2", (0,))
     assert drawn.layout.xaxis2.domain == figure.layout.xaxis2.domain
     assert (scatter.name, scatter.hovertemplate) == ("a<br>&lt;b>", "%{y}<extra></extra>")
+
+
+@pytest.mark.parametrize(
+    ("figure", "rows"),
+    [
+        (go.Scatter(x=np.array([1, 2]), y=np.array([3.5, 4.5])), [",1,3.5,", ",2,4.5,"]),
+        (go.Heatmap(z=np.array([[5, 6]])), [",0,0,5", ",1,0,6"]),
+    ],
+)
+def test_the_csv_of_a_figure_holds_its_numbers(path, figure, rows):
+    path.write_text(go.Figure(figure).to_json())
+    assert csv_of(logged_figure(path)[0]).decode().split()[1:] == rows
 
 
 @pytest.mark.parametrize(
