@@ -170,6 +170,7 @@ class LayerReader:
         columns = _LISTS[self._measure]
         sums = np.zeros((len(columns), len(steps), len(self._wholes)))
         reports = np.zeros(sums.shape[1:], np.int32)
+        is_broken = np.zeros(reports.shape, bool)
         for (rank, names), own in lists.groupby(["rank", "names"]):
             places, positions = self._plan(cast(int, rank), str(names))
             rows = _sliced(steps.searchsorted((own := own.sort_values("step"))["step"]))
@@ -178,9 +179,10 @@ class LayerReader:
             reports[block] += 1
             for total, column in zip(sums, columns, strict=True):
                 stored = np.asarray(np.concatenate(own[column].to_numpy()))
-                total[block] += _squares(
-                    stored.reshape(len(own), len(stored) // len(own))[:, positions]
-                )
+                squares = _squares(stored.reshape(len(own), len(stored) // len(own))[:, positions])
+                total[block] += squares
+                is_broken[block] |= np.isinf(squares)
+        sums[0, is_broken] = np.inf  # whatever its other shards are
         # Until each of its shards has been reported, a group's sum would be too small.
         is_whole = reports == self._shards
         is_pending = self._in_groups(~is_whole & self._is_expected)

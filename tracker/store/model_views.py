@@ -45,8 +45,9 @@ def _by_shard(which: str) -> str:
 
 
 def _whole(norm: str, shards: str = "updaters") -> str:
-    """Null until every shard has been reported."""
-    return f"if(count({norm}) = max({shards}), sqrt(sum({norm} * {norm})), NULL) AS {norm}"
+    """Null until every shard has been reported, unless one of them is not finite."""
+    total = f"sqrt(sum({norm} * {norm}))"
+    return f"if(count({norm}) = max({shards}) OR NOT isfinite({total}), {total}, NULL) AS {norm}"
 
 
 _KEYS = "run_id, attempt, step, job_step, model, parameter, position"

@@ -100,6 +100,14 @@ def test_a_step_that_only_some_shards_have_reported_is_absent_until_all_have(dat
         assert cells.has_zero[0, steps].all()
 
 
+def test_one_shard_that_is_not_finite_is_enough(data, store):
+    each = {r: {"grad_norms": pack_norms([a, None])} for r, a in enumerate((None, math.inf))}
+    run = sharded(data).step(each=each)
+    assert drawn(store, run).broken_step.max() == 1
+    query = "SELECT parameter FROM parameter_norms WHERE isnan(grad_norm)"
+    assert store.ask(query).rows == [("a",)]
+
+
 def test_diverged_replicas_count_once_with_a_note_and_an_old_run_has_weight_norms(data, store):
     run = WrittenRun(data).step(2)
     run.step(drifted=[1], each={1: {"norms": pack(array("f", [3.5, 9, 3.5]))}}).end()

@@ -25,7 +25,7 @@ _CLEAR = "rgba(0,0,0,0)"
 _AGAINST_PAST = [[0, "#1668b8"], [0.5, style.faded(style.GREY, 0.14)], [1, "#f59e00"]]
 _LOSS_PX, _GAP_PX, _TOP_PX, _BOTTOM_PX = 120, 14, 34, 90
 _MAX_DECADES = 8
-_MIN_HELD_STEPS = 16
+_MIN_HELD_STEPS = 32  # the longest usual gap between measured updates
 _LABEL_LENGTH = 24
 
 
@@ -136,7 +136,7 @@ def _columns(cells: Cells) -> tuple[Array, Array]:
     """
     measured, starts = np.flatnonzero(cells.is_measured.any(0)), cells.starts
     gaps = np.diff(starts[measured])
-    longest = max(_MIN_HELD_STEPS, 4 * np.median(gaps)) if len(gaps) else 0
+    longest = max(_MIN_HELD_STEPS + cells.width, 4 * np.median(gaps)) if len(gaps) else 0
     columns: list[int] = []
     edges: list[int] = []
     for column, gap in zip(measured.tolist(), [*gaps, 0], strict=True):
