@@ -80,8 +80,9 @@ class _OldEvents:
         logs.sort(key=lambda log: writer.time if (writer := writer_of(log)) else 0)
         self.exists = bool(logs)
         self.exit_code: int | None = None
+        self.ended_at = 0.0
         self.unmatched: Counter[int] = Counter()  # a source may hold the same value twice
-        self.others: Counter[int] = Counter()  # console lines, system samples and definitions
+        self.others: Counter[int] = Counter()  # console lines, system samples and the like
         self.folder = run
         updates = []
         for event in itertools.chain.from_iterable(map(all_events, logs)):
@@ -93,7 +94,7 @@ class _OldEvents:
                 case events.UpdateEvent():
                     updates.append(event)
                 case events.ExitEvent():
-                    self.exit_code = event.code
+                    self.exit_code, self.ended_at = event.code, event.time
                 case _:
                     self.others[_hash_of_other(event)] += 1
         self.description = describe(updates)
@@ -112,6 +113,8 @@ def _take(stored: Counter[int], found: int) -> bool:
 
 def _hash_of_other(event: events.Event) -> int:
     # Not of a line's text, whose masking depends on the secrets that were seen before it.
+    if isinstance(event, events.FileEvent):
+        return hash((event.name, event.file))
     return hash((event.TYPE, event.time, getattr(event, "name", None)))
 
 
@@ -162,6 +165,14 @@ class _NewEvents:
                 record.time = _valid(record.time) or end
                 end = max(end, record.time)
                 yield from self._new(record)
+        if self._old.unmatched.total() and not self.added:  # an older copy, which undoes nothing
+            self._config, self._summary = {}, None
+            self._source = source = replace(
+                source,
+                description=events.UpdateEvent(),
+                ended_at=self._old.ended_at,
+                exit_code=self._old.exit_code,
+            )
         end = _valid(source.ended_at) or end
         if (update := self._update(end)) != events.UpdateEvent(time=end):
             self.changed = True

@@ -57,17 +57,48 @@ wandb.define_metric("val/*", summary="min")
 wandb.log({"loss": 0.25, "val/loss": 2.0})
 wandb.finish()
 """
+RICH = """
+import wave
+import PIL.Image
+import plotly.graph_objects as go
+
+os.mkdir("rich")
+run = wandb.init(project="vision", id="rich", dir="rich", settings=quiet)
+with wave.open("a.wav", "wb") as sound:
+    sound.setparams((1, 2, 8000, 0, "NONE", ""))
+    sound.writeframes(bytes(160))
+PIL.Image.new("RGB", (4, 4)).save("v.gif")
+growing = wandb.Table(columns=["n"], log_mode="INCREMENTAL")
+for step in range(2):
+    growing.add_data(step)
+    growing.add_data(10 + step)
+    wandb.log({"growing": growing})
+wandb.alert("Low", "with hf_" + "a1" * 15, level="WARN")
+wandb.alert("Bad", "worse", level="ERROR")
+wandb.log({
+    "sound": wandb.Audio("a.wav", caption="quiet"),
+    "clips": [wandb.Video("v.gif", format="gif")],
+    "figure": go.Figure(go.Scatter(y=[1, 2])),
+    "masked": wandb.Image(pixels, masks={"m": {"mask_data": pixels[..., 0]}}),
+})
+with open(os.path.join(run.dir, "own.yaml"), "w") as own:
+    own.write("lr: 1\\npassword: hunter2hunter2")
+wandb.save("a.wav")
+run.log_artifact("v.gif", name="weights", type="model")
+run.summary.update({"long": "y" * 300, "result": wandb.Table(columns=["z"], data=[[7]])})
+run.finish()
+"""
 START = 1_700_000_000
 
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    """The `wandb` folder that the real client leaves, with one run in two folders."""
+    """The `wandb` folder that the real client leaves, with one run in two folders; `rich` beside."""
     folder = tmp_path_factory.mktemp("client")
     with offline_environment(folder) as offline:
         environment = os.environ | offline | {"WANDB_MODE": "offline"}
         subprocess.run(
-            [sys.executable, "-c", QUIET + SCRIPT], env=environment, cwd=folder, check=True
+            [sys.executable, "-c", QUIET + SCRIPT + RICH], env=environment, cwd=folder, check=True
         )
     return folder / "wandb"
 
@@ -159,6 +190,52 @@ def test_a_run_of_the_real_client_comes_whole(tracker, folders):
     query = "SELECT data->>'name', data->>'step_metric' FROM events WHERE type = 'define_metric'"
     assert tracker.rows(query) == [("val/*", "epoch")]
     assert not any(b"abcdefgh12345678" in content for content in tracker.files().values())
+
+
+def test_media_alerts_and_files_come_along_or_are_named(tracker, colleague, recorded):
+    said = tracker("import", recorded.with_name("rich")).stderr
+    run = only_run(tracker)
+    last, folder = list(run.scan_history())[-1], tracker.data.run(run.id).path
+    sound, clip, figure = (
+        (folder / last[key]["path"]).read_bytes() for key in ("sound", "clips.0", "figure")
+    )
+    assert [sound, clip] == [recorded.with_name(name).read_bytes() for name in ("a.wav", "v.gif")]
+    assert (json.loads(figure)["data"][0]["y"], last["sound"]["caption"]) == ([1, 2], "quiet")
+    assert run.table("growing")[["_step", "n"]].values.tolist() == [[0, 0], [0, 10], [1, 1], [1, 11]]
+    assert (run.table("result")["z"].tolist(), run.summary["long"]) == ([7], "y" * 300)
+    assert tracker.rows("SELECT step, severity, title, text FROM alerts ORDER BY time") == [
+        (1, "warning", "Low", "with ***"),
+        (1, "error", "Bad", "worse"),
+    ]
+    [saved] = run.files()
+    with saved.download("copies") as copy:
+        assert (saved.name, copy.read()) == ("own.yaml", "lr: 1\npassword: ***")
+    assert sorted(line.partition("left out ")[2] for line in said.splitlines()) == [
+        "a.wav: its file lies outside the run's folder.",
+        "the boxes and masks of masked: tracker keeps only the image.",
+        "weights: tracker has no artifacts.",
+    ]
+    assert not tracker.imports(recorded.with_name("rich"))[0]["changed"]
+    tracker("export", "-o", "runs.zip")
+    colleague("import", "runs.zip")
+    assert sorted(tracker.files().values()) == sorted(colleague.files().values())
+
+
+def test_a_damaged_run_does_not_keep_out_the_others(tracker, folders):
+    path = write(row(0, loss=1))
+    path.write_bytes(path.read_bytes().replace(b"loss", b"lost"))
+    assert "run-x.wandb is damaged" in tracker("import", "wandb", code=2).stderr
+    assert only_run(tracker).name == "renamed"
+
+
+def test_an_older_copy_undoes_nothing(tracker):
+    config = {"config": {"update": items({"phase": 1})}}
+    later = {"config": {"update": items({"phase": 2})}}
+    tracker("import", write(config, row(0, loss=2), later, row(1, at=9, loss=1)))
+    tracker("import", write(config, row(0, loss=2), ends=False), "--tag", "copy")
+    run = only_run(tracker)
+    assert (run.state, run.summary["loss"], run.config) == ("finished", 1, {"phase": 2})
+    assert (run.tags, run.duration) == (["copy"], 9)
 
 
 def test_any_path_to_a_run_gives_the_same_run_once(tracker, folders):
@@ -334,7 +411,7 @@ def test_no_path_or_link_leads_out_of_the_runs_folder(tracker):
     (files / "loop").symlink_to("loop")
     os.mkfifo(files / "pipe")
     said = tracker("import", "wandb").stderr
-    assert "left out absolute, link and up: its file lies outside the run's folder." in said
+    assert "left out absolute, link, link.png and up: its file lies outside the run's folder." in said
     assert all(key in said for key in paths)
     assert curve(tracker) == [(0, 1)] and not tracker.rows("FROM media")
     assert png not in tracker.files().values()

@@ -155,6 +155,12 @@ class Crash(Detector):
             )
             advice = "Give every rank the same number of batches, and let none exit early."
             evidence["exited_early"] = exited
+        elif self.attempt.number and "connectFullMesh" in first.exception.message:
+            advice = (
+                "After a restart, torchrun's store may still hold the last attempt's addresses. "
+                "With --standalone or --rdzv-backend=c10d, set "
+                "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+            )
         ranks = tuple(exited or others or failed)
         return Finding(CRASH.name, Severity.ERROR, summary, advice, first.step, ranks, (), evidence)
 

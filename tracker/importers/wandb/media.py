@@ -1,23 +1,34 @@
-"""The values of W&B's history that are no numbers, and the files that they name."""
+"""The values of W&B's history that are no numbers, and the files that a run kept."""
 
 import functools
 import hashlib
+import io
 import json
 import math
+import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tracker.api.file_copies import masked_blocks
 from tracker.importers.source_run import MediaFile, Record
-from tracker.importers.text import as_json
+from tracker.importers.text import as_json, readable
 from tracker.runners.probe import limits
-from tracker.runners.probe.events import MediaEvent
+from tracker.runners.probe.events import FileEvent, MediaEvent
 from tracker.runners.probe.instruments.script import media_files
 from tracker.runners.probe.instruments.script.figures import figure_file
 from tracker.runners.probe.instruments.script.tables import table_events
+from tracker.runners.probe.masking import mask_printed
 
 _KINDS = {"image-file": "image", "audio-file": "audio", "video-file": "video"}
+_OVERLAYS = ("masks", "boxes", "all_masks", "all_boxes")
+# What the client writes by itself, and TensorBoard's files, whose values are in the history.
+_NOT_SAVED = re.compile(
+    r"media/.*|(config|conda-environment)\.yaml|output\.log|requirements\.txt|wandb-\w+\.jsonl?"
+    r"|.*tfevents.*"
+)
 
 
 class _LeftOut(Exception):
@@ -31,12 +42,17 @@ class MediaReader:
         self._left_out: dict[str, set[str]] = defaultdict(set)
         self._table_rows: Counter[str] = Counter()  # so far, of tables that are logged in parts
 
+    def leave_out(self, key: str, reason: str) -> None:
+        self._left_out[reason].add(key)
+
     def take_left_out(self) -> dict[str, set[str]]:
         """The keys, by reason."""
         left_out, self._left_out = self._left_out, defaultdict(set)
         return left_out
 
     def records(self, key: str, value: Any, step: int, time: float, files: Path) -> list[Record]:
+        if isinstance(value, dict) and any(map(value.get, _OVERLAYS)):
+            self.leave_out(f"the boxes and masks of {key}", "tracker keeps only the image")
         if items := _items(value):
             each = (
                 self.records(f"{key}.{n}", one, step, time, files) for n, one in enumerate(items)
@@ -45,15 +61,34 @@ class MediaReader:
         try:
             found = list(self._read(key, value, step, files))
         except _LeftOut as reason:
-            self._left_out[str(reason)].add(key)
+            self.leave_out(key, str(reason))
             return []
         except (LookupError, TypeError, ValueError, OverflowError, RecursionError):
-            self._left_out["its data is not in a form that tracker reads"].add(key)
+            self.leave_out(key, "its data is not in a form that tracker reads")
             return []
         for record in found:
             if isinstance(record, MediaEvent):
                 record.time = time
         return found
+
+    def saved(self, files: Path, time: float) -> Iterator[Record]:
+        """What the script saved, or put in `run.dir`."""
+        paths = (Path(parent, name) for parent, _, names in os.walk(files) for name in names)
+        found = sorted(path.relative_to(files).as_posix() for path in paths)
+        room = limits.SAVED_BYTES
+        for count, path in enumerate(one for one in found if not _NOT_SAVED.fullmatch(one)):
+            name = mask_printed(readable(path))
+            try:
+                if count >= limits.SAVED_FILES or room <= 0:
+                    raise _LeftOut("the run's saved files are over their limit")
+                blocks = masked_blocks(io.BytesIO(given := _content({"path": path}, files)), name)
+            except _LeftOut as reason:
+                self.leave_out(name, str(reason))
+                continue
+            yield (file := _file(b"".join(block for block, _ in blocks), media_files.SAVED))
+            room -= (size := len(file.content))
+            is_masked = file.content != given
+            yield FileEvent(time=time, name=name, file=file.name, bytes=size, masked=is_masked)
 
     def _read(self, key: str, value: Any, step: int, files: Path) -> Iterator[Record]:
         event = functools.partial(MediaEvent, step=step, key=key)

@@ -27,6 +27,8 @@ _MESSAGES = {
         "summary": (3, "Changes"),
         "output": (4, "Output"),
         "stats": (7, "Stats"),
+        "artifact": (8, "Artifact"),
+        "alert": (10, "Alert"),
         "metric": (12, "Metric"),
         "output_raw": (13, "Output"),
         "output_logger": (27, "LoggerLine"),
@@ -45,6 +47,13 @@ _MESSAGES = {
         "host": (13, "string"),
         "started": (17, "Time"),
         "git": (21, "Git"),
+    },
+    "Artifact": {"type": (4, "string"), "name": (5, "string")},
+    "Alert": {
+        "title": (1, "string"),
+        "text": (2, "string"),
+        "level": (3, "string"),
+        "wait_milliseconds": (4, "int64"),
     },
     "Git": {"remote": (1, "string"), "commit": (2, "string")},
     "Environment": {

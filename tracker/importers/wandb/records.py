@@ -1,4 +1,4 @@
-"""Turns W&B's records into events: history, summary, definitions, console and system metrics."""
+"""Turns W&B's records into events: history, summary, alerts, console and system metrics."""
 
 import itertools
 import json
@@ -22,9 +22,11 @@ from tracker.runners.probe.flatten import flatten
 from tracker.runners.probe.instruments.script.console import LineBuffer
 from tracker.runners.probe.instruments.script.summary import STATISTICS, Summary, statistics_in
 from tracker.runners.probe.instruments.script.values import number, whole_number
+from tracker.runners.probe.masking import mask_printed
 
 _OWN_KEYS = ("_step", "_timestamp", "_runtime", "_wandb")
 _MAXIMIZE = 2
+_SEVERITIES = {"WARN": "warning", "ERROR": "error"}
 _GPUS = (1, 2, 3)  # the kinds of device: NVIDIA's, AMD's and Apple's
 _MAX_SUMMARY_TEXT = 200  # characters of logged text, as in `tracker.log`
 # Those of W&B's system metrics that tracker has too: its name for each, and a factor.
@@ -51,6 +53,8 @@ class RunRecords:
         self._summary = Summary()
         self._summarised: set[str] = set()  # patterns of the keys that have statistics
         self._media = MediaReader()
+        self._logged: set[str] = set()  # the history's keys whose values are no numbers
+        self._summary_media: dict[str, Any] = {}  # an old client repeats its whole summary
         self._next_step = 0  # for rows without one, as in W&B's shared mode
 
     def summary(self) -> events.UpdateEvent:
@@ -68,7 +72,7 @@ class RunRecords:
                     name = kind.name
                     # A newer client repeats each row as a summary, just before the row.
                     if changes and not (name == "history" and _is_derived(changes)):
-                        self._summarise(changes)
+                        yield from self._summarise(changes, file)
                     changes = None
                     if name == "history":
                         yield from self._row(message.items, file, steps)
@@ -78,10 +82,16 @@ class RunRecords:
                         yield from self._definition(message)
                     elif name == "stats":
                         yield from _system(message)
+                    elif name == "alert":
+                        yield self._alert(message)
+                    elif name == "artifact":
+                        if not message.type.startswith(("run_table", "wandb-")):  # its own
+                            self._media.leave_out(message.name, "tracker has no artifacts")
                     else:
                         yield from self._console(name, message)
             if changes:
-                self._summarise(changes)
+                yield from self._summarise(changes, file)
+        yield from self._media.saved(file.files, self._time)
         if file.exit_code is not None:
             for stream, buffer in self._streams.items():
                 if lines := buffer.end():
@@ -105,6 +115,7 @@ class RunRecords:
             elif isinstance(value, int) and (amount := number(value)) is not None:
                 numbers[key] = amount
             elif value is not None:
+                self._logged.add(key)
                 yield from self._media.records(key, value, step, self._time, file.files)
                 if isinstance(value, str) and len(value) <= _MAX_SUMMARY_TEXT:
                     self._summary.set({key: value})
@@ -112,7 +123,7 @@ class RunRecords:
             self._summary.see(numbers)
             yield events.MetricsEvent(time=self._time, step=step, values=numbers)
 
-    def _summarise(self, changes: Any) -> None:
+    def _summarise(self, changes: Any, file: RunFile) -> Iterator[Record]:
         values = self._summary.values
         for item in changes.removals:
             key = ".".join(messages.path_of(item))
@@ -125,8 +136,24 @@ class RunRecords:
                 fnmatchcase(name, pattern) for pattern in self._summarised
             )
             is_long = isinstance(value, str) and len(value) > _MAX_SUMMARY_TEXT
-            if not (is_statistic or is_long or isinstance(value, dict)):
+            if is_statistic or (key in self._logged and (is_long or isinstance(value, dict))):
+                continue
+            if not isinstance(value, dict):
                 self._summary.set({key: as_json(value)})
+            elif self._summary_media.get(key) != value:
+                self._summary_media[key], step = value, max(self._next_step - 1, 0)
+                yield from self._media.records(key, value, step, self._time, file.files)
+
+    def _alert(self, alert: Any) -> events.AlertEvent:
+        self._time += 1e-6  # it has no time of its own, and alerts are listed by theirs
+        return events.AlertEvent(
+            time=self._time,
+            step=self._next_step - 1 if self._next_step else None,
+            title=mask_printed(alert.title),
+            text=mask_printed(alert.text),
+            severity=_SEVERITIES.get(alert.level, "info"),
+            wait=max(alert.wait_milliseconds, 0) / 1000,
+        )
 
     def _definition(self, metric: Any) -> Iterator[Record]:
         if not (name := metric.name or metric.pattern) or metric.is_from_pattern:

@@ -84,6 +84,20 @@ def test_a_rank_that_someone_terminated_alone_is_a_crash():
     assert [(one.ranks, one.evidence["signal"]) for one in ended(scene)] == [((1,), "SIGTERM")]
 
 
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_gloo_failing_to_connect_after_a_restart_is_put_down_to_the_store(attempt):
+    scene = Scene(2, joined=[], steps=0)
+    refused = replace(LOST, message="Gloo connectFullMesh failed with [gloo/pair.cc:152] timed out")
+    for number in range(attempt + 1):
+        for rank in (0, 1):
+            who = 10 * number + rank
+            scene.start(who, "rank", pid=100 + who, rank=rank, world_size=2, attempt=number)
+        for rank in (0, 1):
+            fail(scene, 10 * number + rank, refused, step=1)
+    advised = {one.attempt for one in ended(scene) if "SHARE_RDZV_TCP_STORE=1" in one.advice}
+    assert advised == ({1} if attempt else set())
+
+
 def test_a_rank_that_leaves_early_is_blamed_for_the_lost_connection(snapshot):
     scene = Scene(2)
     scene.tell(0, ExitEvent(code=0))
