@@ -98,8 +98,10 @@ def _filtered(runs: Sequence[RunRow]) -> tuple[list[RunRow], list[str], list[str
             if _shown(run, show) and project in ("", run.project) and set(tagged) <= set(run.tags)
         ]
         kept = [run for run in kept if search.matches(run, query)]
-        look = widgets.NO_LABEL | {"placeholder": "Group by", "width": 200}
-        by = widgets.choices("Group by", "group", groups.columns(kept or runs), **look)
+        offered = groups.columns(kept or runs)
+        by = widgets.choices(
+            "Group by", "group", offered, placeholder="Group by", width=200, **widgets.NO_LABEL
+        )
         with st.popover("Columns", disabled=not columns):
             usual = search.usual_columns(kept)
             chosen = widgets.choices("Config and summary", "column", columns, usual, width=330)
