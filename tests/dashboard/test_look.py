@@ -57,7 +57,7 @@ def test_every_page_fits_the_screen_and_can_be_read(
     browser, address, served, scheme, device, background
 ):
     first, second = (recorded(served, f"{LONG}{lr}", lr=lr).id for lr in (0.1, 0.2))
-    faults = {}
+    faults = []
     with Tab(browser, address, color_scheme=scheme, **device) as tab:
         page = tab.open("", project=LONG)
         assert page.locator(".menu").evaluate(_BACKGROUND) == background
@@ -66,9 +66,9 @@ def test_every_page_fits_the_screen_and_can_be_read(
             if entry is not menu.HOME:
                 tab.go(entry.path, **{name: given[name] for name in entry.keeps})
             expect(page.locator("[aria-current=page]")).to_have_text(entry.title)
-            faults[entry.title] = tab.drawn().evaluate(_FAULTS)
+            faults += [f"{entry.title}: {fault}" for fault in tab.drawn().evaluate(_FAULTS)]
             expect(page.get_by_text("This page cannot be shown")).to_have_count(0)
-    assert {title: found for title, found in faults.items() if found} == {}
+    assert not faults, "\n".join(faults)
 
 
 def test_a_phone_shows_how_a_live_run_is_doing_and_a_finger_scrolls_past_its_charts(
@@ -149,7 +149,7 @@ def test_pages_say_what_they_lack_with_no_run_an_imported_run_and_no_server(brow
         cli("import", tmp_path / "old.csv")
         expect(page.locator("h1")).to_have_text("old")
         for title in ("Media", "Model", "Ranks", "Hang", "Logs", "Step time", "System"):
-            expect(visit(tab, title).locator(".empty .title")).to_have_text(re.compile("^No"))
+            expect(visit(tab, title).locator(".empty .title").first).to_have_text(re.compile("^No"))
         visit(tab, "Overview")
         tab.wait_for_chart("loss", "data[0].y.join() == '0.9,0.4'")
 
