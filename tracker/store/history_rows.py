@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 
+import numpy as np
 import pandas as pd
 
 from tracker.store.connection import Row, literal
@@ -106,7 +107,7 @@ def values(store: Store, selection: Selection, samples: int | None = None) -> pd
         is_sampled = f"later = 0 OR later {share} > (later - 1) {share}"
     # Opening many runs' files twice costs more than holding a few of their keys.
     held = "MATERIALIZED" if selection.keys and len(selection.run_ids) > 1 else "NOT MATERIALIZED"
-    return store.frame(
+    found = store.frame(
         f"""WITH points AS {held} ({selection.sql}), steps AS (
             SELECT run_id, part, step, max(attempt) AS attempt, min(rank) AS rank,
                 epoch(max(time)) AS time, count(*) OVER (PARTITION BY run_id) AS total,
@@ -121,8 +122,11 @@ def values(store: Store, selection: Selection, samples: int | None = None) -> pd
             FROM points JOIN chosen USING (run_id, part, step) GROUP BY row, key)
         SELECT row, run_id, step, attempt, rank, time, key, winner.value AS value,
             winner.media[1] AS kind, winner.media[2] AS data
-        FROM winners JOIN chosen USING (row) ORDER BY row, key"""
+        FROM winners JOIN chosen USING (row)"""
     )
+    # Keys repeat, so sorting their codes takes a fraction of what DuckDB's sort of texts does.
+    found["key"] = found["key"].astype("category")
+    return found.take(np.lexsort((found["key"].cat.codes, found["row"])))
 
 
 def pages(store: Store, selection: Selection) -> list[Selection]:

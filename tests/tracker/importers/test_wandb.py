@@ -201,7 +201,12 @@ def test_media_alerts_and_files_come_along_or_are_named(tracker, colleague, reco
     )
     assert [sound, clip] == [recorded.with_name(name).read_bytes() for name in ("a.wav", "v.gif")]
     assert (json.loads(figure)["data"][0]["y"], last["sound"]["caption"]) == ([1, 2], "quiet")
-    assert run.table("growing")[["_step", "n"]].values.tolist() == [[0, 0], [0, 10], [1, 1], [1, 11]]
+    assert run.table("growing")[["_step", "n"]].values.tolist() == [
+        [0, 0],
+        [0, 10],
+        [1, 1],
+        [1, 11],
+    ]
     assert (run.table("result")["z"].tolist(), run.summary["long"]) == ([7], "y" * 300)
     assert tracker.rows("SELECT step, severity, title, text FROM alerts ORDER BY time") == [
         (1, "warning", "Low", "with ***"),
@@ -403,15 +408,15 @@ def test_no_path_or_link_leads_out_of_the_runs_folder(tracker):
     png = b"\x89PNG\r\n\x1a\nprivate"
     Path("private.png").write_bytes(png)
     paths = {"up": "../../../private.png", "absolute": str(Path("private.png").resolve())}
-    paths |= {"link": "link.png", "lost": "lost.png", "pipe": "pipe", "null": "a\0", "loop": "loop"}
+    paths |= {"link": "media/link", "lost": "lost", "pipe": "pipe", "null": "a\0", "loop": "loop"}
     images = {key: {"_type": "image-file", "path": path} for key, path in paths.items()}
     files = write(row(0, loss=1, **images)).with_name("files")
-    files.mkdir()
-    (files / "link.png").symlink_to(paths["absolute"])
+    (files / "media").mkdir(parents=True)
+    (files / "media/link").symlink_to(paths["absolute"])
     (files / "loop").symlink_to("loop")
     os.mkfifo(files / "pipe")
     said = tracker("import", "wandb").stderr
-    assert "left out absolute, link, link.png and up: its file lies outside the run's folder." in said
+    assert "left out absolute, link and up: its file lies outside the run's folder." in said
     assert all(key in said for key in paths)
     assert curve(tracker) == [(0, 1)] and not tracker.rows("FROM media")
     assert png not in tracker.files().values()

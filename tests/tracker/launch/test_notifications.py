@@ -238,6 +238,24 @@ def test_thresholds_findings_and_a_failure_are_sent_once_and_in_order(cli, data,
     assert not any(b"s3cret" in f.read_bytes() for f in data.path.rglob("*") if f.is_file())
 
 
+def test_no_address_is_stored_or_sent_wherever_the_job_repeats_it(cli, data, tmp_path, server):
+    (tmp_path / "job.sh").write_text(
+        f"# tracker run --notify {server.url}/s3cret-a\n{shlex.quote(sys.executable)} job.py\n"
+    )
+    (tmp_path / "job.py").write_text(
+        "import os, tracker\n"
+        "urls = os.environ['TRACKER_NOTIFY']\n"
+        "tracker.init(config={'to': urls})\n"
+        "print(urls)\n"
+        "raise OSError(urls.split()[1])\n"
+    )
+    urls = {"TRACKER_NOTIFY": f"{server.url}/s3cret-b {server.url}/s3cret-c"}
+    cli("run", "--", "bash", "job.sh", code=1, env=urls | NO_PROXY)
+    stored = b"".join(path.read_bytes() for path in data.path.glob("runs/*/*.jsonl"))
+    assert b"--notify ***" in stored and b"s3cret" not in stored
+    assert "raised OSError" in str(server.posts) and "s3cret" not in str(server.posts)
+
+
 def test_only_the_chosen_ends_are_sent(cli, server):
     for command, code in (("true", 0), ("false", 1)):
         options = ["--notify", server.url, "--notify-on", "failure", "--webhook", server.url + "2"]
