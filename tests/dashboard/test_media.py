@@ -168,4 +168,5 @@ def test_the_page_says_what_it_lacks_or_leaves_out(tab, served):
     expect(page.get_by_text("13 of the 14 runs logged this key.")).to_be_visible()
     expect(page.get_by_text("The first 12 of 13 runs are shown.")).to_be_visible()
     expect(page.get_by_text("Its file is missing.")).to_have_count(12)
-    expect(tab.open("media", run=runs[0].id).get_by_text("No media was logged")).to_be_visible()
+    tab.go("media", run=runs[0].id)
+    expect(page.get_by_text("No media was logged")).to_be_visible()

@@ -43,4 +43,7 @@ def test_a_chart_logs_its_table_too(tmp_path):
 
 def test_a_figure_loses_its_secrets():
     figure = go.Figure(layout_title_text="hf_" + "aB3" * 12)
-    assert json.loads(Plotly(figure).content)["layout"]["title"]["text"] == "***"
+    figure.layout.meta = {"password": "hunter22", "accesstoken": "pk.9fK2xQ71mZp4", "lr": "0.1"}
+    layout = json.loads(Plotly(figure).content)["layout"]
+    assert layout["title"]["text"] == "***"
+    assert layout["meta"] == {"password": "***", "accesstoken": "***", "lr": "0.1"}

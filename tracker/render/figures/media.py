@@ -49,7 +49,7 @@ def media_panel(labelled: Sequence[tuple[str, Media]], source: Source) -> Markup
 def histogram_figure(labelled: Sequence[tuple[str, Media]], colour: str) -> go.Figure:
     """One histogram has the run's `colour`."""
     is_alone = len(labelled) == 1
-    figure = style.blank(220, barmode="overlay", showlegend=any(label for label, _ in labelled))
+    figure = _blank(barmode="overlay", showlegend=any(label for label, _ in labelled))
     for index, (label, item) in enumerate(labelled):
         edges, counts = _bins(item)
         figure.add_bar(
@@ -75,7 +75,7 @@ def histogram_map(items: Sequence[Media], colour: str) -> go.Figure | None:
         np.diff(np.interp(bands, edges, np.append(0, counts.cumsum()))) / counts.sum()
         for edges, counts in histograms.values()
     ]
-    return style.blank(220, x_title="step").add_heatmap(
+    return _blank(x_title="step").add_heatmap(
         x=list(histograms),
         y=((bands[1:] + bands[:-1]) / 2).tolist(),
         z=np.transpose(shares).round(5).tolist(),
@@ -84,6 +84,11 @@ def histogram_map(items: Sequence[Media], colour: str) -> go.Figure | None:
         showscale=False,
         hovertemplate="step %{x}: about %{z:.1%} near %{y:.3g}<extra></extra>",
     )
+
+
+def _blank(**layout: Any) -> go.Figure:
+    """With room for the download buttons, since no title stands above it."""
+    return style.blank(240, margin_t=32, **layout)
 
 
 def _bins(item: Media) -> tuple[Any, Any]:

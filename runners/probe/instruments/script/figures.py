@@ -14,11 +14,12 @@ def figure_file(figure: dict[str, Any]) -> bytes:
     return json.dumps(spell_non_finite(_masked(figure)), separators=(",", ":")).encode()
 
 
-def _masked(value: Any) -> Any:
+def _masked(value: Any, name: str = "") -> Any:
     # Packed numbers and pixels are base64, in which anything may look like a token.
     if isinstance(value, dict):
-        return value if "bdata" in value else {key: _masked(item) for key, item in value.items()}
+        return value if "bdata" in value else {k: _masked(v, str(k)) for k, v in value.items()}
     if isinstance(value, list):
         return [_masked(item) for item in value]
-    is_text = isinstance(value, str) and not value.startswith("data:image/")
-    return mask_printed(value) if is_text else value
+    if isinstance(value, str) and not value.startswith("data:image/"):
+        (value,) = mask_printed({name: value}).values()  # its name may say that it is a secret
+    return value
