@@ -35,6 +35,21 @@ def visit(tab, title):
     return tab.drawn()
 
 
+def swipe(page, chart):
+    """Scrolls the page a little, with a finger that starts on the chart."""
+    area, main = chart.locator(".nsewdrag"), page.get_by_test_id("stMain")
+    area.evaluate("(one) => one.scrollIntoView({block: 'center'})")
+    box, before = area.bounding_box(), main.evaluate("(main) => main.scrollTop")
+    x, y = box["x"] + 80, box["y"] + box["height"] - 10
+    touch = page.context.new_cdp_session(page)
+    # It rests before it lifts, so that the page does not glide on.
+    for moved, kind in enumerate(["touchStart", *["touchMove"] * 12, "touchEnd"]):
+        at = {"x": x + 2 * min(moved, 6), "y": y + 8 * min(moved, 6)}
+        points = [] if kind == "touchEnd" else [at]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    eventually(lambda: main.evaluate("(main) => main.scrollTop") < before - 10)
+
+
 def recorded(served, name, ranks=2, lr=0.1):
     """A run that has something for most pages, with long names wherever a name goes."""
     names = (f"{LONG}.weight", f"{LONG}.bias", "head.weight")
@@ -74,7 +89,7 @@ def test_every_page_fits_the_screen_and_can_be_read(
 def test_a_phone_shows_how_a_live_run_is_doing_and_a_finger_scrolls_past_its_charts(
     browser, address, served
 ):
-    run = WrittenRun(served, "overnight", config={"max_steps": 40}).step(10)
+    run = WrittenRun(served, "overnight", ranks=8, config={"max_steps": 40}).step(10)
     with Tab(browser, address, **PHONE) as tab:
         page = tab.open("run", run=run.id)
         for fact, text in {"Steps": "10", "Towards max_steps": "25% of 40", "Loss": "0.1"}.items():
@@ -84,28 +99,25 @@ def test_a_phone_shows_how_a_live_run_is_doing_and_a_finger_scrolls_past_its_cha
             expect(page.get_by_text(text, exact=True)).to_be_in_viewport(ratio=1)
 
         config = page.locator("details", has_text="max_steps")
-        config.locator("summary").click()
+        config.locator("summary").tap()
         run.step(10).end()
         expect(page.locator('[data-fact="Final loss"]')).to_have_text("0.05")
         assert not config.evaluate("(section) => section.open")
         # A refresh shows no bar of waiting.
         expect(page.locator("body")).to_have_class("unasked")
 
-        area = tab.chart("Loss").locator(".nsewdrag")
         tab.drawn()
-        area.evaluate("(one) => one.scrollIntoView({block: 'center'})")
         chart = tab.chart("Loss")
+        swipe(page, chart)
+        assert "from=" not in page.url
         chart.tap(position=chart.evaluate(_PLACE, [10, 0.1]), force=True)
         expect(chart.locator(".hovertext")).to_contain_text("0.1 at 10")
-        box, main = area.bounding_box(), page.get_by_test_id("stMain")
-        before = main.evaluate("(main) => main.scrollTop")
-        touch = page.context.new_cdp_session(page)
-        for moved, kind in enumerate(["touchStart", *["touchMove"] * 6, "touchEnd"]):
-            at = {"x": box["x"] + 80 + 4 * moved, "y": box["y"] + 20 + 15 * moved}
-            points = [] if kind == "touchEnd" else [at]
-            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-        eventually(lambda: main.evaluate("(main) => main.scrollTop") < before - 30)
-        assert "from=" not in page.url
+
+        the_map = tab.chart("Agreement and overflow")
+        swipe(page, the_map)
+        assert "ranks" not in page.evaluate("location.pathname")
+        the_map.tap(position=the_map.evaluate(_PLACE, [7, 1]), force=True)
+        expect(page).to_have_url(re.compile(r"/ranks\?.*step=7"))
 
 
 def test_a_run_has_one_colour_on_every_page_whatever_is_beside_it(tab, served):
