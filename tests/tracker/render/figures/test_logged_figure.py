@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import plotly.express as px
 import plotly.graph_objects as go
@@ -36,7 +38,8 @@ def test_ordinary_figures_keep_what_they_draw(path):
 )
 def test_the_csv_of_a_figure_holds_its_numbers(path, figure, rows):
     path.write_text(go.Figure(figure).to_json())
-    assert csv_of(logged_figure(path)[0]).decode().split()[1:] == rows
+    found = csv.DictReader(csv_of(logged_figure(path)[0]).decode("utf-8-sig").splitlines())
+    assert [",".join(row[name] for name in ("line", "x", "y", "z")) for row in found] == rows
 
 
 @pytest.mark.parametrize(
