@@ -10,6 +10,7 @@ from typing import Any
 import apprise
 import requests
 import urllib3
+from apprise.plugins.email import NotifyEmail
 
 from tracker.errors import TrackerError, UsageError
 
@@ -67,7 +68,7 @@ def destination(url: str, retries: int = _RETRIES) -> tuple[str, Send]:
 
 def _notify(service: apprise.NotifyBase, message: Message) -> None:
     # Apprise escapes a body for each service, but hands a title to Teams as Markdown.
-    has_subject = isinstance(service, apprise.plugins.email.NotifyEmail)
+    has_subject = isinstance(service, NotifyEmail)
     text = message.text if has_subject else f"{message.title}\n{message.text}"
     result = apprise.Apprise(service).notify(
         text if has_subject else _MENTION.sub("\\g<0>\N{ZERO WIDTH SPACE}", text),

@@ -93,7 +93,7 @@ START = 1_700_000_000
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    """The `wandb` folder that the real client leaves, with one run in two folders; `rich` beside."""
+    """The real client's `wandb` folder, with one run in two folders. `rich` lies beside it."""
     folder = tmp_path_factory.mktemp("client")
     with offline_environment(folder) as offline:
         environment = os.environ | offline | {"WANDB_MODE": "offline"}
