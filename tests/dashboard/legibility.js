@@ -29,7 +29,10 @@
     const isExempt = owner.closest("svg, :disabled, [data-disabled], [disabled], a:not([href])");
     if (!data.trim() || isExempt || !owner.checkVisibility({ opacityProperty: true })) continue;
     let opacity = 1;
-    for (const style of ancestors(owner).map((one) => getComputedStyle(one))) {
+    for (const one of ancestors(owner)) {
+      // A slider's value floats above the knob that holds it.
+      if (one.matches(':has(> [data-testid="stSliderThumbValue"])')) continue;
+      const style = getComputedStyle(one);
       opacity *= style.opacity;
       paint(style.backgroundColor, opacity);
     }

@@ -65,8 +65,10 @@ def recorded(served, name, ranks=2, lr=0.1):
 
 @pytest.mark.parametrize(
     ("scheme", "device", "background"),
-    [("dark", PHONE, "rgb(18, 21, 27)"), ("light", {}, "rgb(255, 255, 255)")],
-    ids=["dark phone", "light desktop"],
+    [
+        pytest.param("dark", PHONE, "rgb(18, 21, 27)", id="dark phone"),
+        pytest.param("light", {}, "rgb(255, 255, 255)", id="light", marks=pytest.mark.heavy),
+    ],
 )
 def test_every_page_fits_the_screen_and_can_be_read(
     browser, address, served, scheme, device, background
@@ -147,6 +149,7 @@ def test_a_run_has_one_colour_on_every_page_whatever_is_beside_it(tab, served):
     assert list(dict.fromkeys(dots(".swatch"))) == colours
 
 
+@pytest.mark.heavy
 def test_pages_say_what_they_lack_with_no_run_an_imported_run_and_no_server(browser, cli, tmp_path):
     command = [sys.executable, "-m", "tracker", "dashboard", "--port", "0"]
     server = contextlib.ExitStack()
