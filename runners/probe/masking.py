@@ -30,10 +30,13 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 T = TypeVar("T")
 
 # A job may print at every step, so each slow pattern runs only on text that a quick test lets by.
-_LONG_WORD = re.compile(r"[\w-]{15}")
+_TOKEN_START = re.compile(  # a pattern that begins with letters is sought several times faster
+    r"(?:hf_|api_org_|g(?:h[pousr]_|sk_|ithub_pat_|lpat-)|r(?:8|k_live)_|n(?:pm_|vapi-)"
+    r"|sk(?:_live_|-)|x(?:ox.|ai)-|pypi-|A(?:KIA|SIA|Iza)|ya29\.|wandb_v1_|dapi|eyJ)[\w-]{8}"
+)
 _BEFORE_A_PREFIX = (
     *("bearer", "authorization", "hooks.slack", "webhooks/", "telegram", "sig=", "signature="),
-    "wandb login",
+    *("wandb login", "/hook/", "/webhook", "hc-ping.com", "ntfy.sh"),
 )
 _TOKEN_FORMATS = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -50,6 +53,7 @@ _AFTER_PREFIX = re.compile(
     r"""(\bBearer\ +(?![a-z]{1,15}\b(?![\w./+=~%-]))
       | (?i:authorization)["']?:\ *["']?(?:Basic|Bearer|[Tt]oken)\ + | hooks\.slack\.com/
       | /api/webhooks/ | api\.telegram\.org/bot | [?&](?:sig|[\w-]{0,8}[Ss]ignature)=
+      | /bot/v2/hook/ | /webhook/send\?key= | /webhookb2/[\w-]{0,40}@? | hc-ping\.com/ | ntfy\.sh/
       | \bwandb\ login\ +(?:--\w+\ +)?(?=[\w-]{20})(?!-)
     )[\w./+=~%:-]{8,}""",
     re.VERBOSE,
@@ -297,7 +301,7 @@ def mask_unnamed(text: str) -> str:
 
 
 def _masked_by_form(text: str) -> str:
-    if _LONG_WORD.search(text):
+    if _TOKEN_START.search(text):
         text = _TOKEN_FORMATS.sub(MASK, text)
     lowered = text.lower()
     if any(mark in lowered for mark in _BEFORE_A_PREFIX):

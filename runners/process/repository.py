@@ -8,7 +8,6 @@ are compared, since a hunk alone may show the middle of a private key.
 from __future__ import annotations
 
 import contextlib
-import difflib
 import os
 import subprocess
 import time
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 from ..probe.events import DiffEvent, SourceFile
 from ..probe.instruments.code import files
 from ..probe.masking import mask
+from .patches import unified
 
 _GIT_LIMIT_S = 5
 _DIFF_LIMIT_S = 2.0
@@ -70,7 +70,7 @@ class Repository:
         room = files.MAX_TOTAL_BYTES
         for file in self._diffs("", time.monotonic() + _DIFF_LIMIT_S):
             if len(found) == files.MAX_FILES:
-                found.append(SourceFile(path="…", note=files.TOO_MANY))
+                found.append(SourceFile(path=files.OTHERS, note=files.TOO_MANY))
                 break
             if len(file.text or "") > room:
                 file.text, file.note = None, files.NO_ROOM
@@ -127,10 +127,10 @@ class Repository:
             if refusal := (new and new.refusal) or (old and old.refusal):
                 yield SourceFile(path=name, note=refusal)
             elif (old and old.data) != (new and new.data):
-                text = unified(
-                    name, *(one and files.masked_text(name, one.data) for one in (old, new))
-                )
-                note = None if text else "only a secret in it has changed"
+                sides = [files.source_file(name, "", one) if one else None for one in (old, new)]
+                note = next((one.note for one in sides if one and one.note), None)
+                text = "" if note else unified(name, *(one.text if one else None for one in sides))
+                note = None if text else note or "only a secret in it has changed"
                 yield SourceFile(path=name, text=text or None, note=note)
 
     def _committed(self, change: _Change) -> files.Content | None:
@@ -168,23 +168,3 @@ class Repository:
                 timeout=_GIT_LIMIT_S,
             )
         return None
-
-
-def unified(path: str, old: str | None, new: str | None) -> str:
-    """A patch that `git apply` takes, empty if they are equal. None stands for no file."""
-    end = "\t" if " " in path else ""
-    before = os.devnull if old is None else f"a/{path}{end}"
-    after = os.devnull if new is None else f"b/{path}{end}"
-    lines = difflib.unified_diff(lines_of(old), lines_of(new), before, after)
-    patch = "".join(
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines
-    )
-    if (old is None) != (new is None):
-        patch = f"{'new' if old is None else 'deleted'} file mode 100644\n{patch}"
-    return patch and f"diff --git a/{path} b/{path}\n{patch}"
-
-
-def lines_of(text: str | None) -> list[str]:
-    """With their ends. `splitlines` would also split at a form feed."""
-    *whole, last = (text or "").split("\n")
-    return [f"{line}\n" for line in whole] + [last] * bool(last)

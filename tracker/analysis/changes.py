@@ -10,8 +10,9 @@ from typing import Any, Generic, TypeVar
 from tracker.analysis import phrases
 from tracker.analysis.majority import group_by
 from tracker.runners.probe.events import Package, SourceFile
+from tracker.runners.probe.instruments.code.files import OTHERS
 from tracker.runners.probe.masking import MASK
-from tracker.runners.process.repository import unified
+from tracker.runners.process.patches import unified
 
 _ROLES = ("script", "notebook", "config")  # in the order of showing; modules follow
 _ABSENT: Any = object()
@@ -55,6 +56,8 @@ class Setup:
         return "it has not begun to train or log, is from an older tracker, or had that turned off"
 
     def remarks(self) -> Iterator[str]:
+        if rest := self.files.get(OTHERS):
+            yield f"{self.label} recorded only some of its files: {rest.note}."
         if others := self.other_code:
             which = f"attempt{'s' * (len(others) > 1)} {phrases.spans(others)}"
             yield f"{self.label} was also started with other code, in {which}."
@@ -204,7 +207,14 @@ class Changes:
         ]
         if lacking:
             return Section("Code", missing=" ".join(lacking))
-        return Section("Code", _files(_paired(self.a.files, self.b.files)))
+        a, b = self.a.files, self.b.files
+        # A run that recorded only some of its files may well have had the other's.
+        pairs = [
+            (ours, theirs)
+            for ours, theirs in _paired(a, b)
+            if (ours or OTHERS not in a) and (theirs or OTHERS not in b)
+        ]
+        return Section("Code", [file for file in _files(pairs) if file.key != OTHERS])
 
     def _uncommitted(self) -> Section[File]:
         """Of the files whose whole text `code` does not compare."""

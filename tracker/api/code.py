@@ -11,6 +11,7 @@ from tracker.api.recording import Recording, instrument_of
 from tracker.api.settings import setting
 from tracker.api.warning import warn
 from tracker.runners.probe.instruments.code.environment import Environment
+from tracker.runners.probe.instruments.code.files import is_declined
 from tracker.runners.probe.instruments.code.sources import Sources
 
 Choice = Callable[..., bool]  # of a path, and perhaps of the root too
@@ -25,7 +26,7 @@ def record_code(recording: Recording | None, save_code: Any = None, settings: An
     if recording is None:
         return
     is_wanted = setting("save_code", save_code, settings) not in (False, 0)
-    is_wanted = is_wanted and not setting("disable_code", None, settings)
+    is_wanted = is_wanted and not setting("disable_code", None, settings) and not is_declined()
     sources, run = instrument_of(recording.probe, Sources), recording.probe.guard.run
     diff = run(sources.name, recording.diff) if is_wanted else None
     run(sources.name, sources.on_init, is_wanted, diff)

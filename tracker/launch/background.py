@@ -37,12 +37,14 @@ def record_repository(
         if (path := log.launch_file) is None:
             return
         launch, is_wanted = Launch(), "code" not in options.switched_off()
+        is_wanted = is_wanted and not files.is_declined()
         try:
             named = tuple(files.of_command(command)) if is_wanted else ()
             repository = Repository.of(command)
             launch = Launch(repository.diff() if repository and is_wanted else None, named)
         finally:  # the job waits for it at its end
             launch.write(path)
+        log.launch_code = launch.events()
         if repository and options.within is None:
             log.write(UpdateEvent(provenance=repository.provenance()))
 

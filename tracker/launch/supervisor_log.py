@@ -23,8 +23,9 @@ from tracker.logs.trials import later_trials, open_trial, trial_of
 from tracker.runners.probe import events
 from tracker.runners.probe.attempts import claim_attempt
 from tracker.runners.probe.events import Event, KillEvent, ProcessEvent, ReapedEvent, RunEvent
-from tracker.runners.probe.instruments.code.launch import launch_path
+from tracker.runners.probe.instruments.code.launch import launch_path, taken_path
 from tracker.runners.probe.log import Log, stamp
+from tracker.runners.probe.process_log import has_ranks
 from tracker.runners.probe.trials import buffer
 from tracker.runners.probe.trials.sweep import Sweep, SweepSettings, marks_of, name_of
 
@@ -43,6 +44,7 @@ class SupervisorLog:
         self.node, self.cache = node, DecodeCache()
         self.trials: list[Trial] = []
         self.launch_file: str | None = None  # for a `Launch`, if rank 0 may be of this supervisor
+        self.launch_code: list[Event] = []  # written only if the job fails before it records any
         self._writer = node.writer if node else ProcessEvent(role="supervisor")
         self._launch = node.launch if node else 0
         self._lock = threading.RLock()
@@ -191,6 +193,8 @@ class SupervisorLog:
                         self._reaped.setdefault(writer.pid, None)
                 self.scan(other_nodes=False)
         if len(self.trials) == 1:
+            for event in self.launch_code if code and self._lacks_code() else ():
+                self.first.log.write(event)
             finished = (one.code for one in self.first.exits(self._reaped) if one and one.dismissed)
             self._end(self.first, code or next(filter(None, finished), 0))
             return
@@ -201,6 +205,13 @@ class SupervisorLog:
             own = codes[trial] if trial in here else 0
             is_last = bool(here) and trial is here[-1] and (len(here) == 1 or not is_explained)
             self._end(trial, code if own is None or (is_last and code) else own)
+
+    def _lacks_code(self) -> bool:
+        """False too where another node or launch may have recorded it, or declined to."""
+        is_alone = not (self._launch or self._writer.within or (self._writer.nodes or 1) > 1)
+        has_others_ranks = not self.rank_pids and has_ranks(str(self.first.folder.path))
+        is_taken = os.path.exists(taken_path(str(self.launch_file)))
+        return is_alone and not (has_others_ranks or is_taken)
 
     def _buffers(self) -> list[tuple[LogFile, ProcessEvent]]:
         """The copies of events that processes buffer while their trial is not known."""

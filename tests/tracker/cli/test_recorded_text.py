@@ -62,14 +62,15 @@ def test_no_file_of_the_data_folder_holds_a_secret_even_one_that_the_script_prin
 
 UNANNOUNCED = """
 import sys, time, tracker
-issued, url = "hf_" + "MadeUp" * 6, "postgres://me:" + "MadeUp" * 2 + "@db/x"
+word = "Made" + "Up"  # the script is stored too
+issued, url = "hf_" + word * 6, "postgres://me:" + word * 2 + "@db/x"
 run = tracker.init(name=f"n {issued}", notes=url, tags=[issued], group=url)
 run.log({"said": f"use {issued}", "api_key": "MadeUpKey", "loss": 1})
 run.log({"image": tracker.Image([[0, 1]], caption=url), "long": "x " * 49_990 + issued})
 run.summary["where"] = {"db": url}
 print(f"hub_token: {issued}", f"db: {url}", "x " * 2040 + issued, sep="\\n")
 print("azure_key = 'MadeUpValue12345'", file=sys.stderr)
-for line in ("-----BEGIN PRIVATE KEY-----", "MadeUp" * 10, "MadeUp==", "-----END PRIVATE KEY-----"):
+for line in ("-----BEGIN PRIVATE KEY-----", word * 10, word + "==", "-----END PRIVATE KEY-----"):
     print(line)
 print("d_token: 192")
 raise ValueError(f"{url} refused {issued}")

@@ -1,6 +1,5 @@
 """Two runs' config, code and environment side by side; and what one run recorded."""
 
-import difflib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, zip_longest
 from os.path import commonprefix
@@ -13,7 +12,7 @@ from tracker.analysis.changes import Changes, File, Section, Setup, State, Value
 from tracker.render.changes import ABSENT, file_rows, file_state, hunk_lines, is_worth_showing
 from tracker.render.figures.markup import folded, join, muted, swatch, table, tag
 from tracker.render.figures.panels import banner
-from tracker.runners.process.repository import lines_of
+from tracker.runners.process.patches import LineMatcher, lines_of
 
 FileLink = Callable[[Setup, str], str]  # to a run's file, by its path
 
@@ -167,7 +166,7 @@ def _cell(kind: str, number: object = None, text: object = None) -> Markup:
 
 
 def _rows(old: list[str], new: list[str]) -> Iterator[Markup]:
-    groups = difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT)
+    groups = LineMatcher(old, new).get_grouped_opcodes(_CONTEXT)
     for index, group in enumerate(groups):
         if index:
             yield tag("div.gap", "⋯")

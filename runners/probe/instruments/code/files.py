@@ -7,13 +7,13 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...events import SourceFile
 from ...secret_names import is_secret
 from ...stacks import is_own
-from .source_masking import mask_source
+from .source_masking import TooSlow, mask_source
 
 MAX_FILE_BYTES = 1 << 20
 MAX_TOTAL_BYTES = 8 << 20  # of a process's files; and again of the uncommitted diff
@@ -41,8 +41,12 @@ _SECRET_FILE = re.compile(
 )
 # Google's service accounts, and the connection file on a Jupyter kernel's command line.
 _SECRET_JSON = re.compile(rb'"(?:private_key|signature_scheme)"\s*:')
+_NO = ("false", "f", "no", "n", "off", "0")
+_DECLINING = re.compile(r"save_code(?!\W+[Tt]rue)|disable_code|WANDB_(?:DISABLE|SAVE)_CODE")
+OTHERS = "…"  # in place of a path: the files that are not even listed
 SECRET, TOO_LARGE = "it holds secrets", f"it is over {MAX_FILE_BYTES >> 20} MiB"
 UNREAD, TOO_MANY = "it could not be read", f"only {MAX_FILES:,} files are listed"
+TOO_SLOW = "so much of it looks like secrets that masking it would take too long"
 NO_ROOM = f"the limit of {MAX_TOTAL_BYTES >> 20} MiB in all was reached"
 
 
@@ -89,8 +93,15 @@ def holds_secrets(path: str) -> bool:
     return is_named_so or bool(_SECRET_FILE.search(path))
 
 
-def masked_text(path: str, data: bytes) -> str:
-    return mask_source(path, data.decode(errors="replace"))
+def is_declined() -> bool:
+    """By W&B's variables."""
+    disable, save = (os.environ.get(f"WANDB_{n}_CODE", "").lower() for n in ("DISABLE", "SAVE"))
+    return disable in ("true", "t", "yes", "y", "on", "1") or save in _NO
+
+
+def may_decline(files: Iterable[SourceFile]) -> bool:
+    """Whether a job that did not reach its `init` might have said no there."""
+    return any(_DECLINING.search(file.text or "") for file in files)
 
 
 def source_file(path: str, role: str, content: Content) -> SourceFile:
@@ -103,7 +114,10 @@ def source_file(path: str, role: str, content: Content) -> SourceFile:
             refusal = "it is no notebook"
     if refusal:
         return SourceFile(path=path, role=role, note=refusal)
-    text = masked_text(path, data)
+    try:
+        text = mask_source(path, data.decode(errors="replace"))
+    except TooSlow:
+        return SourceFile(path=path, role=role, note=TOO_SLOW)
     digest = hashlib.sha256(text.encode()).hexdigest()
     return SourceFile(path=path, role=role, digest=digest, text=text)
 

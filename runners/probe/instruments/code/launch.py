@@ -13,10 +13,13 @@ import time
 from typing import NamedTuple
 
 from ... import variables
-from ...events import DiffEvent, SourceFile
+from ...events import DiffEvent, Event, SourceFile, SourcesEvent
 from ...trials.sweep import SweepSettings, marks_of
+from .files import OTHERS, may_decline
+from .project import Project
 
 _MAX_WAIT_S = 10.0
+_ONLY_NAMED = "the job ended before it had recorded those that its command does not name"
 
 
 class Launch(NamedTuple):
@@ -30,9 +33,32 @@ class Launch(NamedTuple):
                 json.dump(fields, file)
             os.replace(file.name, path)
 
+    def events(self) -> list[Event]:
+        """What the supervisor can record for a job that ends before it has done so itself."""
+        if may_decline([*self.files, *(self.diff.files if self.diff else ())]):
+            return []
+        script = next((file.path for file in self.files if file.path.endswith(".py")), None)
+        project = Project(script, os.getcwd())
+        for file in self.files:
+            project.add_launched(SourceFile(**vars(file)))
+        named = SourcesEvent(files=[*project.sources(), SourceFile(path=OTHERS, note=_ONLY_NAMED)])
+        return [*([named] if self.files else ()), *([self.diff] if self.diff else ())]
+
 
 def launch_path(first_run: str, launch: int) -> str:
     return os.path.join(marks_of(first_run), f"code-{launch}")
+
+
+def taken_path(launch_file: str) -> str:
+    return f"{launch_file}-taken"
+
+
+def mark_taken() -> None:
+    """The job has recorded its code or declined to, so the supervisor must not."""
+    if variables.SWEEP in os.environ:
+        settings = SweepSettings.from_environment()
+        with contextlib.suppress(OSError):
+            open(taken_path(launch_path(settings.first[0], settings.launch)), "a").close()
 
 
 def handed_over(wait: bool) -> Launch | None:

@@ -36,13 +36,13 @@ class _Read(NamedTuple):
 
 
 class Project:
-    def __init__(self) -> None:
-        self.script: str | None = None  # if it is the user's own
+    def __init__(self, script: str | None = None, folder: str = os.sep) -> None:
+        self.script = script  # if it is the user's own
         self._read: dict[str, _Read] = {}  # by absolute path, as are the next two
         self._masked: dict[str, SourceFile] = {}
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
-        self._folder = os.sep  # the working one as the job began
+        self._folder = folder  # the working one as the job began
         self._arguments: object = None  # tells when they have changed
         self.variables: set[str] = set()  # of the environment, that its code names
         self._bytes = 0
@@ -76,6 +76,12 @@ class Project:
         if "IPython" in sys.modules and isinstance(cells, list):
             content = files.judged("", files.as_script([str(cell) for cell in cells]))
             self._keep(os.path.join(self._folder, "notebook.py"), _Read("notebook", "", content))
+
+    def add_config(self, path: str) -> bool:
+        """Whether it is new, and the job's own."""
+        if is_new := path not in self._read and is_own(path):
+            self._add(path, "config")
+        return is_new
 
     def add_logged(self, path: str) -> None:
         """What Python has imported stays as it was then."""
@@ -122,8 +128,7 @@ class Project:
                 if script not in self._read:
                     self._add(script, "module")
             for path in files.named_files(words):
-                if path not in self._read and is_own(path):
-                    self._add(path, "config")
+                self.add_config(path)
 
     def _add(self, path: str, role: str, module: str = "") -> None:
         if (content := files.read(path)) is not None:
@@ -136,7 +141,10 @@ class Project:
                 return
             self._bytes -= len(before.content.data)
         elif len(self._read) >= files.MAX_FILES:
-            path, read = os.path.abspath("…"), _Read(read.role, "", Content(refusal=files.TOO_MANY))
+            path, read = (
+                os.path.join(self._root, files.OTHERS),
+                _Read(read.role, "", Content(refusal=files.TOO_MANY)),
+            )
         total = self._bytes + len(read.content.data)
         is_crowding = total > _LIBRARIES_BYTES and read.module and not path.startswith(self._root)
         if total > files.MAX_TOTAL_BYTES or is_crowding:

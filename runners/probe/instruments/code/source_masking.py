@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import functools
 import re
+import string
 from collections.abc import Iterator
 
 from ...masking import MASK, mask_unnamed
@@ -20,6 +21,7 @@ _PROGRAMS = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".
 _MAX_STATEMENT = 20_000  # characters
 _MAX_NAME = 100
 _MIN_REPEATED = 8  # a shorter secret could be any word or number
+_MAX_STEPS = 100_000  # for one file. Not a time, since the same file must give the same result.
 
 _KEY_BLOCK = re.compile(
     r"(-----BEGIN[A-Z0-9 ]{0,20} PRIVATE KEY(?: BLOCK)?-----)"
@@ -39,7 +41,7 @@ _TOKEN = re.compile(rf"[rbuRBU]?({_STRING})|#[^\n]*|\\\n|\w+|\S|\n", re.DOTALL)
 _NAME_END = re.compile(
     rf"""(?:{"|".join(STEMS)}|login)[\w.-]{{0,{_MAX_NAME}}}(?=[\s"'\\:=(>,\]])"""
 )
-_NAME_START = re.compile(r"[\w.-]*")  # of the reversed text
+_NAME_CHARACTERS = f"{string.ascii_letters}{string.digits}_.-"
 _SEPARATOR = re.compile(
     r"""(?P<quote>\\?["']\]?)?[ \t]*(?:
         (?P<equals>:[ \t]*[\w.\[\], |]{1,60}?[ \t]=(?!=) | [=!:?]?=)  # also after a type
@@ -48,8 +50,9 @@ _SEPARATOR = re.compile(
     re.VERBOSE,
 )
 _LOOKUP = re.compile(r"(?:get|getenv|putenv|setenv|setdefault|pop)\(\s*[\"']$")
+_OR = re.compile(r"""["'](?:, *(?:None|""|''))?\)\s+or\s""")  # as in `getenv("NAME") or "value"`
 _DECLARATION = re.compile(r"(?:argument|option|Option|DEFINE_\w+)\(\s*(?:[\"']-\w[\"'],\s*)?[\"']$")
-_TARGETS = re.compile(r"(?:, [\w.]+)* = ")
+_TARGETS = re.compile(r"(?:, [\w.]+){0,20} = ")
 _NEXT_LINE = re.compile(r"""["']?[ \t]*(\\?)\r?\n[ \t]*(?:- )?""")
 _NEXT_VALUE = re.compile(r"""["']?\s+value:[ \t]*""")  # as Kubernetes lists variables
 _WORD = re.compile(r"""(\\?["'])(.*?)\1|([^\s&;,"'\\<>(){}\[\]]+)""")
@@ -57,7 +60,7 @@ _REST_OF_LINE = re.compile(r"""(?![{\["'$<])(.+?)(?=[ \t]+#|[ \t\r]*$)""", re.MU
 _BLOCK = re.compile(r"([|>][-+0-9]*)?[ \t]*(?:#.*)?\r?\n")
 _ENTRY = re.compile(r"[ \t]*(?:- +)?(?P<key>[\w.-]+:(?: +|\r?$))?(?P<value>[^\r]*)")
 _COMPUTED = re.compile(r"\$[\w({].*|\{[\w.\[\]'\"!:]*}|\{\{.*|%\(?\w*\)?s|[*&!]\w+|`.*|\W*")
-_FALLBACK = re.compile(r"""["']?\$\{[\w.:]+(?::[-=]|,)([^}\n]+)}""")  # `${NAME:-value}`
+_FALLBACK = re.compile(r"""["']?\$\{[\w.:]+(?::[-=]|,)([^}\n]{1,2000})}""")  # `${NAME:-value}`
 _PARAMETER = re.compile(r"[a-z_]+(?:\.(?:[a-z_]+\d?|\d+|\{\w*}))+")  # as in `hf_key = "h.0.attn"`
 _WRAPPERS = ("str(", "SecretStr(", "Secret(")
 _OTHER_ARGUMENT = rf"(?:{_STRING}|[\w.]+)\s*,\s*"
@@ -69,6 +72,10 @@ _COMMANDS = {
 }
 
 
+class TooSlow(Exception):
+    """So much of the file looks like secrets that masking it would hold up the job."""
+
+
 def mask_source(path: str, text: str) -> str:
     if "PRIVATE KEY" in text:
         text = _KEY_BLOCK.sub(_masked_key, text)
@@ -78,8 +85,8 @@ def mask_source(path: str, text: str) -> str:
             text = re.sub(
                 rf"""({command.strip()}(?:.|\\\n){{0,500}}?{flag})[^\s"'${{]+""", rf"\1{MASK}", text
             )
-    pieces, secrets, done = [], set(), 0
-    for start, end in sorted(_Source(path, text).secrets()):
+    source, pieces, secrets, done = _Source(path, text), [], set(), 0
+    for start, end in sorted(source.secrets()):
         if start >= done:
             secrets.add(text[start:end])
             pieces += [text[done:start], re.sub(r"\S(?:.*\S)?", MASK, text[start:end])]
@@ -87,6 +94,7 @@ def mask_source(path: str, text: str) -> str:
     text = "".join([*pieces, text[done:]])
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _MIN_REPEATED and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])\S+", secret):
+            source.spend(len(text) // 2000)
             text = text.replace(secret, MASK)
     return text
 
@@ -100,12 +108,19 @@ def _masked_key(block: re.Match[str]) -> str:
 class _Source:
     def __init__(self, path: str, text: str) -> None:
         self._text, self._is_program = text, path.endswith(_PROGRAMS)
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        """A step is about a microsecond's work."""
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise TooSlow
 
     def secrets(self) -> Iterator[Span]:
         text = self._text
         for found in _NAME_END.finditer(text.encode().lower().decode()):  # it keeps the length
             before = text[max(0, found.start() - _MAX_NAME) : found.start()]
-            start = found.start() - len(_NAME_START.findall(before[::-1])[0])
+            start = found.start() - len(before) + len(before.rstrip(_NAME_CHARACTERS))
             name = text[start : found.end()]
             if name.endswith("login") and text.startswith("(", found.end()):
                 yield from self._literals("key", found.end(), is_given=False)
@@ -114,6 +129,7 @@ class _Source:
                 yield from self._value_of(name, start, found.end())
 
     def _value_of(self, name: str, start: int, end: int) -> Iterator[Span]:
+        self.spend(10)
         text = self._text
         before = text[max(0, start - _MAX_NAME) : start]
         line = before.rpartition("\n")[2]
@@ -128,6 +144,8 @@ class _Source:
         below = name.startswith("--") and not self._is_program and _NEXT_LINE.match(text, end)
         if below and (below[1] or not line.strip(" -\"'")):  # a flag whose value has its own line
             yield from self._word(name, below.end())
+        if otherwise := _OR.match(text, end):
+            yield from self._literals(name, otherwise.end())
         if not (after := _SEPARATOR.match(text, end)):
             return
         at, is_flag = after.end(), name.startswith("--")
@@ -150,8 +168,8 @@ class _Source:
                 is_block = after["colon"] and not after["quote"] and self._is_program
                 if not is_block or text.startswith(("'", '"'), at):  # as `if not api_key:`
                     yield from self._literals(name, at)
-            elif after["colon"] and is_first and _BLOCK.match(text, at):
-                yield from self._block(name, at, len(line) - len(line.lstrip()))
+            elif after["colon"] and is_first and (block := _BLOCK.match(text, at)):
+                yield from self._block(name, at, len(line) - len(line.lstrip()), bool(block[1]))
             if fallback := _FALLBACK.match(text, at):
                 yield from [fallback.span(1)] * self._is_secret(name, fallback.span(1))
             is_spaced = text[at - 1] in " \t"
@@ -173,6 +191,7 @@ class _Source:
         text, depth, last = self._text, 0, ["", ""]
         for token in _TOKEN.finditer(text, at, at + _MAX_STATEMENT):
             word = token[0]
+            self.spend(1 + len(word) // 50)
             if word[0] in "#\\" or (word == "\n" and (depth or is_call)):
                 continue
             depth += (word in ("(", "[", "{")) - (word in (")", "]", "}"))
@@ -233,17 +252,18 @@ class _Source:
     def _prose(self) -> list[Span]:
         return [found.span() for found in _PROSE.finditer(self._text)]
 
-    def _block(self, name: str, at: int, indent: int) -> Iterator[Span]:
+    def _block(self, name: str, at: int, indent: int, is_text: bool) -> Iterator[Span]:
         """YAML's text, list or dict on the lines below a name."""
-        is_text, *_ = _BLOCK.findall(self._text[at : at + _MAX_STATEMENT])
+        self.spend(20)
         at = self._text.index("\n", at) + 1
         for line in self._text[at : at + _MAX_STATEMENT].split("\n"):
+            self.spend(2)
             depth = len(line) - len(line.lstrip(" \t")) + line.lstrip().startswith("- ")
             if line.strip() and depth <= indent:
                 return
             if entry := _ENTRY.match(line):
                 start = entry.start("key" if is_text and entry["key"] else "value")
-                is_given = bool(is_text) or not entry["key"] or holds_only_secrets(name)
+                is_given = is_text or not entry["key"] or holds_only_secrets(name)
                 span = at + start, at + entry.end()
                 if is_given and self._is_secret(name, span):
                     yield span
@@ -253,6 +273,7 @@ class _Source:
         self, name: str, span: Span, is_given: bool = True, is_prose: bool = False
     ) -> bool:
         value = self._text[span[0] : span[1]].strip()
+        self.spend(5 + len(value) // 20)
         if _COMPUTED.fullmatch(value) and not (
             is_password(name) and re.match(r"[*&!$]\w*\d", value)
         ):

@@ -47,6 +47,10 @@ PYTHON = [
     f'pem = """{BEGIN}\n«{BODY}»\n«{BODY}»\n«Ab==»\n{END}"""\nlr = 0.1',
     f'pem = (\n  "{BEGIN}\\n"\n  "«{BODY}»\\n"\n  "«Ab==»\\n"\n  "{END}"\n)',
     f"# {BEGIN}\n# «{BODY}»\nlr = 0.1",
+    'given = os.environ.get("DB_PASSWORD") or "«hunter»"',
+    'post("https://open.feishu.cn/open-apis/bot/v2/hook/«abcd-efgh»")',
+    'post("https://qyapi.weixin.qq.com/cgi-bin/webhook/send?key=«abcd-efgh»")',
+    'post("https://ntfy.sh/«my-own-topic»"), get("https://hc-ping.com/«abcd-efgh»")',
     # None of these has a secret.
     'tokenizer = AutoTokenizer.from_pretrained("gpt2", token=args.hf_token)',
     "tokenizer.pad_token = tokenizer.eos_token\nconfig.pad_token_id = 50256",
@@ -122,6 +126,15 @@ def test_secrets_go_and_all_else_stays(path, marked):
     parts = marked.replace("»", "«").split("«")
     expected = "".join("***" if index % 2 else part for index, part in enumerate(parts))
     assert mask_source(path, "".join(parts)) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "piece"),
+    [("a.py", "token = "), ("a.py", "token, "), ("a.sh", "token=a1"), ("a.yaml", "password:\n ")],
+)
+def test_a_file_that_would_take_long_to_mask_is_only_listed(path, piece):
+    file = files.source_file(path, "config", files.Content(piece.encode() * 25_000))
+    assert (file.text, file.note) == (None, files.TOO_SLOW)
 
 
 def test_a_secret_of_the_environment_goes_under_any_name(monkeypatch):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.projects import Project, logs_of, setup, texts
 from tests.support.scripts import TRAINING
+from tests.support.wandb_client import QUIET, offline_environment
+from tracker.analysis.changes import Changes
 from tracker.runners.probe.instruments.code import files
 from tracker.store import Store
 
@@ -168,3 +170,56 @@ def test_it_can_be_turned_off(cli, data, project):
     assert (recorded.files, recorded.uncommitted, recorded.packages) == ({}, None, [])
     assert recorded.launch["uncommitted"] == "some changes"
     assert Store(data).rows("FROM environment") == []
+
+
+def test_a_job_that_dies_at_once_has_its_script_and_diff_and_no_invented_change(cli, data, project):
+    project.commit({"train.py": "import part, other\n" + LOGS, "part.py": "", "other.py": ""})
+    cli("run", "--name", "good", "--", sys.executable, "train.py")
+    project.write({"part.py": "import os\nos.kill(os.getpid(), 9)\n"})
+    cli("run", "--name", "bad", "--", sys.executable, "train.py", code=137)
+    changes = Changes(setup(data, "good"), setup(data, "bad"))
+    assert [(file.key, file.state) for file in changes.code.items] == [("train.py", "same")]
+    assert [file.key for file in changes.uncommitted.differences] == ["part.py"]
+    assert "recorded only some of its files" in changes.remarks()[0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "script"),
+    [
+        ("A=1", "import tracker\ntracker.init(config=1 / 0, save_code=False)"),
+        ("A=1", "import tracker\ntracker.init(**{'save' + '_code': False})\n1 / 0"),
+        ("WANDB_DISABLE_CODE=true", LOGS + "1 / 0"),
+        ("WANDB_SAVE_CODE=false", "1 / 0"),
+        ("TRACKER_OFF=code", "1 / 0"),
+    ],
+)
+def test_a_job_that_says_no_has_no_code_even_if_it_fails(cli, data, project, variable, script):
+    project.commit({"train.py": ""}).write({"train.py": f"# private\n{script}"})
+    cli("run", "--", "env", variable, sys.executable, "train.py", code=1)
+    assert "private" not in logs_of(data)
+
+
+def test_the_real_clients_no_is_honoured(cli, data, project, tmp_path):
+    script = """
+for name, options in (("no", {"save_code": False}), ("yes", {})):
+    with wandb.init(name=name, mode="offline", settings=quiet, **options) as run:
+        run.log({"a": 1})
+"""
+    project.commit({"train.py": ""}).write({"train.py": QUIET + script})
+    with offline_environment(tmp_path) as offline:
+        cli("run", "--", sys.executable, "train.py", env=offline)
+    no, yes = setup(data, "no"), setup(data, "yes")
+    assert (no.files, no.uncommitted) == ({}, None)
+    assert list(yes.files) == list(yes.uncommitted) == ["train.py"]
+
+
+def test_hydras_files_are_recorded(cli, data, project):
+    script = """\
+        import hydra, tracker
+        main = hydra.main("conf", "config", version_base=None)(lambda _: tracker.log({"a": 1}))
+        main()
+    """
+    own = {"conf/config.yaml": "defaults: [model: small]\n", "conf/model/big.yaml": "depth: 9\n"}
+    project.commit(own | {"train.py": script, "conf/model/small.yaml": "depth: 1\n"})
+    cli("run", "--", sys.executable, "train.py", "model=big")
+    assert texts(setup(data)) == own | {"train.py": textwrap.dedent(script)}
