@@ -120,8 +120,8 @@ def test_no_command_passes_on_a_recorded_escape(cli, data, monkeypatch):
         *(f"{reader} {form}" for reader in readers for form in ("", "--json")),
         *(f"sql --format {form} 'FROM runs'" for form in ("table", "json")),
         *("sql 'FROM console'", "sql 'SELECT name::INT FROM runs'", "tag one a"),
-        *("export one -o one.zip", "prune --older-than 0s --include-tagged --dry-run"),
-        *("delete one --yes", "import one.zip"),
+        "prune --older-than 0s --include-tagged --include-files --dry-run",
+        *("export one -o one.zip", "delete one --yes", "import one.zip"),
     ]:
         words = shlex.split(line)
         shown = CliRunner().invoke(commands, words, color=True, catch_exceptions=False).output

@@ -60,11 +60,11 @@ class Project:
         self._read_arguments()
         for name, module in sys.modules.copy().items():
             path = _variables(module).get("__file__")
-            is_the_jobs = isinstance(path, str) and _is_the_jobs(name, path)
-            if is_the_jobs and os.path.abspath(str(path)) not in self._read:
-                self._add(str(path), "module", name)
-            if is_the_jobs and name == "__main__":
-                self.script = self.script or os.path.abspath(str(path))
+            if isinstance(path, str) and _is_the_jobs(name, path):
+                with contextlib.suppress(FileNotFoundError):  # the working folder has been deleted
+                    if (path := os.path.abspath(path)) not in self._read:
+                        self._add(path, "module", name)
+                    self.script = self.script or (path if name == "__main__" else None)
         since = _process_start() + _CLOCK_SLACK_S
         for path in self._read.keys() - known:
             is_later = since < self._read[path].content.modified <= time.time()

@@ -223,3 +223,16 @@ def test_hydras_files_are_recorded(cli, data, project):
     project.commit(own | {"train.py": script, "conf/model/small.yaml": "depth: 1\n"})
     cli("run", "--", sys.executable, "train.py", "model=big")
     assert texts(setup(data)) == own | {"train.py": textwrap.dedent(script)}
+
+
+def test_a_module_of_a_relative_path_outlives_the_working_folder(scripts, data):
+    done = scripts.python("""
+        import os, sys, types, tracker
+        tracker.init()
+        sys.modules["zipped"] = types.ModuleType("zipped")
+        sys.modules["zipped"].__file__ = "a.zip/zipped.py"
+        os.mkdir("gone"), os.chdir("gone"), os.rmdir("../gone")
+        tracker.log({"a": 1})
+    """)
+    assert "instrument failed" not in done.stderr
+    assert list(setup(data).files) == ["train.py"]
