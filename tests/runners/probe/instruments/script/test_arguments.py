@@ -207,11 +207,12 @@ def test_an_option_that_init_excludes_is_in_no_log(scripts, config, keys, is_ran
     script = scripts.write(
         TRAINING,
         PARSER,
-        "import tracker; parser.set_defaults(seed=24681357); args = parser.parse_args()",
+        "import tracker; parser.set_defaults(seed=24_681_357); args = parser.parse_args()",
         "torch.distributed.init_process_group('gloo')" * is_rank_first,
         f"tracker.init(config=args, {keys}); train_step()",
     )
     assert config(*torchrun(1, script)) == {"lr": 1.0}
+    # The script is stored too, where the number has underscores.
     assert not any(b"24681357" in log.path.read_bytes() for log in scripts.run.folder.logs())
 
 
