@@ -59,7 +59,7 @@ def test_from_the_list_of_runs_to_the_parameter_that_drifts(tab, served):
     expect(page.locator(".tile.error")).to_have_text(["2"])
 
     tab.drawn()
-    click = "(chart) => chart.emit('plotly_click', {points: [{x: 5}]})"
+    click = "(chart) => chart.emit('plotly_click', {points: [{x: 5, data: {}}]})"
     tab.chart("Agreement and overflow").evaluate(click)
     expect(page.get_by_text("No parameter differs from its replicas at step 5.")).to_be_visible()
 
