@@ -43,6 +43,7 @@ def destination(url: str, retries: int = _RETRIES) -> tuple[str, Send]:
         image_url_mask="",  # or each reader's client would fetch an icon from the web
         image_url_logo="",
         http_redirects=False,  # most turn a post into a GET, whose success would hide the loss
+        service_timeout=0,  # or it sends from a thread of its own, for which an exit would wait
         default_service_retry=retries,
         default_service_wait=_RETRY_PAUSE_S,
     )
@@ -77,8 +78,9 @@ def _notify(service: apprise.NotifyBase, message: Message) -> None:
         body_format=apprise.NotifyFormat.TEXT,
     )
     if not result:
-        reasons = (entry.message for one in result for entry in one.logs())
-        raise TrackerError(next(reasons, "it gave no reason."))
+        # Read to its end: a half-read log keeps its lock, and hangs the thread that collects it.
+        reasons = [entry.message for one in result for entry in one.logs()]
+        raise TrackerError(reasons[0] if reasons else "it gave no reason.")
 
 
 class _Retry(urllib3.Retry):

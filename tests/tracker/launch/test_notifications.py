@@ -2,6 +2,7 @@
 
 import email
 import email.policy
+import gc
 import json
 import os
 import re
@@ -155,6 +156,31 @@ def test_a_webhook_is_tried_again_if_it_is_down_or_asks_for_a_short_pause(direct
     direct.statuses, direct.headers = [429], {"Retry-After": "0.0"}
     destination(direct.url)[1](Message("title", "text", "info"))
     assert (direct.texts(), refusals) == (["title\ntext"], [])
+
+
+def test_apprise_sends_from_no_thread_that_an_exit_would_wait_for(direct, monkeypatch):
+    connect, threads = socket.socket.connect, []
+
+    def noting_the_thread(own, address):
+        threads.append(threading.current_thread())
+        connect(own, address)
+
+    monkeypatch.setattr(socket.socket, "connect", noting_the_thread)
+    destination(direct.url.replace("http", "json"))[1](Message("title", "text", "info"))
+    assert threads == [threading.current_thread()]
+
+
+def test_a_refusal_leaves_nothing_that_hangs_another_thread(direct):
+    direct.statuses = [404]
+    with pytest.raises(TrackerError) as raised:
+        destination(direct.url.replace("http", "json"), retries=0)[1](Message("a", "b", "info"))
+    cycle = [raised.value]
+    cycle.append(cycle)
+    del raised, cycle
+    collector = threading.Thread(target=gc.collect, daemon=True)
+    collector.start()
+    collector.join(60)
+    assert not collector.is_alive()
 
 
 def test_every_lost_message_is_counted_and_no_password_is_shown(direct):
