@@ -101,6 +101,8 @@ class UpdateEvent(Event):
     config: dict[str, Any] | None = None
     unasked: Sequence[str] = ()  # The keys of `config` that came from arguments or a framework.
     summary: dict[str, Any] | None = None
+    remove_config: Sequence[str] = ()  # Keys.
+    remove_summary: Sequence[str] = ()  # Keys.
     provenance: dict[str, Any] | None = None  # The host, versions, commit and environment.
     settings: RunSettings | None = None
 
