@@ -45,7 +45,7 @@ def log_of_every_kind(run):
     source = SourceFile(path="train.py", role="script", digest="0a", text="print()\n")
     for event in (
         MediaEvent(step=10 * step + 1, train_step=step, key="answers", **table),
-        FileEvent(name="notes.txt", file="media/0a.txt", bytes=4),
+        FileEvent(name="notes.txt", file="media/0a.bin", bytes=4),
         AlertEvent(step=step, title=f"step {step}", text="reached"),
         SourcesEvent(files=[source]),
         DiffEvent(commit="0b", files=[SourceFile(path="train.py", text="+print()\n")]),
