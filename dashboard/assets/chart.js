@@ -44,7 +44,9 @@ function listen(plot) {
       go(location.href, { from, to, along: plot.layout.meta?.axis });
     }
   });
-  plot.on("plotly_click", ({ points }) => {
+  plot.on("plotly_click", ({ points, event }) => {
+    // Plotly takes a finger that scrolled for a click too. Only a tap is followed by a mouse event.
+    if (event?.type === "touchstart" && plot.layout.dragmode === false) return;
     const { click } = plot.options;
     const [{ x, y, customdata, data }] = points;
     // A map's trace may name, for each of its rows, more parameters to set.
