@@ -10,6 +10,7 @@ from ...core import Instrument, Probe
 from ...events import RunEvent, UpdateEvent
 from ...trials.instrument import Trials
 from ...trials.side_runs import SideRun
+from ..code.sources import Sources
 from .alerts import AlertLimiter
 from .definitions import define_chart
 from .description import DescriptionWriter
@@ -118,6 +119,7 @@ class WandbHook(_LoggerHook):
         self.after(run, "alert", functools.partial(self._alerted, own))
         if wandb.run is run:
             wandb.log, wandb.define_metric, wandb.alert = run.log, run.define_metric, run.alert
+        own.probe.guard.run(Sources.name, own.probe.instrument(Sources).on_client_init, options)
         own.writer.on_init(options.get("config_include_keys"), options.get("config_exclude_keys"))
         job_type = {"job_type": options["job_type"]} if options.get("job_type") else {}
         update = UpdateEvent(
