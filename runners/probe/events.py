@@ -317,7 +317,7 @@ class StepEvent(Event):
     # is 2^((v - 32768) / 512). Where a row has a `partition`, the shard is what the rank updates.
     # A rank that only replicates lower ranks leaves out this field and the next four.
     grad_norms: str | None = None
-    after_clipping: bool = False  # They are after a framework's clipping, whose factor is unknown.
+    after_clipping: bool = False  # They are after a clipping that could not be undone.
     # Packed likewise, at some steps: the norm of the change that the optimizers made to the same
     # shards, or to their master weights, and the norm of those weights before it.
     update_norms: str | None = None

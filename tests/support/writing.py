@@ -74,7 +74,7 @@ class WrittenRun:
         """`each` gives a rank fields of its own."""
         for _ in range(count):
             self.steps += 1
-            shared = {"loss": 1 / self.steps, "lr": 0.1, "seconds": 0.5} | fields
+            shared = {"loss": 1 / self.steps, "lr": 0.1, "seconds": 0.5, "sample_count": 8} | fields
             sums = [self.checksums(self.steps, drift) for drift in (False, True)]
             for rank, log in enumerate(self.ranks):
                 own = {"batch": f"{rank:04x}{self.steps:04x}"} | shared | (each or {}).get(rank, {})
