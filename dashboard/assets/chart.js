@@ -44,9 +44,11 @@ function listen(plot) {
       go(location.href, { from, to, along: plot.layout.meta?.axis });
     }
   });
+  // Plotly takes a finger that scrolled the page for a click too.
+  const place = () => JSON.stringify(plot.getBoundingClientRect());
+  plot.onpointerdown = () => (plot.pressedAt = place());
   plot.on("plotly_click", ({ points, event }) => {
-    // Plotly takes a finger that scrolled for a click too. Only a tap is followed by a mouse event.
-    if (event?.type === "touchstart" && plot.layout.dragmode === false) return;
+    if (event?.type === "touchstart" && plot.pressedAt !== place()) return;
     const { click } = plot.options;
     const [{ x, y, customdata, data }] = points;
     // A map's trace may name, for each of its rows, more parameters to set.
