@@ -10,6 +10,7 @@ from tracker.runners.probe.events import RunEvent, RunSettings, UpdateEvent
 from tracker.runners.probe.record import UNSET
 
 _Stamp = tuple[float, str, int]  # time, log, order of arrival
+_REMOVED = ...  # which JSON cannot hold
 _EDITABLE = ("name", "project", "group", "notes", "archived")
 
 
@@ -77,6 +78,9 @@ class _Latest:
             key: self._values[key][1] for key in sorted(self._order, key=self._order.__getitem__)
         }
 
+    def over(self, start: dict[str, Any]) -> dict[str, Any]:
+        return {key: v for key, v in (start | self.to_dict()).items() if v is not _REMOVED}
+
 
 class DescriptionBuilder:
     """Gives the same description in whatever order the logs are read.
@@ -102,6 +106,8 @@ class DescriptionBuilder:
         self._fields.update(fields, stamp)
         self._config.update(event.config, stamp)
         self._summary.update(event.summary, stamp)
+        self._config.update(dict.fromkeys(event.remove_config, _REMOVED), stamp)
+        self._summary.update(dict.fromkeys(event.remove_summary, _REMOVED), stamp)
         self._provenance.update(event.provenance, stamp)
         self._settings.update(event.settings.as_dict() if event.settings else None, stamp)
         if tags or event.tags is not None:
@@ -128,8 +134,8 @@ class DescriptionBuilder:
                 **self._fields.to_dict(),
                 tags=self._tags(),
                 started_at=start.started_at or (min(self._starts)[1] if self._starts else None),
-                config=start.config | self._config.to_dict(),
-                summary=start.summary | self._summary.to_dict(),
+                config=self._config.over(start.config),
+                summary=self._summary.over(start.summary),
                 provenance=start.provenance | self._provenance.to_dict(),
                 settings=RunSettings(**start.settings.as_dict() | self._settings.to_dict()),
                 said_at=dict(sorted(said_at.items())),

@@ -67,7 +67,8 @@ class Api:
                 known = f"has {phrases.listed(projects)}" if projects else "holds no runs"
                 raise ApiError(f"there is no project {project!r}: {self._store.data.path} {known}.")
             rows = [row for row in rows if (row.project or NO_PROJECT) == project]
-        rows = [row for row in reversed(rows) if "archived" in filters or not row.archived]
+        wants_archived = filtering.mentions(filters, "archived")
+        rows = [row for row in reversed(rows) if wants_archived or not row.archived]
         listing = Listing(self._store, [row.id for row in rows])
         return Runs(ordered(filter(matches, (Run(row, listing) for row in rows))), listing)
 

@@ -48,6 +48,11 @@ def predicate(filters: Mapping[str, Any]) -> Callable[[Run], bool]:
     return lambda run: all(clause(run) for clause in clauses)
 
 
+def mentions(filters: Mapping[str, Any], field: str) -> bool:
+    parts = (part for join in _JOINS for part in filters.get(join, ()))
+    return field in filters or any(mentions(part, field) for part in parts)
+
+
 def sorter(order: str) -> Callable[[Iterable[Run]], list[Run]]:
     """Runs without the value, or with NaN, come last either way: the first is the best."""
     field = _field(order.lstrip("+-"))

@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
-from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
+from tracker.analysis.description import Description, describe
 from tracker.analysis.findings import Finding
 from tracker.api.media import Histogram, Media
 from tracker.reading.errors import ApiError
@@ -175,16 +175,15 @@ class Run:
         tags = [self.tags] if isinstance(self.tags, str) else list(map(str, self.tags))
         update.add_tags = tuple(tag for tag in tags if tag not in row.tags)
         update.remove_tags = tuple(tag for tag in row.tags if tag not in tags)
-        update.config = _changes("config", with_floats(row.config), self.config)
-        update.summary = _changes("summary", self._stored_summary(), self.summary)
+        update.config = _changes(with_floats(row.config), self.config)
+        update.summary = _changes(self._stored_summary(), self.summary)
+        update.remove_config = tuple(sorted(row.config.keys() - self.config.keys()))
+        update.remove_summary = tuple(sorted(row.summary.keys() - self.summary.keys()))
         if update != UpdateEvent():
             self._listing.store.data.run(self.id).edit(update)
             # Not read back: what the job has set meanwhile would be undone by the next update.
-            config, summary = (
-                row.config | (update.config or {}),
-                row.summary | (update.summary or {}),
-            )
-            self.row = replace(row, tags=tags, config=config, summary=summary, **texts)
+            now = describe([update], Description(config=row.config, summary=row.summary))
+            self.row = replace(row, tags=tags, config=now.config, summary=now.summary, **texts)
 
     save = update
 
@@ -210,9 +209,7 @@ def _storable(value: Any) -> Any:
     return value
 
 
-def _changes(what: str, stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any] | None:
-    if removed := sorted(stored.keys() - now.keys()):
-        raise ApiError(f"{phrases.listed(removed)} cannot leave a run's {what}; set None instead.")
+def _changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any] | None:
     return {
         key: value
         for key, value in plain({key: _storable(value) for key, value in now.items()}).items()

@@ -51,7 +51,9 @@ class Runs(list[Run]):
             raise ApiError(f"format is 'default' or 'pandas', not {format!r}.")
         request = Request.checked(samples, keys, x_axis, stream)
         history = History.read(self._listing, [run.row for run in self], request)
-        history.own["run_id"] = history.run_ids
-        if format == "default":
-            return history.records()
-        return history.frame().sort_index(axis="columns")
+        if format == "pandas":
+            return history.frame().assign(run_id=history.run_ids).sort_index(axis="columns")
+        rows = history.records()
+        for row, run_id in zip(rows, history.run_ids, strict=True):
+            row["run_id"] = run_id
+        return rows

@@ -41,6 +41,23 @@ class Summary(dict[str, Any]):
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
+    def __delitem__(self, key: str) -> None:
+        if key not in self:
+            raise KeyError(key)
+        below = [name for name in self if name.startswith(f"{key}.")]
+        for name in below if below and key not in self.keys() else [key]:
+            self._remove(name)
+
+    def _remove(self, key: str) -> None:
+        super().__delitem__(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        if key not in self:
+            return super().pop(key, *default)
+        value = self[key]
+        del self[key]
+        return value
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name not in self:
             raise AttributeError(f"the summary has no {name!r}")
@@ -59,7 +76,7 @@ class Summary(dict[str, Any]):
 
 
 class _Section(Summary):
-    """The keys under one prefix. What is set here is set in the whole."""
+    """The keys under one prefix. What changes here changes in the whole."""
 
     def __init__(self, values: Mapping[str, Any], whole: dict[str, Any], prefix: str) -> None:
         super().__init__(values, whole.update)
@@ -68,3 +85,7 @@ class _Section(Summary):
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
         self._whole[self._prefix + key] = value
+
+    def _remove(self, key: str) -> None:
+        super()._remove(key)
+        del self._whole[self._prefix + key]

@@ -16,7 +16,7 @@ from tracker.runners.probe.events import (
 )
 from tracker.store import history_rows
 
-ODD = ["Loss", "loss", "it's", '"q"', "a.b/c", "{runs}", "$x?", "损失", "row"]
+ODD = ["Loss", "loss", "it's", '"q"', "a.b/c", "{runs}", "$x?", "损失", "row", "run_id"]
 
 
 def log(run, step, rank=0, **values):
@@ -186,6 +186,7 @@ def test_histories_follow_the_order_of_the_runs(api):
     found = columns(frame, "run_id", "_step")
     assert found == [[silent, silent, odd, odd, long, long], [1, 3, 0, 1, 0, 1000]]
     assert runs.histories(1, ["acc"]) == [{"_step": 1000, "run_id": long, "acc": 1000}]
+    assert runs.histories(1, ["run_id"]) == [{"_step": 0, "run_id": odd}]
     assert api.runs(filters={"state": "killed"}).histories() == []
 
 

@@ -164,6 +164,23 @@ def test_edits_are_stored_by_update_and_keep_what_the_job_sets_meanwhile(data):
     assert stored.summary == {"e.x": 3, "late": 1, "test": 0.5}
     stored.summary.update(spread=Histogram(np_histogram=([3], [0, 1])))
     assert Api().run(run.id).summary["spread"]["values"] == [3]
-    del stored.summary["late"]
-    with pytest.raises(ValueError, match="late cannot leave a run's summary"):
-        stored.update()
+
+
+def test_keys_are_renamed_and_removed(data):
+    summary = {"old": 1, "a.x": 2, "a.y": 3, "b.x": 4, "b.y": 5}
+    WrittenRun(data, ranks=1, config={"lr": 0.1}, summary=summary).end()
+    run = Api().run("latest")
+    run.summary["new"] = run.summary["old"]
+    del run.summary["old"], run.summary["a"]["x"]
+    assert run.summary.pop("b") == {"x": 4, "y": 5}
+    run.config["rate"] = run.config.pop("lr")
+    run.summary.update()
+    stored = Api().run("latest")
+    assert (stored.summary, stored.config) == ({"new": 1, "a.y": 3}, {"rate": 0.1})
+    run.summary.update(old=1)
+    assert Api().run("latest").summary["old"] == 1
+
+
+def test_an_archived_run_is_found_by_a_joined_filter(data):
+    WrittenRun(data, ranks=1, archived=True).end()
+    assert (len(Api().runs()), len(Api().runs(filters={"$or": [{"archived": True}]}))) == (0, 1)
