@@ -6,6 +6,7 @@ Make one whenever a format changes. A sample that is committed is never changed 
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tarfile
 import tempfile
@@ -24,6 +25,10 @@ SAMPLES = HERE / "samples"
 
 
 def record(cli):
+    (cli.cwd / "train.py").write_text("")  # so that the job has an uncommitted change
+    git = ["git", "-c", "user.name=sample", "-c", "user.email=sample@localhost"]
+    for arguments in (["init", "-q"], ["add", "train.py"], ["commit", "-qm", "Begin"]):
+        subprocess.run([*git, *arguments], cwd=cli.cwd, check=True)
     job = shutil.copy(HERE / "job.py", cli.cwd / "train.py").name
     for fault, code in {"none": 0, "drift": 0, "crash": 1, "hang": 124}.items():
         limit = ["--hang-timeout=20", "--on-hang=kill"] if fault == "hang" else []
