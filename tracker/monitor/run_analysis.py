@@ -224,9 +224,12 @@ class RunAnalysis:
         if self._logged:
             found = logged_findings(self._logged)
             yield from filter(None, (without_silenced(self.state, one) for one in found))
+        # With no optimizer every crash seems to be in step 1, however far the script has logged.
+        only_logs = self._logged is not None and self._logged.steps > 1
         for one in self._attempts.values():
-            if not one.attempt.is_mixed:
-                yield from one.findings(now)
+            for finding in () if one.attempt.is_mixed else one.findings(now):
+                is_undated = only_logs and finding.kind == "crash"
+                yield replace(finding, step=None, job_step=None) if is_undated else finding
 
     def _log_gaps(self, damaged_lines: int, cut: Collection[str]) -> Iterator[str]:
         if damaged_lines:

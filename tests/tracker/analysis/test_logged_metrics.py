@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.waiting import Scene
 from tracker.render import terminal
-from tracker.runners.probe.events import MetricsEvent
+from tracker.runners.probe.events import ExitEvent, MetricsEvent
 
 
 def logged(rows, steps=None, scene=None):
@@ -91,3 +91,12 @@ def test_an_imported_file_is_listed_with_its_steps_and_its_loss(cli):
         "broken,2,nan,1",
         "plain,3,0.4,0",
     ]
+
+
+@pytest.mark.parametrize(("count", "step"), [(1, 1), (50, None)])
+def test_its_crash_is_not_put_at_step_one_once_it_has_got_further(count, step):
+    scene = Scene(1, steps=0)
+    logged([{"reward": 1}] * count, scene=scene)
+    scene.tell(0, ExitEvent(code=1))
+    [crash] = scene.analysis.assess(scene.now + 60).findings
+    assert (crash.kind, crash.step, crash.job_step) == ("crash", step, step)
