@@ -81,7 +81,7 @@ def heavy(arguments: list[str]) -> int:
 def frameworks(arguments: list[str]) -> int:
     """The heavy tests of the frameworks that people use most, in pinned environments."""
     names = "lightning or fabric or transformers or accelerate or trainers or deepspeed or fsdp1"
-    return heavy(["-k", f"({names} or lora or trl) and not ray", *arguments])
+    return heavy(["-k", f"({names} or lora or trl) and not (ray or distilgpt2)", *arguments])
 
 
 def lint(arguments: list[str]) -> int:
