@@ -92,7 +92,7 @@ def test_a_spike_names_its_first_layer_and_dead_and_broken_ones_look_different(t
 
 
 def test_an_old_run_shows_weight_norms_and_says_what_it_lacks(tab, served):
-    run = WrittenRun(served).step(2).end()
+    run = WrittenRun(served).step(2, sample_count=None).end()
     tab.open("model", run=run.id)
     assert cells(tab.chart("Weight norm"), "Weight norm")["embed"] == {0: 0.5, 1: 1.5, 2: 2.5}
     page = tab.open("model", run=run.id, parameter="head.bias")

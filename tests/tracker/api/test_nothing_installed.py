@@ -121,9 +121,9 @@ def test_a_jobs_own_module_of_that_name_is_left_alone(job, tmp_path, file):
 
 
 def test_a_folder_of_outputs_of_that_name_is_no_module(job, scripts, tmp_path):
-    (tmp_path / "tracker").mkdir()
-    (tmp_path / "tracker" / "boxes.csv").touch()
-    job("import tracker; tracker.log({'a': 1})")
+    (outputs := tmp_path / "vision" / "tracker").mkdir(parents=True)
+    (outputs / "boxes.csv").touch()
+    job("import sys; sys.path.insert(0, 'vision'); import tracker; tracker.log({'a': 1})")
     assert scripts.run.metrics == [(0, {"a": 1})]
 
 
