@@ -24,3 +24,21 @@ def test_a_drift_is_found_at_its_step_however_much_detail_is_thinned(data, strid
     [found] = Monitor(run.folder).poll().findings
     assert (found.kind, found.step, found.ranks) == ("replica_desync", 21, (5,))
     assert found.parameters == ("layers.1.norm.weight",)
+
+
+@pytest.mark.parametrize(
+    ("layout", "versions"), [("replicated", 1), ("hybrid", 8), ("sharded", 16)]
+)
+def test_each_layout_is_healthy_and_has_as_many_versions_as_shards(data, layout, versions):
+    run = SimulatedRun(data, ranks=16, parameters=7, layout=layout, keys=12, ago=40)
+    run.train(40)
+    run.finish()
+    store = Store(data)
+    store.sync()
+    assert store.assessment(run.folder.id).findings == ()
+    query = "SELECT count(DISTINCT digest) AS n FROM checksums WHERE step = 9"
+    assert store.rows(query) == [{"n": 7 * versions}]
+    query = "SELECT count(*) AS n FROM metrics WHERE key LIKE 'group%'"
+    assert store.rows(query) == [{"n": 12 * 40}]
+    query = "SELECT count(grad_norm) AS n FROM parameter_norms"
+    assert store.rows(query) == [{"n": 7 * 40}]
