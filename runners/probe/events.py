@@ -312,6 +312,9 @@ class StepEvent(Event):
     # Packed uint16: a mark of each gradient. 0 is none, 1 zero, 2 not finite, and any other value
     # part of its digest. Steps that a budget thins lack all three arrays.
     gradients: str | None = None
+    # On a step that is thinned only for the run's length: the CRC-32 of its marks. Such a step has
+    # `gradients` too, if any of them has become or ceased to be 0, 1 or 2 since the step before.
+    gradients_digest: int | None = None
     # Packed uint16, by position: the norm of the rank's shard of each gradient that was applied,
     # unscaled and before clipping. 0 is not measured, 1 zero, 2 not finite, and any other value v
     # is 2^((v - 32768) / 512). Where a row has a `partition`, the shard is what the rank updates.
@@ -629,7 +632,8 @@ class ThinnedEvent(Event):
     # `detail` (the packed arrays), `measures` (any digest), or `frozen` (a reading of
     # [frozen parameters](performance.md#frozen-parameters)).
     what: str
-    reason: str  # `disk`, `size_cap`, `time`, `frozen`, or `finding` where an alarm suspends it.
+    # `length`, `disk`, `size_cap`, `time`, `frozen`, or `finding` where an alarm suspends it.
+    reason: str
     without_kernel: str | None = None  # Why a time budget is on by default.
 
 
@@ -809,6 +813,22 @@ class MetricsEvent(Event):
     # `tracker`, `tensorboard`, `wandb`, `lightning`, `transformers`, `accelerate`, `ray`, `import`.
     source: str | None = None
     values: dict[str, int | float]
+
+
+class PackedMetricsEvent(Event):
+    """Many numbers: a call with many keys, or part of an import. A row is as one `metrics`."""
+
+    TYPE = "packed_metrics"
+    step: int | None = None  # Of every row, if there are no `steps`.
+    train_step: int | None = None
+    source: str | None = None
+    keys: list[str]  # The columns.
+    values: str  # Packed float64, row after row.
+    steps: str | None = None  # Packed int64, one for each row. -2^63 is none.
+    times: str | None = None  # Packed float64, one for each row, unless all are at `time`.
+    # Packed uint32, unless every row has every key: for each value, its row times the number of
+    # keys, plus its column.
+    cells: str | None = None
 
 
 class DefineMetricEvent(Event):
