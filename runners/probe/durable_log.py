@@ -68,9 +68,7 @@ class DurableLog(Log):
         self.obstacle = None
         return file
 
-    def write(self, event: Event) -> None:
-        now = stamp()
-        line = self._line(event, now)
+    def _append(self, event: Event, line: bytes, now: float) -> None:
         if abs(now - self._looked_at) > LOOK_S or event.TYPE in _LAST:
             self.look()
         key = self._keep(event, line) if event.TYPE in _KEPT else None
@@ -130,7 +128,7 @@ class DurableLog(Log):
                 return False
             self._owed.pop(key, None)
         lost, self._lost = self._lost, 0
-        if lost and not self._put(encode(GapEvent(time=now, events=lost))):
+        if lost and not self._put(encode(GapEvent(events=lost), now)):
             self._lost += lost
             return False
         self._unmark()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import contextlib
+import functools
 import json
 import math
 import os
@@ -16,10 +17,14 @@ from array import array
 from typing import Any, Callable
 
 from . import limits
-from .events import FORMAT, Event, GapEvent, ProcessEvent
-from .masking import masked
+from .events import FORMAT, Event, GapEvent, MetricsEvent, PackedMetricsEvent, ProcessEvent
+from .masking import MASKERS, masked
 
 SUFFIX = ".jsonl"
+PACKED_FROM = (
+    1 << 60
+)  # keys in one call. Printing a float takes twenty times as long as packing it.
+_LINE = b'{"crc":"%08x",%b\n'
 
 
 def _make_dumps() -> Callable[[Any], str]:
@@ -48,9 +53,35 @@ def spell_non_finite(value: Any) -> Any:
     return value
 
 
-def encode(event: Event) -> bytes:
-    """The line of an event that has its time, and holds no secret."""
-    return line_of({"type": event.TYPE, "time": event.time, **event.as_dict()})
+class LoggedEvent(MetricsEvent):
+    """Of a script's call, so it has every field, and only ints and floats as values."""
+
+
+def encode(event: Event, now: float = 0.0) -> bytes:
+    """The line of an event that holds no secret. `now` is for one that has no time of its own."""
+    if type(event) is LoggedEvent and event.step is not None:
+        values = event.values
+        when = event.time or now, event.step, event.train_step
+        form = _form(event.source, *values)
+        if len(values) >= PACKED_FROM:
+            body = form % (*when, pack(array("d", list(values.values()))).encode())
+            return _LINE % (zlib.crc32(body), body)
+        if math.isfinite(sum(values.values())):
+            body = form % (*when, *values.values())
+            return _LINE % (zlib.crc32(body), body)
+    return line_of(event.added_to({"type": event.TYPE, "time": now}))
+
+
+@functools.lru_cache(maxsize=32)
+def _form(source: str, *keys: str) -> bytes:
+    """A `LoggedEvent`'s line, to be filled in: a script logs the same keys again and again."""
+    origin, *names = (_dumps(text).replace("%", "%%") for text in (source, *keys))
+    if len(keys) >= PACKED_FROM:
+        kind, values = PackedMetricsEvent.TYPE, f'"keys":[{",".join(names)}],"values":"%b"'
+    else:
+        kind, values = MetricsEvent.TYPE, f'"values":{{{",".join(f"{n}:%a" for n in names)}}}'
+    when = '"time":%a,"step":%d,"train_step":%d'
+    return f'"type":"{kind}",{when},"source":{origin},{values}}}'.encode()
 
 
 def line_of(event: dict[str, Any]) -> bytes:
@@ -59,7 +90,7 @@ def line_of(event: dict[str, Any]) -> bytes:
     except ValueError:
         text = _dumps(spell_non_finite(event))
     body = text[1:].encode("ascii")
-    return b'{"crc":"%08x",%b\n' % (zlib.crc32(body), body)
+    return _LINE % (zlib.crc32(body), body)
 
 
 def pack(values: array[Any]) -> str:
@@ -68,6 +99,13 @@ def pack(values: array[Any]) -> str:
         values = values[:]
         values.byteswap()
     return binascii.b2a_base64(values, newline=False).decode("ascii")
+
+
+def unpack(typecode: str, text: str) -> array[Any]:
+    values = array(typecode, binascii.a2b_base64(text))
+    if sys.byteorder == "big":
+        values.byteswap()
+    return values
 
 
 def warn(message: str) -> None:
@@ -111,16 +149,16 @@ class Log:
         return os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
 
     def write(self, event: Event) -> None:
-        now = stamp()
-        line = self._line(event, now)
-        if self._lost:
-            line = encode(GapEvent(time=now, events=self._lost)) + line
-        self._lost = 0 if self._put(line) else self._lost + 1
+        now, kind = stamp(), event.TYPE
+        line = encode(masked(event) if kind in MASKERS else event, now)
+        if len(line) > limits.RECORD_BYTES:
+            line = self._leave_out(kind, now)
+        self._append(event, line, now)
 
-    def _line(self, event: Event, now: float) -> bytes:
-        kind = event.TYPE
-        line = line_of({"type": kind, "time": now, **masked(event).as_dict()})
-        return line if len(line) <= limits.RECORD_BYTES else self._leave_out(kind, now)
+    def _append(self, event: Event, line: bytes, now: float) -> None:
+        if self._lost:
+            line = encode(GapEvent(events=self._lost), now) + line
+        self._lost = 0 if self._put(line) else self._lost + 1
 
     def _put(self, line: bytes) -> bool:
         if self._is_torn:  # a newline ends the part of a line that a failed write left behind
@@ -149,7 +187,7 @@ class Log:
             self._warned_of_size = True
             size = f"{limits.RECORD_BYTES >> 20} MiB"
             warn(f"a record ({kind}) is over the limit of {size} and is left out. The job goes on.")
-        return encode(GapEvent(time=now, events=1))
+        return encode(GapEvent(events=1), now)
 
     def close(self) -> None:
         file, self._file = self._file, -1

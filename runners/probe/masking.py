@@ -87,9 +87,9 @@ _CODE = re.compile(r"(?:self|args|cfg|config|opts?|os)\.\w|[a-z_][a-z_.]*[(\[]|\
 
 def masked(event: AnyEvent) -> AnyEvent:
     """The event as a log may hold it. One that has text is copied, not changed."""
-    if event.TYPE in _MASKERS:
+    if event.TYPE in MASKERS:
         event = _copy(event)
-        _MASKERS[event.TYPE](event)
+        MASKERS[event.TYPE](event)
     return event
 
 
@@ -143,7 +143,7 @@ def _mask_checkpoint(event: events.CheckpointEvent) -> None:
 
 
 # The events that hold the job's or a person's own words.
-_MASKERS: dict[str, Callable[[Any], None]] = {
+MASKERS: dict[str, Callable[[Any], None]] = {
     events.RunEvent.TYPE: _mask_update,
     events.UpdateEvent.TYPE: _mask_update,
     events.ConsoleEvent.TYPE: _mask_console,
@@ -262,6 +262,8 @@ def _masked(value: Any, printed: bool) -> Any:
 
 
 def _masked_setting(name: str, value: Any, printed: bool) -> Any:
+    if printed and type(value) is float:  # a summary has thousands, and judging a name is slow
+        return value
     if may_hold_secret(name):
         if isinstance(value, dict) and holds_only_secrets(name):
             return _all_masked(value)

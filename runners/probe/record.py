@@ -35,11 +35,19 @@ class Record:
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as a log holds them, without those that are None or at their default."""
-        defaults, fields = self._defaults, {}
+        return self.added_to({})
+
+    def added_to(self, fields: dict[str, Any]) -> dict[str, Any]:
+        default_of = self._defaults.get
         for name, value in self.__dict__.items():
-            default = defaults.get(name)
-            if value is not default and (value is not None or default is UNSET):
-                fields[name] = value if type(value) in _PLAIN else _as_json(value)
+            if value is None:
+                if default_of(name) is UNSET:
+                    fields[name] = None
+            elif value is not default_of(name):
+                is_plain = type(value) in _PLAIN or (
+                    type(value) is list and value and type(value[0]) in _PLAIN
+                )
+                fields[name] = value if is_plain else _as_json(value)
         return fields
 
     def __eq__(self, other: object) -> bool:

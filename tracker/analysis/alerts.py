@@ -10,8 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from tracker.analysis.findings import Severity
 from tracker.errors import UsageError
+from tracker.logs.metric_values import MetricValues
 from tracker.runners.probe.events import AlertEvent, MetricsEvent, StepEvent
 
 if TYPE_CHECKING:
@@ -89,6 +92,12 @@ class Alerts:
         if self._thresholds:
             self._logged.update(one.key for one in self._thresholds if one.key in event.values)
             self._judge(process, event.time, event.step, event.values)
+
+    def see_packed(self, process: Process, logged: MetricValues) -> None:
+        if watched := {one.key for one in self._thresholds}:
+            is_watched = np.fromiter(map(watched.__contains__, logged.keys), bool)
+            for event in logged.only(is_watched[logged.columns]).events():
+                self.see_metrics(process, event)
 
     def see_step(self, process: Process, event: StepEvent, job_step: int) -> None:
         """The probe's figures stand in only until the script logs its own under their name."""

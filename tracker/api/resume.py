@@ -16,12 +16,21 @@ from typing import Any
 from tracker.analysis.description import Description, describe
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import DataFolder, LogFile, RunFolder, check_run_id
-from tracker.runners.probe.events import FORMAT, MediaEvent, MetricsEvent, RunEvent, UpdateEvent
+from tracker.runners.probe.events import (
+    FORMAT,
+    MediaEvent,
+    MetricsEvent,
+    PackedMetricsEvent,
+    RunEvent,
+    UpdateEvent,
+)
+from tracker.runners.probe.log import unpack
 from tracker.runners.probe.masking import is_masked
 
 _START = re.compile(rb'\{"crc":"([0-9a-f]{8})",("type":"(\w+)")')
 _STEP = re.compile(rb',"time":[^,]*,"step":(-?[0-9]+),')  # saves parsing a million lines
-_UPDATES, _LOGGED = (RunEvent.TYPE, UpdateEvent.TYPE), (MetricsEvent.TYPE, MediaEvent.TYPE)
+_UPDATES, _NUMBERS = (RunEvent.TYPE, UpdateEvent.TYPE), (MetricsEvent.TYPE, PackedMetricsEvent.TYPE)
+_LOGGED = (*_NUMBERS, MediaEvent.TYPE)
 
 
 class Unreadable(TrackerError):
@@ -47,9 +56,7 @@ def find_resumed(
             if kind in _UPDATES:
                 updates.append(_update(json.loads(line)))
             else:
-                step = (
-                    found[1] if (found := _STEP.match(line, end)) else json.loads(line).get("step")
-                )
+                step = found[1] if (found := _STEP.match(line, end)) else _last_step(line)
                 next_step = max(next_step, int(step or 0) + 1)
     if resume == "must" and not exists and not (rank and logs):
         raise UsageError(f"resume='must', but {data.path} holds no run with the id {run_id!r}.")
@@ -60,8 +67,8 @@ def find_resumed(
     return (readable, next_step) if exists else (None, 0)
 
 
-def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[dict[str, float]]:
-    """The values of a rank's earlier attempts, oldest first."""
+def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[tuple[str, float]]:
+    """The keys and values of a rank's earlier attempts, oldest first."""
     # The job may write in a spool, which holds this launch alone.
     homes = DataFolder.from_environment().run(folder.name), RunFolder(folder)
     named = {log.name: log for home in homes for log in home.logs()}
@@ -69,9 +76,20 @@ def logged_before(folder: Path, rank: int, own_log: str | None) -> Iterator[dict
     writers = ((_writer(log), log) for log in named.values())
     own = [(w["time"], log) for w, log in writers if w and (w.get("rank") or 0) == rank]
     for _, log in sorted(own, key=lambda entry: entry[0]):
-        for _, line, _ in _lines(log, (MetricsEvent.TYPE,)):
-            values = json.loads(line).get("values") or {}
-            yield {key: float(v) if isinstance(v, str) else v for key, v in values.items()}
+        for kind, line, _ in _lines(log, _NUMBERS):
+            fields = json.loads(line)
+            if kind == PackedMetricsEvent.TYPE:
+                keys, numbers = fields["keys"], unpack("d", fields["values"])
+                cells = unpack("I", fields.get("cells") or "") or range(len(numbers))
+                yield from zip((keys[cell % len(keys)] for cell in cells), numbers)
+            else:
+                values = (fields.get("values") or {}).items()
+                yield from ((key, float(v) if isinstance(v, str) else v) for key, v in values)
+
+
+def _last_step(line: bytes) -> Any:
+    fields = json.loads(line)
+    return max(0, *unpack("q", fields["steps"])) if "steps" in fields else fields.get("step")
 
 
 def _lines(log: LogFile, kinds: tuple[str, ...]) -> Iterator[tuple[str, bytes, int]]:

@@ -17,6 +17,7 @@ from tracker.analysis.processes import ProcessTable
 from tracker.analysis.silence import without_silenced
 from tracker.analysis.state import Process
 from tracker.detectors.non_finite import logged_findings
+from tracker.logs.metric_values import MetricValues
 from tracker.logs.reader import DAMAGE
 from tracker.monitor.attempt_analysis import WANTED_EVENTS, AttemptAnalysis, RankGroup
 from tracker.monitor.outcome import outcome
@@ -100,6 +101,11 @@ class RunAnalysis:
             self._alerts.see_metrics(process, event)
             if self._logged:
                 self._logged.see(process, event)
+        elif isinstance(event, events.PackedMetricsEvent):
+            logged = MetricValues.unpack(event)
+            self._alerts.see_packed(process, logged)
+            if self._logged:
+                self._logged.see_packed(process, logged)
         elif isinstance(event, events.AlertEvent):
             self._alerts.see_alert(process, event)
         elif isinstance(event, events.UpdateEvent):

@@ -16,23 +16,17 @@ from ... import limits
 from ...core import Instrument, Probe
 from ...device import readback, tensors
 from ...device.cuda import capturing
-from ...events import Event, MediaEvent, MetricsEvent, UpdateEvent, WarningEvent
+from ...events import Event, MediaEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
-from ...log import SUFFIX
+from ...log import SUFFIX, LoggedEvent
 from ...process_log import group_rank, launcher_rank
 from .description import SUMMARY, DescriptionWriter
 from .summary import Summary
-from .values import is_tensor, number, warn_of_limit
+from .values import is_tensor, number, number_reader, warn_of_limit
 
 SUMMARY_EVERY_S = 10.0
 ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any
-
-
-class _PlainMetricsEvent(MetricsEvent):
-    """Has every field set to plain data. Not checking them saves each `log` a microsecond."""
-
-    def as_dict(self) -> dict[str, Any]:
-        return self.__dict__
+_reader = functools.lru_cache(maxsize=64)(number_reader)
 
 
 class Metrics(Instrument):
@@ -65,8 +59,10 @@ class Metrics(Instrument):
         self.calls[threading.get_ident()] += 1
         numbers, rest = {}, {}
         for key, value in data.items():
-            if type(value) is float and type(key) is str:
+            if type(value) is float:
                 numbers[key] = value
+            elif (read := _reader(type(value))) and (found := read(value)) is not None:
+                numbers[key] = found
             else:
                 rest[key] = value
         on_device, others = _split(rest, numbers) if rest else ({}, [])
@@ -83,13 +79,13 @@ class Metrics(Instrument):
         probe.tell("catch_up")
         done = probe.completed
         if numbers:
-            event = _PlainMetricsEvent(step=step, train_step=done, source=source, values=numbers)
+            event = LoggedEvent(step=step, train_step=done, source=source, values=numbers)
             probe.log.write(event)
             self.summary.see(numbers)
         if on_device:
             arrived = functools.partial(self._arrived, list(on_device))
             late = readback.fetch(arrived, *on_device.values())
-            probe.emit_late(MetricsEvent(step=step, train_step=done, source=source, values=late))
+            probe.emit_late(LoggedEvent(step=step, train_step=done, source=source, values=late))
         if len(self.summary.values) != self._summary_size or time.monotonic() >= self._summary_due:
             self._update_summary()
         return others
@@ -212,8 +208,8 @@ class KeyLimit:
         self._probe = probe
         self._refused: set[str] = set()
 
-    def admitted(self, values: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in values.items() if self.admits(key)}
+    def admitted(self, values: dict[Any, Any]) -> dict[str, Any]:
+        return {name: value for key, value in values.items() if self.admits(name := str(key))}
 
     def admits(self, key: str) -> bool:
         if key in self.known:

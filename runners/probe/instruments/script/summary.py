@@ -46,11 +46,10 @@ class Summary:
             if self._rule(key) is statistics:
                 self.set(self._kept(key, statistics))
 
-    def resume(self, earlier: Iterable[dict[str, float]]) -> None:
+    def resume(self, earlier: Iterable[tuple[str, float]]) -> None:
         """Count in what earlier attempts logged, oldest first. Call it before `define`."""
-        for logged in earlier:
-            for key, value in logged.items():
-                self._add(key, value)
+        for key, value in earlier:
+            self._add(key, value)
 
     def see(self, logged: dict[str, Any]) -> None:
         values = self._summarised(logged) if self._rules else logged

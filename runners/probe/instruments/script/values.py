@@ -9,13 +9,16 @@ import math
 import os
 import sys
 from collections.abc import Sized
-from typing import Any
+from typing import Any, Callable
 
 from ... import limits
+from ...device.tensors import is_freed
 from ...log import warn
 
 _MAX_ARRAY = 256  # values of an array that a config spells out
 MAX_INTEGER = 2**63  # integers up to here stay integers
+_NUMPY_READERS: dict[str, type] = {"int32": int, "int64": int}
+_NUMPY_READERS |= dict.fromkeys(("float16", "float32", "float64"), float)
 _OF_SETTINGS = ("keys", "_asdict", "__dataclass_fields__", "model_dump")  # attributes
 
 
@@ -38,6 +41,25 @@ def number(value: Any) -> int | float | None:
         return math.inf if value > 0 else -math.inf
     except Exception:  # the job's own type, which may raise anything
         return None
+
+
+def number_reader(kind: type) -> Callable[[Any], int | float | None] | None:
+    """A quicker `number` for the types that scripts log most. It may give None for any value."""
+    if kind is int or kind is bool:
+        return number
+    if kind.__module__ == "numpy":
+        return _NUMPY_READERS.get(kind.__name__)
+    return _tensor_number if kind is getattr(sys.modules.get("torch"), "Tensor", None) else None
+
+
+def _tensor_number(tensor: Any) -> int | float | None:
+    try:
+        if tensor.is_cpu and not is_freed(tensor):
+            found = tensor.item()
+            return found if type(found) is float else number(found)
+    except RuntimeError:  # it has several values, or is no plain one
+        pass
+    return None
 
 
 def whole_number(value: Any) -> int | None:
@@ -88,7 +110,7 @@ class _Converter:
 
     def plain(self, value: Any, within: tuple[int, ...]) -> Any:
         self._left -= 1
-        if value is None or type(value) in (bool, str):
+        if value is None or type(value) in (float, bool, str):
             return value
         if id(value) in within:
             return "..."
