@@ -14,6 +14,7 @@ NOTIFY_ON = "TRACKER_NOTIFY_ON"
 RUN_FOLDER = "TRACKER_RUN_FOLDER"  # where the logs go; recording is on where this is set
 SHARED_FOLDER = "TRACKER_SHARED_FOLDER"  # where the logs go from a host that lacks the spool
 GIVEN = "TRACKER_GIVEN"  # the fields that the command line gave, which the script leaves alone
+SHARDS_NAMED = "TRACKER_SHARDS_NAMED"  # set with `--shards`
 UNSUPERVISED = "TRACKER_UNSUPERVISED"  # set by `init`, for its process and the children
 NODE = "TRACKER_NODE"  # the supervisor's key, in a run that may have several
 FIRST_ATTEMPT = "TRACKER_FIRST_ATTEMPT"  # with it: the number of attempts in earlier launches

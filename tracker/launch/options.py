@@ -145,6 +145,8 @@ class Options:
         environment[variables.GIVEN] = ",".join(key for key, value in given.items() if value)
         if self.off:
             environment[variables.OFF] = ",".join(sorted(self.switched_off()))
+        if self.shards:
+            environment[variables.SHARDS_NAMED] = "1"
         if self.module_outputs:
             environment[variables.MODULE_OUTPUTS] = "1"
         return environment

@@ -17,6 +17,11 @@ FRESH_S = 300
 OWN_SHARE, OWN_SHARE_OF_FREE = 0.01, 0.05
 
 
+def detail_bytes(parameters: int) -> float:
+    """14 bytes each in base64, and the names of three fields."""
+    return parameters * 14 * 4 / 3 + 40
+
+
 def stride_for(needed: float, current: int) -> int:
     """The power of two that covers `needed`. It shrinks only with room to spare, so it settles."""
     stride = 1

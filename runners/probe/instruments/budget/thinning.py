@@ -6,21 +6,26 @@ import contextlib
 import os
 import sys
 import time
+import zlib
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import starmap
 from typing import Any
 
 from ...checksums.dispatch import missing_kernel
 from ...core import Instrument, Probe, Step
 from ...device.cuda import record_event, recycle_event
+from ...device.readback import then
 from ...events import CostEvent, ThinnedEvent
 from ...gpu_kernels.selection import poll_self_tests
 from ...hooks.guard import Stopwatch
-from ...log import warn
-from ...variables import DETAIL_WANTED
+from ...log import pack, warn
+from ...models.placement import Placements
+from ...variables import DETAIL_WANTED, SHARDS_NAMED
+from .length import LengthStride, MarkChanges
 from .settings import SHARE_WITHOUT_KERNEL, SIZE_CAP, TIME_INSTRUMENTS, UNSET, read_settings
-from .strides import DiskStride, DiskUsage, TimeStride, cap_stride
+from .strides import DiskStride, DiskUsage, TimeStride, cap_stride, detail_bytes, stride_for
 
 FULL_STEPS = 8  # the first ones are never thinned
 REVIEW_S = 5
@@ -30,22 +35,21 @@ ALARM_STEPS, ALARM_S = 16, 5
 
 MAX_STEPS_WAITING = 64
 
-
-def detail_bytes(parameters: int) -> float:
-    """14 bytes each in base64, and the names of three fields."""
-    return parameters * 14 * 4 / 3 + 40
+_UNTIMED = contextlib.nullcontext()
 
 
 class Budget(Instrument):
     """Thins to the steps whose number is a multiple of a stride, and logs each change of it."""
 
     name = "budget"
+    backends = ("torch", "oneflow")
     clock = staticmethod(time.monotonic)
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
         self._settings, self._problems = read_settings()
         self._stopwatch = Stopwatch(probe.guard) if os.environ.get(TIME_INSTRUMENTS) else None
+        self._placements = Placements({})
         self._begin()
 
     def on_rank(self) -> None:
@@ -54,11 +58,20 @@ class Budget(Instrument):
             for problem in self._problems:
                 warn(f"{problem} The default is used.")
 
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        self._placements = placements
+
     def _begin(self) -> None:
         log, (_, bytes_a_day, size_cap) = self.probe.log, self._settings
         self._timer: Timer | None = None  # while there is a time budget
         self._without_kernel: str | None = None  # why, where that is the reason for a time budget
         self._disk = DiskStride(bytes_a_day / log.world_size) if bytes_a_day else None
+        # Replicas with a parameter that is meant to differ never have the same digest.
+        is_thinned = bytes_a_day and not os.environ.get(SHARDS_NAMED)
+        self._length = LengthStride(log.world_size) if is_thinned else None
+        self._by_length = 1
+        self._mark_changes: MarkChanges | None = None  # while only the run's length thins it
+        self._norms_stride = 1
         self._folder = log.folder or ""
         self._usage = DiskUsage(self._folder, size_cap) if size_cap else None
         self._step, self._measured, self._detailed = -1, True, True
@@ -82,6 +95,17 @@ class Budget(Instrument):
         """Whether a measured step also logs each parameter's values."""
         return self.measures(step) and self._detailed
 
+    def record_marks(self, step: Step, marks: Any) -> None:
+        """Put as much of a measured step's gradient marks into its event as the budget allows."""
+        event, changes = step.event, self._mark_changes
+        if changes is None:
+            if self._detailed:
+                event.gradients = then(pack, marks)
+        elif not step.is_written:
+            event.gradients = then(partial(changes.packed, step.number, self._detailed), marks)
+            if not self._detailed:
+                event.gradients_digest = then(zlib.crc32, marks)
+
     @property
     def measures_stride(self) -> int:
         return self._logged["measures"][0]
@@ -89,11 +113,11 @@ class Budget(Instrument):
     @property
     def norms_stride(self) -> int:
         """For gradient and update norms, which take a fraction of the bytes of the detail."""
-        return max(1, self._logged["detail"][0] // NORMS_PER_DETAIL)
+        return self._norms_stride if self._logged is self._needed else 1
 
     def timing(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the work that a time budget thins."""
-        return self._timer.span() if self._timer else contextlib.nullcontext()
+        return self._timer.span() if self._timer else _UNTIMED
 
     def _plan(self, step: Step) -> tuple[bool, bool]:
         now, number = self.clock(), step.number
@@ -107,7 +131,11 @@ class Budget(Instrument):
         if number <= FULL_STEPS:
             self._reviewed = now
             return True, True
-        if number & (number - 1) == 0 or now - self._reviewed >= REVIEW_S or not self._size:
+        is_due = number & (number - 1) == 0 or now - self._reviewed >= REVIEW_S or not self._size
+        if self._length is not None:
+            by_length = self._length.at(number, step.rows, self._placements)
+            is_due, self._by_length = is_due or by_length != self._by_length, by_length
+        if is_due:
             self._choose_time_budget(step.parameters)
             self._review(now, step)
         (measures, _), (detail, _) = (strides := self._needed).values()
@@ -162,6 +190,14 @@ class Budget(Instrument):
             if stride > detail[0]:
                 detail = (stride, "size_cap")
                 self._warn_of_cap(stride)
+        self._norms_stride = max(1, detail[0] // NORMS_PER_DETAIL)
+        is_only_long = self._by_length > 1 and every == detail[0] == 1
+        self._mark_changes = (self._mark_changes or MarkChanges()) if is_only_long else None
+        if self._length and self._length.replicas and self._by_length > detail[0]:
+            detail = (self._by_length, "length")
+            # Only one of the replicas records norms.
+            needed = self._by_length / NORMS_PER_DETAIL / self._length.replicas
+            self._norms_stride = max(self._norms_stride, stride_for(needed, 1))
         self._needed = {"measures": (every, "time"), "detail": detail}
         self._reviewed, self._size, self._steps, self._details = now, size, 0, 0
 
@@ -194,7 +230,7 @@ class Budget(Instrument):
 
     def _log_changes(self, number: int, strides: dict[str, tuple[int, str]]) -> None:
         for what, (every, reason) in strides.items():
-            if every != self._logged[what][0]:
+            if (every, reason) != self._logged[what] and every * self._logged[what][0] > 1:
                 event = ThinnedEvent(step=number, every=every, what=what, reason=reason)
                 event.without_kernel = self._without_kernel if reason == "time" else None
                 self.probe.emit_late(event)
