@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +15,10 @@ from .device.cuda import capturing
 from .device.readback import Outbox
 from .device.tensors import compiling_check
 from .events import BaselineEvent, Event, ParameterRow, StepEvent, SwitchedOffEvent
-from .hooks.guard import Actions, Guard
+from .hooks.guard import Guard
 from .hooks.imports import ImportWatcher
 from .hooks.like_importlib_bootstrap import surrounded, surrounded_method
+from .hooks.schedule import Listener, Schedule
 from .models.placement import Placements
 from .process_log import ProcessLog
 
@@ -149,6 +152,7 @@ class Probe:
         self._outbox = Outbox(self.log.write)
         self._held: list[StepEvent] = []
         self._imports = ImportWatcher()
+        self._schedule = Schedule(self._listeners)
         self._instruments = {kind: kind.__new__(kind) for kind in instruments}
         for kind, instrument in self._instruments.items():
             try:  # even if it is switched off, since others read it
@@ -157,36 +161,68 @@ class Probe:
                 self.guard.turn_off(kind.name, error)
         self._run: Hook = self.guard.run
         self._uncompiled: set[CodeType] = set()
-        self._listeners: dict[tuple[str, str | None], Actions] = {}
-        self._idle: set[Instrument] = set()
+        self._set_eval_frame: Hook | None = None  # dynamo's switch, once it is imported
 
     def instrument(self, kind: type[T]) -> T:
         return cast(T, self._instruments[kind])
 
     def tell(self, hook: str, *args: Any, backend: str | None = None) -> None:
-        """Call the named method of `Instrument` on each instrument that overrides it.
+        """Call the named method of `Instrument` on each instrument that overrides it and is awake.
 
         With a `backend`, only on those that follow its steps and are not idle.
         """
-        cache = self._listeners  # another thread's `set_idle` may replace it
-        if (listeners := cache.get((hook, backend))) is None:
-            listeners = cache[hook, backend] = [
-                (instrument.name, getattr(instrument, hook))
-                for kind, instrument in self._instruments.items()
-                if getattr(kind, hook) is not getattr(Instrument, hook)
-                and (backend is None or (backend in kind.backends and instrument not in self._idle))
-            ]
-        self.guard.run_all(listeners, args)
+        schedule, off = self._schedule, self.guard.off
+        if (plan := schedule.plans.get((hook, backend))) is None:
+            plan = schedule.plan(hook, backend)
+        for name, action in plan:
+            if name not in off:
+                try:
+                    action(*args)
+                except Exception as error:
+                    if not self.guard.absorbs(name, error):
+                        raise
+
+    def _listeners(self, hook: str, backend: str | None) -> list[Listener]:
+        methods = (
+            (instrument, getattr(instrument, hook))
+            for kind, instrument in self._instruments.items()
+            if getattr(kind, hook) is not getattr(Instrument, hook)
+            and (backend is None or backend in kind.backends)
+        )
+        return [
+            (owner, method, (owner.name, self.guard.timed(owner.name, method)))
+            for owner, method in methods
+        ]
 
     def set_idle(self, instrument: Instrument, is_idle: bool) -> None:
         """An idle instrument is shown no step and no backward pass, and so costs them nothing."""
-        (self._idle.add if is_idle else self._idle.discard)(instrument)
-        self._listeners = {}
+        self._schedule.set_idle(instrument, is_idle)
+
+    def sleep(self, *methods: Hook, until: float = math.inf) -> None:
+        """These hooks of an instrument, or what it gave to `wrap`, have nothing to do for now.
+
+        They are called again once the step before `until` has ended, and whenever the count of
+        steps starts afresh. That may be early, so each must still check whether it is due.
+        """
+        if until > self.completed + 1:
+            self._schedule.sleep(methods, until)
+
+    def wake(self, *methods: Hook) -> None:
+        self._schedule.wake(methods)
+
+    def complete(self, step: int) -> None:
+        self.completed = step
+        if step + 1 >= self._schedule.next_due:
+            self._schedule.wake_for(step + 1)
+
+    def _restart_count(self) -> None:
+        self.completed = 0
+        self._schedule.wake_for(math.inf)
 
     def take_rank(self, place: tuple[int, int] | None = None) -> None:
         """Become the given (rank, world size), or the one that torch or the launcher gives."""
         if self.log.take_rank(place):
-            self.completed = 0
+            self._restart_count()
             if self.guard.switched_off:
                 self.emit(SwitchedOffEvent(instruments=self.guard.switched_off))
             for failure in list(self.guard.failures):  # the new log must say what it will lack
@@ -200,7 +236,8 @@ class Probe:
     def emit_late(self, event: Event) -> None:
         """Write an event whose fields may be `Late`, in order with the steps."""
         self._outbox.put(event)
-        self._outbox.send()
+        if self._outbox.waiting:
+            self._outbox.send()
 
     def hold_step(self, event: StepEvent) -> None:
         """Keep a finished step back, because another optimizer may still add to it."""
@@ -219,10 +256,11 @@ class Probe:
 
     def flush(self, wait: bool = False) -> None:
         """Write what has arrived from the device; with `wait`, all that it will still finish."""
-        self.release_step()
+        if self._held:
+            self.release_step()
         if wait:
             self._outbox.drain()
-        else:
+        elif self._outbox.waiting:
             self._outbox.send()
 
     def write_arrived(self) -> None:
@@ -259,10 +297,7 @@ class Probe:
         Compiled code skips them, and so does the capture of a CUDA graph.
         `before` gets the call's arguments; `after` gets the result and then the arguments.
         """
-        enter, leave = (
-            action and self.hook(owner, partial(_unless_capturing, action))
-            for action in (before, after)
-        )
+        enter, leave = (one and self._guarded(owner, one, capturing) for one in (before, after))
         wrapper = surrounded(getattr(holder, attribute), enter, leave, None, compiling_check())
         self.never_compile(wrapper)
         setattr(holder, attribute, wrapper)
@@ -301,14 +336,41 @@ class Probe:
 
     def listener(self, owner: Instrument, action: Hook) -> Hook:
         """`action`, guarded, for a hook that compiled code may skip and must not break on."""
-        compiling = compiling_check()
+        compiling, guarded = compiling_check(), self._guarded(owner, action)
 
         def listen(*args: Any) -> None:
             if not compiling():
-                self._run(owner.name, action, *args)
+                guarded(*args)
 
         self.never_compile(listen)
         return listen
+
+    def _guarded(self, owner: Instrument, action: Hook, unless: Callable[[], bool] = bool) -> Hook:
+        """For a caller that knows that dynamo is not tracing it.
+
+        Dynamo may still be waiting for frames, as after a graph break. This turns it off as
+        `dynamo.disable` does, without that function's layers.
+        """
+        guard, name, asleep = self.guard, owner.name, self._schedule.asleep
+        timed = guard.timed(name, action)
+
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            if name in guard.off or action in asleep:
+                return
+            switch = self._set_eval_frame
+            compiler = switch(None) if switch else None
+            try:
+                if not unless():
+                    timed(*args, **kwargs)
+            except Exception as error:
+                if not guard.absorbs(name, error):
+                    raise
+            finally:
+                if switch and compiler is not None:
+                    switch(compiler)
+
+        self.never_compile(guarded)
+        return guarded
 
     def never_compile(self, function: Hook) -> None:
         """Dynamo would take a hook that torch calls during compiled code for the job's own."""
@@ -319,6 +381,7 @@ class Probe:
             def skip(dynamo: Any) -> None:
                 dynamo.eval_frame.skip_code(code)
                 self._run = dynamo.disable(self.guard.run)
+                self._set_eval_frame = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
 
             self._imports.when_imported("torch._dynamo", partial(self.guard.run, "compile", skip))
 
@@ -327,7 +390,7 @@ class Probe:
         self.tell("catch_up")
         self.guard.run("readback", self.flush, True)
         self.log.move_to(folder)
-        self.completed = 0
+        self._restart_count()
 
     def close(self) -> None:
         self.tell("catch_up")
@@ -336,12 +399,7 @@ class Probe:
 
     def forked(self) -> None:
         self.log.forked(has_trained=self.completed > 0)
-        self.completed = 0
+        self._restart_count()
         self._held.clear()
         self._outbox.clear()
         self.tell("on_fork")
-
-
-def _unless_capturing(action: Hook, /, *args: Any, **kwargs: Any) -> None:
-    if not capturing():
-        action(*args, **kwargs)

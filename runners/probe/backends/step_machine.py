@@ -17,6 +17,7 @@ import functools
 import sys
 import time
 import weakref
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
@@ -26,6 +27,8 @@ from ..models.optimizers import Engine, Optimizers
 from ..models.registry import ModuleRegistry
 from ..models.table import ParameterTable
 from .backend import Backend
+
+_grad = attrgetter("grad")
 
 
 class StepMachine(Instrument):
@@ -172,7 +175,7 @@ class StepMachine(Instrument):
         self._end(engine)
 
     def _show_grads(self) -> None:
-        self._show_gradients([parameter.grad for parameter in self._step.parameters])
+        self._show_gradients(list(map(_grad, self._step.parameters)))
 
     def _show_gradients(self, gradients: list[Any] | None) -> None:
         step = self._step
@@ -266,7 +269,7 @@ class StepMachine(Instrument):
             self._ended_at = now
         step.updates += 1
         step.parameters, step.optimizer, step.gradient_scale = [], None, None
-        probe.completed = step.number
+        probe.complete(step.number)
         if step.is_written:
             return
         if len(self.optimizers) > 1 and (

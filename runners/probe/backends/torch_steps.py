@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -39,9 +40,11 @@ class TorchSteps(StepMachine):
     def on_rank(self) -> None:
         super().on_rank()
         self._captured = False
+        self._ranked_in: weakref.ref[Any] | None = None  # the default group, at the last look
 
     def _hook(self, torch: Any) -> None:
         home, probe = sys.modules["torch.optim.optimizer"], self.probe
+        self._c10d = sys.modules.get("torch.distributed.distributed_c10d")
         self._wrapper = home.__file__, "wrapper"  # the function in which torch runs its hooks
         home.register_optimizer_step_pre_hook(probe.hook(self, self._before_step))
         home.register_optimizer_step_post_hook(probe.hook(self, self._after_step))
@@ -53,6 +56,14 @@ class TorchSteps(StepMachine):
 
     def _created(self, _: None, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         self.optimizers.know(optimizer)
+
+    def _take_rank(self) -> None:
+        """A rank stays what it is until the default process group changes."""
+        group = self._c10d._world.default_pg if self._c10d else None
+        is_known = group is None or (self._ranked_in is not None and self._ranked_in() is group)
+        if not is_known or self.probe.log.rank is None:
+            super()._take_rank()
+            self._ranked_in = None if group is None else weakref.ref(group)
 
     def _is_recording(self) -> bool:
         if capturing():
@@ -68,15 +79,18 @@ class TorchSteps(StepMachine):
         if in_backward():
             return
         roots = list(tensors) if isinstance(tensors, (list, tuple)) else [tensors]
-        if self._roots == list(map(id, roots)) and is_called_from(_REDISPATCH):
+        ids = list(map(id, roots))
+        if self._roots == ids and is_called_from(_REDISPATCH):
             return
         self._roots = []  # a pass that raised has left its own
         self._tell("catch_up")
-        self._roots = list(map(id, roots))
+        self._roots = ids
         self._has_gradients = True
         self._begin_pass()
-        seeds = grad_tensors if isinstance(grad_tensors, (list, tuple)) else [grad_tensors]
-        self._tell("on_backward_roots", roots, any(seed is not None for seed in seeds))
+        if is_seeded := grad_tensors is not None:
+            seeds = grad_tensors if isinstance(grad_tensors, (list, tuple)) else [grad_tensors]
+            is_seeded = any(seed is not None for seed in seeds)
+        self._tell("on_backward_roots", roots, is_seeded)
         self._tell("before_backward")
 
     def end_backward(self, *args: Any, **kwargs: Any) -> None:

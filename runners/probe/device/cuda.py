@@ -16,9 +16,9 @@ _spare_events: dict[int, list[Any]] = defaultdict(list)
 
 def capturing() -> bool:
     """Whether a CUDA graph is being captured, which would capture an instrument's work too."""
-    if "torch._utils" not in sys.modules:  # no torch, or another library under its name
-        return False
-    cuda = sys.modules["torch"].cuda
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not getattr(cuda, "_initialized", True) or "torch._utils" not in sys.modules:
+        return False  # CUDA is not in use, or another library goes by torch's name
     # In a forked child, torch says that CUDA is not initialised.
     return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
 

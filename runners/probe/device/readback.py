@@ -16,6 +16,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any, Callable, cast
 
 from ..events import Event, GapEvent, StepEvent, WarningEvent
@@ -31,6 +32,7 @@ BLOCK_BYTES = 1 << 16  # allocated at a time, for small buffers
 
 OMITTED: Any = object()  # as the value of a field: the event has turned out to say nothing
 
+_is_cpu = attrgetter("is_cpu")
 _spare: dict[int, deque[_Buffer]] = defaultdict(deque)  # by size, the longest unused first
 
 
@@ -76,7 +78,7 @@ def fetch(convert: Callable[..., Any], *tensors: Any) -> Any:
 
     `convert` must keep none of them, since their memory is used again.
     """
-    if all(tensor.is_cpu for tensor in tensors):
+    if all(map(_is_cpu, tensors)):
         return convert(*tensors)
     if capturing():
         raise RuntimeError("a copy to the host would become part of the job's CUDA graph")
@@ -96,6 +98,8 @@ def fetch(convert: Callable[..., Any], *tensors: Any) -> Any:
 
 def fetch_number(value: Any, kind: type = float) -> Any:
     """Of a number, a `Late` or a tensor of any class with one value."""
+    if type(value) is kind:
+        return value
     return fetch(kind, local(value)) if hasattr(value, "numel") else then(kind, value)
 
 
@@ -118,13 +122,13 @@ class Outbox:
         self.clear()
 
     def clear(self) -> None:
-        self._events: deque[Event] = deque()
+        self.waiting: deque[Event] = deque()
         self._sending = threading.Lock()  # never waited for: a signal handler may be the caller
         self.is_stuck = False  # the last wait for the device was in vain
 
     def put(self, event: Event) -> None:
-        if self._events or any(map(isinstance, vars(event).values(), repeat(Late))):
-            self._events.append(event)
+        if self.waiting or any(map(isinstance, vars(event).values(), repeat(Late))):
+            self.waiting.append(event)
         else:
             self._write_unless_omitted(event)
 
@@ -134,16 +138,16 @@ class Outbox:
 
     def send(self) -> None:
         """Write what has arrived."""
-        if self._events:
+        if self.waiting:
             self._send(MAX_WAITING, lambda _: self._write(GapEvent(events=1)))
 
     def drain(self) -> None:
         """Wait for the rest, for as long as more of it keeps arriving."""
-        left, deadline = len(self._events), time.monotonic() + DRAIN_TIMEOUT_S
-        while self._events and time.monotonic() < deadline:
+        left, deadline = len(self.waiting), time.monotonic() + DRAIN_TIMEOUT_S
+        while self.waiting and time.monotonic() < deadline:
             self.send()
-            if len(self._events) < left:
-                left, deadline = len(self._events), time.monotonic() + DRAIN_TIMEOUT_S
+            if len(self.waiting) < left:
+                left, deadline = len(self.waiting), time.monotonic() + DRAIN_TIMEOUT_S
             else:
                 time.sleep(0.002)
         lost: list[Event] = []
@@ -155,7 +159,7 @@ class Outbox:
             self._write(WarningEvent(message=f"{what}, which the GPU never finished."))
 
     def _send(self, may_wait: int, give_up: Callable[[Event], None]) -> None:
-        events = self._events
+        events = self.waiting
         if not self._sending.acquire(blocking=False):
             return
         try:

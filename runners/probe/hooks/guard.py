@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import traceback
+from functools import partial
 from typing import Any, Callable
 
 from .. import variables
@@ -14,7 +15,7 @@ from ..events import InstrumentFailedEvent
 from ..log import warn
 from ..process_log import ProcessLog
 
-Actions = list[tuple[str, Callable[..., Any]]]  # each with the name of its instrument
+Action = Callable[..., Any]
 
 
 class Guard:
@@ -24,28 +25,26 @@ class Guard:
         self.off = set(self.switched_off)
         self.failures: list[InstrumentFailedEvent] = []
 
-    def run(self, instrument: str, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, instrument: str, action: Action, /, *args: Any, **kwargs: Any) -> Any:
         if instrument in self.off:
             return None
         try:
             return action(*args, **kwargs)
         except Exception as error:
-            if is_from_signal_handler(error):
+            if not self.absorbs(instrument, error):
                 raise
-            self.turn_off(instrument, error)
             return None
 
-    def run_all(self, actions: Actions, args: tuple[Any, ...]) -> None:
-        """`run` of each, unrolled: a step makes some forty such calls."""
-        off = self.off
-        for instrument, action in actions:
-            if instrument not in off:
-                try:
-                    action(*args)
-                except Exception as error:
-                    if is_from_signal_handler(error):
-                        raise
-                    self.turn_off(instrument, error)
+    def timed(self, instrument: str, action: Action) -> Action:
+        """For the calls of every step, whose callers do what `run` does without its frame."""
+        return action
+
+    def absorbs(self, instrument: str, error: Exception) -> bool:
+        """Turn off the instrument that has raised this, unless the error is the job's."""
+        if is_from_signal_handler(error):
+            return False
+        self.turn_off(instrument, error)
+        return True
 
     def turn_off(self, instrument: str, error: Exception) -> None:
         """Call it while the error is being handled."""
@@ -74,13 +73,12 @@ class Stopwatch:
         self._run = guard.run
         self._inner: dict[int, float] = {}  # per thread: the time of calls inside the current one
         self._seconds: dict[str, float] = {}
-        guard.run, guard.run_all = self.run, self.run_all  # type: ignore[method-assign]
+        guard.run, guard.timed = self.run, self.timed  # type: ignore[method-assign]
 
-    def run_all(self, actions: Actions, args: tuple[Any, ...]) -> None:
-        for instrument, action in actions:
-            self.run(instrument, action, *args)
+    def timed(self, instrument: str, action: Action) -> Action:
+        return partial(self.run, instrument, action)
 
-    def run(self, instrument: str, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, instrument: str, action: Action, /, *args: Any, **kwargs: Any) -> Any:
         thread = threading.current_thread()
         # The probe's own threads wait without holding the job up; only their work counts.
         clock = time.thread_time if thread.name.startswith("tracker") else time.perf_counter

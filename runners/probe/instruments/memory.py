@@ -71,6 +71,7 @@ class Memory(Instrument):
         in_interval = MAX_INTERVAL_S * (step.number - before) / max(now - then, 1e-6)
         self._due = step.number + max(MIN_STRIDE, int(min(step.number * STRIDE_SHARE, in_interval)))
         self._last = step.number, now
+        self.probe.sleep(self.on_batch, self.on_backward_roots, self.after_update, until=self._due)
 
         event = MemoryEvent(step=step.number)
         event.host, event.allocated = _private_bytes("self")

@@ -114,6 +114,9 @@ class Assigner:
                 return self._sweep.agree(f"at-{self._key}.{updates}", str(is_next)) == "True"
         return is_next
 
+    def may_be_left_behind(self) -> bool:
+        return not self.is_alone and self._sweep.has_agreed(f"after-{self._key}.{self._nth + 1}")
+
     def is_left_behind(self, updates: int) -> bool:
         """Whether another rank has gone on. If so, `next` gives the trial that it has come to."""
         nth = self._nth

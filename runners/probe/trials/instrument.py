@@ -128,7 +128,7 @@ class Trials(Instrument):
         if not self._is_on:
             return
         router = self._router
-        if not router.assigner.is_alone and router.label is not None:
+        if router.label is not None and router.assigner.may_be_left_behind():
             with contextlib.suppress(OSError):  # often rank 0 alone calls `init`
                 if router.assigner.is_left_behind(router.updates):
                     self._begin_next()

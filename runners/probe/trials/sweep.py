@@ -140,6 +140,10 @@ class Sweep:
         except FileNotFoundError:
             return None
 
+    def has_agreed(self, name: str) -> bool:
+        """Cheap enough for every step: a missing mark raises nothing."""
+        return os.access(f"{self.marks}{os.sep}{name}", os.F_OK, follow_symlinks=False)
+
     def note(self, label: str, note: TrialNote) -> None:
         path = os.path.join(self.marks, f"note-{label}")
         with open(f"{path}.{os.getpid()}", "w") as file:

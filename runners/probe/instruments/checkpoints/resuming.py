@@ -74,6 +74,7 @@ class Resuming(Instrument):
         if self._has_loaded:
             self._buffers.read(module.modules())
             self._awaits_batch = True
+            self.probe.wake(self.before_backward)
             if not result.missing_keys:
                 self._filled.add(id(next(module.parameters(), None)))
 
@@ -92,6 +93,7 @@ class Resuming(Instrument):
             self._buffers.read(self.probe.instrument(ModuleRegistry).modules())
 
     def before_backward(self) -> None:
+        self.probe.sleep(self.before_backward)
         self._awaits_batch = False
 
     def before_update(self, step: Step) -> None:

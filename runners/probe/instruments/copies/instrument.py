@@ -71,6 +71,7 @@ class Copies(Instrument):
         if not self._trains:
             self._trains = True
             self._arm()
+        self.probe.sleep(self.before_backward)
 
     def on_baseline(self, step: Step) -> None:
         self._trains = True

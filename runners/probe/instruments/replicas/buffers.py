@@ -98,7 +98,13 @@ class Buffers(Instrument):
         prior, self._prior, self._is_between_steps = self._prior, None, False
         if is_due and self._describe(step):
             event.buffer_rows, prior = self._rows, None
-        if not self._slots or not (is_due or self._changes or step.number <= SAMPLED_STEPS):
+        if not self._slots:
+            stride = due - last_full_reading(due - 1)  # the next is as long, or longer
+            self.probe.sleep(
+                self.on_batch, self._before_forward, self.after_update, until=due + stride
+            )
+            return
+        if not (is_due or self._changes or step.number <= SAMPLED_STEPS):
             return
         if self._reduced:
             event.reduced_buffers, self._reduced = sorted(self._reduced), set()

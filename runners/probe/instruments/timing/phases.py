@@ -56,6 +56,9 @@ class Phases(Instrument):
 
     def _hook(self, torch: Any) -> None:
         self._task_id = torch._C._current_graph_task_id
+        self._engine = torch.autograd.Variable._execution_engine
+        self._on_first_node = self.probe.listener(self, self._queue_mark)
+        self._on_last_node = self.probe.listener(self, self._ending_backward)
         self._count_nodes = torch._C._autograd._get_sequence_nr
         # FSDP and others run their collectives on side streams, and wait for them like this.
         stream = torch.cuda.Stream
@@ -73,18 +76,16 @@ class Phases(Instrument):
         if name in vars(holder):
             self.probe.wrap(self, holder, name, self.begin_wait, self.end_wait)
 
-    def _enter(self, phase: int) -> None:
-        if threading.get_ident() == self.thread:
-            was_forward = self._end_phase(phase)
-            if self.timeline is not None:
-                self.timeline.enter(phase, was_forward)
-
-    def _end_phase(self, following: int) -> bool:
-        """Whether it held a forward pass: evaluation and logging add no node to a graph."""
-        self._enter_on_host(following)
+    def _enter(self, phase: int, ends_step: bool = False) -> bool:
+        """Whether the last held a forward pass: evaluation and logging add no node to a graph."""
+        if threading.get_ident() != self.thread:
+            return False
+        self._enter_on_host(phase)
         before, self._nodes = self._nodes, self._count_nodes()
-        was_forward = following == BACKWARD or self._nodes != before
+        was_forward = phase == BACKWARD or self._nodes != before
         self._spent.settle(was_forward)
+        if self.timeline is not None and not ends_step:
+            self.timeline.enter(phase, was_forward)
         return was_forward
 
     def _enter_on_host(self, phase: int) -> None:
@@ -145,12 +146,11 @@ class Phases(Instrument):
             self.backward_caller = stacks.caller(sys._getframe())[0]
         node = getattr(roots[0], "grad_fn", None) if self._watch_backward and roots else None
         if node is not None and (roots[0].is_cpu or self.timeline) and not _compiles_backward():
-            self._hook_handle = node.register_prehook(self.probe.listener(self, self._queue_mark))
+            self._hook_handle = node.register_prehook(self._on_first_node)
 
     def _queue_mark(self, *_: Any) -> None:
         """DDP waits in a callback that ends the pass. This one is queued, and runs, before it."""
-        engine = sys.modules["torch"].autograd.Variable._execution_engine
-        engine.queue_callback(self.probe.listener(self, self._ending_backward))
+        self._engine.queue_callback(self._on_last_node)
 
     def _ending_backward(self) -> None:
         if self.timeline is None:
@@ -174,8 +174,9 @@ class Phases(Instrument):
         if step.updates:
             self._enter(FORWARD)
             return
-        was_forward = self._end_phase(FORWARD)
-        self._follow_gpu(step)
+        was_forward = self._enter(FORWARD, ends_step=True)
+        if self.timeline is not None or step.number <= GPU_SEARCH_STEPS:
+            self._follow_gpu(step)
         self._watch_backward = has_peers = self.probe.log.world_size > 1
         spent, self._spent = self._spent, Spent()
         if self.timeline is not None:

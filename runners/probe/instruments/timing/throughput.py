@@ -93,11 +93,12 @@ class Throughput(Instrument):
         if step.updates:
             return
         trained, self._trained = self._trained, []
-        rhythms, self._used = [queue.is_in_rhythm() for queue in self._used], []
+        rhythms, self._used = list(map(Queue.is_in_rhythm, self._used)), []
         # Where several steps share a batch, as in a GAN or PPO, it belongs to none of them.
         if self._had_batch and 0 < len(trained) < MAX_BATCHES and all(rhythms):
-            samples, tokens = (None if None in own else sum(own) for own in zip(*trained))
-            step.event.sample_count, step.event.token_count = samples, tokens
+            samples, tokens = zip(*trained)
+            step.event.sample_count = None if None in samples else sum(samples)
+            step.event.token_count = None if None in tokens else sum(tokens)
         self._had_batch = bool(trained)
 
 
@@ -117,11 +118,13 @@ def _samples(batch: Any, iterator: Any, asked: int | None) -> int | None:
 
 def _tokens(batch: Any) -> int | None:
     """Of `input_ids`, or of a pair of integer matrices that are inputs and their targets."""
-    if isinstance(batch, (dict, UserDict)):
-        return int(batch["input_ids"].numel()) if _are_ids(batch.get("input_ids")) else None
-    if isinstance(batch, (list, tuple)) and len(batch) == 2 and all(map(_are_ids, batch)):
-        inputs, targets = batch
-        return int(inputs.numel()) if inputs.dim() == 2 and inputs.shape == targets.shape else None
+    if isinstance(batch, (list, tuple)):
+        if len(batch) != 2 or not all(map(_are_ids, batch)):
+            return None
+        shape = batch[0].shape
+        return int(shape.numel()) if len(shape) == 2 and shape == batch[1].shape else None
+    if isinstance(batch, (dict, UserDict)) and _are_ids(batch.get("input_ids")):
+        return int(batch["input_ids"].numel())
     return None
 
 

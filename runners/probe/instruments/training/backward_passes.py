@@ -19,6 +19,7 @@ from ...models.optimizers import parameters_of
 MAX_KEPT = 4096  # a process may run backward passes for ever and never step
 MAX_WAITING = 64  # for an optimizer that steps later
 _FEW_VALUES = 4096
+_NO_SENTINEL = 0, 0, 0
 
 
 @dataclass(eq=False)
@@ -31,6 +32,14 @@ class Pass:
     cleared: dict[int, Any] = field(default_factory=dict)
     has_ended: bool = False
     is_guess: bool = False  # it missed a sentinel, and is taken to have reached other gradients
+
+
+# The passes that may count for an update, and whether each was cleared, which may be `Late`.
+Applied = tuple[list[Pass], list[Any]]
+
+
+def all_kept(passes: list[Pass]) -> Applied:
+    return passes[:], [False] * len(passes)
 
 
 class Passes:
@@ -46,14 +55,20 @@ class Passes:
         self._usual = 0  # the passes of such a step
         self._is_sampled = self._zeroes_unseen = False
 
-    def _sentinel(self, optimizer: Any) -> list[Any]:
-        group, place, identity = self._sentinels.get(id(optimizer), (0, 0, 0))
-        groups = optimizer.param_groups[group : group + 1]
-        found = groups[0]["params"][place : place + 1] if groups else ()
-        return [one for one in found if id(one) == identity]
+    def _sentinel(self, optimizer: Any) -> Any:
+        group, place, identity = self._sentinels.get(id(optimizer), _NO_SENTINEL)
+        try:
+            found = optimizer.param_groups[group]["params"][place]
+        except IndexError:
+            return None
+        return found if id(found) == identity else None
 
-    def _watched(self, optimizer: Any) -> list[Any]:
-        return self._sentinel(optimizer) if self._is_sampled else parameters_of(optimizer)
+    def _versions(self, optimizer: Any) -> GradientVersions:
+        if not self._is_sampled:
+            return gradient_versions(parameters_of(optimizer))
+        sentinel = self._sentinel(optimizer)
+        gradient = None if sentinel is None else sentinel.grad
+        return {} if gradient is None else {id(sentinel): gradient_version(gradient)}
 
     def begin(self, new: Pass, optimizers: list[Any]) -> None:
         if self.pending and not self.pending[-1].has_ended:  # it raised
@@ -61,7 +76,7 @@ class Passes:
         self._is_sampled = len(self.pending) < self._usual and not self._waiting
         self._before = {}
         for optimizer in optimizers:
-            self._before[id(optimizer)] = gradient_versions(self._watched(optimizer))
+            self._before[id(optimizer)] = self._versions(optimizer)
             if self.pending or self._waiting:
                 self._note_clearing(optimizer)
         self.pending.append(new)
@@ -74,23 +89,23 @@ class Passes:
         last.has_ended = True
         for optimizer in optimizers:
             key = id(optimizer)
-            after = self._after[key] = gradient_versions(self._watched(optimizer))
-            before = self._before.get(key, {})
-            reached = frozenset(one for one in after if before.get(one) != after[one])
+            after = self._after[key] = self._versions(optimizer)
+            before = self._before.get(key)
+            reached = frozenset(dict(after.items() - before.items()) if before else after)
             if not reached:
                 if self._is_sampled and any(p.grad is not None for p in parameters_of(optimizer)):
                     last.reached[key], last.is_guess = frozenset((0,)), True
                 continue
             if not self._is_sampled:
                 sentinel = self._sentinel(optimizer)
-                if not (sentinel and id(sentinel[0]) in reached):
+                if sentinel is None or id(sentinel) not in reached:
                     sentinel = self._choose_sentinel(optimizer, reached)
-                if _is_small(sentinel[0].grad) and sentinel[0].grad.any():
+                if _is_small(sentinel.grad) and sentinel.grad.any():
                     self._not_zero.add(key)
             alike = self.pending[-2].reached.get(key) if len(self.pending) > 1 else None
             last.reached[key] = alike if alike and alike == reached else reached
 
-    def _choose_sentinel(self, optimizer: Any, reached: frozenset[int]) -> list[Any]:
+    def _choose_sentinel(self, optimizer: Any, reached: frozenset[int]) -> Any:
         found = [
             (number, place, one)
             for number, group in enumerate(optimizer.param_groups)
@@ -101,15 +116,15 @@ class Passes:
         if len(self._sentinels) > MAX_KEPT:  # a script may make optimizers without end
             self._sentinels.clear()
         self._sentinels[id(optimizer)] = number, place, id(chosen)
-        return [chosen]
+        return chosen
 
     def _note_clearing(self, optimizer: Any) -> None:
         key = id(optimizer)
         after, now = self._after.get(key, {}), self._before[key]
         touched = {one for one in after if now.get(one) != after[one]}
         # Zeroing through `.data` moves no version counter.
-        sentinel = self._sentinel(optimizer) if key in self._not_zero and not touched else []
-        if sentinel and not sentinel[0].grad.any():
+        sentinel = self._sentinel(optimizer) if key in self._not_zero and not touched else None
+        if sentinel is not None and not sentinel.grad.any():
             touched, self._zeroes_unseen = set(after), True
         if not touched:
             return
@@ -128,43 +143,41 @@ class Passes:
     def are_touched(self, optimizer: Any) -> bool:
         """Whether a gradient that the last pass wrote to has been written to since, or is gone."""
         after, sentinel = self._after.get(id(optimizer), {}), self._sentinel(optimizer)
-        return any(
-            id(one) in after and gradient_version(one.grad) != after[id(one)] for one in sentinel
-        )
+        return id(sentinel) in after and gradient_version(sentinel.grad) != after[id(sentinel)]
 
-    def applied_by(self, optimizer: Any, is_plain: bool) -> list[tuple[Pass, Any]]:
-        """Each pass that may count, and whether it was cleared, which may be `Late`."""
+    def applied_by(self, optimizer: Any, is_plain: bool) -> Applied:
         key = id(optimizer)
         if len(self.pending) == 1 and not self._waiting:
-            return [(self.pending[0], False)]
+            return all_kept(self.pending)
         own = [one for one in (*self._waiting, *self.pending) if key in one.reached]
         if not own or self._are_replaced(optimizer):
-            return [(one, False) for one in self.pending]
+            return all_kept(self.pending)
         # A seeded pass goes on from where another stopped, whose loss is then the one.
         if not is_plain or any(one.seeded for one in own):
             own = [one for one in self._waiting if key in one.reached] + self.pending
         # The last one stays in any case: a script that clears it has still computed this loss.
-        return [(one, one is not own[-1] and one.cleared.get(key, False)) for one in own]
+        return own, [one is not own[-1] and one.cleared.get(key, False) for one in own]
 
     def _are_replaced(self, optimizer: Any) -> bool:
         """Then the script has gathered the passes' gradients by itself, and may have used all."""
         after = self._after.get(id(optimizer), {})
-        now = gradient_versions(self._watched(optimizer))
+        now = self._versions(optimizer)
         return any(now[key][0] != after[key][0] for key in now if key in after)
 
-    def close(self, used: Iterable[Pass], stepped: Iterable[int]) -> None:
-        """A step is over. Only a pass that it did not use can count for a later one."""
-        taken, done = set(map(id, used)), set(stepped)
-        is_regular = all(
-            self._sentinels.get(key, (0, 0, 0))[2] in one.reached.get(key, ())
-            for one in self.pending
-            for key in done
-        )
-        self._usual = len(self.pending) if is_regular and not self._zeroes_unseen else 0
+    def close(self, stepped: Iterable[tuple[int, list[Pass], Any]]) -> None:
+        """A step is over: each optimizer's id and passes. Only others can count for a later one."""
+        done, used, is_regular = set(), set(), not self._zeroes_unseen
+        for key, own, _ in stepped:
+            done.add(key)
+            used.update(own)
+            sentinel = self._sentinels.get(key, _NO_SENTINEL)[2]
+            for one in self.pending:
+                is_regular = is_regular and sentinel in one.reached.get(key, ())
+        self._usual = len(self.pending) if is_regular else 0
         self._waiting = [
             one
             for one in (*self._waiting, *self.pending)
-            if id(one) not in taken
+            if one not in used
             and done.isdisjoint(one.reached)
             and any(one.cleared.get(key) is not True for key in one.reached)
         ][-MAX_WAITING:]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 import zlib
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import islice, repeat
+from operator import is_not
 from typing import Any
 
+from ...checksums.definition import Measures
 from ...checksums.dispatch import measure
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
@@ -57,10 +59,11 @@ class Batches(Instrument):
     def on_batch(self, batch: Any, iterator: Any) -> None:
         is_early = self.probe.completed < FIRST_STEPS
         shard = sampler_shard(iterator._index_sampler) if is_early else None
-        self._batch = _digest(batch), iterator._num_yielded, shard
-        first: Any = next(tensors_in(batch), None)
-        has_rows = first is not None and not first.is_nested and first.dim()
-        self._size = first.shape[0] if has_rows else None
+        tensors = list(islice(tensors_in(batch), MAX_TENSORS))
+        self._batch = _digest(tensors), iterator._num_yielded, shard
+        first = tensors[0] if tensors else None
+        shape = () if first is None or first.is_nested else first.shape
+        self._size = shape[0] if shape else None
 
     def before_backward(self) -> None:
         """Only a batch that a backward pass follows counts; an evaluation's do not."""
@@ -69,7 +72,8 @@ class Batches(Instrument):
 
     def _called(self, model: Any, /, *args: Any, **kwargs: Any) -> None:
         if not self._was_called and self._training():
-            self._inputs, self._was_called = _digest((args, kwargs)), True
+            tensors = islice(tensors_in((args, kwargs)), MAX_TENSORS)
+            self._inputs, self._was_called = _digest(tensors), True
 
     def _fsdp_called(self, state: Any, module: Any, args: Any, kwargs: Any) -> None:
         self._called(module, *args, **kwargs)
@@ -85,11 +89,13 @@ class Batches(Instrument):
         self._begin_step()
 
 
-def _digest(value: Any) -> Any:
-    tensors = [_sample(local(tensor)) for tensor in islice(tensors_in(value), MAX_TENSORS)]
-    if all(tensor is None for tensor in tensors):
-        return None
-    return then(lambda measures: f"{zlib.crc32(measures.digests):08x}", measure(tensors))
+def _digest(tensors: Iterable[Any]) -> Any:
+    samples = list(map(_sample, map(local, tensors)))
+    return then(_joined, measure(samples)) if any(map(is_not, samples, repeat(None))) else None
+
+
+def _joined(measures: Measures) -> str:
+    return f"{zlib.crc32(measures.digests):08x}"
 
 
 def _sample(tensor: Any) -> Any:

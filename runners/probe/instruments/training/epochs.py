@@ -80,6 +80,12 @@ class Epochs(Instrument):
         self._begun: dict[Any, tuple[int, int]] = {}  # by loader: its passes, and the last's step
         self._datasets: deque[tuple[weakref.ref[Any], int]] = deque(maxlen=MAX_LOADERS)
         self._loads = self._optimizer = 0
+        self._hooks_of_a_pass = (
+            self._sampled,
+            self.on_batch,
+            self.before_backward,
+            self.after_update,
+        )
 
     def attach(self) -> None:
         self.probe.when_imported(self, "torch", self._hook)
@@ -133,6 +139,7 @@ class Epochs(Instrument):
         batches = max(MANY_BATCHES, BATCHES_PER_WORKER * workers) if is_long else FEW_BATCHES
         rows = max(2, min(MAX_ROWS, MAX_ROWS_OF_ALL_RANKS // ranks))
         self._open[id(iterator)] = _Pass(iterator, event, batches, rows)
+        self.probe.wake(*self._hooks_of_a_pass)
 
     def _number(self, dataset: Any) -> int:
         for known, number in self._datasets:
@@ -166,6 +173,10 @@ class Epochs(Instrument):
 
     def after_update(self, step: Step) -> None:
         if not self._open:
+            self._latest = None
+            self.probe.sleep(*self._hooks_of_a_pass)
+            if self._open:  # another thread has just begun one
+                self.probe.wake(*self._hooks_of_a_pass)
             return
         self._optimizer = max(self._optimizer, step.optimizer_number)
         for key, own in self._open.copy().items():

@@ -47,17 +47,18 @@ class GradScalers(Instrument):
             value = fetch_number(outputs) if scalar else None
             self._scaled = (weakref.ref(scaled if scalar else scaler), value, weakref.ref(scaler))
 
-    def unscaled(self, loss: Any) -> Any:
-        """The value of a loss that is about to be backpropagated, without its scale."""
+    def unscaled(self, loss: Any, own: Any) -> Any:
+        """The value of a loss that is about to be backpropagated, without its scale.
+
+        `own` is its `local` tensor.
+        """
         last, self._scaled = self._scaled, None
         if last is not None and last[0]() is loss:
             return last[1]
         scaler = last and last[2]()
         if scaler is None:
-            return fetch_number(loss)
-        return fetch(
-            lambda value, scale: float(value) / (float(scale) or 1.0), local(loss), scaler._scale
-        )
+            return fetch(float, own)
+        return fetch(lambda value, scale: float(value) / (float(scale) or 1.0), own, scaler._scale)
 
     def _after_unscale(self, _: None, scaler: Any, optimizer: Any, *args: Any) -> None:
         if not scaler.is_enabled():
@@ -107,4 +108,4 @@ class GradScalers(Instrument):
 
 
 def _any_set(*flags: Any) -> bool:
-    return any(float(flag) != 0 for flag in flags)
+    return any(map(float, flags))

@@ -9,7 +9,7 @@ from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import local
 from ...models.optimizers import Engine, parameters_of
-from .backward_passes import MAX_KEPT, Pass, Passes
+from .backward_passes import MAX_KEPT, Applied, Pass, Passes, all_kept
 from .grad_scaler import GradScalers
 
 
@@ -33,16 +33,16 @@ class Losses(Instrument):
 
     def expect(self, loss: Any, divisor: float = 1.0) -> None:
         """A framework will scale this loss, in its own way, for the next backward pass."""
-        if _is_scalar(loss):
-            self._expected = fetch(lambda value: float(value) / divisor, local(loss))
+        if (own := _scalar(loss)) is not None:
+            self._expected = fetch(lambda value: float(value) / divisor, own)
 
     def _hook(self, schedules: Any) -> None:
         # Zero-bubble schedules never call `backward` on the last stage.
         self.probe.wrap(self, schedules._PipelineSchedule, "_compute_loss", after=self._scheduled)
 
     def _scheduled(self, loss: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_scalar(loss) and loss.requires_grad:
-            self._microbatches.append(self._scalers.unscaled(loss))
+        if (own := _scalar(loss)) is not None and loss.requires_grad:
+            self._microbatches.append(self._scalers.unscaled(loss, own))
             del self._microbatches[:-MAX_KEPT]
 
     def _followed(self) -> list[Any]:
@@ -73,23 +73,21 @@ class Losses(Instrument):
             del self._grads[:-MAX_KEPT]
 
     def _values(self, roots: list[Any]) -> list[Any]:
-        return [self._scalers.unscaled(root) for root in roots if _is_scalar(root)]
+        unscaled = self._scalers.unscaled
+        return [unscaled(root, own) for root in roots if (own := _scalar(root)) is not None]
 
     def _close(self) -> None:
         """Only now, since another optimizer might have joined the step."""
         if self._applied:
-            applied, self._applied, self._grads = self._applied.values(), {}, []
-            used = (one for _, own, _ in applied for one in own)
-            self._passes.close(used, (key for key, _, _ in applied))
+            applied, self._applied, self._grads = self._applied, {}, []
+            self._passes.close(applied.values())
 
     def after_update(self, step: Step) -> None:
         if not step.updates:
             self._close()
-        applied = self._applied_in(step)
-        passes, cleared = [one for one, _ in applied], [is_so for _, is_so in applied]
+        passes, cleared = self._applied_in(step)
         # L-BFGS evaluates one batch many times.
-        counted = 1 if type(step.optimizer).__name__ == "LBFGS" else len(passes)
-        loss = _total(passes[:counted], cleared[:counted])
+        loss = _total(passes[:1] if type(step.optimizer).__name__ == "LBFGS" else passes, cleared)
         self._applied[step.optimizer_number] = id(step.optimizer), passes, loss
         if step.updates:
             self._record_each_loss(step)
@@ -104,15 +102,15 @@ class Losses(Instrument):
         self._expected = None
         self._note_cleared(step)
 
-    def _applied_in(self, step: Step) -> list[tuple[Pass, Any]]:
+    def _applied_in(self, step: Step) -> Applied:
         optimizer, passes = step.optimizer, self._passes
         if not passes.pending:
-            return [(one, False) for one, reached in self._grads if id(optimizer) in reached]
+            return all_kept([one for one, reached in self._grads if id(optimizer) in reached])
         if len(passes.pending) > 1:
             # FSDP1 and ZeRO 3 move their gradients aside during a forward pass.
-            is_flat = not step.flat.isdisjoint(step.held)
+            is_flat = step.flat and not step.flat.isdisjoint(step.held)
             if is_flat or type(optimizer).__name__ == "LBFGS":
-                return [(one, False) for one in passes.pending]
+                return all_kept(passes.pending)
         is_plain = step.plain and not (step.held and step.rows[step.held[0]].mesh)
         return passes.applied_by(optimizer, is_plain)
 
@@ -136,10 +134,11 @@ class Losses(Instrument):
 
 
 def _total(passes: list[Pass], cleared: list[Any]) -> Any:
-    terms = [(loss, is_so) for one, is_so in zip(passes, cleared) for loss in one.losses]
-    if len(terms) == 1 and terms[0][1] is False:
-        return terms[0][0]
-    return then(_sum_of_kept, *(value for term in terms for value in term))
+    terms: list[Any] = []
+    for one, is_cleared in zip(passes, cleared):
+        for loss in one.losses:
+            terms += loss, is_cleared
+    return terms[0] if len(terms) == 2 and terms[1] is False else then(_sum_of_kept, *terms)
 
 
 def _sum_of_kept(*terms: Any) -> float | None:
@@ -152,7 +151,7 @@ def _unless_one(*cleared: bool) -> int | None:
     return None if kept == 1 else kept
 
 
-def _is_scalar(value: Any) -> bool:
-    if not hasattr(value, "numel") or (own := local(value)) is None:
-        return False
-    return bool(own.numel() == 1 and own.is_floating_point())
+def _scalar(value: Any) -> Any:
+    """Its `local` tensor, if that is one floating-point number."""
+    own = local(value) if hasattr(value, "numel") else None
+    return own if own is not None and own.numel() == 1 and own.is_floating_point() else None

@@ -43,6 +43,7 @@ class Precision(Instrument):
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
         self._walks += 1
         if self._walks > STEPS:
+            self.probe.sleep(self.on_backward_roots)
             return
         nodes: list[Any] = [getattr(root, "grad_fn", None) for root in roots]
         visited = {None}
@@ -57,6 +58,8 @@ class Precision(Instrument):
         if step.number <= STEPS:
             lowest = next((dtype for dtype in _COARSEST_FIRST if dtype in self._seen), None)
             step.event.autocast = lowest and lowest.removeprefix("torch.")
+        else:
+            self.probe.sleep(self.after_update)
 
 
 def _dtypes(node: Any) -> list[str]:
@@ -103,6 +106,8 @@ class Rounding(Instrument):
             self._kinks = any(map(_KINKED.match, names))
 
     def on_gradients(self, step: Step) -> None:
+        if step.number > KINK_STEPS:
+            self.probe.sleep(self.on_backward_roots, self.on_gradients)
         if step.number > KINK_STEPS or step.updates:
             return
         dtypes = set(self._dtypes)

@@ -121,11 +121,14 @@ class Unreached(Instrument):
         calls = _Calls(IgnoredOutputs(modules))
         if self._calls.watch(self, calls.see, after=calls.outputs.see_output):
             self._watched = step.optimizer_number, step.number, calls
+            self.probe.wake(self.on_backward_roots)
         else:
             self._write(step, None)
 
     def on_backward_roots(self, roots: list[Any], seeded: bool) -> None:
-        if self._watched is not None:
+        if self._watched is None:
+            self.probe.sleep(self.on_backward_roots)
+        else:
             self._watched[2].outputs.see_loss(roots)
 
     def _models(self, step: Step, calls: _Calls | None) -> Iterator[_Model]:
