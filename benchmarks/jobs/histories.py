@@ -1,74 +1,92 @@
-"""Fills a peer's store with runs, or times the query behind its chart of the longest one.
+"""Works on a peer's store of many short runs.
 
-`fill NAME FOLDER LENGTHS` takes a JSON list of each run's steps. `curve NAME FOLDER` prints
-the seconds, without those of imports and of opening the store.
+`fill NAME FOLDER RUNS` makes it. `finish NAME FOLDER RUN` records one more run in a process that
+has opened the store, and prints the CPU seconds. `query MLflow FOLDER RUN` prints a run's losses,
+for which MLflow has no command.
 """
 
-import json
+import sqlite3
 import sys
 import time
-from collections.abc import Callable, Sized
 from typing import Any
 
 PROJECT = "benchmark"
+CONFIG = {"lr": 3e-4, "batch_size": 32, "optimizer": "AdamW", "seed": 1}
+STEPS = 20
 
 
-def losses(steps: int) -> list[float]:
-    return [2 + 8 / (1 + step / 10) ** 0.5 for step in range(steps)]
+def logged_values() -> list[dict[str, float]]:
+    losses = (2 + 8 / (1 + step / 10) ** 0.5 for step in range(STEPS))
+    return [{"loss": loss, "accuracy": 1 / loss, "lr": 3e-4} for loss in losses]
 
 
-def mlflow_client(folder: str) -> Any:
-    from mlflow import MlflowClient
+class MLflow:
+    def __init__(self, folder: str) -> None:
+        from mlflow import MlflowClient
 
-    return MlflowClient(f"sqlite:///{folder}/mlflow.db")
+        self._database = f"{folder}/mlflow.db"
+        self._client: Any = MlflowClient(f"sqlite:///{self._database}")
+
+    def record(self, name: str) -> None:
+        from mlflow.entities import Metric, Param
+
+        run = self._client.create_run("0", run_name=name).info.run_id
+        points = [
+            Metric(key, value, step, step)
+            for step, values in enumerate(logged_values())
+            for key, value in values.items()
+        ]
+        self._client.log_batch(run, points, [Param(key, str(v)) for key, v in CONFIG.items()])
+        self._client.set_terminated(run)
+
+    def fill(self, runs: int) -> None:
+        """Copies the rows of one run, since the client would take minutes."""
+        self.record("run0")
+        with sqlite3.connect(self._database) as database:
+            for table in ("runs", "tags", "params", "metrics", "latest_metrics"):
+                cursor = database.execute(f"SELECT * FROM {table}")
+                rows, at = cursor.fetchall(), [one[0] for one in cursor.description].index("run_uuid")
+                copies = (
+                    [{row[at]: f"{number:032x}", "run0": f"run{number}"}.get(v, v) for v in row]
+                    for number in range(1, runs)
+                    for row in rows
+                )
+                marks = ", ".join("?" * len(cursor.description))
+                database.executemany(f"INSERT INTO {table} VALUES ({marks})", copies)
+
+    def losses(self, name: str) -> list[float]:
+        [run] = self._client.search_runs(["0"], f"attributes.run_name = '{name}'")
+        return [point.value for point in self._client.get_metric_history(run.info.run_id, "loss")]
 
 
-def fill_mlflow(folder: str, lengths: list[int]) -> None:
-    from mlflow.entities import Metric, Param
+class Trackio:
+    def __init__(self, folder: str) -> None:
+        from trackio.sqlite_storage import SQLiteStorage
 
-    client = mlflow_client(folder)
-    for number, steps in enumerate(lengths):
-        run = client.create_run("0", run_name=f"run{number}").info.run_id
-        points = [Metric("loss", loss, step, step) for step, loss in enumerate(losses(steps))]
-        client.log_batch(run, points, [Param("lr", "0.0003")])
-        client.set_terminated(run)
+        self._storage: Any = SQLiteStorage
 
+    def record(self, name: str) -> None:
+        self._storage.bulk_log(PROJECT, name, logged_values(), range(STEPS), config=CONFIG)
 
-def curve_mlflow(folder: str) -> Callable[[], Sized]:
-    client = mlflow_client(folder)
-    [run] = client.search_runs(["0"], "attributes.run_name = 'run0'")
-    history = client._tracking_client.store.get_metric_history_bulk_interval
-    return lambda: history([run.info.run_id], "loss", 320, None, None)
+    def fill(self, runs: int) -> None:
+        for number in range(runs):
+            self.record(f"run{number}")
 
 
-def fill_trackio(folder: str, lengths: list[int]) -> None:
-    from trackio.sqlite_storage import SQLiteStorage
-
-    for number, steps in enumerate(lengths):
-        points = [{"loss": loss} for loss in losses(steps)]
-        SQLiteStorage.bulk_log(PROJECT, f"run{number}", points, range(steps), config={"lr": 3e-4})
-
-
-def curve_trackio(folder: str) -> Callable[[], Sized]:
-    from trackio.sqlite_storage import SQLiteStorage
-
-    return lambda: SQLiteStorage.get_logs(PROJECT, "run0", max_points=3000)
-
-
-PEERS = {"MLflow": (fill_mlflow, curve_mlflow), "Trackio": (fill_trackio, curve_trackio)}
+PEERS: dict[str, type[MLflow | Trackio]] = {"MLflow": MLflow, "Trackio": Trackio}
 
 
 def main() -> None:
-    action, name, folder = sys.argv[1:4]
-    fill, curve = PEERS[name]
+    action, name, folder, argument = sys.argv[1:]
+    peer = PEERS[name](folder)
     if action == "fill":
-        fill(folder, json.loads(sys.argv[4]))
-        return
-    query = curve(folder)
-    began = time.perf_counter()
-    if not len(query()):
-        sys.exit("the run has no points")
-    print(time.perf_counter() - began)
+        peer.fill(int(argument))
+    elif action == "query":
+        print(*MLflow(folder).losses(argument), sep="\n")
+    else:
+        began = time.process_time()
+        peer.record(argument)
+        print(time.process_time() - began)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Keeps the database small by sealing the rows of large tables into segments.
 
-A segment is a Parquet file with one run's rows of one table. It is never rewritten.
+A segment is a Parquet file with rows of one table: those of one run, or of many runs that have few.
+Each file costs every query of its view some time, so none is small. A file never changes.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import os
 import random
 import secrets
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from urllib.parse import quote
@@ -19,9 +21,10 @@ from tracker.store.connection import Connection, literal, literals
 from tracker.store.files import fsync
 from tracker.store.schema import CHECKSUM_LISTS, LARGE_TABLES, NORM_LISTS, Table
 
-# In rows of about 20 bytes: when a table is sealed, and when an ended run's share of it is.
+# In rows of about 20 bytes: when a table is sealed, and when a run's share of it gets its own file.
 TABLE_LIMIT = 200_000
-RUN_LIMIT = 10_000
+RUN_LIMIT = 50_000
+_SHARED = "shared"  # the folder of a table's files that hold several runs
 _COST_OF_A_FILE = 64 << 10  # opening one takes as long as reading this many bytes
 
 
@@ -32,85 +35,126 @@ class Segments:
         self._connection = connection
         self._folder = folder
         self.changed: set[Table] = set()  # tables whose view is out of date
+        self._outdated: dict[str, Table] = {}  # files that hold rows of a dropped run
 
     def seal(self, tables: Iterable[Table], ended: Collection[str] = ()) -> None:
+        """Those of `tables` that are full, and the large shares of the runs that have `ended`."""
         for table in LARGE_TABLES.intersection(tables):
-            weights = self._connection.execute(
-                f"SELECT run_id, coalesce(sum({table.weight}), 0) "
-                f"FROM internal.{table.name} GROUP BY run_id"
+            source = f"FROM internal.{table.name}"
+            [(total,)] = self._connection.execute(f"SELECT sum({table.weight}) {source}").fetchall()
+            full = (total or 0) > TABLE_LIMIT
+            if not (full or (ended and (total or 0) > RUN_LIMIT)):
+                continue
+            own = self._connection.execute(
+                f"SELECT run_id, sum({table.weight}) AS weight {source} GROUP BY run_id "
+                f"HAVING weight > {min(RUN_LIMIT, TABLE_LIMIT // 4)}"
             ).fetchall()
-            full = sum(weight for _, weight in weights) > TABLE_LIMIT
-            runs = [run for run, weight in weights if full or (run in ended and weight > RUN_LIMIT)]
-            for run_id in runs:
-                self._write(table, run_id)
-            if runs:
-                self._connection.execute(
-                    f"DELETE FROM internal.{table.name} WHERE run_id IN {literals(runs)}"
-                )
-                self.changed.add(table)
+            own = [(run_id, weight) for run_id, weight in own if full or run_id in ended]
+            for run_id, _ in own:
+                self._move(table, folder_of(table, run_id), f"run_id = {literal(run_id)}")
+            if full and total - sum(weight for _, weight in own) > TABLE_LIMIT // 2:
+                self._move(table, f"{table.name}/{_SHARED}", "true")
 
-    def _write(self, table: Table, run_id: str) -> None:
-        name = f"{folder_of(table, run_id)}/{secrets.token_hex(8)}.parquet"
+    def _move(self, table: Table, folder: str, where: str) -> None:
+        rows = f"FROM internal.{table.name} WHERE {where}"
+        name, crc = self._write(table, folder, f"{rows} ORDER BY run_id, {table.order}")
+        self._connection.execute(
+            f"""INSERT INTO internal.segments BY NAME SELECT run_id, '{table.name}' AS table_name,
+                {literal(name)} AS path, {crc} AS crc, version_num AS revision
+            FROM (SELECT DISTINCT run_id {rows}), internal.alembic_version;
+            DELETE {rows}"""
+        )
+
+    def _write(self, table: Table, folder: str, query: str) -> tuple[str, int]:
+        """The new file's name, and its CRC."""
+        name = f"{folder}/{secrets.token_hex(8)}.parquet"
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        rows = 2048 if table in (CHECKSUM_LISTS, NORM_LISTS) else 122_880
+        rows = 16_384 if _is_shared(name) else 122_880
+        rows = 2048 if table in (CHECKSUM_LISTS, NORM_LISTS) else rows
         self._connection.execute(
-            f"""COPY (FROM internal.{table.name} WHERE run_id = {literal(run_id)}
-                ORDER BY {table.order})
-            TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE {rows})"""
+            f"COPY ({query}) TO {literal(path)} "
+            f"(FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE {rows})"
         ).fetchall()
         fsync(path)
-        crc = zlib.crc32(path.read_bytes())
-        self._connection.execute(
-            "INSERT INTO internal.segments BY NAME SELECT "
-            f"{literal(run_id)} AS run_id, '{table.name}' AS table_name, {literal(name)} AS path, "
-            f"{crc} AS crc, version_num AS revision FROM internal.alembic_version"
-        )
+        self.changed.add(table)
+        return name, zlib.crc32(path.read_bytes())
 
     def drop(self, run_id: str, tables: Iterable[Table]) -> None:
         by_name = {table.name: table for table in tables}
         dropped = self._connection.execute(
             f"DELETE FROM internal.segments WHERE run_id = {literal(run_id)} "
-            f"AND table_name IN {literals(by_name)} RETURNING table_name"
+            f"AND table_name IN {literals(by_name)} RETURNING path, table_name"
         ).fetchall()
-        self.changed.update(by_name[name] for (name,) in dropped)
+        self._outdated.update((path, by_name[name]) for path, name in dropped)
+        self.changed.update(by_name[name] for _, name in dropped)
 
-    def define_views(self) -> None:
-        # A folder above the store such as `lr=0.1` would be read as a column, and replace ours.
-        hive = "true, hive_types = {'run_id': VARCHAR}" if "=" not in str(self._folder) else "false"
+    def finish(self) -> None:
+        """Replace each shared file that holds a dropped run, and bring the views up to date."""
+        listed = self.listed() if self._outdated else {}
+        for old, table in self._outdated.items():
+            if old in listed:
+                self._check_file(old, listed[old])  # or its damage would get a valid CRC
+                of_file = f"path = {literal(old)}"
+                kept = f"""FROM {self._read([old])}
+                    WHERE run_id IN (SELECT run_id FROM internal.segments WHERE {of_file})
+                    ORDER BY file_row_number"""
+                name, crc = self._write(table, os.path.dirname(old), kept)
+                self._connection.execute(
+                    f"UPDATE internal.segments SET path = {literal(name)}, crc = {crc} "
+                    f"WHERE {of_file}"
+                )
         for table in self.changed:
-            # Files of one revision have the same columns, so DuckDB need open only those it reads.
-            revisions = self._connection.execute(
-                "SELECT list(path ORDER BY rowid) FROM internal.segments "
-                f"WHERE table_name = '{table.name}' GROUP BY revision"
-            ).fetchall()
-            sources = [
-                f"FROM read_parquet({literals(self._folder / name for name in names)}, "
-                f"hive_partitioning = {hive})"
-                for (names,) in revisions
-            ]
-            union = " UNION ALL BY NAME ".join([*sources, f"FROM internal.{table.name}"])
-            self._connection.execute(f"CREATE OR REPLACE VIEW {table.all_rows} AS {union}")
+            self._define_view(table)
+
+    def _define_view(self, table: Table) -> None:
+        # Files of one revision have the same columns, so DuckDB need open only those it reads.
+        alike: dict[tuple[str, bool], list[str]] = defaultdict(list)
+        for name, revision in self._connection.execute(
+            f"SELECT path, revision FROM internal.segments WHERE table_name = '{table.name}' "
+            "GROUP BY ALL ORDER BY min(rowid)"
+        ).fetchall():
+            alike[revision, _is_shared(name)].append(name)
+        sources = [*map(self._read, alike.values()), f"internal.{table.name}"]
+        union = " UNION ALL BY NAME ".join(f"FROM {source}" for source in sources)
+        self._connection.execute(f"CREATE OR REPLACE VIEW {table.all_rows} AS {union}")
+
+    def _read(self, names: list[str]) -> str:
+        # A folder above the store such as `lr=0.1` would be read as a column, and replace ours.
+        by_folder = "=" not in str(self._folder) and not _is_shared(names[0])
+        hive = "true, hive_types = {'run_id': VARCHAR}" if by_folder else "false"
+        paths = literals(self._folder / name for name in names)
+        return f"read_parquet({paths}, hive_partitioning = {hive})"
 
     def listed(self) -> dict[str, int]:
         """Each file's name, and its CRC."""
-        return dict(self._connection.execute("SELECT path, crc FROM internal.segments").fetchall())
+        query = "SELECT DISTINCT path, crc FROM internal.segments"
+        return dict(self._connection.execute(query).fetchall())
 
     def check(self, max_bytes: float = math.inf) -> None:
         """Raises, as DuckDB would, if a file is damaged. `max_bytes` makes it a random sample."""
         files = list(self.listed().items())
         random.Random().shuffle(files)
         for name, crc in files:
-            path = self._folder / name
-            try:
-                if (size := path.stat().st_size) <= max_bytes:
-                    max_bytes -= size
-                    if zlib.crc32(path.read_bytes()) != crc:
-                        raise duckdb.IOException(f"{path} has changed")
-            except OSError as error:
-                raise duckdb.IOException(str(error)) from error
-            if (max_bytes := max_bytes - _COST_OF_A_FILE) <= 0:
+            max_bytes -= self._check_file(name, crc, max_bytes) + _COST_OF_A_FILE
+            if max_bytes <= 0:
                 return
+
+    def _check_file(self, name: str, crc: int, max_bytes: float = math.inf) -> int:
+        """The bytes that it read: none of a larger file."""
+        path = self._folder / name
+        try:
+            if (size := path.stat().st_size) > max_bytes:
+                return 0
+            if zlib.crc32(path.read_bytes()) != crc:
+                raise duckdb.IOException(f"{path} has changed")
+        except OSError as error:
+            raise duckdb.IOException(str(error)) from error
+        return size
+
+
+def _is_shared(name: str) -> bool:
+    return name.split("/")[1] == _SHARED
 
 
 def folder_of(table: Table, run_id: str) -> str:

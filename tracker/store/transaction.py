@@ -123,12 +123,11 @@ class Transaction:
 
     def commit(self) -> None:
         files, segments = self._files, self._segments
-        segments.seal(self._loader.flush())
-        if self._ended:
-            segments.seal(LARGE_TABLES, self._ended)
+        grown = self._loader.flush()
+        segments.seal(LARGE_TABLES if self._ended else grown, self._ended)
         if not self._state.has_current_views(files):
             segments.changed.update(LARGE_TABLES)
-        segments.define_views()
+        segments.finish()
         if self._state.views != views.DIGEST:
             self._connection.execute(views.DEFINITIONS)
         generation = f"{time.time_ns():x}"
