@@ -43,7 +43,7 @@ def write_runs(data: DataFolder, runs: int) -> None:
 
 def short_run(data: DataFolder, name: str, ago: float) -> SimulatedRun:
     """Up to its last step. Besides what the peers get, it has what the probe records."""
-    run = SimulatedRun(data, ranks=1, parameters=6, name=name, ago=ago)
+    run = SimulatedRun(data, ranks=1, parameters=6, name=name, ago=ago, sketches=False)
     [log] = run.logs
     log.write(UpdateEvent(config=CONFIG))
     log.write(EnvironmentEvent(values={"python": "3.11"}, packages=_PACKAGES))

@@ -45,7 +45,10 @@ class MLflow:
         with sqlite3.connect(self._database) as database:
             for table in ("runs", "tags", "params", "metrics", "latest_metrics"):
                 cursor = database.execute(f"SELECT * FROM {table}")
-                rows, at = cursor.fetchall(), [one[0] for one in cursor.description].index("run_uuid")
+                rows, at = (
+                    cursor.fetchall(),
+                    [one[0] for one in cursor.description].index("run_uuid"),
+                )
                 copies = (
                     [{row[at]: f"{number:032x}", "run0": f"run{number}"}.get(v, v) for v in row]
                     for number in range(1, runs)

@@ -46,5 +46,10 @@ def upgrade() -> None:
         after_clipping BOOLEAN, grad_norms USMALLINT[], update_norms USMALLINT[],
         weight_norms USMALLINT[])"""
     )
+    op.execute("ALTER TABLE internal.parameter_tables ADD COLUMN offsets BIGINT[][]")
+    op.execute(
+        """CREATE TABLE internal.ends (run_id VARCHAR, attempt INTEGER, rank INTEGER,
+        is_logged BOOLEAN, step BIGINT, time TIMESTAMP)"""
+    )
     # more
     derive_again()

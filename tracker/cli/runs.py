@@ -1,6 +1,8 @@
 """`tracker runs` and `tracker tag`: list runs, and label them."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import click
 
@@ -44,11 +46,12 @@ def list_runs(
     history: str | None,
 ) -> None:
     """List runs, newest first."""
+    every: Sequence[Any]
     if history is None:
         store = Store(DataFolder.from_environment())
         store.sync()
         report_problems(store)
-        every = store.runs()
+        every = store.runs() if as_json else store.entries()
         if_empty = f"No runs in {store.data.path}. Record one with `tracker run -- COMMAND`."
     else:
         from tracker.cli.history import open_history  # slow to import
@@ -62,7 +65,7 @@ def list_runs(
         if (name in (None, run.name) or fnmatchcase(run.name, name or ""))
         and project in (None, run.project)
         and group in (None, run.group)
-        and set(tags) <= set(run.tags)
+        and (not tags or set(tags) <= set(run.tags))
         and (not statuses or run.status in statuses)
         and (with_archived or not run.archived)
     ][:limit]

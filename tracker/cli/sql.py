@@ -6,22 +6,23 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from itertools import chain
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO, TypeAlias
 
 import click
 
 from tracker.analysis import phrases
-from tracker.cli.history import open_history, warn
 from tracker.cli.runs import report_problems
 from tracker.errors import UsageError
-from tracker.history.spark import SparkViews, spark_views
 from tracker.logs.folder import DataFolder
 from tracker.render import terminal
 from tracker.store import QueryResult, Store, formats
-from tracker.store.parquet_views import ParquetViews
 from tracker.store.user_query import MAX_ROWS
 
-Engine = Store | ParquetViews | SparkViews
+if TYPE_CHECKING:
+    from tracker.history.spark import SparkViews
+    from tracker.store.parquet_views import ParquetViews
+
+Engine: TypeAlias = "Store | ParquetViews | SparkViews"
 
 _PLANS = (["explain_key", "explain_value"], ["plan"])  # DuckDB's and Spark's answers to EXPLAIN
 
@@ -63,6 +64,9 @@ def _engine(address: str | None, master: str | None) -> contextlib.AbstractConte
         store.sync()
         report_problems(store)
         return contextlib.nullcontext(store)
+    from tracker.cli.history import open_history, warn  # both are slow to import
+    from tracker.history.spark import spark_views
+
     history = open_history(address)
     if master is None:
         return contextlib.nullcontext(history.views(history.newest()))
@@ -105,4 +109,4 @@ def _print_table(result: QueryResult) -> None:
     click.echo(terminal.table(result.columns, result.rows))
     if result.truncated:
         shown = phrases.count(len(result.rows), "row")
-        warn(f"these are the first {shown}; --format csv gives all.")
+        click.echo(f"tracker: these are the first {shown}; --format csv gives all.", err=True)

@@ -170,11 +170,25 @@ class DataFolder:
         return RunFolder(self.path / "runs" / run_id)
 
     def runs(self) -> list[RunFolder]:
+        return [self.run(name) for name in sorted(self.change_times())]
+
+    def change_times(self) -> dict[str, int | None]:
+        """By run id, when its folder last gained or lost a file, in ns; None if that is hidden."""
+        times: dict[str, int | None] = {}
         try:
-            names = sorted(os.listdir(self.path / "runs"))
+            folder = os.open(self.path / "runs", os.O_RDONLY | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError):
-            return []
-        return [self.run(name) for name in names if not name.startswith(".")]
+            return times
+        try:
+            for name in os.listdir(folder):
+                if not name.startswith("."):
+                    try:
+                        times[name] = os.stat(name, dir_fd=folder).st_mtime_ns
+                    except OSError:
+                        times[name] = None
+        finally:
+            os.close(folder)
+        return times
 
     def new_run(self, run_id: str | None = None) -> RunFolder:
         """A run's folder, made if need be."""

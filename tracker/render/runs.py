@@ -1,5 +1,6 @@
 """What `tracker runs`, `show`, `findings` and `layout` print, as text and as JSON."""
 
+import functools
 import json
 import shlex
 from collections.abc import Callable, Iterable
@@ -15,11 +16,12 @@ from tracker.runners.probe.flatten import flatten
 from tracker.store import RunRow
 from tracker.store.formats import plain
 from tracker.store.lineage import Lineage, Load
+from tracker.store.run_list import RunEntry
 
 _RUN_COLUMNS = "ID, NAME, PROJECT, STATUS, STARTED (UTC), RANKS, STEPS, LOSS, FINDINGS, TAGS"
 
 
-def runs_text(runs: Iterable[RunRow]) -> str:
+def runs_text(runs: Iterable[RunEntry | RunRow]) -> str:
     return terminal.table(_RUN_COLUMNS.split(", "), map(_run_cells, runs))
 
 
@@ -27,20 +29,25 @@ def runs_json(runs: Iterable[RunRow]) -> str:
     return terminal.json_text([plain(vars(run)) for run in runs])
 
 
-def _run_cells(run: RunRow) -> tuple[object, ...]:
-    counts = ((run.errors, "error"), (run.warnings, "warning"))
+def _run_cells(run: RunEntry | RunRow) -> tuple[object, ...]:
     return (
         run.id,
         run.name,
         run.project,
         run.status,
-        run.started_at and f"{run.started_at:%Y-%m-%d %H:%M}",
+        run.started_at and run.started_at.isoformat(" ")[:16],
         run.world_size,
         run.steps,
         run.final_loss,
-        ", ".join(phrases.count(number, noun) for number, noun in counts if number),
+        _alarms_text(run.errors, run.warnings),
         ", ".join(run.tags),
     )
+
+
+@functools.cache
+def _alarms_text(errors: int, warnings: int) -> str:
+    counts = ((errors, "error"), (warnings, "warning"))
+    return ", ".join(phrases.count(number, noun) for number, noun in counts if number)
 
 
 def findings_text(run: Assessment) -> str:

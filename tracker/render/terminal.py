@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
-from rich.cells import cell_len, set_cell_size
 
 from tracker.analysis import phrases
 from tracker.analysis.alerts import Alert
@@ -28,14 +27,20 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 def aligned(rows: Iterable[Sequence[Any]]) -> list[str]:
     """One line for each row, never wrapped or cut, so that scripts can read it."""
     # rich's own Table takes over a second for 2,000 rows.
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
+    columns = map(_padded, zip(*rows, strict=True))
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
-def _cell(value: Any) -> str:
-    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
-    return phrases.printable(text).replace("\n", "\\n").replace("\t", "\\t")
+def _padded(column: Sequence[Any]) -> list[str]:
+    texts = ["" if v is None else f"{v:.6g}" if isinstance(v, float) else str(v) for v in column]
+    if (whole := "".join(texts)).isascii() and whole.isprintable():  # a cell for each character
+        width = max(map(len, texts))
+        return [text.ljust(width) for text in texts]
+    from rich.cells import cell_len, set_cell_size
+
+    texts = [phrases.printable(text).replace("\n", "\\n").replace("\t", "\\t") for text in texts]
+    width = max(map(cell_len, texts))
+    return [set_cell_size(text, width) for text in texts]
 
 
 def finding_text(finding: Finding, members: Sequence[Member] = ()) -> str:

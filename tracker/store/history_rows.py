@@ -1,5 +1,6 @@
 """What runs recorded, as rows of values that share a step: the queries behind `history()`."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -9,10 +10,12 @@ import pandas as pd
 
 from tracker.store.connection import Row, literal
 from tracker.store.run_list import NEWEST_FIRST
+from tracker.store.segments import HISTORY_TABLES, ends_of
 from tracker.store.series import STEP_COLUMNS
 from tracker.store.store import Store
 
 PAGE_VALUES = 1_000_000
+_MAX_LITERALS = 100
 # Of several values for one key and step: the latest attempt's, the lowest rank's, the last.
 _PRECEDENCE = "(points.attempt, -coalesce(points.rank, 2147483647), points.time, value)"
 _CARRIED = f"""
@@ -92,6 +95,10 @@ class Selection:
 
 
 def _among(column: str, texts: Sequence[str]) -> str:
+    if len(texts) > _MAX_LITERALS:  # DuckDB parses each slowly, and one long text fast
+        return (
+            f"{column} IN (SELECT unnest(from_json({literal(json.dumps(texts))}, '[\"VARCHAR\"]')))"
+        )
     return f"{column} IN ({', '.join(map(literal, texts))})" if texts else "false"
 
 
@@ -146,19 +153,16 @@ def having_values(store: Store, selection: Selection) -> set[str]:
 
 def last_rows(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
     """The `step` and `time` at which each run's history ends, and whether it `is_logged`."""
-    ends = (
-        f"""SELECT run_id, attempt, {is_logged} AS is_logged, max({step}) AS step, max(time) AS time
-        FROM {view} WHERE {_among("run_id", run_ids)} GROUP BY ALL"""
-        for view, step, is_logged in (
-            ("metrics", "coalesce(step, 0)", True),
-            ("media", "coalesce(step, 0)", True),
-            ("steps", "job_step", False),
-        )
-    )
+    runs = _among("run_id", run_ids)
+    ends = ["FROM internal.ends", *(ends_of(table, "true") for table in HISTORY_TABLES)]
     rows = store.rows(
         f"""SELECT run_id, arg_max(step, (is_logged, attempt, step)) AS step,
             epoch(arg_max(time, (is_logged, time))) AS time, bool_or(is_logged) AS is_logged
-        FROM ({" UNION ALL ".join(ends)}) GROUP BY run_id"""
+        FROM (
+            SELECT * REPLACE (step + if(is_logged OR rank IS NULL, 0, coalesce(start, 0)) AS step)
+            FROM ({" UNION ALL BY NAME ".join(ends)})
+            LEFT JOIN internal.attempts USING (run_id, attempt) WHERE {runs}
+        ) GROUP BY run_id"""
     )
     return {row["run_id"]: row for row in rows}
 

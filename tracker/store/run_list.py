@@ -1,15 +1,15 @@
 """The list of runs, and how a user names one of them."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.errors import UsageError
-from tracker.store.connection import Connection, fetch_rows
+from tracker.store.connection import Connection, utf8
 
 
 @dataclass(frozen=True)
@@ -34,22 +34,59 @@ class RunRow:
     warnings: int
 
 
+class RunEntry(NamedTuple):
+    """What a list shows of a run, or picks it by. A config can be a hundred times as large."""
+
+    id: str
+    name: str
+    project: str | None
+    group: str | None
+    status: str
+    world_size: int
+    steps: int
+    started_at: datetime | None  # in UTC, which it does not say
+    final_loss: float | None
+    tags: list[str]
+    archived: bool
+    errors: int
+    warnings: int
+
+
 _LISTING = "tracker runs"
 NEWEST_FIRST = "ORDER BY started_at DESC NULLS LAST, run_id"
-_COLUMNS = ", ".join(f'"{column.name}"' for column in fields(RunRow)[1:])
+_EXPRESSIONS = {"id": "run_id", "tags": "coalesce(tags, [])"}
+
+
+def _select(connection: Connection, names: Iterable[str], where: str) -> list[tuple[Any, ...]]:
+    columns = ", ".join(_EXPRESSIONS.get(name, f'"{name}"') for name in names)
+    return connection.execute(f"SELECT {columns} FROM runs WHERE {where} {NEWEST_FIRST}").fetchall()
 
 
 def fetch(connection: Connection, where: str = "true") -> list[RunRow]:
     """Newest first."""
-    query = f"SELECT run_id AS id, {_COLUMNS} FROM runs WHERE {where} {NEWEST_FIRST}"
-    rows = fetch_rows(connection, query)
+    names = [column.name for column in fields(RunRow)]
+    rows = [dict(zip(names, row, strict=True)) for row in _select(connection, names, where)]
     for row in rows:
         for key in ("started_at", "ended_at"):
             row[key] = row[key] and row[key].replace(tzinfo=UTC)
         for key in ("config", "summary"):
             row[key] = json.loads(row[key] or "{}")
-        row.update(status=Status(row["status"]), tags=row["tags"] or [])
+        row["status"] = Status(row["status"])
     return [RunRow(**row) for row in rows]
+
+
+def fetch_entries(connection: Connection) -> list[RunEntry]:
+    """Newest first."""
+    return list(map(RunEntry._make, _select(connection, RunEntry._fields, "true")))
+
+
+def candidates(connection: Connection, reference: str) -> dict[str, str]:
+    """The `names` that `identify` needs."""
+    text = f"decode(unhex('{utf8(reference).hex()}'))"  # a literal cannot hold every character
+    where = f"starts_with(run_id, {text}) OR name = {text}"
+    if reference == "latest":
+        where += f" OR run_id = (SELECT run_id FROM runs {NEWEST_FIRST} LIMIT 1)"
+    return dict(_select(connection, ("id", "name"), where))
 
 
 def identify(

@@ -132,6 +132,8 @@ SEGMENTS = Table(
     RUN,
     *_private(table_name="VARCHAR", path="VARCHAR", crc="BIGINT", revision="VARCHAR"),
 )
+# The last step and time of the rows that have been sealed, so that a list of runs opens no file.
+ENDS = Table("ends", *PROCESS, *_private(is_logged="BOOLEAN", step="BIGINT", time="TIMESTAMP"))
 
 ## From a run's assessment
 
@@ -290,11 +292,11 @@ CHECKSUM_LISTS = Table(
     order="step, list",
     weight="1 + len(digests) // 2",
 )
-# A row per `parameters` event.
+# A row per `parameters` event. `offsets` has each shard's, which is all that tells ranks apart.
 PARAMETER_TABLES = Table(
     "parameter_tables",
     *PROCESS,
-    *_private(version="INTEGER", names="VARCHAR"),
+    *_private(version="INTEGER", names="VARCHAR", offsets="BIGINT[][]"),
     order="attempt, rank, version",
 )
 # Stored once for all the ranks that list the same parameters; `names` is a hash of that list.
@@ -310,7 +312,13 @@ PARAMETERS = Table(
     Column("trainable", "BOOLEAN", "Whether it requires a gradient."),
     Column("optimizer", "INTEGER", "The optimizer that holds it, from 0."),
     Column("full_shape", "BIGINT[]", "Of the whole tensor, for a DTensor."),
-    Column("shard_offset", "BIGINT[]", "Where the shard starts in it.", stored_as="offset"),
+    Column(
+        "shard_offset",
+        "BIGINT[]",
+        "Where the shard starts in it.",
+        expression='coalesce(offsets[position + 1], "offset")',
+        stored_as="offset",
+    ),
     Column("placements", "VARCHAR[]", "Per mesh axis: replicate, partial or shard:<dim>."),
     order="position, names",
 )
@@ -465,6 +473,6 @@ EVENT_TABLES = (
     *(STEPS, PHASES, NORM_LISTS, CHECKSUM_LISTS, PARAMETER_TABLES, PARAMETERS, COLLECTIVES),
     *(METRICS, MEDIA, TABLE_ROWS, CONSOLE, SYSTEM, CHECKPOINTS, LOADS, EVENTS),
 )
-RUN_TABLES = (IMPORTS, LOGS, SHARED, LAYOUT, WHOLES, *ASSESSMENT_TABLES, *EVENT_TABLES)
+RUN_TABLES = (IMPORTS, LOGS, SHARED, ENDS, LAYOUT, WHOLES, *ASSESSMENT_TABLES, *EVENT_TABLES)
 TABLES = (STORE, SEGMENTS, *RUN_TABLES)
 LARGE_TABLES = frozenset(table for table in TABLES if table.order)

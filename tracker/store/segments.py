@@ -19,11 +19,20 @@ import duckdb
 
 from tracker.store.connection import Connection, literal, literals
 from tracker.store.files import fsync
-from tracker.store.schema import CHECKSUM_LISTS, LARGE_TABLES, NORM_LISTS, Table
+from tracker.store.schema import (
+    CHECKSUM_LISTS,
+    LARGE_TABLES,
+    MEDIA,
+    METRICS,
+    NORM_LISTS,
+    STEPS,
+    Table,
+)
 
 # In rows of about 20 bytes: when a table is sealed, and when a run's share of it gets its own file.
 TABLE_LIMIT = 200_000
 RUN_LIMIT = 50_000
+HISTORY_TABLES = (METRICS, MEDIA, STEPS)
 _SHARED = "shared"  # the folder of a table's files that hold several runs
 _COST_OF_A_FILE = 64 << 10  # opening one takes as long as reading this many bytes
 
@@ -57,6 +66,8 @@ class Segments:
 
     def _move(self, table: Table, folder: str, where: str) -> None:
         rows = f"FROM internal.{table.name} WHERE {where}"
+        if table in HISTORY_TABLES:
+            self._connection.execute(f"INSERT INTO internal.ends BY NAME {ends_of(table, where)}")
         name, crc = self._write(table, folder, f"{rows} ORDER BY run_id, {table.order}")
         self._connection.execute(
             f"""INSERT INTO internal.segments BY NAME SELECT run_id, '{table.name}' AS table_name,
@@ -151,6 +162,15 @@ class Segments:
         except OSError as error:
             raise duckdb.IOException(str(error)) from error
         return size
+
+
+def ends_of(table: Table, where: str) -> str:
+    """Rows for `ENDS`, from those that one of the `HISTORY_TABLES` has yet to seal."""
+    step, counts = ("attempt_step", "step > 0") if table is STEPS else ("coalesce(step, 0)", "true")
+    return f"""SELECT run_id, attempt, min(rank) AS rank, {table is not STEPS} AS is_logged,
+        max({step}) AS step, max(time) AS time
+        FROM internal.{table.name} WHERE {counts} AND {where}
+        GROUP BY run_id, attempt, rank IS NULL"""
 
 
 def _is_shared(name: str) -> bool:

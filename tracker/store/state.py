@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import duckdb
 
 from tracker.errors import TrackerError
-from tracker.logs.folder import LogFile, RunFolder
+from tracker.logs.folder import DataFolder, LogFile, RunFolder
 from tracker.store import schema, views
 from tracker.store.connection import Connection, attach, connect, fetch_rows
 from tracker.store.files import FileVersion, StoreFiles, short_hash
@@ -28,9 +28,8 @@ _NEWER_STORE = (
 )
 
 
-@dataclass(frozen=True)
-class ImportRecord:
-    """A row of `internal.imports`: what the store holds of one run."""
+class ImportRecord(NamedTuple):
+    """A row of `internal.imports`: what the store holds of one run. Each command reads them all."""
 
     run_id: str
     signature: str = ""  # of the logs' names and sizes
@@ -60,8 +59,9 @@ class StoreState:
         if not cls(revision).is_migrated:  # its other tables may have other columns
             return cls(revision)
         [about] = fetch_rows(connection, "FROM internal.store")
-        rows = fetch_rows(connection, "FROM internal.imports")
-        return cls(revision, **about, imports={row["run_id"]: ImportRecord(**row) for row in rows})
+        columns = ", ".join(ImportRecord._fields)
+        rows = connection.execute(f"SELECT {columns} FROM internal.imports").fetchall()
+        return cls(revision, **about, imports={row[0]: ImportRecord._make(row) for row in rows})
 
     @property
     def is_migrated(self) -> bool:
@@ -80,9 +80,16 @@ class PendingChanges:
     settled: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def scan(cls, folders: list[RunFolder], state: StoreState) -> Self:
-        pending = cls(deleted=list(state.imports.keys() - {folder.id for folder in folders}))
-        for folder in folders:
+    def scan(cls, data: DataFolder, state: StoreState) -> Self:
+        """A settled run costs one `stat`."""
+        times = data.change_times()
+        pending = cls(deleted=list(state.imports.keys() - times.keys()))
+        unsettled = [
+            run_id
+            for run_id, mtime in times.items()
+            if not (mtime and (record := state.imports.get(run_id)) and record.settled == mtime)
+        ]
+        for folder in map(data.run, sorted(unsettled)):
             try:
                 pending._check(folder, state.imports.get(folder.id))
             except (FileNotFoundError, NotADirectoryError):
@@ -94,8 +101,6 @@ class PendingChanges:
 
     def _check(self, folder: RunFolder, record: ImportRecord | None) -> None:
         stat = os.stat(folder.path)
-        if record and record.settled == stat.st_mtime_ns:
-            return
         logs = folder.logs()
         # A log stays empty if its writer is killed at once, and then nothing could end the run.
         if not any(log.size for log in logs):

@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,7 +18,7 @@ from tracker.logs.folder import DataFolder, RunFolder
 from tracker.store import assessment_rows, lock, run_list, user_query, views
 from tracker.store.connection import Connection, Parameters, Row, fetch_rows, literal
 from tracker.store.files import StoreFiles
-from tracker.store.run_list import RunRow
+from tracker.store.run_list import RunEntry, RunRow
 from tracker.store.segments import Segments
 from tracker.store.state import PendingChanges, StateReader, StoreState, is_intact
 from tracker.store.user_query import MAX_ROWS, QueryResult
@@ -87,13 +87,21 @@ class Store:
         self.sync()
         if not self._has_data():
             raise UsageError(f"there is no run {reference!r}: {self.data.path} holds no runs.")
-        rows = self.rows(f"SELECT run_id, name FROM runs {run_list.NEWEST_FIRST}")
-        names = {row["run_id"]: row["name"] for row in rows}
+        names = self._query(lambda cursor: run_list.candidates(cursor, reference))
         return self.data.run(run_list.identify(reference, names, self.problems()))
 
     def runs(self) -> list[RunRow]:
         """Newest first, as of the last sync."""
         return self._query(run_list.fetch) if self._has_data() else []
+
+    def entries(self) -> list[RunEntry]:
+        """Like `runs`, in a fraction of the time."""
+        return self._query(run_list.fetch_entries) if self._has_data() else []
+
+    def version(self, run_id: str | None = None) -> Hashable:
+        """Changes whenever this run's stored rows do; without a run, whenever any do."""
+        state = self._reader.state(self._files())
+        return state.generation if run_id is None else state.imports.get(run_id)
 
     def run(self, run_id: str) -> RunRow:
         rows = self._query(lambda cursor: run_list.fetch(cursor, f"run_id = {literal(run_id)}"))
@@ -231,7 +239,7 @@ class Store:
     def _sync(self, files: StoreFiles, wait: bool = True, afresh: bool = False) -> None:
         state = self._reader.state(files)
         if not afresh:
-            pending = PendingChanges.scan(self.data.runs(), state)
+            pending = PendingChanges.scan(self.data, state)
             if not (pending.stale or pending.deleted or pending.need_commit(state, files)):
                 return
         try:
@@ -270,7 +278,7 @@ class Store:
             # What an older store holds can be read only once it has been migrated.
             Sync(files, state, assessor, cache, afresh).run(PendingChanges())
             state = self._reader.state(files)
-        pending = PendingChanges.scan(self.data.runs(), state)
+        pending = PendingChanges.scan(self.data, state)
         Sync(files, state, assessor, cache, afresh).run(pending)
 
 

@@ -1,6 +1,6 @@
 """Brings the store up to date with the run folders. The caller holds the lock."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tracker.errors import TrackerError
 from tracker.logs.cache import DecodeCache
@@ -36,7 +36,7 @@ class Sync:
                 self._import(folder)
             if must_commit or self._begun:
                 for run_id, mtime in pending.settled.items():
-                    record = replace(self.state.imports[run_id], settled=mtime)
+                    record = self.state.imports[run_id]._replace(settled=mtime)
                     self._transaction.save_record(record)
                 self._transaction.commit()
         finally:
@@ -82,6 +82,6 @@ class Sync:
         reason = str(error)
         if not isinstance(error, TrackerError | OSError):
             reason = f"{type(error).__name__}: {error}"
-        failed = replace(record, live=True, settled=None, problem=reason)
+        failed = record._replace(live=True, settled=None, problem=reason)
         if failed != record:
             self._transaction.save_record(failed)

@@ -53,7 +53,7 @@ class Transaction:
         self._must_compact |= erase
 
     def save_record(self, record: ImportRecord) -> None:
-        self._replace(record.run_id, [schema.IMPORTS], [(schema.IMPORTS, vars(record))])
+        self._replace(record.run_id, [schema.IMPORTS], [(schema.IMPORTS, record._asdict())])
 
     def save_assessment(self, rows: AssessmentRows, stored: ImportRecord) -> None:
         if rows.hash != stored.assessment:
