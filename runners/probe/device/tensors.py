@@ -36,9 +36,9 @@ def local(tensor: Any) -> Any:
 
 
 def _detached(tensor: Any, torch: Any) -> Any:
-    if tensor.is_meta or (tensor.layout is torch.strided and tensor.numel() and is_freed(tensor)):
+    if tensor.is_meta or (tensor.layout is torch.strided and is_freed(tensor) and tensor.numel()):
         return None
-    return tensor.detach()
+    return tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else tensor.detach()
 
 
 def stored(tensor: Any) -> list[Any]:
@@ -89,12 +89,15 @@ def in_backward() -> bool:
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
     """The tensors in a batch or in a call's arguments."""
-    if isinstance(value, sys.modules["torch"].Tensor):
+    kind = sys.modules["torch"].Tensor
+    if isinstance(value, kind):
         yield value
-    elif depth and isinstance(value, (dict, UserDict, list, tuple)):
-        items = value if isinstance(value, (list, tuple)) else value.values()
-        for item in islice(items, 16):
-            yield from tensors_in(item, depth - 1)
+    elif depth and isinstance(value, (list, tuple, dict, UserDict)):
+        for item in islice(value if isinstance(value, (list, tuple)) else value.values(), 16):
+            if isinstance(item, kind):
+                yield item
+            elif type(item) not in (int, float, str):
+                yield from tensors_in(item, depth - 1)
 
 
 def gradient_version(gradient: Any) -> tuple[int, ...]:

@@ -164,6 +164,8 @@ class ManualUpdates(Instrument):
 
     def catch_up(self) -> None:
         optimizer = self._optimizer
+        if self._has_optimizer:
+            self.probe.sleep(self.catch_up, self._next_step_begins)
         if optimizer is None or self._is_busy or threading.get_ident() != self._thread:
             return
         if not (in_backward() or capturing() or self.probe.device_is_stuck):
