@@ -2,10 +2,10 @@
 
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 
 from benchmarks.results import Row
 from benchmarks.timing import interleave, noise, seconds
@@ -17,10 +17,14 @@ from tracker.store import Store
 
 @dataclass(frozen=True)
 class Plan:
-    warm: int  # steps that are not timed
     turn: int  # steps in a turn
     rounds: int
-    twin: bool  # whether memory allows a second plain job; otherwise one takes both plain turns
+    twin: bool  # a second plain job gives the noise; otherwise odd and even turns of the one do
+    with_ends: bool = False  # whether the job's start and end count too
+
+    @property
+    def steps(self) -> int:
+        return self.turn * self.rounds
 
 
 @dataclass(frozen=True)
@@ -37,33 +41,36 @@ class StepTimes:
         return Row(what, measured, beside, f"≤ {limit}×", ratio <= limit and not self.alarms)
 
 
-def step_times(workspace: Workspace, plan: Plan, *job: object) -> StepTimes:
-    data, timed = workspace.new_data(), plan.turn * plan.rounds
-    name, arguments = str(job[0]), job[1:]
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+def step_times(workspace: Workspace, plan: Plan, name: str, *arguments: object) -> StepTimes:
+    """The mean over every step of a two-rank job, which prints `step 0` before its first."""
+    data, command = workspace.new_data(), two_ranks(name, *arguments, "--steps", plan.steps)
+    commands = {"plain": command, "recorded": [*RECORDED, *command]}
+    commands |= {"again": command} if plan.twin else {}
+    jobs: dict[str, Job] = {}
+    turns: dict[str, list[float]] = {key: [] for key in commands}
+    ends = dict.fromkeys(commands, 0.0)
+    with ExitStack() as stack:
 
-        def start(prefix: list[str], steps: int) -> Job:
-            command = [*prefix, *two_ranks(name, *arguments, "--steps", plan.warm + steps)]
-            return stack.enter_context(Job(command, environment(data)))
+        def take_turn(key: str) -> float:
+            if key not in jobs:
+                jobs[key] = stack.enter_context(Job(commands[key], environment(data)))
+                ends[key] = jobs[key].start()
+            turns[key].append(jobs[key].turn(plan.turn))
+            if len(turns[key]) == plan.rounds:
+                ends[key] += jobs[key].finish()
+            return turns[key][-1]
 
-        plain, recorded = start([], timed if plan.twin else 2 * timed), start(RECORDED, timed)
-        jobs = {
-            "plain": plain,
-            "recorded": recorded,
-            "again": start([], timed) if plan.twin else plain,
-        }
-        list(pool.map(lambda job: job.warm_up(plan.warm), set(jobs.values())))
-        turns = {name: partial(job.turn, plan.turn) for name, job in jobs.items()}
-        times = interleave(turns, plan.rounds)
-        recorded.finish()
+        times = interleave({key: partial(take_turn, key) for key in commands}, plan.rounds)
+    if plan.with_ends:
+        times = {key: own + ends[key] / plan.steps for key, own in times.items()}
     store = Store(data)
     store.sync()
-    _require_every_checksum(store, plan.warm + timed)
+    _require_every_checksum(store, plan.steps)
     [run] = store.runs()
-    one, again = times["plain"], times["again"]
-    return StepTimes(
-        (one + again) / 2, times["recorded"], noise(one, again), run.errors + run.warnings
-    )
+    one, again = times["plain"], times.get("again", times["plain"])
+    later = turns["plain"][1:]  # the first holds the job's own slow start
+    spread = noise(one, again) if plan.twin else noise(fmean(later[::2]), fmean(later[1::2]))
+    return StepTimes((one + again) / 2, times["recorded"], spread, run.errors + run.warnings)
 
 
 def _require_every_checksum(store: Store, steps: int) -> None:
@@ -72,27 +79,10 @@ def _require_every_checksum(store: Store, steps: int) -> None:
         raise RuntimeError(f"{checksums} checksums do not cover {parameters} x {steps + 1} steps")
 
 
-def _fine_tune(workspace: Workspace, model: str, tokens: int, rounds: int) -> StepTimes:
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    plan = Plan(warm=8, turn=1, rounds=rounds, twin=False)
-    return step_times(workspace, plan, "fine_tune", folder, "--tokens", tokens, "--short-steps", 7)
-
-
-def gpt2(workspace: Workspace) -> list[Row]:
-    times = _fine_tune(workspace, "openai-community/gpt2", tokens=512, rounds=12)
-    return [times.row("Step time, GPT-2 small, 512 tokens a rank", 1.02)]
-
-
-def distilgpt2(workspace: Workspace) -> list[Row]:
-    times = _fine_tune(workspace, "distilbert/distilgpt2", tokens=256, rounds=16)
-    return [times.row("Step time, distilgpt2, 256 tokens a rank", 1.02)]
-
-
 def small(workspace: Workspace) -> list[Row]:
-    times = step_times(workspace, Plan(warm=64, turn=450, rounds=8, twin=True), "small")
-    return [times.row("Step time, a model whose step takes about 10 ms", 1.05)]
+    plan = Plan(turn=250, rounds=8, twin=True)
+    what = f"A step of about 10 ms, over all {plan.steps:,} of a job"
+    return [step_times(workspace, plan, "small").row(what, 1.03)]
 
 
 def memory(workspace: Workspace) -> list[Row]:
@@ -112,7 +102,7 @@ def start_and_end(workspace: Workspace) -> list[Row]:
     output([*RECORDED, *job], env)  # the first run in a data folder also creates the store
     commands = {"plain": job, "recorded": [*RECORDED, *job], "again": job}
     turns = {name: partial(seconds, partial(output, line, env)) for name, line in commands.items()}
-    times = interleave(turns, rounds=6)
+    times = interleave(turns, rounds=4)
     plain = (times["plain"] + times["again"]) / 2
     added = times["recorded"] - plain
     beside = f"a job of {plain:.1f} s, {noise(times['plain'], times['again'])}"

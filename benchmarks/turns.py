@@ -15,6 +15,7 @@ class Job:
 
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         pipe, both = subprocess.PIPE, subprocess.STDOUT
+        self._launched = time.perf_counter()
         self._process = subprocess.Popen(
             command, env=environment, stdin=pipe, stdout=pipe, stderr=both, text=True
         )
@@ -39,27 +40,30 @@ class Job:
     def tell(self, line: object) -> None:
         print(line, file=self._process.stdin, flush=True)
 
-    def warm_up(self, steps: int) -> None:
-        """The job prints `step N` after each step."""
-        self.line_with("step 1\n")
-        self.find_family()
-        self._step = 1
-        self.turn(steps - 1)
+    def start(self) -> float:
+        """The seconds until it prints `step 0`. It runs on, so its first turn must follow."""
+        self.line_with("step 0\n")
+        return time.perf_counter() - self._launched
 
     def turn(self, steps: int) -> float:
-        """The seconds that each of the next steps takes."""
-        self._step += steps
+        """The seconds that each of the next steps takes. The job prints `step N` after each."""
         began = time.perf_counter()
+        if not self._step:
+            self.find_family()
+        self._step += steps
         self._send(signal.SIGCONT)
         self.line_with(f"step {self._step}\n")
         self._send(signal.SIGSTOP)
         return (time.perf_counter() - began) / steps
 
-    def finish(self) -> None:
+    def finish(self) -> float:
+        """The seconds that it takes to end."""
+        began = time.perf_counter()
         self._send(signal.SIGCONT)
         rest, _ = self._process.communicate()
         if self._process.returncode:
             raise RuntimeError(f"the job exited {self._process.returncode}:\n{rest}")
+        return time.perf_counter() - began
 
     def find_family(self) -> None:
         with contextlib.suppress(psutil.Error):

@@ -27,14 +27,19 @@ def main() -> None:
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])
     loader = DataLoader(dataset, BATCH, sampler=DistributedSampler(dataset))
 
+    def report(step: int) -> None:
+        if dist.get_rank() == 0:
+            print(f"step {step}", flush=True)
+
+    dist.barrier()
+    report(0)
     for step, (inputs, targets) in enumerate(loader, start=1):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
         if step == args.flip and dist.get_rank() == 1:
             next(model.parameters()).data.view(torch.int32)[3, 5] ^= 1 << 8
         optimizer.step()
-        if dist.get_rank() == 0:
-            print(f"step {step}", flush=True)
+        report(step)
     dist.destroy_process_group()
 
 
