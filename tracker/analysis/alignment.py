@@ -99,6 +99,6 @@ class Alignment:
 
 
 def _declared_ranks(steps: list[Step]) -> set[int]:
-    parameters = (p for table in {step.table for step in steps} for p in table.parameters)
-    groups = (ranks for p in parameters for ranks in (p.ddp, *(axis.ranks for axis in p.mesh)))
+    groupings = (one for table in {step.table for step in steps} for one in table.groupings)
+    groups = (ranks for one in groupings for ranks in (one.ddp, *(a.ranks for a in one.mesh)))
     return set().union(*{id(ranks): ranks for ranks in groups}.values())

@@ -9,6 +9,8 @@ from tracker.analysis.description import Description
 from tracker.analysis.findings import Finding
 from tracker.runners.probe.log import spell_non_finite
 
+_RANK_LISTS = ("ranks", "updating_ranks")  # of a `Whole`
+
 
 class Status(StrEnum):
     RUNNING = "running"
@@ -113,12 +115,23 @@ class Assessment:
     def to_json(self) -> dict[str, Any]:
         import msgspec  # not at the top: `tracker runs` would load it for nothing
 
-        rest = replace(self, description=Description(), findings=(), placements=(), wholes=())
+        rest = replace(self, description=Description(), findings=())
+        rest = replace(rest, placements=(), wholes=(), members=())
         data = msgspec.to_builtins(rest) | {"description": self.description.to_json()}
-        # Placements list every rank for every parameter, and hold no float that needs spelling.
-        by_parameter = msgspec.to_builtins({"placements": self.placements, "wholes": self.wholes})
+        # Most parameters have the same ranks, so each list of them is written once.
+        lists = _RankLists()
+        placements = [
+            vars(row) | {"groups": list(map(lists.number, row.groups))} for row in self.placements
+        ]
+        wholes = [
+            vars(row) | {name: lists.number(getattr(row, name)) for name in _RANK_LISTS}
+            for row in self.wholes
+        ]
+        # These grow with the ranks, and hold no float that needs spelling.
+        plain = {"placements": placements, "wholes": wholes, "rank_lists": list(lists.numbers)}
+        plain["members"] = msgspec.to_builtins(self.members)
         findings = [finding.to_json() for finding in self.findings]
-        return spell_non_finite(data) | {"findings": findings} | by_parameter
+        return spell_non_finite(data) | {"findings": findings} | plain
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -127,5 +140,33 @@ class Assessment:
         if "starts" not in data:
             raise ValueError("This assessment is of an earlier version, and must be derived again.")
         # Not strict, so that the strings `NaN` and `Infinity` are read as floats.
-        run = msgspec.convert(data | {"description": {}}, cls, strict=False)
-        return replace(run, description=Description.from_json(data["description"]))
+        apart = {"description": {}, "placements": (), "wholes": ()}
+        run = msgspec.convert(data | apart, cls, strict=False)
+        lists = msgspec.convert(data.get("rank_lists", ()), list[list[int]])
+
+        def ranks(stored: Any) -> Any:  # earlier versions wrote each list in its place
+            return lists[stored] if isinstance(stored, int) else stored
+
+        placements = (
+            Placement(**row | {"groups": list(map(ranks, row["groups"]))})
+            for row in data["placements"]
+        )
+        wholes = (
+            Whole(**row | {name: ranks(row[name]) for name in _RANK_LISTS})
+            for row in data.get("wholes", ())
+        )
+        description = Description.from_json(data["description"])
+        return replace(
+            run, description=description, placements=tuple(placements), wholes=tuple(wholes)
+        )
+
+
+class _RankLists:
+    def __init__(self) -> None:
+        self.numbers: dict[tuple[int, ...], int] = {}
+        self._by_id: dict[int, int] = {}
+
+    def number(self, ranks: list[int]) -> int:
+        if id(ranks) not in self._by_id:
+            self._by_id[id(ranks)] = self.numbers.setdefault(tuple(ranks), len(self.numbers))
+        return self._by_id[id(ranks)]

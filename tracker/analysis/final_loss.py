@@ -94,7 +94,7 @@ def final_losses(ranks: Iterable[Losses]) -> dict[str, float]:
     models: dict[str, list[_Curve]] = {}
     for losses in ranks:
         for optimizer, curve in sorted(losses.curves.items()):
-            name = model_name(held(curve.last.table), curve.last.optimizers)
+            name = model_name(held(curve.last.table.common), curve.last.optimizers)
             models.setdefault(name or f"optimizer {optimizer}", []).append(curve)
     return {name: _mean(curves) for name, curves in models.items()}
 

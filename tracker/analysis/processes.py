@@ -2,7 +2,6 @@
 
 import socket
 
-import msgspec
 import psutil
 
 from tracker.analysis.state import Attempt, Node, Place, Process, RunState
@@ -25,7 +24,7 @@ class ProcessTable:
         self._handed_over: set[str] = set()  # logs whose writer went on in another
         self._by_pid: dict[Place, Process] = {}
         self._exit_codes: dict[Place, int] = {}  # as a launcher gave them
-        self._tables: dict[bytes, Table] = {}
+        self._tables: dict[object, Table] = {}
 
     def add(self, log: str, event: events.ProcessEvent) -> Process:
         node = self._node(event.node or "")
@@ -126,15 +125,12 @@ class ProcessTable:
 
     def _table(self, event: events.ParametersEvent) -> Table:
         """Replicas describe the same parameters, and a thousand ranks can share one table."""
-        try:
-            key = msgspec.msgpack.encode((event.rows, event.groups))
-        except (UnicodeEncodeError, OverflowError):  # a lone surrogate in a name, a vast number
-            return Table.from_event(event)
-        if key not in self._tables:
-            self._tables[key] = Table.from_event(event)
-            if len(self._tables) > _MAX_TABLES:
-                del self._tables[next(iter(self._tables))]
-        return self._tables[key]
+        table = Table.from_event(event)
+        key = table.common, table.rows.offsets_json, *map(id, table.groups)
+        table = self._tables.setdefault(key, table)
+        if len(self._tables) > _MAX_TABLES:
+            del self._tables[next(iter(self._tables))]
+        return table
 
     def refresh(self, now: float) -> None:
         """Once all that was written has been seen: where attempts began, and if the run is over."""

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from tracker.analysis.state import Attempt, Place, Process
+from tracker.analysis.steps import shared_ranks
 from tracker.runners.probe.events import (
     Collective,
     CollectivesEvent,
@@ -60,7 +61,7 @@ class RankState:
             case IssuedEvent():
                 self.issued.update(event.issued)
             case GroupEvent():
-                self.groups[event.name] = tuple(event.ranks)
+                self.groups[event.name] = shared_ranks(tuple(event.ranks))
             case CollectivesEvent():
                 self.recent.extend(event.entries[-RECENT_CALLS:])
             case OverflowEvent(found=True):

@@ -14,6 +14,8 @@ from tracker.runners.probe.events import EndedEvent, KillEvent, RunSettings, Sig
 # Logs that are shipped every few seconds are late after this long.
 LATE_S = 20.0
 
+_NO_TABLE = Table()
+
 Place = tuple[str, str, int]  # a node's key, a host and a pid
 
 
@@ -84,7 +86,7 @@ class Process:
     heard_at: float = 0.0
     last_time: float = 0.0
     device: str | None = None
-    table: Table = field(default_factory=Table)
+    table: Table = _NO_TABLE
     settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     last_step: Step | None = None
     count: StepCount = field(default_factory=StepCount)

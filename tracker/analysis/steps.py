@@ -4,16 +4,23 @@ import binascii
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Self
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracker.analysis import phrases
+from tracker.logs.parameter_rows import CommonRows, ParameterRows
 from tracker.runners.probe.events import ParameterRow, ParametersEvent, StepEvent
 
 Ranks = tuple[int, ...]
+
+
+@lru_cache(maxsize=4096)
+def shared_ranks(ranks: Ranks) -> Ranks:
+    """One object for equal lists, or each of n ranks would keep a list of all n."""
+    return ranks
 
 
 def unpack(packed: str, dtype: str) -> NDArray[Any]:
@@ -40,33 +47,32 @@ class Parameter(ParameterRow):
     ddp: Ranks = ()  # type: ignore[assignment]
     mesh: tuple[Axis, ...] = ()  # type: ignore[assignment]
 
-    @classmethod
-    def from_row(cls, row: ParameterRow, groups: Sequence[Ranks]) -> Self:
-        values = (getattr(row, name) for name in ParameterRow.__dataclass_fields__)
-        parameter = cls(*(tuple(v) if type(v) is list else v for v in values))  # type: ignore
-        parameter.ddp = () if row.ddp is None else groups[row.ddp]
-        parameter.mesh = tuple(
-            Axis(axis.name, groups[axis.ranks], axis.placement, bool(axis.data_parallel))
-            for axis in row.mesh
-        )
-        return parameter
+
+class Groups(NamedTuple):
+    """The ranks with which a rank shares a parameter, as in `Parameter`."""
+
+    ddp: Ranks
+    mesh: tuple[Axis, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    """A rank's parameters, in the order of the arrays in its steps."""
+class CommonTable:
+    """What the tables of ranks have in common that hold replicas or equal shards of one model."""
 
-    parameters: tuple[Parameter, ...] = ()
-    groups: Sequence[Ranks] = ()  # the very objects that the parameters' `ddp` and `mesh` hold
-
-    @classmethod
-    def from_event(cls, event: ParametersEvent) -> Self:
-        groups = [tuple(group) for group in event.groups]
-        return cls(tuple(Parameter.from_row(row, groups) for row in event.rows), groups)
+    def __init__(self, common: CommonRows) -> None:
+        # With no `offset`, `ddp` or `mesh`, in which those ranks differ.
+        self.parameters = tuple(map(_without_groups, common.rows))
+        self.positions = {(p.model, p.name): index for index, p in enumerate(self.parameters)}
+        self.order = hash(tuple(self.positions))  # equal for the same names in the same order
+        # Few rows differ in their groups: those that do, and which of them each position is like.
+        distinct: dict[object, tuple[int, ParameterRow]] = {}
+        self.grouping = [
+            distinct.setdefault(_group_fields(row), (len(distinct), row))[0] for row in common.rows
+        ]
+        self.grouped_rows = [row for _, row in distinct.values()]
 
     @cached_property
-    def positions(self) -> dict[tuple[str, str], int]:
-        return {(p.model, p.name): index for index, p in enumerate(self.parameters)}
+    def names(self) -> frozenset[tuple[str, str]]:
+        return frozenset(self.positions)
 
     @cached_property
     def unreadable(self) -> list[tuple[str, str]]:
@@ -78,13 +84,83 @@ class Table:
         return tuple(p if p.trainable else replace(p, trainable=True) for p in self.parameters)
 
     @cached_property
-    def _distributed_optimizers(self) -> set[int]:
-        held = (p.optimizer for p in self.parameters if p.ddp or p.mesh)
-        return {optimizer for optimizer in held if optimizer is not None}
+    def optimizers(self) -> set[tuple[int, int]]:
+        """Each optimizer, with each `grouping` of its parameters."""
+        held = zip(self.parameters, self.grouping, strict=True)
+        return {(p.optimizer, grouping) for p, grouping in held if p.optimizer is not None}
+
+
+_common_table = lru_cache(maxsize=64)(CommonTable)
+
+
+def _without_groups(row: ParameterRow) -> Parameter:
+    values = (getattr(row, name) for name in ParameterRow.__dataclass_fields__)
+    parameter = Parameter(*(tuple(v) if type(v) is list else v for v in values))  # type: ignore
+    parameter.ddp = parameter.mesh = ()
+    return parameter
+
+
+def _group_fields(row: ParameterRow) -> object:
+    return row.ddp, *((one.name, one.ranks, one.placement, one.data_parallel) for one in row.mesh)
+
+
+class Table:
+    """A rank's parameters, in the order of the arrays in its steps.
+
+    Thousands of ranks have millions of `parameters`, so what reads every rank's goes by `common`.
+    """
+
+    def __init__(self, rows: Sequence[ParameterRow] = (), groups: Iterable[Ranks] = ()) -> None:
+        self.rows, self.groups = ParameterRows.of(rows), tuple(groups)
+        self.common = _common_table(self.rows.common)
+        self.positions = self.common.positions
+        self.groupings = list(map(self._groups_of, self.common.grouped_rows))
+
+    @classmethod
+    def from_event(cls, event: ParametersEvent) -> Self:
+        return cls(event.rows, map(shared_ranks, map(tuple, event.groups)))
+
+    def _groups_of(self, row: ParameterRow) -> Groups:
+        mesh = (
+            Axis(axis.name, self.groups[axis.ranks], axis.placement, bool(axis.data_parallel))
+            for axis in row.mesh
+        )
+        return Groups(() if row.ddp is None else self.groups[row.ddp], tuple(mesh))
+
+    @property
+    def size(self) -> int:
+        return len(self.common.parameters)
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return tuple(self.at(range(self.size)))
 
     def at(self, positions: Iterable[int]) -> list[Parameter]:
         """Positions beyond the table, which only a damaged log has, are left out."""
-        return [self.parameters[n] for n in positions if n < len(self.parameters)]
+        found, offsets, common = [], self.rows.offsets(), self.common
+        for at in (at for at in positions if at < self.size):
+            found.append(parameter := Parameter.__new__(Parameter))
+            parameter.__dict__ = vars(common.parameters[at]).copy()
+            parameter.ddp, parameter.mesh = self.groupings[common.grouping[at]]
+            parameter.offset = offsets.get(at)
+        return found
+
+    @property
+    def axes(self) -> list[Axis]:
+        """Of all its parameters' meshes."""
+        return [axis for groups in self.groupings for axis in groups.mesh]
+
+    def has_skeleton_of(self, other: "Table") -> bool:
+        """Whether the two differ only in which parameters are trainable."""
+        ours, theirs = (
+            (one.common.skeleton, one.common.grouping, one.groupings, one.rows.offsets())
+            for one in (self, other)
+        )
+        return ours == theirs
+
+    @cached_property
+    def _distributed_optimizers(self) -> set[int]:
+        return {one for one, grouping in self.common.optimizers if any(self.groupings[grouping])}
 
     def is_side_step(self, optimizers: list[int]) -> bool:
         """Whether a step left the distributed models alone, as a rank may do by itself."""
@@ -100,7 +176,8 @@ def describe_parameters(parameters: Iterable[Parameter], tables: Iterable[Table]
     """`a and b`, or `a and b of Critic` where a rank has another model with one of these names."""
     keys = list(dict.fromkeys((parameter.model, parameter.name) for parameter in parameters))
     names = dict.fromkeys(name for _, name in keys)
-    found = ([name for _, name in table.positions if name in names] for table in set(tables))
+    commons = {table.common for table in tables}
+    found = ([name for _, name in table.positions if name in names] for table in commons)
     if all(len(own) == len(set(own)) for own in found):
         return phrases.listed(list(names))
     if len({model for model, _ in keys}) == 1:
@@ -118,7 +195,7 @@ def _per_parameter(
             return None
         values = unpack(text, dtype)
         # They differ in length only where damage took the `parameters` event.
-        return values if len(values) == len(step.table.parameters) else None
+        return values if len(values) == step.table.size else None
 
     return cached_property(decode)
 

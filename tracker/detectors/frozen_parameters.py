@@ -109,7 +109,7 @@ class FrozenParameters(TopologyDetector):
         learning &= ~self._not_due(step)
         self._marks = snapshot.marks
         self._moved |= snapshot.present & (snapshot.digests != self._before) & (learning | ~waiting)
-        self._before[waiting & ~learning] = snapshot.digests[waiting & ~learning]
+        np.copyto(self._before, snapshot.digests, where=waiting & ~learning)
         stuck = learning & ~self._moved
         if not any(own.overflow for own in step.ranks.values()):
             self._since[stuck & waiting] = step.number
@@ -137,9 +137,10 @@ class FrozenParameters(TopologyDetector):
         return not_due
 
     def _renumber(self, old_numbers: NDArray[np.intp]) -> None:
-        holders = (parameter.optimizer for _, parameter in self.topology.tensors.items())
         was_held = renumbered(self._optimizers, old_numbers, -1) >= 0
-        self._optimizers = np.array([-1 if one is None else one for one in holders], np.int64)
+        self._optimizers = self.topology.tensors.values(
+            lambda one: -1 if one.optimizer is None else one.optimizer, np.int64
+        )
         # A parameter that has left its optimizer, as one that was replaced has, starts afresh.
         old_numbers = np.where(was_held & (self._optimizers < 0), -1, old_numbers)
         self._steps = renumbered(self._steps, old_numbers)

@@ -21,7 +21,7 @@ from tracker.analysis.checkpoints import (
 from tracker.analysis.findings import Finding, Severity
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.analysis.steps import Table, describe_parameters, parameter_names
+from tracker.analysis.steps import CommonTable, describe_parameters, parameter_names
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.layout import Layout
 from tracker.detectors.base import FindingKind, TopologyDetector
@@ -60,7 +60,7 @@ class IncompleteCheckpoint(TopologyDetector):
         self._saves = PendingSaves()
         self._layout = Layout(topology)
         self._previous = AlignedStep(-1, {})
-        self._tables: set[Table] = set()
+        self._tables: set[CommonTable] = set()
         self._optimized: set[Key] = set()  # at any time
         self._last_saved: dict[tuple[int, Key], int] = {}  # digests, by rank and parameter
         self._saved_trained: set[Key] = set()  # by any save
@@ -73,7 +73,7 @@ class IncompleteCheckpoint(TopologyDetector):
     def see_step(self, step: AlignedStep) -> None:
         self._judge_before(step.number)
         self._previous = step
-        tables = {own.table for own in step.ranks.values()}
+        tables = {own.table.common for own in step.ranks.values()}
         for table in tables - self._tables:
             trainable = [p for p in table.parameters if p.trainable]
             has_masters = any(

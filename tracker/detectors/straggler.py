@@ -115,7 +115,6 @@ class Straggler(TopologyDetector):
     def __init__(self, attempt: Attempt, topology: Topology) -> None:
         super().__init__(attempt, topology)
         self._history: dict[int, _Delays] = {}
-        self._workloads: dict[int, tuple[object, int]] = {}
         self._on_gpu: dict[int, dict[int, list[int]]] = {}  # by step and rank: milliseconds
 
     def see_step(self, step: AlignedStep) -> None:
@@ -177,9 +176,7 @@ class Straggler(TopologyDetector):
 
     def _workload(self, step: Step) -> int:
         """Equal for ranks that do the same work."""
-        if self._workloads.get(step.rank, (None,))[0] is not step.table:
-            self._workloads[step.rank] = step.table, hash(tuple(step.table.positions))
-        return self._workloads[step.rank][1] + (step.loss is None)
+        return step.table.common.order + (step.loss is None)
 
     def findings(self, now: float) -> Iterator[Finding]:
         slow = {rank: one.cost for rank, one in self._history.items() if one.cost}

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from tracker.logs.folder import LogFile
 from tracker.logs.reader import CHUNK, DAMAGE, LogReader
-from tracker.runners.probe.events import Event
+from tracker.runners.probe.events import Event, StepEvent
 
 MAX_BYTES = 8 << 20  # of log text; a reader that lags further decodes the lines again
+_SKETCHES = [name for name in StepEvent.__dataclass_fields__ if name.endswith("_sketches")]
 
 
 class _Chunk(NamedTuple):
@@ -21,6 +22,8 @@ class _Chunk(NamedTuple):
 
 class DecodeCache:
     """The most recently read lines of some runs' logs. Readers must not change the events.
+
+    Steps come without their sketches, which are most of their size. Only comparisons read those.
 
     No lock is held while a file is read, so detection never waits for the store. Two readers that
     come to new lines at the same moment both decode them.
@@ -38,7 +41,7 @@ class DecodeCache:
         return _CachedReader(self, offset, marks)
 
     def _chunk(self, log: LogFile, offset: int, limit: int) -> _Chunk:
-        key = f"{log.path.parent.name}/{log.name}"  # the same in a spool and in its copy
+        key = f"{_run_of(log)}/{log.name}"  # the same in a spool and in its copy
         with self._lock:
             cached = self._chunks[key].get(offset)
             if cached is None and offset < self._ends.get(key, 0):
@@ -67,8 +70,8 @@ class _CachedReader(LogReader):
         self._cache, self._keeps_marks = cache, marks
 
     def read(self, log: LogFile, limit: int = CHUNK) -> list[Event]:
-        if self.offset >= log.size or log.path.parent.name not in self._cache.run_ids:
-            return super().read(log, limit)
+        if self.offset >= log.size or _run_of(log) not in self._cache.run_ids:
+            return _without_sketches(super().read(log, limit))
         chunk = self._cache._chunk(log, self.offset, limit)
         self.offset, self.is_torn = chunk.end, chunk.is_torn
         self.damaged += chunk.damaged
@@ -77,8 +80,20 @@ class _CachedReader(LogReader):
 
 def _decode(log: LogFile, offset: int, limit: int) -> _Chunk:
     reader = LogReader(offset, marks=True)
-    events = reader.read(log, limit)
+    events = _without_sketches(reader.read(log, limit))
     return _Chunk(reader.offset, events, reader.damaged, reader.is_torn)
+
+
+def _without_sketches(events: list[Event]) -> list[Event]:
+    for event in events:
+        if isinstance(event, StepEvent) and (event.weight_sketches or event.gradient_sketches):
+            for name in _SKETCHES:
+                setattr(event, name, None)
+    return events
+
+
+def _run_of(log: LogFile) -> str:
+    return log.location.rsplit(os.sep, 2)[-2]
 
 
 def _reaches(log: LogFile, end: int) -> bool:

@@ -3,12 +3,14 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any
 
 import msgspec
 
+from tracker.logs.parameter_rows import ParameterRows
 from tracker.runners.probe import events
 from tracker.runners.probe.events import Event
 from tracker.runners.probe.log import encode
@@ -22,10 +24,22 @@ _BODY = len(b'{"crc":"00000000",')
 _PREFIX = re.compile(rb'\{"crc":"[0-9a-f]{8}",')
 _TYPE = re.compile(rb'"type":"(\w+)","time":')
 _LINE = vars(Event)["_line"]
-_LARGE = (events.StepEvent, events.ParametersEvent)  # held in numbers, so their lines are let go
+# Held in numbers, so their lines are let go.
+_LARGE = (events.StepEvent, events.ParametersEvent, events.PackedMetricsEvent)
 # Not strict, so that the strings `NaN`, `Infinity` and `-Infinity` are read as floats.
 _DECODERS = {
     name.encode(): msgspec.json.Decoder(declared, strict=False) for name, declared in TYPES.items()
+}
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_texts = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_decode_ranks = lru_cache(maxsize=4096)(msgspec.json.Decoder(list[int], strict=False).decode)
+# Long values that many ranks repeat. They are decoded once, so readers must not change them.
+_SHARED_FIELDS: dict[bytes, dict[str, Callable[[bytes], Any]]] = {
+    b"group": {"ranks": _decode_ranks},
+    b"parameters": {
+        "rows": ParameterRows.decode,
+        "groups": lambda text: [_decode_ranks(bytes(one)) for one in _decode_texts(text)],
+    },
 }
 
 
@@ -58,7 +72,7 @@ def format_of(line: bytes) -> Any:
 
 
 def is_whole(line: bytes) -> bool:
-    return line[:_BODY] == b'%b%08x",' % (START, zlib.crc32(line[_BODY:]))
+    return line[:_BODY] == b'%b%08x",' % (START, zlib.crc32(memoryview(line)[_BODY:]))
 
 
 def decode(line: bytes) -> Event:
@@ -66,22 +80,47 @@ def decode(line: bytes) -> Event:
     event = _decode(line)
     if not isinstance(event, _LARGE):
         _LINE.__set__(event, line)
+    elif type(event) is events.PackedMetricsEvent:
+        _check_arrays(event)
     return event
+
+
+def _check_arrays(event: events.PackedMetricsEvent) -> None:
+    from tracker.logs.metric_values import MetricValues  # not every reader has loaded numpy
+
+    try:
+        MetricValues.unpack(event)
+    except (ValueError, OverflowError) as error:
+        raise InvalidEvent(f"`{event.TYPE}` is not as tracker writes it: {error}") from None
 
 
 def logged_fields(event: Event) -> dict[str, Any]:
     """Its line's JSON, with the fields that this version does not know. For showing it whole."""
     line = getattr(event, "_line", None) or encode(event)
-    return dict(json.loads(b"{" + line[_BODY:]))
+    text = b"{" + line[_BODY:]
+    try:
+        return dict(msgspec.json.decode(text))
+    except ValueError:  # as in `_decode_unusual`
+        return dict(json.loads(text))
 
 
 def _decode(line: bytes) -> Event:
     try:
         if (start := _TYPE.match(line, _BODY)) and start[1] in _DECODERS:
+            if shared := _SHARED_FIELDS.get(start[1]):
+                return _decode_shared(line, start[1], shared)
             return _DECODERS[start[1]].decode(line)
     except (ValueError, RecursionError):
         pass
     return _decode_unusual(line)
+
+
+def _decode_shared(line: bytes, kind: bytes, shared: dict[str, Callable[[bytes], Any]]) -> Event:
+    fields = _decode_fields(line)
+    texts = {name: bytes(fields[name]) for name in shared if name in fields}
+    event = _DECODERS[kind].decode(msgspec.json.encode(fields | {name: [] for name in texts}))
+    vars(event).update((name, shared[name](text)) for name, text in texts.items())
+    return event
 
 
 def _decode_unusual(line: bytes) -> Event:

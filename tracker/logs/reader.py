@@ -54,18 +54,17 @@ class LogReader:
             # No record is that long. One may have begun near the end, so that part is kept.
             last = data.rfind(START, whole + 1)
             whole = last if last > 0 else len(data) - len(START)
-        lines = [line for line in data[:whole].split(b"\n") if line]
-        events = [event for line in lines for event in self._parse(line)]
+        lines, events = _lines(data, whole), []
+        for line in lines:
+            if (event := intact(line)) is not None:
+                events.append(event)
+            else:
+                self.damaged += 1
+                events += (*self._mark, *salvaged(line))
         if lines and not self.offset:
             self._check_start(log, lines[0], events)
         self.offset += whole
         return events
-
-    def _parse(self, line: bytes) -> list[Event]:
-        if (event := intact(line)) is not None:
-            return [event]
-        self.damaged += 1
-        return [*self._mark, *salvaged(line)]
 
     def _check_start(self, log: LogFile, line: bytes, events: list[Event]) -> None:
         first = next((event for event in events if event is not DAMAGE), None)
@@ -78,6 +77,18 @@ class LogReader:
             )
         if self.damaged and not is_named and (found := inferred_header(log)):
             events.insert(0, found)
+
+
+def _lines(data: bytes, end: int) -> list[bytes]:
+    """`split` looks at one byte after another, which takes as long as decoding a long line."""
+    lines, start = [], 0
+    while start < end:
+        if (stop := data.find(b"\n", start, end)) < 0:
+            stop = end
+        if stop > start:
+            lines.append(data[start:stop])
+        start = stop + 1
+    return lines
 
 
 def writer_of(log: LogFile) -> ProcessEvent | None:

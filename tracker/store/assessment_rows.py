@@ -20,7 +20,9 @@ class AssessmentRows:
         self._json = json.dumps(self._plain).encode()
         self.hash = short_hash(self._json)
         self.layout_hash = short_hash(
-            json.dumps([self._plain["placements"], self._plain["wholes"]]).encode()
+            json.dumps(
+                [self._plain[key] for key in ("placements", "wholes", "rank_lists")]
+            ).encode()
         )
 
     def rows(self) -> Iterator[tuple[schema.Table, Row]]:
@@ -44,9 +46,10 @@ class AssessmentRows:
             yield schema.ALERTS, run | alert
 
     def layout_rows(self) -> Iterator[tuple[schema.Table, Row]]:
-        for table, key in (schema.LAYOUT, "placements"), (schema.WHOLES, "wholes"):
-            for at, row in enumerate(self._plain[key]):
-                yield table, row | {"run_id": self.assessment.run_id, "position": at}
+        run = self.assessment
+        for table, rows in (schema.LAYOUT, run.placements), (schema.WHOLES, run.wholes):
+            for at, row in enumerate(rows):
+                yield table, vars(row) | {"run_id": run.run_id, "position": at}
 
 
 def unpack(stored: bytes) -> Assessment:

@@ -1,26 +1,31 @@
 """Turns the events of one log into rows."""
 
-import binascii
 import json
-import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
+
+from numpy.typing import NDArray
 
 from tracker.analysis.step_count import Holdings, StepCount, holdings, model_name
+from tracker.analysis.steps import unpack
 from tracker.logs.decoder import UnknownEvent, logged_fields
+from tracker.logs.metric_values import MetricValues
+from tracker.logs.parameter_rows import CommonRows, ParameterRows
 from tracker.runners.probe import events
 from tracker.runners.probe.log import spell_non_finite
 from tracker.store import schema
 from tracker.store.code_rows import code_rows
 from tracker.store.connection import Row, utf8
 from tracker.store.files import digest_of_all, short_hash
-from tracker.store.loader import Loader
+from tracker.store.loader import Bulk, Labels, Loader
 from tracker.store.phase_rows import phase_rows
 
 # These are most of a log, so `events.data` is left null for them.
 _FREQUENT = (
     events.StepEvent,
     events.MetricsEvent,
+    events.PackedMetricsEvent,
     events.HeartbeatEvent,
     events.CollectivesEvent,
     events.ConsoleEvent,
@@ -31,6 +36,7 @@ _FREQUENT = (
     events.CodeEvent,
 )
 _MAX_REMEMBERED_LISTS = 500_000
+_DTYPES = {"UBIGINT": "<u8", "BIGINT": "<i8", "INTEGER": "<i4", "USMALLINT": "<u2", "FLOAT": "<f4"}
 
 
 @dataclass
@@ -70,8 +76,8 @@ class SharedRows:
     # List numbers by content. Forgetting one is harmless: it is stored again under a new number.
     lists: dict[str, int] = field(default_factory=dict)
     next_list: int = 0
-    # With their hash and holdings: comparing is cheaper than working those out again.
-    last_parameters: tuple[list[Row], str, Holdings] | None = None
+    # With their hash and holdings, for the next rank that has the same.
+    last_parameters: tuple[CommonRows, str, Holdings] | None = None
 
 
 class EventRows:
@@ -87,37 +93,40 @@ class EventRows:
                 self._step(event)
             case events.MetricsEvent():
                 common = self._when(event.train_step) | {"step": event.step, "source": event.source}
-                for key, value in event.values.items():
-                    self._add(schema.METRICS, event, key=key, value=value, **common)
+                self._add(schema.METRICS, event, _by_key(event.values, common))
+            case events.PackedMetricsEvent():
+                row = self._when(event.train_step) | {"source": event.source}
+                self._add(schema.METRICS, event, _by_value(MetricValues.unpack(event), row))
             case events.SystemEvent():
-                pid = event.pid or cursor.pid
-                for key, value in event.values.items():
-                    self._add(schema.SYSTEM, event, key=key, value=value, host=cursor.host, pid=pid)
+                process = {"host": cursor.host, "pid": event.pid or cursor.pid}
+                self._add(schema.SYSTEM, event, _by_key(event.values, process))
             case events.ConsoleEvent():
                 common = self._when(event.train_step) | {"stream": event.stream}
                 for line in event.lines:
                     cursor.lines += 1
-                    self._add(schema.CONSOLE, event, number=cursor.lines, line=line, **common)
+                    self._add(
+                        schema.CONSOLE, event, {"number": cursor.lines, "line": line} | common
+                    )
             case events.MediaEvent():
                 row = self._when(event.train_step)
                 row.update(step=event.step, key=event.key)
                 for number, values in enumerate(event.rows or (), event.first_row):
                     cells = dict(zip(event.columns or (), values, strict=False))
-                    self._add(schema.TABLE_ROWS, event, number=number, cells=cells, **row)
+                    self._add(schema.TABLE_ROWS, event, {"number": number, "cells": cells} | row)
                 row["kind"] = event.kind
-                self._add(schema.MEDIA, event, data=_json_without(event, "rows", *row), **row)
+                self._add(schema.MEDIA, event, row | {"data": _json_without(event, "rows", *row)})
             case events.CollectivesEvent():
                 for call in event.entries:
                     row = {"step": call.step, "attempt_step": cursor.count.at(call.step)}
                     row.update(process_group=call.group, seq=call.seq, op=call.op, peer=call.peer)
-                    self._add(schema.COLLECTIVES, event, **row)
+                    self._add(schema.COLLECTIVES, event, row)
             case events.SavedEvent():
                 keys = [tensor.key for tensor in event.tensors]
                 self._checkpoint(event, bytes=event.bytes, keys=keys, **_digests(event))
             case events.LoadedEvent() if event.tensors:
                 row = {"step": event.step, "attempt_step": cursor.count.at(event.step)}
                 row.update(_digests(event), path=event.path, distributed=event.distributed)
-                self._add(schema.LOADS, event, **row)
+                self._add(schema.LOADS, event, row)
             case events.CodeEvent():
                 attempt = event.attempt if cursor.rank is None else cursor.attempt
                 recorded = {"run_id": cursor.run_id, "attempt": attempt, "time": event.time}
@@ -134,11 +143,12 @@ class EventRows:
         if not isinstance(event, _FREQUENT):
             # A checkpoint lists every tensor, on every rank.
             row["data"] = _json_without(event, "tensors", "untouched")
-        self._add(schema.EVENTS, event, **row)
+        self._add(schema.EVENTS, event, row)
 
-    def _add(self, table: schema.Table, event: events.Event, **row: object) -> None:
+    def _add(self, table: schema.Table, event: events.Event, row: Row) -> None:
         cursor = self._cursor
-        row.update(run_id=cursor.run_id, attempt=cursor.attempt, rank=cursor.rank, time=event.time)
+        row["run_id"], row["attempt"], row["rank"] = cursor.run_id, cursor.attempt, cursor.rank
+        row.setdefault("time", event.time)
         self._loader.add(table, row)
 
     def _when(self, train_step: int | None) -> Row:
@@ -167,25 +177,25 @@ class EventRows:
                 losses = {model_name(held, [n]) or str(n): one for n, one in event.losses.items()}
                 row["losses"] = spell_non_finite(losses)
         row["attempt_step"] = count.steps
-        self._add(schema.STEPS, event, **row)
+        self._add(schema.STEPS, event, row)
         for row in phase_rows(event):
-            self._add(schema.PHASES, event, **row)
+            self._add(schema.PHASES, event, row)
         self._norm_list(event)
 
     def _norm_list(self, event: events.StepEvent) -> None:
         cursor = self._cursor
         try:
-            row: Row = {
-                name: _unpack(packed, "USMALLINT", cursor.width)
+            row = Bulk(
+                (name, _unpack(packed, "USMALLINT", cursor.width))
                 for name in schema.NORM_ARRAYS
                 if (packed := getattr(event, name))
-            }
-        except (ValueError, struct.error):  # as in `_checksum_list`
+            )
+        except ValueError:  # as in `_checksum_list`
             return
         if row:
             row.update(step=event.step, attempt_step=cursor.count.steps, names=cursor.names)
             row.update(update_error=event.update_error, after_clipping=event.after_clipping)
-            self._add(schema.NORM_LISTS, event, **row)
+            self._add(schema.NORM_LISTS, event, row)
 
     def _checksum_list(self, event: events.StepEvent) -> int | None:
         """Stores the step's packed arrays unless a replica has, and returns their row's number."""
@@ -197,43 +207,51 @@ class EventRows:
         if content in shared.lists:
             return shared.lists[content]
         try:
-            row: Row = {
-                one.column.stored_name: _unpack(packed, one.item_type, cursor.width)
+            row = Bulk(
+                (one.column.stored_name, _unpack(packed, one.item_type, cursor.width))
                 for one, packed in zip(schema.PER_PARAMETER, arrays, strict=True)
                 if packed
-            }
-        except (ValueError, struct.error):  # damage took the `parameters` event that names them
+            )
+        except ValueError:  # damage took the `parameters` event that names them
             return None
         number = shared.next_list
         row.update(run_id=cursor.run_id, list=number, step=event.step)
-        self._loader.add(schema.CHECKSUM_LISTS, row | {"names": cursor.names, "content": content})
+        row.update(names=cursor.names, content=content)
+        self._loader.add(schema.CHECKSUM_LISTS, row)
         if len(shared.lists) >= _MAX_REMEMBERED_LISTS:
             shared.lists.clear()
         shared.lists[content], shared.next_list = number, number + 1
         return number
 
     def _parameters(self, event: events.ParametersEvent) -> None:
-        cursor, shared = self._cursor, self._shared
-        rows = [_parameter_row(parameter) for parameter in event.rows]
-        if not shared.last_parameters or shared.last_parameters[0] != rows:
-            held = holdings((one.optimizer, one.model, one.name) for one in event.rows)
-            shared.last_parameters = rows, short_hash(json.dumps(rows).encode()), held
-        _, names, cursor.holdings = shared.last_parameters
-        cursor.names, cursor.width = names, len(rows)
-        cursor.tables += 1
-        self._add(schema.PARAMETER_TABLES, event, version=cursor.tables, names=names)
-        if names not in shared.names:
-            shared.names.add(names)
-            for position, row in enumerate(rows):
-                key = {"run_id": cursor.run_id, "names": names, "position": position}
-                self._loader.add(schema.PARAMETERS, row | key)
+        cursor, shared, own = self._cursor, self._shared, ParameterRows.of(event.rows)
+        if not shared.last_parameters or shared.last_parameters[0] is not own.common:
+            held = holdings((one.optimizer, one.model, one.name) for one in own.common.rows)
+            shared.last_parameters = own.common, self._names(own.common), held
+        _, cursor.names, cursor.holdings = shared.last_parameters
+        cursor.width, cursor.tables = len(own), cursor.tables + 1
+        row: Row = {"version": cursor.tables, "names": cursor.names}
+        row["offsets"] = (
+            list(map(own.offsets().get, range(len(own)))) if own.common.shards else None
+        )
+        self._add(schema.PARAMETER_TABLES, event, row)
 
-    def _checkpoint(self, event: events.SavedEvent | events.RenamedEvent, **row: object) -> None:
+    def _names(self, common: CommonRows) -> str:
+        """Stores the rows unless another rank has, and returns their hash."""
+        rows = [_parameter_row(parameter) for parameter in common.rows]
+        if (names := short_hash(json.dumps(rows).encode())) not in self._shared.names:
+            self._shared.names.add(names)
+            for position, row in enumerate(rows):
+                key = {"run_id": self._cursor.run_id, "names": names, "position": position}
+                self._loader.add(schema.PARAMETERS, row | key)
+        return names
+
+    def _checkpoint(self, event: events.SavedEvent | events.RenamedEvent, **row: Any) -> None:
         cursor = self._cursor
         cursor.saves += 1
         row.update(number=cursor.saves, path=event.path)
         row.update(step=event.step, attempt_step=cursor.count.at(event.step))
-        self._add(schema.CHECKPOINTS, event, **row)
+        self._add(schema.CHECKPOINTS, event, row)
 
 
 def _parameter_row(parameter: events.ParameterRow) -> Row:
@@ -246,7 +264,6 @@ def _parameter_row(parameter: events.ParameterRow) -> Row:
         "trainable": parameter.trainable,
         "optimizer": parameter.optimizer,
         "full_shape": parameter.full_shape,
-        "offset": parameter.offset,
         "placements": [axis.placement for axis in parameter.mesh] or None,
     }
 
@@ -256,8 +273,21 @@ def _digests(event: events.CheckpointEvent) -> Row:
     return {"digest": digest_of_all(digests), "digests": digests}
 
 
-def _unpack(packed: str, item_type: str, count: int) -> tuple[int, ...]:
-    return struct.unpack(f"<{count}{schema.ITEM_FORMATS[item_type]}", binascii.a2b_base64(packed))
+def _by_key(values: Mapping[str, float], common: Row) -> Bulk:
+    return Bulk(common, key=list(values), value=list(values.values()))
+
+
+def _by_value(logged: MetricValues, common: Row) -> Bulk:
+    row = Bulk(common, key=Labels(logged.keys, logged.columns), value=logged.values)
+    row.update(step=logged.steps[logged.rows], time=logged.times[logged.rows])
+    return row
+
+
+def _unpack(packed: str, item_type: str, count: int) -> NDArray[Any]:
+    values = unpack(packed, _DTYPES[item_type])
+    if len(values) != count:
+        raise ValueError(f"{len(values)} values for {count} parameters")
+    return values
 
 
 def _json_without(event: events.Event, *keys: str) -> Row:

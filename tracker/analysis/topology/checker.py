@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracker.analysis.silence import matches
 from tracker.analysis.state import AlignedStep, Attempt, Process
-from tracker.analysis.steps import Ranks
+from tracker.analysis.steps import Parameter, Ranks
 from tracker.analysis.topology import discovery
 from tracker.analysis.topology.clues import FirstSteps, IntendedDivergence, Traffic
 from tracker.analysis.topology.replicas import (
@@ -78,8 +78,11 @@ class ReplicaChecker:
         return self.intended.reason is None
 
     def is_named_shard(self, tensor: int) -> bool:
+        return self._is_named_shard(self.tensors.common(tensor))
+
+    def _is_named_shard(self, parameter: Parameter) -> bool:
         patterns = self.attempt.run.settings.shards
-        return patterns is not None and matches(self.tensors[tensor].name, patterns)
+        return patterns is not None and matches(parameter.name, patterns)
 
     def see_event(self, process: Process, event: events.Event) -> None:
         if process.rank is not None:
@@ -135,16 +138,18 @@ class ReplicaChecker:
     def _update_tensors(self, step: AlignedStep) -> None:
         known = self.tensors.tables
         changed = {r: own.table for r, own in step.ranks.items() if own.table is not known.get(r)}
-        if all(r in known and table.skeleton == known[r].skeleton for r, table in changed.items()):
+        if all(r in known and own.has_skeleton_of(known[r]) for r, own in changed.items()):
             known.update(changed)
             return
         earlier, self.tensors = self.tensors, TensorIndex(known | changed)
         self.old_numbers = self.tensors.numbers_in(earlier)
         self.history.renumber(self.old_numbers)
-        new = {old: tensor for tensor, old in enumerate(self.old_numbers.tolist()) if old >= 0}
+        new, kept = np.full(len(earlier), -1), np.flatnonzero(self.old_numbers >= 0)
+        new[self.old_numbers[kept]] = kept
         groups, self.groups = self.groups.values(), {}
         for group in groups:
-            group.tensors = tuple(sorted(new[old] for old in group.tensors if old in new))
+            tensors = np.sort(new[list(group.tensors)])
+            group.tensors = tuple(tensors[tensors >= 0].tolist())
         self._add([*groups, *discovery.declared_groups(self.tensors, self.attempt.run.settings)])
         self._decode_until = step.number + DECODE_FIRST
         self._invalidate()
@@ -198,7 +203,8 @@ class ReplicaChecker:
     def _decode(self, snapshot: Snapshot) -> None:
         self.snapshot, self._steps_undecoded, history = snapshot, 0, self.history
         if (history.first_step == NEVER).any():
-            new = [t for t in history.add_new(snapshot) if not self.is_named_shard(t)]
+            new = history.add_new(snapshot)
+            new = new[~self.tensors.values(self._is_named_shard, bool)[new]]
             self._add(discovery.candidate_groups(self.tensors, history, new))
             self._add(discovery.tied_groups(self.tensors, history, new))
         if self.replicas_should_match:

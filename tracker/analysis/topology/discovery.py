@@ -2,17 +2,16 @@
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 
 import numpy as np
 
 from tracker.analysis.majority import group_by
 from tracker.analysis.silence import matches
-from tracker.analysis.steps import Axis, Parameter, Ranks
+from tracker.analysis.steps import Axis, CommonTable, Groups, Parameter, Ranks
 from tracker.analysis.topology.replicas import Basis, ReplicaGroup, partition
-from tracker.analysis.topology.tensors import History, Snapshot, TensorIndex
+from tracker.analysis.topology.tensors import History, Snapshot, TensorIndex, Tensors, alike
 from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.events import RunSettings
 
@@ -38,51 +37,70 @@ def declared_groups(index: TensorIndex, settings: RunSettings) -> Iterator[Repli
     lists = (ranks for table in set(index.tables.values()) for ranks in table.groups)
     numbers = {id(ranks): distinct.setdefault(ranks, len(distinct)) for ranks in lists}
 
-    found: dict[tuple[Basis, object], list[int]] = defaultdict(list)
+    kinds = cache(lambda common: _kinds(common, settings))
+    last_uses = cache(lambda common: list(dict.fromkeys(reversed(common.grouping)))[::-1])
+    reasons: dict[tuple[Basis, int | None], int] = {}  # a basis and a list of ranks, numbered
+    claims: list[tuple[Tensors, int]] = []  # tensors, and a reason for them to have replicas
     for rank, table in index.tables.items():
-        axes = {axis.name: axis for p in table.parameters for axis in p.mesh}.values()
-        model_axes = [axis for axis in axes if _splits_the_model(axis)]
-        for tensor, parameter in index.of_rank(rank):
-            if settings.shards and matches(parameter.name, settings.shards):
-                continue
-            shard = _shard(parameter)
-            if settings.copies and matches(parameter.name, settings.copies):
-                found[Basis.USER, shard].append(tensor)
-            for basis, ranks in _replicated_over(parameter, model_axes):
-                found[basis, (shard, numbers[id(ranks)])].append(tensor)
-    return (ReplicaGroup(tuple(own), basis) for (basis, _), own in found.items() if len(own) > 1)
+        axes = {axis.name: axis for axis in table.axes}
+        axes |= {a.name: a for n in last_uses(table.common) for a in table.groupings[n].mesh}
+        model_axes = [axis for axis in axes.values() if _splits_the_model(axis)]
+        for (groups, is_named, may_be_presumed), positions in kinds(table.common).items():
+            declared = _replicated_over(table.groupings[groups], model_axes * may_be_presumed)
+            own = [(basis, numbers[id(ranks)]) for basis, ranks in declared]
+            for reason in [(Basis.USER, None), *own] if is_named else own:
+                number = reasons.setdefault(reason, len(reasons))
+                claims.append((positions + index.starts[rank], number))
+    if not claims:
+        return
+    tensors = np.concatenate([own for own, _ in claims])
+    order = tensors.argsort(kind="stable")
+    why = np.repeat([reason for _, reason in claims], [len(own) for own, _ in claims])[order]
+    tensors, bases = tensors[order], [basis for basis, _ in reasons]
+    for same in alike(index.shards[tensors], why):
+        yield ReplicaGroup(tuple(tensors[same].tolist()), bases[why[same[0]]])
 
 
-def _shard(parameter: Parameter) -> Hashable:
-    """Which part of which parameter it is."""
-    return parameter.model, parameter.name, parameter.shape, parameter.offset
+def _kinds(table: CommonTable, settings: RunSettings) -> dict[tuple[int, bool, bool], Tensors]:
+    """Positions, by their grouping, whether the user calls them copies, and whether an axis of
+    the job's mesh that does not shard them may be taken to replicate them."""
+
+    def kind(at: int) -> tuple[int, bool, bool]:
+        one = table.parameters[at]
+        is_per_rank = one.local or one.flat or is_named_per_rank(one.name)
+        return table.grouping[at], _is_named(one, settings.copies), not is_per_rank
+
+    kept = (at for at, one in enumerate(table.parameters) if not _is_named(one, settings.shards))
+    return {key: np.array(own, np.intp) for key, own in group_by(kept, kind).items()}
+
+
+def _is_named(parameter: Parameter, patterns: list[str] | None) -> bool:
+    return bool(patterns and matches(parameter.name, patterns))
 
 
 def _splits_the_model(axis: Axis) -> bool:
     return not axis.data_parallel and len(axis.ranks) > 1 and not _EXPERT_AXIS.search(axis.name)
 
 
-def _replicated_over(parameter: Parameter, model_axes: list[Axis]) -> Iterator[tuple[Basis, Ranks]]:
-    if parameter.ddp:
-        yield Basis.DDP, parameter.ddp
-    for axis in parameter.mesh:
+def _replicated_over(groups: Groups, model_axes: list[Axis]) -> Iterator[tuple[Basis, Ranks]]:
+    if groups.ddp:
+        yield Basis.DDP, groups.ddp
+    for axis in groups.mesh:
         if axis.placement == "replicate":
             yield Basis.MESH, axis.ranks
-    if not model_axes or parameter.local or parameter.flat or is_named_per_rank(parameter.name):
-        return
     # Tensor parallelism leaves norms as plain tensors, which nothing declares to be replicas.
     for axis in model_axes:
-        if all(own.ranks != axis.ranks for own in parameter.mesh):
+        if all(own.ranks != axis.ranks for own in groups.mesh):
             yield Basis.PRESUMED, axis.ranks
 
 
-def same_shards(index: TensorIndex, tensors: Iterable[int]) -> list[list[int]]:
+def same_shards(index: TensorIndex, tensors: Tensors) -> Iterator[list[int]]:
     """Groups of tensors that hold the same part of the same parameter."""
-    groups = group_by(tensors, lambda tensor: _shard(index[tensor])).values()
-    return [group for group in groups if len(group) > 1 and 0 not in index[group[0]].shape]
+    groups = (tensors[same] for same in alike(index.shards[tensors]))
+    return (group.tolist() for group in groups if 0 not in index.common(group[0]).shape)
 
 
-def candidate_groups(index: TensorIndex, history: History, new: list[int]) -> list[ReplicaGroup]:
+def candidate_groups(index: TensorIndex, history: History, new: Tensors) -> list[ReplicaGroup]:
     """Tensors that start out equal. Only an update can confirm that they are replicas."""
     parts = (part for same in same_shards(index, new) for part in partition(same, history.first))
     return [ReplicaGroup(equal, Basis.CANDIDATE) for equal in parts if len(equal) > 1]
@@ -96,7 +114,7 @@ def is_confirmed_by_update(group: ReplicaGroup, snapshot: Snapshot, history: His
     marks = snapshot.marks[tensors]
     if marks.min() == marks.max() >= REAL:
         return True
-    parameters = [snapshot.tensors[tensor] for tensor in tensors]
+    parameters = [snapshot.tensors.common(tensor) for tensor in tensors]
     # Weight decay alone proves nothing: it moves idle shards and experts alike too.
     if marks.max() >= REAL or any(parameter.optimizer is None for parameter in parameters):
         group.equal_updates += 1
@@ -104,31 +122,37 @@ def is_confirmed_by_update(group: ReplicaGroup, snapshot: Snapshot, history: His
     return group.equal_updates >= needed
 
 
-def tied_groups(index: TensorIndex, history: History, new: list[int]) -> Iterator[ReplicaGroup]:
+def tied_groups(index: TensorIndex, history: History, new: Tensors) -> Iterator[ReplicaGroup]:
     """Each group is a pair, so that a rank that leaves its replicas does not break every tie."""
-    declared = (tensor for tensor in new if index[tensor].tied)
-    for tied in group_by(declared, lambda tensor: frozenset(index[tensor].tied)).values():
+    row = index.common
+    declared = new[index.values(lambda one: bool(one.tied), bool)[new]].tolist()
+    for tied in group_by(declared, lambda tensor: frozenset(row(tensor).tied)).values():
         yield from _declared_ties(tied, index, history)
     # Stages that are built apart make their replicas equal by a broadcast or a seed.
-    matrices = (t for t in new if len(index[t].shape) > 1 and not history.constant[t])
-    for equal in group_by(matrices, lambda t: (history.first.item(t), index[t].shape)).values():
-        by_name = group_by(equal, lambda tensor: index[tensor].name).values()
-        if len(by_name) == 2 and not any(index[own[0]].tied for own in by_name):
-            first, second = by_name
-            if {index.ranks[t] for t in first}.isdisjoint(index.ranks[t] for t in second):
-                yield from _pairs(first, second, Basis.CANDIDATE)
+    matrices = new[(index.values(lambda one: len(one.shape) > 1, bool) & ~history.constant)[new]]
+    shapes, names = index.numbered(lambda one: one.shape), index.numbered(lambda one: one.name)
+    for same in alike(history.first[matrices], shapes[matrices]):
+        equal = matrices[same]
+        is_first = names[equal] == names[equal[0]]
+        first, second = equal[is_first], equal[~is_first]
+        if len(set(names[second].tolist())) != 1 or row(first[0]).tied or row(second[0]).tied:
+            continue
+        if {index.ranks[t] for t in first}.isdisjoint(index.ranks[t] for t in second):
+            yield from _pairs(first.tolist(), second.tolist(), Basis.CANDIDATE)
 
 
 def _declared_ties(tied: list[int], index: TensorIndex, history: History) -> Iterator[ReplicaGroup]:
+    row = index.common
+
     def by_name(key: Callable[[int], Hashable]) -> list[list[list[int]]]:
-        alike = group_by(tied, key).values()
-        return [list(group_by(own, lambda t: index[t].tied[0]).values()) for own in alike]
+        groups = group_by(tied, key).values()
+        return [list(group_by(own, lambda t: row(t).tied[0]).values()) for own in groups]
 
     # A tied weight may also be sharded. Then only equal shards belong together.
     paired = [names for names in by_name(history.first.item) if len(names) > 1]
     # A script that gave one of them a tensor with other values meant to untie them.
-    if not paired and not any(index[t].replaced or index[t].flat for t in tied):
-        paired = by_name(lambda t: (index[t].shape, index[t].offset))
+    if not paired and not any(row(t).replaced or row(t).flat for t in tied):
+        paired = by_name(lambda t: (row(t).shape, index.offsets.item(t)))
     for first, *others in paired:
         for other in others:
             yield from _pairs(first, other, Basis.TIED)
@@ -144,13 +168,15 @@ def equal_gradient_groups(snapshot: Snapshot, history: History) -> Iterator[Repl
     """Notes a step's marks. Yields tensors that began unequal, yet keep getting equal gradients."""
     marks, count = history.first_marks, history.mark_count
     counted = (snapshot.marks >= REAL) & (history.first_step == 0) & (count < EQUAL_GRADIENT_STEPS)
+    if not counted.any():
+        return
     marks[counted] = marks[counted] << np.uint64(16) | snapshot.marks[counted]
     count += counted
-    complete = np.flatnonzero(counted & (count == EQUAL_GRADIENT_STEPS)).tolist()
+    complete = np.flatnonzero(counted & (count == EQUAL_GRADIENT_STEPS))
     for same in same_shards(snapshot.tensors, complete):
-        for alike in partition(same, marks):
-            if len(partition(alike, history.first)) > 1 and _can_be_replicas(alike, snapshot):
-                yield ReplicaGroup(alike, Basis.GRADIENTS)
+        for own in (own for own in partition(same, marks) if len(own) > 1):
+            if len(partition(own, history.first)) > 1 and _can_be_replicas(own, snapshot):
+                yield ReplicaGroup(own, Basis.GRADIENTS)
 
 
 def _can_be_replicas(tensors: tuple[int, ...], snapshot: Snapshot) -> bool:
@@ -160,5 +186,5 @@ def _can_be_replicas(tensors: tuple[int, ...], snapshot: Snapshot) -> bool:
     """
     losses = [snapshot.step.ranks[snapshot.tensors.ranks[tensor]].loss for tensor in tensors]
     if None in losses:
-        return len(snapshot.tensors[tensors[0]].shape) > 1
+        return len(snapshot.tensors.common(tensors[0]).shape) > 1
     return len(set(losses)) > 1

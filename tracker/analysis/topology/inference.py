@@ -38,9 +38,9 @@ class Topology(ReplicaChecker):
 
     def declared_data_parallel(self) -> set[Ranks]:
         """By DDP and FSDP."""
-        parameters = [p for table in set(self.tensors.tables.values()) for p in table.parameters]
-        groups = [parameter.ddp for parameter in parameters]
-        groups += [axis.ranks for p in parameters for axis in p.mesh if axis.data_parallel]
+        tables = set(self.tensors.tables.values())
+        groups = [own.ddp for table in tables for own in table.groupings]
+        groups += [axis.ranks for table in tables for axis in table.axes if axis.data_parallel]
         return set({id(ranks): ranks for ranks in groups if len(ranks) > 1}.values())
 
     def _with_same_start(self) -> list[Ranks]:

@@ -4,12 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Compared, Placement, Whole
 from tracker.analysis.silence import is_silenced
 from tracker.analysis.steps import Parameter
 from tracker.analysis.topology.inference import Topology
 from tracker.analysis.topology.replicas import Basis, ReplicaGroup
+from tracker.analysis.topology.tensors import Tensors
 from tracker.analysis.topology.wholes import data_ranks, wholes
 
 _ISOLATED = "on ranks that exchange no weights or gradients"
@@ -50,7 +53,7 @@ class Layout:
             if not set(axis.ranks) <= set(peers):
                 axes[axis.name or "tp"] = len(axis.ranks)
         left = world_size // math.prod(axes.values())
-        stages = len({frozenset(table.positions) for table in set(tables.values())})
+        stages = len({table.common.names for table in tables.values()})
         stages = max(stages, len(topology.traffic.pipeline(rank) - inference))
         stages = stages if left and left % stages == 0 else 1
         if left // stages > 1:
@@ -96,13 +99,13 @@ class Layout:
 
     def compared(self) -> Iterator[Compared]:
         """Without ranks that only seemed to have replicas, or whose findings are silenced."""
-        attempt, groups = self._topology.attempt, set[tuple[int, ...]]()
+        attempt, groups = self._topology.attempt, dict[int, list[int]]()
         for row in self.placements():
             kind = "tied_weight_desync" if row.role == "tied" else "replica_desync"
             is_off = kind in (attempt.run.settings.silence or ())
             if not is_off and not is_silenced(attempt.run, kind, row.parameter):
-                groups.update(map(tuple, row.groups))
-        replicated = set[int]().union(*groups)
+                groups.update((id(ranks), ranks) for ranks in row.groups)
+        replicated = set[int]().union(*groups.values())
         for ranks, ranges in self._topology.compared.items():
             if own := sorted(ranks & replicated):
                 yield from (Compared(attempt.number, own, r[0], r[-1], r.step) for r in ranges)
@@ -116,7 +119,7 @@ class Layout:
         return {(row.model, row.parameter) for row in self.placements() if row.groups}
 
     def _unreadable(self) -> set[tuple[str, str]]:
-        tables = set(self._topology.tensors.tables.values())
+        tables = {table.common for table in self._topology.tensors.tables.values()}
         return {key for table in tables for key in table.unreadable}
 
     def not_checked(self) -> Iterator[str]:
@@ -132,11 +135,6 @@ class Layout:
 
     def _place(self) -> Iterator[Placement]:
         topology, index = self._topology, self._topology.tensors
-        holders: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for rank, table in index.tables.items():
-            start = index.starts[rank]
-            for key, position in table.positions.items():
-                holders[key].append(start + position)
         suspected = (
             ReplicaGroup(tuple(tensors), split.basis, split.tie)
             for split in topology.suspects.found()
@@ -145,12 +143,13 @@ class Layout:
         groups: dict[tuple[str, str], list[ReplicaGroup]] = defaultdict(list)
         for group in (*topology.groups.values(), *suspected):
             for tensor in group.tensors if group.tie else group.tensors[:1]:
-                groups[index[tensor].model, index[tensor].name].append(group)
+                parameter = index.common(tensor)
+                groups[parameter.model, parameter.name].append(group)
         isolated = topology.suspects.isolated_ranks()
-        for key, tensors in holders.items():
+        for key, tensors in index.holders().items():
             rows = list(self._as_replicas(groups[key]))
             # A tie says nothing of one name's tensors, unless it is between just those.
-            is_placed = any(not g.tie or {*tensors} <= {*g.tensors} for g in groups[key])
+            is_placed = any(not g.tie or {*tensors.tolist()} <= {*g.tensors} for g in groups[key])
             if not is_placed or _is_sharded(index[tensors[0]]):
                 rows.append((*self._without_replicas(tensors, isolated), []))
             yield from (Placement(topology.attempt.number, key[0], key[1], *row) for row in rows)
@@ -159,18 +158,18 @@ class Layout:
         self, groups: list[ReplicaGroup]
     ) -> Iterator[tuple[str, str, list[list[int]]]]:
         """The role, the reason and the ranks, for each basis of one parameter's groups."""
-        ranks, weakness = self._topology.tensors.ranks, list(Basis).index
+        index, weakness = self._topology.tensors, list(Basis).index
         covered: list[set[int]] = []
         rows: dict[tuple[bool, Basis], list[list[int]]] = defaultdict(list)
         for group in sorted(groups, key=lambda g: (g.tie, weakness(g.basis), -len(g.tensors))):
             # What is left of a group that split adds nothing to it.
             if not any(group.tensors[0] in one and one >= {*group.tensors} for one in covered):
                 covered.append(set(group.tensors))
-                rows[group.tie, group.basis].append(sorted({ranks[t] for t in group.tensors}))
+                rows[group.tie, group.basis].append(index.ranks_of(np.array(group.tensors)))
         for (tie, basis), members in rows.items():
             yield "tied" if tie else "copy", basis.value, sorted(members)
 
-    def _without_replicas(self, tensors: list[int], isolated: frozenset[int]) -> tuple[str, str]:
+    def _without_replicas(self, tensors: Tensors, isolated: frozenset[int]) -> tuple[str, str]:
         """The role and the reason."""
         topology = self._topology
         parameter = topology.tensors[tensors[0]]
@@ -184,7 +183,7 @@ class Layout:
             return "single", "held by one rank"
         if parameter.local:
             return "shard", "ignored by DistributedDataParallel"
-        ranks = {topology.tensors.ranks[tensor] for tensor in tensors}
+        ranks = set(topology.tensors.rank_array[tensors].tolist())
         if ranks <= topology.intended.averaged_ranks:
             return "copy", _AVERAGED
         if ranks <= isolated:

@@ -131,6 +131,9 @@ class Split:
 
 def partition(tensors: Iterable[int], values: NDArray[Any]) -> list[tuple[int, ...]]:
     """The tensors that share each value, the largest part first."""
+    tensors = list(tensors)
+    if len(own := values[tensors]) and (own == own[0]).all():
+        return [tuple(tensors)]
     return sorted(map(tuple, group_by(tensors, values.item).values()), key=len, reverse=True)
 
 
@@ -156,9 +159,10 @@ class GroupArrays:
         self.diverged = np.array([group.split is not None for group in groups], bool)
         self.uncertain = np.array([not group.basis.is_certain for group in groups], bool)
         self.has_ties = any(group.tie for group in groups)
-        rank_of = index.ranks.__getitem__
-        self.rank_sets = {tuple(map(rank_of, g.tensors)) for g in groups if not g.tie}
-        self._holders = self.rank_sets | {tuple(map(rank_of, g.tensors)) for g in groups if g.tie}
+        ranks = np.split(index.rank_array[self._tensors], self._starts[1:])
+        held = {(g.tie, own.tobytes()): own for g, own in zip(groups, ranks, strict=False)}
+        self.rank_sets = {tuple(own.tolist()) for (tie, _), own in held.items() if not tie}
+        self._holders = {tuple(own.tolist()) for own in held.values()}
         self._ranks = frozenset(chain.from_iterable(self._holders))
 
     def comparable(self, ranks: Iterable[int]) -> frozenset[int]:

@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from tracker.analysis import phrases
 from tracker.analysis.majority import group_by
 from tracker.analysis.steps import Parameter, Table
@@ -188,13 +190,14 @@ def _isolated(checker: ReplicaChecker) -> frozenset[int]:
 
 
 def _is_plain(table: Table) -> bool:
-    return not any(len(p.ddp) > 1 or p.mesh or p.flat or p.local for p in table.parameters)
+    is_grouped = any(len(groups.ddp) > 1 or groups.mesh for groups in table.groupings)
+    return not (is_grouped or any(p.flat or p.local for p in table.common.parameters))
 
 
 def _sizes(table: Table) -> set[int]:
     """The numbers of values with which weights or gradients would be sent: each, or all."""
-    sizes = [math.prod(parameter.shape) for parameter in table.parameters]
-    trained = (size for size, p in zip(sizes, table.parameters, strict=True) if p.trainable)
+    sizes = [math.prod(parameter.shape) for parameter in table.common.parameters]
+    trained = (size for size, p in zip(sizes, table.common.parameters, strict=True) if p.trainable)
     return {*sizes, sum(sizes), sum(trained)} - {0, 1}
 
 
@@ -209,6 +212,6 @@ def _unequal_starts(checker: ReplicaChecker, isolated: frozenset[int]) -> Iterat
         if len({first.data_shards[rank] for rank in ranks}) < 2:
             continue
         initial = (t for r in ranks for t, _ in index.of_rank(r) if history.first_step[t] == 0)
-        for same in same_shards(index, initial):
+        for same in same_shards(index, np.fromiter(initial, np.intp)):
             if len(set(history.first[same])) > 1 and not checker.is_named_shard(same[0]):
                 yield split_at_start(index, history, same, Basis.SAME_MODEL)

@@ -3,16 +3,21 @@
 A tensor is one parameter on one rank, be it a replica or a shard. Code refers to it by number.
 """
 
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tracker.analysis.majority import group_by
 from tracker.analysis.state import AlignedStep
-from tracker.analysis.steps import Parameter, Step, Table
+from tracker.analysis.steps import CommonTable, Parameter, Step, Table
+from tracker.logs.parameter_rows import CommonRows, ParameterRows
 from tracker.runners.probe.events import BaselineEvent
+
+Tensors = NDArray[np.intp]
 
 NEVER = np.iinfo(np.int64).max
 
@@ -22,9 +27,10 @@ class TensorIndex:
         self.tables = dict(sorted(tables.items()))
         self.starts: dict[int, int] = {}  # each rank's first tensor
         self.ranks: list[int] = []  # each tensor's rank
+        self._rank_lists: dict[bytes, list[int]] = {}
         for rank, table in self.tables.items():
             self.starts[rank] = len(self.ranks)
-            self.ranks += [rank] * len(table.parameters)
+            self.ranks += [rank] * table.size
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -33,13 +39,69 @@ class TensorIndex:
         rank = self.ranks[tensor]
         return self.tables[rank].parameters[tensor - self.starts[rank]]
 
+    def common(self, tensor: int) -> Parameter:
+        """Without its offset and its groups, which spares making those of its whole rank."""
+        rank = self.ranks[tensor]
+        return self.tables[rank].common.parameters[tensor - self.starts[rank]]
+
     def items(self) -> Iterator[tuple[int, Parameter]]:
         return enumerate(p for table in self.tables.values() for p in table.parameters)
+
+    def values(self, of: Callable[[Parameter], Any], dtype: type) -> NDArray[Any]:
+        """An array by tensor. `of` is given each `common` parameter once."""
+        own = cache(lambda common: np.array(list(map(of, common.parameters)), dtype))
+        return _joined([own(table.common) for table in self.tables.values()], dtype)
+
+    def numbered(self, key: Callable[[Parameter], Hashable]) -> NDArray[np.int32]:
+        """By tensor: a number that is the same for equal keys."""
+        known: dict[Hashable, int] = {}
+        return self.values(lambda one: known.setdefault(key(one), len(known)), np.int32)
+
+    @cached_property
+    def rank_array(self) -> NDArray[np.intp]:
+        sizes = [table.size for table in self.tables.values()]
+        return np.array(list(self.tables), np.intp).repeat(sizes)
+
+    @cached_property
+    def offsets(self) -> NDArray[np.int32]:
+        """By tensor: a number that is the same for equal offsets."""
+        known: dict[tuple[int, ...], int] = defaultdict(lambda: len(known) + 1)
+
+        @cache
+        def numbers(common: CommonRows, offsets_json: bytes) -> NDArray[np.int32]:
+            own, offsets = np.zeros(len(common.rows), np.int32), ParameterRows(common, offsets_json)
+            own[list(common.shards)] = list(map(known.__getitem__, offsets.offsets().values()))
+            return own
+
+        rows = (table.rows for table in self.tables.values())
+        return _joined([numbers(one.common, one.offsets_json) for one in rows], np.int32)
+
+    @cached_property
+    def shards(self) -> NDArray[np.int64]:
+        """By tensor: a number that is the same for the same part of the same parameter."""
+        kinds = self.numbered(lambda one: (one.model, one.name, one.shape))
+        return kinds.astype(np.int64) << 32 | self.offsets
+
+    def ranks_of(self, tensors: Tensors) -> list[int]:
+        """In order. Equal lists are one object, since most parameters have the same ranks."""
+        ranks = self.rank_array[tensors]
+        if (key := ranks.tobytes()) not in self._rank_lists:
+            self._rank_lists[key] = sorted(set(ranks.tolist()))
+        return self._rank_lists[key]
+
+    def holders(self) -> dict[tuple[str, str], Tensors]:
+        """By model and name, in the model's order: its tensor on each rank that has one."""
+        found: dict[tuple[str, str], list[Tensors]] = defaultdict(list)
+        for common, ranks in group_by(self.tables, lambda rank: self.tables[rank].common).items():
+            starts = np.array([self.starts[rank] for rank in ranks], np.intp)
+            for key, position in common.positions.items():
+                found[key].append(starts + position)
+        return {key: np.sort(np.concatenate(parts)) for key, parts in found.items()}
 
     def span(self, rank: int) -> slice:
         """A rank's part of an array by tensor."""
         start = self.starts[rank]
-        return slice(start, start + len(self.tables[rank].parameters))
+        return slice(start, start + self.tables[rank].size)
 
     def of_rank(self, rank: int) -> Iterator[tuple[int, Parameter]]:
         return enumerate(self.tables[rank].parameters, self.starts[rank])
@@ -52,13 +114,38 @@ class TensorIndex:
 
     def numbers_in(self, earlier: "TensorIndex") -> NDArray[np.intp]:
         """For each tensor, its number in an earlier index, or -1 if it is new."""
-        old_numbers = np.full(len(self), -1)
+        old_numbers, old_positions = np.full(len(self), -1), cache(_old_positions)
         for rank in self.tables.keys() & earlier.tables.keys():
-            for tensor, parameter in self.of_rank(rank):
-                old = earlier.find(rank, parameter)
-                if old is not None and earlier[old].shape == parameter.shape:
-                    old_numbers[tensor] = old
+            old = old_positions(self.tables[rank].common, earlier.tables[rank].common)
+            old_numbers[self.span(rank)] = np.where(old < 0, -1, old + earlier.starts[rank])
         return old_numbers
+
+
+def _old_positions(table: CommonTable, earlier: CommonTable) -> NDArray[np.intp]:
+    old_positions = np.full(len(table.parameters), -1)
+    for position, parameter in enumerate(table.parameters):
+        old = earlier.positions.get((parameter.model, parameter.name))
+        if old is not None and earlier.parameters[old].shape == parameter.shape:
+            old_positions[position] = old
+    return old_positions
+
+
+def _joined(arrays: list[NDArray[Any]], dtype: type) -> NDArray[Any]:
+    return np.concatenate(arrays) if arrays else np.zeros(0, dtype)
+
+
+def alike(*keys: NDArray[Any]) -> list[NDArray[np.intp]]:
+    """The positions that agree in all keys, as `group_by` orders them, without the single ones."""
+    order = np.lexsort(keys)
+    is_edge = np.zeros(len(order) + 1, bool)
+    is_edge[[0, -1]] = True
+    for key in keys:
+        ordered = key[order]
+        is_edge[1:-1] |= ordered[1:] != ordered[:-1]
+    edges = np.flatnonzero(is_edge)
+    several = np.flatnonzero(np.diff(edges) > 1)
+    several = several[np.argsort(order[edges[several]])]
+    return [order[start:end] for start, end in zip(edges[several], edges[several + 1], strict=True)]
 
 
 def renumbered(values: NDArray[Any], old_numbers: NDArray[np.intp], fill: Any = 0) -> NDArray[Any]:
@@ -115,7 +202,7 @@ class History:
             fill = NEVER if name in ("first_step", "changed_at") else 0
             setattr(self, name, renumbered(values, old_numbers, fill))
 
-    def add_new(self, snapshot: Snapshot) -> list[int]:
+    def add_new(self, snapshot: Snapshot) -> Tensors:
         """Notes the tensors that are seen for the first time, and returns them."""
         new = snapshot.present & (self.first_step == NEVER)
         self.first[new] = self.last[new] = snapshot.digests[new]
@@ -124,9 +211,9 @@ class History:
             event = own.event
             if isinstance(event, BaselineEvent) and event.constant and own.digests is not None:
                 self.constant[np.add(event.constant, snapshot.tensors.starts[rank])] = True
-        return np.flatnonzero(new).tolist()
+        return np.flatnonzero(new)
 
     def update(self, snapshot: Snapshot) -> None:
         changed = snapshot.present & (snapshot.digests != self.last)
         self.changed_at[changed & (self.changed_at == NEVER)] = snapshot.step.number
-        self.last[changed] = snapshot.digests[changed]
+        np.copyto(self.last, snapshot.digests, where=changed)

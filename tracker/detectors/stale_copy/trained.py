@@ -125,7 +125,7 @@ class TrainedWeights:
 
 
 def _ends(step: Step) -> tuple[str, ...]:
-    parameters = step.table.parameters
+    parameters = step.table.common.parameters
     return tuple(one.name for one in parameters[:1] + parameters[-1:])
 
 

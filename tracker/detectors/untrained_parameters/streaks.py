@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker.analysis.state import AlignedStep
-from tracker.analysis.steps import Step, Table
+from tracker.analysis.steps import CommonTable, Step
 from tracker.runners.probe.checksums.gradient_marks import REAL, ZERO
 
 Mask = NDArray[np.bool_]
@@ -43,7 +43,7 @@ class Streaks:
     def __init__(self) -> None:
         self.numbers: dict[tuple[str, str], int] = {}
         self.values = np.zeros(0, _STREAK)
-        self._layouts: WeakKeyDictionary[Table, _Layout] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[CommonTable, _Layout] = WeakKeyDictionary()
         # After a step at which all learned: its layouts, with their optimizers and positions.
         self._all_learning: dict[_Layout, tuple[list[int], NDArray[np.intp]]] = {}
 
@@ -52,7 +52,7 @@ class Streaks:
         for own in step.ranks.values():
             if own.overflow or own.event.gradients is None:
                 return
-            alike[self._layout(own.table)].append(own)
+            alike[self._layout(own.table.common)].append(own)
         if not all(self._still_learns(layout, ranks[0]) for layout, ranks in alike.items()):
             self._read(step.number, alike)
 
@@ -105,7 +105,7 @@ class Streaks:
             values["is_zero"][lacks] = is_zero[lacks]
             steps += lacks
 
-    def _layout(self, table: Table) -> _Layout:
+    def _layout(self, table: CommonTable) -> _Layout:
         if (layout := self._layouts.get(table)) is None:
             rows, known = table.parameters, self.numbers
             arrays = (
