@@ -2,15 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tracker.analysis.assessment import Assessment
 from tracker.launch.options import Options
 from tracker.launch.supervisor_log import SupervisorLog
 from tracker.launch.tasks import Task, Warn
+from tracker.logs.cache import DecodeCache
 from tracker.logs.compression import compress_logs
-from tracker.logs.folder import DataFolder
+from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe.events import SystemEvent, UpdateEvent
 from tracker.runners.probe.instruments.code import files
 from tracker.runners.probe.instruments.code.launch import Launch
@@ -90,11 +92,17 @@ class StoreUpdater:
     """Gives the store the events that detection has decoded, and what it has concluded."""
 
     def __init__(
-        self, data: DataFolder, log: SupervisorLog, leads: Callable[[], bool], warn: Warn
+        self,
+        data: DataFolder,
+        folder: RunFolder,
+        cache: DecodeCache,
+        warn: Warn,
+        known: Callable[[RunFolder], Assessment | None] | None = None,
+        leads: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Of the nodes of a run, only the one that `leads` syncs."""
-        self._data, self._log, self._leads, self._warn = data, log, leads, warn
-        self._folder, self._schedule = log.first.folder, SyncSchedule(time.monotonic())
+        """`known` is as for an `Assessor`. Of a run's nodes, only the one that `leads` syncs."""
+        self._data, self._folder, self._cache, self._warn = data, folder, cache, warn
+        self._known, self._leads, self._schedule = known, leads, SyncSchedule(time.monotonic())
         self._store: Store | None = None
         self._has_warned = False
         self._task = Task("updating the store", self._warn_once)
@@ -103,16 +111,16 @@ class StoreUpdater:
     def stop(self) -> None:
         self._task.stop()
 
-    def finish(self, others_may_write: bool) -> None:
-        """Bring the store up to the job's end, and compress the logs."""
+    def finish(self, complete: Iterable[RunFolder] = ()) -> None:
+        """Bring the store up to the job's end, and compress the logs that are `complete`."""
+        self._task.stop()
         self._task.join()
         # Loading the store would cost a very short job more than its length.
         if self._store is not None:
             self._task.run(self._sync)
         compressing = Task("compressing the logs", self._warn_once)
-        for trial in self._log.trials:
-            if not others_may_write or (trial.run and trial.run.ended_at):
-                compressing.run(partial(compress_logs, trial.folder))
+        for folder in complete:
+            compressing.run(partial(compress_logs, folder))
 
     def _sync_if_due(self) -> None:
         if self._leads():
@@ -125,7 +133,7 @@ class StoreUpdater:
             from tracker.monitor import Assessor  # both are slow to import
             from tracker.store import Store
 
-            self._store = Store(self._data, self._log.cache, Assessor(self._log.assessment_of))
+            self._store = Store(self._data, self._cache, Assessor(self._known))
         self._store.sync(wait=False)
 
     def _warn_once(self, message: str) -> None:

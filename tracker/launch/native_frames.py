@@ -9,6 +9,7 @@ from subprocess import DEVNULL, PIPE, CalledProcessError, TimeoutExpired, check_
 import psutil
 
 from tracker.analysis.processes import system_status
+from tracker.analysis.rank_status import RankStatus
 from tracker.analysis.state import Process
 from tracker.runners.probe.events import Frame
 
@@ -22,10 +23,13 @@ class NativeStack:
     problem: str | None = None  # why there are none
 
 
-def dump_stack(process: Process) -> NativeStack | None:
+def dump_stack(rank: RankStatus, started: float) -> NativeStack | None:
     """None for a process that this host cannot see."""
-    if process.host != socket.gethostname():
+    if rank.host != socket.gethostname() or rank.pid is None:
         return None
+    process = Process(
+        log="", role="rank", host=rank.host, pid=rank.pid, parent=None, started=started
+    )
     try:
         stopped = system_status(process) == psutil.STATUS_STOPPED
     except psutil.Error:

@@ -89,7 +89,9 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
             cluster = Coordinator(job, log, options, console.warn)
         detection = Detection(job, log, options, console, cluster)
         git = record_repository(log, command, options, console.warn)
-        store = StoreUpdater(data, log, detection.leads, console.warn)
+        store = StoreUpdater(
+            data, folder, log.cache, console.warn, log.assessment_of, detection.leads
+        )
         is_sampled = SYSTEM not in options.switched_off()
         sampler = sample_resources(job, log, console.warn) if is_sampled else None
 
@@ -113,7 +115,9 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
         log.discard()
     # The record is complete, so Ctrl-C may cut the rest short.
     with contextlib.suppress(KeyboardInterrupt):
-        store.finish(others_may_write=cluster is not None)
+        # Other nodes may still write in a run that has not ended.
+        complete = (one for one in log.trials if not cluster or (one.run and one.run.ended_at))
+        store.finish(trial.folder for trial in complete)
         detection.actions.finish()
     killed_for = job.killed_for or (cluster.membership.kill if cluster and code else None)
     findings = detection.findings() if run else []

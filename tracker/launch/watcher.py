@@ -31,7 +31,7 @@ from tracker.runners.probe.variables import SPOKEN_FOR
 from tracker.storage import Folder
 
 if TYPE_CHECKING:
-    from tracker.monitor import Monitor
+    from tracker.launch.follower import Follower
 
 _POLL_S = 0.5
 _RANKS_WAIT_S = 3.0  # the others finish at about the same time as rank 0
@@ -49,7 +49,7 @@ class WatchedRun:
             heartbeat = Heartbeat(new_node_key(0, may_lead=True))
             self._spool = Spool.label(Path(home), self.folder.id, Folder(str(data.path)), heartbeat)
             self._copier = SpoolCopier(self._spool.folder, self.folder)
-        self._monitor: Monitor | None = None
+        self._follower: Follower | None = None
         self._copying = Task("copying the logs", console.warn)
         self._detection = Task("detection", console.warn)
         urls = request.get("notify", "").split() if self._leads else []
@@ -71,6 +71,10 @@ class WatchedRun:
             if self.has_ended:
                 self._notifier.finish()
 
+    def close(self) -> None:
+        if self._follower is not None:
+            self._follower.close()
+
     def _copy(self) -> None:
         """At the end the spool is removed, unless a child of the script still writes in it."""
         if (spool := self._spool) is None:
@@ -89,17 +93,17 @@ class WatchedRun:
             self._spool = None
 
     def _show(self, was_killed: bool) -> None:
-        from tracker.monitor import Monitor  # slow to import, and only rank 0 needs it
+        from tracker.launch.follower import Follower  # slow to import, and only rank 0 needs it
 
-        monitor = self._monitor = self._monitor or Monitor(self.folder)
-        run, deadline = monitor.poll(), time.monotonic() + _RANKS_WAIT_S
+        follower = self._follower = self._follower or Follower(self.folder)
+        run, deadline = follower.poll(), time.monotonic() + _RANKS_WAIT_S
         # A process closes its pipes a moment before it is gone.
         awaits_ranks = self.has_ended and (run.world_size > 1 or was_killed)
         while awaits_ranks and not run.ended_at and time.monotonic() < deadline:
             time.sleep(_POLL_S / 5)
-            run = monitor.poll()
+            run = follower.poll()
         # What went wrong before a resume has been shown.
-        processes = monitor.analysis.processes.values()
+        processes = follower.monitor.analysis.processes.values()
         own = {p.attempt for p in processes if p.rank is not None and p.started >= self._since}
         is_resumed = any(p.rank is not None and p.started < self._since for p in processes)
         first = min(own, default=run.attempts if is_resumed else 0)
@@ -158,7 +162,9 @@ class Watcher:
                 elif self._requests.empty():
                     run.update()
             done.set()
-            runs = [run for run in runs if not run.is_done]
+            for run in [run for run in runs if run.is_done]:
+                runs.remove(run)
+                run.close()
 
 
 def _answers(folder: str) -> bool:

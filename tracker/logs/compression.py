@@ -8,13 +8,13 @@ import secrets
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 
 from tracker.logs.chunks import CHUNK, write_chunks
+from tracker.logs.detached import start_detached
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import NewerFormat, writer_of
 
@@ -28,17 +28,7 @@ def compress_logs(folder: RunFolder) -> None:
         if sum(log.size for log in _candidates(folder)) <= MAX_INLINE_BYTES:
             compress_now(folder)
             return
-        command = [sys.executable, "-m", "tracker.logs.compression", str(folder.path.absolute())]
-        subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
-            # From there `tracker` is this package, whatever the user's own folder holds.
-            cwd=Path(__file__).parents[2],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            check=False,
-        )
+        start_detached("tracker.logs.compression", folder.path)
 
 
 def compress_now(folder: RunFolder) -> None:

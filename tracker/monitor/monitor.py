@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tracker.analysis import phrases
@@ -12,6 +13,7 @@ from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import CHUNK, LogReader, all_events
 from tracker.monitor import published
 from tracker.monitor.run_analysis import RunAnalysis
+from tracker.monitor.whereabouts import whereabouts
 from tracker.runners.probe.events import FindingEvent, UpdateEvent
 from tracker.runners.probe.log import Log
 
@@ -25,12 +27,19 @@ class Monitor:
     """Each poll reads only what has arrived since the last one."""
 
     def __init__(
-        self, folder: RunFolder, supervisor_log: Log | None = None, cache: DecodeCache | None = None
+        self,
+        folder: RunFolder,
+        supervisor_log: Log | None = None,
+        cache: DecodeCache | None = None,
+        leads: bool = False,
     ) -> None:
-        """With the supervisor's log, it records hangs there and publishes its assessment."""
+        """One that `leads` publishes its assessment, and asks the ranks for detail after an alarm.
+
+        With the supervisor's log it does so too, and records hangs there.
+        """
         self.folder = folder
         self.analysis = RunAnalysis(folder.id)
-        self._log = supervisor_log
+        self._log, self._leads = supervisor_log, leads or supervisor_log is not None
         self._cache = cache or DecodeCache()
         self._readers: dict[str, LogReader] = {}
         self._polled_at = float("-inf")
@@ -64,9 +73,10 @@ class Monitor:
         self._was_live |= not is_over
         if self._log is not None:
             self._record_hangs(run, self._log)
+        if self._leads:
             self._ask_for_detail(run)
-        if self._log is not None or is_over:
-            self._publisher.offer(run, logs)
+        if self._leads or is_over:
+            self._publisher.offer(run, logs, partial(whereabouts, self.analysis.latest, run, began))
         return run
 
     def _logs(self) -> list[LogFile]:
@@ -133,6 +143,7 @@ class Assessor:
             run = monitor.poll()
             if run.ended_at is None:
                 self._live[folder.path] = monitor
+                published.leave_follower(folder)
         readers = {log: LogReader() for log in logs if log.is_edit}
         edits = [event for log, reader in readers.items() for event in all_events(log, reader)]
         if lost := sum(reader.damaged for reader in readers.values()):
