@@ -1,12 +1,9 @@
 """Places an attempt's steps in the job's own count, which carries on over a restart."""
 
-from array import array
-from bisect import bisect_right
 from collections.abc import Sequence
 
-import numpy as np
-
 from tracker.analysis.run_history import content_key
+from tracker.analysis.step_columns import StepColumns
 from tracker.analysis.step_count import StepCount
 from tracker.runners.probe.events import (
     BaselineEvent,
@@ -30,33 +27,26 @@ class _Updates:
     def __init__(self, count: StepCount) -> None:
         self.count = count
         self.baseline: int | None = None
-        self._updates, self._steps, self._digests = array("q"), array("q"), array("q")
+        self._columns = StepColumns(3, _MAX_STEPS)  # the update, the step and the digest
 
     def see(self, event: StepEvent) -> None:
         digest = None if event.digest is None else hash(event.digest)
         if isinstance(event, BaselineEvent):
             self.baseline = digest
             return
-        if max(abs(self.count.updates), abs(self.count.steps)) >= 2**63:
-            return
-        if len(self._updates) >= _MAX_STEPS:
-            for column in (self._updates, self._steps, self._digests):
-                del column[: _MAX_STEPS // 8]
-        self._updates.append(self.count.updates)
-        self._steps.append(self.count.steps)
-        self._digests.append(digest or 0)
+        self._columns.append((self.count.updates, self.count.steps, digest or 0))
 
     def step(self, update: int) -> int:
-        if update >= self.count.updates or not self._updates:
+        if update >= self.count.updates or (row := self._columns.nearest(update)) is None:
             return self.count.at(update)
-        index = bisect_right(self._updates, update) - 1
-        if index < 0:  # before all that is remembered
-            return update * self._steps[0] // max(1, self._updates[0])
-        return self._steps[index] + update - self._updates[index]
+        known, step, _ = row
+        if update < known:  # before all that is remembered
+            return update * step // max(1, known)
+        return step + update - known
 
     def steps_with(self, digest: int) -> list[int]:
-        found = np.flatnonzero(np.frombuffer(self._digests, np.int64) == digest)
-        return [0] * (digest == self.baseline) + [self._steps[index] for index in found]
+        found = (steps[digests == digest] for _, steps, digests in self._columns.blocks())
+        return [0] * (digest == self.baseline) + [int(step) for steps in found for step in steps]
 
 
 def _checkpoint_keys(event: CheckpointEvent) -> list[object]:

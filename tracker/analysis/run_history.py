@@ -1,13 +1,12 @@
 """What a resume is compared with: the batches of a run's ranks, and their state at its saves."""
 
-from array import array
-from bisect import bisect_right
 from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.analysis.step_columns import StepColumns
 from tracker.runners.probe.events import CheckpointEvent, EpochEvent, StepEvent, TrainingStateEvent
 
 RANKS_FOLLOWED = 8  # the others run the same script
@@ -36,18 +35,13 @@ class RankHistory:
         self.states: deque[TrainingStateEvent] = deque(maxlen=_MAX_STATES)
         self.epochs: deque[EpochEvent] = deque(maxlen=_MAX_EPOCHS)
         self.files: deque[tuple[int, int]] = deque(maxlen=_MAX_FILES)  # a step and `content_key`
-        self._columns = tuple(array("q") for _ in Batches._fields)
+        self._columns = StepColumns(len(Batches._fields), _MAX_STEPS)
 
     def see_step(self, event: StepEvent) -> None:
         if (digest := event.batch or event.inputs) is None:
             return
         values = event.step, hash(digest), event.batch_number or 0, event.batch_size or 0
-        if max(map(abs, values)) >= 2**63:
-            return
-        for column, value in zip(self._columns, values, strict=True):
-            if len(column) >= _MAX_STEPS:
-                del column[: _MAX_STEPS // 8]
-            column.append(value)
+        self._columns.append(values)
 
     def epoch_at(self, step: int) -> EpochEvent | None:
         """The last that was recorded of those that had begun."""
@@ -55,8 +49,7 @@ class RankHistory:
         return max(begun, key=lambda one: one.steps[0], default=None)
 
     def batches(self, after: float, until: float) -> Batches:
-        span = slice(*(bisect_right(self._columns[0], step) for step in (after, until)))
-        return Batches(*(np.frombuffer(column[span], np.int64) for column in self._columns))
+        return Batches(*self._columns.between(after, until))
 
 
 class RunHistory(defaultdict[tuple[int, int], RankHistory]):
