@@ -70,11 +70,12 @@ class Jobs:
         if problem := self_test.run(self.device):
             return {"problem": problem}
         launches, speeds = importlib.import_module("_tracker_probe.gpu_kernels.launches"), {}
+        locate = importlib.import_module("_tracker_probe.device.plans").locate
         for dtype in (torch.float32, torch.bfloat16):
-            tensors = dict(enumerate(one.detach() for one in self._gpt(0).to(dtype).parameters()))
-            flat = torch.cat([tensor.view(-1) for tensor in tensors.values()])
+            tensors = [one.detach() for one in self._gpt(0).to(dtype).parameters()]
+            flat = torch.cat([tensor.view(-1) for tensor in tensors])
             summed = self._seconds(flat.sum)
-            checked = self._seconds(lambda: launches.checksums(self.device, tensors))  # noqa: B023
+            checked = self._seconds(lambda: launches.checksums(self.device, locate(tensors)))  # noqa: B023
             name = str(dtype).removeprefix("torch.")
             speeds[name] = [flat.nbytes / checked, flat.nbytes / summed]
         return {"bytes_per_s": speeds}

@@ -11,24 +11,27 @@ from tracker.runners.gpu_check import RESULTS
 
 SELF_TEST = """
 import torch
+from tracker.runners.probe.device import plans
 from tracker.runners.probe.gpu_kernels import launches, self_test
 
 print(self_test.disagreement(torch.device("cpu"), large=False))
-table = launches._table
-launches._table = lambda device, stream, rows, programs: table(
-    device, stream, tuple((row[0], row[1] - (row[1] > 9000), *row[2:]) for row in rows), programs
+rows = launches._Rows
+launches._Rows = lambda own, programs: rows(
+    [(row[0] - (row[0] > 9000), *row[1:]) for row in own], programs
 )
+plans._recent.clear()
 print(self_test.disagreement(torch.device("cpu"), large=False))
 """
 
 COMPILES = """
 import json, torch
+from tracker.runners.probe.device.plans import locate
 from tracker.runners.probe.gpu_kernels import kernels, launches
 
 device = torch.device("cuda", 0)
 for tensors in ([torch.empty(1 << 20, device=device)], [torch.empty(9, device=device)[1:]] * 16):
-    launches.checksums(device, dict(enumerate(tensors)))
-    launches.sketches(device, dict(enumerate(tensors)))
+    launches.checksums(device, locate(tensors))
+    launches.sketches(device, locate(tensors))
 found = {}
 for kernel in (kernels.checksum_spans, kernels.sketch_tiles):
     built = kernel.device_caches[0][0] if hasattr(kernel, "device_caches") else kernel.cache[0]

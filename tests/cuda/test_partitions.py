@@ -3,10 +3,13 @@ from tracker.runners.probe import events
 
 RANGES = """
 import array, base64, torch
+from tracker.runners.probe.device.plans import locate
 from tracker.runners.probe.gpu_kernels import launches
 from tracker.runners.probe.sketches import kernel, ranges
 
-ranges.sketch = lambda blocks: kernel._packed(*launches.sketches(torch.device("cpu"), blocks), None)
+ranges.sketch = lambda blocks: kernel._packed(
+    *launches.sketches(torch.device("cpu"), locate(list(blocks.values()))), None
+)
 for dtype in (torch.float32, torch.bfloat16):
     whole = torch.randn(40, 37, generator=torch.Generator().manual_seed(0)).to(dtype)
     parts = [ranges.Range(0, (40, 37), a, whole.view(-1)[a:b]) for a, b in ((0, 501), (501, 1480))]

@@ -6,7 +6,6 @@ import contextlib
 import sys
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from ..checksums.dispatch import kernel_for, measure, measure_any
@@ -18,8 +17,6 @@ from ..models.naming import fsdp_parameters
 from ..models.placement import Axis, Placements
 from ..sketches.kernel import sketch
 from .backend import Backend
-
-_traits = attrgetter("requires_grad", "dtype")
 
 
 class TorchBackend(Backend):
@@ -37,7 +34,7 @@ class TorchBackend(Backend):
         return measure(tensors) if plain else measure_any(tensors)
 
     def sketch(self, tensors: dict[int, Any], divisor: Any = None) -> Any:
-        return sketch({position: local(tensor) for position, tensor in tensors.items()}, divisor)
+        return sketch(tensors, divisor)
 
     def quick_norms(self, tensors: list[Any]) -> Any:
         """On a GPU that takes a few launches, so a step without checksums still has its norm."""
@@ -61,7 +58,8 @@ class TorchBackend(Backend):
         return all(type(one) in kinds and local(one) is not None for one in parameters)
 
     def signature(self, parameters: list[Any]) -> Any:
-        return list(map(id, parameters)), list(map(_traits, parameters))
+        learning = [parameter.requires_grad for parameter in parameters]
+        return list(map(id, parameters)), learning, [parameter.dtype for parameter in parameters]
 
     def row(self, model: str, name: str, parameter: Any) -> ParameterRow:
         values, shard = local(parameter), own_shard(parameter)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..log import warn
-from .c_kernel import KINDS, CKernelLoader, agree, measure_table
+from .c_kernel import KINDS, CKernelLoader, agree, measure_table, table_row
 from .definition import BLOCK, MASK, SCALES, Measures, block_keys, norm_of
 
 PIECE = 256 * BLOCK  # values at a time, which bounds the scratch memory
@@ -35,10 +35,9 @@ _KERNEL = _ArrayKernel()
 
 
 def _with_kernel(library: Any, arrays: Sequence[Values]) -> Measures:
-    table: list[int] = []
-    for values, kind in arrays:
-        table += (values.ctypes.data, values.size, KINDS.index(kind))
-    return measure_table(library, table, len(arrays))
+    table = b"".join(table_row(kind, values.shape) for values, kind in arrays)
+    addresses = array("Q", [values.ctypes.data for values, _ in arrays])
+    return measure_table(library, table, addresses, array("q", range(len(arrays))), len(arrays))
 
 
 def _with_numpy(arrays: Sequence[Values]) -> Measures:

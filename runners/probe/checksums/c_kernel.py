@@ -1,4 +1,4 @@
-"""Measures tensors in host memory with the C kernel, all in one call."""
+"""Measures, projects and sketches tensors in host memory with the C kernel, all in one call."""
 
 from __future__ import annotations
 
@@ -10,71 +10,91 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from ..device.tensors import is_freed
+from ..device.plans import Batch, Form, Located, locate
 from ..log import warn
 from ..projections.portable import agrees
+from ..sketches.definition import RECORD, matrix_shape
+from ..sketches.portable import sketch_on
 from ..variables import KERNEL
 from . import library
 from .definition import BLOCK, Measures, zeros
 from .portable import measure_alike
 
 KINDS = ("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int16", "int32", "int64")
-_NOTHING = (0, 0, 0)
+FLOATS = KINDS[:4]
 
 
 class CKernel:
+    """Each method takes the tensors that the kernel can read, and gives their positions."""
+
     def __init__(self, library: Any) -> None:
-        torch = sys.modules["torch"]
         self._library = library
-        self._kinds = {getattr(torch, name): kind for kind, name in enumerate(KINDS)}
-        self._kinds[torch.bool] = KINDS.index("uint8")
-        self._strided = torch.strided
+        self._torch = sys.modules["torch"]
+        self._host = self._torch.device("cpu")
 
-    def measure(self, tensors: Sequence[Any]) -> tuple[Measures, list[int]]:
-        """What the kernel can read, with zeros at the positions that it cannot, and those."""
-        table, left = self._table(tensors)
-        return measure_table(self._library, table, len(tensors)), left
-
-    def project(self, tensors: Sequence[Any], seed: int, sign: int, totals: Any) -> list[int]:
-        """As `projections.portable.project`, into a row each. Returns those that it cannot read."""
-        table, left = self._table(tensors)
-        packed = array("q", table)
-        self._library.tracker_project_1(
-            packed.buffer_info()[0], len(tensors), seed, sign, totals.data_ptr()
+    def measure(self, located: Located) -> tuple[Sequence[int], Measures]:
+        """The measures are those of all positions, with zeros at the others."""
+        batch = located.plan.batch(self._host, _is_measured)
+        table, addresses = batch.derived(_table), located.addresses_of(batch)
+        found = measure_table(
+            self._library, table, addresses, batch.positions, len(located.tensors)
         )
-        return left
+        return batch.positions, found
 
-    def _table(self, tensors: Sequence[Any]) -> tuple[list[int], list[int]]:
-        kind_of, strided = self._kinds.get, self._strided
-        table: list[int] = []
-        left = []
-        # This loop runs for every parameter twice a step: each call in it shows in the step time.
-        for position, tensor in enumerate(tensors):
-            if tensor is None:
-                table += _NOTHING
-            elif (
-                (kind := kind_of(tensor.dtype)) is None
-                or not tensor.is_cpu
-                or tensor.layout is not strided
-                or tensor.is_neg()
-                or (tensor.storage_offset() and is_freed(tensor))
-            ):
-                table += _NOTHING
-                left.append(position)
-            elif tensor.is_contiguous():
-                table += (tensor.data_ptr(), tensor.numel(), kind)
-            else:
-                table += (tensor.data_ptr(), tensor.numel(), ~kind, tensor.dim())
-                table += (*tensor.shape, *tensor.stride())
-        return table, left
+    def project(self, located: Located, seed: int, sign: int, totals: Any) -> Sequence[int]:
+        """As `projections.portable.project`, into the row of each one's position."""
+        batch = located.plan.batch(self._host, _is_float)
+        table, addresses = batch.derived(_table), located.addresses_of(batch)
+        self._library.tracker_project_2(
+            table,
+            *addresses.buffer_info(),
+            batch.positions.buffer_info()[0],
+            *(seed, sign, totals.data_ptr(), totals.shape[1] - 1),
+        )
+        return batch.positions
+
+    def sketch(self, located: Located) -> tuple[Sequence[int], Any]:
+        """A row of a record's values for each position."""
+        batch, torch = located.plan.batch(self._host, _is_float), self._torch
+        table, addresses = batch.derived(_table), located.addresses_of(batch)
+        values = torch.empty(len(addresses), RECORD - 1, dtype=torch.float32, device=self._host)
+        self._library.tracker_sketch_2(table, *addresses.buffer_info(), values.data_ptr())
+        return batch.positions, values
 
 
-def measure_table(library: Any, table: list[int], count: int) -> Measures:
-    """For each of `count` tensors, the table starts with its address, its size and its kind."""
-    packed, found = array("q", table), zeros(count)
-    library.tracker_measure_1(
-        packed.buffer_info()[0], count, found.digests.buffer_info()[0], found.norms.buffer_info()[0]
-    )
+def _kind(form: Form) -> str:
+    return str(form.dtype).removeprefix("torch.").replace("bool", "uint8")
+
+
+def _is_measured(form: Form) -> bool:
+    return _kind(form) in KINDS
+
+
+def _is_float(form: Form) -> bool:
+    return _kind(form) in FLOATS
+
+
+def _table(batch: Batch) -> bytes:
+    def row(form: Form) -> bytes:
+        return table_row(_kind(form), form.shape, () if form.is_contiguous else form.strides)
+
+    return b"".join(batch.each(row))
+
+
+def table_row(kind: str, shape: Sequence[int], strides: Sequence[int] = ()) -> bytes:
+    """A tensor as `next_tensor` of kernel.c reads it. Without strides it is contiguous."""
+    layout = (len(shape), *shape, *strides) if strides else (0,)
+    row = KINDS.index(kind), math.prod(shape), matrix_shape(shape)[1], *layout
+    return array("q", row).tobytes()
+
+
+def measure_table(
+    library: Any, table: bytes, addresses: array[int], positions: array[int], count: int
+) -> Measures:
+    """Of `count` tensors, of which the table has those at these positions."""
+    digests, norms = found = zeros(count)
+    results = positions.buffer_info()[0], digests.buffer_info()[0], norms.buffer_info()[0]
+    library.tracker_measure_2(table, *addresses.buffer_info(), *results)
     return found
 
 
@@ -109,11 +129,21 @@ class CKernelLoader:
     def _checked(self, loaded: Any) -> Any:
         kernel = CKernel(loaded)
         groups = [samples(getattr(sys.modules["torch"], name)) for name in KINDS]
-        measures = all(agree(kernel.measure(group)[0], measure_alike(group)) for group in groups)
-        if measures and all(agrees(kernel.project, group, group) for group in groups[:4]):
+        if all(_agrees_on(kernel, group, name in FLOATS) for name, group in zip(KINDS, groups)):
             return kernel
         warn("the C checksum kernel disagrees with torch, so the slower torch path is used.")
         return None
+
+
+def _agrees_on(kernel: CKernel, group: list[Any], is_float: bool) -> bool:
+    located = locate(group)
+    if not agree(kernel.measure(located)[1], measure_alike(group)):
+        return False
+    if not is_float:
+        return True
+    order, expected = sketch_on(group[0].device, dict(enumerate(group)))
+    is_near = (kernel.sketch(located)[1][order] - expected).abs() <= 1e-5 * expected[:, :1]
+    return bool(is_near.all()) and agrees(kernel.project, group, group)
 
 
 def samples(dtype: Any) -> list[Any]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..device.plans import locate, plain_shards
 from ..device.readback import then
-from ..device.tensors import is_freed, stored
+from ..device.tensors import local, stored
 from ..gpu_kernels.selection import kernels_on
 from .definition import MASK, Measures, zeros
 
@@ -19,14 +19,32 @@ def measure(tensors: Sequence[Any]) -> Any:
 
     A norm is finite exactly when every value is, and 0 only when every value is.
     """
-    on_host = any(tensor is not None and tensor.is_cpu for tensor in tensors)
-    kernel = host_kernel().get() if on_host else None
-    found, left = kernel.measure(tensors) if kernel else (zeros(len(tensors)), range(len(tensors)))
-    return _measure_rest(tensors, left, found) if left else found
+    located = locate(tensors)
+    found: Measures | None = None
+    taken, places, parts = [], [], []
+    for device in located.plan.devices:
+        if device.type == "cuda":
+            positions, part = kernels_on(device).run("checksums", located)
+            if positions:
+                places.append(positions)
+                parts.append(part)
+        elif kernel := host_kernel().get():
+            positions, found = kernel.measure(located)
+            taken.append(positions)
+    if left := located.without(taken + places):
+        from . import portable
+
+        for group in _alike(located.tensors, left):
+            places.append(list(group))
+            parts.append(portable.measure_alike(list(group.values())))
+    found = found or zeros(len(tensors))
+    return then(functools.partial(_merge, found, places), *parts) if parts else found
 
 
 def measure_any(tensors: Sequence[Any]) -> Any:
     """As `measure`, of what this rank holds of any tensors: DTensors and other subclasses too."""
+    if (shards := plain_shards(tensors)) is not None:
+        return measure(shards)
     inner = list(map(stored, tensors))
     firsts = [own[0] if own else None for own in inner]
     owners = [position for position, own in enumerate(inner) for _ in own[1:]]
@@ -58,40 +76,24 @@ def host_kernel() -> Any:
     return CKernelLoader()
 
 
-def _measure_rest(tensors: Sequence[Any], positions: Sequence[int], found: Measures) -> Any:
-    from . import portable
-
-    left = {position: tensor for position in positions if (tensor := tensors[position]) is not None}
-    by_gpu: dict[int, dict[int, Any]] = {}
-    for position, tensor in left.items():
-        if tensor.is_cuda:
-            by_gpu.setdefault(tensor.get_device(), {})[position] = tensor
-    places, parts = [], []
-    for group in by_gpu.values():
-        taken, part = kernels_on(next(iter(group.values())).device).run("checksums", group)
-        if taken:
-            places.append(taken)
-            parts.append(part)
+def _alike(tensors: Sequence[Any], positions: Sequence[int]) -> Iterable[dict[int, Any]]:
+    """Those that have values, by position, in groups that share a device and a dtype."""
     groups: dict[Any, dict[int, Any]] = {}
-    for position in sorted(set(left).difference(*places)):
-        if (tensor := _readable(left[position])) is not None:
+    for position in positions:
+        if (tensor := _readable(tensors[position])) is not None:
             groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
-    places += map(list, groups.values())
-    parts += [portable.measure_alike(list(group.values())) for group in groups.values()]
-    return then(functools.partial(_merge, found, places), *parts)
+    return groups.values()
 
 
 def _readable(tensor: Any) -> Any:
-    if tensor.is_meta or not tensor.numel():
+    if (tensor := local(tensor)) is None or not tensor.numel():
         return None
     if tensor.is_mkldnn:
-        return tensor.detach().to_dense()
-    if tensor.layout is sys.modules["torch"].strided and is_freed(tensor):
-        return None
+        return tensor.to_dense()
     return tensor.int_repr() if tensor.is_quantized else tensor
 
 
-def _merge(found: Measures, places: list[list[int]], *parts: Measures) -> Measures:
+def _merge(found: Measures, places: list[Sequence[int]], *parts: Measures) -> Measures:
     if len(parts) == 1 and len(places[0]) == len(found.digests):
         return parts[0]
     for positions, part in zip(places, parts):

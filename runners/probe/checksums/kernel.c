@@ -1,5 +1,5 @@
 /* Digests and norms of tensors in host memory, in one pass. definition.py defines both.
- * Also their projections, which ../projections/definition.py defines.
+ * Also their projections and sketches, which the definition.py of those two folders define.
  *
  * It uses nothing of Python or torch, so one build serves every interpreter, through ctypes.
  */
@@ -15,6 +15,7 @@
 #define BLOCK 1024
 #define LANES 16
 #define MAX_DIMENSIONS 64
+#define AHEAD 18432 /* bytes, into the second-level cache: far enough to keep memory busy */
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 
@@ -90,11 +91,23 @@ INLINE sums any_block(const char *data, int count, int kind, double scale) {
     return found;
 }
 
-#define PROJECT_BLOCK(word_type, BITS)                                                   \
-    for (int i = 0; i < count; i++) {                                                    \
+#define PROJECT_VALUE(word_type, BITS, i)                                                \
+    do {                                                                                 \
         word_type x = ((const word_type *)data)[i];                                      \
         into[i] += from_bits((BITS) ^ (key * (uint32_t)column_keys[i] & 0x80000000u));   \
-    }
+    } while (0)
+
+#define PROJECT_BLOCK(word_type, BITS)                                                   \
+    do {                                                                                 \
+        int at = 0;                                                                      \
+        for (; at + 32 <= count; at += 32) {                                             \
+            for (size_t line = 0; line < 32 * sizeof(word_type); line += 64)             \
+                __builtin_prefetch(data + at * sizeof(word_type) + line + AHEAD, 0, 2);  \
+            _Pragma("GCC unroll 1") for (size_t i = at; i < (size_t)at + 32; i++)        \
+                PROJECT_VALUE(word_type, BITS, i);                                       \
+        }                                                                                \
+        for (; at < count; at++) PROJECT_VALUE(word_type, BITS, at);                     \
+    } while (0)
 
 INLINE uint32_t half_bits(uint16_t half) {
     float magnitude = half_magnitude(half);
@@ -126,7 +139,6 @@ static sums plain_block(const char *data, int count, int kind, double scale) {
 #if defined(__x86_64__)
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define AVX512 __attribute__((target("avx2,fma,f16c,avx512f")))
-#define AHEAD 18432 /* bytes, into the second-level cache: far enough to keep memory busy */
 
 /* The dtypes that models are trained in, eight values at a time. */
 AVX2 INLINE sums eight_at_once(const char *data, int count, int kind) {
@@ -221,6 +233,11 @@ AVX512 static sums avx512_block(const char *data, int count, int kind, double sc
 AVX2 static void avx2_projection(const char *data, int count, int kind, uint32_t key, double *into) {
     any_projection(data, count, kind, key, into);
 }
+
+AVX512 static void avx512_projection(const char *data, int count, int kind, uint32_t key,
+                                     double *into) {
+    any_projection(data, count, kind, key, into);
+}
 #endif
 
 static block_function *sum_block = plain_block;
@@ -280,96 +297,383 @@ INLINE const char *gather_block(cursor *c, char *into, int count, int bytes) {
     return into;
 }
 
-static sums sum_tensor(const char *data, int64_t count, int kind, const int64_t *layout,
-                       double scale) {
-    const int bytes = BYTES[kind], per_block = bytes == 8 ? BLOCK / 2 : BLOCK;
+/* `columns` is the width of the matrix that a sketch reads it as. */
+typedef struct { const char *data; int kind; int64_t count, columns; const int64_t *layout; } tensor;
+
+/* Per tensor, a table holds a kind, a number of elements, its columns and a layout. That has no
+ * dimensions if the tensor is contiguous. */
+INLINE tensor next_tensor(const int64_t **table, uint64_t address) {
+    const int64_t *row = *table;
+    *table += 4 + 2 * row[3];
+    return (tensor){(const char *)(uintptr_t)address, (int)row[0], row[1], row[2],
+                    row[3] ? row + 3 : NULL};
+}
+
+INLINE void begin(cursor *c, const tensor *t) {
+    c->at = t->data;
+    if (t->layout) start(c, t->layout, BYTES[t->kind]);
+}
+
+/* Its next values in logical order: where they lie, or else gathered. */
+INLINE const char *next_values(cursor *c, const tensor *t, char *gathered, int count) {
+    if (t->layout) return gather_block(c, gathered, count, BYTES[t->kind]);
+    c->at += count * BYTES[t->kind];
+    return c->at - count * BYTES[t->kind];
+}
+
+static sums sum_tensor(const tensor *t, double scale) {
+    const int per_block = BYTES[t->kind] == 8 ? BLOCK / 2 : BLOCK;
     char gathered[4 * BLOCK] __attribute__((aligned(64)));
     sums total = {0, 0};
     cursor c;
-    c.at = data;
-    if (layout) start(&c, layout, bytes);
-    for (int64_t block = 0, done = 0; done < count; block++, done += per_block) {
-        int length = count - done < per_block ? (int)(count - done) : per_block;
-        const char *values = layout ? gather_block(&c, gathered, length, bytes) : data + done * bytes;
-        sums found = sum_block(values, length, kind, scale);
+    begin(&c, t);
+    for (int64_t block = 0, left = t->count; left > 0; block++, left -= per_block) {
+        int length = left < per_block ? (int)left : per_block;
+        sums found = sum_block(next_values(&c, t, gathered, length), length, t->kind, scale);
         total.digest += found.digest * block_key(block);
         total.squares += found.squares;
     }
     return total;
 }
 
-/* `totals` has BLOCK sums, and then the squares. */
-static void project_tensor(const char *data, int64_t count, int kind, const int64_t *layout,
-                           int64_t block, int sign, double *totals) {
-    const int bytes = BYTES[kind];
+/* `totals` has `width` sums, and then the squares. Below BLOCK, the sums are the values. */
+static void project_tensor(const tensor *t, int64_t block, int sign, double *totals, int width) {
+    const int bytes = BYTES[t->kind];
     char gathered[8 * BLOCK] __attribute__((aligned(64)));
-    double turned[2 * BLOCK] = {0}; /* a block goes in at an offset; the halves are added last */
+    double turned[2 * BLOCK]; /* a block goes in at an offset; the halves are added last */
+    memset(turned, 0, 2 * width * sizeof *turned);
     cursor c;
-    c.at = data;
-    if (layout) start(&c, layout, bytes);
-    for (int64_t done = 0; done < count; block++, done += BLOCK) {
-        int length = count - done < BLOCK ? (int)(count - done) : BLOCK;
-        const char *values = layout ? gather_block(&c, gathered, length, bytes) : data + done * bytes;
+    begin(&c, t);
+    for (int64_t left = t->count; left > 0; block++, left -= BLOCK) {
+        int length = left < BLOCK ? (int)left : BLOCK;
+        const char *values = next_values(&c, t, gathered, length);
         /* A digest's block has half as many values of eight bytes. */
         for (int at = 0, most = bytes == 8 ? BLOCK / 2 : BLOCK; sign > 0 && at < length; at += most) {
             int part = length - at < most ? length - at : most;
-            totals[BLOCK] += sum_block(values + at * bytes, part, kind, 1).squares;
+            totals[width] += sum_block(values + at * bytes, part, t->kind, 1).squares;
         }
-        uint64_t key = block_key(block);
-        project_block(values, length, kind, (uint32_t)key, turned + (key >> 32) % BLOCK);
+        uint64_t key = width < BLOCK ? 0 : block_key(block);
+        project_block(values, length, t->kind, (uint32_t)key, turned + (key >> 32) % BLOCK);
     }
-    for (int i = 0; i < BLOCK; i++) totals[i] += sign * (turned[i] + turned[BLOCK + i]);
+    for (int i = 0; i < width; i++) totals[i] += sign * (turned[i] + turned[width + i]);
+}
+
+/* A sketch cuts each row into segments, and a segment into vectors of LANES columns. Two vectors at
+ * the same distance from the segment's middle have conjugate keys, which halves the products. A
+ * segment's sums are then turned to its place, and the lanes to theirs once for many segments. */
+#define SEGMENT 1024
+#define PAIR (2 * LANES)
+#define SEGMENTS 64 /* whose sums are added in float32 */
+#define FREQUENCIES 8
+#define COMPONENTS 18
+#define KEYED 15  /* the first components; the others have no column frequency */
+#define PADDED 24 /* components, to whole vectors */
+#define MODULUS 0x80000000u
+
+typedef struct { double real[PADDED], imaginary[PADDED]; } components;
+typedef float lanes[LANES] __attribute__((aligned(64)));
+typedef struct { lanes real[COMPONENTS], imaginary[COMPONENTS], sum, squares; } lane_sums;
+typedef void segment_function(const char *data, int length, int kind, const char *ahead,
+                              lane_sums *found);
+typedef void sketch_function(const tensor *t, float *record);
+
+static float pair_keys[SEGMENT / PAIR][2][FREQUENCIES];
+static lanes lane_turns[2][COMPONENTS];
+/* A component's frequencies are `by_row + by_width * columns` and `by_column`. */
+static uint32_t by_row[PADDED], by_width[PADDED], by_column[PADDED];
+
+/* Each exp(2 pi i turn / MODULUS): a series for an eighth of the angle, squared three times. */
+INLINE void set_turns(components *restrict into, const uint32_t *restrict turns) {
+    for (int k = 0; k < PADDED; k++) {
+        double x = (int32_t)(turns[k] << 1) * (3.14159265358979323846 / 8 / MODULUS), xx = x * x;
+        double real = 1, imaginary = 1;
+        _Pragma("GCC unroll 6") for (int n = 12; n > 0; n -= 2) {
+            real = 1 - real * (xx * (1.0 / (n * (n - 1))));
+            imaginary = 1 - imaginary * (xx * (1.0 / (n * (n + 1))));
+        }
+        imaginary *= x;
+        _Pragma("GCC unroll 3") for (int n = 0; n < 3; n++) {
+            double squared = real * real - imaginary * imaginary;
+            imaginary *= 2 * real, real = squared;
+        }
+        into->real[k] = real, into->imaginary[k] = imaginary;
+    }
+}
+
+/* What a move by so many rows and columns does to each component. */
+INLINE void set_move(components *into, int64_t rows, int64_t columns, int64_t width) {
+    uint32_t turns[PADDED];
+    for (int k = 0; k < PADDED; k++)
+        turns[k] = by_row[k] * (uint32_t)rows + by_width[k] * (uint32_t)(width * rows) +
+                   by_column[k] * (uint32_t)columns;
+    set_turns(into, turns);
+}
+
+/* Of `found`, it sets the first FREQUENCIES components. A pass takes as many as have registers. */
+#define SEGMENT_SUMS(TARGET, name, vector, at_once, LOAD, MULTIPLY_ADD)                          \
+    TARGET INLINE void name##_of(const char *data, int length, int kind, const char *ahead,      \
+                                 lane_sums *found) {                                             \
+        const char *middle = data + length / 2 * BYTES[kind];                                    \
+        for (int lane = 0; lane < LANES; lane += sizeof(vector) / sizeof(float))                 \
+            _Pragma("GCC unroll 2") for (int first = 0; first < FREQUENCIES; first += at_once) { \
+                vector real[at_once] = {{0}}, imaginary[at_once] = {{0}};                        \
+                vector sum = {0}, squares = {0}, zero = {0};                                     \
+                for (int64_t d = 0; d < length / PAIR; d++) {                                    \
+                    vector high = LOAD(middle + (d * LANES + lane) * BYTES[kind], kind);         \
+                    vector low = LOAD(middle + (lane - LANES - d * LANES) * BYTES[kind], kind);  \
+                    vector even = high + low, odd = high - low;                                  \
+                    for (int line = 0; !first && line < PAIR * BYTES[kind]; line += 64)          \
+                        __builtin_prefetch(ahead + d * PAIR * BYTES[kind] + line, 0, 2);         \
+                    if (!first) sum += even, squares += MULTIPLY_ADD(high, high, low * low);     \
+                    _Pragma("GCC unroll 8") for (int k = 0; k < at_once; k++) {                  \
+                        vector cosine = pair_keys[d][0][first + k] - zero;                       \
+                        vector sine = pair_keys[d][1][first + k] - zero;                         \
+                        real[k] = MULTIPLY_ADD(even, cosine, real[k]);                           \
+                        imaginary[k] = MULTIPLY_ADD(odd, sine, imaginary[k]);                    \
+                    }                                                                            \
+                }                                                                                \
+                _Pragma("GCC unroll 8") for (int k = 0; k < at_once; k++) {                      \
+                    *(vector *)(found->real[first + k] + lane) = real[k];                        \
+                    *(vector *)(found->imaginary[first + k] + lane) = imaginary[k];              \
+                }                                                                                \
+                if (!first) *(vector *)(found->sum + lane) = sum;                                \
+                if (!first) *(vector *)(found->squares + lane) = squares;                        \
+            }                                                                                    \
+    }                                                                                            \
+    TARGET static void name(const char *data, int length, int kind, const char *ahead,           \
+                            lane_sums *found) {                                                  \
+        if (kind == F32) name##_of(data, length, F32, ahead, found);                             \
+        if (kind == BF16) name##_of(data, length, BF16, ahead, found);                           \
+        if (kind == F16) name##_of(data, length, F16, ahead, found);                             \
+    }
+
+INLINE void convert(float *restrict into, const char *restrict data, int count, int kind) {
+    const uint16_t *halves = (const uint16_t *)data;
+    switch (kind) {
+    case F32: memcpy(into, data, count * sizeof *into); break;
+    case BF16: for (int i = 0; i < count; i++) into[i] = from_bits((uint32_t)halves[i] << 16); break;
+    case F16: for (int i = 0; i < count; i++) into[i] = from_bits(half_bits(halves[i])); break;
+    case F64: for (int i = 0; i < count; i++) into[i] = (float)((const double *)data)[i];
+    }
+}
+
+INLINE void turn(components *restrict keys, const components *restrict move) {
+    for (int k = 0; k < PADDED; k++) {
+        double real = keys->real[k], imaginary = keys->imaginary[k];
+        keys->real[k] = real * move->real[k] - imaginary * move->imaginary[k];
+        keys->imaginary[k] = real * move->imaginary[k] + imaginary * move->real[k];
+    }
+}
+
+#define EACH_LANE _Pragma("GCC unroll 1") for (int lane = 0; lane < LANES; lane++)
+
+/* The definition's keyed families take the first 8, 4 and 3 column frequencies. */
+INLINE void add_segment(lane_sums *restrict total, const lane_sums *restrict found,
+                        const components *restrict keys) {
+    float cosines[PADDED], sines[PADDED];
+    for (int k = 0; k < PADDED; k++)
+        cosines[k] = (float)keys->real[k], sines[k] = (float)keys->imaginary[k];
+    _Pragma("GCC unroll 18") for (int k = 0; k < COMPONENTS; k++) {
+        const float cosine = cosines[k], sine = sines[k];
+        const int own = k < FREQUENCIES ? k : k % 4;
+        EACH_LANE {
+            float real = k < KEYED ? found->real[own][lane] : found->sum[lane];
+            float imaginary = found->imaginary[own][lane];
+            total->real[k][lane] += k < KEYED ? real * cosine - imaginary * sine : real * cosine;
+            total->imaginary[k][lane] += k < KEYED ? real * sine + imaginary * cosine : real * sine;
+        }
+    }
+    EACH_LANE total->sum[lane] += found->sum[lane], total->squares[lane] += found->squares[lane];
+}
+
+typedef float four __attribute__((vector_size(16)));
+
+INLINE float sum_of_lanes(const lanes values) {
+    const four *quarters = (const four *)values;
+    four sum = (quarters[0] + quarters[1]) + (quarters[2] + quarters[3]);
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
+}
+
+INLINE void add_lanes(double *restrict record, const lane_sums *restrict total) {
+    record[0] += sum_of_lanes(total->squares), record[1] += sum_of_lanes(total->sum);
+    for (int k = 0; k < COMPONENTS; k++) {
+        const float *cosine = lane_turns[0][k], *sine = lane_turns[1][k];
+        lanes real, imaginary;
+        EACH_LANE {
+            real[lane] = total->real[k][lane] * cosine[lane] - total->imaginary[k][lane] * sine[lane];
+            imaginary[lane] = total->real[k][lane] * sine[lane] + total->imaginary[k][lane] * cosine[lane];
+        }
+        record[2 + 2 * k] += sum_of_lanes(real), record[3 + 2 * k] += sum_of_lanes(imaginary);
+    }
+}
+
+/* `record` gets the norm, the sum and the components. */
+INLINE void any_sketch(const tensor *t, float *record, segment_function *sum_segment) {
+    const int64_t columns = t->count ? t->columns : 1, rows = t->count / columns;
+    const int64_t per_row = (columns + SEGMENT - 1) / SEGMENT;
+    const int length = (int)((columns + per_row * PAIR - 1) / (per_row * PAIR) * PAIR);
+    const int64_t last = (columns - 1) / length * length; /* the column of a row's last segment */
+    components keys, to_next_segment, to_next_row;
+    set_move(&keys, 0, (length - LANES) / 2, columns);
+    set_move(&to_next_segment, 0, length, columns);
+    set_move(&to_next_row, 1, -last, columns);
+    float padded[SEGMENT] __attribute__((aligned(64)));
+    char gathered[8 * SEGMENT] __attribute__((aligned(64)));
+    double sums[2 + 2 * COMPONENTS] = {0};
+    cursor c;
+    begin(&c, t);
+    for (int64_t row = 0, column = 0; row < rows;) {
+        lane_sums found, total;
+        memset(&total, 0, sizeof total);
+        for (int added = 0; added < SEGMENTS && row < rows; added++) {
+            const int ends_row = column == last, count = ends_row ? (int)(columns - last) : length;
+            const char *values = next_values(&c, t, gathered, count), *ahead = values + AHEAD;
+            if (count == length && t->kind != F64) {
+                sum_segment(values, length, t->kind, ahead, &found);
+            } else {
+                for (int at = count / PAIR * PAIR; at < length; at += PAIR)
+                    memset(padded + at, 0, PAIR * sizeof *padded);
+                convert(padded, values, count, t->kind);
+                sum_segment((const char *)padded, length, F32, ahead, &found);
+            }
+            add_segment(&total, &found, &keys);
+            turn(&keys, ends_row ? &to_next_row : &to_next_segment);
+            row += ends_row, column = ends_row ? 0 : column + length;
+        }
+        add_lanes(sums, &total);
+    }
+    sums[0] = sqrt(sums[0]);
+    for (int i = 0; i < 2 + 2 * COMPONENTS; i++) record[i] = (float)sums[i];
+}
+
+INLINE four load_four(const char *data, int kind) {
+    four values;
+    convert((float *)&values, data, 4, kind);
+    return values;
+}
+
+#define UNFUSED(x, y, z) ((x) * (y) + (z))
+SEGMENT_SUMS(, plain_segment, four, 4, load_four, UNFUSED)
+static void plain_sketch(const tensor *t, float *record) { any_sketch(t, record, plain_segment); }
+
+#if defined(__x86_64__)
+AVX2 INLINE __m256 load_eight(const char *data, int kind) {
+    if (kind == F32) return _mm256_loadu_ps((const float *)data);
+    __m128i packed = _mm_loadu_si128((const __m128i *)data);
+    if (kind == F16) return _mm256_cvtph_ps(packed);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(packed), 16));
+}
+
+SEGMENT_SUMS(AVX2, avx2_segment, __m256, 4, load_eight, _mm256_fmadd_ps)
+AVX2 static void avx2_sketch(const tensor *t, float *record) {
+    any_sketch(t, record, avx2_segment);
+}
+
+AVX512 INLINE __m512 load_sixteen(const char *data, int kind) {
+    if (kind == F32) return _mm512_loadu_ps(data);
+    __m256i packed = _mm256_loadu_si256((const __m256i *)data);
+    if (kind == F16) return _mm512_cvtph_ps(packed);
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(packed), 16));
+}
+
+SEGMENT_SUMS(AVX512, avx512_segment, __m512, 8, load_sixteen, _mm512_fmadd_ps)
+AVX512 static void avx512_sketch(const tensor *t, float *record) {
+    any_sketch(t, record, avx512_segment);
+}
+#endif
+
+static sketch_function *sketch_tensor = plain_sketch;
+
+/* Short rows would leave most lanes empty. The flat family is that of the values as one row. The
+ * others are those of the transposed matrix, in which neighbours and the last two families swap. */
+static void sketch_narrow(const tensor *t, float *record) {
+    const int64_t rows = t->count / t->columns, layout[] = {2, t->columns, rows, 1, t->columns};
+    float other[2 + 2 * COMPONENTS];
+    sketch_tensor(&(tensor){t->data, t->kind, t->count, t->count, NULL}, record);
+    sketch_tensor(&(tensor){t->data, t->kind, t->count, rows, layout}, other);
+    for (int k = 0; k < COMPONENTS; k++) {
+        int from = k < 8 ? k ^ 1 : k < KEYED ? k + 3 : k - 3;
+        if (k < 8 || k >= 12) memcpy(record + 2 + 2 * k, other + 2 + 2 * from, 2 * sizeof *other);
+    }
+}
+
+/* `rates` has `by_row`, `by_width` and `by_column` for each component in turn. */
+static void prepare_sketches(const int64_t *rates) {
+    components keys;
+    for (int k = 0; k < COMPONENTS; k++, rates += 3) {
+        by_row[k] = (uint32_t)rates[0], by_width[k] = (uint32_t)rates[1];
+        by_column[k] = (uint32_t)rates[2];
+    }
+    for (int d = 0; d < SEGMENT / PAIR; d++) {
+        set_move(&keys, 0, d * LANES + LANES / 2, 0);
+        for (int k = 0; k < FREQUENCIES; k++)
+            pair_keys[d][0][k] = (float)keys.real[k], pair_keys[d][1][k] = (float)keys.imaginary[k];
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        set_move(&keys, 0, lane, 0);
+        for (int k = 0; k < COMPONENTS; k++) {
+            lane_turns[0][k][lane] = (float)keys.real[k];
+            lane_turns[1][k][lane] = (float)keys.imaginary[k];
+        }
+    }
 }
 
 /* Call once before measuring. `widest` allows no extension (0), AVX2 (1) or AVX-512 (2). */
-EXPORT void tracker_prepare_1(int widest) {
+EXPORT void tracker_prepare_2(int widest, const int64_t *rates) {
     for (int column = 0; column < BLOCK; column++) {
         column_keys[column] = (int32_t)(block_key(column - BLOCK) >> 32) | 1;
         lane_keys[column % 2][column / 2] = column_keys[column];
     }
-    sum_block = plain_block, project_block = plain_projection;
+    prepare_sketches(rates);
+    sum_block = plain_block, project_block = plain_projection, sketch_tensor = plain_sketch;
     (void)widest;
 #if defined(__x86_64__)
     /* Every processor with these two has F16C, which older compilers cannot ask about. */
     if (widest > 0 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        sum_block = widest > 1 && __builtin_cpu_supports("avx512f") ? avx512_block : avx2_block;
-        project_block = avx2_projection;
+        sum_block = avx2_block, project_block = avx2_projection, sketch_tensor = avx2_sketch;
+        if (widest > 1 && __builtin_cpu_supports("avx512f"))
+            sum_block = avx512_block, project_block = avx512_projection, sketch_tensor = avx512_sketch;
     }
 #endif
 }
 
-typedef struct { const char *data; int64_t count; int kind; const int64_t *layout; } tensor;
+/* Each of these takes a table, the tensors' addresses, and their number. Where it also takes
+ * positions, those say where in the results each tensor's belong. */
 
-/* Per tensor, a table holds an address, a number of elements and a kind. A negative kind is the
- * complement of the real one, and a layout follows it. */
-INLINE tensor next_tensor(const int64_t **table) {
-    const int64_t *row = *table;
-    tensor t = {(const char *)(intptr_t)row[0], row[0] ? row[1] : 0,
-                (int)(row[2] < 0 ? ~row[2] : row[2]), row[2] < 0 ? row + 3 : NULL};
-    *table += t.layout ? 4 + 2 * t.layout[0] : 3;
-    return t;
-}
+#define NEXT 8 /* tensors: small ones lie apart, and each would otherwise wait for memory */
 
-EXPORT void tracker_project_1(const int64_t *table, int64_t tensors, int64_t seed,
-                              int64_t sign, double *totals) {
-    for (int64_t t = 0; t < tensors; t++, totals += BLOCK + 1) {
-        tensor own = next_tensor(&table);
-        project_tensor(own.data, own.count, own.kind, own.layout, seed << 32, (int)sign, totals);
+EXPORT void tracker_measure_2(const int64_t *table, const uint64_t *addresses, int64_t tensors,
+                              const int64_t *positions, uint64_t *digests, double *norms) {
+    for (int64_t t = 0; t < tensors; t++) {
+        if (t + NEXT < tensors) __builtin_prefetch((const char *)(uintptr_t)addresses[t + NEXT]);
+        tensor own = next_tensor(&table, addresses[t]);
+        double scale = 1;
+        sums found = sum_tensor(&own, scale);
+        if (own.kind == F64 && (found.squares > DBL_MAX || found.squares < 1e-280)) {
+            scale = found.squares > 1 ? 0x1p-600 : 0x1p600;
+            found = sum_tensor(&own, scale);
+        }
+        double root = sqrt(found.squares), norm = root / scale;
+        digests[positions[t]] = found.digest;
+        norms[positions[t]] = root <= DBL_MAX && norm > DBL_MAX ? DBL_MAX : norm;
     }
 }
 
-EXPORT void tracker_measure_1(const int64_t *table, int64_t tensors, uint64_t *digests,
-                              double *norms) {
+EXPORT void tracker_project_2(const int64_t *table, const uint64_t *addresses, int64_t tensors,
+                              const int64_t *positions, int64_t seed, int64_t sign, double *totals,
+                              int64_t width) {
     for (int64_t t = 0; t < tensors; t++) {
-        tensor own = next_tensor(&table);
-        double scale = 1;
-        sums found = sum_tensor(own.data, own.count, own.kind, own.layout, scale);
-        if (own.kind == F64 && (found.squares > DBL_MAX || found.squares < 1e-280)) {
-            scale = found.squares > 1 ? 0x1p-600 : 0x1p600;
-            found = sum_tensor(own.data, own.count, own.kind, own.layout, scale);
-        }
-        double root = sqrt(found.squares), norm = root / scale;
-        digests[t] = found.digest;
-        norms[t] = root <= DBL_MAX && norm > DBL_MAX ? DBL_MAX : norm;
+        tensor own = next_tensor(&table, addresses[t]);
+        if (width == BLOCK || own.count <= width)
+            project_tensor(&own, seed << 32, (int)sign, totals + positions[t] * (width + 1), (int)width);
+    }
+}
+
+EXPORT void tracker_sketch_2(const int64_t *table, const uint64_t *addresses, int64_t tensors,
+                             float *records) {
+    for (int64_t t = 0; t < tensors; t++, records += 2 + 2 * COMPONENTS) {
+        tensor own = next_tensor(&table, addresses[t]);
+        int is_narrow = own.count && own.columns < 2 * PAIR && own.count > 64 * own.columns;
+        (is_narrow && !own.layout ? sketch_narrow : sketch_tensor)(&own, records);
     }
 }

@@ -8,7 +8,9 @@ import functools
 import os
 import sys
 import zlib
+from array import array
 
+from ..sketches.definition import rates_of_components
 from . import cache
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
@@ -33,12 +35,17 @@ def open_library(path: str, widest: int = 2) -> ctypes.CDLL:
     """`widest` allows no vector extension (0), AVX2 (1) or AVX-512 (2), where there is one."""
     # The number in each name changes with the arguments, so that a stale build is never called.
     library = ctypes.CDLL(path)
-    pointer = ctypes.c_void_p
-    library.tracker_measure_1.argtypes = (pointer, ctypes.c_int64, pointer, pointer)
-    library.tracker_project_1.argtypes = (pointer, *[ctypes.c_int64] * 3, pointer)
-    library.tracker_project_1.restype = None
-    library.tracker_measure_1.restype = library.tracker_prepare_1.restype = None
-    library.tracker_prepare_1(widest)
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    tensors = pointer, pointer, number
+    for function, arguments in (
+        (library.tracker_prepare_2, (ctypes.c_int, pointer)),
+        (library.tracker_measure_2, (*tensors, pointer, pointer, pointer)),
+        (library.tracker_project_2, (*tensors, pointer, number, number, pointer, number)),
+        (library.tracker_sketch_2, (*tensors, pointer)),
+    ):
+        function.argtypes, function.restype = arguments, None
+    rates = array("q", [rate for component in rates_of_components() for rate in component])
+    library.tracker_prepare_2(widest, rates.buffer_info()[0])
     return library
 
 

@@ -7,16 +7,16 @@ import ctypes
 import functools
 import math
 from array import array
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 import torch
 
 from ..checksums.definition import Measures, column_keys, value_dtype
 from ..device.cuda import immortal, stream_of, upload
+from ..device.plans import Batch, Form, Located
 from ..device.readback import fetch
-from ..device.tensors import is_freed
-from ..sketches.definition import FREQUENCIES, MODULUS, frequencies, matrix_shape
+from ..sketches.definition import FREQUENCIES, MODULUS, matrix_shape, rates_of_components
 from . import kernels
 
 _WIDE = ("float32", "bfloat16", "float16", "int16", "int32", "int64")  # as `kernels` numbers them
@@ -29,7 +29,8 @@ _SPAN, _HEIGHT, _WIDTH = kernels.SPAN.value, kernels.HEIGHT.value, kernels.WIDTH
 _VALUES, _LANES = kernels.VALUES.value, kernels.LANES.value
 _CONTIGUOUS = (0, 0, 0, 0, 0)
 
-Row = tuple[int, int, int, tuple[int, ...], int]  # address, elements, kind, axes, columns
+
+Row = tuple[int, int, tuple[int, ...], int]  # elements, kind, axes, columns
 
 
 class Table(NamedTuple):
@@ -37,17 +38,13 @@ class Table(NamedTuple):
     programs: int
 
 
-def checksums(device: Any, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
+def checksums(device: Any, located: Located) -> tuple[Sequence[int], Any]:
     """The positions of the tensors that the kernel can read, and a `Late` of their `Measures`."""
-    rows = {
-        position: row
-        for position, tensor in tensors.items()
-        if (row := _row(tensor, 0)) is not None and row[1]
-    }
-    if not rows:
+    batch = located.plan.batch(device, _is_summed)
+    if not batch.positions:
         return [], None
-    stream, count = stream_of(device), len(rows)
-    table = _table(device, stream, tuple(rows.values()), _spans)
+    stream, count = stream_of(device), len(batch.positions)
+    table = batch.derived(_checksum_rows).at(device, stream, located.addresses_of(batch))
     sums = torch.empty(2 * table.programs, dtype=torch.int64, device=device)
     totals = sums if table.programs == count else sums.new_empty(2 * count)
     keys, byte_values = _checksum_constants(device, stream)
@@ -55,21 +52,16 @@ def checksums(device: Any, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
         _launch(kernels.checksum_spans, table.programs, 1, table, count, keys, byte_values, sums)
         if totals is not sums:
             _launch(kernels.add_checksums, count, 8, table, count, sums, totals)
-    return list(rows), fetch(_measures, totals)
+    return batch.positions, fetch(_measures, totals)
 
 
-def sketches(device: Any, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
+def sketches(device: Any, located: Located) -> tuple[Sequence[int], Any]:
     """The positions that the kernel can read, and on the device a record's values for each."""
-    rows = {}
-    for position, tensor in tensors.items():
-        if tensor.dtype in FLOATS:
-            height, width = matrix_shape(tensor.shape)
-            if (row := _row(tensor, 0 if height == 1 else width)) is not None:
-                rows[position] = row
-    if not rows:
+    batch = located.plan.batch(device, _is_float)
+    if not batch.positions:
         return [], None
-    stream, count = stream_of(device), len(rows)
-    table = _table(device, stream, tuple(rows.values()), _tiles)
+    stream, count = stream_of(device), len(batch.positions)
+    table = batch.derived(_sketch_rows).at(device, stream, located.addresses_of(batch))
     sums = torch.empty(max(1, table.programs), _VALUES, dtype=torch.float32, device=device)
     records = sums.new_empty(count, _VALUES)
     with _current(device):
@@ -77,24 +69,20 @@ def sketches(device: Any, tensors: Mapping[int, Any]) -> tuple[list[int], Any]:
             constants = _sketch_constants(device, stream)
             _launch(kernels.sketch_tiles, table.programs, 8, table, count, *constants, sums)
         _launch(kernels.add_sketches, count, 4, table, sums, records)
-    return list(rows), records
+    return batch.positions, records
 
 
 def projections(
-    device: Any, tensors: Mapping[int, Any], seed: int, sign: int, totals: Any
-) -> tuple[list[int], None]:
+    device: Any, located: Located, seed: int, sign: int, totals: Any
+) -> tuple[Sequence[int], None]:
     """The positions that the kernel can read. It adds to those rows of `totals`."""
-    rows = {
-        position: row
-        for position, tensor in tensors.items()
-        if tensor.dtype in FLOATS and (row := _row(tensor, position)) is not None
-    }
-    stream = stream_of(device)
-    if rows and (table := _table(device, stream, tuple(rows.values()), _projected)).programs:
-        arguments = len(rows), _checksum_constants(device, stream)[0], seed, sign, totals
+    batch, stream = located.plan.batch(device, _is_float), stream_of(device)
+    if (rows := batch.derived(_projection_rows)).programs:
+        table = rows.at(device, stream, located.addresses_of(batch))
+        arguments = len(batch.positions), _checksum_constants(device, stream)[0], seed, sign, totals
         with _current(device):
             _launch(kernels.project_spans, table.programs, 4, table, *arguments)
-    return list(rows), None
+    return batch.positions, None
 
 
 def _launch(kernel: Any, programs: int, warps: int, table: Table, *arguments: Any) -> None:
@@ -102,19 +90,39 @@ def _launch(kernel: Any, programs: int, warps: int, table: Table, *arguments: An
     kernel[(programs,)](table.on_device, *arguments, num_warps=warps, enable_fp_fusion=True)
 
 
-def _row(tensor: Any, columns: int) -> Row | None:
-    # This runs for every parameter twice a step: each call in it shows in the step time.
-    kind = _KINDS.get(tensor.dtype)
-    if kind is None or tensor.layout is not torch.strided or tensor.is_neg():
-        return None
-    address, count = tensor.data_ptr(), tensor.numel()
-    if count and (not address or (tensor.storage_offset() and is_freed(tensor))):
-        return None
-    axes = _CONTIGUOUS if tensor.is_contiguous() else _three_axes(tensor.shape, tensor.stride())
-    return None if axes is None else (address, count, kind, axes, columns)
+def _is_summed(form: Form) -> bool:
+    return form.dtype in _KINDS and form.numel > 0 and _axes(form) is not None
 
 
-@functools.lru_cache(maxsize=4096)
+def _is_float(form: Form) -> bool:
+    return form.dtype in FLOATS and _axes(form) is not None
+
+
+def _axes(form: Form) -> tuple[int, ...] | None:
+    return _CONTIGUOUS if form.is_contiguous else _three_axes(form.shape, form.strides)
+
+
+def _row(form: Form, columns: int = 0) -> Row:
+    return form.numel, _KINDS[form.dtype], _axes(form) or (), columns
+
+
+def _checksum_rows(batch: Batch) -> _Rows:
+    return _Rows(batch.each(_row), _spans)
+
+
+def _sketch_rows(batch: Batch) -> _Rows:
+    def row(form: Form) -> Row:
+        height, width = matrix_shape(form.shape)
+        return _row(form, 0 if height == 1 else width)
+
+    return _Rows(batch.each(row), _tiles)
+
+
+def _projection_rows(batch: Batch) -> _Rows:
+    rows = [(*row[:3], position) for row, position in zip(batch.each(_row), batch.positions)]
+    return _Rows(rows, _projected)
+
+
 def _three_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
     """Enough for channels-last, transposed and sliced tensors, once neighbours are merged."""
     axes: list[tuple[int, int]] = []
@@ -142,17 +150,27 @@ def _tiles(count: int, kind: int, columns: int) -> int:
     return -(-count // (columns * _HEIGHT)) * -(-columns // _WIDTH)
 
 
+class _Rows:
+    """A kernel's table, but for the addresses."""
+
+    def __init__(self, rows: Sequence[Row], programs_for: Callable[[int, int, int], int]) -> None:
+        numbers, self.programs = array("q"), 0
+        for count, kind, axes, columns in rows:
+            numbers.extend((self.programs, 0, count, kind, *axes, columns))
+            self.programs += programs_for(count, kind, columns)
+        numbers.append(self.programs)
+        self._numbers = numbers.tobytes()
+
+    def at(self, device: Any, stream: int, addresses: array[int]) -> Table:
+        return Table(_uploaded(device, stream, self._numbers, addresses.tobytes()), self.programs)
+
+
 @functools.lru_cache(maxsize=32)
-def _table(
-    device: Any, stream: int, rows: tuple[Row, ...], programs_for: Callable[[int, int, int], int]
-) -> Table:
+def _uploaded(device: Any, stream: int, rows: bytes, addresses: bytes) -> Any:
     """Most steps find their tensors where the last one did, and upload nothing."""
-    numbers, programs = array("q"), 0
-    for address, count, kind, axes, columns in rows:
-        numbers.extend((programs, address, count, kind, *axes, columns))
-        programs += programs_for(count, kind, columns)
-    numbers.append(programs)
-    return Table(upload(numbers, device), programs)
+    numbers = array("q", rows)
+    numbers[kernels.ADDRESS.value :: kernels.FIELDS.value] = array("q", addresses)
+    return upload(numbers, device)
 
 
 def _measures(totals: Any) -> Measures:
@@ -177,10 +195,7 @@ def _sketch_constants(device: Any, stream: int) -> tuple[Any, Any]:
     for column in range(_WIDTH):
         angles = [2 * math.pi * (column * one % MODULUS) / MODULUS for one in FREQUENCIES]
         keys.extend([*map(math.cos, angles), *map(math.sin, angles)])
-    lanes = [
-        (by_row, wider - by_row, by_column, (*FREQUENCIES, 0).index(by_column))
-        for (by_row, by_column), (wider, _) in zip(frequencies(0), frequencies(1))
-    ]
+    lanes = [(*rates, (*FREQUENCIES, 0).index(rates[-1])) for rates in rates_of_components()]
     lanes += [(0, 0, 0, len(FREQUENCIES))] * (_LANES - len(lanes))  # the plain sum
     numbers = array("q", [number for line in zip(*lanes) for number in line])
     return immortal((upload(keys, device), upload(numbers, device)))

@@ -13,11 +13,12 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import variables
 from ..checksums import cache
+from ..device.plans import Located
 from ..hooks.guard import is_from_signal_handler
 from ..log import warn
 
@@ -79,14 +80,14 @@ class DeviceKernels:
     def _give_up(self, why: str) -> None:
         self._self_test, self.missing = None, why
 
-    def run(self, function: str, tensors: Mapping[int, Any], *more: Any) -> tuple[list[int], Any]:
+    def run(self, function: str, located: Located, *more: Any) -> tuple[Sequence[int], Any]:
         """The positions that a function of `launches` has taken, and its result for them."""
         if self.missing is None:
             try:
                 from . import launches
 
                 launch = getattr(launches, function)
-                found: tuple[list[int], Any] = launch(self._device, tensors, *more)
+                found: tuple[Sequence[int], Any] = launch(self._device, located, *more)
                 return found
             except Exception as error:  # Triton's errors share no base class
                 if is_from_signal_handler(error):

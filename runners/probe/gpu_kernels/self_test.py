@@ -8,6 +8,7 @@ import signal
 import sys
 from array import array
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from ..checksums import portable
 from ..checksums.c_kernel import agree
 from ..checksums.definition import BLOCK
+from ..device.plans import locate
 from ..device.readback import resolve
 from ..projections.portable import agrees
 from ..sketches.definition import RECORD
@@ -57,21 +59,18 @@ def disagreement(device: Any, large: bool = True) -> str | None:
     """What the kernels get wrong on a device, if anything."""
     from . import launches
 
-    def project(tensors: Any, *arguments: Any) -> None:
-        launches.projections(device, dict(enumerate(tensors)), *arguments)
-
     host = torch.device("cpu")
     for dtype in launches.DTYPES:
         on_host, tensors = list(cases(dtype, host, large)), list(cases(dtype, device, large))
         if dtype in launches.FLOATS:
-            taken, records = launches.sketches(device, dict(enumerate(tensors)))
+            taken, records = launches.sketches(device, locate(tensors))
             if len(taken) < len(tensors) or not all(map(_is_sketch_of, on_host, records.cpu())):
                 return f"its sketches of {dtype} are wrong"
-            if not agrees(project, tensors, on_host):
+            if not agrees(partial(launches.projections, device), tensors, on_host):
                 return f"its projections of {dtype} are wrong"
             on_host += extremes(dtype, host)
             tensors += extremes(dtype, device)
-        _, found = launches.checksums(device, dict(enumerate(tensors)))
+        _, found = launches.checksums(device, locate(tensors))
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         if not agree(resolve(found), portable.measure_alike(on_host), NORM_TOLERANCE):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from ..checksums.definition import BLOCK
 from ..checksums.dispatch import host_kernel
+from ..device.plans import Located, locate
 from ..device.readback import fetch, then
 from ..gpu_kernels.selection import kernels_on
-from .definition import DTYPES, RESOLUTION
+from .definition import DTYPES, NARROW, RESOLUTION
+
+Home = tuple[Any, int]  # the device of a tensor's sums, and how many they are
 
 
 def is_projected(tensor: Any) -> bool:
@@ -25,65 +28,74 @@ def _kinds() -> set[tuple[Any, Any]]:
     return {(torch.strided, getattr(torch, dtype)) for dtype in DTYPES}
 
 
+class _Layout(NamedTuple):
+    forms: list[Any]
+    places: dict[Home, list[int]]
+
+
+def _layout(tensors: Sequence[Any]) -> _Layout:
+    host, layout = sys.modules["torch"].device("cpu"), _Layout([], {})
+    for place, tensor in enumerate(tensors):
+        if not is_projected(tensor):
+            continue
+        layout.forms.append((place, tensor.shape, tensor.dtype, tensor.device))
+        if tensor.is_cuda:
+            home = tensor.device, BLOCK
+        else:  # other accelerators may lack float64, so their values come to the host
+            home = host, next((width for width in NARROW if tensor.numel() <= width), BLOCK)
+        layout.places.setdefault(home, []).append(place)
+    return layout
+
+
 class Change:
-    """Of plain tensors that `is_projected`. It keeps 8 KiB for each, and none of them."""
+    """Of those plain tensors that `is_projected`. It keeps up to 8 KiB for each, and no tensor."""
 
     def __init__(self, tensors: Sequence[Any], seed: int) -> None:
         """Another `seed` gives unrelated errors."""
-        torch = sys.modules["torch"]
-        self._seed, self._forms = seed % 2**31, _forms(tensors)
-        self._places: dict[Any, list[int]] = {}
-        host = torch.device("cpu")
-        for place, tensor in enumerate(tensors):
-            # Other accelerators may lack float64, so their values come to the host.
-            device = tensor.device if tensor.is_cuda else host
-            self._places.setdefault(device, []).append(place)
+        torch, located = sys.modules["torch"], locate(tensors)
+        self._seed, self._layout = seed % 2**31, located.derived(_layout)
         self._totals = {
-            device: torch.zeros(len(places), BLOCK + 1, dtype=torch.float64, device=device)
-            for device, places in self._places.items()
+            (device, width): torch.zeros(len(places), width + 1, dtype=torch.float64, device=device)
+            for (device, width), places in self._layout.places.items()
         }
-        self._add(tensors, 1)
+        self._add(located, 1)
 
     def norms(self, tensors: Sequence[Any]) -> Any:
         """By place, the estimated norm of its change and its norm before; or a `Late` of those.
 
         Empty if these are not the same tensors in shape, dtype and device. Ask once.
         """
-        if _forms(tensors) != self._forms:
+        located = locate(tensors)
+        if located.derived(_layout) != self._layout:
             return {}
-        self._add(tensors, -1)
-        norm = sys.modules["torch"].linalg.vector_norm
+        self._add(located, -1)
+        norm, places = sys.modules["torch"].linalg.vector_norm, self._layout.places
         parts = (
-            fetch(partial(_norms, self._places[device]), norm(own[:, :BLOCK], dim=1), own[:, BLOCK])
-            for device, own in self._totals.items()
+            fetch(partial(_norms, places[home]), norm(own[:, :-1], dim=1), own[:, -1])
+            for home, own in self._totals.items()
         )
-        return then(lambda *found: {at: pair for part in found for at, pair in part}, *parts)
+        return then(lambda *found: dict(chain(*found)), *parts)
 
-    def _add(self, tensors: Sequence[Any], sign: int) -> None:
+    def _add(self, located: Located, sign: int) -> None:
         from . import portable
 
-        for device, totals in self._totals.items():
-            own = {row: tensors[place] for row, place in enumerate(self._places[device])}
-            for row in own.keys() - _with_kernel(device, own, self._seed, sign, totals):
-                portable.project(own[row], self._seed, sign, totals[row])
+        for home, totals in self._totals.items():
+            own, places = located, self._layout.places[home]
+            if len(places) < len(located.tensors):
+                own = locate([located.tensors[place] for place in places])
+            for row in own.without([_with_kernel(home[0], own, self._seed, sign, totals)]):
+                portable.project(own.tensors[row], self._seed, sign, totals[row])
 
 
-def _with_kernel(device: Any, tensors: Mapping[int, Any], *arguments: Any) -> set[int]:
+def _with_kernel(device: Any, located: Located, *arguments: Any) -> Sequence[int]:
     """The rows that a kernel has taken."""
     if device.type == "cuda":
-        return set(kernels_on(device).run("projections", tensors, *arguments)[0])
-    if (kernel := host_kernel().get()) is None:
-        return set()
-    return tensors.keys() - kernel.project(list(tensors.values()), *arguments)
-
-
-def _forms(tensors: Sequence[Any]) -> list[Any]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        return kernels_on(device).run("projections", located, *arguments)[0]
+    kernel = host_kernel().get()
+    return kernel.project(located, *arguments) if kernel else ()
 
 
 def _norms(places: list[int], changes: Any, squares: Any) -> list[tuple[int, tuple[float, float]]]:
-    norms = (math.sqrt(abs(square)) for square in squares.tolist())
-    return [
-        (place, (0.0 if change < RESOLUTION * norm else change, norm))
-        for place, change, norm in zip(places, changes.tolist(), norms)
-    ]
+    norms = squares.abs().sqrt()
+    changes = changes.masked_fill(changes < RESOLUTION * norms, 0.0)
+    return list(zip(places, zip(changes.tolist(), norms.tolist())))

@@ -11,9 +11,12 @@ a change `d` is the difference of two projections. Two values share a sum with a
 variance of at most `2 |d|^4 / BLOCK`, whether `d` is dense, sparse or of low rank. The norm itself
 then has a standard deviation of at most 2.2%, and is exact for a tensor of one block.
 
+On the host, the sums of a tensor that fits into one of the `NARROW` widths are its values.
+
 Sums are float64, in which a change of one bit of a float32 weight survives the subtraction.
 """
 
 ERROR = 0.09  # four standard deviations
 RESOLUTION = 1e-12  # of the tensor's norm: a smaller change is the rounding of the sums
+NARROW = (32, 256)
 DTYPES = ("float32", "bfloat16", "float16", "float64")

@@ -52,3 +52,9 @@ def frequencies(columns: int) -> list[tuple[int, int]]:
         *((0, f) for f in FREQUENCIES[:3]),
         *((f, 0) for f in FREQUENCIES[:3]),
     ]
+
+
+def rates_of_components() -> list[tuple[int, int, int]]:
+    """For any width: a row frequency, what each column of width adds to it, and a column's."""
+    pairs = zip(frequencies(0), frequencies(1))
+    return [(by_row, wider - by_row, by_column) for (by_row, by_column), (wider, _) in pairs]

@@ -13,6 +13,7 @@ from tracker.runners.probe.checksums import c_kernel, library, portable
 from tracker.runners.probe.checksums.c_kernel import CKernel
 from tracker.runners.probe.checksums.definition import BLOCK, column_keys
 from tracker.runners.probe.checksums.dispatch import measure
+from tracker.runners.probe.device.plans import locate
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -44,7 +45,8 @@ def path(request):
     kernel = CKernel(library.open_library(request.getfixturevalue("built"), widest))
 
     def by_kernel(tensor):
-        found, left = kernel.measure([tensor])
+        taken, found = kernel.measure(locate([tensor]))
+        left = not taken
         assert not left or tensor.dtype in RARE
         return by_torch(tensor) if left else (found.digests[0], found.norms[0])
 
@@ -240,7 +242,7 @@ def test_the_kernel_is_built_in_the_background_and_then_used(no_build_yet, monke
     while host.get() is None:
         assert time.monotonic() < deadline
         time.sleep(0.1)
-    assert host.get().measure([torch.ones(4)])[0].norms[0] == 2
+    assert host.get().measure(locate([torch.ones(4)]))[1].norms[0] == 2
 
 
 def test_without_a_compiler_there_is_no_kernel_and_no_complaint(no_build_yet, monkeypatch, capfd):
