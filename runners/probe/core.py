@@ -297,7 +297,9 @@ class Probe:
         Compiled code skips them, and so does the capture of a CUDA graph.
         `before` gets the call's arguments; `after` gets the result and then the arguments.
         """
-        enter, leave = (one and self._guarded(owner, one, capturing) for one in (before, after))
+        enter, leave = (
+            one and self._guarded(owner, one, unless=capturing) for one in (before, after)
+        )
         wrapper = surrounded(getattr(holder, attribute), enter, leave, None, compiling_check())
         self.never_compile(wrapper)
         setattr(holder, attribute, wrapper)
@@ -336,17 +338,16 @@ class Probe:
 
     def listener(self, owner: Instrument, action: Hook) -> Hook:
         """`action`, guarded, for a hook that compiled code may skip and must not break on."""
-        compiling, guarded = compiling_check(), self._guarded(owner, action)
+        return self._guarded(owner, action, compiling=compiling_check())
 
-        def listen(*args: Any) -> None:
-            if not compiling():
-                guarded(*args)
-
-        self.never_compile(listen)
-        return listen
-
-    def _guarded(self, owner: Instrument, action: Hook, unless: Callable[[], bool] = bool) -> Hook:
-        """For a caller that knows that dynamo is not tracing it.
+    def _guarded(
+        self,
+        owner: Instrument,
+        action: Hook,
+        compiling: Callable[[], bool] | None = None,
+        unless: Callable[[], bool] | None = None,
+    ) -> Hook:
+        """Without `compiling`, its caller must know that dynamo is not tracing.
 
         Dynamo may still be waiting for frames, as after a graph break. This turns it off as
         `dynamo.disable` does, without that function's layers.
@@ -355,12 +356,14 @@ class Probe:
         timed = guard.timed(name, action)
 
         def guarded(*args: Any, **kwargs: Any) -> None:
+            if compiling is not None and compiling():
+                return
             if name in guard.off or action in asleep:
                 return
             switch = self._set_eval_frame
             compiler = switch(None) if switch else None
             try:
-                if not unless():
+                if unless is None or not unless():
                     timed(*args, **kwargs)
             except Exception as error:
                 if not guard.absorbs(name, error):

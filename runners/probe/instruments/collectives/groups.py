@@ -29,23 +29,12 @@ class Group:
     # What gloo has counted beside collectives: ranks make different numbers of sends and receives.
     extra_count: int = 0
 
-    @property
-    def gloo(self) -> bool:
-        return self.backend == "gloo"
-
-    @property
-    def nccl(self) -> bool:
-        return self.backend.startswith("nccl")
-
-    @property
-    def is_counted(self) -> bool:
-        """Whether `issued` is the same on every rank. Older torch counts NCCL's sends too."""
-        return self.gloo or (self.nccl and torch_version() >= (2, 6))
-
-    @property
-    def channel(self) -> str:
-        """Names the count of `issued`. On NCCL, the Flight Recorder may keep another."""
-        return f"{self.name}/nccl" if self.nccl else self.name
+    def __post_init__(self) -> None:
+        self.gloo, self.nccl = self.backend == "gloo", self.backend.startswith("nccl")
+        # Whether `issued` is the same on every rank. Older torch counts NCCL's sends too.
+        self.is_counted = self.gloo or (self.nccl and torch_version() >= (2, 6))
+        # Names the count of `issued`. On NCCL, the Flight Recorder may keep another.
+        self.channel = f"{self.name}/nccl" if self.nccl else self.name
 
     def issued(self, handle: Any) -> int:
         """How many collectives this rank has issued in it, those made in C++ included."""

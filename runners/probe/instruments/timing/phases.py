@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -222,8 +223,11 @@ class Phases(Instrument):
 def _cpu_times() -> list[float]:
     """This thread's seconds on a core, and ready to run with no core free."""
     try:
-        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            running, queued = map(int, file.read(128).split()[:2])
+        file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        try:
+            running, queued = map(int, os.read(file, 128).split()[:2])
+        finally:
+            os.close(file)
     except (OSError, ValueError):
         running = queued = 0
     return [running / 1e9 or time.thread_time(), queued / 1e9]

@@ -68,7 +68,8 @@ class GradScalers(Instrument):
         self._checked[id(optimizer)] = (weakref.ref(optimizer), found, scale)
         if self._calls_before_step is None:
             # The script is about to clip, and may block in a collective before its step ends.
-            self.probe.take_rank()
+            if self.probe.log.rank is None:
+                self.probe.take_rank()
             step = self.probe.completed + 1
             self.probe.emit_late(OverflowEvent(step=step, found=found, scale=scale))
 

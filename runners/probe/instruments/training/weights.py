@@ -98,9 +98,10 @@ class Weights(Instrument):
         return self._frozen
 
     def _newly_non_finite(self, measures: Measures, earlier: Sequence[int]) -> Sequence[int]:
-        broken = set()
-        if not math.isfinite(sum(measures.norms)):
-            broken = {place for place, norm in enumerate(measures.norms) if not math.isfinite(norm)}
+        if math.isfinite(sum(measures.norms)):
+            self._non_finite = set()
+            return earlier
+        broken = {place for place, norm in enumerate(measures.norms) if not math.isfinite(norm)}
         newly = {*(broken - self._non_finite), *earlier}
         self._non_finite = broken
         return sorted(newly) or ()
