@@ -17,8 +17,6 @@ from benchmarks.results import Row, rewrite
 from benchmarks.workspace import ROOT, Workspace
 
 BENCHMARKS: dict[str, Callable[[Workspace], list[Row]]] = {
-    "gpt2": training.gpt2,
-    "distilgpt2": training.distilgpt2,
     "small": training.small,
     "checksum": checksums.checksum,
     "memory": training.memory,
