@@ -20,6 +20,8 @@ from operator import attrgetter
 from typing import Any, Callable, cast
 
 from ..events import Event, GapEvent, StepEvent, WarningEvent
+from ..hooks.guard import is_from_signal_handler
+from ..log import warn
 from .cuda import capturing, immortal, stream_of, upload
 from .tensors import local
 
@@ -119,6 +121,7 @@ class Outbox:
 
     def __init__(self, write: Callable[[Event], None]) -> None:
         self._write = write
+        self._unreadable: set[tuple[str, str]] = set()  # the type of an event, and a field
         self.clear()
 
     def clear(self) -> None:
@@ -170,7 +173,7 @@ class Outbox:
                     break
                 try:
                     if has_arrived:
-                        self._write_unless_omitted(_resolved(event))
+                        self._write_resolved(event)
                     else:
                         give_up(event)
                 finally:
@@ -178,9 +181,26 @@ class Outbox:
         finally:
             self._sending.release()
 
+    def _write_resolved(self, event: Event) -> None:
+        """A field is one instrument's, whose fault must not cost the others their step."""
+        kind, fields = type(event), {}
+        for name, value in vars(event).items():
+            try:
+                fields[name] = resolve(value)
+            except Exception as error:
+                if is_from_signal_handler(error):
+                    raise
+                self._warn_once(event.TYPE, name, error)
+                if not hasattr(kind, name):  # it has no default
+                    return
+        self._write_unless_omitted(kind(**fields))
 
-def _resolved(event: Event) -> Event:
-    return type(event)(**{name: resolve(value) for name, value in vars(event).items()})
+    def _warn_once(self, kind: str, field: str, error: Exception) -> None:
+        if (kind, field) not in self._unreadable:
+            self._unreadable.add((kind, field))
+            what, reason = f"`{field}` of some `{kind}` events", f"{type(error).__name__}: {error}"
+            warn(f"{what} could not be read ({reason}). The job goes on.")
+            self._write(WarningEvent(message=f"{what}, which could not be read ({reason})."))
 
 
 class Copies:

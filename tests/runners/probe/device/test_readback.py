@@ -40,3 +40,21 @@ def test_a_value_that_never_arrives_is_given_up_and_the_host_does_not_wait(monke
         StepEvent(step=2, loss=2.0),
         StepEvent(step=3, loss=3.0),
     ]
+
+
+def test_a_value_that_cannot_be_read_costs_its_own_field_alone(capfd):
+    written = []
+    outbox = Outbox(written.append)
+    for step in 1, 2:
+        outbox.put(StepEvent(step=step, loss=Late(float, ["x"]), lr=Late(float, ["0.5"])))
+    outbox.put(StepEvent(step=Late(int, ["x"])))
+    outbox.put(StepEvent(step=4))
+    outbox.send()
+
+    steps = [event.as_dict() for event in written if isinstance(event, StepEvent)]
+    assert steps == [{"step": 1, "lr": 0.5}, {"step": 2, "lr": 0.5}, {"step": 4}]
+    assert [event.message[:6] for event in written if event.TYPE == "warning"] == [
+        "`loss`",
+        "`step`",
+    ]
+    assert capfd.readouterr().err.count("`loss` of some `step` events could not be read") == 1
