@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
 from tracker.analysis.findings import Severity
 from tracker.errors import UsageError
-from tracker.logs.metric_values import MetricValues
 from tracker.runners.probe.events import AlertEvent, MetricsEvent, StepEvent
+
+if TYPE_CHECKING:  # it loads NumPy
+    from tracker.logs.metric_values import MetricValues
 
 if TYPE_CHECKING:
     from tracker.analysis.state import Process
@@ -95,8 +95,7 @@ class Alerts:
 
     def see_packed(self, process: Process, logged: MetricValues) -> None:
         if watched := {one.key for one in self._thresholds}:
-            is_watched = np.fromiter(map(watched.__contains__, logged.keys), bool)
-            for event in logged.only(is_watched[logged.columns]).events():
+            for event in logged.only(logged.has_key(watched.__contains__)).events():
                 self.see_metrics(process, event)
 
     def see_step(self, process: Process, event: StepEvent, job_step: int) -> None:

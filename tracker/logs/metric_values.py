@@ -1,7 +1,7 @@
 """Logged numbers as arrays, which is how `packed_metrics` events are read and written."""
 
 import binascii
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -71,6 +71,10 @@ class MetricValues:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def has_key(self, test: Callable[[str], bool]) -> NDArray[np.bool_]:
+        """For each value, whether its key passes."""
+        return np.fromiter(map(test, self.keys), bool)[self.columns]
 
     def only(self, chosen: NDArray[Any] | slice) -> Self:
         """Some of its values, in their order, and only the rows and keys that have any."""
