@@ -56,6 +56,7 @@ class Renames(Instrument):
             self._overwritten(path)
             self._saves.append(_Save(path, step, path, inodes, os.stat(path).st_mtime_ns))
             self._fresh = [*self._fresh[-MAX_FOLLOWED:], self._saves[-1]]
+            self.probe.wake(self.after_update)
 
     def _hook(self) -> None:
         moved = functools.partial(self.probe.guard.run, self.name, self._moved)
@@ -95,6 +96,7 @@ class Renames(Instrument):
         self._record(RenamedEvent(path=save.path, to=to, step=save.step))
 
     def after_update(self, step: Step) -> None:
+        self.probe.sleep(self.after_update)  # first, since another thread may be saving
         if self._fresh:
             self._look_for_fresh()
 

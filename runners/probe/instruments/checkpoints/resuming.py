@@ -65,6 +65,7 @@ class Resuming(Instrument):
 
     def on_loaded(self, path: str) -> None:
         self._has_loaded = True
+        self.probe.wake(self.before_update)
 
     def _scheduler_made(self, _: None, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         self._schedulers.append(weakref.ref(scheduler))
@@ -97,6 +98,7 @@ class Resuming(Instrument):
         self._awaits_batch = False
 
     def before_update(self, step: Step) -> None:
+        self.probe.sleep(self.before_update)  # first, since another thread may be loading
         number = step.optimizer_number
         if self._resumed.get(number, (0, None))[1] is not None:
             self._record_rewritten(step, *self._resumed.pop(number))
@@ -111,6 +113,8 @@ class Resuming(Instrument):
             self._filled, self._buffers = set(), BufferReadings()
         elif number in self._awaited:
             self._record_resume(step, is_later=True)
+        if self._resumed or self._awaited:
+            self.probe.wake(self.before_update)
 
     on_baseline = before_update
 

@@ -118,6 +118,7 @@ class Samples(Instrument):
     name = "samples"
 
     def attach(self) -> None:
+        self._sketches = self.probe.instrument(Sketches)
         self.on_fork()
 
     def on_fork(self) -> None:
@@ -125,7 +126,7 @@ class Samples(Instrument):
         self._labels: list[Any] = []
 
     def _wants(self, sums: list[Any]) -> bool:
-        due = self.probe.instrument(Sketches).is_due(self.probe.completed + 1)
+        due = self._sketches.is_due(self.probe.completed + 1)
         return due and len(sums) <= MAX_BATCHES
 
     def on_batch(self, batch: Any, iterator: Any) -> None:
