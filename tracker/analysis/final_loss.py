@@ -42,7 +42,8 @@ class _Curve:
             return last
         is_short = len(self._recent) > 1 and samples < self._recent[-2][1]
         window = self._epoch or max(self._steps // RECENT_SHARE, 1 + is_short)
-        recent = [one for one in list(self._recent)[-window:] if math.isfinite(one[0])]
+        latest = list(itertools.islice(reversed(self._recent), window))
+        recent = [one for one in reversed(latest) if math.isfinite(one[0])]
         if not (self._epoch or is_short) and self._last_is_typical([loss for loss, _ in recent]):
             return last
         total = sum(samples for _, samples in recent)
@@ -79,6 +80,8 @@ class Losses:
     def shared(self) -> list[_Curve]:
         """Without those of a model that the rank trains by itself, beside a distributed one."""
         curves = list(self.curves.values())
+        if len(curves) == 1:
+            return curves
         return [c for c in curves if not c.last.table.is_side_step(c.last.optimizers)] or curves
 
 

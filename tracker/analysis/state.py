@@ -205,7 +205,7 @@ class Attempt:
     def inference(self) -> list[Process]:
         """The ranks, and the processes with no rank, that only run a model while others train."""
         trainers = [one for one in self.ranks.values() if one.last_step]
-        if not trainers:
+        if not trainers or (len(trainers) == len(self.ranks) and not self.run.drivers):
             return []
         start, end = min(one.started for one in trainers), max(one.last_time for one in trainers)
         beside = (

@@ -1,12 +1,12 @@
 """A rank's parameters and steps, with group numbers looked up and packed arrays decoded."""
 
-import binascii
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,7 +24,7 @@ def shared_ranks(ranks: Ranks) -> Ranks:
 
 
 def unpack(packed: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(binascii.a2b_base64(packed), dtype)
+    return np.frombuffer(msgspec.convert(packed, bytes), dtype)  # thrice as fast as `binascii`
 
 
 @dataclass(frozen=True)

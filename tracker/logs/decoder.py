@@ -1,12 +1,13 @@
 """Turns a line of a log into its typed event. Nothing else reads an event's JSON."""
 
+import dataclasses
 import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, NotRequired, Required, TypedDict, get_type_hints
 
 import msgspec
 
@@ -20,23 +21,20 @@ TYPES: dict[str, type[Event]] = {
     declared.TYPE: declared for declared in vars(events).values() if hasattr(declared, "TYPE")
 }
 
+_BY_NAME = {name.encode(): declared for name, declared in TYPES.items()}
 _BODY = len(b'{"crc":"00000000",')
 _PREFIX = re.compile(rb'\{"crc":"[0-9a-f]{8}",')
 _TYPE = re.compile(rb'"type":"(\w+)","time":')
 _LINE = vars(Event)["_line"]
 # Held in numbers, so their lines are let go.
 _LARGE = (events.StepEvent, events.ParametersEvent, events.PackedMetricsEvent)
-# Not strict, so that the strings `NaN`, `Infinity` and `-Infinity` are read as floats.
-_DECODERS = {
-    name.encode(): msgspec.json.Decoder(declared, strict=False) for name, declared in TYPES.items()
-}
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_texts = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_ranks = lru_cache(maxsize=4096)(msgspec.json.Decoder(list[int], strict=False).decode)
 # Long values that many ranks repeat. They are decoded once, so readers must not change them.
-_SHARED_FIELDS: dict[bytes, dict[str, Callable[[bytes], Any]]] = {
-    b"group": {"ranks": _decode_ranks},
-    b"parameters": {
+_SHARED_FIELDS: dict[type[Event], dict[str, Callable[[bytes], Any]]] = {
+    events.GroupEvent: {"ranks": _decode_ranks},
+    events.ParametersEvent: {
         "rows": ParameterRows.decode,
         "groups": lambda text: [_decode_ranks(bytes(one)) for one in _decode_texts(text)],
     },
@@ -61,6 +59,20 @@ class _Envelope(msgspec.Struct):
 
 class _Version(msgspec.Struct):
     format: Any = events.FORMAT
+
+
+@cache
+def _decoder(declared: type[Event]) -> Callable[[bytes], dict[str, Any]]:
+    """Gives only the fields that a line has. For a dataclass, msgspec would set all the others."""
+    hints = get_type_hints(declared)
+    fields = {
+        field.name: (Required if field.default is dataclasses.MISSING else NotRequired)[
+            hints[field.name]
+        ]
+        for field in dataclasses.fields(declared)
+    }
+    # Not strict, so that the strings `NaN`, `Infinity` and `-Infinity` are read as floats.
+    return msgspec.json.Decoder(TypedDict("Fields", fields), strict=False).decode  # type: ignore
 
 
 def format_of(line: bytes) -> Any:
@@ -106,21 +118,20 @@ def logged_fields(event: Event) -> dict[str, Any]:
 
 def _decode(line: bytes) -> Event:
     try:
-        if (start := _TYPE.match(line, _BODY)) and start[1] in _DECODERS:
-            if shared := _SHARED_FIELDS.get(start[1]):
-                return _decode_shared(line, start[1], shared)
-            return _DECODERS[start[1]].decode(line)
+        if (start := _TYPE.match(line, _BODY)) and (declared := _BY_NAME.get(start[1])):
+            event, shared = object.__new__(declared), _SHARED_FIELDS.get(declared)
+            event.__dict__ = _with_shared(line, declared) if shared else _decoder(declared)(line)
+            return event
     except (ValueError, RecursionError):
         pass
     return _decode_unusual(line)
 
 
-def _decode_shared(line: bytes, kind: bytes, shared: dict[str, Callable[[bytes], Any]]) -> Event:
-    fields = _decode_fields(line)
+def _with_shared(line: bytes, declared: type[Event]) -> dict[str, Any]:
+    fields, shared = _decode_fields(line), _SHARED_FIELDS[declared]
     texts = {name: bytes(fields[name]) for name in shared if name in fields}
-    event = _DECODERS[kind].decode(msgspec.json.encode(fields | {name: [] for name in texts}))
-    vars(event).update((name, shared[name](text)) for name, text in texts.items())
-    return event
+    rest = _decoder(declared)(msgspec.json.encode(fields | {name: [] for name in texts}))
+    return rest | {name: shared[name](text) for name, text in texts.items()}
 
 
 def _decode_unusual(line: bytes) -> Event:

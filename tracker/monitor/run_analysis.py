@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from tracker.analysis import phrases
 from tracker.analysis.alerts import Alerts
@@ -36,6 +37,15 @@ _ENDINGS = (
 _MAX_SHARED = 10_000
 
 
+class _Progress(NamedTuple):
+    """What takes a look at every rank, and changes only with an event."""
+
+    steps: int
+    final_loss: float | None
+    final_losses: dict[str, float]
+    members: tuple[Member, ...]
+
+
 class RunAnalysis:
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
@@ -52,6 +62,7 @@ class RunAnalysis:
         self._endings: list[tuple[Process, Event]] = []
         self._alerts = Alerts()
         self._logged: LoggedMetrics | None = LoggedMetrics()  # until the probe has seen a step
+        self._progress: _Progress | None = None
 
     def see(self, log: str, new: Iterable[Event], heard_at: float) -> None:
         process = self.processes.get(log)
@@ -92,6 +103,7 @@ class RunAnalysis:
             yield writer, event
 
     def _apply(self, process: Process, event: Event) -> None:
+        self._progress = None
         if (step := self._table.see(process, event)) is not None:
             self._attempts[process.attempt].see_step(process, step)
             if step.number:
@@ -178,12 +190,9 @@ class RunAnalysis:
         if description.started_at is None and self.processes:
             started_at = min(process.started for process in self.processes.values())
             description = replace(description, started_at=started_at)
-        ranks = [process for _, process in sorted(trained.ranks.items())]
-        takes_turns = any(process.count.takes_turns for process in ranks)
-        by_model = final_losses(process.losses for process in ranks) if takes_turns else {}
+        progress = self._progress = self._progress or self._measure_progress(members)
         layouts = [attempt.groups[0].layout for attempt in self._attempts.values()]
         logged = self._logged
-        inference = {one for attempt in self.state.attempts.values() for one in attempt.inference}
         return Assessment(
             run_id=self.run_id,
             description=description,
@@ -192,11 +201,11 @@ class RunAnalysis:
             exit_code=result.exit_code,
             attempts=max(self._attempts) + 1,
             world_size=last.attempt.world_size,
-            steps=logged.steps if logged else max(map(self._job_step, ranks), default=0),
+            steps=progress.steps,
             updates=max((process.steps for process in last.attempt.ranks.values()), default=0),
             starts=tuple((n, one.attempt.job_step.start) for n, one in self._attempts.items()),
-            final_loss=logged.final_loss if logged else final_loss(p.losses for p in ranks),
-            final_losses=by_model if len(by_model) > 1 else {},
+            final_loss=progress.final_loss,
+            final_losses=progress.final_losses,
             loss_key=logged.loss_key if logged else None,
             layout=last.layout_name(),
             coverage=replace(coverage, not_checked=[*coverage.not_checked, *gaps]),
@@ -208,6 +217,18 @@ class RunAnalysis:
                 (n, one.data_ranks()) for n, one in zip(self._attempts, layouts, strict=True)
             ),
             compared=tuple(row for layout in layouts for row in layout.compared()),
+            members=progress.members,
+        )
+
+    def _measure_progress(self, members: list[Process]) -> _Progress:
+        ranks, logged = [one for _, one in sorted(self.state.last_to_train.ranks.items())], self._logged
+        takes_turns = any(process.count.takes_turns for process in ranks)
+        by_model = final_losses(process.losses for process in ranks) if takes_turns else {}
+        inference = {one for attempt in self.state.attempts.values() for one in attempt.inference}
+        return _Progress(
+            steps=logged.steps if logged else max(map(self._job_step, ranks), default=0),
+            final_loss=logged.final_loss if logged else final_loss(p.losses for p in ranks),
+            final_losses=by_model if len(by_model) > 1 else {},
             members=tuple(self._member(p, p in inference) for p in members if p.role != "import"),
         )
 

@@ -103,7 +103,7 @@ class Layout:
         for row in self.placements():
             kind = "tied_weight_desync" if row.role == "tied" else "replica_desync"
             is_off = kind in (attempt.run.settings.silence or ())
-            if not is_off and not is_silenced(attempt.run, kind, row.parameter):
+            if row.groups and not is_off and not is_silenced(attempt.run, kind, row.parameter):
                 groups.update((id(ranks), ranks) for ranks in row.groups)
         replicated = set[int]().union(*groups.values())
         for ranks, ranges in self._topology.compared.items():
