@@ -9,6 +9,7 @@ import resource
 import time
 from array import array
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 import click
@@ -20,6 +21,8 @@ from tracker.runners.probe.checksums import gradient_marks as marks
 from tracker.runners.probe.checksums.definition import whole_digest
 from tracker.runners.probe.events import (
     BaselineEvent,
+    Collective,
+    CollectivesEvent,
     EndedEvent,
     Event,
     ExitEvent,
@@ -48,6 +51,7 @@ from tracker.runners.probe.sketches.definition import RECORD
 Layout = Literal["replicated", "sharded", "hybrid"]
 
 _RANKS_PER_HOST = 8
+_STEPS_WITH_CALLS, _PARAMETERS_A_CALL = 3, 12
 _ADAM = ("exp_avg", "exp_avg_sq")
 _LAYER = {
     "norm.weight": ("LayerNorm", [4096]),
@@ -98,6 +102,10 @@ class SimulatedRun:
         self._norms = self._arrays.uniform(1, 30, (self._shards, parameters))
         self._keys = [f"group{key // 10}/metric{key % 10}" for key in range(keys)]
         self._memory_due = 1
+        each = (
+            ["all_reduce"] if self._shards == 1 else ["all_gather", "all_gather", "reduce_scatter"]
+        )
+        self._operations = each * math.ceil(parameters / _PARAMETERS_A_CALL)
         self.supervisor = Log(self.folder.path, ProcessEvent(role="supervisor", time=self._started))
         self._write(self.supervisor, RunEvent(name=name, tags=["simulated"], config={"lr": 3e-4}))
         self.logs = [self._open(rank) for rank in range(ranks)]
@@ -161,11 +169,13 @@ class SimulatedRun:
 
     def _write_the_rest(self, trend: float) -> None:
         events: list[Event] = []
+        if self.steps <= _STEPS_WITH_CALLS:
+            events.append(CollectivesEvent(entries=self._calls()))
         if self.steps >= self._memory_due:
             self._memory_due = self.steps + min(max(4, self.steps // 32), 30)
             events.append(MemoryEvent(step=self.steps, host=3 << 30, host_free=100 << 30))
         if self.steps % STEPPING_BEAT_S == 0:
-            issued = {"0": 12 * self.steps}
+            issued = {"0": len(self._operations) * self.steps}
             events.append(HeartbeatEvent(step=self.steps + 1, progress=self.steps, issued=issued))
         for event in events:
             for log in self.logs:
@@ -175,6 +185,12 @@ class SimulatedRun:
             logged = MetricsEvent(values=dict(zip(self._keys, values, strict=True)))
             logged.step, logged.train_step, logged.source = self.steps, self.steps, "tracker"
             self._write(self.logs[0], logged)
+
+    def _calls(self) -> list[Collective]:
+        call = partial(Collective, step=self.steps, group="0", shape=[1 << 20], dtype="float32")
+        first = len(self._operations) * (self.steps - 1) + 1
+        numbered = enumerate(self._operations, first)
+        return [call(seq=seq, op=op, site="train.py:40") for seq, op in numbered]
 
     def _is_sketched(self) -> bool:
         return self._sketches and is_sketched(self.steps, SMALL_MODEL + 1)

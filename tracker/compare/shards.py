@@ -49,7 +49,7 @@ def shards_of(run: Recording, steps: Sequence[int], states: Sequence[str] = ()) 
                     found.append(_summed([held[peer][key] for peer in peers]))
             elif shard.row.offset is None or shard.row.full_shape is None:
                 found.append(shard)
-            elif (peers := _peers(held, rank, key))[0] == rank:
+            elif _may_lead(held, rank, key) and (peers := _peers(held, rank, key))[0] == rank:
                 found.append(_whole([_reduced(held, held[peer][key], key) for peer in peers]))
     return found
 
@@ -129,6 +129,12 @@ def _summed(shards: list[Shard]) -> Shard:
     ranks = tuple(shard.ranks[0] for shard in shards)
     idle = frozenset(shard.ranks[0] for shard in shards if not shard.sketch.seen[START])
     return replace(shards[0], ranks=ranks, sketch=joined(parts or [shards[0].sketch]), idle=idle)
+
+
+def _may_lead(held: dict[int, dict[Key, Shard]], rank: int, key: Key) -> bool:
+    """False for most ranks, without the look at all of them that `_peers` takes."""
+    axes = (axis for axis in held[rank][key].row.mesh if axis.placement.startswith("shard"))
+    return not any(axis.ranks[0] < rank and key in held.get(axis.ranks[0], ()) for axis in axes)
 
 
 def _peers(held: dict[int, dict[Key, Shard]], rank: int, key: Key) -> list[int]:

@@ -31,8 +31,12 @@ _LARGE = (events.StepEvent, events.ParametersEvent, events.PackedMetricsEvent)
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_texts = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _decode_ranks = lru_cache(maxsize=4096)(msgspec.json.Decoder(list[int], strict=False).decode)
+_decode_calls = lru_cache(maxsize=16)(
+    msgspec.json.Decoder(list[events.Collective], strict=False).decode
+)
 # Long values that many ranks repeat. They are decoded once, so readers must not change them.
 _SHARED_FIELDS: dict[type[Event], dict[str, Callable[[bytes], Any]]] = {
+    events.CollectivesEvent: {"entries": _decode_calls},
     events.GroupEvent: {"ranks": _decode_ranks},
     events.ParametersEvent: {
         "rows": ParameterRows.decode,

@@ -221,7 +221,10 @@ class RunAnalysis:
         )
 
     def _measure_progress(self, members: list[Process]) -> _Progress:
-        ranks, logged = [one for _, one in sorted(self.state.last_to_train.ranks.items())], self._logged
+        ranks, logged = (
+            [one for _, one in sorted(self.state.last_to_train.ranks.items())],
+            self._logged,
+        )
         takes_turns = any(process.count.takes_turns for process in ranks)
         by_model = final_losses(process.losses for process in ranks) if takes_turns else {}
         inference = {one for attempt in self.state.attempts.values() for one in attempt.inference}

@@ -116,10 +116,7 @@ class EventRows:
                 row["kind"] = event.kind
                 self._add(schema.MEDIA, event, row | {"data": _json_without(event, "rows", *row)})
             case events.CollectivesEvent():
-                for call in event.entries:
-                    row = {"step": call.step, "attempt_step": cursor.count.at(call.step)}
-                    row.update(process_group=call.group, seq=call.seq, op=call.op, peer=call.peer)
-                    self._add(schema.COLLECTIVES, event, row)
+                self._add(schema.COLLECTIVES, event, self._calls(event.entries))
             case events.SavedEvent():
                 keys = [tensor.key for tensor in event.tensors]
                 self._checkpoint(event, bytes=event.bytes, keys=keys, **_digests(event))
@@ -154,6 +151,18 @@ class EventRows:
     def _when(self, train_step: int | None) -> Row:
         attempt_step = None if train_step is None else self._cursor.count.at(train_step)
         return {"train_step": train_step, "attempt_step": attempt_step}
+
+    def _calls(self, calls: list[events.Collective]) -> Bulk:
+        steps = [call.step for call in calls]
+        counted = {step: self._cursor.count.at(step) for step in set(steps)}
+        return Bulk(
+            step=steps,
+            attempt_step=list(map(counted.get, steps)),
+            process_group=[call.group for call in calls],
+            seq=[call.seq for call in calls],
+            op=[call.op for call in calls],
+            peer=[call.peer for call in calls],
+        )
 
     def _step(self, event: events.StepEvent) -> None:
         count, held = self._cursor.count, self._cursor.holdings

@@ -7,6 +7,7 @@ from collections.abc import Set
 
 import numpy as np
 
+from tracker.analysis.majority import group_by
 from tracker.analysis.state import AlignedStep
 from tracker.runners.probe import events
 
@@ -27,6 +28,9 @@ class Traffic:
         self._pipelines: dict[int, set[int]] = {}  # ranks linked by sends and receives
         self._busy: set[int] = set()  # ranks that send more than metrics, or whose calls are unseen
         self._sizes: dict[int, set[int]] = defaultdict(set)  # of what each sent after its setup
+        self._calls: list[events.Collective] = []  # of the last event
+        self._distinct: list[events.Collective] = []
+        self._news = 0  # sizes and links
 
     def see(self, rank: int, event: events.Event) -> None:
         match event:
@@ -35,7 +39,9 @@ class Traffic:
             case events.CallEvent():
                 self._see_size(rank, event)
             case events.CollectivesEvent():
-                for call in event.entries:
+                if event.entries is not self._calls:  # most ranks make the same
+                    self._calls, self._distinct = event.entries, _distinct(event.entries)
+                for call in self._distinct:
                     self._see_size(rank, call)
                     self._see_pattern(rank, call)
             case events.InstrumentFailedEvent() if event.instrument in _INSTRUMENTS:
@@ -51,6 +57,7 @@ class Traffic:
         elif call.peer is not None and call.peer not in self.pipeline(rank):
             stages = self.pipeline(rank) | self.pipeline(call.peer)
             self._pipelines.update(dict.fromkeys(stages, stages))
+            self._news += 1
 
     def _see_size(self, rank: int, call: events.Collective) -> None:
         if rank in self._busy or call.step < _FULLY_LOGGED_STEPS[0] or "barrier" in call.op:
@@ -60,6 +67,7 @@ class Traffic:
         if is_work and call.step in _FULLY_LOGGED_STEPS:
             self._busy.add(rank)
         elif size < math.inf and len(self._sizes[rank]) < _MAX_SIZES:
+            self._news += size not in self._sizes[rank]
             self._sizes[rank].add(int(size))
 
     def shares_work(self, rank: int, weight_sizes: Set[int]) -> bool:
@@ -75,8 +83,13 @@ class Traffic:
     def version(self) -> tuple[int, ...]:
         """Changes whenever something new has been seen."""
         sets = self.connected, self.recorded, self.uses_all_to_all, self._busy
-        by_rank = (sum(map(len, one.values())) for one in (self._pipelines, self._sizes))
-        return *map(len, sets), *by_rank
+        return *map(len, sets), self._news
+
+
+def _distinct(calls: list[events.Collective]) -> list[events.Collective]:
+    """Without those that tell `Traffic` nothing new."""
+    alike = group_by(calls, lambda call: (call.step, call.op, call.peer, str(call.shape)))
+    return [first for first, *_ in alike.values()]
 
 
 class FirstSteps:

@@ -52,8 +52,13 @@ class Topology(ReplicaChecker):
 
 def merged(groups: Iterable[Ranks]) -> list[Ranks]:
     """Groups that overlap, as the two axes of HSDP do, become one."""
-    of_rank: dict[int, frozenset[int]] = {}
+    of_rank: dict[int, set[int]] = {}
     for ranks in groups:
-        merged = frozenset(ranks).union(*{of_rank[rank] for rank in ranks if rank in of_rank})
-        of_rank.update(dict.fromkeys(merged, merged))
-    return sorted(tuple(sorted(ranks)) for ranks in set(of_rank.values()))
+        met = {id(own): own for own in map(of_rank.get, ranks) if own}.values()
+        largest = max(met, key=len, default=set())
+        new = set(ranks).union(*(own for own in met if own is not largest)) - largest
+        largest |= new
+        of_rank.update(dict.fromkeys(new, largest))
+    return sorted(
+        tuple(sorted(ranks)) for ranks in {id(one): one for one in of_rank.values()}.values()
+    )
