@@ -47,6 +47,11 @@ class Finding:
         return hashlib.sha256(f"{self.attempt}/{self.kind}/{self.key}".encode()).hexdigest()[:8]
 
     @property
+    def awaits_detail(self) -> bool:
+        """It was found at a thinned step, and the next whole one will say more."""
+        return bool(self.evidence.get("awaits_detail"))
+
+    @property
     def is_alarm(self) -> bool:
         return self.severity is not Severity.INFO
 

@@ -116,7 +116,10 @@ class ProcessTable:
         return None
 
     def _step(self, process: Process, rank: int, event: events.StepEvent) -> Step:
-        step = process.last_step = Step(rank, event, process.table, process.settings)
+        last, marks = process.last_step, None
+        if event.gradients_digest is not None and last and last.number == event.step - 1:
+            marks = last.packed_gradients
+        step = process.last_step = Step(rank, event, process.table, process.settings, marks)
         if step.number:
             process.count.see(event)
             process.losses.see(step, process.count.steps)

@@ -237,3 +237,8 @@ class AlignedStep:
 
     number: int
     ranks: dict[int, Step]
+
+    def have_unequal_gradients(self, ranks: Iterable[int]) -> bool:
+        """As far as these ranks' records show."""
+        digests = {self.ranks[rank].gradients_digest for rank in ranks if rank in self.ranks}
+        return len(digests - {None}) > 1

@@ -1,6 +1,7 @@
 """A rank's parameters and steps, with group numbers looked up and packed arrays decoded."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -186,12 +187,12 @@ def describe_parameters(parameters: Iterable[Parameter], tables: Iterable[Table]
 
 
 def _per_parameter(
-    packed: Callable[[StepEvent], str | None], dtype: str
+    packed: Callable[["Step"], str | None], dtype: str
 ) -> cached_property[NDArray[Any] | None]:
     """A property that decodes one of a step's arrays when it is first read."""
 
     def decode(step: "Step") -> NDArray[Any] | None:
-        if (text := packed(step.event)) is None:
+        if (text := packed(step)) is None:
             return None
         values = unpack(text, dtype)
         # They differ in length only where damage took the `parameters` event.
@@ -209,10 +210,23 @@ class Step:
     table: Table
     # Each optimizer's settings: a dict per parameter group.
     settings: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
+    # For a thinned step: marks that still tell which gradients are absent, zero or not finite.
+    earlier_gradients: str | None = None
 
-    digests = _per_parameter(lambda event: event.digests, "<u8")
-    norms = _per_parameter(lambda event: event.norms, "<f4")
-    gradients = _per_parameter(lambda event: event.gradients, "<u2")
+    digests = _per_parameter(lambda step: step.event.digests, "<u8")
+    norms = _per_parameter(lambda step: step.event.norms, "<f4")
+    gradients = _per_parameter(lambda step: step.packed_gradients, "<u2")
+
+    @property
+    def packed_gradients(self) -> str | None:
+        return self.earlier_gradients if self.event.gradients is None else self.event.gradients
+
+    @property
+    def gradients_digest(self) -> int | None:
+        """Equal on ranks whose gradients are, whether or not their step is thinned."""
+        if (marks := self.event.gradients) is None:
+            return self.event.gradients_digest
+        return zlib.crc32(unpack(marks, "u1").data)
 
     @property
     def number(self) -> int:

@@ -96,6 +96,12 @@ class RecordingGaps(Detector):
             if what == "frozen":
                 yield f"frozen parameters from step {first} on, except at one step in {every}."
                 continue
+            if reason == "length":
+                yield (
+                    f"each parameter from step {first} on, except at as few as one step in "
+                    f"{every}, since the run is long. Each step has a digest of all the weights."
+                )
+                continue
             why = min(self._without_kernel, default="") if reason == "time" else ""
             kept = "weights were measured" if what == "measures" else "each parameter was recorded"
             yield (

@@ -142,7 +142,7 @@ class IntendedDivergence:
         edits = {rank: e.edited for rank, e in steps.items() if e.edited and not e.restored}
         edited_alike = len(edits) == len(steps) and min(Counter(edits.values()).values()) > 1
         # Replicas that clamp their weights also edit them alike, but share their gradients.
-        if edited_alike and len({event.gradients for event in steps.values()}) > 1:
+        if edited_alike and step.have_unequal_gradients(steps):
             self.averaged_ranks.update(steps)
 
 

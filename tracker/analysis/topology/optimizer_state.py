@@ -100,9 +100,14 @@ class StateEvidence:
         is_detailed = all(event.digests is not None for event in events)
         # Gradients that are all zero or all NaN are equal by no one's doing.
         norms = (event.grad_norm for event in events)
-        if not is_detailed or all(n is not None and not 0 < n < math.inf for n in norms):
+        is_known = all(e.digests is not None or e.gradients_digest is not None for e in events)
+        if not is_known or all(n is not None and not 0 < n < math.inf for n in norms):
             return []
         self._steps_with_gradients += 1
+        if not is_detailed:
+            unequal = set(filter(step.have_unequal_gradients, topology.arrays().rank_sets))
+            groups = topology.groups.values() if unequal else ()
+            return [group for group in groups if self._ranks(group) in unequal]
         if len({event.gradients for event in events}) == 1 or not topology.groups:
             return []
         arrays, snapshot = topology.arrays(), topology.snapshot or Snapshot(topology.tensors, step)
@@ -168,7 +173,7 @@ class StateEvidence:
             found = Onset(unequal, unequal - 1, "gradients")
         elif sample is None and (split := self._split_by(group, key, last_equal)):
             return Onset(split.step, split.step - 1, "outside", had_equal_weights=True)
-        is_equal = sample is not None and _are_equal(group, sample.step, sample.edits)
+        is_equal = sample is not None and self._are_equal(group, sample.step, sample.edits)
         return found._replace(had_equal_weights=is_equal)
 
     def _split_by(self, group: ReplicaGroup, key: str, last_equal: int) -> Split | None:
@@ -185,7 +190,17 @@ class StateEvidence:
 
     def has_equal_weights(self, group: ReplicaGroup) -> bool:
         """As this step's update found them."""
-        return _are_equal(group, self._step.number, self._edits(self._ranks(group)))
+        return self._are_equal(group, self._step.number, self._edits(self._ranks(group)))
+
+    def _are_equal(
+        self, group: ReplicaGroup, step: int, edits: frozenset[tuple[str | None, bool]]
+    ) -> bool:
+        """Whether the weights were equal as a step began: they had stayed so, or were made so."""
+        if len(edits) > 1:
+            return False
+        ((edited, _),) = edits
+        split = group.split or self._topology.diverged_without_detail.get(self._ranks(group))
+        return edited is not None or split is None or split.step >= step
 
     def is_updated_alike(self, group: ReplicaGroup) -> bool:
         """Whether its replicas now have the same settings, and get the same gradients."""
@@ -202,11 +217,3 @@ class StateEvidence:
 @lru_cache(maxsize=64)
 def _optimizers(table: Table) -> NDArray[np.int64]:
     return np.array([-1 if one.optimizer is None else one.optimizer for one in table.parameters])
-
-
-def _are_equal(group: ReplicaGroup, step: int, edits: frozenset[tuple[str | None, bool]]) -> bool:
-    """Whether the weights were equal as a step began: they had stayed so, or were made so."""
-    if len(edits) > 1:
-        return False
-    ((edited, _),) = edits
-    return edited is not None or group.split is None or group.split.step >= step

@@ -129,6 +129,21 @@ class Split:
         return NormGap(step, norm_gap(norms[agreeing:], norms[:agreeing]), self.sides[0][0].name)
 
 
+@dataclass(eq=False)
+class ModelSplit:
+    """The digests of some ranks' whole models have diverged, at a step without detail."""
+
+    step: int
+    last_equal_step: int
+    sides: list[list[int]]  # of ranks
+    equal_again_at: int | None = None  # if that came before any detail
+
+    @property
+    def ranks(self) -> set[int]:
+        """Those that differ: all of them if there is no majority."""
+        return set(chain.from_iterable(self.sides)).difference(majority(self.sides))
+
+
 def partition(tensors: Iterable[int], values: NDArray[Any]) -> list[tuple[int, ...]]:
     """The tensors that share each value, the largest part first."""
     tensors = list(tensors)

@@ -186,6 +186,9 @@ class InexactResume(Detector):
         states = (*one.own_saves, *(save for own in saving if own for save in own.states))
         at_save = next((save for save in states if save.step == step), None)
         reached = min(one.until, self.attempt.ranks[rank].steps)
+        if not self.attempt.over and reached < one.until:
+            # Ever more rarely, since all the steps before the resume are gone through.
+            reached -= (reached - resumed.step) % (1 << (reached - resumed.step >> 4).bit_length())
         epochs = then.epoch_at(step), now.epoch_at(resumed.step)
         version = attempt.number, attempt.ranks[rank].steps >= step, at_save, epochs, reached
         if one.position[0] != version:
