@@ -1,23 +1,23 @@
 """How much room the store and the logs take, and how fast a desync is found in SQL."""
 
 import io
-import os
 from pathlib import Path
-from unittest import mock
 
+import numpy as np
+
+from benchmarks.long_run import RANKS, LongRun
 from benchmarks.results import Row
-from benchmarks.simulation import Drift, SimulatedRun, parameter_rows
+from benchmarks.simulation import Drift, Layout, SimulatedRun
 from benchmarks.timing import interleave, seconds
 from benchmarks.workspace import Workspace
 from tracker.logs.chunks import write_chunks
 from tracker.logs.folder import DataFolder
-from tracker.runners.probe.core import Probe, Step
-from tracker.runners.probe.instruments.budget.strides import DAY_S
-from tracker.runners.probe.instruments.budget.thinning import Budget
 from tracker.store import Store
+from tracker.store.schema import CHECKSUM_LISTS, NORM_LISTS
 
 _RANKS, _PARAMETERS, _STEPS = 64, 300, 5210
 _DRIFT = Drift(rank=37, step=5200)
+_LONG_STEPS, _RUN_STEPS = 100_000, 20_480  # the stride has stopped growing by half of the latter
 _FIRST_STEP = """SELECT min(step) AS step FROM (
     SELECT step FROM model_checksums GROUP BY step HAVING min(digest) <> max(digest))"""
 _PARAMETERS_AT = """SELECT parameter FROM checksums WHERE step = ?
@@ -51,32 +51,49 @@ def _find_desync(data: DataFolder) -> None:
         raise RuntimeError(f"the queries gave {first} and {parameters}, and not {_DRIFT}")
 
 
-def logs(workspace: Workspace) -> list[Row]:
-    """One rank's day, thinned by the real budget of a rank among 1,024."""
-    data, ranks = workspace.new_data(), 1024
-    run = SimulatedRun(data, 1, _PARAMETERS, ago=DAY_S)
-    detailed, rows = 0, parameter_rows(_PARAMETERS)
-    with (
-        mock.patch.dict(os.environ, {"TRACKER_SIZE_CAP": "off"}, clear=True),
-        mock.patch.object(Budget, "clock", staticmethod(lambda: run.steps)),
-        mock.patch.object(Budget, "_log_size", lambda _: os.path.getsize(run.logs[0].path)),
-    ):
-        probe = Probe(str(workspace.new_data().path), [Budget])
-        probe.take_rank((0, ranks))
-        for number in range(1, DAY_S + 1):
-            is_detailed = probe.instrument(Budget).details(Step(number, rows=rows))
-            run.step(is_detailed)
-            detailed += is_detailed
+def disk(workspace: Workspace) -> list[Row]:
+    return [_disk(workspace, "replicated"), _disk(workspace, "sharded")]
+
+
+def _disk(workspace: Workspace, layout: Layout) -> Row:
+    """The first steps of two ranks. The rest grow as their second half did, and as rank 1."""
+    drift = Drift(rank=1, step=_RUN_STEPS - 100) if layout == "replicated" else None
+    run = LongRun(workspace, layout, _RUN_STEPS, drift)
+    run.train(_RUN_STEPS // 2)
+    at_half = np.array(run.sizes())
+    run.train(_RUN_STEPS // 2)
     run.finish()
-    log, packed = Path(run.logs[0].path), io.BytesIO()
+    opened, sizes = Store(run.data), np.array(run.sizes())
+    opened.sync()
+    found = [(f.kind, f.step, len(f.parameters)) for f in opened.assessment(run.folder.id).findings]
+    if found != ([("replica_desync", drift.step, 1)] if drift else []):
+        raise RuntimeError(f"the detectors found {found}, and not {drift} alone")
+    final = sizes + (sizes - at_half) * (_LONG_STEPS - _RUN_STEPS) / (_RUN_STEPS / 2)
+    ranks = np.array([1, RANKS - 1])
+    plain = final @ ranks / 1e9
+    compressed = final * [_compressed_share(Path(log.path)) for log in run.logs] @ ranks / 1e9
+    stored = _store_bytes(run.data, layout) * final.sum() / sizes.sum() / 1e9
+    return Row(
+        f"Disk for 100,000 steps of 300 tensors on 64 {layout} ranks",
+        f"{plain + stored:.1f} GB while live, {compressed + stored:.1f} GB once ended",
+        f"{stored:.1f} GB of it is the store; from {_RUN_STEPS:,} steps of 2 ranks",
+        "≤ 5 GB",
+        plain + stored <= 5,
+    )
+
+
+def _compressed_share(log: Path) -> float:
+    size, packed = log.stat().st_size, io.BytesIO()
     with log.open("rb") as source:
-        write_chunks(source, log.stat().st_size, packed)
-    plain, compressed = (
-        size * ranks / 1e9 for size in (log.stat().st_size, len(packed.getvalue()))
-    )
-    measured = (
-        f"{plain:.1f} GB a day, {compressed:.1f} GB once compressed, with each parameter's "
-        f"checksum kept on one step in {DAY_S / detailed:.0f}"
-    )
-    what = "Logs of 1,024 simulated ranks at one step a second"
-    return [Row(what, measured, "", "≤ 50 GB a day", plain <= 50)]
+        write_chunks(source, size, packed)
+    return len(packed.getvalue()) / size
+
+
+def _store_bytes(data: DataFolder, layout: Layout) -> float:
+    """As for all the ranks. Replicas share their lists."""
+    shared = {CHECKSUM_LISTS.name, NORM_LISTS.name} if layout == "replicated" else set()
+    total = 0.0
+    for path in (path for path in (data.path / "store").rglob("*") if path.is_file()):
+        is_by_rank = path.suffix == ".parquet" and shared.isdisjoint(path.parts)
+        total += path.stat().st_size * (RANKS / 2 if is_by_rank else 1)
+    return total

@@ -28,6 +28,7 @@ class _Updates:
         self.count = count
         self.baseline: int | None = None
         self._columns = StepColumns(3, _MAX_STEPS)  # the update, the step and the digest
+        self._found: tuple[object, list[int]] = None, []  # since it is asked again at each pass
 
     def see(self, event: StepEvent) -> None:
         digest = None if event.digest is None else hash(event.digest)
@@ -45,8 +46,10 @@ class _Updates:
         return step + update - known
 
     def steps_with(self, digest: int) -> list[int]:
-        found = (steps[digests == digest] for _, steps, digests in self._columns.blocks())
-        return [0] * (digest == self.baseline) + [int(step) for steps in found for step in steps]
+        if self._found[0] != (asked := (digest, self.count.updates)):
+            found = (steps[digests == digest] for _, steps, digests in self._columns.blocks())
+            self._found = asked, [int(step) for steps in found for step in steps]
+        return [0] * (digest == self.baseline) + self._found[1]
 
 
 def _checkpoint_keys(event: CheckpointEvent) -> list[object]:

@@ -35,7 +35,7 @@ CAUSES = (
 )
 IF_INTENDED = "If they are meant to differ, pass --shards."
 
-_MAX_DRIFTS = 16
+MAX_DRIFTS = 16
 _MAX_SIDES = 8
 _MAX_ENDED = 64  # divergences; beyond that, the oldest are joined
 _MAX_SAVES = 4096
@@ -53,9 +53,13 @@ class Drift:
     """One fault: the splits that began together, and the later ones that it has spread to."""
 
     def __init__(
-        self, splits: list[Split], actions: Actions, checkpoint: SavedEvent | None = None
+        self,
+        splits: list[Split],
+        recent: Sequence[AlignedStep] = (),
+        checkpoint: SavedEvent | None = None,
     ) -> None:
-        self.splits, self._actions, self._checkpoint = splits, actions, checkpoint
+        """`recent` are the steps up to the one at which they began."""
+        self.splits, self._checkpoint = splits, checkpoint
         self.step = min(split.step for split in splits)
         self.basis = splits[0].basis
         self._last_equal = min(split.last_equal_step for split in splits)
@@ -65,6 +69,7 @@ class Drift:
         self.is_of_masters = all(replica.parameter.master for replica in replicas)
         self.later_parameters: dict[str, None] = {}
         self.involved = {replica.rank for replica in replicas}
+        self._actions = actions = _recent_actions(recent, self.involved)
         # With no majority, the ranks that alone touched their weights just then.
         edits = (actions.get((self.step, one), ()) for one in (_LOADED, _EDITED, _CAST))
         editors = set[int]().union(*edits)
@@ -72,14 +77,14 @@ class Drift:
         self.culprits = set() if culprits == self.involved else culprits
         blamed = self.culprits if self.culprits and not splits[0].tie else self.involved
         self.ranks = tuple(sorted(blamed))
-        self.reason = self._reason(editors)
+        self.reason = self._reason(editors, recent[-1] if recent else None)
         is_certain = any(split.basis.is_certain for split in splits)
         self.severity = Severity.ERROR if is_certain else Severity.WARNING
         self._open = list(splits)  # its own and later ones, until they are resolved
         self._ended: list[Divergence] = []
         self._first_gap = self._last_gap = _latest(split.gap() for split in splits)
 
-    def _reason(self, editors: set[int]) -> str:
+    def _reason(self, editors: set[int], began: AlignedStep | None) -> str:
         if self.step == 0:
             return "start"
         if editors not in (set(), self.involved):
@@ -87,6 +92,11 @@ class Drift:
         if 0 < len(self._actions.get((self.step, _SKIPPED), ())) < len(self.involved):
             return "skipped"
         marks = [{one.mark for one in split.replicas} for split in self.splits if split.is_exact]
+        if not marks and began and all(own.gradients_digest for own in began.ranks.values()):
+            if began.have_unequal_gradients(self.involved):
+                return "gradients"
+            later = (one.mark for split in self.splits for one in split.replicas)
+            return "update" if min(later) >= REAL else "unknown"
         if any(len(distinct) > 1 for distinct in marks):
             return "gradients"
         if marks and all(min(distinct) >= REAL for distinct in marks):
@@ -189,6 +199,8 @@ class DriftDetector(TopologyDetector):
         self.drifts: list[Drift] = []
         self._version = topology.version
         self._recent: deque[AlignedStep] = deque(maxlen=_RECENT_STEPS + 1)
+        # What `_recent` was at each divergence that still waits for a step with detail.
+        self._before_detail: dict[int, list[AlignedStep]] = {}
         self._saves: deque[SavedEvent] = deque(maxlen=_MAX_SAVES)
         self._suspects: dict[Split, str] = {}
         self._suspected: Drift | None = None
@@ -207,8 +219,13 @@ class DriftDetector(TopologyDetector):
 
     def see_step(self, step: AlignedStep) -> None:
         self._recent.append(step)
-        if self._version == self.topology.version:
-            return
+        if self._version != self.topology.version:
+            self._see_splits()
+        if (waiting := self.topology.diverged_without_detail) or self._before_detail:
+            known = {step.number: list(self._recent)} | self._before_detail
+            self._before_detail = {one.step: known[one.step] for one in waiting.values()}
+
+    def _see_splits(self) -> None:
         self._version = self.topology.version
         for drift in self.drifts:
             drift.close_resolved()
@@ -224,17 +241,16 @@ class DriftDetector(TopologyDetector):
         drifts, new = self.drifts, defaultdict(list)
         for split in splits:
             earlier = (d for d in drifts if d.step <= split.step and split.ranks & {*d.ranks})
-            if drift := next(earlier, drifts[-1] if len(drifts) >= _MAX_DRIFTS else None):
+            if drift := next(earlier, drifts[-1] if len(drifts) >= MAX_DRIFTS else None):
                 drift.add(split)
             else:
                 new[split.step].append(split)
         for step, together in sorted(new.items()):
-            involved = {replica.rank for split in together for replica in split.replicas}
             is_exact = step and all(split.is_exact for split in together)
-            actions = _recent_actions(self._recent, involved) if is_exact else {}
+            recent = self._recent if is_exact else self._before_detail.get(step, ())
             saves = (save for save in self._saves if save.step <= together[0].last_equal_step)
             checkpoint = max(saves, key=lambda save: (save.step, save.path), default=None)
-            drifts.append(Drift(together, actions, checkpoint))
+            drifts.append(Drift(together, recent, checkpoint))
 
     def findings(self, now: float) -> Iterator[Finding]:
         drifts = list(self.drifts)
@@ -253,7 +269,7 @@ class DriftDetector(TopologyDetector):
         if (suspects := self.topology.suspects.found()) != self._suspects:
             self._suspects, self._suspected = suspects, None
             if own := [s for s in suspects if s.tie == self.OF_TIES and not self._is_silenced(s)]:
-                self._suspected = Drift([split for split in own if split.step == own[0].step], {})
+                self._suspected = Drift([split for split in own if split.step == own[0].step])
                 for later in (split for split in own if split.step != own[0].step):
                     self._suspected.add(later)
         return self._suspected

@@ -52,6 +52,7 @@ class _Streak:
     gave_values: bool = False
     touched: bool = False  # after the backward pass: by zero_grad, but by clipping too
     steps_without_growth: int = 0  # the latest in a row, as under weight decay alone
+    has_grown: bool = False
 
     @property
     def length(self) -> int:
@@ -59,9 +60,10 @@ class _Streak:
 
     def add(self, step: int, ranks: list[Step]) -> None:
         self.last, self.measured = step, self.measured + 1
-        self.steps_without_growth = (
-            0 if any(map(self._has_grown, ranks)) else self.steps_without_growth + 1
-        )
+        if any(map(self._has_grown, ranks)):
+            self.steps_without_growth, self.has_grown = 0, True
+        elif not self.has_grown or all(map(self._can_show_growth, ranks)):
+            self.steps_without_growth += 1
         for own in ranks:
             self.latest[own.rank] = own
             self.has_zeros |= own.gradients is None or bool((own.gradients == ZERO).any())
@@ -75,6 +77,10 @@ class _Streak:
             if own.loss is not None and len(self.losses) < 2:
                 # A set takes two NaNs for one only if they are the same object.
                 self.losses.add(math.nan if math.isnan(own.loss) else own.loss)
+
+    def _can_show_growth(self, step: Step) -> bool:
+        """A thinned step has no norms."""
+        return all(one.norms is not None for one in (step, self.latest.get(step.rank, step)))
 
     def _has_grown(self, step: Step) -> bool:
         before = self.latest.get(step.rank)

@@ -5,9 +5,14 @@ from dataclasses import replace
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Divergence, Finding, Severity
-from tracker.analysis.topology.replicas import Basis
+from tracker.analysis.majority import group_by
+from tracker.analysis.state import AlignedStep, Attempt
+from tracker.analysis.steps import Ranks
+from tracker.analysis.topology.inference import Topology
+from tracker.analysis.topology.replicas import Basis, ModelSplit
 from tracker.detectors.base import FindingKind
-from tracker.detectors.drift import CAUSES, Drift, DriftDetector
+from tracker.detectors.divergence import when_diverged, who_diverged
+from tracker.detectors.drift import CAUSES, MAX_DRIFTS, Drift, DriftDetector
 
 REPLICA_DESYNC = FindingKind(
     "replica_desync",
@@ -75,10 +80,38 @@ class ReplicaDesync(DriftDetector):
     KINDS = (REPLICA_DESYNC,)
     OF_TIES = False
 
+    def __init__(self, attempt: Attempt, topology: Topology) -> None:
+        super().__init__(attempt, topology)
+        self._unnamed: list[ModelSplit] = []  # that no step with detail has shown
+
+    def see_step(self, step: AlignedStep) -> None:
+        super().see_step(step)
+        waiting = self.topology.diverged_without_detail
+        if not (waiting or self._unnamed):
+            return
+        self._unnamed = [
+            one for one in self._unnamed if one.equal_again_at or one in waiting.values()
+        ]
+        for ranks, split in waiting.items():
+            if split.step == step.number and self._is_news(ranks, split):
+                self._unnamed.append(split)
+
+    def _is_news(self, ranks: Ranks, split: ModelSplit) -> bool:
+        """As for a `Split`: it takes other ranks than an earlier one, and replicas beyond doubt."""
+        earlier = {rank for drift in self.drifts for rank in drift.ranks}
+        earlier.update(rank for one in self._unnamed if one.equal_again_at for rank in one.ranks)
+        if len(self._unnamed) >= MAX_DRIFTS or not earlier.isdisjoint(split.ranks):
+            return False
+        rank_of = self.topology.tensors.ranks.__getitem__
+        doubtful = (one for one in self.topology.groups.values() if not one.basis.is_certain)
+        return all(tuple(map(rank_of, group.tensors)) != ranks for group in doubtful)
+
     def findings(self, now: float) -> Iterator[Finding]:
         yield from super().findings(now)
-        if not self.drifts:
-            yield from self._without_detail()
+        taken = {drift.step for drift in self.drifts}
+        for step, splits in group_by(self._unnamed, lambda split: split.step).items():
+            if step not in taken:
+                yield self._without_detail(step, splits)
 
     def describe(self, drift: Drift, suspicion: str = "") -> Finding:
         severity, (cause, advice) = drift.severity, _REASONS[drift.reason]
@@ -104,23 +137,35 @@ class ReplicaDesync(DriftDetector):
             )
         return replace(self.finding(drift, summary, advice), severity=severity)
 
-    def _without_detail(self) -> Iterator[Finding]:
-        """The models' digests have diverged, and no step since has had each parameter's."""
-        diverged, groups = self.topology.diverged_without_detail, self.topology.groups.values()
-        if diverged and all(group.basis.is_certain for group in groups):
-            ranks, (_, step) = min(diverged.items(), key=lambda item: item[1][1])
-            yield Finding(
-                kind=REPLICA_DESYNC.name,
-                severity=Severity.ERROR,
-                summary=f"The weights on {phrases.ranks(ranks)} diverged by step "
-                f"{phrases.step(step)}. Under the budget only some steps record each parameter, so "
-                "it is not yet known which.",
-                advice=_REASONS["unknown"][1],
-                step=step,
-                ranks=ranks,
-                evidence={"differing": [vars(Divergence(list(ranks), "", [], step, None))]},
-                key=str(step),
+    def _without_detail(self, step: int, splits: list[ModelSplit]) -> Finding:
+        """The models' digests have diverged, and no step has had each parameter's meanwhile."""
+        involved = {rank for split in splits for side in split.sides for rank in side}
+        ranks, who = who_diverged(split.sides for split in splits)
+        ends = [split.equal_again_at for split in splits if split.equal_again_at]
+        end = max(ends) if len(ends) == len(splits) else None
+        summary = (
+            f"The weights on {phrases.ranks(involved)} diverged by step {phrases.step(step)}. "
+            "Under the budget only some steps record each parameter, so it is not yet known which."
+        )
+        if end is not None:
+            summary = (
+                f"The weights {who} {when_diverged(step, splits[0].last_equal_step)}, and were "
+                f"equal again at step {phrases.step(end)}. No step in between recorded each "
+                "parameter."
             )
+        is_averaged = involved <= self.topology.intended.averaged_ranks
+        differing = Divergence(list(ranks), "", [], step, end and end - 1)
+        return Finding(
+            kind=REPLICA_DESYNC.name,
+            severity=Severity.INFO if is_averaged else Severity.ERROR,
+            summary=summary,
+            advice=_REASONS["unknown"][1],
+            step=step,
+            ranks=ranks,
+            evidence={"differing": [vars(differing)], "awaits_detail": end is None},
+            key=str(step),
+            resolved=end is not None,
+        )
 
 
 def _who_diverged(drift: Drift) -> str:

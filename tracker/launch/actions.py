@@ -17,12 +17,14 @@ from tracker.launch.tasks import Task, Warn
 from tracker.runners.process.job import Job
 
 _COMMAND_WAIT_S = 60.0  # once the job has ended
+_DETAIL_WAIT_S = 30.0  # for the ranks to hear of an alarm, on other nodes too, and take a step
 
 
 class Actions:
     def __init__(self, job: Job, options: Options, since: float, warn: Warn) -> None:
         self._job, self._options, self._warn = job, options, warn
         self._done: set[tuple[str, str, Rule]] = set()
+        self._first_seen: dict[tuple[str, str], float] = {}
         self._running: list[Task] = []
         outboxes = (Outbox(url, topics, warn) for url, topics in options.destinations().items())
         self._notifier = Notifier(outboxes, since, warn)
@@ -32,7 +34,7 @@ class Actions:
         if options.max_steps is not None and run.updates > options.max_steps:
             self._job.kill("doctor")
         for finding in run.findings:
-            if finding.resolved:
+            if finding.resolved or self._can_wait(run, finding):
                 continue
             for rule in options.on_finding:
                 if rule.matches(finding) and self._is_first(run, finding, rule):
@@ -47,6 +49,13 @@ class Actions:
         self._notifier.finish()
         for task in self._running:
             task.join(max(0.0, deadline - time.monotonic()))
+
+    def _can_wait(self, run: Assessment, finding: Finding) -> bool:
+        """Ending the job now would leave it unknown which parameters have diverged."""
+        if not finding.awaits_detail or run.ended_at is not None:
+            return False
+        now = time.monotonic()
+        return now - self._first_seen.setdefault((run.run_id, finding.id), now) < _DETAIL_WAIT_S
 
     def _is_first(self, run: Assessment, finding: Finding, rule: Rule) -> bool:
         is_first = (run.run_id, finding.id, rule) not in self._done

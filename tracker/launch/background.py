@@ -84,7 +84,7 @@ class SyncSchedule:
         """Whether to sync. Pauses grow with the run's age."""
         if now < self._due and log_bytes - self._imported < BACKLOG_BYTES:
             return False
-        self._due, self._imported = now + min(_MAX_SYNC_S, (now - self._began) / 2), log_bytes
+        self._due, self._imported = now + min(_MAX_SYNC_S, now - self._began), log_bytes
         return True
 
 

@@ -26,7 +26,7 @@ class Console:
         self._quiet, self._write = quiet, write or _write
         self.since = since or time.time()
         self._alerts = AlertNews(self.since)
-        self._states: dict[tuple[str, str], tuple[Severity, bool]] = {}
+        self._states: dict[tuple[str, str], tuple[Severity, bool, bool]] = {}
         self._shown: dict[tuple[str, str], str] = {}
         self._last_shown: list[tuple[str, str]] = []
 
@@ -34,10 +34,11 @@ class Console:
         self._write(phrases.printable(message))
 
     def show_news(self, run: Assessment, is_one_of_several: bool = False) -> None:
-        """Each finding once, and again if its severity changes or it resolves."""
+        """Each finding once, and again if its severity changes, it resolves or gets its detail."""
         self._show_alerts(run, is_one_of_several)
         for finding in () if self._quiet else run.findings:
-            key, state = (run.run_id, finding.id), (finding.severity, finding.resolved)
+            key = run.run_id, finding.id
+            state = finding.severity, finding.resolved, finding.awaits_detail
             if self._states.get(key) != state and not (finding.superseded and key in self._states):
                 self._states[key] = state
                 self._shown[key] = terminal.finding_text(finding, run.members)

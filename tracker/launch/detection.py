@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from tracker.launch.cluster.coordinator import Coordinator
 
 _POLL_S = 0.25
-_PROCESS_SCAN_S = 0.5
+# Most processes start early, so the pauses between two looks at them grow with the job's age.
+_MIN_SCAN_S, _MAX_SCAN_S = 0.5, 5.0
 
 
 class Detection:
@@ -44,6 +45,7 @@ class Detection:
         self._unrecorded = UnrecordedRanks(expected, is_shipped=cluster is not None)
         self._vanished: dict[tuple[str, str], float] = {}  # by trial and node: its last event
         self._is_read_only, self._scanned_at = False, 0.0
+        self._began = time.monotonic()
         self._task = Task("detection", console.warn).start(self._detect, every=_POLL_S)
 
     def leads(self) -> bool:
@@ -93,7 +95,7 @@ class Detection:
             self.actions.act_on(run)
         for run in runs:
             self._console.show_news(run, is_one_of_several=len(runs) > 1)
-        if now - self._scanned_at > _PROCESS_SCAN_S:
+        if now - self._scanned_at > min(max(_MIN_SCAN_S, (now - self._began) / 20), _MAX_SCAN_S):
             self._scanned_at = now
             self._unrecorded.see(unrecorded_processes(self._job.processes()), now)
             self._warn(self._unrecorded.warning(runs[0], now))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -14,10 +15,8 @@ from tracker import __version__
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding
 from tracker.errors import TrackerError, UsageError
-from tracker.launch.background import StoreUpdater, record_repository, sample_resources
 from tracker.launch.cluster.launchers import Launcher
 from tracker.launch.console import Console
-from tracker.launch.detection import Detection
 from tracker.launch.options import SYSTEM, Options
 from tracker.launch.supervisor_log import SupervisorLog
 from tracker.logs.folder import DataFolder, RunFolder
@@ -82,6 +81,10 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
 
     # Each of these works in threads of its own until the job ends.
     try:
+        # Here, so that the job does not wait for them to load.
+        from tracker.launch.background import StoreUpdater, record_repository, sample_resources
+        from tracker.launch.detection import Detection
+
         cluster = None
         if node and node.spool:
             from tracker.launch.cluster.coordinator import Coordinator
@@ -121,6 +124,7 @@ def supervise(command: Sequence[str], options: Options, data: DataFolder | None 
         detection.actions.finish()
     killed_for = job.killed_for or (cluster.membership.kill if cluster and code else None)
     findings = detection.findings() if run else []
+    gc.freeze()  # or Python would go through every object several times as it exits
     return Outcome(folder, _exit_code(code, killed_for, findings, options), run, killed_for)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.analysis.majority import ranks_by_value
 from tracker.analysis.silence import matches
 from tracker.analysis.state import AlignedStep, Attempt, Process
 from tracker.analysis.steps import Parameter, Ranks
@@ -15,6 +16,7 @@ from tracker.analysis.topology.clues import FirstSteps, IntendedDivergence, Traf
 from tracker.analysis.topology.replicas import (
     Basis,
     GroupArrays,
+    ModelSplit,
     Replica,
     ReplicaGroup,
     Split,
@@ -53,9 +55,7 @@ class ReplicaChecker:
         self.snapshots: deque[Snapshot] = deque(maxlen=_MAX_SNAPSHOTS)
         self.compared: dict[frozenset[int], list[range]] = defaultdict(list)  # steps, by ranks
         self.steps_with_groups = self.steps_with_detail = 0
-        # Ranks whose model digests diverged on a step without detail: the last step at which they
-        # were equal, and that step.
-        self.diverged_without_detail: dict[Ranks, tuple[int, int]] = {}
+        self.diverged_without_detail: dict[Ranks, ModelSplit] = {}  # until the next detail
 
         # Of the latest step only.
         self.step = 0
@@ -99,6 +99,8 @@ class ReplicaChecker:
             self.first.see(step)
         snapshot = Snapshot(self.tensors, step)
         has_detail = bool(snapshot.detailed_ranks)
+        if has_detail and len(snapshot.detailed_ranks) < len(step.ranks):
+            has_detail = not self._needs_all_ranks(step, snapshot)
         all_match = not self.replicas_should_match or self._compare_models(step, has_detail)
         if not has_detail or not len(self.tensors):
             return
@@ -110,6 +112,16 @@ class ReplicaChecker:
             self._keep(snapshot)
         self._last_detailed_step = step.number
         self.diverged_without_detail.clear()
+
+    def _needs_all_ranks(self, step: AlignedStep, snapshot: Snapshot) -> bool:
+        """Ranks notice an alarm some steps apart, and only some would misplace a divergence."""
+        thinned = {rank for rank, own in step.ranks.items() if own.event.digest is not None}
+        thinned.difference_update(snapshot.detailed_ranks)
+        for ranks in (*self._models_equal_at, *self.diverged_without_detail):
+            digests = {step.ranks[rank].event.digest for rank in ranks if rank in step.ranks}
+            if len(digests - {None}) > 1 and not thinned.isdisjoint(ranks):
+                return True
+        return False
 
     def _keep(self, snapshot: Snapshot) -> None:
         self.steps_with_groups += bool(self.step and self.groups)
@@ -187,6 +199,8 @@ class ReplicaChecker:
             distinct = set(map(digests.get, ranks)) - {None}
             if len(distinct) == 1:
                 equal_at[ranks] = step.number
+                if ranks in self.diverged_without_detail and all(map(digests.get, ranks)):
+                    self.diverged_without_detail.pop(ranks).equal_again_at = step.number
                 if not has_detail and len(seen := [r for r in ranks if digests.get(r)]) > 1:
                     compared.update(seen)
             elif distinct:
@@ -194,7 +208,9 @@ class ReplicaChecker:
                 if ranks in equal_at:
                     last = self._models_equal_until[ranks] = equal_at.pop(ranks)
                     if not has_detail:
-                        self.diverged_without_detail.setdefault(ranks, (last, step.number))
+                        known = {rank: own for rank in ranks if (own := digests.get(rank))}
+                        sides = list(ranks_by_value(known).values())
+                        self.diverged_without_detail[ranks] = ModelSplit(step.number, last, sides)
         if not has_detail and equal_at.keys() == arrays.rank_sets and any(digests.values()):
             self.steps_with_groups += bool(equal_at)
         self._note_compared(frozenset(compared))
@@ -282,8 +298,8 @@ class ReplicaChecker:
         if group.lagged_at == last_equal and (self.history.changed_at[present] == NEVER).any():
             last_equal, step = last_equal - 1, last_equal
         ranks = tuple(index.ranks[tensor] for tensor in group.tensors)
-        if ranks in self.diverged_without_detail:
-            last_equal, step = self.diverged_without_detail[ranks]
+        if (whole := self.diverged_without_detail.get(ranks)) is not None:
+            last_equal, step = whole.last_equal_step, whole.step
         else:
             last_equal = max(last_equal, min(step - 1, self._models_equal_until.get(ranks, -1)))
         positions = ((index.ranks[t], t - index.starts[index.ranks[t]]) for t in present)

@@ -50,7 +50,7 @@ class Streaks:
     def see(self, step: AlignedStep) -> None:
         alike: dict[_Layout, list[Step]] = defaultdict(list)
         for own in step.ranks.values():
-            if own.overflow or own.event.gradients is None:
+            if own.overflow or own.packed_gradients is None:
                 return
             alike[self._layout(own.table.common)].append(own)
         if not all(self._still_learns(layout, ranks[0]) for layout, ranks in alike.items()):
@@ -127,7 +127,7 @@ def _highest_marks(ranks: list[Step], wanted: Mask) -> NDArray[np.uint16] | None
     """A shard may be empty or all zeros, so ranks are read until each has shown a gradient."""
     marks = np.zeros(len(wanted), np.uint16)
     for read, own in enumerate(ranks, 1):
-        if read > 1 and own.event.gradients == ranks[0].event.gradients:  # as under DDP
+        if read > 1 and own.packed_gradients == ranks[0].packed_gradients:  # as under DDP
             continue
         if own.gradients is None:
             return None

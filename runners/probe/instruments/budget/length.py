@@ -11,6 +11,7 @@ from ...checksums.gradient_marks import REAL
 from ...events import ParameterRow
 from ...log import pack
 from ...models.placement import Placements
+from ..replicas import readings
 from .strides import detail_bytes
 
 # A run is long from the first power of two at which it has both: steps, and all the ranks' detail.
@@ -42,7 +43,9 @@ class LengthStride:
         if self.replicas is None:
             self.replicas = _replicas(rows, placements.groups, self._world_size)
         doublings = number.bit_length() - self._long_from.bit_length()
-        return min(FIRST_STRIDE << doublings, LAST_STRIDE) if self.replicas else 1
+        # A reading of the replicas' optimizer state is judged with their weights at that step.
+        last = readings.MAX_STRIDE if self.replicas > 1 else LAST_STRIDE
+        return min(FIRST_STRIDE << doublings, last) if self.replicas else 1
 
 
 def _replicas(rows: Sequence[ParameterRow], groups: list[list[int]], world_size: int) -> int:
