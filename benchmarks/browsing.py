@@ -1,91 +1,109 @@
-"""Listing a thousand runs and opening a very long one, beside MLflow and Trackio."""
+"""Listing runs, a small query and finishing a run among 10,000, beside MLflow and Trackio."""
 
-import json
-import os
+import compileall
+import itertools
 import re
+import resource
+import shutil
+import time
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-from benchmarks.jobs.histories import PEERS, PROJECT
+from benchmarks import stores
+from benchmarks.jobs.histories import PEERS, PROJECT, STEPS
 from benchmarks.results import Row
-from benchmarks.simulation import SimulatedRun
-from benchmarks.timing import in_new_process, interleave, noise, seconds
+from benchmarks.timing import interleave, seconds
 from benchmarks.workspace import ROOT, TRACKER, Workspace, environment, output, script
 from tracker.logs.folder import DataFolder
 from tracker.store import Store
 
-_LENGTHS = [1_000_000, *[20] * 999]
+_FEW, _MANY = 100, 10_000
+_ROUNDS = 3
+_QUERY = """SELECT value FROM metrics
+    WHERE run_id = (SELECT run_id FROM runs WHERE name = 'run7') AND key = 'loss'"""
+_TRACKIO_QUERY = "SELECT json_extract(CAST(metrics AS TEXT), '$.loss') FROM metrics WHERE run_name = 'run7'"
+
+Turns = dict[str, Callable[[], float]]
 
 
 def browse(workspace: Workspace) -> list[Row]:
-    data = workspace.stored("history", _write_history)
-    folders = {name: workspace.kept(name, partial(_fill, workspace, name)) for name in PEERS}
-    database = f"sqlite:///{folders['MLflow']}/mlflow.db"
-    env = environment(data, TRACKIO_DIR=folders["Trackio"], MLFLOW_TRACKING_URI=database)
-
-    def list_runs(*command: str) -> float:
-        return seconds(lambda: _require_every_run(output(list(command), env)))
-
-    def curve(name: str) -> float:
-        command = [workspace.peer(), *script("histories", "curve", name, folders[name])]
-        return float(output(command, env).split()[-1])
-
-    listings = {
-        "tracker": partial(list_runs, *TRACKER, "runs"),
-        "MLflow": partial(list_runs, workspace.peer("mlflow"), "runs", "list", "--experiment-id=0"),
-        "Trackio": partial(
-            list_runs, workspace.peer("trackio"), "list", "runs", "--project", PROJECT
-        ),
-        "again": partial(list_runs, *TRACKER, "runs"),
+    for folder in ("tracker", "runners", "migrations"):  # as pip has done for the peers
+        compileall.compile_dir(ROOT / folder, quiet=1)
+    few, many = (stores.copy_of_store(workspace, runs) for runs in (_FEW, _MANY))
+    folders = {
+        name: shutil.copytree(stores.peer_store(workspace, name, _MANY), workspace.scratch / name)
+        for name in PEERS
     }
-    page = partial(in_new_process, _draw_run_page, data)
-    pages = {"tracker": page, **{name: partial(curve, name) for name in PEERS}, "again": page}
+    database = f"sqlite:///{folders['MLflow']}/mlflow.db"
+    env = environment(TRACKIO_DIR=folders["Trackio"], MLFLOW_TRACKING_URI=database)
+    names = (f"new{number}" for number in itertools.count())
+
+    def peer_script(action: str, name: str, run: str) -> list[str]:
+        return [workspace.peer(), *script("histories", action, name, folders[name], run)]
+
+    def finish_peer(name: str) -> float:
+        return float(output(peer_script("finish", name, next(names)), env).split()[-1])
+
+    trackio, mlflow = workspace.peer("trackio"), workspace.peer("mlflow")
+    listed, losses = partial(_command, r"\brun\d+"), partial(_command, r"\b\d+\.\d{3}|\b10\b", STEPS)
+    listings: Turns = {
+        "few": partial(listed, _FEW, [*TRACKER, "runs"], environment(few)),
+        "many": partial(listed, _MANY, [*TRACKER, "runs"], environment(many)),
+        "Trackio": partial(listed, _MANY, [trackio, "list", "runs", "--project", PROJECT], env),
+    }
+    # MLflow's command lists its first 1,000 runs.
+    slow_listing = partial(listed, 1000, [mlflow, "runs", "list", "--experiment-id=0"], env)
+    query = [trackio, "query", "project", "--project", PROJECT, "--sql", _TRACKIO_QUERY]
+    queries: Turns = {
+        "few": partial(losses, [*TRACKER, "sql", _QUERY], environment(few)),
+        "many": partial(losses, [*TRACKER, "sql", _QUERY], environment(many)),
+        "Trackio": partial(losses, query, env),
+    }
+    slow_query = partial(losses, peer_script("query", "MLflow", "run7"), env)
+    finishes: Turns = {
+        "few": partial(_finish, few),
+        "many": partial(_finish, many),
+        "Trackio": partial(finish_peer, "Trackio"),
+    }
     return [
-        _row("`tracker runs` with 1,000 runs", interleave(listings, rounds=2), 0.5),
-        _row("The page of a run with a million steps", interleave(pages, rounds=1), 2),
+        _row("`tracker runs`", listings, slow_listing),
+        _row("A query for one run's losses", queries, slow_query),
+        _row("Storing a finished run", finishes, partial(finish_peer, "MLflow")),
     ]
 
 
-def _row(what: str, times: dict[str, float], limit: float) -> Row:
-    own = (times["tracker"] + times["again"]) / 2
-    measured = f"{own:.2f} s, {noise(times['tracker'], times['again'])}"
-    beside = "; ".join(f"{name} {times[name]:.2f} s" for name in PEERS)
-    met = own <= limit and own < min(times[name] for name in PEERS)
-    return Row(what, measured, beside, f"≤ {limit} s, the fastest", met)
+def _row(what: str, turns: Turns, mlflow: Callable[[], float]) -> Row:
+    """MLflow takes one turn, since it needs seconds to start."""
+    times = interleave(turns, _ROUNDS) | {"MLflow": mlflow()}
+    growth, best = times["many"] / times["few"], min(times[name] for name in PEERS)
+    return Row(
+        f"{what}, among {_MANY:,} runs",
+        f"{times['many']:.2f} s of CPU: {growth:.2f}× that among {_FEW}",
+        "; ".join(f"{name} {times[name]:.3g} s" for name in PEERS),
+        "≤ 2×; twice as fast as the best",
+        growth <= 2 and 2 * times["many"] <= best,
+    )
 
 
-def _require_every_run(listing: str) -> None:
-    if len(set(re.findall(r"\brun\d+", listing))) != len(_LENGTHS):
-        raise RuntimeError(f"runs are missing from this list:\n{listing[:1000]}")
+def _command(pattern: str, count: int, command: list[str], env: dict[str, str]) -> float:
+    """Its CPU time, if it prints `count` different matches of the pattern."""
+    before = _time_of_children()
+    printed = output(command, env)
+    if len(set(re.findall(pattern, printed))) < count:
+        raise RuntimeError(f"{command} left something out:\n{printed[:1000]}")
+    return _time_of_children() - before
 
 
-def _write_history(data: DataFolder) -> None:
-    for number, steps in enumerate(_LENGTHS):
-        run = SimulatedRun(data, ranks=1, parameters=2, name=f"run{number}", ago=steps)
-        for _ in range(steps):
-            run.step(detailed=False)
-        run.finish()
+def _time_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
-def _fill(workspace: Workspace, name: str, folder: Path) -> None:
-    command = script("histories", "fill", name, folder, json.dumps(_LENGTHS))
-    output([workspace.peer(), *command], environment(TRACKIO_DIR=folder))
-
-
-def _draw_run_page(data: DataFolder) -> float:
-    """The server's time, once another run's page has loaded the modules."""
-    from streamlit.testing.v1 import AppTest
-
-    def draw(run: str) -> float:
-        run_id = Store(data).resolve(run).id
-        page.query_params["run"] = run_id
-        took = seconds(page.run)
-        if page.exception or page.selectbox[0].value != run_id:
-            raise RuntimeError(f"the page of {run} was not drawn: {page.exception}")
-        return took
-
-    os.environ["TRACKER_DIR"] = str(data.path)
-    page = AppTest.from_file(ROOT / "dashboard" / "app.py", default_timeout=600).run()
-    page.switch_page("screens/run.py")
-    draw("run1")
-    return draw("run0")
+def _finish(data: DataFolder) -> float:
+    """The supervisor's last sync, with all of the run still to be stored, as the peers have."""
+    store, run = Store(data), stores.short_run(data, "new", ago=STEPS)
+    run.finish()
+    took = seconds(store.sync, time.process_time)
+    if (row := store.run(run.folder.id)).steps != STEPS or row.ended_at is None:
+        raise RuntimeError(f"the run was not stored: {row}")
+    return took

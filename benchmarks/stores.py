@@ -1,6 +1,7 @@
 """Kept stores of many short runs: tracker's, and the peers' with the same values."""
 
 import os
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +16,19 @@ from tracker.runners.probe.events import (
     Package,
     UpdateEvent,
 )
+from tracker.store import Store
 
 _PACKAGES = [Package(f"package-{number}", f"1.{number}.0", None) for number in range(50)]
 _A_DAY = 24 * 3600
 
 
-def tracker_store(workspace: Workspace, runs: int) -> DataFolder:
-    return workspace.stored(f"runs-{runs}", partial(write_runs, runs=runs))
+def copy_of_store(workspace: Workspace, runs: int) -> DataFolder:
+    """A data folder with this many runs, which the caller may change."""
+    kept = workspace.stored(f"runs-{runs}", partial(_write_runs, runs=runs))
+    copy = workspace.new_data()
+    shutil.copytree(kept.path, copy.path, symlinks=True, dirs_exist_ok=True)
+    Store(copy).sync()
+    return copy
 
 
 def peer_store(workspace: Workspace, name: str, runs: int) -> Path:
@@ -32,7 +39,7 @@ def peer_store(workspace: Workspace, name: str, runs: int) -> Path:
     return workspace.kept(f"runs-{runs}-{name}", fill)
 
 
-def write_runs(data: DataFolder, runs: int) -> None:
+def _write_runs(data: DataFolder, runs: int) -> None:
     """They are named `run0`, `run1` and so on, and ended at least a day ago."""
     for number in range(runs):
         run = short_run(data, f"run{number}", ago=_A_DAY + 60 * (runs - number))
