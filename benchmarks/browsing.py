@@ -21,7 +21,9 @@ _FEW, _MANY = 100, 10_000
 _ROUNDS = 3
 _QUERY = """SELECT value FROM metrics
     WHERE run_id = (SELECT run_id FROM runs WHERE name = 'run7') AND key = 'loss'"""
-_TRACKIO_QUERY = "SELECT json_extract(CAST(metrics AS TEXT), '$.loss') FROM metrics WHERE run_name = 'run7'"
+_TRACKIO_QUERY = (
+    "SELECT json_extract(CAST(metrics AS TEXT), '$.loss') FROM metrics WHERE run_name = 'run7'"
+)
 
 Turns = dict[str, Callable[[], float]]
 
@@ -45,7 +47,10 @@ def browse(workspace: Workspace) -> list[Row]:
         return float(output(peer_script("finish", name, next(names)), env).split()[-1])
 
     trackio, mlflow = workspace.peer("trackio"), workspace.peer("mlflow")
-    listed, losses = partial(_command, r"\brun\d+"), partial(_command, r"\b\d+\.\d{3}|\b10\b", STEPS)
+    listed, losses = (
+        partial(_command, r"\brun\d+"),
+        partial(_command, r"\b\d+\.\d{3}|\b10\b", STEPS),
+    )
     listings: Turns = {
         "few": partial(listed, _FEW, [*TRACKER, "runs"], environment(few)),
         "many": partial(listed, _MANY, [*TRACKER, "runs"], environment(many)),

@@ -1,20 +1,17 @@
 """How the cost of each command, documented query, view and call of the read API grows."""
 
-import contextlib
-import io
 import json
 import multiprocessing
 import os
 import re
-import shlex
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import click
 import numpy as np
+from click.testing import CliRunner
 
 import tracker
 from benchmarks import stores
@@ -63,7 +60,9 @@ _CALLS = (
     ),
 )
 _NAMES_A_RUN = re.compile(r"healthy|drifted|run_id = \(")
-_QUERY = re.compile(r'```sql\n(?!SET )(.*?)\n```|tracker(?:\.sql\(| sql(?: --format \w+)? )"([^"?]*)"', re.S)
+_QUERY = re.compile(
+    r'```sql\n(?!SET )(.*?)\n```|tracker(?:\.sql\(| sql(?: --format \w+)? )"([^"?]*)"', re.S
+)
 _PRELOADED = ("store.sync", "store.migration", "reading", "render.report", "history.publishing")
 
 
@@ -116,7 +115,10 @@ def uses() -> list[Use]:
     return [
         *(Use(title, _query, query) for query, title in titles.items()),
         *(Use(f"`Api().{call}`", _call, call) for call in _CALLS),
-        *(Use(f"`tracker {name}`", _command, f"{name} {rest}") for name, rest in _ARGUMENTS.items()),
+        *(
+            Use(f"`tracker {name}`", _command, f"{name} {rest}")
+            for name, rest in _ARGUMENTS.items()
+        ),
     ]
 
 
@@ -138,8 +140,11 @@ def _costs(chosen: list[Use], data: DataFolder) -> Costs:
     """Each in a process of its own, forked from one that has imported the modules."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, *(f"tracker.{name}" for name in _PRELOADED)])
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        return {use: pool.submit(_cost, use, data).result() for use in chosen}
+    costs = {}
+    for use in chosen:
+        with ProcessPoolExecutor(1, context) as pool:
+            costs[use] = pool.submit(_cost, use, data).result()
+    return costs
 
 
 def _cost(use: Use, data: DataFolder) -> Cost:
@@ -161,13 +166,9 @@ def _call(call: str) -> None:
 
 
 def _command(line: str) -> None:
-    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())):
-        try:
-            code = cli.main(shlex.split(line), standalone_mode=False)
-        except SystemExit as exit:
-            code = exit.code
-    if code:
-        raise click.ClickException(f"`tracker {line}` exited {code}")
+    result = CliRunner().invoke(cli, line, catch_exceptions=False)
+    if result.exit_code:
+        raise RuntimeError(f"`tracker {line}` exited {result.exit_code}:\n{result.output}")
 
 
 def _write_runs(data: DataFolder, steps: int) -> None:
@@ -217,7 +218,10 @@ def _save(run: SimulatedRun, path: Path) -> None:
         f"{at}.weight": {"dtype": "F32", "shape": [1], "data_offsets": [4 * at, 4 * at + 4]}
         for at in range(_PARAMETERS)
     }
-    header, weights = json.dumps(entries).encode(), np.random.default_rng(run.steps).bytes(4 * _PARAMETERS)
+    header, weights = (
+        json.dumps(entries).encode(),
+        np.random.default_rng(run.steps).bytes(4 * _PARAMETERS),
+    )
     path.parent.mkdir(exist_ok=True)
     size = path.write_bytes(len(header).to_bytes(8, "little") + header + weights)
     [file] = read_checkpoint(path)
@@ -225,4 +229,6 @@ def _save(run: SimulatedRun, path: Path) -> None:
         events.SavedTensor(key, [1], "float32", f"{digest:016x}")
         for key, digest in zip(entries, file.digests, strict=True)
     ]
-    run.logs[0].write(events.SavedEvent(path=str(path), step=run.steps, bytes=size, tensors=tensors))
+    run.logs[0].write(
+        events.SavedEvent(path=str(path), step=run.steps, bytes=size, tensors=tensors)
+    )

@@ -1,5 +1,7 @@
 """The `tracker` command. A subcommand's module is imported only when it is needed."""
 
+import atexit
+import gc
 import pkgutil
 import sys
 import traceback
@@ -74,6 +76,9 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Imports make many objects and little garbage. Looking for it took a fifth of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         cli(prog_name="tracker")
     except OSError as error:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from tracker.analysis import phrases
@@ -41,12 +42,21 @@ class Origin:
         return 1 if self.problems else 0 if self.save else 3
 
 
+class _Runs:
+    """Asks the store about a run once, however many of the checkpoints it wrote."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.row, self.assessment = cache(store.run), cache(store.assessment)
+        self.lineage = cache(partial(lineage.of_run, store))
+
+
 def origins(store: Store, path: Path) -> list[Origin]:
     files = read_checkpoint(Path(os.path.abspath(path)))  # as the probe spells paths
     store.sync()
-    saves = {
-        file.path: lineage.closest_saves(store, file.digests, str(file.path)) for file in files
-    }
+    closest = lineage.closest_saves(store, {str(file.path): file.digests for file in files})
+    saves = {file.path: closest[str(file.path)] for file in files}
+    runs = _Runs(store)
     writers = _writers(store, files, saves)
 
     def step_of(file: CheckpointFile) -> tuple[str, int, int] | None:
@@ -55,13 +65,13 @@ def origins(store: Store, path: Path) -> list[Origin]:
 
     steps = group_by(files, step_of)
     strangers = steps.pop(None, [])
-    found = [_of_step(store, own, [writers[file.path] for file in own]) for own in steps.values()]
+    found = [_of_step(runs, own, [writers[file.path] for file in own]) for own in steps.values()]
     for origin in found if path.is_dir() else ():
         folder = Path(os.path.commonpath([file.parent for file in origin.files]))
         if sum(folder in one.files[0].parents for one in found) == 1:
             _judge_folder(origin, [file for file in strangers if folder in file.path.parents])
             strangers = [file for file in strangers if folder not in file.path.parents]
-    return found + [_of_stranger(store, file, saves[file.path]) for file in strangers]
+    return found + [_of_stranger(runs, file, saves[file.path]) for file in strangers]
 
 
 def _writers(
@@ -86,18 +96,18 @@ def _exact(file: CheckpointFile, saves: list[Save]) -> list[Save]:
     return [s for s in saves if not s.missing and (s.bytes == file.bytes or s.digest == digest)]
 
 
-def _of_step(store: Store, files: list[CheckpointFile], saves: list[Save]) -> Origin:
+def _of_step(runs: _Runs, files: list[CheckpointFile], saves: list[Save]) -> Origin:
     save = saves[0]
     problems = [damage for file in files for damage in file.damage]
-    origin = Origin([file.path for file in files], problems, save, store.run(save.run_id).name)
+    origin = Origin([file.path for file in files], problems, save, runs.row(save.run_id).name)
     digests = set().union(*(file.digests for file in files))
-    beside = lineage.saves_beside(store, save, digests)
+    beside = lineage.saves_beside(runs.store, save, digests)
     paths = {one.path for one in saves} | {one.path for one in beside if not one.missing}
     origin.others = sorted({one.path for one in beside} - paths)
-    origin.ancestors = list(_ancestors(store, save))
+    origin.ancestors = list(_ancestors(runs, save))
     origin.loaded_by = [
         load
-        for load in lineage.of_run(store, save.run_id).loaded_by
+        for load in runs.lineage(save.run_id).loaded_by
         if (load.source_attempt, load.source_train_step) == (save.attempt, save.train_step)
         and load.source_path in paths
     ]
@@ -105,7 +115,7 @@ def _of_step(store: Store, files: list[CheckpointFile], saves: list[Save]) -> Or
     for run_id, attempt, step in [*reversed(places), (save.run_id, save.attempt, save.train_step)]:
         if run_id is None or step is None:
             continue
-        run = store.assessment(run_id)
+        run = runs.assessment(run_id)
         for finding in run.findings:
             if not finding.is_alarm or finding.attempt != attempt:
                 continue
@@ -119,13 +129,13 @@ def _of_step(store: Store, files: list[CheckpointFile], saves: list[Save]) -> Or
     return origin
 
 
-def _ancestors(store: Store, save: Save) -> Iterator[Load]:
+def _ancestors(runs: _Runs, save: Save) -> Iterator[Load]:
     """The checkpoint that its attempt started from, the one that that started from, and so on."""
     place: tuple[str | None, int | None] = save.run_id, save.attempt
     seen = set()
     while place[0] and place not in seen:
         seen.add(place)
-        loads = lineage.of_run(store, place[0]).loaded
+        loads = runs.lineage(place[0]).loaded
         first = [load for load in loads if load.attempt == place[1] and not load.train_step]
         if not first:
             return
@@ -144,9 +154,9 @@ def _judge_folder(origin: Origin, strangers: list[CheckpointFile]) -> None:
         origin.others = [path for path in origin.others if path not in lost]
 
 
-def _of_stranger(store: Store, file: CheckpointFile, saves: list[Save]) -> Origin:
+def _of_stranger(runs: _Runs, file: CheckpointFile, saves: list[Save]) -> Origin:
     similar = (save for save in saves if 2 * len(save.missing) <= save.tensors)
     here = [save for save in saves if save.path == str(file.path)]
     closest = max(here, key=lambda save: save.time, default=None) or next(similar, None)
-    name = store.run(closest.run_id).name if closest else None
+    name = runs.row(closest.run_id).name if closest else None
     return Origin([file.path], file.damage, name=name, closest=closest)

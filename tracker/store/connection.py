@@ -1,5 +1,6 @@
 """Opens DuckDB the same way everywhere, and writes values as SQL."""
 
+import json
 import re
 import secrets
 import tempfile
@@ -13,6 +14,7 @@ Connection = duckdb.DuckDBPyConnection
 Row = dict[str, Any]
 Parameters = Sequence[Any] | Mapping[str, Any]
 
+_MAX_LITERALS = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -45,6 +47,14 @@ def literal(text: str | Path) -> str:
 
 def literals(texts: Iterable[str | Path]) -> str:
     return f"[{', '.join(map(literal, texts))}]"
+
+
+def among(column: str, texts: Sequence[str]) -> str:
+    """SQL for whether the column holds one of these."""
+    if len(texts) > _MAX_LITERALS:  # DuckDB parses each of them slowly, and one long text fast
+        packed = f"""from_json({literal(json.dumps(texts))}, '["VARCHAR"]')"""
+        return f"{column} IN (SELECT unnest({packed}))"
+    return f"{column} IN ({', '.join(map(literal, texts))})" if texts else "false"
 
 
 def numbers(values: Iterable[int]) -> str:

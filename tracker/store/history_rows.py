@@ -1,6 +1,5 @@
 """What runs recorded, as rows of values that share a step: the queries behind `history()`."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -8,14 +7,13 @@ from enum import Enum
 import numpy as np
 import pandas as pd
 
-from tracker.store.connection import Row, literal
+from tracker.store.connection import Row, among, literal
 from tracker.store.run_list import NEWEST_FIRST
 from tracker.store.segments import HISTORY_TABLES, ends_of
 from tracker.store.series import STEP_COLUMNS
 from tracker.store.store import Store
 
 PAGE_VALUES = 1_000_000
-_MAX_LITERALS = 100
 # Of several values for one key and step: the latest attempt's, the lowest rank's, the last.
 _PRECEDENCE = "(points.attempt, -coalesce(points.rank, 2147483647), points.time, value)"
 _CARRIED = f"""
@@ -83,23 +81,15 @@ class Selection:
     @property
     def sql(self) -> str:
         rank = "true" if self.rank is None else f"rank = {self.rank:d}"
-        runs, restarted = _among("run_id", self.run_ids), _among("run_id", self.restarted)
+        runs, restarted = among("run_id", self.run_ids), among("run_id", self.restarted)
         source = self.stream.value.format(runs=runs, restarted=restarted, rank=rank)
-        source = f"""FROM ({source}) WHERE {_among("key", self.keys) if self.keys else "true"}
+        source = f"""FROM ({source}) WHERE {among("key", self.keys) if self.keys else "true"}
             AND {"true" if self.attempt is None else f"attempt = {self.attempt:d}"}"""
         fillers = "".join(_CARRIED.format(key=literal(key)) for key in self.carried)
         limits = {"step >=": self.min_step, "step <": self.max_step, "part =": self.part}
         tests = [f"{test} {limit:d}" for test, limit in limits.items() if limit is not None]
         return f"""FROM (WITH given AS NOT MATERIALIZED ({source}) FROM given {fillers})
             WHERE {" AND ".join(tests) or "true"}"""
-
-
-def _among(column: str, texts: Sequence[str]) -> str:
-    if len(texts) > _MAX_LITERALS:  # DuckDB parses each slowly, and one long text fast
-        return (
-            f"{column} IN (SELECT unnest(from_json({literal(json.dumps(texts))}, '[\"VARCHAR\"]')))"
-        )
-    return f"{column} IN ({', '.join(map(literal, texts))})" if texts else "false"
 
 
 def values(store: Store, selection: Selection, samples: int | None = None) -> pd.DataFrame:
@@ -153,7 +143,7 @@ def having_values(store: Store, selection: Selection) -> set[str]:
 
 def last_rows(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
     """The `step` and `time` at which each run's history ends, and whether it `is_logged`."""
-    runs = _among("run_id", run_ids)
+    runs = among("run_id", run_ids)
     ends = ["FROM internal.ends", *(ends_of(table, "true") for table in HISTORY_TABLES)]
     rows = store.rows(
         f"""SELECT run_id, arg_max(step, (is_logged, attempt, step)) AS step,
@@ -170,7 +160,7 @@ def last_rows(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
 def origins(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
     """Each run's `attempts`, `command` and `provenance`, which a list of runs leaves out."""
     query = (
-        f"SELECT run_id, attempts, command, provenance FROM runs WHERE {_among('run_id', run_ids)}"
+        f"SELECT run_id, attempts, command, provenance FROM runs WHERE {among('run_id', run_ids)}"
     )
     return {row["run_id"]: row for row in store.rows(query)}
 

@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import duckdb
 
-from tracker.store.connection import Connection, literal, literals
+from tracker.store.connection import Connection, among, literal, literals
 from tracker.store.files import fsync
 from tracker.store.schema import (
     CHECKSUM_LISTS,
@@ -55,10 +55,10 @@ class Segments:
             if not (full or (ended and (total or 0) > RUN_LIMIT)):
                 continue
             own = self._connection.execute(
-                f"SELECT run_id, sum({table.weight}) AS weight {source} GROUP BY run_id "
-                f"HAVING weight > {min(RUN_LIMIT, TABLE_LIMIT // 4)}"
+                f"""SELECT run_id, sum({table.weight}) AS weight {source}
+                WHERE {"true" if full else among("run_id", list(ended))}
+                GROUP BY run_id HAVING weight > {min(RUN_LIMIT, TABLE_LIMIT // 4)}"""
             ).fetchall()
-            own = [(run_id, weight) for run_id, weight in own if full or run_id in ended]
             for run_id, _ in own:
                 self._move(table, folder_of(table, run_id), f"run_id = {literal(run_id)}")
             if full and total - sum(weight for _, weight in own) > TABLE_LIMIT // 2:

@@ -238,23 +238,26 @@ class Store:
 
     def _sync(self, files: StoreFiles, wait: bool = True, afresh: bool = False) -> None:
         state = self._reader.state(files)
-        if not afresh:
-            pending = PendingChanges.scan(self.data, state)
-            if not (pending.stale or pending.deleted or pending.need_commit(state, files)):
-                return
+        pending = None if afresh else PendingChanges.scan(self.data, state)
+        if pending and not (pending.stale or pending.deleted or pending.need_commit(state, files)):
+            return
         try:
             with lock.locked(files.lock, wait) as held:
                 if held:
-                    self._import_or_rebuild(files, afresh)
+                    # What was found holds no longer if another sync has ended meanwhile.
+                    is_current = self._reader.state(files) is state and state.is_migrated
+                    self._import_or_rebuild(files, afresh, pending if is_current else None)
         except (OSError, duckdb.Error) as error:
             reason = " ".join(str(getattr(error, "strerror", None) or error).split())
             is_full = any(os.strerror(code) in reason for code in (errno.ENOSPC, errno.EDQUOT))
             message = f"cannot update the store in {files.folder}: {reason}."
             raise (DiskFull if is_full else TrackerError)(message) from error
 
-    def _import_or_rebuild(self, files: StoreFiles, afresh: bool) -> None:
+    def _import_or_rebuild(
+        self, files: StoreFiles, afresh: bool, pending: PendingChanges | None
+    ) -> None:
         try:
-            self._import(files, afresh)
+            self._import(files, afresh, pending)
         except duckdb.Error:
             if afresh or files.version() is None or is_intact(files):
                 raise
@@ -263,7 +266,9 @@ class Store:
             with contextlib.suppress(OSError):
                 files.work.unlink()
 
-    def _import(self, files: StoreFiles, afresh: bool) -> None:
+    def _import(
+        self, files: StoreFiles, afresh: bool, pending: PendingChanges | None = None
+    ) -> None:
         # Here, so that a command with nothing to import loads neither the detectors nor numpy.
         from tracker.logs.cache import DecodeCache
         from tracker.monitor import Assessor
@@ -271,14 +276,14 @@ class Store:
 
         assessor = self._assessor = self._assessor or Assessor()
         cache = self._cache or DecodeCache()
-        state = self._reader.state(files)  # again: another sync may have ended meanwhile
+        state = self._reader.state(files)
         if afresh:
             state = StoreState()
         elif state.revision and not state.is_migrated:
             # What an older store holds can be read only once it has been migrated.
             Sync(files, state, assessor, cache, afresh).run(PendingChanges())
             state = self._reader.state(files)
-        pending = PendingChanges.scan(self.data, state)
+        pending = pending or PendingChanges.scan(self.data, state)
         Sync(files, state, assessor, cache, afresh).run(pending)
 
 

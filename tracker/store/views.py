@@ -111,25 +111,30 @@ _SYSTEM = View(
     ),
 )
 
-# A rename belongs to the last save before it under that name and at that step.
-_RENAMED = """(
-    SELECT *, arg_max(renamed_to, number) OVER (
-        PARTITION BY run_id, attempt, rank, step, path, saves) AS last_path
-    FROM (
-        SELECT *, count(*) FILTER (renamed_to IS NULL) OVER (
-            PARTITION BY run_id, attempt, rank, step, path ORDER BY number) AS saves
-        FROM internal.all_checkpoints
-    )
-)"""
-SAVES = f"""SELECT run_id, attempt, rank, number, time, bytes, digest, digests, keys,
-    step AS train_step, {JOB_STEP.expression} AS job_step, coalesce(last_path, path) AS path
-    FROM {_with_job_step(_RENAMED)} WHERE renamed_to IS NULL"""
+
+def saves(where: str = "true") -> str:
+    """`where` may pick runs, attempts and steps."""
+    # A rename belongs to the last save before it under that name and at that step.
+    renamed = f"""(
+        SELECT *, arg_max(renamed_to, number) OVER (
+            PARTITION BY run_id, attempt, rank, step, path, saves) AS last_path
+        FROM (
+            SELECT *, count(*) FILTER (renamed_to IS NULL) OVER (
+                PARTITION BY run_id, attempt, rank, step, path ORDER BY number) AS saves
+            FROM internal.all_checkpoints WHERE {where}
+        )
+    )"""
+    return f"""SELECT run_id, attempt, rank, number, time, bytes, digest, digests, keys,
+        step AS train_step, {JOB_STEP.expression} AS job_step, coalesce(last_path, path) AS path
+        FROM {_with_job_step(renamed)} WHERE renamed_to IS NULL"""
+
+
 _DIGEST_OF_ALL = Column("digest", "VARCHAR", "Of its tensors, whatever their names and order.")
 
 _CHECKPOINTS = View(
     "checkpoints",
     "A row per checkpoint saved.",
-    f"({SAVES})",
+    f"({saves()})",
     (
         *PROCESS,
         Column("step", "BIGINT", "The job's steps completed before it.", "job_step"),
@@ -142,14 +147,14 @@ _CHECKPOINTS = View(
     ),
 )
 
-_LINEAGE = View(
-    "lineage",
-    "A row per checkpoint loaded, with the run that saved it.",
+
+def linked_loads(runs: str = "true") -> str:
+    """The view `lineage` as it would be with only the runs for which this SQL holds."""
     # A load may take only part of a file, and a distributed one may cut it into other shards.
-    f"""(
-        WITH saves AS ({SAVES}), loads AS (
+    return f"""(
+        WITH saves AS ({saves(runs)}), loads AS (
             SELECT *, step AS train_step, {JOB_STEP.expression} AS job_step
-            FROM {_with_job_step("internal.all_loads")}
+            FROM {_with_job_step("internal.all_loads")} WHERE {runs}
             QUALIFY 1 = row_number() OVER (
                 PARTITION BY run_id, attempt, step, path ORDER BY rank, time DESC)
         ), pairs AS (
@@ -167,7 +172,13 @@ _LINEAGE = View(
         QUALIFY 1 = row_number() OVER (
             PARTITION BY load.run_id, load.attempt, load.step, load.path
             ORDER BY matched_by DESC NULLS LAST, save.path = load.path DESC, save.time DESC)
-    )""",
+    )"""
+
+
+_LINEAGE = View(
+    "lineage",
+    "A row per checkpoint loaded, with the run that saved it.",
+    linked_loads(),
     (
         schema.RUN,
         schema.ATTEMPT,
