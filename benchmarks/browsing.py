@@ -31,7 +31,7 @@ Turns = dict[str, Callable[[], float]]
 def browse(workspace: Workspace) -> list[Row]:
     for folder in ("tracker", "runners", "migrations"):  # as pip has done for the peers
         compileall.compile_dir(ROOT / folder, quiet=1)
-    few, many = (stores.copy_of_store(workspace, runs) for runs in (_FEW, _MANY))
+    few, many = (stores.tracker_store(workspace, runs) for runs in (_FEW, _MANY))
     folders = {
         name: shutil.copytree(stores.peer_store(workspace, name, _MANY), workspace.scratch / name)
         for name in PEERS

@@ -27,8 +27,8 @@ from tracker.store import Store
 from tracker.store.example_queries import EXAMPLES
 from tracker.store.views import VIEWS
 
-_RANKS, _PARAMETERS, _STEPS = 4, 60, 200
-_SAVE_EVERY = 40
+_RANKS, _PARAMETERS, _STEPS = 4, 120, 500
+_SAVE_EVERY = 100
 # They start a job or a server, move a job's logs, or read no run.
 _NOT_TIMED = {"run", "hook", "sync", "dashboard", "notify", "doctor", "demo"}
 # In an order in which each finds what it needs. The runs are `drifted` and, the latest, `healthy`.
@@ -90,9 +90,10 @@ def growth(workspace: Workspace) -> list[Row]:
     of_all = [use for use in every if not use.concerns_one_run]
 
     def costs(chosen: list[Use], runs: int, steps: int = _STEPS) -> Costs:
-        data = stores.copy_of_store(workspace, runs) if runs else workspace.new_data()
-        _write_runs(data, steps)
-        return _costs(chosen, data)
+        data = stores.tracker_store(workspace, runs) if runs else workspace.new_data()
+        folder = workspace.new_data().path
+        _write_runs(data, steps, folder)
+        return _costs(chosen, data, folder)
 
     short, long = costs(every, 0), costs(every, 0, 10 * _STEPS)
     few, more, many = costs(every, 100), costs(of_all, 1000), costs(of_one, 10_000)
@@ -136,19 +137,19 @@ def _row(when: str, small: Costs, large: Costs, limit: float) -> Row:
     )
 
 
-def _costs(chosen: list[Use], data: DataFolder) -> Costs:
+def _costs(chosen: list[Use], data: DataFolder, folder: Path) -> Costs:
     """Each in a process of its own, forked from one that has imported the modules."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, *(f"tracker.{name}" for name in _PRELOADED)])
     costs = {}
     for use in chosen:
         with ProcessPoolExecutor(1, context) as pool:
-            costs[use] = pool.submit(_cost, use, data).result()
+            costs[use] = pool.submit(_cost, use, data, folder).result()
     return costs
 
 
-def _cost(use: Use, data: DataFolder) -> Cost:
-    os.chdir(data.path)
+def _cost(use: Use, data: DataFolder, folder: Path) -> Cost:
+    os.chdir(folder)
     os.environ["TRACKER_DIR"] = str(data.path)
     before, began = peak_bytes(), time.process_time()
     use.act(use.text)
@@ -171,7 +172,7 @@ def _command(line: str) -> None:
         raise RuntimeError(f"`tracker {line}` exited {result.exit_code}:\n{result.output}")
 
 
-def _write_runs(data: DataFolder, steps: int) -> None:
+def _write_runs(data: DataFolder, steps: int, folder: Path) -> None:
     drift = Drift(rank=2, step=steps // 2)
     for name, fault in (("drifted", drift), ("healthy", None)):
         run = SimulatedRun(data, _RANKS, _PARAMETERS, keys=10, name=name, ago=steps, drift=fault)
@@ -180,7 +181,7 @@ def _write_runs(data: DataFolder, steps: int) -> None:
             run.train(10)
             _log_the_rest(run)
             if not fault and run.steps % _SAVE_EVERY == 0:
-                _save(run, data.path / "checkpoints" / f"{run.steps}.safetensors")
+                _save(run, folder / "checkpoints" / f"{run.steps}.safetensors")
         run.finish()
         run.folder.path.rename(data.run(name).path)  # the docs use the name as an id
     store = Store(data)

@@ -1,6 +1,7 @@
 """Kept stores of many short runs: tracker's, and the peers' with the same values."""
 
 import os
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -22,13 +23,15 @@ _PACKAGES = [Package(f"package-{number}", f"1.{number}.0", None) for number in r
 _A_DAY = 24 * 3600
 
 
-def copy_of_store(workspace: Workspace, runs: int) -> DataFolder:
-    """A data folder with this many runs, which the caller may change."""
-    kept = workspace.stored(f"runs-{runs}", partial(_write_runs, runs=runs))
-    copy = workspace.new_data()
-    shutil.copytree(kept.path, copy.path, symlinks=True, dirs_exist_ok=True)
-    Store(copy).sync()
-    return copy
+def tracker_store(workspace: Workspace, runs: int) -> DataFolder:
+    """The caller may add runs. They are removed the next time, which takes less than a copy."""
+    data = workspace.stored(f"runs-{runs}", partial(_write_runs, runs=runs))
+    store = Store(data)
+    for run in store.entries():
+        if not re.fullmatch(r"run\d+", run.name):
+            shutil.rmtree(data.run(run.id).path)
+    store.sync()
+    return data
 
 
 def peer_store(workspace: Workspace, name: str, runs: int) -> Path:

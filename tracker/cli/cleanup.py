@@ -27,7 +27,7 @@ def delete(references: tuple[str, ...], yes: bool) -> None:
     store = Store(DataFolder.from_environment())
     folders = list(dict.fromkeys(map(store.resolve, references)))
     deletion.refuse_live(store, folders)
-    _show_and_delete(store, [deletion.list_files(store, folder) for folder in folders], yes=yes)
+    _show_and_delete(store, deletion.list_files(store, folders), yes=yes)
 
 
 @click.command()
@@ -84,7 +84,7 @@ def prune(
     chosen = [run for run in old if include_tagged or not (run.tags or run.notes)]
     if kept := len(old) - len(chosen):
         click.echo(f"Keeping {kept} with a tag or a note; --include-tagged deletes those too.")
-    runs = [deletion.list_files(store, store.data.run(run.id)) for run in chosen]
+    runs = deletion.list_files(store, [store.data.run(run.id) for run in chosen])
     if not include_files and (saved := [run for run in runs if run.saved]):
         click.echo(f"Keeping {len(saved)} with saved files; --include-files deletes those too.")
         _list_saved_files(saved, "stays")
@@ -101,7 +101,7 @@ def rebuild() -> None:
     store = Store(DataFolder.from_environment())
     store.rebuild()
     report_problems(store)
-    click.echo(f"Rebuilt {phrases.count(len(store.runs()), 'run')} from the logs.")
+    click.echo(f"Rebuilt {phrases.count(len(store.entries()), 'run')} from the logs.")
 
 
 def _seconds(age: str) -> float:
@@ -112,7 +112,7 @@ def _seconds(age: str) -> float:
 
 
 def _show_and_delete(store: Store, runs: list[RunFiles], yes: bool, dry_run: bool = False) -> None:
-    names = {run.id: run.name for run in store.runs()}
+    names = {run.id: run.name for run in store.entries()}
     rows = [(run.folder.id, names.get(run.folder.id), _megabytes(run.bytes)) for run in runs]
     click.echo(terminal.table(("ID", "NAME", "SIZE"), rows))
     _list_saved_files(runs, "goes too")

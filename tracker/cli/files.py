@@ -31,7 +31,6 @@ def command(reference: str, patterns: tuple[str, ...], output: Path | None, forc
     """
     store = Store(DataFolder.from_environment())
     run_id = store.resolve(reference).id
-    store.sync()
     files = _named(saved_files(store, run_id), patterns, run_id)
     if not files:
         click.echo(f"Run {run_id} has saved no files.", err=True)

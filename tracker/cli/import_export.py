@@ -138,9 +138,10 @@ def export_command(
     if views and destination.format == ARCHIVE:
         raise UsageError("an archive holds whole runs, so --view does not apply.")
     store = Store(DataFolder.from_environment())
-    store.sync()
+    if not references:
+        store.sync()
     named = list(dict.fromkeys(map(store.resolve, references)))
-    runs = named or [store.data.run(run.id) for run in store.runs()]
+    runs = named or [store.data.run(run.id) for run in store.entries()]
     if not runs:
         raise UsageError(f"there is nothing to export: {store.data.path} holds no runs.")
     done = f"Exported {phrases.count(len(runs), 'run')} to {destination.path}"

@@ -75,10 +75,11 @@ class Api:
     def run(self, path: str) -> Run:
         """By `entity/project/id`, `project/id`, or all that the commands take: a name, `latest`."""
         self._sync()
-        known = history_rows.references(self._store)
+        *scope, last = path.strip("/ ").split("/")
+        known = history_rows.references(self._store, [path, last])
         reference, project = path, None
         if not any(path == row["name"] for row in known):  # a name may hold slashes
-            *scope, reference = path.strip("/ ").split("/")
+            reference = last
             if len(scope) > 2 and scope[-1] == "runs":  # as in a run's URL
                 scope.pop()
             project = scope[-1] if scope else None
@@ -99,7 +100,7 @@ class Api:
 
     def projects(self, entity: str | None = None, per_page: int = 200) -> list[Project]:
         self._sync()
-        names = {row["project"] or NO_PROJECT for row in history_rows.references(self._store)}
+        names = {name or NO_PROJECT for name in history_rows.projects(self._store)}
         return [Project(name) for name in sorted(names)]
 
     def flush(self) -> None:

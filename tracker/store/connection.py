@@ -45,6 +45,11 @@ def literal(text: str | Path) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
+def escaped(text: str) -> str:
+    """A user's text as SQL. A literal cannot hold every character."""
+    return f"decode(unhex('{utf8(text).hex()}'))"
+
+
 def literals(texts: Iterable[str | Path]) -> str:
     return f"[{', '.join(map(literal, texts))}]"
 

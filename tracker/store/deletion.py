@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tracker.errors import TrackerError, UsageError
 from tracker.logs.folder import RunFolder
+from tracker.store.connection import among
 from tracker.store.files import StoreFiles
 from tracker.store.schema import LARGE_TABLES
 from tracker.store.segments import folder_of
@@ -27,14 +28,23 @@ class RunFiles(NamedTuple):
     saved: list[str]  # what the script itself has saved or put in `run.dir`, such as checkpoints
 
 
-def list_files(store: Store, folder: RunFolder) -> RunFiles:
-    segments, run_dir = StoreFiles.serving(store.data).segments, folder.files
+def list_files(store: Store, folders: Sequence[RunFolder]) -> list[RunFiles]:
+    rows = store.rows(f"SELECT run_id, list(name) AS names FROM files {_of(folders)} GROUP BY ALL")
+    copied = {row["run_id"]: row["names"] for row in rows}
+    segments = StoreFiles.serving(store.data).segments
+    return [_files_of(folder, segments, copied.get(folder.id, ())) for folder in folders]
+
+
+def _of(folders: Sequence[RunFolder]) -> str:
+    return f"WHERE {among('run_id', [folder.id for folder in folders])}"
+
+
+def _files_of(folder: RunFolder, segments: Path, copied: Sequence[str]) -> RunFiles:
+    run_dir = folder.files
     sizes = _sizes(folder.path, *(segments / folder_of(table, folder.id) for table in LARGE_TABLES))
     paths = _sizes(run_dir) if run_dir.is_symlink() else sizes
     saved = (str(path.relative_to(run_dir)) for path in paths if path.is_relative_to(run_dir))
-    copied = store.rows("SELECT name FROM files WHERE run_id = ?", [folder.id])
-    names = {*saved, *(row["name"] for row in copied)}
-    return RunFiles(folder, sum(sizes.values()), sorted(names))
+    return RunFiles(folder, sum(sizes.values()), sorted({*saved, *copied}))
 
 
 def _sizes(*folders: Path) -> dict[Path, int]:
@@ -47,10 +57,8 @@ def _sizes(*folders: Path) -> dict[Path, int]:
 
 
 def refuse_live(store: Store, folders: Sequence[RunFolder]) -> None:
-    live = {run.id for run in store.runs() if run.ended_at is None}
-    for folder in folders:
-        if folder.id in live:
-            raise UsageError(f"run {folder.id} is still going; end its job before deleting it.")
+    if live := store.rows(f"SELECT run_id FROM runs {_of(folders)} AND ended_at IS NULL"):
+        raise UsageError(f"run {live[0]['run_id']} is still going; end its job before deleting it.")
 
 
 def delete(store: Store, folders: Sequence[RunFolder]) -> None:

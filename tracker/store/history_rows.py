@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 import pandas as pd
 
-from tracker.store.connection import Row, among, literal
+from tracker.store.connection import Row, among, escaped, literal
 from tracker.store.run_list import NEWEST_FIRST
 from tracker.store.segments import HISTORY_TABLES, ends_of
 from tracker.store.series import STEP_COLUMNS
@@ -165,9 +165,18 @@ def origins(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
     return {row["run_id"]: row for row in store.rows(query)}
 
 
-def references(store: Store) -> list[Row]:
-    """All that a run can be called by, newest run first."""
+def references(store: Store, names: Sequence[str]) -> list[Row]:
+    """All that a run can be called by, for those that one of `names` may mean, newest first."""
+    fits = " OR ".join(
+        f"starts_with(run_id, {text}) OR {text} IN (name, wandb_id)" for text in map(escaped, names)
+    )
+    newest = f"1 = row_number() OVER (PARTITION BY project {NEWEST_FIRST})"
+    chosen = f"QUALIFY {fits} OR {newest}" if "latest" in names else f"WHERE {fits}"
     return store.rows(
         f"""SELECT run_id, name, project, provenance->>'$.wandb.id' AS wandb_id
-        FROM runs {NEWEST_FIRST}"""
+        FROM runs {chosen} {NEWEST_FIRST}"""
     )
+
+
+def projects(store: Store) -> list[str | None]:
+    return [row["project"] for row in store.rows("SELECT DISTINCT project FROM runs")]

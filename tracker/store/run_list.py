@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.errors import UsageError
-from tracker.store.connection import Connection, utf8
+from tracker.store.connection import Connection, escaped
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def fetch_entries(connection: Connection) -> list[RunEntry]:
 
 def candidates(connection: Connection, reference: str) -> dict[str, str]:
     """The `names` that `identify` needs."""
-    text = f"decode(unhex('{utf8(reference).hex()}'))"  # a literal cannot hold every character
+    text = escaped(reference)
     where = f"starts_with(run_id, {text}) OR name = {text}"
     if reference == "latest":
         where += f" OR run_id = (SELECT run_id FROM runs {NEWEST_FIRST} LIMIT 1)"

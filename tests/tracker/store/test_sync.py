@@ -12,10 +12,10 @@ from tests.support.writing import WrittenRun
 from tracker.errors import TrackerError
 from tracker.logs import reader
 from tracker.logs.compression import _compress
-from tracker.logs.folder import DataFolder
-from tracker.runners.probe.events import FORMAT, MetricsEvent, ProcessEvent, StepEvent
+from tracker.logs.folder import DataFolder, RunFolder
+from tracker.runners.probe.events import FORMAT, MetricsEvent, ProcessEvent, StepEvent, UpdateEvent
 from tracker.runners.probe.log import Log, line_of
-from tracker.store import Store, segments, transaction
+from tracker.store import Store, segments, state, transaction
 from tracker.store.files import StoreFiles
 
 
@@ -59,7 +59,7 @@ def test_any_split_of_syncs_gives_the_same_rows(data, tmp_path, monkeypatch, see
 
 KILLED_SYNC = """
 import os, signal
-from tracker.logs.folder import DataFolder
+from tracker.logs.folder import DataFolder, RunFolder
 from tracker.store import Store, files, loader, segments
 
 def die(*args, real={moment}):
@@ -204,3 +204,28 @@ def test_a_run_with_a_newer_log_is_refused_by_name_and_the_others_show(data, sto
     assert "Upgrade tracker" in cli.here("tag", newer.id, "best", code=125).stderr
     assert "Upgrade tracker" in cli("run", "--id", newer.id, "--", "true", code=125).stderr
     assert len(newer.logs()) == 1
+
+
+def test_a_settled_run_is_not_listed_until_it_gets_a_new_log(data, store, monkeypatch):
+    monkeypatch.setattr(state, "_SETTLES_AFTER_S", -60)
+    monkeypatch.setattr(state, "_MANY_SETTLED", 1)
+    edited, _ = [WrittenRun(data).step().end().folder for _ in range(2)]
+    os.utime(edited.path, (1, 1))  # so that the edit shows, however coarse the clock
+    synced(synced(store))
+    listed, logs = set(), RunFolder.logs
+    monkeypatch.setattr(RunFolder, "logs", lambda folder: listed.add(folder.id) or logs(folder))
+    synced(store)
+    assert listed == set()
+    edited.edit(UpdateEvent(name="best"))
+    assert store.resolve("best") == edited and listed == {edited.id}
+
+
+@pytest.mark.parametrize("command", [["runs"], ["sql", "FROM steps"], ["show", "latest"]])
+def test_a_command_with_nothing_to_import_loads_no_large_library(data, store, cli, command):
+    WrittenRun(data).step().end()
+    synced(store)
+    line = [sys.executable, "-X", "importtime", "-m", "tracker", *command]
+    done = subprocess.run(line, env=cli.env, capture_output=True, text=True, check=True)
+    loaded = set(done.stderr.split())
+    assert "duckdb" in loaded
+    assert not loaded & {"numpy", "pandas", "pyarrow", "sqlalchemy", "tracker.detectors"}
