@@ -160,7 +160,8 @@ class ManualUpdates(Instrument):
             read = self._gradients = self._steps.read_ahead(optimizer, gradients)
             # Without DDP the script may yet average its gradients, and apply others.
             if self.probe.log.world_size > 1 and any(read.rows[at].ddp is None for at in read.held):
-                read.event.gradients = read.event.gradient_sketches = None
+                read.event.gradients = read.event.gradients_digest = None
+                read.event.gradient_sketches = None
 
     def catch_up(self) -> None:
         optimizer = self._optimizer
