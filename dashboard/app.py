@@ -4,7 +4,7 @@ import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import auth, components, downloads, live, menu, url
+from tracker.dashboard import auth, components, downloads, live, menu, plotly_js, url, warm_up
 from tracker.errors import TrackerError
 from tracker.logs.folder import is_run_id
 from tracker.render.figures import style
@@ -32,7 +32,8 @@ def main() -> None:
     ]
     page = st.navigation(pages, position="hidden")
     st.html(f"<style>{style.stylesheet()}{components.asset('frame.css')}</style>")
-    components.panel("menu", menu.bar(page.title, icon))
+    has_charts = next(p.has_charts for p in menu.PAGES if p.title == page.title)
+    components.panel("menu", menu.bar(page.title, icon), loads_plotly=has_charts)
     try:
         live.begin(page.title)
         page.run()
@@ -43,7 +44,12 @@ def main() -> None:
 
 # Streamlit would ask a public service for this host's address when a foreign page connects.
 vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
-app = st.App(main, routes=downloads.ROUTES, middleware=[Middleware(auth.middleware)])
+app = st.App(
+    main,
+    routes=[*downloads.ROUTES, plotly_js.ROUTE],
+    middleware=[Middleware(auth.middleware)],
+    lifespan=warm_up.lifespan,
+)
 
 if __name__ == "__main__":  # under Streamlit's AppTest, which has no server
     main()

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import plotly.graph_objects as go
 import streamlit as st
 
-from tracker.dashboard import url
-from tracker.render.figures import chart_data, style
+from tracker.dashboard import plotly_js, url
+from tracker.render.figures import chart_data, style, unchecked
 from tracker.render.figures.markup import join, muted, prose, tag
 
 Item = TypeVar("Item")
@@ -31,13 +31,16 @@ def _key(kind: str, name: str) -> str:
 
 
 def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
-    key, script = _key(kind, name), asset("navigate.js") + asset(f"{kind}.js")
+    key, script = (
+        _key(kind, name),
+        asset("navigate.js") + asset("load_plotly.js") + asset(f"{kind}.js"),
+    )
     st.components.v2.component(kind, js=script, isolate_styles=False)(key=key, data=data)
 
 
-def panel(name: str, *content: object) -> None:
+def panel(name: str, *content: object, loads_plotly: bool = False) -> None:
     """`name` tells the panels of a page apart."""
-    _mount("panel", name, {"html": str(join(*content))})
+    _mount("panel", name, {"html": str(join(*content)), "library": loads_plotly and plotly_js.URL})
 
 
 def notes(name: str, *lines: object) -> None:
@@ -70,17 +73,14 @@ def chart(
 
     On a phone, a `wide` chart scrolls sideways in its frame.
     """
-    # Declaring a component is how Streamlit serves a folder: here, Plotly's own copy of plotly.js.
-    folder = resources.files("plotly") / "package_data"
-    library = st.components.v1.declare_component("plotly", path=str(folder))
     data = {
-        "figure": figure.to_json(),
+        "figure": unchecked.as_json(figure),
         "height": figure.layout.height,
         "config": style.CONFIG,
         "hidden": url.texts("hide"),
         "title": style.plain(title, 100),
         "file": chart_data.file_stem(title),
-        "library": f"./component/{library.name}/plotly.min.js",
+        "library": plotly_js.URL,
     }
     with st.container(gap=None, key=_key("card-wide" if wide else "card", name or title)):
         if title:

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import streamlit as st
 
@@ -39,13 +40,16 @@ class Feed:
             return self._runs
 
 
-@st.cache_resource(show_spinner=False)
-def _feed(path: str) -> Feed:
-    return Feed(DataFolder.from_environment())
+_FEEDS: dict[Path, Feed] = {}
+_FEEDS_LOCK = threading.Lock()
 
 
 def feed() -> Feed:
-    return _feed(str(DataFolder.from_environment().path))
+    data = DataFolder.from_environment()
+    with _FEEDS_LOCK:
+        if data.path not in _FEEDS:
+            _FEEDS[data.path] = Feed(data)
+        return _FEEDS[data.path]
 
 
 def colour(run_id: str) -> str:

@@ -13,16 +13,17 @@ class Page:
     path: str  # in the URL, and the name of its script in `screens`
     title: str
     keeps: tuple[str, ...] = ("run",)  # the parameters that it takes over from the page before
+    has_charts: bool = True  # as a rule, so that plotly.js loads while the server is at work
 
 
 _PAIR = ("reference", "candidate")
-HOME = Page("runs", "Runs", ())
+HOME = Page("runs", "Runs", (), has_charts=False)
 GROUPS = {
     "All runs": (
         HOME,
         Page("metrics", "Metrics"),
-        Page("media", "Media"),
-        Page("changes", "Changes", _PAIR),
+        Page("media", "Media", has_charts=False),
+        Page("changes", "Changes", _PAIR, has_charts=False),
         Page("compare", "Compare", _PAIR),
         Page("sql", "SQL", ()),
     ),
@@ -30,8 +31,8 @@ GROUPS = {
         Page("run", "Overview"),
         Page("model", "Model"),
         Page("ranks", "Ranks"),
-        Page("hang", "Hang"),
-        Page("logs", "Logs"),
+        Page("hang", "Hang", has_charts=False),
+        Page("logs", "Logs", has_charts=False),
         Page("timing", "Step time"),
         Page("system", "System"),
     ),

@@ -1,16 +1,29 @@
 // Draws a Plotly figure in place, and puts zooms, clicks and hidden lines into the URL.
 
-function plotly(source) {
-  window.trackerPlotly ??= new Promise((resolve, reject) => {
-    const script = Object.assign(document.createElement("script"), { src: source });
-    script.onload = () => resolve(window.Plotly);
-    script.onerror = (error) => {
-      window.trackerPlotly = undefined;
-      reject(error);
-    };
-    document.head.append(script);
-  });
-  return window.trackerPlotly;
+// Charts take turns, those in sight first. The browser paints and answers clicks in between.
+const waiting = new Set();
+
+function drawNext() {
+  const isInSight = (plot) => plot.getBoundingClientRect().top < innerHeight;
+  const plot = [...waiting].find(isInSight) ?? [...waiting][0];
+  waiting.delete(plot);
+  if (waiting.size) setTimeout(drawNext);
+  if (plot.isConnected) draw(plot);
+}
+
+function draw(plot) {
+  const { figure, config, hidden } = plot.options;
+  const source = figure + JSON.stringify(hidden);
+  if (plot.source === source) return;
+  const first = !plot.source;
+  plot.source = source;
+  const { data, layout } = JSON.parse(figure);
+  for (const trace of data) if (hidden.includes(trace.name)) trace.visible = "legendonly";
+  layout.legend = { ...layout.legend, uirevision: JSON.stringify(hidden) };
+  // A finger scrolls the page.
+  if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
+  Plotly.react(plot, { data, layout, config });
+  if (first) listen(plot);
 }
 
 // To a thousandth of the range, which may be of tokens or of learning rates.
@@ -77,19 +90,9 @@ export default function ({ parentElement, data }) {
   }
   plot.style.height = `${data.height}px`;
   plot.options = data;
-  plotly(data.library).then((Plotly) => {
-    const { figure, config, hidden } = plot.options;
-    const source = figure + JSON.stringify(hidden);
-    if (plot.source === source || !plot.isConnected) return;
-    const first = !plot.source;
-    plot.source = source;
-    const { data, layout } = JSON.parse(figure);
-    for (const trace of data) if (hidden.includes(trace.name)) trace.visible = "legendonly";
-    layout.legend = { ...layout.legend, uirevision: JSON.stringify(hidden) };
-    // A finger scrolls the page.
-    if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
-    Plotly.react(plot, { data, layout, config });
-    if (first) listen(plot);
+  plotly(data.library).then(() => {
+    if (!waiting.size) setTimeout(drawNext);
+    waiting.add(plot);
   });
   return () => {
     window.Plotly?.purge(plot);

@@ -65,6 +65,7 @@ export default function ({ parentElement, data }) {
   }
   root.wanted = data.html;
   show(root);
+  if (data.library) plotly(data.library);
   const catchUp = () => show(root);
   root.addEventListener("scroll", catchUp, true);
   document.addEventListener("selectionchange", catchUp);

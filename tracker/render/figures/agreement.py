@@ -12,7 +12,7 @@ from tracker.analysis import phrases
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Finding
 from tracker.render import terminal
-from tracker.render.figures import style
+from tracker.render.figures import style, unchecked
 from tracker.render.figures.markup import join, muted, prose, table, tag
 from tracker.store.replica_agreement import Agreement, State, StepAgreement
 from tracker.store.series import Scope
@@ -77,7 +77,8 @@ def agreement_figure(
         f"step {start:,}" if width == 1 else f"steps {start:,}-{start + width - 1:,}"
         for start in range(first, first + cells.shape[1] * width, width)
     ]
-    text = [[f"{steps[c]}: {_LEGEND[state][0]}" for c, state in enumerate(row)] for row in cells]
+    said = [_LEGEND[state][0] for state in State]
+    text = [[f"{steps[c]}: {said[state]}" for c, state in enumerate(row)] for row in cells.tolist()]
     scale = [[(s + edge) / len(State), _LEGEND[s][1]] for s in State for edge in (0, 1)]
     figure = style.zoomed(
         scope.window,
@@ -86,21 +87,23 @@ def agreement_figure(
         yaxis={"type": "category", "autorange": "reversed", "showgrid": False, "dtick": 1},
         legend={"itemclick": False, "itemdoubleclick": False},
     )
-    figure.add_heatmap(
-        z=cells,
-        x0=first + (width - 1) / 2,
-        dx=width,
-        y=[phrases.ranks(row) for row in rows],
-        text=text,
-        customdata=opens.tolist(),
-        zmin=-0.5,
-        zmax=len(State) - 0.5,
-        colorscale=scale,
-        showscale=False,
-        xgap=1 if cells.shape[1] <= 80 else 0,
-        ygap=2,
-        hovertemplate="%{y}, %{text}<extra></extra>",
-    )
+    heatmap = {
+        "type": "heatmap",
+        "z": cells,
+        "x0": first + (width - 1) / 2,
+        "dx": width,
+        "y": [phrases.ranks(row) for row in rows],
+        "text": text,
+        "customdata": opens.tolist(),
+        "zmin": -0.5,
+        "zmax": len(State) - 0.5,
+        "colorscale": scale,
+        "showscale": False,
+        "xgap": 1 if cells.shape[1] <= 80 else 0,
+        "ygap": 2,
+        "hovertemplate": "%{y}, %{text}<extra></extra>",
+    }
+    unchecked.add(figure, [heatmap])
     for state in np.unique(cells[cells > State.ABSENT]):
         style.legend_entry(figure, *_LEGEND[state])
     _mark_onsets(figure, alarms, rows, range(first, first + len(steps) * width + 1))

@@ -1,7 +1,5 @@
 """Lines over an x axis: a rank each, or a band from the lowest rank to the highest."""
 
-import copy
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from tracker.analysis.findings import Finding
-from tracker.render.figures import style
+from tracker.render.figures import style, unchecked
+from tracker.render.figures.unchecked import Trace
 from tracker.store.buckets import Curve
 from tracker.store.series import Window
 
@@ -22,8 +21,7 @@ _REDONE_OPACITY = 0.45
 VALUE = "%{y:.6~g}"
 _AT = " at %{x:,.12~g}"
 
-# Plain dicts and arrays: Plotly's classes and pandas would take longer than the query.
-Trace = dict[str, Any]
+# Plain arrays: pandas would take longer than the query.
 Columns = dict[str, np.ndarray]
 
 
@@ -80,25 +78,18 @@ def figure_of(
     traces: list[Trace], tables: Sequence[Columns], x_title: str, window: Window | None, log: bool
 ) -> go.Figure:
     """`tables` have the lines' `x`, `low` and `high`."""
-    layout = copy.deepcopy(_layout(x_title, window, log))
+    scale = "log" if log else "linear"
+    figure = style.zoomed(window, style.plain(x_title), hovermode="closest", yaxis_type=scale)
     if traces:
         x, low, high = (
             pd.Series(np.concatenate([t[c] for t in tables])) for c in ("x", "low", "high")
         )
-        layout["yaxis"] |= _around_a_constant(low.min(), high.max(), log)
+        if around := _around_a_constant(low.min(), high.max(), log):
+            figure.layout.yaxis.autorangeoptions = around
         if x.max() - x.min() <= (0.999 if x_title in (STEP, SECONDS) else 0):  # one moment
-            layout["xaxis"]["autorangeoptions"] = {"include": [x.min() - 1, x.max() + 1]}
-    figure = go.Figure(traces, layout, _validate=False)
-    figure._validate = figure.layout._validate = True  # for what callers add
+            figure.layout.xaxis.autorangeoptions = {"include": [x.min() - 1, x.max() + 1]}
+    unchecked.add(figure, traces)
     return figure
-
-
-@functools.lru_cache
-def _layout(x_title: str, window: Window | None, log: bool) -> dict[str, Any]:
-    """Kept, since most charts of a page have the same, and Plotly takes 10 ms to check it."""
-    scale = "log" if log else "linear"
-    empty = style.zoomed(window, style.plain(x_title), hovermode="closest", yaxis_type=scale)
-    return dict(empty.layout.to_plotly_json())
 
 
 def _around_a_constant(low: float, high: float, log: bool) -> dict[str, Any]:
@@ -107,8 +98,7 @@ def _around_a_constant(low: float, high: float, log: bool) -> dict[str, Any]:
         return {}
     edges = sorted([high / 2, high * 1.5])
     # `include` only widens, and on a linear axis Plotly has already put ±1 around a constant.
-    options = {"include": edges} if log else {"minallowed": edges[0], "maxallowed": edges[1]}
-    return {"autorangeoptions": options}
+    return {"include": edges} if log else {"minallowed": edges[0], "maxallowed": edges[1]}
 
 
 def _split_at_restarts(buckets: Columns) -> Iterator[Columns]:

@@ -8,7 +8,8 @@ import plotly.graph_objects as go
 
 from tracker.analysis import phrases
 from tracker.render.figures import curves, style
-from tracker.render.figures.curves import VALUE, Columns, Trace
+from tracker.render.figures.curves import VALUE, Columns
+from tracker.render.figures.unchecked import Trace
 from tracker.store.series import Window
 
 _MAX_NAME = 140  # groups may differ in any one of their settings

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from tracker.render.figures import chart_data, style
+from tracker.render.figures import chart_data, style, unchecked
 from tracker.render.figures.layers import Layer
 from tracker.store.layer_norms import PAST, Cells
 from tracker.store.layer_reader import Array, Measure
@@ -68,6 +68,7 @@ def layer_map(
     is_frozen &= measure is not Measure.WEIGHT
     steps = np.where(broken >= 0, broken, np.where(is_absent, np.ceil(edges[:-1]), steps))
     shared = {
+        "type": "heatmap",
         "x": edges.tolist(),
         "yaxis": "y2",
         "ygap": 1,
@@ -80,15 +81,11 @@ def layer_map(
         z = np.where((high > 0) & (broken < 0), np.log10(shown), np.nan)
     visible = z[:, (edges[1:] > window[0]) & (edges[:-1] < window[1])] if window else z
     value = f"{'≈ ' if cells.error else ''}%{{text:.4~g}}{margin_of(cells)}"
-    loss.add_heatmap(
-        name=TITLES[measure],
-        z=_plain(z.round(4)),
-        text=_plain(high),
-        hovertext=[["" if np.isnan(f) else f"<br>{times_past(f)}" for f in r] for r in factors],
-        hovertemplate=f"%{{y}}: {value} at step %{{customdata:,}}%{{hovertext}}<extra></extra>",
-        **_colours(visible, measure, relative),
-        **shared,
-    )
+    texts = [["" if f is None else f"<br>{times_past(f)}" for f in row] for row in _plain(factors)]
+    hover = f"%{{y}}: {value} at step %{{customdata:,}}%{{hovertext}}<extra></extra>"
+    values = {"name": TITLES[measure], "z": _plain(z.round(4)), "text": _plain(high)}
+    values |= {"hovertext": texts, "hovertemplate": hover}
+    unchecked.add(loss, [values | _colours(visible, measure, relative) | shared])
     for name, colour, where in (
         ("zero", _ZERO, (high == 0) & (broken < 0)),
         ("NaN or infinite", _BROKEN, broken >= 0),
@@ -99,7 +96,7 @@ def layer_map(
             hover = f"%{{y}}: {name} at step %{{customdata:,}}<extra></extra>"
             look = {"colorscale": [[0, colour], [1, colour]], "showscale": False}
             z = np.where(where, 1, np.array(None)).tolist()
-            loss.add_heatmap(name=name, z=z, hovertemplate=hover, **look, **shared)
+            unchecked.add(loss, [{"name": name, "z": z, "hovertemplate": hover} | look | shared])
             if colour != _CLEAR:
                 style.legend_entry(loss, name, colour)
     dotted = {"color": style.GREY, "width": 1, "dash": "dot"}
@@ -125,7 +122,8 @@ def _table(cells: Cells, layers: Sequence[Layer], measure: Measure) -> chart_dat
 
 
 def _plain(values: Array) -> list[list[float | None]]:
-    return [[None if math.isnan(one) else one for one in row] for row in values.tolist()]
+    rows: list[list[float | None]] = np.where(np.isnan(values), np.array(None), values).tolist()
+    return rows
 
 
 def _columns(cells: Cells) -> tuple[Array, Array]:

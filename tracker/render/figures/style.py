@@ -2,6 +2,7 @@
 
 import functools
 import html
+import json
 from collections import Counter
 from collections.abc import Iterable
 from importlib import resources
@@ -11,6 +12,7 @@ import plotly.graph_objects as go
 
 from tracker.analysis import phrases
 from tracker.analysis.findings import Severity
+from tracker.render.figures import unchecked
 
 # For meanings, such as a fault: Okabe and Ito's colours.
 BLUE, SKY, GREEN, GREY = "#2b83c6", "#56b4e9", "#009e73", "#8a919c"
@@ -79,6 +81,12 @@ def line_styles(colours: Iterable[str]) -> list[tuple[str, str]]:
 
 def blank(height: int = 270, x_title: str = "", **layout: Any) -> go.Figure:
     """An empty chart. The style sheet gives its text the colour of the page's."""
+    return unchecked.figure(_layout(height, x_title, json.dumps(layout)))
+
+
+@functools.lru_cache
+def _layout(height: int, x_title: str, more: str) -> dict[str, Any]:
+    """Kept, since most charts have the same, and Plotly takes 10 ms to check one."""
     axis = {
         "gridcolor": faded(GREY, 0.18),
         "zeroline": False,
@@ -110,7 +118,7 @@ def blank(height: int = 270, x_title: str = "", **layout: Any) -> go.Figure:
             "uirevision": "kept",
         }
     )
-    return figure.update_layout(**layout)
+    return dict(figure.update_layout(**json.loads(more)).layout.to_plotly_json())
 
 
 def zoomed(window: tuple[float, float] | None, x_title: str = "step", **layout: Any) -> go.Figure:

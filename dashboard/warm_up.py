@@ -1,0 +1,30 @@
+"""Does what the first page would wait for, while the browser is still loading Streamlit."""
+
+import contextlib
+import gc
+import importlib
+import pkgutil
+import threading
+from collections.abc import AsyncIterator
+
+from tracker.dashboard import live
+from tracker.errors import TrackerError
+from tracker.render import figures
+from tracker.render.figures import style, unchecked
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: object) -> AsyncIterator[None]:
+    threading.Thread(target=_warm_up, daemon=True).start()
+    yield
+
+
+def _warm_up() -> None:
+    with contextlib.suppress(TrackerError):  # which the page will show
+        live.feed().runs()
+    for module in pkgutil.iter_modules(figures.__path__, f"{figures.__name__}."):
+        importlib.import_module(module.name)
+    unchecked.as_json(style.zoomed(None).add_scatter().add_heatmap())  # Plotly imports on use
+    # The modules' objects stay for good, so the collector need not visit them at every page.
+    gc.collect()
+    gc.freeze()
