@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 from playwright.sync_api import Page, sync_playwright
 
-WAIT_S = 30
+WAIT_S = 15
 # By flags, since Playwright's own blocking of requests turns the browser's cache off.
 _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import streamlit as st
@@ -28,16 +28,27 @@ class Feed:
         self._lock = threading.Lock()
         self._runs: list[RunRow] = []
         self._read_at = float("-inf")
+        self._version: Hashable = None
 
     def runs(self, changed: bool = False) -> list[RunRow]:
-        """Newest first. When they have `changed`, this waits until the store has that."""
+        """Newest first, and the same list for as long as no run differs.
+
+        When they have `changed`, this waits until the store has that.
+        """
         with self._lock:
             if changed or time.monotonic() - self._read_at > _FRESH_S:
                 self.store.sync(wait=changed)
-                self._runs = self.store.runs()
-                self.colours.assign(self._runs)
+                if (version := self.store.version()) != self._version:
+                    self._read_runs()
+                    self._version = version
                 self._read_at = time.monotonic()
             return self._runs
+
+    def _read_runs(self) -> None:
+        runs = self.store.runs()
+        if repr(runs) != repr(self._runs):  # as text, because a NaN loss does not equal itself
+            self._runs = runs
+            self.colours.assign(runs)
 
 
 _FEEDS: dict[Path, Feed] = {}
@@ -73,8 +84,6 @@ def has_arrived() -> bool:
 
 def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
     """Redraw the page once the runs differ from those `shown`; regularly while one is `growing`."""
-    # As text, because a NaN loss does not equal itself.
-    drawn = repr(shown)
     # A page that is slow to draw waits longer, and so never takes over the job's machine.
     interval = max(_REFRESH_S, 2 * (time.monotonic() - st.session_state[_BEGAN]))
     # The browser also asks for the page anew if its URL does not have the parameters drawn.
@@ -86,7 +95,7 @@ def watch(shown: Sequence[RunRow], growing: bool = False) -> None:
         script = components.asset("refresh.js")
         timer = st.components.v2.component("refresh", js=script, isolate_styles=False)
         is_due = timer(key="refresh", data=data, on_due_change=lambda: None).due
-        if is_due and (growing or repr(feed().runs()) != drawn):
+        if is_due and (growing or feed().runs() is not shown):
             st.rerun()
 
     check()

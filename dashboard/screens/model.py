@@ -15,7 +15,7 @@ from tracker.render.figures.markup import join, muted, section, tag
 from tracker.store import layer_norms
 from tracker.store.layer_norms import Cells
 from tracker.store.layer_reader import Key, Measure, key_of
-from tracker.store.series import Quantity, Scope, Source
+from tracker.store.series import Quantity, Source
 
 _MAPPED = {one.value: TITLES[one] for one in (Measure.GRADIENT, Measure.RATIO, Measure.WEIGHT)}
 _SCALES = {"log": "Log scale", "past": "Against its past"}
@@ -30,17 +30,8 @@ _WHY_NOT = (
 Groups = tuple[tuple[Key, ...], ...]
 
 
-@st.cache_resource(max_entries=32, show_spinner=False)
-def _of_ended_run(
-    _page: selection.RunPage, version: object, scope: Scope, _groups: Groups, measure: Measure
-) -> Cells:
-    return layer_norms.read(_page.store, _page.run, scope, _groups, measure)
-
-
 def _read(page: selection.RunPage, groups: Groups, measure: Measure) -> Cells:
-    if (run := page.run).ended_at is None:
-        return layer_norms.read(page.store, run, page.scope, groups, measure)
-    return _of_ended_run(page, (run.ended_at, run.steps, hash(groups)), page.scope, groups, measure)
+    return layer_norms.read(page.store, page.run, page.scope, groups, measure)
 
 
 def _loss(page: selection.RunPage) -> go.Figure:

@@ -9,14 +9,14 @@ _WAITS = "The rank that waits least is the one that the others wait for."
 
 
 def _phases(page: selection.RunPage) -> None:
-    by_rank = step_times.phases_by_rank(page.store, page.scope)
+    by_step, by_rank = step_times.phases(page.store, page.scope)
     if by_rank.empty:
         components.placeholder(
             "No step was timed by phase",
             "Phases are timed from the second step of a torch optimizer under `tracker run`.",
         )
         return
-    figure = phases_figure(step_times.phases_by_step(page.store, page.scope), page.scope.window)
+    figure = phases_figure(by_step, page.scope.window)
     remarks = [_ON_GPU] if by_rank["on_gpu"].any() else []
     components.chart("Step time by phase", figure, zoom=True, remarks=remarks)
     remarks = [_WAITS] if len(by_rank) > 1 else []

@@ -11,10 +11,9 @@ from tracker.store.series import Quantity, Scope, Series
 from tracker.store.store import Store
 
 BUCKETS = 600
-_FINITE = "FILTER (isfinite(value))"
-_STRETCH = f"""min(x) AS first_x, max(x) AS last_x, if(first_x = last_x, first_x, avg(x)) AS middle,
-    avg(value) {_FINITE} AS mean, min(x) FILTER (NOT isfinite(value)) AS broken_x,
-    count(*) AS count"""
+_VALUES = "(SELECT *, if(isfinite(value), value, NULL) AS finite FROM placed)"
+_STRETCH = """min(x) AS first_x, max(x) AS last_x, if(first_x = last_x, first_x, avg(x)) AS middle,
+    avg(finite) AS mean, min(if(finite IS NULL, x, NULL)) AS broken_x, count(*) AS count"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +46,15 @@ def curves_of_each(
     """The `curves` of each series, from one query."""
     rows = PointsQuery(wanted, ranks).frame(
         store,
-        f"""SELECT series, {"0" if ranks is None else "rank"} AS line, model, attempt, redone,
-            ranks, {_STRETCH}, min(value) {_FINITE} AS low, max(value) {_FINITE} AS high,
-            arg_min(x, value) {_FINITE} AS low_x, arg_max(x, value) {_FINITE} AS high_x,
-            arg_min(rank::DOUBLE, value) {_FINITE} AS low_rank,
-            arg_max(rank::DOUBLE, value) {_FINITE} AS high_rank,
-            min(job_step)::DOUBLE AS first_step, max(job_step)::DOUBLE AS last_step
-        FROM placed GROUP BY series, line, model, attempt, redone, ranks, {_bucket(buckets)}
+        f"""SELECT * EXCLUDE (part) FROM (
+            SELECT part, {"0" if ranks is None else "rank"} AS line, redone, {_STRETCH},
+                min(finite) AS low, max(finite) AS high,
+                arg_min(x, finite) AS low_x, arg_max(x, finite) AS high_x,
+                arg_min(rank, finite)::DOUBLE AS low_rank,
+                arg_max(rank, finite)::DOUBLE AS high_rank,
+                min(job_step)::DOUBLE AS first_step, max(job_step)::DOUBLE AS last_step
+            FROM {_VALUES} GROUP BY part, line, redone, {_bucket(buckets)}
+        ) JOIN (SELECT DISTINCT part, series, model, attempt, ranks FROM limits) USING (part)
         ORDER BY series, line, model, attempt, middle""",
     )
     found: list[list[Curve]] = [[] for _ in wanted]
@@ -79,8 +80,11 @@ def run_means(
 
     Series with the same one of `grids` are cut into the same buckets. None is one for each x.
     """
-    select = f"""SELECT series, model, {_bucket(buckets) if buckets else "x"} AS bucket, {_STRETCH}
-        FROM placed WHERE NOT redone GROUP BY series, model, bucket ORDER BY 1, 2, 3"""
+    select = f"""SELECT * EXCLUDE (curve) FROM (
+            SELECT curve, {_bucket(buckets) if buckets else "x"} AS bucket, {_STRETCH}
+            FROM {_VALUES} WHERE NOT redone GROUP BY curve, bucket
+        ) JOIN (SELECT DISTINCT curve, series, model FROM limits) USING (curve)
+        ORDER BY series, model, bucket"""
     return PointsQuery(wanted, ranks, grids).frame(store, select).rename(columns={"middle": "x"})
 
 

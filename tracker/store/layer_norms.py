@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tracker.analysis.assessment import Assessment
+from tracker.store import kept
 from tracker.store.connection import literal
 from tracker.store.layer_reader import Array, Key, LayerReader, Measure
 from tracker.store.series import Scope
@@ -44,13 +45,23 @@ class Cells:
 def has_gradients(store: Store, run: Assessment) -> bool:
     """Older logs have only the norms of weights."""
     of_run = f"run_id = {literal(run.run_id)}"
-    return bool(store.rows(f"SELECT 1 FROM internal.all_norm_lists WHERE {of_run} LIMIT 1"))
+    query = f"SELECT 1 FROM internal.all_norm_lists WHERE {of_run} LIMIT 1"
+    return bool(kept.rows(store, [run.run_id], query))
 
 
 def read(
     store: Store, run: Assessment, scope: Scope, groups: Sequence[Sequence[Key]], measure: Measure
 ) -> Cells:
     """With all attempts, steps that were trained again are the later attempt's."""
+    question = "layer norms", scope, tuple(map(tuple, groups)), measure, run.steps, run.ended_at
+    return kept.answer(
+        store, [run.run_id], question, lambda: _read(store, run, scope, groups, measure)
+    )
+
+
+def _read(
+    store: Store, run: Assessment, scope: Scope, groups: Sequence[Sequence[Key]], measure: Measure
+) -> Cells:
     spans = list(_spans(run, scope))
     begin, end = min(span[1] for span in spans), max(span[2] for span in spans)
     left, right = scope.window or (begin, end)
@@ -83,8 +94,8 @@ def _spans(run: Assessment, scope: Scope) -> Iterator[tuple[int, int, int]]:
             end = max((one.job_step for one in run.members if one.attempt == attempt), default=0)
             yield attempt, start + bool(start), end if resumed is None else min(end, resumed)
             if end > start:
-                kept = start if start else -1
-                resumed = kept if resumed is None else min(kept, resumed)
+                kept_to = start if start else -1
+                resumed = kept_to if resumed is None else min(kept_to, resumed)
 
 
 def _add(cells: Cells, skipped: Array, steps: pd.DataFrame, values: Array, zero: Array) -> None:

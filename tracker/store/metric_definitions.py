@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
+from tracker.store import kept
 from tracker.store.connection import literal
 from tracker.store.store import Store
 
@@ -44,10 +45,12 @@ class Definitions:
 def definitions(store: Store, run_ids: Collection[str]) -> dict[str, Definitions]:
     """Of each run, from all of its ranks and attempts."""
     found: dict[str, Definitions] = defaultdict(Definitions)
-    for row in store.rows(
+    for row in kept.rows(
+        store,
+        run_ids,
         f"""SELECT run_id, data FROM events
         WHERE type = 'define_metric' AND run_id IN ({", ".join(map(literal, run_ids))})
-        GROUP BY ALL ORDER BY max(time)"""
+        GROUP BY ALL ORDER BY max(time)""",
     ):
         found[row["run_id"]].add(json.loads(row["data"]))
     return found

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from tracker.store import kept
 from tracker.store.connection import literal, numbers
 from tracker.store.series import STEP_COLUMNS, Series, Source
 from tracker.store.store import Store
@@ -17,7 +18,7 @@ _WANTED = {
     **dict.fromkeys(("x_sync", "by_model"), "BOOLEAN"),
     **dict.fromkeys(("window_start", "window_end"), "DOUBLE"),
 }
-_COLUMNS = "series, model, attempt, rank, step, job_step, value"
+_COLUMNS = "series, model, attempt, rank, step, job_step, value, window_start, window_end"
 
 # A value takes the x that was logged at its step, or else the last one before. Ranks and loggers
 # each count their own steps, so between two of them the optimizer's count decides.
@@ -59,12 +60,16 @@ _PAIRED = """ys AS ({ys}),
 # so that the line reaches the edge. Through a list, DuckDB takes `limits` for the small side of its
 # join, which it is; that makes the query twice as fast.
 _PLACED = """spans AS (
-        SELECT series, grid, model, attempt, rank, window_start, window_end,
-            min(x) AS low, max(x) AS high, min(step) AS first_step,
-            max(x) FILTER (x <= window_start) AS below, min(x) FILTER (x >= window_end) AS above
-        FROM points JOIN wanted USING (series) GROUP BY ALL),
-    limits AS (
-        SELECT series, model, attempt, coalesce(rank, -1) AS own_rank, window_start, window_end,
+        SELECT * FROM (
+            SELECT series, {model} AS model, attempt, rank,
+                min(x) AS low, max(x) AS high, min(step) AS first_step,
+                max(if(x <= {start}, x, NULL)) AS below, min(if(x >= {end}, x, NULL)) AS above
+            FROM points GROUP BY ALL
+        ) JOIN (SELECT series, grid, window_start, window_end FROM wanted) USING (series)),
+    limits AS MATERIALIZED (
+        SELECT series, model, attempt, coalesce(rank, -1) AS own_rank,
+            dense_rank() OVER (ORDER BY series, model, attempt)::INTEGER AS part,
+            dense_rank() OVER (ORDER BY series, model)::INTEGER AS curve,
             count(DISTINCT rank) OVER (PARTITION BY series) AS ranks,
             min(low) OVER later AS resumed_x, min(first_step) OVER later AS resumed_step,
             coalesce(if(max(high) OVER own > window_start, max(below) OVER own, NULL),
@@ -78,10 +83,9 @@ _PLACED = """spans AS (
             RANGE BETWEEN 1 FOLLOWING AND UNBOUNDED FOLLOWING)),
     placed AS (
         SELECT *, (x >= resumed_x AND coalesce(step >= resumed_step, true)) IS true AS redone
-        FROM (SELECT *, coalesce(rank, -1) AS own_rank FROM points)
-        JOIN (SELECT unnest(list(limits), recursive := true) FROM limits)
-            USING (series, model, attempt, own_rank)
-        WHERE x IS NULL OR x BETWEEN since AND until)"""
+        FROM (SELECT * {but}, coalesce(rank, -1) AS own_rank FROM points)
+        JOIN (SELECT unnest(list(limits), recursive := true) FROM limits) USING ({keys})
+        WHERE {within})"""
 
 
 class PointsQuery:
@@ -89,7 +93,8 @@ class PointsQuery:
 
     Its `x` is null where the metric on the x axis has no value for it, and `redone` says that a
     later attempt took its step again. Series with the same one of `grids` share `grid_start` and
-    `grid_end`.
+    `grid_end`. Grouping by a text is slow, so `curve` numbers each series' models, and `part` their
+    attempts. `limits` tells what they stand for.
     """
 
     def __init__(
@@ -111,22 +116,23 @@ class PointsQuery:
             pairing = _PAIRED.format(ys=ys, where=where, columns=_COLUMNS, span=1 << 63)
             parts.append(f"SELECT {_COLUMNS}, x FROM paired")
         # Reading a column twice costs less than keeping it. Pairing twice does not.
-        kept = "MATERIALIZED" if paired else "NOT MATERIALIZED"
+        held = "MATERIALIZED" if paired else "NOT MATERIALIZED"
         self._with = f"""WITH wanted AS (
             SELECT unnest(from_json($wanted, {literal(json.dumps([_WANTED]))}), recursive := true)),
-            {pairing} points AS {kept} ({" UNION ALL ".join(parts)}), {_PLACED}"""
+            {pairing} points AS {held} ({" UNION ALL ".join(parts)}), {_placed(wanted)}"""
 
     def frame(self, store: Store, select: str) -> pd.DataFrame:
-        return store.frame(f"{self._with} {select}", self._parameters)
+        run_ids = sorted({one.scope.run_id for one in self._wanted})
+        return kept.frame(store, run_ids, f"{self._with} {select}", self._parameters)
 
     def _among(self, pairs: Iterable[tuple[str, str | None]]) -> str:
         """As constants, by which DuckDB skips the files and row groups of other runs and keys."""
         run_ids, keys = zip(*pairs, strict=True)
         names = []
-        for key in set(keys) - {None}:
+        for key in sorted(set(keys) - {None}):
             names.append(name := f"key{len(self._parameters)}")
             self._parameters[name] = key
-        where = f"run_id IN ({', '.join(map(literal, set(run_ids)))})"
+        where = f"run_id IN ({', '.join(map(literal, sorted(set(run_ids))))})"
         return f"{where} AND key IN (${', $'.join(names)})" if names else where
 
     def _values(self, positions: list[int]) -> str:
@@ -153,13 +159,27 @@ class PointsQuery:
         where = self._among((s.scope.run_id, s.quantity.key if is_keyed else None) for s in own)
         if self._ranks is not None:
             where += f" AND rank IN {numbers(self._ranks)}"
-        return f"""SELECT series, run_id, x_key, x_sync, {time} AS time, rank,
+        return f"""SELECT series, run_id, x_key, x_sync, window_start, window_end,
+                {time} AS time, rank,
                 coalesce(attempt, 0) AS attempt,
                 coalesce(rank, -1) AS own_rank, {logger} AS logger, {model} AS model,
                 {step} AS step, {job_step} AS job_step, ({x})::DOUBLE AS x, {value}::DOUBLE AS value
             FROM (FROM {source} WHERE {where} AND {value} IS NOT NULL)
             JOIN (FROM wanted WHERE series IN {numbers(positions)}) USING ({shared}) {joined}
             WHERE {x} IS NOT NULL AND coalesce(coalesce(attempt, 0) = only_attempt, true)"""
+
+
+def _placed(wanted: Sequence[Series]) -> str:
+    """Without the work on each value that only a window, or models that take turns, call for."""
+    by_model, zoomed = any(s.scope.by_model for s in wanted), any(s.scope.window for s in wanted)
+    return _PLACED.format(
+        model="model" if by_model else "''",
+        keys=f"series, attempt, own_rank{', model' if by_model else ''}",
+        but="" if by_model else "EXCLUDE (model)",
+        start="window_start" if zoomed else "NULL",
+        end="window_end" if zoomed else "NULL",
+        within="x IS NULL OR x BETWEEN since AND until" if zoomed else "true",
+    )
 
 
 def _is_paired(series: Series) -> bool:

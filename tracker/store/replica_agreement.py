@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,16 +15,13 @@ from numpy.typing import NDArray
 
 from tracker.analysis.assessment import Assessment
 from tracker.analysis.findings import Divergence, Finding, divergences
-from tracker.store.connection import numbers
+from tracker.store import kept
+from tracker.store.connection import literal, numbers
 from tracker.store.series import Scope
 from tracker.store.store import Store
 
 COLUMNS = 160
 _MAX_CHECKSUMS = 2_000_000  # read for one picture; beyond that, steps are sampled
-_ATTEMPT = "run_id = $run AND attempt = $attempt"
-_STEPS = f"""(
-    SELECT rank, step, job_step, overflow FROM steps WHERE {_ATTEMPT} UNION ALL
-    SELECT rank, step, job_step, false FROM model_checksums WHERE {_ATTEMPT} AND step = 0)"""
 
 
 class State(IntEnum):
@@ -94,21 +90,21 @@ def attempt_divergences(
 
 def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
     """None if the attempt has no update, or no step inside the scope's window."""
-    query = f"SELECT min(job_step), max(job_step), max(step) FROM {_STEPS}"
-    first, last, last_update = store.rows(query, _parameters(scope))[0].values()
+    query = f"SELECT min(job_step), max(job_step), max(step) FROM {_steps(run, scope)}"
+    first, last, last_update = kept.rows(store, [scope.run_id], query)[0].values()
     if last_update and scope.window:
         first, last = max(first, math.ceil(scope.window[0])), min(last, math.floor(scope.window[1]))
     if not last_update or first > last:
         return None
     width = math.ceil((last - first + 1) / COLUMNS)
-    cells = _cells(store, scope, first, last, width)
+    cells = _cells(store, run, scope, first, last, width)
     states = np.where(cells.first <= cells.last, State.RECORDED, State.ABSENT).astype(np.int8)
     steps = np.broadcast_to(first + width * np.arange(states.shape[1]), states.shape).copy()
     states[cells.compared(run, scope.attempt)] = State.AGREES
     overflowed = cells.overflow >= 0
     states[overflowed], steps[overflowed] = State.OVERFLOW, cells.overflow[overflowed]
     differing = sorted(attempt_divergences(run, scope.attempt), key=lambda pair: pair[1].first_step)
-    onsets = _job_steps(store, scope, [one.first_step for _, one in differing])
+    onsets = _job_steps(store, run, scope, [one.first_step for _, one in differing])
     for finding, one in differing:
         state = State.DIFFERS if finding.is_alarm else State.NOTED
         raised = cells.differing(one) & (states < state)
@@ -119,7 +115,7 @@ def agreement(store: Store, run: Assessment, scope: Scope) -> Agreement | None:
 
 def step_agreement(store: Store, run: Assessment, scope: Scope, step: int) -> StepAgreement | None:
     """None if no rank took this step in the attempt."""
-    cells = _cells(store, scope, step, step, 1)
+    cells = _cells(store, run, scope, step, step, 1)
     if not len(cells.first):
         return None
     differing = [
@@ -130,12 +126,28 @@ def step_agreement(store: Store, run: Assessment, scope: Scope, step: int) -> St
     return StepAgreement(bool(cells.compared(run, scope.attempt).any()), differing)
 
 
-def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Cells:
-    rows = store.frame(
+def _steps(run: Assessment, scope: Scope, first: float = -math.inf, last: float = math.inf) -> str:
+    """The attempt's rows of `steps`, and its start, from the job's step `first` to `last`.
+
+    With the view's `job_step`, DuckDB could not skip the rows that lie outside.
+    """
+    start = dict(run.starts).get(scope.attempt or 0) or 0
+    since = f"AND attempt_step >= {math.ceil(first) - start:d}" if first > -1e18 else ""
+    until = f"AND attempt_step <= {math.floor(last) - start:d}" if last < 1e18 else ""
+    return f"""(SELECT rank, step, attempt_step + {start:d} AS job_step, overflow, list
+        FROM internal.all_steps WHERE run_id = {literal(scope.run_id)}
+            AND attempt = {scope.attempt or 0:d} {since} {until})"""
+
+
+def _cells(
+    store: Store, run: Assessment, scope: Scope, first: int, last: int, width: int
+) -> _Cells:
+    rows = kept.frame(
+        store,
+        [scope.run_id],
         f"""SELECT rank, (job_step - {first:d}) // {width:d} AS cell, min(step), max(step),
-            coalesce(min(job_step) FILTER (overflow), -1)
-        FROM {_STEPS} WHERE job_step BETWEEN {first:d} AND {last:d} GROUP BY 1, 2""",
-        _parameters(scope),
+            coalesce(min(if(overflow, job_step, NULL)), -1)
+        FROM {_steps(run, scope, first, last)} GROUP BY 1, 2""",
     )
     rank, cell, *columns = rows.to_numpy(np.int64).T
     shape = rank.max(initial=-1) + 1, (last - first) // width + 1
@@ -144,10 +156,10 @@ def _cells(store: Store, scope: Scope, first: int, last: int, width: int) -> _Ce
     return cells
 
 
-def _job_steps(store: Store, scope: Scope, steps: Sequence[int]) -> dict[int, int]:
-    query = f"""SELECT step, min(job_step) AS job_step FROM {_STEPS}
-        WHERE step IN {numbers(set(steps))} GROUP BY step"""
-    rows = store.rows(query, _parameters(scope)) if steps else []
+def _job_steps(store: Store, run: Assessment, scope: Scope, steps: Sequence[int]) -> dict[int, int]:
+    query = f"""SELECT step, min(job_step) AS job_step FROM {_steps(run, scope)}
+        WHERE step IN {numbers(sorted(set(steps)))} GROUP BY step"""
+    rows = kept.rows(store, [scope.run_id], query) if steps else []
     return {row["step"]: row["job_step"] for row in rows}
 
 
@@ -155,12 +167,21 @@ def norms(
     store: Store, run: Assessment, scope: Scope, names: Sequence[str], model: str | None = None
 ) -> pd.DataFrame:
     """The `norm` of each `parameter` on each `rank`, at a sample of `step` and `job_step`."""
-    return store.frame(
+    of_run = f"run_id = {literal(scope.run_id)}"
+    sampled = f"step IN {numbers(_sampled_steps(store, run, scope))}"
+    # Not `checksums`, which would unnest every parameter of those steps.
+    return kept.frame(
+        store,
+        [scope.run_id],
         f"""SELECT parameter, rank, job_step, max(step) AS step, arg_max(norm, step) AS norm
-        FROM checksums WHERE {_ATTEMPT} AND step IN {numbers(_sampled_steps(store, run, scope))}
-        AND list_contains($names, parameter) AND model = coalesce($model, model)
-        GROUP BY ALL ORDER BY ALL""",
-        _parameters(scope) | {"names": list(names), "model": model},
+        FROM (FROM {_steps(run, scope)} WHERE {sampled}) JOIN (
+            SELECT list, parameter, norms[position + 1]::DOUBLE AS norm
+            FROM (FROM internal.all_checksum_lists WHERE {of_run} AND {sampled})
+            JOIN (FROM internal.all_parameters WHERE {of_run}
+                AND list_contains($names, parameter) AND model = coalesce($model, model))
+            USING (names)
+        ) USING (list) GROUP BY ALL ORDER BY ALL""",
+        {"names": list(names), "model": model},
     )
 
 
@@ -169,14 +190,9 @@ def _sampled_steps(store: Store, run: Assessment, scope: Scope) -> list[int]:
     members = (m for m in run.members if m.attempt == scope.attempt and m.rank is not None)
     rank_steps = {member.rank: member.steps for member in members}
     longest = max(rank_steps, key=rank_steps.__getitem__, default=0)
-    first, last = scope.window or (-math.inf, math.inf)
-    # Not `checksums`, which would unnest every step's parameters.
-    steps = store.frame(
-        f"""SELECT step FROM internal.all_steps SEMI JOIN (
-            FROM {_STEPS} WHERE rank = $rank AND job_step BETWEEN $first AND $last) USING (step)
-        WHERE {_ATTEMPT} AND rank = $rank AND list IS NOT NULL ORDER BY step""",
-        _parameters(scope) | {"rank": longest, "first": first, "last": last},
-    )["step"].to_numpy()
+    query = f"""SELECT step FROM {_steps(run, scope, *scope.window or ())}
+        WHERE rank = {longest:d} AND list IS NOT NULL ORDER BY step"""
+    steps = kept.frame(store, [scope.run_id], query)["step"].to_numpy()
     per_step = max(1, len(rank_steps) * run.coverage.parameters)
     if len(steps) <= (limit := min(2 * COLUMNS, max(8, _MAX_CHECKSUMS // per_step))):
         return list(map(int, steps))
@@ -185,7 +201,3 @@ def _sampled_steps(store: Store, run: Assessment, scope: Scope) -> list[int]:
     # The last step may be one rank's alone.
     chosen = np.concatenate([np.linspace(0, len(steps) - 1, limit), [len(steps) - 2], at - 1, at])
     return list(map(int, np.unique(steps[chosen.astype(int).clip(0, len(steps) - 1)])))
-
-
-def _parameters(scope: Scope) -> dict[str, Any]:
-    return {"run": scope.run_id, "attempt": scope.attempt}

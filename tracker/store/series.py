@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from tracker.analysis.assessment import Assessment
-from tracker.store import assessment_rows
+from tracker.store import assessment_rows, kept
 from tracker.store.connection import literal
+from tracker.store.schema import METRICS, STEPS
 from tracker.store.store import Store
 
 STEP_COLUMNS = ("loss", "grad_norm", "lr", "loss_scale", "step_time")
+_NAMED = (f"{one.stored_name} AS {one.name}" for one in STEPS.public if one.name in STEP_COLUMNS)
+_STEP_VALUES = f"(SELECT run_id, {', '.join(_NAMED)} FROM {STEPS.all_rows} WHERE step > 0)"
 
 Window = tuple[float, float]
 
@@ -70,10 +73,12 @@ def quantities_by_run(
     keys = "list(DISTINCT key)"
     if source is Source.STEPS:
         keys = f"[{', '.join(f'if(count({c}) > 0, {c!r}, NULL)' for c in STEP_COLUMNS)}]"
-    query = f"SELECT run_id, {keys} AS keys FROM {source} WHERE run_id IN ({ids}) GROUP BY 1"
+    # Not the views of these two, which join every row to its attempt.
+    table = {Source.STEPS: _STEP_VALUES, Source.METRICS: METRICS.all_rows}.get(source, source)
+    query = f"SELECT run_id, {keys} AS keys FROM {table} WHERE run_id IN ({ids}) GROUP BY 1"
     return {
         row["run_id"]: [Quantity(source, key) for key in row["keys"] if key is not None]
-        for row in (store.rows(query) if run_ids else [])
+        for row in (kept.rows(store, run_ids, query) if run_ids else [])
     }
 
 

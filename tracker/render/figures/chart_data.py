@@ -79,7 +79,7 @@ def attach_points(
             table.append((x_column, rows["x"].astype("Float64")))
         return [*table, ("value", rows["value"])]
 
-    if series and sum(line.curve.buckets["count"].sum() for line in lines) <= MAX_POINTS:
+    if series and sum(line.curve.buckets["count"].to_numpy().sum() for line in lines) <= MAX_POINTS:
         attach(figure, fetch)
 
 

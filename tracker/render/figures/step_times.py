@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from tracker.render.figures import style
+from tracker.render.figures import style, unchecked
 from tracker.store.schema import PHASE_COLUMNS
 from tracker.store.series import Window
 
@@ -30,12 +30,12 @@ def _steps(rows: pd.DataFrame) -> dict[str, Any]:
 
 def phases_figure(rows: pd.DataFrame, window: Window | None) -> go.Figure:
     figure = style.zoomed(window, barmode="stack", bargap=0, yaxis=_SECONDS, hovermode="closest")
-    widths = (rows["last"] - rows["first"] + 1).tolist()
+    shared = _steps(rows) | {"type": "bar", "width": (rows["last"] - rows["first"] + 1).tolist()}
     for phase, colour in _COLOURS.items():
-        look = {"marker": {"color": colour, "line_width": 0}, "textposition": "none"}
+        look = {"marker": {"color": colour, "line": {"width": 0}}, "textposition": "none"}
         hover = f"{phase}: %{{y:.3~s}}s, %{{text}}<extra></extra>"
-        y = rows[phase].tolist()
-        figure.add_bar(name=phase, y=y, width=widths, hovertemplate=hover, **_steps(rows), **look)
+        bars = {"name": phase, "y": rows[phase].tolist(), "hovertemplate": hover}
+        unchecked.add(figure, [bars | look | shared])
     return figure.update_layout(legend_traceorder="normal")
 
 

@@ -124,7 +124,9 @@ def _layout(height: int, x_title: str, more: str) -> dict[str, Any]:
 def zoomed(window: tuple[float, float] | None, x_title: str = "step", **layout: Any) -> go.Figure:
     """An empty chart that is zoomed to `window`."""
     zoom = {"range": window, "autorange": not window, "uirevision": str(window)}
-    return blank(x_title=x_title, xaxis=zoom, **layout)
+    # Room for the usual labels and legend. Where they need more, Plotly draws the chart twice.
+    margin = {"l": 44, "b": 46, "t": 42 if layout.get("showlegend", True) else 12}
+    return blank(x_title=x_title, xaxis=zoom, margin=margin, **layout)
 
 
 def ticks(labels: list[str]) -> dict[str, Any]:

@@ -1,0 +1,178 @@
+"""Each page of the dashboard until Chromium has drawn it, beside the peers' own pages."""
+
+import contextlib
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import psutil
+from playwright.sync_api import Page
+
+from benchmarks import browser, page_data, peer_pages
+from benchmarks.results import Row
+from benchmarks.workspace import TRACKER, Workspace, environment
+from tracker.logs.folder import DataFolder
+from tracker.store import Store
+
+# The script has ended, and every panel and each chart in sight is there.
+_IS_DRAWN = """!window.leaving &&
+    document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
+    !document.querySelector('[data-testid="stSkeleton"]') &&
+    !document.querySelector('[class*="st-key-panel-"]:not(:has(.tracker))') &&
+    ![...document.querySelectorAll('[class*="st-key-chart-"]:not(:has(.main-svg))')]
+        .some((chart) => chart.getBoundingClientRect().top < innerHeight)"""
+_FOLLOW_LINK = """(url) => {
+    window.leaving = true;
+    const app = document.querySelector("[data-test-script-state]");
+    new MutationObserver(() => (window.leaving = false))
+        .observe(app, { attributeFilter: ["data-test-script-state"] });
+    history.pushState({}, "", url);
+    dispatchEvent(new PopStateEvent("popstate"));
+    return performance.now();
+}"""
+_LOSSES = """() => [...document.querySelector(".chart")._fullData[0].y]"""
+_BESIDE_PEERS = {
+    "first": "The first visit, with nothing cached: 1,000 runs listed",
+    "list": "The page that lists 1,000 runs",
+    "sweep": "The page of 1,000 runs' losses",
+    "keys": "The page of a run with 5,000 keys",
+    "long": "The page of a loss over a million steps",
+}
+# The name, the URL with runs by their names, and a text that the page must show.
+_PAGES = (
+    ("list", "?", "Show more of"),
+    ("sweep", "metrics?match=sweep&group=config.lr&metric=steps:loss", "lr=0.01 ("),
+    ("keys", "metrics?run={keys}", "group0/metric0"),
+    ("long", "metrics?run={long}&metric=steps:loss", "Loss"),
+    ("one short run", "run?run={run7}", "Gradient norm"),
+    ("Runs, grouped", "?group=config.lr", "lr=0.01"),
+    ("Metrics, 50 runs", "metrics?match=sweep", "The first 50 of"),
+    ("Metrics, 1,000 runs", "metrics?match=sweep&group=config.depth", "depth=2 ("),
+    ("Metrics, a million steps", "metrics?run={long}", "Gradient norm"),
+    ("Overview", "run?run={long}", "Agreement and overflow"),
+    ("Step time", "timing?run={long}", "Step time by phase"),
+    ("Model, 100,000 steps", "model?run={deep}", "layers.1"),
+    ("Model, 3,000 parameters", "model?run={wide}", "Click a row"),
+    ("one parameter", "model?run={deep}&parameter=layers.3.up.weight", "Update size"),
+    ("Ranks, 16 ranks", "ranks?run={ranks}", "rank 5"),
+    ("Ranks, a million steps", "ranks?run={long}", "Norm"),
+    ("Logs", "logs?run={long}", "No output"),
+    ("System", "system?run={long}", "No system metrics"),
+    ("Hang", "hang?run={long}", "No hang"),
+    ("Media", "media?run={keys}", "No media"),
+    ("Changes", "changes?reference={run7}&candidate={run8}", "lr"),
+    ("Compare", "compare?reference={run7}&candidate={run8}", "What changed"),
+    ("SQL", "sql?", " rows"),
+)
+
+
+@dataclass(frozen=True)
+class _Cost:
+    seconds: float
+    server_seconds: float  # of CPU
+    server_bytes: int  # at its peak so far
+
+
+def pages(workspace: Workspace) -> list[Row]:
+    large = workspace.stored("pages", page_data.write)
+    tenth = workspace.stored("pages-tenth", partial(page_data.write, shrink=10))
+    opened, moved = (_costs(workspace, large, by_link) for by_link in (False, True))
+    small, peers = _costs(workspace, tenth, by_link=True), peer_pages.seconds_of_each(workspace)
+    del moved["first"]
+    return [
+        *(_beside_peers(name, opened[name].seconds, peers) for name in _BESIDE_PEERS),
+        _of_all("opened by its URL", {name: opened[name] for name in moved}),
+        _of_all("reached by a link", moved),
+        *_growth(moved, small),
+    ]
+
+
+def _beside_peers(name: str, own: float, peers: dict[str, dict[str, float | None]]) -> Row:
+    times = {peer: found[name] for peer, found in peers.items() if name in found}
+    beside = "; ".join(
+        f"{peer} {took:.2f} s" if took else f"{peer} not drawn in {browser.WAIT_S} s"
+        for peer, took in times.items()
+    )
+    met = own <= 1 and 2 * own <= min(took or browser.WAIT_S for took in times.values())
+    return Row(_BESIDE_PEERS[name], f"{own:.2f} s", beside, "≤ 1 s, twice as fast as the best", met)
+
+
+def _of_all(how: str, costs: dict[str, _Cost]) -> Row:
+    times = {name: cost.seconds for name, cost in costs.items()}
+    slowest, late = max(times, key=times.__getitem__), sum(took > 1 for took in times.values())
+    measured = f"median {statistics.median(times.values()):.2f} s, {late} over 1 s"
+    beside = f"the slowest: {slowest}, {times[slowest]:.2f} s"
+    return Row(f"Each of {len(times)} pages, {how}", measured, beside, "≤ 1 s", not late)
+
+
+def _growth(large: dict[str, _Cost], small: dict[str, _Cost]) -> Iterator[Row]:
+    times = {name: large[name].server_seconds / small[name].server_seconds for name in large}
+    worst = max(times, key=times.__getitem__)
+    peak, before = (max(cost.server_bytes for cost in own.values()) for own in (large, small))
+    yield Row(
+        "Each page at ten times the data, on the server",
+        f"at most {times[worst]:.1f}× the time ({worst}), {peak / before:.1f}× the memory",
+        f"{small[worst].server_seconds:.2f} s of CPU, {before / 1e6:,.0f} MB",
+        "≤ 12×",
+        max(times[worst], peak / before) <= 12,
+    )
+    among, alone = (own["one short run"].seconds for own in (large, small))
+    beside = f"among 100: {alone:.2f} s"
+    ratio = among / alone
+    yield Row("One run's page among 1,000 runs", f"{ratio:.2f}×", beside, "≤ 1.2×", ratio <= 1.2)
+
+
+def _costs(workspace: Workspace, data: DataFolder, by_link: bool) -> dict[str, _Cost]:
+    """Of one visit to each page, from a new server and a new browser."""
+    store, costs = Store(data), {}
+    ids = {run.name: run.id for run in store.runs()}
+    with _dashboard(workspace, data) as (address, server, page):
+        for name, url, text in [("first", *_PAGES[0][1:]), *_PAGES]:
+            url, before = f"{address}/{url.format(**ids)}", _cpu_seconds(server)
+            if by_link and name != "first":
+                took = browser.seconds_until(page, _IS_DRAWN, page.evaluate(_FOLLOW_LINK, url))
+            else:
+                took = browser.seconds_to_open(page, url, _IS_DRAWN)
+            spent = _cpu_seconds(server) - before
+            page.wait_for_selector(".chart:not(:has(.main-svg))", state="detached")
+            if (
+                took is None
+                or text not in (shown := page.inner_text("body"))
+                or "Traceback" in shown
+            ):
+                raise RuntimeError(f"{url} was not drawn:\n{page.inner_text('body')[:2000]}")
+            if name == "long":
+                _require_extremes(store, ids["long"], page.evaluate(_LOSSES))
+            costs[name] = _Cost(took, spent, _peak_bytes(server))
+    return costs
+
+
+@contextlib.contextmanager
+def _dashboard(
+    workspace: Workspace, data: DataFolder
+) -> Iterator[tuple[str, psutil.Process, Page]]:
+    def command(port: int) -> list[str]:
+        return [*TRACKER, "dashboard", f"--port={port}"]
+
+    with (
+        browser.serving(command, environment(data), workspace.scratch) as (address, server),
+        browser.tab(workspace.scratch / f"browser-{server.pid}") as page,
+    ):
+        yield address, server, page
+
+
+def _require_extremes(store: Store, run_id: str, drawn: list[float]) -> None:
+    [logged] = store.rows("SELECT min(loss), max(loss) FROM steps WHERE run_id = ?", [run_id])
+    if [min(drawn), max(drawn)] != list(logged.values()):
+        raise RuntimeError(f"the chart spans {min(drawn)} to {max(drawn)}, not {logged}")
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
