@@ -6,12 +6,14 @@ import socket
 import sys
 from urllib.parse import urlsplit
 
+import plotly.offline
 import psutil
 from playwright.sync_api import expect
 
 from tests.support.browser import Tab, serving
 from tests.support.command_line import ROOT
 from tests.support.writing import WrittenRun
+from tracker.dashboard import plotly_js
 
 
 def listening(address):
@@ -75,3 +77,9 @@ def test_someone_who_may_only_read_the_data_folder_watches_a_live_run(browser, c
         for folder in folders:
             folder.chmod(0o755)
     assert sorted(data.path.rglob("*")) == before
+
+
+def test_a_browser_may_keep_plotly_js(tab):
+    answer = tab.page.request.get(f"{tab.address}/{plotly_js.URL}")
+    assert "immutable" in answer.headers["cache-control"]
+    assert answer.body() == plotly.offline.get_plotlyjs().encode()

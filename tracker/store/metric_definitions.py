@@ -35,11 +35,13 @@ class Definitions:
 
     def of(self, key: str) -> Definition:
         """Each setting comes from the key's own definition, or else from the longest glob."""
+        if not (self._exact or self._prefixes):
+            return _UNDEFINED
         settings: dict[str, Any] = {}
         for prefix in sorted(filter(key.startswith, self._prefixes)):
             settings |= self._prefixes[prefix]
         settings |= self._exact.get(key, {})
-        return Definition(**settings) if settings else _UNDEFINED
+        return Definition(**settings)
 
 
 def definitions(store: Store, run_ids: Collection[str]) -> dict[str, Definitions]:

@@ -13,7 +13,7 @@ from tracker.store.series import STEP_COLUMNS, Series, Source
 from tracker.store.store import Store
 
 _WANTED = {
-    **dict.fromkeys(("series", "grid", "only_attempt"), "INTEGER"),
+    **dict.fromkeys(("series", "grid", "branch", "only_attempt"), "INTEGER"),
     **dict.fromkeys(("run_id", "key", "x_key"), "VARCHAR"),
     **dict.fromkeys(("x_sync", "by_model"), "BOOLEAN"),
     **dict.fromkeys(("window_start", "window_end"), "DOUBLE"),
@@ -102,11 +102,13 @@ class PointsQuery:
     ) -> None:
         self._wanted, self._ranks = wanted, ranks
         rows = [_row(at, one, grids[at] if grids else at) for at, one in enumerate(wanted)]
-        self._parameters: dict[str, Any] = {"wanted": json.dumps(rows)}
         alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
         for at, one in enumerate(wanted):
             column = one.quantity.key if one.quantity.source is Source.STEPS else None
-            alike[one.quantity.source, column, one.by_time, _is_paired(one)].append(at)
+            own = alike[one.quantity.source, column, one.by_time, _is_paired(one)]
+            own.append(at)
+            rows[at]["branch"] = own[0]
+        self._parameters: dict[str, Any] = {"wanted": json.dumps(rows)}
         plain = [self._values(own) for own in alike.values() if not _is_paired(wanted[own[0]])]
         paired = [self._values(own) for own in alike.values() if _is_paired(wanted[own[0]])]
         parts, pairing = [f"SELECT {_COLUMNS}, x FROM ({values})" for values in plain], ""
@@ -165,7 +167,7 @@ class PointsQuery:
                 coalesce(rank, -1) AS own_rank, {logger} AS logger, {model} AS model,
                 {step} AS step, {job_step} AS job_step, ({x})::DOUBLE AS x, {value}::DOUBLE AS value
             FROM (FROM {source} WHERE {where} AND {value} IS NOT NULL)
-            JOIN (FROM wanted WHERE series IN {numbers(positions)}) USING ({shared}) {joined}
+            JOIN (FROM wanted WHERE branch = {positions[0]:d}) USING ({shared}) {joined}
             WHERE {x} IS NOT NULL AND coalesce(coalesce(attempt, 0) = only_attempt, true)"""
 
 

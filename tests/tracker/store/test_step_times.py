@@ -9,7 +9,9 @@ import pytest
 from tests.support.history import synced
 from tests.support.writing import WrittenRun
 from tests.tracker.store.jobs import pauses
+from tracker.store import step_times
 from tracker.store.schema import PHASE_COLUMNS
+from tracker.store.series import Scope
 
 ALL, NONE = "every step", "no step"
 COUNTED = {
@@ -64,3 +66,15 @@ def test_a_step_has_no_rate_until_each_part_of_its_data_is_counted(data, store):
     WrittenRun(data).step(2, sample_count=8).step(each={0: {"sample_count": 8}}).end()
     query = "SELECT step, samples, samples_per_second FROM throughput ORDER BY step"
     assert synced(store).ask(query).rows == [(1, 16, None), (2, 16, 32)]
+
+
+def test_steps_that_were_trained_again_are_drawn_as_the_later_attempts(data, store):
+    run = WrittenRun(data).step(6, phases=[0, 1_000_000, 0, 0, 0, 0], sample_count=3)
+    run.start(2, resumed_at=4)
+    for step in 5, 6, 7:
+        run.step(job_step=step, phases=[0, 2_000_000, 0, 0, 0, 0], sample_count=3)
+    scope = Scope(run.end().id, window=(4, 5))
+    by_step, by_rank = step_times.phases(synced(store), scope)
+    assert by_step[["first", "forward"]].values.tolist() == [[3, 1], [4, 1], [5, 2], [6, 2]]
+    assert by_rank[["rank", "forward"]].values.tolist() == [[0, 1.5], [1, 1.5]]
+    assert step_times.throughput(store, scope)["samples"].tolist() == [6, 6, 3, 3]

@@ -24,6 +24,7 @@ from tracker.store.series import (
 BY_STEP, BY_TIME = "step", "time"
 _WANDB_AXES = {"_step": BY_STEP, "_runtime": BY_TIME, "_timestamp": BY_TIME}
 _LOSS = Quantity(Source.STEPS, "loss")
+_LOSS_CHART = str(_LOSS)
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,10 @@ class Overlays:
 
     def repeats_loss(self, name: str) -> bool:
         """Whether it is a logged loss that the chart of losses shows already."""
-        losses = self.charts.get(str(_LOSS), Overlay("", {})).quantities
-        return name != str(_LOSS) and self.charts[name].quantities.items() <= losses.items()
+        losses, own = self.charts.get(_LOSS_CHART), self.charts[name]
+        if losses is None or losses is own:
+            return False
+        return own.quantities.items() <= losses.quantities.items()
 
     def is_hidden(self, name: str) -> bool:
         chart = self.charts[name]

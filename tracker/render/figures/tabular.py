@@ -9,7 +9,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from tracker.render.figures import style
+from tracker.render.figures import style, unchecked
 from tracker.render.figures.markup import value_text
 
 _MAX_GROUPS = 24
@@ -90,9 +90,12 @@ def is_number(value: Any) -> bool:
 def parallel_figure(columns: Sequence[tuple[str, Sequence[Any]]]) -> go.Figure:
     """A line per run and an axis per column. The last column gives the colour."""
     axes = [_axis(name, values) for name, values in columns]
-    line = {"color": axes[-1]["values"], "colorscale": [style.BLUE, style.PINK, style.ORANGE]}
+    scale = [[0, style.BLUE], [0.5, style.PINK], [1, style.ORANGE]]
+    lines = {"dimensions": axes, "line": {"color": axes[-1]["values"], "colorscale": scale}}
+    fonts = {"labelfont": {"size": 13}, "tickfont": {"size": 11}}
     figure = style.blank(height=380, margin={"l": 90, "r": 70, "t": 56, "b": 24})
-    return figure.add_parcoords(dimensions=axes, line=line, labelfont_size=13, tickfont_size=11)
+    unchecked.add(figure, [{"type": "parcoords"} | lines | fonts])
+    return figure
 
 
 def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
@@ -104,6 +107,6 @@ def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
         ticks = {"tickvals": list(powers), "ticktext": [f"{10.0**power:g}" for power in powers]}
         return {"label": label, "values": [math.log10(value) for value in values], **ticks}
     ordered = sorted(values, key=lambda v: (0, v, "") if is_number(v) else (1, 0, value_text(v)))
-    levels = list(dict.fromkeys(map(value_text, ordered)))
+    levels = {level: at for at, level in enumerate(dict.fromkeys(map(value_text, ordered)))}
     ticks = style.ticks([style.plain(level or "not set", 20) for level in levels])
-    return {"label": label, "values": [levels.index(value_text(v)) for v in values], **ticks}
+    return {"label": label, "values": [levels[value_text(v)] for v in values], **ticks}
