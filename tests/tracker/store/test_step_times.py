@@ -63,7 +63,7 @@ def test_a_gpus_times_go_to_their_own_step_and_older_logs_have_five_phases(data,
 
 
 def test_a_step_has_no_rate_until_each_part_of_its_data_is_counted(data, store):
-    WrittenRun(data).step(2, sample_count=8).step(each={0: {"sample_count": 8}}).end()
+    WrittenRun(data).step(2, sample_count=8).step(each={1: {"sample_count": None}}).end()
     query = "SELECT step, samples, samples_per_second FROM throughput ORDER BY step"
     assert synced(store).ask(query).rows == [(1, 16, None), (2, 16, 32)]
 
