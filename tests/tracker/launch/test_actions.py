@@ -4,13 +4,19 @@ import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
 
 from tests.support.command_line import torchrun
 from tests.support.supervised import Supervised, eventually, python_job
+from tests.support.writing import WrittenRun
+from tracker.launch import actions
+from tracker.launch.console import Console
+from tracker.launch.options import Options, Rule
 from tracker.monitor import Monitor
 from tracker.render.terminal import summary_text
+from tracker.runners.probe.events import StepEvent
 
 # Logs one step whose weights are not finite, with no need of torch.
 POISONED = """
@@ -124,3 +130,31 @@ def test_a_job_that_never_trains_is_recorded_and_says_so(cli):
     assert "No step was seen." in cli("run", "--", sys.executable, "-c", "").stderr
     assert cli.json("findings", "latest") == []
     assert cli.json("layout", "latest")["parameters"] == []
+
+
+@pytest.mark.parametrize("ranks_answer", [True, False])
+def test_a_drift_at_a_thinned_step_is_shown_at_once_and_stops_the_job_once_it_is_named(
+    data, monkeypatch, ranks_answer
+):
+    monkeypatch.setattr(actions, "_DETAIL_WAIT_S", 3600)
+    run, job, shown = WrittenRun(data, ranks=3).step(4), mock.Mock(), []
+    options = Options(on_finding=(Rule.parse("replica_desync=stop"),))
+    acting, console = actions.Actions(job, options, 0, print), Console(write=shown.append)
+    monitor = Monitor(run.folder)
+
+    def react():
+        acting.act_on(assessment := monitor.poll())
+        console.show_news(assessment)
+
+    run.steps += 1
+    for rank, log in enumerate(run.ranks):
+        log.write(StepEvent(step=5, digest=run.checksums(5, drifted=rank == 2)["digest"]))
+    react()
+    assert (len(shown), job.kill.called) == (1, False)
+    if ranks_answer:
+        run.step(drifted=[2])
+    else:
+        monkeypatch.setattr(actions, "_DETAIL_WAIT_S", 0)
+    react()
+    job.kill.assert_called_once_with("finding")
+    assert ["head.weight" in text for text in shown] == [False, True][: 1 + ranks_answer]

@@ -1,4 +1,5 @@
 import os
+from array import array
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,13 @@ import torch
 from tracker.logs.reader import all_events
 from tracker.runners.probe.backends.backend import Backend
 from tracker.runners.probe.core import Probe, Step
-from tracker.runners.probe.events import StepEvent
+from tracker.runners.probe.events import MeshAxis, ParameterRow, StepEvent
+from tracker.runners.probe.instruments.budget.length import MarkChanges
 from tracker.runners.probe.instruments.budget.settings import Settings, read_settings
 from tracker.runners.probe.instruments.budget.strides import DiskUsage, TimeStride
 from tracker.runners.probe.instruments.budget.thinning import Budget, Timer, detail_bytes
-from tracker.runners.probe.variables import DETAIL_WANTED
+from tracker.runners.probe.models.placement import Placements
+from tracker.runners.probe.variables import DETAIL_WANTED, SHARDS_NAMED
 
 
 class Rank:
@@ -206,3 +209,73 @@ def test_an_accelerator_without_a_kernel_has_a_time_budget_by_default(
     assert len(job.measured) == measured
     reasons = [event.without_kernel for event in job.events("thinned")]
     assert reasons == ["there is none for mps"] * (measured < 64)
+
+
+def axis(group, placement):
+    return MeshAxis(name=placement, ranks=group, placement=placement)
+
+
+WORLD, HOST, ACROSS = range(3)  # groups of 64, 8 and 8 ranks
+REPLICATED, SHARDED = {"ddp": WORLD}, {"mesh": [axis(WORLD, "shard:0")]}
+HYBRID = {"mesh": [axis(ACROSS, "replicate"), axis(HOST, "shard:0")]}
+
+
+def long_job(rank, usual, last=(), **environment):
+    job = rank(world_size=64, **environment)
+    row = {"model": "Net", "name": "weight", "shape": [8], "dtype": "float32", "optimizer": 0}
+    job._rows = [ParameterRow(**row | usual)] * 299 + [ParameterRow(**row | dict(last or usual))]
+    placements = Placements({})
+    for ranks in (range(64), range(8), range(0, 64, 8)):
+        placements.group(ranks)
+    job.probe.instrument(Budget).on_modules([], placements)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("layout", "strides", "norms_stride"),
+    [(REPLICATED, [16, 32, 64], 1), (HYBRID, [16, 32, 64], 1), (SHARDED, [16, 32, 64, 128], 16)],
+)
+def test_a_long_run_is_thinned_further_as_its_length_doubles(rank, layout, strides, norms_stride):
+    job = long_job(rank, layout)
+    job.train(4200, seconds=1)
+    assert job.measured == list(range(1, 4201))
+    assert job.detailed[:514] == [*range(1, 513), 528, 544]
+    changes = [(event.step, event.every, event.reason) for event in job.events("thinned")]
+    assert changes == [(32 * every, every, "length") for every in strides]
+    assert job.probe.instrument(Budget).norms_stride == norms_stride
+
+
+@pytest.mark.parametrize(
+    ("usual", "last", "environment"),
+    [
+        (SHARDED, {"mesh": [axis(WORLD, "replicate")]}, {}),
+        (SHARDED, {"mesh": []}, {}),
+        ({"ddp": ACROSS}, {}, {}),
+        ({}, {}, {}),
+        (REPLICATED, REPLICATED | {"tied": ["weight", "head.weight"]}, {}),
+        (REPLICATED, REPLICATED | {"optimizer": None}, {}),
+        (REPLICATED, {}, {SHARDS_NAMED: "1"}),
+        (REPLICATED, {}, {"TRACKER_DISK_BUDGET": "off"}),
+    ],
+    ids=["tensor parallel", "plain", "pipeline", "by hand", "tied", "ZeRO", "--shards", "off"],
+)
+def test_a_long_run_stays_whole_where_one_digest_would_not_do(rank, usual, last, environment):
+    job = long_job(rank, usual, last, **environment)
+    job.train(600, seconds=1)
+    assert job.detailed == list(range(1, 601))
+
+
+def test_a_long_run_is_whole_for_a_while_after_its_parameters_change(rank):
+    job = long_job(rank, REPLICATED)
+    job.train(600, seconds=1)
+    job._rows = list(job._rows)
+    job.train(100, seconds=1)
+    assert [n for n in job.detailed if n > 590] == [592, *range(601, 666), 672, 688]
+
+
+def test_a_thinned_step_has_its_marks_only_if_a_gradient_has_changed_in_kind():
+    steps = [[9, 256], [700, 3], [700, 0], [5, 0], [5, 1], [5, 2], [5, 258], [5, 512]]
+    changes = MarkChanges()
+    kept = [changes.packed(n, False, array("H", marks)) for n, marks in enumerate(steps, 1)]
+    assert [n for n, packed in enumerate(kept, 1) if packed] == [1, 3, 5, 6, 7]
+    assert changes.packed(9, True, array("H", [5, 512]))
