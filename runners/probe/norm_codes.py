@@ -19,15 +19,7 @@ ONE, PER_DOUBLING = 32768, 512
 
 
 def pack_norms(norms: Sequence[float | None]) -> str:
-    log2 = math.log2
-    codes = [
-        # The usual case has no call of ours, since this runs for every parameter at every step.
-        int(log2(norm) * PER_DOUBLING + (ONE + 0.5))
-        if norm and 1e-19 < norm < 1e19
-        else _unusual(norm)
-        for norm in norms
-    ]
-    return pack(array("H", codes))
+    return pack(array("H", map(code_of, norms)))
 
 
 def unpack_norms(packed: str) -> list[float | None]:
@@ -37,9 +29,9 @@ def unpack_norms(packed: str) -> list[float | None]:
     return [special.get(code, 2 ** ((code - ONE) / PER_DOUBLING)) for (code,) in codes]
 
 
-def _unusual(norm: float | None) -> int:
+def code_of(norm: float | None) -> int:
     if not norm:
         return ABSENT if norm is None else ZERO
     if not math.isfinite(norm):
         return NON_FINITE
-    return min(max(round(math.log2(norm) * PER_DOUBLING) + ONE, LOWEST), HIGHEST)
+    return min(max(int(math.log2(norm) * PER_DOUBLING + (ONE + 0.5)), LOWEST), HIGHEST)

@@ -25,7 +25,7 @@ FLOATS = KINDS[:4]
 
 
 class CKernel:
-    """Each method takes the tensors that the kernel can read, and gives their positions."""
+    """Given tensors, it takes those that it can read, and returns their positions."""
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -60,6 +60,23 @@ class CKernel:
         values = torch.empty(len(addresses), RECORD - 1, dtype=torch.float32, device=self._host)
         self._library.tracker_sketch_2(table, *addresses.buffer_info(), values.data_ptr())
         return batch.positions, values
+
+    def mark(self, measures: Measures, present: bytes) -> array[int]:
+        """As `summaries.mark_all`."""
+        count = min(len(present), *map(len, measures))
+        marks = array("H", bytes(2 * count))
+        digests, norms = measures.digests.buffer_info()[0], measures.norms.buffer_info()[0]
+        self._library.tracker_mark_2(digests, norms, present, count, marks.buffer_info()[0])
+        return marks
+
+    def encode(
+        self, positions: array[int], norms: array[float], divisor: float, codes: array[int]
+    ) -> None:
+        """Set the codes of some `summaries.Norms`."""
+        self._library.tracker_encode_2(
+            *positions.buffer_info(),
+            *(norms.buffer_info()[0], divisor, codes.buffer_info()[0], min(len(norms), len(codes))),
+        )
 
 
 def _kind(form: Form) -> str:
@@ -102,24 +119,24 @@ class CKernelLoader:
     """Gives the C kernel from the moment that it has been built, and agrees with plain torch."""
 
     def __init__(self) -> None:
-        self._kernel: Any = None
+        self.loaded: Any = None  # so far; any thread may look
         self._next_poll = 0.0
         self._give_up: float | None = None
 
     def get(self) -> Any:
-        if self._kernel is None and (now := time.monotonic()) >= self._next_poll:
+        if self.loaded is None and (now := time.monotonic()) >= self._next_poll:
             self._next_poll = math.inf
             if os.environ.get(KERNEL) != "torch" and sys.byteorder == "little":
                 self._load(now)
-        return self._kernel
+        return self.loaded
 
     def _load(self, now: float) -> None:
         try:
-            loaded = library.load()
+            built = library.load()
         except OSError:
             return
-        if loaded is not None:
-            self._kernel = self._checked(loaded)
+        if built is not None:
+            self.loaded = self._checked(built)
             return
         if self._give_up is None:
             self._give_up = now + library.RETRY_S if library.start_build() else now

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from array import array
 
 NONE, ZERO, NON_FINITE, REAL = 0, 1, 2, 3  # a mark from REAL up is part of the digest
 _PRIME = 65521
@@ -13,9 +12,3 @@ def mark(digest: int, norm: float) -> int:
     if not norm:
         return ZERO
     return REAL + digest % _PRIME if math.isfinite(norm) else NON_FINITE
-
-
-def mark_all(digests: array[int], norms: array[float]) -> array[int]:
-    if all(norms) and math.isfinite(sum(norms)):  # the usual case, without a call for each
-        return array("H", [REAL + digest % _PRIME for digest in digests])
-    return array("H", map(mark, digests, norms))

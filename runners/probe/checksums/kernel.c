@@ -25,7 +25,7 @@ static const int BYTES[] = {4, 2, 2, 8, 1, 1, 2, 4, 8};
 
 typedef struct { uint64_t digest; double squares; } sums;
 typedef sums block_function(const char *data, int count, int kind, double scale);
-typedef void projection_function(const char *data, int count, int kind, uint32_t key, double *into);
+typedef double projection_function(const char *data, int count, int kind, uint32_t key, double *into);
 
 /* The second table holds each key in a 64-bit lane: the even columns, then the odd ones. */
 static int32_t column_keys[BLOCK] __attribute__((aligned(64)));
@@ -91,23 +91,11 @@ INLINE sums any_block(const char *data, int count, int kind, double scale) {
     return found;
 }
 
-#define PROJECT_VALUE(word_type, BITS, i)                                                \
-    do {                                                                                 \
+#define PROJECT_BLOCK(word_type, BITS)                                                   \
+    for (int i = 0; i < count; i++) {                                                    \
         word_type x = ((const word_type *)data)[i];                                      \
         into[i] += from_bits((BITS) ^ (key * (uint32_t)column_keys[i] & 0x80000000u));   \
-    } while (0)
-
-#define PROJECT_BLOCK(word_type, BITS)                                                   \
-    do {                                                                                 \
-        int at = 0;                                                                      \
-        for (; at + 32 <= count; at += 32) {                                             \
-            for (size_t line = 0; line < 32 * sizeof(word_type); line += 64)             \
-                __builtin_prefetch(data + at * sizeof(word_type) + line + AHEAD, 0, 2);  \
-            _Pragma("GCC unroll 1") for (size_t i = at; i < (size_t)at + 32; i++)        \
-                PROJECT_VALUE(word_type, BITS, i);                                       \
-        }                                                                                \
-        for (; at < count; at++) PROJECT_VALUE(word_type, BITS, at);                     \
-    } while (0)
+    }
 
 INLINE uint32_t half_bits(uint16_t half) {
     float magnitude = half_magnitude(half);
@@ -116,8 +104,9 @@ INLINE uint32_t half_bits(uint16_t half) {
     return bits | (uint32_t)(half & 0x8000u) << 16;
 }
 
-INLINE void any_projection(const char *restrict data, int count, int kind, uint32_t key,
-                           double *restrict into) {
+/* Returns the sum of the squares. */
+INLINE double any_projection(const char *restrict data, int count, int kind, uint32_t key,
+                             double *restrict into) {
     switch (kind) {
     case F32: PROJECT_BLOCK(uint32_t, x); break;
     case BF16: PROJECT_BLOCK(uint16_t, (uint32_t)x << 16); break;
@@ -126,10 +115,14 @@ INLINE void any_projection(const char *restrict data, int count, int kind, uint3
         for (int i = 0; i < count; i++)
             into[i] += ((const double *)data)[i] * (key * (uint32_t)column_keys[i] >> 31 ? -1 : 1);
     }
+    /* A digest's block has half as many values of eight bytes. */
+    int first = kind == F64 ? count / 2 : 0;
+    double squares = first ? any_block(data, first, F64, 1).squares : 0;
+    return squares + any_block(data + first * BYTES[kind], count - first, kind, 1).squares;
 }
 
-static void plain_projection(const char *data, int count, int kind, uint32_t key, double *into) {
-    any_projection(data, count, kind, key, into);
+static double plain_projection(const char *data, int count, int kind, uint32_t key, double *into) {
+    return any_projection(data, count, kind, key, into);
 }
 
 static sums plain_block(const char *data, int count, int kind, double scale) {
@@ -230,13 +223,55 @@ AVX512 static sums avx512_block(const char *data, int count, int kind, double sc
     return avx2_block(data, count, kind, scale);
 }
 
-AVX2 static void avx2_projection(const char *data, int count, int kind, uint32_t key, double *into) {
-    any_projection(data, count, kind, key, into);
+AVX2 INLINE __m256 load_eight(const char *data, int kind) {
+    if (kind == F32) return _mm256_loadu_ps((const float *)data);
+    __m128i packed = _mm_loadu_si128((const __m128i *)data);
+    if (kind == F16) return _mm256_cvtph_ps(packed);
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(packed), 16));
 }
 
-AVX512 static void avx512_projection(const char *data, int count, int kind, uint32_t key,
-                                     double *into) {
-    any_projection(data, count, kind, key, into);
+AVX512 INLINE __m512 load_sixteen(const char *data, int kind) {
+    if (kind == F32) return _mm512_loadu_ps(data);
+    __m256i packed = _mm256_loadu_si256((const __m256i *)data);
+    if (kind == F16) return _mm512_cvtph_ps(packed);
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(packed), 16));
+}
+
+AVX2 static double avx2_projection(const char *data, int count, int kind, uint32_t key,
+                                   double *into) {
+    if (count % 8 || kind == F64) return any_projection(data, count, kind, key, into);
+    __m256d squares[2] = {{0}};
+    for (int64_t i = 0; i < count; i += 8) {
+        __builtin_prefetch(data + i * BYTES[kind] + AHEAD, 0, 2);
+        __m256i signs = _mm256_mullo_epi32(_mm256_set1_epi32(key), *(__m256i *)(column_keys + i));
+        __m256 values = _mm256_xor_ps(load_eight(data + i * BYTES[kind], kind),
+                                      (__m256)(signs & _mm256_set1_epi32(INT32_MIN)));
+        __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(values));
+        __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1));
+        _mm256_storeu_pd(into + i, _mm256_loadu_pd(into + i) + low);
+        _mm256_storeu_pd(into + i + 4, _mm256_loadu_pd(into + i + 4) + high);
+        squares[0] += low * low, squares[1] += high * high;
+    }
+    __m256d total = squares[0] + squares[1];
+    return (total[0] + total[1]) + (total[2] + total[3]);
+}
+
+AVX512 static double avx512_projection(const char *data, int count, int kind, uint32_t key,
+                                       double *into) {
+    if (count % 16 || kind == F64) return avx2_projection(data, count, kind, key, into);
+    __m512d squares[2] = {{0}};
+    for (int64_t i = 0; i < count; i += 16) {
+        __builtin_prefetch(data + i * BYTES[kind] + AHEAD, 0, 2);
+        __m512i signs = _mm512_mullo_epi32(_mm512_set1_epi32(key), *(__m512i *)(column_keys + i));
+        __m512i values = (__m512i)load_sixteen(data + i * BYTES[kind], kind) ^
+                         (signs & _mm512_set1_epi32(INT32_MIN));
+        __m512d low = _mm512_cvtps_pd((__m256)_mm512_castsi512_si256(values));
+        __m512d high = _mm512_cvtps_pd((__m256)_mm512_extracti64x4_epi64(values, 1));
+        _mm512_storeu_pd(into + i, _mm512_loadu_pd(into + i) + low);
+        _mm512_storeu_pd(into + i + 8, _mm512_loadu_pd(into + i + 8) + high);
+        squares[0] += low * low, squares[1] += high * high;
+    }
+    return _mm512_reduce_add_pd(squares[0] + squares[1]);
 }
 #endif
 
@@ -338,7 +373,6 @@ static sums sum_tensor(const tensor *t, double scale) {
 
 /* `totals` has `width` sums, and then the squares. Below BLOCK, the sums are the values. */
 static void project_tensor(const tensor *t, int64_t block, int sign, double *totals, int width) {
-    const int bytes = BYTES[t->kind];
     char gathered[8 * BLOCK] __attribute__((aligned(64)));
     double turned[2 * BLOCK]; /* a block goes in at an offset; the halves are added last */
     memset(turned, 0, 2 * width * sizeof *turned);
@@ -347,13 +381,10 @@ static void project_tensor(const tensor *t, int64_t block, int sign, double *tot
     for (int64_t left = t->count; left > 0; block++, left -= BLOCK) {
         int length = left < BLOCK ? (int)left : BLOCK;
         const char *values = next_values(&c, t, gathered, length);
-        /* A digest's block has half as many values of eight bytes. */
-        for (int at = 0, most = bytes == 8 ? BLOCK / 2 : BLOCK; sign > 0 && at < length; at += most) {
-            int part = length - at < most ? length - at : most;
-            totals[width] += sum_block(values + at * bytes, part, t->kind, 1).squares;
-        }
         uint64_t key = width < BLOCK ? 0 : block_key(block);
-        project_block(values, length, t->kind, (uint32_t)key, turned + (key >> 32) % BLOCK);
+        double *into = turned + (key >> 32) % BLOCK;
+        double squares = project_block(values, length, t->kind, (uint32_t)key, into);
+        if (sign > 0) totals[width] += squares;
     }
     for (int i = 0; i < width; i++) totals[i] += sign * (turned[i] + turned[width + i]);
 }
@@ -557,23 +588,9 @@ SEGMENT_SUMS(, plain_segment, four, 4, load_four, UNFUSED)
 static void plain_sketch(const tensor *t, float *record) { any_sketch(t, record, plain_segment); }
 
 #if defined(__x86_64__)
-AVX2 INLINE __m256 load_eight(const char *data, int kind) {
-    if (kind == F32) return _mm256_loadu_ps((const float *)data);
-    __m128i packed = _mm_loadu_si128((const __m128i *)data);
-    if (kind == F16) return _mm256_cvtph_ps(packed);
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(packed), 16));
-}
-
 SEGMENT_SUMS(AVX2, avx2_segment, __m256, 4, load_eight, _mm256_fmadd_ps)
 AVX2 static void avx2_sketch(const tensor *t, float *record) {
     any_sketch(t, record, avx2_segment);
-}
-
-AVX512 INLINE __m512 load_sixteen(const char *data, int kind) {
-    if (kind == F32) return _mm512_loadu_ps(data);
-    __m256i packed = _mm256_loadu_si256((const __m256i *)data);
-    if (kind == F16) return _mm512_cvtph_ps(packed);
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(packed), 16));
 }
 
 SEGMENT_SUMS(AVX512, avx512_segment, __m512, 8, load_sixteen, _mm512_fmadd_ps)
@@ -675,5 +692,22 @@ EXPORT void tracker_sketch_2(const int64_t *table, const uint64_t *addresses, in
         tensor own = next_tensor(&table, addresses[t]);
         int is_narrow = own.count && own.columns < 2 * PAIR && own.count > 64 * own.columns;
         (is_narrow && !own.layout ? sketch_narrow : sketch_tensor)(&own, records);
+    }
+}
+
+/* As `mark` of gradient_marks.py. */
+EXPORT void tracker_mark_2(const uint64_t *digests, const double *norms, const char *present,
+                           int64_t count, uint16_t *marks) {
+    for (int64_t t = 0; t < count; t++)
+        marks[t] = !present[t] ? 0 : !norms[t] ? 1 : !isfinite(norms[t]) ? 2 : 3 + digests[t] % 65521;
+}
+
+/* As `code_of` of ../norm_codes.py. `room` is the number of norms and of codes. */
+EXPORT void tracker_encode_2(const int64_t *positions, int64_t count, const double *norms,
+                             double divisor, uint16_t *codes, int64_t room) {
+    for (int64_t t = 0; t < count; t++) {
+        if ((uint64_t)positions[t] >= (uint64_t)room) continue;
+        double norm = norms[positions[t]] / divisor, code = log2(norm) * 512 + 32768.5;
+        codes[positions[t]] = !norm ? 1 : !isfinite(norm) ? 2 : code > 65535 ? 65535 : code > 3 ? code : 3;
     }
 }

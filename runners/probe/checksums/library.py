@@ -42,6 +42,8 @@ def open_library(path: str, widest: int = 2) -> ctypes.CDLL:
         (library.tracker_measure_2, (*tensors, pointer, pointer, pointer)),
         (library.tracker_project_2, (*tensors, pointer, number, number, pointer, number)),
         (library.tracker_sketch_2, (*tensors, pointer)),
+        (library.tracker_mark_2, (pointer, pointer, pointer, number, pointer)),
+        (library.tracker_encode_2, (pointer, number, pointer, ctypes.c_double, pointer, number)),
     ):
         function.argtypes, function.restype = arguments, None
     rates = array("q", [rate for component in rates_of_components() for rate in component])

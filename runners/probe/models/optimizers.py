@@ -11,7 +11,10 @@ from .pieces import Piece
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    found: list[Any] = []
+    for group in optimizer.param_groups:
+        found += group["params"]
+    return found
 
 
 def _is_parameter(tensor: Any) -> bool:
@@ -64,8 +67,11 @@ class Optimizers:
 
     def live(self) -> list[Any]:
         """Those that may step in their own right."""
-        found = (k.reference() for k in list(self._known.values()) if not (k.inner or k.retired))
-        return [optimizer for optimizer in found if optimizer is not None]
+        found = []
+        for known in list(self._known.values()):
+            if not (known.inner or known.retired) and (optimizer := known.reference()) is not None:
+                found.append(optimizer)
+        return found
 
     def note_step(self, optimizer: Any, before: list[int]) -> None:
         """It has stepped, after these others and with no backward pass since."""

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from .naming import named_modules
 from .optimizers import Engine, members
 
 MAX_DEPTH, MAX_ITEMS = 3, 16  # of the dicts and lists within one parameter's state
+
+_key = itemgetter(0)
 
 
 class Buffer(NamedTuple):
@@ -80,7 +83,12 @@ def state_holders(optimizer: Any) -> list[Any]:
 
 def state_tensors(state: Any) -> list[tuple[str, Any]]:
     """The tensors in one parameter's state, live or from a `state_dict`, in the order of keys."""
-    return sorted(_nested(state, "", MAX_DEPTH), key=lambda entry: entry[0])
+    tensor = sys.modules["torch"].Tensor
+    if type(state) is dict:  # what nearly every optimizer keeps
+        flat = [pair for pair in state.items() if type(pair[0]) is str and type(pair[1]) is tensor]
+        if len(flat) == len(state):
+            return sorted(flat, key=_key)
+    return sorted(_nested(state, "", MAX_DEPTH), key=_key)
 
 
 def _nested(value: Any, key: str, depth: int) -> Iterator[tuple[str, Any]]:

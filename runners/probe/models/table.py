@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import weakref
-from typing import Any
+from itertools import repeat
+from operator import is_
+from typing import Any, Callable
 
 from ..backends.backend import Backend
 from ..core import Probe
 from ..events import ParameterRow, ParametersEvent
 from .masters import Masters, find_masters
-from .naming import Model, all_models, class_name, find_models, member
+from .naming import Model, all_models, class_name, find_models
 from .optimizers import Engine, Optimizers, parameters_of
 from .placement import FlatSlices, Placements
 from .registry import ModuleRegistry
@@ -32,8 +34,8 @@ class ParameterTable:
         self.held: dict[int, list[int]] = {}
         # Where to find the parameters again: the optimizers' in order, then the modules' own.
         self._in_use: list[weakref.ref[Any]] = []
-        self._unheld: list[tuple[weakref.ref[Any], str]] = []
-        self._order: list[int] = []
+        self._unheld: list[tuple[Callable[[], Any], str]] = []
+        self._order: list[int] | None = None  # None if they are found in the order of the rows
         self._slices: dict[int, FlatSlices] = {}  # by place in that order
         self._signature: Any = None
 
@@ -61,7 +63,7 @@ class ParameterTable:
         return self._arrange(found)
 
     def _arrange(self, found: list[Any]) -> list[Any]:
-        parameters = [found[index] for index in self._order]
+        parameters = found if self._order is None else [found[index] for index in self._order]
         for place in reversed(self._slices):
             parameters[place : place + 1] = self._slices[place].read(parameters[place])
         return parameters
@@ -72,12 +74,11 @@ class ParameterTable:
             if (optimizer := reference()) is None:
                 return None
             found += parameters_of(optimizer)
-        for reference, attribute in self._unheld:
-            module = reference()
-            if module is None or (parameter := member(module._parameters, attribute)) is None:
-                return None
-            found.append(parameter)
-        return found
+        try:
+            unheld = [module()._parameters[attribute] for module, attribute in self._unheld]
+        except (AttributeError, KeyError):  # the module is gone, or the parameter
+            return None
+        return None if any(map(is_, unheld, repeat(None))) else found + unheld
 
     def build(self, stepping: Any) -> tuple[list[Any], ParametersEvent]:
         """Describe the parameters afresh, and return them in the order of the rows."""
@@ -91,10 +92,11 @@ class ParameterTable:
         for optimizer in in_use:
             self._assign(optimizer, rows, masters)
         sources = {id(parameter): index for index, parameter in enumerate(found)}
-        self._order = [sources[key] for key in rows]
+        order = [sources[key] for key in rows]
+        self._order = None if order == list(range(len(found))) else order
         placements = Placements(rows)
         self._probe.tell("on_modules", registry.modules(), placements, backend=backend.name)
-        backend.place([found[index] for index in self._order], registry.modules(), placements)
+        backend.place([found[index] for index in order], registry.modules(), placements)
         slices = placements.slices
         self._slices = {place: slices[key] for place, key in enumerate(rows) if key in slices}
         keyed = [

@@ -10,7 +10,7 @@ from world import batch, network
 # The stand-in's kernels compute no norm, so every gradient that is there is made to count.
 for name, module in list(sys.modules.items()):
     if name.endswith("instruments.training.gradients"):
-        module.mark_all = lambda digests, norms: array("H", [7] * len(digests))
+        module.mark_all = lambda measures, present: array("H", [7 * has for has in present])
 
 device = torch.device("cuda", 0)
 x, body = batch(device, 0), network(device)

@@ -6,12 +6,14 @@ different weights.
 
 from __future__ import annotations
 
+import heapq
 import math
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
-from operator import attrgetter
-from typing import Any, NamedTuple
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from ...core import Instrument, Step
 from ...device.readback import then
@@ -38,11 +40,19 @@ SAMPLE_PARAMETERS, SAMPLE_VALUES = 2, 1 << 16
 _digests = attrgetter("digests")
 
 
-class _Entry(NamedTuple):
-    position: int
-    key: str
-    whole: bool
-    value: Any  # a tensor, or a count of steps
+class _Entries:
+    """An optimizer's state, in lists: a record for each value would keep the collector busy."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Any] = []  # None for a number
+        self.positions: list[int] = []  # of the parameter that each belongs to
+        self.columns: dict[tuple[str, bool], list[int]] = defaultdict(list)  # places in those
+        self.numbers: dict[int, float] = {}  # counts of steps, by place
+
+    def add(self, position: int, key: str, whole: bool, tensor: Any) -> None:
+        self.columns[key, whole].append(len(self.tensors))
+        self.tensors.append(tensor)
+        self.positions.append(position)
 
 
 class OptimizerStates(Instrument):
@@ -74,38 +84,41 @@ class OptimizerStates(Instrument):
     def _read_all(self, step: Step) -> None:
         number, rows = step.optimizer_number, step.rows
         own = [at for at in step.held if rows[at].optimizer == number and _may_be_replica(rows[at])]
-        entries = list(self._entries(step, own)) if own else []
-        sizes = {one.position: math.prod(rows[one.position].shape) for one in entries}
-        smallest = sorted(sizes.items(), key=lambda entry: entry[1])
-        self._samples[number] = within(smallest, SAMPLE_PARAMETERS, SAMPLE_VALUES)
         if not own:
+            self._samples[number] = []
             return
-        tensors = [None if isinstance(one.value, (int, float)) else one.value for one in entries]
-        kept = [one._replace(value=None) if hasattr(one.value, "shape") else one for one in entries]
+        entries = self._entries(step, own)
+        sizes = ((at, math.prod(rows[at].shape)) for at in dict.fromkeys(entries.positions))
+        smallest = heapq.nsmallest(SAMPLE_PARAMETERS, sizes, key=itemgetter(1))
+        self._samples[number] = chosen = within(smallest, SAMPLE_PARAMETERS, SAMPLE_VALUES)
+        tensors, entries.tensors = entries.tensors, []
         digests = short_digests(tensors)
-        read = then(partial(_by_key, kept, len(rows)), digests)
-        if places := [n for n, one in enumerate(kept) if one.position in self._samples[number]]:
+        read = then(partial(_by_key, entries, len(rows)), digests)
+        if places := [n for n, position in enumerate(entries.positions) if position in chosen]:
             sample = then(lambda own: [own[place] for place in places], digests)
             step.event.state_sample = then(_joined, sample, step.event.state_sample)
         earlier = step.event.state_digests or {}
         step.event.state_digests = then(lambda old, new: {**old, number: new}, earlier, read)
 
-    def _entries(self, step: Step, positions: list[int]) -> Iterator[_Entry]:
+    def _entries(self, step: Step, positions: list[int]) -> _Entries:
+        entries = _Entries()
         states, is_engine = states_by_id(step.optimizer), isinstance(step.optimizer, Engine)
         pieces = self.probe.instrument(Pieces).of(step) if is_engine else {}
         for position in positions:
             held = step.parameters[position]
-            piece = _whole_master(step.rows[position], pieces.get(position, []))
+            piece = _whole_master(step.rows[position], pieces.get(position, [])) if pieces else None
             if piece is not None:
                 held = piece.held
-                yield _Entry(position, MASTER, True, piece.within(piece.buffer()))
-            state = states.get(id(held))
+                entries.add(position, MASTER, True, piece.within(piece.buffer()))
+            state, shape = states.get(id(held)), held.shape
             for key, tensor in state_tensors(state):
-                is_alike = tensor.shape == held.shape
+                is_alike = tensor.shape == shape
                 own = piece.within(tensor) if piece and is_alike else tensor
-                yield _Entry(position, key, is_alike or not tensor.dim(), own)
+                entries.add(position, key, is_alike or not tensor.dim(), own)
             if isinstance(state, dict) and isinstance(count := state.get("step"), (int, float)):
-                yield _Entry(position, "step", True, count)
+                entries.numbers[len(entries.tensors)] = count
+                entries.add(position, "step", True, None)
+        return entries
 
     def _read_sample(self, step: Step, positions: list[int]) -> None:
         tensors, parameters = [], step.parameters
@@ -120,7 +133,7 @@ class OptimizerStates(Instrument):
 
 def _may_be_replica(row: ParameterRow) -> bool:
     """FSDP's and ZeRO's shards, experts and the partitions of master weights cannot be."""
-    placements = {axis.placement for axis in row.mesh if axis.data_parallel}
+    placements = row.mesh and {axis.placement for axis in row.mesh if axis.data_parallel}
     is_shard = bool(placements) and "replicate" not in placements
     return not (is_shard or row.local or row.partition is not None)
 
@@ -130,13 +143,16 @@ def _whole_master(row: ParameterRow, pieces: list[Piece]) -> Piece | None:
     return pieces[0] if row.master_dtype and is_whole else None
 
 
-def _by_key(entries: list[_Entry], count: int, digests: array[int]) -> list[StateDigests]:
-    columns: dict[tuple[str, bool], array[int]] = {}
-    for (position, key, whole, number), digest in zip(entries, digests):
-        if (key, whole) not in columns:
-            columns[key, whole] = array("I", bytes(4 * count))
-        columns[key, whole][position] = digest if number is None else short_digest(number)
-    return [StateDigests(key, whole, pack(column)) for (key, whole), column in columns.items()]
+def _by_key(entries: _Entries, count: int, digests: array[int]) -> list[StateDigests]:
+    digests, found = digests[:], []
+    for place, number in entries.numbers.items():
+        digests[place] = short_digest(number)
+    for (key, whole), places in entries.columns.items():
+        column = array("I", bytes(4 * count))
+        for place in places:
+            column[entries.positions[place]] = digests[place]
+        found.append(StateDigests(key, whole, pack(column)))
+    return found
 
 
 def _joined(digests: Iterable[int], earlier: int | None) -> int:

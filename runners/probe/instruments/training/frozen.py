@@ -8,7 +8,7 @@ on, and its version counter tells at which step it changed.
 
 from __future__ import annotations
 
-from array import array
+import contextlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -38,11 +38,12 @@ class FrozenParameters:
 
     def __init__(self, positions: list[int]) -> None:
         self.positions = frozenset(positions)
-        self._unchanged = self.positions  # as far as the readings that have arrived show
         self._read_at = self._seen = -1
         self._reading: Any = None  # the last of all of them, which may not have arrived
         self._known: Measures | None = None  # the last that has
-        self._versions: dict[int, tuple[int, int]] = {}
+        self._unchanged = positions  # as far as the readings that have arrived show
+        self._versions: tuple[list[int], list[Any]] = [], []  # positions as last seen, and theirs
+        self._others: list[int] = []  # the positions that are not among `_unchanged`
         self._written_at: dict[int, int] = {}  # since then, by their version counters
         self._changes: dict[int, list[FrozenChange]] = {}  # by the step that found them
 
@@ -58,8 +59,11 @@ class FrozenParameters:
         if self._read_at < _last_reading(number):
             return None
         has_arrived = not isinstance(self._reading, Late) or self._reading.is_converted
-        spared = self._unchanged if has_arrived else ()
-        wanted = [None if place in spared else one for place, one in enumerate(parameters)]
+        wanted = parameters
+        if has_arrived and self._known is not None:
+            wanted = [None] * len(parameters)
+            for place in self._others:
+                wanted[place] = parameters[place]
         return then(self._fill_in, step.measure(wanted))
 
     def changes_at(self, number: int) -> Sequence[FrozenChange]:
@@ -67,20 +71,24 @@ class FrozenParameters:
         return self._changes.pop(number, ())
 
     def _note_writes(self, step: Step) -> None:
-        versions = {place: _version(step.parameters[place]) for place in self._unchanged}
-        if versions != self._versions:
-            for place, version in versions.items():
-                # Only if the step before was seen too is this the very step.
-                if self._versions.get(place, version) != version and self._seen == step.number - 1:
+        places = self._unchanged
+        versions = _versions(list(map(step.parameters.__getitem__, places)), step.plain)
+        # Only if the step before was seen too is this the very step.
+        if (places, versions) != self._versions and self._seen == step.number - 1:
+            earlier = dict(zip(*self._versions))
+            for place, version in zip(places, versions):
+                if earlier.get(place, version) != version:
                     self._written_at.setdefault(place, step.number)
-        self._versions, self._seen = versions, step.number
+        self._versions, self._seen = (places, versions), step.number
 
     def _take(self, after: int, number: int, written_at: dict[int, int], new: Measures) -> Measures:
         old, self._known = self._known, new
-        if old is not None:
-            changed = [at for at in sorted(self._unchanged) if old.digests[at] != new.digests[at]]
-            self._unchanged = self._unchanged.difference(changed)
-            if changed and after < number - 1:
+        if old is None:
+            self._others = [at for at in range(len(new.digests)) if at not in self.positions]
+        elif changed := [at for at in self._unchanged if old.digests[at] != new.digests[at]]:
+            self._unchanged = sorted(set(self._unchanged).difference(changed))
+            self._others = self._others + changed
+            if after < number - 1:
                 self._changes[number] = [
                     FrozenChange(at, written_at.get(at, after + 1), written_at.get(at, number))
                     for at in changed
@@ -90,9 +98,9 @@ class FrozenParameters:
     def _fill_in(self, new: Measures) -> Measures:
         if self._known is None:  # the first reading was given up, with a stuck device
             return new
-        digests, norms = array("Q", new.digests), array("d", new.norms)
-        for place in self._unchanged:
-            digests[place], norms[place] = self._known.digests[place], self._known.norms[place]
+        digests, norms = self._known.digests[:], self._known.norms[:]
+        for place in self._others:
+            digests[place], norms[place] = new.digests[place], new.norms[place]
         return Measures(digests, norms)
 
 
@@ -100,6 +108,13 @@ def _last_reading(number: int) -> int:
     if number <= FULL_STEPS:
         return number
     return max(number // EVERY * EVERY, 1 << number.bit_length() >> 1)
+
+
+def _versions(parameters: list[Any], are_plain: bool) -> list[Any]:
+    if are_plain:
+        with contextlib.suppress(RuntimeError):  # one keeps no count
+            return [parameter._version for parameter in parameters]
+    return list(map(_version, parameters))
 
 
 def _version(parameter: Any) -> tuple[int, int]:

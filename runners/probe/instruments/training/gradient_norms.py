@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, repeat
+from operator import is_not
 from typing import Any
 
 from ...checksums.definition import Measures
+from ...checksums.summaries import Norms, norms_from, pack_codes
 from ...core import Instrument, Step
 from ...device.readback import fetch_number, then
 from ...events import StepEvent
 from ...models.optimizers import Engine, parameters_of
-from ...norm_codes import pack_norms
+from ...models.placement import Placements
 from ..budget.thinning import Budget
 from .clipping import Clip, Clipping, clip_factor
 from .gradients import Gradients
@@ -20,7 +24,7 @@ from .manual_optimizers import ManualOptimizer
 from .own_shards import OwnShards
 from .pieces import Pieces
 
-Norms = dict[int, float]  # by position
+Parts = list[Norms]  # a later one replaces an earlier one
 
 SPIKE, MEMORY = 3, 16  # times the usual norm, which is that of about so many steps
 OFFLOADED_EVERY = 8  # steps: the host reads gradients far more slowly than a GPU
@@ -34,47 +38,65 @@ class GradientNorms(Instrument):
         self._budget, self._shards = instrument(Budget), instrument(OwnShards)
         self._gradients, self._clipping = instrument(Gradients), instrument(Clipping)
         self._event: StepEvent | None = None  # that `_read` is for
-        self._read: list[Any] = []  # `Norms` of the optimizer that is stepping, or `Late`s of them
-        self._earlier: Any = {}  # of those before it in the step
+        self._read: list[Any] = []  # `Parts` of the optimizer that is stepping, or `Late`s of them
+        self._earlier: Any = []  # of those before it in the step
         self._is_unclipped = False  # the read norms have had a clipping undone, or preceded any
         self._pieces: dict[int, Any] | None = None  # for the length of an engine's step
         self._usual = 0.0
+        self._counted: dict[int, tuple[Any, array[int]]] = {}  # by optimizer: a key, and positions
 
     def on_rank(self) -> None:
         self._usual = 0.0
 
+    def on_modules(self, modules: list[Any], placements: Placements) -> None:
+        self._counted = {}
+
     def read_gradients(self, step: Step) -> None:
         self._event, self._read, self._pieces = step.event, [], None
         if not step.updates:
-            self._earlier, self._is_unclipped = {}, False
+            self._earlier, self._is_unclipped = [], False
         if not (positions := self._shards.trained(step)):
             return
         if step.gradients is not None:
             self._read_whole(step, step.gradients, positions)
         elif step.applied and self._budget.measures(step):
             self._pieces = self.probe.instrument(Pieces).of(step)
-            self._read.append(dict.fromkeys(self._shards.empty(step, self._pieces), 0.0))
+            self._read.append(_zeros(self._shards.empty(step, self._pieces)))
 
     def _read_whole(self, step: Step, gradients: list[Any], positions: list[int]) -> None:
         if (norms := self._gradients.norms_of(step)) is None:
             return
         # These are read as the pass ends: the script has yet to clip them, or to average them.
-        if by_hand := isinstance(step.optimizer, ManualOptimizer):
-            is_alone = self.probe.log.world_size == 1
-            positions = [at for at in positions if is_alone or step.rows[at].ddp is not None]
-        present = [at for at in positions if gradients[at] is not None]
+        by_hand = isinstance(step.optimizer, ManualOptimizer)
+        present = self._present(step, gradients, positions, by_hand)
         if not step.plain:
-            present = [at for at in present if _is_laid_out_as(step.parameters[at], gradients[at])]
-            self._read.append(dict.fromkeys(self._shards.empty(step), 0.0))
+            self._read.append(_zeros(self._shards.empty(step)))
         found = then(partial(_unscaled, present), norms, _scale(step.gradient_scale))
         clips = [] if by_hand else self._clipping.clips(step)
         self._is_unclipped |= by_hand or bool(clips)
         if clips:
-            places = self._shards.positions_by_id(step)
-            covered = [[at for key in c.parameters for at in places.get(key, ())] for c in clips]
+            covered = [self._shards.positions_of(step, clip.parameters) for clip in clips]
             undo = partial(_before_clips, clips, covered)
             found = then(undo, found, norms, *(clip.norm for clip in clips))
         self._read.append(found)
+
+    def _present(
+        self, step: Step, gradients: list[Any], positions: list[int], by_hand: bool
+    ) -> array[int]:
+        """Those whose gradient's norm says something. They are seldom other than last time."""
+        placements = () if step.plain else [getattr(one, "placements", ()) for one in gradients]
+        key = positions, bytes(map(is_not, gradients, repeat(None))), placements, by_hand
+        known = self._counted.get(step.optimizer_number)
+        if known is None or known[0] != key:
+            if by_hand and self.probe.log.world_size > 1:
+                positions = [at for at in positions if step.rows[at].ddp is not None]
+            present = [at for at in positions if gradients[at] is not None]
+            if not step.plain:
+                present = [
+                    at for at in present if _is_laid_out_as(step.parameters[at], placements[at])
+                ]
+            known = self._counted[step.optimizer_number] = key, array("q", present)
+        return known[1]
 
     def before_inner_step(self, step: Step, optimizer: Any, options: dict[str, Any]) -> None:
         if not self._pieces:
@@ -116,27 +138,32 @@ class GradientNorms(Instrument):
             partial(self._packed, len(step.rows), is_due), found, event.grad_norm
         )
 
-    def _packed(self, count: int, is_due: bool, norms: Norms, total: float | None) -> str | None:
+    def _packed(self, count: int, is_due: bool, parts: Parts, total: float | None) -> str | None:
         """A budget leaves out no spike. After clipping, all ranks have the same `total`."""
-        total = math.hypot(*norms.values()) if total is None else total
+        total = math.hypot(*_values(parts)) if total is None else total
         usual = self._usual
         is_spike = usual > 0 and not total <= SPIKE * usual
         if not math.isfinite(total):  # only the first of these is news
             self._usual = 0.0
         else:
             self._usual = usual + (min(total, SPIKE * usual) - usual) / MEMORY if usual else total
-        is_wanted = norms and (is_due or is_spike)
-        return pack_norms(list(map(norms.get, range(count)))) if is_wanted else None
+        is_wanted = (is_due or is_spike) and any(part.positions for part in parts)
+        return pack_codes(count, parts) if is_wanted else None
 
 
-def _is_spoiled(norms: Norms, earlier: bool) -> bool:
+def _values(parts: Parts) -> list[float]:
+    return list(dict(chain.from_iterable(map(Norms.each, parts))).values())
+
+
+def _is_spoiled(parts: Parts, earlier: bool) -> bool:
     """A clipping by a norm that is not finite cannot be undone."""
-    return earlier or not math.isfinite(sum(norms.values()))
+    if math.isfinite(sum(sum(part.values) / part.divisor for part in parts)):
+        return earlier
+    return earlier or not math.isfinite(sum(_values(parts)))
 
 
-def _is_laid_out_as(parameter: Any, gradient: Any) -> bool:
+def _is_laid_out_as(parameter: Any, placements: Any) -> bool:
     """The norm of a partial sum, for one, says nothing of the whole's."""
-    placements = getattr(gradient, "placements", ())
     is_alike = placements == getattr(parameter, "placements", ())
     return is_alike and not any(how.is_partial() for how in placements)
 
@@ -145,47 +172,56 @@ def _scale(scale: Any) -> Any:
     return 1.0 if scale is None else fetch_number(scale)
 
 
-def _unscaled(positions: list[int], norms: Sequence[float], scale: float) -> Norms:
-    return {at: norms[at] / scale for at in positions} if scale else {}
+def _zeros(positions: list[int]) -> Parts:
+    return [norms_from(dict.fromkeys(positions, 0.0))] if positions else []
 
 
-def _of_pieces(positions: Sequence[int], measures: Measures, scale: float) -> Norms:
-    found: Norms = {}
-    for at, norm in zip(positions, measures.norms if scale else ()):
-        found[at] = math.hypot(found.get(at, 0.0), norm / scale)
-    return found
+def _unscaled(positions: array[int], norms: array[float], scale: float) -> Parts:
+    return [Norms(positions, norms, scale)] if scale else []
 
 
-def _merged(*parts: Norms) -> Norms:
-    return {at: norm for part in parts for at, norm in part.items()}
+def _of_pieces(positions: Sequence[int], measures: Measures, scale: float) -> Parts:
+    found: dict[int, float] = {}
+    for at, norm in zip(positions, measures.norms):
+        found[at] = math.hypot(found.get(at, 0.0), norm)
+    return [norms_from(found, scale)] if scale else []
+
+
+def _merged(*parts: Parts) -> Parts:
+    return list(chain(*parts))
 
 
 def _before_clips(
-    clips: list[Clip], covered: list[list[int]], found: Norms, now: Sequence[float], *totals: float
-) -> Norms:
-    found = dict(found)
+    clips: list[Clip], covered: list[list[int]], found: Parts, now: array[float], *totals: float
+) -> Parts:
     measured: list[list[int]] = []
     for clip, positions, total in zip(clips, covered, totals):
         if positions in measured:  # that factor includes this one
             continue
         if any(set(positions).intersection(earlier) for earlier in measured):
-            found = {}
+            found = []
         if not clip.is_partial:
             factor = clip_factor(total, clip.max_norm)
         elif len(positions) < len(clip.parameters):
             factor = math.nan
         else:  # only the other ranks know the whole norm, but this one's share shrank as much
-            factor = math.hypot(*(now[at] for at in positions)) / total if total else 1.0
+            factor = math.hypot(*map(now.__getitem__, positions)) / total if total else 1.0
             measured.append(positions)
         if factor != 1:
-            found.update(
-                _before_clip({at: found.pop(at) for at in positions if at in found}, factor)
-            )
+            found = [own for part in found for own in _before_clip_of(part, positions, factor)]
     return found
 
 
-def _before_clip(norms: Norms, factor: float) -> Norms:
+def _before_clip_of(norms: Norms, clipped: list[int], factor: float) -> Parts:
+    if norms.positions.tolist() == clipped:
+        return _before_clip([norms], factor)
+    inside = set(clipped).intersection(norms.positions)
+    outside = set(norms.positions).difference(inside)
+    return [norms.at(outside), *_before_clip([norms.at(inside)], factor)]
+
+
+def _before_clip(parts: Parts, factor: float) -> Parts:
     """An infinite norm makes the factor 0, which leaves only the culprits. A NaN spreads."""
     if factor > 0:
-        return {at: norm / factor for at, norm in norms.items()}
-    return {at: norm for at, norm in norms.items() if not math.isfinite(norm)}
+        return [Norms(own.positions, own.values, own.divisor * factor) for own in parts]
+    return [own.at(at for at, norm in own.each() if not math.isfinite(norm)) for own in parts]

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 import weakref
+from array import array
 from collections import deque
-from collections.abc import Sequence
 from functools import partial
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
-from ...checksums.definition import Measures
-from ...checksums.dispatch import measure
-from ...checksums.gradient_marks import NONE, mark_all
+from ...checksums.dispatch import host_kernel, measure
+from ...checksums.gradient_marks import mark
+from ...checksums.summaries import mark_all, norms_from
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
-from ...log import pack
 from ...models.optimizers import Engine
 from ..budget.thinning import Budget
 from .weights import StepMeasures
@@ -37,7 +37,11 @@ class Gradients(Instrument):
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
         self._measures = StepMeasures()
-        self._absent: set[int] = set()
+        self._present = b""  # for each position, whether it had a gradient in this step
+
+    def on_baseline(self, step: Step) -> None:
+        if step.backend.name == "torch":
+            host_kernel().get()  # it also makes the marks of gradients on a GPU
 
     def read_gradients(self, step: Step) -> None:
         if (gradients := step.gradients) is None:
@@ -46,7 +50,7 @@ class Gradients(Instrument):
             with self._budget.timing():
                 norms = self._measure(step, gradients)
         elif (norms := step.backend.quick_norms([gradients[at] for at in step.held])) is not None:
-            norms = then(partial(_by_position, step.held, len(gradients)), norms)
+            norms = then(partial(_by_position, step.held), norms)
         else:
             return
         _add_norm(step, then(partial(_norm, step.held), norms))
@@ -59,12 +63,14 @@ class Gradients(Instrument):
 
     def _measure(self, step: Step, gradients: list[Any]) -> Any:
         measures = self._measures.update(step, gradients)
-        absent = {position for position, gradient in enumerate(gradients) if gradient is None}
+        present = bytes(map(is_not, gradients, repeat(None)))
         if step.updates:  # the earlier optimizers' gradients may have been cleared since
-            absent = self._absent.difference(step.held) | absent.intersection(step.held)
-        self._absent = absent
-        if self._budget.details(step):
-            step.event.gradients = then(partial(_marks, absent), measures)
+            earlier = bytearray(self._present[: len(present)].ljust(len(present), b"\1"))
+            for position in step.held:
+                earlier[position] = present[position]
+            present = bytes(earlier)
+        self._present = present
+        self._budget.record_marks(step, then(mark_all, measures, present))
         return then(_norms, measures)
 
 
@@ -77,21 +83,12 @@ def _joined(norm: float, scale: float, earlier: float) -> float:
     return math.hypot(norm / (scale or 1.0), earlier)
 
 
-def _by_position(held: list[int], count: int, norms: list[float]) -> list[float]:
-    found = dict(zip(held, norms))
-    return [found.get(position, math.nan) for position in range(count)]
+def _by_position(held: list[int], norms: list[float]) -> array[float]:
+    return norms_from(dict(zip(held, norms))).values
 
 
-def _norm(held: list[int], norms: Sequence[float]) -> float:
-    return math.hypot(*(norms if len(held) == len(norms) else (norms[place] for place in held)))
-
-
-def _marks(absent: set[int], measures: Measures) -> str:
-    packed = mark_all(*measures)
-    for position in absent:
-        if position < len(packed):
-            packed[position] = NONE
-    return pack(packed)
+def _norm(held: list[int], norms: array[float]) -> float:
+    return math.hypot(*(norms if len(held) == len(norms) else map(norms.__getitem__, held)))
 
 
 class LocalGradient(Instrument):
@@ -150,7 +147,9 @@ class LocalGradient(Instrument):
 
     def _accumulated(self, parameter: Any) -> None:
         if parameter.grad is not None:
-            self._mark = then(lambda now: mark_all(*now)[0], measure([parameter.grad]))
+            self._mark = then(
+                lambda now: mark(now.digests[0], now.norms[0]), measure([parameter.grad])
+            )
 
 
 def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:

@@ -21,6 +21,9 @@ class OwnShards(Instrument):
     _is_replica = False
     _in_flat: dict[int, list[int]]
     _trained: dict[int, list[int]]  # by optimizer
+    _empty: dict[int, list[int]]
+    _by_id: dict[int, list[int]]
+    _positions: dict[int, tuple[list[int], list[int]]]  # the last of `positions_of`, by first id
 
     def on_modules(self, modules: list[Any], placements: Placements) -> None:
         self._placements, self._rows = placements, None
@@ -29,7 +32,8 @@ class OwnShards(Instrument):
         """The positions that the optimizer trains; none if lower ranks have all the same."""
         rows = step.rows
         if rows is not self._rows:
-            self._rows, self._in_flat, self._trained = rows, {}, {}
+            self._rows, self._in_flat, self._trained, self._empty = rows, {}, {}, {}
+            self._by_id, self._positions = {}, {}
             groups = self._placements.groups if self._placements else []
             self._is_replica = bool(groups) and all(
                 _is_replica(row, groups, self.probe.log.rank or 0) for row in rows if row.trainable
@@ -47,11 +51,21 @@ class OwnShards(Instrument):
         rows = ((at, step.rows[at]) for at in self.trained(step))
         if in_pieces is not None:
             return [at for at, row in rows if row.partition is not None and at not in in_pieces]
-        return [at for at, row in rows if 0 in row.shape and _is_readable_shard(row)]
+        if (number := step.optimizer_number) not in self._empty:
+            self._empty[number] = [at for at, r in rows if 0 in r.shape and _is_readable_shard(r)]
+        return self._empty[number]
 
-    def positions_by_id(self, step: Step) -> dict[int, list[int]]:
-        """Of the parameters as the script knows them. Ask after `trained`."""
-        return {id(one): [at] for at, one in enumerate(step.parameters)} | self._in_flat
+    def positions_of(self, step: Step, ids: list[int]) -> list[int]:
+        """Of parameters as the script knows them. Ask after `trained`."""
+        if (known := self._positions.get(ids[0])) is None or known[0] != ids:
+            if not self._by_id:
+                self._by_id = {id(one): [at] for at, one in enumerate(step.parameters)}
+                self._by_id.update(self._in_flat)
+            positions = [at for key in ids for at in self._by_id.get(key, ())]
+            if len(self._positions) > len(step.rows) // len(ids) + 1:
+                self._positions.clear()
+            known = self._positions[ids[0]] = ids, positions
+        return known[1]
 
 
 def _is_replica(row: ParameterRow, groups: list[list[int]], rank: int) -> bool:

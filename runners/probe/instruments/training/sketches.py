@@ -28,17 +28,24 @@ class Sketches(Instrument):
     backends = ("torch", "oneflow")
 
     _values = 0  # on this rank
-    _asked, _due = (-1, 0), False
+    _next = 0, 0, 0  # a step, the values at the time, and the first sketched step from it on
+    _rows: Any = None  # that `_known` is of
     _known: frozenset[tuple[Any, ...]] = frozenset()
     _awaits_pieces = False  # of the gradients, which an engine shows one optimizer at a time
 
     def is_due(self, step: int) -> bool:
-        if self._asked != (step, self._values):  # several instruments ask at every step
-            self._asked, self._due = (step, self._values), is_sketched(step, self._values)
-        return self._due
+        return self.next_due(step) == step
+
+    def next_due(self, step: int) -> int:
+        """The first sketched step from this one on."""
+        first, values, due = self._next
+        if not first <= step <= due or values != self._values:
+            due = step if is_sketched(step, self._values) else 1 << step.bit_length()
+            self._next = step, self._values, due
+        return due
 
     def read_baseline(self, step: Step) -> None:
-        self._known = frozenset()
+        self._known, self._rows = frozenset(), None
         step.event.weight_sketches = self._weights(step, self._newcomers(step))
 
     def read_gradients(self, step: Step) -> None:
@@ -71,7 +78,9 @@ class Sketches(Instrument):
         event.gradient_sketches = _appended(event.gradient_sketches, own)
         if absent := [at for at, gradient in gradients.items() if gradient is None]:
             event.no_gradients = [*event.no_gradients, *absent]
-        if partial := [at for at, gradient in gradients.items() if _is_partial(gradient)]:
+        if not step.plain and (
+            partial := [at for at, one in gradients.items() if _is_partial(one)]
+        ):
             event.partial_gradients = [*event.partial_gradients, *partial]
 
     def before_inner_step(self, step: Step, optimizer: Any, options: dict[str, Any]) -> None:
@@ -91,6 +100,9 @@ class Sketches(Instrument):
         if self.is_due(step.number):
             own = self._weights(step, step.held)
             step.event.weight_sketches = _appended(step.event.weight_sketches, own)
+        else:
+            hooks = self.read_gradients, self.before_inner_step, self.after_update
+            self.probe.sleep(*hooks, until=self.next_due(step.number))
 
     def of_pieces(
         self, step: Step, positions: list[int], read: Callable[[Piece], Any], divisor: Any = None
@@ -115,6 +127,9 @@ class Sketches(Instrument):
 
     def _newcomers(self, step: Step) -> list[int]:
         """The positions of parameters that have not been sketched yet."""
+        if step.rows is self._rows:
+            return []
+        self._rows = step.rows
         # An engine's pieces are declared when it first steps, which may be after the baseline.
         names = [(row.model, row.name, row.whole_shape is None) for row in step.rows]
         new = [position for position, name in enumerate(names) if name not in self._known]
@@ -158,8 +173,9 @@ class Randomness(Instrument):
         self._mark(self.probe.completed + 1)
 
     def _mark(self, step: int) -> None:
-        due = self.probe.instrument(Sketches).is_due(step)
-        self._states = generator_states() if due else None
+        due = self.probe.instrument(Sketches).next_due(step)
+        self._states = generator_states() if due == step else None
+        self.probe.sleep(self.on_batch, self.on_gradients, self.after_update, until=due - 1)
 
     def on_gradients(self, step: Step) -> None:
         if self._states is not None and not step.updates:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 from ...checksums.definition import Measures
@@ -16,17 +18,28 @@ from ...models.optimizers import parameters_of
 
 MAX_READINGS = 64
 
+_grad, _version = attrgetter("grad"), attrgetter("_version")
+
 
 class _Used:
     """One optimizer's gradients as its last step left them, by the id of their parameter."""
 
-    def __init__(self, optimizer: Any, versions: dict[int, tuple[int, int]]) -> None:
+    def __init__(self, optimizer: Any, parameters: list[Any], ids: list[int]) -> None:
         self.optimizer = weakref.ref(optimizer)
-        self.versions = versions
+        gradients = list(map(_grad, parameters))
+        if not all(present := bytes(map(is_not, gradients, repeat(None)))):
+            ids, gradients = list(compress(ids, present)), list(compress(gradients, present))
+        self._left = ids, list(map(id, gradients)), list(map(_version, gradients))
         self.readings: list[tuple[list[int], Any]] = []
         self.unwritten: dict[int, tuple[int, ...]] = {}  # before the pass in progress
         # A master copy's gradient is never cleared either, but is replaced and not added to.
         self.added_to: set[int] = set()
+
+    @cached_property
+    def versions(self) -> dict[int, tuple[int, int]]:
+        """Most scripts have cleared every gradient before anyone asks."""
+        ids, *version = self._left
+        return dict(zip(ids, zip(*version)))
 
     def note_writes(self) -> None:
         unwritten, self.unwritten = self.unwritten, {}
@@ -42,6 +55,7 @@ class StaleGradients(Instrument):
 
     def attach(self) -> None:
         self._used: dict[int, _Used] = {}
+        self._ids: tuple[list[int], list[int]] = [], []  # a step's `held`, and their ids
 
     def on_rank(self) -> None:
         self._used.clear()
@@ -78,12 +92,12 @@ class StaleGradients(Instrument):
             step.event.carried = then(partial(_carried, positions, keys), earlier, *readings)
 
     def after_update(self, step: Step) -> None:
-        versions = {
-            id(parameter): (id(gradient), gradient._version)
-            for parameter in map(step.parameters.__getitem__, step.held)
-            if (gradient := parameter.grad) is not None
-        }
-        self._used[step.optimizer_number] = _Used(step.optimizer, versions)
+        parameters = step.parameters
+        if len(step.held) < len(parameters):
+            parameters = list(map(parameters.__getitem__, step.held))
+        if step.held is not self._ids[0] or step.flat:  # flat slices are made afresh
+            self._ids = step.held, list(map(id, parameters))
+        self._used[step.optimizer_number] = _Used(step.optimizer, parameters, self._ids[1])
 
 
 def _carried(

@@ -33,7 +33,10 @@ class StateSketches(Instrument):
         self._written: list[SketchedBuffer] = []
 
     def after_update(self, step: Step) -> None:
-        if not self._sketches.is_due(step.number) or step.event.weight_sketches is None:
+        if (due := self._sketches.next_due(step.number)) > step.number:
+            self.probe.sleep(self.after_update, until=due)
+            return
+        if step.event.weight_sketches is None:
             return
         if step.number in STATE_STEPS and (own := self._of_state(step)):
             earlier = step.event.state_sketches or {}
@@ -52,7 +55,7 @@ class StateSketches(Instrument):
 
         def state(key: str, weights: Any) -> Any:
             tensor = states.get(id(weights), {}).get(key)
-            return local(tensor) if tensor is not None and tensor.shape == weights.shape else None
+            return tensor if tensor is not None and tensor.shape == weights.shape else None
 
         def of_piece(key: str, piece: Piece) -> Any:
             return state(key, piece.held)

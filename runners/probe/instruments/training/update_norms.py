@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...checksums.summaries import norms_from, pack_codes
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...device.tensors import local
-from ...events import StepEvent
+from ...events import ParameterRow, StepEvent
 from ...log import warn
-from ...norm_codes import pack_norms
 from ...projections.change import Change, is_projected
 from ...projections.definition import ERROR
 from ..budget.thinning import Budget
@@ -45,6 +46,7 @@ class UpdateNorms(Instrument):
         self._asked = 0  # by the user
         self._before: _Before | None = None
         self._found: tuple[StepEvent | None, Any] = None, {}
+        self._whole: tuple[Any, bool] = None, False  # rows, and `_are_whole` of them
         self._measured_at: dict[int, int] = {}  # by an optimizer's first position
 
     def on_rank(self) -> None:
@@ -92,6 +94,8 @@ class UpdateNorms(Instrument):
     def _weights(self, step: Step, positions: list[int]) -> tuple[list[int], list[Any], list[int]]:
         """The position of each tensor, the tensors, and the positions that have no values here."""
         rows, is_unsettled = step.rows, getattr(step.optimizer, "unsettled", None)
+        if step.plain and not is_unsettled and self._are_whole(rows):
+            return positions, [step.parameters[at] for at in positions], []
         has_pieces = any(rows[at].whole_shape is not None for at in positions)
         pieces = self.probe.instrument(Pieces).of(step) if has_pieces else {}
         owners, tensors = [], []
@@ -101,16 +105,27 @@ class UpdateNorms(Instrument):
                 own = [step.parameters[at] if step.plain else local(step.parameters[at])]
             else:
                 own = [piece.within(piece.buffer()) for piece in pieces.get(at, ())]
-            is_partial = row.mesh and any(axis.placement == "partial" for axis in row.mesh)
             is_late = is_unsettled and row.master_dtype is None and row.partition is None
-            if all(map(is_projected, own)) and not (is_partial or is_late):
+            if all(map(is_projected, own)) and not (_is_partial(row) or is_late):
                 owners += [at] * len(own)
                 tensors += own
         return owners, tensors, self._shards.empty(step, pieces) if has_pieces else []
 
+    def _are_whole(self, rows: Sequence[ParameterRow]) -> bool:
+        if rows is not self._whole[0]:
+            self._whole = (
+                rows,
+                not any(row.whole_shape is not None or _is_partial(row) for row in rows),
+            )
+        return self._whole[1]
+
     def after_update(self, step: Step) -> None:
         before, self._before, event = self._before, None, step.event
-        if before is None or before.event is not event or before.rows != step.rows:
+        if (
+            before is None
+            or before.event is not event
+            or (before.rows is not step.rows and before.rows != step.rows)
+        ):
             return
         self._measured_at[step.held[0]] = step.number
         owners, tensors, empty = self._weights(step, before.positions)
@@ -123,6 +138,10 @@ class UpdateNorms(Instrument):
         event.update_error = ERROR
 
 
+def _is_partial(row: ParameterRow) -> bool:
+    return bool(row.mesh) and any(axis.placement == "partial" for axis in row.mesh)
+
+
 def _by_position(owners: list[int], empty: list[int], norms: Pairs, earlier: Pairs) -> Pairs:
     found: Pairs = dict.fromkeys(empty, (0.0, 0.0))
     for place, pair in norms.items():
@@ -133,4 +152,4 @@ def _by_position(owners: list[int], empty: list[int], norms: Pairs, earlier: Pai
 
 
 def _packed(count: int, which: int, pairs: Pairs) -> str:
-    return pack_norms([pair and pair[which] for pair in map(pairs.get, range(count))])
+    return pack_codes(count, [norms_from({at: pair[which] for at, pair in pairs.items() if pair})])
