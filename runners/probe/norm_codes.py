@@ -34,4 +34,4 @@ def code_of(norm: float | None) -> int:
         return ABSENT if norm is None else ZERO
     if not math.isfinite(norm):
         return NON_FINITE
-    return min(max(int(math.log2(norm) * PER_DOUBLING + (ONE + 0.5)), LOWEST), HIGHEST)
+    return min(max(int(math.log2(abs(norm)) * PER_DOUBLING + (ONE + 0.5)), LOWEST), HIGHEST)

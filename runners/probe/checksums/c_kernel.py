@@ -8,9 +8,10 @@ import sys
 import time
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from ..device.plans import Batch, Form, Located, locate
+from ..device.plans import Form, Located, Reader, locate
 from ..log import warn
 from ..projections.portable import agrees
 from ..sketches.definition import RECORD, matrix_shape
@@ -34,19 +35,16 @@ class CKernel:
 
     def measure(self, located: Located) -> tuple[Sequence[int], Measures]:
         """The measures are those of all positions, with zeros at the others."""
-        batch = located.plan.batch(self._host, _is_measured)
-        table, addresses = batch.derived(_table), located.addresses_of(batch)
-        found = measure_table(
-            self._library, table, addresses, batch.positions, len(located.tensors)
-        )
+        batch, addresses = located.batch(self._host, _ANY)
+        count = len(located.tensors)
+        found = measure_table(self._library, batch.table, addresses, batch.positions, count)
         return batch.positions, found
 
     def project(self, located: Located, seed: int, sign: int, totals: Any) -> Sequence[int]:
         """As `projections.portable.project`, into the row of each one's position."""
-        batch = located.plan.batch(self._host, _is_float)
-        table, addresses = batch.derived(_table), located.addresses_of(batch)
+        batch, addresses = located.batch(self._host, _FLOATS)
         self._library.tracker_project_2(
-            table,
+            batch.table,
             *addresses.buffer_info(),
             batch.positions.buffer_info()[0],
             *(seed, sign, totals.data_ptr(), totals.shape[1] - 1),
@@ -55,10 +53,10 @@ class CKernel:
 
     def sketch(self, located: Located) -> tuple[Sequence[int], Any]:
         """A row of a record's values for each position."""
-        batch, torch = located.plan.batch(self._host, _is_float), self._torch
-        table, addresses = batch.derived(_table), located.addresses_of(batch)
+        batch, addresses = located.batch(self._host, _FLOATS)
+        torch = self._torch
         values = torch.empty(len(addresses), RECORD - 1, dtype=torch.float32, device=self._host)
-        self._library.tracker_sketch_2(table, *addresses.buffer_info(), values.data_ptr())
+        self._library.tracker_sketch_2(batch.table, *addresses.buffer_info(), values.data_ptr())
         return batch.positions, values
 
     def mark(self, measures: Measures, present: bytes) -> array[int]:
@@ -79,23 +77,17 @@ class CKernel:
         )
 
 
-def _kind(form: Form) -> str:
-    return str(form.dtype).removeprefix("torch.").replace("bool", "uint8")
+def _row(kinds: Sequence[str], form: Form) -> bytes | None:
+    kind = str(form.dtype).removeprefix("torch.").replace("bool", "uint8")
+    strides = () if form.is_contiguous else form.strides
+    return table_row(kind, form.shape, strides) if kind in kinds else None
 
 
-def _is_measured(form: Form) -> bool:
-    return _kind(form) in KINDS
+def _table(rows: list[bytes], positions: Sequence[int]) -> bytes:
+    return b"".join(rows)
 
 
-def _is_float(form: Form) -> bool:
-    return _kind(form) in FLOATS
-
-
-def _table(batch: Batch) -> bytes:
-    def row(form: Form) -> bytes:
-        return table_row(_kind(form), form.shape, () if form.is_contiguous else form.strides)
-
-    return b"".join(batch.each(row))
+_ANY, _FLOATS = Reader(partial(_row, KINDS), _table), Reader(partial(_row, FLOATS), _table)
 
 
 def table_row(kind: str, shape: Sequence[int], strides: Sequence[int] = ()) -> bytes:

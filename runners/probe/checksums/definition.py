@@ -73,7 +73,7 @@ def norm_of(squares: Sequence[float]) -> float:
     chosen = 0
     if len(squares) > 1:
         chosen = 1 if squares[0] == math.inf else 2 if squares[0] < SMALLEST_SAFE_SUM else 0
-    root = math.sqrt(squares[chosen])
+    root = math.sqrt(abs(squares[chosen]))  # a faulty device may leave any bits there
     return min(root / SCALES[chosen], sys.float_info.max) if math.isfinite(root) else root
 
 

@@ -707,7 +707,7 @@ EXPORT void tracker_encode_2(const int64_t *positions, int64_t count, const doub
                              double divisor, uint16_t *codes, int64_t room) {
     for (int64_t t = 0; t < count; t++) {
         if ((uint64_t)positions[t] >= (uint64_t)room) continue;
-        double norm = norms[positions[t]] / divisor, code = log2(norm) * 512 + 32768.5;
+        double norm = fabs(norms[positions[t]] / divisor), code = log2(norm) * 512 + 32768.5;
         codes[positions[t]] = !norm ? 1 : !isfinite(norm) ? 2 : code > 65535 ? 65535 : code > 3 ? code : 3;
     }
 }

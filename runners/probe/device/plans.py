@@ -12,16 +12,17 @@ import sys
 from array import array
 from collections.abc import Collection, Sequence
 from itertools import compress, repeat
-from operator import is_not
+from operator import is_not, le, mul
 from typing import Any, Callable, NamedTuple, TypeVar, cast
-
-from .tensors import is_freed
 
 T = TypeVar("T")
 
 MAX_PATTERNS, MAX_ALIKE = 24, 4  # that are remembered: patterns of None, and plans for each
 GUARDED = 256  # tensors at a time: a guard's own table of them then stays in the cache
+SHORT = 6  # tensors, which are described afresh: the shape of a batch may change at every step
+FAR = 1 << 40  # bytes; no tensor begins this deep in its storage
 
+_OTHER = ()  # the description of a tensor that is not dense
 _recent: dict[bytes, list[Plan]] = {}  # by which places hold a tensor; the last used comes last
 
 
@@ -45,74 +46,62 @@ class Form(NamedTuple):
         return True
 
 
+class Reader(NamedTuple):
+    """How a kernel wants tensors described."""
+
+    row: Callable[[Form], Any]  # None if it cannot read such a tensor
+    table: Callable[[list[Any], Sequence[int]], Any]  # of the rows, and their positions
+
+
 class Batch:
     """Those of a plan's tensors that one kernel reads."""
 
-    def __init__(self, plan: Plan, is_wanted: Callable[[Form], bool]) -> None:
-        self._plan_forms = plan.forms
-        self.mask = bytes(map([*map(is_wanted, plan.forms)].__getitem__, plan.numbers))
+    def __init__(self, plan: Plan, device: Any, reader: Reader) -> None:
+        rows = [reader.row(form) if form.device == device else None for form in plan.forms]
+        self.mask = bytes([rows[number] is not None for number in plan.numbers])
+        self.is_all = all(self.mask)
         self.positions = array("q", compress(plan.positions, self.mask))
-        self._numbers = list(compress(plan.numbers, self.mask))
-        self._derived: dict[Any, Any] = {}
-
-    def each(self, describe: Callable[[Form], T]) -> list[T]:
-        """Of each tensor, with one call for each distinct form."""
-        found = {number: describe(self._plan_forms[number]) for number in set(self._numbers)}
-        return list(map(found.__getitem__, self._numbers))
-
-    def derived(self, make: Callable[[Batch], T]) -> T:
-        """What `make` gives for it, worked out once."""
-        if make not in self._derived:
-            self._derived[make] = make(self)
-        return cast(T, self._derived[make])
+        own = [rows[number] for number in compress(plan.numbers, self.mask)]
+        self.table = reader.table(own, self.positions)
 
 
 class Plan:
     """*Dense* tensors are plain and strided, on the CPU or CUDA. The rest are *others*."""
 
-    def __init__(self, tensors: Sequence[Any], present: bytes) -> None:
-        self.is_dense = bytes(_are_dense(tensors))
-        dense = list(compress(tensors, self.is_dense))
-        self.positions = list(compress(range(len(tensors)), self.is_dense))
-        self.others = [at for at in compress(range(len(tensors)), present) if not self.is_dense[at]]
+    def __init__(self, described: Sequence[Any]) -> None:
+        self.is_dense = bytes(map(bool, described))
+        self.positions = list(compress(range(len(described)), self.is_dense))
+        self.others = [at for at, one in enumerate(described) if one == _OTHER]
         known: dict[tuple[Any, ...], int] = {}
         # For each dense tensor, the place of its form among the distinct ones.
-        self.numbers = [
-            known.setdefault((one.device, one.dtype, one.shape, one.stride()), len(known))
-            for one in dense
-        ]
+        self.numbers = [known.setdefault(one, len(known)) for one in described if one]
         self.forms = [Form(*form) for form in known]
+        self.itemsizes = [self.forms[number].dtype.itemsize for number in self.numbers]
         self.devices = list(dict.fromkeys(form.device for form in self.forms))
         # The last addresses at which no storage had been freed, and the same for a kernel.
         self.checked: tuple[list[int], array[int]] = [], array("Q")
+        self.batches: dict[tuple[Any, Reader], Batch] = {}
         self.derived: dict[Any, Any] = {}
-        self._guards: list[Any] = []
-        self._batches: dict[Any, Batch] = {}
+        self._guards: list[tuple[slice, Callable[..., bool]]] = []
 
-    def guard(self, dense: Sequence[Any]) -> None:
-        starts = range(0, len(dense), GUARDED)
-        self._guards = [(at, _guard_of(dense[at : at + GUARDED])) for at in starts]
+    def guard(self, tensors: Sequence[Any]) -> None:
+        dense = list(compress(tensors, self.is_dense))
+        spans = (slice(at, at + GUARDED) for at in range(0, len(dense), GUARDED))
+        self._guards = [(span, _guard_of(dense[span])) for span in spans]
 
-    def dense_of(self, tensors: Sequence[Any]) -> Sequence[Any]:
-        is_all = len(self.positions) == len(tensors)
-        return tensors if is_all else list(compress(tensors, self.is_dense))
-
-    def match(self, tensors: Sequence[Any]) -> Sequence[Any] | None:
-        """The dense ones, if these are as the planned ones were."""
-        dense = self.dense_of(tensors)
-        for at, check in self._guards:
-            if not check(*dense[at : at + GUARDED]):
-                return None
-        if self.others and any(_are_dense([tensors[at] for at in self.others])):
+    def addresses_if_alike(self, tensors: Sequence[Any]) -> list[int] | None:
+        """Of the dense ones, if these are as the guarded ones were."""
+        if self.others and any(_described([tensors[at] for at in self.others])):
             return None
-        return dense
-
-    def batch(self, device: Any, reads: Callable[[Form], bool]) -> Batch:
-        """Those on a device that a kernel `reads`, which must be the same function each time."""
-        if (batch := self._batches.get((device, reads))) is None:
-            batch = Batch(self, lambda form: form.device == device and reads(form))
-            self._batches[device, reads] = batch
-        return batch
+        if len(self.positions) < len(tensors):
+            tensors = list(compress(tensors, self.is_dense))
+        address_of = sys.modules["torch"].Tensor.data_ptr
+        addresses: list[int] = []
+        for span, check in self._guards:
+            if not check(*(own := tensors[span])):
+                return None
+            addresses += map(address_of, own)
+        return addresses
 
 
 class Located(NamedTuple):
@@ -122,9 +111,13 @@ class Located(NamedTuple):
     plan: Plan
     addresses: array[int]  # of the dense ones
 
-    def addresses_of(self, batch: Batch) -> array[int]:
-        is_all = len(batch.positions) == len(self.addresses)
-        return self.addresses if is_all else array("Q", compress(self.addresses, batch.mask))
+    def batch(self, device: Any, reader: Reader) -> tuple[Batch, array[int]]:
+        """Those on a device that a kernel reads, and their addresses."""
+        if (batch := self.plan.batches.get((device, reader))) is None:
+            batch = self.plan.batches[device, reader] = Batch(self.plan, device, reader)
+        if batch.is_all:
+            return batch, self.addresses
+        return batch, array("Q", compress(self.addresses, batch.mask))
 
     def derived(self, make: Callable[[Sequence[Any]], T]) -> T:
         """What `make` gives for the tensors, by their forms alone; once, if all are dense."""
@@ -142,44 +135,46 @@ class Located(NamedTuple):
 
 def locate(tensors: Sequence[Any]) -> Located:
     """Any of them may be None."""
-    plan, dense = _plan_for(tensors)
-    tensor_type = sys.modules["torch"].Tensor
-    addresses = list(map(tensor_type.data_ptr, dense))
+    kind = sys.modules["torch"].Tensor
+    if len(tensors) <= SHORT:
+        plan, addresses = _short_plan(tuple(_described(tensors))), None
+    else:
+        plan, addresses = _long_plan(tensors)
+    if addresses is None:
+        addresses = list(map(kind.data_ptr, compress(tensors, plan.is_dense)))
     known, packed = plan.checked
     if addresses != known:
-        # Over a freed storage, a tensor's address is its bare offset.
-        offsets = list(map(tensor_type.storage_offset, dense))
-        if any(offsets) or not all(addresses):
-            freed = {
-                position
-                for position, one, address, offset in zip(plan.positions, dense, addresses, offsets)
-                if (not address or (offset and is_freed(one))) and one.numel()
-            }
-            if freed:
+        # FSDP frees the storage under tensors that keep their shape. Their address is their offset.
+        if min(addresses) < FAR:
+            offsets = map(kind.storage_offset, compress(tensors, plan.is_dense))
+            are_bare = map(le, addresses, map(mul, offsets, plan.itemsizes))
+            if freed := {at for at in compress(plan.positions, are_bare) if tensors[at].numel()}:
                 return locate([None if at in freed else one for at, one in enumerate(tensors)])
         packed = array("Q", addresses)
         plan.checked = addresses, packed
     return Located(tensors, plan, packed)
 
 
-def _plan_for(tensors: Sequence[Any]) -> tuple[Plan, Sequence[Any]]:
+_short_plan = functools.lru_cache(maxsize=1024)(Plan)
+
+
+def _long_plan(tensors: Sequence[Any]) -> tuple[Plan, list[int] | None]:
+    """With the addresses, if it is one that was remembered."""
     present = bytes(map(is_not, tensors, repeat(None)))
-    alike = _recent.pop(present, None)
-    _recent[present] = alike or []
-    for plan in alike or ():
-        if (dense := plan.match(tensors)) is not None:
-            if alike and plan is not alike[0]:
-                _recent[present] = [plan, *(other for other in alike if other is not plan)]
-            return plan, dense
-    plan = Plan(tensors, present)
-    dense = plan.dense_of(tensors)
+    was_seen = present in _recent
+    alike = _recent[present] = _recent.pop(present, [])
+    for plan in alike:
+        if (addresses := plan.addresses_if_alike(tensors)) is not None:
+            _recent[present] = sorted(alike, key=functools.partial(is_not, plan))
+            return plan, addresses
+    plan = Plan(_described(tensors))
     # Where experts take turns, most patterns of gradients never come again.
-    if alike is not None and _has_guards():
-        plan.guard(dense)
+    if was_seen and _has_guards():
+        plan.guard(tensors)
         _recent[present] = [plan, *alike[: MAX_ALIKE - 1]]
     for pattern in list(_recent)[:-MAX_PATTERNS]:
         _recent.pop(pattern, None)
-    return plan, dense
+    return plan, None
 
 
 def plain_shards(tensors: Sequence[Any]) -> Sequence[Any] | None:
@@ -197,14 +192,18 @@ def _plain_types() -> frozenset[type]:
     return frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
 
 
-def _are_dense(tensors: Sequence[Any]) -> list[bool]:
+def _described(tensors: Sequence[Any]) -> list[Any]:
+    """For each, the fields of its `Form`, or `_OTHER`, or None."""
     plain, strided = _plain_types(), sys.modules["torch"].strided
     return [
-        one is not None
-        and type(one) in plain
+        None
+        if one is None
+        else (one.device, one.dtype, one.shape, one.stride())
+        if type(one) in plain
         and (one.is_cpu or one.is_cuda)
         and one.layout is strided
         and not (one.is_neg() or one.is_nested)
+        else _OTHER
         for one in tensors
     ]
 

@@ -14,7 +14,7 @@ import torch
 
 from ..checksums.definition import Measures, column_keys, value_dtype
 from ..device.cuda import immortal, stream_of, upload
-from ..device.plans import Batch, Form, Located
+from ..device.plans import Form, Located, Reader
 from ..device.readback import fetch
 from ..sketches.definition import FREQUENCIES, MODULUS, matrix_shape, rates_of_components
 from . import kernels
@@ -40,11 +40,11 @@ class Table(NamedTuple):
 
 def checksums(device: Any, located: Located) -> tuple[Sequence[int], Any]:
     """The positions of the tensors that the kernel can read, and a `Late` of their `Measures`."""
-    batch = located.plan.batch(device, _is_summed)
+    batch, addresses = located.batch(device, _CHECKSUMS)
     if not batch.positions:
         return [], None
     stream, count = stream_of(device), len(batch.positions)
-    table = batch.derived(_checksum_rows).at(device, stream, located.addresses_of(batch))
+    table = batch.table.at(device, stream, addresses)
     sums = torch.empty(2 * table.programs, dtype=torch.int64, device=device)
     totals = sums if table.programs == count else sums.new_empty(2 * count)
     keys, byte_values = _checksum_constants(device, stream)
@@ -57,11 +57,11 @@ def checksums(device: Any, located: Located) -> tuple[Sequence[int], Any]:
 
 def sketches(device: Any, located: Located) -> tuple[Sequence[int], Any]:
     """The positions that the kernel can read, and on the device a record's values for each."""
-    batch = located.plan.batch(device, _is_float)
+    batch, addresses = located.batch(device, _SKETCHES)
     if not batch.positions:
         return [], None
     stream, count = stream_of(device), len(batch.positions)
-    table = batch.derived(_sketch_rows).at(device, stream, located.addresses_of(batch))
+    table = batch.table.at(device, stream, addresses)
     sums = torch.empty(max(1, table.programs), _VALUES, dtype=torch.float32, device=device)
     records = sums.new_empty(count, _VALUES)
     with _current(device):
@@ -76,9 +76,10 @@ def projections(
     device: Any, located: Located, seed: int, sign: int, totals: Any
 ) -> tuple[Sequence[int], None]:
     """The positions that the kernel can read. It adds to those rows of `totals`."""
-    batch, stream = located.plan.batch(device, _is_float), stream_of(device)
-    if (rows := batch.derived(_projection_rows)).programs:
-        table = rows.at(device, stream, located.addresses_of(batch))
+    batch, addresses = located.batch(device, _PROJECTIONS)
+    if batch.table.programs:
+        stream = stream_of(device)
+        table = batch.table.at(device, stream, addresses)
         arguments = len(batch.positions), _checksum_constants(device, stream)[0], seed, sign, totals
         with _current(device):
             _launch(kernels.project_spans, table.programs, 4, table, *arguments)
@@ -90,37 +91,26 @@ def _launch(kernel: Any, programs: int, warps: int, table: Table, *arguments: An
     kernel[(programs,)](table.on_device, *arguments, num_warps=warps, enable_fp_fusion=True)
 
 
-def _is_summed(form: Form) -> bool:
-    return form.dtype in _KINDS and form.numel > 0 and _axes(form) is not None
+def _row(form: Form, columns: int = 0) -> Row | None:
+    axes = _CONTIGUOUS if form.is_contiguous else _three_axes(form.shape, form.strides)
+    kind = _KINDS.get(form.dtype)
+    return None if kind is None or axes is None else (form.numel, kind, axes, columns)
 
 
-def _is_float(form: Form) -> bool:
-    return form.dtype in FLOATS and _axes(form) is not None
+def _sketch_row(form: Form) -> Row | None:
+    height, width = matrix_shape(form.shape)
+    return _row(form, 0 if height == 1 else width) if form.dtype in FLOATS else None
 
 
-def _axes(form: Form) -> tuple[int, ...] | None:
-    return _CONTIGUOUS if form.is_contiguous else _three_axes(form.shape, form.strides)
+def _projection_rows(rows: list[Row], positions: Sequence[int]) -> _Rows:
+    return _Rows([(*row[:3], position) for row, position in zip(rows, positions)], _projected)
 
 
-def _row(form: Form, columns: int = 0) -> Row:
-    return form.numel, _KINDS[form.dtype], _axes(form) or (), columns
-
-
-def _checksum_rows(batch: Batch) -> _Rows:
-    return _Rows(batch.each(_row), _spans)
-
-
-def _sketch_rows(batch: Batch) -> _Rows:
-    def row(form: Form) -> Row:
-        height, width = matrix_shape(form.shape)
-        return _row(form, 0 if height == 1 else width)
-
-    return _Rows(batch.each(row), _tiles)
-
-
-def _projection_rows(batch: Batch) -> _Rows:
-    rows = [(*row[:3], position) for row, position in zip(batch.each(_row), batch.positions)]
-    return _Rows(rows, _projected)
+_CHECKSUMS = Reader(
+    lambda form: _row(form) if form.numel else None, lambda rows, _: _Rows(rows, _spans)
+)
+_SKETCHES = Reader(_sketch_row, lambda rows, _: _Rows(rows, _tiles))
+_PROJECTIONS = Reader(_sketch_row, _projection_rows)
 
 
 def _three_axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -223,5 +223,5 @@ def _before_clip_of(norms: Norms, clipped: list[int], factor: float) -> Parts:
 def _before_clip(parts: Parts, factor: float) -> Parts:
     """An infinite norm makes the factor 0, which leaves only the culprits. A NaN spreads."""
     if factor > 0:
-        return [Norms(own.positions, own.values, own.divisor * factor) for own in parts]
+        return [own._replace(divisor=own.divisor * factor) for own in parts if own.divisor * factor]
     return [own.at(at for at, norm in own.each() if not math.isfinite(norm)) for own in parts]

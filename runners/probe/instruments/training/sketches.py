@@ -135,7 +135,7 @@ class Sketches(Instrument):
         new = [position for position, name in enumerate(names) if name not in self._known]
         if new:
             self._known = frozenset(names)
-            tensors = map(step.backend.local, step.parameters)
+            tensors = step.parameters if step.plain else map(step.backend.local, step.parameters)
             self._values = sum(tensor.numel() for tensor in tensors if tensor is not None)
         return new
 
