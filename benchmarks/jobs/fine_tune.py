@@ -15,7 +15,6 @@ def main() -> None:
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--tokens", type=int, default=256, help="per rank and step")
-    parser.add_argument("--short-steps", type=int, default=0, help="first steps of 16 tokens")
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
@@ -27,8 +26,9 @@ def main() -> None:
     model = DistributedDataParallel(AutoModelForCausalLM.from_pretrained(args.model).train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
 
+    if dist.get_rank() == 0:
+        print("step 0", flush=True)
     for step, (batch,) in zip(range(1, args.steps + 1), loader, strict=False):
-        batch = batch[:, :16] if step <= args.short_steps else batch
         loss = model(input_ids=batch, labels=batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
