@@ -1,6 +1,5 @@
 """Does for a run with no supervisor what spares commands from reading it: publishes and syncs."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -44,5 +43,4 @@ def follow(folder: RunFolder) -> None:
 
 
 if __name__ == "__main__":
-    os.nice(5)
     follow(RunFolder(Path(sys.argv[1])))
