@@ -1,5 +1,6 @@
 """How the cost of each command, documented query, view and call of the read API grows."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -151,6 +152,7 @@ def _costs(chosen: list[Use], data: DataFolder, folder: Path) -> Costs:
 def _cost(use: Use, data: DataFolder, folder: Path) -> Cost:
     os.chdir(folder)
     os.environ["TRACKER_DIR"] = str(data.path)
+    gc.freeze()  # or a collection would copy the pages that it shares with its parent
     before, began = peak_bytes(), time.process_time()
     use.act(use.text)
     return Cost(time.process_time() - began, (peak_bytes() - before) / 1e6)

@@ -41,6 +41,7 @@ class RankLog:
     writer: events.ProcessEvent
     device: str | None = None
     last_step: int = 0
+    last_event: StepEvent | None = None  # of that step
     sketched: dict[int, Step] = field(default_factory=dict)  # by number, from 0
     curve: dict[int, StepEvent] = field(default_factory=dict)  # a few fields of nearly every step
     optimizers: dict[int, str] = field(default_factory=dict)  # their classes
@@ -79,7 +80,8 @@ class RankLog:
 
     def _add_step(self, step: Step) -> None:
         number, event = step.number, step.event
-        self.last_step = max(self.last_step, number)
+        if number >= self.last_step:
+            self.last_step, self.last_event = number, event
         if event.weight_sketches is not None:
             self.sketched[number] = step
         if event.buffer_sketches:

@@ -93,11 +93,14 @@ def _of_rank(log: LogFile, run: Recording) -> list[Event]:
             torch=writer.torch,
         )
     ]
-    last, step = run.ranks[writer.rank or 0].last_step, 0
+    rank, step = run.ranks[writer.rank or 0], 0
     for event in logged:
         match event:
-            case StepEvent() if (step := event.step) <= _MAX_CURVE_STEPS or step == last:
+            case StepEvent() if (step := event.step) <= _MAX_CURVE_STEPS:
                 kept.append(event)
+            case StepEvent():  # of the rest only the last is kept, and that has been read
+                is_its_log = rank.writer == writer
+                return [*kept, rank.last_event] if rank.last_event and is_its_log else kept
             case events.ParametersEvent() if step < _LAST_SKETCHED[0]:
                 event.gpus = ()
                 kept.append(event)
