@@ -9,9 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import BrowserContext, Page, TimeoutError, sync_playwright
 
-WAIT_S = 15
 # By flags, since Playwright's own blocking of requests turns the browser's cache off.
 _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
@@ -19,37 +18,40 @@ _FLAGS = [
     "--disable-gpu",
     "--enable-unsafe-swiftshader",
 ]
-# The page's own clock, from the start of the navigation, at the frame after the one that is right.
-_WHEN_DRAWN = """(wait) => new Promise((resolve) => {
-    setTimeout(() => resolve(null), wait);
-    const look = () => requestAnimationFrame(() => (%s) ?
-        setTimeout(() => resolve(performance.now())) : setTimeout(look, 10));
-    look();
-})"""
 
 
 @contextlib.contextmanager
-def tab(profile: Path) -> Iterator[Page]:
+def chromium(profile: Path) -> Iterator[BrowserContext]:
     """With its caches on the disk, as in daily use. They start empty."""
     path = shutil.which("chromium") or shutil.which("google-chrome")
     with sync_playwright() as playwright:
         context = playwright.chromium.launch_persistent_context(
-            profile, executable_path=path, args=_FLAGS, viewport={"width": 1400, "height": 1000}
+            profile,
+            executable_path=path,
+            args=_FLAGS,
+            viewport={"width": 1400, "height": 1000},
+            bypass_csp=True,  # or a peer's page would refuse the test of whether it is drawn
         )
         with contextlib.closing(context):
-            yield context.pages[0]
+            yield context
 
 
-def seconds_to_open(page: Page, url: str, is_drawn: str) -> float | None:
-    """Until the JavaScript `is_drawn` holds; None if it does not within `WAIT_S`."""
-    page.goto("about:blank")
+def new_tab(context: BrowserContext, url: str) -> Page:
+    """In place of the tab before, which may have stopped answering."""
+    page = context.new_page()
+    context.pages[0].close()
     page.goto(url, wait_until="commit")
-    return seconds_until(page, is_drawn, 0)
+    return page
 
 
-def seconds_until(page: Page, is_drawn: str, since_ms: float) -> float | None:
-    drawn_ms = page.evaluate(_WHEN_DRAWN % is_drawn, WAIT_S * 1000)
-    return drawn_ms and float(drawn_ms - since_ms) / 1000
+def seconds_until(page: Page, is_drawn: str, limit_s: float, since_ms: float = 0) -> float | None:
+    """By the page's clock, which starts with the navigation. `is_drawn` is JavaScript."""
+    try:
+        when = f"({is_drawn}) && performance.now()"
+        drawn = page.wait_for_function(when, polling=20, timeout=1000 * limit_s)
+    except TimeoutError:
+        return None
+    return float(drawn.json_value() - since_ms) / 1000
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import Page
+from playwright.sync_api import BrowserContext
 
 from benchmarks import browser, page_data, peer_pages
 from benchmarks.results import Row
@@ -16,6 +16,7 @@ from benchmarks.workspace import TRACKER, Workspace, environment
 from tracker.logs.folder import DataFolder
 from tracker.store import Store
 
+_LIMIT_S = 120
 # The script has ended, and every panel and each chart in sight is there.
 _IS_DRAWN = """!window.leaving &&
     document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
@@ -92,10 +93,10 @@ def pages(workspace: Workspace) -> list[Row]:
 def _beside_peers(name: str, own: float, peers: dict[str, dict[str, float | None]]) -> Row:
     times = {peer: found[name] for peer, found in peers.items() if name in found}
     beside = "; ".join(
-        f"{peer} {took:.2f} s" if took else f"{peer} not drawn in {browser.WAIT_S} s"
+        f"{peer} {took:.2f} s" if took else f"{peer} not drawn in {peer_pages.WAIT_S} s"
         for peer, took in times.items()
     )
-    met = own <= 1 and 2 * own <= min(took or browser.WAIT_S for took in times.values())
+    met = own <= 1 and 2 * own <= min(took or peer_pages.WAIT_S for took in times.values())
     return Row(_BESIDE_PEERS[name], f"{own:.2f} s", beside, "≤ 1 s, twice as fast as the best", met)
 
 
@@ -128,13 +129,13 @@ def _costs(workspace: Workspace, data: DataFolder, by_link: bool) -> dict[str, _
     """Of one visit to each page, from a new server and a new browser."""
     store, costs = Store(data), {}
     ids = {run.name: run.id for run in store.runs()}
-    with _dashboard(workspace, data) as (address, server, page):
+    with _dashboard(workspace, data) as (address, server, context):
         for name, url, text in [("first", *_PAGES[0][1:]), *_PAGES]:
             url, before = f"{address}/{url.format(**ids)}", _cpu_seconds(server)
-            if by_link and name != "first":
-                took = browser.seconds_until(page, _IS_DRAWN, page.evaluate(_FOLLOW_LINK, url))
-            else:
-                took = browser.seconds_to_open(page, url, _IS_DRAWN)
+            is_link = by_link and name != "first"
+            page = context.pages[0] if is_link else browser.new_tab(context, url)
+            since_ms = page.evaluate(_FOLLOW_LINK, url) if is_link else 0
+            took = browser.seconds_until(page, _IS_DRAWN, _LIMIT_S, since_ms)
             spent = _cpu_seconds(server) - before
             page.wait_for_selector(".chart:not(:has(.main-svg))", state="detached")
             if (
@@ -152,15 +153,15 @@ def _costs(workspace: Workspace, data: DataFolder, by_link: bool) -> dict[str, _
 @contextlib.contextmanager
 def _dashboard(
     workspace: Workspace, data: DataFolder
-) -> Iterator[tuple[str, psutil.Process, Page]]:
+) -> Iterator[tuple[str, psutil.Process, BrowserContext]]:
     def command(port: int) -> list[str]:
         return [*TRACKER, "dashboard", f"--port={port}"]
 
     with (
         browser.serving(command, environment(data), workspace.scratch) as (address, server),
-        browser.tab(workspace.scratch / f"browser-{server.pid}") as page,
+        browser.chromium(workspace.scratch / f"browser-{server.pid}") as context,
     ):
-        yield address, server, page
+        yield address, server, context
 
 
 def _require_extremes(store: Store, run_id: str, drawn: list[float]) -> None:

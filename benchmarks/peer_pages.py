@@ -15,6 +15,8 @@ from benchmarks.jobs.peer_stores import PEERS, SHAPES
 from benchmarks.page_data import KEYS, RUNS, STEPS
 from benchmarks.workspace import Workspace, environment, output, script
 
+WAIT_S = 10
+_OF_ONE_RUN = "long", "keys"  # the last can leave a server busy for minutes
 _TENSORBOARD_LOADS_S = 120
 
 
@@ -48,7 +50,10 @@ def _trackio(workspace: Workspace, folder: Path) -> Iterator[Visits]:
         workspace, lambda port: [python, "-c", show.format(port)], TRACKIO_DIR=folder
     ) as at:
         listed = {"list": Visit(f"{at}/runs?project=sweep", _has(".runs-table tr", "run9"))}
-        yield listed | {one: Visit(f"{at}/?project={one}", _has("canvas.marks")) for one in SHAPES}
+        yield listed | {
+            one: Visit(f"{at}/?project={one}", _has("canvas.marks"))
+            for one in ("sweep", *_OF_ONE_RUN)
+        }
 
 
 @contextlib.contextmanager
@@ -63,7 +68,7 @@ def _mlflow(workspace: Workspace, folder: Path) -> Iterator[Visits]:
         )
         visits = {"list": Visit(runs, _has(".ag-row", "run9"))}
         visits["sweep"] = Visit(f"{runs}?compareRunsMode=CHART", curve)
-        for number, shape in enumerate(SHAPES[1:], 2):
+        for number, shape in [(SHAPES.index(one) + 1, one) for one in _OF_ONE_RUN]:
             found = _ask(f"{at}/api/2.0/mlflow/runs/search", {"experiment_ids": [str(number)]})
             run = json.loads(found)["runs"][0]["info"]["run_id"]
             visits[shape] = Visit(f"{at}/#/experiments/{number}/runs/{run}/model-metrics", curve)
@@ -93,7 +98,7 @@ def _tensorboard(workspace: Workspace, folder: Path) -> Iterator[Visits]:
                 time.sleep(0.5)
         chart = {s: _has("scalar-card-data-table tb-data-table-content-row", s) for s in SHAPES}
         listed = Visit(f"{at['sweep']}/#timeseries", _has("runs-data-table", "run1"))
-        yield {"list": listed} | {s: Visit(f"{at[s]}/#timeseries", chart[s]) for s in SHAPES[1:]}
+        yield {"list": listed} | {s: Visit(f"{at[s]}/#timeseries", chart[s]) for s in _OF_ONE_RUN}
 
 
 def _ask(url: str, body: object = None) -> str:
@@ -117,15 +122,14 @@ def seconds_of_each(workspace: Workspace) -> dict[str, dict[str, float | None]]:
         command = script("peer_stores", name, folder, RUNS, KEYS, STEPS)
         output([workspace.peer(), *command], environment(TRACKIO_DIR=folder))
 
-    found: dict[str, dict[str, float | None]] = {}
-    for name in PEERS:
-        folder = workspace.kept(f"pages-{name}", partial(fill, name))
-        with (
-            _SERVERS[name](workspace, folder) as visits,
-            browser.tab(workspace.scratch / name) as page,
-        ):
-            found[name] = {
-                key: browser.seconds_to_open(page, visit.url, visit.is_drawn)
-                for key, visit in ({"first": visits["list"]} | visits).items()
-            }
+    found: dict[str, dict[str, float | None]] = {name: {} for name in PEERS}
+    for name, times in found.items():
+        folder, profile = (
+            workspace.kept(f"pages-{name}", partial(fill, name)),
+            workspace.scratch / name,
+        )
+        with _SERVERS[name](workspace, folder) as visits, browser.chromium(profile) as context:
+            for key, visit in ({"first": visits["list"]} | visits).items():
+                page = browser.new_tab(context, visit.url)
+                times[key] = browser.seconds_until(page, visit.is_drawn, WAIT_S)
     return found

@@ -150,7 +150,8 @@ def test_steps_that_were_trained_again_are_the_later_attempts(data, store):
 
 def test_the_queries_of_the_manual_have_answers(data, store):
     norms = dict.fromkeys(NORM_ARRAYS, pack_norms([1.0, 2.0, 4.0]))
-    WrittenRun(data).step(3, phases=[1] * 6, sample_count=4, update_error=0.09, **norms).end()
+    run = WrittenRun(data, run_id="drifted")
+    run.step(3, phases=[1] * 6, sample_count=4, update_error=0.09, **norms).end()
     page = (ROOT / "docs/model.md").read_text(encoding="utf-8")
     answers = [synced(store).ask(sql).rows for sql in re.findall(r"```sql\n(.*?)```", page, re.S)]
     assert [len(rows) for rows in answers] == [3, 2, 1]
