@@ -128,12 +128,15 @@ def align(
     show of the `order`. Without `rearranged`, no other order is tried.
     """
     tolerance = weight_tolerance(*reference.dtypes, *candidate.dtypes)
-    options = [
-        Alignment(ours, theirs, transform, tolerance)
-        for theirs in candidate.layouts
-        for ours in reference.layouts
-        for transform in _transforms(ours, theirs)
-    ]
+    options: list[Alignment] = []
+    # Many ranks can be laid out in hundreds of ways, which have few shapes between them.
+    fits: dict[object, list[tuple[Layout, Transform]]] = {}
+    for theirs in candidate.layouts:
+        if (key := (theirs.shape, _may_be_padded(theirs))) not in fits:
+            fits[key] = [
+                (ours, how) for ours in reference.layouts for how in _transforms(ours, theirs)
+            ]
+        options += (Alignment(ours, theirs, how, tolerance) for ours, how in fits[key])
     plain = [option for option in options if option.transform is Transform.SAME]
     others = [option for option in options if option.transform is not Transform.SAME]
     unusual = chain(others, _rearranged(plain) if rearranged else ())
@@ -188,10 +191,14 @@ def _transforms(reference: Layout, candidate: Layout) -> Iterator[Transform]:
     if (rows, columns) == (width, height) and 1 not in (rows, columns):
         yield Transform.TRANSPOSED
     small, large = sorted((reference, candidate), key=lambda side: side.size)
-    if large.split is not Split.NONE or large.groups[0][0].row.flat:
+    if _may_be_padded(large):
         same_side = rows == height or columns == width or large.shape[0] == 1
         if same_side and small.size < large.size < MAX_PADDING * small.size:
             yield Transform.PADDED
+
+
+def _may_be_padded(layout: Layout) -> bool:
+    return layout.split is not Split.NONE or layout.groups[0][0].row.flat
 
 
 def _rearranged(plain: list[Alignment]) -> Iterator[Alignment]:

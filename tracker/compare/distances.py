@@ -31,7 +31,8 @@ class Distances:
     sizes: Floats  # the reference's, by step
 
     @classmethod
-    def between(cls, sides: Sequence[tuple[Sketch, Sketch]]) -> Self:
+    def between(cls, sides: Sequence[tuple[Sketch, Sketch]], replicas: list[int]) -> Self:
+        """`replicas` gives each one's position among the `sides`."""
         gaps, ratios, residuals, multiples, sizes = [], [], [], [], []
         for ours, theirs in sides:
             size = np.where(ours.seen, ours.magnitude(), np.nan)
@@ -44,7 +45,7 @@ class Distances:
             multiples.append(aligned & (ours.can_be_multiple | (factor == 0)))
             sizes.append(size)
         arrays = np.array(gaps), np.array(ratios), np.array(residuals), np.array(multiples)
-        return cls(*arrays, np.fmax.reduce(sizes))
+        return cls(*(one[replicas] for one in arrays), np.fmax.reduce(sizes))
 
     @property
     def worst(self) -> Floats:
@@ -98,6 +99,17 @@ def _changes(weights: Sketch, follows: Flags) -> Sketch:
     return (weights - weights[before]).only(follows)
 
 
+def _distinct(sides: list[tuple[Sketch, Sketch]]) -> tuple[list[tuple[Sketch, Sketch]], list[int]]:
+    """Most replicas are equal to the bit. Those that differ, and which of them each one is."""
+    found: dict[object, tuple[int, tuple[Sketch, Sketch]]] = {}
+    replicas = []
+    for both in sides:
+        arrays = (array for one in both for array in (one.values, one.squares, one.seen, one.valid))
+        key = both[0].shape, both[1].shape, *(array.tobytes() for array in arrays)
+        replicas.append(found.setdefault(key, (len(found), both))[0])
+    return [both for _, both in found.values()], replicas
+
+
 def compare_parameters(
     pairs: Sequence[Pair], steps: Sequence[int], scale: float = 1, states: Sequence[str] = ()
 ) -> list[ComparedParam]:
@@ -108,19 +120,21 @@ def compare_parameters(
         name, other = "+".join(pair.reference.names), pair.candidate
         if name in params:
             name += f" ({other.row.model} {other.name}, rank {min(other.ranks)})"
-        sides = [(ours, replica.sketch) for ours, replica in pair.alignment.pairs]
+        sides, replicas = _distinct([(ours, one.sketch) for ours, one in pair.alignment.pairs])
         weights = [(ours[WEIGHTS], theirs[WEIGHTS]) for ours, theirs in sides]
         if pair.alignment.hides_weights:
             weights = [(ours, theirs.only(np.False_)) for ours, theirs in weights]
         gradients = [(ours[GRADIENTS], theirs[GRADIENTS].times(scale)) for ours, theirs in sides]
         updates = [(_changes(ours, follows), _changes(theirs, follows)) for ours, theirs in weights]
         distances = (
-            Distances.between(weights),
-            Distances.between(gradients),
-            Distances.between(updates),
+            Distances.between(weights, replicas),
+            Distances.between(gradients, replicas),
+            Distances.between(updates, replicas),
         )
         moments = {
-            key: Distances.between([(ours[at], theirs[at].times(scale)) for ours, theirs in sides])
+            key: Distances.between(
+                [(ours[at], theirs[at].times(scale)) for ours, theirs in sides], replicas
+            )
             for at, key in enumerate(states, STATES)
         }
         params[name] = ComparedParam(pair, name, *distances, moments)

@@ -235,7 +235,7 @@ def _group_settings(run: Recording, param: FullParam, step: int) -> list[dict[st
         record, key = run.ranks[rank].sketched.get(step), (param.row.model, param.row.name)
         if record is None or key not in record.table.positions:
             continue
-        row = record.table.parameters[record.table.positions[key]]
+        row = record.table.common.parameters[record.table.positions[key]]
         if row.optimizer is None or row.group is None or row.optimizer not in record.optimizers:
             continue
         if row.group < len(groups := record.settings.get(row.optimizer, [])):

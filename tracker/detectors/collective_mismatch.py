@@ -60,8 +60,14 @@ Calls = dict[int, Collective]  # by rank
 Split = tuple[int | None, int | None]  # how many values are sent, and how many are expected
 
 
+class _Members(tuple[int, ...]):
+    def __hash__(self) -> int:
+        """A tuple's would go through all the ranks, for each call of each of them."""
+        return hash((len(self), self[:2], self[-1:]))
+
+
 class _Position(NamedTuple):
-    members: tuple[int, ...]
+    members: _Members
     channel: str
     seq: int
     announced: bool  # the two sources name calls differently, so they are compared apart
@@ -93,8 +99,8 @@ class CollectiveMismatch(Detector):
 
     def __init__(self, attempt: Attempt) -> None:
         super().__init__(attempt)
-        self._groups: dict[tuple[int, str | None], tuple[int, ...]] = {}  # by rank and name
-        self._interned: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._groups: dict[tuple[int, str | None], _Members] = {}  # by rank and name
+        self._interned: dict[_Members, _Members] = {}
         self._open: dict[_Position, Calls] = {}  # until all are known to agree
         self._conflicts: set[_Position] = set()
         self._unanswered: set[_Position] = set()  # announced, but not by every member
@@ -111,7 +117,7 @@ class CollectiveMismatch(Detector):
             case HeartbeatEvent() | IssuedEvent():
                 self._issued.update(((rank, name), n) for name, n in (event.issued or {}).items())
             case GroupEvent():
-                members = tuple(event.ranks)
+                members = _Members(event.ranks)
                 self._groups[rank, event.name] = self._interned.setdefault(members, members)
             case CallEvent():
                 self._see_announced(rank, event)
@@ -136,9 +142,9 @@ class CollectiveMismatch(Detector):
         if call.last:
             self._mute.add(rank)
         if not is_p2p(call):
-            members = self._groups.get((rank, call.group), ())
+            members = self._groups.get((rank, call.group), _Members())
         elif call.peer is not None:
-            members = tuple(sorted({rank, call.peer}))
+            members = _Members(sorted({rank, call.peer}))
         else:
             self._receives_from_any.add((rank, call.group))
             return
@@ -150,7 +156,9 @@ class CollectiveMismatch(Detector):
 
     def _add(self, position: _Position, rank: int, call: Collective) -> None:
         calls = self._open.setdefault(position, {})
-        if any(position.conflict(rank, call, r, calls[r]) for r in _representatives(calls, call)):
+        is_known = call is next(iter(calls.values()), None)  # equal events share their calls
+        others = () if is_known else _representatives(calls, call)
+        if others and any(position.conflict(rank, call, r, calls[r]) for r in others):
             self._conflicts.add(position)
         calls[rank] = call
         if len(calls) == len(position.members):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker.analysis.state import AlignedStep
-from tracker.analysis.steps import Ranks, Table, unpack
+from tracker.analysis.steps import CommonTable, Ranks, unpack
 from tracker.analysis.topology.checker import ReplicaChecker
 from tracker.analysis.topology.replicas import ReplicaGroup, Split
 from tracker.analysis.topology.tensors import Snapshot, renumbered
@@ -140,20 +140,26 @@ class StateEvidence:
         was_read = np.zeros(len(index), bool)
         digests: dict[str, NDArray[np.uint32]] = {}
         whole: dict[str, NDArray[np.bool_]] = {}
-        decoded = cache(unpack)  # replicas log the same text
+
+        @cache  # replicas log the same text
+        def decoded(packed: str) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
+            return (values := unpack(packed, "<u4")), values > 0
+
         for rank, own in self._step.ranks.items():
             span = index.span(rank)
             for optimizer, columns in (own.event.state_digests or {}).items():
-                was_read[span] |= _optimizers(own.table) == optimizer
+                was_read[span] |= _optimizers(own.table.common) == optimizer
                 for key, is_whole, packed in columns:
                     if key not in digests:
                         digests[key] = np.zeros(len(index), np.uint32)
                         whole[key] = np.zeros(len(index), bool)
-                    if len(values := decoded(packed, "<u4")) != len(own.table.parameters):
+                    values, has_state = decoded(packed)
+                    if len(values) != own.table.size:
                         was_read[span] = False  # the table has changed within the step
                         continue
                     digests[key][span] |= values
-                    whole[key][span] |= (values > 0) & is_whole
+                    if is_whole:
+                        whole[key][span] |= has_state
         return was_read, digests, whole
 
     def _ranks(self, group: ReplicaGroup) -> Ranks:
@@ -215,5 +221,5 @@ class StateEvidence:
 
 
 @lru_cache(maxsize=64)
-def _optimizers(table: Table) -> NDArray[np.int64]:
+def _optimizers(table: CommonTable) -> NDArray[np.int64]:
     return np.array([-1 if one.optimizer is None else one.optimizer for one in table.parameters])
