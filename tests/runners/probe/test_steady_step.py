@@ -12,7 +12,7 @@ JOB = Path(__file__).parent / "jobs" / "steady.py"
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks", "most"), [("plain", 1, 400), ("ddp", 2, 480), ("scaled", 1, 660)]
+    ("kind", "ranks", "most"), [("plain", 1, 335), ("ddp", 2, 395), ("scaled", 1, 570)]
 )
 def test_a_steady_step_makes_few_calls(record, kind, ranks, most):
     recorded = record(JOB, kind, ranks=ranks, until=never)

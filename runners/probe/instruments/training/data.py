@@ -152,6 +152,8 @@ class Samples(Instrument):
         if 0 < len(self._labels) <= MAX_BATCHES:
             step.event.labels = then(_total, *self._labels)
         self.on_fork()
+        hooks = self.on_batch, self.on_backward_roots, self.on_gradients
+        self.probe.sleep(*hooks, until=self._sketches.next_due(step.number))
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core import Instrument, Step
 from ...device.tensors import autograd_nodes
-from ...sketches.kernel import rounds_products
+from ...sketches.portable import rounds_products
 
 STEPS = 8
 MAX_NODES = 400

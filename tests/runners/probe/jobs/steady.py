@@ -42,15 +42,26 @@ def step():
 
 
 def calls_in_a_step():
-    codes = []
-    sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
+    """A reading of tensors counts as one, since its calls depend on the kernel at hand."""
+    calls, reading = 0, None
+
+    def note(frame, event, _):
+        nonlocal calls, reading
+        if event == "return" and frame is reading:
+            reading = None
+        elif event == "call" and reading is None and frame.f_code.co_filename.startswith(probe):
+            calls += 1
+            reading = frame if frame.f_code is measure.__code__ else None
+
+    sys.setprofile(note)
     step()
     sys.setprofile(None)
-    return sum(code.co_filename.startswith(probe) for code in codes)
+    return calls
 
 
 startup = next(one for one in list(sys.modules.values()) if "INSTRUMENTS" in vars(one))
 probe = os.path.dirname(startup.__file__)
+measure = sys.modules[f"{startup.__package__}.checksums.dispatch"].measure
 for _ in range(FIRST):
     step()
 print("calls", *(calls_in_a_step() for _ in range(COUNTED)), flush=True)
