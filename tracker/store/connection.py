@@ -51,14 +51,14 @@ def escaped(text: str) -> str:
 
 
 def literals(texts: Iterable[str | Path]) -> str:
-    return f"[{', '.join(map(literal, texts))}]"
+    """A list. DuckDB parses each of many literals slowly, and one long text fast."""
+    return f"""from_json({literal(json.dumps(list(map(str, texts))))}, '["VARCHAR"]')"""
 
 
 def among(column: str, texts: Sequence[str]) -> str:
     """SQL for whether the column holds one of these."""
-    if len(texts) > _MAX_LITERALS:  # DuckDB parses each of them slowly, and one long text fast
-        packed = f"""from_json({literal(json.dumps(texts))}, '["VARCHAR"]')"""
-        return f"{column} IN (SELECT unnest({packed}))"
+    if len(texts) > _MAX_LITERALS:
+        return f"{column} IN (SELECT unnest({literals(texts)}))"
     return f"{column} IN ({', '.join(map(literal, texts))})" if texts else "false"
 
 

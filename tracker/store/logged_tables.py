@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from tracker.store.connection import literal
+from tracker.store.connection import escaped
 from tracker.store.formats import write_csv
 from tracker.store.logged_media import at_step, of_ranks
 from tracker.store.store import Store
@@ -69,9 +69,8 @@ def write_table(store: Store, query: TableQuery, file: TextIO) -> None:
 
 def _outline(store: Store, query: TableQuery) -> tuple[list[str], str, bool]:
     """The columns, SQL for which rows belong to the table, and whether they span several steps."""
-    scope = (
-        f"run_id = {_text(query.run_id)} AND key = {_text(query.key)} AND {of_ranks(query.ranks)}"
-    )
+    scope = f"run_id = {escaped(query.run_id)} AND key = {escaped(query.key)}"
+    scope += f" AND {of_ranks(query.ranks)}"
     tables, spans_steps = "FROM media WHERE kind = 'table' AND", True
     if query.step is not None:
         (last,) = store.rows(
@@ -92,7 +91,9 @@ def _outline(store: Store, query: TableQuery) -> tuple[list[str], str, bool]:
 
 def _matching(query: TableQuery, scope: str) -> str:
     values = "lower(array_to_string(cells->>'$.*', chr(10)))"
-    found = f"contains({values}, lower({_text(query.containing)}))" if query.containing else "true"
+    found = (
+        f"contains({values}, lower({escaped(query.containing)}))" if query.containing else "true"
+    )
     return f"table_rows WHERE {scope} AND {found}"
 
 
@@ -101,12 +102,7 @@ def _ordered(query: TableQuery, scope: str) -> str:
     order = "step DESC, attempt DESC, rank, time, number"
     if query.sort is not None:
         pointer = "/" + query.sort.replace("~", "~0").replace("/", "~1")
-        text, way = f"nullif(cells->>{_text(pointer)}, 'NaN')", "DESC" * query.descending
+        text, way = f"nullif(cells->>{escaped(pointer)}, 'NaN')", "DESC" * query.descending
         order = f"try_cast({text} AS DOUBLE) {way} NULLS LAST, {text} {way} NULLS LAST, {order}"
     return f"""SELECT coalesce(step, 0) AS step, rank, number, cells
         FROM {_matching(query, scope)} ORDER BY {order}"""
-
-
-def _text(text: str) -> str:
-    """A NUL would end the query."""
-    return f"({' || chr(0) || '.join(map(literal, text.split(chr(0))))})"

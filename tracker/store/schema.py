@@ -50,12 +50,9 @@ class PerParameter:
     """A step's packed array: a list in `checksum_lists`, and a column of the view `checksums`."""
 
     packed: Callable[[StepEvent], str | None]
-    item_type: str  # as it is packed: UBIGINT, USMALLINT, FLOAT or another of `ITEM_FORMATS`
+    item_type: str  # as it is packed: such as UBIGINT, USMALLINT or FLOAT
     column: Column
 
-
-# For `struct`. A float is read as its bits, which is how the loader sends it.
-ITEM_FORMATS = {"UBIGINT": "Q", "BIGINT": "q", "INTEGER": "i", "USMALLINT": "H", "FLOAT": "I"}
 
 # A new one goes at the top.
 PER_PARAMETER: tuple[PerParameter, ...] = (
@@ -343,7 +340,7 @@ METRICS = Table(
     _VALUE,
     Column("source", "VARCHAR", "What logged it, such as tracker, tensorboard or import."),
     _LOGGED_JOB_STEP,
-    order="key, attempt, step, rank, time",
+    order="key, step",
 )
 MEDIA = Table(
     "media",

@@ -68,7 +68,8 @@ class Segments:
         rows = f"FROM internal.{table.name} WHERE {where}"
         if table in HISTORY_TABLES:
             self._connection.execute(f"INSERT INTO internal.ends BY NAME {ends_of(table, where)}")
-        name, crc = self._write(table, folder, f"{rows} ORDER BY run_id, {table.order}")
+        order = f"run_id, {table.order}" if _is_shared(folder) else table.order
+        name, crc = self._write(table, folder, f"{rows} ORDER BY {order}")
         self._connection.execute(
             f"""INSERT INTO internal.segments BY NAME SELECT run_id, '{table.name}' AS table_name,
                 {literal(name)} AS path, {crc} AS crc, version_num AS revision
@@ -81,11 +82,12 @@ class Segments:
         name = f"{folder}/{secrets.token_hex(8)}.parquet"
         path = self._folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        rows = 16_384 if _is_shared(name) else 122_880
-        rows = 2048 if table in (CHECKSUM_LISTS, NORM_LISTS) else rows
+        rows, level = 16_384 if _is_shared(name) else 122_880, 3
+        if table in (CHECKSUM_LISTS, NORM_LISTS):  # no effort makes their numbers smaller
+            rows, level = 2048, 1
         self._connection.execute(
-            f"COPY ({query}) TO {literal(path)} "
-            f"(FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE {rows})"
+            f"""COPY ({query}) TO {literal(path)} (FORMAT parquet, PARQUET_VERSION v2,
+                COMPRESSION zstd, COMPRESSION_LEVEL {level}, ROW_GROUP_SIZE {rows})"""
         ).fetchall()
         fsync(path)
         self.changed.add(table)
@@ -95,7 +97,7 @@ class Segments:
         by_name = {table.name: table for table in tables}
         dropped = self._connection.execute(
             f"DELETE FROM internal.segments WHERE run_id = {literal(run_id)} "
-            f"AND table_name IN {literals(by_name)} RETURNING path, table_name"
+            f"AND {among('table_name', list(by_name))} RETURNING path, table_name"
         ).fetchall()
         self._outdated.update((path, by_name[name]) for path, name in dropped)
         self.changed.update(by_name[name] for _, name in dropped)
