@@ -15,7 +15,6 @@ from ..device.tensors import local
 from ..gpu_kernels.selection import kernels_on
 from ..log import pack
 from .definition import RECORD
-from .portable import rounds_products as rounds_products
 from .portable import sketch_on
 
 
