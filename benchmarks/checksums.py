@@ -141,7 +141,7 @@ def _wide(workspace: Workspace, tensors: int, every: int) -> Row:
     store.sync()
     last = store.frame(f"FROM checksums WHERE step = {_EARLY}")
     if len(last) != tensors or store.runs()[0].steps != _WIDE_STEPS:
-        raise RuntimeError("the run lacks steps or checksums")
+        raise RuntimeError(f"{len(last)} checksums at a step, and {store.runs()[0].steps} steps")
     plain, recorded = ([b - a for a, b in pairwise(clock)] for clock in clocks)
     added = [one - other for one, other in zip(recorded, plain, strict=True)]
     each = fmean(added[_EARLY:]) / tensors * 1e6
