@@ -21,9 +21,7 @@ from .events import FORMAT, Event, GapEvent, MetricsEvent, PackedMetricsEvent, P
 from .masking import MASKERS, masked
 
 SUFFIX = ".jsonl"
-PACKED_FROM = (
-    1 << 60
-)  # keys in one call. Printing a float takes twenty times as long as packing it.
+PACKED_FROM = 64  # keys in one call. Printing a float takes many times as long as packing it.
 _LINE = b'{"crc":"%08x",%b\n'
 
 

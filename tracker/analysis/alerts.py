@@ -14,11 +14,9 @@ from tracker.analysis.findings import Severity
 from tracker.errors import UsageError
 from tracker.runners.probe.events import AlertEvent, MetricsEvent, StepEvent
 
-if TYPE_CHECKING:  # it loads NumPy
-    from tracker.logs.metric_values import MetricValues
-
 if TYPE_CHECKING:
     from tracker.analysis.state import Process
+    from tracker.logs.metric_values import MetricValues
 
 MAX_ALERTS = 200  # the latest of a run; the view `events` has all that a script raised
 _COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tracker.errors import UsageError
 from tracker.importers.archives import import_archive
 from tracker.importers.discovery import Source
-from tracker.importers.source_run import ImportContext, Options
+from tracker.importers.source_run import ImportContext, Options, StepOutOfRange
 from tracker.importers.transaction import ImportedRun, transaction
 from tracker.importers.writer import write_run
 from tracker.logs.folder import DataFolder
@@ -44,6 +44,8 @@ def import_sources(
                     outcome.runs.extend(import_archive(source.path, target, context))
             except UsageError as error:
                 outcome.refusals.append(str(error))
+            except StepOutOfRange:
+                outcome.refusals.append(f"{source.path} has a step beyond 2^63.")
             except PermissionError as error:
                 outcome.refusals.append(f"cannot open {error.filename}: {error.strerror}.")
             except MemoryError:

@@ -6,18 +6,20 @@ import math
 import re
 import sqlite3
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tracker.analysis import phrases
 from tracker.errors import UsageError
-from tracker.importers import limits
-from tracker.importers.repeated_steps import Point, steps_by_key
-from tracker.importers.source_run import EXIT_CODES, ImportContext, Record, SourceRun
+from tracker.importers import groups, limits
+from tracker.importers.repeated_steps import steps_by_key
+from tracker.importers.source_run import EXIT_CODES, ImportContext, Record, SourceRun, check_step
 from tracker.importers.text import lines, read_text, read_yaml, readable
-from tracker.runners.probe.events import MetricsEvent, UpdateEvent
+from tracker.logs.metric_values import NO_STEP, MetricValues
+from tracker.runners.probe.events import UpdateEvent
 
 SQLITE = b"SQLite format 3\0"
 _META = "meta.yaml"
@@ -157,13 +159,8 @@ def _run(
 
     def records() -> Iterator[Record]:
         yield {key: _typed(value) for key, value in params.items()}
-        series: dict[str, list[Point]] = defaultdict(list)
-        for key, step, _, value in metrics:
-            series[key].append((step, hash(repr(value))))
-        steps = steps_by_key(series, f"{source}, run {name}", context)
-        for key, _, time, value in metrics:
-            if (kept := next(steps[key])) is not None:
-                yield MetricsEvent(time=_seconds(time), step=kept, values={key: value})
+        if metrics:
+            yield _values(metrics, f"{source}, run {name}", context)
 
     return SourceRun(
         tool="mlflow",
@@ -176,6 +173,17 @@ def _run(
         exit_code=EXIT_CODES.get(status, 0),
         description=description,
     )
+
+
+def _values(metrics: list[_Metric], source: str, context: ImportContext) -> MetricValues:
+    keys, given, times, numbers = ([metric[n] for metric in metrics] for n in range(4))
+    check_step(max(map(abs, given)))
+    places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    columns, values = np.array([places[key] for key in keys]), np.array(numbers, float)
+    series = dict(zip(places, groups.members(columns), strict=True))
+    steps = steps_by_key(series, np.array(given), values.view(np.int64), source, context)
+    seconds, rows = np.fromiter(map(_seconds, times), float), np.arange(len(values))
+    return MetricValues(list(places), steps, seconds, values, rows, columns).only(steps != NO_STEP)
 
 
 def _seconds(milliseconds: Any) -> float:

@@ -2,13 +2,26 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tracker.runners.probe.events import Event, MediaEvent, UpdateEvent
+
+if TYPE_CHECKING:  # it loads NumPy
+    from tracker.logs.metric_values import MetricValues
 
 MAX_TIME = 253_402_214_400  # the end of the year 9999, past which no date can be shown
 EXIT_CODES = {"FAILED": 1, "CRASHED": 1, "KILLED": -15}  # by a run's state in MLflow or W&B
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "evaluation", "test"}
+
+
+class StepOutOfRange(ValueError):
+    """The store holds steps in 64 bits."""
+
+
+def check_step(step: int) -> int:
+    if abs(step) >= 2**63:
+        raise StepOutOfRange
+    return step
 
 
 class Media(MediaEvent):
@@ -26,7 +39,7 @@ class MediaFile:
 Config = dict[str, Any]  # hyperparameters, which may turn up anywhere in a source
 # An event's time is 0 where the source has none. An `UpdateEvent` gives the summary, which is
 # otherwise each key's last value.
-Record = Event | MediaFile | Config
+Record: TypeAlias = "Event | MetricValues | MediaFile | Config"
 
 
 @dataclass(frozen=True)

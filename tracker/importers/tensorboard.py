@@ -14,18 +14,15 @@ import numpy as np
 
 from tracker.analysis import phrases
 from tracker.importers import lightning, tfevents
-from tracker.importers.repeated_steps import Point, steps_by_key
+from tracker.importers.groups import Index
 from tracker.importers.source_run import SPLITS, ImportContext, Media, Record, SourceRun
+from tracker.importers.tensorboard_steps import Reading, Tagged
 from tracker.importers.text import readable
-from tracker.runners.probe.events import MetricsEvent
+from tracker.logs.metric_values import NO_STEP, MetricValues
 
 _PNG = b"\x89PNG\r\n\x1a\n"
-_START = 1  # of a session
 _SAMPLE = 1000  # values read of a folder to tell what wrote it
 _TIMESTAMP = re.compile(r"\d{9,}(\.\d+)?")  # the name that `add_hparams` gives by default
-_BFLOAT16 = 14  # the upper half of a float32
-_DTYPES = {1: "<f4", 2: "<f8", 3: "<i4", 4: "u1", 5: "<i2", 6: "i1", 9: "<i8", 10: "?"}
-_DTYPES |= {19: "<f2", _BFLOAT16: "<u2"}
 
 
 def is_event_file(name: str) -> bool:
@@ -128,26 +125,15 @@ def _records(parts: Sequence[Part], context: ImportContext) -> Iterator[Record]:
     left_out: set[str] = set()
     keys: set[str] = set()
     for part in parts:
-        plugins: dict[str, bytes] = {}  # a writer may name a tag's plugin only the first time
-        steps, taken = _steps(part.files, context), set(keys)
-        for path in part.files:
-            for event in tfevents.events(path, context):
-                for value in event.summary.values:
-                    tag = value.tag.decode(errors="replace")
-                    plugins[tag] = plugin = value.metadata.plugin.name or plugins.get(tag, b"")
-                    key = part.key.replace("{}", tag, 1)
-                    if part.is_result and key in taken:
-                        key = f"hparam/{key}"
-                    keys.add(key)
-                    # A file that has grown since the steps were read waits for the next import.
-                    step = 0 if plugin == b"hparams" else next(steps.get(tag, iter(())), None)
-                    if step is None:
-                        continue
-                    if part.is_result and not step:
-                        step = None  # it writes 0, whenever the result was measured
-                    if (found := _read(step, event.wall_time, value, key, plugin)) is None:
-                        left_out.add(key)
-                    yield from found or ()
+        taken = set(keys) if part.is_result else set()
+        for batch, steps in Reading(part.files).with_steps(context):
+            named = (part.key.replace("{}", tag, 1) for tag in batch.tags)
+            own = [f"hparam/{key}" if key in taken else key for key in named]
+            keys.update(own)
+            kept = np.flatnonzero(steps != NO_STEP)
+            if part.is_result:  # it writes 0, whenever the result was measured
+                steps = np.where(steps == 0, NO_STEP, steps)
+            yield from _batch_records(batch, own, steps, kept, left_out)
     yield lightning.hyperparameters(folder, context)
     if left_out:
         context.note(
@@ -156,58 +142,37 @@ def _records(parts: Sequence[Part], context: ImportContext) -> Iterator[Record]:
         )
 
 
-def _steps(files: Sequence[Path], context: ImportContext) -> dict[str, Iterator[int | None]]:
-    """For each tag, the step of each value; None where a later writer went back before it."""
-    points: dict[str, list[Point | None]] = defaultdict(list)
-    ends: dict[str, float] = {}  # when each tag was last written
-    dropped: list[int] = []
-    shared: set[str] = set()
+def _batch_records(
+    tagged: Tagged, keys: list[str], steps: Index, kept: Index, left_out: set[str]
+) -> Iterator[Record]:
+    """`keys` has one for each form."""
+    batch = tagged.batch
+    found = [*map(_scalar, batch.forms, tagged.plugins)]
+    is_scalar = np.array([number is not None for number in found], bool)[batch.form_of[kept]]
+    if len(at := kept[is_scalar]):
+        form_of, places = batch.form_of[at], {key: n for n, key in enumerate(dict.fromkeys(keys))}
+        own = np.array(found, float)[form_of]
+        values = np.where(batch.is_shared[form_of], batch.numbers[at], own)
+        rows, columns = np.arange(len(at)), np.array([places[key] for key in keys])[form_of]
+        yield MetricValues(list(places), steps[at], batch.times[at], values, rows, columns)
+    for position in kept[~is_scalar].tolist():
+        form, time = batch.form_of.item(position), batch.times.item(position)
+        step = None if steps[position] == NO_STEP else steps.item(position)
+        if (read := _read(step, time, batch.forms[form], keys[form], tagged.plugins[form])) is None:
+            left_out.add(keys[form])
+        yield from read or ()
 
-    def rewind(tag: str, step: int) -> None:
-        for position, point in enumerate(points[tag]):
-            if point and point[0] >= step:
-                points[tag][position] = None
-                dropped.append(point[0])
 
-    for path in files:
-        opened, tags = None, set()
-        for event in tfevents.events(path):
-            opened = opened or event.wall_time
-            if event.session_log.status == _START:  # what `purge_step` writes
-                for tag in points:
-                    rewind(tag, event.step)
-            for value in event.summary.values:
-                if value.metadata.plugin.name == b"hparams":
-                    continue
-                tag = value.tag.decode(errors="replace")
-                # A writer that began before the last had ended is another rank, and no resume.
-                if tag not in tags and ends.get(tag, math.inf) <= opened:
-                    rewind(tag, event.step)
-                elif tag not in tags and tag in ends:
-                    shared.add(tag)
-                tags.add(tag)
-                ends[tag] = event.wall_time
-                points[tag].append((event.step, hash(value.SerializeToString())))
-    folder = files[0].parent
-    if dropped:
-        context.note(
-            f"{folder}: a later event file goes back to step {min(dropped)}. As in TensorBoard, "
-            f"it replaces {phrases.count(len(dropped), 'earlier value')}."
-        )
-    kept = {tag: list(filter(None, own)) for tag, own in points.items()}
-    steps = steps_by_key(kept, str(folder), context, shared)
-    return {
-        tag: iter([next(steps[tag]) if point else None for point in own])
-        for tag, own in points.items()
-    }
+def _scalar(value: Any, plugin: bytes) -> float | None:
+    is_media = value.HasField("image") or value.HasField("histogram")
+    may_be = value.HasField("simple_value") or (plugin in (b"scalars", b"") and not is_media)
+    return tfevents.number(value) if may_be else None
 
 
 def _read(
     step: int | None, time: float, value: Any, tag: str, plugin: bytes
 ) -> list[Record] | None:
-    """None for a kind of value that tracker does not keep."""
-    if value.HasField("simple_value"):
-        return [MetricsEvent(time=time, step=step, values={tag: value.simple_value})]
+    """Of what is no scalar. None for a kind of value that tracker does not keep."""
     if plugin == b"hparams":
         return _hyperparameters(value.metadata.plugin.content)
     media = functools.partial(Media, time=time, step=step, key=tag)
@@ -222,9 +187,6 @@ def _read(
         edges, counts = _histogram(value)
         if counts and len(edges) == len(counts) + 1 and all(map(math.isfinite, edges + counts)):
             return [media(kind="histogram", edges=edges, counts=[*map(round, counts)])]
-        return None
-    if plugin in (b"scalars", b"") and len(numbers := _numbers(value.tensor)) == 1:
-        return [MetricsEvent(time=time, step=step, values={tag: numbers[0]})]
     return None
 
 
@@ -244,22 +206,8 @@ def _hyperparameters(content: bytes) -> list[Record] | None:
 def _histogram(value: Any) -> tuple[list[float], list[float]]:
     """Its edges and counts."""
     if not value.HasField("histogram"):
-        rows = _numbers(value.tensor)  # left edge, right edge, count
+        rows = tfevents.numbers(value.tensor)  # left edge, right edge, count
         return rows[:1] + rows[1::3], rows[2::3]
     old = value.histogram
     # A bucket is given by its right edge, and the outer ones may reach to infinity.
     return [old.min, *(min(max(edge, old.min), old.max) for edge in old.limits)], list(old.counts)
-
-
-def _numbers(tensor: Any) -> list[float]:
-    content: bytes = tensor.content
-    if tensor.halves and not content:  # their bits, each in an int32
-        content = np.array(tensor.halves).astype("<u2").tobytes()
-    listed = tensor.floats or tensor.doubles or tensor.ints or tensor.longs or tensor.bools
-    if content and tensor.dtype in _DTYPES:
-        dtype = np.dtype(_DTYPES[tensor.dtype])
-        array = np.frombuffer(content, dtype, len(content) // dtype.itemsize)
-        if tensor.dtype == _BFLOAT16:
-            array = (array.astype("<u4") << 16).view("<f4")
-        listed = array.tolist()
-    return [float(number) for number in listed]

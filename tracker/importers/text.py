@@ -1,13 +1,13 @@
 """Reads text and YAML files that someone else wrote, within the limits."""
 
-import math
+import codecs
+import itertools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 
 from tracker.analysis import phrases
@@ -15,32 +15,43 @@ from tracker.errors import UsageError
 from tracker.importers import limits
 
 # Only these can be told for certain. A guess at a code page would change letters in silence.
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
+_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
+_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_BLOCK_BYTES = 1 << 21
 _LINE = re.compile(r"\ufeff?([^\r\n]*(?:\r\n?|\n)|[^\r\n]+)")  # joined files have several marks
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    data = path.read_bytes()
-    if _has_long_line(data):
-        raise UsageError(f"{path} has a line of over {phrases.size(limits.RECORD_BYTES)}.")
-    try:
-        if encoding:
-            return data.decode(encoding).removeprefix("\ufeff")
-        matches = charset_normalizer.from_bytes(data, cp_isolation=_UNICODE, threshold=math.inf)
-        return str(matches[0])
-    except (UnicodeError, IndexError) as error:
-        raise UsageError(
-            f"{path} is not {encoding or 'utf-8'} text. Name its encoding, as in --encoding cp1252."
-        ) from error
+    return "".join(blocks(path, encoding))
 
 
-def _has_long_line(data: bytes) -> bool:
-    end = -1
-    while (limit := end + 1 + limits.RECORD_BYTES) < len(data):
-        end = max(data.rfind(newline, end + 1, limit) for newline in b"\r\n")
-        if end < 0:
-            return True
-    return False
+def blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """A file's text, some whole lines at a time."""
+    with path.open("rb") as file:
+        data = file.read(size := min(_BLOCK_BYTES, limits.RECORD_BYTES))
+        marked = (name for mark, name in _MARKS.items() if data.startswith(mark))
+        decoder = codecs.getincrementaldecoder(encoding or next(marked, "utf-8"))()
+        try:
+            text = decoder.decode(data).removeprefix("\ufeff")
+            while data := file.read(size):
+                # A last `\r` may be half of a line's end.
+                if end := max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1:
+                    yield text[:end]
+                text = text[end:] + decoder.decode(data)
+                if len(text) > limits.RECORD_BYTES and _starts_with_long_line(text):
+                    limit = phrases.size(limits.RECORD_BYTES)
+                    raise UsageError(f"{path} has a line of over {limit}.")
+            if text := text + decoder.decode(b"", final=True):
+                yield text
+        except UnicodeError as error:
+            raise UsageError(
+                f"{path} is not {encoding or 'utf-8'} text. "
+                "Name its encoding, as in --encoding cp1252."
+            ) from error
+
+
+def _starts_with_long_line(text: str) -> bool:
+    return all(text.find(end, 0, limits.RECORD_BYTES) < 0 for end in "\r\n")
 
 
 def first_bytes(path: Path, count: int) -> bytes:
@@ -51,6 +62,11 @@ def first_bytes(path: Path, count: int) -> bytes:
 def lines(text: str) -> Iterator[str]:
     """With their ends. `str.splitlines` would also split at characters that a cell may hold."""
     return (line[1] for line in _LINE.finditer(text))
+
+
+def after_lines(text: str, count: int) -> str:
+    *_, last = itertools.islice(_LINE.finditer(text), count)
+    return text[last.end() :]
 
 
 def readable(path: Path | str) -> str:

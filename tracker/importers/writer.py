@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tracker.analysis import phrases
 from tracker.analysis.description import describe
 from tracker.errors import TrackerError, UsageError
@@ -20,11 +22,15 @@ from tracker.importers.source_run import (
     Media,
     MediaFile,
     Options,
+    Record,
     SourceRun,
+    check_step,
 )
+from tracker.importers.stored_values import StoredValues
 from tracker.importers.text import readable
 from tracker.importers.transaction import ImportedRun, Transaction
 from tracker.logs.folder import RunFolder
+from tracker.logs.metric_values import NO_STEP, MetricValues
 from tracker.logs.reader import all_events, writer_of
 from tracker.runners.probe import events
 from tracker.runners.probe.instruments.script import media_files
@@ -32,6 +38,9 @@ from tracker.runners.probe.log import Log, encode, spell_non_finite
 from tracker.runners.probe.masking import masked
 
 _ROLE = "import"
+_AHEAD = 1000  # records in which a run's first time is sought
+_PART = 1 << 16  # values in one event, whose rows times its keys then fit 32 bits
+_PACKED_FROM = 256  # values; fewer stay readable
 
 
 def write_run(
@@ -46,7 +55,7 @@ def write_run(
             draft = RunFolder(scratch / run_id)
             new = _NewEvents(source, path, context.options, old, draft)
             _write_log(draft, new, path)
-            if new.added and old.unmatched.total():
+            if new.added and old.has_unmatched:
                 continue  # not the same run grown longer, but another
             if new.changed:
                 target.commit(draft)
@@ -81,27 +90,59 @@ class _OldEvents:
         self.exists = bool(logs)
         self.exit_code: int | None = None
         self.ended_at = 0.0
-        self.unmatched: Counter[int] = Counter()  # a source may hold the same value twice
+        self.media: Counter[int] = Counter()  # a source may hold the same one twice
         self.others: Counter[int] = Counter()  # console lines, system samples and the like
         self.folder = run
-        updates = []
-        for event in itertools.chain.from_iterable(map(all_events, logs)):
-            match event:
-                case events.MetricsEvent():
-                    self.unmatched.update(_hash(event.step, *item) for item in event.values.items())
-                case events.MediaEvent():
-                    self.unmatched[_hash(event.step, event.key, _content(event))] += 1
-                case events.UpdateEvent():
-                    updates.append(event)
-                case events.ExitEvent():
-                    self.exit_code, self.ended_at = event.code, event.time
-                case _:
-                    self.others[_hash_of_other(event)] += 1
-        self.description = describe(updates)
+        self._updates: list[events.UpdateEvent] = []
+        stored = _gathered(itertools.chain.from_iterable(map(all_events, logs)))
+        self.values = StoredValues(self._numbers_among(stored))
+        self.description = describe(self._updates)
 
-    def match(self, step: int | None, key: str, value: object) -> bool:
-        """Whether the run already has this value. Each stored value matches once."""
-        return _take(self.unmatched, _hash(step, key, value))
+    def _numbers_among(self, records: Iterable[Record]) -> Iterator[MetricValues]:
+        for record in records:
+            match record:
+                case MetricValues():
+                    yield record
+                case events.PackedMetricsEvent():
+                    yield MetricValues.unpack(record)
+                case events.MediaEvent():
+                    self.media[_hash_of_media(record)] += 1
+                case events.UpdateEvent():
+                    self._updates.append(record)
+                case events.ExitEvent():
+                    self.exit_code, self.ended_at = record.code, record.time
+                case events.Event():
+                    self.others[_hash_of_other(record)] += 1
+
+    @property
+    def has_unmatched(self) -> bool:
+        return self.values.has_unmatched or bool(self.media.total())
+
+
+def _gathered(records: Iterable[Record]) -> Iterator[Record]:
+    """With the numbers in arrays. Those of a `MetricsEvent` may come after later records."""
+    rows: list[events.MetricsEvent] = []
+    size = 0
+    for record in records:
+        if not isinstance(record, events.MetricsEvent):
+            yield record
+        elif record.values:
+            rows.append(record)
+            if (size := size + len(record.values)) >= _PART:
+                yield MetricValues.of(rows)
+                rows, size = [], 0
+    if rows:
+        yield MetricValues.of(rows)
+
+
+def _first_time(records: Iterator[Record], ahead: list[Record]) -> float | None:
+    """Among the first records, which are moved to `ahead`."""
+    times: list[float] = []
+    while len(times) < _AHEAD and (record := next(records, None)) is not None:
+        ahead.append(record)
+        is_numbers = isinstance(record, MetricValues)
+        times += record.times[:_AHEAD].tolist() if is_numbers else [getattr(record, "time", 0)]
+    return min(filter(_valid, times), default=None)
 
 
 def _take(stored: Counter[int], found: int) -> bool:
@@ -118,14 +159,11 @@ def _hash_of_other(event: events.Event) -> int:
     return hash((event.TYPE, event.time, getattr(event, "name", None)))
 
 
-def _content(media: events.MediaEvent) -> object:
+def _hash_of_media(media: events.MediaEvent) -> int:
     rows = spell_non_finite(media.rows)  # as a log gives them back
-    return media.text, media.edges, media.counts, media.file, media.first_row, rows
-
-
-def _hash(step: int | None, key: str, value: object) -> int:
+    content = media.text, media.edges, media.counts, media.file, media.first_row, rows
     # Of the text, since NaN equals nothing and Python hashes -1 as it does -2.
-    return hash(repr((step, key, value)))
+    return hash(repr((media.step, media.key, content)))
 
 
 class _NewEvents:
@@ -141,31 +179,34 @@ class _NewEvents:
         self._summary: dict[str, Any] | None = None
         name = options.name or old.description.name or source.name
         self.name = masked(events.RunEvent(name=name)).name or ""
+        self._end = 0.0  # the latest time so far, which a record without one takes
         self.added = 0
         self.changed = not old.exists
 
     def __iter__(self) -> Iterator[events.Event]:
         source = self._source
         masked(source.description)  # its secrets are then known wherever else they turn up
-        records = iter(source.records())
-        ahead = list(itertools.islice(records, 1000))
-        times = [_valid(record.time) for record in ahead if isinstance(record, events.Event)]
-        end = _valid(source.started_at) or min(filter(None, times), default=source.modified)
+        records, ahead = iter(source.records()), list[Record]()
+        first = _first_time(records, ahead)
+        self._end = _valid(source.started_at) or first or source.modified
         if not self._old.exists:
             origin = {"from": source.tool, "path": readable(self._path.resolve())}
-            yield events.RunEvent(time=end, name=self.name, provenance={"imported": origin})
-        for record in itertools.chain(ahead, records):
+            yield events.RunEvent(time=self._end, name=self.name, provenance={"imported": origin})
+        for record in _gathered(map(self._placed, itertools.chain(ahead, records))):
             if isinstance(record, dict):
                 self._config |= record
+            elif isinstance(record, MetricValues):
+                yield from self._metrics(record)
             elif isinstance(record, MediaFile):
                 self._store(record)
             elif isinstance(record, events.UpdateEvent):
                 self._summary = masked(record).summary
-            else:
-                record.time = _valid(record.time) or end
-                end = max(end, record.time)
-                yield from self._new(record)
-        if self._old.unmatched.total() and not self.added:  # an older copy, which undoes nothing
+            elif isinstance(record, events.MediaEvent):
+                yield from self._media(record)
+            elif not _take(self._old.others, _hash_of_other(record)):
+                self.changed = True
+                yield masked(record)
+        if self._old.has_unmatched and not self.added:  # an older copy, which undoes nothing
             self._config, self._summary = {}, None
             self._source = source = replace(
                 source,
@@ -173,38 +214,58 @@ class _NewEvents:
                 ended_at=self._old.ended_at,
                 exit_code=self._old.exit_code,
             )
-        end = _valid(source.ended_at) or end
+        end = _valid(source.ended_at) or self._end
         if (update := self._update(end)) != events.UpdateEvent(time=end):
             self.changed = True
             yield update
         self.changed |= bool(self.added) or source.exit_code != self._old.exit_code
         yield events.ExitEvent(time=end, code=source.exit_code)
 
-    def _new(self, event: events.Event) -> Iterable[events.Event]:
-        if isinstance(event, events.MetricsEvent | events.MediaEvent):
-            if event.step is not None and abs(event.step) >= 2**63:
-                raise UsageError(f"{self._path} has a step beyond 2^63.")
-            if isinstance(event, events.MediaEvent):
-                return self._media(event)
-            return self._metrics(event)
-        if _take(self._old.others, _hash_of_other(event)):
-            return ()
-        self.changed = True
-        return (masked(event),)
+    def _placed(self, record: Record) -> Record:
+        """With a time, and a step that can be stored."""
+        if isinstance(record, MetricValues) and len(record):
+            is_valid = (record.times > 0) & (record.times < MAX_TIME)
+            times = np.where(is_valid, record.times, self._end)
+            if not is_valid.all():
+                times = np.where(is_valid, times, np.maximum.accumulate(times))
+            self._end = max(self._end, times.max().item())
+            return replace(record, times=times)
+        if isinstance(record, events.Event) and not isinstance(record, events.UpdateEvent):
+            record.time = _valid(record.time) or self._end
+            self._end = max(self._end, record.time)
+            if isinstance(record, events.MetricsEvent | events.MediaEvent):
+                check_step(record.step or 0)
+        return record
 
-    def _metrics(self, event: events.MetricsEvent) -> Iterator[events.MetricsEvent]:
-        new, step, latest = event.values, event.step or 0, self._latest
-        for key, value in new.items():
-            if key not in latest or step >= latest[key][0]:
+    def _metrics(self, logged: MetricValues) -> Iterator[events.Event]:
+        self._keep_latest(logged)
+        if self._old.exists:
+            logged = logged.only(~self._old.values.match(logged))
+        self.added += len(logged)
+        for start in range(0, len(logged), _PART):
+            part = logged.only(slice(start, start + _PART)) if len(logged) > _PART else logged
+            for event in part.events() if len(part) < _PACKED_FROM else [part.pack()]:
+                event.source = "import"
+                yield event
+
+    def _keep_latest(self, logged: MetricValues) -> None:
+        steps, latest = np.where(logged.steps == NO_STEP, 0, logged.steps), self._latest
+        order = np.arange(len(logged))
+        if (steps[1:] < steps[:-1]).any():
+            order = np.argsort(steps[logged.rows], kind="stable")
+        last = np.full(len(logged.keys), -1)
+        np.maximum.at(last, logged.columns[order], np.arange(len(logged)))
+        at = order[last[last >= 0]]
+        found = (
+            logged.columns[at].tolist(),
+            steps[logged.rows[at]].tolist(),
+            logged.values[at].tolist(),
+        )
+        for column, step, value in zip(*found, strict=True):
+            if (key := logged.keys[column]) not in latest or step >= latest[key][0]:
                 latest[key] = step, value
         if len(latest) > limits.KEYS:
             raise UsageError(f"{self._path} has a run with over {limits.KEYS:,} keys.")
-        if self._old.exists:
-            new = {k: v for k, v in new.items() if not self._old.match(event.step, k, v)}
-        if new:
-            self.added += len(new)
-            event.source, event.values = "import", new
-            yield event
 
     def _media(self, event: events.MediaEvent) -> Iterator[events.MediaEvent]:
         if isinstance(event, Media) and event.png:
@@ -212,7 +273,7 @@ class _NewEvents:
             self._store(MediaFile(event.file, event.png))
             event.png = None
         event = masked(event)
-        if not self._old.match(event.step, event.key, _content(event)):
+        if not _take(self._old.media, _hash_of_media(event)):
             self.added += 1
             yield event
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -106,7 +107,7 @@ class MetricValues:
 
 
 def _unpack(text: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(binascii.a2b_base64(text), dtype)
+    return np.frombuffer(msgspec.convert(text, bytes), dtype)
 
 
 def _pack(array: NDArray[Any], dtype: str) -> str:

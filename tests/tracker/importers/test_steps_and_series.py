@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.importing import by_row
 from tracker.importers.source_run import ImportContext, Options
 from tracker.importers.tables.runs import runs
 from tracker.runners.probe.events import MetricsEvent
@@ -19,7 +20,7 @@ def read(folder, content):
     path, notes, curves = folder / "t.txt", [], defaultdict(list)
     path.write_text(content.replace("|", "\n") + "\n")
     for run in runs(path, "t", ImportContext(Options(), notes.append, lambda _: None)):
-        for row in (record for record in run.records() if isinstance(record, MetricsEvent)):
+        for row in (record for record in by_row(run) if isinstance(record, MetricsEvent)):
             for key, value in row.values.items():
                 curves[f"{run.name} {key}"].append(f"{row.step}:{value:g}")
     return {curve: " ".join(points) for curve, points in curves.items()}, "\n".join(notes).replace(

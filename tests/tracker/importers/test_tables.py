@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.importing import by_row
 from tracker.errors import UsageError
 from tracker.importers import limits
 from tracker.importers.source_run import ImportContext, Options
@@ -96,7 +97,7 @@ class Reader:
         path = self.folder / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         context = ImportContext(Options(**options), self.notes.append, lambda _: None)
-        return {run.name: list(run.records()) for run in runs(path, "table", context)}
+        return {run.name: list(by_row(run)) for run in runs(path, "table", context)}
 
     def __call__(self, *args, **options):
         [records] = self.runs(*args, **options).values()

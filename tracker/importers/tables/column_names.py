@@ -42,6 +42,11 @@ def all_of(names: Sequence[str], columns: Iterable[str]) -> list[str]:
     return sorted((c for c in columns if bare(c) in names), key=lambda c: names.index(bare(c)))
 
 
+def may_be_label(column: str) -> bool:
+    """Whether `007` in it may be a name."""
+    return bare(column) in RUN_ID + RUN_NAME + KEY
+
+
 def first_of(names: Sequence[str], columns: Iterable[str]) -> str | None:
     return next(iter(all_of(names, columns)), None)
 

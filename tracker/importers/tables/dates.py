@@ -5,10 +5,13 @@ from datetime import UTC, datetime
 
 import numpy as np
 from dateutil import parser
+from numpy.typing import NDArray
 
+from tracker.importers import groups
 from tracker.importers.source_run import Options
 from tracker.importers.tables import column_names as names
-from tracker.importers.tables.table import Cell, Table
+from tracker.importers.tables.column import FLOAT, Cell, Column
+from tracker.importers.tables.table import Table
 
 EXAMPLE = "2024-03-25 14:30:00+01:00"
 
@@ -20,34 +23,45 @@ _SPREADSHEET_EPOCH = 25_569  # 1970-01-01, in days as spreadsheets count them
 def cast_times(table: Table, options: Options) -> tuple[Table, str | None]:
     """Also gives the column that tells when, rather than for how long, if there is one."""
     named = names.all_of(names.TIME, table.columns)
-    firsts = {c: table.cells[at[0]] for c in named if len(at := table.positions[c])}
-    column = next((c for c, cell in firsts.items() if _seconds(cell, _holds_days(c))), None)
-    if column is None:
+    firsts = {name: table.columns[name].cell(0) for name in named if len(table.columns[name])}
+    name = next((c for c, cell in firsts.items() if _seconds(cell, _holds_days(c))), None)
+    if name is None:
         return table, None
     clock = next((c for c, cell in firsts.items() if _CLOCK.match(str(cell))), None)
-    cells = table.column(column)
-    possible = {_possible_orders(cell) for cell in cells if isinstance(cell, str)}
-    proven = [orders[0] for orders in possible if len(orders) == 1]
+    column = table.columns[name]
+    proven = [orders[0] for orders in set(map(_possible_orders, column.texts)) if len(orders) == 1]
     order = options.date_order or (proven[0] if len(proven) == 1 else None)
-    if clock and ":" not in str(firsts[column]):  # the time of day has a column of its own
-        rows, times = table.row_of[table.positions[column]], table.by_row(clock)
-        pairs = zip(cells, (times[row] for row in rows), strict=True)
-        cells = [day if time is None else f"{day} {time}" for day, time in pairs]
-        joined = table.in_columns({clock})
-        joined[joined] = np.isin(table.row_of[joined], rows)
-        table = table.without(joined)
-    in_days = _holds_days(column)
-    for position, cell in zip(table.positions[column].tolist(), cells, strict=True):
+    if clock and ":" not in str(firsts[name]):  # the time of day has a column of its own
+        cells, times = column.cells(), table.columns[clock]
+        for position, at in zip(*map(np.ndarray.tolist, times.find(column.rows)), strict=True):
+            cells[position] = f"{cells[position]} {times.cell(at)}"
+        column = Column.of(column.rows, cells)
+        table = table.with_columns({clock: times.without(np.isin(times.rows, column.rows))})
+    seconds = _unix_seconds(column.numbers)
+    left = np.flatnonzero(np.isnan(seconds))
+    kinds, in_days, read = column.only(left).groups(), _holds_days(name), []
+    for position in left[groups.firsts(kinds)].tolist():
+        cell = column.cell(position)
         needs_order = isinstance(cell, str) and bool(_possible_orders(cell))
         if needs_order and not order:
             reason = "may start with the day or the month. Say which"
-            raise table.refusal(position, f"{reason}: --date-order dmy or --date-order mdy")
-        if (seconds := _seconds(cell, in_days, needs_order and order == "dmy")) is None:
-            table.cells[position] = cell
+            raise table.refusal(name, position, f"{reason}: --date-order dmy or --date-order mdy")
+        read.append(_seconds(cell, in_days, needs_order and order == "dmy"))
+        if read[-1] is None:
             reason = f"is not a date that tracker can read. Write it as in {EXAMPLE}."
-            raise table.refusal(position, reason)
-        table.cells[position] = seconds
-    return table, column
+            raise table.with_columns({name: column}).refusal(name, position, reason)
+    seconds[left] = np.array(read, float)[kinds]
+    cast = Column(column.rows, seconds, np.full(len(column), FLOAT, np.int8))
+    return table.with_columns({name: cast}), name
+
+
+def _unix_seconds(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of Unix times from seconds to nanoseconds; NaN for other numbers."""
+    found = np.full(len(numbers), np.nan)
+    for unit in (1, 1e3, 1e6, 1e9):
+        seconds = numbers / unit
+        np.copyto(found, seconds, where=(seconds > 3e8) & (seconds < 1e10))
+    return found
 
 
 def _holds_days(column: str) -> bool:
@@ -67,9 +81,8 @@ def _possible_orders(text: str) -> tuple[str, ...]:
 def _seconds(cell: Cell, in_days: bool, day_first: bool = False) -> float | None:
     if isinstance(cell, str):
         return _parse(cell, day_first) if len(cell) <= 80 else None
-    for unit in (1, 1e3, 1e6, 1e9):  # Unix time, from seconds to nanoseconds
-        if 3e8 < cell / unit < 1e10:
-            return cell / unit
+    if (seconds := _unix_seconds(np.array([cell], float)).item()) > 0:
+        return float(seconds)
     if in_days and 30_000 < cell < 70_000:
         return round((cell - _SPREADSHEET_EPOCH) * 86_400.0, 3)
     if in_days and re.fullmatch(r"20\d{6}(\d{4}|\d{6})?", digits := f"{cell:.15g}"):

@@ -1,5 +1,6 @@
 """Tells CSV, JSON and Parquet apart, and reads a file as the one that it is."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from tracker.importers.source_run import ImportContext
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables import csv_files, json_files
 from tracker.importers.tables.table import Table
-from tracker.importers.text import first_bytes, lines, read_text
+from tracker.importers.text import blocks, first_bytes, lines
 
 _CSV, _JSON = (".csv", ".tsv"), (".jsonl", ".ndjson")
 SUFFIXES = (*_CSV, *_JSON, ".parquet")
@@ -22,11 +23,13 @@ def read_table(path: Path, context: ImportContext) -> Table:
     if path.stat().st_size > limits.TABLE_BYTES:
         raise UsageError(f"{path} is over {phrases.size(limits.TABLE_BYTES)}. Split it.")
     if first_bytes(path, len(_PARQUET)) == _PARQUET:
-        from tracker.importers.tables import parquet_files  # pyarrow is slow to import
+        from tracker.importers.tables import parquet_files  # Arrow's reader is slow to import
 
         return parquet_files.read(path)
-    text = read_text(path, context.options.encoding)
-    first = next(filter(None, map(str.strip, lines(text))), "")
+    text, start = blocks(path, context.options.encoding), ""
+    while (not start or start.isspace()) and (block := next(text, "")):
+        start += block
+    first = next(filter(None, map(str.strip, lines(start))), "")
     if first.startswith('{"crc":"'):
         raise UsageError(
             f"{path} is one of tracker's own logs. Move runs between data folders with "
@@ -34,7 +37,9 @@ def read_table(path: Path, context: ImportContext) -> Table:
         )
     suffix = path.suffix.lower()
     is_json = suffix in (*_JSON, ".json") or (first.startswith(("{", "[")) and suffix not in _CSV)
-    return (json_files if is_json else csv_files).read(path, text, context)
+    return (json_files if is_json else csv_files).read(
+        path, itertools.chain([start], text), context
+    )
 
 
 def may_have_steps(path: Path, context: ImportContext) -> bool:

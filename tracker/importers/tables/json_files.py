@@ -1,6 +1,7 @@
 """Reads JSON lines, or one JSON document, as a table."""
 
 import ast
+import functools
 import itertools
 import json
 import re
@@ -13,7 +14,8 @@ from tracker.errors import UsageError
 from tracker.importers import limits
 from tracker.importers.source_run import ImportContext
 from tracker.importers.tables import column_names as names
-from tracker.importers.tables.table import Cell, Row, Table, check_row_count, tabulate
+from tracker.importers.tables.column import MAX_EXACT, Cell
+from tracker.importers.tables.table import Row, Table, check_row_count, tabulate
 from tracker.importers.text import as_json, lines
 from tracker.runners.probe.flatten import flatten
 
@@ -27,7 +29,8 @@ _HISTORY = ("history", "metrics", "logs", "results")  # sections that add nothin
 _SETTINGS = ("config", "params", "args", "hparams")
 
 
-def read(path: Path, text: str, context: ImportContext) -> Table:
+def read(path: Path, blocks: Iterable[str], context: ImportContext) -> Table:
+    text = "".join(blocks)
     first, *more = list(itertools.islice(filter(None, map(str.strip, lines(text))), 2)) or [""]
     if first.startswith("[") or (first.startswith("{") and not first.endswith("}") and more):
         items = _documents(path, text)
@@ -109,6 +112,11 @@ def _printed(line: str) -> _Object | None:
 
 def cells_of(item: _Object) -> dict[str, Cell]:
     cells: dict[str, Cell] = {}
+    if all(
+        type(value) is float or (type(value) is int and -MAX_EXACT < value < MAX_EXACT)
+        for value in item.values()
+    ):
+        return item if _are_ascii(*item) else {_storable(str(k)): v for k, v in item.items()}
     for key, value in flatten(item):
         if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1000):
             cells[_storable(key)] = value
@@ -120,6 +128,11 @@ def cells_of(item: _Object) -> dict[str, Cell]:
         elif value is not None and (text := str(value).strip()):
             cells[_storable(key)] = _storable(text)
     return cells
+
+
+@functools.lru_cache(256)
+def _are_ascii(*keys: object) -> bool:
+    return all(isinstance(key, str) and key.isascii() for key in keys)
 
 
 def _storable(text: str) -> str:

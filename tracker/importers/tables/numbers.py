@@ -3,9 +3,9 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Callable
+from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import numpy as np
@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from tracker.importers.source_run import Options
 from tracker.importers.tables import column_names as names
-from tracker.importers.tables.table import Mask, Table
+from tracker.importers.tables.column import FLOAT, THOUSANDS, Cell, Column
+from tracker.importers.tables.table import Table
 
-_Readings = dict[int, tuple[float, float]]  # by position: with a decimal point, and with a comma
-_BATCH = 30_000  # cells cast at a time, so that their text is freed along the way
+_ADVICE = "Give the decimal mark: --decimal . or --decimal ,"
+_BATCH = 30_000  # texts cast at a time
 _MISSING = frozenset({"n/a", "#n/a", "<na>", "null", "-", "--", "–", "—"})
 _MAYBE_MISSING = frozenset({"na", "none"})  # among other words, these are a setting's value
 _WORDS = {"true": "1", "false": "0", "∞": "inf", "+∞": "inf", "-∞": "-inf"}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _OF_TOTAL = re.compile(r"(?:[a-z]+:? *)?\[?([\d,]+)(?: *(?:/|of) *[\d,]+)?\]?")  # epoch 3/10
 _SPACED = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 # One value as torch, NumPy, JAX or TensorFlow print it.
@@ -61,7 +63,7 @@ FROM (
 
 
 class _Kind(IntEnum):
-    """What the cast makes of a text. 0 stands for a cell that was not cast."""
+    """What the cast makes of a text."""
 
     WORD = 1
     WHOLE = 2  # 1234, kept exact where a float would not be
@@ -76,62 +78,101 @@ def database() -> duckdb.DuckDBPyConnection:
     return duckdb.connect(config={"threads": 1}).execute(_NUMBER)
 
 
+class _Reading(NamedTuple):
+    kind: int
+    number: float  # with a decimal point, if it may have one
+    comma: float
+    whole: int
+
+
+_WORD = _Reading(_Kind.WORD, 0, 0, 0)
+_Readings = dict[str, _Reading]  # by text
+
+
 def cast_numbers(table: Table, options: Options) -> Table:
     """Text that is no number stays as it is, and a cell that stands for no value is removed."""
-    cells = table.cells
-    counters = table.in_columns({options.step_column, *filter(names.counter, table.columns)})
-    # In a counter, NaN is pandas' empty cell.
-    missing = _where(table, counters, lambda cell: str(cell).casefold() == "nan")
-    is_text = table.is_text()
-    is_label = table.in_columns(_label_columns(table))
-    to_cast = is_text & ~is_label & ~missing
-    kinds = np.zeros(len(cells), np.int8)
-    ambiguous: _Readings = {}
-    for start in range(0, len(cells), _BATCH):
-        at = start + np.flatnonzero(to_cast[start : start + _BATCH])
-        found = _cast(cells[at], counters[at])
-        kinds[at] = kind = found["kind"]
-        is_whole, is_ambiguous = kind == _Kind.WHOLE, kind == _Kind.AMBIGUOUS
-        is_float = np.isin(kind, [_Kind.EITHER, _Kind.POINT, _Kind.COMMA])
-        cells[at[is_whole]] = found["whole"][is_whole]
-        cells[at[is_float]] = found["number"][is_float]
-        for n in np.flatnonzero(is_ambiguous).tolist():
-            ambiguous[at.item(n)] = found["number"].item(n), found["comma"].item(n)
-    _settle_marks(table, ambiguous, kinds, counters, options)
+    counters = {options.step_column, *filter(names.counter, table.columns)} & table.columns.keys()
+    table = table.with_columns({name: _without_nan(table.columns[name]) for name in counters})
+    labels = {name for name, column in table.columns.items() if _is_label(name, column)}
+    texts = {name: own.texts for name, own in table.columns.items() if name not in labels}
+    readings = {
+        is_counter: _read(
+            {t for n, own in texts.items() if (n in counters) == is_counter for t in own},
+            is_counter,
+        )
+        for is_counter in (False, True)
+    }
+    kinds = {name: {readings[name in counters][t].kind for t in own} for name, own in texts.items()}
+    shown = {name: _marks_in(table.columns[name], own) for name, own in kinds.items()}
+    in_file, columns, doubts = set().union(*shown.values()), {}, []
+    for name, column in table.columns.items():
+        if name in labels:
+            columns[name] = column.respelled([_composed(cell) for cell in column.spelled])
+            continue
+        marks = _Marks(options.decimal, shown[name], in_file, table.decimal_point, name in counters)
+        column, own = _with_thousands(column, marks), readings[name in counters]
+        cells = [
+            _cell(cell, own.get(cell) or _thousands(cell), marks) if isinstance(cell, str) else cell
+            for cell in column.spelled
+        ]
+        if None in cells:
+            unread = [code for code, cell in enumerate(cells) if cell is None]
+            position = int(np.argmax(np.isin(column.codes, unread)))
+            doubts.append((column.rows[position], len(doubts), name, column, position))
+            continue
+        has_floats = column.has_floats or max(kinds[name], default=0) > _Kind.WHOLE
+        columns[name] = _without_missing(column.respelled(cells), has_floats)
+    if doubts:
+        _, _, name, column, position = min(doubts)
+        text = str(column.cell(position))
+        _, point, comma, _ = readings[name in counters].get(text) or _thousands(text)
+        reason = f"may be {point:g} or {comma:g}. {_ADVICE}"
+        raise table.with_columns({name: column}).refusal(name, position, reason)
+    return table.with_columns(columns)
 
-    words = kinds == _Kind.WORD
-    kept = words | (is_text & is_label)
-    # macOS spells accents apart, which would split one name.
-    cells[kept] = np.fromiter((unicodedata.normalize("NFC", cell) for cell in cells[kept]), object)
-    missing |= _where(table, words, lambda cell: cell.casefold() in _MISSING)
-    maybe = _where(table, words, lambda cell: cell.casefold() in _MAYBE_MISSING)
-    has_words = table.in_a_column_with(words & ~missing & ~maybe)
-    has_floats = table.in_a_column_with(kinds > _Kind.WHOLE)
-    return table.without(missing | (maybe & (has_floats | ~has_words)))
+
+def _without(column: Column, words: set[str]) -> Column:
+    return column.without(column.where(lambda c: str(c).casefold() in words)) if words else column
 
 
-def _where(table: Table, among: Mask, test: Callable[[Any], bool]) -> Mask:
-    found = among.copy()
-    found[among] = np.fromiter(map(test, table.cells[among]), bool)
+def _without_missing(column: Column, has_floats: bool) -> Column:
+    words = {text.casefold() for text in column.texts}
+    is_setting = not has_floats and not words <= _MISSING | _MAYBE_MISSING
+    return _without(column, words & (_MISSING if is_setting else _MISSING | _MAYBE_MISSING))
+
+
+def _without_nan(counter: Column) -> Column:
+    """In a counter, NaN is pandas' empty cell."""
+    return _without(counter.without(np.isnan(counter.numbers) & (counter.codes < 0)), {"nan"})
+
+
+def _composed(cell: Cell) -> Cell:
+    """macOS spells accents apart, which would split one name."""
+    return unicodedata.normalize("NFC", cell) if isinstance(cell, str) else cell
+
+
+def _is_label(name: str, column: Column) -> bool:
+    if not names.may_be_label(name) or names.bare(name) not in names.KEY:
+        return names.may_be_label(name)
+    given = {text for text in column.texts if text.casefold() not in _MISSING | _MAYBE_MISSING}
+    return any(reading.kind == _Kind.WORD for reading in _read(given, False).values())
+
+
+def _read(texts: set[str], is_counter: bool) -> _Readings:
+    found = dict.fromkeys(filter(_DATE.match, texts), _WORD)  # there may be one in each row
+    others = np.array(list(texts - found.keys()), object)
+    for start in range(0, len(others), _BATCH):
+        cast = _cast(batch := others[start : start + _BATCH], is_counter)
+        readings = map(_Reading, *(cast[name].tolist() for name in _Reading._fields))
+        found.update(zip(batch.tolist(), readings, strict=True))
     return found
 
 
-def _label_columns(table: Table) -> set[str]:
-    """Those in which `007` is a name."""
-    labels = set(names.all_of(names.RUN_ID + names.RUN_NAME, table.columns))
-    for column in names.all_of(names.KEY, table.columns):
-        texts = {cell for cell in table.column(column) if isinstance(cell, str)}
-        given = [text for text in texts if text.casefold() not in _MISSING | _MAYBE_MISSING]
-        if _Kind.WORD in _cast(np.array(given, object), np.zeros(len(given), bool))["kind"]:
-            labels.add(column)
-    return labels
-
-
-def _cast(texts: NDArray[Any], is_counter: Mask) -> dict[str, NDArray[Any]]:
+def _cast(texts: NDArray[Any], is_counter: bool) -> dict[str, NDArray[Any]]:
     """The columns of `_CAST`. A word gets a second try, without what may be around a number."""
     found = _query(texts)
     if (words := found["kind"] == _Kind.WORD).any():
-        bare = map(_bare_number, texts[words], is_counter[words].tolist())
+        bare = (_bare_number(text, is_counter) for text in texts[words])
         for name, values in _query(np.fromiter(bare, object)).items():
             found[name][words] = values
         found["kind"][words & (found["kind"] == _Kind.WHOLE)] = _Kind.EITHER
@@ -166,22 +207,50 @@ def _bare_number(text: str, is_counter: bool) -> str:
     return text + scale
 
 
-def _settle_marks(
-    table: Table, ambiguous: _Readings, kinds: NDArray[np.int8], counters: Mask, options: Options
-) -> None:
-    """Reads `1,234` by the decimal mark that its column shows, or else the file."""
-    shows = {".": kinds == _Kind.POINT, ",": kinds == _Kind.COMMA}
-    in_column = {mark: table.in_a_column_with(cells) for mark, cells in shows.items()}
-    in_file = {mark for mark, cells in shows.items() if cells.any()}
-    for position, (point, comma) in ambiguous.items():
-        values = {".": point, ",": comma}
+def _marks_in(column: Column, kinds: set[int]) -> set[str]:
+    has = {".": column.has_point or _Kind.POINT in kinds, ",": _Kind.COMMA in kinds}
+    return {mark for mark in has if has[mark]}
+
+
+class _Marks(NamedTuple):
+    """What tells the decimal mark of `1,234`: its column, or else the file."""
+
+    asked: str | None
+    in_column: set[str]
+    in_file: set[str]
+    is_point_usual: bool
+    is_counter: bool
+
+    def possible(self, has_comma: bool) -> set[str]:
         # A list such as "1,2" in another column must not turn this one's 2.345 into 2345.
-        usual = {"."} if table.decimal_point and "," not in table.cells[position] else set()
-        own = {mark for mark in values if in_column[mark][position]}
-        marks = set(options.decimal or own or in_file | usual)
-        if len(marks) != 1 and counters[position]:
-            marks = {mark for mark, value in values.items() if value.is_integer()}
-        if len(marks) != 1:
-            advice = "Give the decimal mark: --decimal . or --decimal ,"
-            raise table.refusal(position, f"may be {point:g} or {comma:g}. {advice}")
-        table.cells[position] = values[marks.pop()]
+        usual = {"."} if self.is_point_usual and not has_comma else set()
+        return set(self.asked or self.in_column or self.in_file | usual)
+
+
+def _with_thousands(column: Column, marks: _Marks) -> Column:
+    """Those that were cast while the file was read are text again, unless their point is sure."""
+    if not (is_open := column.codes == THOUSANDS).any():
+        return column
+    if marks.possible(has_comma=False) == {"."}:
+        return replace(column, codes=np.where(is_open, FLOAT, column.codes))
+    numbers, firsts, places = np.unique(column.numbers[is_open], True, True)
+    order, codes = np.argsort(firsts), column.codes.astype(np.int32)
+    codes[is_open] = len(column.spelled) + np.argsort(order)[places]
+    spelled = column.spelled + [f"{number:.3f}" for number in numbers[order].tolist()]
+    return replace(column, codes=codes, spelled=spelled)
+
+
+def _thousands(text: str) -> _Reading:
+    return _Reading(_Kind.AMBIGUOUS, float(text), float(text.replace(".", "")), 0)
+
+
+def _cell(text: str, reading: _Reading, marks: _Marks) -> Cell | None:
+    """None if nothing tells its decimal mark."""
+    if reading.kind == _Kind.WORD:
+        return _composed(text)
+    if reading.kind != _Kind.AMBIGUOUS:
+        return reading.whole if reading.kind == _Kind.WHOLE else reading.number
+    values, possible = {".": reading.number, ",": reading.comma}, marks.possible("," in text)
+    if len(possible) != 1 and marks.is_counter:
+        possible = {mark for mark, value in values.items() if value.is_integer()}
+    return values[possible.pop()] if len(possible) == 1 else None

@@ -1,29 +1,28 @@
 """Turns a table into runs. `runs` shows the stages in order."""
 
 import functools
-import re
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from tracker.analysis import phrases
 from tracker.errors import UsageError
-from tracker.importers import lightning
-from tracker.importers.source_run import EXIT_CODES, Config, ImportContext, Media, Record, SourceRun
+from tracker.importers import groups, lightning
+from tracker.importers.groups import Index
+from tracker.importers.source_run import EXIT_CODES, Config, ImportContext, Record, SourceRun
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables import dates, splitting, steps
 from tracker.importers.tables.column_roles import Roles, find_roles, unpivot_wandb_chart
 from tracker.importers.tables.formats import may_have_steps, read_table
 from tracker.importers.tables.numbers import cast_numbers
-from tracker.importers.tables.steps import RunRow
+from tracker.importers.tables.records import Records
+from tracker.importers.tables.steps import RowKind, RunRows
 from tracker.importers.tables.table import Table, quoted
 from tracker.importers.text import readable
-from tracker.runners.probe.events import MetricsEvent
 
 _TOTALS = ("total", "sum", "mean", "average")
-_NEARLY_A_NUMBER = re.compile(r"[^\w\[]{0,3}\d[\d.,]*\s?\D{0,8}")  # $5, 12 ms
-_PROGRESS_ROWS = 1000
 
 
 @dataclass
@@ -31,7 +30,7 @@ class _Run:
     name: str  # in the table; empty if it has none
     trial: str  # the values of the columns that split it off
     config: Config
-    rows: list[RunRow] = field(default_factory=list)
+    rows: RunRows
 
 
 def runs(
@@ -47,7 +46,7 @@ def runs(
             table = cast_numbers(table, context.options)
             table, options = unpivot_wandb_chart(table, context.options)
             table, time = dates.cast_times(table, options)
-            roles = find_roles(table, time, options)
+            table, roles = find_roles(table, time, options)
     except UsageError as error:
         if chosen:
             raise
@@ -64,7 +63,7 @@ def runs(
         # A model's name says enough, and `fold=2` does not.
         is_named = run.trial and isinstance(run.config.get(found.splits.runs[0]), str)
         own = exported.get(label) or run.name or roles.only_run or ("" if is_named else name)
-        state = table.row(run.rows[-1].index).get(roles.state) if run.rows and roles.state else ""
+        state = table.cell(roles.state, run.rows.index[-1]) if run.rows else ""
         yield SourceRun(
             tool=table.format,
             identity=f"{readable((home or path).resolve())}\n{label}",
@@ -81,7 +80,8 @@ def _exported_names(path: Path, context: ImportContext) -> dict[str, str]:
     if path.stem != "metrics" or not beside.is_file():
         return {}
     table = read_table(beside, ImportContext(context.options))
-    rows = map(table.row, range(table.row_count))
+    wanted = [name for name in ("run_id", "name") if name in table.columns]
+    rows = (table.row(row, wanted) for row in range(table.row_count))
     return {str(row.get("run_id")): str(row["name"]) for row in rows if "name" in row}
 
 
@@ -98,13 +98,14 @@ class _TableRuns:
         self._step = steps.choose_step_column(table, roles, [run.rows for run in self._runs])
         self._not_metrics = {*roles.taken, *self.splits.all, self._step}
         self._drop_labelled_rows()
-        others = set(table.columns) - {roles.value} if roles.value else self._not_metrics
-        values = table.without(table.in_columns(others))
-        self._numbers = values.without(is_text := values.is_text())
-        self._texts = values.without(~is_text)
-        self._floats = self._numbers.cells.astype(float)
-        self._times = [float(time or 0) for time in table.by_row(roles.time)]
-        if not any(self._numbers.filled[row.index] for run in self._runs for row in run.rows):
+        logged = (
+            [roles.value]
+            if roles.value
+            else [c for c in table.columns if c not in self._not_metrics]
+        )
+        counters = [column for column in roles.counters if column != self._step]
+        self._records = Records(table, roles, logged, counters, context)
+        if not any(self._records.has_number[run.rows.index].any() for run in self._runs):
             raise UsageError(f"{table.path} holds no numbers to import.")
         self._note_assumptions()
         counts = table.integers(self._step)
@@ -117,47 +118,76 @@ class _TableRuns:
 
     def _group_rows(self) -> dict[str, _Run]:
         table, roles, splits = self._table, self._roles, self.splits
-        found: dict[str, _Run] = {}
-        keyless: list[int] = []
-        columns = (
-            table.filled,
-            roles.keys(table, {*roles.taken, *splits.all, *roles.counters}),
-            ["" if cell is None else str(cell) for cell in table.by_row(roles.run_name)],
-            table.by_row(roles.run_id),
-            splitting.row_labels(table, splits.runs),
-            splitting.row_labels(table, splits.series),
-            table.integers(roles.epoch),
-        )
-        for index, cells in enumerate(zip(*columns, strict=True)):
-            filled, keys, name, run_id, trial, series, epoch = cells
-            if roles.key and roles.value in filled and roles.key not in filled:
-                keyless.append(index)
-            if not keys and (roles.value or not any(c in filled for c in roles.counters)):
-                continue
+        rows = self._logging_rows()
+        own_rows = table.groups([roles.run_name, roles.run_id, *splits.runs])[rows.index]
+        # W&B lets runs share a name, so each row of a table of runs is judged on its own.
+        group_of = np.arange(len(rows)) if roles.state else groups.numbered(own_rows)
+        found: dict[str, tuple[int, str, str, Config]] = {}
+        run_of = []
+        for index in rows.index[groups.firsts(group_of)].tolist():
+            cell, run_id = table.cell(roles.run_name, index), table.cell(roles.run_id, index)
+            name, trial = (
+                "" if cell is None else str(cell),
+                splitting.row_label(table, splits.runs, index),
+            )
             own = name if run_id is None else str(run_id)
             label = f"{own}\n{trial}" if trial else own
-            if roles.state and roles.state not in filled and names.bare(name) in _TOTALS:
+            if (
+                roles.state
+                and table.cell(roles.state, index) is None
+                and names.bare(name) in _TOTALS
+            ):
                 self._note(index, f"left out {quoted(name)}, which is no run.")
+                run_of.append(0)
                 continue
             if roles.state and label in found:
-                label += f"\n{table.lines[index]}"  # W&B lets runs share a name
-            if label not in found:
-                row = table.row(index)
-                config = {c: splitting.as_setting(row[c]) for c in splits.runs if c in row}
-                found[label] = _Run(name or own, trial, config)
-            found[label].rows.append(RunRow(index, series, keys, epoch))
-        if keyless:
-            self._note_left_out(keyless, "a value has no key")
-        return found
+                label += f"\n{table.lines[index]}"
+            config = {c: splitting.as_setting(v) for c, v in table.row(index, splits.runs).items()}
+            run_of.append(found.setdefault(label, (len(found) + 1, name or own, trial, config))[0])
+        if (
+            roles.key
+            and roles.value
+            and (keyless := table.has(roles.value) & ~table.has(roles.key)).any()
+        ):
+            self._note_left_out(np.flatnonzero(keyless), "a value has no key")
+        members = groups.members(np.array(run_of, np.int32)[group_of], len(found) + 1)
+        return {
+            label: _Run(
+                name, trial, config, rows if len(members[n]) == len(rows) else rows.only(members[n])
+            )
+            for label, (n, name, trial, config) in found.items()
+        }
+
+    def _logging_rows(self) -> RunRows:
+        """All that have a value, or in a wide table a counter."""
+        table, roles, series = self._table, self._roles, self.splits.series
+        keys_of, keys = roles.keys(table, {*roles.taken, *self.splits.all, *roles.counters})
+        written = groups.numbered(keys_of, table.groups(series))
+        kinds = [
+            RowKind(splitting.row_label(table, series, row), keys[keys_of[row]])
+            for row in groups.firsts(written).tolist()
+        ]
+        index, nowhere = np.arange(table.row_count, dtype=np.int32), np.zeros(table.row_count, bool)
+        rows = RunRows(
+            kinds, written, index, table.integers(roles.epoch), nowhere, table.integers(None)
+        )
+        rows.kinds, rows.kind_of = list(dict.fromkeys(kinds)), rows.by_kind(kinds)
+        is_empty = np.array([not own for own in keys], bool)[keys_of]
+        for counter in roles.counters if roles.value is None else ():
+            is_empty &= ~table.has(counter)
+        return rows.without(is_empty)
 
     def _drop_labelled_rows(self) -> None:
         """Those with a word, such as "Total", for their step."""
-        cells = self._table.by_row(self._step)
-        rows = (row.index for run in self._runs for row in run.rows)
-        if labelled := [index for index in rows if isinstance(cells[index], str)]:
+        if self._step is None or not (column := self._table.columns[self._step]).texts:
+            return
+        is_labelled = np.zeros(self._table.row_count, bool)
+        is_labelled[column.rows[column.is_text()]] = True
+        rows = np.concatenate([run.rows.index for run in self._runs] or [np.zeros(0, np.intp)])
+        if len(labelled := rows[is_labelled[rows]]):
             for run in self._runs:
-                run.rows = [row for row in run.rows if not isinstance(cells[row.index], str)]
-            word = f"{quoted(cells[labelled[0]])} in column {quoted(self._step)}"
+                run.rows = run.rows.without(is_labelled[run.rows.index])
+            word = f"{quoted(column.in_row(labelled[0]))} in column {quoted(self._step)}"
             self._note_left_out(labelled, f"{word} is not a step")
 
     def _note_assumptions(self) -> None:
@@ -171,10 +201,10 @@ class _TableRuns:
                 f"{table.path} has no step column{why}, so its rows are counted from 0. "
                 "To use a column, give --step-column."
             )
-        unused = [c for c, at in table.positions.items() if len(at) and c not in self._not_metrics]
+        unused = [c for c, own in table.columns.items() if len(own) and c not in self._not_metrics]
         if roles.key and unused:
             note(f"{table.path}: these columns are not imported: {phrases.listed(unused, 8)}.")
-        kinds = {(row.series, row.keys) for run in self._runs for row in run.rows}
+        kinds = {kind for run in self._runs for kind in run.rows.kinds}
         for labels in (
             {f"{run.name}/{run.trial}".strip("/") for run in self._runs},
             {series for series, _ in kinds},
@@ -190,73 +220,24 @@ class _TableRuns:
     def _note(self, row: int, message: str) -> None:
         self._context.note(f"{self._table.where(row)}: {message}")
 
-    def _note_left_out(self, rows: list[int], why: str) -> None:
+    def _note_left_out(self, rows: Index, why: str) -> None:
         self._note(rows[0], f"{why}; left out {phrases.count(len(rows), 'such row')}.")
 
     def _pop_settings_row(self, run: _Run) -> Config:
         """Takes out a first row of settings: it has no step, and no other row has its keys."""
         if not self._step or self._roles.value or len(run.rows) < 2:
             return {}
-        first, keys = self._table.row(run.rows[0].index), set(run.rows[0].keys)
-        if any(column in first for column in (self._step, *self._roles.sure_counters)):
+        index, keys = run.rows.index[0], set(run.rows.kinds[0].keys)
+        if self._table.row(index, [self._step, *self._roles.sure_counters]):
             return {}
-        if any(map(keys.intersection, {row.keys for row in run.rows[1:]})):
+        rest = run.rows.only(slice(1, None))
+        if any(keys.intersection(kind.keys) for kind in rest.kinds):
             return {}
-        del run.rows[0]
-        return {key: cell for key, cell in first.items() if key not in self._not_metrics}
+        run.rows = rest
+        return self._table.row(
+            index, (c for c in self._table.columns if c not in self._not_metrics)
+        )
 
     def records(self, run: _Run) -> Iterator[Record]:
         yield run.config
-        yield from self._metrics(run)
-        texts: dict[str, list[tuple[RunRow, str]]] = defaultdict(list)
-        for row in (row for row in run.rows if self._texts.filled[row.index]):
-            cells = self._texts.row(row.index).values()
-            for key, text in zip(self._keys(row, self._texts), cells, strict=True):
-                texts[key].append((row, str(text)))
-        kinds = {self._keys(row, self._numbers) for row in run.rows if texts}
-        numeric = {key for keys in kinds for key in keys}
-        for key, logged in texts.items():
-            yield from self._text(key, logged, key in numeric)
-
-    def _keys(self, row: RunRow, values: Table) -> tuple[str, ...]:
-        columns = values.filled[row.index]
-        return row.keys if columns and self._roles.value else columns
-
-    def _metrics(self, run: _Run) -> Iterator[MetricsEvent]:
-        kinds = {(row.series, row.keys) for row in run.rows}
-        series = Counter(key for _, key in {(name, key) for name, keys in kinds for key in keys})
-        counters = [column for column in self._roles.counters if column != self._step]
-        counted: set[tuple[int | None, str, float]] = set()
-        progress = self._table.path.stat().st_size * _PROGRESS_ROWS // self._table.row_count
-        for row in run.rows:
-            floats = self._floats[self._numbers.span(row.index)].tolist()
-            values = dict(zip(self._keys(row, self._numbers), floats, strict=True))
-            for key in counters:  # each row of a step states the epoch, and once is enough
-                if key in values and (stated := (row.step, key, values[key])) in counted:
-                    del values[key]
-                elif key in values:
-                    counted.add(stated)
-            if row.series:  # a key that only one series has keeps its name
-                values = {f"{row.series}/{k}" if series[k] > 1 else k: v for k, v in values.items()}
-            if values:
-                yield MetricsEvent(time=self._times[row.index], step=row.step, values=values)
-            if not (row.index + 1) % _PROGRESS_ROWS:
-                self._context.advance(progress)
-
-    def _text(self, key: str, texts: list[tuple[RunRow, str]], has_numbers: bool) -> list[Record]:
-        """Text that never changes describes the run. Other text was logged, as a number is."""
-        (first_row, first), spellings = texts[0], {text for _, text in texts}
-        if has_numbers or _NEARLY_A_NUMBER.fullmatch(first):
-            kept = f"{phrases.count(len(texts), 'such value')} of {quoted(key)}"
-            self._note(first_row.index, f"{quoted(first)} is not a number; kept {kept} as text.")
-        elif names.bare(key) in names.TIME:
-            problem = f"is not a date that tracker can read, such as {dates.EXAMPLE}"
-            self._note(first_row.index, f"{quoted(first)} {problem}; kept {quoted(key)} as text.")
-        elif len(set(map(splitting.normalized, spellings))) == 1:
-            if len(spellings) > 1:
-                self._context.note(
-                    f"{self._table.path}: {quoted(key)} is {quoted(first)} in several spellings."
-                )
-            return [{key: first}]
-        media = functools.partial(Media, key=key, kind="text")
-        return [media(time=self._times[row.index], step=row.step, text=text) for row, text in texts]
+        yield from self._records.of(run.rows)

@@ -3,18 +3,22 @@
 import itertools
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tracker.analysis import phrases
+from tracker.importers import groups
+from tracker.importers.groups import Index
 from tracker.importers.source_run import SPLITS, ImportContext
 from tracker.importers.tables import column_names as names
+from tracker.importers.tables.column import Cell, Column
 from tracker.importers.tables.column_roles import Roles
-from tracker.importers.tables.table import Cell, Table, quoted
+from tracker.importers.tables.table import Table, quoted
+from tracker.logs.metric_values import NO_STEP
 
 _NEVER_SPLIT = ("attempt", "trainstep", "source")  # in tracker's own export
-_Step = tuple[int, ...]  # a row's counters, the epoch first
 
 
 @dataclass
@@ -32,37 +36,63 @@ class _Steps:
 
     def __init__(self, table: Table, roles: Roles) -> None:
         counters = sorted(roles.sure_counters or roles.counters, key=lambda c: c != roles.epoch)
+        counts = [table.integers(counter) for counter in counters]
         self._table = table
-        self._steps: list[_Step] = [
-            tuple(n for n in counts if n is not None) if None in counts else counts
-            for counts in zip(*map(table.integers, counters), strict=True)
-        ]
-        self._run = table.by_row(roles.run_id or roles.run_name)
-        self._keys = roles.keys(table, roles.taken | set(roles.counters))
-        self.count = sum(map(bool, self._steps))
+        self._rows = np.flatnonzero(np.any([own != NO_STEP for own in counts], axis=0))
+        self.count = len(self._rows)
+        self._steps = _ranked([own[self._rows] for own in counts]) if self.count else self._rows
+        keys, _ = roles.keys(table, roles.taken | set(roles.counters))
+        self._curves = groups.numbered(table.groups([roles.run_id or roles.run_name]), keys)
+        self._rise: dict[tuple[str, ...], bool] = {}
 
-    def _rows(self, columns: Sequence[str]) -> Iterator[tuple[Hashable, _Step]]:
-        """Each step, after the curve that it would belong to."""
-        curves = zip(self._run, self._keys, *map(self._table.by_row, columns), strict=True)
-        return itertools.compress(zip(curves, self._steps, strict=False), self._steps)
+    def _curves_by(self, columns: Sequence[str]) -> Index:
+        return groups.numbered(self._curves, self._table.groups(columns))[self._rows]
 
     def repeats(self, columns: Sequence[str]) -> int:
-        return 0 if self.rise(columns) else self.count - len(set(self._rows(columns)))
+        if self.rise(columns):
+            return 0
+        return self.count - len(self._different(self._curves_by(columns))[0])
 
     def rise(self, columns: Sequence[str]) -> bool:
-        last: dict[Hashable, _Step] = {}
-        for curve, step in self._rows(columns):
-            if step <= last.get(curve, ()):
-                return False
-            last[curve] = step
-        return True
+        if (key := tuple(columns)) not in self._rise:
+            self._rise[key] = groups.rises(self._steps) or self._rise_in(self._curves_by(columns))
+        return self._rise[key]
 
-    def by_value(self, column: str) -> list[set[_Step]]:
-        found = defaultdict(set)
-        for cell, step in zip(self._table.by_row(column), self._steps, strict=False):
-            if step:
-                found[cell].add(step)
-        return list(found.values())
+    def _rise_in(self, curves: Index) -> bool:
+        steps = self._steps[order := groups.in_order(curves)]
+        return bool(((steps[1:] > steps[:-1]) | groups.changes(curves[order])[1:]).all())
+
+    def _different(self, curves: Index) -> tuple[Index, Index]:
+        """The different pairs of a curve and a step, sorted."""
+        order = np.argsort(self._steps, kind="stable")
+        order = order[groups.in_order(curves[order])]
+        curves, steps = curves[order], self._steps[order]
+        is_new = groups.changes(curves) | groups.changes(steps)
+        return curves[is_new], steps[is_new]
+
+    @property
+    def is_single(self) -> bool:
+        return bool(self.count) and self._steps.min() == self._steps.max()
+
+    def by_value(self, column: str) -> list[Index] | None:
+        """The sorted steps of each value, unless most values have only one row."""
+        values = groups.numbered(self._table.groups([column])[self._rows])
+        if 2 * (int(values.max(initial=-1)) + 1) > self.count:
+            return None
+        values, steps = self._different(values)
+        return np.split(steps, np.flatnonzero(groups.changes(values))[1:])
+
+
+def _ranked(counts: list[Index]) -> Index:
+    """One number for each row, in the order that tuples of the counts which it has would take."""
+    if len(counts) == 1:
+        return counts[0]
+    tuples = np.array(counts)
+    if (is_lacking := tuples == NO_STEP).any():
+        tuples = np.take_along_axis(tuples, np.argsort(is_lacking, axis=0, kind="stable"), axis=0)
+    order, ranks = np.lexsort(tuples[::-1]), np.empty(len(counts[0]), np.int64)
+    ranks[order] = np.any([groups.changes(own[order]) for own in tuples], axis=0).cumsum()
+    return ranks
 
 
 def find_splits(table: Table, roles: Roles, context: ImportContext) -> SplitColumns:
@@ -71,11 +101,13 @@ def find_splits(table: Table, roles: Roles, context: ImportContext) -> SplitColu
     if roles.state or (len(free) < 2 and not roles.value):
         return found
     candidates = [column for column in free if _may_split(table, column)]
-    labels = [column for column in candidates if all(map(_is_label, table.column(column)))]
+    if not candidates:
+        return found
+    labels = [column for column in candidates if _holds_labels(table.columns[column])]
     steps = _Steps(table, roles)
-    before_step = table.columns[: min(map(table.columns.index, roles.sure_counters), default=None)]
+    before_step = list(itertools.takewhile(lambda c: c not in roles.sure_counters, table.columns))
 
-    found.series = [c for c in labels if all(normalized(x) in SPLITS for x in set(table.column(c)))]
+    found.series = [c for c in labels if _holds_splits(table.columns[c])]
     for column in names.all_of(names.TRIAL, labels):
         is_trial = column in before_step or names.bare(column) == "fold"
         if column not in found.series and (is_trial or not steps.rise(found.all)):
@@ -96,14 +128,25 @@ def find_splits(table: Table, roles: Roles, context: ImportContext) -> SplitColu
 
 def _may_split(table: Table, column: str) -> bool:
     """Whether most rows have it, and they differ in it."""
-    cells, name = table.column(column), names.bare(column)
+    cells, name = table.columns[column], names.bare(column)
     if name in _NEVER_SPLIT or (2 * len(cells) < table.row_count and name not in names.SERIES):
         return False
-    return 0 < len(cells) < table.row_count or any(cell != cells[0] for cell in cells)
+    if len(cells) < table.row_count or not len(cells):
+        return len(cells) > 0
+    if (cells.codes >= 0).any():
+        return cells.count_different() > 1
+    return bool((cells.numbers != cells.numbers[0]).any())
 
 
-def _is_label(cell: Cell) -> bool:
-    return not isinstance(cell, float) or cell.is_integer()
+def _holds_labels(column: Column) -> bool:
+    numbers = column.numbers
+    return bool(
+        ((column.codes >= 0) | (np.isfinite(numbers) & (numbers == np.floor(numbers)))).all()
+    )
+
+
+def _holds_splits(column: Column) -> bool:
+    return bool((column.codes >= 0).all()) and all(normalized(x) in SPLITS for x in column.spelled)
 
 
 def _swept_settings(
@@ -112,9 +155,13 @@ def _swept_settings(
     """Columns of no known name that together explain why steps repeat or go back."""
     found: list[str] = []
     repeats = steps.repeats(known)
-    texts = [column for column in candidates if str in map(type, table.column(column))]
+    texts = [column for column in candidates if table.columns[column].texts]
     if not repeats and not steps.rise(known):
-        few = (c for c in texts if c not in known and 2 * len(set(table.column(c))) <= steps.count)
+        few = (
+            c
+            for c in texts
+            if c not in known and 2 * table.columns[c].count_different() <= steps.count
+        )
         return next(([c] for c in few if c in before_step and steps.rise([*known, c])), [])
     for column in dict.fromkeys([*texts, *candidates]):
         if repeats and _may_be_setting(steps, column, column in texts, column in before_step):
@@ -126,14 +173,13 @@ def _swept_settings(
 
 def _may_be_setting(steps: _Steps, column: str, is_text: bool, is_before_step: bool) -> bool:
     """A metric also tells rows apart, but it does not keep one value from the first step on."""
-    spans = steps.by_value(column)
-    if len(set().union(*spans)) == 1:  # results, all taken at one step
+    if steps.is_single:  # results, all taken at one step
         return is_text
-    if 2 * len(spans) > steps.count:
+    if (spans := steps.by_value(column)) is None:
         return False
     if is_text or is_before_step:
-        return (is_text and is_before_step) or len({min(span) for span in spans}) == 1
-    return len(spans[0]) > 1 and all(span == spans[0] for span in spans)
+        return (is_text and is_before_step) or all(span[0] == spans[0][0] for span in spans)
+    return len(spans[0]) > 1 and all(np.array_equal(span, spans[0]) for span in spans)
 
 
 def normalized(cell: Cell) -> str:
@@ -141,11 +187,9 @@ def normalized(cell: Cell) -> str:
     return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", str(cell))).casefold().strip(" .")
 
 
-def row_labels(table: Table, columns: Sequence[str]) -> list[str]:
-    """For each row, as in `train`, `fold=2` or `resnet/seed=1`."""
-    rows = list(zip(*map(table.by_row, columns), strict=True)) or [()] * table.row_count
-    labels = {row: "/".join(filter(None, map(_label, columns, row))) for row in set(rows)}
-    return [labels[row] for row in rows]
+def row_label(table: Table, columns: Sequence[str], row: int) -> str:
+    """As in `train`, `fold=2` or `resnet/seed=1`."""
+    return "/".join(filter(None, (_label(column, table.cell(column, row)) for column in columns)))
 
 
 def _label(column: str, cell: Cell | None) -> str:

@@ -1,36 +1,31 @@
-"""A file's cells, in arrays, so that whole columns can be converted at once."""
+"""A file's cells, by column, so that no step of an import need look at them one by one."""
 
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracker.errors import UsageError
-from tracker.importers import limits
+from tracker.importers import groups, limits
+from tracker.importers.groups import Index, Mask, Steps
+from tracker.importers.tables.column import Cell, Column
+from tracker.logs.metric_values import NO_STEP
 
-Cell = str | int | float
 Row = tuple[int, Mapping[str, Cell]]  # its line, and the cells that are not empty
-Mask = NDArray[np.bool_]  # one flag for each of `Table.cells`
+_BATCH_CELLS = 1 << 18  # held as Python's objects
 
 
 @dataclass(frozen=True)
 class Table:
-    """Empty cells take no room: a log may have thousands of keys, and a few in each row."""
-
     path: Path
     format: str
-    columns: list[str]
-    lines: Sequence[int]  # where each row is in the file
-    cells: NDArray[np.object_]  # row after row
-    row_of: NDArray[np.intc]  # each cell's row
-    column_of: NDArray[np.intc]  # and its column
+    columns: dict[str, Column]
+    lines: Index  # where each row is in the file
     # Whether `1.234` can be trusted to have a decimal point when no other cell shows it.
     decimal_point: bool = True
     line_noun: str = "line"  # what `lines` count
@@ -45,89 +40,109 @@ class Table:
         """Keras keeps no step: a value's place in its list is the epoch."""
         return self.line_noun == "item" and "loss" in self.columns and self.row_count > 1
 
-    @cached_property
-    def positions(self) -> dict[str, NDArray[np.intc]]:
-        """Where each column's cells are in `cells`."""
-        ends = np.bincount(self.column_of, minlength=len(self.columns)).cumsum()
-        parts = np.split(np.argsort(self.column_of, kind="stable").astype(np.intc), ends[:-1])
-        return dict(zip(self.columns, parts, strict=False))
+    def with_columns(self, columns: Mapping[str, Column]) -> Self:
+        return replace(self, columns={**self.columns, **columns})
 
-    @cached_property
-    def filled(self) -> list[tuple[str, ...]]:
-        """For each row, the columns in which it has a cell."""
-        names = map(self.columns.__getitem__, self.column_of.data)
-        rows = (tuple(itertools.islice(names, width)) for width in np.diff(self._starts).tolist())
-        shared: dict[tuple[str, ...], tuple[str, ...]] = {}
-        return [shared.setdefault(row, row) for row in rows]
+    def cell(self, name: str | None, row: int) -> Cell | None:
+        return None if name is None else self.columns[name].in_row(row)
 
-    @cached_property
-    def _starts(self) -> NDArray[np.intp]:
-        return np.searchsorted(self.row_of, np.arange(self.row_count + 1))
-
-    def span(self, row: int) -> slice:
-        """Where a row's cells are in `cells`."""
-        return slice(self._starts.item(row), self._starts.item(row + 1))
-
-    def row(self, row: int) -> dict[str, Cell]:
-        return dict(zip(self.filled[row], self.cells[self.span(row)].tolist(), strict=True))
-
-    def column(self, name: str) -> list[Cell]:
-        """Its cells that are not empty."""
-        return list(self.cells[self.positions[name]].tolist())
-
-    def by_row(self, name: str | None) -> list[Cell | None]:
-        """A column's cell in each row, or None."""
-        padded = np.full(self.row_count, None)
-        if name is not None:
-            padded[self.row_of[self.positions[name]]] = self.cells[self.positions[name]]
-        return list(padded.tolist())
-
-    def is_text(self) -> Mask:
-        return np.fromiter(map(isinstance, self.cells, itertools.repeat(str)), bool)
-
-    def integers(self, name: str | None) -> list[int | None]:
-        return [cell if isinstance(cell, int) else None for cell in self.by_row(name)]
-
-    def in_columns(self, names: Container[str | None]) -> Mask:
-        return np.array([name in names for name in self.columns], bool)[self.column_of]
-
-    def in_a_column_with(self, cells: Mask) -> Mask:
-        return (np.bincount(self.column_of[cells], minlength=len(self.columns)) > 0)[self.column_of]
-
-    def without(self, cells: Mask) -> Self:
-        if not cells.any():
-            return self
-        kept = ~cells
-        return replace(
-            self, cells=self.cells[kept], row_of=self.row_of[kept], column_of=self.column_of[kept]
+    def row(self, row: int, names: Iterable[str] | None = None) -> dict[str, Cell]:
+        cells = (
+            (name, self.cell(name, row)) for name in (self.columns if names is None else names)
         )
+        return {name: cell for name, cell in cells if cell is not None}
+
+    def has(self, name: str) -> Mask:
+        """For each row, whether it has a cell in this column."""
+        column = self.columns[name]
+        return self._by_row(column, np.ones(len(column), bool), False)
+
+    def groups(self, names: Iterable[str | None]) -> Index:
+        """Rows that are equal in these columns get one number."""
+        columns = (self.columns[name] for name in names if name is not None)
+        own = (self._by_row(column, column.groups(), -1) for column in columns)
+        return groups.numbered(np.zeros(self.row_count, np.int8), *own)
+
+    def integers(self, name: str | None) -> Steps:
+        """A counter's value in each row."""
+        if name is None:
+            return np.broadcast_to(np.int64(NO_STEP), self.row_count)
+        column = self.columns[name]
+        with np.errstate(invalid="ignore"):
+            values = column.numbers.astype(np.int64)
+        if column.spelled:
+            exact = np.array([NO_STEP if isinstance(c, str) else int(c) for c in column.spelled])
+            values = np.where(column.codes >= 0, exact[np.maximum(column.codes, 0)], values)
+        return self._by_row(column, values, NO_STEP)
+
+    def floats(self, name: str | None) -> Any:
+        """A column's number in each row, or 0."""
+        if name is None:
+            return np.broadcast_to(0.0, self.row_count)
+        return self._by_row(self.columns[name], self.columns[name].numbers, 0.0)
+
+    def _by_row(self, column: Column, values: Any, lacking: object) -> Any:
+        if len(column) == self.row_count:
+            return values
+        padded = np.full(self.row_count, lacking, values.dtype)
+        padded[column.rows] = values
+        return padded
+
+    def filled(self, skip: Container[str | None]) -> tuple[Index, list[tuple[str, ...]]]:
+        """The different sets of columns in which rows have cells, after which one each row has."""
+        columns = {name: own for name, own in self.columns.items() if name not in skip}
+        partial = {name: own.rows for name, own in columns.items() if len(own) < self.row_count}
+        kinds, count = np.zeros(self.row_count, np.int32 if not partial else np.int64), 1
+        for rows in partial.values():
+            kinds[rows] = count + (own := groups.numbered(kinds[rows])).astype(np.int64)
+            count += int(own.max(initial=0)) + 1
+        kinds = groups.numbered(kinds)
+        samples = groups.firsts(kinds)
+        names: list[list[str]] = [[] for _ in samples]
+        for name, column in columns.items():
+            for kind in column.find(samples)[0].tolist():
+                names[kind].append(name)
+        return kinds, list(map(tuple, names))
 
     def where(self, row: int) -> str:
         return f"{self.path}, {self.line_noun} {self.lines[row]}"
 
-    def refusal(self, position: int, reason: str) -> UsageError:
-        """Names the cell at this position of `cells`."""
-        cell, column = self.cells[position], self.columns[self.column_of[position]]
-        where = self.where(self.row_of[position])
-        return UsageError(f"{where}: {quoted(cell)} in column {quoted(column)} {reason}")
+    def refusal(self, name: str, position: int, reason: str) -> UsageError:
+        """Names the cell at this position of a column."""
+        column = self.columns[name]
+        cell, where = column.cell(position), self.where(column.rows[position])
+        return UsageError(f"{where}: {quoted(cell)} in column {quoted(name)} {reason}")
 
 
-def tabulate(
-    path: Path, format: str, rows: Iterable[Row], header: Iterable[str] = (), **more: Any
-) -> Table:
+def tabulate(path: Path, format: str, rows: Iterable[Row], **more: Any) -> Table:
+    """Of rows that each name their cells, of which a log may have thousands, and a few in each."""
     numbers: dict[str, int] = defaultdict(lambda: len(numbers))
-    numbers.update(zip(header, itertools.count()))
     lines, widths, column_of = array("q"), array("q"), array("i")
+    parts, nowhere = [], np.zeros(0, np.int32)
     cells: list[Cell] = []
     for line, row in itertools.islice(rows, limits.TABLE_ROWS + 1):
         lines.append(line)
         widths.append(len(row))
         column_of.extend(map(numbers.__getitem__, row))
         cells += row.values()
+        if len(cells) >= _BATCH_CELLS:
+            parts.append(Column.of(nowhere, cells))
+            cells = []
     check_row_count(path, len(lines))
-    row_of = np.arange(len(lines), dtype=np.intc).repeat(widths)
-    arrays = np.array(cells, object), row_of, np.asarray(column_of)
-    return Table(path, format, list(numbers), lines, *arrays, **more)
+    row_of = np.arange(len(lines), dtype=np.int32).repeat(widths)
+    every = Column.joined([*parts, Column.of(nowhere, cells)], row_of)
+    parts.clear()
+    columns = map(every.only, groups.members(np.asarray(column_of)))
+    return Table(path, format, dict(zip(numbers, columns, strict=True)), np.asarray(lines), **more)
+
+
+def stacked(parts: dict[str, list[Column]], row_count: int) -> dict[str, Column]:
+    """Joins each column's parts, and lets go of them."""
+    every_row, columns = np.arange(row_count, dtype=np.int32), {}
+    for name in list(parts):
+        own = parts.pop(name) or [Column.of(every_row[:0], [])]
+        columns[name] = Column.joined(own, every_row if sum(map(len, own)) == row_count else None)
+    return columns
 
 
 def check_row_count(path: Path, rows: int) -> None:
