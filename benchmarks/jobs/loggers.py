@@ -1,9 +1,11 @@
-"""Logs ten scalars a step with one tracker, or counts the steps that it has kept.
+"""Logs scalars with one tracker, or counts the steps that it has kept.
 
-`log NAME FOLDER` reads numbers of steps from stdin, and answers each with the seconds in the calls.
-`count NAME FOLDER` prints how many whole steps can be read back.
+`log NAME FOLDER KEYS` reads `CALLS KIND WITH_STEP` from stdin, and prints the seconds in them.
+`count NAME FOLDER KEYS` prints how many whole steps can be read back.
 """
 
+import functools
+import importlib
 import os
 import struct
 import sys
@@ -12,8 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-Logger = Callable[[dict[str, float], int], object]
-KEYS = [f"value{number}" for number in range(10)]
+Logger = Callable[[dict[str, Any], int | None], object]
+LAST_KEY = "value/last"
+KINDS = ("float", "numpy", "torch")
 PAUSE_S = 0.01
 
 
@@ -26,7 +29,7 @@ def open_tracker(folder: Path) -> Logger:
 def count_tracker(folder: Path) -> int:
     import tracker
 
-    return len(tracker.sql("FROM metrics WHERE key = ?", [KEYS[-1]]))
+    return len(tracker.sql("FROM metrics WHERE key = ?", [LAST_KEY]))
 
 
 def open_wandb(folder: Path) -> Logger:
@@ -35,7 +38,10 @@ def open_wandb(folder: Path) -> Logger:
     quiet = wandb.Settings(
         console="off", x_disable_stats=True, x_disable_meta=True, x_disable_machine_info=True
     )
-    return wandb.init(project="benchmark", dir=folder, mode="offline", settings=quiet).log
+    run = wandb.init(project="benchmark", dir=folder, mode="offline", settings=quiet)
+    return functools.partial(
+        run.log, commit=True
+    )  # or a call with no step would join the one before
 
 
 def count_wandb(folder: Path) -> int:
@@ -70,27 +76,12 @@ def count_trackio(folder: Path) -> int:
     return len(SQLiteStorage.get_logs("benchmark", "run"))
 
 
-def open_mlflow(folder: Path) -> Logger:
-    import mlflow
-
-    mlflow.start_run()
-    return mlflow.log_metrics
-
-
-def count_mlflow(folder: Path) -> int:
-    import mlflow
-
-    client = mlflow.MlflowClient()
-    [run] = client.search_runs(["0"])
-    return len(client.get_metric_history(run.info.run_id, KEYS[-1]))
-
-
 def open_tensorboard(folder: Path) -> Logger:
     from tensorboardX import SummaryWriter
 
     writer = SummaryWriter(str(folder))
 
-    def log(values: dict[str, float], step: int) -> None:
+    def log(values: dict[str, Any], step: int | None) -> None:
         for key, value in values.items():
             writer.add_scalar(key, value, step)
 
@@ -98,40 +89,47 @@ def open_tensorboard(folder: Path) -> Logger:
 
 
 def count_tensorboard(folder: Path) -> int:
-    return next(folder.glob("events.*")).read_bytes().count(KEYS[-1].encode())
+    return next(folder.glob("events.*")).read_bytes().count(LAST_KEY.encode())
 
 
 TRACKERS: dict[str, tuple[Callable[[Path], Logger], Callable[[Path], int]]] = {
     "tracker": (open_tracker, count_tracker),
     "W&B": (open_wandb, count_wandb),
     "Trackio": (open_trackio, count_trackio),
-    "MLflow": (open_mlflow, count_mlflow),
     "TensorBoard": (open_tensorboard, count_tensorboard),
 }
 
 
-def serve(log: Logger) -> None:
+def _scalar_type(kind: str) -> Callable[[float], Any]:
+    if kind == "float":
+        return float
+    return getattr(importlib.import_module(kind), "float32" if kind == "numpy" else "tensor")
+
+
+def serve(log: Logger, keys: list[str]) -> None:
     step = 0
     for line in sys.stdin:
-        spent = 0.0
-        for _ in range(int(line)):
+        calls, kind, with_step = line.split()
+        spent, scalar = 0.0, _scalar_type(kind)
+        for _ in range(int(calls)):
             time.sleep(PAUSE_S)
             step += 1
-            values = {key: 1 / (step + place) for place, key in enumerate(KEYS)}
+            values = {key: scalar(1 / (step + place)) for place, key in enumerate(keys)}
+            given = step if with_step == "True" else None
             began = time.perf_counter()
-            log(values, step)
+            log(values, given)
             spent += time.perf_counter() - began
         print(f"seconds {spent}", flush=True)
 
 
 def main() -> None:
-    action, name, folder = sys.argv[1:]
+    action, name, folder, keys = sys.argv[1:]
     os.chdir(folder)
     os.environ.update(dict.fromkeys(("TRACKER_DIR", "TRACKIO_DIR", "WANDB_CACHE_DIR"), folder))
-    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
     start, count = TRACKERS[name]
     if action == "log":
-        serve(start(Path(folder)))
+        sys.path.append(os.environ["TORCH_FOLDER"])  # the peers have no torch of their own
+        serve(start(Path(folder)), [*(f"value/{n}" for n in range(int(keys) - 1)), LAST_KEY])
     else:
         print(count(Path(folder)))
 

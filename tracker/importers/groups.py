@@ -41,7 +41,8 @@ def codes_of(array: Any) -> tuple[Index, Any]:
 
 def firsts(groups: Index) -> Index:
     """Where each group of `numbered` first occurs."""
-    return np.flatnonzero(changes(np.maximum.accumulate(groups)))
+    end = int(groups.argmax()) + 1 if len(groups) else 0  # often near the start
+    return np.flatnonzero(changes(np.maximum.accumulate(groups[:end])))
 
 
 def changes(values: NDArray[Any]) -> Mask:

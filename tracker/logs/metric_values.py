@@ -60,13 +60,19 @@ class MetricValues:
 
     def pack(self) -> PackedMetricsEvent:
         """Its rows times its keys must be below 2^32."""
-        width, time = len(self.keys), self.times.max().item()
+        steps, times, rows = self.steps, self.times, self.rows
+        goes_on = (steps[1:] == steps[:-1]) & (times[1:] == times[:-1])
+        if goes_on.any():  # a source with a row for each value
+            is_new = np.append(True, ~goes_on)
+            is_new[rows[1:][self.columns[1:] <= self.columns[:-1]]] = True
+            steps, times, rows = steps[is_new], times[is_new], (is_new.cumsum() - 1)[rows]
+        width, time = len(self.keys), times.max().item()
         event = PackedMetricsEvent(time=time, keys=self.keys, values=_pack(self.values, "<f8"))
-        event.steps = _pack(self.steps, "<i8")
-        if self.times.min() < time:
-            event.times = _pack(self.times, "<f8")
-        cells = self.rows * width + self.columns
-        if len(cells) != len(self.steps) * width or (cells[1:] <= cells[:-1]).any():
+        event.steps = _pack(steps, "<i8")
+        if times.min() < time:
+            event.times = _pack(times, "<f8")
+        cells = rows * width + self.columns
+        if len(cells) != len(steps) * width or (cells[1:] <= cells[:-1]).any():
             event.cells = _pack(cells, "<u4")
         return event
 

@@ -1,14 +1,18 @@
 """The declarations of the events hold writers and readers to the same fields."""
 
 import json
+import math
 import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.command_line import ROOT
 from tracker.logs.decoder import decode
+from tracker.logs.metric_values import MetricValues
 from tracker.runners.probe import events
-from tracker.runners.probe.log import encode, line_of
+from tracker.runners.probe.log import PACKED_FROM, LoggedEvent, encode, line_of
 
 MISTAKES = """\
 from tracker.runners.probe.events import Event, StepEvent
@@ -70,3 +74,18 @@ def test_records_inside_an_event_come_back_as_records():
     )
     read = decode(encode(saved).rstrip())
     assert (read, read.tensors[0].digest, read.optimizers[0].lr) == (saved, "00ff", 0.1)
+
+
+@pytest.mark.parametrize("value", [0.1, -0.0, 1e300, 7, math.nan, -math.inf])
+def test_a_logged_value_is_written_as_any_other_event_would_be(value):
+    fields = {"step": 3, "train_step": 2, "source": "tracker", "values": {'5% "é"': value}}
+    assert encode(LoggedEvent(**fields), 1.5) == encode(events.MetricsEvent(**fields), 1.5)
+
+
+def test_a_call_with_many_keys_is_packed_and_comes_back_equal():
+    values = {f"{n}%": n / 7 for n in range(PACKED_FROM)} | {"bad": math.inf}
+    line = encode(LoggedEvent(step=3, train_step=2, source="tracker", values=values), 1.5)
+    read = decode(line.rstrip())
+    assert (read.TYPE, read.train_step, read.source) == ("packed_metrics", 2, "tracker")
+    [row] = MetricValues.unpack(read).events()
+    assert row == events.MetricsEvent(time=1.5, step=3, values=values)

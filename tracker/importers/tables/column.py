@@ -100,6 +100,8 @@ class Column:
 
     def groups(self) -> Index:
         """Equal cells get one number. As in a set, NaN equals nothing."""
+        if self.codes.min(initial=0) >= 0:
+            return groups.numbered(self.codes)
         keys = (self.numbers + 0.0).view(np.int64)  # the sum has no negative zero
         if (is_odd := np.isnan(self.numbers) | (self.codes >= 0)).any():
             own = np.where(self.codes >= 0, self.codes, len(self.spelled) + np.arange(len(self)))
@@ -123,7 +125,7 @@ class Column:
 
     def respelled(self, cells: Sequence[Cell]) -> Self:
         """With these in place of those in `spelled`."""
-        if not cells:
+        if cells == self.spelled:
             return self
         new = Column.of(self.rows[:0], cells)
         numbers = np.where(self.codes >= 0, new.numbers[np.maximum(self.codes, 0)], self.numbers)

@@ -52,7 +52,9 @@ class Roles:
         if self.value is None:
             return table.filled(skip)
         has_value = table.has(self.value) & (table.has(self.key) if self.key else True)
-        kinds = groups.numbered(np.where(has_value, table.groups([self.key]), -1))
+        kinds = table.groups([self.key])
+        if not has_value.all():
+            kinds = groups.numbered(np.where(has_value, kinds, -1))
         return kinds, [
             (str(table.cell(self.key, row) if self.key else self.only_key),) * has_value.item(row)
             for row in groups.firsts(kinds).tolist()

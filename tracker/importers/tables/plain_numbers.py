@@ -21,13 +21,13 @@ _MAX_LENGTH, _MAX_DIGITS = 40, 19
 def cast_cells(cells: Any, rows: Index, clean: Callable[[str], str], is_label: bool) -> Column:
     """Of an Arrow array of strings. `clean` gives a text as it is kept, or nothing."""
     data, ends, lengths = _bytes_of(cells)
-    is_number = (
-        _is_digit(data.take(ends - 1, mode="clip")) & (lengths > 0) & (lengths <= _MAX_LENGTH)
-    )
-    is_exponent = data.take(ends - 3, mode="clip") == ord("e")
-    if is_exponent.any():  # `1.234e-2` may group thousands too
-        is_number &= ~is_exponent | (data.take(ends - 7, mode="clip") != ord("."))
-    plain = None if is_label or not is_number.any() else _cast(*_only(cells, rows, is_number))
+    is_number = (lengths > 0) & (lengths <= _MAX_LENGTH) & (not is_label)
+    if not is_label:
+        is_number &= _is_digit(data.take(ends - 1, mode="clip"))
+        if (is_exponent := data.take(ends - 3, mode="clip") == ord("e")).any():
+            # `1.234e-2` may group thousands too.
+            is_number &= ~is_exponent | (data.take(ends - 7, mode="clip") != ord("."))
+    plain = _cast(*_only(cells, rows, is_number)) if is_number.any() else None
     is_text = lengths > 0 if plain is None else (lengths > 0) & ~is_number
     if plain is not None and not is_text.any():
         return plain

@@ -59,7 +59,9 @@ class Table:
 
     def groups(self, names: Iterable[str | None]) -> Index:
         """Rows that are equal in these columns get one number."""
-        columns = (self.columns[name] for name in names if name is not None)
+        columns = [self.columns[name] for name in names if name is not None]
+        if len(columns) == 1 and len(columns[0]) == self.row_count:
+            return columns[0].groups()
         own = (self._by_row(column, column.groups(), -1) for column in columns)
         return groups.numbered(np.zeros(self.row_count, np.int8), *own)
 
