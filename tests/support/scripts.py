@@ -10,8 +10,9 @@ from tests.support.command_line import CommandLine
 from tracker.analysis.description import describe
 from tracker.logs.decoder import TYPES
 from tracker.logs.folder import RunFolder
+from tracker.logs.metric_values import MetricValues
 from tracker.logs.reader import all_events, writer_of
-from tracker.runners.probe.events import ConsoleEvent, MetricsEvent, UpdateEvent
+from tracker.runners.probe.events import ConsoleEvent, MetricsEvent, PackedMetricsEvent, UpdateEvent
 
 TRAINING = """
 import torch
@@ -42,7 +43,7 @@ class Logged:
     def writers(self):
         return [writer_of(log) for log in self.folder.logs()]
 
-    def ranked(self, kind):
+    def ranked(self, *kinds):
         """The events of a class or TYPE in order of time, each as (its writer's rank, event)."""
         kind = TYPES.get(kind, kind)
         found = []
@@ -51,7 +52,7 @@ class Logged:
             found += [
                 ((event.time, writer.time, writer.role == "rank", index), writer.rank, event)
                 for index, event in enumerate(rest)
-                if type(event) is kind or (kind is UpdateEvent and isinstance(event, kind))
+                if type(event) in kinds or (UpdateEvent in kinds and isinstance(event, UpdateEvent))
             ]
         return [(rank, event) for _, rank, event in sorted(found, key=lambda entry: entry[0])]
 
@@ -67,7 +68,11 @@ class Logged:
 
     @property
     def metrics(self):
-        return [(event.step, event.values) for event in self.events(MetricsEvent)]
+        rows = []
+        for _, event in self.ranked(MetricsEvent, PackedMetricsEvent):
+            is_packed = isinstance(event, PackedMetricsEvent)
+            rows += MetricValues.unpack(event).events() if is_packed else [event]
+        return [(row.step, row.values) for row in rows]
 
     def console(self, stream, rank=0):
         own = [e for r, e in self.ranked(ConsoleEvent) if (e.stream, r) == (stream, rank)]

@@ -24,6 +24,21 @@ def test_a_summary_spans_all_attempts_even_one_killed_before_it_wrote_its_own(sc
     assert scripts.run.description.summary == {"v": 0.2, "plain": 0.8, **scores}
 
 
+def test_a_call_with_many_keys_outlasts_a_kill_and_counts_in_the_resumed_summary(scripts):
+    source = """
+        import os, numpy, tracker
+        run = tracker.init(id="job", resume="allow")
+        run.define_metric("k7", summary="min")
+        run.log({f"k{n}": numpy.float32(n + run.step) for n in range(100)})
+        print(run.step, run.summary["k7"], flush=True)
+        os.kill(os.getpid(), 9)
+    """
+    said = [scripts.python(source, code=-signal.SIGKILL).stdout for _ in range(2)]
+    assert said == ["1 7.0\n", "2 7.0\n"]
+    logged = [(step, {f"k{n}": n + step for n in range(100)}) for step in range(2)]
+    assert sorted(scripts.run.metrics, key=lambda row: row[0]) == logged
+
+
 def test_a_resumed_script_reads_its_hyperparameters_and_never_a_mask(scripts):
     kept = {"d_token": 192, "instance_token": "sks", "prompt": "Be ***brief***"}
     secrets = {"hf_token": "made-up", "data": "s3://id:made-up@bucket/a"}
