@@ -45,7 +45,7 @@ class Logged:
 
     def ranked(self, *kinds):
         """The events of a class or TYPE in order of time, each as (its writer's rank, event)."""
-        kind = TYPES.get(kind, kind)
+        kinds = [TYPES.get(kind, kind) for kind in kinds]
         found = []
         for log in self.folder.logs():
             writer, *rest = all_events(log)
