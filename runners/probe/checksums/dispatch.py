@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..device.plans import locate, plain_shards
+from ..device.plans import Located, locate, plain_shards
 from ..device.readback import then
 from ..device.tensors import local, stored
 from ..gpu_kernels.selection import kernels_on
@@ -34,7 +34,7 @@ def measure(tensors: Sequence[Any]) -> Any:
     if left := located.without(taken + places):
         from . import portable
 
-        for group in _alike(located.tensors, left):
+        for group in _alike(located, left):
             places.append(list(group))
             parts.append(portable.measure_alike(list(group.values())))
     found = found or zeros(len(tensors))
@@ -76,17 +76,20 @@ def host_kernel() -> Any:
     return CKernelLoader()
 
 
-def _alike(tensors: Sequence[Any], positions: Sequence[int]) -> Iterable[dict[int, Any]]:
+def _alike(located: Located, positions: Sequence[int]) -> Iterable[dict[int, Any]]:
     """Those that have values, by position, in groups that share a device and a dtype."""
     groups: dict[Any, dict[int, Any]] = {}
     for position in positions:
-        if (tensor := _readable(tensors[position])) is not None:
+        tensor = located.tensors[position]
+        if not located.plan.is_dense[position] or tensor.is_quantized:
+            tensor = _readable(tensor)
+        if tensor is not None and tensor.numel():
             groups.setdefault((tensor.device, tensor.dtype), {})[position] = tensor
     return groups.values()
 
 
 def _readable(tensor: Any) -> Any:
-    if (tensor := local(tensor)) is None or not tensor.numel():
+    if (tensor := local(tensor)) is None:
         return None
     if tensor.is_mkldnn:
         return tensor.to_dense()

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..device.cuda import stream_of, upload
 from ..device.readback import fetch
+from ..sketches.portable import without_autocast
 from .definition import (
     BLOCK,
     MASK,
@@ -29,6 +30,7 @@ from .definition import (
 # Words in a batch, each of which takes up to 16 bytes. A CPU wants its cache; a GPU, few launches.
 BATCH = {"cpu": 1 << 18, "cuda": 1 << 21}
 MAX_BLOCKS = 1 << 16  # whose sums wait to be added to their tensors'
+MIN_STACK = 32  # tensors of one block and one shape, which then take no operation each
 
 
 def measure_alike(tensors: Sequence[Any]) -> Any:
@@ -38,11 +40,24 @@ def measure_alike(tensors: Sequence[Any]) -> Any:
     # Other accelerators may lack 64-bit arithmetic, so their pieces come to the host.
     device = first.device if first.is_cuda else torch.device("cpu")
     sums = _Sums(len(tensors), value_dtype(first.dtype), device)
+    small: dict[Any, list[int]] = {}
+    limit = BLOCK * word_dtype(first.dtype).itemsize // first.element_size()
     for owner, tensor in enumerate(tensors):
-        if tensor.layout is torch.strided:
-            sums.add_dense(owner, tensor.detach())
-        else:
+        if tensor.layout is not torch.strided:
             sums.add_sparse(owner, tensor.detach())
+        elif 0 < tensor.numel() <= limit and len(tensors) >= MIN_STACK:
+            small.setdefault(tensor.shape, []).append(owner)
+        else:
+            sums.add_dense(owner, tensor.detach())
+    for shape, owners in small.items():
+        if len(owners) < MIN_STACK:
+            for owner in owners:
+                sums.add_dense(owner, tensors[owner].detach())
+            continue
+        count = max(1, BATCH[device.type] // 4 // shape.numel())
+        for start in range(0, len(owners), count):
+            own = owners[start : start + count]
+            sums.add_stacked(own, [tensors[owner] for owner in own])
     return sums.finish()
 
 
@@ -89,6 +104,16 @@ class _Sums:
             self._owners.extend(array("q", [owner]) * len(blocks))
             self._packed += len(blocks) * BLOCK
             start = end
+
+    def add_stacked(self, owners: list[int], tensors: list[Any]) -> None:
+        """Of one shape, and at most one block each."""
+        with self._torch.no_grad(), without_autocast(tensors[0].device):
+            words = self._words_of(self._torch.stack(tensors)).view(len(tensors), -1)
+        keys = column_keys(self._device)[: words.shape[1]]
+        at = upload(array("q", owners), self._device)
+        first_key = block_keys(at.new_zeros(1))
+        self.digests.index_add_(0, at, (words * keys).sum(1) * first_key)
+        self.squares.index_add_(0, at, self._squares_of(words.view(self._values).double()))
 
     def add_sparse(self, owner: int, tensor: Any) -> None:
         """Zeros add nothing, so the stored values at their positions give the dense digest."""

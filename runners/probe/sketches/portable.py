@@ -40,7 +40,7 @@ def sketch_on(device: Any, tensors: dict[int, Any]) -> tuple[list[int], Any]:
     keys = _keys(device, stream_of(device), dtype)
     alike: dict[Any, list[int]] = {}
     positions, rows = [], []
-    with torch.no_grad(), _without_autocast(device):
+    with torch.no_grad(), without_autocast(device):
         for position, tensor in tensors.items():
             size = tensor.numel()
             small = 0 < size <= STACKED and not tensor.is_sparse
@@ -139,7 +139,7 @@ def rounds_products() -> bool:
         return True
 
 
-def _without_autocast(device: Any) -> Any:
+def without_autocast(device: Any) -> Any:
     torch = sys.modules["torch"]
     if torch._C._is_any_autocast_enabled():
         return torch.autocast(device.type, enabled=False)

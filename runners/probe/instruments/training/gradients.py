@@ -13,7 +13,7 @@ from typing import Any
 
 from ...checksums.dispatch import host_kernel, measure
 from ...checksums.gradient_marks import mark
-from ...checksums.summaries import mark_all, norms_from
+from ...checksums.summaries import mark_all
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...models.optimizers import Engine
@@ -50,7 +50,7 @@ class Gradients(Instrument):
             with self._budget.timing():
                 norms = self._measure(step, gradients)
         elif (norms := step.backend.quick_norms([gradients[at] for at in step.held])) is not None:
-            norms = then(partial(_by_position, step.held), norms)
+            norms = then(partial(_by_position, step.held, len(gradients)), norms)
         else:
             return
         _add_norm(step, then(partial(_norm, step.held), norms))
@@ -83,8 +83,9 @@ def _joined(norm: float, scale: float, earlier: float) -> float:
     return math.hypot(norm / (scale or 1.0), earlier)
 
 
-def _by_position(held: list[int], norms: list[float]) -> array[float]:
-    return norms_from(dict(zip(held, norms))).values
+def _by_position(held: list[int], count: int, norms: list[float]) -> array[float]:
+    found = dict(zip(held, norms))
+    return array("d", [found.get(position, math.nan) for position in range(count)])
 
 
 def _norm(held: list[int], norms: array[float]) -> float:

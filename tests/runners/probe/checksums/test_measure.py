@@ -163,6 +163,19 @@ def test_cutting_and_packing_into_batches_changes_nothing(group):
     assert list(found.norms) == pytest.approx([norm for _, norm in expected], rel=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, *RARE, torch.bool])
+@pytest.mark.parametrize("shape", [(), (5, 3), (BLOCK // 4,)])
+def test_stacking_small_tensors_changes_nothing(dtype, shape, monkeypatch):
+    monkeypatch.setitem(portable.BATCH, "cpu", 16 * BLOCK)
+    values = torch.randn(40, *shape, generator=torch.Generator().manual_seed(0)).abs() * 30
+    group = [one.t() for one in values.to(dtype)] + [torch.ones(7).to(dtype)]
+    with torch.autocast("cpu"):
+        found = portable.measure_alike(group)
+    digests, norms = zip(*map(by_definition, group), strict=True)
+    assert tuple(found.digests) == digests
+    assert tuple(found.norms) == pytest.approx(norms, rel=1e-12)
+
+
 @pytest.fixture(params=["torch", pytest.param("c", marks=needs_compiler)])
 def chosen(request, monkeypatch):
     """`measure` itself, with and without the C kernel."""
