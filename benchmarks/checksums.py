@@ -17,8 +17,10 @@ from benchmarks.workspace import RECORDED, Workspace, environment, output, scrip
 from tracker.store import Store
 
 _BYTES = 100_000_000
-_GPT2_BLOCK = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (2304,), (3072,), *[(768,)] * 6]
-_SKETCHED = {
+Shapes = list[tuple[int, ...]]
+_GPT2_BLOCK: Shapes = [(768, 2304), (768, 768), (768, 3072), (3072, 768), (2304,), (3072,)]
+_GPT2_BLOCK += [(768,)] * 6
+_SKETCHED: dict[str, tuple[str, Shapes]] = {
     "distilgpt2's tensors, float32": ("float32", [(50257, 768), (1024, 768), *_GPT2_BLOCK * 6]),
     "a layer of Llama 7B, bfloat16": ("bfloat16", [*[(4096, 4096)] * 4, *[(11008, 4096)] * 3]),
     "LoRA adapters of rank 16, float32": ("float32", [(16, 4096), (4096, 16)] * 128),

@@ -61,7 +61,7 @@ class CKernel:
 
     def mark(self, measures: Measures, present: bytes) -> array[int]:
         """As `summaries.mark_all`."""
-        count = min(len(present), *map(len, measures))
+        count = min(len(present), len(measures.digests), len(measures.norms))
         marks = array("H", bytes(2 * count))
         digests, norms = measures.digests.buffer_info()[0], measures.norms.buffer_info()[0]
         self._library.tracker_mark_2(digests, norms, present, count, marks.buffer_info()[0])

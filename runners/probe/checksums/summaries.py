@@ -51,4 +51,5 @@ def mark_all(measures: Measures, present: bytes) -> array[int]:
     if kernel := host_kernel().loaded:
         marks: array[int] = kernel.mark(measures, present)
         return marks
-    return array("H", [mark(*pair) if has else NONE for has, *pair in zip(present, *measures)])
+    each = zip(measures.digests, measures.norms, present)
+    return array("H", [mark(digest, norm) if has else NONE for digest, norm, has in each])
