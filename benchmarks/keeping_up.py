@@ -1,5 +1,6 @@
 """What import and detection cost, on simulated ranks, and how that grows."""
 
+import gc
 import os
 import shutil
 import time
@@ -16,13 +17,14 @@ from benchmarks.simulation import Drift, Layout, SimulatedRun
 from benchmarks.timing import in_new_process, interleave, noise, seconds
 from benchmarks.workspace import Workspace
 from tracker.cli import cli
+from tracker.logs.cache import DecodeCache
 from tracker.logs.folder import DataFolder, RunFolder
-from tracker.monitor import Monitor
+from tracker.monitor import Assessor, Monitor
 from tracker.store import Store
 
 # As `tracker run` does: the pause after a look at the logs, and the steps between store updates.
 _PAUSE_S, _STEPS_A_SYNC = 0.25, 5
-_RANKS, _PARAMETERS, _STEPS, _LAST_STEPS = 4096, 300, 50, 15
+_RANKS, _PARAMETERS, _STEPS, _LAST_STEPS = 4096, 300, 45, 10
 
 cpu_seconds = partial(seconds, clock=time.process_time)
 
@@ -31,9 +33,14 @@ class Follower:
     """Does what a supervisor does for a run that takes one step a second."""
 
     def __init__(self, data: DataFolder, run: SimulatedRun) -> None:
-        self.run, self.store = run, Store(data)
-        self.monitor = Monitor(run.folder, run.supervisor)
-        self.first_pass = cpu_seconds(self.monitor.poll) + cpu_seconds(self.store.sync)
+        cache = DecodeCache()
+        cache.run_ids.add(run.folder.id)
+        self.run, self.monitor = run, Monitor(run.folder, run.supervisor, cache)
+        self.store = Store(data, cache, Assessor(lambda _: self._assessment))
+        self.first_pass = cpu_seconds(self.poll) + cpu_seconds(self.store.sync)
+
+    def poll(self) -> None:
+        self._assessment = self.monitor.poll()
 
     def follow(self) -> float:
         """The seconds of work for each of the next few steps."""
@@ -42,7 +49,7 @@ class Follower:
             self.run.step()
             elapsed = 0.0
             while elapsed < 1:
-                poll = cpu_seconds(self.monitor.poll)
+                poll = cpu_seconds(self.poll)
                 spent, elapsed = spent + poll, elapsed + poll + _PAUSE_S
         return (spent + cpu_seconds(self.store.sync)) / _STEPS_A_SYNC
 
@@ -77,6 +84,7 @@ def many_ranks(workspace: Workspace) -> list[Row]:
 
 def _follow_shards(data: DataFolder, ranks: int) -> tuple[float, list[float], int]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    gc.set_threshold(50_000)  # as the command `tracker` does
     follower = Follower(data, SimulatedRun(data, ranks, _PARAMETERS, layout="sharded"))
     steps = [follower.follow() for _ in range(_STEPS // _STEPS_A_SYNC)]
     peak, run = peak_bytes(), follower.monitor.poll()

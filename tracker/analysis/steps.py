@@ -114,7 +114,7 @@ class Table:
     def __init__(self, rows: Sequence[ParameterRow] = (), groups: Iterable[Ranks] = ()) -> None:
         self.rows, self.groups = ParameterRows.of(rows), tuple(groups)
         self.common = _common_table(self.rows.common)
-        self.positions = self.common.positions
+        self.positions, self.size = self.common.positions, len(self.common.parameters)
         self.groupings = list(map(self._groups_of, self.common.grouped_rows))
 
     @classmethod
@@ -127,10 +127,6 @@ class Table:
             for axis in row.mesh
         )
         return Groups(() if row.ddp is None else self.groups[row.ddp], tuple(mesh))
-
-    @property
-    def size(self) -> int:
-        return len(self.common.parameters)
 
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:

@@ -9,7 +9,8 @@ from tracker.logs.folder import LogFile
 from tracker.logs.reader import CHUNK, DAMAGE, LogReader
 from tracker.runners.probe.events import Event, StepEvent
 
-MAX_BYTES = 8 << 20  # of log text; a reader that lags further decodes the lines again
+# Of text without sketches, for so many logs. A reader that lags further decodes the lines again.
+MAX_BYTES, _LOGS = 8 << 20, 128
 _SKETCHES = [name for name in StepEvent.__dataclass_fields__ if name.endswith("_sketches")]
 
 
@@ -18,6 +19,7 @@ class _Chunk(NamedTuple):
     events: list[Event]
     damaged: int
     is_torn: bool
+    size: int
 
 
 class DecodeCache:
@@ -58,10 +60,10 @@ class DecodeCache:
     def _add(self, key: str, offset: int, chunk: _Chunk) -> None:
         self._chunks[key][offset], self._ends[key] = chunk, chunk.end
         self._oldest_first.append((key, offset))
-        self._bytes += chunk.end - offset
-        while self._bytes > MAX_BYTES:
+        self._bytes += chunk.size
+        while self._bytes > MAX_BYTES * max(1, len(self._ends) / _LOGS):
             key, offset = self._oldest_first.popleft()
-            self._bytes -= self._chunks[key].pop(offset).end - offset
+            self._bytes -= self._chunks[key].pop(offset).size
 
 
 class _CachedReader(LogReader):
@@ -71,7 +73,8 @@ class _CachedReader(LogReader):
 
     def read(self, log: LogFile, limit: int = CHUNK) -> list[Event]:
         if self.offset >= log.size or _run_of(log) not in self._cache.run_ids:
-            return _without_sketches(super().read(log, limit))
+            _drop_sketches(events := super().read(log, limit))
+            return events
         chunk = self._cache._chunk(log, self.offset, limit)
         self.offset, self.is_torn = chunk.end, chunk.is_torn
         self.damaged += chunk.damaged
@@ -80,16 +83,20 @@ class _CachedReader(LogReader):
 
 def _decode(log: LogFile, offset: int, limit: int) -> _Chunk:
     reader = LogReader(offset, marks=True)
-    events = _without_sketches(reader.read(log, limit))
-    return _Chunk(reader.offset, events, reader.damaged, reader.is_torn)
+    events = reader.read(log, limit)
+    size = reader.offset - offset - _drop_sketches(events)
+    return _Chunk(reader.offset, events, reader.damaged, reader.is_torn, size)
 
 
-def _without_sketches(events: list[Event]) -> list[Event]:
+def _drop_sketches(events: list[Event]) -> int:
+    """Returns their bytes."""
+    dropped = 0
     for event in events:
         if isinstance(event, StepEvent) and (event.weight_sketches or event.gradient_sketches):
-            for name in _SKETCHES:
-                setattr(event, name, None)
-    return events
+            for sketches in filter(None, (vars(event).pop(name, None) for name in _SKETCHES)):
+                is_text = isinstance(sketches, str)
+                dropped += len(sketches) if is_text else sum(map(len, sketches.values()))
+    return dropped
 
 
 def _run_of(log: LogFile) -> str:

@@ -19,6 +19,7 @@ from tracker.runners.probe.log import Log
 
 # Logs are read in turns, so that few steps wait in memory for those of the other ranks.
 _BYTES_PER_ROUND = 8 << 20
+_MIN_BYTES_PER_TURN = 16 << 10  # so that a live pass takes one turn, however many ranks there are
 _MAX_STEPS_AHEAD = 16
 _MAX_BYTES_TO_REREAD = 32 << 20
 
@@ -91,7 +92,7 @@ class Monitor:
         unread = [log for log in logs if readers[log.name].offset < log.size]
         found = bool(unread)
         while unread:
-            limit = min(CHUNK // 8, _BYTES_PER_ROUND // len(unread))
+            limit = min(CHUNK // 8, max(_MIN_BYTES_PER_TURN, _BYTES_PER_ROUND // len(unread)))
             behind = [
                 log for log in unread if not self.analysis.is_ahead(log.name, _MAX_STEPS_AHEAD)
             ]
