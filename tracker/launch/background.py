@@ -1,5 +1,7 @@
 """What the supervisor does beside the job with no one waiting: git, resource use and the store."""
 
+import contextlib
+import ctypes
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +30,7 @@ _SAMPLE_S = 10.0
 _FIRST_SYNC_S, _MIN_SYNC_S, _MAX_SYNC_S = 1.0, 5.0, 60.0
 # What a reader, or the end of the job, may be left to import: under a second's work.
 BACKLOG_BYTES = 2 << 20
+_M_MMAP_THRESHOLD, _USUAL_THRESHOLD = -3, 128 << 10  # of glibc
 
 
 def record_repository(
@@ -133,8 +136,10 @@ class StoreUpdater:
             from tracker.monitor import Assessor  # both are slow to import
             from tracker.store import Store
 
+            _keep_large_blocks_off_the_heap()
             self._store = Store(self._data, self._cache, Assessor(self._known))
-        self._store.sync(wait=False)
+        with self._cache.last_reading():
+            self._store.sync(wait=False)
 
     def _warn_once(self, message: str) -> None:
         """Nothing is lost by these failures, so one cause gets one warning: the logs', if any."""
@@ -143,3 +148,9 @@ class StoreUpdater:
         if not (self._has_warned or is_told or self._folder.takes_no_more()):
             self._has_warned = True
             self._warn(message)
+
+
+def _keep_large_blocks_off_the_heap() -> None:
+    """Unless it is set, glibc raises this threshold, and each sync leaves holes in the heap."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _USUAL_THRESHOLD)

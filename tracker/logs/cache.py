@@ -1,8 +1,10 @@
 """Lets the readers in one process share decoded events, so that each line is decoded once."""
 
+import contextlib
 import os
 import threading
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tracker.logs.folder import LogFile
@@ -42,6 +44,16 @@ class DecodeCache:
     def reader(self, offset: int = 0, marks: bool = False) -> LogReader:
         return _CachedReader(self, offset, marks)
 
+    @contextlib.contextmanager
+    def last_reading(self) -> Iterator[None]:
+        """Afterwards, the lines that it held before are let go."""
+        with self._lock:
+            held = set(self._oldest_first)
+        yield
+        with self._lock:
+            while self._oldest_first and self._oldest_first[0] in held:
+                self._drop_oldest()
+
     def _chunk(self, log: LogFile, offset: int, limit: int) -> _Chunk:
         key = f"{_run_of(log)}/{log.name}"  # the same in a spool and in its copy
         with self._lock:
@@ -62,8 +74,11 @@ class DecodeCache:
         self._oldest_first.append((key, offset))
         self._bytes += chunk.size
         while self._bytes > MAX_BYTES * max(1, len(self._ends) / _LOGS):
-            key, offset = self._oldest_first.popleft()
-            self._bytes -= self._chunks[key].pop(offset).size
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        key, offset = self._oldest_first.popleft()
+        self._bytes -= self._chunks[key].pop(offset).size
 
 
 class _CachedReader(LogReader):

@@ -102,3 +102,12 @@ def test_readers_that_race_each_get_every_event_once(cache, log, monkeypatch):
 def test_other_runs_are_not_cached(log):
     cache = DecodeCache()
     assert not shared(read_in_parts(log, cache.reader()), read_in_parts(log, cache.reader()))
+
+
+def test_lines_are_let_go_after_their_last_reading_unless_that_came_first(cache, log):
+    with cache.last_reading():
+        first = cache.reader().read(log)
+    with cache.last_reading():
+        assert cache.reader().read(log)[0] is first[0]
+    again = cache.reader().read(log)
+    assert again == first and again[0] is not first[0]
