@@ -18,6 +18,7 @@ from tracker.importers.source_run import MAX_TIME, ImportContext
 from tracker.importers.transaction import ImportedRun, Transaction
 from tracker.logs.decoder import InvalidEvent, decode, is_whole, logged_fields, salvaged
 from tracker.logs.folder import LogFile, RunFolder
+from tracker.logs.metric_values import MetricValues
 from tracker.logs.reader import NewerFormat, writer_of
 from tracker.runners.probe import events
 from tracker.runners.probe.instruments.script import media_files
@@ -183,6 +184,10 @@ def _check_fields(event: events.Event, run: RunFolder) -> None:
             _check_range(event, "pid", event.pid, 0, 2**31 - 1)
         case events.StepEvent():
             _check_range(event, "step", event.step, 0, 2**63 - 1)
+        case events.PackedMetricsEvent():
+            times = MetricValues.unpack(event).times
+            for time in (times.min(), times.max()):
+                _check_range(event, "times", time, 0, MAX_TIME)
         case events.EndedEvent() | events.ExitEvent() | events.ReapedEvent():
             _check_range(event, "code", event.code, -(2**63), 2**63)
         case events.MediaEvent(file=str(file)) | events.FileEvent(file=file):

@@ -33,10 +33,15 @@ def as_arrow(values: Index) -> Any:
     return pyarrow.Array.from_buffers(kind, len(values), [None, pyarrow.py_buffer(buffer)])
 
 
+def as_numpy(array: Any) -> NDArray[Any]:
+    """Of an Arrow array of numbers without nulls. `to_numpy` would import pandas too."""
+    return np.from_dlpack(array)
+
+
 def codes_of(array: Any) -> tuple[Index, Any]:
     """For an Arrow array without nulls: each value's place among its different ones, and those."""
     encoded = array.dictionary_encode()
-    return np.from_dlpack(encoded.indices), encoded.dictionary
+    return as_numpy(encoded.indices), encoded.dictionary
 
 
 def firsts(groups: Index) -> Index:

@@ -48,4 +48,5 @@ def _mixed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The last steps of SplitMix64."""
     words = (words ^ words >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ words >> 27) * np.uint64(0x94D049BB133111EB)
-    return words ^ words >> 31
+    words ^= words >> 31
+    return words

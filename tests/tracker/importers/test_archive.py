@@ -2,6 +2,7 @@ import json
 import math
 import stat
 import zipfile
+from array import array
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from tracker.exporters.archive import MANIFEST
 from tracker.importers import limits
 from tracker.logs.compression import MIN_BYTES, compress_now
 from tracker.runners.probe import events
-from tracker.runners.probe.log import line_of
+from tracker.runners.probe.log import line_of, pack
 
 PROCESS = {"type": "process", "time": 1, "format": 1, "role": "import", "host": "h", "pid": 1}
 LOG = line_of(PROCESS)
@@ -168,6 +169,13 @@ def test_one_bad_run_refuses_the_whole_archive(tracker, case, snapshot):
     archive = handmade({"runs/next/import-a.jsonl": BAD_LOGS[case]})
     assert tracker.refusal("import", archive) == snapshot
     assert not tracker.data.runs()
+
+
+def test_a_packed_time_past_any_date_refuses_an_archive(tracker):
+    packed = {"type": "packed_metrics", "time": 2, "keys": ["x"], "values": pack(array("d", [1]))}
+    log = LOG + line_of(packed | {"times": pack(array("d", [1e300]))})
+    said = tracker.refusal("import", handmade({"runs/next/import-a.jsonl": log}))
+    assert "`times` of `packed_metrics` is out of range" in said
 
 
 def test_a_damaged_line_and_an_event_of_a_later_version_do_not_refuse_an_archive(tracker):

@@ -45,11 +45,11 @@ def read(path: Path) -> Table:
 def _columns(path: Path, name: str, cells: Any, rows: Index) -> dict[str, Column]:
     """One, unless it is empty or holds records."""
     if cells.null_count:
-        rows = rows[np.from_dlpack(cells.is_valid().cast(pyarrow.uint8())) > 0]
+        rows = rows[groups.as_numpy(cells.is_valid().cast(pyarrow.uint8())) > 0]
         cells = cells.drop_null()
     is_int = pyarrow.types.is_integer(cells.type)
     if len(rows) and (is_int or cells.type in (pyarrow.float32(), pyarrow.float64())):
-        numbers = np.from_dlpack(cells).astype(float)
+        numbers = groups.as_numpy(cells).astype(float)
         if not is_int or np.abs(numbers).max() < MAX_EXACT:
             return {
                 name: Column(rows, numbers, np.full(len(rows), INT if is_int else FLOAT, np.int8))

@@ -42,14 +42,14 @@ def _cast(cells: Any, rows: Index) -> Column | None:
     """None unless all are such numbers."""
     try:
         cells[:_SAMPLE].cast(pyarrow.float64())
-        numbers = np.from_dlpack(cells.cast(pyarrow.float64()))
+        numbers = groups.as_numpy(cells.cast(pyarrow.float64()))
     except pyarrow.ArrowInvalid:
         return None
     data, ends, lengths = _bytes_of(cells)
     points = np.count_nonzero(data == ord("."))
     codes = np.full(len(rows), FLOAT, np.int8)
     if points < len(rows):
-        is_whole = np.from_dlpack(compute.ascii_is_decimal(cells).cast(pyarrow.uint8())) > 0
+        is_whole = groups.as_numpy(compute.ascii_is_decimal(cells).cast(pyarrow.uint8())) > 0
         codes[is_whole := is_whole & (lengths <= _MAX_DIGITS)] = INT
         if numbers.max(where=is_whole, initial=0) >= MAX_EXACT:
             return None

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 from ... import limits
 from ...core import Instrument, Probe
@@ -26,7 +26,7 @@ from .values import is_tensor, number, number_reader, warn_of_limit
 
 SUMMARY_EVERY_S = 10.0
 ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any
-_reader = functools.lru_cache(maxsize=64)(number_reader)
+_reader: Callable[[type], Any] = functools.lru_cache(maxsize=64)(number_reader)
 
 
 class Metrics(Instrument):
