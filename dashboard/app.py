@@ -23,6 +23,7 @@ def _colour_chips() -> None:
 
 
 def main() -> None:
+    warm_up.wait_for_imports()
     url.begin()
     icon = components.asset("icon.svg")
     st.set_page_config(page_icon=icon, layout="wide")

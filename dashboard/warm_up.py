@@ -12,6 +12,8 @@ from tracker.errors import TrackerError
 from tracker.render import figures
 from tracker.render.figures import style, unchecked
 
+_IMPORTING = threading.Lock()
+
 
 @contextlib.asynccontextmanager
 async def lifespan(app: object) -> AsyncIterator[None]:
@@ -19,12 +21,18 @@ async def lifespan(app: object) -> AsyncIterator[None]:
     yield
 
 
+def wait_for_imports() -> None:
+    """Plotly would use a module that another thread has imported only in part."""
+    with _IMPORTING:
+        pass
+
+
 def _warm_up() -> None:
+    with _IMPORTING:
+        for module in pkgutil.iter_modules(figures.__path__, f"{figures.__name__}."):
+            importlib.import_module(module.name)
+        unchecked.as_json(style.zoomed(None).add_scatter().add_heatmap())  # Plotly imports on use
+        # The modules' objects stay for good, so the collector need not visit them again.
+        gc.freeze()
     with contextlib.suppress(TrackerError):  # which the page will show
         live.feed().runs()
-    for module in pkgutil.iter_modules(figures.__path__, f"{figures.__name__}."):
-        importlib.import_module(module.name)
-    unchecked.as_json(style.zoomed(None).add_scatter().add_heatmap())  # Plotly imports on use
-    # The modules' objects stay for good, so the collector need not visit them at every page.
-    gc.collect()
-    gc.freeze()
