@@ -62,8 +62,9 @@ def serving(
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     with (log := folder / f"server-{port}.txt").open("w") as file:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-        server = psutil.Popen(command(port), env=env, cwd=folder, **streams)
+        server = psutil.Popen(
+            command(port), env=env, cwd=folder, stdin=subprocess.DEVNULL, stdout=file, stderr=file
+        )
     try:
         while not _is_listening(port):
             if server.poll() is not None:

@@ -38,7 +38,8 @@ def _shown(store: Store, scope: Scope) -> _Shown:
         ) LEFT JOIN internal.attempts USING (run_id, attempt) ORDER BY attempt DESC""",
     )
     since, until = scope.window or (0, 1e18)
-    parts, ends, until = ["false"], [], until + 1
+    parts, until = ["false"], until + 1
+    ends: list[int] = []
     for one in attempts:
         first, last = max(one["first"], math.ceil(since - 1)), min(one["last"], math.floor(until))
         if first <= last:
