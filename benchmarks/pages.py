@@ -43,7 +43,7 @@ _BESIDE_PEERS = {
 }
 # The name, the URL with runs by their names, and a text that the page must show.
 _PAGES = (
-    ("list", "?", "Show more of"),
+    ("list", "?", "run9"),
     ("sweep", "metrics?match=sweep&group=config.lr&metric=steps:loss", "lr=0.01 ("),
     ("keys", "metrics?run={keys}", "group0/metric0"),
     ("long", "metrics?run={long}&metric=steps:loss", "Loss"),

@@ -81,6 +81,8 @@ def chart(
         "title": style.plain(title, 100),
         "file": chart_data.file_stem(title),
         "library": plotly_js.URL,
+        # These start WebGL, which holds the page up for over a second where there is no GPU.
+        "whenSeen": any(trace.type == "parcoords" for trace in figure.data),
     }
     with st.container(gap=None, key=_key("card-wide" if wide else "card", name or title)):
         if title:

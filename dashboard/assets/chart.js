@@ -2,9 +2,14 @@
 
 // Charts take turns, those in sight first. The browser paints and answers clicks in between.
 const waiting = new Set();
+const isInSight = (plot) => plot.getBoundingClientRect().top < innerHeight;
+
+function enqueue(plot) {
+  if (!waiting.size) setTimeout(drawNext);
+  waiting.add(plot);
+}
 
 function drawNext() {
-  const isInSight = (plot) => plot.getBoundingClientRect().top < innerHeight;
   const plot = [...waiting].find(isInSight) ?? [...waiting][0];
   waiting.delete(plot);
   if (waiting.size) setTimeout(drawNext);
@@ -13,7 +18,8 @@ function drawNext() {
 
 function draw(plot) {
   const { figure, config, hidden } = plot.options;
-  const source = figure + JSON.stringify(hidden);
+  const isPutOff = plot.watcher && !(plot.wasSeen ||= isInSight(plot));
+  const source = figure + JSON.stringify([hidden, isPutOff]);
   if (plot.source === source) return;
   const first = !plot.source;
   plot.source = source;
@@ -22,7 +28,7 @@ function draw(plot) {
   layout.legend = { ...layout.legend, uirevision: JSON.stringify(hidden) };
   // A finger scrolls the page.
   if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
-  Plotly.react(plot, { data, layout, config });
+  Plotly.react(plot, { data: isPutOff ? [] : data, layout, config });
   if (first) listen(plot);
 }
 
@@ -90,11 +96,11 @@ export default function ({ parentElement, data }) {
   }
   plot.style.height = `${data.height}px`;
   plot.options = data;
-  plotly(data.library).then(() => {
-    if (!waiting.size) setTimeout(drawNext);
-    waiting.add(plot);
-  });
+  const drawSoon = () => plotly(data.library).then(() => enqueue(plot));
+  if (data.whenSeen) (plot.watcher ??= new IntersectionObserver(drawSoon)).observe(plot);
+  drawSoon();
   return () => {
+    plot.watcher?.disconnect();
     window.Plotly?.purge(plot);
     plot.source = undefined;
   };

@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 from tests.dashboard.test_daily_use import HOSTILE, listed, log_metrics
 from tests.dashboard.test_navigation import params, pick
 from tests.dashboard.test_numbers import hovered
+from tests.support.supervised import eventually
 from tests.support.writing import WrittenRun
 from tracker.dashboard.saved_views import SavedViews
 from tracker.runners.probe.events import DefineMetricEvent, MediaEvent, RunEvent
@@ -163,3 +164,13 @@ def test_a_view_is_saved_opened_replaced_and_deleted(tab, served):
     tab.drawn().get_by_role("button", name="Delete").click()
     expect(page.get_by_text("No view is saved")).to_be_visible()
     assert page.evaluate("window.hit") is None
+
+
+def test_config_against_result_is_drawn_once_it_comes_into_sight(tab, served):
+    runs = [WrittenRun(served, ranks=1, config={"depth": n}).step(loss=n).end() for n in (1, 2)]
+    tab.page.set_viewport_size({"width": 1400, "height": 400})
+    chart = tab.open("metrics", run=[run.id for run in runs]).locator(".chart").last
+    assert chart.evaluate("(chart) => chart.data") == []
+    chart.scroll_into_view_if_needed()
+    results = "(chart) => chart.data[0]?.dimensions.at(-1).ticktext"
+    eventually(lambda: chart.evaluate(results) == ["1", "2"])
