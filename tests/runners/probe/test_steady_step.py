@@ -17,11 +17,11 @@ JOB = Path(__file__).parent / "jobs" / "steady.py"
 def test_a_steady_step_makes_few_calls(record, kind, ranks, most):
     recorded = record(JOB, kind, ranks=ranks, until=never)
 
-    for output in recorded.outputs:
+    for rank, output in enumerate(recorded.outputs):
         calls = list(map(int, output.partition("calls")[2].splitlines()[0].split()))
         assert 0 < median(calls) <= most
-    steps = recorded.events("step")
-    assert len(steps) == 112 * ranks and all(step.digest and step.loss for step in steps)
+        steps = recorded.events("step", rank)
+        assert len(steps) == 112 and all(step.digest and step.loss for step in steps)
 
 
 COMPILED = """
