@@ -68,7 +68,8 @@ def _mlflow(workspace: Workspace, folder: Path) -> Iterator[Visits]:
         )
         visits = {"list": Visit(runs, _has(".ag-row", "run9"))}
         visits["sweep"] = Visit(f"{runs}?compareRunsMode=CHART", curve)
-        for number, shape in [(SHAPES.index(one) + 1, one) for one in _OF_ONE_RUN]:
+        for shape in _OF_ONE_RUN:
+            number = 1 + SHAPES.index(shape)
             found = _ask(f"{at}/api/2.0/mlflow/runs/search", {"experiment_ids": [str(number)]})
             run = json.loads(found)["runs"][0]["info"]["run_id"]
             visits[shape] = Visit(f"{at}/#/experiments/{number}/runs/{run}/model-metrics", curve)
