@@ -206,9 +206,10 @@ def _log_the_start(run: SimulatedRun) -> None:
 
 def _log_the_rest(run: SimulatedRun) -> None:
     step = run.steps
-    table = {"kind": "table", "columns": ["completion", "reward"], "rows": [["4", 0.5]] * 8}
+    table = events.MediaEvent(step=step, train_step=step, key="completions", kind="table")
+    table.columns, table.rows = ["completion", "reward"], [["4", 0.5]] * 8
     values = {"loss": 1 / step, "train/loss": 1 / step, "tokens": 512 * step}
-    run.logs[0].write(events.MediaEvent(step=step, train_step=step, key="completions", **table))
+    run.logs[0].write(table)
     run.logs[0].write(events.MetricsEvent(step=step, train_step=step, values=values))
     for log in run.logs:
         log.write(events.ConsoleEvent(train_step=step, lines=[f"Warning: step {step} was slow"]))

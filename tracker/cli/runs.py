@@ -59,7 +59,7 @@ def list_runs(
         shared = open_history(history)
         every = shared.views(shared.newest()).runs()
         if_empty = f"No runs in {shared.location}. Add some with `tracker publish`."
-    runs = [
+    runs: list[Any] = [
         run
         for run in every
         if (name in (None, run.name) or fnmatchcase(run.name, name or ""))
