@@ -85,7 +85,8 @@ def run_means(
             FROM {_VALUES} WHERE NOT redone GROUP BY curve, bucket
         ) JOIN (SELECT DISTINCT curve, series, model FROM limits) USING (curve)
         ORDER BY series, model, bucket"""
-    return PointsQuery(wanted, ranks, grids).frame(store, select).rename(columns={"middle": "x"})
+    rows = PointsQuery(wanted, ranks, grids).frame(store, select, is_reduced=bool(buckets))
+    return rows.rename(columns={"middle": "x"})
 
 
 def _bucket(count: int) -> str:

@@ -123,9 +123,13 @@ class PointsQuery:
             SELECT unnest(from_json($wanted, {literal(json.dumps([_WANTED]))}), recursive := true)),
             {pairing} points AS {held} ({" UNION ALL ".join(parts)}), {_placed(wanted)}"""
 
-    def frame(self, store: Store, select: str) -> pd.DataFrame:
+    def frame(self, store: Store, select: str, is_reduced: bool = True) -> pd.DataFrame:
+        """Only what `is_reduced` is small enough to keep."""
+        query = f"{self._with} {select}"
+        if not is_reduced:
+            return store.frame(query, self._parameters)
         run_ids = sorted({one.scope.run_id for one in self._wanted})
-        return kept.frame(store, run_ids, f"{self._with} {select}", self._parameters)
+        return kept.frame(store, run_ids, query, self._parameters)
 
     def _among(self, pairs: Iterable[tuple[str, str | None]]) -> str:
         """As constants, by which DuckDB skips the files and row groups of other runs and keys."""
@@ -204,4 +208,4 @@ def points(store: Store, wanted: Sequence[Series], ranks: list[int] | None) -> p
     select = """SELECT series, model, attempt, rank, step, x, value, redone FROM placed
         WHERE window_start IS NULL OR x BETWEEN window_start AND window_end
         ORDER BY series, model, attempt, step, x, rank"""
-    return PointsQuery(wanted, ranks).frame(store, select)
+    return PointsQuery(wanted, ranks).frame(store, select, is_reduced=False)
