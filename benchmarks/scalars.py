@@ -19,7 +19,7 @@ _PEERS = [name for name in TRACKERS if name != "tracker"]
 
 
 def log(workspace: Workspace) -> list[Row]:
-    return [_row(workspace, keys=10, turn=15, rounds=8), _row(workspace, 5000, turn=1, rounds=4)]
+    return [_row(workspace, keys=10, turn=15, rounds=8), _row(workspace, 5000, turn=4, rounds=4)]
 
 
 def _row(workspace: Workspace, keys: int, turn: int, rounds: int) -> Row:

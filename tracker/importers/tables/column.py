@@ -23,9 +23,10 @@ class Column:
     numbers: NDArray[np.float64]  # for each cell; NaN for a text
     codes: Index  # for each cell: its place in `spelled`, or else a negative code
     spelled: list[Cell] = field(default_factory=list)  # the cells that no float stands for
-    # Of the numbers that were text: whether any was no whole number, and had a sure decimal point.
+    # Of the numbers that were text: whether any was no whole number, or had a sure decimal mark.
     has_floats: bool = False
     has_point: bool = False
+    has_comma: bool = False
 
     @classmethod
     def of(cls, rows: Index, cells: Sequence[Cell]) -> Self:
@@ -56,6 +57,7 @@ class Column:
             list(places),
             any(part.has_floats for part in parts),
             any(part.has_point for part in parts),
+            any(part.has_comma for part in parts),
         )
 
     def __len__(self) -> int:

@@ -152,7 +152,7 @@ def _composed(cell: Cell) -> Cell:
 
 
 def _is_label(name: str, column: Column) -> bool:
-    if not names.may_be_label(name) or names.bare(name) not in names.KEY:
+    if names.bare(name) not in names.KEY:
         return names.may_be_label(name)
     given = {text for text in column.texts if text.casefold() not in _MISSING | _MAYBE_MISSING}
     return any(reading.kind == _Kind.WORD for reading in _read(given, False).values())
@@ -208,7 +208,10 @@ def _bare_number(text: str, is_counter: bool) -> str:
 
 
 def _marks_in(column: Column, kinds: set[int]) -> set[str]:
-    has = {".": column.has_point or _Kind.POINT in kinds, ",": _Kind.COMMA in kinds}
+    has = {
+        ".": column.has_point or _Kind.POINT in kinds,
+        ",": column.has_comma or _Kind.COMMA in kinds,
+    }
     return {mark for mark in has if has[mark]}
 
 

@@ -4,6 +4,7 @@ All other cells stay text for `numbers`, which would read these alike, at many t
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,12 @@ def cast_cells(cells: Any, rows: Index, clean: Callable[[str], str], is_label: b
     if not is_label:
         is_number &= _is_digit(data.take(ends - 1, mode="clip"))
         if (is_exponent := data.take(ends - 3, mode="clip") == ord("e")).any():
-            # `1.234e-2` may group thousands too.
-            is_number &= ~is_exponent | (data.take(ends - 7, mode="clip") != ord("."))
-    plain = _cast(*_only(cells, rows, is_number)) if is_number.any() else None
+            # `1.234e-2` and `1,234e-2` may group thousands too. Both marks sort below the digits.
+            is_number &= ~is_exponent | (data.take(ends - 7, mode="clip") > ord("."))
+    plain = None
+    if is_number.any():
+        chosen = _only(cells, rows, is_number)
+        plain = _cast(*chosen) or _cast_with_commas(*chosen)
     is_text = lengths > 0 if plain is None else (lengths > 0) & ~is_number
     if plain is not None and not is_text.any():
         return plain
@@ -62,6 +66,14 @@ def _cast(cells: Any, rows: Index) -> Column | None:
     has_three = _is_digit(data.take(end - 3, mode="clip")) & _is_digit(data[end - 2])
     codes[at := at[is_bare & has_three & (size >= 1) & (size < 1000)]] = THOUSANDS
     return Column(rows, numbers, codes, [], bool((codes != INT).any()), bool(points > len(at)))
+
+
+def _cast_with_commas(cells: Any, rows: Index) -> Column | None:
+    """None also if one of the commas may group thousands."""
+    swapped = compute.replace_substring(compute.replace_substring(cells, ".", "_"), ",", ".")
+    if (column := _cast(swapped, rows)) is None or (column.codes == THOUSANDS).any():
+        return None
+    return replace(column, has_point=False, has_comma=column.has_point)
 
 
 def _text(cells: Any, rows: Index, clean: Callable[[str], str]) -> Column:
