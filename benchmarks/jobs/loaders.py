@@ -1,5 +1,6 @@
 """Loads a source with another library, and prints how many rows or values it holds."""
 
+import importlib
 import sys
 from pathlib import Path
 
@@ -12,9 +13,10 @@ def load_csv(path: Path) -> int:
 
 def load_events(folder: Path) -> int:
     """As TensorBoard's Python server does, but keeping every value."""
-    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-
-    loaded = EventAccumulator(str(folder), tensor_size_guidance={"scalars": 0}).Reload()
+    loader = importlib.import_module(
+        "tensorboard.backend.event_processing.plugin_event_accumulator"
+    )
+    loaded = loader.EventAccumulator(str(folder), tensor_size_guidance={"scalars": 0}).Reload()
     return sum(len(loaded.Tensors(tag)) for tag in loaded.Tags()["tensors"])
 
 

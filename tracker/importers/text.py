@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer.utils import identify_sig_or_bom
 
 from tracker.analysis import phrases
 from tracker.errors import UsageError
 from tracker.importers import limits
 
 # Only these can be told for certain. A guess at a code page would change letters in silence.
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_UNICODE = ["utf_8", "utf_16", "utf_32"]
 _BLOCK_BYTES = 1 << 21
 _LINE = re.compile(r"\ufeff?([^\r\n]*(?:\r\n?|\n)|[^\r\n]+)")  # joined files have several marks
 
@@ -29,8 +29,9 @@ def blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """A file's text, some whole lines at a time."""
     with path.open("rb") as file:
         data = file.read(size := min(_BLOCK_BYTES, limits.RECORD_BYTES))
-        marked = (name for mark, name in _MARKS.items() if data.startswith(mark))
-        decoder = codecs.getincrementaldecoder(encoding or next(marked, "utf-8"))()
+        marked, _ = identify_sig_or_bom(data)
+        usual = marked if marked in _UNICODE else "utf_8"
+        decoder = codecs.getincrementaldecoder(encoding or usual)()
         try:
             text = decoder.decode(data).removeprefix("\ufeff")
             while data := file.read(size):
