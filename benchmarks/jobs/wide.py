@@ -14,9 +14,11 @@ def main() -> None:
 
     layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(args.tensors // 2))
     layers.requires_grad_(False)
-    learning = layers[:: args.every].requires_grad_(True)
+    learning = [layer.requires_grad_(True) for layer in list(layers)[:: args.every]]
     weights, biases = [one.weight for one in learning], [one.bias for one in learning]
-    optimizer = torch.optim.SGD(learning.parameters(), lr=0.01, foreach=True)
+    optimizer = torch.optim.SGD(
+        [one for layer in learning for one in layer.parameters()], lr=0.01, foreach=True
+    )
 
     step = 0
     while input(f"{time.process_time()} s at step {step}\n"):
