@@ -140,7 +140,7 @@ class Assessment:
         if "starts" not in data:
             raise ValueError("This assessment is of an earlier version, and must be derived again.")
         # Not strict, so that the strings `NaN` and `Infinity` are read as floats.
-        apart = {"description": {}, "placements": (), "wholes": ()}
+        apart: dict[str, object] = {"description": {}, "placements": (), "wholes": ()}
         run = msgspec.convert(data | apart, cls, strict=False)
         lists = msgspec.convert(data.get("rank_lists", ()), list[list[int]])
 

@@ -44,8 +44,13 @@ class Distances:
             aligned = residuals[-1] * _ALIGNED < gap
             multiples.append(aligned & (ours.can_be_multiple | (factor == 0)))
             sizes.append(size)
-        arrays = np.array(gaps), np.array(ratios), np.array(residuals), np.array(multiples)
-        return cls(*(one[replicas] for one in arrays), np.fmax.reduce(sizes))
+        return cls(
+            gaps=np.array(gaps)[replicas],
+            ratios=np.array(ratios)[replicas],
+            residuals=np.array(residuals)[replicas],
+            is_multiple=np.array(multiples)[replicas],
+            sizes=np.fmax.reduce(sizes),
+        )
 
     @property
     def worst(self) -> Floats:

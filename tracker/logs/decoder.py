@@ -66,9 +66,9 @@ class _Version(msgspec.Struct):
 
 
 @cache
-def _decoder(declared: type[Event]) -> Callable[[bytes], dict[str, Any]]:
+def _decoder(name: str) -> Callable[[bytes], dict[str, Any]]:
     """Gives only the fields that a line has. For a dataclass, msgspec would set all the others."""
-    hints = get_type_hints(declared)
+    hints = get_type_hints(declared := TYPES[name])
     fields = {
         field.name: (Required if field.default is dataclasses.MISSING else NotRequired)[
             hints[field.name]
@@ -124,7 +124,9 @@ def _decode(line: bytes) -> Event:
     try:
         if (start := _TYPE.match(line, _BODY)) and (declared := _BY_NAME.get(start[1])):
             event, shared = object.__new__(declared), _SHARED_FIELDS.get(declared)
-            event.__dict__ = _with_shared(line, declared) if shared else _decoder(declared)(line)
+            event.__dict__ = (
+                _with_shared(line, declared) if shared else _decoder(declared.TYPE)(line)
+            )
             return event
     except (ValueError, RecursionError):
         pass
@@ -134,7 +136,7 @@ def _decode(line: bytes) -> Event:
 def _with_shared(line: bytes, declared: type[Event]) -> dict[str, Any]:
     fields, shared = _decode_fields(line), _SHARED_FIELDS[declared]
     texts = {name: bytes(fields[name]) for name in shared if name in fields}
-    rest = _decoder(declared)(msgspec.json.encode(fields | {name: [] for name in texts}))
+    rest = _decoder(declared.TYPE)(msgspec.json.encode(fields | {name: [] for name in texts}))
     return rest | {name: shared[name](text) for name, text in texts.items()}
 
 

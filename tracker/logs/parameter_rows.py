@@ -84,4 +84,5 @@ def _common(text: bytes) -> CommonRows:
 
 
 def _with_offset(row: ParameterRow, offset: Sequence[int] | None) -> ParameterRow:
-    return ParameterRow(**vars(row) | {"offset": offset})
+    fields: dict[str, Any] = vars(row) | {"offset": offset}
+    return ParameterRow(**fields)

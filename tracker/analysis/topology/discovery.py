@@ -42,6 +42,7 @@ def declared_groups(index: TensorIndex, settings: RunSettings) -> Iterator[Repli
     reasons: dict[tuple[Basis, int | None], int] = {}  # a basis and a list of ranks, numbered
     claims: list[tuple[Tensors, int]] = []  # tensors, and a reason for them to have replicas
     for rank, table in index.tables.items():
+        # Of the axes with one name, the last parameter's counts.
         axes = {axis.name: axis for axis in table.axes}
         axes |= {a.name: a for n in last_uses(table.common) for a in table.groupings[n].mesh}
         model_axes = [axis for axis in axes.values() if _splits_the_model(axis)]

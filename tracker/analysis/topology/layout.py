@@ -136,9 +136,9 @@ class Layout:
     def _place(self) -> Iterator[Placement]:
         topology, index = self._topology, self._topology.tensors
         suspected = (
-            ReplicaGroup(tuple(tensors), split.basis, split.tie)
+            ReplicaGroup(tuple(own), split.basis, split.tie)
             for split in topology.suspects.found()
-            if (tensors := split.tensors_in(index))
+            if (own := split.tensors_in(index))
         )
         groups: dict[tuple[str, str], list[ReplicaGroup]] = defaultdict(list)
         for group in (*topology.groups.values(), *suspected):

@@ -49,7 +49,11 @@ class TensorIndex:
 
     def values(self, of: Callable[[Parameter], Any], dtype: type) -> NDArray[Any]:
         """An array by tensor. `of` is given each `common` parameter once."""
-        own = cache(lambda common: np.array(list(map(of, common.parameters)), dtype))
+
+        @cache
+        def own(common: CommonTable) -> NDArray[Any]:
+            return np.array(list(map(of, common.parameters)), dtype)
+
         return _joined([own(table.common) for table in self.tables.values()], dtype)
 
     def numbered(self, key: Callable[[Parameter], Hashable]) -> NDArray[np.int32]:

@@ -82,7 +82,7 @@ class BufferDesync(TopologyDetector):
             steps = [(step.ranks[rank], self._tables[rank]) for rank in holders]
             for track in group.see(step.number, steps):
                 # Weights that have diverged take the buffers with them, and are reported.
-                has_drifted = self.topology.arrays().diverged.any()
+                has_drifted = bool(self.topology.arrays().diverged.any())
                 has_drifted = has_drifted or bool(self.topology.diverged_without_detail)
                 track.is_replica = not has_drifted and self._is_replicated(track.row, ranks)
 

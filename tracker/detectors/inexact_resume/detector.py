@@ -185,7 +185,7 @@ class InexactResume(Detector):
         saving = (run.history.get((attempt.number, other)) for other in (rank, 0))
         states = (*one.own_saves, *(save for own in saving if own for save in own.states))
         at_save = next((save for save in states if save.step == step), None)
-        reached = min(one.until, self.attempt.ranks[rank].steps)
+        reached = int(min(one.until, self.attempt.ranks[rank].steps))
         if not self.attempt.over and reached < one.until:
             # Ever more rarely, since all the steps before the resume are gone through.
             reached -= (reached - resumed.step) % (1 << (reached - resumed.step >> 4).bit_length())
