@@ -12,7 +12,6 @@ from collections.abc import Sized
 from typing import Any, Callable
 
 from ... import limits
-from ...device.tensors import is_freed
 from ...log import warn
 
 _MAX_ARRAY = 256  # values of an array that a config spells out
@@ -54,7 +53,8 @@ def number_reader(kind: type) -> Callable[[Any], int | float | None] | None:
 
 def _tensor_number(tensor: Any) -> int | float | None:
     try:
-        if tensor.is_cpu and not is_freed(tensor):
+        # A freed storage lies at 0. Asking for the storage would leave garbage to be collected.
+        if tensor.is_cpu and tensor.data_ptr() != tensor.storage_offset() * tensor.element_size():
             found = tensor.item()
             return found if type(found) is float else number(found)
     except RuntimeError:  # it has several values, or is no plain one
