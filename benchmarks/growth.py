@@ -45,7 +45,7 @@ _ARGUMENTS = {
     "publish": "healthy --history history",
     "delete": "healthy --yes",
     "pull": "healthy --history history",
-    "import": "tracker-export/metrics.parquet",
+    "import": "losses.csv",
     "prune": "--older-than 1h --include-tagged --dry-run",
     "rebuild": "",
 }
@@ -186,6 +186,8 @@ def _write_runs(data: DataFolder, steps: int, folder: Path) -> None:
                 _save(run, folder / "checkpoints" / f"{run.steps}.safetensors")
         run.finish()
         run.folder.path.rename(data.run(name).path)  # the docs use the name as an id
+    rows = (f"{step},{1 / step}\n" for step in range(1, steps + 1))
+    (folder / "losses.csv").write_text("step,loss\n" + "".join(rows))
     store = Store(data)
     store.sync()
     found = store.rows("SELECT run_id, step FROM findings WHERE severity = 'error'")
