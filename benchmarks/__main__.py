@@ -12,24 +12,46 @@ from pathlib import Path
 
 import click
 
-from benchmarks import browsing, checksums, endurance, keeping_up, scalars, storage, training
+from benchmarks import (
+    browsing,
+    checksums,
+    endurance,
+    growth,
+    importing,
+    keeping_up,
+    live_commands,
+    pages,
+    scalars,
+    storage,
+    training,
+    whole_job,
+)
 from benchmarks.results import Row, rewrite
 from benchmarks.workspace import ROOT, Workspace
 
 BENCHMARKS: dict[str, Callable[[Workspace], list[Row]]] = {
+    "distilgpt2": whole_job.distilgpt2,
     "small": training.small,
-    "checksum": checksums.checksum,
-    "memory": training.memory,
-    "endurance": endurance.endurance,
     "start": training.start_and_end,
+    "memory": training.memory,
+    "checksum": checksums.checksum,
+    "sketch": checksums.sketch,
+    "wide": checksums.wide,
     "log": scalars.log,
-    "ranks": keeping_up.thousand_ranks,
+    "endurance": endurance.endurance,
+    "ranks": keeping_up.many_ranks,
+    "keys": keeping_up.many_keys,
     "scaling": keeping_up.scaling,
     "late": keeping_up.late_pass,
     "latency": training.latency,
+    "disk": storage.disk,
     "store": storage.store,
-    "logs": storage.logs,
+    "live": live_commands.beside_a_live_run,
     "browse": browsing.browse,
+    "growth": growth.growth,
+    "pages": pages.pages,
+    "csv": importing.csv,
+    "tensorboard": importing.tensorboard,
 }
 
 
