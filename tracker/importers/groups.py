@@ -74,7 +74,7 @@ def members(groups: Index, count: int = 0) -> list[Index]:
     return [order[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def places(groups: Index) -> Index:
+def places(groups: Index) -> NDArray[np.int64]:
     """How many rows of its group come before each row."""
     sizes, found = np.bincount(groups), np.empty(len(groups), np.int64)
     found[in_order(groups)] = np.arange(len(groups)) - (sizes.cumsum() - sizes).repeat(sizes)

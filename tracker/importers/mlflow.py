@@ -176,7 +176,7 @@ def _run(
 
 
 def _values(metrics: list[_Metric], source: str, context: ImportContext) -> MetricValues:
-    keys, given, times, numbers = ([metric[n] for metric in metrics] for n in range(4))
+    keys, given, times, numbers = zip(*metrics, strict=True)
     check_step(max(map(abs, given)))
     places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
     columns, values = np.array([places[key] for key in keys]), np.array(numbers, float)

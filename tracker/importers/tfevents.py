@@ -146,7 +146,8 @@ class _Records:
 
     def _split(self, data: bytes) -> tuple[list[bytes], list[int], int, int]:
         """The records, where each ends, where the next starts, and the bytes that it needs."""
-        records, ends = [], []
+        records: list[bytes] = []
+        ends: list[int] = []
         lengths: dict[bytes, int] = {}  # by header: most are alike, and are checked once
         at, size = 0, len(data)
         while True:

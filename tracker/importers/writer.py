@@ -140,8 +140,10 @@ def _first_time(records: Iterator[Record], ahead: list[Record]) -> float | None:
     times: list[float] = []
     while len(times) < _AHEAD and (record := next(records, None)) is not None:
         ahead.append(record)
-        is_numbers = isinstance(record, MetricValues)
-        times += record.times[:_AHEAD].tolist() if is_numbers else [getattr(record, "time", 0)]
+        if isinstance(record, MetricValues):
+            times += record.times[:_AHEAD].tolist()
+        else:
+            times.append(record.time if isinstance(record, events.Event) else 0)
     return min(filter(_valid, times), default=None)
 
 

@@ -22,8 +22,8 @@ class MetricValues:
     steps: NDArray[np.int64]  # one for each row
     times: NDArray[np.float64]
     values: NDArray[np.float64]  # row after row
-    rows: NDArray[np.intp]  # one for each value
-    columns: NDArray[np.intp]  # likewise: positions in `keys`
+    rows: NDArray[np.integer[Any]]  # one for each value
+    columns: NDArray[np.integer[Any]]  # likewise: positions in `keys`
 
     @classmethod
     def of(cls, events: Sequence[MetricsEvent]) -> Self:

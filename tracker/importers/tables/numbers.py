@@ -5,7 +5,7 @@ import re
 import unicodedata
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import duckdb
 import numpy as np
@@ -91,7 +91,7 @@ _Readings = dict[str, _Reading]  # by text
 
 def cast_numbers(table: Table, options: Options) -> Table:
     """Text that is no number stays as it is, and a cell that stands for no value is removed."""
-    counters = {options.step_column, *filter(names.counter, table.columns)} & table.columns.keys()
+    counters = {c for c in table.columns if c == options.step_column or names.counter(c)}
     table = table.with_columns({name: _without_nan(table.columns[name]) for name in counters})
     labels = {name for name, column in table.columns.items() if _is_label(name, column)}
     texts = {name: own.texts for name, own in table.columns.items() if name not in labels}
@@ -104,7 +104,8 @@ def cast_numbers(table: Table, options: Options) -> Table:
     }
     kinds = {name: {readings[name in counters][t].kind for t in own} for name, own in texts.items()}
     shown = {name: _marks_in(table.columns[name], own) for name, own in kinds.items()}
-    in_file, columns, doubts = set().union(*shown.values()), {}, []
+    in_file, columns = set().union(*shown.values()), {}
+    doubts: list[tuple[int, int, str, Column, int]] = []  # the first of each column, after its row
     for name, column in table.columns.items():
         if name in labels:
             columns[name] = column.respelled([_composed(cell) for cell in column.spelled])
@@ -121,7 +122,8 @@ def cast_numbers(table: Table, options: Options) -> Table:
             doubts.append((column.rows[position], len(doubts), name, column, position))
             continue
         has_floats = column.has_floats or max(kinds[name], default=0) > _Kind.WHOLE
-        columns[name] = _without_missing(column.respelled(cells), has_floats)
+        column = column.respelled(cast(list[Cell], cells))
+        columns[name] = _without_missing(column, has_floats)
     if doubts:
         _, _, name, column, position = min(doubts)
         text = str(column.cell(position))
@@ -162,8 +164,8 @@ def _read(texts: set[str], is_counter: bool) -> _Readings:
     found = dict.fromkeys(filter(_DATE.match, texts), _WORD)  # there may be one in each row
     others = np.array(list(texts - found.keys()), object)
     for start in range(0, len(others), _BATCH):
-        cast = _cast(batch := others[start : start + _BATCH], is_counter)
-        readings = map(_Reading, *(cast[name].tolist() for name in _Reading._fields))
+        arrays = _cast(batch := others[start : start + _BATCH], is_counter)
+        readings = map(_Reading, *(arrays[name].tolist() for name in _Reading._fields))
         found.update(zip(batch.tolist(), readings, strict=True))
     return found
 

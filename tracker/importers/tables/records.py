@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracker.analysis import phrases
 from tracker.importers import groups
@@ -53,7 +54,8 @@ class Records:
     def of(self, run: RunRows) -> Iterator[Record]:
         if not len(run):
             return
-        wanted = {self._roles.value, *self._counters, *(k for kind in run.kinds for k in kind.keys)}
+        wanted = {*self._counters, *(k for kind in run.kinds for k in kind.keys)}
+        wanted = {self._roles.value} if self._roles.value else wanted
         columns = sorted(wanted & self._order.keys(), key=self._order.__getitem__)
         yield from self._metrics(run, columns)
         texts = [
@@ -147,7 +149,7 @@ class Records:
             yield media(time=time, step=run.step_of(row), text=str(text))
 
 
-def _row_after_row(columns: list[Column], index: Index) -> tuple[Index, Index, Index]:
+def _row_after_row(columns: list[Column], index: Index) -> tuple[NDArray[np.float64], Index, Index]:
     """The numbers in these rows of the table, with each one's place in `index` and in `columns`."""
     found = [column.find(index) for column in columns]
     values = [column.numbers[cells] for column, (_, cells) in zip(columns, found, strict=True)]

@@ -94,7 +94,8 @@ class Table:
         """The different sets of columns in which rows have cells, after which one each row has."""
         columns = {name: own for name, own in self.columns.items() if name not in skip}
         partial = {name: own.rows for name, own in columns.items() if len(own) < self.row_count}
-        kinds, count = np.zeros(self.row_count, np.int32 if not partial else np.int64), 1
+        kinds: Index = np.zeros(self.row_count, np.int64)
+        count = 1
         for rows in partial.values():
             kinds[rows] = count + (own := groups.numbered(kinds[rows])).astype(np.int64)
             count += int(own.max(initial=0)) + 1
