@@ -51,5 +51,4 @@ def upgrade() -> None:
         """CREATE TABLE internal.ends (run_id VARCHAR, attempt INTEGER, rank INTEGER,
         is_logged BOOLEAN, step BIGINT, time TIMESTAMP)"""
     )
-    # more
     derive_again()
