@@ -12,10 +12,11 @@ def main() -> None:
     parser.add_argument("--every", type=int, required=True, help="one layer in so many learns")
     args = parser.parse_args()
 
-    layers = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(args.tensors // 2))
-    layers.requires_grad_(False)
-    learning = [layer.requires_grad_(True) for layer in list(layers)[:: args.every]]
-    weights, biases = [one.weight for one in learning], [one.bias for one in learning]
+    layers = [torch.nn.Linear(4, 4) for _ in range(args.tensors // 2)]
+    _model = torch.nn.ModuleList(layers).requires_grad_(False)  # held, so that it gives the names
+    learning = [layer.requires_grad_(True) for layer in layers[:: args.every]]
+    weights: list[torch.Tensor] = [one.weight for one in learning]
+    biases: list[torch.Tensor] = [one.bias for one in learning]
     optimizer = torch.optim.SGD(
         [one for layer in learning for one in layer.parameters()], lr=0.01, foreach=True
     )
