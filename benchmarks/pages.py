@@ -23,7 +23,7 @@ _IS_DRAWN = """!window.leaving &&
     document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
     !document.querySelector('[data-testid="stSkeleton"]') &&
     !document.querySelector('[class*="st-key-panel-"]:not(:has(.tracker))') &&
-    ![...document.querySelectorAll('[class*="st-key-chart-"]:not(:has(.main-svg))')]
+    ![...document.querySelectorAll('[class*="st-key-chart-"]:not(:has([aria-busy="false"]))')]
         .some((chart) => chart.getBoundingClientRect().top < innerHeight)"""
 _FOLLOW_LINK = """(url) => {
     window.leaving = true;

@@ -14,6 +14,7 @@ function drawNext() {
   waiting.delete(plot);
   if (waiting.size) setTimeout(drawNext);
   if (plot.isConnected) draw(plot);
+  plot.ariaBusy = "false";
 }
 
 function draw(plot) {
@@ -96,7 +97,10 @@ export default function ({ parentElement, data }) {
   }
   plot.style.height = `${data.height}px`;
   plot.options = data;
-  const drawSoon = () => plotly(data.library).then(() => enqueue(plot));
+  const drawSoon = () => {
+    plot.ariaBusy = "true";
+    plotly(data.library).then(() => enqueue(plot));
+  };
   if (data.whenSeen) (plot.watcher ??= new IntersectionObserver(drawSoon)).observe(plot);
   drawSoon();
   return () => {

@@ -27,6 +27,7 @@ _IS_DRAWN = """() =>
     document.querySelector('[data-test-script-state="notRunning"] .tracker') &&
     !document.querySelector('[data-testid="stSkeleton"]') &&
     !document.querySelector('[class*="st-key-chart-"]:not(:has(.main-svg))') &&
+    !document.querySelector('.chart[aria-busy="true"]') &&
     !document.querySelector('[class*="st-key-panel-"]:not(:has(.tracker))')"""
 
 
