@@ -123,7 +123,8 @@ class Mismatch:
         **evidence: Any,
     ) -> Finding:
         """`first` are the parameters to list ahead of the others."""
-        furthest = sorted(self.params, key=self.distance, reverse=True)
+        # A wrong scale moves all alike, and rounding must not decide which one is named.
+        furthest = sorted(self.params, key=lambda param: -float(f"{self.distance(param):.3g}"))
         worst = furthest[0]
         size = difference_text(self.distance(worst), self.tolerance(worst))
         extent = f"The {self.quantity} of {worst.label} {size}."
