@@ -1,4 +1,4 @@
-"""The most that a log holds, whoever writes it. docs/reliability.md states each of these."""
+"""The most that a log holds, whoever writes it. docs/reliability.md and media.md state these."""
 
 RECORD_BYTES = 64 << 20
 KEYS = 100_000  # that one process logs, or one imported run has

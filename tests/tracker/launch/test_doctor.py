@@ -71,4 +71,7 @@ def test_the_report_gives_the_dearest_rank_without_the_first_steps(data, monkeyp
     costs = doctor.read_costs(written.folder, run, steps=4)
     text = doctor.report(doctor.Diagnosis(run, costs, was_ended=False, exit_code=0))
     assert (costs[1].steps, costs[1].share) == (range(3, 5), pytest.approx(0.1))
-    assert text[text.index("Cost:") :] == snapshot
+    # A line's length varies with the digits of its time.
+    a_day = text.partition("Logs: ")[2].partition(" GB")[0]
+    assert float(a_day) == pytest.approx(0.385, abs=0.01)
+    assert text[text.index("Cost:") :].replace(f"Logs: {a_day}", "Logs: N") == snapshot
