@@ -30,13 +30,13 @@ class Feed:
         self._read_at = float("-inf")
         self._version: Hashable = None
 
-    def runs(self, changed: bool = False) -> list[RunRow]:
+    def runs(self, changed: bool = False, max_age: float = _FRESH_S) -> list[RunRow]:
         """Newest first, and the same list for as long as no run differs.
 
         When they have `changed`, this waits until the store has that.
         """
         with self._lock:
-            if changed or time.monotonic() - self._read_at > _FRESH_S:
+            if changed or time.monotonic() - self._read_at >= max_age:
                 self.store.sync(wait=changed)
                 if (version := self.store.version()) != self._version:
                     self._read_runs()
@@ -72,7 +72,7 @@ def begin(page: str) -> None:
     """Called as a page starts to be drawn."""
     if _BEGAN not in st.session_state:
         with st.spinner("Reading the logs"):
-            feed().runs()
+            feed().runs(max_age=0)  # its link may name a run that began a moment ago
     st.session_state[_BEGAN] = time.monotonic()
     st.session_state[_PAGES] = st.session_state.get(_PAGES, (None, None))[1], page
 

@@ -172,3 +172,11 @@ def test_pages_say_what_they_lack_with_no_run_an_imported_run_and_no_server(brow
         assert page.locator(".menu").evaluate(notice) == "none"
         server.close()
         eventually(lambda: "Not connected" in page.locator(".menu").evaluate(notice))
+
+
+def test_a_link_to_a_project_that_began_a_moment_ago_shows_that_project(tab, served):
+    for number in range(4):
+        WrittenRun(served, f"moment-{number}", ranks=1, project=f"moment{number}").step().end()
+        page = tab.open("", project=f"moment{number}")
+        assert page.locator("tbody .swatch").count() == 1
+        assert f"moment-{number}" in page.locator("tbody").inner_text()
