@@ -19,7 +19,7 @@ from tests.support.history import log_of_every_kind
 from tests.support.writing import WrittenRun
 from tracker.errors import UsageError
 from tracker.exporters.archive import MANIFEST
-from tracker.importers import tfevents
+from tracker.importers import limits, tfevents
 from tracker.importers.discovery import find
 from tracker.importers.importer import import_sources
 from tracker.importers.source_run import Options
@@ -190,8 +190,8 @@ def write_oversized(folder):
         with (folder / name).open("wb") as file:
             file.write(b"step,loss\n")
             file.truncate(size)
-    (folder / "rows.csv").write_text("step,loss\n" + "1,2\n" * 10_000_001)
-    (folder / "rows.jsonl").write_text('{"a":1}\n' * 10_000_001)
+    (folder / "rows.csv").write_text("step,loss\n" + "1,2\n" * (limits.TABLE_ROWS + 1))
+    (folder / "rows.jsonl").write_text('{"a":1}\n' * (limits.TABLE_ROWS + 1))
     (folder / "deep.jsonl").write_text('{"a":' * 33 + "1" + "}" * 33 + "\n")
     (folder / "keys.csv").write_text(
         "step,key,value\n" + "".join(f"1,k{n},1\n" for n in range(100_001))
