@@ -85,13 +85,14 @@ HEALTHY = [
 ]
 
 
-def cases(rows):
+def is_slow(row):
     """Importing FSDP2 or compiling takes seconds."""
     slow = ("compiled_and", "sharded_rewards", "shards_empty", "sharded_spare", "exported")
-    return [
-        pytest.param(row, id=row[0], marks=[pytest.mark.heavy] * any(s in row[0] for s in slow))
-        for row in rows
-    ]
+    return any(name in row[0] for name in slow)
+
+
+def cases(rows):
+    return [pytest.param(row, id=row[0], marks=[pytest.mark.heavy] * is_slow(row)) for row in rows]
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def findings(record):
     return findings
 
 
-@pytest.mark.parametrize("fault", cases(FAULTS))
+@pytest.mark.parametrize("fault", cases(row for row in FAULTS if not is_slow(row)))
 def test_a_fault_gives_one_alarm_at_its_first_step(findings, snapshot, fault):
     job, ranks, *expected = fault
     found = findings(job, ranks)
@@ -116,6 +117,11 @@ def test_a_fault_gives_one_alarm_at_its_first_step(findings, snapshot, fault):
     assert (found[0].severity, found[0].ranks) == ("warning", tuple(range(ranks or 1)))
     assert f"{found[0].summary}\n{found[0].advice}" == snapshot
     assert job not in SHOWN or found[0].summary in PAGE
+
+
+@pytest.mark.parametrize("fault", cases(row for row in FAULTS if is_slow(row)))
+def test_so_does_a_fault_in_a_sharded_or_compiled_model(findings, snapshot, fault):
+    test_a_fault_gives_one_alarm_at_its_first_step(findings, snapshot, fault)
 
 
 @pytest.mark.parametrize("healthy", cases(HEALTHY))

@@ -17,6 +17,7 @@ def of(*layers):
     return tuple(f"{layer}.{name}" for layer in layers for name in ("weight", "bias"))
 
 
+FIELDS = ("job", "ranks", "reason", "names")
 FAULTS = [  # a job and its ranks; the reason and the parameters
     ("head_initialised_again", 0, "weights changed", of("head")),
     ("weights_through_half", 0, "weights rounded", of("stem")),
@@ -62,8 +63,9 @@ HEAVY |= {"new_stage_from_an_export", "batches_skipped_by_the_sampler", "each_ra
 
 
 def cases(rows):
-    marks = ([pytest.mark.heavy] * (row[0] in HEAVY) for row in rows)
-    return [pytest.param(*row, id=row[0], marks=own) for row, own in zip(rows, marks, strict=True)]
+    return [
+        pytest.param(*row, id=row[0], marks=[pytest.mark.heavy] * (row[0] in HEAVY)) for row in rows
+    ]
 
 
 def alarms(assessment):
@@ -71,7 +73,7 @@ def alarms(assessment):
     return [one for one in assessment.findings if one.is_alarm and one.kind != "straggler"]
 
 
-@pytest.mark.parametrize(("job", "ranks", "reason", "names"), cases(FAULTS))
+@pytest.mark.parametrize(FIELDS, cases(row for row in FAULTS if row[0] not in HEAVY))
 def test_what_a_resume_lost_is_named(record, snapshot, job, ranks, reason, names):
     (found,) = alarms(record(JOB, job, ranks=ranks).assessment)
 
@@ -80,6 +82,11 @@ def test_what_a_resume_lost_is_named(record, snapshot, job, ranks, reason, names
     assert found.step == (9 if job == "sharded_state_cleared" else 7)
     assert (found.ranks, set(found.parameters)) == (tuple(range(ranks or 1)), set(names))
     assert re.sub(r"\S*/", "", f"{found.summary}\n{found.advice}") == snapshot
+
+
+@pytest.mark.parametrize(FIELDS, cases(row for row in FAULTS if row[0] in HEAVY))
+def test_what_a_similar_resume_lost_is_named(record, snapshot, job, ranks, reason, names):
+    test_what_a_resume_lost_is_named(record, snapshot, job, ranks, reason, names)
 
 
 @pytest.mark.parametrize(("job", "ranks"), cases(HEALTHY))
