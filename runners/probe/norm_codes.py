@@ -6,13 +6,11 @@ float32, and a norm beyond an end is stored as that end.
 
 from __future__ import annotations
 
-import binascii
 import math
-import struct
 from array import array
 from collections.abc import Sequence
 
-from .log import pack
+from .log import pack, unpack
 
 ABSENT, ZERO, NON_FINITE, LOWEST, HIGHEST = 0, 1, 2, 3, 65535
 ONE, PER_DOUBLING = 32768, 512
@@ -25,8 +23,8 @@ def pack_norms(norms: Sequence[float | None]) -> str:
 def unpack_norms(packed: str) -> list[float | None]:
     """NaN stands for any norm that is not finite."""
     special = {ABSENT: None, ZERO: 0.0, NON_FINITE: math.nan}
-    codes = struct.iter_unpack("<H", binascii.a2b_base64(packed))
-    return [special.get(code, 2 ** ((code - ONE) / PER_DOUBLING)) for (code,) in codes]
+    codes = unpack("H", packed)
+    return [special.get(code, 2 ** ((code - ONE) / PER_DOUBLING)) for code in codes]
 
 
 def code_of(norm: float | None) -> int:

@@ -91,7 +91,7 @@ _ANY, _FLOATS = Reader(partial(_row, KINDS), _table), Reader(partial(_row, FLOAT
 
 
 def table_row(kind: str, shape: Sequence[int], strides: Sequence[int] = ()) -> bytes:
-    """A tensor as `next_tensor` of kernel.c reads it. Without strides it is contiguous."""
+    """A tensor as `next_tensor` of kernel/tensors.h reads it. Without strides it is contiguous."""
     layout = (len(shape), *shape, *strides) if strides else (0,)
     row = KINDS.index(kind), math.prod(shape), matrix_shape(shape)[1], *layout
     return array("q", row).tobytes()

@@ -14,7 +14,7 @@ from ..sketches.definition import rates_of_components
 from . import cache
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
-SOURCE = os.path.join(FOLDER, "kernel.c")
+SOURCE = os.path.join(FOLDER, "kernel")
 FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-shared", "-fPIC")
 RETRY_S = 120  # after a build that failed or was killed
 
@@ -51,14 +51,21 @@ def open_library(path: str, widest: int = 2) -> ctypes.CDLL:
     return library
 
 
+def sources(suffixes: tuple[str, ...] = (".c",)) -> list[str]:
+    names = sorted(name for name in os.listdir(SOURCE) if name.endswith(suffixes))
+    return [os.path.join(SOURCE, name) for name in names]
+
+
 def cached_path() -> str:
     return cache.path(_build_name())
 
 
 @functools.cache
 def _build_name() -> str:
-    with open(SOURCE, "rb") as file:
-        version = zlib.crc32(file.read() + " ".join(FLAGS).encode())
+    version = zlib.crc32(" ".join(FLAGS).encode())
+    for path in sources((".c", ".h")):
+        with open(path, "rb") as file:
+            version = zlib.crc32(file.read(), version)
     return f"kernel-{version:08x}-{sys.platform}-{os.uname().machine}.so"
 
 
@@ -77,7 +84,7 @@ def start_build() -> bool:
     if command is None:
         return False
     target = cached_path()
-    build = ["/bin/sh", "-c", _BUILD, "sh", target, os.path.abspath(command), *FLAGS, SOURCE]
+    build = ["/bin/sh", "-c", _BUILD, "sh", target, os.path.abspath(command), *FLAGS, *sources()]
     return cache.start_once(target, RETRY_S, build)
 
 

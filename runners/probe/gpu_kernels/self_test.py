@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import base64
 import os
 import signal
 import sys
-from array import array
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -18,6 +16,7 @@ from ..checksums.c_kernel import agree
 from ..checksums.definition import BLOCK
 from ..device.plans import locate
 from ..device.readback import resolve
+from ..log import unpack
 from ..projections.portable import agrees
 from ..sketches.definition import RECORD
 from ..sketches.kernel import sketch
@@ -79,7 +78,7 @@ def disagreement(device: Any, large: bool = True) -> str | None:
 
 
 def _is_sketch_of(tensor: Any, found: Any) -> bool:
-    expected = torch.tensor(array("f", base64.b64decode(sketch({0: tensor})))[1:RECORD])
+    expected = torch.tensor(unpack("f", sketch({0: tensor}))[1:RECORD])
     limit = SKETCH_TOLERANCE * torch.maximum(expected[0], expected.abs())
     return bool(((found - expected).abs() <= limit).all())
 

@@ -6,7 +6,6 @@ Each is sketched where it lies in memory, and moved to its place on the host.
 
 from __future__ import annotations
 
-import binascii
 import cmath
 import functools
 import math
@@ -15,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..device.readback import fetch_number, then
-from ..log import pack
+from ..log import pack, unpack
 from .definition import COMPONENTS, MODULUS, RECORD, frequencies, matrix_shape
 from .kernel import sketch
 
@@ -56,7 +55,7 @@ def _blocks(own: Range, columns: int) -> Iterator[tuple[int, Any]]:
 
 
 def _assembled(places: list[tuple[int, int, int]], packed: str, divisor: float) -> str:
-    stored = array("f", binascii.a2b_base64(packed))
+    stored = unpack("f", packed)
     totals: dict[int, tuple[float, float, list[complex]]] = {}
     for first in range(0, len(stored), RECORD):
         position, columns, start = places[int(stored[first])]

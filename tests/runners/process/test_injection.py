@@ -20,7 +20,7 @@ def test_runs_that_start_together_share_one_whole_copy(tmp_path):
         made = pool.map(lambda _: recording_environment(tmp_path, tmp_path, {}), range(4))
     (copy,) = {environment["PYTHONPATH"] for environment in made}
     assert list((tmp_path / "probe").iterdir()) == [Path(copy)]
-    assert Path(copy, "_tracker_probe", "checksums", "kernel.c").is_file()
+    assert Path(copy, "_tracker_probe", "checksums", "kernel", "tensors.h").is_file()
 
 
 def test_the_probe_loads_without_importing_torch_or_writing(tmp_path):

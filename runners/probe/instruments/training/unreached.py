@@ -6,10 +6,8 @@ forward calls of one step watched, so a job in which everything learns is never 
 
 from __future__ import annotations
 
-import binascii
 import re
 import sys
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,6 +18,7 @@ from ...checksums.gradient_marks import ZERO
 from ...core import Instrument, Step
 from ...device.readback import is_ready, resolve
 from ...events import ParameterRow, UnreachedEvent, UnreachedModule
+from ...log import unpack
 from ...models.calls import ModuleCalls, is_from_library, is_in_checkpoint, prefixes_of
 from ...models.naming import named_modules
 from .ignored_outputs import IgnoredOutputs
@@ -44,7 +43,7 @@ class _Looks:
     described: set[tuple[str, str]] = field(default_factory=set)
 
     def see(self, rows: Sequence[ParameterRow], held: list[int], packed: str) -> None:
-        marks = array("H", binascii.a2b_base64(packed))
+        marks = unpack("H", packed)
         if len(marks) != len(rows):
             return
         absent = [rows[at] for at in held if marks[at] <= ZERO]

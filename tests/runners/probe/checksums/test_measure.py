@@ -1,4 +1,5 @@
 import math
+import shutil
 import struct
 import subprocess
 import sys
@@ -29,7 +30,7 @@ def by_torch(tensor):
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     path = tmp_path_factory.mktemp("kernel") / "kernel.so"
-    subprocess.run([library.compiler(), *library.FLAGS, library.SOURCE, "-o", path], check=True)
+    subprocess.run([library.compiler(), *library.FLAGS, *library.sources(), "-o", path], check=True)
     return str(path)
 
 
@@ -266,10 +267,11 @@ def test_without_a_compiler_there_is_no_kernel_and_no_complaint(no_build_yet, mo
 
 @needs_compiler
 def test_a_kernel_that_disagrees_with_torch_is_refused(no_build_yet, tmp_path, capfd, snapshot):
-    with open(library.SOURCE) as source:
-        wrong = source.read().replace("key >> 27", "key >> 26")
-    command = [library.compiler(), "-shared", "-fPIC", "-x", "c", "-", "-lm"]
-    subprocess.run([*command, "-o", tmp_path / "_kernel.so"], input=wrong, text=True, check=True)
+    wrong = shutil.copytree(library.SOURCE, tmp_path / "wrong")
+    keys = wrong / "blocks.h"
+    keys.write_text(keys.read_text().replace("key >> 27", "key >> 26"))
+    command = [library.compiler(), "-shared", "-fPIC", *wrong.glob("*.c"), "-lm"]
+    subprocess.run([*command, "-o", tmp_path / "_kernel.so"], check=True)
     assert c_kernel.CKernelLoader().get() is None
     assert capfd.readouterr().err == snapshot
 
