@@ -111,7 +111,7 @@ def tag(
         update.notes = note
     if update != UpdateEvent():
         folder.edit(update)
-        store.sync()
+        store.sync(about=[folder.id])
     run = store.run(folder.id)
     state = f"tags {', '.join(run.tags)}" if run.tags else "no tags"
     archived = "; archived" if run.archived else ""

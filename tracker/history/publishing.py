@@ -41,7 +41,7 @@ class Publisher:
             due = {run: logs for run in runs if (logs := self._due(run, listing, run in forced))}
             if not due or rounds == _MAX_ROUNDS:
                 break
-            self._store.sync()
+            self._store.sync(about=[run.id for run in due])
             for run, logs in due.items():
                 row = self._finished(run)
                 if row and self._write(run, logs, listing, run in forced):

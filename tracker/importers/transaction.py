@@ -46,6 +46,7 @@ class Transaction:
         if not run.path.exists():
             draft.path.rename(run.path)
             return
+        run.mark_changed()
         for path in files:
             target = run.path / path.relative_to(draft.path)
             target.parent.mkdir(parents=True, exist_ok=True)

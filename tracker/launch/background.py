@@ -139,7 +139,7 @@ class StoreUpdater:
             _keep_large_blocks_off_the_heap()
             self._store = Store(self._data, self._cache, Assessor(self._known))
         with self._cache.last_reading():
-            self._store.sync(wait=False)
+            self._store.sync(wait=False, about={self._folder.id, *self._cache.run_ids})
 
     def _warn_once(self, message: str) -> None:
         """Nothing is lost by these failures, so one cause gets one warning: the logs', if any."""

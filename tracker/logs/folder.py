@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -19,6 +20,7 @@ from tracker.runners.probe.log import SUFFIX, Log
 from tracker.runners.probe.variables import CUT, DETAIL_WANTED
 
 EDITOR = "editor"  # the role of a log that renames, tags or annotates a run
+_MARKS = Path("store", "changed")
 
 # A compressed log's name holds its original size, so that listing a run opens no file.
 _COMPRESSED = re.compile(rf"(.+)\.([0-9]+){re.escape(SUFFIX)}\.gz")
@@ -137,12 +139,23 @@ class RunFolder:
 
     def edit(self, update: UpdateEvent) -> None:
         """Change the run's description, in a log of its own."""
+        self.mark_changed()
         try:
             log = Log(self.path, ProcessEvent(role=EDITOR))
         except OSError as error:
             raise TrackerError(f"cannot write in {self.path}: {error.strerror}.") from error
         log.write(update)
         log.close()
+
+    def mark_changed(self) -> None:
+        """Before adding a log to a run that may have ended: not every sync looks at those."""
+        with contextlib.suppress(OSError):  # without a store, there is no one to tell
+            self.mark.parent.mkdir(exist_ok=True)
+            self.mark.touch()
+
+    @property
+    def mark(self) -> Path:
+        return self.path.parents[1] / _MARKS / self.id
 
     def mark_deleted(self) -> None:
         """So that a storage which still has the run does not bring it back."""
@@ -170,23 +183,31 @@ class DataFolder:
         return RunFolder(self.path / "runs" / run_id)
 
     def runs(self) -> list[RunFolder]:
-        return [self.run(name) for name in sorted(self.change_times())]
+        return [self.run(name) for name in sorted(self.run_ids())]
 
-    def change_times(self) -> dict[str, int | None]:
-        """By run id, when its folder last gained or lost a file, in ns; None if that is hidden."""
-        times: dict[str, int | None] = {}
+    def run_ids(self) -> set[str]:
         try:
-            folder = os.open(self.path / "runs", os.O_RDONLY | os.O_DIRECTORY)
+            return {name for name in os.listdir(self.path / "runs") if name[0] != "."}
         except (FileNotFoundError, NotADirectoryError):
-            return times
+            return set()
+
+    def marked_runs(self) -> list[str]:
+        """See `RunFolder.mark_changed`."""
         try:
-            for name in os.listdir(folder):
-                if not name.startswith("."):
-                    try:
-                        times[name] = os.stat(name, dir_fd=folder).st_mtime_ns
-                    except OSError:
-                        times[name] = None
-        finally:
+            return os.listdir(self.path / _MARKS)
+        except OSError:
+            return []
+
+    def change_times(self, run_ids: Iterable[str]) -> dict[str, int | None]:
+        """When each one's folder last gained or lost a file, in ns; None if that is hidden."""
+        times: dict[str, int | None] = dict.fromkeys(run_ids)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            folder = os.open(self.path / "runs", os.O_RDONLY | os.O_DIRECTORY)
+            for run_id in times:
+                try:
+                    times[run_id] = os.stat(run_id, dir_fd=folder).st_mtime_ns
+                except OSError:
+                    continue
             os.close(folder)
         return times
 
@@ -194,6 +215,8 @@ class DataFolder:
         """A run's folder, made if need be."""
         run = self.run(run_id or secrets.token_hex(5))
         try:
+            if run.path.exists():
+                run.mark_changed()
             run.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise self.unwritable(error) from error

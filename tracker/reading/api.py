@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,8 @@ class Api:
         """The runs of `project` or `entity/project`; without a path, those of every project."""
         filters = filters or {}
         matches, ordered = filtering.predicate(filters), filtering.sorter(order or "+created_at")
-        self._sync()
+        self._store.sync()
+        self._warn_of_problems()
         rows = self._store.runs()
         if path := path or self._project:
             projects = sorted({row.project or NO_PROJECT for row in rows})
@@ -74,9 +76,10 @@ class Api:
 
     def run(self, path: str) -> Run:
         """By `entity/project/id`, `project/id`, or all that the commands take: a name, `latest`."""
-        self._sync()
         *scope, last = path.strip("/ ").split("/")
-        known = history_rows.references(self._store, [path, last])
+        found = self._store.find(partial(history_rows.references, self._store, [path, last]))
+        self._warn_of_problems()
+        known = list(found.values())
         reference, project = path, None
         if not any(path == row["name"] for row in known):  # a name may hold slashes
             reference = last
@@ -99,15 +102,15 @@ class Api:
         return Run(self._store.run(run_id), Listing(self._store, [run_id]))
 
     def projects(self, entity: str | None = None, per_page: int = 200) -> list[Project]:
-        self._sync()
+        self._store.sync()
+        self._warn_of_problems()
         names = {name or NO_PROJECT for name in history_rows.projects(self._store)}
         return [Project(name) for name in sorted(names)]
 
     def flush(self) -> None:
         """Nothing is kept from one call to the next."""
 
-    def _sync(self) -> None:
-        self._store.sync()
+    def _warn_of_problems(self) -> None:
         for run_id, problem in self._store.problems().items():
             warnings.warn(run_list.unreadable(run_id, problem), stacklevel=3)
 

@@ -13,9 +13,8 @@ class Listing:
         self._run_ids = run_ids
 
     def refresh(self, runs: Sequence[RunRow]) -> None:
-        """A sync looks at every run in the store, so it is spared where these had ended."""
-        if any(run.ended_at is None for run in runs):
-            self.store.sync()
+        if live := [run.id for run in runs if run.ended_at is None]:
+            self.store.sync(about=live)
             vars(self).pop("origins", None)  # one may have restarted
 
     @cached_property

@@ -62,7 +62,7 @@ def refuse_live(store: Store, folders: Sequence[RunFolder]) -> None:
 
 
 def delete(store: Store, folders: Sequence[RunFolder]) -> None:
-    store.sync()
+    store.sync(about=[folder.id for folder in folders])
     refuse_live(store, folders)
     runs = store.data.path / "runs"
     try:
@@ -79,7 +79,7 @@ def delete(store: Store, folders: Sequence[RunFolder]) -> None:
         raise TrackerError(f"cannot delete {error.filename}: {error.strerror}.") from error
     for folder in folders:
         folder.mark_deleted()
-    store.sync()
+    store.sync(about=[folder.id for folder in folders])
     files, private = StoreFiles.serving(store.data), StoreFiles.private(store.data)
     if private.home != files.home:  # made while the store's lock was held by a suspended process
         shutil.rmtree(private.home, ignore_errors=True)

@@ -10,6 +10,8 @@ from typing import Self
 from tracker.logs.folder import DataFolder
 
 NAME = "tracker.duckdb"
+STORAGE_VERSION = "v1.2.0"  # so that users' older DuckDB clients can open the file
+BLOCK_SIZE = 16384  # every sync copies the file, and each table takes up at least one block
 _UNSUPPORTED = frozenset("?\\")  # DuckDB cannot write a database whose path holds one of these
 
 FileVersion = tuple[int, int, int]

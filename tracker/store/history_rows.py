@@ -165,17 +165,18 @@ def origins(store: Store, run_ids: Sequence[str]) -> dict[str, Row]:
     return {row["run_id"]: row for row in store.rows(query)}
 
 
-def references(store: Store, names: Sequence[str]) -> list[Row]:
+def references(store: Store, names: Sequence[str]) -> dict[str, Row]:
     """All that a run can be called by, for those that one of `names` may mean, newest first."""
     fits = " OR ".join(
         f"starts_with(run_id, {text}) OR {text} IN (name, wandb_id)" for text in map(escaped, names)
     )
     newest = f"1 = row_number() OVER (PARTITION BY project {NEWEST_FIRST})"
     chosen = f"QUALIFY {fits} OR {newest}" if "latest" in names else f"WHERE {fits}"
-    return store.rows(
+    rows = store.rows(
         f"""SELECT run_id, name, project, provenance->>'$.wandb.id' AS wandb_id
         FROM runs {chosen} {NEWEST_FIRST}"""
     )
+    return {row["run_id"]: row for row in rows}
 
 
 def projects(store: Store) -> list[str | None]:

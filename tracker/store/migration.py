@@ -9,6 +9,7 @@ from sqlalchemy import URL, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from tracker.store import schema
+from tracker.store.files import BLOCK_SIZE, STORAGE_VERSION
 
 
 class _DuckDB(DefaultImpl):
@@ -21,10 +22,8 @@ class _DuckDB(DefaultImpl):
 def upgrade(path: Path) -> None:
     settings = {
         "autoinstall_known_extensions": False,
-        # So that users' older DuckDB clients can open the file.
-        "storage_compatibility_version": "v1.2.0",
-        # Every sync copies the file, and each table takes up at least one block.
-        "default_block_size": 16384,
+        "storage_compatibility_version": STORAGE_VERSION,
+        "default_block_size": BLOCK_SIZE,
     }
     url = URL.create("duckdb", database=str(path))
     engine = create_engine(url, poolclass=NullPool, connect_args={"config": settings})

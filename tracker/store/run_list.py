@@ -1,7 +1,7 @@
 """The list of runs, and how a user names one of them."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -90,7 +90,7 @@ def candidates(connection: Connection, reference: str) -> dict[str, str]:
 
 
 def identify(
-    reference: str, names: dict[str, str], nameless: Collection[str], listing: str = _LISTING
+    reference: str, names: Mapping[str, str], nameless: Collection[str], listing: str = _LISTING
 ) -> str:
     """The id that `reference` means. `names` gives each id's name, newest run first."""
     ids = [*names, *(run_id for run_id in nameless if run_id not in names)]

@@ -6,7 +6,7 @@ import functools
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -18,9 +18,10 @@ from tracker.logs.folder import DataFolder, RunFolder
 from tracker.store import assessment_rows, lock, run_list, user_query, views
 from tracker.store.connection import Connection, Parameters, Row, fetch_rows, literal
 from tracker.store.files import StoreFiles
+from tracker.store.pending import PendingChanges
 from tracker.store.run_list import RunEntry, RunRow
 from tracker.store.segments import Segments
-from tracker.store.state import PendingChanges, StateReader, StoreState, is_intact
+from tracker.store.state import StateReader, StoreState, is_intact
 from tracker.store.user_query import MAX_ROWS, QueryResult
 
 if TYPE_CHECKING:
@@ -72,10 +73,25 @@ class Store:
         """Whether answers come from a temporary copy, since the store could not be updated."""
         return self._temporary_copy is not None
 
-    def sync(self, wait: bool = True) -> None:
-        """Import what is new. Without `wait`, do nothing while another sync is under way."""
+    def sync(self, wait: bool = True, about: Collection[str] | None = None) -> None:
+        """Import what is new. Without `wait`, do nothing while another sync is under way.
+
+        A sync `about` some runs looks at no other that ended long ago, unless tracker has changed
+        it. So it misses only a log that was copied into such a run by hand.
+        """
         if self._has_data():
-            self._sync_with_fallbacks(wait)
+            self._sync_with_fallbacks(wait, about)
+
+    def find(self, search: Callable[[], Mapping[str, T]]) -> Mapping[str, T]:
+        """What `search` gives by run id, after a sync about those runs."""
+        before, found = self.version(), search()
+        self.sync(about=found)
+        if self.version() != before:
+            found = search()
+        if found:
+            return found
+        self.sync()
+        return search()
 
     def rebuild(self) -> None:
         """Derive everything again from the logs. Readers see the old store until it is done."""
@@ -84,10 +100,9 @@ class Store:
 
     def resolve(self, reference: str) -> RunFolder:
         """The run with this id, unique prefix or name, or the `latest`."""
-        self.sync()
         if not self._has_data():
             raise UsageError(f"there is no run {reference!r}: {self.data.path} holds no runs.")
-        names = self._query(lambda cursor: run_list.candidates(cursor, reference))
+        names = self.find(lambda: self._query(lambda db: run_list.candidates(db, reference)))
         return self.data.run(run_list.identify(reference, names, self.problems()))
 
     def runs(self) -> list[RunRow]:
@@ -100,8 +115,12 @@ class Store:
 
     def version(self, run_id: str | None = None) -> Hashable:
         """Changes whenever this run's stored rows do; without a run, whenever any do."""
-        state = self._reader.state(self._files())
-        return state.generation if run_id is None else state.imports.get(run_id)
+        if run_id is None:
+            return self._state().generation
+        try:
+            return self._state().imports.get(run_id)
+        except duckdb.Error:  # the next query repairs the store
+            return None
 
     def run(self, run_id: str) -> RunRow:
         rows = self._query(lambda cursor: run_list.fetch(cursor, f"run_id = {literal(run_id)}"))
@@ -119,7 +138,7 @@ class Store:
 
     def problems(self) -> dict[str, str]:
         """The runs that the last sync could not read, each with the reason."""
-        imports = self._reader.state(self._files()).imports if self._has_data() else {}
+        imports = self._state().imports.unsettled if self._has_data() else {}
         return {run_id: record.problem for run_id, record in imports.items() if record.problem}
 
     def assessment(self, run_id: str) -> Assessment:
@@ -171,6 +190,9 @@ class Store:
     def _has_data(self) -> bool:
         return (self.data.path / "runs").is_dir() or (self.data.path / "store").is_dir()
 
+    def _state(self) -> StoreState:
+        return self._reader.state(self._files())
+
     def _files(self) -> StoreFiles:
         copy = self._temporary_copy
         return StoreFiles(Path(copy.name)) if copy else self._persistent_files()
@@ -209,14 +231,14 @@ class Store:
         with self._reader.cursor(files) as cursor:
             return fetch(cursor)
 
-    def _sync_with_fallbacks(self, wait: bool) -> None:
+    def _sync_with_fallbacks(self, wait: bool, about: Collection[str] | None = None) -> None:
         """A private store stands in for a suspended process's; a temporary one on a full disk."""
         try:
             try:
-                self._sync(self._persistent_files(), wait)
+                self._sync(self._persistent_files(), wait, about)
             except lock.HolderSuspended as suspended:
                 self._suspended = suspended
-                self._sync(self._persistent_files(), wait)
+                self._sync(self._persistent_files(), wait, about)
         except DiskFull:
             if not (wait and self._sync_temporary_copy()):
                 raise
@@ -236,9 +258,17 @@ class Store:
                 return True
         return False
 
-    def _sync(self, files: StoreFiles, wait: bool = True, afresh: bool = False) -> None:
-        state = self._reader.state(files)
-        pending = None if afresh else PendingChanges.scan(self.data, state)
+    def _sync(
+        self,
+        files: StoreFiles,
+        wait: bool = True,
+        about: Collection[str] | None = None,
+        afresh: bool = False,
+    ) -> None:
+        state, pending = self._reader.state(files), None
+        if not afresh:
+            with contextlib.suppress(duckdb.Error):  # raised again below, where it is repaired
+                pending = PendingChanges.scan(self.data, files, state.imports, about)
         if pending and not (pending.stale or pending.deleted or pending.need_commit(state, files)):
             return
         try:
@@ -283,7 +313,7 @@ class Store:
             # What an older store holds can be read only once it has been migrated.
             Sync(files, state, assessor, cache, afresh).run(PendingChanges())
             state = self._reader.state(files)
-        pending = pending or PendingChanges.scan(self.data, state)
+        pending = pending or PendingChanges.scan(self.data, files, state.imports, about=None)
         Sync(files, state, assessor, cache, afresh).run(pending)
 
 

@@ -8,7 +8,9 @@ from tracker.logs.folder import RunFolder
 from tracker.monitor import Assessor
 from tracker.store.assessment_rows import AssessmentRows
 from tracker.store.files import StoreFiles
-from tracker.store.state import ImportRecord, PendingChanges, StoreState, signature
+from tracker.store.imports import ImportRecord
+from tracker.store.pending import PendingChanges, signature
+from tracker.store.state import StoreState
 from tracker.store.transaction import Transaction
 
 
@@ -36,15 +38,17 @@ class Sync:
                 self._import(folder)
             if must_commit or self._begun:
                 for run_id, mtime in pending.settled.items():
-                    record = self.state.imports[run_id]._replace(settled=mtime)
-                    self._transaction.save_record(record)
+                    self._transaction.save_record(self._stored(run_id)._replace(settled=mtime))
                 self._transaction.commit()
         finally:
             if self._begun:
                 self._begun.close()
 
+    def _stored(self, run_id: str) -> ImportRecord:
+        return self.state.imports.get(run_id) or ImportRecord(run_id)
+
     def _import(self, folder: RunFolder) -> None:
-        stored = self.state.imports.get(folder.id, ImportRecord(folder.id))
+        stored = self._stored(folder.id)
         try:
             # Taken before the assessment, so that what arrives meanwhile counts as new next time.
             seen = signature(folder.logs())

@@ -12,11 +12,12 @@ from tracker.store import schema, views
 from tracker.store.assessment_rows import AssessmentRows
 from tracker.store.connection import Row, attach, connect, fetch_rows, literal
 from tracker.store.event_rows import Cursor, EventRows, SharedRows
-from tracker.store.files import StoreFiles
+from tracker.store.files import BLOCK_SIZE, STORAGE_VERSION, StoreFiles
+from tracker.store.imports import ImportRecord
 from tracker.store.loader import Loader
 from tracker.store.schema import LARGE_TABLES, Table
 from tracker.store.segments import Segments, delete_unlisted
-from tracker.store.state import ImportRecord, StoreState
+from tracker.store.state import StoreState
 
 _BATCH_BYTES = 32 << 20
 # Checksum lists looked up for sharing. Ranks are rarely further apart at the moment of a sync.
@@ -30,7 +31,6 @@ class Transaction:
         self._files = files
         self._state = state
         self._ended: set[str] = set()
-        self._must_compact = False
         # A scratch folder is left by a sync that was killed, maybe after writing Parquet files.
         self._may_have_orphans = files.scratch.exists()
         files.begin(afresh=state.revision is None)
@@ -40,6 +40,10 @@ class Transaction:
             upgrade(files.work)
         self._connection = connect(threads="2", temp_directory=str(files.scratch / "spill"))
         attach(self._connection, files.work, "READ_WRITE")
+        [(block_size,)] = self._connection.execute(
+            "SELECT block_size FROM pragma_database_size() WHERE database_name = 'tracker'"
+        ).fetchall()
+        self._must_compact: bool = block_size != BLOCK_SIZE
         self._connection.execute("BEGIN")
         self._loader = Loader(self._connection, files.scratch)
         self._segments = Segments(self._connection, files.segments)
@@ -66,7 +70,7 @@ class Transaction:
     def _replace(
         self, run_id: str, tables: Collection[Table], rows: Iterable[tuple[Table, Row]]
     ) -> None:
-        if run_id in self._state.imports:
+        if self._state.imports.get(run_id):
             for table in tables:
                 self._loader.clear(table, run_id)
             if large := LARGE_TABLES.intersection(tables):
@@ -75,7 +79,7 @@ class Transaction:
             self._loader.add(table, row)
 
     def cursors(self, run_id: str) -> dict[str, Cursor]:
-        if run_id not in self._state.imports:
+        if not self._state.imports.get(run_id):
             return {}
         rows = fetch_rows(self._connection, f"FROM internal.logs WHERE run_id = {literal(run_id)}")
         return {row["log"]: Cursor.from_row(row) for row in rows}
@@ -149,7 +153,8 @@ class Transaction:
         """DuckDB only marks rows as deleted, and does not clear the blocks that it frees."""
         path = self._files.scratch / "compacted.duckdb"
         self._connection.execute(
-            f"ATTACH {literal(path)} AS compacted; COPY FROM DATABASE tracker TO compacted; "
-            "DETACH compacted"
+            f"""ATTACH {literal(path)} AS compacted
+                (BLOCK_SIZE {BLOCK_SIZE}, STORAGE_VERSION '{STORAGE_VERSION}');
+            COPY FROM DATABASE tracker TO compacted; DETACH compacted"""
         )
         return path

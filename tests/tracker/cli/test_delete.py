@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+import duckdb
 import pytest
 
 from tests.support.history import contents, log_of_every_kind, synced
@@ -10,6 +11,7 @@ from tests.support.writing import WrittenRun
 from tracker.logs.folder import DataFolder
 from tracker.runners.probe.events import ConsoleEvent
 from tracker.store import Store, segments
+from tracker.store.files import StoreFiles
 
 
 def test_it_removes_a_run_from_the_disk_and_every_view_and_no_other(
@@ -44,6 +46,34 @@ def test_unless_all_is_in_order_it_deletes_nothing(cli, data, arguments, answer,
     WrittenRun(data, "live").step()
     assert cause in cli.here("delete", *arguments, input=answer, code=2).stderr
     assert len(data.runs()) == 2
+
+
+def stored_as(data):
+    with duckdb.connect(data.path / "tracker.duckdb", read_only=True) as database:
+        return database.execute(
+            "SELECT block_size, tags.storage_version FROM pragma_database_size() "
+            "JOIN duckdb_databases USING (database_name)"
+        ).fetchall()
+
+
+def test_the_database_stays_small_and_opens_in_older_clients(cli, data):
+    for name in ("kept", "gone"):
+        WrittenRun(data, name).step().end()
+    cli.here("delete", "gone", "--yes")
+    assert stored_as(data) == [(16384, "v1.2.0+")]
+
+
+def test_one_that_was_written_with_duckdbs_defaults_is_mended_by_the_next_sync(data):
+    WrittenRun(data).step().end()
+    state = StoreFiles(synced(Store(data)).data.path).state
+    with duckdb.connect() as database:
+        database.execute(
+            f"ATTACH '{state}' AS old; ATTACH '{state}.new' AS new; COPY FROM DATABASE old TO new"
+        )
+    state.with_suffix(".duckdb.new").replace(state)
+    WrittenRun(data).step().end()
+    assert len(synced(Store(data)).runs()) == 2
+    assert stored_as(data) == [(16384, "v1.2.0+")]
 
 
 def holders(folder, text):

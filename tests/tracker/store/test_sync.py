@@ -15,7 +15,7 @@ from tracker.logs.compression import _compress
 from tracker.logs.folder import DataFolder, RunFolder
 from tracker.runners.probe.events import FORMAT, MetricsEvent, ProcessEvent, StepEvent, UpdateEvent
 from tracker.runners.probe.log import Log, line_of
-from tracker.store import Store, segments, state, transaction
+from tracker.store import Store, pending, segments, transaction
 from tracker.store.files import StoreFiles
 
 
@@ -207,8 +207,8 @@ def test_a_run_with_a_newer_log_is_refused_by_name_and_the_others_show(data, sto
 
 
 def test_a_settled_run_is_not_listed_until_it_gets_a_new_log(data, store, monkeypatch):
-    monkeypatch.setattr(state, "_SETTLES_AFTER_S", -60)
-    monkeypatch.setattr(state, "_MANY_SETTLED", 1)
+    monkeypatch.setattr(pending, "_SETTLES_AFTER_S", -60)
+    monkeypatch.setattr(pending, "_MANY_SETTLED", 1)
     edited, _ = [WrittenRun(data).step().end().folder for _ in range(2)]
     os.utime(edited.path, (1, 1))  # so that the edit shows, however coarse the clock
     synced(synced(store))

@@ -168,6 +168,7 @@ def write_chunk(chunk: Chunk, folder: RunFolder) -> None:
         return
     end = chunk.offset + len(chunk.content)
     if not path.exists():
+        folder.mark_changed()
         path.parent.mkdir(parents=True, exist_ok=True)
         for log in folder.logs():
             if log.name + SUFFIX == name and log.is_compressed:
