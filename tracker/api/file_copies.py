@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import hashlib
 import os
@@ -21,6 +22,7 @@ _TEXT_BLOCK, _BLOCK, _MAX_LINE = 1 << 18, 1 << 20, 1 << 22
 _SPARE_DISK = 4  # times a file's size: its copy must not take the room of the job's next one
 _NUMBERED, _MIN_VOCABULARY = re.compile(r'"([^"\s]{1,40})": ?[0-9]+,'), 2_000
 _CONTROL = re.compile(rb"[\0-\x06\x0e-\x1a\x1c-\x1f]")  # but for those of a terminal
+_UTF_16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _BARE_MASK = re.compile(r'(?<!\\)(":\s*)(\*\*\*)(?=\s*[,}])')
 
 
@@ -33,9 +35,11 @@ def version_of(status: os.stat_result) -> tuple[int, int]:
 
 
 def is_text(file: BinaryIO) -> bool:
-    """In any encoding that extends ASCII."""
+    """In any encoding that extends ASCII, or in UTF-16 with a byte-order mark."""
     start = file.read(8192)
     file.seek(0)
+    if encoding := _UTF_16.get(start[:2]):
+        start = start.decode(encoding, "replace").encode()
     return b"\0" not in start and len(_CONTROL.findall(start)) <= 4 + len(start) // 100
 
 
@@ -45,19 +49,37 @@ def masked_blocks(file: BinaryIO, name: str) -> Iterator[tuple[bytes, bool]]:
         yield from ((block, False) for block in iter(lambda: file.read(_BLOCK), b""))
         return
     is_vocabulary = False
-    while block := file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE):
-        if block.count(b"-----BEGIN") > block.count(b"-----END"):  # a private key has many lines
-            block += file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE)
-        try:
-            encoding, text = "utf-8", block.decode()
-        except UnicodeError:
-            encoding, text = "latin-1", block.decode("latin-1")
+    for text, encoding, rest in _texts(file):
         # To a tokenizer, `"password": 28712` is a word and its number.
         is_vocabulary = is_vocabulary or len(set(_NUMBERED.findall(text))) >= _MIN_VOCABULARY
         kept = mask_unnamed(text) if is_vocabulary else mask_source(name, text)
         if kept != text and name.endswith((".json", ".jsonl")):  # a number may have been masked
             kept = _BARE_MASK.sub(r'\1"\2"', kept)
-        yield kept.encode(encoding), kept != text
+        yield kept.encode(encoding, "surrogatepass") + rest, kept != text
+
+
+def _texts(file: BinaryIO) -> Iterator[tuple[str, str, bytes]]:
+    """Whole lines, the encoding that gives their bytes back, and half a character of UTF-16."""
+    wide = _UTF_16.get(file.read(2))
+    file.seek(0)
+
+    def lines() -> bytes:
+        block = file.read(_TEXT_BLOCK) + file.readline(_MAX_LINE)
+        return block + file.read(len(block) % 2) if wide else block
+
+    begin, end = (mark.encode(wide or "ascii") for mark in ("-----BEGIN", "-----END"))
+    while block := lines():
+        if block.count(begin) > block.count(end):  # a private key has many lines
+            block += lines()
+        if wide:
+            whole = len(block) - len(block) % 2
+            yield block[:whole].decode(wide, "surrogatepass"), wide, block[whole:]
+            continue
+        try:
+            encoding, text = "utf-8", block.decode()
+        except UnicodeError:
+            encoding, text = "latin-1", block.decode("latin-1")
+        yield text, encoding, b""
 
 
 def stem(name: str) -> str:

@@ -173,3 +173,20 @@ def test_masking_leaves_a_file_readable():
     assert masked("train.py", b"secret = value\n") == b"secret = value\n"
     not_utf8 = b"line\n" * 2000 + b"\xff "
     assert masked("out.log", not_utf8 + TOKEN.encode()) == not_utf8 + b"***"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("lines", [0, 40_000])
+def test_a_text_as_powershell_saves_it_loses_its_secrets_and_nothing_else(encoding, lines):
+    before = "caf\u00e9 \u010a \U0001f600\r\n" * lines
+
+    def saved(secret):
+        return f"\ufeff{before}PASSWORD={secret}\r\nlr=1".encode(encoding)
+
+    assert masked(".env", saved("hunter22")) == saved("***")
+    assert masked(".env", saved("hunter22") + b"x") == saved("***") + b"x"
+
+
+def test_a_binary_file_that_begins_like_utf16_is_kept():
+    binary = b"\xff\xfe" + bytes(64) + f" {TOKEN}".encode("utf-16-le")
+    assert masked("weights", binary) == binary
