@@ -3,7 +3,6 @@
 import compileall
 import itertools
 import re
-import resource
 import shutil
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from functools import partial
 from benchmarks import stores
 from benchmarks.jobs.histories import PEERS, PROJECT, STEPS
 from benchmarks.results import Row
-from benchmarks.timing import interleave, seconds
+from benchmarks.timing import interleave, seconds, time_of_children
 from benchmarks.workspace import ROOT, TRACKER, Workspace, environment, output, script
 from tracker.logs.folder import DataFolder
 from tracker.store import Store
@@ -92,23 +91,18 @@ def _row(what: str, turns: Turns, mlflow: Callable[[], float]) -> Row:
 
 def _command(pattern: str, count: int, command: list[str], env: dict[str, str]) -> float:
     """Its CPU time, if it prints `count` different matches of the pattern."""
-    before = _time_of_children()
+    before = time_of_children()
     printed = output(command, env)
     if len(set(re.findall(pattern, printed))) < count:
         raise RuntimeError(f"{command} left something out:\n{printed[:1000]}")
-    return _time_of_children() - before
-
-
-def _time_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    return time_of_children() - before
 
 
 def _finish(data: DataFolder) -> float:
     """The supervisor's last sync, with all of the run still to be stored, as the peers have."""
     store, run = Store(data), stores.short_run(data, "new", ago=STEPS)
     run.finish()
-    took = seconds(store.sync, time.process_time)
+    took = seconds(partial(store.sync, about=[run.folder.id]), time.process_time)
     if (row := store.run(run.folder.id)).steps != STEPS or row.ended_at is None:
         raise RuntimeError(f"the run was not stored: {row}")
     return took

@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 import shutil
 import sys
 from collections.abc import Callable
@@ -14,6 +13,7 @@ import pyarrow
 import pyarrow.csv
 
 from benchmarks.results import Row
+from benchmarks.timing import time_of_children
 from benchmarks.workspace import TRACKER, Workspace, environment, output, script
 from tracker.importers import tfevents
 
@@ -80,10 +80,9 @@ def _import(workspace: Workspace, source: Path) -> tuple[float, int]:
 
 
 def _cpu_seconds(command: list[str], env: dict[str, str]) -> tuple[float, str]:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    before = time_of_children()
     said = output(command, env)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, said
+    return time_of_children() - before, said
 
 
 def _wide(steps: np.ndarray, random: np.random.Generator) -> pyarrow.Table:

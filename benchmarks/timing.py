@@ -1,6 +1,7 @@
 """Compares on a machine whose speed drifts: the contenders take turns, and their totals count."""
 
 import multiprocessing
+import resource
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -33,3 +34,9 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
     """For a measure that imports, pins itself to a core or reads its peak memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def time_of_children() -> float:
+    """A clock for `seconds`: the CPU time of the processes that have been waited for."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

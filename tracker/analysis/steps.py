@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
-import msgspec
-import numpy as np
 from numpy.typing import NDArray
 
 from tracker.analysis import phrases
+from tracker.logs.arrays import unpack
 from tracker.logs.parameter_rows import CommonRows, ParameterRows
 from tracker.runners.probe.events import ParameterRow, ParametersEvent, StepEvent
 
@@ -22,10 +21,6 @@ Ranks = tuple[int, ...]
 def shared_ranks(ranks: Ranks) -> Ranks:
     """One object for equal lists, or each of n ranks would keep a list of all n."""
     return ranks
-
-
-def unpack(packed: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(msgspec.convert(packed, bytes), dtype)  # thrice as fast as `binascii`
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.checksums.definition import whole_digest
 from tracker.runners.probe.events import (
     BaselineEvent,

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.sketches import definition
 from tracker.runners.probe.sketches.definition import COLUMN_SUMS, FLAT, GRID, MODULUS, ROW_SUMS
 

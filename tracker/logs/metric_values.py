@@ -1,14 +1,13 @@
 """Logged numbers as arrays, which is how `packed_metrics` events are read and written."""
 
-import binascii
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker.logs.arrays import pack, unpack
 from tracker.runners.probe.events import MetricsEvent, PackedMetricsEvent
 
 NO_STEP = -(2**63)
@@ -41,17 +40,17 @@ class MetricValues:
     @classmethod
     def unpack(cls, event: PackedMetricsEvent) -> Self:
         """Raises `ValueError` if its arrays do not fit together, which the decoder checks."""
-        values, width = _unpack(event.values, "<f8"), len(event.keys)
+        values, width = unpack(event.values, "<f8"), len(event.keys)
         if event.steps is None:
             steps = np.array([NO_STEP if event.step is None else event.step])
         else:
-            steps = _unpack(event.steps, "<i8")
+            steps = unpack(event.steps, "<i8")
         count = len(steps)
-        times = np.full(count, event.time) if event.times is None else _unpack(event.times, "<f8")
+        times = np.full(count, event.time) if event.times is None else unpack(event.times, "<f8")
         if event.cells is None:
             fits, cells = len(values) == count * width, np.arange(len(values))
         else:
-            cells = _unpack(event.cells, "<u4").astype(np.intp)
+            cells = unpack(event.cells, "<u4").astype(np.intp)
             fits = len(values) == len(cells) and cells.max(initial=0) < count * width
         if not (fits and len(values) and len(times) == count and steps.dtype == np.int64):
             raise ValueError("`values` does not fit `keys`, `steps`, `times` and `cells`")
@@ -67,13 +66,13 @@ class MetricValues:
             is_new[rows[1:][self.columns[1:] <= self.columns[:-1]]] = True
             steps, times, rows = steps[is_new], times[is_new], (is_new.cumsum() - 1)[rows]
         width, time = len(self.keys), times.max().item()
-        event = PackedMetricsEvent(time=time, keys=self.keys, values=_pack(self.values, "<f8"))
-        event.steps = _pack(steps, "<i8")
+        event = PackedMetricsEvent(time=time, keys=self.keys, values=pack(self.values, "<f8"))
+        event.steps = pack(steps, "<i8")
         if times.min() < time:
-            event.times = _pack(times, "<f8")
+            event.times = pack(times, "<f8")
         cells = rows * width + self.columns
         if len(cells) != len(steps) * width or (cells[1:] <= cells[:-1]).any():
-            event.cells = _pack(cells, "<u4")
+            event.cells = pack(cells, "<u4")
         return event
 
     def __len__(self) -> int:
@@ -110,11 +109,3 @@ class MetricValues:
                 step=None if (step := self.steps.item(row)) == NO_STEP else step,
                 values=dict(zip(keys[start:end], values[start:end], strict=True)),
             )
-
-
-def _unpack(text: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(msgspec.convert(text, bytes), dtype)
-
-
-def _pack(array: NDArray[Any], dtype: str) -> str:
-    return binascii.b2a_base64(np.ascontiguousarray(array, dtype).data, newline=False).decode()

@@ -8,7 +8,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 
 from tracker.analysis.step_count import Holdings, StepCount, holdings, model_name
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 from tracker.logs.decoder import UnknownEvent, logged_fields
 from tracker.logs.metric_values import MetricValues
 from tracker.logs.parameter_rows import CommonRows, ParameterRows

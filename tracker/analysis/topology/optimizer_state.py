@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker.analysis.state import AlignedStep
-from tracker.analysis.steps import CommonTable, Ranks, unpack
+from tracker.analysis.steps import CommonTable, Ranks
 from tracker.analysis.topology.checker import ReplicaChecker
 from tracker.analysis.topology.replicas import ReplicaGroup, Split
 from tracker.analysis.topology.tensors import Snapshot, renumbered
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.checksums.gradient_marks import REAL
 from tracker.runners.probe.instruments.replicas.readings import FINITE, NON_FINITE, SAMPLED_STEPS
 

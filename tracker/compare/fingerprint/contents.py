@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.analysis.steps import Parameter, unpack
+from tracker.analysis.steps import Parameter
 from tracker.compare.recording import Recording
 from tracker.compare.shards import corner, shards_of
 from tracker.compare.sketch import SUM, Sketch, joined
+from tracker.logs.arrays import unpack
 from tracker.logs.folder import LogFile, RunFolder
 from tracker.logs.reader import all_events
 from tracker.runners.probe import events

@@ -17,10 +17,10 @@ from tracker.analysis import phrases
 from tracker.analysis.assessment import Status
 from tracker.analysis.description import Description
 from tracker.analysis.findings import Severity
-from tracker.analysis.steps import unpack
 from tracker.compare.fingerprint.contents import kept_events, map_sketches, numbers_of
 from tracker.compare.recording import RankLog, Recording
 from tracker.errors import UsageError
+from tracker.logs.arrays import unpack
 from tracker.logs.decoder import decode
 from tracker.logs.folder import RunFolder
 from tracker.runners.probe.events import Event, ProcessEvent

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tracker.analysis.majority import group_by, ranks_by_value
-from tracker.analysis.steps import Ranks, Step, unpack
+from tracker.analysis.steps import Ranks, Step
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.events import BufferRow, StepEvent
 from tracker.runners.probe.instruments.replicas.readings import FINITE
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from tracker.analysis import phrases
 from tracker.analysis.run_history import Batches
-from tracker.analysis.steps import unpack
 from tracker.detectors.inexact_resume.difference import Difference
 from tracker.detectors.repeated_data.epoch import Epoch, is_same
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.events import EpochEvent, ResumedEvent, TrainingStateEvent
 
 _MIN_EQUAL = 3  # batches in a row; with few distinct samples, one or two are equal by chance

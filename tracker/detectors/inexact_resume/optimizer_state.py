@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracker.analysis.checkpoints import suffixes
-from tracker.analysis.steps import unpack
 from tracker.detectors.inexact_resume.difference import (
     HALF,
     Difference,
@@ -14,6 +13,7 @@ from tracker.detectors.inexact_resume.difference import (
     is_rounded,
     named,
 )
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.events import LoadedEvent, ResumedEvent, SavedOptimizer
 
 _COUNT = "step"

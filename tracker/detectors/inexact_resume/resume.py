@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tracker.analysis.steps import Table, unpack
+from tracker.analysis.steps import Table
 from tracker.detectors.inexact_resume.difference import HALF, Difference
 from tracker.detectors.inexact_resume.optimizer_state import (
     State,
@@ -12,6 +12,7 @@ from tracker.detectors.inexact_resume.optimizer_state import (
     lost_schedule,
 )
 from tracker.detectors.inexact_resume.weights import LoadedWeights, changed_since, lost_buffers
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.events import (
     LoadedEvent,
     ResumedEvent,

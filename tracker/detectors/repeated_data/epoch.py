@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.events import EpochEvent
 
 Numbers = NDArray[np.int64]

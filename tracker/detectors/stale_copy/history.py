@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracker.analysis.state import Process
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 from tracker.runners.probe.events import CopyEvent, CopyReadEvent
 
 MAX_MOMENTS = 1024

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 
 JOB = Path(__file__).with_name("jobs") / "manual_updates.py"
 STYLES = [

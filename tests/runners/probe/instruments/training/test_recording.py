@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tracker.analysis.steps import unpack
+from tracker.logs.arrays import unpack
 
 VARIANTS = Path(__file__).with_name("jobs") / "variants.py"
 NAMES = ["0.weight", "0.bias", "3.weight", "3.bias"]
