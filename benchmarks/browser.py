@@ -1,57 +1,113 @@
-"""Chromium, which can reach only this machine, and the time until it has drawn a page."""
+"""Chromium, which can reach only this machine, and the time until it has drawn a page.
+
+Not through Playwright, which watches a page's requests and console. The browser then takes a stack
+trace for each, and parses a large script up to three times more to do so.
+"""
 
 import contextlib
+import itertools
+import json
 import shutil
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
-from playwright.sync_api import BrowserContext, Page, TimeoutError, sync_playwright
 
-# By flags, since Playwright's own blocking of requests turns the browser's cache off.
 _FLAGS = [
+    "--headless",
+    "--no-sandbox",  # or it would not start as root
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-dev-shm-usage",
+    "--disable-extensions",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--no-proxy-server",
     "--disable-gpu",
     "--enable-unsafe-swiftshader",
+    "--remote-debugging-pipe",
 ]
+_WITH_PIPE = ["sh", "-c", 'exec "$@" 3<&0 4<&0 </dev/null >/dev/null 2>&1', "sh"]
+_SCREEN = {"width": 1400, "height": 1000, "deviceScaleFactor": 1, "mobile": False}
+_ANSWER_S = 60
+_SETTLE_S = 1.5  # the browser's own start, and a server's, are no part of a page
+_WHEN = """new Promise((resolve) => {
+    const look = () => ((%s) ? resolve(performance.now()) : setTimeout(look, 20));
+    look();
+})"""
+
+
+class Browser:
+    """With one tab, over the DevTools protocol."""
+
+    def __init__(self, pipe: socket.socket) -> None:
+        self._pipe, self._unread, self._ids = pipe, b"", itertools.count(1)
+        self._tab: str | None = None
+        self._session: str | None = None
+
+    def open(self, url: str) -> None:
+        """In a new tab, in place of the one before, which may have stopped answering."""
+        before, self._session = self._tab, None
+        self._tab = self.ask("Target.createTarget", url="about:blank")["targetId"]
+        if before:
+            self.ask("Target.closeTarget", targetId=before)
+        attached = self.ask("Target.attachToTarget", targetId=self._tab, flatten=True)
+        self._session = attached["sessionId"]
+        self.ask("Emulation.setDeviceMetricsOverride", **_SCREEN)
+        self.ask("Page.navigate", url=url)
+
+    def evaluate(self, script: str, limit_s: float = _ANSWER_S) -> Any:
+        options = {"awaitPromise": True, "returnByValue": True}
+        answer = self.ask("Runtime.evaluate", limit_s, expression=script, **options)
+        if "exceptionDetails" in answer:
+            raise RuntimeError(f"{script} failed: {answer['result']}")
+        return answer["result"].get("value")
+
+    def seconds_until(self, is_drawn: str, limit_s: float, since_ms: float = 0) -> float | None:
+        """By the page's clock, which starts with the navigation. `is_drawn` is JavaScript."""
+        try:
+            return float(self.evaluate(_WHEN % is_drawn, limit_s) - since_ms) / 1000
+        except TimeoutError:
+            return None
+
+    def ask(self, method: str, limit_s: float = _ANSWER_S, **params: object) -> Any:
+        question = {"id": next(self._ids), "method": method, "params": params}
+        to = {"sessionId": self._session} if self._session else {}
+        self._pipe.settimeout(limit_s)
+        self._pipe.sendall(json.dumps(question | to).encode() + b"\0")
+        while (answer := self._message()).get("id") != question["id"]:
+            pass
+        if "error" in answer:
+            raise RuntimeError(f"{method} failed: {answer['error']}")
+        return answer["result"]
+
+    def _message(self) -> Any:
+        while b"\0" not in self._unread:
+            if not (more := self._pipe.recv(1 << 20)):
+                raise RuntimeError("Chromium has ended")
+            self._unread += more
+        message, _, self._unread = self._unread.partition(b"\0")
+        return json.loads(message)
 
 
 @contextlib.contextmanager
-def chromium(profile: Path) -> Iterator[BrowserContext]:
+def chromium(profile: Path) -> Iterator[Browser]:
     """With its caches on the disk, as in daily use. They start empty."""
-    path = shutil.which("chromium") or shutil.which("google-chrome")
-    with sync_playwright() as playwright:
-        context = playwright.chromium.launch_persistent_context(
-            profile,
-            executable_path=path,
-            args=_FLAGS,
-            viewport={"width": 1400, "height": 1000},
-            bypass_csp=True,  # or a peer's page would refuse the test of whether it is drawn
-        )
-        with contextlib.closing(context):
-            yield context
-
-
-def new_tab(context: BrowserContext, url: str) -> Page:
-    """In place of the tab before, which may have stopped answering."""
-    page = context.new_page()
-    context.pages[0].close()
-    page.goto(url, wait_until="commit")
-    return page
-
-
-def seconds_until(page: Page, is_drawn: str, limit_s: float, since_ms: float = 0) -> float | None:
-    """By the page's clock, which starts with the navigation. `is_drawn` is JavaScript."""
-    try:
-        when = f"({is_drawn}) && performance.now()"
-        drawn = page.wait_for_function(when, polling=20, timeout=1000 * limit_s)
-    except TimeoutError:
-        return None
-    return float(drawn.json_value() - since_ms) / 1000
+    path = shutil.which("chromium") or "google-chrome"
+    command = [*_WITH_PIPE, path, *_FLAGS, f"--user-data-dir={profile}", "about:blank"]
+    own, theirs = socket.socketpair()
+    with theirs:
+        process = psutil.Popen(command, stdin=theirs)
+    with own:
+        try:
+            time.sleep(_SETTLE_S)
+            yield Browser(own)
+        finally:
+            _end(process)
 
 
 @contextlib.contextmanager
@@ -72,11 +128,15 @@ def serving(
             time.sleep(0.1)
         yield f"http://127.0.0.1:{port}", server
     finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [server, *server.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-        server.wait()
+        _end(server)
+
+
+def _end(parent: psutil.Popen) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [parent, *parent.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    parent.wait()
 
 
 def _is_listening(port: int) -> bool:

@@ -1,6 +1,7 @@
 """Each page of the dashboard until Chromium has drawn it, beside the peers' own pages."""
 
 import contextlib
+import json
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import BrowserContext
 
 from benchmarks import browser, page_data, peer_pages
 from benchmarks.results import Row
@@ -25,6 +25,7 @@ _IS_DRAWN = """!window.leaving &&
     !document.querySelector('[class*="st-key-panel-"]:not(:has(.tracker))') &&
     ![...document.querySelectorAll('[class*="st-key-chart-"]:not(:has([aria-busy="false"]))')]
         .some((chart) => chart.getBoundingClientRect().top < innerHeight)"""
+_HAS_EVERY_CHART = """!document.querySelector(".chart:not(:has(.main-svg))")"""
 _FOLLOW_LINK = """(url) => {
     window.leaving = true;
     const app = document.querySelector("[data-test-script-state]");
@@ -34,7 +35,7 @@ _FOLLOW_LINK = """(url) => {
     dispatchEvent(new PopStateEvent("popstate"));
     return performance.now();
 }"""
-_LOSSES = """() => [...document.querySelector(".chart")._fullData[0].y]"""
+_LOSSES = """[...document.querySelector(".chart")._fullData[0].y]"""
 _BESIDE_PEERS = {
     "first": "The first visit, with nothing cached: 1,000 runs listed",
     "list": "The page that lists 1,000 runs",
@@ -130,23 +131,22 @@ def _costs(workspace: Workspace, data: DataFolder, by_link: bool) -> dict[str, _
     """Of one visit to each page, from a new server and a new browser."""
     store, costs = Store(data), {}
     ids = {run.name: run.id for run in store.runs()}
-    with _dashboard(workspace, data) as (address, server, context):
+    with _dashboard(workspace, data) as (address, server, tab):
         for name, url, text in [("first", *_PAGES[0][1:]), *_PAGES]:
             url, before = f"{address}/{url.format(**ids)}", _cpu_seconds(server)
-            is_link = by_link and name != "first"
-            page = context.pages[0] if is_link else browser.new_tab(context, url)
-            since_ms = page.evaluate(_FOLLOW_LINK, url) if is_link else 0
-            took = browser.seconds_until(page, _IS_DRAWN, _LIMIT_S, since_ms)
+            if by_link and name != "first":
+                since_ms = tab.evaluate(f"({_FOLLOW_LINK})({json.dumps(url)})")
+            else:
+                since_ms = 0
+                tab.open(url)
+            took = tab.seconds_until(_IS_DRAWN, _LIMIT_S, since_ms)
             spent = _cpu_seconds(server) - before
-            page.wait_for_selector(".chart:not(:has(.main-svg))", state="detached")
-            if (
-                took is None
-                or text not in (shown := page.inner_text("body"))
-                or "Traceback" in shown
-            ):
-                raise RuntimeError(f"{url} was not drawn:\n{page.inner_text('body')[:2000]}")
+            tab.seconds_until(_HAS_EVERY_CHART, _LIMIT_S)
+            shown = tab.evaluate("document.body.innerText")
+            if took is None or text not in shown or "Traceback" in shown:
+                raise RuntimeError(f"{url} was not drawn:\n{shown[:2000]}")
             if name == "long":
-                _require_extremes(store, ids["long"], page.evaluate(_LOSSES))
+                _require_extremes(store, ids["long"], tab.evaluate(_LOSSES))
             costs[name] = _Cost(took, max(spent, _TICK_S), _peak_bytes(server))
     return costs
 
@@ -154,15 +154,15 @@ def _costs(workspace: Workspace, data: DataFolder, by_link: bool) -> dict[str, _
 @contextlib.contextmanager
 def _dashboard(
     workspace: Workspace, data: DataFolder
-) -> Iterator[tuple[str, psutil.Process, BrowserContext]]:
+) -> Iterator[tuple[str, psutil.Process, browser.Browser]]:
     def command(port: int) -> list[str]:
         return [*TRACKER, "dashboard", f"--port={port}"]
 
     with (
         browser.serving(command, environment(data), workspace.scratch) as (address, server),
-        browser.chromium(workspace.scratch / f"browser-{server.pid}") as context,
+        browser.chromium(workspace.scratch / f"browser-{server.pid}") as tab,
     ):
-        yield address, server, context
+        yield address, server, tab
 
 
 def _require_extremes(store: Store, run_id: str, drawn: list[float]) -> None:

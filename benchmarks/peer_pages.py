@@ -129,8 +129,8 @@ def seconds_of_each(workspace: Workspace) -> dict[str, dict[str, float | None]]:
             workspace.kept(f"pages-{name}", partial(fill, name)),
             workspace.scratch / name,
         )
-        with _SERVERS[name](workspace, folder) as visits, browser.chromium(profile) as context:
+        with _SERVERS[name](workspace, folder) as visits, browser.chromium(profile) as tab:
             for key, visit in ({"first": visits["list"]} | visits).items():
-                page = browser.new_tab(context, visit.url)
-                times[key] = browser.seconds_until(page, visit.is_drawn, WAIT_S)
+                tab.open(visit.url)
+                times[key] = tab.seconds_until(visit.is_drawn, WAIT_S)
     return found
