@@ -4,7 +4,18 @@ import streamlit as st
 from starlette.middleware import Middleware
 from streamlit import net_util
 
-from tracker.dashboard import auth, components, downloads, live, menu, plotly_js, url, warm_up
+from tracker.dashboard import (
+    auth,
+    chart_files,
+    components,
+    downloads,
+    live,
+    menu,
+    plotly_js,
+    shell,
+    url,
+    warm_up,
+)
 from tracker.errors import TrackerError
 from tracker.logs.folder import is_run_id
 from tracker.render.figures import style
@@ -37,7 +48,8 @@ def main() -> None:
     components.panel("menu", menu.bar(page.title, icon), loads_plotly=has_charts)
     try:
         live.begin(page.title)
-        page.run()
+        with chart_files.page():
+            page.run()
         _colour_chips()
     except TrackerError as error:
         components.panel("failure", banner("error", "This page cannot be shown", str(error)))
@@ -47,7 +59,7 @@ def main() -> None:
 vars(net_util).update(get_external_ip=lambda: None, get_internal_ip=lambda: None)
 app = st.App(
     main,
-    routes=[*downloads.ROUTES, plotly_js.ROUTE],
+    routes=[*downloads.ROUTES, chart_files.ROUTE, plotly_js.ROUTE, *shell.ROUTES],
     middleware=[Middleware(auth.middleware)],
     lifespan=warm_up.lifespan,
 )

@@ -13,11 +13,14 @@ from typing import Any, TypeVar
 import plotly.graph_objects as go
 import streamlit as st
 
-from tracker.dashboard import plotly_js, url
-from tracker.render.figures import chart_data, style, unchecked
+from tracker.dashboard import chart_files, plotly_js, url
+from tracker.render.figures import chart_data, style, tabular, unchecked
 from tracker.render.figures.markup import join, muted, prose, tag
 
 Item = TypeVar("Item")
+
+_SHARED = "navigate", "load_plotly", "markup"
+_SCRIPTS = {"panel": (*_SHARED, "panel"), "chart": (*_SHARED, "parallel", "chart")}
 
 
 @functools.cache
@@ -31,11 +34,9 @@ def _key(kind: str, name: str) -> str:
 
 
 def _mount(kind: str, name: str, data: dict[str, Any]) -> None:
-    key, script = (
-        _key(kind, name),
-        asset("navigate.js") + asset("load_plotly.js") + asset(f"{kind}.js"),
-    )
-    st.components.v2.component(kind, js=script, isolate_styles=False)(key=key, data=data)
+    script = "".join(asset(f"{part}.js") for part in _SCRIPTS[kind])
+    mount = st.components.v2.component(kind, js=script, isolate_styles=False)
+    mount(key=_key(kind, name), data=data)
 
 
 def panel(name: str, *content: object, loads_plotly: bool = False) -> None:
@@ -71,8 +72,11 @@ def chart(
 ) -> None:
     """With `zoom`, the x range goes into the URL. A click opens `click` at that step.
 
-    On a phone, a `wide` chart scrolls sideways in its frame.
+    On a phone, a `wide` chart scrolls sideways in its frame. The card is one element,
+    since the browser spends some milliseconds on each of Streamlit's.
     """
+    name = name or title
+    csv = chart_files.link(_key("chart", name), figure)
     data = {
         "figure": unchecked.as_json(figure),
         "height": figure.layout.height,
@@ -81,23 +85,12 @@ def chart(
         "title": style.plain(title, 100),
         "file": chart_data.file_stem(title),
         "library": plotly_js.URL,
-        # These start WebGL, which holds the page up for over a second where there is no GPU.
-        "whenSeen": any(trace.type == "parcoords" for trace in figure.data),
+        "isSweep": tabular.is_sweep(figure),
+        "heading": str(join(tag("h3", title), beside)) if title else "",
+        "remarks": str(join(*map(muted, remarks))),
+        "csv": {"href": csv, "download": chart_data.csv_name(title, figure)},
     }
-    with st.container(gap=None, key=_key("card-wide" if wide else "card", name or title)):
-        if title:
-            panel(f"title {name or title}", tag("div.chart-title", tag("h3", title), beside))
-        _mount("chart", name or title, data | {"zoom": zoom, "click": click})
-        st.download_button(
-            "CSV",
-            functools.partial(chart_data.csv_of, figure),
-            chart_data.csv_name(title, figure),
-            "text/csv",
-            key=_key("csv", name or title),
-            on_click="ignore",
-            type="tertiary",
-        )
-        notes(f"under {name or title}", *remarks)
+    _mount("chart", name, data | {"zoom": zoom, "click": click, "wide": wide})
 
 
 def grid(items: Sequence[Item], columns: int = 2) -> Iterator[Item]:

@@ -21,7 +21,7 @@ JOBS = (
     [*TRACKER, "demo", "drift"],
     [*TRACKER, "demo", "overflow-hang"],
 )
-_CARD = '[class*="st-key-card-"]'
+_CARD = ".chart-card"
 
 
 @dataclass(frozen=True)

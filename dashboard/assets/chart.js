@@ -1,4 +1,4 @@
-// Draws a Plotly figure in place, and puts zooms, clicks and hidden lines into the URL.
+// A card that draws a Plotly figure in place, and puts zooms, clicks and hidden lines into the URL.
 
 // Charts take turns, those in sight first. The browser paints and answers clicks in between.
 const waiting = new Set();
@@ -18,18 +18,21 @@ function drawNext() {
 }
 
 function draw(plot) {
-  const { figure, config, hidden } = plot.options;
+  const { figure, config, hidden, isSweep } = plot.options;
   const isPutOff = plot.watcher && !(plot.wasSeen ||= isInSight(plot));
-  const source = figure + JSON.stringify([hidden, isPutOff]);
+  const source = figure + JSON.stringify([hidden, isPutOff, plot.picked]);
   if (plot.source === source) return;
   const first = !plot.source;
   plot.source = source;
-  const { data, layout } = JSON.parse(figure);
+  const given = JSON.parse(figure);
+  if (isPutOff) given.data = [];
+  const redraw = () => enqueue(plot);
+  const { data, layout } = isSweep && !isPutOff ? withoutWebGL(plot, given, redraw) : given;
   for (const trace of data) if (hidden.includes(trace.name)) trace.visible = "legendonly";
   layout.legend = { ...layout.legend, uirevision: JSON.stringify(hidden) };
   // A finger scrolls the page.
   if (matchMedia("(pointer: coarse)").matches) layout.dragmode = false;
-  Plotly.react(plot, { data: isPutOff ? [] : data, layout, config });
+  Plotly.react(plot, { data, layout, config });
   if (first) listen(plot);
 }
 
@@ -85,23 +88,38 @@ function listen(plot) {
   });
 }
 
+function saveTable(plot) {
+  const { href, download } = plot.options.csv;
+  Object.assign(document.createElement("a"), { href, download }).click();
+}
+
+function build(parent) {
+  const card = append(parent, "div", { className: "tracker chart-card" });
+  append(card, "div", { className: "chart-title" });
+  const plot = append(card, "div", { className: "chart" });
+  append(card, "div", { className: "remarks" });
+  const buttons = append(card, "div", { className: "save" });
+  const add = (textContent, title, save) =>
+    append(buttons, "button", { textContent, title, onclick: () => save(plot) });
+  add("PNG", "Download as an image", saveImage);
+  add("CSV", "Download the values", saveTable);
+  return card;
+}
+
 export default function ({ parentElement, data }) {
-  let plot = parentElement.querySelector(".chart");
-  if (!plot) {
-    parentElement.classList.add("tracker");
-    plot = parentElement.appendChild(document.createElement("div"));
-    plot.className = "chart";
-    const save = parentElement.appendChild(document.createElement("button"));
-    Object.assign(save, { className: "save-image", textContent: "PNG" });
-    Object.assign(save, { title: "Download as an image", onclick: () => saveImage(plot) });
-  }
+  const card = parentElement.querySelector(".chart-card") ?? build(parentElement);
+  const [heading, plot, remarks] = card.children;
+  card.classList.toggle("wide", data.wide);
+  fill(heading, data.heading);
+  fill(remarks, data.remarks);
   plot.style.height = `${data.height}px`;
   plot.options = data;
   const drawSoon = () => {
     plot.ariaBusy = "true";
     plotly(data.library).then(() => enqueue(plot));
   };
-  if (data.whenSeen) (plot.watcher ??= new IntersectionObserver(drawSoon)).observe(plot);
+  // It has a line for each run, and mostly lies far down the page.
+  if (data.isSweep) (plot.watcher ??= new IntersectionObserver(drawSoon)).observe(plot);
   drawSoon();
   return () => {
     plot.watcher?.disconnect();

@@ -21,7 +21,7 @@ from tracker.store import Store
 
 def card(page, title):
     heading = page.get_by_role("heading", name=title, exact=True)
-    return page.locator('[class*="st-key-card-"]').filter(has=heading)
+    return page.locator(".chart-card").filter(has=heading)
 
 
 def download(page, title, kind):
@@ -174,3 +174,49 @@ def test_config_against_result_is_drawn_once_it_comes_into_sight(tab, served):
     chart.scroll_into_view_if_needed()
     results = "(chart) => chart.data[0]?.dimensions.at(-1).ticktext"
     eventually(lambda: chart.evaluate(results) == ["1", "2"])
+
+
+def test_a_drag_along_an_axis_picks_out_the_runs_of_a_sweep(tab, served):
+    for width in range(11):
+        config = {"width": 10 * width, "norm": ("rms", "layer")[width % 2]}
+        run = WrittenRun(served, f"swept-{width:02}", ranks=1, project="swept", config=config)
+        log_metrics(run, 0, score=10 - width)
+        run.end()
+    page = tab.open("metrics", match="project=swept", metric="-", result="score")
+    chart = page.locator(".chart").last
+    chart.scroll_into_view_if_needed()
+    expect(chart.locator(".grip")).to_have_count(4)
+    assert chart.locator("canvas").count() == 0
+    labels, ticks = chart.evaluate("(chart) => chart.data.map(({text}) => text)")
+    places = [label.partition("<")[0] for label in labels]
+    assert sorted(places) == ["name", "norm", "score", "width"]
+    assert [tick.strip() for tick in ticks[-6:]] == ["0", "2", "4", "6", "8", "10"]
+
+    def scores():
+        """Where the coloured lines meet the last axis."""
+        shapes = chart.evaluate("(chart) => chart.layout.shapes")
+        paths = "".join(one["path"] for one in shapes if one["line"]["color"].startswith("rgb("))
+        return sorted(round(10 * float(y)) for y in re.findall(r"L1,([\d.]+)", paths))
+
+    assert scores() == list(range(11))
+    grip = chart.locator(".grip").nth(places.index("width"))
+    height = grip.bounding_box()["height"]
+    start, end = ({"x": 12, "y": height * (1 - width / 100)} for width in (15, 45))
+    grip.drag_to(grip, source_position=start, target_position=end)
+    eventually(lambda: scores() == [6, 7, 8])
+    grip.click()
+    eventually(lambda: scores() == list(range(11)))
+
+
+def test_the_file_of_a_chart_is_served_only_while_its_page_shows_it(tab, served):
+    run = WrittenRun(served, "filed", ranks=1).step(3).end()
+    page = tab.open("metrics", run=run.id, metric="steps:loss")
+    href = tab.chart("Loss").evaluate("(chart) => chart.options.csv.href")
+
+    def status(link):
+        return page.request.get(f"{tab.address}/{link}").status
+
+    assert status(href) == 200
+    assert status(href.replace("download/", "download/x")) == 404
+    tab.go("logs", run=run.id)
+    eventually(lambda: status(href) == 404)

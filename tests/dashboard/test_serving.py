@@ -82,4 +82,14 @@ def test_someone_who_may_only_read_the_data_folder_watches_a_live_run(browser, c
 def test_a_browser_may_keep_plotly_js(tab):
     answer = tab.page.request.get(f"{tab.address}/{plotly_js.URL}")
     assert "immutable" in answer.headers["cache-control"]
-    assert answer.body() == plotly.offline.get_plotlyjs().encode()
+    assert answer.body() == plotly_js.COMPILE_HINT + plotly.offline.get_plotlyjs().encode()
+
+
+def test_a_page_opened_by_its_url_fetches_plotly_js_first_and_knows_its_server(tab, served):
+    run, asked = WrittenRun(served, "opened").step(3).end(), []
+    tab.page.on("request", lambda request: asked.append(urlsplit(request.url).path))
+    tab.open("run", run=run.id)
+    library = plotly_js.URL.removeprefix(".")
+    assert asked.count(library) == 1
+    assert asked.index(library) < asked.index("/_stcore/health")
+    assert not [path for path in asked if path.startswith("/run/")]

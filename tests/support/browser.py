@@ -101,9 +101,9 @@ class Tab:
         return self.page
 
     def chart(self, title):
-        block = self.page.get_by_test_id("stVerticalBlock")
+        cards = self.page.locator(".chart-card")
         heading = self.page.get_by_role("heading", name=title, exact=True)
-        return block.filter(has=heading).last.locator(".chart")
+        return cards.filter(has=heading).last.locator(".chart")
 
     def wait_for_chart(self, title, condition):
         """Until `condition`, JavaScript about the chart's `data` and `layout`, holds."""

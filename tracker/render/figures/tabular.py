@@ -14,6 +14,7 @@ from tracker.render.figures.markup import value_text
 
 _MAX_GROUPS = 24
 _MAX_BARS = 100
+_SWEEP = "_is_sweep"  # a Plotly figure takes attributes that start with `_`
 
 Points = list[tuple[Any, float]]
 
@@ -95,7 +96,13 @@ def parallel_figure(columns: Sequence[tuple[str, Sequence[Any]]]) -> go.Figure:
     fonts = {"labelfont": {"size": 13}, "tickfont": {"size": 11}}
     figure = style.blank(height=380, margin={"l": 90, "r": 70, "t": 56, "b": 24})
     unchecked.add(figure, [{"type": "parcoords"} | lines | fonts])
+    setattr(figure, _SWEEP, True)
     return figure
+
+
+def is_sweep(figure: go.Figure) -> bool:
+    """Whether it is from `parallel_figure`, and so plain enough to be drawn without WebGL."""
+    return hasattr(figure, _SWEEP)
 
 
 def _axis(name: str, values: Sequence[Any]) -> dict[str, Any]:
