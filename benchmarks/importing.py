@@ -1,6 +1,5 @@
 """`tracker import` beside the libraries that people would otherwise read the same files with."""
 
-import os
 import re
 import shutil
 import sys
@@ -17,8 +16,7 @@ from benchmarks.timing import time_of_children
 from benchmarks.workspace import TRACKER, Workspace, environment, output, script
 from tracker.importers import tfevents
 
-_MB = int(os.environ.get("BENCHMARK_IMPORT_MB", "200"))
-_EVENTS_MB = _MB // 2
+_MB = 1000
 _PEER_MB = 2  # of events, since TensorBoard takes many minutes for 1 GB
 _KEYS = [f"train/value{number}" for number in range(10)]
 
@@ -37,7 +35,7 @@ def csv(workspace: Workspace) -> list[Row]:
             raise RuntimeError(f"{values:,} values were imported of {int(said):,} rows")
         rows.append(
             Row(
-                f"`tracker import` of {_MB} MB of CSV, {shape} a row, without loading the store",
+                f"`tracker import` of 1 GB of CSV, {shape} a row, without loading the store",
                 f"{own / peer:.2f}× ({own:.1f} s of CPU)",
                 f"`pandas.read_csv` {peer:.1f} s",
                 "≤ 2×",
@@ -50,18 +48,18 @@ def csv(workspace: Workspace) -> list[Row]:
 def tensorboard(workspace: Workspace) -> list[Row]:
     folders = {
         size: workspace.kept(f"events-{size}", partial(_write_events, size))
-        for size in (0, _PEER_MB, _EVENTS_MB)
+        for size in (0, _PEER_MB, _MB)
     }
     (start, _), (whole, said) = (
         _cpu_seconds([workspace.peer(), *script("loaders", folders[size])], environment())
         for size in (0, _PEER_MB)
     )
-    own, values = _import(workspace, folders[_EVENTS_MB])
-    if (int(said), values) != (_event_count(_PEER_MB), _event_count(_EVENTS_MB)):
+    own, values = _import(workspace, folders[_MB])
+    if (int(said), values) != (_event_count(_PEER_MB), _event_count(_MB)):
         raise RuntimeError(f"TensorBoard read {said.strip()} values, and tracker {values}")
-    peer = start + (whole - start) * _EVENTS_MB / _PEER_MB
+    peer = start + (whole - start) * _MB / _PEER_MB
     row = Row(
-        f"`tracker import` of {_EVENTS_MB} MB of TensorBoard's scalars, without loading the store",
+        "`tracker import` of 1 GB of TensorBoard's scalars, without loading the store",
         f"{own / peer:.3f}× ({own:.1f} s of CPU)",
         f"TensorBoard's Python loader {peer:.0f} s, extrapolated from {_PEER_MB} MB",
         "≤ 0.5×",

@@ -218,6 +218,13 @@ def test_rows_are_counted_where_there_is_no_step(read, snapshot):
 
 def test_a_duration_called_time_is_a_metric(read):
     assert read("epoch,time\n3,12.5\n") == [MetricsEvent(step=3, time=0, values={"time": 12.5})]
+    assert not read.notes
+
+
+def test_one_that_may_be_a_spreadsheets_date_gets_a_note(read):
+    assert read("step,time\n1,45376.5\n")[0].values == {"time": 45376.5}
+    [note] = read.notes
+    assert '"time" is kept as a metric' in note and 'rename it to "date"' in note
 
 
 RECORDS = [

@@ -1,6 +1,7 @@
 """Finds a table's time column, and casts it to Unix time. A date without a zone is in UTC."""
 
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import numpy as np
@@ -11,13 +12,14 @@ from tracker.importers import groups
 from tracker.importers.source_run import Options
 from tracker.importers.tables import column_names as names
 from tracker.importers.tables.column import FLOAT, Cell, Column
-from tracker.importers.tables.table import Table
+from tracker.importers.tables.table import Table, quoted
 
 EXAMPLE = "2024-03-25 14:30:00+01:00"
 
 _CLOCK = re.compile(r"\d{1,2}:\d\d")
 _YEAR_LAST = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2\d")
 _SPREADSHEET_EPOCH = 25_569  # 1970-01-01, in days as spreadsheets count them
+_FIRST_DAY, _LAST_DAY = 30_000, 70_000  # that may be a date of a run: 1982 to 2091
 
 
 def cast_times(table: Table, options: Options) -> tuple[Table, str | None]:
@@ -55,6 +57,17 @@ def cast_times(table: Table, options: Options) -> tuple[Table, str | None]:
     return table.with_columns({name: cast}), name
 
 
+def doubts(table: Table, time: str | None) -> Iterator[str]:
+    """About each column that is left as a duration, but may hold a spreadsheet's dates."""
+    for name in names.all_of(names.TIME, table.columns) if time is None else ():
+        numbers = table.columns[name].numbers
+        if len(numbers) and ((numbers > _FIRST_DAY) & (numbers < _LAST_DAY)).all():
+            yield (
+                f"{table.path}: {quoted(name)} is kept as a metric, since it may hold durations. "
+                'If it holds a spreadsheet\'s dates, rename it to "date".'
+            )
+
+
 def _unix_seconds(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
     """Of Unix times from seconds to nanoseconds; NaN for other numbers."""
     found = np.full(len(numbers), np.nan)
@@ -83,7 +96,7 @@ def _seconds(cell: Cell, in_days: bool, day_first: bool = False) -> float | None
         return _parse(cell, day_first) if len(cell) <= 80 else None
     if (seconds := _unix_seconds(np.array([cell], float)).item()) > 0:
         return float(seconds)
-    if in_days and 30_000 < cell < 70_000:
+    if in_days and _FIRST_DAY < cell < _LAST_DAY:
         return round((cell - _SPREADSHEET_EPOCH) * 86_400.0, 3)
     if in_days and re.fullmatch(r"20\d{6}(\d{4}|\d{6})?", digits := f"{cell:.15g}"):
         return _parse(f"{digits[:8]}T{digits[8:] or '00'}", day_first)

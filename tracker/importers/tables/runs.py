@@ -55,6 +55,8 @@ def runs(
     if not table or not (roles.counters or chosen or table.is_keras_history):
         context.note(f"passed over {path}, which has no step column. Name it to import it.")
         return
+    for doubt in dates.doubts(table, time):
+        context.note(doubt)
     found = _TableRuns(table, roles, context)
     config = lightning.hyperparameters(path.parent, context) if path.stem == "metrics" else {}
     exported = _exported_names(path, context) if roles.run_id else {}
