@@ -30,6 +30,7 @@ from tracker.store.views import VIEWS
 
 _RANKS, _PARAMETERS, _STEPS = 4, 120, 500
 _SAVE_EVERY = 100
+_ALL = "commands, queries and calls"
 # They start a job or a server, move a job's logs, or read no run.
 _NOT_TIMED = {"run", "hook", "sync", "dashboard", "notify", "doctor", "demo"}
 # In an order in which each finds what it needs. The runs are `drifted` and, the latest, `healthy`.
@@ -98,10 +99,13 @@ def growth(workspace: Workspace) -> list[Row]:
 
     short, long = costs(every, 0), costs(every, 0, 10 * _STEPS)
     few, more, many = costs(every, 100), costs(of_all, 1000), costs(of_one, 10_000)
+    queries = {use: cost for use, cost in many.items() if use.act is _query}
+    others = {use: cost for use, cost in many.items() if use not in queries}
     return [
-        _row(f"with ten times the steps ({10 * _STEPS:,})", short, long, 12),
-        _row("with ten times the runs (1,000)", few, more, 12),
-        _row("on one run, among 10,000 runs and 100", few, many, 1.2),
+        _row(f"{_ALL}, with ten times the steps ({10 * _STEPS:,})", short, long, 12),
+        _row(f"{_ALL}, with ten times the runs (1,000)", few, more, 12),
+        _row("commands and calls on one run, among 10,000 runs and 100", few, others, 1.2),
+        _row("queries on one run, among 10,000 runs and 100", few, queries, 1.2),
     ]
 
 
@@ -124,15 +128,16 @@ def uses() -> list[Use]:
     ]
 
 
-def _row(when: str, small: Costs, large: Costs, limit: float) -> Row:
+def _row(which: str, small: Costs, large: Costs, limit: float) -> Row:
     times = {use: large[use].seconds / small[use].seconds for use in large}
     sizes = {use: large[use].megabytes / small[use].megabytes for use in large}
     slowest, largest = max(times, key=times.__getitem__), max(sizes, key=sizes.__getitem__)
     return Row(
-        f"The worst of the commands, queries and calls, {when}",
+        f"The worst of the {which}",
         f"time {times[slowest]:.1f}× ({slowest.name}, {large[slowest].seconds:.2f} s), "
         f"memory {sizes[largest]:.1f}× ({largest.name}, {large[largest].megabytes:.0f} MB)",
-        f"the median of {len(large)}: time {np.median(list(times.values())):.1f}×",
+        f"the median of {len(large)}: time {np.median(list(times.values())):.1f}×, "
+        f"{np.median([large[use].seconds - small[use].seconds for use in large]) * 1e3:+.0f} ms",
         f"≤ {limit}×",
         max(times[slowest], sizes[largest]) <= limit,
     )

@@ -46,8 +46,9 @@ class Imports:
         return {run_id for (text,) in joined if text for run_id in text.split("/")}
 
     @cached_property
-    def settled(self) -> dict[str, int]:
-        return dict(self._select("run_id, settled", "settled IS NOT NULL"))
+    def settled(self) -> set[tuple[str, int | None]]:
+        """Each run, with `ImportRecord.settled`."""
+        return set(self._select("run_id, settled"))
 
     def _records(self, where: str) -> dict[str, ImportRecord]:
         rows = self._select(", ".join(ImportRecord._fields), where)

@@ -35,18 +35,19 @@ class PendingChanges:
         marked = data.marked_runs() if is_shared else []
         present = data.run_ids()
         pending = cls(deleted=list(imports.ids - present))
-        if about is None or not is_shared:
-            times = data.change_times(present)
-            due = {run_id for run_id, _ in times.items() - imports.settled.items()}
-            imports.load([*due, *pending.deleted])
+        if about is not None and is_shared:
+            present = (present - imports.ids) | (present & {*imports.unsettled, *marked, *about})
+            imports.load(present)
+            settled = {(one.run_id, one.settled) for one in map(imports.get, present) if one}
         else:
-            due = (present - imports.ids) | present & {*imports.unsettled, *marked, *about}
-            imports.load([*due, *pending.deleted])
-            times = data.change_times(due)
-        for folder in map(data.run, sorted(due)):
+            settled = imports.settled
+        times = data.change_times(present).items()
+        due = sorted(
+            run_id for run_id, mtime in times if not mtime or (run_id, mtime) not in settled
+        )
+        imports.load([*due, *pending.deleted])
+        for folder in map(data.run, due):
             record = imports.get(folder.id)
-            if record and record.settled and record.settled == times[folder.id]:
-                continue
             try:
                 pending._check(folder, record)
             except (FileNotFoundError, NotADirectoryError):
