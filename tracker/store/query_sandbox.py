@@ -22,6 +22,7 @@ from tracker.errors import UsageError
 from tracker.store import user_query
 from tracker.store.connection import Connection, attach, connect, literal
 from tracker.store.files import StoreFiles
+from tracker.store.query_text import words
 from tracker.store.user_query import QueryResult
 
 SECONDS = 30.0
@@ -102,7 +103,7 @@ def _confined(files: StoreFiles, query: str, limit: int, memory: int) -> QueryRe
 
 
 def _check_calls(connection: Connection, query: str) -> None:
-    called = set(_CALLED.findall(user_query.words(query)))
+    called = set(_CALLED.findall(words(query)))
     for (name,) in connection.execute(
         "SELECT DISTINCT function_name FROM duckdb_functions() WHERE function_type LIKE 'table%'"
     ).fetchall():

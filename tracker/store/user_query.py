@@ -4,13 +4,13 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import duckdb
 
 from tracker.errors import UsageError
 from tracker.store.connection import Connection, utf8
+from tracker.store.query_text import with_run_ids, words
 
 READ_ONLY = "the store is read-only: give a query, such as SELECT."
 BATCH_ROWS = 10_000
@@ -22,8 +22,6 @@ _READS = re.compile(
 )
 # The database refuses every other change by itself; COPY writes a file, even from inside WITH.
 _COPIES = re.compile(r"[()] copy ")
-# DuckDB's parser takes these for spaces, and its tokenizer for letters.
-_SPACES = re.compile("[\xa0\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]")
 _EXCERPT = re.compile(r"(LINE (\d+): )(.*)\n( *)\^")
 
 
@@ -41,19 +39,8 @@ class QueryResult:
     types: tuple[str, ...] = ()  # DuckDB's name for each column's; JSON values are their text
 
 
-def words(query: str) -> str:
-    """The query's tokens in lower case with a space after each, less its comments and strings."""
-    text = utf8(_SPACES.sub(" ", query))
-    tokens = [*duckdb.tokenize(text.decode()), (len(text), None)]
-    return "".join(
-        f"{text[start:end].decode().strip().lower()} "
-        for (start, kind), (end, _) in pairwise(tokens)
-        if kind not in (duckdb.token_type.comment, duckdb.token_type.string_const)
-    )
-
-
 def checked(connection: Connection, query: str) -> str:
-    """The query, if it is one statement that only reads."""
+    """The query to run, if it is one statement that only reads."""
     query = utf8(query).decode()
     statements = connection.extract_statements(query)
     if not statements:
@@ -64,7 +51,7 @@ def checked(connection: Connection, query: str) -> str:
             raise UsageError(READ_ONLY)
     if len(statements) > 1:
         raise UsageError("give one query at a time.")
-    return query
+    return with_run_ids(connection, query)
 
 
 def batches(connection: Connection, query: str, size: int = BATCH_ROWS) -> Iterator[QueryResult]:
