@@ -11,6 +11,7 @@ from types import CodeType
 from typing import Any, Callable, TypeVar, cast
 
 from .backends.backend import Backend
+from .checksums.dispatch import Replay
 from .device.cuda import capturing
 from .device.readback import Outbox
 from .device.tensors import compiling_check
@@ -59,9 +60,9 @@ class Step:
     def __post_init__(self) -> None:
         self.event = StepEvent(step=self.number) if self.number else BaselineEvent(step=0)
 
-    def measure(self, tensors: list[Any]) -> Any:
+    def measure(self, tensors: list[Any], replay: Replay | None = None) -> Any:
         """`Measures` of some of its parameters or gradients, or a `Late` of them."""
-        return self.backend.measure(tensors, self.plain)
+        return self.backend.measure(tensors, self.plain, replay)
 
 
 class Instrument:
@@ -277,12 +278,7 @@ class Probe:
 
     def hook(self, owner: Instrument, action: Hook) -> Hook:
         """`action`, guarded and out of dynamo's sight. Inside compiled code it breaks the graph."""
-
-        def guarded(*args: Any, **kwargs: Any) -> None:
-            self._run(owner.name, action, *args, **kwargs)
-
-        self.never_compile(guarded)
-        return guarded
+        return self._guarded(owner, action, compiling=compiling_check(), breaks_graph=True)
 
     def wrap(
         self,
@@ -346,6 +342,7 @@ class Probe:
         action: Hook,
         compiling: Callable[[], bool] | None = None,
         unless: Callable[[], bool] | None = None,
+        breaks_graph: bool = False,
     ) -> Hook:
         """Without `compiling`, its caller must know that dynamo is not tracing.
 
@@ -357,6 +354,8 @@ class Probe:
 
         def guarded(*args: Any, **kwargs: Any) -> None:
             if compiling is not None and compiling():
+                if breaks_graph:
+                    self._run(name, action, *args, **kwargs)
                 return
             if name in guard.off or action in asleep:
                 return

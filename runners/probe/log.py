@@ -14,14 +14,26 @@ import sys
 import time
 import zlib
 from array import array
+from itertools import chain
 from typing import Any, Callable
 
 from . import limits
-from .events import FORMAT, Event, GapEvent, MetricsEvent, PackedMetricsEvent, ProcessEvent
+from .events import (
+    FORMAT,
+    BaselineEvent,
+    Event,
+    GapEvent,
+    MetricsEvent,
+    PackedMetricsEvent,
+    ProcessEvent,
+    StepEvent,
+)
 from .masking import MASKERS, masked
 
 SUFFIX = ".jsonl"
 PACKED_FROM = 64  # keys in one call. Printing a float takes many times as long as packing it.
+_LONG = 1024  # characters
+_STEPS = (StepEvent.TYPE, BaselineEvent.TYPE)
 _LINE = b'{"crc":"%08x",%b\n'
 
 
@@ -55,23 +67,23 @@ class LoggedEvent(MetricsEvent):
     """Of a script's call, so it has every field, and only ints and floats as values."""
 
 
+_LOGGED = LoggedEvent(values={})  # stands for any, where only the type counts
+
+
 def encode(event: Event, now: float = 0.0) -> bytes:
     """The line of an event that holds no secret. `now` is for one that has no time of its own."""
     if type(event) is LoggedEvent and event.step is not None:
-        values = event.values
         when = event.time or now, event.step, event.train_step
-        form = _form(event.source, *values)
-        if len(values) >= PACKED_FROM:
-            body = form % (*when, pack(array("d", list(values.values()))).encode())
-            return _LINE % (zlib.crc32(body), body)
-        if math.isfinite(sum(values.values())):
-            body = form % (*when, *values.values())
-            return _LINE % (zlib.crc32(body), body)
-    return line_of(event.added_to({"type": event.TYPE, "time": now}))
+        if line := _filled(form_of(event.source, *event.values), when, event.values):
+            return line
+    fields = event.added_to({"type": event.TYPE, "time": now})
+    if event.TYPE in _STEPS and len(fields.get("digests", "")) >= _LONG:
+        return _line_of_step(fields)
+    return line_of(fields)
 
 
 @functools.lru_cache(maxsize=32)
-def _form(source: str, *keys: str) -> bytes:
+def form_of(source: str, *keys: str) -> bytes:
     """A `LoggedEvent`'s line, to be filled in: a script logs the same keys again and again."""
     origin, *names = (_dumps(text).replace("%", "%%") for text in (source, *keys))
     if len(keys) >= PACKED_FROM:
@@ -82,13 +94,40 @@ def _form(source: str, *keys: str) -> bytes:
     return f'"type":"{kind}",{when},"source":{origin},{values}}}'.encode()
 
 
+def _filled(form: bytes, when: tuple[Any, ...], values: dict[str, Any]) -> bytes | None:
+    """None if a value would have to be spelled."""
+    numbers = tuple(values.values())
+    if len(numbers) >= PACKED_FROM:
+        body = form % (*when, pack(array("d", numbers)).encode())
+    elif sum(numbers) * 0 == 0:  # all are finite
+        body = form % (when + numbers)
+    else:
+        return None
+    return _LINE % (zlib.crc32(body), body)
+
+
 def line_of(event: dict[str, Any]) -> bytes:
+    body = _body(event)
+    return _LINE % (zlib.crc32(body), body)
+
+
+def _body(event: dict[str, Any]) -> bytes:
     try:
         text = _dumps(event)
     except ValueError:
         text = _dumps(spell_non_finite(event))
-    body = text[1:].encode("ascii")
-    return _LINE % (zlib.crc32(body), body)
+    return text[1:].encode("ascii")
+
+
+def _line_of_step(fields: dict[str, Any]) -> bytes:
+    """Its long texts are packed arrays, which the encoder would search for what to escape."""
+    long = [name for name, value in fields.items() if type(value) is str and len(value) >= _LONG]
+    packed = [(f',"{name}":"'.encode(), fields.pop(name).encode("ascii"), b'"') for name in long]
+    parts, crc = [_body(fields)[:-1], *chain(*packed), b"}"], 0
+    for part in parts:
+        crc = zlib.crc32(part, crc)
+    start = (_LINE % (crc, b"")).rstrip()
+    return b"".join([start, *parts, b"\n"])
 
 
 def pack(values: array[Any]) -> str:
@@ -114,7 +153,7 @@ def warn(message: str) -> None:
 
 def stamp() -> float:
     # Fine enough to order two values that are logged under one key and step.
-    return time.time_ns() // 1000 / 1_000_000
+    return int(time.time() * 1e6) / 1e6
 
 
 def host_in_name(host: str) -> str:
@@ -152,6 +191,15 @@ class Log:
         if len(line) > limits.RECORD_BYTES:
             line = self._leave_out(kind, now)
         self._append(event, line, now)
+
+    def write_logged(self, form: bytes, step: int, train_step: int, values: dict[str, Any]) -> bool:
+        """As `write` of a `LoggedEvent` with this `form_of`. False if only that can write it."""
+        now = stamp()
+        line = step is not None and _filled(form, (now, step, train_step), values)
+        if not line or len(line) > limits.RECORD_BYTES:
+            return False
+        self._append(_LOGGED, line, now)
+        return True
 
     def _append(self, event: Event, line: bytes, now: float) -> None:
         if self._lost:

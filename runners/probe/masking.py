@@ -212,7 +212,7 @@ class _KnownSecrets:
             variables = {os.fsdecode(name): os.fsdecode(text) for name, text in copy.items()}
             remember([variables, getattr(sys, "argv", ())])
         # Where a password is `postgres`, another setting with that value is still itself.
-        sought = [secret for secret in self._secrets if printed or not secret.isalpha()]
+        sought = self._secrets if printed else [one for one in self._secrets if not one.isalpha()]
         return _without(value, sought) if sought else value
 
 
@@ -305,16 +305,14 @@ def mask_unnamed(text: str) -> str:
 def _masked_by_form(text: str) -> str:
     if _TOKEN_START.search(text):
         text = _TOKEN_FORMATS.sub(MASK, text)
-    lowered = text.lower()
-    if any(mark in lowered for mark in _BEFORE_A_PREFIX):
+    if any(map(text.lower().__contains__, _BEFORE_A_PREFIX)):
         text = _AFTER_PREFIX.sub(rf"\1{MASK}", text)
     return _URL_LOGIN.sub(_masked_login, text) if "@" in text and "://" in text else text
 
 
 def _masked_text(text: str, printed: bool) -> str:
     text = _masked_by_form(_PRIVATE_KEY.sub(MASK, text) if "-----" in text else text)
-    lowered = text.lower()
-    if not any(mark in lowered for mark in STEMS):
+    if not any(map(text.lower().__contains__, STEMS)):
         return text
     pieces, done = [], 0
     for found in _NAME.finditer(text):

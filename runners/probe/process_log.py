@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 from types import FrameType
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 from . import variables
 from .attempts import claim
@@ -143,6 +143,13 @@ class ProcessLog:
             self._open()
         if self._file is not None:
             self._file.write(event)
+
+    def write_logged(self, form: bytes, step: int, train_step: int, values: dict[str, Any]) -> bool:
+        """As `Log.write_logged`."""
+        file = self._file
+        if file is None or self.intercepts is not None:
+            return False
+        return file.write_logged(form, step, train_step, values)
 
     def take_rank(self, place: tuple[int, int] | None = None) -> bool:
         """Become a rank, in a new log. False if this process is that rank already."""

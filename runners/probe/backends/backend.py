@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..checksums.dispatch import Replay
 from ..events import ParameterRow
 from ..models.placement import Placements
 
@@ -22,7 +23,7 @@ class Backend:
         """Of a local tensor that is not empty: a float, or a `Late` of one."""
         raise NotImplementedError
 
-    def measure(self, tensors: list[Any], plain: bool) -> Any:
+    def measure(self, tensors: list[Any], plain: bool, replay: Replay | None = None) -> Any:
         """`Measures` of this rank's part of each, or a `Late` of them. None measures 0, 0.0."""
         raise NotImplementedError
 

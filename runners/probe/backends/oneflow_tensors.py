@@ -33,7 +33,7 @@ class OneFlowBackend(Backend):
     def first_value(self, values: Any) -> float:
         return float(_read([values.flatten()[:1]])[1][0])
 
-    def measure(self, tensors: list[Any], plain: bool = False) -> Measures:
+    def measure(self, tensors: list[Any], plain: bool = False, replay: Any = None) -> Measures:
         # Imported late: every Python process of a job loads the probe, and few of them train.
         from ..checksums.arrays import measure_arrays
         from ..checksums.c_kernel import KINDS

@@ -6,17 +6,20 @@ import contextlib
 import sys
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
-from ..checksums.dispatch import kernel_for, measure, measure_any
+from ..checksums.dispatch import Replay, kernel_for, measure, measure_any
 from ..device.cuda import uuids
 from ..device.readback import fetch
-from ..device.tensors import is_wrapper_subclass, local, own_shard, stored, torch_version
+from ..device.tensors import in_chunks, is_wrapper_subclass, local, own_shard, stored, torch_version
 from ..events import ParameterRow
 from ..models.naming import fsdp_parameters
 from ..models.placement import Axis, Placements
 from ..sketches.kernel import sketch
 from .backend import Backend
+
+_requires_grad, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
 
 
 class TorchBackend(Backend):
@@ -30,8 +33,8 @@ class TorchBackend(Backend):
             return 0.0
         return fetch(float, values[(0,) * values.dim()])
 
-    def measure(self, tensors: list[Any], plain: bool) -> Any:
-        return measure(tensors) if plain else measure_any(tensors)
+    def measure(self, tensors: list[Any], plain: bool, replay: Replay | None = None) -> Any:
+        return measure(tensors, replay) if plain else measure_any(tensors, replay)
 
     def sketch(self, tensors: dict[int, Any], divisor: Any = None) -> Any:
         return sketch(tensors, divisor)
@@ -58,8 +61,13 @@ class TorchBackend(Backend):
         return all(type(one) in kinds and local(one) is not None for one in parameters)
 
     def signature(self, parameters: list[Any]) -> Any:
-        learning = [parameter.requires_grad for parameter in parameters]
-        return list(map(id, parameters)), learning, [parameter.dtype for parameter in parameters]
+        ids: list[int] = []
+        traits: list[Any] = []
+        for chunk in in_chunks(parameters):
+            traits += map(_requires_grad, chunk)
+            traits += map(_dtype, chunk)
+            ids += map(id, chunk)
+        return ids, traits
 
     def row(self, model: str, name: str, parameter: Any) -> ParameterRow:
         values, shard = local(parameter), own_shard(parameter)

@@ -37,7 +37,7 @@ _KERNEL = _ArrayKernel()
 def _with_kernel(library: Any, arrays: Sequence[Values]) -> Measures:
     table = b"".join(table_row(kind, values.shape) for values, kind in arrays)
     addresses = array("Q", [values.ctypes.data for values, _ in arrays])
-    return measure_table(library, table, addresses, array("q", range(len(arrays))), len(arrays))
+    return measure_table(library, table, array("q", range(len(arrays))), len(arrays), addresses)
 
 
 def _with_numpy(arrays: Sequence[Values]) -> Measures:

@@ -9,9 +9,9 @@ import time
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
-from ..device.plans import Form, Located, Reader, locate
+from ..device.plans import Form, Located, Plan, Reader, locate
 from ..log import warn
 from ..projections.portable import agrees
 from ..sketches.definition import RECORD, matrix_shape
@@ -37,8 +37,15 @@ class CKernel:
         """The measures are those of all positions, with zeros at the others."""
         batch, addresses = located.batch(self._host, _ANY)
         count = len(located.tensors)
-        found = measure_table(self._library, batch.table, addresses, batch.positions, count)
+        found = measure_table(self._library, batch.table, batch.positions, count, addresses)
         return batch.positions, found
+
+    def measurer(self, plan: Plan) -> Callable[[array[int]], Measures] | None:
+        """What takes the addresses of a plan's dense tensors, if it can read them all."""
+        batch, count = plan.batch(self._host, _ANY), len(plan.is_dense)
+        if not batch.is_all:
+            return None
+        return partial(measure_table, self._library, batch.table, batch.positions, count)
 
     def project(self, located: Located, seed: int, sign: int, totals: Any) -> Sequence[int]:
         """As `projections.portable.project`, into the row of each one's position."""
@@ -98,7 +105,7 @@ def table_row(kind: str, shape: Sequence[int], strides: Sequence[int] = ()) -> b
 
 
 def measure_table(
-    library: Any, table: bytes, addresses: array[int], positions: array[int], count: int
+    library: Any, table: bytes, positions: array[int], count: int, addresses: array[int]
 ) -> Measures:
     """Of `count` tensors, of which the table has those at these positions."""
     digests, norms = found = zeros(count)

@@ -4,22 +4,64 @@ from __future__ import annotations
 
 import functools
 import math
+from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Callable
 
-from ..device.plans import Located, locate, plain_shards
+from ..device.plans import Located, Plan, guarded_plan, locate, plain_shards
 from ..device.readback import then
 from ..device.tensors import local, stored
 from ..gpu_kernels.selection import kernels_on
 from .definition import MASK, Measures, zeros
 
+REPLAN_EVERY = 64  # misses, at most
 
-def measure(tensors: Sequence[Any]) -> Any:
+
+class Replay:
+    """Measures tensors like the last ones with no more than a check and the kernel's call.
+
+    Each place that measures at every step keeps one.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[Plan, Callable[[array[int]], Measures] | None] | None = None
+        self._misses = 0
+
+    def again(self, tensors: Sequence[Any]) -> Any:
+        """As `measure`, or None if they are not alike. They may be of any class."""
+        if self._last is None:
+            return None
+        plan, on_host = self._last
+        if (addresses := plan.addresses_if_alike(tensors)) is None:
+            return None
+        return on_host(addresses) if on_host else _measure(Located(tensors, plan, addresses))
+
+    def learn(self, located: Located) -> None:
+        """Ever more rarely where that takes a new guard, since shapes may change at every step."""
+        self._misses = misses = self._misses + 1
+        plan: Plan | None = located.plan
+        if not located.plan.guards:
+            is_due = misses > 1 and (misses & (misses - 1) == 0 or misses % REPLAN_EVERY == 0)
+            plan = guarded_plan(located.tensors) if is_due else None
+        if plan is not None and not plan.others:
+            kernel = host_kernel().loaded
+            self._last = plan, kernel and kernel.measurer(plan)
+
+
+def measure(tensors: Sequence[Any], replay: Replay | None = None) -> Any:
     """`Measures` of plain tensors, or a `Late` of them. None and empty tensors measure 0, 0.0.
 
     A norm is finite exactly when every value is, and 0 only when every value is.
     """
+    if replay is not None and (found := replay.again(tensors)) is not None:
+        return found
     located = locate(tensors)
+    if replay is not None:
+        replay.learn(located)
+    return _measure(located)
+
+
+def _measure(located: Located) -> Any:
     found: Measures | None = None
     taken, places, parts = [], [], []
     for device in located.plan.devices:
@@ -37,14 +79,14 @@ def measure(tensors: Sequence[Any]) -> Any:
         for group in _alike(located, left):
             places.append(list(group))
             parts.append(portable.measure_alike(list(group.values())))
-    found = found or zeros(len(tensors))
+    found = found or zeros(len(located.tensors))
     return then(functools.partial(_merge, found, places), *parts) if parts else found
 
 
-def measure_any(tensors: Sequence[Any]) -> Any:
+def measure_any(tensors: Sequence[Any], replay: Replay | None = None) -> Any:
     """As `measure`, of what this rank holds of any tensors: DTensors and other subclasses too."""
     if (shards := plain_shards(tensors)) is not None:
-        return measure(shards)
+        return measure(shards, replay)
     inner = list(map(stored, tensors))
     firsts = [own[0] if own else None for own in inner]
     owners = [position for position, own in enumerate(inner) for _ in own[1:]]

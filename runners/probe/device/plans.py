@@ -15,12 +15,13 @@ from itertools import compress, repeat
 from operator import is_not, le, mul
 from typing import Any, Callable, NamedTuple, TypeVar, cast
 
+from .tensors import FAR
+
 T = TypeVar("T")
 
 MAX_PATTERNS, MAX_ALIKE = 24, 4  # that are remembered: patterns of None, and plans for each
 GUARDED = 256  # tensors at a time: a guard's own table of them then stays in the cache
 SHORT = 6  # tensors, which are described afresh: the shape of a batch may change at every step
-FAR = 1 << 40  # bytes; no tensor begins this deep in its storage
 
 _OTHER = ()  # the description of a tensor that is not dense
 _recent: dict[bytes, list[Plan]] = {}  # by which places hold a tensor; the last used comes last
@@ -70,6 +71,7 @@ class Plan:
 
     def __init__(self, described: Sequence[Any]) -> None:
         self.is_dense = bytes(map(bool, described))
+        self._present = _presence(described)
         self.positions = list(compress(range(len(described)), self.is_dense))
         self.others = [at for at, one in enumerate(described) if one == _OTHER]
         known: dict[tuple[Any, ...], int] = {}
@@ -79,29 +81,58 @@ class Plan:
         self.itemsizes = [self.forms[number].dtype.itemsize for number in self.numbers]
         self.devices = list(dict.fromkeys(form.device for form in self.forms))
         # The last addresses at which no storage had been freed, and the same for a kernel.
-        self.checked: tuple[list[int], array[int]] = [], array("Q")
-        self.batches: dict[tuple[Any, Reader], Batch] = {}
+        self._checked: tuple[list[int], array[int]] = [], array("Q")
+        self._address_of = sys.modules["torch"].Tensor.data_ptr
+        self._batches: dict[tuple[Any, Reader], Batch] = {}
         self.derived: dict[Any, Any] = {}
-        self._guards: list[tuple[slice, Callable[..., bool]]] = []
+        self.guards: list[tuple[slice, Callable[..., bool]]] = []
+
+    def batch(self, device: Any, reader: Reader) -> Batch:
+        if (batch := self._batches.get((device, reader))) is None:
+            batch = self._batches[device, reader] = Batch(self, device, reader)
+        return batch
 
     def guard(self, tensors: Sequence[Any]) -> None:
         dense = list(compress(tensors, self.is_dense))
         spans = (slice(at, at + GUARDED) for at in range(0, len(dense), GUARDED))
-        self._guards = [(span, _guard_of(dense[span])) for span in spans]
+        self.guards = [(span, _guard_of(dense[span])) for span in spans]
 
-    def addresses_if_alike(self, tensors: Sequence[Any]) -> list[int] | None:
-        """Of the dense ones, if these are as the guarded ones were."""
-        if self.others and any(_described([tensors[at] for at in self.others])):
+    def addresses_if_alike(self, tensors: Sequence[Any]) -> array[int] | None:
+        """Of the dense ones, if these are as the guarded ones were, and all have their storage."""
+        if len(tensors) != len(self.is_dense):
             return None
+        dense = tensors
         if len(self.positions) < len(tensors):
-            tensors = list(compress(tensors, self.is_dense))
-        address_of = sys.modules["torch"].Tensor.data_ptr
-        addresses: list[int] = []
-        for span, check in self._guards:
-            if not check(*(own := tensors[span])):
+            others = [tensors[at] for at in self.others]
+            if _presence(tensors) != self._present or any(_described(others)):
                 return None
-            addresses += map(address_of, own)
-        return addresses
+            dense = list(compress(tensors, self.is_dense))
+        addresses: list[int] = []
+        for span, check in self.guards:
+            if not check(*(own := dense[span])):
+                return None
+            addresses += map(self._address_of, own)
+        known, packed = self._checked
+        return packed if addresses == known else self._packed(tensors, addresses)
+
+    def addresses(self, tensors: Sequence[Any]) -> array[int] | None:
+        """Of the dense ones among those that it has just described, if all have their storage."""
+        addresses = list(map(self._address_of, compress(tensors, self.is_dense)))
+        known, packed = self._checked
+        return packed if addresses == known else self._packed(tensors, addresses)
+
+    def _packed(self, tensors: Sequence[Any], addresses: list[int]) -> array[int] | None:
+        if addresses and min(addresses) < FAR and self.freed(tensors):
+            return None
+        self._checked = addresses, (packed := array("Q", addresses))
+        return packed
+
+    def freed(self, tensors: Sequence[Any]) -> set[int]:
+        """FSDP frees the storage of tensors that keep their shape, and then lie at their offset."""
+        dense = list(compress(tensors, self.is_dense))
+        offsets = map(mul, map(sys.modules["torch"].Tensor.storage_offset, dense), self.itemsizes)
+        are_bare = map(le, map(self._address_of, dense), offsets)
+        return {at for at in compress(self.positions, are_bare) if tensors[at].numel()}
 
 
 class Located(NamedTuple):
@@ -113,8 +144,7 @@ class Located(NamedTuple):
 
     def batch(self, device: Any, reader: Reader) -> tuple[Batch, array[int]]:
         """Those on a device that a kernel reads, and their addresses."""
-        if (batch := self.plan.batches.get((device, reader))) is None:
-            batch = self.plan.batches[device, reader] = Batch(self.plan, device, reader)
+        batch = self.plan.batch(device, reader)
         if batch.is_all:
             return batch, self.addresses
         return batch, array("Q", compress(self.addresses, batch.mask))
@@ -135,32 +165,31 @@ class Located(NamedTuple):
 
 def locate(tensors: Sequence[Any]) -> Located:
     """Any of them may be None."""
-    kind = sys.modules["torch"].Tensor
     if len(tensors) <= SHORT:
         plan, addresses = _short_plan(tuple(_described(tensors))), None
     else:
         plan, addresses = _long_plan(tensors)
-    if addresses is None:
-        addresses = list(map(kind.data_ptr, compress(tensors, plan.is_dense)))
-    known, packed = plan.checked
-    if addresses != known:
-        # FSDP frees the storage under tensors that keep their shape. Their address is their offset.
-        if min(addresses) < FAR:
-            offsets = map(kind.storage_offset, compress(tensors, plan.is_dense))
-            are_bare = map(le, addresses, map(mul, offsets, plan.itemsizes))
-            if freed := {at for at in compress(plan.positions, are_bare) if tensors[at].numel()}:
-                return locate([None if at in freed else one for at, one in enumerate(tensors)])
-        packed = array("Q", addresses)
-        plan.checked = addresses, packed
-    return Located(tensors, plan, packed)
+    if addresses is None and (addresses := plan.addresses(tensors)) is None:
+        freed = plan.freed(tensors)
+        return locate([None if at in freed else one for at, one in enumerate(tensors)])
+    return Located(tensors, plan, addresses)
+
+
+def guarded_plan(tensors: Sequence[Any]) -> Plan | None:
+    """One that recognises such tensors without describing them, where torch can."""
+    if not _has_guards():
+        return None
+    plan = Plan(_described(tensors))
+    plan.guard(tensors)
+    return plan
 
 
 _short_plan = functools.lru_cache(maxsize=1024)(Plan)
 
 
-def _long_plan(tensors: Sequence[Any]) -> tuple[Plan, list[int] | None]:
+def _long_plan(tensors: Sequence[Any]) -> tuple[Plan, array[int] | None]:
     """With the addresses, if it is one that was remembered."""
-    present = bytes(map(is_not, tensors, repeat(None)))
+    present = _presence(tensors)
     was_seen = present in _recent
     alike = _recent[present] = _recent.pop(present, [])
     for plan in alike:
@@ -175,6 +204,10 @@ def _long_plan(tensors: Sequence[Any]) -> tuple[Plan, list[int] | None]:
     for pattern in list(_recent)[:-MAX_PATTERNS]:
         _recent.pop(pattern, None)
     return plan, None
+
+
+def _presence(values: Sequence[Any]) -> bytes:
+    return bytes(map(is_not, values, repeat(None)))
 
 
 def plain_shards(tensors: Sequence[Any]) -> Sequence[Any] | None:
@@ -226,7 +259,7 @@ def _has_guards() -> bool:
     try:
         check = _guard_of([made(2, 2)])
         changed = [made(1, 2), made(2, 2, 1), made(2, 2).t(), made(2, 2)._neg_view()]
-        changed += [made(2, 2, dtype=torch.int32), made(2, 2, device="meta")]
+        changed += [made(2, 2, dtype=torch.int32), made(2, 2, device="meta"), None]
         return check(made(2, 2)) and not any(map(check, changed))
     except (AttributeError, TypeError, RuntimeError):
         return False

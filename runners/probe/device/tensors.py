@@ -6,9 +6,12 @@ import functools
 import re
 import sys
 from collections import UserDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Callable
+
+FAR = 1 << 40  # bytes; no tensor begins this deep in its storage
+CACHED = 256  # tensors, which stay in the processor's cache from one pass over them to the next
 
 GradientVersions = dict[int, tuple[int, ...]]  # by the id of a parameter
 
@@ -70,6 +73,11 @@ def is_wrapper_subclass(tensor: Any) -> bool:
 
 def is_freed(tensor: Any) -> bool:
     """FSDP frees the storage under tensors that keep their shape. Reading one would crash."""
+    try:
+        if tensor.data_ptr() >= FAR:  # a storage that is asked for stays a Python object for good
+            return False
+    except RuntimeError:  # it is being traced
+        pass
     return not tensor.untyped_storage().nbytes()
 
 
@@ -98,6 +106,13 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Any]:
                 yield item
             elif type(item) not in (int, float, str):
                 yield from tensors_in(item, depth - 1)
+
+
+def in_chunks(tensors: Sequence[Any]) -> Iterable[Sequence[Any]]:
+    """For several passes over many tensors, of which only the first then waits for memory."""
+    if len(tensors) <= CACHED:
+        return [tensors]
+    return (tensors[at : at + CACHED] for at in range(0, len(tensors), CACHED))
 
 
 def gradient_version(gradient: Any) -> tuple[int, ...]:

@@ -98,10 +98,11 @@ def named_modules(
 ) -> Iterator[tuple[str, Any]]:
     """It and each module in it, with the prefix of their names. Torch's wrappers add nothing."""
     yield prefix, module
+    below = above | {id(module)} if module._modules else above
     for name, child in module._modules.items():
         if child is not None and id(child) not in above:
             inner = prefix if is_hidden(module, name) else f"{prefix}{name}."
-            yield from named_modules(child, inner, above | {id(module)})
+            yield from named_modules(child, inner, below)
 
 
 def _slots(root: Any, shards: dict[Any, Any]) -> Iterator[Slot]:

@@ -6,6 +6,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..core import Instrument
@@ -18,6 +19,8 @@ WRAPPER_NAMES = {
 WRAPPERS: set[type | str] = {"DistributedDataParallel", "DataParallel"}
 # Wrappers that hold it under another name.
 WRAPPED_AS: dict[type, str] = {}
+
+_NO_NAMES: frozenset[str] = frozenset()
 
 
 def is_wrapper(module: Any) -> bool:
@@ -50,7 +53,7 @@ class Node:
         self.name = ""
         self.built = False  # by its constructor, not by a copy
         self.ties: dict[str, list[tuple[Node, str]]] = {}
-        self.replaced: set[str] = set()
+        self.replaced: frozenset[str] = _NO_NAMES
 
     def path(self, leaf: str) -> tuple[Node, str]:
         """The outermost module above this one, and the dotted name of `leaf` in it."""
@@ -88,7 +91,7 @@ class ModuleRegistry(Instrument):
         key, modules = id(module), self._modules
         self.registrations += 1
         if key not in modules:
-            modules[key] = (weakref.ref(module, lambda _: modules.pop(key, None)), Node())
+            modules[key] = (weakref.ref(module, partial(modules.pop, key)), Node())
         return modules[key][1]
 
     def _copied(self, _: None, module: Any, state: Any) -> None:
@@ -109,7 +112,7 @@ class ModuleRegistry(Instrument):
             self.probe.tell("catch_up")
         node.built = node.built or previous is None
         if name in node.ties:
-            node.replaced.add(name)
+            node.replaced |= {name}
         owner_ref, owner_name = self._first_owners.get(id(parameter), (None, ""))
         owner = None if owner_ref is None else owner_ref()
         if owner is None or owner._parameters.get(owner_name) is not parameter:
@@ -122,8 +125,8 @@ class ModuleRegistry(Instrument):
         tie = node.ties[name] = first.ties[owner_name]
         if (node, name) not in tie:
             tie.append((node, name))
-        first.replaced.discard(owner_name)
-        node.replaced.discard(name)
+        first.replaced -= {owner_name}
+        node.replaced -= {name}
 
     def modules(self) -> list[Any]:
         found = (reference() for reference, _ in list(self._modules.values()))

@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from array import array
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.support.command_line import ROOT
 from tracker.logs.decoder import decode
 from tracker.logs.metric_values import MetricValues
 from tracker.runners.probe import events
-from tracker.runners.probe.log import PACKED_FROM, LoggedEvent, encode, line_of
+from tracker.runners.probe.log import PACKED_FROM, LoggedEvent, encode, line_of, pack
 
 MISTAKES = """\
 from tracker.runners.probe.events import Event, StepEvent
@@ -80,6 +81,14 @@ def test_records_inside_an_event_come_back_as_records():
 def test_a_logged_value_is_written_as_any_other_event_would_be(value):
     fields = {"step": 3, "train_step": 2, "source": "tracker", "values": {'5% "é"': value}}
     assert encode(LoggedEvent(**fields), 1.5) == encode(events.MetricsEvent(**fields), 1.5)
+
+
+def test_a_step_with_long_arrays_comes_back_equal():
+    digests, norms = pack(array("Q", range(2**60, 2**60 + 500))), pack(array("f", range(500)))
+    step = events.StepEvent(time=1.5, step=3, digests=digests, loss=math.inf, norms=norms)
+    line = encode(step)
+    assert decode(line.rstrip()) == step and line.count(b"\n") == 1
+    assert json.loads(line)["norms"] == norms
 
 
 def test_a_call_with_many_keys_is_packed_and_comes_back_equal():

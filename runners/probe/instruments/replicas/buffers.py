@@ -11,6 +11,7 @@ from collections import Counter
 from typing import Any
 
 from ...backends.torch_steps import TorchSteps
+from ...checksums.dispatch import Replay
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...device.tensors import local
@@ -59,6 +60,7 @@ class Buffers(Instrument):
         self._is_wrapped = False  # by DDP or FSDP, which show where a forward pass begins
         self._is_between_steps = False
         self._prior: Any = None
+        self._replay = Replay()
         self._sizes: dict[int, list[int]] = {}  # the positions that have each number of values
         self._reduced: set[int] = set()
 
@@ -81,7 +83,9 @@ class Buffers(Instrument):
     def _read_prior(self) -> None:
         """A script that averages them after its update has them equal only now."""
         if self._is_between_steps and self._changes:
-            self._prior = then(pack, short_digests([slot.tensor() for slot in self._sample]))
+            self._prior = then(
+                pack, short_digests([slot.tensor() for slot in self._sample], self._replay)
+            )
         self._is_between_steps = False
 
     def _made_equal(self, tensor: Any) -> None:
@@ -110,7 +114,7 @@ class Buffers(Instrument):
             event.reduced_buffers, self._reduced = sorted(self._reduced), set()
         if self._budget.measures(step) and (slots := self._slots if is_due else self._sample):
             with self._budget.timing():
-                digests = short_digests([slot.tensor() for slot in slots])
+                digests = short_digests([slot.tensor() for slot in slots], self._replay)
             is_sample = len(slots) == len(self._sample)
             places = None if is_sample else [n for n, row in enumerate(self._rows) if row.sampled]
             event.buffer_digests = then(self._take, digests, places)

@@ -15,6 +15,7 @@ from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from ...checksums.dispatch import Replay
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...events import ParameterRow, StateDigests
@@ -60,6 +61,7 @@ class OptimizerStates(Instrument):
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
+        self._replay = Replay()
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -127,7 +129,7 @@ class OptimizerStates(Instrument):
                 state = holder.state.get(parameters[position]) if position < len(parameters) else {}
                 if isinstance(state, dict):
                     tensors += [value for value in state.values() if hasattr(value, "is_cpu")]
-        digests = then(_digests, measure_state(tensors))
+        digests = then(_digests, measure_state(tensors, self._replay))
         step.event.state_sample = then(_joined, digests, step.event.state_sample)
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...checksums.definition import Measures
-from ...checksums.dispatch import measure, measure_any
+from ...checksums.dispatch import Replay, measure, measure_any
 from ...device.readback import then
 
 MAX_STRIDE = 64
@@ -38,22 +38,24 @@ def within(sizes: Iterable[tuple[int, int]], count: int, values: int) -> list[in
     return sorted(chosen)
 
 
-def measure_state(tensors: list[Any]) -> Any:
+def measure_state(tensors: list[Any], replay: Replay | None = None) -> Any:
     """As `measure_any`, and as quick as `measure` where they are plain."""
+    if replay is not None and (found := replay.again(tensors)) is not None:
+        return found
     torch = sys.modules["torch"]
     for place, tensor in enumerate(tensors):
         if type(tensor) is torch.Tensor:
             if tensor.dtype is torch.float64 and tensor.is_cuda and not tensor.is_sparse:
                 tensors[place] = tensor.detach().view(torch.int64)  # which the Triton kernel reads
         elif tensor is not None:
-            return measure_any(tensors)
-    return measure(tensors)
+            return measure_any(tensors, replay)
+    return measure(tensors, replay)
 
 
-def short_digests(tensors: list[Any]) -> Any:
+def short_digests(tensors: list[Any], replay: Replay | None = None) -> Any:
     """An array of 32 bits for each tensor or None, or a `Late` of it."""
     absent = [place for place, tensor in enumerate(tensors) if tensor is None]
-    return then(_shortened, measure_state(tensors), absent)
+    return then(_shortened, measure_state(tensors, replay), absent)
 
 
 def short_digest(number: float) -> int:

@@ -36,7 +36,11 @@ class LineBuffer:
         self._in_private_key = False
 
     def add(self, text: str) -> list[str]:
-        *ended, rest = (self._open + text).split("\n")
+        text = self._open + text
+        if "\n" not in text and "\r" not in text:  # `print` writes its newline apart
+            self._open = text[:_MAX_READ]
+            return []
+        *ended, rest = text.split("\n")
         rest = rest[rest.rstrip("\r").rfind("\r") + 1 :]
         self._open = rest.rstrip("\r")[:_MAX_READ] + "\r" * rest.endswith("\r")
         return [self._without_key(_shown(line)) for line in ended]
@@ -146,7 +150,8 @@ class Console(Instrument):
         if isinstance(text, str) and (lines := self._lines[name].add(text)):
             # Printing alone opens no log: data workers and launchers print too.
             if self.probe.log.is_open:
-                self._release()
+                if self._held:
+                    self._release()
                 self._write(name, self._rate_limit.admit(lines, time.monotonic()))
             else:
                 self._held.extend((name, line) for line in lines)

@@ -18,13 +18,14 @@ from ...device import readback, tensors
 from ...device.cuda import capturing
 from ...events import Event, MediaEvent, UpdateEvent, WarningEvent
 from ...flatten import flatten
-from ...log import SUFFIX, LoggedEvent
+from ...log import SUFFIX, LoggedEvent, form_of
 from ...process_log import group_rank, launcher_rank
 from .description import SUMMARY, DescriptionWriter
 from .summary import Summary
 from .values import is_tensor, number, number_reader, warn_of_limit
 
 SUMMARY_EVERY_S = 10.0
+MAX_FORMS = 32
 ON_DEVICE = object()  # a value that has yet to arrive, and may turn out to be any
 _reader: Callable[[type], Any] = functools.lru_cache(maxsize=64)(number_reader)
 
@@ -42,6 +43,7 @@ class Metrics(Instrument):
         """Start afresh. `alone`: the run is this process's own, whoever started the process."""
         self.summary = Summary()
         self.keys = KeyLimit(self.probe)
+        self._forms: dict[tuple[str, ...], bytes] = {}  # by a source and its keys
         self._alone = alone
         self._since = time.time_ns()
         self._has_logged = False
@@ -66,6 +68,29 @@ class Metrics(Instrument):
             else:
                 rest[key] = value
         on_device, others = _split(rest, numbers) if rest else ({}, [])
+        form = self._forms.get((source, *numbers))
+        if form is None or on_device or self._deduplicator is not None:
+            numbers, on_device = self._admit(numbers, on_device, step, source)
+            form = self._form(source, numbers)
+        probe = self.probe
+        probe.tell("catch_up")
+        done = probe.completed
+        if numbers:
+            if not probe.log.write_logged(form, step, done, numbers):
+                probe.emit(LoggedEvent(step=step, train_step=done, source=source, values=numbers))
+            self.summary.see(numbers)
+        if on_device:
+            arrived = functools.partial(self._arrived, list(on_device))
+            late = readback.fetch(arrived, *on_device.values())
+            probe.emit_late(LoggedEvent(step=step, train_step=done, source=source, values=late))
+        if len(self.summary.values) != self._summary_size or time.monotonic() >= self._summary_due:
+            self._update_summary()
+        return others
+
+    def _admit(
+        self, numbers: dict[Any, Any], on_device: dict[Any, Any], step: int, source: str
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those that are to be written."""
         if on_device or not self.keys.known.issuperset(numbers):
             numbers, on_device = self.keys.admitted(numbers), self.keys.admitted(on_device)
         if self._deduplicator is not None:
@@ -75,20 +100,14 @@ class Metrics(Instrument):
                 is_new(key, ON_DEVICE)
         if not self._has_logged and (numbers or on_device):
             self._take_rank()
-        probe = self.probe
-        probe.tell("catch_up")
-        done = probe.completed
-        if numbers:
-            event = LoggedEvent(step=step, train_step=done, source=source, values=numbers)
-            probe.log.write(event)
-            self.summary.see(numbers)
-        if on_device:
-            arrived = functools.partial(self._arrived, list(on_device))
-            late = readback.fetch(arrived, *on_device.values())
-            probe.emit_late(LoggedEvent(step=step, train_step=done, source=source, values=late))
-        if len(self.summary.values) != self._summary_size or time.monotonic() >= self._summary_due:
-            self._update_summary()
-        return others
+        return numbers, on_device
+
+    def _form(self, source: str, numbers: dict[str, Any]) -> bytes:
+        """Keys that have one are known to be admitted."""
+        if len(self._forms) >= MAX_FORMS:
+            self._forms = {}
+        form = self._forms[(source, *numbers)] = form_of(source, *numbers)
+        return form
 
     def record_media(self, event: MediaEvent) -> None:
         self.calls[threading.get_ident()] += 1

@@ -12,6 +12,7 @@ from collections.abc import Sized
 from typing import Any, Callable
 
 from ... import limits
+from ...device.tensors import FAR
 from ...log import warn
 
 _MAX_ARRAY = 256  # values of an array that a config spells out
@@ -54,7 +55,8 @@ def number_reader(kind: type) -> Callable[[Any], int | float | None] | None:
 def _tensor_number(tensor: Any) -> int | float | None:
     try:
         # A freed storage lies at 0. Asking for the storage would leave garbage to be collected.
-        if tensor.is_cpu and tensor.data_ptr() != tensor.storage_offset() * tensor.element_size():
+        at = tensor.data_ptr() if tensor.is_cpu else 0
+        if at >= FAR or at > tensor.storage_offset() * tensor.element_size():
             found = tensor.item()
             return found if type(found) is float else number(found)
     except RuntimeError:  # it has several values, or is no plain one

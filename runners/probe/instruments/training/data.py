@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice, repeat
 from operator import is_not
 from typing import Any
 
 from ...checksums.definition import Measures
-from ...checksums.dispatch import measure
+from ...checksums.dispatch import Replay, measure
 from ...core import Instrument, Step
 from ...device.readback import fetch, then
 from ...device.tensors import autograd_nodes, local, tensors_in
@@ -37,6 +37,7 @@ class Batches(Instrument):
     def attach(self) -> None:
         self._begin_step()
         self._size: int | None = None  # of the last batch
+        self._of_batch, self._of_inputs = Replay(), Replay()
         probe = self.probe
         probe.when_imported(self, "torch", self._hook)
         probe.when_imported(self, "torch.distributed.fsdp._fully_shard._fsdp_state", self._fsdp)
@@ -60,7 +61,7 @@ class Batches(Instrument):
         is_early = self.probe.completed < FIRST_STEPS
         shard = sampler_shard(iterator._index_sampler) if is_early else None
         tensors = list(islice(tensors_in(batch), MAX_TENSORS))
-        self._batch = _digest(tensors), iterator._num_yielded, shard
+        self._batch = _digest(tensors, self._of_batch), iterator._num_yielded, shard
         first = tensors[0] if tensors else None
         shape = () if first is None or first.is_nested else first.shape
         self._size = shape[0] if shape else None
@@ -72,8 +73,8 @@ class Batches(Instrument):
 
     def _called(self, model: Any, /, *args: Any, **kwargs: Any) -> None:
         if not self._was_called and self._training():
-            tensors = islice(tensors_in((args, kwargs)), MAX_TENSORS)
-            self._inputs, self._was_called = _digest(tensors), True
+            tensors = list(islice(tensors_in((args, kwargs)), MAX_TENSORS))
+            self._inputs, self._was_called = _digest(tensors, self._of_inputs), True
 
     def _fsdp_called(self, state: Any, module: Any, args: Any, kwargs: Any) -> None:
         self._called(module, *args, **kwargs)
@@ -89,9 +90,14 @@ class Batches(Instrument):
         self._begin_step()
 
 
-def _digest(tensors: Iterable[Any]) -> Any:
-    samples = list(map(_sample, map(local, tensors)))
-    return then(_joined, measure(samples)) if any(map(is_not, samples, repeat(None))) else None
+def _digest(tensors: list[Any], replay: Replay) -> Any:
+    # Those that are like the last samples are their own samples.
+    if (measures := replay.again(tensors)) is None:
+        samples = list(map(_sample, map(local, tensors)))
+        if not any(map(is_not, samples, repeat(None))):
+            return None
+        measures = measure(samples, replay)
+    return then(_joined, measures)
 
 
 def _joined(measures: Measures) -> str:

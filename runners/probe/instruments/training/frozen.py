@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 from ...checksums.definition import Measures
+from ...checksums.dispatch import Replay
 from ...core import Step
 from ...device.readback import Late, then
 from ...device.tensors import own_shard, stored
@@ -39,6 +40,7 @@ class FrozenParameters:
     def __init__(self, positions: list[int]) -> None:
         self.positions = frozenset(positions)
         self._read_at = self._seen = -1
+        self._replay = Replay()
         self._reading: Any = None  # the last of all of them, which may not have arrived
         self._known: Measures | None = None  # the last that has
         self._unchanged = positions  # as far as the readings that have arrived show
@@ -64,7 +66,7 @@ class FrozenParameters:
             wanted = [None] * len(parameters)
             for place in self._others:
                 wanted[place] = parameters[place]
-        return then(self._fill_in, step.measure(wanted))
+        return then(self._fill_in, step.measure(wanted, self._replay))
 
     def changes_at(self, number: int) -> Sequence[FrozenChange]:
         """Those that this step found. Ask once its reading has arrived."""

@@ -11,7 +11,8 @@ from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
 
-from ...checksums.dispatch import host_kernel, measure
+from ...checksums.definition import Measures
+from ...checksums.dispatch import Replay, host_kernel, measure
 from ...checksums.gradient_marks import mark
 from ...checksums.summaries import mark_all
 from ...core import Instrument, Step
@@ -104,6 +105,7 @@ class LocalGradient(Instrument):
     def attach(self) -> None:
         self._listen: Any = None
         self._handle: Any = None
+        self._replay = Replay()
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -147,10 +149,12 @@ class LocalGradient(Instrument):
             return None
 
     def _accumulated(self, parameter: Any) -> None:
-        if parameter.grad is not None:
-            self._mark = then(
-                lambda now: mark(now.digests[0], now.norms[0]), measure([parameter.grad])
-            )
+        if (gradient := parameter.grad) is not None:
+            self._mark = then(_first_mark, measure([gradient], self._replay))
+
+
+def _first_mark(measures: Measures) -> int:
+    return mark(measures.digests[0], measures.norms[0])
 
 
 def _choose(step: Step) -> tuple[weakref.ref[Any], int, int] | None:

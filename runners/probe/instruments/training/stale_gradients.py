@@ -13,7 +13,7 @@ from ...checksums.definition import Measures
 from ...checksums.dispatch import measure_any
 from ...core import Instrument, Step
 from ...device.readback import then
-from ...device.tensors import gradient_version
+from ...device.tensors import gradient_version, in_chunks
 from ...models.optimizers import parameters_of
 
 MAX_READINGS = 64
@@ -26,10 +26,17 @@ class _Used:
 
     def __init__(self, optimizer: Any, parameters: list[Any], ids: list[int]) -> None:
         self.optimizer = weakref.ref(optimizer)
-        gradients = list(map(_grad, parameters))
-        if not all(present := bytes(map(is_not, gradients, repeat(None)))):
-            ids, gradients = list(compress(ids, present)), list(compress(gradients, present))
-        self._left = ids, list(map(id, gradients)), list(map(_version, gradients))
+        present = bytearray()
+        identities: list[int] = []
+        versions: list[int] = []
+        for chunk in in_chunks(parameters):
+            gradients = list(map(_grad, chunk))
+            present += (has := bytes(map(is_not, gradients, repeat(None))))
+            if 0 in has:
+                gradients = list(compress(gradients, has))
+            versions += map(_version, gradients)
+            identities += map(id, gradients)
+        self._left = compress(ids, present), identities, versions
         self.readings: list[tuple[list[int], Any]] = []
         self.unwritten: dict[int, tuple[int, ...]] = {}  # before the pass in progress
         # A master copy's gradient is never cleared either, but is replaced and not added to.

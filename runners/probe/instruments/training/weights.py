@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 from ...checksums.definition import Measures, whole_digest
+from ...checksums.dispatch import Replay
 from ...core import Instrument, Step
 from ...device.readback import then
 from ...events import BaselineEvent, ParameterRow, ThinnedEvent
@@ -26,7 +27,7 @@ class Weights(Instrument):
 
     def attach(self) -> None:
         self._budget = self.probe.instrument(Budget)
-        self._measures = StepMeasures()
+        self._measures, self._replay = StepMeasures(), Replay()
         self.on_rank()
 
     def on_rank(self) -> None:
@@ -60,7 +61,7 @@ class Weights(Instrument):
         if number == step.number - 1 and _is_same_parameter(self._sentinel, rows, step.rows):
             if self._frozen and self._sentinel in self._frozen.positions:
                 return
-            now = step.measure([step.parameters[self._sentinel]])
+            now = step.measure([step.parameters[self._sentinel]], self._replay)
             step.event.edited = then(partial(_edited, self._sentinel), measures, now)
 
     def after_update(self, step: Step) -> None:
@@ -133,11 +134,12 @@ class StepMeasures:
     def __init__(self) -> None:
         self._rows: Any = None
         self._measures: Any = None
+        self._replay = Replay()
 
     def update(self, step: Step, tensors: list[Any], frozen: FrozenParameters | None = None) -> Any:
         """`Measures` in the order of the rows, or a `Late` of them; None where `frozen` says so."""
         if not step.updates or step.rows is not self._rows:
-            measures = frozen.measure(step) if frozen else step.measure(tensors)
+            measures = frozen.measure(step) if frozen else step.measure(tensors, self._replay)
         elif (measures := self._measures) is not None:
             held = [at for at in step.held if at not in frozen.positions] if frozen else step.held
             own = step.measure([tensors[position] for position in held])

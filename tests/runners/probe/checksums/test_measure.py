@@ -4,6 +4,7 @@ import struct
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from tracker.runners.probe.checksums import c_kernel, library, portable
 from tracker.runners.probe.checksums.c_kernel import CKernel
 from tracker.runners.probe.checksums.definition import BLOCK, column_keys
-from tracker.runners.probe.checksums.dispatch import measure
+from tracker.runners.probe.checksums.dispatch import Replay, host_kernel, measure
 from tracker.runners.probe.device.plans import locate
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -177,14 +178,15 @@ def test_stacking_small_tensors_changes_nothing(dtype, shape, monkeypatch):
     assert tuple(found.norms) == pytest.approx(norms, rel=1e-12)
 
 
-@pytest.fixture(params=["torch", pytest.param("c", marks=needs_compiler)])
+@pytest.fixture(params=["torch", *(pytest.param(n, marks=needs_compiler) for n in ("c", "replay"))])
 def chosen(request, monkeypatch):
-    """`measure` itself, with and without the C kernel."""
+    """`measure` itself, with and without the C kernel, and where it has a plan to replay."""
     kernel = None
-    if request.param == "c":
+    if request.param != "torch":
         kernel = CKernel(library.open_library(request.getfixturevalue("built")))
     monkeypatch.setattr(c_kernel.CKernelLoader, "get", lambda _: kernel)
-    return measure
+    monkeypatch.setattr(host_kernel(), "loaded", kernel)
+    return partial(measure, replay=Replay()) if request.param == "replay" else measure
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")

@@ -12,6 +12,7 @@ from tests.runners.probe.checksums.test_measure import (  # noqa: F401
     chosen,
     needs_compiler,
 )
+from tracker.runners.probe.checksums.dispatch import Replay, measure
 from tracker.runners.probe.device import plans
 
 
@@ -70,6 +71,28 @@ def test_gradients_may_come_and_go(chosen):  # noqa: F811
         tensors = [torch.full((4,), at + 1.0) if at % 3 != step % 3 else None for at in range(30)]
         expected = [0 if one is None else 2 * (at + 1) for at, one in enumerate(tensors)]
         assert list(chosen(tensors).norms) == expected
+
+
+@pytest.mark.parametrize("count", [2, 20])
+def test_a_replay_takes_only_tensors_like_the_last(count):
+    tensors, replay = [*parameters(count), None], Replay()
+    for _ in range(2):
+        assert replay.again(tensors) is None
+        measure(tensors, replay)
+    tensors[0].data += 1
+    assert replay.again(tensors) == measure(tensors)
+    subclass = tensors[0].as_subclass(type("Other", (torch.Tensor,), {}))
+    others = [tensors[:-1], [*tensors, None], [*tensors[:-1], torch.ones(1)], tensors[::-1]]
+    assert not any(map(replay.again, [*others, [subclass, *tensors[1:]]]))
+
+
+def test_shapes_that_keep_changing_are_seldom_guarded(monkeypatch):
+    guarded, replay = [], Replay()
+    monkeypatch.setattr(plans.Plan, "guard", lambda plan, tensors: guarded.append(len(tensors[0])))
+    monkeypatch.setattr(Replay, "again", lambda *_: None)
+    for size in range(1, 200):
+        assert measure([torch.ones(size * size)], replay).norms[0] == size
+    assert guarded == [size * size for size in (2, 4, 8, 16, 32, 64, 128, 192)]
 
 
 def test_a_plan_keeps_no_tensor_and_is_used_again():
