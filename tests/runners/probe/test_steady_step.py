@@ -48,7 +48,7 @@ for number in range(12):
     step()
     if number == 3:
         early = len(files)
-print("compiled", early > 0, len(files) - early, [file for file in files if "probe" in file])
+print("compiled", early > 0, len(files) - early, [file for file in files if "_tracker_probe" in file])
 """
 
 

@@ -9,8 +9,9 @@ import sys, torch, torch.distributed as dist
 from tracker.runners.probe.backends import torch_tensors
 
 read, measure = [], torch_tensors.measure
-torch_tensors.measure = lambda tensors: (
-    read.append(any(one is not None and one.numel() > 1000 for one in tensors)) or measure(tensors)
+torch_tensors.measure = lambda tensors, replay: (
+    read.append(any(one is not None and one.numel() > 1000 for one in tensors))
+    or measure(tensors, replay)
 )
 dist.init_process_group("gloo")
 rank = dist.get_rank()
