@@ -101,7 +101,7 @@ def chromium(profile: Path) -> Iterator[Browser]:
     command = [*_WITH_PIPE, path, *_FLAGS, f"--user-data-dir={profile}", "about:blank"]
     own, theirs = socket.socketpair()
     with theirs:
-        process = psutil.Popen(command, stdin=theirs)
+        process = psutil.Popen(command, stdin=theirs.fileno())
     with own:
         try:
             time.sleep(_SETTLE_S)

@@ -28,7 +28,7 @@ class LongRun(SimulatedRun):
             probe = Probe(str(workspace.new_data().path), [Budget])
             self._budget = budget = probe.instrument(Budget)
             vars(budget).update(clock=lambda: self.steps, _log_size=lambda: self.sizes()[-1])
-            vars(probe).update(emit_late=lambda event: self._write(self.logs[0], event))
+            vars(probe).update(emit_late=lambda event: self.write(self.logs[0], event))
             probe.take_rank((0, RANKS))
         budget.on_modules([], placements)
 

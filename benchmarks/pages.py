@@ -43,30 +43,36 @@ _BESIDE_PEERS = {
     "keys": "The page of a run with 5,000 keys",
     "long": "The page of a loss over a million steps",
 }
+_TITLES = {
+    "list": "Runs, 1,000 listed",
+    "sweep": "Metrics, 1,000 runs' losses",
+    "keys": "Metrics, 5,000 keys",
+    "long": "Metrics, a loss over a million steps",
+}
 # The name, the URL with runs by their names, and a text that the page must show.
 _PAGES = (
     ("list", "?", "run9"),
     ("sweep", "metrics?match=sweep&group=config.lr&metric=steps:loss", "lr=0.01 ("),
     ("keys", "metrics?run={keys}", "group0/metric0"),
     ("long", "metrics?run={long}&metric=steps:loss", "Loss"),
-    ("one short run", "run?run={run7}", "Gradient norm"),
+    ("Overview, a short run", "run?run={run7}", "Gradient norm"),
     ("Runs, grouped", "?group=config.lr", "lr=0.01"),
     ("Metrics, 50 runs", "metrics?match=sweep", "The first 50 of"),
     ("Metrics, 1,000 runs", "metrics?match=sweep&group=config.depth", "depth=2 ("),
     ("Metrics, a million steps", "metrics?run={long}", "Gradient norm"),
-    ("Overview", "run?run={long}", "Agreement and overflow"),
-    ("Step time", "timing?run={long}", "Step time by phase"),
+    ("Overview, a million steps", "run?run={long}", "Agreement and overflow"),
+    ("Step time, a million steps", "timing?run={long}", "Step time by phase"),
     ("Model, 100,000 steps", "model?run={deep}", "layers.1"),
     ("Model, 3,000 parameters", "model?run={wide}", "Click a row"),
-    ("one parameter", "model?run={deep}&parameter=layers.3.up.weight", "Update size"),
+    ("Model, one parameter", "model?run={deep}&parameter=layers.3.up.weight", "Update size"),
     ("Ranks, 16 ranks", "ranks?run={ranks}", "rank 5"),
     ("Ranks, a million steps", "ranks?run={long}", "Norm"),
-    ("Logs", "logs?run={long}", "No output"),
-    ("System", "system?run={long}", "No system metrics"),
-    ("Hang", "hang?run={long}", "No hang"),
-    ("Media", "media?run={keys}", "No media"),
+    ("Logs", "logs?run={output}", "The last 500 of"),
+    ("System", "system?run={output}", "gpu.0.percent"),
+    ("Hang", "hang?run={hung}", "Who waits for whom"),
+    ("Media", "media?run={output}", "sample3"),
     ("Changes", "changes?reference={run7}&candidate={run8}", "lr"),
-    ("Compare", "compare?reference={run7}&candidate={run8}", "What changed"),
+    ("Compare", "compare?reference={reference}&candidate={candidate}", "Differences, against"),
     ("SQL", "sql?", " rows"),
 )
 
@@ -106,7 +112,7 @@ def _of_all(how: str, costs: dict[str, _Cost]) -> Row:
     times = {name: cost.seconds for name, cost in costs.items()}
     slowest, late = max(times, key=times.__getitem__), sum(took > 1 for took in times.values())
     measured = f"median {statistics.median(times.values()):.2f} s, {late} over 1 s"
-    beside = f"the slowest: {slowest}, {times[slowest]:.2f} s"
+    beside = f"the slowest: {_TITLES.get(slowest, slowest)}, {times[slowest]:.2f} s"
     return Row(f"Each of {len(times)} pages, {how}", measured, beside, "≤ 1 s", not late)
 
 
@@ -116,12 +122,13 @@ def _growth(large: dict[str, _Cost], small: dict[str, _Cost]) -> Iterator[Row]:
     peak, before = (max(cost.server_bytes for cost in own.values()) for own in (large, small))
     yield Row(
         "Each page at ten times the data, on the server",
-        f"at most {times[worst]:.1f}× the time ({worst}), {peak / before:.1f}× the memory",
+        f"at most {times[worst]:.1f}× the time ({_TITLES.get(worst, worst)}), "
+        f"{peak / before:.1f}× the memory",
         f"{small[worst].server_seconds:.2f} s of CPU, {before / 1e6:,.0f} MB",
         "≤ 12×",
         max(times[worst], peak / before) <= 12,
     )
-    among, alone = (own["one short run"].seconds for own in (large, small))
+    among, alone = (own["Overview, a short run"].seconds for own in (large, small))
     beside = f"among 100: {alone:.2f} s"
     ratio = among / alone
     yield Row("One run's page among 1,000 runs", f"{ratio:.2f}×", beside, "≤ 1.5×", ratio <= 1.5)

@@ -107,7 +107,7 @@ class SimulatedRun:
         )
         self._operations = each * math.ceil(parameters / _PARAMETERS_A_CALL)
         self.supervisor = Log(self.folder.path, ProcessEvent(role="supervisor", time=self._started))
-        self._write(self.supervisor, RunEvent(name=name, tags=["simulated"], config={"lr": 3e-4}))
+        self.write(self.supervisor, RunEvent(name=name, tags=["simulated"], config={"lr": 3e-4}))
         self.logs = [self._open(rank) for rank in range(ranks)]
         everyone = GroupEvent(name="0", ranks=list(range(ranks)), description="default_pg")
         for shard in range(self._shards):
@@ -115,10 +115,10 @@ class SimulatedRun:
             baseline = BaselineEvent(step=0, **self._weights(shard, detailed=True))
             for rank in range(shard, ranks, self._shards):
                 log, groups = self.logs[rank], self._groups(layout, rank)
-                self._write(log, everyone)
-                self._write(log, ParametersEvent(rows=rows, groups=groups, device="cpu"))
-                self._write(log, baseline)
-                self._write(log, SettingsEvent(optimizer=0, kind="AdamW", groups=[{"eps": 1e-8}]))
+                self.write(log, everyone)
+                self.write(log, ParametersEvent(rows=rows, groups=groups, device="cpu"))
+                self.write(log, baseline)
+                self.write(log, SettingsEvent(optimizer=0, kind="AdamW", groups=[{"eps": 1e-8}]))
 
     def train(self, steps: int) -> None:
         for _ in range(steps):
@@ -140,14 +140,14 @@ class SimulatedRun:
                 own = self._own(trend) | (first if rank == shard else {})
                 if self._drift and rank == self._drift.rank and self.steps >= self._drift.step:
                     own |= self._checksums(self._digests[:-1] + array("Q", [1]), detailed)
-                self._write(self.logs[rank], StepEvent(**fields | own))
+                self.write(self.logs[rank], StepEvent(**fields | own))
         self._write_the_rest(trend)
 
     def finish(self) -> None:
         for log in self.logs:
-            self._write(log, ExitEvent(code=0))
+            self.write(log, ExitEvent(code=0))
             log.close()
-        self._write(self.supervisor, EndedEvent(code=0))
+        self.write(self.supervisor, EndedEvent(code=0))
         self.supervisor.close()
 
     def _open(self, rank: int) -> Log:
@@ -156,7 +156,7 @@ class SimulatedRun:
         writer.host, writer.pid, writer.time = f"node{node:03}", 4000 + local_rank, self._started
         return Log(self.folder.path, writer)
 
-    def _write(self, log: Log, event: Event) -> None:
+    def write(self, log: Log, event: Event) -> None:
         event.time = round(self._started + self.steps, 4)
         log.write(event)
 
@@ -179,12 +179,12 @@ class SimulatedRun:
             events.append(HeartbeatEvent(step=self.steps + 1, progress=self.steps, issued=issued))
         for event in events:
             for log in self.logs:
-                self._write(log, event)
+                self.write(log, event)
         if self._keys:
             values = self._arrays.normal(trend, 0.05, len(self._keys)).tolist()
             logged = MetricsEvent(values=dict(zip(self._keys, values, strict=True)))
             logged.step, logged.train_step, logged.source = self.steps, self.steps, "tracker"
-            self._write(self.logs[0], logged)
+            self.write(self.logs[0], logged)
 
     def _calls(self) -> list[Collective]:
         call = partial(Collective, step=self.steps, group="0", shape=[1 << 20], dtype="float32")
