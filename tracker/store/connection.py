@@ -35,6 +35,13 @@ def attach(connection: Connection, path: Path, options: str = "READ_ONLY") -> No
     connection.execute(f"ATTACH {literal(path)} AS tracker ({options}); USE tracker")
 
 
+def cursor_of(connection: Connection) -> Connection:
+    """A further connection to what is attached. It inherits neither of these settings."""
+    cursor = connection.cursor()
+    cursor.execute("USE tracker; SET enable_progress_bar = false")
+    return cursor
+
+
 def fetch_rows(connection: Connection, sql: str, parameters: Parameters = ()) -> list[Row]:
     result = connection.execute(sql, parameters or None)
     names = [column[0] for column in result.description]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tracker.store.connection import Connection, among
+from tracker.store.connection import Connection, among, cursor_of
 
 
 class ImportRecord(NamedTuple):
@@ -24,7 +24,7 @@ class Imports:
 
     def __init__(self, connection: Connection | None = None) -> None:
         """Without a connection, those of a store that has yet to be made."""
-        self._cursor = connection and connection.cursor()
+        self._cursor = connection and cursor_of(connection)
         self._lock = threading.Lock()
         self.unsettled = self._records("settled IS NULL")
         self._known: dict[str, ImportRecord | None] = {**self.unsettled}
@@ -58,5 +58,5 @@ class Imports:
         if self._cursor is None:
             return []
         with self._lock:
-            query = f"SELECT {columns} FROM tracker.internal.imports WHERE {where}"
+            query = f"SELECT {columns} FROM internal.imports WHERE {where}"
             return self._cursor.execute(query).fetchall()

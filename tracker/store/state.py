@@ -11,7 +11,7 @@ import duckdb
 
 from tracker.errors import TrackerError
 from tracker.store import schema, views
-from tracker.store.connection import Connection, attach, connect, fetch_rows
+from tracker.store.connection import Connection, attach, connect, cursor_of, fetch_rows
 from tracker.store.files import FileVersion, StoreFiles
 from tracker.store.imports import Imports
 from tracker.store.segments import Segments
@@ -78,9 +78,8 @@ class StateReader:
     def cursor(self, files: StoreFiles) -> Iterator[Connection]:
         connection, _ = self._open(files)
         with self._lock:
-            cursor = connection.cursor()
+            cursor = cursor_of(connection)
         with cursor:
-            cursor.execute("USE tracker; SET enable_progress_bar = false")
             yield cursor
 
 
