@@ -31,7 +31,7 @@ GROUPS = {
         Page("run", "Overview"),
         Page("model", "Model"),
         Page("ranks", "Ranks"),
-        Page("hang", "Hang", has_charts=False),
+        Page("hang", "Hang"),
         Page("logs", "Logs", has_charts=False),
         Page("timing", "Step time"),
         Page("system", "System"),

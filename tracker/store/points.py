@@ -104,8 +104,7 @@ class PointsQuery:
         rows = [_row(at, one, grids[at] if grids else at) for at, one in enumerate(wanted)]
         alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
         for at, one in enumerate(wanted):
-            column = one.quantity.key if one.quantity.source is Source.STEPS else None
-            own = alike[one.quantity.source, column, one.by_time, _is_paired(one)]
+            own = alike[one.quantity.source, one.by_time, _is_paired(one)]
             own.append(at)
             rows[at]["branch"] = own[0]
         self._parameters: dict[str, Any] = {"wanted": json.dumps(rows)}
@@ -144,12 +143,11 @@ class PointsQuery:
     def _values(self, positions: list[int]) -> str:
         """Of series that differ only in their run, key and scope."""
         own = [self._wanted[at] for at in positions]
-        source, column = own[0].quantity.source, own[0].quantity.key
+        source = own[0].quantity.source
         value, model, logger, time, shared = "value", "''", "''", "time", "run_id, key"
         if source is Source.STEPS:
-            if column not in STEP_COLUMNS:
-                raise ValueError(f"steps has no curve {column}")
-            value, step, job_step, shared = column, "job_step", "job_step", "run_id"
+            value = _column_by_key({one.quantity.key for one in own})
+            step, job_step, shared = "job_step", "job_step", "run_id"
             model, logger = "if(by_model, coalesce(model, ''), '')", "'probe'"
             time = "make_timestamp(0)"  # an update comes before all that is logged at its count
         elif source is Source.METRICS:
@@ -170,9 +168,19 @@ class PointsQuery:
                 coalesce(attempt, 0) AS attempt,
                 coalesce(rank, -1) AS own_rank, {logger} AS logger, {model} AS model,
                 {step} AS step, {job_step} AS job_step, ({x})::DOUBLE AS x, {value}::DOUBLE AS value
-            FROM (FROM {source} WHERE {where} AND {value} IS NOT NULL)
+            FROM (FROM {source} WHERE {where})
             JOIN (FROM wanted WHERE branch = {positions[0]:d}) USING ({shared}) {joined}
-            WHERE {x} IS NOT NULL AND coalesce(coalesce(attempt, 0) = only_attempt, true)"""
+            WHERE {value} IS NOT NULL AND {x} IS NOT NULL
+                AND coalesce(coalesce(attempt, 0) = only_attempt, true)"""
+
+
+def _column_by_key(keys: set[str]) -> str:
+    """So that one pass over `steps` serves all its curves."""
+    if unknown := keys.difference(STEP_COLUMNS):
+        raise ValueError(f"steps has no curve {min(unknown)}")
+    first, *others = sorted(keys)
+    cases = " ".join(f"WHEN '{column}' THEN {column}" for column in others)
+    return f"(CASE key {cases} ELSE {first} END)" if others else first
 
 
 def _placed(wanted: Sequence[Series]) -> str:

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby, permutations
 from typing import NamedTuple
 
@@ -134,15 +134,40 @@ def waits_figure(finding: Finding) -> go.Figure | None:
 def evidence_panel(finding: Finding) -> Markup:
     evidence = msgspec.convert(finding.evidence, _Evidence)
 
-    def calls(ranks: list[int], issued: list[Collective]) -> tuple[list[int], Markup]:
-        return ranks, _calls(issued, [wait for wait in evidence.waits if ranks[0] in wait.waiting])
+    blamed = set(finding.ranks)
+    waits: dict[int, list[_Wait]] = defaultdict(list)
+    for wait in evidence.waits:
+        for rank in wait.waiting:
+            waits[rank].append(wait)
+
+    def state(rank: int) -> Hashable:
+        return rank in blamed, *((wait.op, wait.step, wait.site) for wait in waits[rank])
+
+    def calls(ranks: list[int], issued: list[Collective]) -> Iterator[tuple[list[int], Markup]]:
+        """Ranks that made the same calls need not wait in the same."""
+        return ((own, _calls(issued, waits[own[0]])) for own in _split(ranks, state))
 
     sections = {
-        "Stacks": [(stack.ranks, _stack(stack.frames)) for stack in evidence.stacks],
-        "The calls that differ": [calls(call.ranks, [call]) for call in evidence.calls],
-        "Last collectives": [calls(group.ranks, group.calls) for group in evidence.recent],
+        "Stacks": [
+            (own, _stack(stack.frames))
+            for stack in evidence.stacks
+            for own in _split(stack.ranks, blamed.__contains__)
+        ],
+        "The calls that differ": [
+            column for call in evidence.calls for column in calls(call.ranks, [call])
+        ],
+        "Last collectives": [
+            column for group in evidence.recent for column in calls(group.ranks, group.calls)
+        ],
     }
     return join([_columns(title, finding, groups) for title, groups in sections.items() if groups])
+
+
+def _split(ranks: list[int], by: Callable[[int], Hashable]) -> list[list[int]]:
+    parts = defaultdict(list)
+    for rank in ranks:
+        parts[by(rank)].append(rank)
+    return list(parts.values())
 
 
 def _columns(title: str, finding: Finding, groups: list[tuple[list[int], Markup]]) -> Markup:

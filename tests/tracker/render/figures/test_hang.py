@@ -1,3 +1,5 @@
+from markupsafe import Markup
+
 from tracker.analysis.findings import Finding, Severity
 from tracker.render.figures.hang import evidence_panel, waits_figure
 
@@ -45,3 +47,21 @@ def test_the_call_that_a_rank_waits_in_is_listed_once_and_last():
     text = evidence_panel(Finding("hang", Severity.ERROR, "", "", evidence=evidence)).striptags()
     assert text.count("all_reduce") == 1
     assert text.index("send") < text.index("all_reduce waiting")
+
+
+def test_ranks_with_the_same_calls_or_stack_are_apart_where_only_some_wait_or_are_at_fault():
+    wait = {"op": "barrier", "step": 3, "waiting": [0, 2], "absent": [1]}
+    evidence = {
+        "waits": [wait],
+        "recent": [{"ranks": [0, 1, 2], "calls": [{"op": "send", "step": 2}]}],
+        "stacks": [{"ranks": [0, 1, 2], "frames": []}],
+    }
+    panel = evidence_panel(Finding("hang", Severity.ERROR, "", "", ranks=(1,), evidence=evidence))
+    stacks, _, calls = (
+        Markup(str(panel).replace("<", " <")).striptags().partition(" Last collectives ")
+    )
+    assert stacks == "Stacks rank 1 at fault ranks 0, 2"
+    absent, _, waiting = calls.partition("ranks 0, 2")
+    assert absent.startswith("rank 1 at fault")
+    assert "barrier" not in absent
+    assert "barrier waiting" in waiting
