@@ -6,20 +6,17 @@ import contextlib
 import sys
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 from ..checksums.dispatch import Replay, kernel_for, measure, measure_any
 from ..device.cuda import uuids
 from ..device.readback import fetch
-from ..device.tensors import in_chunks, is_wrapper_subclass, local, own_shard, stored, torch_version
+from ..device.tensors import is_wrapper_subclass, local, own_shard, stored, torch_version
 from ..events import ParameterRow
 from ..models.naming import fsdp_parameters
 from ..models.placement import Axis, Placements
 from ..sketches.kernel import sketch
 from .backend import Backend
-
-_requires_grad, _dtype = attrgetter("requires_grad"), attrgetter("dtype")
 
 
 class TorchBackend(Backend):
@@ -61,13 +58,8 @@ class TorchBackend(Backend):
         return all(type(one) in kinds and local(one) is not None for one in parameters)
 
     def signature(self, parameters: list[Any]) -> Any:
-        ids: list[int] = []
-        traits: list[Any] = []
-        for chunk in in_chunks(parameters):
-            traits += map(_requires_grad, chunk)
-            traits += map(_dtype, chunk)
-            ids += map(id, chunk)
-        return ids, traits
+        learning = [parameter.requires_grad for parameter in parameters]
+        return list(map(id, parameters)), learning, [parameter.dtype for parameter in parameters]
 
     def row(self, model: str, name: str, parameter: Any) -> ParameterRow:
         values, shard = local(parameter), own_shard(parameter)

@@ -73,11 +73,6 @@ def is_wrapper_subclass(tensor: Any) -> bool:
 
 def is_freed(tensor: Any) -> bool:
     """FSDP frees the storage under tensors that keep their shape. Reading one would crash."""
-    try:
-        if tensor.data_ptr() >= FAR:  # a storage that is asked for stays a Python object for good
-            return False
-    except RuntimeError:  # it is being traced
-        pass
     return not tensor.untyped_storage().nbytes()
 
 

@@ -12,7 +12,7 @@ JOB = Path(__file__).parent / "jobs" / "steady.py"
 
 
 @pytest.mark.parametrize(
-    ("kind", "ranks", "most"), [("plain", 1, 335), ("ddp", 2, 395), ("scaled", 1, 570)]
+    ("kind", "ranks", "most"), [("plain", 1, 315), ("ddp", 2, 360), ("scaled", 1, 535)]
 )
 def test_a_steady_step_makes_few_calls(record, kind, ranks, most):
     recorded = record(JOB, kind, ranks=ranks, until=never)
@@ -48,7 +48,7 @@ for number in range(12):
     step()
     if number == 3:
         early = len(files)
-print("compiled", early > 0, len(files) - early, [file for file in files if "_tracker_probe" in file])
+print("compiled", early > 0, len(files) - early, [one for one in files if "_tracker_probe" in one])
 """
 
 

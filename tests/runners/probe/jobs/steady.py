@@ -51,7 +51,7 @@ def calls_in_a_step():
             reading = None
         elif event == "call" and reading is None and frame.f_code.co_filename.startswith(probe):
             calls += 1
-            reading = frame if frame.f_code is measure.__code__ else None
+            reading = frame if frame.f_code in readings else None
 
     sys.setprofile(note)
     step()
@@ -61,7 +61,8 @@ def calls_in_a_step():
 
 startup = next(one for one in list(sys.modules.values()) if "INSTRUMENTS" in vars(one))
 probe = os.path.dirname(startup.__file__)
-measure = sys.modules[f"{startup.__package__}.checksums.dispatch"].measure
+dispatch = sys.modules[f"{startup.__package__}.checksums.dispatch"]
+readings = dispatch.measure.__code__, dispatch.Replay.again.__code__
 for _ in range(FIRST):
     step()
 print("calls", *(calls_in_a_step() for _ in range(COUNTED)), flush=True)
