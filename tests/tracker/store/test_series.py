@@ -5,9 +5,9 @@ import pytest
 from tests.support.writing import WrittenRun
 from tracker.runners.probe.events import ConsoleEvent, MetricsEvent
 from tracker.store import Store
-from tracker.store.buckets import BUCKETS, curves
+from tracker.store.buckets import BUCKETS, curves, curves_of_each
 from tracker.store.script_output import console_lines
-from tracker.store.series import Quantity, Scope, Source, quantities
+from tracker.store.series import Quantity, Scope, Series, Source, quantities
 
 LOSS = Quantity(Source.STEPS, "loss")
 
@@ -81,3 +81,17 @@ def test_a_window_has_the_neighbours_that_its_lines_lead_to(data, window, drawn)
         run.ranks[0].write(MetricsEvent(step=step, values={"v": 1.0}))
     found = curves(synced(data), Scope(run.end().id, window=window), Quantity(Source.METRICS, "v"))
     assert [x for curve in found for x in curve.buckets["x"]] == drawn
+
+
+def test_each_column_of_the_steps_keeps_its_own_values_and_gaps_in_one_query(data):
+    run = WrittenRun(data, ranks=1).step(loss=4.0).step(loss=None, grad_norm=7.0).step(loss=2.0)
+    keys = "lr", "loss", "grad_norm", "loss_scale"
+    wanted = [Series(Scope(run.id), Quantity(Source.STEPS, key)) for key in keys]
+    run.end()
+    found = curves_of_each(synced(data), wanted, None)
+    assert [[curve.buckets[["x", "mean"]].values.tolist() for curve in own] for own in found] == [
+        [[[1, 0.1], [2, 0.1], [3, 0.1]]],
+        [[[1, 4], [3, 2]]],
+        [[[2, 7]]],
+        [],
+    ]

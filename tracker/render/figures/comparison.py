@@ -65,7 +65,7 @@ def losses_figure(
     comparison: Comparison, colours: Sequence[str] = (style.BLUE, style.ORANGE)
 ) -> go.Figure:
     """`colours` are the reference's and the candidate's."""
-    figure = style.blank(x_title="step", hovermode="x")
+    figure = style.zoomed(None, hovermode="x")
     runs = (
         ("reference", comparison.reference, {"color": colours[0], "width": 3}),
         ("candidate", comparison.candidate, {"color": colours[1], "width": 2, "dash": "dash"}),
@@ -131,12 +131,14 @@ def distance_map(comparison: Comparison, quantity: Quantity) -> go.Figure:
     figure = style.blank(
         height=max(220, 90 + 18 * len(names)),
         x_title="step (0: the initial weights)",
-        margin_r=180,
+        margin_r=184,
         yaxis_autorange="reversed",
         legend={"itemclick": False, "itemdoubleclick": False},
     )
     figure.update_xaxes(**style.ticks([f"{step:,}" for step in steps]), showgrid=False)
-    figure.update_yaxes(**style.ticks([style.plain(name, 48) for name in names]), showgrid=False)
+    labels = [style.plain(name, 48) for name in names]
+    figure.update_yaxes(**style.ticks(labels), showgrid=False)
+    figure.update_layout(margin={"l": style.room_for(labels), "b": 46})
     shared = {
         "text": [[cell and _hover_text(cell) for cell in row] for row in grid],
         "hovertemplate": "%{text}<extra></extra>",

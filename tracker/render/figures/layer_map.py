@@ -23,7 +23,7 @@ TITLES = {
 _ZERO, _BROKEN, _FROZEN = "#ff85c4", "#e0182d", style.faded(style.GREY, 0.55)
 _CLEAR = "rgba(0,0,0,0)"
 _AGAINST_PAST = [[0, "#1668b8"], [0.5, style.faded(style.GREY, 0.14)], [1, "#f59e00"]]
-_LOSS_PX, _GAP_PX, _TOP_PX, _BOTTOM_PX = 120, 14, 34, 90
+_LOSS_PX, _GAP_PX, _TOP_PX, _BOTTOM_PX = 120, 14, 48, 90
 _MAX_DECADES = 8
 _MIN_HELD_STEPS = 32  # the longest usual gap between measured updates
 _LABEL_LENGTH = 24
@@ -181,15 +181,16 @@ def _lay_out(figure: go.Figure, layers: Sequence[Layer], steps: Window) -> go.Fi
     figure.update_shapes(yref="y domain")  # a line through the map would hide that step's cells
     return figure.update_layout(
         height=inner + _TOP_PX + _BOTTOM_PX,
-        margin={"t": _TOP_PX, "b": _BOTTOM_PX},
+        margin={"t": _TOP_PX, "b": _BOTTOM_PX, "l": style.room_for(labels["ticktext"])},
         showlegend=True,
-        legend={"itemclick": False, "itemdoubleclick": False},
+        legend={"itemclick": False, "itemdoubleclick": False, "y": 1 + 4 / inner},
         xaxis={"anchor": "y2", "showgrid": False, "range": steps, "autorange": False},
         xaxis_uirevision=str(steps),
         yaxis={"domain": [1 - _LOSS_PX / inner, 1], "nticks": 4},
         yaxis_title={"text": "loss", "standoff": 4, "font": {"size": 12}},
         yaxis2={"domain": [0, rows / inner], "range": [len(layers) - 0.5, -0.5], **labels}
         | {"anchor": "x", "fixedrange": True, "automargin": True, "tickfont": {"size": 11}}
+        | {"ticklabeloverflow": "allow"}
         | {"showgrid": False, "zeroline": False, "ticks": "", "ticklabelstandoff": 4},
     )
 

@@ -39,6 +39,7 @@ ONSET = {
         "line": {"color": "#1b1f26", "width": 1.5},
     },
 }
+_LEFT_PX, _LETTER_PX = 50, 5.8
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 
 
@@ -93,6 +94,7 @@ def _layout(height: int, x_title: str, more: str) -> dict[str, Any]:
         "automargin": True,
         "exponentformat": "e",
         "ticks": "",
+        "ticklabeloverflow": "allow",  # the margin makes room; hiding measures each label again
         "ticklabelstandoff": 4,
     }
     figure = go.Figure(
@@ -125,13 +127,18 @@ def zoomed(window: tuple[float, float] | None, x_title: str = "step", **layout: 
     """An empty chart that is zoomed to `window`."""
     zoom = {"range": window, "autorange": not window, "uirevision": str(window)}
     # Room for the usual labels and legend. Where they need more, Plotly draws the chart twice.
-    margin = {"l": 44, "b": 46, "t": 42 if layout.get("showlegend", True) else 12}
+    margin = {"l": _LEFT_PX, "r": 28, "b": 46, "t": 48 if layout.get("showlegend", True) else 12}
     return blank(x_title=x_title, xaxis=zoom, margin=margin, **layout)
 
 
 def ticks(labels: list[str]) -> dict[str, Any]:
     """For an axis on which 0, 1, 2 ... stand for these labels."""
     return {"tickvals": list(range(len(labels))), "ticktext": labels}
+
+
+def room_for(labels: list[str]) -> int:
+    """A left margin that such labels usually fit, so that Plotly need not draw the chart twice."""
+    return max(_LEFT_PX, 10 + round(_LETTER_PX * max(map(len, labels), default=0)))
 
 
 def legend_entry(figure: go.Figure, name: str, colour: str) -> None:
