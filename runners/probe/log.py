@@ -99,7 +99,7 @@ def _filled(form: bytes, when: tuple[Any, ...], values: dict[str, Any]) -> bytes
     numbers = tuple(values.values())
     if len(numbers) >= PACKED_FROM:
         body = form % (*when, pack(array("d", numbers)).encode())
-    elif sum(numbers) * 0 == 0:  # all are finite
+    elif math.isfinite(sum(numbers)):
         body = form % (when + numbers)
     else:
         return None
@@ -153,7 +153,7 @@ def warn(message: str) -> None:
 
 def stamp() -> float:
     # Fine enough to order two values that are logged under one key and step.
-    return int(time.time() * 1e6) / 1e6
+    return time.time_ns() // 1000 / 1_000_000
 
 
 def host_in_name(host: str) -> str:

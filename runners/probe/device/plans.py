@@ -128,7 +128,7 @@ class Plan:
         return packed
 
     def freed(self, tensors: Sequence[Any]) -> set[int]:
-        """FSDP frees the storage of tensors that keep their shape, and then lie at their offset."""
+        """FSDP frees the storage under a tensor that keeps its shape. Its address is its offset."""
         dense = list(compress(tensors, self.is_dense))
         offsets = map(mul, map(sys.modules["torch"].Tensor.storage_offset, dense), self.itemsizes)
         are_bare = map(le, map(self._address_of, dense), offsets)

@@ -165,7 +165,8 @@ def test_the_copy_imports_only_itself_except_to_start_a_run_with_no_supervisor()
                 base = file.parents[node.level - 1] if node.level else ROOT
                 target = base.joinpath(*(node.module or "").split("."))
                 is_copied = {target.with_suffix(".py"), target / "__init__.py"} & files
-                if target.is_relative_to(package) and not (is_copied or "probe" in target.parts):
+                is_probe = target.is_relative_to(package / "runners" / "probe")
+                if target.is_relative_to(package) and not (is_copied or is_probe):
                     needs_more.add(file.name)
     assert needs_more == {"pytest_plugin.py", "launch.py", "standalone.py", "watcher_process.py"}
 
