@@ -62,7 +62,7 @@ class Coordinator:
         self._failing_since: float | None = None
         self._busy_since: float | None = None
         self._has_joined = self._has_copied = self._has_warned = self._has_waited = False
-        self._outlasted_by: str | None = None  # the leader, if its job went on after this one
+        self._outlasted_by: str | None = None  # the leader, if it was there when this job ended
         self._tasks = [
             Task("shipping the logs", warn).start(self._ship_timed, every=_TICK_S),
             Task("timing the storage", warn).start(self._notice_stall, every=1.0),
@@ -106,6 +106,8 @@ class Coordinator:
         if self.membership.leader in self.membership.running():
             self._outlasted_by = self.membership.leader
         is_shipped = self._await_shipment()
+        if not self.leads:  # so the leader is still there to hear of this end
+            self._outlasted_by = self.membership.leader
         if not self._wants_a_copy():
             return False
         began = time.monotonic()
