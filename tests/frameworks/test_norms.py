@@ -59,16 +59,20 @@ def test_under_zero_they_are_those_of_the_master_weights(deepspeed, data, settin
     check(deepspeed.record(data, JOBS / "deepspeed_norms.py", *setting.split(), ranks=2))
 
 
-def test_each_stage_of_a_deepspeed_pipeline_has_its_own(deepspeed, data, tmp_path, monkeypatch):
+def test_every_stage_of_a_deepspeed_pipeline_has_them(deepspeed, data, tmp_path, monkeypatch):
     """The norm by which DeepSpeed clips in fp32 is that of the first stage alone."""
     monkeypatch.chdir(tmp_path)
     run = deepspeed.record(data, JOBS / "deepspeed_pipeline.py", "--clip", "0.01", ranks=2)
     by_name = tracker.sql("FROM parameter_norms").set_index(["step", "parameter"])["grad_norm"]
-    for rank, output in enumerate(run.outputs):
-        told = [json.loads(line) for line in output.splitlines() if line.startswith('{"')]
-        found = tracker.sql("SELECT grad_norm FROM steps WHERE rank = ? ORDER BY step", [rank])
+    stages = [
+        [json.loads(line) for line in output.splitlines() if line.startswith('{"')]
+        for output in run.outputs
+    ]
+    clipped_by = [math.hypot(*norms.values()) for norms in stages[0]]
+    for rank, told in enumerate(stages):
         assert len(told) == 8
         for step, norms in enumerate(told, 1):
             for name, norm in norms.items():
                 assert by_name[step, name] == pytest.approx(norm, rel=ROUNDING), (step, name)
-        assert list(found["grad_norm"]) == pytest.approx([math.hypot(*n.values()) for n in told])
+        found = tracker.sql("SELECT grad_norm FROM steps WHERE rank = ? ORDER BY step", [rank])
+        assert list(found["grad_norm"]) == pytest.approx(clipped_by)

@@ -106,9 +106,6 @@ def _gradient_norm(engine: Any) -> Any:
 class _Engine(Engine):
     def __init__(self, owner: Any) -> None:
         super().__init__(owner)
-        # In fp32 it takes later stages for tensor-parallel copies of the first, and skips them.
-        is_plain = owner.optimizer is owner.basic_optimizer
-        self.has_whole_norm = not (is_plain and getattr(owner, "num_stages", 1) > 1)
         if getattr(owner, "zenflow", False):
             self.unsettled = "ZenFlow applies a part of each update later"
         elif type(owner.basic_optimizer).__name__ == "ZeroOneAdam":

@@ -139,9 +139,6 @@ class Engine:
     applies_grad = False
     # Whether a parameter that it shares with another optimizer counts as the other's.
     holds_loosely = False
-    # Whether the norm by which it clips is that of all ranks' gradients.
-    has_whole_norm = True
-    clipped_by: Any = None  # that norm, in its latest step
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)

@@ -7,10 +7,9 @@ from typing import Any, Callable
 
 from ...backends.torch_steps import TorchSteps
 from ...core import Instrument, Step
-from ...device.readback import fetch_number, then
+from ...device.readback import fetch_number
 from ...events import OverflowEvent, StepEvent, WarningEvent
 from ...models.optimizers import Engine
-from .clipping import clip_factor
 
 
 class Engines(Instrument):
@@ -79,20 +78,8 @@ class Engines(Instrument):
         event.scale = _either(noted.scale, event.scale)
         event.overflow = _either(noted.overflow, event.overflow)
         event.job_step = _either(noted.job_step, event.job_step)
-        engine = step.optimizer
-        engine.clipped_by = noted.grad_norm
-        if noted.grad_norm is None:
-            return
-        if engine.has_whole_norm:
-            event.grad_norm = noted.grad_norm
-        elif event.grad_norm is not None:
-            event.grad_norm = then(_unclipped, event.grad_norm, noted.grad_norm, engine.max_norm())
-        event.clipped = True
-
-
-def _unclipped(norm: float, clipped_by: float, max_norm: float) -> float:
-    """Clipping by a norm that is not finite leaves nothing to go by."""
-    return norm / factor if (factor := clip_factor(clipped_by, max_norm)) > 0 else clipped_by
+        if noted.grad_norm is not None:
+            event.grad_norm, event.clipped = noted.grad_norm, True
 
 
 def _either(first: Any, second: Any) -> Any:

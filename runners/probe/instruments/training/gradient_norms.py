@@ -127,8 +127,7 @@ class GradientNorms(Instrument):
         found = then(_merged, *read) if len(read) > 1 else read[0]
         max_norm = step.optimizer.max_norm() if isinstance(step.optimizer, Engine) else None
         if max_norm is not None and event.clipped:
-            norm = event.grad_norm if step.optimizer.has_whole_norm else step.optimizer.clipped_by
-            found = then(_before_clip, found, then(clip_factor, norm, max_norm))
+            found = then(_before_clip, found, then(clip_factor, event.grad_norm, max_norm))
         elif event.clipped and not self._is_unclipped:
             event.after_clipping = True
         if event.clipped and event.after_clipping is not True:
